@@ -1,0 +1,65 @@
+"""Fine-tune any PyTorch or Hugging Face model inside the memory that you name.
+
+The names below are the whole public interface. They are imported on first use, so that the
+command can answer `--help` without loading PyTorch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from snugfit.errors import (
+        BudgetError,
+        CaptureError,
+        NonFiniteError,
+        OptimizationError,
+        SnugfitError,
+        SnugfitWarning,
+    )
+    from snugfit.graph.step_graph import Graph
+    from snugfit.planner.analysis import MemoryAnalysis
+    from snugfit.planner.config import MemoryOptimizationConfig
+    from snugfit.planner.optimizer import MemoryOptimizationReport, MemoryOptimizer
+    from snugfit.planner.plan import Plan
+    from snugfit.step.capturing import capture
+    from snugfit.step.train_step import TrainStep
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BudgetError",
+    "CaptureError",
+    "Graph",
+    "MemoryAnalysis",
+    "MemoryOptimizationConfig",
+    "MemoryOptimizationReport",
+    "MemoryOptimizer",
+    "NonFiniteError",
+    "OptimizationError",
+    "Plan",
+    "SnugfitError",
+    "SnugfitWarning",
+    "TrainStep",
+    "capture",
+]
+
+_MODULES = {
+    "Graph": "graph.step_graph",
+    "MemoryAnalysis": "planner.analysis",
+    "MemoryOptimizationConfig": "planner.config",
+    "MemoryOptimizationReport": "planner.optimizer",
+    "MemoryOptimizer": "planner.optimizer",
+    "Plan": "planner.plan",
+    "TrainStep": "step.train_step",
+    "capture": "step.capturing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'snugfit' has no attribute {name!r}")
+    return getattr(import_module(f"snugfit.{_MODULES.get(name, 'errors')}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,42 @@
+"""The errors meant for users, and the one that means a fault in snugfit."""
+
+from typing import Any
+
+
+class SnugfitError(Exception):
+    """A problem that the user can fix. The message says what, where and how."""
+
+
+class UsageError(SnugfitError, ValueError):
+    """An argument, option or file that cannot be used."""
+
+
+class CaptureError(SnugfitError):
+    """The step does something that a graph cannot repeat faithfully."""
+
+
+class OptimizationError(SnugfitError):
+    """No plan could be made for a graph."""
+
+
+class BudgetError(OptimizationError):
+    """The budget is too small. `minimum_bytes` is one that works."""
+
+    def __init__(self, message: str, minimum_bytes: int) -> None:
+        super().__init__(message)
+        self.minimum_bytes = minimum_bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.minimum_bytes)
+
+
+class NonFiniteError(SnugfitError):
+    """The loss, or the gradient norm used for clipping, is NaN or infinite. Nothing changed."""
+
+
+class SnugfitWarning(UserWarning):
+    """The step went on, but not in the way that was planned or expected."""
+
+
+class InvariantError(AssertionError):
+    """snugfit broke one of its own rules. Never the user's doing."""

@@ -1,0 +1,64 @@
+"""What operations cost. The planner receives measurements as data, and estimates the rest."""
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+from snugfit.graph.operations import ADD_PRODUCT, EMPTY, UPDATE, Operation, views_in
+
+PLAIN_KERNEL = "plain"
+COPIED_KERNEL = "plain, by copy"
+EXACT_KERNELS = (PLAIN_KERNEL, COPIED_KERNEL)
+
+# A middling two-core processor. Only the ratios matter to the planner's choices.
+_FLOPS_PER_SECOND = 1.5e11
+_BYTES_PER_SECOND = 2.5e10
+_DRAWS_PER_SECOND = 1e8
+_CALL_SECONDS = 5e-6
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    """One run of an operation by `kernel`, which allocates `scratch_bytes` for itself."""
+
+    seconds: float
+    scratch_bytes: int = 0
+    kernel: str = PLAIN_KERNEL
+
+
+Costs = Mapping[Hashable, Cost]
+"""Costs by `Operation.signature()`."""
+
+
+def arithmetic(operation: Operation) -> int:
+    """The floating-point operations in matrix products; 0 for any other operation."""
+    kind, args = operation.kind, operation.args
+    if kind in ("mm", "bmm", "addmm", "baddbmm") or operation.name == ADD_PRODUCT:
+        left, right = args[-2:]
+        return int(2 * left.numel * right.shape[-1])
+    if kind == "convolution":
+        return 2 * operation.output.numel * math.prod(args[1].shape[1:])
+    if kind == "convolution_backward":
+        wanted = sum(view is not None for view in operation.outputs[:2])
+        return int(2 * wanted * args[0].numel * math.prod(args[2].shape[1:]))
+    if "scaled_dot_product" in kind:
+        backward = kind.endswith("backward")
+        query, key = args[1:3] if backward else args[:2]
+        return int((10 if backward else 4) * query.numel * key.shape[-2])
+    return 0
+
+
+def estimate(operation: Operation) -> Cost:
+    """A cost from shapes alone, the same on every machine."""
+    if operation.name == EMPTY:
+        return Cost(0.0)
+    views = [*operation.inputs(), *views_in(operation.outputs)]
+    moved_bytes = sum(view.nbytes for view in views) * (2 if operation.name == UPDATE else 1)
+    seconds = arithmetic(operation) / _FLOPS_PER_SECOND + moved_bytes / _BYTES_PER_SECOND
+    if operation.random:
+        seconds += max((view.numel for view in views), default=0) / _DRAWS_PER_SECOND
+    return Cost(_CALL_SECONDS + seconds)
+
+
+def cost_of(operation: Operation, costs: Costs) -> Cost:
+    return (costs.get(operation.signature()) if costs else None) or estimate(operation)

@@ -1,0 +1,23 @@
+"""A part of a graph that runs a tile of rows at a time."""
+
+from dataclasses import dataclass
+
+from snugfit.graph.template import Template
+
+
+@dataclass(frozen=True)
+class Loop:
+    """The body of a `LOOP` operation.
+
+    `template` takes the size `rows`. Its slot `i` is the operation's argument `i`, and the slot
+    after those holds the indices of the tile's rows. The planner picks one of `tile_choices`.
+
+    With `labels` set, that argument holds a label for each row, and a row whose label is
+    `ignored` adds nothing to any result, so it need not be computed.
+    """
+
+    template: Template
+    rows: int
+    tile_choices: tuple[int, ...]
+    labels: int | None = None
+    ignored: int = -100

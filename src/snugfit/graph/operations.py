@@ -1,0 +1,136 @@
+"""Operations: PyTorch's own, by name, and the few that snugfit adds."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import Any
+
+from snugfit.graph.values import View
+
+# snugfit's own operations, with their arguments and results.
+EMPTY = "snugfit.empty"  # () -> uninitialised memory
+FILL = "snugfit.fill"  # (number) -> a tensor full of it
+COPY = "snugfit.copy"  # (tensor) -> the same numbers, in the result's type and layout
+READ = "snugfit.read"  # (value on another tier) -> its bytes
+DECODE = "snugfit.decode"  # (decoding, *stored parts) -> the weight
+CHECK = "snugfit.check"  # (loss) -> a token; raises unless the loss is finite
+RESULT = "snugfit.result"  # (index, tensor): hands a copy to the caller
+CLIP_FACTOR = "snugfit.clip_factor"  # (gradients, token) -> what to scale them by
+UPDATE = "snugfit.update"  # (index, weight, state, gradient, token, clip factor or None)
+ACCUMULATE = "snugfit.accumulate"  # (index, gradient, token): adds to `.grad`
+OPAQUE_FORWARD = "snugfit.opaque_forward"  # (part, inputs, weights) -> outputs, random state
+OPAQUE_BACKWARD = "snugfit.opaque_backward"  # (part, inputs, weights, state, gradients) -> grads
+LOOP = "snugfit.loop"  # (*tensors), run tile by tile; see `graph.loops`
+LABEL_WEIGHT = "snugfit.label_weight"  # (labels, class weights, ignored) -> a mean's divisor
+ADD_PRODUCT = "snugfit.add_product"  # (total, a, b): total += a @ b
+
+CONSUMERS = frozenset({UPDATE, ACCUMULATE})
+"""The operations that end a gradient's life. The planner decides when they run."""
+
+
+class Phase(Enum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    UPDATE = "update"
+
+
+@dataclass(frozen=True, slots=True)
+class TorchName:
+    """A dtype, layout or memory format, by its name in the `torch` module."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Handle:
+    """One of the caller's objects that is not a tensor, such as a generator, by its slot."""
+
+    slot: int
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """One call. Arguments are views, constants and tuples of them.
+
+    `outputs` lie on new values. `overwrites` pairs each value changed in place with the value
+    that it becomes. `source` is the module that made the call.
+
+    A `random` operation draws from the global generator, and one with an `effect` matters beyond
+    its results. Both kinds always run, in the graph's order. `skipped_on_repeat` lists arguments
+    to pass as None when the operation is recomputed, so that it changes no buffer twice.
+    `body` is a loop's `graph.loops.Loop`.
+    """
+
+    name: str
+    args: tuple[Any, ...] = ()
+    outputs: tuple[View | None, ...] = ()
+    kwargs: tuple[tuple[str, Any], ...] = ()
+    overwrites: tuple[tuple[int, int], ...] = ()
+    source: str = ""
+    phase: Phase = Phase.FORWARD
+    pointwise: bool = False
+    random: bool = False
+    effect: bool = False
+    skipped_on_repeat: tuple[int, ...] = ()
+    body: Any = field(default=None, repr=False)
+    reads: tuple[int, ...] = field(init=False, repr=False, compare=False)
+    writes: tuple[int, ...] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        reads = dict.fromkeys(view.value for view in self.inputs())
+        made = [view.value for view in self.outputs if view is not None]
+        object.__setattr__(self, "reads", tuple(reads))
+        object.__setattr__(self, "writes", (*made, *(new for _, new in self.overwrites)))
+
+    def inputs(self) -> Iterator[View]:
+        return views_in((self.args, self.kwargs))
+
+    @property
+    def output(self) -> View:
+        """The first result, of an operation known to have one."""
+        view = self.outputs[0]
+        assert view is not None
+        return view
+
+    @property
+    def kind(self) -> str:
+        """The name without its namespace and overload: `mm` for `aten.mm.default`."""
+        return self.name.split(".")[1]
+
+    def with_inputs(self, change: Callable[[View], Any]) -> "Operation":
+        args, kwargs = map_views((self.args, self.kwargs), change)
+        return replace(self, args=args, kwargs=kwargs)
+
+    def beside(self, name: str, args: tuple[Any, ...], *outputs: View, **fields: Any) -> "Operation":
+        """A new operation with the same source and phase."""
+        return Operation(name, args, outputs, source=self.source, phase=self.phase, **fields)
+
+    def repeated(self) -> "Operation":
+        """The form in which the operation is recomputed."""
+        if not self.skipped_on_repeat:
+            return self
+        args = tuple(None if i in self.skipped_on_repeat else a for i, a in enumerate(self.args))
+        return replace(self, args=args, overwrites=(), skipped_on_repeat=())
+
+    def signature(self) -> Hashable:
+        """Equal for operations that cost the same: all but which values they touch."""
+        if self.name in (UPDATE, ACCUMULATE, RESULT):
+            return (self.name, max(view.nbytes for view in self.inputs()))
+        nest = (self.args, self.kwargs, self.outputs)
+        return (self.name, map_views(nest, lambda view: (view.dtype, view.shape, view.strides)))
+
+
+def views_in(nest: Any) -> Iterator[View]:
+    for item in nest:
+        if type(item) is View:
+            yield item
+        elif type(item) is tuple:
+            yield from views_in(item)
+
+
+def map_views(nest: Any, change: Callable[[View], Any]) -> Any:
+    if type(nest) is View:
+        return change(nest)
+    if type(nest) is tuple:
+        return tuple([map_views(item, change) for item in nest])
+    return nest

@@ -1,0 +1,82 @@
+"""The graph of a step, and a builder for the passes that make new ones."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from snugfit.graph.operations import Operation
+from snugfit.graph.values import ITEM_BYTES, Role, Tier, Value, View
+from snugfit.sizes import format_size
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A whole step as data: operations in an order that works, over numbered values.
+
+    `tier` is where it computes. `notes` tell the user of anything left out or done another way.
+    """
+
+    values: tuple[Value, ...] = field(repr=False)
+    operations: tuple[Operation, ...] = field(repr=False)
+    tier: Tier = Tier.HOST
+    notes: tuple[str, ...] = ()
+
+    def producers(self) -> dict[int, int]:
+        """For each value that an operation writes, the index of that operation."""
+        return {value: i for i, op in enumerate(self.operations) for value in op.writes}
+
+    def readers(self) -> dict[int, list[int]]:
+        """For each value that is read, the indices of the operations that read it."""
+        found: dict[int, list[int]] = {}
+        for index, operation in enumerate(self.operations):
+            for value in operation.reads:
+                found.setdefault(value, []).append(index)
+        return found
+
+    def bytes_of(self, role: Role) -> int:
+        """The memory that the caller's objects of one role take, each counted once."""
+        held = {v.slot: v.nbytes for v in self.values if v.role is role and v.tier is self.tier}
+        return sum(held.values())
+
+    def __str__(self) -> str:
+        made = sum(value.nbytes for value in self.values if value.temporary)
+        return f"Graph of {len(self.operations)} operations that make {format_size(made)} of values"
+
+
+class GraphBuilder:
+    """Collects values and operations. Given a graph, it keeps that graph's value numbers."""
+
+    def __init__(self, start: Graph | None = None) -> None:
+        self.values: list[Value] = list(start.values) if start else []
+        self.operations: list[Operation] = []
+        self.tier = start.tier if start else Tier.HOST
+        self.notes: list[str] = list(start.notes) if start else []
+
+    def add_value(self, value: Value) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def temporary(self, nbytes: int) -> int:
+        return self.add_value(Value(nbytes, tier=self.tier))
+
+    def tensor(self, dtype: str, shape: tuple[int, ...]) -> View:
+        """A contiguous view of a new temporary value."""
+        view = View.contiguous(len(self.values), dtype, shape)
+        self.temporary(view.nbytes)
+        return view
+
+    def tensor_like(self, view: View, dtype: str | None = None) -> View:
+        """A view of a new temporary value, laid out like a dense `view`."""
+        dtype = dtype or view.dtype
+        value = self.temporary(view.numel * ITEM_BYTES[dtype])
+        return View(value, dtype, view.shape, view.strides)
+
+    def next_version(self, value: int) -> int:
+        """The value that `value` becomes when it is changed in place."""
+        return self.add_value(replace(self.values[value]))
+
+    def add(self, *operations: Operation) -> None:
+        self.operations.extend(operations)
+
+    def build(self, operations: Iterable[Operation] | None = None) -> Graph:
+        chosen = self.operations if operations is None else operations
+        return Graph(tuple(self.values), tuple(chosen), self.tier, tuple(self.notes))

@@ -1,0 +1,1 @@
+"""Hugging Face models: loading, adapters and saving."""

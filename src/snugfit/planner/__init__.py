@@ -1,0 +1,1 @@
+"""From a graph to a plan: passes, search, placement and the verifier."""

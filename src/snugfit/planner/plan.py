@@ -1,0 +1,128 @@
+"""A plan: what runs, in what order, by which kernel, and where each value lives."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from snugfit.graph.costs import Cost
+from snugfit.graph.operations import Operation
+from snugfit.graph.step_graph import Graph
+from snugfit.sizes import format_breakdown, format_size
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One run of the graph's operation number `index`.
+
+    `offsets` place the temporary values that it reads and writes. `workspace` is an offset and a
+    size: a loop's own arena, or the room for a kernel's scratch. Without a pool, the offsets in
+    `frees` are given back afterwards.
+    """
+
+    index: int
+    operation: Operation
+    offsets: Mapping[int, int]
+    cost: Cost
+    repeat: bool = False
+    workspace: tuple[int, int] = (0, 0)
+    frees: tuple[int, ...] = ()
+    tiling: "Tiling | None" = None
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a loop runs: `rows` at a time, each tile by the plan `body`."""
+
+    rows: int
+    body: "Plan"
+
+    def seconds(self, total_rows: int) -> float:
+        return self.body.step_seconds * total_rows / self.rows
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The planner's answer. Printed, it explains its choices.
+
+    `arena_bytes` holds the graph's own values. `outside` lists the rest of the process, where
+    that is known, and `peak_bytes` is their sum. `step_seconds` is a prediction.
+    """
+
+    graph: Graph = field(repr=False)
+    steps: tuple[Step, ...] = field(repr=False)
+    arena_bytes: int
+    step_seconds: float
+    pooled: bool = field(repr=False)
+    buffer_bytes: tuple[int, ...] = field(repr=False)
+    live_bytes: int = field(repr=False)
+    counts: Mapping[str, int] = field(repr=False)
+    # An arena this small is known to be possible, though a smaller one may be.
+    known_floor_bytes: int = field(default=0, repr=False)
+    unplanned_bytes: int = field(default=0, repr=False)
+    outside: tuple[tuple[str, int], ...] = field(default=(), repr=False)
+    budget_bytes: int | None = None
+    notes: tuple[str, ...] = field(default=(), repr=False)
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.arena_bytes + sum(nbytes for _, nbytes in self.outside)
+
+    def all_steps(self) -> list[Step]:
+        """The steps, and those of the loops' bodies."""
+        inner = [s for step in self.steps if step.tiling for s in step.tiling.body.steps]
+        return [*self.steps, *inner]
+
+    def __str__(self) -> str:
+        budget = f" of {format_size(self.budget_bytes)}" if self.budget_bytes else ""
+        lines = [
+            f"Plan: peak {format_size(self.peak_bytes)}{budget}, "
+            f"about {_format_seconds(self.step_seconds)} a step",
+            format_breakdown([*self.outside, (ARENA_LABEL, self.arena_bytes)]),
+            f"Unplanned, activations and gradients would take {format_size(self.unplanned_bytes)}.",
+            *(f"  {choice}" for choice in self._choices()),
+            *(f"Note: {note}" for note in (*self.graph.notes, *self.notes)),
+        ]
+        return "\n".join(lines)
+
+    def _choices(self) -> list[str]:
+        choices = []
+        if repeats := [step for step in self.steps if step.repeat]:
+            seconds: Counter[str] = Counter()
+            for step in repeats:
+                seconds[_part_name(step.operation.source)] += step.cost.seconds  # type: ignore[assignment]
+            choices.append(
+                f"Recomputes {len(repeats)} operations in {_format_seconds(seconds.total())}, "
+                f"most of it in {', '.join(name for name, _ in seconds.most_common(3))}."
+            )
+        else:
+            choices.append("Recomputes nothing.")
+        for step in self.steps:
+            loop = step.operation.body
+            if step.tiling and step.tiling.rows < loop.rows:
+                skips = ", and skips rows with no label" if loop.labels is not None else ""
+                choices.append(
+                    f"Runs {_part_name(step.operation.source)} and its loss {step.tiling.rows} of "
+                    f"{loop.rows} rows at a time{skips}."
+                )
+        texts = {
+            "early_update": "Updates {} weights during the backward pass.",
+            "in_place": "Does {} operations in place.",
+            "reorder": "Moves {} operations to shorten lifetimes.",
+            "page": "Reads weights from their files {} times.",
+            "choose_kernels": "Runs {} operations on kernels that beat PyTorch's usual ones here.",
+        }
+        return choices + [text.format(self.counts[k]) for k, text in texts.items() if self.counts[k]]
+
+
+ARENA_LABEL = "activations and gradients"
+
+
+def _part_name(source: str) -> str:
+    """A module's name, without the path that tells one repeated block from another."""
+    parts = source.split(".")
+    numbered = [i for i, part in enumerate(parts[:-1]) if part.isdigit()]
+    return ".".join(parts[numbered[-1] + 1 :] if numbered else parts[-2:] if parts[-1].isdigit() else parts[-1:]) or "the model"
+
+
+def _format_seconds(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 0.1 else f"{seconds * 1000:.2g} ms"

@@ -1,0 +1,82 @@
+"""Passes that change a graph and no bit of its results. Each is linear in the graph's size."""
+
+from dataclasses import replace
+
+from snugfit.graph import operations as ops
+from snugfit.graph.operations import Operation
+from snugfit.graph.step_graph import Graph, GraphBuilder
+from snugfit.graph.values import View
+
+
+def drop_unused(graph: Graph) -> Graph:
+    """Leave out what nothing depends on. A random draw stays, for the draws that follow it."""
+    needed: set[int] = set()
+    kept = []
+    for operation in reversed(graph.operations):
+        lasting = any(not graph.values[old].temporary for old, _ in operation.overwrites)
+        if operation.effect or operation.random or lasting or needed.intersection(operation.writes):
+            needed.update(operation.reads)
+            kept.append(operation)
+    return replace(graph, operations=tuple(reversed(kept)))
+
+
+def skip_round_trips(graph: Graph) -> Graph:
+    """A weight that is widened only to be narrowed again, as under autocast, is used as stored."""
+    overwritten = {old for operation in graph.operations for old, _ in operation.overwrites}
+    widened: dict[int, View] = {}
+    same: dict[int, int] = {}
+    operations = []
+    for operation in graph.operations:
+        if operation.name == ops.DECODE and operation.args[0] == "widen":
+            widened[operation.output.value] = operation.args[1]
+        elif operation.name == ops.COPY and operation.args[0].value in widened:
+            wide, narrow = operation.args[0], operation.output
+            stored = widened[wide.value]
+            if (
+                (narrow.dtype, narrow.numel, stored.offset) == (stored.dtype, stored.numel, 0)
+                and (narrow.strides, narrow.offset) == (wide.strides, wide.offset)
+                and not overwritten.intersection((narrow.value, stored.value))
+            ):
+                same[narrow.value] = stored.value
+                continue
+        if same.keys() & operation.reads:
+            operation = operation.with_inputs(lambda v: v.on(same.get(v.value, v.value)))
+        operations.append(operation)
+    return replace(graph, operations=tuple(operations))
+
+
+def narrow_masks(graph: Graph) -> Graph:
+    """Draw dropout's masks as bytes, and widen them after.
+
+    The draws are the same. They are slow to repeat, and this gives the planner a form that is a
+    quarter of the size to keep.
+    """
+    builder = GraphBuilder(graph)
+    producers = graph.producers()
+    for operation in graph.operations:
+        if operation.name == "aten.bernoulli_.float" and _fills_new_floats(graph, producers, operation):
+            mask = operation.args[0]
+            blank = builder.tensor_like(mask, "uint8")
+            drawn = blank.on(builder.next_version(blank.value))
+            wide = mask.on(operation.overwrites[0][1])
+            builder.add(
+                operation.beside(ops.EMPTY, (), blank),
+                replace(
+                    operation,
+                    args=(blank, *operation.args[1:]),
+                    overwrites=((blank.value, drawn.value),),
+                ),
+                operation.beside(ops.COPY, (drawn,), wide),
+            )
+        else:
+            builder.add(operation)
+    return builder.build()
+
+
+def _fills_new_floats(graph: Graph, producers: dict[int, int], operation: Operation) -> bool:
+    mask = operation.args[0]
+    if mask.value not in producers or "float" not in mask.dtype:
+        return False
+    producer = graph.operations[producers[mask.value]]
+    whole = mask.nbytes == graph.values[mask.value].nbytes
+    return producer.name == ops.EMPTY and producer.output == mask and whole

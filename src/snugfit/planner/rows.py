@@ -1,0 +1,143 @@
+"""Which operations on a matrix of logits can be done a few rows at a time, and how."""
+
+import math
+from collections.abc import Set
+from dataclasses import dataclass
+from typing import Any
+
+from snugfit.graph import operations as ops
+from snugfit.graph.operations import Operation, map_views
+from snugfit.graph.values import View
+from snugfit.planner.in_place import ROW_WISE
+
+NO_REDUCTION, MEAN, SUM = 0, 1, 2
+_ROW_REDUCTIONS = frozenset(
+    {"aten.sum.dim_IntList", "aten.mean.dim", "aten.amax.default", "aten.logsumexp.default"}
+)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """An operand that is cut by rows. `view` has them first, even if it is used `transposed`."""
+
+    view: View
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class RowForm:
+    """An operation's arguments and results, cut by rows. A result left whole is a sum of tiles."""
+
+    args: tuple[Any, ...]
+    outputs: tuple[Rows | View | None, ...]
+
+    def operands(self) -> list[Rows]:
+        return [item for item in (*self.args, *self.outputs) if isinstance(item, Rows)]
+
+
+class _NotByRows(Exception):
+    pass
+
+
+def row_form(operation: Operation, rows: int, width: int, wide: Set[int]) -> RowForm | None:
+    """`wide` are the values known to be matrices of `rows` by `width`."""
+    if operation.random or operation.effect or any(ops.views_in(operation.kwargs)):
+        return None
+    try:
+        if operation.kind in ("mm", "addmm") and not operation.kwargs:
+            return _product(operation, rows, width, wide)
+        if operation.kind in ("nll_loss_forward", "nll_loss_backward"):
+            return _likelihood(operation, rows, width)
+        if operation.kind in ROW_WISE:
+            return _softmax(operation, rows, width)
+        if operation.name in _ROW_REDUCTIONS or operation.kind == "argmax":
+            return _reduction(operation, rows, width)
+        if operation.pointwise or operation.name == ops.COPY:
+            return _element_wise(operation, rows, width)
+    except _NotByRows:
+        pass
+    return None
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _NotByRows
+
+
+def _cut(view: View, lead: tuple[int, ...], kept: int = 1) -> Rows | View:
+    """Merge the dimensions before the last `kept` into rows, broadcasting them to `lead`."""
+    split = max(len(view.shape) - kept, 0)
+    missing = len(lead) - split
+    _require(missing >= 0 and not (view.conjugated or view.negated))
+    pairs = zip(view.shape[:split], view.strides[:split], strict=True)
+    steps = [0] * missing + [step if size > 1 else 0 for size, step in pairs]
+    moving = [(size, step) for size, step in zip(lead, steps, strict=True) if size > 1]
+    shape, strides = view.shape[split:], view.strides[split:]
+    if all(size == 1 for size in view.shape[:split]):
+        return View(view.value, view.dtype, shape, strides, view.offset)
+    _require(all(a == b * n for (_, a), (n, b) in zip(moving, moving[1:], strict=False)))
+    shape, strides = (math.prod(lead), *shape), (moving[-1][1], *strides)
+    return Rows(View(view.value, view.dtype, shape, strides, view.offset))
+
+
+def _lead(view: View, rows: int, width: int) -> tuple[int, ...]:
+    _require(view.shape[-1:] == (width,) and view.numel == rows * width)
+    return view.shape[:-1]
+
+
+def _element_wise(operation: Operation, rows: int, width: int) -> RowForm:
+    result = operation.args[0] if operation.overwrites else operation.output
+    _require(isinstance(result, View) and len(operation.writes) == 1)
+    lead = _lead(result, rows, width)
+    args, outputs = map_views((operation.args, operation.outputs), lambda view: _cut(view, lead))
+    return RowForm(args, outputs)
+
+
+def _softmax(operation: Operation, rows: int, width: int) -> RowForm:
+    position, rank = ROW_WISE[operation.kind], len(operation.output.shape)
+    form = _element_wise(operation, rows, width)
+    _require(operation.args[position] % rank == rank - 1)
+    return RowForm((*form.args[:position], -1, *form.args[position + 1 :]), form.outputs)
+
+
+def _reduction(operation: Operation, rows: int, width: int) -> RowForm:
+    _require(len(operation.args) > 1 and operation.args[1] not in (None, ()))
+    source, dims, *rest = operation.args
+    lead, rank = _lead(source, rows, width), len(source.shape)
+    axes = {dim % rank for dim in (dims if isinstance(dims, tuple) else (dims,))}
+    result = operation.output
+    if axes == {rank - 1}:
+        last = (1,) if isinstance(dims, tuple) else 1
+        kept = int(bool(rest and rest[0]))
+        return RowForm((_cut(source, lead), last, *rest), (_cut(result, lead, kept),))
+    summed = all(axis in axes or source.shape[axis] == 1 for axis in range(rank - 1))
+    _require(operation.kind == "sum" and summed and rank - 1 not in axes)
+    whole = View(result.value, result.dtype, (width,), result.strides[-1:], result.offset)
+    return RowForm((_cut(source, lead), (0,)), (whole,))
+
+
+def _likelihood(operation: Operation, rows: int, width: int) -> RowForm:
+    if operation.kind == "nll_loss_forward":
+        scores, labels, weights, reduction, ignored = operation.args
+        _require(scores.shape == (rows, width) and reduction != MEAN)
+        loss, total = operation.output, operation.outputs[1]
+        results = (Rows(loss) if reduction == NO_REDUCTION else loss, total)
+        return RowForm((Rows(scores), Rows(labels), weights, reduction, ignored), results)
+    gradient, scores, labels, *rest = operation.args
+    _require(scores.shape == (rows, width))
+    gradient = Rows(gradient) if gradient.shape else gradient
+    return RowForm((gradient, Rows(scores), Rows(labels), *rest), (Rows(operation.output),))
+
+
+def _product(operation: Operation, rows: int, width: int, wide: Set[int]) -> RowForm:
+    *bias, left, right = operation.args
+    result = operation.output
+
+    def is_wide(view: View) -> bool:
+        return view.value in wide and (view.shape, view.strides) == ((rows, width), (width, 1))
+
+    if is_wide(result) or is_wide(left):
+        _require(right.value not in wide)
+        return RowForm((*(_cut(b, (rows,)) for b in bias), Rows(left), right), (Rows(result),))
+    _require(not bias and (is_wide(left.transposed()) or is_wide(right)))
+    return RowForm((Rows(left.transposed(), transposed=True), Rows(right)), (result,))

@@ -1,0 +1,140 @@
+"""Checks a plan by playing it against a model of memory. It shares no analysis with the planner.
+
+Every plan passes through here before anyone sees it.
+"""
+
+from bisect import bisect_left
+
+from snugfit.errors import InvariantError
+from snugfit.graph import operations as ops
+from snugfit.graph.step_graph import Graph
+from snugfit.planner.in_place import ELEMENT_WISE, ROW_WISE
+from snugfit.planner.plan import Plan, Step
+
+
+def verify(plan: Plan) -> None:
+    """Raise `InvariantError` unless running the plan computes its graph inside its arena."""
+    graph = plan.graph
+    memory = _Memory()
+    written = {value for operation in graph.operations for value in operation.writes}
+    current = {i for i, v in enumerate(graph.values) if not v.temporary and i not in written}
+    first_runs: dict[int, None] = {}
+    for position, step in enumerate(plan.steps):
+        try:
+            _check_turn(graph, step, first_runs)
+            _check_views(graph, step)
+            _check_lasting_values(graph, step, current)
+            _play(plan, step, memory)
+        except InvariantError as error:
+            raise InvariantError(f"Step {position}, {step.operation.name}: {error}") from None
+        if step.tiling:
+            _require(step.tiling.body.arena_bytes <= step.workspace[1], "a loop lacks room")
+            verify(step.tiling.body)
+    _require(len(first_runs) == len(graph.operations), "an operation never runs")
+    pinned = [
+        index
+        for index in first_runs
+        if (op := graph.operations[index]).random or (op.effect and op.name not in ops.CONSUMERS)
+    ]
+    _require(pinned == sorted(pinned), "random draws or effects are out of order")
+
+
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise InvariantError(problem)
+
+
+def _check_turn(graph: Graph, step: Step, first_runs: dict[int, None]) -> None:
+    original = graph.operations[step.index]
+    _require(step.repeat == (step.index in first_runs), "it is wrongly marked as repeated or not")
+    expected = original.repeated() if step.repeat else original
+    _require(step.operation is expected or step.operation == expected, "it is not the graph's")
+    _require(not (step.repeat and original.effect), "it has an effect, and runs twice")
+    first_runs[step.index] = None
+
+
+def _check_views(graph: Graph, step: Step) -> None:
+    operation = step.operation
+    for view in (*operation.inputs(), *ops.views_in(operation.outputs)):
+        value = graph.values[view.value]
+        _require(view.span_bytes <= value.nbytes, "a view reaches outside its value")
+        _require(
+            value.tier is graph.tier or operation.name == ops.READ,
+            f"it uses a value in {value.tier.value} memory without bringing it in",
+        )
+
+
+def _check_lasting_values(graph: Graph, step: Step, current: set[int]) -> None:
+    for value in step.operation.reads:
+        lasting = not graph.values[value].temporary
+        _require(not lasting or value in current, "it reads a weight or buffer of another moment")
+    for old, new in step.operation.overwrites:
+        if not graph.values[old].temporary:
+            current.remove(old)
+            current.add(new)
+
+
+def _play(plan: Plan, step: Step, memory: "_Memory") -> None:
+    values, operation = plan.graph.values, step.operation
+    reads = [value for value in operation.reads if values[value].temporary]
+    for value in reads:
+        _require(memory.holds(value, step.offsets.get(value)), f"value {value} is not there")
+    writes = [(v, step.offsets[v], values[v].nbytes) for v in operation.writes if values[v].temporary]
+    writes.append((-1, *step.workspace))
+    for value, offset, nbytes in writes:
+        _require(offset >= 0 and offset % 16 == 0, "a value is not aligned")
+        _require(not plan.pooled or offset + nbytes <= plan.arena_bytes, "it leaves the arena")
+        for lost, lost_offset in memory.write(value, offset, nbytes):
+            if lost == value or step.offsets.get(lost) != lost_offset:
+                continue
+            _require(lost not in operation.writes, "two of its results overlap")
+            _require(
+                lost_offset == offset and _may_overwrite(step, lost, value),
+                f"it writes over value {lost} while reading it",
+            )
+    if not plan.pooled:
+        _require(memory.held_bytes <= plan.arena_bytes, "more is alive than the plan says")
+    memory.write(-1, *step.workspace, keep=False)
+    for offset in step.frees:
+        memory.write(-1, offset, 1, keep=False)
+
+
+def _may_overwrite(step: Step, old: int, new: int) -> bool:
+    operation = step.operation
+    if (old, new) in operation.overwrites:
+        return True
+    if operation.name != ops.COPY and operation.kind not in (*ELEMENT_WISE, *ROW_WISE):
+        return False
+    layout = operation.output.layout
+    return new >= 0 and all(v.layout == layout for v in operation.inputs() if v.value == old)
+
+
+class _Memory:
+    """Which value lies in each range of bytes."""
+
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._contents: dict[int, tuple[int, int]] = {}
+        self._empty_values: set[int] = set()
+        self.held_bytes = 0
+
+    def holds(self, value: int, offset: int | None) -> bool:
+        if offset in self._contents and self._contents[offset][0] == value:
+            return True
+        return value in self._empty_values
+
+    def write(self, value: int, offset: int, nbytes: int, keep: bool = True) -> list[tuple[int, int]]:
+        """Returns each value that was in the way, with its offset."""
+        if not nbytes:
+            self._empty_values.add(value)
+            return []
+        low, high = bisect_left(self._starts, offset), bisect_left(self._starts, offset + nbytes)
+        if low and self._starts[low - 1] + self._contents[self._starts[low - 1]][1] > offset:
+            low -= 1
+        lost = [(start, *self._contents.pop(start)) for start in self._starts[low:high]]
+        self.held_bytes -= sum(size for _, _, size in lost)
+        self._starts[low:high] = [offset] if keep else []
+        if keep:
+            self._contents[offset] = (value, nbytes)
+            self.held_bytes += nbytes
+        return [(other, start) for start, other, _ in lost]

@@ -1,0 +1,253 @@
+"""Every use of PyTorch's private interfaces. Each name here has a test of its own."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.utils.checkpoint
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import fake_tensor
+from torch.utils import _python_dispatch
+
+Operator = torch._ops.OpOverload
+DispatchMode = _python_dispatch.TorchDispatchMode
+FakeMode = fake_tensor.FakeTensorMode
+without_dispatch_modes = _python_dispatch._disable_current_modes
+without_function_modes = torch._C.DisableTorchFunction
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+VALUE_DEPENDENT = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
+"""What fake tensors raise when a number, or a shape, depends on their values."""
+
+_T = TypeVar("_T", bound=torch.Tensor)
+
+
+# Operators
+
+
+@functools.cache
+def operator_named(name: str) -> Operator:
+    """`aten.mm.default` gives that overload."""
+    found: Operator = functools.reduce(getattr, name.split("."), torch.ops)  # type: ignore[assignment]
+    return found
+
+
+def direct_call(operator: Operator) -> Callable[..., Any]:
+    """The operator without its Python wrapper, which saves a microsecond a call."""
+    return operator._op
+
+
+def parameters_of(operator: Operator) -> list[tuple[str, bool]]:
+    """Each parameter's name, and whether the schema says that it is written."""
+    return [
+        (arg.name, arg.alias_info is not None and arg.alias_info.is_write)
+        for arg in operator._schema.arguments
+    ]
+
+
+@functools.cache
+def out_variant(operator: Operator) -> tuple[Operator, tuple[str, ...]] | None:
+    """The overload that computes straight into given tensors, and their keywords.
+
+    Generated `out` overloads, which compute elsewhere and copy, do not count.
+    """
+    wanted = [(arg.name, str(arg.type)) for arg in operator._schema.arguments]
+    packet = operator.overloadpacket
+    for overload in packet.overloads():
+        candidate = getattr(packet, overload)
+        arguments = candidate._schema.arguments
+        outs = tuple(arg.name for arg in arguments if arg.is_out)
+        if (
+            outs
+            and len(outs) == len(operator._schema.returns)
+            and [(arg.name, str(arg.type)) for arg in arguments if not arg.is_out] == wanted
+            and torch._C._dispatch_has_kernel(candidate.name())
+            and torch._C._dispatch_has_kernel_for_dispatch_key(candidate.name(), "CPU")
+        ):
+            return candidate, outs
+    return None
+
+
+def onednn_linear() -> Callable[..., torch.Tensor] | None:
+    """oneDNN's `x @ weight.T + bias`, where this build has it."""
+    if not torch.backends.mkldnn.is_available() or not hasattr(
+        torch.ops.mkldnn, "_linear_pointwise"
+    ):
+        return None
+    linear = torch.ops.mkldnn._linear_pointwise.default._op
+    return lambda x, weight, bias=None: linear(x, weight, bias, "none", [], "")
+
+
+def negated_view(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._neg_view(tensor)
+
+
+def wrapper_tensor(cls: type[_T], like: torch.Tensor) -> _T:
+    """An instance of a tensor subclass with the layout and type of `like`, and no storage."""
+    return torch.Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device="cpu"
+    )
+
+
+# Fake tensors and symbolic sizes
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, fake_tensor.FakeTensor)
+
+
+@contextmanager
+def fake_tensors(symbolic: bool = False) -> Iterator[FakeMode]:
+    """Inside, new tensors have shapes and no values."""
+    with ExitStack() as stack:
+        shapes = None
+        if symbolic:
+            from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+            shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+            stack.enter_context(enable_python_dispatcher())
+        # A fallback would run the real kernel on zeros, outside any budget.
+        yield stack.enter_context(FakeMode(shape_env=shapes, allow_fallback_kernels=False))
+
+
+def symbolic_size(mode: FakeMode, name: str, traced: int) -> tuple[Any, str]:
+    """A size that may vary from 2 upwards, and the symbol that formulas know it by."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    assert mode.shape_env is not None
+    symbol = mode.shape_env.create_symbol(traced, ConstantSource(name), DimDynamic.DYNAMIC)
+    return mode.shape_env.create_symintnode(symbol, hint=traced), str(symbol)
+
+
+_SYMPY_FUNCTIONS = {
+    **{name: name.lower() for name in ("Add", "Mul", "Pow", "Max", "Min", "And", "Or", "Not")},
+    **dict.fromkeys(["FloorDiv", "CleanDiv"], "floordiv"),
+    **dict.fromkeys(["Mod", "PythonMod"], "mod"),
+    "PowByNatural": "pow",
+    "Equality": "eq",
+    "Unequality": "ne",
+    "StrictLessThan": "lt",
+    "LessThan": "le",
+    "StrictGreaterThan": "gt",
+    "GreaterThan": "ge",
+}
+
+
+def _formula(expression: Any, names: Mapping[str, str]) -> Any:
+    if expression.is_Integer:
+        return int(expression)
+    if expression.is_Symbol:
+        return names[str(expression)]
+    function = _SYMPY_FUNCTIONS.get(type(expression).__name__)
+    if function is None:
+        raise ValueError(f"a size follows the formula {expression}, which is not in whole numbers")
+    return (function, *(_formula(part, names) for part in expression.args))
+
+
+def size_formula(size: torch.SymInt, names: Mapping[str, str]) -> tuple[int, Any]:
+    """A symbolic size's value in the trace, and its formula over the `names` of symbols."""
+    return int(size.node.hint), _formula(size.node.expr, names)
+
+
+def size_guards(mode: FakeMode, names: Mapping[str, str]) -> list[Any]:
+    """The formulas that the traced code took to be true."""
+    guards = mode.shape_env.guards if mode.shape_env else []
+    return [_formula(guard.expr, names) for guard in guards]
+
+
+# Autograd
+
+
+def latest_node_number() -> int:
+    """The number of the autograd node made most recently."""
+    return int(torch._C._autograd._get_sequence_nr()) - 1
+
+
+def running_node_number() -> int | None:
+    """The number of the autograd node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def gradients(
+    loss: torch.Tensor, seed: torch.Tensor, inputs: Sequence[torch.Tensor]
+) -> tuple[torch.Tensor | None, ...]:
+    """`torch.autograd.grad`, but with function modes left on inside custom backward passes."""
+    return torch.autograd.graph._engine_run_backward(
+        (loss,), (seed,), False, False, tuple(inputs), True, accumulate_grad=False
+    )
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def global_module_hooks() -> list[Mapping[int, Any]]:
+    """The tables of hooks that apply to every module."""
+    tables = vars(torch.nn.modules.module)
+    kinds = ("forward", "forward_pre", "backward", "backward_pre")
+    return [tables[f"_global_{kind}_hooks"] for kind in kinds]
+
+
+@contextmanager
+def checkpointing_off() -> Iterator[None]:
+    """Inside, `torch.utils.checkpoint` just calls its function, however it was imported."""
+    module: Any = torch.utils.checkpoint
+
+    class Direct:
+        @staticmethod
+        def apply(function: Callable[..., Any], _preserve: bool, *args: Any) -> Any:
+            return function(*args)
+
+    def idle(*_args: Any, **_kwargs: Any) -> Iterator[None]:
+        yield
+
+    saved = module.CheckpointFunction, module._checkpoint_without_reentrant_generator
+    module.CheckpointFunction, module._checkpoint_without_reentrant_generator = Direct, idle
+    try:
+        yield
+    finally:
+        module.CheckpointFunction, module._checkpoint_without_reentrant_generator = saved
+
+
+# Optimizers
+
+
+def has_custom_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether calling `step` does more than the class's own: hooks, or a patched method."""
+    tables = inspect.getmodule(torch.optim.Optimizer).__dict__
+    patched = vars(optimizer).get("step")
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or tables["_global_optimizer_pre_hooks"]
+        or tables["_global_optimizer_post_hooks"]
+        or (patched is not None and not hasattr(patched, "_wrapped_by_lr_sched"))
+    )
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Tell schedulers that a step was taken, or they warn about the order of calls."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def without_hooks(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """The optimizer's attributes, with no hooks and no patched `step`."""
+    return {
+        name: type(member)() if name.startswith("_optimizer_") and name.endswith("_hooks") else member
+        for name, member in vars(optimizer).items()
+        if name != "step"
+    }
+
+
+def unhooked_step(optimizer: torch.optim.Optimizer) -> None:
+    """The class's own `step`, without the global hooks."""
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)

@@ -1,0 +1,1 @@
+"""Runs a plan: the arena, the kernels and the memory meter."""

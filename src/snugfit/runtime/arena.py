@@ -1,0 +1,77 @@
+"""One block of memory for the values of every step in the process."""
+
+import mmap
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from snugfit.planner.problem import HUGE_PAGE_BYTES
+from snugfit.runtime import system
+from snugfit.sizes import round_up
+
+
+class Arena:
+    """`generation` changes when the block moves, and views of it must then be made again."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.generation = 0
+        self.resident_bytes = 0
+        self._memory: mmap.mmap | None = None
+        self._start = 0
+        self._capacity_bytes = 0
+
+    def occupy(self, nbytes: int) -> None:
+        """Make the first `nbytes` resident, and no more.
+
+        Touching it all now means that, in a step, only kernels' own scratch can add memory.
+        """
+        nbytes = round_up(nbytes, HUGE_PAGE_BYTES)
+        if nbytes > self._capacity_bytes:
+            self.occupy(0)
+            self._memory = system.map_memory(nbytes + HUGE_PAGE_BYTES)
+            address = torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr()
+            self._start, self._capacity_bytes = -address % HUGE_PAGE_BYTES, nbytes
+            self.generation += 1
+        self._discard(nbytes, self.resident_bytes)
+        self._touch(self.resident_bytes, nbytes)
+        self.resident_bytes = nbytes
+
+    def window(self, offset: int, nbytes: int) -> torch.Tensor:
+        """These bytes, in a storage of their own that no kernel can resize."""
+        if not nbytes:
+            return torch.empty(0, dtype=torch.uint8)
+        return torch.frombuffer(
+            self._memory, dtype=torch.uint8, count=nbytes, offset=self._start + offset
+        )
+
+    @contextmanager
+    def lend(self, offset: int, nbytes: int) -> Iterator[None]:
+        """Hand these bytes to the system, so that a kernel can allocate as many for itself."""
+        start = round_up(offset, HUGE_PAGE_BYTES)
+        stop = (offset + nbytes) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES
+        self._discard(start, stop)
+        try:
+            yield
+        finally:
+            system.trim_heap()
+            self._touch(start, stop)
+
+    def _discard(self, start: int, stop: int) -> None:
+        if self._memory is not None:
+            system.discard_pages(self._memory, self._start + start, self._start + stop)
+
+    def _touch(self, start: int, stop: int) -> None:
+        if start < stop:
+            self.window(start, stop - start)[:: system.PAGE_BYTES].zero_()
+
+
+_shared: "weakref.WeakValueDictionary[None, Arena]" = weakref.WeakValueDictionary()
+
+
+def shared_arena() -> Arena:
+    """The process's arena, which lasts for as long as some step holds it."""
+    return _shared.setdefault(None, Arena())

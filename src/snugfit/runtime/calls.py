@@ -1,0 +1,108 @@
+"""An operation with real tensors in place of its views, and the ordinary way to run one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from snugfit import private_torch
+from snugfit.errors import CaptureError
+from snugfit.graph.operations import Handle, Operation, TorchName
+from snugfit.graph.values import View
+
+Thunk = Callable[[], object]
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    operation: Operation
+    args: list[Any]
+    kwargs: dict[str, Any]
+    outs: list[Any]
+
+    @property
+    def out(self) -> torch.Tensor:
+        result: torch.Tensor = self.outs[0]
+        return result
+
+
+Kernel = Callable[[Call], Thunk]
+"""Prepares a call once, and returns what runs it."""
+
+
+def make_call(
+    operation: Operation, tensor_of: Callable[[View], Any], held: Callable[[int], Any]
+) -> Call:
+    def real(item: Any) -> Any:
+        kind = type(item)
+        if kind is View:
+            return tensor_of(item)
+        if kind is tuple:
+            return [real(part) for part in item]
+        if kind is TorchName:
+            return getattr(torch, item.name)
+        return held(item.slot) if kind is Handle else item
+
+    kwargs = {key: real(item) for key, item in operation.kwargs}
+    return Call(operation, real(operation.args), kwargs, real(operation.outputs))
+
+
+def window(storage: torch.UntypedStorage, view: View, base: int = 0) -> torch.Tensor:
+    """The tensor that `view` describes, starting `base` elements into `storage`."""
+    tensor = torch.empty(0, dtype=getattr(torch, view.dtype))
+    tensor.set_(storage, base + view.offset, view.shape, view.strides)
+    if view.negated:
+        tensor = private_torch.negated_view(tensor)
+    return tensor.conj() if view.conjugated else tensor
+
+
+def writes_directly(operation: Operation) -> bool:
+    """Whether PyTorch can compute the operation without first allocating its results."""
+    if not operation.outputs:
+        return True
+    variant = private_torch.out_variant(private_torch.operator_named(operation.name))
+    return (
+        variant is not None
+        and len(variant[1]) == len(operation.outputs)
+        and None not in operation.outputs
+    )
+
+
+def ordinary(call: Call) -> Thunk:
+    """PyTorch's own kernel: straight into the arena if it can, and by a copy if not."""
+    operator = private_torch.operator_named(call.operation.name)
+    if not call.outs:
+        return partial(private_torch.direct_call(operator), *call.args, **call.kwargs)
+    if writes_directly(call.operation):
+        variant = private_torch.out_variant(operator)
+        assert variant is not None
+        outs = dict(zip(variant[1], call.outs, strict=True))
+        return partial(private_torch.direct_call(variant[0]), *call.args, **call.kwargs, **outs)
+    return copied(call)
+
+
+def copied(call: Call) -> Thunk:
+    """PyTorch's own kernel with results of its own, which no `out` argument can upset."""
+    operator = private_torch.operator_named(call.operation.name)
+    return by_copy(call, partial(private_torch.direct_call(operator), *call.args, **call.kwargs))
+
+
+def by_copy(call: Call, compute: Thunk) -> Thunk:
+    def run() -> None:
+        found = compute()
+        results = found if isinstance(found, list | tuple) else [found]
+        for out, result in zip(call.outs, results, strict=True):
+            if out is None:
+                continue
+            if result is None or (result.shape, result.dtype) != (out.shape, out.dtype):
+                raise CaptureError(
+                    f"Cannot capture the step: {call.operation.name} in "
+                    f"{call.operation.source or 'the model'} gives a result of another shape or "
+                    f"type than PyTorch predicts ({tuple(out.shape)}, {out.dtype}). "
+                    "Use another operation."
+                )
+            out.copy_(result)
+
+    return run

@@ -1,0 +1,139 @@
+"""Kernels that write into the arena where PyTorch's would allocate. Each gives the same bits."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from snugfit import private_torch
+from snugfit.graph import operations as ops
+from snugfit.runtime.calls import Call, Kernel, Thunk, by_copy, ordinary
+from snugfit.weights.decoding import DECODINGS
+
+
+def _nothing() -> None:
+    pass
+
+
+def _copy(call: Call) -> Thunk:
+    source, out = call.args[0], call.out
+    if source.is_complex() and not out.is_complex() and out.dtype is not torch.bool:
+        source = source.real
+    return partial(out.copy_, source)
+
+
+def _with_number(name: str) -> Kernel:
+    """`mul.Scalar` is `mul.Tensor` on a wrapped number, and only the latter has an `out`."""
+
+    def kernel(call: Call) -> Thunk:
+        function = private_torch.direct_call(private_torch.operator_named(f"aten.{name}.out"))
+        tensor, number, *alpha = call.args
+        options = {"alpha": alpha[0]} if alpha else call.kwargs
+        return partial(function, tensor, number, **options, out=call.out)
+
+    return kernel
+
+
+def _into_zeros(place: Callable[..., torch.Tensor]) -> Kernel:
+    """The backward pass of a slice: the gradient in its place, and zeros around it."""
+
+    def kernel(call: Call) -> Thunk:
+        gradient, _shape, *where = call.args
+        part = place(call.out, *where)
+        return lambda: (call.out.zero_(), part.copy_(gradient))
+
+    return kernel
+
+
+def _embedding(call: Call) -> Thunk:
+    table, indices = call.args[:2]
+    if not call.out.is_contiguous():
+        return ordinary(call)
+    rows = call.out.view(-1, table.shape[1])
+    return lambda: torch.index_select(table, 0, indices.reshape(-1), out=rows)
+
+
+def _embedding_backward(call: Call) -> Thunk:
+    gradient, indices, _count, padding, by_frequency = call.args
+    if by_frequency:
+        return ordinary(call)
+    out = call.out
+
+    def run() -> None:
+        # PyTorch's kernel on only the rows that are used, so that it sums in its own order.
+        used, renamed = indices.unique(return_inverse=True)
+        sums = torch.ops.aten.embedding_dense_backward(gradient, renamed, len(used), -1, False)
+        out.zero_().index_copy_(0, used.long(), sums)
+        if padding >= 0:
+            out[padding].zero_()
+
+    return run
+
+
+def _safe_softmax(call: Call) -> Thunk:
+    scores, dim, *dtype = call.args
+    if any(dtype) or call.kwargs or not scores.numel():
+        return ordinary(call)
+
+    def run() -> None:
+        masked = scores.amax(dim, keepdim=True).isneginf()
+        torch.softmax(scores, dim, out=call.out)
+        if masked.any():
+            call.out.masked_fill_(masked, 0)
+
+    return run
+
+
+def _label_weight(call: Call) -> Thunk:
+    labels, weights, ignored = call.args
+
+    def run() -> None:
+        counted = labels != ignored
+        call.out.copy_(counted.sum() if weights is None else weights[labels[counted]].sum())
+
+    return run
+
+
+def _lstm_backward(call: Call) -> Thunk:
+    """oneDNN's LSTM needs the workspace of its forward pass, so that is run again."""
+    *tensors, reverse, mode, hidden, layers, biased, train, both_ways, sizes, batch_first, _ = (
+        call.args
+    )
+    options = (reverse, sizes, mode, hidden, layers, biased, both_ways, batch_first, train)
+
+    def compute() -> Any:
+        with torch.enable_grad():
+            workspace = torch.ops.aten.mkldnn_rnn_layer(*tensors[:7], *options)[3]
+        return torch.ops.aten.mkldnn_rnn_layer_backward(*call.args[:-1], workspace)
+
+    return by_copy(call, compute)
+
+
+def _opaque_backward(call: Call) -> Thunk:
+    part, inputs, _weights, state, gradients = call.args
+    return by_copy(call, partial(part.backward, inputs, state, gradients))
+
+
+DIRECT: dict[str, Kernel] = {
+    ops.EMPTY: lambda call: _nothing,
+    ops.FILL: lambda call: partial(call.out.fill_, call.args[0]),
+    ops.COPY: _copy,
+    ops.READ: lambda call: partial(call.args[0].read_into, call.out),
+    ops.DECODE: lambda call: partial(DECODINGS[call.args[0]], call.out, *call.args[1:]),
+    ops.LABEL_WEIGHT: _label_weight,
+    **{f"aten.{name}.Scalar": _with_number(name) for name in ("add", "sub", "mul", "div")},
+    "aten.relu.default": lambda call: partial(torch.clamp_min, call.args[0], 0, out=call.out),
+    "aten.slice_backward.default": _into_zeros(torch.ops.aten.slice.Tensor),
+    "aten.select_backward.default": _into_zeros(torch.select),
+    "aten.embedding.default": _embedding,
+    "aten.embedding_dense_backward.default": _embedding_backward,
+    "aten._safe_softmax.default": _safe_softmax,
+}
+
+BY_COPY: dict[str, Kernel] = {
+    ops.OPAQUE_FORWARD: lambda call: by_copy(call, partial(call.args[0].forward, call.args[1])),
+    ops.OPAQUE_BACKWARD: _opaque_backward,
+    "aten.mkldnn_rnn_layer_backward.default": _lstm_backward,
+}
+"""Operations that have no ordinary kernel."""

@@ -1,0 +1,85 @@
+"""The operations that reach outside the graph: checks, results, gradients and updates."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from snugfit.errors import NonFiniteError
+from snugfit.graph import operations as ops
+from snugfit.runtime.calls import Call, Thunk
+from snugfit.runtime.meter import Meter
+from snugfit.runtime.optimizers import Updater
+
+HANDLED = frozenset({ops.CHECK, ops.RESULT, ops.CLIP_FACTOR, ops.UPDATE, ops.ACCUMULATE})
+
+
+def clip_factor(gradients: Sequence[torch.Tensor], clip_norm: float) -> torch.Tensor:
+    """What `clip_grad_norm_` would multiply the gradients by."""
+    norm = torch.nn.utils.get_total_norm(gradients)
+    if not norm.isfinite():
+        raise NonFiniteError(
+            f"The gradients' norm is {norm.item()}, so they cannot be clipped, and no weight was "
+            "changed. Lower the learning rate, or look for a square root or a division at zero."
+        )
+    return torch.clamp(clip_norm / (norm + 1e-6), max=1.0)
+
+
+class Effects:
+    """`results` are those of the last run. `changed` says whether it has touched a weight yet."""
+
+    def __init__(
+        self,
+        parameters: Sequence[torch.Tensor],
+        updater: Updater | None,
+        clip_norm: float | None,
+        meter: Meter,
+    ) -> None:
+        self.results: dict[int, torch.Tensor] = {}
+        self.changed = False
+        self._parameters, self._updater, self._meter = parameters, updater, meter
+        self._clip_norm = clip_norm
+
+    def bind(self, call: Call) -> Thunk:
+        name, args = call.operation.name, call.args
+        if name == ops.CHECK:
+            return partial(_check, args[0])
+        if name == ops.RESULT:
+            return partial(self._result, *args)
+        if name == ops.CLIP_FACTOR:
+            assert self._clip_norm is not None
+            factor = partial(clip_factor, args[0], self._clip_norm)
+            return lambda: call.out.copy_(factor())
+        if name == ops.UPDATE:
+            return partial(self._update, self._parameters[args[0]], args[3], args[5])
+        return partial(self._accumulate, self._parameters[args[0]], args[1])
+
+    def _result(self, index: int, tensor: torch.Tensor) -> None:
+        self._meter.make_room(tensor.nbytes)
+        self.results[index] = tensor.clone()
+
+    def _update(
+        self, parameter: torch.Tensor, gradient: torch.Tensor, factor: torch.Tensor | None
+    ) -> None:
+        assert self._updater is not None
+        self.changed = True
+        if factor is not None:
+            gradient.mul_(factor)
+        self._updater.update(parameter, gradient, self._meter.make_room)
+
+    def _accumulate(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        self.changed = True
+        if parameter.grad is None:
+            self._meter.make_room(parameter.nbytes)
+            parameter.grad = torch.empty_like(parameter).copy_(gradient)
+        else:
+            parameter.grad.add_(gradient)
+
+
+def _check(loss: torch.Tensor) -> None:
+    if not math.isfinite(found := loss.item()):
+        raise NonFiniteError(
+            f"The loss is {found}, so no weight was changed. Lower the learning rate, and check "
+            "that the batch has finite inputs and at least one label."
+        )

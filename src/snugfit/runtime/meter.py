@@ -1,0 +1,61 @@
+"""Keeps a running step under its ceiling, and finds what its peak really was."""
+
+from collections.abc import Iterable
+
+import torch
+
+from snugfit.runtime import system
+
+
+class Meter:
+    """Used inside `system.steady_heap`, where memory falls only when this trims it.
+
+    So a reading before each trim, and one at the end, miss no peak.
+    """
+
+    def __init__(self) -> None:
+        self.ceiling_bytes = 0
+        self._peak_bytes = 0
+        self._high_water_bytes = 0
+
+    def start(self, ceiling_bytes: int) -> None:
+        self.ceiling_bytes, self._peak_bytes = ceiling_bytes, 0
+        self._high_water_bytes = system.high_water_bytes()
+
+    def read(self) -> int:
+        resident = system.resident_bytes()
+        self._peak_bytes = max(self._peak_bytes, resident)
+        return resident
+
+    def make_room(self, nbytes: int) -> None:
+        """Call before anything allocates `nbytes`."""
+        if self.read() + nbytes > self.ceiling_bytes:
+            system.trim_heap()
+
+    def peak_bytes(self) -> int:
+        """The peak since `start`. The system's own mark tells only when it is a new record."""
+        self.read()
+        high_water = system.high_water_bytes()
+        return max(self._peak_bytes, high_water if high_water > self._high_water_bytes else 0)
+
+
+def bring_in(tensors: Iterable[torch.Tensor]) -> None:
+    """Make tensors resident, if they are mapped from a file."""
+    for tensor in tensors:
+        start, nbytes = _extent(tensor)
+        whole = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        whole[start : start + nbytes : system.PAGE_BYTES].sum()
+
+
+def absent_bytes(tensors: list[torch.Tensor]) -> int:
+    """The memory that using these tensors will add."""
+    absent = system.absent_bytes({(t.data_ptr(), _extent(t)[1]) for t in tensors})
+    if absent is None:
+        bring_in(tensors)
+    return absent or 0
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    item_bytes = tensor.element_size()
+    return int(tensor.storage_offset()) * item_bytes, (last + 1) * item_bytes if tensor.numel() else 0

@@ -1,0 +1,156 @@
+"""Updates one weight at a time, with the optimizer's own state and its settings of the moment."""
+
+import copy
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from snugfit import private_torch
+
+# An unknown optimizer is taken to make this many temporary copies of the weight that it is on.
+_UNKNOWN_TEMPORARIES = 4
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def why_not_early(optimizer: torch.optim.Optimizer) -> str | None:
+    """Why the optimizer must take its ordinary step after the backward pass, if it must."""
+    if type(optimizer) not in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
+        return f"{type(optimizer).__name__} is not SGD, Adam or AdamW"
+    if private_torch.has_custom_step(optimizer):
+        return "The optimizer's step is hooked or replaced"
+    if any(g["differentiable"] or g.get("capturable") for g in optimizer.param_groups):
+        return "The optimizer is differentiable or capturable"
+    return None
+
+
+def _bytes_in(state: Any) -> int:
+    if isinstance(state, torch.Tensor):
+        return state.nbytes
+    parts = state.values() if isinstance(state, dict) else state
+    return sum(map(_bytes_in, parts)) if isinstance(state, dict | list | tuple) else 0
+
+
+class Updater:
+    """With `fuse`, Adam runs as one kernel that needs no scratch and agrees to rounding."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, fuse: bool) -> None:
+        self.optimizer = optimizer
+        self._fuse = fuse
+        self._groups: dict[int, dict[str, Any]] = {}
+        self._rehearsed: dict[int, int] = {}
+        self.obstacle: str | None = None
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Follow the optimizer: loading a state dict replaces its groups."""
+        self._groups = {id(p): g for g in self.optimizer.param_groups for p in g["params"]}
+        self.obstacle = why_not_early(self.optimizer)
+
+    def fingerprint(self) -> tuple[object, ...]:
+        """Changes when a plan made for the optimizer might no longer fit it."""
+        flags = ("momentum", "amsgrad", "maximize", "weight_decay", "nesterov", "fused", "foreach")
+        groups = (tuple(bool(g.get(flag)) for flag in flags) for g in self.optimizer.param_groups)
+        return (tuple(self._groups), self.obstacle, *groups)
+
+    def state_bytes(self, parameter: torch.Tensor) -> int:
+        """The state that the optimizer keeps for a weight once it has taken a step."""
+        if self.obstacle:
+            if id(parameter) not in self._rehearsed:
+                self._rehearsed = self._rehearse()
+            return max(self._rehearsed[id(parameter)], self.held_bytes([parameter]))
+        group = self._groups[id(parameter)]
+        copies = 2 + group["amsgrad"] if "betas" in group else bool(group["momentum"])
+        return int(copies * parameter.nbytes)
+
+    def held_bytes(self, parameters: Iterable[torch.Tensor]) -> int:
+        return sum(_bytes_in(self.optimizer.state.get(parameter)) for parameter in parameters)
+
+    def missing_bytes(self, parameters: Iterable[torch.Tensor]) -> int:
+        return sum(self.state_bytes(p) for p in parameters if not self.optimizer.state.get(p))
+
+    def scratch_bytes(self, parameter: torch.Tensor) -> int:
+        group = self._groups[id(parameter)]
+        if self.obstacle:
+            together = group["params"] if group.get("foreach") else [parameter]
+            return _UNKNOWN_TEMPORARIES * sum(member.nbytes for member in together)
+        if self._is_fused(parameter, group):
+            return 0
+        decays = bool(group["weight_decay"]) and not group.get("decoupled_weight_decay")
+        copies = decays + group["maximize"] + (2 if "betas" in group else group["nesterov"])
+        return int(copies * parameter.nbytes)
+
+    def update(
+        self, parameter: torch.Tensor, gradient: torch.Tensor, make_room: Callable[[int], None]
+    ) -> None:
+        group = self._groups[id(parameter)]
+        if not self.optimizer.state.get(parameter):
+            make_room(self.state_bytes(parameter) + self.scratch_bytes(parameter))
+        (self._adam if "betas" in group else self._sgd)(parameter, gradient, group)
+        private_torch.mark_stepped(self.optimizer)
+
+    def _is_fused(self, parameter: torch.Tensor, group: dict[str, Any]) -> bool:
+        return bool(group["fused"]) or (
+            self._fuse
+            and "betas" in group
+            and parameter.dtype in (torch.float32, torch.float64)
+            and parameter.is_contiguous()
+        )
+
+    def _adam(self, parameter: torch.Tensor, gradient: torch.Tensor, group: dict[str, Any]) -> None:
+        state = self.optimizer.state[parameter]
+        moments = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
+        if not state:
+            state["step"] = torch.zeros((), dtype=torch.float32)
+            state.update({name: torch.zeros_like(parameter) for name in moments})
+        fused = self._is_fused(parameter, group) and (
+            group["fused"] or all(t.is_contiguous() for t in (gradient, *state.values()))
+        )
+        adam(
+            [parameter],
+            [gradient],
+            [state["exp_avg"]],
+            [state["exp_avg_sq"]],
+            [state[name] for name in moments[2:]],
+            [state["step"]],
+            foreach=bool(group["foreach"]) and not fused,
+            fused=bool(fused),
+            has_complex=parameter.is_complex(),
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            **{name: group[name] for name in _ADAM_SETTINGS},
+        )
+
+    def _sgd(self, parameter: torch.Tensor, gradient: torch.Tensor, group: dict[str, Any]) -> None:
+        buffers = [self.optimizer.state[parameter].get("momentum_buffer")] if group["momentum"] else []
+        sgd([parameter], [gradient], buffers, **{name: group[name] for name in _SGD_SETTINGS})
+        if buffers:
+            self.optimizer.state[parameter]["momentum_buffer"] = buffers[0]
+
+    def _rehearse(self) -> dict[int, int]:
+        """Step a copy of the optimizer on meta tensors, to learn how much state it makes."""
+        parameters = parameters_of(self.optimizer)
+        twins = {id(p): torch.empty_like(p, device="meta").requires_grad_() for p in parameters}
+        for twin in twins.values():
+            twin.grad = torch.empty_like(twin)
+        # An optimizer may do anything; one that cannot be rehearsed is taken to be like Adam.
+        with suppress(Exception), torch.random.fork_rng(devices=[]):
+            double = object.__new__(type(self.optimizer))
+            fresh = {id(self.optimizer.state): type(self.optimizer.state)(dict)}
+            vars(double).update(copy.deepcopy(private_torch.without_hooks(self.optimizer), twins | fresh))
+            private_torch.unhooked_step(double)
+            return {key: _bytes_in(double.state.get(twin)) for key, twin in twins.items()}
+        return {id(p): 2 * p.nbytes for p in parameters}
+
+
+_ADAM_SETTINGS = ("lr", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")
+_SGD_SETTINGS = (
+    *("lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize"),
+    *("foreach", "fused"),
+)

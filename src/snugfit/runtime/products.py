@@ -1,0 +1,149 @@
+"""Other ways to multiply matrices. Which is fastest depends on the processor, so they are timed.
+
+oneDNN cannot write into a given tensor. So products are done in blocks whose results are small
+enough to stay in the cache, and in the allocator's free list, until they are copied to the arena.
+"""
+
+import functools
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from snugfit import private_torch
+from snugfit.graph import operations as ops
+from snugfit.graph.costs import arithmetic
+from snugfit.graph.operations import Operation
+from snugfit.runtime.calls import Call, Kernel, Thunk
+from snugfit.sizes import MIB, round_up
+
+Multiply = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+
+_BLOCK_ELEMENTS = 6 * MIB // 4
+_SMALLEST_FLOPS = 2**21
+_SMALLEST_BATCHED_FLOPS = 2**24
+_SKINNY = 32
+_HALVES = ("bfloat16", "float16")
+_NAMES = ("aten.mm.default", "aten.addmm.default", "aten.bmm.default", ops.ADD_PRODUCT)
+
+WIDENED = "widened"
+_LINEAR = private_torch.onednn_linear()
+
+
+def _by_torch(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
+
+
+def _by_onednn(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    assert _LINEAR is not None
+    weight = right.T
+    # Any other layout falls to a reference kernel that is hundreds of times slower.
+    if not (weight.is_contiguous() or right.is_contiguous()):
+        weight = right.contiguous().T if right.stride(1) == 1 else weight.contiguous()
+    return _LINEAR(left.contiguous(), weight, None if bias is None else bias.contiguous())
+
+
+def _swapped(multiply: Multiply) -> Multiply:
+    return lambda left, right, _bias: multiply(right.T, left.T, None).T
+
+
+def _widened(multiply: Multiply) -> Multiply:
+    return lambda a, b, bias: multiply(a.float(), b.float(), None if bias is None else bias.float())
+
+
+def _block_shape(rows: int, inner: int, columns: int) -> tuple[int, int, int]:
+    """The largest even blocks in which neither factor nor the result is over the limit."""
+    whole, pieces = (rows, inner, columns), [1, 1, 1]
+    while True:
+        sizes = [
+            n if count == 1 else round_up(-(-n // count), 64)
+            for n, count in zip(whole, pieces, strict=True)
+        ]
+        middle, longest = sorted(sizes)[1:]
+        if middle * longest <= _BLOCK_ELEMENTS:
+            return sizes[0], sizes[1], sizes[2]
+        pieces[sizes.index(longest)] += 1
+
+
+def _in_blocks(multiply: Multiply, call: Call) -> Thunk:
+    *first, left, right = call.args
+    adding = call.operation.name == ops.ADD_PRODUCT
+    out = first[0] if adding else call.out
+    bias = first[0] if first and not adding else None
+    store = torch.Tensor.add_ if adding else torch.Tensor.copy_
+    matrices = list(zip(out, left, right, strict=True)) if out.dim() == 3 else [(out, left, right)]
+    rows, inner, columns = left.shape[-2], left.shape[-1], right.shape[-1]
+    height, depth, width = _block_shape(rows, inner, columns)
+    blocks = [
+        (
+            target[i : i + height, j : j + width],
+            None if bias is None else bias[j : j + width],
+            list(zip(a[i : i + height].split(depth, 1), b[:, j : j + width].split(depth), strict=True)),
+        )
+        for target, a, b in matrices
+        for i in range(0, rows, height)
+        for j in range(0, columns, width)
+    ]
+
+    def run() -> None:
+        for target, offset, factors in blocks:
+            total = multiply(*factors[0], offset)
+            for a, b in factors[1:]:
+                total += multiply(a, b, None)
+            store(target, total)
+            del total
+
+    return run
+
+
+def add_product(call: Call) -> Thunk:
+    total, left, right = call.args
+    if total.dtype == left.dtype:
+        return partial(total.addmm_, left, right)
+    return _in_blocks(_by_torch, call)
+
+
+KERNELS: dict[str, Kernel] = {
+    "onednn": partial(_in_blocks, _by_onednn),
+    "onednn swapped": partial(_in_blocks, _swapped(_by_onednn)),
+    "swapped": partial(_in_blocks, _swapped(_by_torch)),
+    WIDENED: partial(_in_blocks, _widened(_by_torch)),
+}
+
+
+def alternatives(operation: Operation) -> list[str]:
+    if operation.name not in _NAMES or operation.kwargs or arithmetic(operation) < _SMALLEST_FLOPS:
+        return []
+    *first, left, right = operation.args
+    biased = operation.kind == "addmm"
+    if biased and first[0].shape != right.shape[-1:]:
+        return []
+    if left.dtype != "float32":
+        return [WIDENED] if left.dtype in _HALVES and not is_native(left.dtype) else []
+    if operation.kind == "bmm":
+        large = arithmetic(operation) // left.shape[0] >= _SMALLEST_BATCHED_FLOPS
+        return ["onednn"] if _LINEAR and large else []
+    skinny = right.shape[1] <= _SKINNY
+    offered = {
+        "swapped": skinny and not biased,
+        "onednn swapped": _LINEAR and not biased and (skinny or left.strides[1] != 1),
+        "onednn": _LINEAR,
+    }
+    return [name for name, usable in offered.items() if usable]
+
+
+@functools.cache
+def is_native(dtype: str) -> bool:
+    """Whether this processor multiplies a 16-bit type about as fast as float32, or faster."""
+
+    def seconds(kind: torch.dtype) -> float:
+        matrix = torch.ones(256, 256, dtype=kind)
+        runs = []
+        for _ in range(5):
+            start = time.perf_counter()
+            torch.mm(matrix, matrix)
+            runs.append(time.perf_counter() - start)
+        return min(runs)
+
+    return seconds(getattr(torch, dtype)) < 2 * seconds(torch.float32)

@@ -1,0 +1,159 @@
+"""What the operating system and the C allocator say about memory, and how to steer them.
+
+All that is particular to Linux or glibc is here. Elsewhere the meter falls back to psutil and the
+steering does nothing, which is untested.
+"""
+
+import ctypes
+import functools
+import mmap
+import os
+import platform
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from snugfit.sizes import KIB, MIB
+
+PAGE_BYTES = mmap.PAGESIZE
+_LINUX = sys.platform == "linux"
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+CAN_STEER_HEAP = _GLIBC is not None
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+
+
+@functools.cache
+def _statm(pid: int) -> int:
+    return os.open(f"/proc/{pid}/statm", os.O_RDONLY)
+
+
+def resident_bytes() -> int:
+    """This process's resident memory now. Quick enough to call between kernels."""
+    if _LINUX:
+        return int(os.pread(_statm(os.getpid()), 64, 0).split(None, 2)[1]) * PAGE_BYTES
+    return int(psutil.Process().memory_info().rss)
+
+
+def _field_bytes(path: Path, name: str) -> int:
+    with suppress(OSError):
+        for line in path.read_text().splitlines():
+            if line.startswith(name):
+                return int(line.split()[1]) * KIB
+    return 0
+
+
+def high_water_bytes() -> int:
+    """The most that this process has ever had resident."""
+    return _field_bytes(Path("/proc/self/status"), "VmHWM:") or resident_bytes()
+
+
+def children_bytes(pid: int | None = None) -> int:
+    """The share of memory that belongs to descendants, such as a data loader's workers."""
+    total = 0
+    with suppress(OSError):
+        for task in Path("/proc", str(pid or os.getpid()), "task").iterdir():
+            for child in map(int, (task / "children").read_text().split()):
+                total += _field_bytes(Path(f"/proc/{child}/smaps_rollup"), "Pss:")
+                total += children_bytes(child)
+    return total
+
+
+def page_fault_bytes() -> int:
+    """A counter that rises by a page each time that one is brought in."""
+    if not _LINUX:
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt * PAGE_BYTES
+
+
+def absent_bytes(ranges: Iterable[tuple[int, int]]) -> int | None:
+    """How much of the `(address, length)` ranges is not resident, or None if that is unknown.
+
+    Weights mapped from a file take no memory until they are first read.
+    """
+    absent = 0
+    try:
+        with Path("/proc/self/pagemap").open("rb", buffering=0) as table:
+            for address, nbytes in ranges:
+                first, stop = address // PAGE_BYTES, -(-(address + nbytes) // PAGE_BYTES)
+                entries = os.pread(table.fileno(), (stop - first) * 8, first * 8)
+                present = np.count_nonzero(np.frombuffer(entries, dtype=np.uint64) >> np.uint64(63))
+                absent += (stop - first - int(present)) * PAGE_BYTES
+    except OSError:
+        return None
+    return absent
+
+
+def available_bytes(root: Path = Path("/")) -> int:
+    """How much more this process could take, minding the limits of its container."""
+    room = [int(psutil.virtual_memory().available)]
+    groups = root / "sys/fs/cgroup"
+    folders = [groups, groups / "memory"]
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controller, path = line.split(":", 2)
+            own = groups / controller / path.lstrip("/")
+            folders += [own, *(parent for parent in own.parents if groups in parent.parents)]
+    for folder in folders:
+        for limit, held in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
+            with suppress(OSError, ValueError):
+                lines = (folder / "memory.stat").read_text().splitlines()
+                used = int(dict(line.split() for line in lines).get(held, 0))
+                room.append(int((folder / limit).read_text()) - used)
+    return max(min(room), 0)
+
+
+def processor_name() -> str:
+    with suppress(OSError, KeyError):
+        lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
+        facts = {key.strip(): text.strip() for key, _, text in (x.partition(":") for x in lines)}
+        return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
+    return platform.processor() or platform.machine()
+
+
+def trim_heap() -> None:
+    """Give the allocator's free memory back to the system."""
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
+
+
+@contextmanager
+def steady_heap() -> Iterator[None]:
+    """Inside, freed memory stays with the process until `trim_heap`.
+
+    So kernels reuse their scratch without page faults, and resident memory is a high-water mark.
+    Afterwards the thresholds are those that glibc settles on by itself under PyTorch.
+    """
+    if not _GLIBC:
+        yield
+        return
+    _GLIBC.mallopt(_M_MMAP_MAX, 0)
+    _GLIBC.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        _GLIBC.mallopt(_M_MMAP_MAX, 65536)
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 64 * MIB)
+
+
+def map_memory(nbytes: int) -> mmap.mmap:
+    """Private memory in huge pages, which forked workers do not inherit."""
+    if not _LINUX:
+        return mmap.mmap(-1, nbytes)
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTFORK):
+        with suppress(OSError):
+            memory.madvise(advice)
+    return memory
+
+
+def discard_pages(memory: mmap.mmap, start: int, stop: int) -> None:
+    if _LINUX and start < stop:
+        memory.madvise(mmap.MADV_DONTNEED, start, stop - start)

@@ -1,0 +1,236 @@
+"""Measures each kernel's time and scratch on this machine, and picks one for each operation.
+
+An operation is measured once in a process, on made-up operands in the arena and the model's own
+weights, and only if that fits the budget.
+"""
+
+import time
+import zlib
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from snugfit.graph import operations as ops
+from snugfit.graph.costs import EXACT_KERNELS, PLAIN_KERNEL, Cost, estimate
+from snugfit.graph.operations import Operation
+from snugfit.graph.step_graph import Graph
+from snugfit.graph.values import Role, Tier, View
+from snugfit.planner.problem import ALIGNMENT_BYTES, HUGE_PAGE_BYTES, LARGEST_HEAP_SCRATCH_BYTES
+from snugfit.runtime import kernels, products, system
+from snugfit.runtime.arena import Arena
+from snugfit.runtime.calls import Call, Thunk, make_call, window
+from snugfit.runtime.effects import HANDLED
+from snugfit.runtime.meter import absent_bytes
+from snugfit.sizes import KIB, round_up
+
+_NEGLIGIBLE_BYTES = 64 * KIB
+_BRIEF_SECONDS = 0.02
+_MOST_RUNS = 4
+# An alternative must win clearly, or noise would choose differently from run to run.
+_PLAIN_ADVANTAGE = 0.9
+_HUNGRY_HANDICAP = 2.0
+_FAULTED_BYTES_PER_SECOND = 2e9
+
+_measured: dict[Hashable, Cost] = {}
+
+
+@dataclass
+class Measurements:
+    """`guessed` counts the operations that there was no room to measure."""
+
+    costs: dict[Hashable, Cost]
+    guessed: int = 0
+
+
+def measure(
+    operations: Iterable[tuple[Graph, Operation, Operation | None]],
+    outer: Graph,
+    slots: Sequence[Any],
+    arena: Arena,
+    *,
+    choose: bool,
+    ceiling_bytes: int,
+) -> Measurements:
+    """Cost all that `Planner.operations` lists, keeping the process under `ceiling_bytes`."""
+    found = Measurements({})
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), system.steady_heap():
+        for graph, operation, loop in operations:
+            signature = operation.signature()
+            if signature in found.costs or operation.name in HANDLED:
+                continue
+            key = (signature, choose, torch.get_num_threads())
+            cost = None if operation.name.startswith("snugfit.opaque") else _measured.get(key)
+            if cost is None:
+                names = _kernel_names(operation, choose)
+                if not operation.effect:
+                    weights = _weights(graph, operation, loop, outer, slots)
+                    cost = _Trial(operation, weights, slots, arena).best(names, ceiling_bytes)
+                if cost is not None:
+                    _measured[key] = cost
+                else:
+                    cost = _guess(operation, names[-1])
+                    found.guessed += not operation.effect
+            found.costs[signature] = cost
+    arena.occupy(0)
+    system.trim_heap()
+    return found
+
+
+def _guess(operation: Operation, name: str) -> Cost:
+    name = kernels.untried_kernel(operation) if name == PLAIN_KERNEL else name
+    return Cost(estimate(operation).seconds, kernels.guess_scratch_bytes(operation, name), name)
+
+
+def _kernel_names(operation: Operation, choose: bool) -> list[str]:
+    names = kernels.alternatives(operation) if choose else []
+    # Where 16-bit products are emulated, even timing them would take minutes.
+    return names if products.WIDENED in names else [PLAIN_KERNEL, *names]
+
+
+def _weights(
+    graph: Graph, operation: Operation, loop: Operation | None, outer: Graph, slots: Sequence[Any]
+) -> dict[View, Any]:
+    """The real tensors for the weights that an operation only reads."""
+    overwritten = {old for old, _ in operation.overwrites}
+    weights = {}
+    for view in operation.inputs():
+        value, source = graph.values[view.value], view
+        if loop and not value.temporary and value.slot < len(loop.args):
+            source = loop.args[value.slot]
+            value = outer.values[source.value]
+        if value.role in (Role.TRAINABLE, Role.FROZEN) and view.value not in overwritten:
+            held = slots[value.slot]
+            weights[view] = held if value.tier is Tier.FILE else window(held.untyped_storage(), source)
+    return weights
+
+
+class _Trial:
+    def __init__(
+        self,
+        operation: Operation,
+        weights: dict[View, Any],
+        slots: Sequence[Any],
+        arena: Arena,
+    ) -> None:
+        self._operation, self._weights, self._slots, self._arena = operation, weights, slots, arena
+        views = [v for v in (*operation.inputs(), *ops.views_in(operation.outputs)) if v not in weights]
+        self._spans: dict[int, int] = {}
+        for view in views:
+            nbytes = round_up(view.span_bytes, ALIGNMENT_BYTES)
+            self._spans[view.value] = max(self._spans.get(view.value, 0), nbytes)
+        self._types = {view.value: getattr(torch, view.dtype) for view in views}
+        self._nbytes = sum(self._spans.values())
+        self._is_small = self._nbytes + sum(v.nbytes for v in weights) < _NEGLIGIBLE_BYTES
+
+    def best(self, names: list[str], ceiling_bytes: int) -> Cost | None:
+        """The cost of the best kernel, or None if none could be run."""
+        room_bytes = self._room_bytes(ceiling_bytes)
+        for offered in (names, [kernels.untried_kernel(self._operation)]):
+            guess = partial(kernels.guess_scratch_bytes, self._operation)
+            fitting = [name for name in offered if guess(name) <= room_bytes]
+            # Zeros are valid indices, and ones valid divisors and lengths.
+            for integer in (0, 1) if fitting else ():
+                with suppress(RuntimeError, IndexError, ValueError):
+                    return min(self._run_all(self._call(integer), fitting), key=_score)
+        return None
+
+    def _room_bytes(self, ceiling_bytes: int) -> int:
+        """What is left for scratch once the operands are in memory."""
+        if self._is_small:
+            return LARGEST_HEAP_SCRATCH_BYTES
+        system.trim_heap()
+        tensors = [t for t in self._weights.values() if isinstance(t, torch.Tensor)]
+        others = system.resident_bytes() - self._arena.resident_bytes + absent_bytes(tensors)
+        return ceiling_bytes - others - round_up(self._nbytes, HUGE_PAGE_BYTES)
+
+    def _call(self, integer: int) -> Call:
+        self._arena.occupy(max(self._nbytes, 1))
+        storages, offset = {}, 0
+        for value, nbytes in self._spans.items():
+            memory = self._arena.window(offset, nbytes)
+            storages[value], offset = memory.untyped_storage(), offset + nbytes
+            if nbytes:
+                _make_up(memory.view(self._types[value]), integer)
+
+        def tensor_of(view: View) -> Any:
+            return self._weights[view] if view in self._weights else window(storages[view.value], view)
+
+        call = make_call(self._operation, tensor_of, self._slots.__getitem__)
+        if self._operation.name == ops.OPAQUE_BACKWARD:
+            call.args[3].copy_(torch.get_rng_state())
+        return call
+
+    def _run_all(self, call: Call, names: list[str]) -> list[Cost]:
+        costs, reference = [], None
+        for name in names:
+            cost = self._run(kernels.kernel_named(self._operation, name)(call))
+            _check_layouts(call)
+            if len(names) > 1 and kernels.must_match_bits(self._operation):
+                whole = torch.empty(0, dtype=torch.uint8).set_(call.out.untyped_storage())
+                checksum = zlib.crc32(whole.numpy().data)
+                reference = checksum if reference is None else reference
+                if checksum != reference:
+                    continue
+            costs.append(replace(cost, kernel=name))
+        return costs
+
+    def _run(self, thunk: Thunk) -> Cost:
+        first_seconds, scratch_bytes = self._run_on_empty_heap(thunk)
+        if scratch_bytes and first_seconds < _BRIEF_SECONDS:
+            # The first run also brought in code, which stays and is counted with the process.
+            _, scratch_bytes = self._run_on_empty_heap(thunk)
+        runs = [_seconds(thunk)]
+        while len(runs) < _MOST_RUNS and sum(runs) < _BRIEF_SECONDS:
+            runs.append(_seconds(thunk))
+        seconds = min(first_seconds, *runs)
+        if scratch_bytes > LARGEST_HEAP_SCRATCH_BYTES:
+            seconds += scratch_bytes / _FAULTED_BYTES_PER_SECOND
+        return Cost(seconds, scratch_bytes)
+
+    def _run_on_empty_heap(self, thunk: Thunk) -> tuple[float, int]:
+        if self._is_small:
+            return _seconds(thunk), 0
+        if not system.CAN_STEER_HEAP:
+            return _seconds(thunk), kernels.guess_scratch_bytes(self._operation, PLAIN_KERNEL)
+        system.trim_heap()
+        resident, faults = system.resident_bytes(), system.page_fault_bytes()
+        seconds = _seconds(thunk)
+        # Faults miss huge pages, and resident memory misses what other threads gave back.
+        nbytes = max(system.resident_bytes() - resident, system.page_fault_bytes() - faults)
+        return seconds, nbytes if nbytes >= _NEGLIGIBLE_BYTES else 0
+
+
+def _score(cost: Cost) -> float:
+    advantage = _PLAIN_ADVANTAGE if cost.kernel in EXACT_KERNELS else 1
+    hunger = max(cost.scratch_bytes / LARGEST_HEAP_SCRATCH_BYTES, 1)
+    return cost.seconds * advantage * min(hunger, _HUNGRY_HANDICAP)
+
+
+def _seconds(thunk: Thunk) -> float:
+    start = time.perf_counter()
+    thunk()
+    return time.perf_counter() - start
+
+
+def _make_up(flat: torch.Tensor, integer: int) -> None:
+    """Numbers between 0 and 1 that show a change in the order of a sum, written quickly."""
+    if not (flat.is_floating_point() or flat.is_complex()):
+        flat.fill_(integer)
+        return
+    pattern = (torch.rand(min(len(flat), 4099)) * 0.8 + 0.1).to(flat.dtype)
+    whole = len(flat) // len(pattern) * len(pattern)
+    flat[:whole].view(-1, len(pattern)).copy_(pattern)
+    flat[whole:].copy_(pattern[: len(flat) - whole])
+
+
+def _check_layouts(call: Call) -> None:
+    """A kernel may reshape or restride what it is given, and the next would then misread it."""
+    for view, out in zip(call.operation.outputs, call.outs, strict=True):
+        if view is not None and view.numel:
+            found = replace(view, shape=tuple(out.shape), strides=out.stride())
+            if found.layout != view.layout:
+                raise ValueError("the kernel changed its result's layout")

@@ -1,0 +1,64 @@
+"""Sizes in bytes, read from and written for people."""
+
+import math
+import re
+from typing import Literal
+
+from snugfit.errors import UsageError
+
+KIB = 2**10
+MIB = 2**20
+GIB = 2**30
+
+Limit = int | Literal["min"]
+
+_UNITS = {"": 1, "b": 1}
+for _power, _letter in enumerate("kmgt", start=1):
+    _UNITS |= {_letter: 1024**_power, f"{_letter}ib": 1024**_power, f"{_letter}b": 1000**_power}
+
+_EXAMPLES = "Write it like 768MiB, 1.5GiB, 2GB (decimal) or 2g (binary), or say min."
+
+
+def parse_size(size: int | float | str) -> Limit:
+    """Read a number of bytes, a size with a unit, or "min".
+
+    >>> parse_size("1.5 GiB")
+    1610612736
+    """
+    if isinstance(size, str):
+        if size.strip().lower() == "min":
+            return "min"
+        match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-zA-Z]*)\s*", size)
+        if not match:
+            raise UsageError(f"{size!r} is not a size. {_EXAMPLES}")
+        number, unit = match.groups()
+        if unit.lower() not in _UNITS:
+            raise UsageError(f"The size {size!r} has an unknown unit, {unit!r}. {_EXAMPLES}")
+        nbytes = float(number) * _UNITS[unit.lower()]
+    elif isinstance(size, int | float) and not isinstance(size, bool):
+        nbytes = size
+    else:
+        raise UsageError(f"{size!r} is not a size. {_EXAMPLES}")
+    if not 1 <= nbytes < math.inf:
+        raise UsageError(f"A size must be at least one byte, and {size!r} is not. {_EXAMPLES}")
+    return int(nbytes)
+
+
+def format_size(nbytes: int) -> str:
+    """Write a size, rounded up so that it can be used as a budget."""
+    if nbytes >= 10 * MIB:
+        return f"{math.ceil(nbytes / MIB)} MiB"
+    if nbytes >= 10 * KIB:
+        return f"{math.ceil(nbytes / KIB)} KiB"
+    return f"{nbytes} B"
+
+
+def format_breakdown(parts: list[tuple[str, int]]) -> str:
+    """An indented table of the named sizes that are not zero."""
+    rows = [(name, format_size(nbytes)) for name, nbytes in parts if nbytes > 0]
+    width = max((len(name) for name, _ in rows), default=0)
+    return "\n".join(f"  {name:<{width}}  {size:>10}" for name, size in rows)
+
+
+def round_up(nbytes: int, multiple: int) -> int:
+    return -(-nbytes // multiple) * multiple

@@ -1,0 +1,143 @@
+"""Turns a budget for the whole process into a limit for the arena, and a plan into a promise."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from snugfit.errors import BudgetError
+from snugfit.graph.costs import Costs
+from snugfit.planner.pipeline import Planner, require_within
+from snugfit.planner.plan import ARENA_LABEL, Plan
+from snugfit.planner.problem import HUGE_PAGE_BYTES, LARGEST_HEAP_SCRATCH_BYTES
+from snugfit.runtime import system
+from snugfit.runtime.arena import Arena
+from snugfit.sizes import KIB, MIB, Limit, format_breakdown, format_size, round_up
+
+MARGIN_BYTES = 8 * MIB
+"""For what is too small to guard: Python's objects, stacks, and the rounding of the arena."""
+
+COMFORT_BYTES = 32 * MIB
+"""Left free where the budget allows it, so that the allocator can keep the kernels' scratch from
+one to the next, and the process can grow a little without a new plan."""
+
+_PROGRAM_BYTES_PER_STEP = 3 * KIB
+# The same job holds a little more or less in another process, and a minimum must work there.
+_NEXT_RUN_BYTES = 16 * MIB
+_UNMEASURED_CODE_BYTES = 32 * MIB
+_SHARE_OF_AVAILABLE = 0.9
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a step holds outside its arena. The `coming_bytes` of it are not in memory yet.
+
+    `passing_bytes` are held only during a step, and `closing_bytes` only once the arena is free.
+    """
+
+    weight_bytes: int
+    state_bytes: int
+    gradient_bytes: int
+    coming_bytes: int
+    passing_bytes: int
+    closing_bytes: int
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The process without its arena, once a step has made all that lasts."""
+
+    needs: Needs
+    held_bytes: int
+    reserve_bytes: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.held_bytes + self.needs.coming_bytes + self.reserve_bytes
+
+    def parts(self, spare_bytes: int = 0) -> list[tuple[str, int]]:
+        needs = self.needs
+        named = [
+            ("weights", needs.weight_bytes),
+            ("optimizer state", needs.state_bytes),
+            ("accumulated gradients", needs.gradient_bytes),
+        ]
+        rest = self.held_bytes + needs.coming_bytes - sum(nbytes for _, nbytes in named)
+        reserve = ("reserve for kernels", self.reserve_bytes + spare_bytes)
+        return [("Python and its libraries", rest), *named, reserve]
+
+
+def held_bytes(arena: Arena) -> int:
+    """All that the process tree holds now, but for the arena."""
+    return system.resident_bytes() - arena.resident_bytes + system.children_bytes()
+
+
+def available_budget() -> int:
+    return system.resident_bytes() + int(system.available_bytes() * _SHARE_OF_AVAILABLE)
+
+
+def reserve_bytes(costs: Costs, needs: Needs) -> int:
+    scratch = (c.scratch_bytes for c in costs.values())
+    on_heap = max((n for n in scratch if n <= LARGEST_HEAP_SCRATCH_BYTES), default=0)
+    return on_heap + needs.passing_bytes + MARGIN_BYTES
+
+
+@dataclass(frozen=True)
+class Fitter:
+    """`extra_bytes` is added to the reserve. `guessed` says that some kernels were never run."""
+
+    planner: Planner
+    costs: Costs
+    arena: Arena
+    needs: Callable[[], Needs]
+    extra_bytes: int
+    guessed: bool
+
+    def fit(self, budget: Limit, own_limit: Limit | None, named: bool) -> Plan:
+        """The fastest plan within the budget, and within the config's `own_limit` on the arena.
+
+        The budget is `named` if the user gave it, and is otherwise what the machine has.
+        """
+        if budget == "min":
+            plan = self.planner.plan("min", self.costs)
+            require_within(plan, own_limit)
+            return _placed(plan, self._footprint(len(plan.steps)), 0)
+        footprint = self._footprint(len(self.planner.graph.operations))
+        while True:
+            room_bytes = max(budget - footprint.total_bytes - COMFORT_BYTES, 0)
+            limit = "min" if own_limit == "min" else min(room_bytes, own_limit or room_bytes)
+            plan = self.planner.closest_plan(limit, self.costs)
+            require_within(plan, own_limit)
+            # Planning itself leaves the process a little larger.
+            footprint = self._footprint(len(plan.steps))
+            spare_bytes = budget - _placed(plan, footprint, 0).peak_bytes
+            if spare_bytes >= 0:
+                plan = _placed(plan, footprint, min(spare_bytes, COMFORT_BYTES))
+                return replace(plan, budget_bytes=budget if named else None)
+            if max(plan.arena_bytes, footprint.needs.closing_bytes) >= room_bytes:
+                raise self._refusal(budget, plan, footprint, named)
+
+    def _footprint(self, steps: int) -> Footprint:
+        gc.collect()
+        system.trim_heap()
+        needs = self.needs()
+        held = held_bytes(self.arena) + steps * _PROGRAM_BYTES_PER_STEP + HUGE_PAGE_BYTES
+        return Footprint(needs, held, reserve_bytes(self.costs, needs) + self.extra_bytes)
+
+    def _refusal(self, budget: int, plan: Plan, footprint: Footprint, named: bool) -> BudgetError:
+        plan = _placed(plan, footprint, _NEXT_RUN_BYTES + _UNMEASURED_CODE_BYTES * self.guessed)
+        minimum = round_up(plan.peak_bytes, MIB)
+        parts = [*plan.outside, (ARENA_LABEL, plan.arena_bytes)]
+        opening = f"A budget of {format_size(budget)} is too small"
+        if not named:
+            opening = f"Only {format_size(budget)} of memory is available"
+        return BudgetError(
+            f"{opening}: this job needs at least {format_size(minimum)}.\n{format_breakdown(parts)}\n"
+            f'Try budget="{minimum // MIB}MiB", or a smaller batch.',
+            minimum,
+        )
+
+
+def _placed(plan: Plan, footprint: Footprint, spare_bytes: int) -> Plan:
+    """The plan with the rest of the process around it."""
+    spare_bytes += max(footprint.needs.closing_bytes - plan.arena_bytes, 0)
+    return replace(plan, outside=tuple(footprint.parts(spare_bytes)))

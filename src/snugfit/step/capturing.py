@@ -1,0 +1,67 @@
+"""The graph of a step, as `TrainStep` would plan it."""
+
+import math
+from typing import Any
+
+import torch
+
+from snugfit.errors import UsageError
+from snugfit.graph.step_graph import Graph
+from snugfit.runtime.optimizers import Updater, parameters_of
+from snugfit.tracing.endings import with_accumulation, with_update
+from snugfit.tracing.tracer import LossFunction, Trace, default_loss, trace
+
+
+def capture(
+    model: torch.nn.Module,
+    batch: Any,
+    loss_fn: LossFunction | None = None,
+    *,
+    optimizer: torch.optim.Optimizer | None = None,
+    clip_norm: float | None = None,
+) -> Graph:
+    """Capture forward, loss, backward, clipping and update as one graph. Nothing is computed.
+
+    Raises `CaptureError`, with the cause and the place, for what a graph cannot repeat.
+
+    Example:
+        graph = snugfit.capture(model, batch, optimizer=optimizer, clip_norm=1.0)
+        print({operation.source for operation in graph.operations})
+    """
+    check_arguments(model, optimizer, loss_fn, clip_norm)
+    trained = parameters_of(optimizer) if optimizer else None
+    traced = trace(model, batch, loss_fn or default_loss, trained=trained)
+    updater = Updater(optimizer, fuse=False) if optimizer else None
+    return finished(traced, updater if updater and not updater.obstacle else None, clip_norm)
+
+
+def finished(traced: Trace, updater: Updater | None, clip_norm: float | None) -> Graph:
+    """With an `updater` the graph updates the weights. Without, it adds to their `.grad`."""
+    if updater is None:
+        return with_accumulation(traced).bind()
+    return with_update(traced, updater.state_bytes, clip_norm is not None).bind()
+
+
+def check_arguments(model: object, optimizer: object, loss_fn: object, clip_norm: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise UsageError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError(
+            f"The optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}."
+        )
+    if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+        raise UsageError(
+            f"{type(optimizer).__name__} cannot step from dense gradients alone. Use another "
+            "optimizer, or pass none and call the step from your own closure."
+        )
+    if loss_fn is not None and not callable(loss_fn):
+        raise UsageError("loss_fn must be a function of (model, batch) that returns the loss.")
+    if clip_norm is None:
+        return
+    if not isinstance(clip_norm, int | float) or not 0 < clip_norm <= math.inf:
+        raise UsageError(f"clip_norm must be above zero, not {clip_norm!r}. None turns it off.")
+    if optimizer is None:
+        raise UsageError(
+            "clip_norm needs an optimizer, for clipping is part of the update. With none, call "
+            "torch.nn.utils.clip_grad_norm_ before your own."
+        )

@@ -1,0 +1,25 @@
+"""Holds back Ctrl-C and SIGTERM while half of the weights may have been updated."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A signal that comes inside is delivered on the way out."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: dict[int, None] = {}
+    # A handler that was not set from Python could not be put back.
+    numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) is not None]
+    handlers = {n: signal.signal(n, lambda number, _: held.setdefault(number)) for n in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for caught in held:
+            signal.raise_signal(caught)

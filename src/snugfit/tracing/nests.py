@@ -1,0 +1,69 @@
+"""Batches and extras: any nest of tensors, taken apart and put back together."""
+
+import dataclasses
+import enum
+import numbers
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from snugfit.errors import CaptureError
+
+CONSTANTS = (type(None), str, bytes, numbers.Number, enum.Enum, torch.dtype, torch.device)
+
+
+class Structure(NamedTuple):
+    """All of a nest but its tensors. `label` is a container's keys, or a constant itself."""
+
+    kind: Any
+    label: Any = None
+    children: tuple["Structure", ...] = ()
+
+
+def flatten(nest: Any, path: str) -> tuple[dict[str, torch.Tensor], Structure]:
+    """The tensors of a nest, each under its path such as `batch['labels']`, and its structure."""
+    tensors: dict[str, torch.Tensor] = {}
+
+    def walk(item: Any, path: str) -> Structure:
+        if isinstance(item, torch.Tensor):
+            tensors[path] = item
+            return Structure(torch.Tensor)
+        if isinstance(item, CONSTANTS):
+            return Structure(type(item), item)
+        if dataclasses.is_dataclass(item) and not isinstance(item, type):
+            keys = tuple(field.name for field in dataclasses.fields(item) if field.init)
+            children = [walk(getattr(item, key), f"{path}.{key}") for key in keys]
+            return Structure(type(item), keys, tuple(children))
+        if isinstance(item, Mapping):
+            children = [walk(child, f"{path}[{key!r}]") for key, child in item.items()]
+            kind = dict if isinstance(item, defaultdict) else type(item)
+            return Structure(kind, tuple(item), tuple(children))
+        if isinstance(item, list | tuple):
+            children = [walk(child, f"{path}[{i}]") for i, child in enumerate(item)]
+            return Structure(type(item), None, tuple(children))
+        raise CaptureError(
+            f"{path} is a {type(item).__name__}, which a graph cannot hold. Use tensors, numbers "
+            "and text, nested in dicts, lists, tuples or dataclasses."
+        )
+
+    structure = walk(nest, path)
+    return tensors, structure
+
+
+def unflatten(structure: Structure, tensors: Sequence[torch.Tensor]) -> Any:
+    return _rebuild(structure, iter(tensors))
+
+
+def _rebuild(structure: Structure, tensors: Iterator[torch.Tensor]) -> Any:
+    kind, label, _ = structure
+    if kind is torch.Tensor:
+        return next(tensors)
+    if issubclass(kind, CONSTANTS):
+        return label
+    children = [_rebuild(child, tensors) for child in structure.children]
+    if label is None:
+        return kind(*children) if hasattr(kind, "_fields") else kind(children)
+    named = dict(zip(label, children, strict=True))
+    return kind(**named) if dataclasses.is_dataclass(structure.kind) else kind(named)

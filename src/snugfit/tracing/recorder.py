@@ -1,0 +1,323 @@
+"""Writes down the operations that PyTorch dispatches, while fake tensors stand in for real ones.
+
+The model keeps its own parameters, so autograd, ties and closures work as they always do. A real
+tensor is swapped for a fake only on its way into a kernel, and so is never read or written.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from snugfit import private_torch
+from snugfit.graph import operations as ops
+from snugfit.graph.operations import Handle, Operation, Phase, TorchName
+from snugfit.graph.step_graph import GraphBuilder
+from snugfit.graph.template import Size
+from snugfit.graph.values import ITEM_BYTES, Role, Tier, Value, View
+from snugfit.tracing import schemas
+from snugfit.tracing.witness import Refusal, Witness
+from snugfit.weights.storage import FileBytes, StoredBytes
+from snugfit.weights.stored_weight import StoredWeight
+
+
+def type_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _tensors_in(item: Any) -> list[torch.Tensor]:
+    if isinstance(item, list | tuple):
+        return [tensor for part in item for tensor in _tensors_in(part)]
+    return [item] if isinstance(item, torch.Tensor) else []
+
+
+class Recorder(private_torch.DispatchMode):
+    """`slots` collects the caller's objects that the graph names, and `seen` each real tensor."""
+
+    def __init__(self, witness: Witness, names: Mapping[int, str]) -> None:
+        super().__init__()
+        self.builder = GraphBuilder()
+        self.slots: list[Any] = []
+        self.seen: dict[int, torch.Tensor] = {}
+        self.symbols: dict[str, str] = {}
+        self.phase = Phase.FORWARD
+        self._witness = witness
+        self._names = names
+        self._paused = False
+        self._fakes: dict[int, torch.Tensor] = {}
+        # Storages are held so that their ids stay theirs.
+        self._current: dict[int, tuple[torch.UntypedStorage, int]] = {}
+        self._stand_ins: dict[int, tuple[torch.UntypedStorage, torch.Tensor]] = {}
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    def slot_for(self, held: object) -> int:
+        self.slots.append(held)
+        return len(self.slots) - 1
+
+    def add_input(self, fake: torch.Tensor, name: str) -> None:
+        """Give `fake` the next slot, which each step fills with a tensor of its batch."""
+        nbytes = self._number(fake.untyped_storage().nbytes())
+        value = Value(nbytes, Role.INPUT, slot=self.slot_for(None), name=name)
+        self._assign(fake, self.builder.add_value(value))
+
+    def record(self, name: str, args: Sequence[Any], results: Sequence[Any], **flags: Any) -> None:
+        """Add an operation on tensors, whose `results` are new fake tensors."""
+        with self.paused():
+            self._add(name, self._encode(self._fake(args)), results, **flags)
+
+    def view_of(self, tensor: torch.Tensor) -> View:
+        with self.paused():
+            return self._view(self._fake(tensor))
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self._paused or operator.namespace in ("prim", "profiler"):
+            return operator(*args, **kwargs)
+        kind = operator.overloadpacket.__name__
+        fake_args = self._fake(args)
+        fake_kwargs = {key: self._fake(item) for key, item in kwargs.items()}
+        if kind.startswith("lift_fresh"):
+            # Given the real constant, fake tensors let `float(torch.tensor(2.0))` through.
+            result = operator(*args) if args[0] is not fake_args[0] else args[0].clone()
+            self._add(ops.COPY, self._encode(fake_args), [result])
+            return result
+        if operator.is_view or kind in schemas.HIDDEN_VIEWS:
+            return self._view_by(operator, fake_args, fake_kwargs)
+        if torch.Tag.inplace_view in operator.tags:
+            return self._reshape_in_place(operator, args[0], fake_args, fake_kwargs)
+
+        written = self._written(operator, args, kwargs)
+        result = operator(*fake_args, **fake_kwargs)
+        if isinstance(result, tuple):
+            result = schemas.corrected(kind, fake_args, result)
+        results = list(result) if isinstance(result, list | tuple) else [result]
+        if written:
+            # What is written in place comes back as itself, and is no new result.
+            originals = {id(self._fake(tensor)): tensor for tensor in written}
+            results = [None if id(item) in originals else item for item in results]
+            if not isinstance(result, list | tuple):
+                result = originals.get(id(result), result)
+        elif result is not None and not _tensors_in(results):
+            return result
+        self._record_call(operator, fake_args, fake_kwargs, results, self._fake(written))
+        return result
+
+    def _view_by(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        result = operator(*args, **kwargs)
+        if any(id(t.untyped_storage()) not in self._current for t in _tensors_in(result)):
+            self._record_call(operator, args, kwargs, _tensors_in(result), [])
+        return result
+
+    def _reshape_in_place(self, operator: Any, target: torch.Tensor, args: Any, kwargs: Any) -> Any:
+        if not private_torch.is_fake(target):
+            raise Refusal(f"{operator} reshapes {self._name(target)} in place", "Use a view of it")
+        result = operator(*args, **kwargs)
+        self._follow_growth(target)
+        return result
+
+    def _follow_growth(self, fake: torch.Tensor) -> None:
+        """An empty tensor may be resized, as `out=` does. Resizing one with contents may not."""
+        known = self.builder.values[self._value(fake)]
+        if self._number(fake.untyped_storage().nbytes()) > known.nbytes:
+            if known.nbytes or not known.temporary:
+                raise Refusal("a tensor is made larger in place", "Make a new one instead")
+            del self._current[id(fake.untyped_storage())]
+            self._add(ops.EMPTY, (), [fake])
+
+    def _written(self, operator: Any, args: Sequence[Any], kwargs: Any) -> list[torch.Tensor]:
+        written = [
+            tensor
+            for i, (name, is_written) in enumerate(private_torch.parameters_of(operator))
+            if is_written
+            for tensor in _tensors_in(args[i] if i < len(args) else kwargs.get(name))
+        ]
+        for tensor in written:
+            if isinstance(tensor, StoredWeight):
+                raise Refusal(f"{operator} changes a stored frozen weight", "Change a copy of it")
+            value = self.builder.values[self._value(self._fake(tensor))]
+            if (
+                value.role is Role.FROZEN
+                and torch.is_grad_enabled()
+                and any(given.requires_grad for given in _tensors_in(args))
+            ):
+                raise Refusal(
+                    f"{operator} writes a tensor that has a gradient into {value.name}",
+                    "Detach it first, or write under torch.no_grad()",
+                )
+        return written
+
+    def _record_call(
+        self, operator: Any, args: Any, kwargs: Any, results: list[Any], written: list[torch.Tensor]
+    ) -> None:
+        kind = operator.overloadpacket.__name__
+        foreign = operator.namespace != "aten"
+        if not foreign and not written:
+            if kind in schemas.EMPTIES:
+                return self._add(ops.EMPTY, (), results)
+            if kind in schemas.COPIES:
+                return self._add(ops.COPY, self._encode(args[:1]), results)
+            if kind in schemas.FIXED_FILLS:
+                return self._add(ops.FILL, (schemas.FIXED_FILLS[kind],), results)
+            if kind in schemas.FILL_ARGUMENTS:
+                return self._add(ops.FILL, self._encode([args[schemas.FILL_ARGUMENTS[kind]]]), results)
+        if kind in schemas.UNUSED_OUTPUTS:
+            results[schemas.UNUSED_OUTPUTS[kind]] = None
+        if kind in schemas.UNUSED_ARGUMENTS:
+            args[schemas.UNUSED_ARGUMENTS[kind]] = None
+        for tensor in written:
+            self._follow_growth(tensor)
+        own_generator = any(isinstance(a, torch.Generator) for a in (*args, *kwargs.values()))
+        random = schemas.is_random(operator) and not own_generator
+        if random:
+            self._witness.note_draw()
+        skipped = schemas.hidden_writes(kind, args)
+        encoded = self._encode(args)
+        keywords = tuple((key, self._encode(item)) for key, item in kwargs.items())
+        targets = {self._value(t): t for t in (*written, *(args[i] for i in skipped))}
+        overwrites = tuple((old, self.builder.next_version(old)) for old in targets)
+        for old, new in overwrites:
+            self._assign(targets[old], new)
+        return self._add(
+            str(operator),
+            encoded,
+            results if _tensors_in(results) else (),
+            kwargs=keywords,
+            overwrites=overwrites,
+            pointwise=torch.Tag.pointwise in operator.tags,
+            random=random,
+            # Another library's operator may do anything, so it runs exactly once, in its turn.
+            effect=foreign or own_generator or not (overwrites or _tensors_in(results)),
+            skipped_on_repeat=skipped,
+        )
+
+    def _add(self, name: str, args: Any, results: Sequence[Any], **fields: Any) -> None:
+        if any(isinstance(item, list | tuple) for item in results):
+            raise Refusal(f"{name} returns nested lists of tensors", "Use another operation")
+        outputs = tuple(self._result(name, item) for item in results)
+        source = self._witness.source()
+        self.builder.add(Operation(name, args, outputs, source=source, phase=self.phase, **fields))
+
+    def _result(self, name: str, fake: Any) -> View | None:
+        if not isinstance(fake, torch.Tensor):
+            return None
+        _check_supported(fake, f"the result of {name}")
+        if id(fake.untyped_storage()) in self._current:
+            raise Refusal(
+                f"{name} returns a view that its schema does not declare", "Use another operation"
+            )
+        self._assign(fake, self.builder.temporary(self._number(fake.untyped_storage().nbytes())))
+        return self._view(fake)
+
+    def _assign(self, fake: torch.Tensor, value: int) -> None:
+        storage = fake.untyped_storage()
+        self._current[id(storage)] = (storage, value)
+
+    def _value(self, fake: torch.Tensor) -> int:
+        known = self._current.get(id(fake.untyped_storage()))
+        if known is None:
+            raise Refusal("a tensor comes from outside PyTorch's operations", "Make it with them")
+        return known[1]
+
+    def _view(self, fake: torch.Tensor) -> View:
+        layout = (tuple(fake.shape), fake.stride(), fake.storage_offset())
+        shape, strides, offset = self._encode(layout) if self.symbols else layout
+        flags = (fake.is_conj(), fake.is_neg())
+        return View(self._value(fake), type_name(fake.dtype), shape, strides, offset, *flags)
+
+    def _number(self, number: Any) -> int:
+        if isinstance(number, torch.SymInt):
+            return Size(*private_torch.size_formula(number, self.symbols))
+        return int(number)
+
+    def _encode(self, item: Any) -> Any:
+        """An argument as plain data."""
+        if isinstance(item, torch.Tensor):
+            return self._view(item)
+        if isinstance(item, list | tuple):
+            return tuple([self._encode(part) for part in item])
+        if item is None or isinstance(item, int | float | complex | str | Handle):
+            return item
+        if isinstance(item, torch.SymInt):
+            return self._number(item)
+        if isinstance(item, torch.SymFloat | torch.SymBool):
+            return float(item) if isinstance(item, torch.SymFloat) else bool(item)
+        if isinstance(item, torch.dtype | torch.layout | torch.memory_format):
+            return TorchName(type_name(item))
+        return str(item) if isinstance(item, torch.device) else Handle(self.slot_for(item))
+
+    def _name(self, tensor: torch.Tensor) -> str:
+        return self._names.get(id(tensor), f"a tensor of shape {tuple(tensor.shape)}")
+
+    def _fake(self, item: Any) -> Any:
+        """An argument with a fake for each real tensor."""
+        if isinstance(item, list | tuple):
+            return [self._fake(part) for part in item]
+        if not isinstance(item, torch.Tensor) or private_torch.is_fake(item):
+            return item
+        if isinstance(item, StoredWeight):
+            return self._decode(item)
+        if id(item) not in self._fakes:
+            self._fakes[id(item)] = self._stand_in(item, self._name(item))
+            self.seen[id(item)] = item
+        return self._fakes[id(item)]
+
+    def _stand_in(self, real: torch.Tensor, name: str) -> torch.Tensor:
+        _check_supported(real, name)
+        if type(real).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise Refusal(f"{name} is a {type(real).__name__}", "Use a plain tensor")
+        if real.grad_fn is not None:
+            raise Refusal(
+                f"{name} was computed outside the step, from tensors that need gradients",
+                "Compute it inside the model or the loss function, or detach it",
+            )
+        storage = real.untyped_storage()
+        if id(storage) not in self._stand_ins:
+            whole = torch.empty(storage.nbytes() // real.element_size(), dtype=real.dtype)
+            role = Role.TRAINABLE if real.requires_grad else Role.FROZEN
+            value = Value(storage.nbytes(), role, slot=self.slot_for(real), name=name)
+            self._assign(whole, self.builder.add_value(value))
+            self._stand_ins[id(storage)] = (storage, whole)
+        whole = self._stand_ins[id(storage)][1]
+        if whole.dtype != real.dtype:
+            whole = whole.view(real.dtype)
+        fake = whole.as_strided(real.shape, real.stride(), real.storage_offset())
+        return fake.conj() if real.is_conj() else fake
+
+    def _decode(self, stored: StoredWeight) -> torch.Tensor:
+        """Each use decodes afresh, and the planner decides how long the result lives."""
+        name, weight = self._name(stored), stored.weight
+        if stored.requires_grad:
+            raise Refusal(f"{name} is kept in its stored form", "To train it, `.clone()` it first")
+        self.seen[id(stored)] = stored
+        parts = [self._part(part, name) for part in weight.parts]
+        whole = torch.empty(weight.shape, dtype=weight.dtype)
+        self._add(ops.DECODE, (weight.decoding, *self._encode(parts)), [whole])
+        return whole.as_strided(stored.shape, stored.stride(), stored.storage_offset())
+
+    def _part(self, part: StoredBytes, name: str) -> torch.Tensor:
+        if not isinstance(part, FileBytes):
+            return self._stand_in(part, name)
+        fake = torch.empty(part.shape, dtype=part.dtype)
+        value = Value(fake.nbytes, Role.FROZEN, Tier.FILE, self.slot_for(part), name)
+        source = View.contiguous(self.builder.add_value(value), type_name(part.dtype), part.shape)
+        self._add(ops.READ, (source,), [fake])
+        return fake
+
+
+def _check_supported(tensor: torch.Tensor, name: str) -> None:
+    if tensor.device.type != "cpu":
+        raise Refusal(f"{name} is on {tensor.device}", "Only the CPU is supported: move it there")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise Refusal(f"{name} is sparse or nested", "Use dense tensors (as with sparse=False)")
+    if type_name(tensor.dtype) not in ITEM_BYTES:
+        raise Refusal(f"{name} has the type {tensor.dtype}", "Use an ordinary number type")

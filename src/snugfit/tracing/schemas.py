@@ -1,0 +1,72 @@
+"""The audited table: what PyTorch's schemas and tags leave out, or say too broadly."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from snugfit import private_torch
+
+HIDDEN_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
+"""They return views, though their schemas do not say so."""
+
+COPIES = frozenset({"clone", "_to_copy", "lift_fresh", "lift_fresh_copy"})
+
+# These take a tensor only for its shape, so they must not keep it alive.
+EMPTIES = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
+FIXED_FILLS = {
+    **dict.fromkeys(["zeros", "zeros_like", "new_zeros"], 0),
+    **dict.fromkeys(["ones", "ones_like", "new_ones"], 1),
+}
+FILL_ARGUMENTS = {"scalar_tensor": 0, "full": 1, "full_like": 1, "new_full": 2}
+
+# Batch normalisation updates its running statistics in training. Its results do not depend on
+# them then, so a recomputation leaves them out.
+_RUNNING_STATISTICS = {"native_batch_norm": (3, 4)}
+_TRAINING_FLAG = 5
+
+# Given a 16-bit input and float32 parameters (at these positions), a norm's statistics and its
+# parameters' gradients are float32. Fake tensors predict the input's type.
+_NORM_PARAMETERS = {
+    "native_batch_norm": (1, 2, 3),
+    "native_batch_norm_backward": (2, 3, 5),
+    "native_layer_norm": (2, 3),
+    "native_layer_norm_backward": (5, 6),
+    "native_group_norm": (1, 2),
+    "native_group_norm_backward": (4,),
+}
+
+UNUSED_OUTPUTS = {"mkldnn_rnn_layer": 3}
+"""The LSTM's workspace has a size that no shape gives. Its backward kernel makes it again."""
+
+UNUSED_ARGUMENTS = {"mkldnn_rnn_layer_backward": 22}
+
+# Tagged as random, but its CPU kernel refuses dropout.
+_NEVER_RANDOM = frozenset({"_scaled_dot_product_flash_attention_for_cpu"})
+
+
+def hidden_writes(kind: str, args: tuple[Any, ...]) -> tuple[int, ...]:
+    """The positions of arguments that are written though the schema does not say so."""
+    if kind not in _RUNNING_STATISTICS or not args[_TRAINING_FLAG]:
+        return ()
+    return tuple(i for i in _RUNNING_STATISTICS[kind] if args[i] is not None)
+
+
+def corrected(kind: str, args: Sequence[Any], predicted: tuple[Any, ...]) -> tuple[Any, ...]:
+    """An operation's several fake results, as its CPU kernel really gives them."""
+    results = list(predicted)
+    for i, result in enumerate(results):
+        if not isinstance(result, torch.Tensor):
+            continue
+        if any(result is earlier for earlier in predicted[:i]):
+            results[i] = torch.empty_like(result)
+        elif i and kind in _NORM_PARAMETERS:
+            given = [args[at] for at in _NORM_PARAMETERS[kind] if args[at] is not None]
+            if given and given[0].dtype != result.dtype:
+                results[i] = torch.empty_like(result, dtype=given[0].dtype)
+    return tuple(results)
+
+
+def is_random(operator: private_torch.Operator) -> bool:
+    tagged = torch.Tag.nondeterministic_seeded in operator.tags
+    return tagged and operator.overloadpacket.__name__ not in _NEVER_RANDOM

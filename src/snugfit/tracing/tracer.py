@@ -1,0 +1,287 @@
+"""Traces the forward and backward passes of a step, or refuses with the cause and the place."""
+
+import logging
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from snugfit import private_torch
+from snugfit.errors import CaptureError, SnugfitError, UsageError
+from snugfit.graph import operations as ops
+from snugfit.graph.operations import Phase
+from snugfit.graph.template import Template
+from snugfit.graph.values import View
+from snugfit.tracing.nests import Structure, flatten, unflatten
+from snugfit.tracing.opaque import run_eagerly
+from snugfit.tracing.python_state import PythonState
+from snugfit.tracing.recorder import Recorder
+from snugfit.tracing.witness import USE_TENSORS, Refusal, Witness
+
+LossFunction = Callable[[Any, Any], Any]
+
+_OWN_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+
+
+@dataclass(frozen=True, eq=False)
+class Gradient:
+    parameter: torch.Tensor
+    weight: View
+    gradient: View
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """A step up to its gradients.
+
+    The first `input_count` slots are the batch's tensors and then the loss's weight. Result 0 is
+    the loss, and the rest are the tensors of `extras`. `token` is made once the loss is known to
+    be finite. `tensors` are all the real tensors that the step uses. The trace holds for as long
+    as `state` does not change.
+    """
+
+    template: Template
+    slots: tuple[Any, ...]
+    input_count: int
+    gradients: tuple[Gradient, ...]
+    token: View
+    extras: Structure
+    tensors: tuple[torch.Tensor, ...]
+    state: PythonState
+
+
+def default_loss(model: Any, batch: Any) -> Any:
+    if not isinstance(batch, Mapping):
+        raise UsageError(
+            f"With no loss_fn the step calls model(**batch).loss, but the batch is a "
+            f"{type(batch).__name__}. Pass a dict, or loss_fn=lambda model, batch: ..."
+        )
+    output = model(**batch)
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if loss is None:
+        raise UsageError(
+            "model(**batch) gave no .loss. Put the labels in the batch, or pass "
+            "loss_fn=lambda model, batch: ..."
+        )
+    return loss
+
+
+def snapshot(model: torch.nn.Module, loss_fn: LossFunction) -> PythonState:
+    hooks = private_torch.global_module_hooks()
+    return PythonState({"model": model, "loss_fn": loss_fn, "global module hooks": hooks})
+
+
+def trace(
+    model: torch.nn.Module,
+    batch: Any,
+    loss_fn: LossFunction,
+    *,
+    trained: Sequence[torch.Tensor] | None = None,
+    varying: Mapping[str, int] | None = None,
+    opaque: Sequence[str] = (),
+    state: PythonState | None = None,
+) -> Trace:
+    """Trace one step. Nothing is computed, and no tensor or generator is changed.
+
+    `trained` limits the tensors that get gradients. `varying` names sizes: `{"length": 7}` lets
+    each dimension of the batch that is 7 vary. The submodules named in `opaque` run eagerly.
+    `state` is a current `snapshot`, if the caller has one.
+    """
+    record = partial(_record, model, batch, loss_fn, trained, varying or {}, opaque)
+    before = state or snapshot(model, loss_fn)
+    try:
+        first = record(before)
+    except BaseException:
+        before.restore()
+        raise
+    changed = before.first_change()
+    if changed is None:
+        return first
+    # Many models settle a setting on their first call. That is harmless if it then stays
+    # settled, and the first step computes what the second does.
+    after = snapshot(model, loss_fn)
+    if not any(map(private_torch.is_fake, after.tensors())):
+        with suppress(SnugfitError):
+            second = record(after)
+            if second.template == first.template and not after.first_change():
+                return second
+    before.restore()
+    raise CaptureError(
+        f"Cannot capture the step: it changes {changed}, Python state that a graph would not "
+        "change again.\nKeep running state in a buffer and update it in place, and return what you "
+        "want to see as `(loss, extras)`. If it is a cache, run the model once first."
+    )
+
+
+def _record(
+    model: torch.nn.Module,
+    batch: Any,
+    loss_fn: LossFunction,
+    trained: Sequence[torch.Tensor] | None,
+    varying: Mapping[str, int],
+    opaque: Sequence[str],
+    state: PythonState,
+) -> Trace:
+    names = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
+    inputs, structure = flatten(batch, "batch")
+    witness = Witness(model)
+    recorder = Recorder(witness, names)
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(_undisturbed())
+            for path in opaque:
+                stack.enter_context(run_eagerly(model.get_submodule(path), recorder))
+            stack.enter_context(witness.watching())
+            mode = stack.enter_context(private_torch.fake_tensors(symbolic=bool(varying)))
+            *fakes, weight = _fake_inputs(inputs, varying, mode, recorder)
+            stack.enter_context(recorder)
+            loss, extras = _split(loss_fn(model, unflatten(structure, fakes)))
+            token, extras_structure = _record_results(recorder, loss, extras)
+            gradients = _record_backward(recorder, loss, weight, trained, names)
+            guards = private_torch.size_guards(mode, recorder.symbols)
+    except SnugfitError:
+        raise
+    except (Refusal, Exception) as error:
+        raise _explained(error, witness.place()) from error
+    return Trace(
+        template=Template(recorder.builder.build(), tuple(varying), tuple(guards)),
+        slots=tuple(recorder.slots),
+        input_count=len(inputs) + 1,
+        gradients=gradients,
+        token=token,
+        extras=extras_structure,
+        tensors=tuple(recorder.seen.values()),
+        state=state,
+    )
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Gradients on, no checkpointing, and no cast weights shared with the world outside."""
+    # PyTorch logs a traceback for an error that is about to be raised and explained.
+    logger = logging.getLogger(private_torch.FakeMode.__module__)
+    disabled, logger.disabled = logger.disabled, True
+    torch.clear_autocast_cache()
+    try:
+        with torch.enable_grad(), private_torch.checkpointing_off():
+            yield
+    finally:
+        torch.clear_autocast_cache()
+        logger.disabled = disabled
+
+
+def _fake_inputs(
+    inputs: Mapping[str, torch.Tensor],
+    varying: Mapping[str, int],
+    mode: private_torch.FakeMode,
+    recorder: Recorder,
+) -> list[torch.Tensor]:
+    """A fake of its own for each input, even where two are one tensor; then the loss's weight."""
+    sizes = {}
+    for name, traced in varying.items():
+        sizes[traced], symbol = private_torch.symbolic_size(mode, name, traced)
+        recorder.symbols[symbol] = name
+    fakes = {}
+    for path, real in inputs.items():
+        if real.requires_grad:
+            raise UsageError(f"{path} needs a gradient, which a step does not give. Detach it.")
+        if real.device.type != "cpu" or real.layout is not torch.strided or real.is_conj():
+            raise UsageError(f"{path} must be an ordinary dense tensor on the CPU.")
+        if varying:
+            fakes[path] = torch.empty([sizes.get(n, n) for n in real.shape], dtype=real.dtype)
+        else:
+            fakes[path] = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype)
+    fakes["weight"] = torch.empty((), dtype=torch.float64)
+    for path, fake in fakes.items():
+        recorder.add_input(fake, path)
+    return list(fakes.values())
+
+
+def _split(result: Any) -> tuple[torch.Tensor, Any]:
+    loss, extras = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+        found = type(loss).__name__
+        if isinstance(loss, torch.Tensor):
+            found = f"{loss.dtype} tensor of shape {tuple(loss.shape)}"
+        raise UsageError(
+            f"The loss must be one floating-point number in a tensor, but it is a {found}. "
+            "Return `loss` or `(loss, extras)`, and reduce it with .mean() if need be."
+        )
+    if not loss.requires_grad:
+        raise UsageError(
+            "The loss depends on no trainable parameter. Check requires_grad, and look for a "
+            ".detach() or torch.no_grad() on the way."
+        )
+    return loss, extras
+
+
+def _record_results(recorder: Recorder, loss: torch.Tensor, extras: Any) -> tuple[View, Structure]:
+    tensors, structure = flatten(extras, "extras")
+    with recorder.paused():
+        token = torch.empty(0, dtype=torch.uint8)
+    recorder.record(ops.CHECK, [loss], [token], effect=True)
+    for index, tensor in enumerate([loss, *tensors.values()]):
+        recorder.record(ops.RESULT, [index, tensor], [], effect=True)
+    return recorder.view_of(token), structure
+
+
+def _record_backward(
+    recorder: Recorder,
+    loss: torch.Tensor,
+    weight: torch.Tensor,
+    trained: Sequence[torch.Tensor] | None,
+    names: Mapping[int, str],
+) -> tuple[Gradient, ...]:
+    used = {id(t): t for t in recorder.seen.values() if t.requires_grad}
+    # The model's own order is the one in which eager code sums the norm for clipping.
+    order = [key for key in names if key in used] + [key for key in used if key not in names]
+    if trained is not None:
+        wanted = {id(tensor) for tensor in trained}
+        if left := [names.get(key, "a tensor outside it") for key in order if key not in wanted]:
+            recorder.builder.notes.append(
+                f"{len(left)} trainable tensors, such as {left[0]}, are not in the optimizer, so "
+                "they get no gradients."
+            )
+        order = [key for key in order if key in wanted]
+    if not order:
+        raise UsageError(
+            "The loss depends on none of the optimizer's parameters. Was the optimizer made for "
+            "this model?"
+        )
+    for key in order:
+        if private_torch.has_gradient_hooks(used[key]):
+            raise CaptureError(
+                f"Cannot capture the step: {names.get(key, 'a parameter')} has a gradient hook, "
+                "which a graph would not call. Remove it; for clipping, pass clip_norm."
+            )
+    parameters = [used[key] for key in order]
+    recorder.phase = Phase.BACKWARD
+    with torch.autocast("cpu", enabled=False):
+        found = private_torch.gradients(loss, weight.to(loss.dtype).view(loss.shape), parameters)
+    return tuple(
+        Gradient(parameter, recorder.view_of(parameter), recorder.view_of(gradient))
+        for parameter, gradient in zip(parameters, found, strict=True)
+        if gradient is not None
+    )
+
+
+def _explained(error: BaseException, place: str) -> CaptureError:
+    if isinstance(error, Refusal):
+        cause, remedy = error.cause, error.remedy
+    elif isinstance(error, private_torch.VALUE_DEPENDENT):
+        cause = f"a branch, number or shape depends on a tensor's values ({error.func})"
+        remedy = USE_TENSORS
+    else:
+        cause = f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error) else ''}"
+        remedy = "Check that the step runs in plain PyTorch with this batch"
+    frames = traceback.extract_tb(error.__traceback__)
+    for frame in reversed(frames):
+        if not frame.filename.startswith(_OWN_FOLDERS) and "contextlib" not in frame.filename:
+            place += f", {frame.filename}:{frame.lineno}"
+            break
+    return CaptureError(f"Cannot capture the step: {cause}.\n  In {place}.\n{remedy}.")

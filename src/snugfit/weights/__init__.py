@@ -1,0 +1,1 @@
+"""One kind of weight: stored bytes, and a decoding."""

@@ -1,0 +1,106 @@
+"""Runs a job in eager PyTorch and under TrainStep, and compares all that either leaves behind."""
+
+import copy
+from contextlib import nullcontext
+
+import torch
+
+import snugfit
+from snugfit.runtime.arena import shared_arena
+
+SMALLEST = snugfit.MemoryOptimizationConfig(max_memory_usage="min")
+
+
+def squared(model, batch):
+    return model(batch).pow(2).mean()
+
+
+def adamw(parameters):
+    return torch.optim.AdamW(parameters, lr=1e-2)
+
+
+def trainable(model):
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def poison_arena():
+    """Fill the arena with NaN, so that reading anything stale or unwritten shows."""
+    arena = shared_arena()
+    arena.window(0, arena.resident_bytes).fill_(255)
+
+
+def relative_error(found, expected):
+    found, expected = (torch.cat([t.flatten().double() for t in ts]) for ts in (found, expected))
+    return float((found - expected).detach().norm() / expected.detach().norm().clamp(min=1e-30))
+
+
+def assert_same(found, expected, tolerance=0):
+    """Two dicts of tensors: bit for bit, or to a relative L2 error over them all."""
+    assert {k for k, v in found.items() if v is not None} == {
+        k for k, v in expected.items() if v is not None
+    }
+    keys = [key for key, tensor in expected.items() if tensor is not None]
+    if not tolerance:
+        assert [key for key in keys if not torch.equal(found[key], expected[key])] == []
+    elif keys:
+        assert relative_error([found[k] for k in keys], [expected[k] for k in keys]) < tolerance
+
+
+def gradients(model):
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def optimizer_state(optimizer):
+    state = optimizer.state_dict()["state"]
+    return {(i, k): torch.as_tensor(v) for i, held in state.items() for k, v in held.items()}
+
+
+def assert_like_eager(
+    model,
+    batches,
+    loss_fn=squared,
+    *,
+    optimizer=None,
+    clip_norm=None,
+    exact=True,
+    config=SMALLEST,
+    tolerance=None,
+    context=nullcontext,
+):
+    """Returns the plan. `optimizer` makes one from parameters; without it, gradients add up."""
+    tolerance = (0 if exact else 1e-4) if tolerance is None else tolerance
+    reference = copy.deepcopy(model)
+    ours, theirs = (optimizer(trainable(m)) if optimizer else None for m in (model, reference))
+    step = snugfit.TrainStep(
+        model, ours, loss_fn=loss_fn, clip_norm=clip_norm, exact=exact, config=config
+    )
+    loss_fn = loss_fn or (lambda model, batch: model(**batch).loss)
+    for number, batch in enumerate(batches):
+        torch.manual_seed(number)
+        with context():
+            expected = loss_fn(reference, copy.deepcopy(batch))
+        expected.backward()
+        if theirs:
+            if clip_norm:
+                torch.nn.utils.clip_grad_norm_(reference.parameters(), clip_norm)
+            theirs.step()
+            theirs.zero_grad()
+        random_state = torch.get_rng_state()
+
+        torch.manual_seed(number)
+        poison_arena()
+        with context():
+            loss = step(batch)
+        assert torch.equal(torch.get_rng_state(), random_state)
+        assert_same({"loss": loss}, {"loss": expected}, tolerance)
+        assert_same(gradients(model), gradients(reference), tolerance)
+        assert_same(dict(model.named_buffers()), dict(reference.named_buffers()), tolerance)
+        assert_same(dict(model.named_parameters()), dict(reference.named_parameters()), tolerance)
+        if theirs:
+            assert_same(optimizer_state(ours), optimizer_state(theirs), tolerance)
+    with context():
+        return step.plan(batches[-1])
+
+
+def repeated_kinds(plan):
+    return {step.operation.kind for step in plan.steps if step.repeat}
