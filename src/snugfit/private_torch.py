@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -34,7 +35,7 @@ _T = TypeVar("_T", bound=torch.Tensor)
 @functools.cache
 def operator_named(name: str) -> Operator:
     """`aten.mm.default` gives that overload."""
-    found: Operator = functools.reduce(getattr, name.split("."), torch.ops)  # type: ignore[assignment]
+    found: Operator = attrgetter(name)(torch.ops)
     return found
 
 
@@ -91,7 +92,12 @@ def negated_view(tensor: torch.Tensor) -> torch.Tensor:
 def wrapper_tensor(cls: type[_T], like: torch.Tensor) -> _T:
     """An instance of a tensor subclass with the layout and type of `like`, and no storage."""
     return torch.Tensor._make_wrapper_subclass(
-        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device="cpu"
+        cls,
+        like.shape,
+        like.stride(),
+        like.storage_offset(),
+        dtype=like.dtype,
+        device=torch.device("cpu"),
     )
 
 
@@ -241,7 +247,9 @@ def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
 def without_hooks(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """The optimizer's attributes, with no hooks and no patched `step`."""
     return {
-        name: type(member)() if name.startswith("_optimizer_") and name.endswith("_hooks") else member
+        name: type(member)()
+        if name.startswith("_optimizer_") and name.endswith("_hooks")
+        else member
         for name, member in vars(optimizer).items()
         if name != "step"
     }

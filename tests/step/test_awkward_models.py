@@ -119,7 +119,9 @@ MODELS = {
     "random slopes": lambda: linear(lambda m, x: m.b(F.rrelu(m.a(x), training=True))),
     "gumbel": lambda: linear(lambda m, x: m.b(F.gumbel_softmax(m.a(x), hard=True))),
     "sort and top-k": lambda: linear(lambda m, x: m.a(x).sort().values.cumsum(1).topk(3).values),
-    "scatter": lambda: linear(lambda m, x: x.new_zeros(2, 6, 8).index_add(0, torch.arange(4) % 2, m.a(x))),
+    "scatter": lambda: linear(
+        lambda m, x: x.new_zeros(2, 6, 8).index_add(0, torch.arange(4) % 2, m.a(x))
+    ),
     "einsum": lambda: linear(lambda m, x: torch.einsum("bij,bkj->bik", m.a(x), m.b(x))),
     "fourier": lambda: linear(lambda m, x: (torch.fft.fft(m.a(x)) * torch.fft.fft(m.b(x))).real),
     "solve": lambda: linear(lambda m, x: torch.linalg.solve(m.a.weight + 3 * torch.eye(8), x[0].T)),
@@ -138,20 +140,37 @@ MODELS = {
     "lstm": lambda: Function(lambda m, x: m.net(x)[0], net=nn.LSTM(8, 5, 2, bidirectional=True)),
     "gru": lambda: Function(lambda m, x: m.net(x)[0], net=nn.GRU(8, 5, 2, dropout=0.2)),
     "rnn": lambda: Function(lambda m, x: m.net(x)[1], net=nn.RNN(8, 5, batch_first=True)),
-    "transformer": lambda: Function(lambda m, x: m.net(x, x), net=nn.Transformer(8, 2, 1, 1, 16, batch_first=True)),
+    "transformer": lambda: Function(
+        lambda m, x: m.net(x, x), net=nn.Transformer(8, 2, 1, 1, 16, batch_first=True)
+    ),
     "weight norm": lambda: parametrizations.weight_norm(nn.Linear(8, 8)),
     "spectral norm": lambda: parametrizations.spectral_norm(nn.Linear(8, 8)),
-    "batch norm used twice": lambda: linear(lambda m, x: m.n(m.b(m.n(m.a(x)))), n=nn.BatchNorm1d(6)),
-    "frozen batch norm": lambda: images(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4).eval(), nn.ReLU(True)),
-    "instance norm": lambda: images(nn.Conv2d(2, 4, 1), nn.InstanceNorm2d(4, affine=True, track_running_stats=True)),
+    "batch norm used twice": lambda: linear(
+        lambda m, x: m.n(m.b(m.n(m.a(x)))), n=nn.BatchNorm1d(6)
+    ),
+    "frozen batch norm": lambda: images(
+        nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4).eval(), nn.ReLU(True)
+    ),
+    "instance norm": lambda: images(
+        nn.Conv2d(2, 4, 1), nn.InstanceNorm2d(4, affine=True, track_running_stats=True)
+    ),
     "group norm and pools": lambda: images(
-        nn.Conv2d(2, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d((1, 2))
+        nn.Conv2d(2, 4, 3, padding=1),
+        nn.GroupNorm(2, 4),
+        nn.MaxPool2d(2),
+        nn.AdaptiveAvgPool2d((1, 2)),
     ),
     "upsampling": lambda: images(
-        nn.ConvTranspose2d(2, 4, 3, groups=2), nn.Upsample(scale_factor=2, mode="bilinear"), nn.PReLU(), nn.Dropout2d()
+        nn.ConvTranspose2d(2, 4, 3, groups=2),
+        nn.Upsample(scale_factor=2, mode="bilinear"),
+        nn.PReLU(),
+        nn.Dropout2d(),
     ),
     "channels last": lambda: images(
-        nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Conv2d(4, 4, 3, padding=1, groups=4), nn.AvgPool2d(2)
+        nn.Conv2d(2, 4, 3, padding=1),
+        nn.BatchNorm2d(4),
+        nn.Conv2d(4, 4, 3, padding=1, groups=4),
+        nn.AvgPool2d(2),
     ).to(memory_format=torch.channels_last),
     "embedding with padding": lambda: Function(
         lambda m, x: m.e((x.abs() * 3).long().clamp(max=5)) + 1, e=nn.Embedding(6, 4, padding_idx=0)

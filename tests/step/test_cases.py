@@ -49,7 +49,9 @@ def test_adapters_behind_a_frozen_embedding_get_gradients_when_recomputed():
 def test_a_capped_adapted_head_in_tiles_of_three_equals_the_untiled_one(monkeypatch, ignored):
     monkeypatch.setattr(tiling, "tile_choices", lambda rows, width: (3,))
     head = Adapted(6, 11).requires_grad_()
-    model = Function(lambda m, x: 5 * torch.tanh(m.head(m.body(x)) / 8 / 5), body=Block(6), head=head)
+    model = Function(
+        lambda m, x: 5 * torch.tanh(m.head(m.body(x)) / 8 / 5), body=Block(6), head=head
+    )
     batches = [(torch.randn(1, 7, 6), torch.randint(11, (7,))) for _ in range(2)]
     batches[1][1][ignored] = -100
 
@@ -75,7 +77,11 @@ def test_a_weight_used_by_two_blocks_is_updated_once_after_its_last_use():
 
 def test_a_decoder_gives_the_same_result_with_its_cache_on_or_off():
     config = transformers.LlamaConfig(
-        vocab_size=50, hidden_size=16, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2
+        vocab_size=50,
+        hidden_size=16,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
     )
     model, ids = transformers.LlamaForCausalLM(config), torch.randint(50, (2, 9))
     results = []

@@ -1,3 +1,5 @@
+import warnings
+
 import peft
 import pytest
 import torch
@@ -25,12 +27,15 @@ def with_lora(model, **options):
 
 
 def checkpointed(model):
-    model.gradient_checkpointing_enable()
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        model.gradient_checkpointing_enable()
     return model
 
 
 def gpt2():
-    config = transformers.GPT2Config(vocab_size=300, n_embd=32, n_layer=2, n_head=4, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(
+        vocab_size=300, n_embd=32, n_layer=2, n_head=4, bos_token_id=0, eos_token_id=0
+    )
     return transformers.GPT2LMHeadModel(config)
 
 
@@ -57,7 +62,10 @@ def padded_words():
 MODELS = {
     "llama": (llama, words),
     "llama, padded": (llama, padded_words),
-    "llama with lora": (lambda: with_lora(llama(), target_modules="all-linear", lora_dropout=0.1), words),
+    "llama with lora": (
+        lambda: with_lora(llama(), target_modules="all-linear", lora_dropout=0.1),
+        words,
+    ),
     "gpt2": (gpt2, words),
     "gpt2, checkpointed": (lambda: checkpointed(gpt2()), padded_words),
     "gemma2": (
@@ -66,11 +74,16 @@ MODELS = {
     ),
     "distilbert": (
         lambda: transformers.DistilBertForSequenceClassification(
-            transformers.DistilBertConfig(vocab_size=300, dim=32, n_layers=2, n_heads=4, hidden_dim=48)
+            transformers.DistilBertConfig(
+                vocab_size=300, dim=32, n_layers=2, n_heads=4, hidden_dim=48
+            )
         ),
         classes,
     ),
-    "bert": (lambda: transformers.BertForMaskedLM(transformers.BertConfig(**DECODER)), padded_words),
+    "bert": (
+        lambda: transformers.BertForMaskedLM(transformers.BertConfig(**DECODER)),
+        padded_words,
+    ),
     "t5": (
         lambda: transformers.T5ForConditionalGeneration(
             transformers.T5Config(

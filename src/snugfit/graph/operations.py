@@ -101,7 +101,9 @@ class Operation:
         args, kwargs = map_views((self.args, self.kwargs), change)
         return replace(self, args=args, kwargs=kwargs)
 
-    def beside(self, name: str, args: tuple[Any, ...], *outputs: View, **fields: Any) -> "Operation":
+    def beside(
+        self, name: str, args: tuple[Any, ...], *outputs: View, **fields: Any
+    ) -> "Operation":
         """A new operation with the same source and phase."""
         return Operation(name, args, outputs, source=self.source, phase=self.phase, **fields)
 

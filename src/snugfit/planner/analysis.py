@@ -48,7 +48,7 @@ def analyse(graph: Graph, config: MemoryOptimizationConfig, plan: Plan) -> Memor
     """Each opportunity is found by planning again, so this takes a few times as long."""
 
     def smallest(**changes: bool) -> Plan:
-        return Planner(graph, replace(config, **changes)).plan("min", {})  # type: ignore[arg-type]
+        return Planner(graph, replace(config, **changes)).plan("min", {})
 
     floor = plan if config.limit == "min" else smallest()
     comparisons = [("max_memory_usage", plan, floor)]

@@ -56,14 +56,16 @@ class LoopBuilder:
         else:
             outputs = tuple(self._result(operation, result) for result in form.outputs)
             self._inner.add(replace(operation, args=args, outputs=outputs))
-            for result, tile in zip(form.outputs, outputs, strict=True):
-                self._keep(operation, result, tile)
+            for result, part in zip(form.outputs, outputs, strict=True):
+                self._keep(operation, result, part)
 
     def finish(self, choices: tuple[int, ...], may_skip: bool) -> list[Operation]:
         _, labels, _, _, ignored = self._loss.args
         arguments = tuple(self._arguments)
         indices = self._inner.values[self._indices.value]
-        self._inner.values[self._indices.value] = replace(indices, role=Role.INPUT, slot=len(arguments))
+        self._inner.values[self._indices.value] = replace(
+            indices, role=Role.INPUT, slot=len(arguments)
+        )
         position = arguments.index(labels) if may_skip else None
         template = Template(self._inner.build(), ("rows",))
         body = Loop(template, int(self._rows), choices, position, ignored)

@@ -7,6 +7,7 @@ price at which two known choices tie finds every corner of the curve of time aga
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -63,7 +64,7 @@ class Cutter:
     def blends(self, corners: list[Cut]) -> Iterator[Cut]:
         """Between two corners, the early layers follow the smaller and the late the faster."""
         spacing = max(corners[0].kept_bytes * _BLEND_SPACING, 1)
-        for fast, small in zip(corners, corners[1:], strict=False):
+        for fast, small in pairwise(corners):
             differing = sorted(fast.recomputed ^ small.recomputed)
             pieces = min(int((fast.kept_bytes - small.kept_bytes) / spacing), len(differing))
             for piece in range(1, pieces):
@@ -154,7 +155,7 @@ class _Network:
         )
         nodes = self._sink + 1
         network = csr_array((capacities.astype(np.int32), self._ends), shape=(nodes, nodes))
-        spare = network - maximum_flow(network, self._source, self._sink).flow
+        spare = csr_array(network - maximum_flow(network, self._source, self._sink).flow)
         spare.eliminate_zeros()
         reached = breadth_first_order(spare, self._source, return_predecessors=False)
         return [int(node) for node in reached if node < self._values_from]

@@ -6,6 +6,7 @@ free until its result is needed, and runs one that frees more than it makes as s
 
 import heapq
 from dataclasses import replace
+from itertools import pairwise
 
 from snugfit.graph.operations import CONSUMERS
 from snugfit.graph.step_graph import Graph
@@ -100,7 +101,7 @@ def frugal_order(graph: Graph, early_update: bool) -> tuple[list[int], int]:
         for needed in _with_ancestors(index, before, done):
             run(needed)
     order = list(done)
-    return order, sum(b < a for a, b in zip(order, order[1:], strict=False))
+    return order, sum(b < a for a, b in pairwise(order))
 
 
 def _with_ancestors(index: int, before: list[set[int]], done: dict[int, None]) -> list[int]:

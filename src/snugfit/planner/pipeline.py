@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import cast
 
 from snugfit.errors import BudgetError
 from snugfit.graph.costs import Costs
@@ -36,7 +35,9 @@ class Planner:
         self._moved = 0
         if config.reorder:
             order, moved = frugal_order(graph, config.early_update)
-            if _live_bytes(reordered := permuted(graph, order), config) <= _live_bytes(graph, config):
+            if _live_bytes(reordered := permuted(graph, order), config) <= _live_bytes(
+                graph, config
+            ):
                 graph, self._moved = reordered, moved
         self.graph = graph
 
@@ -59,7 +60,7 @@ class Planner:
     def closest_plan(self, limit: Limit | None, costs: Costs) -> Plan:
         """The fastest plan within the limit, or else the smallest."""
         timed = Search(self.graph, costs, self._config)
-        plan = None if limit in ("min", 0) else timed.fastest(cast(int | None, limit))
+        plan = None if limit in ("min", 0) else timed.fastest(limit)
         if plan is None:
             # Timings differ from run to run. A minimum must hold in the next, so it ignores them.
             steady = Search(self.graph, costs, self._config, timed=False) if costs else timed

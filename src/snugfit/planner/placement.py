@@ -22,8 +22,8 @@ def place_order(
     loop_bytes = {op: tiling.body.arena_bytes for op, tiling in tilings.items()}
     buffers, buffer_of = _merge_lives(problem, timeline)
     workspace_at = {}
-    for position, operation in enumerate(timeline.steps):
-        if nbytes := loop_bytes.get(operation, problem.workspace[operation]):
+    for position, index in enumerate(timeline.steps):
+        if nbytes := loop_bytes.get(index, problem.workspace[index]):
             workspace_at[position] = len(buffers)
             buffers.append(Buffer(nbytes, position, position))
 
@@ -110,7 +110,9 @@ def _counts(
     bodies = [step.tiling.body for step in steps if step.tiling]
     last_computing = max((i for i, n in enumerate(names) if n not in ops.CONSUMERS), default=0)
     counts = dict.fromkeys(LEVERS, 0) | {
-        "in_place": sum(not steps[timeline.start[h]].operation.overwrites for h in timeline.heir_of),
+        "in_place": sum(
+            not steps[timeline.start[h]].operation.overwrites for h in timeline.heir_of
+        ),
         "reuse": reused,
         "pool": sum(problem.size[value] > 0 for value in timeline.value) if config.pool else 0,
         "recompute": sum(step.repeat for step in steps),

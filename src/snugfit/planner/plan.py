@@ -111,7 +111,9 @@ class Plan:
             "page": "Reads weights from their files {} times.",
             "choose_kernels": "Runs {} operations on kernels that beat PyTorch's usual ones here.",
         }
-        return choices + [text.format(self.counts[k]) for k, text in texts.items() if self.counts[k]]
+        return choices + [
+            text.format(self.counts[k]) for k, text in texts.items() if self.counts[k]
+        ]
 
 
 ARENA_LABEL = "activations and gradients"
@@ -121,7 +123,16 @@ def _part_name(source: str) -> str:
     """A module's name, without the path that tells one repeated block from another."""
     parts = source.split(".")
     numbered = [i for i, part in enumerate(parts[:-1]) if part.isdigit()]
-    return ".".join(parts[numbered[-1] + 1 :] if numbered else parts[-2:] if parts[-1].isdigit() else parts[-1:]) or "the model"
+    return (
+        ".".join(
+            parts[numbered[-1] + 1 :]
+            if numbered
+            else parts[-2:]
+            if parts[-1].isdigit()
+            else parts[-1:]
+        )
+        or "the model"
+    )
 
 
 def _format_seconds(seconds: float) -> str:

@@ -92,7 +92,9 @@ def formulate(
         makes=[tuple(v for v in op.writes if own[v]) for op in operations],
         shares=shares,
         costs=priced,
-        nanoseconds=[round(c.seconds * 1e9) for c in (priced if timed else map(estimate, operations))],
+        nanoseconds=[
+            round(c.seconds * 1e9) for c in (priced if timed else map(estimate, operations))
+        ],
         workspace=[_workspace_bytes(cost) for cost in priced],
         repeatable=[
             not (op.effect or op.name == ops.LOOP or fleeting.intersection(op.repeated().reads))

@@ -54,7 +54,9 @@ def narrow_masks(graph: Graph) -> Graph:
     builder = GraphBuilder(graph)
     producers = graph.producers()
     for operation in graph.operations:
-        if operation.name == "aten.bernoulli_.float" and _fills_new_floats(graph, producers, operation):
+        if operation.name == "aten.bernoulli_.float" and _fills_new_floats(
+            graph, producers, operation
+        ):
             mask = operation.args[0]
             blank = builder.tensor_like(mask, "uint8")
             drawn = blank.on(builder.next_version(blank.value))

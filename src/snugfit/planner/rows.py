@@ -3,6 +3,7 @@
 import math
 from collections.abc import Set
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from snugfit.graph import operations as ops
@@ -75,7 +76,7 @@ def _cut(view: View, lead: tuple[int, ...], kept: int = 1) -> Rows | View:
     shape, strides = view.shape[split:], view.strides[split:]
     if all(size == 1 for size in view.shape[:split]):
         return View(view.value, view.dtype, shape, strides, view.offset)
-    _require(all(a == b * n for (_, a), (n, b) in zip(moving, moving[1:], strict=False)))
+    _require(all(a == b * n for (_, a), (n, b) in pairwise(moving)))
     shape, strides = (math.prod(lead), *shape), (moving[-1][1], *strides)
     return Rows(View(view.value, view.dtype, shape, strides, view.offset))
 

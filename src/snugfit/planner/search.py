@@ -63,7 +63,9 @@ class _Candidate:
 
 
 class Search:
-    def __init__(self, graph: Graph, costs: Costs, config: MemoryOptimizationConfig, timed: bool = True) -> None:
+    def __init__(
+        self, graph: Graph, costs: Costs, config: MemoryOptimizationConfig, timed: bool = True
+    ) -> None:
         self._config = config
         self._problem = problem = formulate(graph, costs, config, timed)
         loops = {i: op.body for i, op in enumerate(graph.operations) if op.name == ops.LOOP}
@@ -146,7 +148,9 @@ class Search:
         cutter = Cutter(problem, self._plain)
         corners = cutter.corners()
         schedules = {
-            cut: _Schedule(problem, base + cut.nanoseconds, cut.kept_bytes, partial(cutter.order, cut))
+            cut: _Schedule(
+                problem, base + cut.nanoseconds, cut.kept_bytes, partial(cutter.order, cut)
+            )
             for cut in (*corners, *cutter.blends(corners))
         }
         smallest_tiles = self._tilings[-1]

@@ -7,14 +7,11 @@ goes by pattern, so biases, adapters, scales and caps need no cases. After Cut C
 """
 
 from dataclasses import replace
-from typing import Any
 
 from snugfit.graph import operations as ops
-from snugfit.graph.loops import Loop
 from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph, GraphBuilder
-from snugfit.graph.template import Size, Template
-from snugfit.graph.values import ITEM_BYTES, Role, Value, View
+from snugfit.graph.values import View
 from snugfit.planner.loop_builder import CannotTile, LoopBuilder, describe
 from snugfit.planner.ordering import in_dependency_order
 from snugfit.planner.rows import MEAN, SUM, RowForm, Rows, row_form
@@ -30,9 +27,17 @@ _KEEPS_ZEROS = frozenset({"copy", "neg", "div", "sum", "mul", "mul_", "div_"})
 
 
 def tile_heads(graph: Graph) -> Graph:
-    for loss in [op for op in graph.operations if op.kind.startswith("nll_loss") and op.kind.endswith("forward")]:
+    for loss in [
+        op
+        for op in graph.operations
+        if op.kind.startswith("nll_loss") and op.kind.endswith("forward")
+    ]:
         scores = loss.args[0]
-        if len(scores.shape) < 2 or scores.shape[1] < _NARROWEST_HEAD or scores.numel < 2 * scores.shape[1]:
+        if (
+            len(scores.shape) < 2
+            or scores.shape[1] < _NARROWEST_HEAD
+            or scores.numel < 2 * scores.shape[1]
+        ):
             continue
         try:
             graph = _tile(graph, loss)

@@ -79,7 +79,9 @@ def _play(plan: Plan, step: Step, memory: "_Memory") -> None:
     reads = [value for value in operation.reads if values[value].temporary]
     for value in reads:
         _require(memory.holds(value, step.offsets.get(value)), f"value {value} is not there")
-    writes = [(v, step.offsets[v], values[v].nbytes) for v in operation.writes if values[v].temporary]
+    writes = [
+        (v, step.offsets[v], values[v].nbytes) for v in operation.writes if values[v].temporary
+    ]
     writes.append((-1, *step.workspace))
     for value, offset, nbytes in writes:
         _require(offset >= 0 and offset % 16 == 0, "a value is not aligned")
@@ -123,7 +125,9 @@ class _Memory:
             return True
         return value in self._empty_values
 
-    def write(self, value: int, offset: int, nbytes: int, keep: bool = True) -> list[tuple[int, int]]:
+    def write(
+        self, value: int, offset: int, nbytes: int, keep: bool = True
+    ) -> list[tuple[int, int]]:
         """Returns each value that was in the way, with its offset."""
         if not nbytes:
             self._empty_values.add(value)

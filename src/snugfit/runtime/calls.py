@@ -89,7 +89,7 @@ def copied(call: Call) -> Thunk:
     return by_copy(call, partial(private_torch.direct_call(operator), *call.args, **call.kwargs))
 
 
-def by_copy(call: Call, compute: Thunk) -> Thunk:
+def by_copy(call: Call, compute: Callable[[], Any]) -> Thunk:
     def run() -> None:
         found = compute()
         results = found if isinstance(found, list | tuple) else [found]

@@ -58,4 +58,6 @@ def absent_bytes(tensors: list[torch.Tensor]) -> int:
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     item_bytes = tensor.element_size()
-    return int(tensor.storage_offset()) * item_bytes, (last + 1) * item_bytes if tensor.numel() else 0
+    return int(tensor.storage_offset()) * item_bytes, (
+        last + 1
+    ) * item_bytes if tensor.numel() else 0

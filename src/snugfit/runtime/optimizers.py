@@ -128,7 +128,9 @@ class Updater:
         )
 
     def _sgd(self, parameter: torch.Tensor, gradient: torch.Tensor, group: dict[str, Any]) -> None:
-        buffers = [self.optimizer.state[parameter].get("momentum_buffer")] if group["momentum"] else []
+        buffers = (
+            [self.optimizer.state[parameter].get("momentum_buffer")] if group["momentum"] else []
+        )
         sgd([parameter], [gradient], buffers, **{name: group[name] for name in _SGD_SETTINGS})
         if buffers:
             self.optimizer.state[parameter]["momentum_buffer"] = buffers[0]
@@ -143,7 +145,9 @@ class Updater:
         with suppress(Exception), torch.random.fork_rng(devices=[]):
             double = object.__new__(type(self.optimizer))
             fresh = {id(self.optimizer.state): type(self.optimizer.state)(dict)}
-            vars(double).update(copy.deepcopy(private_torch.without_hooks(self.optimizer), twins | fresh))
+            vars(double).update(
+                copy.deepcopy(private_torch.without_hooks(self.optimizer), twins | fresh)
+            )
             private_torch.unhooked_step(double)
             return {key: _bytes_in(double.state.get(twin)) for key, twin in twins.items()}
         return {id(p): 2 * p.nbytes for p in parameters}

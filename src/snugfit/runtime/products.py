@@ -79,7 +79,11 @@ def _in_blocks(multiply: Multiply, call: Call) -> Thunk:
         (
             target[i : i + height, j : j + width],
             None if bias is None else bias[j : j + width],
-            list(zip(a[i : i + height].split(depth, 1), b[:, j : j + width].split(depth), strict=True)),
+            list(
+                zip(
+                    a[i : i + height].split(depth, 1), b[:, j : j + width].split(depth), strict=True
+                )
+            ),
         )
         for target, a, b in matrices
         for i in range(0, rows, height)

@@ -111,7 +111,9 @@ class Program:
             # The old contents are still needed elsewhere, so the change is made to a copy.
             if old in offsets and offsets[old] != offsets[new]:
                 nbytes = self._plan.graph.values[old].nbytes
-                copies.append((self._memory(offsets[new], nbytes), self._memory(offsets[old], nbytes)))
+                copies.append(
+                    (self._memory(offsets[new], nbytes), self._memory(offsets[old], nbytes))
+                )
                 offsets[old] = offsets[new]
         call = make_call(operation, partial(self._tensor, offsets), self._around.slots.__getitem__)
         if step.tiling:
@@ -166,7 +168,9 @@ class Program:
         base = None if self._base is None else self._base + offset
 
         def program(plan: Plan) -> Program:
-            return Program(plan, self._around, base, lambda o, n: torch.from_numpy(whole[o : o + n]))
+            return Program(
+                plan, self._around, base, lambda o, n: torch.from_numpy(whole[o : o + n])
+            )
 
         programs = {rows: program(body)}
         if rest := loop.rows % rows:

@@ -104,7 +104,9 @@ def _weights(
             value = outer.values[source.value]
         if value.role in (Role.TRAINABLE, Role.FROZEN) and view.value not in overwritten:
             held = slots[value.slot]
-            weights[view] = held if value.tier is Tier.FILE else window(held.untyped_storage(), source)
+            weights[view] = (
+                held if value.tier is Tier.FILE else window(held.untyped_storage(), source)
+            )
     return weights
 
 
@@ -117,7 +119,9 @@ class _Trial:
         arena: Arena,
     ) -> None:
         self._operation, self._weights, self._slots, self._arena = operation, weights, slots, arena
-        views = [v for v in (*operation.inputs(), *ops.views_in(operation.outputs)) if v not in weights]
+        views = [
+            v for v in (*operation.inputs(), *ops.views_in(operation.outputs)) if v not in weights
+        ]
         self._spans: dict[int, int] = {}
         for view in views:
             nbytes = round_up(view.span_bytes, ALIGNMENT_BYTES)
@@ -157,7 +161,9 @@ class _Trial:
                 _make_up(memory.view(self._types[value]), integer)
 
         def tensor_of(view: View) -> Any:
-            return self._weights[view] if view in self._weights else window(storages[view.value], view)
+            return (
+                self._weights[view] if view in self._weights else window(storages[view.value], view)
+            )
 
         call = make_call(self._operation, tensor_of, self._slots.__getitem__)
         if self._operation.name == ops.OPAQUE_BACKWARD:

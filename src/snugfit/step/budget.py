@@ -104,7 +104,7 @@ class Fitter:
         footprint = self._footprint(len(self.planner.graph.operations))
         while True:
             room_bytes = max(budget - footprint.total_bytes - COMFORT_BYTES, 0)
-            limit = "min" if own_limit == "min" else min(room_bytes, own_limit or room_bytes)
+            limit: Limit = "min" if own_limit == "min" else min(room_bytes, own_limit or room_bytes)
             plan = self.planner.closest_plan(limit, self.costs)
             require_within(plan, own_limit)
             # Planning itself leaves the process a little larger.
@@ -131,7 +131,8 @@ class Fitter:
         if not named:
             opening = f"Only {format_size(budget)} of memory is available"
         return BudgetError(
-            f"{opening}: this job needs at least {format_size(minimum)}.\n{format_breakdown(parts)}\n"
+            f"{opening}: this job needs at least {format_size(minimum)}.\n"
+            f"{format_breakdown(parts)}\n"
             f'Try budget="{minimum // MIB}MiB", or a smaller batch.',
             minimum,
         )

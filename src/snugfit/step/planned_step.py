@@ -9,7 +9,7 @@ from snugfit import private_torch
 from snugfit.errors import UsageError
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import Cost, estimate
-from snugfit.graph.values import Role, Tier
+from snugfit.graph.values import Role
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.pipeline import Planner
 from snugfit.planner.plan import Plan
@@ -62,7 +62,9 @@ class PlannedStep:
         self.trace, self.updating, self._setting = trace, updating, setting
         self.parameters = [found.parameter for found in trace.gradients]
         self._tensors = [held for held in trace.slots if isinstance(held, torch.Tensor)]
-        self._used = [t for t in (*trace.tensors, *self._tensors) if not isinstance(t, StoredWeight)]
+        self._used = [
+            t for t in (*trace.tensors, *self._tensors) if not isinstance(t, StoredWeight)
+        ]
         graph = finished(trace, setting.updater if updating else None, setting.clip_norm)
         changed = {
             graph.values[old]
@@ -84,7 +86,9 @@ class PlannedStep:
         self._effects = Effects(self.parameters, setting.updater, setting.clip_norm, setting.meter)
         self._program: Program | None = None
         self._bound_to: object = None
-        self.plan, self._reserve_bytes = self._make_plan(Planner(graph, setting.config), extra_bytes)
+        self.plan, self._reserve_bytes = self._make_plan(
+            Planner(graph, setting.config), extra_bytes
+        )
 
     def _make_plan(self, planner: Planner, extra_bytes: int) -> tuple[Plan, int]:
         setting = self._setting
@@ -109,7 +113,9 @@ class PlannedStep:
                 nbytes = setting.updater.scratch_bytes(self.parameters[operation.args[0]])
                 known = costs.get(operation.signature(), Cost(0)).scratch_bytes
                 costs[operation.signature()] = Cost(estimate(operation).seconds, max(nbytes, known))
-        fitter = Fitter(planner, costs, setting.arena, self._needs, extra_bytes, measured.guessed > 0)
+        fitter = Fitter(
+            planner, costs, setting.arena, self._needs, extra_bytes, measured.guessed > 0
+        )
         plan = fitter.fit(budget, setting.config.limit, named=setting.budget is not None)
         notes = []
         if measured.guessed:
@@ -155,7 +161,10 @@ class PlannedStep:
         """Returns the loss and the extras. If it fails before an update, buffers are put back."""
         self._check_aliases(inputs)
         program, effects = self._ready(), self._effects
-        saved = [(held.untyped_storage(), held.untyped_storage().clone()) for held in self._changed_buffers]
+        saved = [
+            (held.untyped_storage(), held.untyped_storage().clone())
+            for held in self._changed_buffers
+        ]
         effects.changed = False
         try:
             program.run(inputs)

@@ -247,7 +247,14 @@ class TrainStep:
 
 def _kinds_of(tensors: Sequence[torch.Tensor]) -> Hashable:
     return tuple(
-        (t.dtype, t.shape, t.device, t.requires_grad, t.is_conj(), t.layout is torch.strided and t.stride())
+        (
+            t.dtype,
+            t.shape,
+            t.device,
+            t.requires_grad,
+            t.is_conj(),
+            t.layout is torch.strided and t.stride(),
+        )
         for t in tensors
     )
 

@@ -33,7 +33,9 @@ def with_update(trace: Trace, state_bytes: Callable[[torch.Tensor], int], clip: 
     factor = None
     if clip and gradients:
         dtypes = {view.dtype for view in gradients}
-        dtype = dtypes.pop() if len(dtypes) == 1 else "float64" if "float64" in dtypes else "float32"
+        dtype = (
+            dtypes.pop() if len(dtypes) == 1 else "float64" if "float64" in dtypes else "float32"
+        )
         factor = builder.tensor({"complex64": "float32"}.get(dtype, dtype), ())
         args = (tuple(gradients), trace.token)
         builder.add(Operation(ops.CLIP_FACTOR, args, (factor,), phase=Phase.UPDATE, effect=True))
@@ -79,6 +81,8 @@ def _own_gradients(trace: Trace, builder: GraphBuilder) -> list[View]:
         ):
             wanted = builder.tensor_like(wanted)
             source = _owner(builder, found.weight)
-            builder.add(Operation(ops.COPY, (gradient,), (wanted,), source=source, phase=Phase.UPDATE))
+            builder.add(
+                Operation(ops.COPY, (gradient,), (wanted,), source=source, phase=Phase.UPDATE)
+            )
         owned.append(wanted)
     return owned

@@ -111,9 +111,8 @@ def run_eagerly(module: torch.nn.Module, recorder: Recorder) -> Iterator[None]:
         ):
             outputs, structure = part.call([torch.zeros(s, dtype=d) for s, d in layouts])
             samples = [(t.shape, t.dtype) for t in (*outputs, torch.get_rng_state())]
-        return unflatten(
-            structure, _Recorded.apply(recorder, part, samples, *inputs, *part.weights())
-        )
+        record: Any = _Recorded.apply
+        return unflatten(structure, record(recorder, part, samples, *inputs, *part.weights()))
 
     module.forward = forward
     try:

@@ -211,7 +211,9 @@ class PythonState:
             return
         if not isinstance(container, tuple):
             self._watch(container, path)
-        for key, child in container.items() if isinstance(container, dict) else enumerate(container):
+        for key, child in (
+            container.items() if isinstance(container, dict) else enumerate(container)
+        ):
             if not isinstance(child, _UNWATCHED):
                 self._walk(child, f"{path}[{key!r}]", depth, names)
 

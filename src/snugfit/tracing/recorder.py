@@ -36,7 +36,7 @@ class Recorder(private_torch.DispatchMode):
     """`slots` collects the caller's objects that the graph names, and `seen` each real tensor."""
 
     def __init__(self, witness: Witness, names: Mapping[int, str]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.builder = GraphBuilder()
         self.slots: list[Any] = []
         self.seen: dict[int, torch.Tensor] = {}
@@ -169,7 +169,9 @@ class Recorder(private_torch.DispatchMode):
             if kind in schemas.FIXED_FILLS:
                 return self._add(ops.FILL, (schemas.FIXED_FILLS[kind],), results)
             if kind in schemas.FILL_ARGUMENTS:
-                return self._add(ops.FILL, self._encode([args[schemas.FILL_ARGUMENTS[kind]]]), results)
+                return self._add(
+                    ops.FILL, self._encode([args[schemas.FILL_ARGUMENTS[kind]]]), results
+                )
         if kind in schemas.UNUSED_OUTPUTS:
             results[schemas.UNUSED_OUTPUTS[kind]] = None
         if kind in schemas.UNUSED_ARGUMENTS:
@@ -229,7 +231,7 @@ class Recorder(private_torch.DispatchMode):
         return known[1]
 
     def _view(self, fake: torch.Tensor) -> View:
-        layout = (tuple(fake.shape), fake.stride(), fake.storage_offset())
+        layout: Any = (tuple(fake.shape), fake.stride(), fake.storage_offset())
         shape, strides, offset = self._encode(layout) if self.symbols else layout
         flags = (fake.is_conj(), fake.is_neg())
         return View(self._value(fake), type_name(fake.dtype), shape, strides, offset, *flags)

@@ -277,7 +277,9 @@ def _explained(error: BaseException, place: str) -> CaptureError:
         cause = f"a branch, number or shape depends on a tensor's values ({error.func})"
         remedy = USE_TENSORS
     else:
-        cause = f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error) else ''}"
+        cause = (
+            f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error) else ''}"
+        )
         remedy = "Check that the step runs in plain PyTorch with this batch"
     frames = traceback.extract_tb(error.__traceback__)
     for frame in reversed(frames):

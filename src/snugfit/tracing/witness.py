@@ -18,7 +18,7 @@ _READS_VALUES = {
     torch.Tensor.__array__: "NumPy",
 }
 _SETS_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
-_READS_GRADIENT = torch.Tensor.grad.__get__  # type: ignore[attr-defined]
+_READS_GRADIENT = torch.Tensor.grad.__get__  # type: ignore[union-attr]
 
 USE_TENSORS = "Keep it in tensor operations (torch.where, masks), or move it outside the step"
 
@@ -80,7 +80,7 @@ class Witness(TorchFunctionMode):
         """The path of the module that is running, or whose backward is."""
         if self._stack:
             module = self._stack[-1]
-            path = self._paths.get(id(module), type(module).__name__)
+            path: str = self._paths.get(id(module), type(module).__name__)
         elif (number := private_torch.running_node_number()) is not None:
             return self._sources.get(number, "")
         else:

@@ -47,7 +47,7 @@ class StoredWeight(torch.Tensor):
     def _window(self, whole: torch.Tensor) -> torch.Tensor:
         return whole.as_strided(self.shape, self.stride(), self.storage_offset())
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"StoredWeight({tuple(self.shape)}, {self.dtype}, decoding={self.weight.decoding})"
 
     @classmethod

@@ -1,0 +1,49 @@
+"""One contestant of the race. It takes a step for each line that it reads, and answers in JSON."""
+
+import json
+import sys
+import time
+import warnings
+
+import torch
+from workloads import WORKLOADS, adamw, build
+
+
+def answer(**facts: object) -> None:
+    print(json.dumps(facts), flush=True)
+
+
+def main(workload: str, contestant: str) -> None:
+    model, batch = build(workload)
+    optimizer = adamw(model)
+
+    def eager_step(batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    step, start = eager_step, time.perf_counter()
+    if contestant == "checkpointing":
+        if not model.supports_gradient_checkpointing:
+            answer(unsupported=True)
+            return
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            model.gradient_checkpointing_enable()
+    elif contestant.startswith("snugfit"):
+        import snugfit
+
+        config = snugfit.MemoryOptimizationConfig(choose_kernels=contestant == "snugfit")
+        budget = f"{WORKLOADS[workload].budget_mib}MiB"
+        step = snugfit.TrainStep(model, optimizer, budget=budget, config=config)
+        step.plan(batch)
+    answer(ready_seconds=time.perf_counter() - start)
+    for _ in sys.stdin:
+        start = time.perf_counter()
+        loss = step(batch).item()
+        answer(seconds=time.perf_counter() - start, loss=loss)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,64 @@
+"""Repeats a finished LoRA run of `snugfit train` as a plain PEFT loop, and compares the losses.
+
+Only the choice of examples and the learning rates come from the run. The model is loaded in
+float32 by transformers, and each batch is padded to its longest row, with an attention mask.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+
+from snugfit.data.batches import Order
+from snugfit.data.examples import read_examples
+
+TOLERANCE = 1e-3
+
+
+def loss_differences(run: Path) -> list[float]:
+    settings = argparse.Namespace(**json.loads((run / "run.json").read_text())["settings"])
+    metrics = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model)
+    fields = settings.prompt_field, settings.answer_field
+    examples = read_examples(Path(settings.data), tokenizer, settings.max_length, *fields)
+    order = Order(len(examples), settings.batch_size, settings.accumulate, settings.seed)
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(settings.model, dtype=torch.float32)
+    torch.manual_seed(settings.seed)
+    config = peft.LoraConfig(
+        r=settings.lora,
+        lora_alpha=settings.lora_alpha,
+        target_modules=settings.lora_targets or "all-linear",
+    )
+    model = peft.get_peft_model(model, config).train()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, weight_decay=settings.weight_decay)
+
+    differences = []
+    for logged, update in zip(metrics, order.updates(len(metrics)), strict=True):
+        rows = [[torch.tensor(part) for part in examples[row]] for batch in update for row in batch]
+        loss = model(
+            input_ids=pad_sequence([ids for ids, _ in rows], True),
+            attention_mask=pad_sequence([torch.ones_like(ids) for ids, _ in rows], True),
+            labels=pad_sequence([ids.where(labelled, -100) for ids, labelled in rows], True, -100),
+        ).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, settings.clip_norm or torch.inf)
+        optimizer.param_groups[0]["lr"] = logged["learning_rate"]
+        optimizer.step()
+        optimizer.zero_grad()
+        differences.append(abs(loss.item() - logged["loss"]))
+    return differences
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path, help="the folder that `snugfit train` wrote")
+    found = loss_differences(parser.parse_args().run)
+    print(f"Over {len(found)} steps, the losses differ by at most {max(found):.1e}.")
+    sys.exit(max(found) >= TOLERANCE)

@@ -1,0 +1,88 @@
+"""Shuffles examples into batches, padded to a few lengths so that planning stays rare."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count, islice
+
+import numpy as np
+import torch
+
+from snugfit.data.examples import Examples
+from snugfit.sizes import round_up
+
+IGNORED = -100
+
+_LENGTH_MULTIPLE = 16
+# Planning one more length takes about as long as training on this many more tokens.
+_PLANNING_TOKENS = 2500
+_LEAST_SAVING = 0.01
+
+
+@dataclass(frozen=True)
+class Order:
+    """Which examples go in which update. Each epoch's shuffle follows from the seed alone."""
+
+    example_count: int
+    batch_size: int
+    accumulate: int
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.example_count // (self.batch_size * self.accumulate))
+
+    def updates(self, steps: int) -> Iterator[list[list[int]]]:
+        """For each update, the examples of each of its batches."""
+        return islice((update for epoch in count() for update in self._epoch(epoch)), steps)
+
+    def _epoch(self, epoch: int) -> Iterator[list[list[int]]]:
+        shuffled = np.random.default_rng([self.seed, epoch]).permutation(self.example_count)
+        size, window = self.batch_size, self.batch_size * self.accumulate
+        for start in range(0, self.example_count, window):
+            chosen = shuffled[start : start + window].tolist()
+            yield [chosen[i : i + size] for i in range(0, len(chosen), size)]
+
+
+def choose_lengths(examples: Examples, order: Order, steps: int, max_length: int) -> list[int]:
+    """The lengths to pad to: those with the least padding, at a price for each one more."""
+    lengths = examples.lengths()
+    sampled_steps = min(steps, order.steps_per_epoch)
+    longest = [
+        int(lengths[rows].max()) for update in order.updates(sampled_steps) for rows in update
+    ]
+    sizes, batches = np.unique(
+        [min(round_up(n, _LENGTH_MULTIPLE), max_length) for n in longest], return_counts=True
+    )
+    rows_up_to = np.cumsum([0, *batches]) * order.batch_size * steps / sampled_steps
+    price = max(_PLANNING_TOKENS, _LEAST_SAVING * float(np.diff(rows_up_to) @ sizes))
+    # best[i]: the least cost of the i shortest sizes, and the lengths that reach it.
+    best: list[tuple[float, list[int]]] = [(0.0, [])]
+    for top, size in enumerate(sizes.tolist(), start=1):
+        best.append(
+            min(
+                (cost + price + size * (rows_up_to[top] - rows_up_to[low]), [*chosen, size])
+                for low, (cost, chosen) in enumerate(best)
+            )
+        )
+    return best[-1][1]
+
+
+def make_batch(
+    examples: Examples, rows: Sequence[int], batch_size: int, lengths: Sequence[int], pad_id: int
+) -> dict[str, torch.Tensor]:
+    """Padding goes on the right, where a causal model never looks, so it needs no mask.
+
+    A short batch is filled with rows that have no labels, so that it keeps its shape.
+    """
+    chosen = [examples[row] for row in rows]
+    length = min(n for n in lengths if n >= max((len(ids) for ids, _ in chosen), default=0))
+    input_ids = torch.full((batch_size, length), pad_id)
+    labels = torch.full((batch_size, length), IGNORED)
+    for row, (ids, labelled) in enumerate(chosen):
+        input_ids[row, : len(ids)] = tokens = torch.tensor(ids)
+        labels[row, : len(ids)] = tokens.where(torch.tensor(labelled), IGNORED)
+    return {"input_ids": input_ids, "labels": labels}
+
+
+def label_count(batch: dict[str, torch.Tensor]) -> int:
+    return int((batch["labels"][:, 1:] != IGNORED).sum())

@@ -1,0 +1,89 @@
+"""Reads a data file line by line, and says where anything is wrong."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from snugfit.errors import UsageError
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_UNREAD_SUFFIXES = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".xls", ".gz", ".zip", ".pdf")
+_ACCEPTED = "Give a JSONL file (one JSON object a line) or a plain text file."
+
+
+def check_file(path: Path) -> None:
+    if not path.exists():
+        raise UsageError(f"The data file {path} does not exist. Check the path.")
+    if not path.is_file():
+        raise UsageError(f"{path} is not a file. {_ACCEPTED}")
+    if path.suffix.lower() in _UNREAD_SUFFIXES:
+        raise UsageError(f"{path} is a {path.suffix} file, which cannot be read. {_ACCEPTED}")
+    if _first_line(path) is None:
+        raise UsageError(f"{path} is empty, so there is nothing to train on.")
+
+
+def lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line with its number. The text is UTF-8, or UTF-16 with a byte-order mark."""
+    try:
+        with path.open("rb") as file:
+            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        # Bad bytes become lone surrogates, so that they can be reported with their line.
+        with path.open(
+            encoding="utf-16" if wide else "utf-8-sig", errors="surrogateescape"
+        ) as text:
+            for number, line in enumerate(text, start=1):
+                if "\0" in line or not is_unicode(line):
+                    raise UsageError(
+                        f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8."
+                    )
+                yield number, line
+    except UnicodeError:
+        raise UsageError(f"{path} is damaged UTF-16. Save it as UTF-8.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _first_line(path: Path) -> str | None:
+    with closing(line for _, line in lines(path) if line.strip()) as filled:
+        return next(filled, None)
+
+
+def is_jsonl(path: Path) -> bool:
+    """By its name, or else by whether its first line is a JSON object."""
+    if path.suffix.lower() in _JSON_SUFFIXES:
+        return True
+    try:
+        return isinstance(json.loads(_first_line(path) or ""), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object of a JSONL file, with its line's number. Blank lines are passed over."""
+    for number, line in lines(path):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except json.JSONDecodeError as error:
+            fault = error.msg.removesuffix(" at")
+            problem = f"this is not valid JSON ({fault} at column {error.pos + 1})"
+        except (ValueError, RecursionError):
+            problem = "this JSON is nested too deeply, or has too long a number"
+        else:
+            if isinstance(record, dict):
+                yield number, record
+                continue
+            problem = f"this is a JSON {'array' if isinstance(record, list) else 'value'}"
+        raise UsageError(f"{path}, line {number}: {problem}. Each line must be one JSON object.")

@@ -1,0 +1,168 @@
+"""Plans a job, runs its steps, and saves the result, however it ends."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any, Protocol
+
+import torch
+
+from snugfit import __version__
+from snugfit.errors import BudgetError, SnugfitError, UsageError
+from snugfit.planner.plan import Plan
+from snugfit.runtime import system
+from snugfit.sizes import MIB, format_size, parse_size, round_up
+from snugfit.step.signals import uninterrupted
+from snugfit.step.train_step import TrainStep
+from snugfit.training.job import Batch, Job, prepare
+from snugfit.training.optimization import make_optimizer
+from snugfit.training.run_folder import RunFolder
+from snugfit.training.settings import Settings
+
+# What one more planned length may add to the process: its graph, its plan and its kernels.
+_LENGTH_BYTES = 48 * MIB
+_LOADING_MARGIN_BYTES = 16 * MIB
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """One line of `metrics.jsonl`."""
+
+    step: int
+    loss: float
+    step_seconds: float
+    peak_bytes: int
+    learning_rate: float
+    tokens: int
+
+
+class Reporter(Protocol):
+    def say(self, text: str) -> None: ...
+
+    def progress(self, metrics: Metrics, steps: int, budget_bytes: int | None) -> None: ...
+
+
+def train(settings: Settings, reporter: Reporter) -> None:
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    job = prepare(settings, reporter.say)
+    settings = job.settings
+    optimizer, scheduler = make_optimizer(job.model, settings)
+    step = TrainStep(
+        job.model,
+        optimizer,
+        budget=settings.budget,
+        loss_fn=_bfloat16_loss if settings.precision == "bfloat16" else None,
+        clip_norm=settings.clip_norm or None,
+        exact=settings.exact,
+    )
+    plan = _plan_longest(job, step, reporter.say)
+    folder = RunFolder(settings.out, _record(job))
+    done, start = 0, time.monotonic()
+    try:
+        for batches in job.updates():
+            _plan_new_lengths(step, batches)
+            with uninterrupted():
+                metrics = _update(step, batches, done + 1, float(scheduler.get_last_lr()[0]))
+                scheduler.step()
+                done += 1
+                folder.log(asdict(metrics))
+            reporter.progress(metrics, job.steps, plan.budget_bytes)
+            if settings.max_minutes and time.monotonic() - start > 60 * settings.max_minutes:
+                reporter.say(f"Reached --max-minutes {settings.max_minutes:g} at step {done}.")
+                break
+    except SnugfitError as error:
+        raise UsageError(f"Step {done + 1}: {error}") from error
+    finally:
+        if done:
+            optimizer.zero_grad()
+            optimizer.state.clear()
+            step.release()
+            with uninterrupted():
+                folder.save(job.save)
+            reporter.say(_closing_words(job, done, time.monotonic() - start, plan))
+
+
+def _bfloat16_loss(model: Any, batch: Batch) -> Any:
+    with torch.autocast("cpu", torch.bfloat16):
+        return model(**batch).loss
+
+
+def _plan_longest(job: Job, step: TrainStep, say: Callable[[str], None]) -> Plan:
+    """If the longest batch fits then all do, so a budget is refused now or never."""
+    settings, longest = job.settings, job.lengths[-1]
+    say(f"Planning for batches of {job.order.batch_size} x {longest} tokens...")
+    loading_bytes = system.high_water_bytes()
+    advice = "Try --budget {}MiB, or a smaller --batch-size or --max-length."
+    try:
+        plan = step.plan(job.batch([], [longest]), update=settings.accumulate == 1)
+    except BudgetError as error:
+        minimum = max(error.minimum_bytes, round_up(loading_bytes + _LOADING_MARGIN_BYTES, MIB))
+        reasons = str(error).rpartition("\n")[0]
+        raise BudgetError(f"{reasons}\n{advice.format(minimum // MIB)}", minimum) from None
+    budget = parse_size(settings.budget) if settings.budget else None
+    if isinstance(budget, int) and loading_bytes > budget:
+        minimum = round_up(loading_bytes + _LOADING_MARGIN_BYTES, MIB)
+        raise BudgetError(
+            f"A budget of {format_size(budget)} is too small: loading the model and the data took "
+            f"{format_size(loading_bytes)}.\nTry --budget {minimum // MIB}MiB.",
+            minimum,
+        )
+    say(str(plan))
+    if budget is not None:
+        spare_bytes = (
+            plan.arena_bytes - plan.known_floor_bytes + (plan.budget_bytes or 0) - plan.peak_bytes
+        )
+        affordable = 1 + max(spare_bytes, 0) // _LENGTH_BYTES if budget != "min" else 1
+        if affordable < len(job.lengths):
+            say(
+                f"The budget has room for the plans of {affordable} of {len(job.lengths)} "
+                "batch lengths."
+            )
+            job.lengths = job.lengths[-affordable:]
+    epochs = job.steps / job.order.steps_per_epoch
+    say(
+        f"Training for {job.steps:,} steps ({epochs:.2g} epochs) at a learning rate of "
+        f"{settings.lr:g}, padding to {' or '.join(map(str, job.lengths))} tokens."
+    )
+    return plan
+
+
+def _plan_new_lengths(step: TrainStep, batches: list[tuple[Batch, float]]) -> None:
+    """Planning is done apart from the step, so that it is not timed and can be interrupted."""
+    for batch in {batch["input_ids"].shape: batch for batch, _ in batches}.values():
+        step.plan(batch, update=len(batches) == 1)
+
+
+def _update(
+    step: TrainStep, batches: list[tuple[Batch, float]], number: int, rate: float
+) -> Metrics:
+    start, loss, peak_bytes = time.perf_counter(), 0.0, 0
+    for index, (batch, weight) in enumerate(batches, start=1):
+        loss += weight * step(batch, update=index == len(batches), weight=weight).item()
+        peak_bytes = max(peak_bytes, step.peak_bytes)
+    tokens = sum(batch["input_ids"].numel() for batch, _ in batches)
+    return Metrics(number, loss, time.perf_counter() - start, peak_bytes, rate, tokens)
+
+
+def _record(job: Job) -> dict[str, Any]:
+    return {
+        "settings": asdict(job.settings),
+        "lengths": job.lengths,
+        "snugfit": __version__,
+        "torch": torch.__version__,
+        "processor": system.processor_name(),
+        "threads": torch.get_num_threads(),
+    }
+
+
+def _closing_words(job: Job, done: int, seconds: float, plan: Plan) -> str:
+    budget = f" of {format_size(plan.budget_bytes)}" if plan.budget_bytes else ""
+    what, opener = "adapter", "peft.AutoPeftModelForCausalLM"
+    if job.settings.full:
+        what, opener = "model", "transformers.AutoModelForCausalLM"
+    return (
+        f"Trained {done:,} of {job.steps:,} steps in {seconds:.0f} s, at a peak of "
+        f"{format_size(system.high_water_bytes())}{budget}. Saved the {what}; open it with\n"
+        f"  {opener}.from_pretrained({str(job.settings.out)!r})"
+    )
