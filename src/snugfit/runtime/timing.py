@@ -136,6 +136,11 @@ class _Trial:
         for offered in (names, [kernels.untried_kernel(self._operation)]):
             guess = partial(kernels.guess_scratch_bytes, self._operation)
             fitting = [name for name in offered if guess(name) <= room_bytes]
+            if fitting:
+                # Pages are slow to get back, so those of a larger trial stay while there is room.
+                spare_bytes = room_bytes - 2 * max(map(guess, fitting)) - HUGE_PAGE_BYTES
+                kept_bytes = min(self._arena.resident_bytes, self._nbytes + spare_bytes)
+                self._arena.occupy(max(self._nbytes, kept_bytes))
             # Zeros are valid indices, and ones valid divisors and lengths.
             for integer in (0, 1) if fitting else ():
                 with suppress(RuntimeError, IndexError, ValueError):
@@ -152,7 +157,6 @@ class _Trial:
         return ceiling_bytes - others - round_up(self._nbytes, HUGE_PAGE_BYTES)
 
     def _call(self, integer: int) -> Call:
-        self._arena.occupy(max(self._nbytes, 1))
         storages, offset = {}, 0
         for value, nbytes in self._spans.items():
             memory = self._arena.window(offset, nbytes)

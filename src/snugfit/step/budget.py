@@ -1,7 +1,8 @@
 """Turns a budget for the whole process into a limit for the arena, and a plan into a promise."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from snugfit.errors import BudgetError
@@ -66,6 +67,18 @@ class Footprint:
         return [("Python and its libraries", rest), *named, reserve]
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Planning makes a million small objects, and scanning them again and again frees nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def held_bytes(arena: Arena) -> int:
     """All that the process tree holds now, but for the arena."""
     return system.resident_bytes() - arena.resident_bytes + system.children_bytes()
@@ -100,15 +113,15 @@ class Fitter:
         if budget == "min":
             plan = self.planner.plan("min", self.costs)
             require_within(plan, own_limit)
-            return _placed(plan, self._footprint(len(plan.steps)), 0)
-        footprint = self._footprint(len(self.planner.graph.operations))
+            return _placed(plan, self._footprint(len(plan.steps), named), 0)
+        footprint = self._footprint(len(self.planner.graph.operations), named)
         while True:
             room_bytes = max(budget - footprint.total_bytes - COMFORT_BYTES, 0)
             limit: Limit = "min" if own_limit == "min" else min(room_bytes, own_limit or room_bytes)
             plan = self.planner.closest_plan(limit, self.costs)
             require_within(plan, own_limit)
             # Planning itself leaves the process a little larger.
-            footprint = self._footprint(len(plan.steps))
+            footprint = self._footprint(len(plan.steps), named)
             spare_bytes = budget - _placed(plan, footprint, 0).peak_bytes
             if spare_bytes >= 0:
                 plan = _placed(plan, footprint, min(spare_bytes, COMFORT_BYTES))
@@ -116,8 +129,9 @@ class Fitter:
             if max(plan.arena_bytes, footprint.needs.closing_bytes) >= room_bytes:
                 raise self._refusal(budget, plan, footprint, named)
 
-    def _footprint(self, steps: int) -> Footprint:
-        gc.collect()
+    def _footprint(self, steps: int, precise: bool) -> Footprint:
+        if precise:
+            gc.collect()
         system.trim_heap()
         needs = self.needs()
         held = held_bytes(self.arena) + steps * _PROGRAM_BYTES_PER_STEP + HUGE_PAGE_BYTES

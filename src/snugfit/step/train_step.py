@@ -19,7 +19,7 @@ from snugfit.runtime.effects import clip_factor
 from snugfit.runtime.meter import Meter
 from snugfit.runtime.optimizers import Updater, parameters_of
 from snugfit.sizes import format_size, parse_size
-from snugfit.step.budget import COMFORT_BYTES, MARGIN_BYTES
+from snugfit.step.budget import COMFORT_BYTES, MARGIN_BYTES, collector_paused
 from snugfit.step.capturing import check_arguments
 from snugfit.step.planned_step import PlannedStep, Setting, layouts_of
 from snugfit.step.signals import uninterrupted
@@ -137,6 +137,7 @@ class TrainStep:
             self._setting.arena.occupy(0)
             system.trim_heap()
 
+    @collector_paused()
     def _prepare(self, batch: Any, update: bool) -> tuple[PlannedStep, list[torch.Tensor], int]:
         """A plan that fits now, the batch's tensors, and the memory that the step needs."""
         setting, updater = self._setting, self._setting.updater
