@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.utils.checkpoint
 from torch._dispatch.python import enable_python_dispatcher
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import fake_tensor
 from torch.utils import _python_dispatch
 
@@ -83,6 +84,11 @@ def onednn_linear() -> Callable[..., torch.Tensor] | None:
         return None
     linear = torch.ops.mkldnn._linear_pointwise.default._op
     return lambda x, weight, bias=None: linear(x, weight, bias, "none", [], "")
+
+
+def memory_format_like(tensor: torch.Tensor) -> torch.memory_format:
+    """Contiguous or channels last: what a kernel that knows only those two gives for `tensor`."""
+    return suggest_memory_format(tensor)
 
 
 def negated_view(tensor: torch.Tensor) -> torch.Tensor:
@@ -163,9 +169,9 @@ def size_formula(size: torch.SymInt, names: Mapping[str, str]) -> tuple[int, Any
 
 
 def size_guards(mode: FakeMode, names: Mapping[str, str]) -> list[Any]:
-    """The formulas that the traced code took to be true."""
+    """The formulas that the traced code took to be true. Sizes of 0 and 1 take other paths."""
     guards = mode.shape_env.guards if mode.shape_env else []
-    return [_formula(guard.expr, names) for guard in guards]
+    return [*(("ge", n, 2) for n in names.values()), *(_formula(g.expr, names) for g in guards)]
 
 
 # Autograd

@@ -9,6 +9,8 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
+from snugfit.tracing import schemas
+
 
 class Cubed(torch.autograd.Function):
     @staticmethod
@@ -143,6 +145,11 @@ MODELS = {
     "transformer": lambda: Function(
         lambda m, x: m.net(x, x), net=nn.Transformer(8, 2, 1, 1, 16, batch_first=True)
     ),
+    "norms of a transposed tensor": lambda: linear(
+        lambda m, x: m.b(m.n(m.a(x[0]).T.contiguous().T) + m.l(m.a(x[1]).T.contiguous().T)),
+        n=nn.BatchNorm1d(8),
+        l=nn.LayerNorm(8),
+    ),
     "weight norm": lambda: parametrizations.weight_norm(nn.Linear(8, 8)),
     "spectral norm": lambda: parametrizations.spectral_norm(nn.Linear(8, 8)),
     "batch norm used twice": lambda: linear(
@@ -194,8 +201,11 @@ def test_clipped_updates_are_eagers(name):
     assert_like_eager(MODELS[name](), noise(4, 6, 8, count=3), optimizer=adamw, clip_norm=0.01)
 
 
-def test_padding_a_channels_last_tensor_agrees_to_rounding():
-    """PyTorch predicts other strides here than its kernel gives."""
+@pytest.mark.parametrize("in_the_table", [True, False])
+def test_a_layout_that_pytorch_predicts_wrongly_is_corrected_or_reported(monkeypatch, in_the_table):
+    if not in_the_table:
+        monkeypatch.setattr(schemas, "_LAID_OUT_LIKE", {})
     model = images(nn.Conv2d(2, 4, 1), nn.ReflectionPad2d(1), nn.ZeroPad2d(1), nn.Conv2d(4, 2, 3))
     model.to(memory_format=torch.channels_last)
-    assert_like_eager(model, noise(4, 6, 8), tolerance=1e-6)
+    plan = assert_like_eager(model, noise(4, 6, 8), tolerance=0 if in_the_table else 1e-6)
+    assert ("only to rounding" not in str(plan)) == in_the_table

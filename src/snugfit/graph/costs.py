@@ -19,11 +19,16 @@ _CALL_SECONDS = 5e-6
 
 @dataclass(frozen=True, slots=True)
 class Cost:
-    """One run of an operation by `kernel`, which allocates `scratch_bytes` for itself."""
+    """One run of an operation by `kernel`, which allocates `scratch_bytes` for itself.
+
+    It is `relaid` if a result came in another layout than the graph's. Later kernels may then sum
+    in another order than in eager PyTorch.
+    """
 
     seconds: float
     scratch_bytes: int = 0
     kernel: str = PLAIN_KERNEL
+    relaid: bool = False
 
 
 Costs = Mapping[Hashable, Cost]

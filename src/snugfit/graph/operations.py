@@ -24,6 +24,7 @@ LOOP = "snugfit.loop"  # (*tensors), run tile by tile; see `graph.loops`
 LABEL_WEIGHT = "snugfit.label_weight"  # (labels, class weights, ignored) -> a mean's divisor
 ADD_PRODUCT = "snugfit.add_product"  # (total, a, b): total += a @ b
 
+OPAQUE = frozenset({OPAQUE_FORWARD, OPAQUE_BACKWARD})
 CONSUMERS = frozenset({UPDATE, ACCUMULATE})
 """The operations that end a gradient's life. The planner decides when they run."""
 

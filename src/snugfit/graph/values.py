@@ -90,6 +90,10 @@ class View:
         flags = (self.conjugated, self.negated)
         return (ITEM_BYTES[self.dtype], self.shape, steps, self.offset, flags)
 
+    @property
+    def is_contiguous(self) -> bool:
+        return self.layout[2] == View.contiguous(self.value, self.dtype, self.shape).layout[2]
+
     def on(self, value: int) -> "View":
         """The same window on another value."""
         return View(

@@ -113,7 +113,7 @@ class LoopBuilder:
         if not isinstance(result, Rows):
             return result and self._inner.tensor(result.dtype, result.shape)
         view = result.view
-        if view.layout != View.contiguous(view.value, view.dtype, view.shape).layout:
+        if view.offset or not view.is_contiguous:
             raise CannotTile(f"{describe(operation)} does not keep their rows together")
         self._tiles[view.value] = self._tile(view.dtype, view.shape[1:])
         return self._tiles[view.value]

@@ -26,6 +26,7 @@ class Planner:
         self._config = config
         eager = replace(config, in_place=False, early_update=False)
         self._unplanned_bytes = _live_bytes(graph, eager)
+        graph = rewrites.free_whole_copies(graph)
         graph = rewrites.skip_round_trips(graph)
         if config.recompute:
             graph = rewrites.narrow_masks(graph)

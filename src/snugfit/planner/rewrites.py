@@ -20,6 +20,21 @@ def drop_unused(graph: Graph) -> Graph:
     return replace(graph, operations=tuple(reversed(kept)))
 
 
+def free_whole_copies(graph: Graph) -> Graph:
+    """A `copy_` over a whole temporary does not depend on what was there."""
+
+    def freed(operation: Operation) -> Operation:
+        if operation.name != "aten.copy_.default" or not isinstance(operation.args[1], View):
+            return operation
+        (target, source, *_), ((old, new),) = operation.args, operation.overwrites
+        whole = target.nbytes == target.span_bytes == graph.values[old].nbytes
+        if not (whole and graph.values[old].temporary):
+            return operation
+        return operation.beside(ops.COPY, (source,), target.on(new))
+
+    return replace(graph, operations=tuple(map(freed, graph.operations)))
+
+
 def skip_round_trips(graph: Graph) -> Graph:
     """A weight that is widened only to be narrowed again, as under autocast, is used as stored."""
     overwritten = {old for operation in graph.operations for old, _ in operation.overwrites}

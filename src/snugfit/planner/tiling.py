@@ -15,6 +15,7 @@ from snugfit.graph.values import View
 from snugfit.planner.loop_builder import CannotTile, LoopBuilder, describe
 from snugfit.planner.ordering import in_dependency_order
 from snugfit.planner.rows import MEAN, SUM, RowForm, Rows, row_form
+from snugfit.planner.shifts import shift_labels
 from snugfit.sizes import MIB
 
 _NARROWEST_HEAD = 8
@@ -58,8 +59,8 @@ def _tile(graph: Graph, loss: Operation) -> Graph:
         raise CannotTile("flatten them to (rows, classes) before the loss")
     if not any(operation is loss for operation in graph.operations):
         return graph
+    graph, loss = _as_sum(*shift_labels(graph, loss))
     rows, width = loss.args[0].shape
-    graph, loss = _as_sum(graph, loss)
     region, wide = _find_region(graph, loss, rows, width)
     readers = graph.readers()
     made = [value for index in region for value in graph.operations[index].writes]

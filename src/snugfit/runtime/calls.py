@@ -1,7 +1,7 @@
 """An operation with real tensors in place of its views, and the ordinary way to run one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -9,18 +9,23 @@ import torch
 
 from snugfit import private_torch
 from snugfit.errors import CaptureError
-from snugfit.graph.operations import Handle, Operation, TorchName
+from snugfit.graph.operations import Handle, Operation, TorchName, views_in
 from snugfit.graph.values import View
 
 Thunk = Callable[[], object]
 
+_ANY_LAYOUT = frozenset({"mm", "addmm", "bmm", "baddbmm", "cat", "sum", "mean", "index_select"})
+
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """`relaid` gains each result that came in another layout than predicted, and was copied."""
+
     operation: Operation
     args: list[Any]
     kwargs: dict[str, Any]
     outs: list[Any]
+    relaid: set[int] = field(default_factory=set)
 
     @property
     def out(self) -> torch.Tensor:
@@ -63,11 +68,15 @@ def writes_directly(operation: Operation) -> bool:
     if not operation.outputs:
         return True
     variant = private_torch.out_variant(private_torch.operator_named(operation.name))
-    return (
-        variant is not None
-        and len(variant[1]) == len(operation.outputs)
-        and None not in operation.outputs
-    )
+    if variant is None or len(variant[1]) != len(operation.outputs) or None in operation.outputs:
+        return False
+    # Many kernels take it for granted that `out` is laid out as they would have laid it out.
+    views = (*operation.inputs(), *views_in(operation.outputs))
+    return takes_any_layout(operation) or all(view.is_contiguous for view in views)
+
+
+def takes_any_layout(operation: Operation) -> bool:
+    return operation.pointwise or operation.kind in _ANY_LAYOUT
 
 
 def ordinary(call: Call) -> Thunk:
@@ -89,11 +98,15 @@ def copied(call: Call) -> Thunk:
     return by_copy(call, partial(private_torch.direct_call(operator), *call.args, **call.kwargs))
 
 
+def _moving_strides(tensor: torch.Tensor) -> list[int]:
+    return [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
 def by_copy(call: Call, compute: Callable[[], Any]) -> Thunk:
     def run() -> None:
         found = compute()
         results = found if isinstance(found, list | tuple) else [found]
-        for out, result in zip(call.outs, results, strict=True):
+        for number, (out, result) in enumerate(zip(call.outs, results, strict=True)):
             if out is None:
                 continue
             if result is None or (result.shape, result.dtype) != (out.shape, out.dtype):
@@ -103,6 +116,8 @@ def by_copy(call: Call, compute: Callable[[], Any]) -> Thunk:
                     f"type than PyTorch predicts ({tuple(out.shape)}, {out.dtype}). "
                     "Use another operation."
                 )
+            if result.stride() != out.stride() and _moving_strides(result) != _moving_strides(out):
+                call.relaid.add(number)
             out.copy_(result)
 
     return run

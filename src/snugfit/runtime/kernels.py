@@ -3,10 +3,10 @@
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import COPIED_KERNEL, EXACT_KERNELS, PLAIN_KERNEL
 from snugfit.graph.operations import Operation
-from snugfit.planner.in_place import ELEMENT_WISE, ROW_WISE
+from snugfit.planner.in_place import ROW_WISE
 from snugfit.planner.problem import LARGEST_HEAP_SCRATCH_BYTES
 from snugfit.runtime import convolutions, products
-from snugfit.runtime.calls import Kernel, copied, ordinary, writes_directly
+from snugfit.runtime.calls import Kernel, copied, ordinary, takes_any_layout, writes_directly
 from snugfit.runtime.direct import BY_COPY, DIRECT
 
 _OWN = {**DIRECT, **BY_COPY, ops.ADD_PRODUCT: products.add_product}
@@ -27,7 +27,7 @@ def kernel_named(operation: Operation, name: str) -> Kernel:
 
 def untried_kernel(operation: Operation) -> str:
     """The exact kernel that is safe without a trial. Some restride the tensor they write to."""
-    trusted = operation.kind in (*ELEMENT_WISE, *ROW_WISE, *_PRODUCTS)
+    trusted = takes_any_layout(operation) or operation.kind in ROW_WISE
     plain = trusted or operation.name in _OWN or not operation.outputs
     return PLAIN_KERNEL if plain else COPIED_KERNEL
 

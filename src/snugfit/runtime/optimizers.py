@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
+from torch.overrides import TorchFunctionMode
 
 from snugfit import private_torch
 
@@ -35,6 +36,17 @@ def _bytes_in(state: Any) -> int:
         return state.nbytes
     parts = state.values() if isinstance(state, dict) else state
     return sum(map(_bytes_in, parts)) if isinstance(state, dict | list | tuple) else 0
+
+
+class _AnyNumber(TorchFunctionMode):
+    """Lets an optimizer read a number from a meta tensor, which has none."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.Tensor.item and args[0].is_meta:
+            return 1.0
+        return function(*args, **(kwargs or {}))
 
 
 class Updater:
@@ -142,7 +154,7 @@ class Updater:
         for twin in twins.values():
             twin.grad = torch.empty_like(twin)
         # An optimizer may do anything; one that cannot be rehearsed is taken to be like Adam.
-        with suppress(Exception), torch.random.fork_rng(devices=[]):
+        with suppress(Exception), torch.random.fork_rng(devices=[]), _AnyNumber():
             double = object.__new__(type(self.optimizer))
             fresh = {id(self.optimizer.state): type(self.optimizer.state)(dict)}
             vars(double).update(

@@ -63,7 +63,7 @@ def measure(
             if signature in found.costs or operation.name in HANDLED:
                 continue
             key = (signature, choose, torch.get_num_threads())
-            cost = None if operation.name.startswith("snugfit.opaque") else _measured.get(key)
+            cost = None if operation.name in ops.OPAQUE else _measured.get(key)
             if cost is None:
                 names = _kernel_names(operation, choose)
                 if not operation.effect:
@@ -128,7 +128,8 @@ class _Trial:
             self._spans[view.value] = max(self._spans.get(view.value, 0), nbytes)
         self._types = {view.value: getattr(torch, view.dtype) for view in views}
         self._nbytes = sum(self._spans.values())
-        self._is_small = self._nbytes + sum(v.nbytes for v in weights) < _NEGLIGIBLE_BYTES
+        operand_bytes = self._nbytes + sum(view.nbytes for view in weights)
+        self._is_small = operand_bytes < _NEGLIGIBLE_BYTES and operation.name not in ops.OPAQUE
 
     def best(self, names: list[str], ceiling_bytes: int) -> Cost | None:
         """The cost of the best kernel, or None if none could be run."""
@@ -185,7 +186,7 @@ class _Trial:
                 reference = checksum if reference is None else reference
                 if checksum != reference:
                     continue
-            costs.append(replace(cost, kernel=name))
+            costs.append(replace(cost, kernel=name, relaid=bool(call.relaid)))
         return costs
 
     def _run(self, thunk: Thunk) -> Cost:

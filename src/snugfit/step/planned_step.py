@@ -120,6 +120,12 @@ class PlannedStep:
         notes = []
         if measured.guessed:
             notes.append(f"The costs of {measured.guessed} kernels are estimated, not measured.")
+        relaid = sorted({step.operation.kind for step in plan.steps if step.cost.relaid})
+        if relaid and not setting.config.choose_kernels:
+            notes.append(
+                f"PyTorch mispredicts the layout that {', '.join(relaid)} gives, so results may "
+                "match eager's only to rounding."
+            )
         if setting.updater and setting.updater.obstacle:
             notes.append(
                 f"{setting.updater.obstacle}, so it takes its ordinary step after the backward "

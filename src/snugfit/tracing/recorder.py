@@ -17,7 +17,7 @@ from snugfit.graph.step_graph import GraphBuilder
 from snugfit.graph.template import Size
 from snugfit.graph.values import ITEM_BYTES, Role, Tier, Value, View
 from snugfit.tracing import schemas
-from snugfit.tracing.witness import Refusal, Witness
+from snugfit.tracing.witness import USE_TENSORS, Refusal, Witness
 from snugfit.weights.storage import FileBytes, StoredBytes
 from snugfit.weights.stored_weight import StoredWeight
 
@@ -97,8 +97,12 @@ class Recorder(private_torch.DispatchMode):
             return self._reshape_in_place(operator, args[0], fake_args, fake_kwargs)
 
         written = self._written(operator, args, kwargs)
-        result = operator(*fake_args, **fake_kwargs)
-        if isinstance(result, tuple):
+        try:
+            result = operator(*fake_args, **fake_kwargs)
+        except private_torch.VALUE_DEPENDENT:
+            cause = f"a branch, number or shape depends on a tensor's values ({operator})"
+            raise Refusal(cause, USE_TENSORS) from None
+        if not written:
             result = schemas.corrected(kind, fake_args, result)
         results = list(result) if isinstance(result, list | tuple) else [result]
         if written:

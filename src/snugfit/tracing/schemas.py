@@ -36,6 +36,16 @@ _NORM_PARAMETERS = {
     "native_group_norm_backward": (4,),
 }
 
+# The first result is contiguous, or channels last if the argument at this position is. Fake
+# tensors predict that it keeps any order of the input's dimensions.
+_LAID_OUT_LIKE = {
+    **dict.fromkeys(["native_layer_norm", "native_layer_norm_backward"]),
+    **dict.fromkeys(["native_batch_norm", "native_group_norm"], 0),
+    **dict.fromkeys(["native_batch_norm_backward", "native_group_norm_backward"], 1),
+    **dict.fromkeys(["reflection_pad2d", "replication_pad2d"], 0),
+    **dict.fromkeys(["reflection_pad2d_backward", "replication_pad2d_backward"], 1),
+}
+
 UNUSED_OUTPUTS = {"mkldnn_rnn_layer": 3}
 """The LSTM's workspace has a size that no shape gives. Its backward kernel makes it again."""
 
@@ -52,19 +62,26 @@ def hidden_writes(kind: str, args: tuple[Any, ...]) -> tuple[int, ...]:
     return tuple(i for i in _RUNNING_STATISTICS[kind] if args[i] is not None)
 
 
-def corrected(kind: str, args: Sequence[Any], predicted: tuple[Any, ...]) -> tuple[Any, ...]:
-    """An operation's several fake results, as its CPU kernel really gives them."""
-    results = list(predicted)
+def corrected(kind: str, args: Sequence[Any], predicted: Any) -> Any:
+    """An operation's fake results, as its CPU kernel really gives them."""
+    several = isinstance(predicted, tuple)
+    results = list(predicted) if several else [predicted]
     for i, result in enumerate(results):
         if not isinstance(result, torch.Tensor):
             continue
-        if any(result is earlier for earlier in predicted[:i]):
+        if not i and kind in _LAID_OUT_LIKE:
+            source = _LAID_OUT_LIKE[kind]
+            order = torch.contiguous_format
+            if source is not None:
+                order = private_torch.memory_format_like(args[source])
+            results[i] = torch.empty_like(result, memory_format=order)
+        elif any(result is earlier for earlier in results[:i]):
             results[i] = torch.empty_like(result)
         elif i and kind in _NORM_PARAMETERS:
             given = [args[at] for at in _NORM_PARAMETERS[kind] if args[at] is not None]
             if given and given[0].dtype != result.dtype:
                 results[i] = torch.empty_like(result, dtype=given[0].dtype)
-    return tuple(results)
+    return tuple(results) if several else results[0]
 
 
 def is_random(operator: private_torch.Operator) -> bool:

@@ -21,7 +21,7 @@ from snugfit.tracing.nests import Structure, flatten, unflatten
 from snugfit.tracing.opaque import run_eagerly
 from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.recorder import Recorder
-from snugfit.tracing.witness import USE_TENSORS, Refusal, Witness
+from snugfit.tracing.witness import Refusal, Witness
 
 LossFunction = Callable[[Any, Any], Any]
 
@@ -57,9 +57,10 @@ class Trace:
 
 def default_loss(model: Any, batch: Any) -> Any:
     if not isinstance(batch, Mapping):
+        found = "Tensor" if isinstance(batch, torch.Tensor) else type(batch).__name__
         raise UsageError(
             f"With no loss_fn the step calls model(**batch).loss, but the batch is a "
-            f"{type(batch).__name__}. Pass a dict, or loss_fn=lambda model, batch: ..."
+            f"{found}. Pass a dict, or loss_fn=lambda model, batch: ..."
         )
     output = model(**batch)
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
@@ -273,9 +274,6 @@ def _record_backward(
 def _explained(error: BaseException, place: str) -> CaptureError:
     if isinstance(error, Refusal):
         cause, remedy = error.cause, error.remedy
-    elif isinstance(error, private_torch.VALUE_DEPENDENT):
-        cause = f"a branch, number or shape depends on a tensor's values ({error.func})"
-        remedy = USE_TENSORS
     else:
         cause = (
             f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error) else ''}"

@@ -1,0 +1,25 @@
+"""Runs a trace by the planner and the runtime alone, for what TrainStep does not yet ask of it."""
+
+import torch
+from oracle import SMALLEST, poison_arena
+
+from snugfit.planner.pipeline import Planner
+from snugfit.runtime.arena import shared_arena
+from snugfit.runtime.effects import Effects
+from snugfit.runtime.meter import Meter
+from snugfit.runtime.program import Program, Surroundings
+from snugfit.tracing.endings import with_accumulation
+
+
+def replay(traced, inputs, config=SMALLEST, **sizes):
+    """Adds to `.grad`, and returns the loss and the plan."""
+    plan = Planner(with_accumulation(traced).bind(**sizes), config).plan(config.limit, {})
+    arena, meter = shared_arena(), Meter()
+    arena.occupy(plan.arena_bytes)
+    poison_arena()
+    meter.start(2**60)
+    effects = Effects([found.parameter for found in traced.gradients], None, None, meter)
+    with torch.no_grad():
+        program = Program(plan, Surroundings(traced.slots, arena, meter, effects))
+        program.run([*inputs, torch.ones((), dtype=torch.float64)])
+    return effects.results[0], plan

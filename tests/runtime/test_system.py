@@ -1,0 +1,74 @@
+import mmap
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from snugfit.runtime import meter, system
+from snugfit.runtime.arena import Arena
+from snugfit.sizes import MIB
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these read /proc")
+
+
+def growth_mib(since_bytes):
+    return (system.resident_bytes() - since_bytes) / MIB
+
+
+def test_the_arena_is_resident_when_occupied_and_not_when_lent_or_released():
+    system.trim_heap()
+    arena, start = Arena(), system.resident_bytes()
+    arena.occupy(64 * MIB)
+    arena.window(0, MIB).fill_(7)
+    assert growth_mib(start) == pytest.approx(64, abs=3)
+    with arena.lend(MIB, 42 * MIB):
+        assert growth_mib(start) == pytest.approx(24, abs=3)
+    assert growth_mib(start) == pytest.approx(64, abs=3)
+    assert arena.window(0, MIB).eq(7).all()
+    arena.occupy(0)
+    assert growth_mib(start) == pytest.approx(0, abs=3)
+
+
+def test_weights_mapped_from_a_file_are_counted_before_they_are_read(tmp_path):
+    (tmp_path / "weights").write_bytes(bytes(32 * MIB))
+    with (tmp_path / "weights").open("rb") as file:
+        weights = torch.frombuffer(
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), dtype=torch.float32
+        )
+    start = system.resident_bytes()
+    assert meter.absent_bytes([weights]) / MIB + growth_mib(start) == pytest.approx(32, abs=3)
+    meter.bring_in([weights])
+    assert meter.absent_bytes([weights]) == 0
+
+
+def test_child_processes_are_counted():
+    code = "held = b'x' * (64 << 20); print(flush=True); input()"
+    before = system.children_bytes()
+    with subprocess.Popen(
+        [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as child:
+        child.stdout.readline()
+        found = system.children_bytes()
+        child.communicate(b"\n")
+    assert 64 * MIB < found - before < 96 * MIB
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "limit", "held"),
+    [
+        ("0::/jobs/one", "jobs", "memory.max", "anon"),
+        ("4:memory:/jobs/one", "memory/jobs/one", "memory.limit_in_bytes", "total_rss"),
+        ("4:memory:/not/mounted", "memory", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_a_containers_limit_bounds_what_is_available(tmp_path, membership, folder, limit, held):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(membership + "\n")
+    group = tmp_path / "sys/fs/cgroup" / folder
+    group.mkdir(parents=True)
+    (group / "memory.stat").write_text(f"{held} 400\nfile 9000\n")
+    (group / limit).write_text("1000\n")
+    assert system.available_bytes(tmp_path) == 600
+    (group / limit).write_text("max\n")
+    assert system.available_bytes(tmp_path) > MIB

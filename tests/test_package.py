@@ -1,0 +1,41 @@
+import pickle
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import snugfit
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_every_public_name_can_be_imported_and_no_other():
+    assert [getattr(snugfit, name).__name__ for name in snugfit.__all__] == snugfit.__all__
+    with pytest.raises(AttributeError, match="Planner"):
+        snugfit.Planner  # noqa: B018
+
+
+def test_the_command_loads_without_pytorch():
+    code = "import sys, snugfit.cli.app; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_budget_error_crosses_a_process_boundary():
+    error = pickle.loads(pickle.dumps(snugfit.BudgetError("too small", 7)))
+    assert (str(error), error.minimum_bytes) == ("too small", 7)
+    assert isinstance(error, snugfit.OptimizationError)
+    assert isinstance(error, snugfit.SnugfitError)
+
+
+def test_private_pytorch_is_used_in_one_module():
+    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]")
+    users = [p.name for p in (ROOT / "src").rglob("*.py") if private.search(p.read_text())]
+    assert users == ["private_torch.py"]
+
+
+def test_the_examples_in_the_library_guide_run(capsys):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.S)
+    exec("\n".join(blocks), {})
+    assert "Plan: peak" in capsys.readouterr().out

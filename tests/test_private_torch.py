@@ -1,0 +1,160 @@
+"""When a new PyTorch changes a private interface, one of these says which."""
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from snugfit import private_torch
+
+aten = torch.ops.aten
+
+
+class Spy(private_torch.DispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.seen.append(operator)
+        return operator(*args, **(kwargs or {}))
+
+
+class FunctionSpy(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.seen.append(function)
+        return function(*args, **(kwargs or {}))
+
+
+def test_modes_see_operations_until_they_are_turned_off():
+    x = torch.ones(2)
+    with Spy() as spy, FunctionSpy() as function_spy:
+        torch.neg(x)
+        with private_torch.without_dispatch_modes(), private_torch.without_function_modes():
+            torch.exp(x)
+    assert (spy.seen, function_spy.seen) == ([aten.neg.default], [torch.neg])
+
+
+def test_operators_are_found_by_name_and_called_directly():
+    operator = private_torch.operator_named("aten.add_.Tensor")
+    assert isinstance(operator, private_torch.Operator)
+    assert private_torch.direct_call(operator)(torch.ones(()), 2) == 3
+    assert private_torch.parameters_of(operator) == [
+        ("self", True),
+        ("other", False),
+        ("alpha", False),
+    ]
+
+
+def test_only_real_out_kernels_count():
+    assert private_torch.out_variant(aten.mm.default) == (aten.mm.out, ("out",))
+    assert private_torch.out_variant(aten.convolution.default) is None
+
+
+@pytest.mark.skipif(private_torch.onednn_linear() is None, reason="this build has no oneDNN")
+def test_onednn_multiplies():
+    x, weight, bias = torch.randn(3, 4), torch.randn(5, 4), torch.randn(5)
+    torch.testing.assert_close(private_torch.onednn_linear()(x, weight, bias), x @ weight.T + bias)
+
+
+def test_channels_last_is_told_from_other_layouts():
+    images = torch.ones(2, 4, 5, 3)
+    assert private_torch.memory_format_like(images.permute(0, 3, 1, 2)) is torch.channels_last
+    assert private_torch.memory_format_like(images.permute(1, 0, 2, 3)) is torch.contiguous_format
+
+
+def test_a_negated_view_shares_memory():
+    x = torch.ones(2)
+    view = private_torch.negated_view(x)
+    x += 1
+    assert view.resolve_neg().tolist() == [-2, -2]
+
+
+def test_a_wrapper_tensor_has_the_layout_and_gives_plain_results():
+    class Wrapper(torch.Tensor):
+        __torch_function__ = private_torch.no_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
+            return torch.zeros(3, 2)
+
+    wrapper = private_torch.wrapper_tensor(Wrapper, torch.empty(2, 3, device="meta").T)
+    assert (wrapper.shape, wrapper.stride(), wrapper.is_cpu) == ((3, 2), (1, 3), True)
+    assert type(wrapper + 1) is torch.Tensor
+
+
+def test_fake_tensors_have_no_values():
+    with private_torch.fake_tensors():
+        x = torch.ones(2**40)
+        for read in (x[0].item, x.nonzero):
+            with pytest.raises(private_torch.VALUE_DEPENDENT):
+                read()
+    assert private_torch.is_fake(x)
+    assert not private_torch.is_fake(torch.ones(1))
+
+
+def test_symbolic_sizes_give_formulas_and_guards():
+    with private_torch.fake_tensors(symbolic=True) as mode:
+        size, symbol = private_torch.symbolic_size(mode, "n", 7)
+        assert size < 10
+        assert private_torch.size_formula(size * 3, {symbol: "n"}) == (21, ("mul", 3, "n"))
+        assert private_torch.size_guards(mode, {symbol: "n"}) == [("ge", "n", 2), ("lt", "n", 10)]
+
+
+def test_a_backward_node_has_the_number_that_it_was_made_with():
+    x, running = torch.ones((), requires_grad=True), []
+    y = x * 2
+    made = private_torch.latest_node_number()
+    y.grad_fn.register_prehook(lambda _: running.append(private_torch.running_node_number()))
+    assert private_torch.gradients(y, torch.tensor(3.0), [x]) == (6,)
+    assert (running, private_torch.running_node_number(), x.grad) == ([made], None, None)
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_gradient_hooks_are_seen(register):
+    x = torch.ones(1, requires_grad=True)
+    assert not private_torch.has_gradient_hooks(x)
+    getattr(x, register)(print)
+    assert private_torch.has_gradient_hooks(x)
+
+
+def test_global_module_hooks_are_seen():
+    assert not any(private_torch.global_module_hooks())
+    with torch.nn.modules.module.register_module_forward_hook(print):
+        assert any(private_torch.global_module_hooks())
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_is_turned_off_and_on_again(reentrant):
+    def calls():
+        seen = []
+        x = torch.ones((), requires_grad=True)
+        checkpoint(lambda x: seen.append(x) or x.exp().exp(), x, use_reentrant=reentrant).backward()
+        return len(seen)
+
+    with private_torch.checkpointing_off():
+        assert calls() == 1
+    assert calls() == 2
+
+
+def test_a_scheduler_is_no_custom_step_and_is_told_of_steps():
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    private_torch.mark_stepped(optimizer)
+    scheduler.step()
+    assert not private_torch.has_custom_step(optimizer)
+
+
+def test_step_hooks_are_seen_and_can_be_passed_by():
+    weight, calls = torch.ones(1, requires_grad=True), []
+    weight.grad = torch.ones(1)
+    optimizer = torch.optim.SGD([weight], lr=1)
+    optimizer.register_step_pre_hook(lambda *_: calls.append(1))
+    assert private_torch.has_custom_step(optimizer)
+    private_torch.unhooked_step(optimizer)
+    assert (weight.item(), calls) == (0, [])
+    assert not private_torch.without_hooks(optimizer)["_optimizer_step_pre_hooks"]
