@@ -8,7 +8,6 @@ from torch import nn
 
 import snugfit
 from snugfit import private_torch
-from snugfit.graph.costs import COPIED_KERNEL
 from snugfit.runtime import convolutions, kernels, products, timing
 
 
@@ -94,9 +93,8 @@ def test_the_choice_of_kernels_can_be_switched_off(force, monkeypatch, options):
     assert chosen(**options) == 0 < chosen()
 
 
-def test_kernels_that_there_is_no_room_to_try_are_safe_and_reported(force, monkeypatch):
+def test_kernels_that_there_is_no_room_to_try_are_reported(force, monkeypatch):
     monkeypatch.setattr(timing._Trial, "_room_bytes", lambda self, ceiling_bytes: -1)
     model = nn.Sequential(nn.Conv2d(2, 4, 1), nn.ReflectionPad2d(1), nn.Conv2d(4, 2, 3))
     plan = assert_like_eager(model, noise(3, 2, 5, 5))
-    assert ("reflection_pad2d_backward", COPIED_KERNEL) in kernels_of(plan)
     assert "estimated, not measured" in str(plan)

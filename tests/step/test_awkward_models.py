@@ -140,6 +140,13 @@ MODELS = {
         lambda m, x: checkpoint(m.block, m.a(x), use_reentrant=False), block=Block(8)
     ),
     "lstm": lambda: Function(lambda m, x: m.net(x)[0], net=nn.LSTM(8, 5, 2, bidirectional=True)),
+    "wide lstm": lambda: Function(lambda m, x: m.net(x[:, :1])[0], net=nn.LSTM(8, 32)),
+    "losses that resize their result": lambda: linear(
+        lambda m, x: sum(
+            loss(m.a(x[0, 0]).sigmoid(), x[1, 0].sigmoid())
+            for loss in (F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy)
+        )
+    ),
     "gru": lambda: Function(lambda m, x: m.net(x)[0], net=nn.GRU(8, 5, 2, dropout=0.2)),
     "rnn": lambda: Function(lambda m, x: m.net(x)[1], net=nn.RNN(8, 5, batch_first=True)),
     "transformer": lambda: Function(

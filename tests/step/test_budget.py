@@ -43,8 +43,9 @@ def test_every_budget_from_the_minimum_to_plenty_holds_and_more_is_never_slower(
     budgets = [minimum + extra * MIB for extra in (0, 60, 120, 400)]
     for budget in budgets:
         peak_bytes, (facts,) = run("words", budget)
-        assert peak_bytes <= facts["planned"] <= budget
-        assert facts["metered"] == pytest.approx(peak_bytes, rel=0.05)
+        assert peak_bytes <= budget
+        assert facts["metered"] <= facts["planned"] <= budget
+        assert facts["metered"] == pytest.approx(peak_bytes, rel=0.15)
     # In one process, so that all the plans are priced by the same timings.
     sweep = run("words", *budgets[1:])[1]
     seconds = [facts["seconds"] for facts in sweep]

@@ -164,29 +164,6 @@ def test_a_change_between_steps_is_followed(name):
     pair.take(torch.randn(8, 16))
 
 
-def test_what_the_loss_function_can_name_is_watched_and_nothing_else(traces):
-    class Trainer:
-        def __init__(self):
-            self.scale, self.steps = 1.0, 0
-
-        def loss(self, model, batch):
-            return self.scaled(squared(model, batch)) + offset
-
-        def scaled(self, loss):
-            return loss * self.scale
-
-    trainer, offset = Trainer(), 0.0
-    pair = Pair(blocks(1), loss_fn=trainer.loss)
-    for trainer.steps, trainer.scale, offset in [
-        (0, 1.0, 0.0),
-        (1, 1.0, 0.0),
-        (2, 3.0, 0.0),
-        (3, 3.0, 1.0),
-    ]:
-        pair.take(torch.randn(8, 16))
-    assert len(traces) == 3
-
-
 def test_a_number_that_keeps_changing_is_followed_with_a_warning():
     pair = Pair(blocks(1), loss_fn=lambda m, b: squared(m, b["x"]) * b["scale"])
     for scale in (1, 2, 3):
@@ -201,6 +178,10 @@ def test_a_batch_is_any_nest_and_its_tensors_may_be_slices(traces):
     @dataclasses.dataclass
     class Batch:
         parts: dict
+
+        def __post_init__(self):
+            self.parts["a"].append(self.parts["a"][0])
+            self.parts["a"][0] = self.parts["a"][0]._replace(shift=len(self.parts["a"]))
 
     data = torch.randn(40, 20)
     pair = Pair(
@@ -269,6 +250,12 @@ def test_changing_an_input_that_another_shares_is_refused():
     )
     with pytest.raises(snugfit.SnugfitError, match=r"changes batch\[0\] in place"):
         step((x, x))
+
+
+def test_a_batch_that_is_a_weight_is_refused():
+    model = nn.Linear(4, 4)
+    with pytest.raises(snugfit.SnugfitError, match="shares its memory with a weight"):
+        snugfit.TrainStep(model, adamw(model.parameters()), loss_fn=squared)(model.weight.detach())
 
 
 def test_ctrl_c_waits_for_the_end_of_the_step(monkeypatch):

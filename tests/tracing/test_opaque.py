@@ -66,7 +66,7 @@ def test_its_scratch_is_measured_and_planned_for():
         choose=False,
         ceiling_bytes=2**60,
     )
-    plan = planner.plan(None, measured.costs)
+    plan = planner.plan(None, measured)
     scratch = [s.cost.scratch_bytes / MIB for s in plan.steps if "opaque" in s.operation.name]
     assert scratch == pytest.approx([40, 40], abs=4)
     assert plan.arena_bytes > 38 * MIB

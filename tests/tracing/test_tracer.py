@@ -1,4 +1,5 @@
 import copy
+import itertools
 import random
 
 import numpy as np
@@ -12,6 +13,8 @@ import snugfit
 from snugfit.graph.operations import Phase
 
 CALLS = 0
+GENERATOR = torch.Generator().manual_seed(1)
+COUNTER = itertools.count(1)
 
 
 def test_each_operation_knows_its_module_forward_and_backward():
@@ -105,6 +108,13 @@ UNFAITHFUL = {
     "own numpy random": (lambda m, x: x * m.numpy.random(), r"changes model\.1\.numpy"),
     "seeding": (lambda m, x: (torch.manual_seed(0), x)[1], "random state is set"),
     "forked random": (fork_random, "random state is set"),
+    "new generator": (lambda m, x: x + torch.rand(4, generator=torch.Generator()), "made during"),
+    "reseeded generator": (
+        lambda m, x: x + torch.rand(4, generator=GENERATOR.manual_seed(1)),
+        "random state is set",
+    ),
+    "iterator": (lambda m, x: x * next(COUNTER), "from the iterator COUNTER"),
+    "distribution": (lambda m, x: torch.distributions.Normal(x, 1).rsample(), "validate_args"),
     "counter": (count, r"changes model\.1\.calls"),
     "global counter": (count_globally, "changes CALLS"),
     "first call differs": (first_call_differs, r"changes model\.1\.calls"),

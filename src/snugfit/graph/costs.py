@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from snugfit.graph.operations import ADD_PRODUCT, EMPTY, UPDATE, Operation, views_in
 
 PLAIN_KERNEL = "plain"
-COPIED_KERNEL = "plain, by copy"
-EXACT_KERNELS = (PLAIN_KERNEL, COPIED_KERNEL)
 
 # A middling two-core processor. Only the ratios matter to the planner's choices.
 _FLOPS_PER_SECOND = 1.5e11
@@ -22,13 +20,14 @@ class Cost:
     """One run of an operation by `kernel`, which allocates `scratch_bytes` for itself.
 
     It is `relaid` if a result came in another layout than the graph's. Later kernels may then sum
-    in another order than in eager PyTorch.
+    in another order than in eager PyTorch. It is `guessed` if it could not be measured.
     """
 
     seconds: float
     scratch_bytes: int = 0
     kernel: str = PLAIN_KERNEL
     relaid: bool = False
+    guessed: bool = False
 
 
 Costs = Mapping[Hashable, Cost]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from snugfit.graph import operations as ops
-from snugfit.graph.costs import EXACT_KERNELS, Cost
+from snugfit.graph.costs import PLAIN_KERNEL, Cost
 from snugfit.planner import allocator
 from snugfit.planner.allocator import Buffer
 from snugfit.planner.config import LEVERS, MemoryOptimizationConfig
@@ -119,7 +119,7 @@ def _counts(
         "tile": sum(s.tiling.rows < s.operation.body.rows for s in steps if s.tiling),
         "page": names.count(ops.READ),
         "early_update": names[:last_computing].count(ops.UPDATE),
-        "choose_kernels": sum(step.cost.kernel not in EXACT_KERNELS for step in steps),
+        "choose_kernels": sum(step.cost.kernel != PLAIN_KERNEL for step in steps),
     }
     for lever in ("in_place", "choose_kernels"):
         counts[lever] += sum(body.counts[lever] for body in bodies)

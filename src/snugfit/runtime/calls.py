@@ -15,6 +15,13 @@ from snugfit.graph.values import View
 Thunk = Callable[[], object]
 
 _ANY_LAYOUT = frozenset({"mm", "addmm", "bmm", "baddbmm", "cat", "sum", "mean", "index_select"})
+_CONTIGUOUS_ONLY = frozenset(
+    {
+        *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
+        *("nll_loss_backward", "native_batch_norm", "avg_pool2d", "avg_pool2d_backward"),
+        *("max_pool2d_with_indices", "max_pool2d_with_indices_backward"),
+    }
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,19 +71,19 @@ def window(storage: torch.UntypedStorage, view: View, base: int = 0) -> torch.Te
 
 
 def writes_directly(operation: Operation) -> bool:
-    """Whether PyTorch can compute the operation without first allocating its results."""
+    """Whether the operation is computed straight into the arena.
+
+    Only audited kernels are. Others resize `out` on the way, or take its layout for granted.
+    """
     if not operation.outputs:
         return True
     variant = private_torch.out_variant(private_torch.operator_named(operation.name))
     if variant is None or len(variant[1]) != len(operation.outputs) or None in operation.outputs:
         return False
-    # Many kernels take it for granted that `out` is laid out as they would have laid it out.
+    if operation.pointwise or operation.kind in _ANY_LAYOUT:
+        return True
     views = (*operation.inputs(), *views_in(operation.outputs))
-    return takes_any_layout(operation) or all(view.is_contiguous for view in views)
-
-
-def takes_any_layout(operation: Operation) -> bool:
-    return operation.pointwise or operation.kind in _ANY_LAYOUT
+    return operation.kind in _CONTIGUOUS_ONLY and all(view.is_contiguous for view in views)
 
 
 def ordinary(call: Call) -> Thunk:
@@ -89,12 +96,6 @@ def ordinary(call: Call) -> Thunk:
         assert variant is not None
         outs = dict(zip(variant[1], call.outs, strict=True))
         return partial(private_torch.direct_call(variant[0]), *call.args, **call.kwargs, **outs)
-    return copied(call)
-
-
-def copied(call: Call) -> Thunk:
-    """PyTorch's own kernel with results of its own, which no `out` argument can upset."""
-    operator = private_torch.operator_named(call.operation.name)
     return by_copy(call, partial(private_torch.direct_call(operator), *call.args, **call.kwargs))
 
 

@@ -95,6 +95,12 @@ def _label_weight(call: Call) -> Thunk:
     return run
 
 
+def _lstm(call: Call) -> Thunk:
+    """With gradients off, oneDNN takes its inference kernel, which rounds differently."""
+    forward = torch.enable_grad()(torch.ops.aten.mkldnn_rnn_layer.default.__call__)
+    return by_copy(call, partial(forward, *call.args))
+
+
 def _lstm_backward(call: Call) -> Thunk:
     """oneDNN's LSTM needs the workspace of its forward pass, so that is run again."""
     *tensors, reverse, mode, hidden, layers, biased, train, both_ways, sizes, batch_first, _ = (
@@ -134,6 +140,7 @@ DIRECT: dict[str, Kernel] = {
 BY_COPY: dict[str, Kernel] = {
     ops.OPAQUE_FORWARD: lambda call: by_copy(call, partial(call.args[0].forward, call.args[1])),
     ops.OPAQUE_BACKWARD: _opaque_backward,
+    "aten.mkldnn_rnn_layer.default": _lstm,
     "aten.mkldnn_rnn_layer_backward.default": _lstm_backward,
 }
 """Operations that have no ordinary kernel."""

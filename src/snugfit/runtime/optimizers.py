@@ -26,6 +26,8 @@ def why_not_early(optimizer: torch.optim.Optimizer) -> str | None:
         return f"{type(optimizer).__name__} is not SGD, Adam or AdamW"
     if private_torch.has_custom_step(optimizer):
         return "The optimizer's step is hooked or replaced"
+    if len(set(parameters := parameters_of(optimizer))) < len(parameters):
+        return "The optimizer lists a parameter twice"
     if any(g["differentiable"] or g.get("capturable") for g in optimizer.param_groups):
         return "The optimizer is differentiable or capturable"
     return None
@@ -55,6 +57,7 @@ class Updater:
     def __init__(self, optimizer: torch.optim.Optimizer, fuse: bool) -> None:
         self.optimizer = optimizer
         self._fuse = fuse
+        self._is_adam = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
         self._groups: dict[int, dict[str, Any]] = {}
         self._rehearsed: dict[int, int] = {}
         self.obstacle: str | None = None
@@ -78,7 +81,7 @@ class Updater:
                 self._rehearsed = self._rehearse()
             return max(self._rehearsed[id(parameter)], self.held_bytes([parameter]))
         group = self._groups[id(parameter)]
-        copies = 2 + group["amsgrad"] if "betas" in group else bool(group["momentum"])
+        copies = 2 + group["amsgrad"] if self._is_adam else bool(group["momentum"])
         return int(copies * parameter.nbytes)
 
     def held_bytes(self, parameters: Iterable[torch.Tensor]) -> int:
@@ -95,7 +98,7 @@ class Updater:
         if self._is_fused(parameter, group):
             return 0
         decays = bool(group["weight_decay"]) and not group.get("decoupled_weight_decay")
-        copies = decays + group["maximize"] + (2 if "betas" in group else group["nesterov"])
+        copies = decays + group["maximize"] + (2 if self._is_adam else group["nesterov"])
         return int(copies * parameter.nbytes)
 
     def update(
@@ -104,13 +107,13 @@ class Updater:
         group = self._groups[id(parameter)]
         if not self.optimizer.state.get(parameter):
             make_room(self.state_bytes(parameter) + self.scratch_bytes(parameter))
-        (self._adam if "betas" in group else self._sgd)(parameter, gradient, group)
+        (self._adam if self._is_adam else self._sgd)(parameter, gradient, group)
         private_torch.mark_stepped(self.optimizer)
 
     def _is_fused(self, parameter: torch.Tensor, group: dict[str, Any]) -> bool:
         return bool(group["fused"]) or (
             self._fuse
-            and "betas" in group
+            and self._is_adam
             and parameter.dtype in (torch.float32, torch.float64)
             and parameter.is_contiguous()
         )

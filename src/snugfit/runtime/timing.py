@@ -8,14 +8,14 @@ import time
 import zlib
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from snugfit.graph import operations as ops
-from snugfit.graph.costs import EXACT_KERNELS, PLAIN_KERNEL, Cost, estimate
+from snugfit.graph.costs import PLAIN_KERNEL, Cost, estimate
 from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.values import Role, Tier, View
@@ -38,14 +38,6 @@ _FAULTED_BYTES_PER_SECOND = 2e9
 _measured: dict[Hashable, Cost] = {}
 
 
-@dataclass
-class Measurements:
-    """`guessed` counts the operations that there was no room to measure."""
-
-    costs: dict[Hashable, Cost]
-    guessed: int = 0
-
-
 def measure(
     operations: Iterable[tuple[Graph, Operation, Operation | None]],
     outer: Graph,
@@ -54,13 +46,13 @@ def measure(
     *,
     choose: bool,
     ceiling_bytes: int,
-) -> Measurements:
+) -> dict[Hashable, Cost]:
     """Cost all that `Planner.operations` lists, keeping the process under `ceiling_bytes`."""
-    found = Measurements({})
+    found: dict[Hashable, Cost] = {}
     with torch.no_grad(), torch.random.fork_rng(devices=[]), system.steady_heap():
         for graph, operation, loop in operations:
             signature = operation.signature()
-            if signature in found.costs or operation.name in HANDLED:
+            if signature in found or operation.name in HANDLED:
                 continue
             key = (signature, choose, torch.get_num_threads())
             cost = None if operation.name in ops.OPAQUE else _measured.get(key)
@@ -73,16 +65,15 @@ def measure(
                     _measured[key] = cost
                 else:
                     cost = _guess(operation, names[-1])
-                    found.guessed += not operation.effect
-            found.costs[signature] = cost
+            found[signature] = cost
     arena.occupy(0)
     system.trim_heap()
     return found
 
 
 def _guess(operation: Operation, name: str) -> Cost:
-    name = kernels.untried_kernel(operation) if name == PLAIN_KERNEL else name
-    return Cost(estimate(operation).seconds, kernels.guess_scratch_bytes(operation, name), name)
+    scratch_bytes = kernels.guess_scratch_bytes(operation, name)
+    return Cost(estimate(operation).seconds, scratch_bytes, name, guessed=not operation.effect)
 
 
 def _kernel_names(operation: Operation, choose: bool) -> list[str]:
@@ -134,18 +125,18 @@ class _Trial:
     def best(self, names: list[str], ceiling_bytes: int) -> Cost | None:
         """The cost of the best kernel, or None if none could be run."""
         room_bytes = self._room_bytes(ceiling_bytes)
-        for offered in (names, [kernels.untried_kernel(self._operation)]):
-            guess = partial(kernels.guess_scratch_bytes, self._operation)
-            fitting = [name for name in offered if guess(name) <= room_bytes]
-            if fitting:
-                # Pages are slow to get back, so those of a larger trial stay while there is room.
-                spare_bytes = room_bytes - 2 * max(map(guess, fitting)) - HUGE_PAGE_BYTES
-                kept_bytes = min(self._arena.resident_bytes, self._nbytes + spare_bytes)
-                self._arena.occupy(max(self._nbytes, kept_bytes))
-            # Zeros are valid indices, and ones valid divisors and lengths.
-            for integer in (0, 1) if fitting else ():
-                with suppress(RuntimeError, IndexError, ValueError):
-                    return min(self._run_all(self._call(integer), fitting), key=_score)
+        guess = partial(kernels.guess_scratch_bytes, self._operation)
+        fitting = [name for name in names if guess(name) <= room_bytes]
+        if not fitting:
+            return None
+        # Pages are slow to get back, so those of a larger trial stay while there is room.
+        spare_bytes = room_bytes - 2 * max(map(guess, fitting)) - HUGE_PAGE_BYTES
+        kept_bytes = min(self._arena.resident_bytes, self._nbytes + spare_bytes)
+        self._arena.occupy(max(self._nbytes, kept_bytes))
+        # Zeros are valid indices, and ones valid divisors and lengths.
+        for integer in (0, 1):
+            with suppress(RuntimeError, IndexError, ValueError):
+                return min(self._run_all(self._call(integer), fitting), key=_score)
         return None
 
     def _room_bytes(self, ceiling_bytes: int) -> int:
@@ -179,7 +170,6 @@ class _Trial:
         costs, reference = [], None
         for name in names:
             cost = self._run(kernels.kernel_named(self._operation, name)(call))
-            _check_layouts(call)
             if len(names) > 1 and kernels.must_match_bits(self._operation):
                 whole = torch.empty(0, dtype=torch.uint8).set_(call.out.untyped_storage())
                 checksum = zlib.crc32(whole.numpy().data)
@@ -216,7 +206,7 @@ class _Trial:
 
 
 def _score(cost: Cost) -> float:
-    advantage = _PLAIN_ADVANTAGE if cost.kernel in EXACT_KERNELS else 1
+    advantage = _PLAIN_ADVANTAGE if cost.kernel == PLAIN_KERNEL else 1
     hunger = max(cost.scratch_bytes / LARGEST_HEAP_SCRATCH_BYTES, 1)
     return cost.seconds * advantage * min(hunger, _HUNGRY_HANDICAP)
 
@@ -236,12 +226,3 @@ def _make_up(flat: torch.Tensor, integer: int) -> None:
     whole = len(flat) // len(pattern) * len(pattern)
     flat[:whole].view(-1, len(pattern)).copy_(pattern)
     flat[whole:].copy_(pattern[: len(flat) - whole])
-
-
-def _check_layouts(call: Call) -> None:
-    """A kernel may reshape or restride what it is given, and the next would then misread it."""
-    for view, out in zip(call.operation.outputs, call.outs, strict=True):
-        if view is not None and view.numel:
-            found = replace(view, shape=tuple(out.shape), strides=out.stride())
-            if found.layout != view.layout:
-                raise ValueError("the kernel changed its result's layout")

@@ -96,14 +96,13 @@ def reserve_bytes(costs: Costs, needs: Needs) -> int:
 
 @dataclass(frozen=True)
 class Fitter:
-    """`extra_bytes` is added to the reserve. `guessed` says that some kernels were never run."""
+    """`extra_bytes` is added to the reserve."""
 
     planner: Planner
     costs: Costs
     arena: Arena
     needs: Callable[[], Needs]
     extra_bytes: int
-    guessed: bool
 
     def fit(self, budget: Limit, own_limit: Limit | None, named: bool) -> Plan:
         """The fastest plan within the budget, and within the config's `own_limit` on the arena.
@@ -138,7 +137,8 @@ class Fitter:
         return Footprint(needs, held, reserve_bytes(self.costs, needs) + self.extra_bytes)
 
     def _refusal(self, budget: int, plan: Plan, footprint: Footprint, named: bool) -> BudgetError:
-        plan = _placed(plan, footprint, _NEXT_RUN_BYTES + _UNMEASURED_CODE_BYTES * self.guessed)
+        guessed = any(step.cost.guessed for step in plan.all_steps())
+        plan = _placed(plan, footprint, _NEXT_RUN_BYTES + _UNMEASURED_CODE_BYTES * guessed)
         minimum = round_up(plan.peak_bytes, MIB)
         parts = [*plan.outside, (ARENA_LABEL, plan.arena_bytes)]
         opening = f"A budget of {format_size(budget)} is too small"

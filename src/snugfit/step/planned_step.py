@@ -1,6 +1,6 @@
 """One traced step, planned and ready to run: all that belongs to one shape of batch."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -55,6 +55,23 @@ def layouts_of(tensors: Sequence[torch.Tensor]) -> list[Hashable]:
     ]
 
 
+def _notes(plan: Plan, setting: Setting) -> Iterator[str]:
+    steps = plan.all_steps()
+    if guessed := sum(step.cost.guessed for step in steps):
+        yield f"The costs of {guessed} operations are estimated, not measured."
+    relaid = sorted({step.operation.kind for step in steps if step.cost.relaid})
+    if relaid and not setting.config.choose_kernels:
+        yield (
+            f"PyTorch mispredicts the layout that {', '.join(relaid)} gives, so results may match "
+            "eager's only to rounding."
+        )
+    if setting.updater and setting.updater.obstacle:
+        yield (
+            f"{setting.updater.obstacle}, so it takes its ordinary step after the backward pass, "
+            "and all gradients are held until then."
+        )
+
+
 class PlannedStep:
     """With `updating` the graph updates the weights, and otherwise it adds to their `.grad`."""
 
@@ -94,45 +111,34 @@ class PlannedStep:
         setting = self._setting
         setting.arena.occupy(0)
         system.trim_heap()
-        ceiling_bytes = available = budgets.available_budget()
-        budget = setting.budget or available
-        # A budget that is already broken cannot be kept, so at least its refusal can be precise.
-        if budget != "min" and budget > budgets.held_bytes(setting.arena):
-            ceiling_bytes = budget - system.children_bytes()
-        measured = timing.measure(
+        budget = setting.budget or budgets.available_budget()
+        costs = timing.measure(
             planner.operations(),
             planner.graph,
             self.trace.slots,
             setting.arena,
             choose=setting.config.choose_kernels,
-            ceiling_bytes=ceiling_bytes - budgets.MARGIN_BYTES,
+            ceiling_bytes=self._trial_ceiling_bytes(planner, budget) - system.children_bytes(),
         )
-        costs = measured.costs
         for operation in planner.graph.operations:
             if operation.name == ops.UPDATE and setting.updater:
                 nbytes = setting.updater.scratch_bytes(self.parameters[operation.args[0]])
                 known = costs.get(operation.signature(), Cost(0)).scratch_bytes
                 costs[operation.signature()] = Cost(estimate(operation).seconds, max(nbytes, known))
-        fitter = Fitter(
-            planner, costs, setting.arena, self._needs, extra_bytes, measured.guessed > 0
-        )
+        fitter = Fitter(planner, costs, setting.arena, self._needs, extra_bytes)
         plan = fitter.fit(budget, setting.config.limit, named=setting.budget is not None)
-        notes = []
-        if measured.guessed:
-            notes.append(f"The costs of {measured.guessed} kernels are estimated, not measured.")
-        relaid = sorted({step.operation.kind for step in plan.steps if step.cost.relaid})
-        if relaid and not setting.config.choose_kernels:
-            notes.append(
-                f"PyTorch mispredicts the layout that {', '.join(relaid)} gives, so results may "
-                "match eager's only to rounding."
-            )
-        if setting.updater and setting.updater.obstacle:
-            notes.append(
-                f"{setting.updater.obstacle}, so it takes its ordinary step after the backward "
-                "pass, and all gradients are held until then."
-            )
         reserve_bytes = budgets.reserve_bytes(costs, self._needs()) + extra_bytes
-        return replace(plan, notes=tuple(notes)), reserve_bytes
+        return replace(plan, notes=tuple(_notes(plan, setting))), reserve_bytes
+
+    def _trial_ceiling_bytes(self, planner: Planner, budget: Limit) -> int:
+        """How large the process may grow while kernels are timed."""
+        if budget == "min":
+            least_bytes = planner.plan("min", {}).arena_bytes + self._coming_bytes()
+            return budgets.held_bytes(self._setting.arena) + least_bytes + budgets.MARGIN_BYTES
+        if budget <= budgets.held_bytes(self._setting.arena):
+            # A budget that is already broken cannot be kept, but its refusal can be precise.
+            budget = budgets.available_budget()
+        return budget - budgets.MARGIN_BYTES
 
     def closing_bytes(self) -> int:
         """The scratch of an update from `.grad`, which follows the graph."""
@@ -199,6 +205,12 @@ class PlannedStep:
         return self._program
 
     def _check_aliases(self, inputs: Sequence[torch.Tensor]) -> None:
+        trained = {id(parameter.untyped_storage()) for parameter in self.parameters}
+        if self.updating and any(id(tensor.untyped_storage()) in trained for tensor in inputs):
+            raise UsageError(
+                "A tensor of the batch shares its memory with a weight, which is updated during "
+                "the backward pass. Pass a .clone() of it."
+            )
         for slot, name in self._changed_inputs.items():
             storage = inputs[slot].untyped_storage()
             if sum(tensor.untyped_storage() is storage for tensor in inputs) > 1:

@@ -32,14 +32,15 @@ def flatten(nest: Any, path: str) -> tuple[dict[str, torch.Tensor], Structure]:
             return Structure(torch.Tensor)
         if isinstance(item, CONSTANTS):
             return Structure(type(item), item)
-        if dataclasses.is_dataclass(item) and not isinstance(item, type):
-            keys = tuple(field.name for field in dataclasses.fields(item) if field.init)
-            children = [walk(getattr(item, key), f"{path}.{key}") for key in keys]
-            return Structure(type(item), keys, tuple(children))
         if isinstance(item, Mapping):
             children = [walk(child, f"{path}[{key!r}]") for key, child in item.items()]
             kind = dict if isinstance(item, defaultdict) else type(item)
             return Structure(kind, tuple(item), tuple(children))
+        if dataclasses.is_dataclass(item) and not isinstance(item, type):
+            names = (field.name for field in dataclasses.fields(item) if hasattr(item, field.name))
+            keys = tuple(dict.fromkeys((*names, *getattr(item, "__dict__", ()))))
+            children = [walk(getattr(item, key), f"{path}.{key}") for key in keys]
+            return Structure(type(item), keys, tuple(children))
         if isinstance(item, list | tuple):
             children = [walk(child, f"{path}[{i}]") for i, child in enumerate(item)]
             return Structure(type(item), None, tuple(children))
@@ -66,4 +67,10 @@ def _rebuild(structure: Structure, tensors: Iterator[torch.Tensor]) -> Any:
     if label is None:
         return kind(*children) if hasattr(kind, "_fields") else kind(children)
     named = dict(zip(label, children, strict=True))
-    return kind(**named) if dataclasses.is_dataclass(structure.kind) else kind(named)
+    if issubclass(kind, Mapping):
+        return structure.kind(named)
+    # Not through __init__, whose work on the fields has been done once already.
+    instance: Any = object.__new__(kind)
+    for name, child in named.items():
+        object.__setattr__(instance, name, child)
+    return instance

@@ -182,10 +182,12 @@ class Recorder(private_torch.DispatchMode):
             args[schemas.UNUSED_ARGUMENTS[kind]] = None
         for tensor in written:
             self._follow_growth(tensor)
-        own_generator = any(isinstance(a, torch.Generator) for a in (*args, *kwargs.values()))
+        given = (*args, *kwargs.values())
+        generator = next((arg for arg in given if isinstance(arg, torch.Generator)), None)
+        own_generator = generator is not None
         random = schemas.is_random(operator) and not own_generator
-        if random:
-            self._witness.note_draw()
+        if random or own_generator:
+            self._witness.note_draw(generator)
         skipped = schemas.hidden_writes(kind, args)
         encoded = self._encode(args)
         keywords = tuple((key, self._encode(item)) for key, item in kwargs.items())

@@ -27,6 +27,13 @@ LossFunction = Callable[[Any, Any], Any]
 
 _OWN_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
+# By a file or function in the traceback.
+_KNOWN_REMEDIES = {
+    "_detect_is_causal_mask": "Pass is_causal (or tgt_is_causal) beside the mask",
+    str(Path("torch", "distributions")): "Make the distribution with validate_args=False",
+    "grouped_mm": 'Load the model with experts_implementation="batched_mm"',
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Gradient:
@@ -130,7 +137,7 @@ def _record(
 ) -> Trace:
     names = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
     inputs, structure = flatten(batch, "batch")
-    witness = Witness(model)
+    witness = Witness(model, state.generators)
     recorder = Recorder(witness, names)
     try:
         with ExitStack() as stack:
@@ -278,8 +285,10 @@ def _explained(error: BaseException, place: str) -> CaptureError:
         cause = (
             f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error) else ''}"
         )
-        remedy = "Check that the step runs in plain PyTorch with this batch"
+        remedy = "If the step runs in plain PyTorch with this batch, that operation has no trace"
     frames = traceback.extract_tb(error.__traceback__)
+    trail = " ".join(f"{frame.filename} {frame.name}" for frame in frames)
+    remedy = next((known for sign, known in _KNOWN_REMEDIES.items() if sign in trail), remedy)
     for frame in reversed(frames):
         if not frame.filename.startswith(_OWN_FOLDERS) and "contextlib" not in frame.filename:
             place += f", {frame.filename}:{frame.lineno}"

@@ -37,24 +37,20 @@ def _python_random_state() -> tuple[Any, ...]:
     return (random.getstate(), np.asarray(keys).tobytes(), *rest)
 
 
-def _torch_random_state() -> bytes:
-    with private_torch.without_dispatch_modes(), private_torch.without_function_modes():
-        return torch.get_rng_state().numpy().tobytes()
-
-
 class Witness(TorchFunctionMode):
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, generators: Sequence[torch.Generator]) -> None:
         super().__init__()
+        self._generators = [torch.default_generator, *generators]
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._stack: list[torch.nn.Module] = []
         self._sources: dict[int, str] = {}
         self._python_random: tuple[Any, ...] = ()
-        self._torch_random = b""
+        self._torch_random: list[bytes] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Afterwards, every global generator is as it was."""
-        saved = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        saved = random.getstate(), np.random.get_state(), [g.get_state() for g in self._generators]
         hooks = [
             module_hooks.register_module_forward_pre_hook(self._enter_module),
             module_hooks.register_module_forward_hook(self._leave_module),
@@ -74,7 +70,8 @@ class Witness(TorchFunctionMode):
                 hook.remove()
             random.setstate(saved[0])
             np.random.set_state(saved[1])
-            torch.set_rng_state(saved[2])
+            for generator, state in zip(self._generators, saved[2], strict=True):
+                generator.set_state(state)
 
     def source(self) -> str:
         """The path of the module that is running, or whose backward is."""
@@ -93,18 +90,31 @@ class Witness(TorchFunctionMode):
             return "the loss function"
         return f"{self.source() or 'the model'} ({type(self._stack[-1]).__name__})"
 
-    def note_draw(self) -> None:
-        """Fake operations draw nothing, so the real generator is moved on in their stead."""
+    def note_draw(self, generator: torch.Generator | None) -> None:
+        """Fake operations draw nothing, so the real generators are moved on in their stead."""
         self._check_torch_random()
+        if generator is not None:
+            with private_torch.without_dispatch_modes(), private_torch.without_function_modes():
+                known = generator.get_state().numpy().tobytes() in self._torch_random
+            if not known:
+                raise Refusal(
+                    "it draws from a generator that is made during the step",
+                    "Make the generator once, as an attribute of the model",
+                )
         self._advance()
 
     def _advance(self) -> None:
         with private_torch.without_dispatch_modes():
-            torch.rand(1)
-        self._torch_random = _torch_random_state()
+            for generator in self._generators:
+                torch.rand(1, generator=generator)
+        self._torch_random = self._torch_random_states()
+
+    def _torch_random_states(self) -> list[bytes]:
+        with private_torch.without_dispatch_modes(), private_torch.without_function_modes():
+            return [generator.get_state().numpy().tobytes() for generator in self._generators]
 
     def _check_torch_random(self) -> None:
-        if _torch_random_state() != self._torch_random:
+        if self._torch_random_states() != self._torch_random:
             raise Refusal("PyTorch's random state is set during the step", "Seed it outside")
 
     def _check_python_random(self) -> None:

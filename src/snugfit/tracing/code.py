@@ -1,0 +1,59 @@
+"""What a function's code can name, read without running it."""
+
+import dis
+import functools
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from typing import Any
+
+_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _nested(constant)
+
+
+@functools.lru_cache(maxsize=4096)
+def mentioned_names(code: types.CodeType) -> frozenset[str]:
+    """Attributes and globals, and strings too, since `getattr` takes those."""
+    return frozenset(
+        name
+        for part in _nested(code)
+        for name in (*part.co_names, *part.co_consts)
+        if isinstance(name, str)
+    )
+
+
+def global_names(code: types.CodeType) -> set[str]:
+    return {
+        instruction.argval
+        for part in _nested(code)
+        for instruction in dis.get_instructions(part)
+        if instruction.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME")
+    }
+
+
+def is_users(item: types.FunctionType | types.ModuleType | type) -> bool:
+    """Whether this was written by the user, and is not part of an installed library."""
+    if isinstance(item, types.FunctionType):
+        return not item.__code__.co_filename.startswith((*_LIBRARY_FOLDERS, "<frozen"))
+    module = sys.modules.get(item.__module__) if isinstance(item, type) else item
+    if module is None or module.__name__ == "__main__":
+        return True
+    return not (vars(module).get("__file__") or _LIBRARY_FOLDERS[0]).startswith(_LIBRARY_FOLDERS)
+
+
+def methods_of(cls: type) -> Iterator[tuple[str, types.FunctionType]]:
+    """Methods and properties written in Python, overridden ones included."""
+    for base in cls.__mro__:
+        for name, member in vars(base).items():
+            function: Any = member.fget if isinstance(member, property) else member
+            if isinstance(function, staticmethod | classmethod):
+                function = function.__func__
+            if isinstance(function, types.FunctionType):
+                yield name, function
