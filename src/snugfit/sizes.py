@@ -1,4 +1,4 @@
-"""Sizes in bytes, read from and written for people."""
+"""Sizes in bytes, and counts, read from and written for people."""
 
 import math
 import re
@@ -58,6 +58,10 @@ def format_breakdown(parts: list[tuple[str, int]]) -> str:
     rows = [(name, format_size(nbytes)) for name, nbytes in parts if nbytes > 0]
     width = max((len(name) for name, _ in rows), default=0)
     return "\n".join(f"  {name:<{width}}  {size:>10}" for name, size in rows)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def round_up(nbytes: int, multiple: int) -> int:

@@ -13,6 +13,7 @@ import typer
 from snugfit import __version__
 from snugfit.data.files import check_file
 from snugfit.errors import SnugfitError, SnugfitWarning
+from snugfit.step.signals import TERMINATIONS
 from snugfit.training import settings as defaults
 from snugfit.training.run_folder import check_free
 from snugfit.training.settings import Precision, Schedule, Settings
@@ -171,7 +172,9 @@ def _quieten_libraries() -> None:
 
 def main() -> None:
     # As for Ctrl-C, the step ends and what has been trained is saved.
-    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    for ending in TERMINATIONS:
+        if signal.getsignal(ending) is not signal.SIG_IGN:
+            signal.signal(ending, lambda number, _frame: sys.exit(128 + number))
     try:
         app(prog_name="snugfit")
     except SnugfitError as error:

@@ -21,12 +21,12 @@ class ConsoleReporter:
         self._bar: Progress | None = None
 
     def say(self, text: str) -> None:
-        if self._bar:
-            self._console.print(text)
-            return
-        # A reader that has gone, such as `head`, is no reason to lose a run.
-        with suppress(BrokenPipeError):
-            print(text, flush=True)
+        # A reader that has gone, such as `head` or a closed terminal, is no reason to lose a run.
+        with suppress(OSError):
+            if self._bar:
+                self._console.print(text)
+            else:
+                print(text, flush=True)
 
     def progress(self, metrics: "Metrics", steps: int, budget_bytes: int | None) -> None:
         memory = format_size(metrics.peak_bytes)

@@ -68,7 +68,7 @@ def choose_lengths(examples: Examples, order: Order, steps: int, max_length: int
 
 
 def make_batch(
-    examples: Examples, rows: Sequence[int], batch_size: int, lengths: Sequence[int], pad_id: int
+    examples: Examples, rows: Sequence[int], batch_size: int, lengths: Sequence[int]
 ) -> dict[str, torch.Tensor]:
     """Padding goes on the right, where a causal model never looks, so it needs no mask.
 
@@ -76,7 +76,7 @@ def make_batch(
     """
     chosen = [examples[row] for row in rows]
     length = min(n for n in lengths if n >= max((len(ids) for ids, _ in chosen), default=0))
-    input_ids = torch.full((batch_size, length), pad_id)
+    input_ids = torch.zeros((batch_size, length), dtype=torch.int64)
     labels = torch.full((batch_size, length), IGNORED)
     for row, (ids, labelled) in enumerate(chosen):
         input_ids[row, : len(ids)] = tokens = torch.tensor(ids)

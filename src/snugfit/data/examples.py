@@ -7,18 +7,17 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
 from snugfit.data import files
-from snugfit.data.layouts import Message, RowError, detect, read_row
+from snugfit.data.layouts import RowError, detect, plain, read_row
+from snugfit.data.tokens import tokenize
 from snugfit.errors import UsageError
-
-Span = tuple[int, int]
+from snugfit.sizes import counted
 
 _TEXT_CHUNK_CHARACTERS = 2**15
-_LINES_NAMED = 3
+_ITEMS_NAMED = 5
 
 
 @dataclass
@@ -28,6 +27,7 @@ class Examples:
     description: str = ""
     cut_count: int = 0
     dropped_lines: list[int] = field(default_factory=list)
+    unused_fields: list[str] = field(default_factory=list)
     _ids: "array[int]" = field(default_factory=lambda: array("i"))
     _labelled: bytearray = field(default_factory=bytearray)
     _ends: "array[int]" = field(default_factory=lambda: array("q", [0]))
@@ -44,22 +44,30 @@ class Examples:
         self._labelled.extend(labelled)
         self._ends.append(len(self._ids))
 
+    def highest_id(self) -> int:
+        return int(np.max(self._ids))
+
     def lengths(self) -> NDArray[np.int64]:
         return np.diff(self._ends).astype(np.int64)
 
     def summary(self, max_length: int) -> str:
         text = (
-            f"{len(self):,} examples of {self.description}. {len(self._ids):,} tokens; "
-            f"{self.cut_count:,} rows cut short at {max_length}."
+            f"{counted(len(self), 'example')} of {self.description}.\n"
+            f"  {len(self._ids):,} tokens; "
+            f"{counted(self.cut_count, 'row')} cut short at {max_length}."
         )
         if self.dropped_lines:
-            named = ", ".join(map(str, self.dropped_lines[:_LINES_NAMED]))
-            more = ", ..." if len(self.dropped_lines) > _LINES_NAMED else ""
             text += (
-                f" {len(self.dropped_lines):,} rows dropped (line {named}{more}): they have no "
-                f"answer or text within {max_length} tokens."
+                f"\n  Dropped {counted(len(self.dropped_lines), 'row')} with no answer or text "
+                f"within {max_length} tokens: line {_some(self.dropped_lines)}."
             )
+        if self.unused_fields:
+            text += f"\n  Fields that are not used: {_some(self.unused_fields)}."
         return text
+
+
+def _some(items: list[Any]) -> str:
+    return ", ".join(map(repr, items[:_ITEMS_NAMED])) + ", ..." * (len(items) > _ITEMS_NAMED)
 
 
 def read_examples(
@@ -124,11 +132,10 @@ def _read_rows(
                 f"{path} holds conversations, but this model has no chat template to write them "
                 "with. Use an instruction-tuned model, or rows with a prompt and an answer."
             )
-        how = ", by the chat template" if templated else ""
-        scope = "every token" if layout.kind == "text" else "the answers alone"
-        examples = Examples(f"{layout}{how}, with the loss on {scope}")
+        examples, seen = Examples(), dict[str, None]()
         for number, row in chain([(number, first)], rows):  # noqa: B020
-            ids, labelled = _tokens(read_row(row, layout), tokenizer, templated)
+            seen.update(dict.fromkeys(map(plain, row)))
+            ids, labelled = tokenize(read_row(row, layout), tokenizer, templated, max_length)
             # The first token is never predicted.
             if any(labelled[1:max_length]):
                 examples.add(ids[:max_length], labelled[:max_length])
@@ -137,83 +144,8 @@ def _read_rows(
                 examples.dropped_lines.append(number)
     except RowError as error:
         raise UsageError(f"{path}, line {number}: {error}") from None
+    how = ", by the chat template" if templated else ""
+    scope = "every token" if layout.kind == "text" else "the answers alone"
+    examples.description = f"{layout.describe(seen)}{how}, with the loss on {scope}"
+    examples.unused_fields = [n for n in seen if n not in (*layout.fields, *layout.optional)]
     return examples
-
-
-def _tokens(
-    content: str | list[Message], tokenizer: Any, templated: bool
-) -> tuple[list[int], list[bool]]:
-    if isinstance(content, str):
-        text, spans = content, [(0, len(content))] if content.strip() else []
-    elif templated:
-        text, spans = _by_template(content, tokenizer)
-    else:
-        prompt, answer = (message["content"] for message in content)
-        text = f"{prompt}\n{answer}"
-        spans = [(len(prompt) + 1, len(text))] if answer.strip() else []
-    if not spans:
-        return [], []
-    encoded = tokenizer(
-        text, add_special_tokens=not templated, return_offsets_mapping=True, verbose=False
-    )
-    if "offset_mapping" not in encoded:
-        raise UsageError(
-            "This model's tokenizer cannot say where tokens lie. Use a fast tokenizer."
-        )
-    ids = encoded["input_ids"]
-    labelled = [
-        any(a < end and start < b for a, b in spans) for start, end in encoded["offset_mapping"]
-    ]
-    if not templated and tokenizer.eos_token_id is not None:
-        if ids[-1] == tokenizer.eos_token_id:
-            return ids, [*labelled[:-1], True]
-        return [*ids, tokenizer.eos_token_id], [*labelled, True]
-    return ids, labelled
-
-
-def _by_template(messages: list[Message], tokenizer: Any) -> tuple[str, list[Span]]:
-    """The conversation as text, and where each answer lies, with the mark that ends its turn."""
-
-    def render(count: int, asking: bool = False) -> str:
-        try:
-            return str(
-                tokenizer.apply_chat_template(
-                    messages[:count], tokenize=False, add_generation_prompt=asking
-                )
-            )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise RowError(f"the model's chat template refuses it: {error}") from None
-
-    answers = [
-        i for i, m in enumerate(messages) if m["role"] == "assistant" and m["content"].strip()
-    ]
-    if not answers:
-        return "", []
-    text, spans, cursor = render(len(messages)), [], 0
-    for index in answers:
-        before = render(index, asking=True) if index else ""
-        through = text if index == len(messages) - 1 else render(index + 1)
-        if index and text.startswith(through) and through.startswith(before):
-            spans.append((len(before), len(through)))
-        else:
-            spans.append(_find_answer(text, messages[: index + 1], cursor, tokenizer.eos_token))
-        cursor = spans[-1][1]
-    return text, spans
-
-
-def _find_answer(text: str, messages: list[Message], cursor: int, end_mark: str | None) -> Span:
-    """For a template that writes a turn differently once more turns follow."""
-    if len(messages) > 1 and messages[-2]["role"] != "assistant":
-        question = messages[-2]["content"].strip()
-        if (asked := text.find(question, cursor)) >= 0:
-            cursor = asked + len(question)
-    answer = messages[-1]["content"].strip()
-    start = text.find(answer, cursor)
-    if start < 0:
-        raise RowError(
-            f"the chat template rewrites message {len(messages)}, so it cannot be found."
-        )
-    end = start + len(answer)
-    if end_mark and text[end:].lstrip().startswith(end_mark):
-        end = text.index(end_mark, end) + len(end_mark)
-    return start, end

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -60,13 +61,10 @@ def _first_line(path: Path) -> str | None:
 
 
 def is_jsonl(path: Path) -> bool:
-    """By its name, or else by whether its first line is a JSON object."""
+    """By its name, or else by whether its first line opens a JSON object."""
     if path.suffix.lower() in _JSON_SUFFIXES:
         return True
-    try:
-        return isinstance(json.loads(_first_line(path) or ""), dict)
-    except (ValueError, RecursionError):
-        return False
+    return re.match(r'\s*\{\s*"', _first_line(path) or "") is not None
 
 
 def records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -75,7 +73,7 @@ def records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         if not line.strip():
             continue
         try:
-            record = json.loads(line)
+            record = [] if line.lstrip().startswith("[") else json.loads(line)
         except json.JSONDecodeError as error:
             fault = error.msg.removesuffix(" at")
             problem = f"this is not valid JSON ({fault} at column {error.pos + 1})"

@@ -1,5 +1,6 @@
 """Recognises what a JSONL file's fields mean, and turns each row into text or a conversation."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +9,10 @@ from snugfit.data.files import is_unicode
 
 Message = dict[str, Any]
 
-_PROMPTS = ("prompt", "question", "instruction", "query", "problem", "input")
+_PROMPTS = ("prompt", "question", "instruction", "query", "problem")
 _ANSWERS = ("completion", "answer", "response", "output", "solution", "target")
 _CONTEXTS = ("input", "context")
-_NAME_THEM = "Name them with --prompt-field and --answer-field."
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class RowError(Exception):
@@ -20,72 +21,80 @@ class RowError(Exception):
 
 @dataclass(frozen=True)
 class Layout:
-    """`kind` is text, messages or pairs. A pair's `fields` are its prompt's, then its answer."""
+    """`kind` is text, messages or pairs. A pair's `fields` are its prompt and its answer."""
 
     kind: str
     fields: tuple[str, ...]
 
-    def __str__(self) -> str:
-        names = [repr(name) for name in self.fields]
-        if self.kind == "pairs":
-            return f"prompts in {' and '.join(names[:-1])} and answers in {names[-1]}"
-        return f"{'conversations' if self.kind == 'messages' else 'documents'} in {names[0]}"
+    @property
+    def optional(self) -> list[str]:
+        """The fields that join a pair's prompt in the rows that have them."""
+        names = ("system", *_CONTEXTS) if self.kind == "pairs" else ()
+        return [name for name in names if name not in self.fields]
+
+    def describe(self, seen: Mapping[str, None]) -> str:
+        """How rows were read, given the `plain` names of all the fields that they had."""
+        if self.kind != "pairs":
+            return f"{'conversations' if self.kind == 'messages' else 'documents'} in {self.kind!r}"
+        prompts = [self.fields[0], *(name for name in self.optional if name in seen)]
+        return f"prompts in {' and '.join(map(repr, prompts))} and answers in {self.fields[1]!r}"
+
+
+def plain(name: str) -> str:
+    return name.strip().lower()
 
 
 def detect(row: Mapping[str, Any], prompt_field: str | None, answer_field: str | None) -> Layout:
     """The layout of a file, from its first row."""
-    names = {_plain(name) for name in row}
-    listed = ", ".join(map(repr, row)) or "none"
-    if not (prompt_field or answer_field):
-        for kind in ("messages", "text"):
-            if kind in names and not (kind == "text" and names.intersection(_ANSWERS)):
-                return Layout(kind, (kind,))
-    prompts = [prompt_field] if prompt_field else [n for n in _PROMPTS if n in names]
-    answers = [answer_field] if answer_field else [n for n in _ANSWERS if n in names]
-    contexts = [] if prompt_field else [n for n in _CONTEXTS if n in names and n not in prompts[:1]]
-    prompts = [name for name in prompts if name not in contexts]
-    if not (prompts and answers):
+    names = {plain(name) for name in row}
+    prompt, answer = (plain(name) if name else None for name in (prompt_field, answer_field))
+    if prompt and prompt == answer:
+        raise RowError(f"{prompt!r} cannot be both the prompt and the answer.")
+    if not (prompt or answer):
+        if "messages" in names:
+            return Layout("messages", ("messages",))
+        if "text" in names and not names.intersection(_ANSWERS):
+            return Layout("text", ("text",))
+    free = names - {prompt, answer}
+    prompts = [n for n in _PROMPTS if n in free] or [n for n in _CONTEXTS[:1] if n in free]
+    found = {
+        "prompt": [prompt] if prompt else prompts,
+        "answer": [answer] if answer else [name for name in _ANSWERS if name in free],
+    }
+    if unclear := [part for part, fields in found.items() if len(fields) != 1]:
         raise RowError(
-            f"its fields ({listed}) are not 'text', 'messages', or a prompt and an answer. "
-            f"{_NAME_THEM}"
+            f"cannot tell which of its fields ({', '.join(map(repr, row)) or 'none'}) holds the "
+            f"{' or the '.join(unclear)}. Use {' and '.join(f'--{part}-field' for part in unclear)}"
+            ", or rows with just 'text' or 'messages'."
         )
-    if len(prompts) > 1 or len(answers) > 1:
-        raise RowError(
-            f"it is unclear which of {listed} are the prompt and the answer. {_NAME_THEM}"
-        )
-    return Layout("pairs", (*prompts, *contexts, *answers))
+    return Layout("pairs", (*found["prompt"], *found["answer"]))
 
 
 def read_row(row: Mapping[str, Any], layout: Layout) -> str | list[Message]:
-    fields = {_plain(name): content for name, content in row.items()}
-
-    def field(name: str) -> Any:
-        if _plain(name) not in fields:
+    fields = {plain(name): content for name, content in row.items()}
+    for name in layout.fields:
+        if name not in fields:
             raise RowError(f"it has no field {name!r}. Its fields are {', '.join(map(repr, row))}.")
-        return row[name] if name in row else fields[_plain(name)]
-
-    if layout.kind == "text":
-        return _text(field("text"), "'text'")
     if layout.kind == "messages":
-        return _messages(field("messages"))
-    prompt, *contexts, answer = layout.fields
-    parts = [_text(field(prompt), repr(prompt))]
-    parts += [_text(fields.get(name) or "", repr(name)) for name in contexts]
+        return _messages(fields["messages"])
+    present = [name for name in layout.optional if fields.get(name) is not None]
+    texts = {name: _text(fields[name], repr(name)) for name in (*layout.fields, *present)}
+    if layout.kind == "text":
+        return texts["text"]
+    answer, system = texts.pop(layout.fields[1]), "system" in present and texts.pop("system")
     return [
-        {"role": "user", "content": "\n\n".join(part for part in parts if part)},
-        {"role": "assistant", "content": _text(field(answer), repr(answer))},
+        *([{"role": "system", "content": system}] if system else []),
+        {"role": "user", "content": "\n\n".join(filter(None, texts.values()))},
+        {"role": "assistant", "content": answer},
     ]
 
 
-def _plain(name: str) -> str:
-    return name.strip().lower()
-
-
 def _text(content: Any, what: str) -> str:
-    if isinstance(content, int | float) and not isinstance(content, bool):
+    if type(content) is int or (type(content) is float and math.isfinite(content)):
         return str(content)
     if not isinstance(content, str):
-        found = "null" if content is None else f"a {type(content).__name__}"
+        kinds = {type(None): "null", float: str(content), dict: "an object"}
+        found = kinds.get(type(content), f"a {type(content).__name__}")
         raise RowError(f"{what} must be text, but it is {found}.")
     if not is_unicode(content):
         raise RowError(f"{what} holds half of a Unicode pair. Mend or remove the \\u escape.")
@@ -97,9 +106,11 @@ def _messages(messages: Any) -> list[Message]:
         raise RowError("'messages' must be a list of objects with a 'role' and a 'content'.")
     checked = []
     for number, given in enumerate(messages, start=1):
-        message = {_plain(k): v for k, v in given.items()} if isinstance(given, dict) else {}
+        message = {plain(k): v for k, v in given.items()} if isinstance(given, dict) else {}
         if not isinstance(message.get("role"), str) or "content" not in message:
             raise RowError(f"message {number} must be an object with a 'role' and a 'content'.")
+        if (role := plain(message["role"])) not in _ROLES:
+            raise RowError(f"message {number} has the role {role!r}. Use {', '.join(_ROLES)}.")
         content = _text(message["content"], f"the content of message {number}")
-        checked.append(message | {"role": _plain(message["role"]), "content": content})
+        checked.append(message | {"role": role, "content": content})
     return checked

@@ -1,13 +1,14 @@
 """A plan: what runs, in what order, by which kernel, and where each value lives."""
 
-from collections import Counter
+import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from snugfit.graph.costs import Cost
 from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph
-from snugfit.sizes import format_breakdown, format_size
+from snugfit.sizes import counted, format_breakdown, format_size
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,12 +88,13 @@ class Plan:
     def _choices(self) -> list[str]:
         choices = []
         if repeats := [step for step in self.steps if step.repeat]:
-            seconds: Counter[str] = Counter()
+            seconds: dict[str, float] = defaultdict(float)
             for step in repeats:
-                seconds[_part_name(step.operation.source)] += step.cost.seconds  # type: ignore[assignment]
+                seconds[_part_name(step.operation.source)] += step.cost.seconds
+            dearest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:3]
             choices.append(
-                f"Recomputes {len(repeats)} operations in {_format_seconds(seconds.total())}, "
-                f"most of it in {', '.join(name for name, _ in seconds.most_common(3))}."
+                f"Recomputes {counted(len(repeats), 'operation')} in "
+                f"{_format_seconds(sum(seconds.values()))}, most of it in {', '.join(dearest)}."
             )
         else:
             choices.append("Recomputes nothing.")
@@ -121,18 +123,10 @@ ARENA_LABEL = "activations and gradients"
 
 def _part_name(source: str) -> str:
     """A module's name, without the path that tells one repeated block from another."""
-    parts = source.split(".")
-    numbered = [i for i, part in enumerate(parts[:-1]) if part.isdigit()]
-    return (
-        ".".join(
-            parts[numbered[-1] + 1 :]
-            if numbered
-            else parts[-2:]
-            if parts[-1].isdigit()
-            else parts[-1:]
-        )
-        or "the model"
-    )
+    inside_block = re.split(r"\.\d+\.", source)[-1]
+    if inside_block == source and not source[-1:].isdigit():
+        return source.rpartition(".")[2] or "the model"
+    return re.sub(r"\.\d+$", "", inside_block)
 
 
 def _format_seconds(seconds: float) -> str:

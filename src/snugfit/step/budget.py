@@ -1,12 +1,12 @@
 """Turns a budget for the whole process into a limit for the arena, and a plan into a promise."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from snugfit.errors import BudgetError
-from snugfit.graph.costs import Costs
+from snugfit.graph.costs import Cost, Costs
 from snugfit.planner.pipeline import Planner, require_within
 from snugfit.planner.plan import ARENA_LABEL, Plan
 from snugfit.planner.problem import HUGE_PAGE_BYTES, LARGEST_HEAP_SCRATCH_BYTES
@@ -24,7 +24,8 @@ one to the next, and the process can grow a little without a new plan."""
 _PROGRAM_BYTES_PER_STEP = 3 * KIB
 # The same job holds a little more or less in another process, and a minimum must work there.
 _NEXT_RUN_BYTES = 16 * MIB
-_UNMEASURED_CODE_BYTES = 32 * MIB
+# What running every kernel for the first time adds: their code, and their libraries' buffers.
+_KERNEL_CODE_BYTES = 48 * MIB
 _SHARE_OF_AVAILABLE = 0.9
 
 
@@ -88,8 +89,8 @@ def available_budget() -> int:
     return system.resident_bytes() + int(system.available_bytes() * _SHARE_OF_AVAILABLE)
 
 
-def reserve_bytes(costs: Costs, needs: Needs) -> int:
-    scratch = (c.scratch_bytes for c in costs.values())
+def reserve_bytes(costs: Iterable[Cost], needs: Needs) -> int:
+    scratch = (cost.scratch_bytes for cost in costs)
     on_heap = max((n for n in scratch if n <= LARGEST_HEAP_SCRATCH_BYTES), default=0)
     return on_heap + needs.passing_bytes + MARGIN_BYTES
 
@@ -112,33 +113,37 @@ class Fitter:
         if budget == "min":
             plan = self.planner.plan("min", self.costs)
             require_within(plan, own_limit)
-            return _placed(plan, self._footprint(len(plan.steps), named), 0)
-        footprint = self._footprint(len(self.planner.graph.operations), named)
+            return _placed(plan, self._footprint(plan, named), 0)
+        footprint = self._footprint(None, named)
         while True:
             room_bytes = max(budget - footprint.total_bytes - COMFORT_BYTES, 0)
             limit: Limit = "min" if own_limit == "min" else min(room_bytes, own_limit or room_bytes)
             plan = self.planner.closest_plan(limit, self.costs)
             require_within(plan, own_limit)
             # Planning itself leaves the process a little larger.
-            footprint = self._footprint(len(plan.steps), named)
+            footprint = self._footprint(plan, named)
             spare_bytes = budget - _placed(plan, footprint, 0).peak_bytes
             if spare_bytes >= 0:
                 plan = _placed(plan, footprint, min(spare_bytes, COMFORT_BYTES))
                 return replace(plan, budget_bytes=budget if named else None)
-            if max(plan.arena_bytes, footprint.needs.closing_bytes) >= room_bytes:
+            if max(plan.arena_bytes, footprint.needs.closing_bytes) > room_bytes:
                 raise self._refusal(budget, plan, footprint, named)
 
-    def _footprint(self, steps: int, precise: bool) -> Footprint:
+    def _footprint(self, plan: Plan | None, precise: bool) -> Footprint:
+        """Before there is a plan, any of the kernels might be used."""
+        steps = len(plan.steps if plan else self.planner.graph.operations)
+        costs = [step.cost for step in plan.all_steps()] if plan else self.costs.values()
         if precise:
             gc.collect()
         system.trim_heap()
         needs = self.needs()
         held = held_bytes(self.arena) + steps * _PROGRAM_BYTES_PER_STEP + HUGE_PAGE_BYTES
-        return Footprint(needs, held, reserve_bytes(self.costs, needs) + self.extra_bytes)
+        return Footprint(needs, held, reserve_bytes(costs, needs) + self.extra_bytes)
 
     def _refusal(self, budget: int, plan: Plan, footprint: Footprint, named: bool) -> BudgetError:
-        guessed = any(step.cost.guessed for step in plan.all_steps())
-        plan = _placed(plan, footprint, _NEXT_RUN_BYTES + _UNMEASURED_CODE_BYTES * guessed)
+        costs = [step.cost for step in plan.all_steps()]
+        guessed = sum(c.seconds for c in costs if c.guessed) / sum(c.seconds for c in costs)
+        plan = _placed(plan, footprint, _NEXT_RUN_BYTES + int(_KERNEL_CODE_BYTES * guessed))
         minimum = round_up(plan.peak_bytes, MIB)
         parts = [*plan.outside, (ARENA_LABEL, plan.arena_bytes)]
         opening = f"A budget of {format_size(budget)} is too small"

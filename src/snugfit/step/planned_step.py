@@ -19,7 +19,7 @@ from snugfit.runtime.effects import Effects
 from snugfit.runtime.meter import Meter, absent_bytes, bring_in
 from snugfit.runtime.optimizers import Updater
 from snugfit.runtime.program import Program, Surroundings
-from snugfit.sizes import Limit
+from snugfit.sizes import Limit, counted
 from snugfit.step import budget as budgets
 from snugfit.step.budget import Fitter, Needs
 from snugfit.step.capturing import finished
@@ -58,7 +58,7 @@ def layouts_of(tensors: Sequence[torch.Tensor]) -> list[Hashable]:
 def _notes(plan: Plan, setting: Setting) -> Iterator[str]:
     steps = plan.all_steps()
     if guessed := sum(step.cost.guessed for step in steps):
-        yield f"The costs of {guessed} operations are estimated, not measured."
+        yield f"Costs are estimated, not measured, for {counted(guessed, 'operation')}."
     relaid = sorted({step.operation.kind for step in steps if step.cost.relaid})
     if relaid and not setting.config.choose_kernels:
         yield (
@@ -127,7 +127,8 @@ class PlannedStep:
                 costs[operation.signature()] = Cost(estimate(operation).seconds, max(nbytes, known))
         fitter = Fitter(planner, costs, setting.arena, self._needs, extra_bytes)
         plan = fitter.fit(budget, setting.config.limit, named=setting.budget is not None)
-        reserve_bytes = budgets.reserve_bytes(costs, self._needs()) + extra_bytes
+        used = [step.cost for step in plan.all_steps()]
+        reserve_bytes = budgets.reserve_bytes(used, self._needs()) + extra_bytes
         return replace(plan, notes=tuple(_notes(plan, setting))), reserve_bytes
 
     def _trial_ceiling_bytes(self, planner: Planner, budget: Limit) -> int:

@@ -1,9 +1,11 @@
-"""Holds back Ctrl-C and SIGTERM while half of the weights may have been updated."""
+"""Holds back Ctrl-C and other endings while half of the weights may have been updated."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+TERMINATIONS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 @contextmanager
@@ -14,7 +16,7 @@ def uninterrupted() -> Iterator[None]:
         return
     held: dict[int, None] = {}
     # A handler that was not set from Python could not be put back.
-    numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) is not None]
+    numbers = [n for n in (signal.SIGINT, *TERMINATIONS) if signal.getsignal(n) is not None]
     handlers = {n: signal.signal(n, lambda number, _: held.setdefault(number)) for n in numbers}
     try:
         yield

@@ -293,4 +293,4 @@ def _explained(error: BaseException, place: str) -> CaptureError:
         if not frame.filename.startswith(_OWN_FOLDERS) and "contextlib" not in frame.filename:
             place += f", {frame.filename}:{frame.lineno}"
             break
-    return CaptureError(f"Cannot capture the step: {cause}.\n  In {place}.\n{remedy}.")
+    return CaptureError(f"Cannot capture the step: {cause.rstrip('.')}.\n  In {place}.\n{remedy}.")

@@ -1,7 +1,8 @@
 """A job made ready: its model, its data and the batches of each update."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from snugfit.data import batches
 from snugfit.data.batches import Order
 from snugfit.data.examples import Examples, read_examples
+from snugfit.errors import UsageError
 from snugfit.models import loading
 from snugfit.models.adapters import add_lora
 from snugfit.training.settings import Settings
@@ -29,27 +31,39 @@ class Job:
     lengths: list[int]
 
     def batch(self, rows: list[int], lengths: list[int] | None = None) -> Batch:
-        pad_id = self.tokenizer.pad_token_id or 0
         size = self.order.batch_size
-        return batches.make_batch(self.examples, rows, size, lengths or self.lengths, pad_id)
+        return batches.make_batch(self.examples, rows, size, lengths or self.lengths)
 
-    def updates(self) -> Iterator[list[tuple[Batch, float]]]:
-        """Each update's batches, weighted so that its gradient is that of them all joined."""
-        for update in self.order.updates(self.steps):
-            made = [self.batch(rows) for rows in update]
-            counts = [batches.label_count(batch) for batch in made]
-            yield [(batch, count / sum(counts)) for batch, count in zip(made, counts, strict=True)]
+    def weighted_batches(self, update: list[list[int]]) -> list[tuple[Batch, float]]:
+        """An update's batches, weighted so that its gradient is that of them all joined."""
+        made = [self.batch(rows) for rows in update]
+        counts = [batches.label_count(batch) for batch in made]
+        return [(batch, count / sum(counts)) for batch, count in zip(made, counts, strict=True)]
+
+    def token_count(self, update: list[list[int]]) -> int:
+        return sum(len(self.examples[row][0]) for rows in update for row in rows)
 
     def save(self, folder: str) -> None:
         # PEFT would otherwise ask the hub whether the vocabulary has changed. It never has.
         options = {} if self.settings.full else {"save_embedding_layers": False}
-        self.model.save_pretrained(folder, **options)
-        self.tokenizer.save_pretrained(folder)
+        try:
+            self.model.save_pretrained(folder, **options)
+            self.tokenizer.save_pretrained(folder)
+        except OSError:
+            raise
+        except Exception as error:
+            # safetensors and tokenizers report a full disk with errors of their own.
+            raise OSError(str(error)) from error
+
+    def trained_bytes(self) -> int:
+        return sum(p.nbytes for p in self.model.parameters() if p.requires_grad)
 
 
 def prepare(settings: Settings, say: Callable[[str], None]) -> Job:
     """Everything that can be wrong with the data is found before any weight is fetched."""
-    source = loading.Source(settings.model, settings.revision)
+    # An adapter names its base, and must find it from any directory.
+    name = str(Path(settings.model).resolve()) if Path(settings.model).is_dir() else settings.model
+    source = loading.Source(name, settings.revision)
     config = loading.load_config(source)
     settings = settings.for_model(
         getattr(config.get_text_config(), "max_position_embeddings", None)
@@ -69,6 +83,12 @@ def prepare(settings: Settings, say: Callable[[str], None]) -> Job:
     lengths = batches.choose_lengths(examples, order, settings.steps, max_length)
 
     model = loading.load_model(source, config, frozen=not settings.full)
+    words, highest = model.get_input_embeddings().weight.shape[0], examples.highest_id()
+    if highest >= words:
+        raise UsageError(
+            f"The tokenizer of {settings.model} gives the id {highest}, but the model knows only "
+            f"{words} tokens. Use the tokenizer that the model was trained with."
+        )
     torch.manual_seed(settings.seed)
     method = "in full"
     if settings.lora and settings.lora_alpha:

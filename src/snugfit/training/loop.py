@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import torch
 
 from snugfit import __version__
-from snugfit.errors import BudgetError, SnugfitError, UsageError
+from snugfit.errors import BudgetError, NonFiniteError, SnugfitError, UsageError
 from snugfit.planner.plan import Plan
 from snugfit.runtime import system
-from snugfit.sizes import MIB, format_size, parse_size, round_up
+from snugfit.sizes import MIB, counted, format_size, parse_size, round_up
 from snugfit.step.signals import uninterrupted
 from snugfit.step.train_step import TrainStep
 from snugfit.training.job import Batch, Job, prepare
@@ -57,30 +57,50 @@ def train(settings: Settings, reporter: Reporter) -> None:
         exact=settings.exact,
     )
     plan = _plan_longest(job, step, reporter.say)
-    folder = RunFolder(settings.out, _record(job))
+    folder = RunFolder(settings.out, _record(job), job.trained_bytes())
     done, start = 0, time.monotonic()
     try:
-        for batches in job.updates():
+        for update in job.order.updates(job.steps):
+            batches = job.weighted_batches(update)
             _plan_new_lengths(step, batches)
             with uninterrupted():
-                metrics = _update(step, batches, done + 1, float(scheduler.get_last_lr()[0]))
-                scheduler.step()
+                measured = _update(step, batches)
                 done += 1
+                rate = float(scheduler.get_last_lr()[0])
+                metrics = Metrics(done, *measured, rate, job.token_count(update))
+                scheduler.step()
                 folder.log(asdict(metrics))
             reporter.progress(metrics, job.steps, plan.budget_bytes)
             if settings.max_minutes and time.monotonic() - start > 60 * settings.max_minutes:
-                reporter.say(f"Reached --max-minutes {settings.max_minutes:g} at step {done}.")
+                reporter.say(f"Reached --max-minutes {settings.max_minutes:g}.")
                 break
+    except NonFiniteError as error:
+        raise NonFiniteError(_not_finite(error, done, settings)) from error
     except SnugfitError as error:
         raise UsageError(f"Step {done + 1}: {error}") from error
+    except (KeyboardInterrupt, SystemExit):
+        reporter.say("Interrupted.")
+        raise
     finally:
-        if done:
-            optimizer.zero_grad()
-            optimizer.state.clear()
-            step.release()
-            with uninterrupted():
+        with uninterrupted():
+            if done:
+                optimizer.zero_grad()
+                optimizer.state.clear()
+                step.release()
                 folder.save(job.save)
-            reporter.say(_closing_words(job, done, time.monotonic() - start, plan))
+                reporter.say(_closing_words(job, done, time.monotonic() - start, plan))
+            else:
+                folder.discard()
+
+
+def _not_finite(error: NonFiniteError, done: int, settings: Settings) -> str:
+    finding = f"Step {done + 1}: {str(error).partition(',')[0]}."
+    if not done:
+        return f"{finding} Nothing has been trained, so check the model's weights and --precision."
+    return (
+        f"{finding} The weights of step {done} were saved, but may have diverged already. "
+        f"Try again with an --lr below {settings.lr:g}."
+    )
 
 
 def _bfloat16_loss(model: Any, batch: Batch) -> Any:
@@ -121,8 +141,9 @@ def _plan_longest(job: Job, step: TrainStep, say: Callable[[str], None]) -> Plan
             )
             job.lengths = job.lengths[-affordable:]
     epochs = job.steps / job.order.steps_per_epoch
+    share = f"{epochs:.1%} of the data" if epochs <= 1 else f"{epochs:.1f} epochs"
     say(
-        f"Training for {job.steps:,} steps ({epochs:.2g} epochs) at a learning rate of "
+        f"Training for {counted(job.steps, 'step')} ({share}) at a learning rate of "
         f"{settings.lr:g}, padding to {' or '.join(map(str, job.lengths))} tokens."
     )
     return plan
@@ -134,15 +155,13 @@ def _plan_new_lengths(step: TrainStep, batches: list[tuple[Batch, float]]) -> No
         step.plan(batch, update=len(batches) == 1)
 
 
-def _update(
-    step: TrainStep, batches: list[tuple[Batch, float]], number: int, rate: float
-) -> Metrics:
+def _update(step: TrainStep, batches: list[tuple[Batch, float]]) -> tuple[float, float, int]:
+    """Returns the loss, the seconds taken and the peak in bytes."""
     start, loss, peak_bytes = time.perf_counter(), 0.0, 0
     for index, (batch, weight) in enumerate(batches, start=1):
         loss += weight * step(batch, update=index == len(batches), weight=weight).item()
         peak_bytes = max(peak_bytes, step.peak_bytes)
-    tokens = sum(batch["input_ids"].numel() for batch, _ in batches)
-    return Metrics(number, loss, time.perf_counter() - start, peak_bytes, rate, tokens)
+    return loss, time.perf_counter() - start, peak_bytes
 
 
 def _record(job: Job) -> dict[str, Any]:
@@ -162,7 +181,7 @@ def _closing_words(job: Job, done: int, seconds: float, plan: Plan) -> str:
     if job.settings.full:
         what, opener = "model", "transformers.AutoModelForCausalLM"
     return (
-        f"Trained {done:,} of {job.steps:,} steps in {seconds:.0f} s, at a peak of "
+        f"Trained {done:,} of {counted(job.steps, 'step')} in {seconds:.0f} s, at a peak of "
         f"{format_size(system.high_water_bytes())}{budget}. Saved the {what}; open it with\n"
-        f"  {opener}.from_pretrained({str(job.settings.out)!r})"
+        f"  {opener}.from_pretrained({str(job.settings.out)!r}, dtype='float32')"
     )

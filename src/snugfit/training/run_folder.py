@@ -2,13 +2,15 @@
 
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from snugfit.errors import UsageError
+from snugfit.sizes import format_size
 
 FORMAT = "snugfit run"
 FORMAT_VERSION = 1
@@ -34,7 +36,7 @@ def _writing(folder: Path) -> Iterator[None]:
         ) from None
 
 
-def check_free(folder: Path) -> None:
+def check_free(folder: Path, needed_bytes: int = 0) -> None:
     """Refuse, before any work is done, a folder that holds anything or cannot be written."""
     with _writing(folder):
         existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
@@ -46,12 +48,17 @@ def check_free(folder: Path) -> None:
                 f"{folder} already holds {what}, and is never overwritten. Choose another --out."
             )
         tempfile.TemporaryFile(dir=existing).close()
+        if (free_bytes := shutil.disk_usage(existing).free) < needed_bytes:
+            raise UsageError(
+                f"The result needs {format_size(needed_bytes)}, but the disk of {folder} has only "
+                f"{format_size(free_bytes)} free. Make room, or choose another --out."
+            )
 
 
 class RunFolder:
-    def __init__(self, folder: Path, record: Mapping[str, Any]) -> None:
-        check_free(folder)
-        self.path = folder
+    def __init__(self, folder: Path, record: Mapping[str, Any], result_bytes: int) -> None:
+        check_free(folder, result_bytes)
+        self.path, self._is_new = folder, not folder.exists()
         text = json.dumps(
             {"format": FORMAT, "format_version": FORMAT_VERSION, **record}, indent=2, default=str
         )
@@ -59,6 +66,13 @@ class RunFolder:
             folder.mkdir(parents=True, exist_ok=True)
             with (folder / "run.json").open("x", encoding="utf-8") as file:
                 file.write(text + "\n")
+
+    def discard(self) -> None:
+        """Take back a run that took no step, so that the same command can be tried again."""
+        with suppress(OSError):
+            (self.path / "run.json").unlink()
+            if self._is_new:
+                self.path.rmdir()
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         with _writing(self.path), (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
@@ -75,6 +89,8 @@ class RunFolder:
             for path in sorted(
                 Path(staging).iterdir(), key=lambda p: p.name.endswith("config.json")
             ):
+                if path.name == "README.md" and (self.path / path.name).exists():
+                    continue  # The user's own notes, against PEFT's blank model card.
                 if path.is_file():
                     with path.open("r+b") as file:
                         os.fsync(file.fileno())

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from snugfit.errors import UsageError
-from snugfit.sizes import parse_size
+from snugfit.sizes import MIB, parse_size
 
 Precision = Literal["float32", "bfloat16"]
 Schedule = Literal["cosine", "linear", "constant"]
@@ -52,7 +52,9 @@ class Settings:
 
     def __post_init__(self) -> None:
         if self.budget is not None:
-            parse_size(self.budget)
+            nbytes = parse_size(self.budget)
+            if self.budget.strip().isdigit() and nbytes != "min" and nbytes < MIB:
+                raise UsageError(f"--budget {nbytes} is {nbytes} bytes. Did you mean {nbytes}MiB?")
         lora_options = (
             self.lora,
             self.lora_alpha,

@@ -1,0 +1,108 @@
+"""Tokenizes one row, and marks the tokens that the loss is taken on."""
+
+from typing import Any
+
+import jinja2
+
+from snugfit.data.layouts import Message, RowError
+from snugfit.errors import UsageError
+
+Span = tuple[int, int]
+
+_CHARACTERS_PER_TOKEN = 16
+
+
+def tokenize(
+    content: str | list[Message], tokenizer: Any, templated: bool, max_length: int
+) -> tuple[list[int], list[bool]]:
+    """The ids and their marks. Of a row longer than `max_length`, the end may be missing."""
+    if isinstance(content, str):
+        text, spans = content, [(0, len(content))] if content.strip() else []
+    elif templated:
+        text, spans = _by_template(content, tokenizer)
+    else:
+        text, answer = "\n".join(message["content"] for message in content), content[-1]["content"]
+        spans = [(len(text) - len(answer), len(text))] if answer.strip() else []
+    if not spans:
+        return [], []
+    ids, offsets = _encode(text, tokenizer, not templated, max_length)
+    labelled = [any(a < end and start < b for a, b in spans) for start, end in offsets]
+    if templated or tokenizer.eos_token_id is None:
+        return ids, labelled
+    if ids[-1:] == [tokenizer.eos_token_id]:
+        return ids, [*labelled[:-1], True]
+    return [*ids, tokenizer.eos_token_id], [*labelled, True]
+
+
+def _encode(
+    text: str, tokenizer: Any, special: bool, max_length: int
+) -> tuple[list[int], list[Span]]:
+    """A tokenizer takes a hundred times the memory of its text, so it gets little to spare."""
+    characters = max_length * _CHARACTERS_PER_TOKEN
+    while True:
+        encoded = tokenizer(
+            text[:characters],
+            add_special_tokens=special,
+            return_offsets_mapping=True,
+            verbose=False,
+        )
+        if "offset_mapping" not in encoded:
+            raise UsageError("This tokenizer cannot say where tokens lie. Use a fast tokenizer.")
+        if characters >= len(text) or len(encoded["input_ids"]) > 2 * max_length:
+            return encoded["input_ids"], encoded["offset_mapping"]
+        characters *= 2
+
+
+def _by_template(messages: list[Message], tokenizer: Any) -> tuple[str, list[Span]]:
+    """The conversation as text, and where each answer lies, with the mark that ends its turn."""
+
+    def render(count: int, asking: bool = False) -> str:
+        try:
+            return str(
+                tokenizer.apply_chat_template(
+                    messages[:count], tokenize=False, add_generation_prompt=asking
+                )
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise RowError(f"the model's chat template refuses it: {error}") from None
+
+    answers = [
+        index
+        for index, message in enumerate(messages)
+        if message["role"] == "assistant"
+        and message["content"].strip()
+        and message.get("weight", 1)
+    ]
+    if not answers:
+        return "", []
+    text, spans, cursor = render(len(messages)), [], 0
+    for index in answers:
+        before = render(index, asking=True) if index else ""
+        through = text if index == len(messages) - 1 else render(index + 1)
+        if index and text.startswith(through) and through.startswith(before):
+            spans.append((len(before), len(through)))
+        else:
+            if not index:
+                # The template may put a system prompt of its own first.
+                cursor = max(through.rfind(messages[0]["content"].strip()), 0)
+            spans.append(_find_answer(text, messages[: index + 1], cursor, tokenizer.eos_token))
+        cursor = spans[-1][1]
+    return text, spans
+
+
+def _find_answer(text: str, messages: list[Message], cursor: int, end_mark: str | None) -> Span:
+    """For a template that writes a turn differently once more turns follow."""
+    if len(messages) > 1 and messages[-2]["role"] != "assistant":
+        question = messages[-2]["content"].strip()
+        if (asked := text.find(question, cursor)) >= 0:
+            cursor = asked + len(question)
+    answer = messages[-1]["content"].strip()
+    start = text.find(answer, cursor)
+    if start < 0:
+        raise RowError(
+            f"the chat template rewrites message {len(messages)}, so it cannot be found."
+        )
+    end = start + len(answer)
+    if end_mark and text[end:].lstrip().startswith(end_mark):
+        end = text.index(end_mark, end) + len(end_mark)
+    return start, end

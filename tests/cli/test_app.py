@@ -1,0 +1,126 @@
+"""The command itself, in a process of its own."""
+
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+from outside import run_measured
+from tiny_hub import save_model, sums, tiny_decoder, write_rows
+
+COMMAND = [sys.executable, "-m", "snugfit", "train"]
+JOB = ["model", "sums.jsonl", "--out", "run"]
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    save_model(tmp_path / "model")
+    write_rows(tmp_path / "sums.jsonl", sums())
+
+
+def refusal(*arguments, **options):
+    finished = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, **options)
+    assert finished.returncode == 1
+    assert finished.stderr.startswith("Error: ")
+    assert "Traceback" not in finished.stderr
+    return finished.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the meter is tested on Linux")
+@pytest.mark.parametrize("options", [[], ["--full", "--accumulate", "2"]])
+def test_the_budget_that_a_refusal_names_holds_through_loading_training_and_saving(
+    tmp_path, options
+):
+    save_model(tmp_path / "model", tiny_decoder(vocab_size=100_000).bfloat16())
+    job = [*JOB, "--steps", "6", *options]
+    budget = re.search(r"Try --budget (\d+)MiB", refusal(*job, "--budget", "100MiB"))[1]
+    assert not (tmp_path / "run").exists()
+
+    finished = run_measured(*COMMAND[1:], *job, "--budget", f"{budget}MiB")
+
+    assert (finished.returncode, finished.stderr) == (0, "")
+    assert 0.9 * int(budget) < finished.peak_bytes / 2**20 <= int(budget)
+    assert re.search(
+        rf"step 6/6  loss [\d.]+  [\d.]+ s  \d+ tokens/s  \d+/{budget} MiB", finished.stdout
+    )
+    assert "\x1b" not in finished.stdout
+    assert list((tmp_path / "run").glob("*model.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["model", "absent.jsonl", "--out", "run"], "absent.jsonl does not exist"),
+        (["./absent", *JOB[1:]], "folder absent does not exist"),
+        (["nobody/absent", *JOB[1:]], "Cannot open the configuration of nobody/absent"),
+        ([*JOB, "--budget", "2gigs"], "unknown unit, 'gigs'"),
+        ([*JOB[:3], "sums.jsonl/run"], "is a file, not a folder"),
+    ],
+)
+def test_bad_input_gets_one_message_and_leaves_nothing(tmp_path, arguments, message):
+    assert message in refusal(*arguments)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_malformed_line_is_given_by_number(tmp_path):
+    with (tmp_path / "sums.jsonl").open("a") as file:
+        file.write("{oops}\n")
+    assert "sums.jsonl, line 14" in refusal(*JOB)
+
+
+def test_a_folder_that_holds_something_is_never_overwritten(tmp_path):
+    before = {path: path.read_bytes() for path in (tmp_path / "model").iterdir()}
+    assert "already holds other files" in refusal(*JOB[:3], "model")
+    assert {path: path.read_bytes() for path in (tmp_path / "model").iterdir()} == before
+
+
+def test_a_result_that_cannot_be_written_is_explained(tmp_path):
+    import resource
+
+    message = refusal(
+        *JOB,
+        "--steps",
+        "1",
+        "--full",
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000,) * 2),
+    )
+    assert "Cannot write to run" in message
+    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == [
+        "metrics.jsonl",
+        "run.json",
+    ]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_an_interrupted_run_saves_what_it_has(tmp_path, ending):
+    with subprocess.Popen(
+        [*COMMAND, *JOB, "--steps", "100000"],
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(ending, signal.SIG_DFL),
+    ) as process:
+        next(line for line in process.stdout if line.startswith("step"))
+        process.send_signal(ending)
+        assert "Saved the adapter" in process.stdout.read()
+    assert process.returncode == 128 + ending
+    assert (tmp_path / "run/adapter_model.safetensors").exists()
+
+
+def test_a_terminal_gets_a_progress_bar():
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120", "PYTHONUTF8": "1"}
+    with subprocess.Popen(
+        [*COMMAND, *JOB, "--steps", "3"], stdout=theirs, env=environment
+    ) as process:
+        os.close(theirs)
+        shown = b""
+        while b"from_pretrained" not in shown:
+            shown += os.read(ours, 4096)
+    os.close(ours)
+    assert process.returncode == 0
+    assert "━" in shown.decode(errors="ignore")

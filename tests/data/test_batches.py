@@ -1,0 +1,42 @@
+import random
+
+from snugfit.data.batches import Order, choose_lengths, label_count, make_batch
+from snugfit.data.examples import Examples
+
+
+def examples_of(lengths):
+    examples = Examples()
+    for length in lengths:
+        examples.add(list(range(1, length + 1)), [i >= 1 for i in range(length)])
+    return examples
+
+
+def test_each_epoch_sees_every_example_once_in_another_order():
+    order = Order(example_count=11, batch_size=2, accumulate=2, seed=0)
+    updates = list(order.updates(6))
+    epochs = [
+        [row for update in updates[i : i + 3] for rows in update for row in rows] for i in (0, 3)
+    ]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(11))
+    assert epochs[0] != epochs[1]
+    assert [len(rows) for rows in updates[2]] == [2, 1]
+    assert updates == list(order.updates(6)) != list(Order(11, 2, 2, seed=1).updates(6))
+
+
+def test_a_batch_is_padded_on_the_right_and_filled_to_its_size():
+    batch = make_batch(examples_of([2, 3]), [0, 1], batch_size=3, lengths=[2, 4, 8])
+    assert batch["input_ids"].tolist() == [[1, 2, 0, 0], [1, 2, 3, 0], [0] * 4]
+    assert batch["labels"].tolist() == [[-100, 2, -100, -100], [-100, 2, 3, -100], [-100] * 4]
+    assert label_count(batch) == 3
+
+
+def test_a_longer_run_pays_for_more_lengths_but_never_many():
+    choices = random.Random(0)
+    examples = examples_of([choices.randint(10, 500) for _ in range(2000)])
+    order = Order(2000, 2, 1, 0)
+    short, long = (choose_lengths(examples, order, steps, 500) for steps in (3, 10**6))
+    assert len(short) == 1
+    assert 4 <= len(long) <= 10
+    assert long[-1] == 500
+    needed = max(examples.lengths()[rows].max() for (rows,) in order.updates(3))
+    assert needed <= short[0] < needed + 16

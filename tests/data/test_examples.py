@@ -1,0 +1,156 @@
+import json
+
+import pytest
+from tiny_hub import byte_tokenizer, write_rows
+
+from snugfit import SnugfitError
+from snugfit.data.examples import read_examples
+
+CHAT, PLAIN = byte_tokenizer(), byte_tokenizer(template=None)
+
+
+def marked(examples, tokenizer=CHAT):
+    """Each example as text, with brackets around what the loss is taken on."""
+    texts = []
+    for index in range(len(examples)):
+        pieces = (
+            f"[{tokenizer.decode(i)}]" if on else tokenizer.decode(i)
+            for i, on in zip(*examples[index], strict=True)
+        )
+        texts.append("".join(pieces).replace("][", ""))
+    return texts
+
+
+def read(tmp_path, rows, tokenizer=CHAT, max_length=100, **fields):
+    return read_examples(write_rows(tmp_path / "data.jsonl", rows), tokenizer, max_length, **fields)
+
+
+def turns(*contents, **last):
+    messages = [
+        {"role": ("user", "assistant")[i % 2], "content": c} for i, c in enumerate(contents)
+    ]
+    return {"messages": [*messages[:-1], messages[-1] | last]}
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"text": "abc"}, "[abc</s>]"),
+        ({"question": "q", "answer": 42}, "<user>q</s><assistant>[42</s>]"),
+        ({" Prompt": "q", "COMPLETION": "a"}, "<user>q</s><assistant>[a</s>]"),
+        ({"input": "q", "output": "a"}, "<user>q</s><assistant>[a</s>]"),
+        ({"instruction": "q", "input": 0, "output": "a"}, "<user>q\n\n0</s><assistant>[a</s>]"),
+        (
+            {"system": "s", "prompt": "q", "response": "a"},
+            "<system>s</s><user>q</s><assistant>[a</s>]",
+        ),
+        (turns("q", "a", "a", "b"), "<user>q</s><assistant>[a</s>]<user>a</s><assistant>[b</s>]"),
+        (
+            turns("q", "a", "r", "b", weight=0),
+            "<user>q</s><assistant>[a</s>]<user>r</s><assistant>b</s>",
+        ),
+        ({"messages": [{"role": "Assistant", "content": "a"}]}, "<assistant>[a</s>]"),
+    ],
+)
+def test_the_loss_is_on_the_answers_alone(tmp_path, row, expected):
+    assert marked(read(tmp_path, [row])) == [expected]
+
+
+def test_without_a_chat_template_a_pair_is_two_lines_and_a_conversation_is_refused(tmp_path):
+    assert marked(read(tmp_path, [{"prompt": "q", "answer": "a"}], PLAIN)) == ["q\n[a</s>]"]
+    with pytest.raises(SnugfitError, match="no chat template"):
+        read(tmp_path, [turns("q", "a")], PLAIN)
+
+
+def test_a_template_that_rewrites_earlier_turns(tmp_path):
+    template = (
+        "{% for m in messages %}{{ '*' if loop.last else '-' }}{{ m.content }}</s>{% endfor %}"
+    )
+    examples = read(tmp_path, [turns("x y", "y", "z", "z")], byte_tokenizer(template))
+    assert marked(examples) == ["-x y</s>-[y</s>]-z</s>*[z</s>]"]
+
+
+def test_an_input_counts_even_if_the_first_row_has_none(tmp_path):
+    rows = [{"instruction": "q", "output": "a"}, {"instruction": "q", "input": "i", "output": "a"}]
+    examples = read(tmp_path, rows)
+    assert marked(examples)[1] == "<user>q\n\ni</s><assistant>[a</s>]"
+    assert "prompts in 'instruction' and 'input' and answers in 'output'" in examples.summary(100)
+
+
+def test_fields_can_be_named(tmp_path):
+    examples = read(tmp_path, [{"en": "q", "input": "a"}], prompt_field="en", answer_field="input")
+    assert marked(examples) == ["<user>q</s><assistant>[a</s>]"]
+
+
+def test_what_is_cut_dropped_or_unused_is_reported(tmp_path):
+    pairs = [("q", "a"), ("q", "a" * 100_000), ("q" * 30, "a"), ("q", " ")]
+    examples = read(
+        tmp_path, [{"prompt": q, "answer": a, "id": 1} for q, a in pairs], max_length=24
+    )
+    assert marked(examples)[1:] == ["<user>q</s><assistant>[aaaaa]"]
+    summary = examples.summary(24)
+    for fact in (
+        "2 examples",
+        "1 row cut short at 24",
+        "Dropped 2 rows",
+        "line 3, 4",
+        "not used: 'id'",
+    ):
+        assert fact in summary
+
+
+def test_plain_text_is_cut_into_windows_with_nothing_lost(tmp_path):
+    text = "".join(f"Line {i} of a café's book.\n" for i in range(3000))
+    (tmp_path / "book.txt").write_text(text, encoding="utf-8")
+    examples = read_examples(tmp_path / "book.txt", CHAT, 64)
+    assert set(examples.lengths()[:-1]) == {64}
+    assert CHAT.decode([i for n in range(len(examples)) for i in examples[n][0]]) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["data.jsonl", "data.txt"])
+def test_windows_files_read_the_same(tmp_path, encoding, name):
+    line = json.dumps({"text": "é\u2028x"}, ensure_ascii=False)
+    (tmp_path / name).write_bytes(f"\r\n{line}\r\n\r\n{line}".encode(encoding))
+    examples = read_examples(tmp_path / name, CHAT, 100)
+    assert [CHAT.decode(examples[i][0]) for i in range(len(examples))] == ["é\u2028x</s>"] * 2
+
+
+GOOD = b'{"prompt": "q", "answer": "a"}\n\n'
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b" \n\n", "is empty"),
+        (GOOD + b'{"prompt": "q", "ans', r"line 3: this is not valid JSON \(Unterminated string"),
+        (GOOD + b"7", "line 3: this is a JSON value"),
+        (b'[\n {"text": "a"}\n]', "line 1: this is a JSON array"),
+        (GOOD + b'{"a":' * 100_000, "line 3: this JSON is nested too deeply"),
+        (GOOD + b'{"prompt": "caf\xe9"}', "line 3: this is not UTF-8"),
+        (GOOD + b'{"prompt": "q"}', "line 3: it has no field 'answer'"),
+        (
+            GOOD + b'{"prompt": "q", "answer": null}',
+            "line 3: 'answer' must be text, but it is null",
+        ),
+        (GOOD + b'{"prompt": "q", "answer": NaN}', "line 3: 'answer' must be text, but it is nan"),
+        (GOOD + b'{"prompt": "\\ud800", "answer": "a"}', "line 3: 'prompt' holds half"),
+        (b'{"en": "q", "fr": "a"}', r"\('en', 'fr'\) holds the prompt or the answer"),
+        (b'{"prompt": "q", "answer": "a", "output": "b"}', "holds the answer. Use --answer-field"),
+        (b'{"messages": [{"from": "gpt"}]}', "message 1 must be an object with a 'role'"),
+        (b'{"messages": [{"role": "gpt", "content": ""}]}', "has the role 'gpt'"),
+        (b'{"messages": [{"role": "user", "content": "q"}]}', "nothing to train on"),
+    ],
+    ids=lambda given: given if isinstance(given, str) else "",
+)
+def test_a_bad_file_is_refused_with_the_line(tmp_path, content, message):
+    (tmp_path / "data.jsonl").write_bytes(content)
+    with pytest.raises(SnugfitError, match=message):
+        read_examples(tmp_path / "data.jsonl", CHAT, 100)
+
+
+def test_a_table_is_not_taken_for_plain_text(tmp_path):
+    (tmp_path / "data.CSV").write_text("prompt,answer\nq,a\n")
+    with pytest.raises(SnugfitError, match="cannot be read"):
+        read_examples(tmp_path / "data.CSV", CHAT, 100)

@@ -1,0 +1,167 @@
+import json
+import math
+import runpy
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import peft
+import pytest
+import torch
+import transformers
+from tiny_hub import save_model, sums, tiny_decoder, write_rows
+
+from snugfit import NonFiniteError, SnugfitError
+from snugfit.training.job import prepare
+from snugfit.training.loop import train
+from snugfit.training.optimization import rate_share
+from snugfit.training.run_folder import read_run
+from snugfit.training.settings import Settings
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def settings(tmp_path):
+    model, data = save_model(tmp_path / "model"), write_rows(tmp_path / "sums.jsonl", sums())
+    return lambda **given: Settings(
+        **{"model": str(model), "data": data, "out": tmp_path / "run"} | given
+    )
+
+
+def run(settings, progress=lambda *_: None):
+    said = []
+    train(settings, SimpleNamespace(say=said.append, progress=progress))
+    lines = (settings.out / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines], "\n".join(said)
+
+
+@pytest.mark.parametrize(
+    "options", [{"batch_size": 4}, {"batch_size": 2, "accumulate": 3}, {"exact": True}]
+)
+def test_the_losses_are_those_of_a_plain_peft_loop(settings, options):
+    job = settings(epochs=3, lr=0.02, weight_decay=0.1, **options)
+    metrics, _ = run(job)
+    differences = runpy.run_path(ROOT / "benchmarks/follow_peft.py")["loss_differences"](job.out)
+    assert max(differences) < 1e-5
+    assert metrics[-1]["loss"] < metrics[0]["loss"] - 0.1
+
+
+@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_the_saved_result_is_what_was_trained(settings, tmp_path, full, precision):
+    """With all the data in each batch, a run's fourth loss is that of the model after three."""
+    options = {
+        "full": full,
+        "precision": precision,
+        "batch_size": 13,
+        "lr": 0.02,
+        "schedule": "constant",
+    }
+    three, four = (settings(steps=n, out=tmp_path / f"run{n}", **options) for n in (3, 4))
+    run(three)
+    losses = [line["loss"] for line in run(four)[0]]
+
+    opener = transformers.AutoModelForCausalLM if full else peft.AutoPeftModelForCausalLM
+    model = opener.from_pretrained(three.out, dtype="float32")
+    found = model(**prepare(three, print).batch(list(range(13)))).loss.item()
+    assert found == pytest.approx(losses[3], abs=1e-5 if precision == "float32" else 1e-2)
+    assert losses[2] - losses[3] > 0.02
+    assert transformers.AutoTokenizer.from_pretrained(three.out).chat_template
+
+
+def test_the_defaults_are_lora_with_warm_up_decay_and_clipping(settings):
+    job = settings(epochs=10)
+    metrics, said = run(job)
+    recorded = read_run(job.out)["settings"]
+    assert [recorded[key] for key in ("lora", "lora_alpha", "clip_norm", "max_length")] == [
+        8,
+        16,
+        1,
+        128,
+    ]
+    assert [line["step"] for line in metrics] == list(range(1, 41))
+    rates = [line["learning_rate"] for line in metrics]
+    assert rates[0] < rates[1] < rates[2] == 2e-4
+    assert rates[2:] == sorted(rates[2:], reverse=True)
+    assert all(line["step_seconds"] > 0 and line["peak_bytes"] > 2**27 for line in metrics)
+    for fact in ("prompts in 'question'", "0 rows cut short", "Plan: peak", "Saved the adapter"):
+        assert fact in said
+
+
+def test_the_schedules():
+    def shares(schedule):
+        return [rate_share(index, 5, 1, schedule) for index in range(5)]
+
+    assert shares("constant") == [0.5, 1, 1, 1, 1]
+    assert shares("linear") == [0.5, 1, 0.75, 0.5, 0.25]
+    assert shares("cosine") == pytest.approx(
+        [0.5, 1, 0.5 + math.sqrt(1 / 8), 0.5, 0.5 - math.sqrt(1 / 8)]
+    )
+
+
+def test_a_time_limit_stops_and_saves(settings):
+    metrics, said = run(job := settings(steps=50, max_minutes=1e-9))
+    assert (len(metrics), "Reached --max-minutes" in said) == (1, True)
+    assert (job.out / "adapter_model.safetensors").exists()
+
+
+def test_a_run_that_diverges_says_where_and_keeps_what_it_had(settings):
+    job = settings(full=True, lr=1e30, steps=5)
+    with pytest.raises(NonFiniteError, match=r"Step \d: The .* is (nan|inf).*--lr below 1e\+30"):
+        run(job)
+    assert (job.out / "model.safetensors").exists()
+
+
+def test_a_run_that_fails_at_once_leaves_nothing(settings, tmp_path):
+    broken = tiny_decoder()
+    torch.nn.init.constant_(broken.model.norm.weight, torch.nan)
+    job = settings(model=str(save_model(tmp_path / "broken", broken)))
+    with pytest.raises(NonFiniteError, match="Step 1: The loss is nan"):
+        run(job)
+    assert not job.out.exists()
+
+
+def test_a_tokenizer_that_is_too_large_is_refused(settings, tmp_path):
+    with pytest.raises(SnugfitError, match="knows only 50 tokens"):
+        run(settings(model=str(save_model(tmp_path / "small", tiny_decoder(vocab_size=50)))))
+
+
+def test_too_little_disk_is_refused_before_training(settings, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
+    with pytest.raises(SnugfitError, match="has only 100 B free"):
+        run(settings())
+
+
+def test_notes_written_during_a_run_are_kept(settings):
+    job = settings(steps=1)
+    run(job, progress=lambda *_: (job.out / "README.md").write_text("mine"))
+    assert (job.out / "README.md").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"full": True, "lora": 4}, "cannot go with --lora"),
+        ({"steps": 1, "epochs": 1}, "not both"),
+        ({"batch_size": 0}, "--batch-size must be above 0"),
+        ({"lr": float("nan")}, "--lr must be above 0"),
+        ({"lora_dropout": 1}, "below 1"),
+        ({"budget": "1280"}, "Did you mean 1280MiB"),
+        ({"max_length": 129}, "at most 128"),
+    ],
+)
+def test_bad_settings_are_named(settings, options, message):
+    with pytest.raises(SnugfitError, match=message):
+        run(settings(**options))
+
+
+def test_a_run_folder_of_format_1_opens():
+    folder = ROOT / "tests/fixtures/run-format-1"
+    record = read_run(folder)
+    assert (record["format_version"], record["settings"]["lora"]) == (1, 1)
+    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in lines] == [1, 2]
+    assert {"loss", "step_seconds", "peak_bytes"} <= lines[0].keys()
+    model = peft.PeftModel.from_pretrained(tiny_decoder(), folder)
+    assert all(p.any() for name, p in model.named_parameters() if "lora_B" in name)
