@@ -22,7 +22,7 @@ CONTESTANTS = {
     "eager": "eager PyTorch",
     "checkpointing": "gradient checkpointing",
     "snugfit": "snugfit",
-    "snugfit-plain": "snugfit, plain kernels",
+    "snugfit-plain": "snugfit, no kernel choice",
 }
 WARM_UP_STEPS = 2
 
@@ -55,9 +55,9 @@ class Contestant:
         return usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def race(workload: str, steps: int) -> bool:
+def race(workload: str, names: list[str], steps: int) -> bool:
     """Prints a table, and returns whether snugfit kept its budget."""
-    everyone = [Contestant(workload, name) for name in CONTESTANTS]
+    everyone = [Contestant(workload, name) for name in dict.fromkeys(["eager", *names])]
     for _ in range(WARM_UP_STEPS + steps):
         for contestant in everyone:
             if "unsupported" not in contestant.opening:
@@ -65,19 +65,19 @@ def race(workload: str, steps: int) -> bool:
     budget_mib, kept = WORKLOADS[workload].budget_mib, True
     print(f"\n{WORKLOADS[workload].title}; budget {budget_mib} MiB")
     print(
-        f"  {'':24}{'peak MiB':>9}{'step s':>8}  {'against eager':<20}"
+        f"  {'':26}{'peak MiB':>9}{'step s':>8}  {'against eager':<20}"
         f"{'ready s':>8}{'last loss':>11}"
     )
     for contestant in everyone:
         peak_mib, title = contestant.finish(), CONTESTANTS[contestant.name]
         if not contestant.seconds:
-            print(f"  {title:24} not supported by this model")
+            print(f"  {title:26} not supported by this model")
             continue
         seconds, eager = contestant.seconds[WARM_UP_STEPS:], everyone[0].seconds[WARM_UP_STEPS:]
         ratios = [ours / theirs for ours, theirs in zip(seconds, eager, strict=True)]
         ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
         print(
-            f"  {title:24}{peak_mib:9.0f}{statistics.median(seconds):8.2f}  {ratio:<20}"
+            f"  {title:26}{peak_mib:9.0f}{statistics.median(seconds):8.2f}  {ratio:<20}"
             f"{contestant.opening['ready_seconds']:8.1f}{contestant.loss:11.4f}",
             flush=True,
         )
@@ -89,9 +89,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--steps", type=int, default=5, help="timed steps for each contestant")
+    parser.add_argument(
+        "--against",
+        nargs="+",
+        choices=CONTESTANTS,
+        default=list(CONTESTANTS),
+        help="who races eager PyTorch",
+    )
     arguments = parser.parse_args()
     print(f"{processor_name()}, {os.cpu_count()} cores; medians of {arguments.steps} steps")
-    over = [workload for workload in arguments.only if not race(workload, arguments.steps)]
+    over = [
+        workload
+        for workload in arguments.only
+        if not race(workload, arguments.against, arguments.steps)
+    ]
     if over:
         sys.exit(f"Over budget: {', '.join(over)}")
 

@@ -1,6 +1,8 @@
 import mmap
+import multiprocessing
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -17,6 +19,9 @@ def growth_mib(since_bytes):
 
 
 def test_the_arena_is_resident_when_occupied_and_not_when_lent_or_released():
+    # The first use of a kernel brings in its code and its threads.
+    Arena().occupy(64 * MIB)
+    torch.ones(MIB, dtype=torch.uint8).fill_(7).eq(7).all()
     system.trim_heap()
     arena, start = Arena(), system.resident_bytes()
     arena.occupy(64 * MIB)
@@ -27,6 +32,7 @@ def test_the_arena_is_resident_when_occupied_and_not_when_lent_or_released():
     assert growth_mib(start) == pytest.approx(64, abs=3)
     assert arena.window(0, MIB).eq(7).all()
     arena.occupy(0)
+    system.trim_heap()
     assert growth_mib(start) == pytest.approx(0, abs=3)
 
 
@@ -52,6 +58,20 @@ def test_child_processes_are_counted():
         found = system.children_bytes()
         child.communicate(b"\n")
     assert 64 * MIB < found - before < 96 * MIB
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_memory_shared_with_a_forked_worker_counts_once_until_it_is_written():
+    held = torch.ones(200 * MIB, dtype=torch.uint8)
+    worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+    worker.start()
+    try:
+        assert system.children_bytes() < 50 * MIB < 200 * MIB <= system.children_bytes(held.nbytes)
+        held.numpy().fill(2)
+        assert system.children_bytes() > 150 * MIB
+    finally:
+        worker.kill()
+        worker.join()
 
 
 @pytest.mark.parametrize(

@@ -52,15 +52,28 @@ def high_water_bytes() -> int:
     return _field_bytes(Path("/proc/self/status"), "VmHWM:") or resident_bytes()
 
 
-def children_bytes(pid: int | None = None) -> int:
-    """The share of memory that belongs to descendants, such as a data loader's workers."""
-    total = 0
+def _descendants(pid: int) -> Iterator[int]:
     with suppress(OSError):
-        for task in Path("/proc", str(pid or os.getpid()), "task").iterdir():
+        for task in Path("/proc", str(pid), "task").iterdir():
             for child in map(int, (task / "children").read_text().split()):
-                total += _field_bytes(Path(f"/proc/{child}/smaps_rollup"), "Pss:")
-                total += children_bytes(child)
-    return total
+                yield child
+                yield from _descendants(child)
+
+
+def children_bytes(about_to_write_bytes: int = 0) -> int:
+    """What descendants, such as a data loader's workers, add to this process's resident memory.
+
+    A page that is shared since a fork counts once, until this process writes to it.
+    """
+    members = [Path(f"/proc/{pid}/smaps_rollup") for pid in _descendants(os.getpid())]
+    if not members:
+        return 0
+    own = Path("/proc/self/smaps_rollup")
+    together = sum(_field_bytes(member, "Pss:") for member in (own, *members))
+    # Libraries are also shared with unrelated processes, which must not make children look smaller.
+    private = sum(_field_bytes(member, "Private_Dirty:") for member in members)
+    copied = about_to_write_bytes and min(about_to_write_bytes, _field_bytes(own, "Shared_Dirty:"))
+    return max(together - resident_bytes(), private) + copied
 
 
 def page_fault_bytes() -> int:

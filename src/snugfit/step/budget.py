@@ -21,7 +21,7 @@ COMFORT_BYTES = 32 * MIB
 """Left free where the budget allows it, so that the allocator can keep the kernels' scratch from
 one to the next, and the process can grow a little without a new plan."""
 
-_PROGRAM_BYTES_PER_STEP = 3 * KIB
+_PROGRAM_BYTES_PER_STEP = 3 * KIB // 2
 # The same job holds a little more or less in another process, and a minimum must work there.
 _NEXT_RUN_BYTES = 16 * MIB
 # What running every kernel for the first time adds: their code, and their libraries' buffers.
@@ -34,6 +34,7 @@ class Needs:
     """What a step holds outside its arena. The `coming_bytes` of it are not in memory yet.
 
     `passing_bytes` are held only during a step, and `closing_bytes` only once the arena is free.
+    The `written_bytes` are copied if a forked worker shares them.
     """
 
     weight_bytes: int
@@ -42,6 +43,7 @@ class Needs:
     coming_bytes: int
     passing_bytes: int
     closing_bytes: int
+    written_bytes: int
 
 
 @dataclass(frozen=True)
@@ -80,9 +82,9 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def held_bytes(arena: Arena) -> int:
-    """All that the process tree holds now, but for the arena."""
-    return system.resident_bytes() - arena.resident_bytes + system.children_bytes()
+def held_bytes(arena: Arena, written_bytes: int = 0) -> int:
+    """All that the process tree holds but for the arena, once it has written to so much of it."""
+    return system.resident_bytes() - arena.resident_bytes + system.children_bytes(written_bytes)
 
 
 def available_budget() -> int:
@@ -137,7 +139,11 @@ class Fitter:
             gc.collect()
         system.trim_heap()
         needs = self.needs()
-        held = held_bytes(self.arena) + steps * _PROGRAM_BYTES_PER_STEP + HUGE_PAGE_BYTES
+        held = (
+            held_bytes(self.arena, needs.written_bytes)
+            + steps * _PROGRAM_BYTES_PER_STEP
+            + HUGE_PAGE_BYTES
+        )
         return Footprint(needs, held, reserve_bytes(costs, needs) + self.extra_bytes)
 
     def _refusal(self, budget: int, plan: Plan, footprint: Footprint, named: bool) -> BudgetError:

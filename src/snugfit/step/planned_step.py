@@ -93,6 +93,10 @@ class PlannedStep:
             trace.slots[v.slot] for v in changed if v.role in (Role.FROZEN, Role.TRAINABLE)
         ]
         self._graph_bytes = {role: graph.bytes_of(role) for role in Role}
+        self._state_bytes = (
+            sum(map(setting.updater.state_bytes, self.parameters)) if setting.updater else 0
+        )
+        self._written_bytes = self._graph_bytes[Role.TRAINABLE] + self._state_bytes
         results = [op.args[1] for op in graph.operations if op.name == ops.RESULT]
         # The last step's extras, and the next batch, are alive beside this step's.
         self._passing_bytes = (
@@ -155,19 +159,21 @@ class PlannedStep:
         return sum(waiting) + absent + (updater.missing_bytes(self.parameters) if updater else 0)
 
     def _needs(self) -> Needs:
-        updater = self._setting.updater
         return Needs(
             weight_bytes=self._graph_bytes[Role.TRAINABLE] + self._graph_bytes[Role.FROZEN],
-            state_bytes=sum(map(updater.state_bytes, self.parameters)) if updater else 0,
+            state_bytes=self._state_bytes,
             gradient_bytes=0 if self.updating else sum(p.nbytes for p in self.parameters),
             coming_bytes=self._coming_bytes(),
             passing_bytes=self._passing_bytes,
             closing_bytes=self.closing_bytes(),
+            written_bytes=self._written_bytes,
         )
 
     def peak_bytes_now(self) -> int:
         """What the step would need, given what the process holds at this moment."""
-        outside = budgets.held_bytes(self._setting.arena) + self._coming_bytes()
+        outside = (
+            budgets.held_bytes(self._setting.arena, self._written_bytes) + self._coming_bytes()
+        )
         return outside + self._reserve_bytes + max(self.plan.arena_bytes, self.closing_bytes())
 
     def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
