@@ -143,7 +143,7 @@ class PlannedStep:
         if budget <= budgets.held_bytes(self._setting.arena):
             # A budget that is already broken cannot be kept, but its refusal can be precise.
             budget = budgets.available_budget()
-        return budget - budgets.MARGIN_BYTES
+        return budget - 2 * budgets.MARGIN_BYTES
 
     def closing_bytes(self) -> int:
         """The scratch of an update from `.grad`, which follows the graph."""
@@ -180,6 +180,7 @@ class PlannedStep:
         """Returns the loss and the extras. If it fails before an update, buffers are put back."""
         self._check_aliases(inputs)
         program, effects = self._ready(), self._effects
+        self._setting.meter.make_room(self._passing_bytes)
         saved = [
             (held.untyped_storage(), held.untyped_storage().clone())
             for held in self._changed_buffers

@@ -108,9 +108,8 @@ class TrainStep:
             planned, inputs, needed_bytes = self._prepare(batch, update)
             inputs.append(torch.tensor(weight, dtype=torch.float64))
             others_bytes = system.children_bytes()
-            allowed_bytes = max(needed_bytes, planned.plan.peak_bytes)
-            if isinstance(setting.budget, int):
-                allowed_bytes = min(needed_bytes + COMFORT_BYTES, allowed_bytes, setting.budget)
+            # The heap may keep freed scratch up to the plan's peak, but well short of it if it can.
+            allowed_bytes = max(needed_bytes, planned.plan.peak_bytes - MARGIN_BYTES)
             setting.meter.start(allowed_bytes - others_bytes - MARGIN_BYTES)
             with uninterrupted(), torch.no_grad(), torch.autocast("cpu", enabled=False):
                 with system.steady_heap():
