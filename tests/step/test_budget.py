@@ -34,6 +34,7 @@ def minimum_of(job):
 def test_the_minimum_that_a_refusal_names_holds_in_a_new_process(job):
     minimum = minimum_of(job)
     peak_bytes, (facts,) = run(job, minimum)
+    assert "message" not in facts
     assert 0.8 * minimum < peak_bytes <= minimum
     assert facts["recomputed"] > 0
 

@@ -24,6 +24,11 @@ def kernel_named(operation: Operation, name: str) -> Kernel:
     return _ALTERNATIVES[name]
 
 
+def leanest(operation: Operation, names: list[str]) -> str:
+    """Of these kernels, the one that needs the least scratch."""
+    return names[0] if operation.kind in _PRODUCTS else names[-1]
+
+
 def must_match_bits(operation: Operation) -> bool:
     """Whether an alternative may be used only if it gives the plain kernel's very bits.
 
@@ -31,6 +36,16 @@ def must_match_bits(operation: Operation) -> bool:
     gradients then differ by far more than a rounding.
     """
     return operation.kind == "convolution"
+
+
+def least_scratch_bytes(operation: Operation, kernel: str) -> int:
+    """What to allow for, even if less is measured.
+
+    A convolution copies each operand into a layout of its own. Whether one copy reuses another's
+    memory depends on the state of the heap, so a measurement can be lucky.
+    """
+    copies_all = kernel == PLAIN_KERNEL and operation.kind.startswith("convolution")
+    return guess_scratch_bytes(operation, kernel) if copies_all else 0
 
 
 def guess_scratch_bytes(operation: Operation, kernel: str) -> int:

@@ -33,7 +33,6 @@ _MOST_RUNS = 4
 # An alternative must win clearly, or noise would choose differently from run to run.
 _PLAIN_ADVANTAGE = 0.9
 _HUNGRY_HANDICAP = 2.0
-_FAULTED_BYTES_PER_SECOND = 2e9
 
 _measured: dict[Hashable, Cost] = {}
 
@@ -60,11 +59,10 @@ def measure(
                 names = _kernel_names(operation, choose)
                 if not operation.effect:
                     weights = _weights(graph, operation, loop, outer, slots)
-                    cost = _Trial(operation, weights, slots, arena).best(names, ceiling_bytes)
-                if cost is not None:
-                    _measured[key] = cost
-                else:
-                    cost = _guess(operation, names[-1])
+                    trial = _Trial(operation, weights, slots, arena)
+                    if (cost := trial.best(names, ceiling_bytes)) and trial.tried_all:
+                        _measured[key] = cost
+                cost = cost or _guess(operation, names[-1])
             found[signature] = cost
     arena.occupy(0)
     system.trim_heap()
@@ -113,6 +111,7 @@ class _Trial:
         views = [
             v for v in (*operation.inputs(), *ops.views_in(operation.outputs)) if v not in weights
         ]
+        self.tried_all = False
         self._spans: dict[int, int] = {}
         for view in views:
             nbytes = round_up(view.span_bytes, ALIGNMENT_BYTES)
@@ -127,8 +126,12 @@ class _Trial:
         room_bytes = self._room_bytes(ceiling_bytes)
         guess = partial(kernels.guess_scratch_bytes, self._operation)
         fitting = [name for name in names if guess(name) <= room_bytes]
-        if not fitting:
+        self.tried_all = fitting == names
+        if room_bytes < 0:
             return None
+        # Some kernel has to run. If even the leanest does not fit, neither does the step, and a
+        # generous guess in its place would refuse budgets that work.
+        fitting = fitting or [kernels.leanest(self._operation, names)]
         # Pages are slow to get back, so those of a larger trial stay while there is room.
         spare_bytes = room_bytes - 2 * max(map(guess, fitting)) - HUGE_PAGE_BYTES
         kept_bytes = min(self._arena.resident_bytes, self._nbytes + spare_bytes)
@@ -169,7 +172,8 @@ class _Trial:
     def _run_all(self, call: Call, names: list[str]) -> list[Cost]:
         costs, reference = [], None
         for name in names:
-            cost = self._run(kernels.kernel_named(self._operation, name)(call))
+            thunk = kernels.kernel_named(self._operation, name)(call)
+            cost = self._run(thunk, kernels.least_scratch_bytes(self._operation, name))
             if len(names) > 1 and kernels.must_match_bits(self._operation):
                 whole = torch.empty(0, dtype=torch.uint8).set_(call.out.untyped_storage())
                 checksum = zlib.crc32(whole.numpy().data)
@@ -179,18 +183,20 @@ class _Trial:
             costs.append(replace(cost, kernel=name, relaid=bool(call.relaid)))
         return costs
 
-    def _run(self, thunk: Thunk) -> Cost:
+    def _run(self, thunk: Thunk, least_scratch_bytes: int) -> Cost:
         first_seconds, scratch_bytes = self._run_on_empty_heap(thunk)
         if scratch_bytes and first_seconds < _BRIEF_SECONDS:
             # The first run also brought in code, which stays and is counted with the process.
             _, scratch_bytes = self._run_on_empty_heap(thunk)
+        scratch_bytes = max(scratch_bytes, least_scratch_bytes)
+        if scratch_bytes > LARGEST_HEAP_SCRATCH_BYTES:
+            # This is how such a kernel runs in a step, page faults and all.
+            seconds, again_bytes = self._run_on_empty_heap(thunk)
+            return Cost(min(first_seconds, seconds), max(scratch_bytes, again_bytes))
         runs = [_seconds(thunk)]
         while len(runs) < _MOST_RUNS and sum(runs) < _BRIEF_SECONDS:
             runs.append(_seconds(thunk))
-        seconds = min(first_seconds, *runs)
-        if scratch_bytes > LARGEST_HEAP_SCRATCH_BYTES:
-            seconds += scratch_bytes / _FAULTED_BYTES_PER_SECOND
-        return Cost(seconds, scratch_bytes)
+        return Cost(min(first_seconds, *runs), scratch_bytes)
 
     def _run_on_empty_heap(self, thunk: Thunk) -> tuple[float, int]:
         if self._is_small:

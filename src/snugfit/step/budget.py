@@ -24,6 +24,7 @@ one to the next, and the process can grow a little without a new plan."""
 _PROGRAM_BYTES_PER_STEP = 3 * KIB // 2
 # The same job holds a little more or less in another process, and a minimum must work there.
 _NEXT_RUN_BYTES = 16 * MIB
+_SCRATCH_SPREAD = 0.25
 # What running every kernel for the first time adds: their code, and their libraries' buffers.
 _KERNEL_CODE_BYTES = 48 * MIB
 _SHARE_OF_AVAILABLE = 0.9
@@ -149,7 +150,9 @@ class Fitter:
     def _refusal(self, budget: int, plan: Plan, footprint: Footprint, named: bool) -> BudgetError:
         costs = [step.cost for step in plan.all_steps()]
         guessed = sum(c.seconds for c in costs if c.guessed) / sum(c.seconds for c in costs)
-        plan = _placed(plan, footprint, _NEXT_RUN_BYTES + int(_KERNEL_CODE_BYTES * guessed))
+        spare_bytes = _NEXT_RUN_BYTES + int(_KERNEL_CODE_BYTES * guessed)
+        spare_bytes += int(max(cost.scratch_bytes for cost in costs) * _SCRATCH_SPREAD)
+        plan = _placed(plan, footprint, spare_bytes)
         minimum = round_up(plan.peak_bytes, MIB)
         parts = [*plan.outside, (ARENA_LABEL, plan.arena_bytes)]
         opening = f"A budget of {format_size(budget)} is too small"
