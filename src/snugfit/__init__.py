@@ -15,14 +15,17 @@ if TYPE_CHECKING:
         OptimizationError,
         SnugfitError,
         SnugfitWarning,
+        StorageError,
     )
     from snugfit.graph.step_graph import Graph
+    from snugfit.models.loading import load
     from snugfit.planner.analysis import MemoryAnalysis
     from snugfit.planner.config import MemoryOptimizationConfig
     from snugfit.planner.optimizer import MemoryOptimizationReport, MemoryOptimizer
     from snugfit.planner.plan import Plan
     from snugfit.step.capturing import capture
     from snugfit.step.train_step import TrainStep
+    from snugfit.summary.model_summary import ModelSummary
 
 __version__ = "0.1.0"
 
@@ -34,13 +37,16 @@ __all__ = [
     "MemoryOptimizationConfig",
     "MemoryOptimizationReport",
     "MemoryOptimizer",
+    "ModelSummary",
     "NonFiniteError",
     "OptimizationError",
     "Plan",
     "SnugfitError",
     "SnugfitWarning",
+    "StorageError",
     "TrainStep",
     "capture",
+    "load",
 ]
 
 _MODULES = {
@@ -49,9 +55,11 @@ _MODULES = {
     "MemoryOptimizationConfig": "planner.config",
     "MemoryOptimizationReport": "planner.optimizer",
     "MemoryOptimizer": "planner.optimizer",
+    "ModelSummary": "summary.model_summary",
     "Plan": "planner.plan",
     "TrainStep": "step.train_step",
     "capture": "step.capturing",
+    "load": "models.loading",
 }
 
 

@@ -11,6 +11,10 @@ class UsageError(SnugfitError, ValueError):
     """An argument, option or file that cannot be used."""
 
 
+class StorageError(SnugfitError):
+    """A weights file or a scratch file cannot be used."""
+
+
 class CaptureError(SnugfitError):
     """The step does something that a graph cannot repeat faithfully."""
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import attrgetter
@@ -107,6 +108,20 @@ def wrapper_tensor(cls: type[_T], like: torch.Tensor) -> _T:
     )
 
 
+# Storages
+
+
+def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
+    """Two storages of one size exchange their memory. Every tensor on either follows it."""
+    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
+
+
+def has_other_users(tensor: torch.Tensor) -> bool:
+    """Whether another tensor, or an array, lies on this one's storage."""
+    # The storage's Python object counts too.
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)) > 2
+
+
 # Fake tensors and symbolic sizes
 
 
@@ -126,6 +141,17 @@ def fake_tensors(symbolic: bool = False) -> Iterator[FakeMode]:
             stack.enter_context(enable_python_dispatcher())
         # A fallback would run the real kernel on zeros, outside any budget.
         yield stack.enter_context(FakeMode(shape_env=shapes, allow_fallback_kernels=False))
+
+
+@contextmanager
+def without_fake_logs() -> Iterator[None]:
+    """PyTorch logs a traceback for an error that is about to be raised and explained."""
+    logger = logging.getLogger(FakeMode.__module__)
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = disabled
 
 
 def symbolic_size(mode: FakeMode, name: str, traced: int) -> tuple[Any, str]:

@@ -1,4 +1,4 @@
-"""Sizes in bytes, and counts, read from and written for people."""
+"""Sizes in bytes, times and counts, read from and written for people."""
 
 import math
 import re
@@ -46,11 +46,20 @@ def parse_size(size: int | float | str) -> Limit:
 
 def format_size(nbytes: int) -> str:
     """Write a size, rounded up so that it can be used as a budget."""
+    if nbytes >= 100 * GIB:
+        return f"{math.ceil(nbytes / GIB)} GiB"
     if nbytes >= 10 * MIB:
         return f"{math.ceil(nbytes / MIB)} MiB"
     if nbytes >= 10 * KIB:
         return f"{math.ceil(nbytes / KIB)} KiB"
     return f"{nbytes} B"
+
+
+def format_duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds:.2f} s" if seconds >= 0.1 else f"{seconds * 1000:.2g} ms"
 
 
 def format_breakdown(parts: list[tuple[str, int]]) -> str:

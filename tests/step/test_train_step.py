@@ -22,7 +22,7 @@ from torch import nn, optim
 import snugfit
 from snugfit.runtime.arena import shared_arena
 from snugfit.runtime.optimizers import Updater
-from snugfit.step import train_step
+from snugfit.step import repertoire
 
 OPTIMIZERS = {
     "sgd": partial(optim.SGD, lr=0.1),
@@ -87,8 +87,8 @@ class Pair:
 
 @pytest.fixture
 def traces(monkeypatch):
-    made, trace = [], train_step.trace
-    monkeypatch.setattr(train_step, "trace", lambda *a, **k: made.append(1) or trace(*a, **k))
+    made, trace = [], repertoire.trace
+    monkeypatch.setattr(repertoire, "trace", lambda *a, **k: made.append(1) or trace(*a, **k))
     return made
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import snugfit
-from snugfit.step import train_step
+from snugfit.step import repertoire
 
 SCALE = 1.0
 loss = None
@@ -131,8 +131,8 @@ def test_a_number_that_changes_between_steps_is_followed(case):
 
 def test_what_the_step_cannot_read_causes_no_new_trace(monkeypatch):
     global loss
-    traces, trace = [], train_step.trace
-    monkeypatch.setattr(train_step, "trace", lambda *a, **k: traces.append(1) or trace(*a, **k))
+    traces, trace = [], repertoire.trace
+    monkeypatch.setattr(repertoire, "trace", lambda *a, **k: traces.append(1) or trace(*a, **k))
     trainer = Trainer()
     step = snugfit.TrainStep(
         nn.Linear(1, 1), loss_fn=lambda m, x: argparse.Namespace(loss=trainer.compute(m, x)).loss

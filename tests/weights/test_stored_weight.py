@@ -3,12 +3,12 @@ import copy
 import pytest
 import torch
 from oracle import SMALLEST, assert_same, gradients
+from snugfit.weights.decoding import NONE, WIDEN
 from tiny import Adapted, next_word_loss, word_batches
 from torch import nn
 
 import snugfit
 from snugfit.graph import operations as ops
-from snugfit.weights.decoding import NONE, WIDEN
 from snugfit.weights.storage import FileBytes
 from snugfit.weights.stored_weight import StoredWeight, Weight, store, widen_on_use
 

@@ -1,22 +1,27 @@
 """The `snugfit` command. It imports PyTorch only once its arguments have been checked."""
 
+import io
+import json
 import os
 import signal
 import sys
 import warnings
+from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from snugfit import __version__
+from snugfit.cli.options import job_settings, layer_names, option, with_job_options
 from snugfit.data.files import check_file
-from snugfit.errors import SnugfitError, SnugfitWarning
+from snugfit.errors import BudgetError, SnugfitError, SnugfitWarning
+from snugfit.sizes import MIB, format_size
 from snugfit.step.signals import TERMINATIONS
 from snugfit.training import settings as defaults
 from snugfit.training.run_folder import check_free
-from snugfit.training.settings import Precision, Schedule, Settings
 
 app = typer.Typer(
     add_completion=False,
@@ -27,10 +32,11 @@ app = typer.Typer(
 )
 
 
-def _option(text: str, *names: str, default: object = None, metavar: str | None = None) -> Any:
-    """`default` describes one that depends on the job."""
-    shown = f"{text}  [default: {default}]" if default else text
-    return typer.Option(*names, help=shown, metavar=metavar)
+_DATA_HELP = "Plain text, or JSONL with text, messages, or a prompt and an answer."
+_Model = Annotated[
+    str, typer.Argument(help="A Hugging Face name, or a model's folder.", metavar="MODEL")
+]
+_Json = Annotated[bool, option("Write JSON instead.", "--json")]
 
 
 def _show_version(asked: bool) -> None:
@@ -50,97 +56,15 @@ def _snugfit(
 
 
 @app.command()
+@with_job_options
 def train(
-    model: Annotated[
-        str, typer.Argument(help="A Hugging Face name, or a model's folder.", metavar="MODEL")
-    ],
-    data: Annotated[
-        Path,
-        typer.Argument(
-            help="Plain text, or JSONL with text, messages, or a prompt and an answer.",
-            metavar="DATA",
-        ),
-    ],
-    out: Annotated[Path, _option("A new or empty folder for the result.", metavar="DIR")],
-    budget: Annotated[
-        str | None,
-        _option(
-            "The most memory that the process may use: 1280MiB, 2GB or min.",
-            default="what is available",
-            metavar="SIZE",
-        ),
-    ] = None,
-    lora: Annotated[
-        int | None,
-        _option("Train a LoRA adapter of this rank.", default=defaults.LORA_RANK, metavar="RANK"),
-    ] = None,
-    full: Annotated[bool, _option("Train every weight instead.", "--full")] = False,
-    lora_alpha: Annotated[float | None, _option("LoRA's alpha.", default="twice the rank")] = None,
-    lora_dropout: Annotated[float, _option("LoRA's dropout.")] = Settings.lora_dropout,
-    lora_targets: Annotated[
-        str | None,
-        _option(
-            "The layers to adapt, such as q_proj,v_proj.", default="all-linear", metavar="NAMES"
-        ),
-    ] = None,
-    batch_size: Annotated[int, _option("Examples in a batch.")] = Settings.batch_size,
-    accumulate: Annotated[
-        int, _option("Batches in an update.", "--accumulate", "--gradient-accumulation-steps")
-    ] = Settings.accumulate,
-    max_length: Annotated[
-        int | None, _option("Longer rows are cut to this many tokens.", default=defaults.MAX_LENGTH)
-    ] = None,
-    steps: Annotated[int | None, _option("Train for this many updates.")] = None,
-    epochs: Annotated[
-        float | None, _option("Or for this many passes over the data.", default=1)
-    ] = None,
-    max_minutes: Annotated[float | None, _option("Stop and save after this long.")] = None,
-    lr: Annotated[
-        float | None,
-        _option(
-            "The peak learning rate.",
-            "--lr",
-            "--learning-rate",
-            default=f"{defaults.LORA_RATE:g}, or {defaults.FULL_RATE:g} with --full",
-        ),
-    ] = None,
-    warmup_steps: Annotated[
-        int | None,
-        _option("Steps over which the rate rises.", default=f"{defaults.WARMUP_SHARE:.0%} of them"),
-    ] = None,
-    schedule: Annotated[Schedule, _option("How the rate then falls.")] = Settings.schedule,
-    weight_decay: Annotated[
-        float, _option("AdamW's decay, on matrices only.")
-    ] = Settings.weight_decay,
-    clip_norm: Annotated[
-        float,
-        _option("Clip gradients to this norm; 0 for never.", "--clip-norm", "--max-grad-norm"),
-    ] = Settings.clip_norm,
-    seed: Annotated[int, _option("For the shuffle, the adapter and dropout.")] = Settings.seed,
-    precision: Annotated[
-        Precision, _option("bfloat16 is autocast: trained weights stay float32.")
-    ] = Settings.precision,
-    exact: Annotated[
-        bool, _option("Match eager PyTorch bit for bit, in more time and memory.", "--exact")
-    ] = False,
-    threads: Annotated[
-        int | None, _option("Processor threads.", default="one for each core")
-    ] = None,
-    revision: Annotated[
-        str | None, _option("The model's branch, tag or commit on the hub.")
-    ] = None,
-    prompt_field: Annotated[
-        str | None, _option("The field that holds prompts.", default="detected", metavar="NAME")
-    ] = None,
-    answer_field: Annotated[
-        str | None, _option("The field that holds answers.", default="detected", metavar="NAME")
-    ] = None,
+    model: _Model,
+    data: Annotated[Path, typer.Argument(help=_DATA_HELP, metavar="DATA")],
+    out: Annotated[Path, option("A new or empty folder for the result.", metavar="DIR")],
+    **options: Any,
 ) -> None:
     """Fine-tune a causal language model, and save a result that PEFT or transformers opens."""
-    given = dict(locals())
-    names = (name.strip() for name in (lora_targets or "").split(","))
-    given["lora_targets"] = tuple(name for name in names if name not in ("", "all-linear"))
-    settings = Settings(**given)
+    settings = job_settings(model, data, out, **options)
     check_file(data)
     check_free(out)
 
@@ -149,10 +73,92 @@ def train(
     from snugfit.training import loop
 
     with closing(ConsoleReporter()) as reporter:
-        warnings.showwarning = lambda message, *_args, **_kwargs: reporter.say(
-            f"Warning: {message}"
-        )
+        _show_warnings(reporter.say)
         loop.train(settings, reporter)
+
+
+@app.command()
+@with_job_options
+def plan(
+    model: _Model,
+    data: Annotated[
+        Path | None,
+        typer.Argument(
+            help=f"{_DATA_HELP} Without it, rows are --max-length long.", metavar="[DATA]"
+        ),
+    ] = None,
+    as_json: _Json = False,
+    out: Annotated[Path | None, option("Accepted as train's, and not used.", metavar="DIR")] = None,
+    **options: Any,
+) -> None:
+    """Say what train would cost in memory, time and disk. It needs only the model's config.json."""
+    settings = job_settings(_folder_of(model), data, out, **options)
+    if data:
+        check_file(data)
+
+    _quieten_libraries()
+    from snugfit.cli import forecasts
+    from snugfit.training.forecast import forecast
+
+    say = partial(print, file=sys.stderr if as_json else sys.stdout, flush=True)
+    _show_warnings(say)
+    found = forecast(settings, say)
+    print(json.dumps(forecasts.as_record(found), indent=2) if as_json else forecasts.as_text(found))
+    if not found.fits:
+        raise BudgetError(
+            f"This job needs at least {format_size(found.minimum_bytes)}, which is more than "
+            f"{'the budget' if settings.budget else 'is available'}. "
+            f"Try --budget {found.minimum_bytes // MIB}MiB, or a smaller --max-length.",
+            found.minimum_bytes,
+        )
+
+
+@app.command()
+def summary(
+    model: _Model,
+    as_json: _Json = False,
+    lora: Annotated[
+        int | None, option("Show it with a LoRA adapter of this rank.", metavar="RANK", least=1)
+    ] = None,
+    lora_targets: Annotated[
+        str | None, option("The layers to adapt.", default="all-linear", metavar="NAMES")
+    ] = None,
+    batch_size: Annotated[
+        int | None, option("Also show what a batch of this many examples costs.", least=1)
+    ] = None,
+    max_length: Annotated[
+        int | None, option("The tokens in each example.", default=defaults.MAX_LENGTH, least=1)
+    ] = None,
+    depth: Annotated[
+        int | None, option("Show the tree to this depth.", default="all", least=0)
+    ] = None,
+    revision: Annotated[str | None, option("The model's branch, tag or commit on the hub.")] = None,
+) -> None:
+    """Show a model's layers, parameters and bytes. It needs only the model's config.json."""
+    _quieten_libraries()
+    from snugfit.models import inspection
+    from snugfit.models.sources import Source
+    from snugfit.summary.model_summary import ModelSummary
+
+    _show_warnings(partial(print, file=sys.stderr))
+    targets = layer_names(lora_targets)
+    rank = lora or (defaults.LORA_RANK if lora_targets else None)
+    opened = inspection.open_to_inspect(Source(_folder_of(model), revision), rank, targets)
+    batch = None
+    if batch_size or max_length:
+        batch = inspection.sample_batch(opened, batch_size or 1, max_length, defaults.MAX_LENGTH)
+    found = ModelSummary.from_module(opened, batch)
+    print(json.dumps(found.to_dict()) if as_json else found.table(depth))
+
+
+def _folder_of(model: str) -> str:
+    """A model may be named by its config.json."""
+    path = Path(model)
+    return str(path.parent.absolute()) if path.name == "config.json" and path.is_file() else model
+
+
+def _show_warnings(say: Callable[[str], None]) -> None:
+    warnings.showwarning = lambda message, *_args, **_kwargs: say(f"Warning: {message}")
 
 
 def _quieten_libraries() -> None:
@@ -175,6 +181,9 @@ def main() -> None:
     for ending in TERMINATIONS:
         if signal.getsignal(ending) is not signal.SIG_IGN:
             signal.signal(ending, lambda number, _frame: sys.exit(128 + number))
+    # The tree's lines become question marks where the terminal has none.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="snugfit")
     except SnugfitError as error:

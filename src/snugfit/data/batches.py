@@ -12,6 +12,8 @@ from snugfit.sizes import round_up
 
 IGNORED = -100
 
+Batch = dict[str, torch.Tensor]
+
 _LENGTH_MULTIPLE = 16
 # Planning one more length takes about as long as training on this many more tokens.
 _PLANNING_TOKENS = 2500
@@ -69,7 +71,7 @@ def choose_lengths(examples: Examples, order: Order, steps: int, max_length: int
 
 def make_batch(
     examples: Examples, rows: Sequence[int], batch_size: int, lengths: Sequence[int]
-) -> dict[str, torch.Tensor]:
+) -> Batch:
     """Padding goes on the right, where a causal model never looks, so it needs no mask.
 
     A short batch is filled with rows that have no labels, so that it keeps its shape.
@@ -84,5 +86,23 @@ def make_batch(
     return {"input_ids": input_ids, "labels": labels}
 
 
-def label_count(batch: dict[str, torch.Tensor]) -> int:
-    return int((batch["labels"][:, 1:] != IGNORED).sum())
+def blank_batch(batch_size: int, length: int) -> Batch:
+    """A batch to plan with."""
+    return {
+        key: torch.zeros((batch_size, length), dtype=torch.int64) for key in ("input_ids", "labels")
+    }
+
+
+def weighted(batches: list[Batch]) -> list[tuple[Batch, float]]:
+    """Each with its share of the labelled tokens, so that their gradients add up to the whole's."""
+    counts = [int((batch["labels"][:, 1:] != IGNORED).sum()) for batch in batches]
+    return [(batch, n / max(sum(counts), 1)) for batch, n in zip(batches, counts, strict=True)]
+
+
+def split_batch(batch: Batch, count: int) -> list[tuple[Batch, float]]:
+    """At most `count` micro-batches. The last is filled up, so that one plan serves them all."""
+    rows = -(-len(batch["labels"]) // count)
+    filling = (0, 0, 0, -len(batch["labels"]) % rows)
+    ids = torch.nn.functional.pad(batch["input_ids"], filling).split(rows)
+    labels = torch.nn.functional.pad(batch["labels"], filling, value=IGNORED).split(rows)
+    return weighted([{"input_ids": i, "labels": j} for i, j in zip(ids, labels, strict=True)])

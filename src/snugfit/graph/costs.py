@@ -4,9 +4,23 @@ import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
-from snugfit.graph.operations import ADD_PRODUCT, EMPTY, UPDATE, Operation, views_in
+from snugfit.graph.operations import (
+    ADD_PRODUCT,
+    EMPTY,
+    READ,
+    READ_ROWS,
+    STREAMED,
+    UPDATE,
+    Operation,
+    views_in,
+)
+from snugfit.graph.values import ITEM_BYTES, View
+from snugfit.sizes import MIB
 
 PLAIN_KERNEL = "plain"
+
+PIECE_BYTES = MIB
+"""What passes through the heap at a time, on its way to or from a file. It stays in the cache."""
 
 # A middling two-core processor. Only the ratios matter to the planner's choices.
 _FLOPS_PER_SECOND = 1.5e11
@@ -40,6 +54,8 @@ def arithmetic(operation: Operation) -> int:
     if kind in ("mm", "bmm", "addmm", "baddbmm") or operation.name == ADD_PRODUCT:
         left, right = args[-2:]
         return int(2 * left.numel * right.shape[-1])
+    if operation.name == STREAMED:
+        return int(2 * args[1].shape[0] * args[2].numel)
     if kind == "convolution":
         return 2 * operation.output.numel * math.prod(args[1].shape[1:])
     if kind == "convolution_backward":
@@ -56,6 +72,8 @@ def estimate(operation: Operation) -> Cost:
     """A cost from shapes alone, the same on every machine."""
     if operation.name == EMPTY:
         return Cost(0.0)
+    if operation.name in (READ, READ_ROWS):
+        return conversion(operation.args[0], operation.output, operation.output.numel)
     views = [*operation.inputs(), *views_in(operation.outputs)]
     moved_bytes = sum(view.nbytes for view in views) * (2 if operation.name == UPDATE else 1)
     seconds = arithmetic(operation) / _FLOPS_PER_SECOND + moved_bytes / _BYTES_PER_SECOND
@@ -64,5 +82,9 @@ def estimate(operation: Operation) -> Cost:
     return Cost(_CALL_SECONDS + seconds)
 
 
-def cost_of(operation: Operation, costs: Costs) -> Cost:
-    return (costs.get(operation.signature()) if costs else None) or estimate(operation)
+def conversion(stored: View, result: View, count: int) -> Cost:
+    """Decoding `count` stored numbers, without the time that a file takes to give them."""
+    if stored.dtype == result.dtype:
+        return Cost(_CALL_SECONDS)
+    moved_bytes = count * (ITEM_BYTES[stored.dtype] + ITEM_BYTES[result.dtype])
+    return Cost(_CALL_SECONDS + moved_bytes / _BYTES_PER_SECOND, PIECE_BYTES)

@@ -11,13 +11,17 @@ from snugfit.graph.values import View
 EMPTY = "snugfit.empty"  # () -> uninitialised memory
 FILL = "snugfit.fill"  # (number) -> a tensor full of it
 COPY = "snugfit.copy"  # (tensor) -> the same numbers, in the result's type and layout
-READ = "snugfit.read"  # (value on another tier) -> its bytes
-DECODE = "snugfit.decode"  # (decoding, *stored parts) -> the weight
+DECODE = "snugfit.decode"  # (stored weight) -> the whole of it, in the result's type
+READ = "snugfit.read"  # (a stretch of a stored weight) -> it, in the result's type
+READ_ROWS = "snugfit.read_rows"  # (stored table, indices) -> those rows
+STREAMED = "snugfit.streamed"  # (bias, a, stored b, transposed) -> a @ b + bias, block, float32 sum
+SPILL = "snugfit.spill"  # (offset, bytes): writes them to the scratch file
+RELOAD = "snugfit.reload"  # (offset) -> the bytes that were spilled there
 CHECK = "snugfit.check"  # (loss) -> a token; raises unless the loss is finite
 RESULT = "snugfit.result"  # (index, tensor): hands a copy to the caller
-CLIP_FACTOR = "snugfit.clip_factor"  # (gradients, token) -> what to scale them by
+CLIP_FACTOR = "snugfit.clip_factor"  # (the gradients' norms, token) -> what to scale them by
 UPDATE = "snugfit.update"  # (index, weight, state, gradient, token, clip factor or None)
-ACCUMULATE = "snugfit.accumulate"  # (index, gradient, token): adds to `.grad`
+ACCUMULATE = "snugfit.accumulate"  # (index, total, gradient, token): adds to `.grad`
 OPAQUE_FORWARD = "snugfit.opaque_forward"  # (part, inputs, weights) -> outputs, random state
 OPAQUE_BACKWARD = "snugfit.opaque_backward"  # (part, inputs, weights, state, gradients) -> grads
 LOOP = "snugfit.loop"  # (*tensors), run tile by tile; see `graph.loops`
@@ -27,6 +31,17 @@ ADD_PRODUCT = "snugfit.add_product"  # (total, a, b): total += a @ b
 OPAQUE = frozenset({OPAQUE_FORWARD, OPAQUE_BACKWARD})
 CONSUMERS = frozenset({UPDATE, ACCUMULATE})
 """The operations that end a gradient's life. The planner decides when they run."""
+
+STORED_ARGUMENTS = {
+    DECODE: (0,),
+    READ: (0,),
+    READ_ROWS: (0,),
+    STREAMED: (2,),
+    UPDATE: (1, 2),
+    ACCUMULATE: (1,),
+}
+"""The positions of the arguments that may be in a file. Loops may pass theirs on."""
+REACHING_FILES = frozenset({*STORED_ARGUMENTS, LOOP})
 
 
 class Phase(Enum):
@@ -118,7 +133,7 @@ class Operation:
     def signature(self) -> Hashable:
         """Equal for operations that cost the same: all but which values they touch."""
         if self.name in (UPDATE, ACCUMULATE, RESULT):
-            return (self.name, max(view.nbytes for view in self.inputs()))
+            return (self.name, *(view.nbytes for view in self.inputs()))
         nest = (self.args, self.kwargs, self.outputs)
         return (self.name, map_views(nest, lambda view: (view.dtype, view.shape, view.strides)))
 

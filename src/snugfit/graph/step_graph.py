@@ -32,9 +32,10 @@ class Graph:
                 found.setdefault(value, []).append(index)
         return found
 
-    def bytes_of(self, role: Role) -> int:
-        """The memory that the caller's objects of one role take, each counted once."""
-        held = {v.slot: v.nbytes for v in self.values if v.role is role and v.tier is self.tier}
+    def bytes_of(self, role: Role, tier: Tier | None = None) -> int:
+        """What the caller's objects of one role take, each counted once. By default, in memory."""
+        tier = tier or self.tier
+        held = {v.slot: v.nbytes for v in self.values if v.role is role and v.tier is tier}
         return sum(held.values())
 
     def __str__(self) -> str:

@@ -33,6 +33,7 @@ class Role(Enum):
     TRAINABLE = "trainable"
     FROZEN = "frozen"
     OPTIMIZER_STATE = "optimizer state"
+    GRADIENT = "accumulated gradient"
 
 
 @dataclass(frozen=True, slots=True)

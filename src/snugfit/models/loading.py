@@ -1,143 +1,207 @@
-"""Opens a causal language model and its tokenizer, from the hub or from a folder."""
+"""Opens a Hugging Face model without reading its weights into memory."""
 
+import copy
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import os
+import warnings
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from accelerate import init_empty_weights
-from safetensors import SafetensorError, safe_open
-from transformers.utils.hub import cached_file
 
-from snugfit.errors import UsageError
-from snugfit.weights.stored_weight import widen_on_use
+from snugfit.errors import SnugfitWarning, UsageError
+from snugfit.models.saving import save_pretrained
+from snugfit.models.sources import Source, load_config, opening, weight_files
+from snugfit.sizes import MIB, counted, format_size
+from snugfit.weights.stored_weight import StoredWeight, Weight, absent_weight
+from snugfit.weights.tensor_files import open_tensors
 
-_NARROW_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+NEW_MARK = "snugfit_is_new"
+"""An attribute of each parameter that was not in the model's files."""
 
-
-@dataclass(frozen=True)
-class Source:
-    """A hub name or a folder."""
-
-    name: str
-    revision: str | None = None
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return {"revision": self.revision, "trust_remote_code": False}
+_NOTABLE_BYTES = MIB
 
 
-@contextmanager
-def _opening(source: Source, what: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, RuntimeError, KeyError, ImportError, SafetensorError) as error:
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        advice = "Check the name, your connection and, for a gated model, `hf auth login`."
-        if Path(source.name).is_dir():
-            advice = "The folder must hold a whole model, as save_pretrained writes it."
-        raise UsageError(f"Cannot open the {what} of {source.name}: {reason}. {advice}") from error
+def load(
+    name_or_path: str | os.PathLike[str],
+    *,
+    auto_class: Any = None,
+    dtype: torch.dtype = torch.float32,
+    revision: str | None = None,
+    **options: Any,
+) -> Any:
+    """Open a model whose weights stay in their files, and are read whenever they are used.
 
+    They come frozen, and the model in evaluation mode. Tensors that had to be made, such as a new
+    head, are trainable. The files are never written, and must not change while the model lives.
 
-def load_config(source: Source) -> Any:
-    path = Path(source.name)
-    if path.is_file():
-        raise UsageError(f"{path} is a file. MODEL comes first: a hub name, or a model's folder.")
-    if not path.exists() and (source.name.startswith((".", "/", "~")) or len(path.parts) > 2):
-        raise UsageError(f"The model folder {path} does not exist. Check the path.")
-    if path.is_dir() and not (path / "config.json").exists():
-        held = (
-            "an adapter, not a whole model"
-            if (path / "adapter_config.json").exists()
-            else "no config.json"
+    Args:
+        name_or_path: A hub name, a model's folder, or a folder with an adapter, such as a run's.
+        auto_class: Such as `transformers.AutoModelForTokenClassification`. By default it is the
+            class that the model was saved from, or a classifier if labels are given.
+        dtype: What the model computes in, however its weights are stored.
+        revision: A branch, tag or commit on the hub.
+        options: Changes to the configuration, such as `num_labels=3` or `attn_implementation`.
+
+    Example:
+        model = peft.get_peft_model(snugfit.load("openai-community/gpt2"), peft.LoraConfig())
+    """
+    if not isinstance(name_or_path, str | os.PathLike):
+        raise UsageError(f"load takes a name or a path, not a {type(name_or_path).__name__}.")
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise UsageError(f"dtype must be a type such as torch.bfloat16, not {dtype!r}.")
+    source = Source(os.fspath(name_or_path), revision)
+    if base := adapter_base(source):
+        model = load(
+            base.name, auto_class=auto_class, dtype=dtype, revision=base.revision, **options
         )
-        raise UsageError(f"{path} holds {held}. Give a hub name, or a whole model's folder.")
-    with _opening(source, "configuration"):
-        config = transformers.AutoConfig.from_pretrained(source.name, **source.options)
-    # An encoder can be given a language-model head, but it would see the answers.
-    encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        config, "is_decoder", False
-    )
-    if (
-        encoder
-        or config.is_encoder_decoder
-        or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    ):
-        raise UsageError(
-            f"{source.name} is a {config.model_type} model, and the command trains only causal "
-            "language models. For any other, use snugfit.TrainStep from Python."
+        return with_adapter(model, source)
+    config = load_config(source, **options)
+    if auto_class is None and options.keys() & {"num_labels", "id2label"}:
+        sees = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+        auto_class = getattr(
+            transformers, f"AutoModelFor{'Image' if sees else 'Sequence'}Classification"
         )
-    if getattr(config, "quantization_config", None):
-        raise UsageError(f"{source.name} is quantized by another tool. Use the original model.")
-    return config
+    return open_model(source, config, auto_class, dtype)
 
 
-def load_tokenizer(source: Source) -> Any:
-    with _opening(source, "tokenizer"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source.name, **source.options)
-    if not tokenizer("a", add_special_tokens=False)["input_ids"]:
-        raise UsageError(f"{source.name} has no tokenizer files. Save its tokenizer beside it.")
-    return tokenizer
+def adapter_base(source: Source) -> Source | None:
+    """The model under the adapter, if the source is an adapter's folder."""
+    path = Path(source.name, "adapter_config.json")
+    if not path.is_file() or Path(source.name, "config.json").exists():
+        return None
+    with opening(source, "adapter"):
+        record = json.loads(path.read_bytes())
+        name = record["base_model_name_or_path"]
+    if not isinstance(name, str) or not name or Path(name, path.name).exists():
+        raise UsageError(f"{path} names no whole model as its base. Set base_model_name_or_path.")
+    return Source(name, record.get("revision"))
 
 
-def load_model(source: Source, config: Any, frozen: bool) -> Any:
-    """The model in float32. If `frozen`, 16-bit weights stay as stored, and widen on use."""
-    with _opening(source, "weights"):
-        narrow = _stored_type(source) if frozen else None
-        loader: Any = transformers.AutoModelForCausalLM
-        model, report = loader.from_pretrained(
-            source.name, dtype=narrow or torch.float32, output_loading_info=True, **source.options
+def with_adapter(model: Any, source: Source, trainable: bool = False) -> Any:
+    import peft
+
+    with opening(source, "adapter"):
+        return peft.PeftModel.from_pretrained(model, source.name, is_trainable=trainable)
+
+
+def open_model(
+    source: Source,
+    config: Any,
+    auto_class: Any,
+    dtype: torch.dtype = torch.float32,
+    fetch: bool = True,
+) -> Any:
+    """Unless `fetch`, weights that are not on this machine are absent: they have no numbers."""
+    paths = weight_files(source, fetch)
+    with opening(source, "weights"):
+        if not paths and not fetch:
+            return _without_weights(source, config, auto_class, dtype)
+        tensors = {name: found for path in paths for name, found in open_tensors(path).items()}
+        stored = {name: StoredWeight(Weight(found, found.dtype)) for name, found in tensors.items()}
+        origin = {"state_dict": stored} if paths else source.options
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+            kind = type(_from_config(config, auto_class, dtype))
+        model, report = kind.from_pretrained(
+            None if paths else source.name,
+            config=config,
+            dtype=dtype,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **origin,
         )
-    if missing := sorted(report["missing_keys"]):
-        raise UsageError(
-            f"{source.name} lacks {len(missing)} of a causal language model's weights, such as "
-            f"{missing[0]}. Use a checkpoint that has them all."
-        )
-    if narrow:
-        _widen(model, config)
-    return model.requires_grad_(not frozen).train()
-
-
-def _stored_type(source: Source) -> torch.dtype | None:
-    """The 16-bit type that every weight is stored in, if there is one."""
-
-    def fetch(name: str) -> str | None:
-        try:
-            return cached_file(source.name, name, revision=source.revision)
-        except OSError:
-            return None
-
-    paths = [fetch("model.safetensors")]
-    if paths == [None] and (index := fetch("model.safetensors.index.json")):
-        shards = set(json.loads(Path(index).read_text())["weight_map"].values())
-        paths = [fetch(shard) for shard in shards]
-    types: set[str] = set()
-    for path in filter(None, paths):
-        with safe_open(path, "pt") as file:
-            types.update(file.get_slice(key).get_dtype() for key in file.keys())  # noqa: SIM118
-    floats = [name for name in types if "F" in name]
-    return _NARROW_TYPES.get(floats[0]) if len(floats) == 1 else None
-
-
-def _widen(model: Any, config: Any) -> None:
-    """Make a 16-bit model compute exactly what the same model loaded in float32 would."""
-    for parameter in model.parameters():
-        if parameter.dtype in _NARROW_TYPES.values():
-            widen_on_use(parameter)
-    # Buffers that are computed, not stored, were rounded to the narrow type when they were made.
-    with init_empty_weights(include_buffers=False):
-        skeleton = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    stored, computed = (
-        model.state_dict().keys(),
-        dict(skeleton.named_buffers(remove_duplicate=False)),
-    )
+    model.name_or_path = model.config.name_or_path = source.name
+    if paths and model.can_generate():
+        _load_generation_config(model, source)
+    made = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    _refuse_misfits(model, source, report["mismatched_keys"])
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name in made and parameter.is_floating_point())
+        if name in made:
+            setattr(parameter, NEW_MARK, True)
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-        if buffer.dtype in _NARROW_TYPES.values():
-            owner, _, attribute = name.rpartition(".")
-            wide = buffer.float() if name in stored else computed[name]
-            setattr(model.get_submodule(owner), attribute, wide)
-    model.config.dtype = torch.float32
+        if isinstance(buffer, StoredWeight):
+            _set(model, name, buffer.decoded())
+    _warn_of_resident_weights(model, source, has_files=bool(paths))
+    model.save_pretrained = partial(save_pretrained, model)
+    return model
+
+
+def new_parameters(model: torch.nn.Module) -> list[str]:
+    return [name for name, tensor in model.named_parameters() if getattr(tensor, NEW_MARK, False)]
+
+
+def make_absent(model: torch.nn.Module, stored_type: torch.dtype, title: str) -> None:
+    """Put an absent weight in the place of each meta parameter. Ties are kept."""
+    absent: dict[torch.Tensor, torch.nn.Parameter] = {}
+    for name, meta in list(model.named_parameters(remove_duplicate=False)):
+        if meta.is_meta:
+            if meta not in absent:
+                weight = absent_weight(
+                    meta, stored_type if meta.is_floating_point() else meta.dtype, title
+                )
+                absent[meta] = torch.nn.Parameter(weight, meta.requires_grad)
+            _set(model, name, absent[meta])
+
+
+def _from_config(config: Any, auto_class: Any, dtype: torch.dtype) -> Any:
+    config = copy.deepcopy(config)
+    if auto_class is None:
+        saved = (getattr(transformers, name, None) for name in config.architectures or ())
+        auto_class = next(filter(None, saved), transformers.AutoModel)
+    if hasattr(auto_class, "from_config"):
+        return auto_class.from_config(config, dtype=dtype)
+    return auto_class(config).to(dtype)
+
+
+def _without_weights(source: Source, config: Any, auto_class: Any, dtype: torch.dtype) -> Any:
+    with init_empty_weights(include_buffers=False):
+        model = _from_config(config, auto_class, dtype)
+    model.tie_weights()
+    make_absent(model, config.dtype or torch.float32, source.name)
+    return model.requires_grad_(False).eval()
+
+
+def _set(model: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, tensor)
+
+
+def _load_generation_config(model: Any, source: Source) -> None:
+    # Many models have none, and then keep what follows from their configuration.
+    with suppress(OSError):
+        model.generation_config = transformers.GenerationConfig.from_pretrained(
+            source.name, revision=source.revision or "main"
+        )
+
+
+def _refuse_misfits(model: Any, source: Source, mismatches: Any) -> None:
+    """A head may be replaced by one for other labels. Any other change of shape is a mistake."""
+    for name, stored, wanted in mismatches:
+        if wanted[0] != model.config.num_labels or wanted[1:] != stored[1:]:
+            raise UsageError(
+                f"{name} has the shape {tuple(stored)} in the files of {source.name}, but its "
+                f"configuration asks for {tuple(wanted)}. Use the configuration that it came with."
+            )
+
+
+def _warn_of_resident_weights(model: Any, source: Source, has_files: bool) -> None:
+    held = [
+        (name, parameter.nbytes)
+        for name, parameter in model.named_parameters()
+        if not isinstance(parameter, StoredWeight) and not hasattr(parameter, NEW_MARK)
+    ]
+    if (nbytes := sum(nbytes for _, nbytes in held)) >= _NOTABLE_BYTES or not has_files:
+        reason = "it has no safetensors files"
+        if has_files:
+            reason = f"transformers rearranges {counted(len(held), 'tensor')}, such as {held[0][0]}"
+        warnings.warn(
+            f"{format_size(nbytes)} of {source.name} was read into memory, because {reason}. "
+            "A step can page it out again, and save_pretrained writes files that need no reading.",
+            SnugfitWarning,
+            stacklevel=4,
+        )

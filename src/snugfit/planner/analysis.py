@@ -8,7 +8,7 @@ from snugfit.planner.pipeline import Planner
 from snugfit.planner.plan import Plan
 from snugfit.sizes import format_size
 
-_SAVING_LEVERS = ("reorder", "in_place", "reuse", "recompute", "tile", "early_update")
+_SAVING_LEVERS = ("reorder", "in_place", "reuse", "recompute", "tile", "page", "early_update")
 
 
 @dataclass(frozen=True)

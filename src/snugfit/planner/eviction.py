@@ -64,12 +64,10 @@ class _Round:
         self.peak_bytes = int(self._live.max())
         self._target = self.peak_bytes * (1 - _ROUND_SHARE)
         self._start, self._end = np.array(timeline.start), np.array(timeline.end)
-        self._touches = [[start] for start in timeline.start]
+        self._touches = timeline.touches()
         self._runs: dict[int, list[int]] = {}
         for position, operation in enumerate(timeline.steps):
             self._runs.setdefault(operation, []).append(position)
-            for life in timeline.reads[position]:
-                self._touches[life].append(position)
         self._drops: dict[int, _Drop] = {}
         self._needed: set[int] = set()
 

@@ -33,9 +33,20 @@ class Timeline:
             total[self.steps.index(operation)] += nbytes
         return total
 
+    def touches(self) -> list[list[int]]:
+        """For each life, the steps that make and read it."""
+        found = [[start] for start in self.start]
+        for position, lives in enumerate(self.reads):
+            for life in lives:
+                found[life].append(position)
+        return found
+
 
 def lay_out(problem: Problem, order: list[int]) -> Timeline:
-    steps = problem.with_consumers(order)
+    return lay_out_steps(problem, problem.with_consumers(order))
+
+
+def lay_out_steps(problem: Problem, steps: list[int]) -> Timeline:
     latest: dict[int, int] = {}
     value: list[int] = []
     start: list[int] = []

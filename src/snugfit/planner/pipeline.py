@@ -1,17 +1,20 @@
 """The planner from end to end: the passes in their order, then the search, then the verifier."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Set
 from dataclasses import replace
 
 from snugfit.errors import BudgetError
+from snugfit.graph import operations as ops
 from snugfit.graph.costs import Costs
 from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph
-from snugfit.planner import rewrites
+from snugfit.graph.transfers import block_product
+from snugfit.planner import paging, rewrites
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.lifetimes import lay_out
 from snugfit.planner.ordering import frugal_order, permuted
-from snugfit.planner.plan import Plan
+from snugfit.planner.plan import Plan, Recipe
 from snugfit.planner.problem import formulate
 from snugfit.planner.search import Search
 from snugfit.planner.tiling import tile_heads
@@ -19,15 +22,25 @@ from snugfit.planner.verifier import verify
 from snugfit.sizes import Limit, format_size
 
 
-class Planner:
-    """The part of planning that needs no costs, done once, so that they can be measured next."""
+def unplanned_bytes(graph: Graph) -> int:
+    """The peak of the graph's own values as eager PyTorch holds them."""
+    return _live_bytes(graph, MemoryOptimizationConfig(in_place=False, early_update=False))
 
-    def __init__(self, graph: Graph, config: MemoryOptimizationConfig) -> None:
-        self._config = config
-        eager = replace(config, in_place=False, early_update=False)
-        self._unplanned_bytes = _live_bytes(graph, eager)
+
+class Planner:
+    """The part of planning that needs no costs, done once, so that they can be measured next.
+
+    The graph's paged values stay in their files, but the `keepable` slots only for lack of room.
+    """
+
+    def __init__(
+        self, graph: Graph, config: MemoryOptimizationConfig, keepable: Set[int] = frozenset()
+    ) -> None:
+        self.config, self.keepable = config, keepable
+        self._unplanned_bytes = unplanned_bytes(graph)
+        if not config.page:
+            graph = paging.with_paged(graph, set())
         graph = rewrites.free_whole_copies(graph)
-        graph = rewrites.skip_round_trips(graph)
         if config.recompute:
             graph = rewrites.narrow_masks(graph)
         graph = rewrites.drop_unused(graph)
@@ -40,34 +53,58 @@ class Planner:
                 graph, config
             ):
                 graph, self._moved = reordered, moved
-        self.graph = graph
+        self.graph = paging.read_on_use(graph, config.tile)
+        self._searches: dict[bool, tuple[Costs, Search]] = {}
 
     def operations(self) -> Iterator[tuple[Graph, Operation, Operation | None]]:
-        """All that a plan might run: each with its graph, and the loop that it is in, if any."""
-        for operation in self.graph.operations:
-            if operation.body is None:
-                yield self.graph, operation, None
-                continue
-            for rows in operation.body.tile_choices:
-                body = operation.body.template.bind(rows=rows)
-                yield from ((body, inner, operation) for inner in body.operations)
+        """All that a plan might compute: each with its graph, and the loop that it is in."""
+        for outer in self.graph.operations:
+            loop = outer.body
+            bodies = [loop.template.bind(rows=rows) for rows in loop.tile_choices] if loop else []
+            inside = [(body, inner) for body in bodies for inner in body.operations]
+            around = outer if loop else None
+            for graph, operation in inside or [(self.graph, outer)]:
+                if operation.name == ops.STREAMED:
+                    yield graph, block_product(operation), around
+                elif operation.name not in (ops.READ, ops.READ_ROWS):
+                    yield graph, operation, around
+
+    def search(self, costs: Costs, timed: bool = True) -> Search:
+        timed = timed or not costs
+        if timed not in self._searches or self._searches[timed][0] is not costs:
+            search = Search(self.graph, costs, self.config, self.keepable, timed)
+            self._searches[timed] = costs, search
+        return self._searches[timed][1]
 
     def plan(self, limit: Limit | None, costs: Costs) -> Plan:
-        """The fastest plan within the limit. Raises `BudgetError` if there is none."""
+        """The fastest plan whose arena is within the limit. Raises `BudgetError` if none is."""
         plan = self.closest_plan(limit, costs)
         require_within(plan, limit)
         return plan
 
-    def closest_plan(self, limit: Limit | None, costs: Costs) -> Plan:
-        """The fastest plan within the limit, or else the smallest."""
-        timed = Search(self.graph, costs, self._config)
-        plan = None if limit in ("min", 0) else timed.fastest(limit)
+    def closest_plan(self, limit: Limit | None, costs: Costs, room_bytes: float = math.inf) -> Plan:
+        """The fastest plan within the limit, or else the smallest.
+
+        `room_bytes` is for the arena together with the keepable values that stay in memory.
+        """
+        plan = None
+        if limit != "min" and room_bytes:
+            plan = self.search(costs).fastest(limit or math.inf, room_bytes)
         if plan is None:
             # Timings differ from run to run. A minimum must hold in the next, so it ignores them.
-            steady = Search(self.graph, costs, self._config, timed=False) if costs else timed
+            steady = self.search(costs, timed=False)
             minimum = steady.minimum_bytes()
-            plan = steady.fastest(max(limit, minimum) if isinstance(limit, int) else minimum)
+            most = max(minimum if limit == "min" else limit or math.inf, minimum)
+            plan = steady.fastest(most, max(room_bytes, minimum)) or steady.fastest(
+                minimum, minimum
+            )
             assert plan is not None
+        return self._finished(plan)
+
+    def follow(self, recipe: Recipe, costs: Costs) -> Plan:
+        return self._finished(self.search(costs).follow(recipe))
+
+    def _finished(self, plan: Plan) -> Plan:
         verify(plan)
         counts = {**plan.counts, "reorder": self._moved}
         return replace(plan, counts=counts, unplanned_bytes=self._unplanned_bytes)

@@ -4,21 +4,34 @@ from collections.abc import Mapping
 
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import PLAIN_KERNEL, Cost
+from snugfit.graph.transfers import Traffic
 from snugfit.planner import allocator
 from snugfit.planner.allocator import Buffer
 from snugfit.planner.config import LEVERS, MemoryOptimizationConfig
-from snugfit.planner.lifetimes import Timeline, lay_out
+from snugfit.planner.lifetimes import Timeline, lay_out_steps
 from snugfit.planner.plan import Plan, Step, Tiling
 from snugfit.planner.problem import ALIGNMENT_BYTES, Problem
 
 
-def place_order(
+def loop_seconds(problem: Problem, index: int, tiling: Tiling) -> float:
+    rows = problem.graph.operations[index].body.rows
+    return tiling.seconds(rows) + _traffic(problem, index, tiling).seconds(problem.rates)
+
+
+def _traffic(problem: Problem, index: int, tiling: Tiling | None) -> Traffic:
+    if tiling is None:
+        return problem.traffic[index]
+    rows: int = problem.graph.operations[index].body.rows
+    return problem.traffic[index] * -(-rows // tiling.rows)
+
+
+def place_steps(
     problem: Problem,
-    order: list[int],
+    sequence: list[int],
     tilings: Mapping[int, Tiling],
     config: MemoryOptimizationConfig,
 ) -> Plan:
-    timeline = lay_out(problem, order)
+    timeline = lay_out_steps(problem, sequence)
     loop_bytes = {op: tiling.body.arena_bytes for op, tiling in tilings.items()}
     buffers, buffer_of = _merge_lives(problem, timeline)
     workspace_at = {}
@@ -52,7 +65,8 @@ def place_order(
                 index=index,
                 operation=operation.repeated() if index in seen else operation,
                 offsets={timeline.value[life]: offsets[buffer_of[life]] for life in lives},
-                cost=Cost(tiling.seconds(operation.body.rows)) if tiling else cost,
+                cost=Cost(loop_seconds(problem, index, tiling)) if tiling else cost,
+                traffic=_traffic(problem, index, tiling),
                 repeat=index in seen,
                 workspace=(0, 0) if room is None else (offsets[room], buffers[room].nbytes),
                 frees=tuple(frees.get(position, ())),
@@ -65,6 +79,8 @@ def place_order(
         steps=tuple(steps),
         arena_bytes=arena_bytes,
         step_seconds=sum(round(step.cost.seconds * 1e9) for step in steps) / 1e9,
+        read_bytes=sum(step.traffic.read_bytes for step in steps),
+        written_bytes=sum(step.traffic.written_bytes for step in steps),
         pooled=config.pool,
         buffer_bytes=tuple(buffer.nbytes for buffer in buffers if buffer.nbytes),
         live_bytes=live_bytes,
@@ -108,7 +124,8 @@ def _counts(
 ) -> dict[str, int]:
     names = [step.operation.name for step in steps]
     bodies = [step.tiling.body for step in steps if step.tiling]
-    last_computing = max((i for i, n in enumerate(names) if n not in ops.CONSUMERS), default=0)
+    closing = {*ops.CONSUMERS, ops.SPILL, ops.RELOAD}
+    last_computing = max((i for i, name in enumerate(names) if name not in closing), default=0)
     counts = dict.fromkeys(LEVERS, 0) | {
         "in_place": sum(
             not steps[timeline.start[h]].operation.overwrites for h in timeline.heir_of
@@ -116,8 +133,9 @@ def _counts(
         "reuse": reused,
         "pool": sum(problem.size[value] > 0 for value in timeline.value) if config.pool else 0,
         "recompute": sum(step.repeat for step in steps),
-        "tile": sum(s.tiling.rows < s.operation.body.rows for s in steps if s.tiling),
-        "page": names.count(ops.READ),
+        "tile": sum(s.tiling.rows < s.operation.body.rows for s in steps if s.tiling)
+        + names.count(ops.STREAMED),
+        "page": sum(step.traffic.calls > 0 for step in steps),
         "early_update": names[:last_computing].count(ops.UPDATE),
         "choose_kernels": sum(step.cost.kernel != PLAIN_KERNEL for step in steps),
     }

@@ -5,10 +5,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from snugfit.graph import operations as ops
 from snugfit.graph.costs import Cost
 from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph
-from snugfit.sizes import counted, format_breakdown, format_size
+from snugfit.graph.transfers import NO_TRAFFIC, Traffic
+from snugfit.graph.values import Role, Tier
+from snugfit.sizes import counted, format_breakdown, format_duration, format_size
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +27,7 @@ class Step:
     operation: Operation
     offsets: Mapping[int, int]
     cost: Cost
+    traffic: Traffic = NO_TRAFFIC
     repeat: bool = False
     workspace: tuple[int, int] = (0, 0)
     frees: tuple[int, ...] = ()
@@ -42,11 +46,29 @@ class Tiling:
 
 
 @dataclass(frozen=True)
+class Recipe:
+    """The search's decisions, from which the same plan can be made again without it.
+
+    `tiles` says which size of tile, and `kept` which pageable slots stay in memory. An arena of
+    `floor_bytes` is known to be possible without spills, though a smaller one may be.
+    """
+
+    order: tuple[int, ...] = ()
+    tiles: int = 0
+    kept: tuple[int, ...] = ()
+    spill_level: int | None = None
+    floor_bytes: int = 0
+
+
+@dataclass(frozen=True)
 class Plan:
     """The planner's answer. Printed, it explains its choices.
 
     `arena_bytes` holds the graph's own values. `outside` lists the rest of the process, where
-    that is known, and `peak_bytes` is their sum. `step_seconds` is a prediction.
+    that is known, and `peak_bytes` is their sum. `step_seconds` is a prediction. A step reads
+    `read_bytes` from files, and writes `written_bytes` to `scratch_bytes` of scratch files.
+    The batch runs as `micro_batches` pieces, each by these steps. A `cached` plan was
+    made from the decisions of an earlier search.
     """
 
     graph: Graph = field(repr=False)
@@ -57,8 +79,14 @@ class Plan:
     buffer_bytes: tuple[int, ...] = field(repr=False)
     live_bytes: int = field(repr=False)
     counts: Mapping[str, int] = field(repr=False)
-    # An arena this small is known to be possible, though a smaller one may be.
-    known_floor_bytes: int = field(default=0, repr=False)
+    read_bytes: int = 0
+    written_bytes: int = 0
+    scratch_bytes: int = 0
+    micro_batches: int = 1
+    cached: bool = False
+    recipe: Recipe = field(default=Recipe(), repr=False)
+    # The values that could have been paged, and are not.
+    kept_bytes: int = field(default=0, repr=False)
     unplanned_bytes: int = field(default=0, repr=False)
     outside: tuple[tuple[str, int], ...] = field(default=(), repr=False)
     budget_bytes: int | None = None
@@ -67,6 +95,16 @@ class Plan:
     @property
     def peak_bytes(self) -> int:
         return self.arena_bytes + sum(nbytes for _, nbytes in self.outside)
+
+    @property
+    def spill_bytes(self) -> int:
+        """The size of the file that temporary values are spilled to."""
+        spills = (step.operation.args for step in self.steps if step.operation.name == ops.SPILL)
+        return max((offset + view.nbytes for offset, view in spills), default=0)
+
+    def parts(self) -> list[tuple[str, int]]:
+        """Where the memory goes."""
+        return [*self.outside, (_ARENA_LABEL, self.arena_bytes)]
 
     def all_steps(self) -> list[Step]:
         """The steps, and those of the loops' bodies."""
@@ -77,8 +115,8 @@ class Plan:
         budget = f" of {format_size(self.budget_bytes)}" if self.budget_bytes else ""
         lines = [
             f"Plan: peak {format_size(self.peak_bytes)}{budget}, "
-            f"about {_format_seconds(self.step_seconds)} a step",
-            format_breakdown([*self.outside, (ARENA_LABEL, self.arena_bytes)]),
+            f"about {format_duration(self.step_seconds)} a step{' (cached)' * self.cached}",
+            format_breakdown(self.parts()),
             f"Unplanned, activations and gradients would take {format_size(self.unplanned_bytes)}.",
             *(f"  {choice}" for choice in self._choices()),
             *(f"Note: {note}" for note in (*self.graph.notes, *self.notes)),
@@ -87,6 +125,8 @@ class Plan:
 
     def _choices(self) -> list[str]:
         choices = []
+        if self.micro_batches > 1:
+            choices.append(f"Splits the batch into {self.micro_batches} micro-batches.")
         if repeats := [step for step in self.steps if step.repeat]:
             seconds: dict[str, float] = defaultdict(float)
             for step in repeats:
@@ -94,7 +134,7 @@ class Plan:
             dearest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:3]
             choices.append(
                 f"Recomputes {counted(len(repeats), 'operation')} in "
-                f"{_format_seconds(sum(seconds.values()))}, most of it in {', '.join(dearest)}."
+                f"{format_duration(sum(seconds.values()))}, most of it in {', '.join(dearest)}."
             )
         else:
             choices.append("Recomputes nothing.")
@@ -106,19 +146,45 @@ class Plan:
                     f"Runs {_part_name(step.operation.source)} and its loss {step.tiling.rows} of "
                     f"{loop.rows} rows at a time{skips}."
                 )
+        choices += self._paging()
         texts = {
             "early_update": "Updates {} weights during the backward pass.",
             "in_place": "Does {} operations in place.",
             "reorder": "Moves {} operations to shorten lifetimes.",
-            "page": "Reads weights from their files {} times.",
             "choose_kernels": "Runs {} operations on kernels that beat PyTorch's usual ones here.",
         }
         return choices + [
             text.format(self.counts[k]) for k, text in texts.items() if self.counts[k]
         ]
 
+    def _paging(self) -> list[str]:
+        paged = {label: self.graph.bytes_of(role, Tier.FILE) for role, label in _PAGED.items()}
+        paged[_ARENA_LABEL] = self.spill_bytes
+        listed = [f"{format_size(nbytes)} of {label}" for label, nbytes in paged.items() if nbytes]
+        if not listed:
+            return []
+        writes = (
+            f"writes {format_size(self.written_bytes)}" if self.written_bytes else "writes nothing"
+        )
+        space = f" Scratch files take {format_size(self.scratch_bytes)}." * bool(self.scratch_bytes)
+        choices = [
+            f"Pages {', '.join(listed)}.",
+            f"Reads {format_size(self.read_bytes)} and {writes} in a step.{space}",
+        ]
+        if streamed := sum(step.operation.name == ops.STREAMED for step in self.all_steps()):
+            choices.append(
+                f"Takes a large matrix a block at a time in {counted(streamed, 'product')}."
+            )
+        return choices
 
-ARENA_LABEL = "activations and gradients"
+
+_ARENA_LABEL = "activations and gradients"
+_PAGED = {
+    Role.FROZEN: "frozen weights",
+    Role.TRAINABLE: "trainable weights",
+    Role.OPTIMIZER_STATE: "optimizer state",
+    Role.GRADIENT: "accumulated gradients",
+}
 
 
 def _part_name(source: str) -> str:
@@ -127,7 +193,3 @@ def _part_name(source: str) -> str:
     if inside_block == source and not source[-1:].isdigit():
         return source.rpartition(".")[2] or "the model"
     return re.sub(r"\.\d+$", "", inside_block)
-
-
-def _format_seconds(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 0.1 else f"{seconds * 1000:.2g} ms"

@@ -5,11 +5,12 @@ and each read sees the latest run of its value's producer. Orders leave out the 
 consume gradients; `Problem.with_consumers` puts each at the first safe place.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from snugfit.graph import operations as ops
-from snugfit.graph.costs import Cost, Costs, cost_of, estimate
+from snugfit.graph.costs import PIECE_BYTES, Cost, Costs
 from snugfit.graph.step_graph import Graph
+from snugfit.graph.transfers import NO_TRAFFIC, Traffic, cost_of, traffic_of
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.in_place import overwritable_inputs
 from snugfit.planner.ordering import dependencies
@@ -22,12 +23,16 @@ LARGEST_HEAP_SCRATCH_BYTES = 24 * MIB
 """A kernel that allocates more than this is given room in the arena, which the runtime lends to
 the system while the kernel runs. So one hungry kernel does not raise the whole step's reserve."""
 
+# A piece of a weight, and of each of up to three moments.
+_STAGING_BYTES = 4 * PIECE_BYTES
+
 
 @dataclass(frozen=True)
 class Problem:
     """Lists run over operations, except `size` over values. Only temporary values appear.
 
     `shares` are `(input, output)` pairs that use the same memory if the input dies there.
+    `costs` include the time of the `traffic` with files, which `rates` price.
     """
 
     graph: Graph
@@ -37,6 +42,8 @@ class Problem:
     makes: list[tuple[int, ...]]
     shares: list[list[tuple[int, int]]]
     costs: list[Cost]
+    traffic: list[Traffic]
+    rates: Costs
     nanoseconds: list[int]
     workspace: list[int]
     repeatable: list[bool]
@@ -70,7 +77,15 @@ def formulate(
     """Unless `timed`, choices follow estimated times, which are the same in every process."""
     operations = graph.operations
     own = [value.temporary for value in graph.values]
-    priced = [cost_of(operation, costs) for operation in operations]
+    traffic = [traffic_of(graph, operation) for operation in operations]
+
+    def priced_by(known: Costs) -> list[Cost]:
+        return [
+            _with_traffic(operation, cost_of(operation, known), moved, costs, config.tile)
+            for operation, moved in zip(operations, traffic, strict=True)
+        ]
+
+    priced = priced_by(costs)
     before = dependencies(graph)
     # Updates wait for recomputation. Any other change to a caller's tensor does not.
     fleeting = {
@@ -92,9 +107,9 @@ def formulate(
         makes=[tuple(v for v in op.writes if own[v]) for op in operations],
         shares=shares,
         costs=priced,
-        nanoseconds=[
-            round(c.seconds * 1e9) for c in (priced if timed else map(estimate, operations))
-        ],
+        traffic=traffic,
+        rates=costs,
+        nanoseconds=[round(cost.seconds * 1e9) for cost in (priced if timed else priced_by({}))],
         workspace=[_workspace_bytes(cost) for cost in priced],
         repeatable=[
             not (op.effect or op.name == ops.LOOP or fleeting.intersection(op.repeated().reads))
@@ -104,6 +119,19 @@ def formulate(
         consumers={i: before[i] for i, op in enumerate(operations) if op.name in ops.CONSUMERS},
         early_update=config.early_update,
     )
+
+
+def _with_traffic(
+    operation: ops.Operation, cost: Cost, traffic: Traffic, rates: Costs, in_pieces: bool
+) -> Cost:
+    if traffic is NO_TRAFFIC:
+        return cost
+    staging_bytes = 0
+    if operation.name in ops.CONSUMERS:
+        whole = operation.name == ops.UPDATE and not in_pieces
+        staging_bytes = traffic.read_bytes if whole else min(traffic.read_bytes, _STAGING_BYTES)
+    seconds = cost.seconds + traffic.seconds(rates)
+    return replace(cost, seconds=seconds, scratch_bytes=cost.scratch_bytes + staging_bytes)
 
 
 def _workspace_bytes(cost: Cost) -> int:

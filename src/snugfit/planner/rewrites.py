@@ -35,31 +35,6 @@ def free_whole_copies(graph: Graph) -> Graph:
     return replace(graph, operations=tuple(map(freed, graph.operations)))
 
 
-def skip_round_trips(graph: Graph) -> Graph:
-    """A weight that is widened only to be narrowed again, as under autocast, is used as stored."""
-    overwritten = {old for operation in graph.operations for old, _ in operation.overwrites}
-    widened: dict[int, View] = {}
-    same: dict[int, int] = {}
-    operations = []
-    for operation in graph.operations:
-        if operation.name == ops.DECODE and operation.args[0] == "widen":
-            widened[operation.output.value] = operation.args[1]
-        elif operation.name == ops.COPY and operation.args[0].value in widened:
-            wide, narrow = operation.args[0], operation.output
-            stored = widened[wide.value]
-            if (
-                (narrow.dtype, narrow.numel, stored.offset) == (stored.dtype, stored.numel, 0)
-                and (narrow.strides, narrow.offset) == (wide.strides, wide.offset)
-                and not overwritten.intersection((narrow.value, stored.value))
-            ):
-                same[narrow.value] = stored.value
-                continue
-        if same.keys() & operation.reads:
-            operation = operation.with_inputs(lambda v: v.on(same.get(v.value, v.value)))
-        operations.append(operation)
-    return replace(graph, operations=tuple(operations))
-
-
 def narrow_masks(graph: Graph) -> Graph:
     """Draw dropout's masks as bytes, and widen them after.
 

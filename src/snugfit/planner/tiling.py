@@ -51,7 +51,7 @@ def tile_heads(graph: Graph) -> Graph:
 def tile_choices(rows: int, width: int) -> tuple[int, ...]:
     fitting = 1 << max(_LARGEST_TILE_BYTES // (4 * width), 1).bit_length() - 1
     largest = min(rows, max(fitting, _FEWEST_ROWS_IN_LARGEST_TILE))
-    return tuple(dict.fromkeys(-(-largest // divisor) for divisor in (1, 4, 16)))
+    return tuple(dict.fromkeys(-(-largest // divisor) for divisor in (1, 2, 4, 16)))
 
 
 def _tile(graph: Graph, loss: Operation) -> Graph:

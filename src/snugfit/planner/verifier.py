@@ -8,6 +8,7 @@ from bisect import bisect_left
 from snugfit.errors import InvariantError
 from snugfit.graph import operations as ops
 from snugfit.graph.step_graph import Graph
+from snugfit.graph.values import View
 from snugfit.planner.in_place import ELEMENT_WISE, ROW_WISE
 from snugfit.planner.plan import Plan, Step
 
@@ -15,7 +16,7 @@ from snugfit.planner.plan import Plan, Step
 def verify(plan: Plan) -> None:
     """Raise `InvariantError` unless running the plan computes its graph inside its arena."""
     graph = plan.graph
-    memory = _Memory()
+    memory, scratch = _Memory(), _Memory()
     written = {value for operation in graph.operations for value in operation.writes}
     current = {i for i, v in enumerate(graph.values) if not v.temporary and i not in written}
     first_runs: dict[int, None] = {}
@@ -25,6 +26,7 @@ def verify(plan: Plan) -> None:
             _check_views(graph, step)
             _check_lasting_values(graph, step, current)
             _play(plan, step, memory)
+            _play_scratch(step, scratch)
         except InvariantError as error:
             raise InvariantError(f"Step {position}, {step.operation.name}: {error}") from None
         if step.tiling:
@@ -59,9 +61,31 @@ def _check_views(graph: Graph, step: Step) -> None:
         value = graph.values[view.value]
         _require(view.span_bytes <= value.nbytes, "a view reaches outside its value")
         _require(
-            value.tier is graph.tier or operation.name == ops.READ,
+            value.tier is graph.tier or _takes_from_file(operation, view),
             f"it uses a value in {value.tier.value} memory without bringing it in",
         )
+
+
+def _takes_from_file(operation: ops.Operation, view: View) -> bool:
+    if operation.body is None:
+        return any(operation.args[i] is view for i in ops.STORED_ARGUMENTS.get(operation.name, ()))
+    body = operation.body.template.graph
+    return all(
+        _takes_from_file(inner, used)
+        for inner in body.operations
+        for used in inner.inputs()
+        if body.values[used.value].slot == operation.args.index(view)
+    )
+
+
+def _play_scratch(step: Step, scratch: "_Memory") -> None:
+    operation = step.operation
+    if operation.name == ops.SPILL:
+        offset, view = operation.args
+        scratch.write(view.value, offset, view.nbytes)
+    elif operation.name == ops.RELOAD:
+        found = scratch.holds(operation.output.value, operation.args[0])
+        _require(found, "it reloads what is not in the scratch file")
 
 
 def _check_lasting_values(graph: Graph, step: Step, current: set[int]) -> None:

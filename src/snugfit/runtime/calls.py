@@ -44,6 +44,14 @@ Kernel = Callable[[Call], Thunk]
 """Prepares a call once, and returns what runs it."""
 
 
+def in_turn(thunks: list[Thunk]) -> Thunk:
+    def run() -> None:
+        for thunk in thunks:
+            thunk()
+
+    return run
+
+
 def make_call(
     operation: Operation, tensor_of: Callable[[View], Any], held: Callable[[int], Any]
 ) -> Call:

@@ -9,7 +9,7 @@ import torch
 from snugfit import private_torch
 from snugfit.graph import operations as ops
 from snugfit.runtime.calls import Call, Kernel, Thunk, by_copy, ordinary
-from snugfit.weights.decoding import DECODINGS
+from snugfit.weights.storage import read_into, read_rows
 
 
 def _nothing() -> None:
@@ -125,8 +125,9 @@ DIRECT: dict[str, Kernel] = {
     ops.EMPTY: lambda call: _nothing,
     ops.FILL: lambda call: partial(call.out.fill_, call.args[0]),
     ops.COPY: _copy,
-    ops.READ: lambda call: partial(call.args[0].read_into, call.out),
-    ops.DECODE: lambda call: partial(DECODINGS[call.args[0]], call.out, *call.args[1:]),
+    ops.READ: lambda call: partial(read_into, call.args[0], call.out),
+    ops.DECODE: lambda call: partial(read_into, call.args[0], call.out),
+    ops.READ_ROWS: lambda call: partial(read_rows, call.args[0], call.args[1], call.out),
     ops.LABEL_WEIGHT: _label_weight,
     **{f"aten.{name}.Scalar": _with_number(name) for name in ("add", "sub", "mul", "div")},
     "aten.relu.default": lambda call: partial(torch.clamp_min, call.args[0], 0, out=call.out),

@@ -1,23 +1,27 @@
 """The operations that reach outside the graph: checks, results, gradients and updates."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
 
 from snugfit.errors import NonFiniteError
 from snugfit.graph import operations as ops
+from snugfit.graph.operations import Operation
 from snugfit.runtime.calls import Call, Thunk
 from snugfit.runtime.meter import Meter
 from snugfit.runtime.optimizers import Updater
+from snugfit.runtime.pieces import staged, stretches_of
+from snugfit.weights.scratch import locate
+from snugfit.weights.storage import FileBytes
 
 HANDLED = frozenset({ops.CHECK, ops.RESULT, ops.CLIP_FACTOR, ops.UPDATE, ops.ACCUMULATE})
 
 
-def clip_factor(gradients: Sequence[torch.Tensor], clip_norm: float) -> torch.Tensor:
-    """What `clip_grad_norm_` would multiply the gradients by."""
-    norm = torch.nn.utils.get_total_norm(gradients)
+def clip_factor(norms: Sequence[torch.Tensor], clip_norm: float) -> torch.Tensor:
+    """What `clip_grad_norm_` would multiply gradients with these norms by."""
+    norm = torch.nn.utils.get_total_norm(norms)
     if not norm.isfinite():
         raise NonFiniteError(
             f"The gradients' norm is {norm.item()}, so they cannot be clipped, and no weight was "
@@ -35,11 +39,13 @@ class Effects:
         updater: Updater | None,
         clip_norm: float | None,
         meter: Meter,
+        gradient_rooms: Mapping[int, torch.Tensor] | None = None,
     ) -> None:
         self.results: dict[int, torch.Tensor] = {}
         self.changed = False
         self._parameters, self._updater, self._meter = parameters, updater, meter
         self._clip_norm = clip_norm
+        self._gradient_rooms = {} if gradient_rooms is None else gradient_rooms
 
     def bind(self, call: Call) -> Thunk:
         name, args = call.operation.name, call.args
@@ -53,7 +59,14 @@ class Effects:
             return lambda: call.out.copy_(factor())
         if name == ops.UPDATE:
             return partial(self._update, self._parameters[args[0]], args[3], args[5])
-        return partial(self._accumulate, self._parameters[args[0]], args[1])
+        return partial(self._accumulate, self._parameters[args[0]], args[2])
+
+    def paged_operands(self, operation: Operation) -> list[FileBytes]:
+        """What an update or an accumulation will read from files."""
+        parameter = self._parameters[operation.args[0]]
+        if operation.name == ops.UPDATE and self._updater:
+            return stretches_of([parameter, *self._updater.state_tensors(parameter)])
+        return stretches_of([parameter.grad])
 
     def _result(self, index: int, tensor: torch.Tensor) -> None:
         self._meter.make_room(tensor.nbytes)
@@ -64,17 +77,20 @@ class Effects:
     ) -> None:
         assert self._updater is not None
         self.changed = True
-        if factor is not None:
-            gradient.mul_(factor)
-        self._updater.update(parameter, gradient, self._meter.make_room)
+        self._updater.update(parameter, gradient, factor, self._meter.make_room)
 
     def _accumulate(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         self.changed = True
-        if parameter.grad is None:
-            self._meter.make_room(parameter.nbytes)
-            parameter.grad = torch.empty_like(parameter).copy_(gradient)
-        else:
-            parameter.grad.add_(gradient)
+        total = parameter.grad
+        add = torch.Tensor.copy_ if total is None else torch.Tensor.add_
+        if total is None:
+            room = self._gradient_rooms.get(id(parameter))
+            self._meter.make_room(parameter.nbytes if room is None else 0)
+            total = torch.empty_like(parameter) if room is None else room.detach()
+            parameter.grad = total
+        # A sum has the same bits in pieces.
+        for part, addend in staged([total], [gradient], in_pieces=locate(total) is not None):
+            add(part, addend)
 
 
 def _check(loss: torch.Tensor) -> None:

@@ -1,15 +1,20 @@
 """The kernels that can run an operation. The plain one gives eager PyTorch's bits."""
 
+from functools import partial
+
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import PLAIN_KERNEL
 from snugfit.graph.operations import Operation
+from snugfit.graph.transfers import block_product
 from snugfit.planner.problem import LARGEST_HEAP_SCRATCH_BYTES
 from snugfit.runtime import convolutions, products
 from snugfit.runtime.calls import Kernel, ordinary, writes_directly
 from snugfit.runtime.direct import BY_COPY, DIRECT
+from snugfit.runtime.streaming import streamed
 
 _OWN = {**DIRECT, **BY_COPY, ops.ADD_PRODUCT: products.add_product}
 _ALTERNATIVES = products.KERNELS | convolutions.KERNELS
+NAMES = frozenset({PLAIN_KERNEL, *_ALTERNATIVES})
 _PRODUCTS = ("mm", "addmm", "bmm", "add_product")
 
 
@@ -19,6 +24,8 @@ def alternatives(operation: Operation) -> list[str]:
 
 
 def kernel_named(operation: Operation, name: str) -> Kernel:
+    if operation.name == ops.STREAMED:
+        return partial(streamed, kernel_named(block_product(operation), name))
     if name == PLAIN_KERNEL:
         return _OWN.get(operation.name, ordinary)
     return _ALTERNATIVES[name]

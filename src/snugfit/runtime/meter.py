@@ -1,9 +1,5 @@
 """Keeps a running step under its ceiling, and finds what its peak really was."""
 
-from collections.abc import Iterable
-
-import torch
-
 from snugfit.runtime import system
 
 
@@ -37,27 +33,3 @@ class Meter:
         self.read()
         high_water = system.high_water_bytes()
         return max(self._peak_bytes, high_water if high_water > self._high_water_bytes else 0)
-
-
-def bring_in(tensors: Iterable[torch.Tensor]) -> None:
-    """Make tensors resident, if they are mapped from a file."""
-    for tensor in tensors:
-        start, nbytes = _extent(tensor)
-        whole = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-        whole[start : start + nbytes : system.PAGE_BYTES].sum()
-
-
-def absent_bytes(tensors: list[torch.Tensor]) -> int:
-    """The memory that using these tensors will add."""
-    absent = system.absent_bytes({(t.data_ptr(), _extent(t)[1]) for t in tensors})
-    if absent is None:
-        bring_in(tensors)
-    return absent or 0
-
-
-def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    item_bytes = tensor.element_size()
-    return int(tensor.storage_offset()) * item_bytes, (
-        last + 1
-    ) * item_bytes if tensor.numel() else 0

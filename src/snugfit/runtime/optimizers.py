@@ -1,7 +1,7 @@
 """Updates one weight at a time, with the optimizer's own state and its settings of the moment."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -11,9 +11,15 @@ from torch.optim.sgd import sgd
 from torch.overrides import TorchFunctionMode
 
 from snugfit import private_torch
+from snugfit.graph.costs import PIECE_BYTES
+from snugfit.runtime.pieces import staged
+from snugfit.weights.scratch import locate
 
 # An unknown optimizer is taken to make this many temporary copies of the weight that it is on.
 _UNKNOWN_TEMPORARIES = 4
+
+# Given the state, yields matching parts of the weight, the state and the gradient.
+_Parts = Callable[[list[torch.Tensor]], Iterator[list[torch.Tensor]]]
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -33,11 +39,16 @@ def why_not_early(optimizer: torch.optim.Optimizer) -> str | None:
     return None
 
 
+def _tensors_in(state: Any) -> list[torch.Tensor]:
+    if isinstance(state, dict):
+        state = list(state.values())
+    if isinstance(state, list | tuple):
+        return [tensor for part in state for tensor in _tensors_in(part)]
+    return [state] if isinstance(state, torch.Tensor) else []
+
+
 def _bytes_in(state: Any) -> int:
-    if isinstance(state, torch.Tensor):
-        return state.nbytes
-    parts = state.values() if isinstance(state, dict) else state
-    return sum(map(_bytes_in, parts)) if isinstance(state, dict | list | tuple) else 0
+    return sum(tensor.nbytes for tensor in _tensors_in(state))
 
 
 class _AnyNumber(TorchFunctionMode):
@@ -52,10 +63,17 @@ class _AnyNumber(TorchFunctionMode):
 
 
 class Updater:
-    """With `fuse`, Adam runs as one kernel that needs no scratch and agrees to rounding."""
+    """With `fuse`, Adam runs as one kernel that needs no scratch. With `in_pieces`, a weight that
+    is paged or needs scratch is updated a piece at a time. Both agree to rounding.
 
-    def __init__(self, optimizer: torch.optim.Optimizer, fuse: bool) -> None:
-        self.optimizer = optimizer
+    `reserved` has zeros in a scratch file, for the state that a parameter does not have yet.
+    """
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, fuse: bool = False, in_pieces: bool = False
+    ) -> None:
+        self.optimizer, self.in_pieces = optimizer, in_pieces
+        self.reserved: dict[int, list[torch.Tensor]] = {}
         self._fuse = fuse
         self._is_adam = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
         self._groups: dict[int, dict[str, Any]] = {}
@@ -79,16 +97,22 @@ class Updater:
         if self.obstacle:
             if id(parameter) not in self._rehearsed:
                 self._rehearsed = self._rehearse()
-            return max(self._rehearsed[id(parameter)], self.held_bytes([parameter]))
+            return max(self._rehearsed[id(parameter)], _bytes_in(self.state_tensors(parameter)))
         group = self._groups[id(parameter)]
         copies = 2 + group["amsgrad"] if self._is_adam else bool(group["momentum"])
         return int(copies * parameter.nbytes)
 
-    def held_bytes(self, parameters: Iterable[torch.Tensor]) -> int:
-        return sum(_bytes_in(self.optimizer.state.get(parameter)) for parameter in parameters)
+    def state_tensors(self, parameter: torch.Tensor) -> list[torch.Tensor]:
+        """The state that it has now. Adam's count of steps is too small to count, or to page."""
+        state = self.optimizer.state.get(parameter, {})
+        return _tensors_in(
+            [part for name, part in state.items() if self.obstacle or name != "step"]
+        )
 
     def missing_bytes(self, parameters: Iterable[torch.Tensor]) -> int:
-        return sum(self.state_bytes(p) for p in parameters if not self.optimizer.state.get(p))
+        """The memory that their first update will add."""
+        fresh = (p for p in parameters if not self.optimizer.state.get(p))
+        return sum(self.state_bytes(p) for p in fresh if id(p) not in self.reserved)
 
     def scratch_bytes(self, parameter: torch.Tensor) -> int:
         group = self._groups[id(parameter)]
@@ -99,16 +123,39 @@ class Updater:
             return 0
         decays = bool(group["weight_decay"]) and not group.get("decoupled_weight_decay")
         copies = decays + group["maximize"] + (2 if self._is_adam else group["nesterov"])
-        return int(copies * parameter.nbytes)
+        if self.in_pieces and parameter.is_contiguous():
+            return int((copies + 1) * min(parameter.nbytes, PIECE_BYTES))
+        # SGD makes its first momentum in memory, even if it is then paged.
+        return int((copies + bool(group.get("momentum"))) * parameter.nbytes)
 
     def update(
-        self, parameter: torch.Tensor, gradient: torch.Tensor, make_room: Callable[[int], None]
+        self,
+        parameter: torch.Tensor,
+        gradient: torch.Tensor,
+        factor: torch.Tensor | None,
+        make_room: Callable[[int], None],
     ) -> None:
+        """The gradient is multiplied by `factor`, and is of no use afterwards."""
         group = self._groups[id(parameter)]
-        if not self.optimizer.state.get(parameter):
-            make_room(self.state_bytes(parameter) + self.scratch_bytes(parameter))
-        (self._adam if self._is_adam else self._sgd)(parameter, gradient, group)
+        if missing_bytes := self.missing_bytes([parameter]):
+            make_room(missing_bytes + self.scratch_bytes(parameter))
+
+        def parts(state: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+            changed = [parameter, *state]
+            in_pieces = self.in_pieces and (
+                not self._is_fused(parameter, group) or any(map(locate, (*changed, gradient)))
+            )
+            for found in staged(changed, [gradient], in_pieces):
+                if factor is not None:
+                    found[-1].mul_(factor)
+                yield found
+
+        (self._adam if self._is_adam else self._sgd)(parameter, parts, group)
         private_torch.mark_stepped(self.optimizer)
+
+    def _zeros(self, parameter: torch.Tensor, count: int) -> list[torch.Tensor]:
+        reserved = self.reserved.pop(id(parameter), [])[:count]
+        return reserved + [torch.zeros_like(parameter) for _ in range(count - len(reserved))]
 
     def _is_fused(self, parameter: torch.Tensor, group: dict[str, Any]) -> bool:
         return bool(group["fused"]) or (
@@ -118,37 +165,42 @@ class Updater:
             and parameter.is_contiguous()
         )
 
-    def _adam(self, parameter: torch.Tensor, gradient: torch.Tensor, group: dict[str, Any]) -> None:
+    def _adam(self, parameter: torch.Tensor, parts: _Parts, group: dict[str, Any]) -> None:
         state = self.optimizer.state[parameter]
-        moments = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
+        names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32)
-            state.update({name: torch.zeros_like(parameter) for name in moments})
-        fused = self._is_fused(parameter, group) and (
-            group["fused"] or all(t.is_contiguous() for t in (gradient, *state.values()))
-        )
-        adam(
-            [parameter],
-            [gradient],
-            [state["exp_avg"]],
-            [state["exp_avg_sq"]],
-            [state[name] for name in moments[2:]],
-            [state["step"]],
-            foreach=bool(group["foreach"]) and not fused,
-            fused=bool(fused),
-            has_complex=parameter.is_complex(),
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            **{name: group[name] for name in _ADAM_SETTINGS},
-        )
+            state.update(zip(names, self._zeros(parameter, len(names)), strict=True))
+        for weight, *moments, gradient in parts([state[name] for name in names]):
+            fused = self._is_fused(parameter, group) and (
+                group["fused"] or all(t.is_contiguous() for t in (gradient, *moments))
+            )
+            adam(
+                [weight],
+                [gradient],
+                moments[:1],
+                moments[1:2],
+                moments[2:],
+                [state["step"].clone()],
+                foreach=bool(group["foreach"]) and not fused,
+                fused=bool(fused),
+                has_complex=parameter.is_complex(),
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                **{name: group[name] for name in _ADAM_SETTINGS},
+            )
+        state["step"] += 1
 
-    def _sgd(self, parameter: torch.Tensor, gradient: torch.Tensor, group: dict[str, Any]) -> None:
-        buffers = (
-            [self.optimizer.state[parameter].get("momentum_buffer")] if group["momentum"] else []
-        )
-        sgd([parameter], [gradient], buffers, **{name: group[name] for name in _SGD_SETTINGS})
-        if buffers:
-            self.optimizer.state[parameter]["momentum_buffer"] = buffers[0]
+    def _sgd(self, parameter: torch.Tensor, parts: _Parts, group: dict[str, Any]) -> None:
+        state = self.optimizer.state[parameter] if group["momentum"] else {}
+        is_first = bool(group["momentum"]) and state.get("momentum_buffer") is None
+        if is_first:
+            (state["momentum_buffer"],) = self._zeros(parameter, 1)
+        for weight, *momentum, gradient in parts([state["momentum_buffer"]] if state else []):
+            buffers: list[Any] = [None] if is_first else momentum
+            sgd([weight], [gradient], buffers, **{name: group[name] for name in _SGD_SETTINGS})
+            if is_first:
+                momentum[0].copy_(buffers.pop())
 
     def _rehearse(self) -> dict[int, int]:
         """Step a copy of the optimizer on meta tensors, to learn how much state it makes."""

@@ -8,23 +8,28 @@ from typing import Any
 import torch
 
 from snugfit.errors import SnugfitError, UsageError
+from snugfit.graph import operations as ops
+from snugfit.graph.operations import Operation
 from snugfit.graph.values import Role, Tier, View
 from snugfit.planner.plan import Plan, Step
+from snugfit.runtime import prefetching
 from snugfit.runtime.arena import Arena
-from snugfit.runtime.calls import Call, Thunk, make_call, window
+from snugfit.runtime.calls import Call, Thunk, in_turn, make_call, window
 from snugfit.runtime.effects import HANDLED, Effects
 from snugfit.runtime.kernels import kernel_named
 from snugfit.runtime.meter import Meter
+from snugfit.weights.storage import File, FileBytes
 
 
 @dataclass(frozen=True)
 class Surroundings:
-    """What a program works with, beyond its plan. `slots` are the graph's."""
+    """What a program works with, beyond its plan. A paged one of the `slots` is `FileBytes`."""
 
     slots: Sequence[Any]
     arena: Arena
     meter: Meter
     effects: Effects
+    spill_file: File | None = None
 
 
 class Program:
@@ -39,7 +44,7 @@ class Program:
     ) -> None:
         self._plan, self._around, self._base = plan, surroundings, base if plan.pooled else None
         self._memory = memory or (surroundings.arena.window if plan.pooled else self._allocate)
-        self._inputs: Sequence[torch.Tensor] = ()
+        self._inputs: Sequence[Any] = ()
         self._allocated: dict[int, torch.Tensor] = {}
         self._views: dict[tuple[object, ...], torch.Tensor] = {}
         self._random_states: dict[int, torch.Tensor] = {}
@@ -52,8 +57,11 @@ class Program:
             for step in plan.steps
         ]
         self._views.clear()
+        for position, later in prefetching.announcements(plan.steps).items():
+            announce = [self._announcer(plan.steps[i]) for i in later]
+            self._thunks[position] = in_turn([*announce, self._thunks[position]])
 
-    def run(self, inputs: Sequence[torch.Tensor]) -> None:
+    def run(self, inputs: Sequence[Any]) -> None:
         self._inputs, position = inputs, 0
         try:
             for position, thunk in enumerate(self._thunks):  # noqa: B007
@@ -91,12 +99,14 @@ class Program:
         value = self._plan.graph.values[view.value]
         if value.role is Role.INPUT:
             given = self._inputs[value.slot]
+            if isinstance(given, FileBytes):
+                return _in_file(given, view)
             scale = given.element_size() / getattr(torch, view.dtype).itemsize
             return window(given.untyped_storage(), view, int(given.storage_offset() * scale))
-        if value.role is Role.OPTIMIZER_STATE:
+        if value.role in (Role.OPTIMIZER_STATE, Role.GRADIENT):
             return None
         if value.tier is Tier.FILE:
-            return self._around.slots[value.slot]
+            return _in_file(self._around.slots[value.slot], view)
         place = (offsets[view.value], value.nbytes) if value.temporary else value.slot
         key = (place, view.on(0))
         if key not in self._views:
@@ -106,25 +116,42 @@ class Program:
 
     def _bind(self, step: Step) -> Thunk:
         operation, offsets = step.operation, dict(step.offsets)
-        copies = []
+        copies: list[Thunk] = []
         for old, new in operation.overwrites:
             # The old contents are still needed elsewhere, so the change is made to a copy.
             if old in offsets and offsets[old] != offsets[new]:
                 nbytes = self._plan.graph.values[old].nbytes
-                copies.append(
-                    (self._memory(offsets[new], nbytes), self._memory(offsets[old], nbytes))
-                )
+                source = self._memory(offsets[old], nbytes)
+                copies.append(partial(self._memory(offsets[new], nbytes).copy_, source))
                 offsets[old] = offsets[new]
         call = make_call(operation, partial(self._tensor, offsets), self._around.slots.__getitem__)
         if step.tiling:
             thunk = self._loop(step, call)
+        elif operation.name == ops.SPILL:
+            thunk = partial(self._spilled(operation).write, call.args[1])
+        elif operation.name == ops.RELOAD:
+            thunk = partial(self._spilled(operation).read_into, call.out)
         elif operation.name in HANDLED:
             thunk = self._with_scratch(step, self._around.effects.bind(call))
         else:
             thunk = self._with_scratch(step, kernel_named(operation, step.cost.kernel)(call))
         if step.index in self._redrawn:
             thunk = partial(self._redraw if step.repeat else self._draw, step.index, thunk)
-        return partial(_after_copies, copies, thunk) if copies else thunk
+        return in_turn([*copies, thunk]) if copies else thunk
+
+    def _spilled(self, operation: Operation) -> FileBytes:
+        assert self._around.spill_file is not None
+        view = operation.args[1] if operation.name == ops.SPILL else operation.output
+        return FileBytes(self._around.spill_file, operation.args[0], torch.uint8, view.shape)
+
+    def _announcer(self, step: Step) -> Thunk:
+        operation, values = step.operation, self._plan.graph.values
+        if operation.name in ops.CONSUMERS:
+            return lambda: prefetching.announce(self._around.effects.paged_operands(operation))
+        if operation.name == ops.RELOAD:
+            return partial(prefetching.announce, [self._spilled(operation)])
+        filed = (view for view in operation.inputs() if values[view.value].tier is Tier.FILE)
+        return partial(prefetching.announce, [self._tensor({}, view) for view in filed])
 
     def _with_scratch(self, step: Step, thunk: Thunk) -> Thunk:
         meter, nbytes = self._around.meter, step.cost.scratch_bytes
@@ -188,10 +215,8 @@ class Program:
         return run
 
 
-def _after_copies(copies: list[tuple[torch.Tensor, torch.Tensor]], thunk: Thunk) -> None:
-    for target, source in copies:
-        target.copy_(source)
-    thunk()
+def _in_file(stored: FileBytes, view: View) -> FileBytes:
+    return stored.window(getattr(torch, view.dtype), view.offset, view.shape)
 
 
 def _with_fewer_rows(body: Plan, graph: Any) -> Plan:

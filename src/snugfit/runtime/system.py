@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from numpy.typing import NDArray
 
 from snugfit.sizes import KIB, MIB
 
@@ -25,6 +26,7 @@ _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 CAN_STEER_HEAP = _GLIBC is not None
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_PRESENT_BIT, _FILE_BIT = 63, 61
 
 
 @functools.cache
@@ -85,22 +87,39 @@ def page_fault_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt * PAGE_BYTES
 
 
-def absent_bytes(ranges: Iterable[tuple[int, int]]) -> int | None:
-    """How much of the `(address, length)` ranges is not resident, or None if that is unknown.
+def _page_flags(table: int, address: int, nbytes: int, bit: int) -> NDArray[np.bool_]:
+    first, stop = address // PAGE_BYTES, -(-(address + nbytes) // PAGE_BYTES)
+    entries = np.frombuffer(os.pread(table, (stop - first) * 8, first * 8), dtype=np.uint64)
+    return (entries & np.uint64(1 << bit)).astype(np.bool_)
 
-    Weights mapped from a file take no memory until they are first read.
+
+def absent_bytes(ranges: Iterable[tuple[int, int]]) -> int:
+    """How much of the `(address, length)` ranges is not resident.
+
+    Weights mapped from a file take no memory until they are first read. Where the system does not
+    say, they are read now.
     """
-    absent = 0
+    ranges = list(ranges)
     try:
         with Path("/proc/self/pagemap").open("rb", buffering=0) as table:
-            for address, nbytes in ranges:
-                first, stop = address // PAGE_BYTES, -(-(address + nbytes) // PAGE_BYTES)
-                entries = os.pread(table.fileno(), (stop - first) * 8, first * 8)
-                present = np.count_nonzero(np.frombuffer(entries, dtype=np.uint64) >> np.uint64(63))
-                absent += (stop - first - int(present)) * PAGE_BYTES
+            flags = (_page_flags(table.fileno(), *span, _PRESENT_BIT) for span in ranges)
+            return sum(int(np.count_nonzero(~present)) for present in flags) * PAGE_BYTES
     except OSError:
-        return None
-    return absent
+        for address, nbytes in ranges:
+            memoryview((ctypes.c_ubyte * nbytes).from_address(address))[::PAGE_BYTES].tobytes()
+        return 0
+
+
+def drop_file_pages(address: int, nbytes: int) -> None:
+    """Give back those pages of a range that a file still holds, so that nothing is lost."""
+    if not _GLIBC:
+        return
+    with suppress(OSError), Path("/proc/self/pagemap").open("rb", buffering=0) as table:
+        filed = _page_flags(table.fileno(), address, nbytes, _FILE_BIT)
+        edges = np.flatnonzero(np.diff(filed, prepend=False, append=False))
+        for start, stop in edges.reshape(-1, 2).tolist():
+            first = ctypes.c_void_p((address // PAGE_BYTES + start) * PAGE_BYTES)
+            _GLIBC.madvise(first, ctypes.c_size_t((stop - start) * PAGE_BYTES), mmap.MADV_DONTNEED)
 
 
 def available_bytes(root: Path = Path("/")) -> int:

@@ -6,7 +6,7 @@ weights, and only if that fits the budget.
 
 import time
 import zlib
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -18,14 +18,16 @@ from snugfit.graph import operations as ops
 from snugfit.graph.costs import PLAIN_KERNEL, Cost, estimate
 from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph
-from snugfit.graph.values import Role, Tier, View
+from snugfit.graph.values import Role, View
 from snugfit.planner.problem import ALIGNMENT_BYTES, HUGE_PAGE_BYTES, LARGEST_HEAP_SCRATCH_BYTES
 from snugfit.runtime import kernels, products, system
 from snugfit.runtime.arena import Arena
 from snugfit.runtime.calls import Call, Thunk, make_call, window
 from snugfit.runtime.effects import HANDLED
-from snugfit.runtime.meter import absent_bytes
 from snugfit.sizes import KIB, round_up
+from snugfit.weights.scratch import locate
+from snugfit.weights.storage import FileBytes
+from snugfit.weights.stored_weight import StoredWeight
 
 _NEGLIGIBLE_BYTES = 64 * KIB
 _BRIEF_SECONDS = 0.02
@@ -45,28 +47,47 @@ def measure(
     *,
     choose: bool,
     ceiling_bytes: int,
-) -> dict[Hashable, Cost]:
-    """Cost all that `Planner.operations` lists, keeping the process under `ceiling_bytes`."""
+    recorded: Callable[[Hashable], Cost | None] = lambda _: None,
+) -> tuple[dict[Hashable, Cost], set[Hashable]]:
+    """Cost all that `Planner.operations` lists, keeping the process under `ceiling_bytes`.
+
+    Also returns the signatures for which every kernel was tried. A kernel whose cost is `recorded`
+    still runs once, for that brings in its code and its buffers, which the plan must count.
+    """
     found: dict[Hashable, Cost] = {}
+    settled: set[Hashable] = set()
     with torch.no_grad(), torch.random.fork_rng(devices=[]), system.steady_heap():
         for graph, operation, loop in operations:
             signature = operation.signature()
             if signature in found or operation.name in HANDLED:
                 continue
             key = (signature, choose, torch.get_num_threads())
-            cost = None if operation.name in ops.OPAQUE else _measured.get(key)
-            if cost is None:
-                names = _kernel_names(operation, choose)
+            lasts = operation.name not in ops.OPAQUE
+            if key not in _measured:
+                names, cost = _kernel_names(operation, choose), None
                 if not operation.effect:
                     weights = _weights(graph, operation, loop, outer, slots)
                     trial = _Trial(operation, weights, slots, arena)
-                    if (cost := trial.best(names, ceiling_bytes)) and trial.tried_all:
+                    known = recorded(signature) if lasts else None
+                    cost = trial.best([known.kernel] if known else names, ceiling_bytes, known)
+                    if cost and trial.tried_all and lasts:
                         _measured[key] = cost
-                cost = cost or _guess(operation, names[-1])
-            found[signature] = cost
+                found[signature] = cost or _guess(operation, kernels.leanest(operation, names))
+            if key in _measured:
+                found[signature] = _measured[key]
+                settled.add(signature)
     arena.occupy(0)
     system.trim_heap()
-    return found
+    return found, settled
+
+
+def largest_trial_bytes(operations: Iterable[tuple[Graph, Operation, Operation | None]]) -> int:
+    """The most that the operands of one operation take."""
+    return max(
+        sum({v.value: v.span_bytes for v in (*op.inputs(), *ops.views_in(op.outputs))}.values())
+        for _, op, _ in operations
+        if op.name not in HANDLED
+    )
 
 
 def _guess(operation: Operation, name: str) -> Cost:
@@ -83,19 +104,18 @@ def _kernel_names(operation: Operation, choose: bool) -> list[str]:
 def _weights(
     graph: Graph, operation: Operation, loop: Operation | None, outer: Graph, slots: Sequence[Any]
 ) -> dict[View, Any]:
-    """The real tensors for the weights that an operation only reads."""
+    """The real tensors for the weights that an operation only reads, if they are in memory."""
     overwritten = {old for old, _ in operation.overwrites}
     weights = {}
     for view in operation.inputs():
-        value, source = graph.values[view.value], view
+        value, base = graph.values[view.value], 0
         if loop and not value.temporary and value.slot < len(loop.args):
             source = loop.args[value.slot]
-            value = outer.values[source.value]
+            value, base = outer.values[source.value], source.offset
         if value.role in (Role.TRAINABLE, Role.FROZEN) and view.value not in overwritten:
             held = slots[value.slot]
-            weights[view] = (
-                held if value.tier is Tier.FILE else window(held.untyped_storage(), source)
-            )
+            if not isinstance(held, FileBytes | StoredWeight) and locate(held) is None:
+                weights[view] = window(held.untyped_storage(), view, base)
     return weights
 
 
@@ -121,7 +141,7 @@ class _Trial:
         operand_bytes = self._nbytes + sum(view.nbytes for view in weights)
         self._is_small = operand_bytes < _NEGLIGIBLE_BYTES and operation.name not in ops.OPAQUE
 
-    def best(self, names: list[str], ceiling_bytes: int) -> Cost | None:
+    def best(self, names: list[str], ceiling_bytes: int, known: Cost | None) -> Cost | None:
         """The cost of the best kernel, or None if none could be run."""
         room_bytes = self._room_bytes(ceiling_bytes)
         guess = partial(kernels.guess_scratch_bytes, self._operation)
@@ -139,6 +159,9 @@ class _Trial:
         # Zeros are valid indices, and ones valid divisors and lengths.
         for integer in (0, 1):
             with suppress(RuntimeError, IndexError, ValueError):
+                if known:
+                    kernels.kernel_named(self._operation, known.kernel)(self._call(integer))()
+                    return known
                 return min(self._run_all(self._call(integer), fitting), key=_score)
         return None
 
@@ -147,8 +170,8 @@ class _Trial:
         if self._is_small:
             return LARGEST_HEAP_SCRATCH_BYTES
         system.trim_heap()
-        tensors = [t for t in self._weights.values() if isinstance(t, torch.Tensor)]
-        others = system.resident_bytes() - self._arena.resident_bytes + absent_bytes(tensors)
+        spans = {(t.untyped_storage().data_ptr(), v.span_bytes) for v, t in self._weights.items()}
+        others = system.absent_bytes(spans) + system.resident_bytes() - self._arena.resident_bytes
         return ceiling_bytes - others - round_up(self._nbytes, HUGE_PAGE_BYTES)
 
     def _call(self, integer: int) -> Call:

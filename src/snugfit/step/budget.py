@@ -1,18 +1,20 @@
 """Turns a budget for the whole process into a limit for the arena, and a plan into a promise."""
 
 import gc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from snugfit.errors import BudgetError
-from snugfit.graph.costs import Cost, Costs
+from snugfit.graph.costs import Costs
+from snugfit.planner.paging import paged_slots
 from snugfit.planner.pipeline import Planner, require_within
-from snugfit.planner.plan import ARENA_LABEL, Plan
+from snugfit.planner.plan import Plan
 from snugfit.planner.problem import HUGE_PAGE_BYTES, LARGEST_HEAP_SCRATCH_BYTES
 from snugfit.runtime import system
 from snugfit.runtime.arena import Arena
 from snugfit.sizes import KIB, MIB, Limit, format_breakdown, format_size, round_up
+from snugfit.step.plan_cache import PlanCache
 
 MARGIN_BYTES = 8 * MIB
 """For what is too small to guard: Python's objects, stacks, and the rounding of the arena."""
@@ -32,17 +34,16 @@ _SHARE_OF_AVAILABLE = 0.9
 
 @dataclass(frozen=True)
 class Needs:
-    """What a step holds outside its arena. The `coming_bytes` of it are not in memory yet.
+    """What a step holds outside its arena. `coming_bytes` is what getting there adds, or frees.
 
-    `passing_bytes` are held only during a step, and `closing_bytes` only once the arena is free.
-    The `written_bytes` are copied if a forked worker shares them.
+    `closing_bytes` are held only once the arena is free. The `written_bytes` are copied if a
+    forked worker shares them.
     """
 
     weight_bytes: int
     state_bytes: int
     gradient_bytes: int
     coming_bytes: int
-    passing_bytes: int
     closing_bytes: int
     written_bytes: int
 
@@ -59,7 +60,8 @@ class Footprint:
     def total_bytes(self) -> int:
         return self.held_bytes + self.needs.coming_bytes + self.reserve_bytes
 
-    def parts(self, spare_bytes: int = 0) -> list[tuple[str, int]]:
+    def around(self, plan: Plan, spare_bytes: int) -> Plan:
+        """The plan with the rest of the process around it."""
         needs = self.needs
         named = [
             ("weights", needs.weight_bytes),
@@ -67,8 +69,22 @@ class Footprint:
             ("accumulated gradients", needs.gradient_bytes),
         ]
         rest = self.held_bytes + needs.coming_bytes - sum(nbytes for _, nbytes in named)
+        spare_bytes += max(needs.closing_bytes - plan.arena_bytes, 0)
         reserve = ("reserve for kernels", self.reserve_bytes + spare_bytes)
-        return [("Python and its libraries", rest), *named, reserve]
+        return replace(plan, outside=(("Python and its libraries", rest), *named, reserve))
+
+
+class Shortfall(BudgetError):
+    """`arena_bytes` is the part of the minimum that a smaller batch would lower."""
+
+    def __init__(self, message: str, minimum_bytes: int, arena_bytes: int = 0) -> None:
+        super().__init__(message, minimum_bytes)
+        self.arena_bytes = arena_bytes
+
+
+def room_within(free_bytes: int) -> int:
+    """What a plan may take of the memory that is free."""
+    return max(free_bytes - min(COMFORT_BYTES, free_bytes // 4), 0)
 
 
 @contextmanager
@@ -92,81 +108,93 @@ def available_budget() -> int:
     return system.resident_bytes() + int(system.available_bytes() * _SHARE_OF_AVAILABLE)
 
 
-def reserve_bytes(costs: Iterable[Cost], needs: Needs) -> int:
-    scratch = (cost.scratch_bytes for cost in costs)
-    on_heap = max((n for n in scratch if n <= LARGEST_HEAP_SCRATCH_BYTES), default=0)
-    return on_heap + needs.passing_bytes + MARGIN_BYTES
-
-
 @dataclass(frozen=True)
 class Fitter:
-    """`extra_bytes` is added to the reserve."""
+    """`needs` takes the slots that are paged. The reserve has `extra_bytes`, and the
+    `passing_bytes` that are held only during a step.
+    """
 
     planner: Planner
     costs: Costs
     arena: Arena
-    needs: Callable[[], Needs]
+    needs: Callable[[Set[int]], Needs]
+    passing_bytes: int
     extra_bytes: int
+    cache: PlanCache
 
     def fit(self, budget: Limit, own_limit: Limit | None, named: bool) -> Plan:
         """The fastest plan within the budget, and within the config's `own_limit` on the arena.
 
         The budget is `named` if the user gave it, and is otherwise what the machine has.
         """
+        request = (budget if named else None, own_limit)
         if budget == "min":
-            plan = self.planner.plan("min", self.costs)
+            plan = self._closest(request, "min", 0)
             require_within(plan, own_limit)
-            return _placed(plan, self._footprint(plan, named), 0)
-        footprint = self._footprint(None, named)
+            return self.footprint(plan, named).around(plan, 0)
+        room_bytes = room_within(budget - self.footprint(None, named).total_bytes)
         while True:
-            room_bytes = max(budget - footprint.total_bytes - COMFORT_BYTES, 0)
-            limit: Limit = "min" if own_limit == "min" else min(room_bytes, own_limit or room_bytes)
-            plan = self.planner.closest_plan(limit, self.costs)
+            plan = self._closest(request, own_limit, room_bytes)
             require_within(plan, own_limit)
             # Planning itself leaves the process a little larger.
-            footprint = self._footprint(plan, named)
-            spare_bytes = budget - _placed(plan, footprint, 0).peak_bytes
+            footprint = self.footprint(plan, named)
+            spare_bytes = budget - footprint.around(plan, 0).peak_bytes
             if spare_bytes >= 0:
-                plan = _placed(plan, footprint, min(spare_bytes, COMFORT_BYTES))
+                plan = footprint.around(plan, min(spare_bytes, COMFORT_BYTES))
                 return replace(plan, budget_bytes=budget if named else None)
-            if max(plan.arena_bytes, footprint.needs.closing_bytes) > room_bytes:
+            used_bytes = plan.arena_bytes + plan.kept_bytes
+            if used_bytes > room_bytes and not (plan.cached and room_bytes):
                 raise self._refusal(budget, plan, footprint, named)
+            room_bytes = room_within(min(used_bytes, room_bytes) + spare_bytes)
 
-    def _footprint(self, plan: Plan | None, precise: bool) -> Footprint:
+    def reserve_bytes(self, plan: Plan | None) -> int:
         """Before there is a plan, any of the kernels might be used."""
-        steps = len(plan.steps if plan else self.planner.graph.operations)
         costs = [step.cost for step in plan.all_steps()] if plan else self.costs.values()
+        scratch = (cost.scratch_bytes for cost in costs)
+        on_heap = max((n for n in scratch if n <= LARGEST_HEAP_SCRATCH_BYTES), default=0)
+        return on_heap + self.passing_bytes + MARGIN_BYTES + self.extra_bytes
+
+    def footprint(self, plan: Plan | None, precise: bool = True) -> Footprint:
+        """Before there is a plan, all that can be paged is."""
+        steps = len(plan.steps if plan else self.planner.graph.operations)
         if precise:
             gc.collect()
         system.trim_heap()
-        needs = self.needs()
+        needs = self.needs(paged_slots(plan.graph if plan else self.planner.graph))
         held = (
             held_bytes(self.arena, needs.written_bytes)
             + steps * _PROGRAM_BYTES_PER_STEP
             + HUGE_PAGE_BYTES
         )
-        return Footprint(needs, held, reserve_bytes(costs, needs) + self.extra_bytes)
+        return Footprint(needs, held, self.reserve_bytes(plan))
+
+    def _closest(self, request: object, limit: Limit | None, room_bytes: int) -> Plan:
+        plan = self.cache.plan(request, room_bytes, self.costs)
+        if plan is None or (isinstance(limit, int) and plan.arena_bytes > limit):
+            plan = self.planner.closest_plan(limit, self.costs, room_bytes)
+            self.cache.add_plan(request, room_bytes, plan)
+        return plan
+
+    def minimum_bytes(self, smallest: Plan, footprint: Footprint) -> int:
+        """A budget that is sure to be met, in another process too."""
+        return round_up(footprint.around(smallest, _allowance_bytes(smallest)).peak_bytes, MIB)
 
     def _refusal(self, budget: int, plan: Plan, footprint: Footprint, named: bool) -> BudgetError:
-        costs = [step.cost for step in plan.all_steps()]
-        guessed = sum(c.seconds for c in costs if c.guessed) / sum(c.seconds for c in costs)
-        spare_bytes = _NEXT_RUN_BYTES + int(_KERNEL_CODE_BYTES * guessed)
-        spare_bytes += int(max(cost.scratch_bytes for cost in costs) * _SCRATCH_SPREAD)
-        plan = _placed(plan, footprint, spare_bytes)
-        minimum = round_up(plan.peak_bytes, MIB)
-        parts = [*plan.outside, (ARENA_LABEL, plan.arena_bytes)]
+        minimum = self.minimum_bytes(plan, footprint)
         opening = f"A budget of {format_size(budget)} is too small"
         if not named:
             opening = f"Only {format_size(budget)} of memory is available"
-        return BudgetError(
+        return Shortfall(
             f"{opening}: this job needs at least {format_size(minimum)}.\n"
-            f"{format_breakdown(parts)}\n"
+            f"{format_breakdown(footprint.around(plan, _allowance_bytes(plan)).parts())}\n"
             f'Try budget="{minimum // MIB}MiB", or a smaller batch.',
             minimum,
+            plan.arena_bytes,
         )
 
 
-def _placed(plan: Plan, footprint: Footprint, spare_bytes: int) -> Plan:
-    """The plan with the rest of the process around it."""
-    spare_bytes += max(footprint.needs.closing_bytes - plan.arena_bytes, 0)
-    return replace(plan, outside=tuple(footprint.parts(spare_bytes)))
+def _allowance_bytes(plan: Plan) -> int:
+    costs = [step.cost for step in plan.all_steps()]
+    guessed = sum(c.seconds for c in costs if c.guessed) / sum(c.seconds for c in costs)
+    scratch_bytes = max(cost.scratch_bytes for cost in costs)
+    return _NEXT_RUN_BYTES + int(_KERNEL_CODE_BYTES * guessed + scratch_bytes * _SCRATCH_SPREAD)

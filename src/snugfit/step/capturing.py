@@ -31,14 +31,18 @@ def capture(
     check_arguments(model, optimizer, loss_fn, clip_norm)
     trained = parameters_of(optimizer) if optimizer else None
     traced = trace(model, batch, loss_fn or default_loss, trained=trained)
-    updater = Updater(optimizer, fuse=False) if optimizer else None
-    return finished(traced, updater if updater and not updater.obstacle else None, clip_norm)
+    updater = Updater(optimizer) if optimizer else None
+    return finished(traced, updater, bool(updater and not updater.obstacle), clip_norm)
 
 
-def finished(traced: Trace, updater: Updater | None, clip_norm: float | None) -> Graph:
-    """With an `updater` the graph updates the weights. Without, it adds to their `.grad`."""
+def finished(
+    traced: Trace, updater: Updater | None, updating: bool, clip_norm: float | None
+) -> Graph:
+    """With `updating` the graph updates the weights. Without, it adds to their `.grad`."""
     if updater is None:
         return with_accumulation(traced).bind()
+    if not updating:
+        return with_accumulation(traced, updater.state_bytes).bind()
     return with_update(traced, updater.state_bytes, clip_norm is not None).bind()
 
 

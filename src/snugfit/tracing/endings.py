@@ -13,15 +13,41 @@ from snugfit.graph.template import Template
 from snugfit.graph.values import Role, Value, View
 from snugfit.tracing.tracer import Trace
 
+_REAL_TYPES = {"complex64": "float32", "complex128": "float64"}
 
-def with_accumulation(trace: Trace) -> Template:
-    """Each gradient is added to its parameter's `.grad`."""
+
+def state_slot(trace: Trace, index: int) -> int:
+    """The slot of the optimizer's state for the trace's gradient number `index`."""
+    return len(trace.slots) + 2 * index
+
+
+def gradient_slot(trace: Trace, index: int) -> int:
+    return state_slot(trace, index) + 1
+
+
+def with_accumulation(
+    trace: Trace, state_bytes: Callable[[torch.Tensor], int] = lambda _: 0
+) -> Template:
+    """Each gradient is added to its parameter's `.grad`. The optimizer's state only takes room."""
     builder = GraphBuilder(trace.template.graph)
     builder.add(*trace.template.graph.operations)
     for index, found in enumerate(trace.gradients):
-        source = _owner(builder, found.weight)
-        args = (index, found.gradient, trace.token)
-        builder.add(Operation(ops.ACCUMULATE, args, source=source, phase=Phase.UPDATE, effect=True))
+        _lasting(
+            builder, state_bytes(found.parameter), Role.OPTIMIZER_STATE, state_slot(trace, index)
+        )
+        total = _lasting(
+            builder, found.parameter.nbytes, Role.GRADIENT, gradient_slot(trace, index)
+        )
+        builder.add(
+            Operation(
+                ops.ACCUMULATE,
+                (index, total, found.gradient, trace.token),
+                overwrites=((total.value, builder.next_version(total.value)),),
+                source=_owner(builder, found.weight),
+                phase=Phase.UPDATE,
+                effect=True,
+            )
+        )
     return replace(trace.template, graph=builder.build())
 
 
@@ -30,34 +56,46 @@ def with_update(trace: Trace, state_bytes: Callable[[torch.Tensor], int], clip: 
     builder = GraphBuilder(trace.template.graph)
     builder.add(*trace.template.graph.operations)
     gradients = _own_gradients(trace, builder)
-    factor = None
-    if clip and gradients:
-        dtypes = {view.dtype for view in gradients}
-        dtype = (
-            dtypes.pop() if len(dtypes) == 1 else "float64" if "float64" in dtypes else "float32"
-        )
-        factor = builder.tensor({"complex64": "float32"}.get(dtype, dtype), ())
-        args = (tuple(gradients), trace.token)
-        builder.add(Operation(ops.CLIP_FACTOR, args, (factor,), phase=Phase.UPDATE, effect=True))
+    factor = _clip_factor(builder, gradients, trace.token) if clip and gradients else None
     # Parameters can share a storage, and then each update sees the version left by the last.
     latest: dict[int, int] = {}
     for index, (found, gradient) in enumerate(zip(trace.gradients, gradients, strict=True)):
         old = latest.get(found.weight.value, found.weight.value)
         latest[found.weight.value] = new = builder.next_version(old)
-        nbytes, slot = state_bytes(found.parameter), len(trace.slots) + index
-        state = builder.add_value(Value(nbytes, Role.OPTIMIZER_STATE, slot=slot))
-        weight, moments = found.weight.on(old), View.contiguous(state, "uint8", (nbytes,))
+        weight, nbytes = found.weight.on(old), state_bytes(found.parameter)
+        state = _lasting(builder, nbytes, Role.OPTIMIZER_STATE, state_slot(trace, index))
         builder.add(
             Operation(
                 ops.UPDATE,
-                (index, weight, moments, gradient, trace.token, factor),
-                overwrites=((old, new), (state, builder.next_version(state))),
+                (index, weight, state, gradient, trace.token, factor),
+                overwrites=((old, new), (state.value, builder.next_version(state.value))),
                 source=_owner(builder, weight),
                 phase=Phase.UPDATE,
                 effect=True,
             )
         )
     return replace(trace.template, graph=builder.build())
+
+
+def _lasting(builder: GraphBuilder, nbytes: int, role: Role, slot: int) -> View:
+    return View.contiguous(builder.add_value(Value(nbytes, role, slot=slot)), "uint8", (nbytes,))
+
+
+def _clip_factor(builder: GraphBuilder, gradients: list[View], token: View) -> View:
+    """Each norm is taken as soon as its gradient is made, which may then wait in a file."""
+    norms = {g.value: builder.tensor(_REAL_TYPES.get(g.dtype, g.dtype), ()) for g in gradients}
+    by_value = {gradient.value: gradient for gradient in gradients}
+    operations, builder.operations = builder.operations, []
+    for operation in operations:
+        builder.add(operation)
+        for value in filter(norms.__contains__, operation.writes):
+            args = (by_value[value], 2.0)
+            builder.add(operation.beside("aten.linalg_vector_norm.default", args, norms[value]))
+    dtypes = {view.dtype for view in norms.values()}
+    dtype = dtypes.pop() if len(dtypes) == 1 else "float64" if "float64" in dtypes else "float32"
+    factor, listed = builder.tensor(dtype, ()), (tuple(norms.values()), token)
+    builder.add(Operation(ops.CLIP_FACTOR, listed, (factor,), phase=Phase.UPDATE, effect=True))
+    return factor
 
 
 def _owner(builder: GraphBuilder, weight: View) -> str:

@@ -18,7 +18,7 @@ from snugfit.graph.template import Size
 from snugfit.graph.values import ITEM_BYTES, Role, Tier, Value, View
 from snugfit.tracing import schemas
 from snugfit.tracing.witness import USE_TENSORS, Refusal, Witness
-from snugfit.weights.storage import FileBytes, StoredBytes
+from snugfit.weights.storage import FileBytes
 from snugfit.weights.stored_weight import StoredWeight
 
 
@@ -146,9 +146,9 @@ class Recorder(private_torch.DispatchMode):
             for tensor in _tensors_in(args[i] if i < len(args) else kwargs.get(name))
         ]
         for tensor in written:
-            if isinstance(tensor, StoredWeight):
-                raise Refusal(f"{operator} changes a stored frozen weight", "Change a copy of it")
             value = self.builder.values[self._value(self._fake(tensor))]
+            if isinstance(tensor, StoredWeight) or value.tier is Tier.FILE:
+                raise Refusal(f"{operator} changes a stored weight", "Change a copy of it")
             if (
                 value.role is Role.FROZEN
                 and torch.is_grad_enabled()
@@ -284,10 +284,7 @@ class Recorder(private_torch.DispatchMode):
         if type(real).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise Refusal(f"{name} is a {type(real).__name__}", "Use a plain tensor")
         if real.grad_fn is not None:
-            raise Refusal(
-                f"{name} was computed outside the step, from tensors that need gradients",
-                "Compute it inside the model or the loss function, or detach it",
-            )
+            raise _computed_outside(name)
         storage = real.untyped_storage()
         if id(storage) not in self._stand_ins:
             whole = torch.empty(storage.nbytes() // real.element_size(), dtype=real.dtype)
@@ -302,24 +299,37 @@ class Recorder(private_torch.DispatchMode):
         return fake.conj() if real.is_conj() else fake
 
     def _decode(self, stored: StoredWeight) -> torch.Tensor:
-        """Each use decodes afresh, and the planner decides how long the result lives."""
+        """A frozen weight is decoded afresh at each use. A trainable one will be a plain tensor."""
         name, weight = self._name(stored), stored.weight
-        if stored.requires_grad:
-            raise Refusal(f"{name} is kept in its stored form", "To train it, `.clone()` it first")
         self.seen[id(stored)] = stored
-        parts = [self._part(part, name) for part in weight.parts]
-        whole = torch.empty(weight.shape, dtype=weight.dtype)
-        self._add(ops.DECODE, (weight.decoding, *self._encode(parts)), [whole])
-        return whole.as_strided(stored.shape, stored.stride(), stored.storage_offset())
+        if stored.requires_grad:
+            if not stored.is_leaf:
+                raise _computed_outside(name)
+            return stored.window(self._filed(stored, weight.shape, name, Role.TRAINABLE))
+        if isinstance(weight.stored, FileBytes):
+            whole = self._filed(weight.stored, weight.shape, name, Role.FROZEN)
+        else:
+            whole = self._stand_in(weight.stored, name)
+        if whole.dtype != weight.dtype:
+            source, whole = self._view(whole), torch.empty(weight.shape, dtype=weight.dtype)
+            self._add(ops.DECODE, (source,), [whole])
+        return stored.window(whole)
 
-    def _part(self, part: StoredBytes, name: str) -> torch.Tensor:
-        if not isinstance(part, FileBytes):
-            return self._stand_in(part, name)
-        fake = torch.empty(part.shape, dtype=part.dtype)
-        value = Value(fake.nbytes, Role.FROZEN, Tier.FILE, self.slot_for(part), name)
-        source = View.contiguous(self.builder.add_value(value), type_name(part.dtype), part.shape)
-        self._add(ops.READ, (source,), [fake])
-        return fake
+    def _filed(
+        self, held: FileBytes | StoredWeight, shape: tuple[int, ...], name: str, role: Role
+    ) -> torch.Tensor:
+        if id(held) not in self._fakes:
+            self._fakes[id(held)] = fake = torch.empty(shape, dtype=held.dtype)
+            value = Value(fake.nbytes, role, Tier.FILE, self.slot_for(held), name)
+            self._assign(fake, self.builder.add_value(value))
+        return self._fakes[id(held)]
+
+
+def _computed_outside(name: str) -> Refusal:
+    return Refusal(
+        f"{name} was computed outside the step, from tensors that need gradients",
+        "Compute it inside the model or the loss function, or detach it",
+    )
 
 
 def _check_supported(tensor: torch.Tensor, name: str) -> None:

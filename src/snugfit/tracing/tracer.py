@@ -1,6 +1,5 @@
 """Traces the forward and backward passes of a step, or refuses with the cause and the place."""
 
-import logging
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -171,16 +170,16 @@ def _record(
 @contextmanager
 def _undisturbed() -> Iterator[None]:
     """Gradients on, no checkpointing, and no cast weights shared with the world outside."""
-    # PyTorch logs a traceback for an error that is about to be raised and explained.
-    logger = logging.getLogger(private_torch.FakeMode.__module__)
-    disabled, logger.disabled = logger.disabled, True
     torch.clear_autocast_cache()
     try:
-        with torch.enable_grad(), private_torch.checkpointing_off():
+        with (
+            torch.enable_grad(),
+            private_torch.checkpointing_off(),
+            private_torch.without_fake_logs(),
+        ):
             yield
     finally:
         torch.clear_autocast_cache()
-        logger.disabled = disabled
 
 
 def _fake_inputs(

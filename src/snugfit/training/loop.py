@@ -8,20 +8,20 @@ from typing import Any, Protocol
 import torch
 
 from snugfit import __version__
+from snugfit.data.batches import Batch, blank_batch, split_batch
 from snugfit.errors import BudgetError, NonFiniteError, SnugfitError, UsageError
 from snugfit.planner.plan import Plan
 from snugfit.runtime import system
 from snugfit.sizes import MIB, counted, format_size, parse_size, round_up
 from snugfit.step.signals import uninterrupted
 from snugfit.step.train_step import TrainStep
-from snugfit.training.job import Batch, Job, prepare
+from snugfit.training.job import LOADING_MARGIN_BYTES, Job, loss_function, prepare
 from snugfit.training.optimization import make_optimizer
 from snugfit.training.run_folder import RunFolder
 from snugfit.training.settings import Settings
 
 # What one more planned length may add to the process: its graph, its plan and its kernels.
 _LENGTH_BYTES = 48 * MIB
-_LOADING_MARGIN_BYTES = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -43,18 +43,19 @@ class Reporter(Protocol):
 
 
 def train(settings: Settings, reporter: Reporter) -> None:
-    if settings.threads:
-        torch.set_num_threads(settings.threads)
     job = prepare(settings, reporter.say)
     settings = job.settings
+    assert settings.out
     optimizer, scheduler = make_optimizer(job.model, settings)
     step = TrainStep(
         job.model,
         optimizer,
         budget=settings.budget,
-        loss_fn=_bfloat16_loss if settings.precision == "bfloat16" else None,
+        loss_fn=loss_function(settings),
         clip_norm=settings.clip_norm or None,
         exact=settings.exact,
+        split=split_batch,
+        scratch=settings.scratch,
     )
     plan = _plan_longest(job, step, reporter.say)
     folder = RunFolder(settings.out, _record(job), job.trained_bytes())
@@ -103,26 +104,21 @@ def _not_finite(error: NonFiniteError, done: int, settings: Settings) -> str:
     )
 
 
-def _bfloat16_loss(model: Any, batch: Batch) -> Any:
-    with torch.autocast("cpu", torch.bfloat16):
-        return model(**batch).loss
-
-
 def _plan_longest(job: Job, step: TrainStep, say: Callable[[str], None]) -> Plan:
     """If the longest batch fits then all do, so a budget is refused now or never."""
     settings, longest = job.settings, job.lengths[-1]
-    say(f"Planning for batches of {job.order.batch_size} x {longest} tokens...")
+    say(f"Planning for batches of {job.batch_size} x {longest} tokens...")
     loading_bytes = system.high_water_bytes()
     advice = "Try --budget {}MiB, or a smaller --batch-size or --max-length."
     try:
-        plan = step.plan(job.batch([], [longest]), update=settings.accumulate == 1)
+        plan = step.plan(blank_batch(job.batch_size, longest), update=settings.accumulate == 1)
     except BudgetError as error:
-        minimum = max(error.minimum_bytes, round_up(loading_bytes + _LOADING_MARGIN_BYTES, MIB))
+        minimum = max(error.minimum_bytes, round_up(loading_bytes + LOADING_MARGIN_BYTES, MIB))
         reasons = str(error).rpartition("\n")[0]
         raise BudgetError(f"{reasons}\n{advice.format(minimum // MIB)}", minimum) from None
     budget = parse_size(settings.budget) if settings.budget else None
     if isinstance(budget, int) and loading_bytes > budget:
-        minimum = round_up(loading_bytes + _LOADING_MARGIN_BYTES, MIB)
+        minimum = round_up(loading_bytes + LOADING_MARGIN_BYTES, MIB)
         raise BudgetError(
             f"A budget of {format_size(budget)} is too small: loading the model and the data took "
             f"{format_size(loading_bytes)}.\nTry --budget {minimum // MIB}MiB.",
@@ -131,7 +127,11 @@ def _plan_longest(job: Job, step: TrainStep, say: Callable[[str], None]) -> Plan
     say(str(plan))
     if budget is not None:
         spare_bytes = (
-            plan.arena_bytes - plan.known_floor_bytes + (plan.budget_bytes or 0) - plan.peak_bytes
+            plan.arena_bytes
+            + plan.kept_bytes
+            - plan.recipe.floor_bytes
+            + (plan.budget_bytes or 0)
+            - plan.peak_bytes
         )
         affordable = 1 + max(spare_bytes, 0) // _LENGTH_BYTES if budget != "min" else 1
         if affordable < len(job.lengths):

@@ -20,11 +20,14 @@ WARMUP_SHARE = 0.05
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """A field that is None is filled in once the model and the data are known."""
+    """A field that is None is filled in once the model and the data are known.
+
+    A job that is only planned needs no `data` and no `out`.
+    """
 
     model: str
-    data: Path
-    out: Path
+    data: Path | None = None
+    out: Path | None = None
     budget: str | None = None
     lora: int | None = None
     full: bool = False
@@ -46,6 +49,7 @@ class Settings:
     precision: Precision = "float32"
     exact: bool = False
     threads: int | None = None
+    scratch: Path | None = None
     revision: str | None = None
     prompt_field: str | None = None
     answer_field: str | None = None

@@ -1,42 +1,184 @@
-"""Where a weight's bytes are kept: in memory, as a tensor, or in a file."""
+"""Where a weight's bytes are kept: in memory, as a tensor, or in a file.
 
-from dataclasses import dataclass
+Files are read and written with system calls, never through a mapping. So their pages are the page
+cache's and not the process's, and a file that shrinks or a disk that fills gives an error instead
+of a bus fault.
+"""
+
+import ctypes
+import math
+import os
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from snugfit.errors import UsageError
+from snugfit.errors import StorageError
+from snugfit.graph.costs import PIECE_BYTES
+from snugfit.sizes import MIB
+
+# The kernel reads ahead only so much for one piece of advice.
+_ADVICE_BYTES = 2 * MIB
 
 
-@dataclass(frozen=True)
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """A contiguous tensor's memory. Unlike `.numpy()`, this leaves its storage resizable."""
+    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+class File:
+    """An open file, which is closed when the last thing that lives in it has gone."""
+
+    def __init__(self, descriptor: int, title: str) -> None:
+        self.descriptor, self.title = descriptor, title
+        weakref.finalize(self, os.close, descriptor)
+
+    def read(self, offset_bytes: int, target: memoryview) -> None:
+        try:
+            while target and (count := os.preadv(self.descriptor, [target], offset_bytes)):
+                target, offset_bytes = target[count:], offset_bytes + count
+        except OSError as error:
+            raise StorageError(f"Cannot read {self.title}: {error.strerror}.") from None
+        if target:
+            raise StorageError(f"{self.title} was cut short while in use. Fetch it again.")
+
+    def write(self, offset_bytes: int, source: memoryview) -> None:
+        try:
+            while source:
+                count = os.pwrite(self.descriptor, source, offset_bytes)
+                source, offset_bytes = source[count:], offset_bytes + count
+        except OSError as error:
+            raise StorageError(
+                f"Cannot write to {self.title}: {error.strerror}. "
+                "Make room, or choose another scratch folder."
+            ) from None
+
+    def prefetch(self, offset_bytes: int, nbytes: int) -> None:
+        """Have the system start to read these bytes into its cache."""
+        if hasattr(os, "posix_fadvise"):
+            for done in range(0, nbytes, _ADVICE_BYTES):
+                count = min(_ADVICE_BYTES, nbytes - done)
+                os.posix_fadvise(
+                    self.descriptor, offset_bytes + done, count, os.POSIX_FADV_WILLNEED
+                )
+
+
+class WeightsFile(File):
+    """One of the user's files. It is opened only for reading, and must not change meanwhile."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            super().__init__(os.open(path, os.O_RDONLY), str(path))
+        except OSError as error:
+            raise StorageError(f"Cannot open {path}: {error.strerror}.") from None
+        self.nbytes, self._modified = self._stamp()
+
+    def read(self, offset_bytes: int, target: memoryview) -> None:
+        super().read(offset_bytes, target)
+        if self._stamp() != (self.nbytes, self._modified):
+            raise StorageError(
+                f"{self.title} changed while its weights were in use. Start again, and leave the "
+                "file alone meanwhile."
+            )
+
+    def _stamp(self) -> tuple[int, int]:
+        status = os.fstat(self.descriptor)
+        return status.st_size, status.st_mtime_ns
+
+
+class AbsentFile(File):
+    """Stands for weights that were never fetched. A step on them can be planned, and not run."""
+
+    def __init__(self, title: str) -> None:
+        self.title = title
+
+    def read(self, offset_bytes: int, target: memoryview) -> None:
+        raise StorageError(f"{self.title} was opened without its weights, so it cannot be run.")
+
+
+@dataclass(frozen=True, eq=False)
 class FileBytes:
-    """A contiguous tensor at `offset_bytes` in a file, which is only ever read."""
+    """A contiguous tensor at `offset_bytes` in a file."""
 
-    path: Path
+    file: File
     offset_bytes: int
     dtype: torch.dtype
     shape: tuple[int, ...]
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def window(self, dtype: torch.dtype, offset: int, shape: tuple[int, ...]) -> "FileBytes":
+        """The tensor that starts `offset` elements of `dtype` further on."""
+        return FileBytes(self.file, self.offset_bytes + offset * dtype.itemsize, dtype, shape)
+
+    def __getitem__(self, rows: slice) -> "FileBytes":
+        start, stop, _ = rows.indices(self.shape[0])
+        rest = self.shape[1:]
+        return self.window(self.dtype, start * math.prod(rest), (stop - start, *rest))
+
     def read_into(self, out: torch.Tensor) -> torch.Tensor:
-        target = out.view(-1).view(torch.uint8).numpy()
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset_bytes)
-                found_bytes = file.readinto(target.data)
-        except OSError as error:
-            raise UsageError(f"Cannot read the weights in {self.path}: {error.strerror}.") from None
-        if found_bytes != target.size:
-            raise UsageError(
-                f"{self.path} ends before the weight at byte {self.offset_bytes} does. "
-                "The file was cut short: fetch it again."
-            )
+        """`out` is contiguous. If it has another type, a piece at a time is read and converted."""
+        if out.dtype == self.dtype:
+            self.file.read(self.offset_bytes, bytes_of(out))
+            return out
+        flat, count = out.view(-1), PIECE_BYTES // self.dtype.itemsize
+        staging = torch.empty(min(count, len(flat)), dtype=self.dtype)
+        for start in range(0, len(flat), count):
+            piece = staging[: len(flat) - start]
+            self.file.read(self.offset_bytes + start * self.dtype.itemsize, bytes_of(piece))
+            flat[start : start + count].copy_(piece)
         return out
+
+    def write(self, source: torch.Tensor) -> None:
+        self.file.write(self.offset_bytes, bytes_of(source))
+
+    def prefetch(self) -> None:
+        self.file.prefetch(self.offset_bytes, self.nbytes)
 
 
 StoredBytes = torch.Tensor | FileBytes
 
 
-def in_memory(stored: StoredBytes) -> torch.Tensor:
+def read_into(stored: StoredBytes, out: torch.Tensor) -> torch.Tensor:
     if isinstance(stored, FileBytes):
-        return stored.read_into(torch.empty(stored.shape, dtype=stored.dtype))
-    return stored
+        return stored.read_into(out)
+    return out.copy_(stored.view(out.shape))
+
+
+def flattened(stored: StoredBytes) -> StoredBytes:
+    if isinstance(stored, FileBytes):
+        return replace(stored, shape=(math.prod(stored.shape),))
+    return stored.view(-1)
+
+
+def read_in_pieces(stored: StoredBytes, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    """The numbers in order, a short vector at a time."""
+    vector, count = flattened(stored), PIECE_BYTES // dtype.itemsize
+    for start in range(0, vector.shape[0], count):
+        part = vector[start : start + count]
+        yield read_into(part, torch.empty(part.shape, dtype=dtype))
+
+
+def read_rows(table: StoredBytes, indices: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    """An embedding, which reads only the rows that it needs. `out` is contiguous."""
+    rows, count = out.view(-1, table.shape[1]), table.shape[0]
+    row_bytes = table.shape[1] * table.dtype.itemsize
+    indices, height = indices.reshape(-1), max(PIECE_BYTES // row_bytes, 1)
+    if len(indices) and not 0 <= indices.min() <= indices.max() < count:
+        raise IndexError("index out of range in self")
+    for start in range(0, len(indices), height):
+        chosen = indices[start : start + height]
+        if isinstance(table, FileBytes):
+            found = torch.empty((len(chosen), table.shape[1]), dtype=table.dtype)
+            target = bytes_of(found)
+            for place, row in enumerate(chosen.tolist()):
+                piece = target[place * row_bytes : (place + 1) * row_bytes]
+                table.file.read(table.offset_bytes + row * row_bytes, piece)
+        else:
+            found = table.index_select(0, chosen)
+        rows[start : start + height].copy_(found)
+    return out

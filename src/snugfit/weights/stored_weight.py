@@ -1,6 +1,8 @@
-"""A frozen weight that looks like any tensor, and is decoded each time that it is used."""
+"""A weight that looks like any tensor, and is read from where it is stored each time it is used."""
 
-from collections.abc import Sequence
+import copy
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,23 +10,41 @@ import torch
 
 from snugfit import private_torch
 from snugfit.errors import UsageError
-from snugfit.weights.decoding import DECODINGS, WIDEN
-from snugfit.weights.storage import StoredBytes, in_memory
+from snugfit.weights.storage import (
+    AbsentFile,
+    FileBytes,
+    StoredBytes,
+    read_in_pieces,
+    read_into,
+    read_rows,
+)
+
+_aten = torch.ops.aten
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Weight:
-    """Stored `parts`, and the `decoding` that gives a contiguous tensor of this shape and type."""
+    """Contiguous `stored` bytes, which are decoded by converting them to `dtype`.
 
-    parts: tuple[StoredBytes, ...]
-    decoding: str
-    shape: tuple[int, ...]
+    A write never reaches a file: it makes the weight a decoded copy in memory first.
+    """
+
+    stored: StoredBytes
     dtype: torch.dtype
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.stored.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """Once decoded."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def decoded(self) -> torch.Tensor:
-        out = torch.empty(self.shape, dtype=self.dtype)
-        DECODINGS[self.decoding](out, *map(in_memory, self.parts))
-        return out
+        if isinstance(self.stored, torch.Tensor) and self.stored.dtype == self.dtype:
+            return self.stored
+        return read_into(self.stored, torch.empty(self.shape, dtype=self.dtype))
 
 
 class StoredWeight(torch.Tensor):
@@ -42,35 +62,120 @@ class StoredWeight(torch.Tensor):
         return tensor
 
     def decoded(self) -> torch.Tensor:
-        return self._window(self.weight.decoded())
+        return self.window(self.weight.decoded())
 
-    def _window(self, whole: torch.Tensor) -> torch.Tensor:
+    def window(self, whole: torch.Tensor) -> torch.Tensor:
+        """This view, of a tensor that stands for the whole weight."""
         return whole.as_strided(self.shape, self.stride(), self.storage_offset())
 
+    def layout_only(self) -> torch.Tensor:
+        return self.window(torch.empty(self.weight.shape, dtype=self.dtype, device="meta"))
+
+    @property
+    def is_whole(self) -> bool:
+        return tuple(self.shape) == self.weight.shape and self.is_contiguous()
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, contents: torch.Tensor) -> None:
+        # PyTorch's own setter would leave this class, and so the old weight, in charge.
+        replace_contents(self, contents)
+
+    # PyTorch reads memory directly for these, and there is none.
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.decoded().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.decoded().tolist()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        plain = self.decoded()
+        if isinstance(self, torch.nn.Parameter):
+            plain = torch.nn.Parameter(plain, self.requires_grad)
+        return plain.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        if id(self.weight) not in memo:
+            stored = self.weight.stored
+            own = stored if isinstance(stored, FileBytes) else copy.deepcopy(stored, memo)
+            memo[id(self.weight)] = Weight(own, self.dtype)
+        twin = StoredWeight(memo[id(self.weight)], self.layout_only())
+        vars(twin).update(vars(self) | vars(twin))
+        return twin.requires_grad_(self.requires_grad)
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"StoredWeight({tuple(self.shape)}, {self.dtype}, decoding={self.weight.decoding})"
+        stored = self.weight.stored
+        place = stored.file.title if isinstance(stored, FileBytes) else "memory"
+        return f"StoredWeight({tuple(self.shape)}, {self.dtype}, as {stored.dtype} in {place})"
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if operator.is_view and isinstance(args[0], cls):
-            weight = args[0].weight
-            whole = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
-            views = operator(cls._window(args[0], whole), *args[1:], **kwargs)
-            if not isinstance(views, torch.Tensor):
-                return [cls(weight, view) for view in views]
-            if views.dtype == weight.dtype:
-                return cls(weight, views)
-        for position, (name, written) in enumerate(private_torch.parameters_of(operator)):
+        if args and isinstance(args[0], cls):
+            found = _without_decoding(operator, args[0], args[1:], kwargs)
+            if found is not None:
+                return found
+        written = {}
+        for position, (name, is_written) in enumerate(private_torch.parameters_of(operator)):
             given = args[position] if position < len(args) else kwargs.get(name)
-            if written and isinstance(given, cls):
-                raise UsageError(
-                    f"{operator} would change a frozen weight that is kept in its stored form. "
-                    "Replace the parameter with a `.clone()` of it first."
-                )
-        return operator(*_decoded(args), **{key: _decoded(v) for key, v in kwargs.items()})
+            for tensor in given if isinstance(given, list | tuple) else [given]:
+                if is_written and isinstance(tensor, cls):
+                    tensor.weight.stored = tensor.weight.decoded()
+                    written[position] = given
+        result = operator(*_decoded(args), **{key: _decoded(v) for key, v in kwargs.items()})
+        return written[0] if 0 in written and isinstance(result, torch.Tensor) else result
+
+
+def _without_decoding(operator: Any, tensor: StoredWeight, args: Any, kwargs: Any) -> Any:
+    """The result of an operation that needs few of the weight's numbers, or none. Else None."""
+    weight = tensor.weight
+    if operator.is_view:
+        views = operator(tensor.layout_only(), *args, **kwargs)
+        if not isinstance(views, torch.Tensor):
+            return [StoredWeight(weight, view) for view in views]
+        return StoredWeight(weight, views) if views.dtype == weight.dtype else None
+    if torch.Tag.inplace_view in operator.tags:
+        raise UsageError(f"{operator} reshapes a stored weight in place. Use a view of it.")
+    name = operator.overloadpacket.__name__
+    if name.endswith("_like") or name.startswith("new_"):
+        device = kwargs.get("device") or tensor.device
+        return operator(tensor.layout_only(), *args, **kwargs | {"device": device})
+    if operator is _aten.embedding.default and tensor.is_whole and tensor.dim() == 2:
+        out = torch.empty((*args[0].shape, tensor.shape[1]), dtype=tensor.dtype)
+        return read_rows(weight.stored, args[0], out)
+    if operator is _aten.equal.default and _are_alike(tensor, args[0]):
+        # As transformers asks of two weights that might be tied.
+        return all(map(torch.equal, pieces_of(tensor), pieces_of(args[0])))
+    if operator is _aten._to_copy.default and isinstance(weight.stored, FileBytes):  # noqa: SLF001
+        # As in `model.to(dtype)`. One conversion must give what the two would.
+        lossless = torch.promote_types(weight.stored.dtype, weight.dtype) == weight.dtype
+        if lossless and tensor.is_whole and _only_converts(kwargs):
+            return StoredWeight(Weight(weight.stored, kwargs.get("dtype") or weight.dtype))
+    return None
+
+
+def _are_alike(tensor: StoredWeight, other: object) -> bool:
+    return (
+        isinstance(other, StoredWeight)
+        and (tensor.shape, tensor.dtype) == (other.shape, other.dtype)
+        and tensor.is_whole
+        and other.is_whole
+    )
+
+
+def pieces_of(tensor: StoredWeight) -> Iterator[torch.Tensor]:
+    return read_in_pieces(tensor.weight.stored, tensor.dtype)
+
+
+def _only_converts(options: dict[str, Any]) -> bool:
+    on_cpu = (options.get("device") or torch.device("cpu")).type == "cpu"
+    return on_cpu and options.get("memory_format") in (None, torch.preserve_format)
 
 
 def _decoded(item: Any) -> Any:
@@ -79,14 +184,26 @@ def _decoded(item: Any) -> Any:
     return item.decoded() if isinstance(item, StoredWeight) else item
 
 
-def store(parameter: torch.nn.Parameter, weight: Weight) -> None:
-    """Put `weight` behind `parameter`, frozen. Every reference to the parameter stays valid."""
-    torch.utils.swap_tensors(
-        parameter, torch.nn.Parameter(StoredWeight(weight), requires_grad=False)
-    )
+def replace_contents(tensor: torch.Tensor, contents: torch.Tensor) -> None:
+    """Make `tensor` an alias of `contents`, stored or plain. Every reference to it stays valid."""
+    fresh = contents.detach()
+    if isinstance(tensor, torch.nn.Parameter):
+        fresh = torch.nn.Parameter(fresh, tensor.requires_grad)
+    own = {name: held for name, held in vars(tensor).items() if name != "weight"}
+    vars(fresh).update(own)
+    gradient = tensor.grad if tensor.is_leaf else None
+    try:
+        torch.utils.swap_tensors(tensor, fresh)
+    except RuntimeError as error:
+        raise UsageError(
+            "A stored weight cannot be replaced while a result that was computed from it, with "
+            "gradients on, is still alive. Delete that, or compute it under torch.no_grad()."
+        ) from error
+    if gradient is not None:
+        tensor.grad = gradient.to(tensor.dtype)
 
 
-def widen_on_use(parameter: torch.nn.Parameter, dtype: torch.dtype = torch.float32) -> None:
-    """Make a narrow parameter act as one of `dtype`, without the memory of one."""
-    narrow = parameter.data.contiguous()
-    store(parameter, Weight((narrow,), WIDEN, tuple(narrow.shape), dtype))
+def absent_weight(like: torch.Tensor, stored_type: torch.dtype, title: str) -> StoredWeight:
+    """A weight with a shape and a type, and no numbers."""
+    stored = FileBytes(AbsentFile(title), 0, stored_type, tuple(like.shape))
+    return StoredWeight(Weight(stored, like.dtype))

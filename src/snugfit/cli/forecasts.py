@@ -1,0 +1,81 @@
+"""A forecast as text for people, and as a record for programs."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from snugfit.sizes import counted, format_duration, format_size
+
+if TYPE_CHECKING:
+    from snugfit.training.forecast import Alternative, Forecast
+
+_BAR_WIDTH = 40
+# A smaller difference than this is within the error of a prediction.
+_NOTABLE_SHARE = 0.03
+
+
+def as_record(forecast: "Forecast") -> dict[str, Any]:
+    plan = forecast.plan
+    return {
+        "fits": forecast.fits,
+        "budget_bytes": plan.budget_bytes,
+        "peak_bytes": plan.peak_bytes,
+        "minimum_bytes": forecast.minimum_bytes,
+        "step_seconds": forecast.step_seconds,
+        "steps": forecast.steps,
+        "micro_batches": plan.micro_batches,
+        "read_bytes": plan.read_bytes * forecast.accumulate,
+        "written_bytes": plan.written_bytes * forecast.accumulate,
+        "scratch_bytes": plan.scratch_bytes,
+        "memory": dict(plan.parts()),
+        "curve": [{"budget_bytes": b, "step_seconds": s} for b, s in forecast.curve],
+        "alternatives": [asdict(alternative) for alternative in forecast.alternatives],
+        "notes": [*plan.graph.notes, *plan.notes, *filter(None, [forecast.disk_trouble])],
+    }
+
+
+def as_text(forecast: "Forecast") -> str:
+    plan, seconds = forecast.plan, forecast.step_seconds
+    lines = [str(plan) if forecast.fits else f"It does not fit. The smallest unsplit step:\n{plan}"]
+    if not plan.written_bytes:
+        lines.append("A step writes nothing to disk.")
+    if forecast.disk_trouble:
+        lines.append(f"Warning: {forecast.disk_trouble}")
+    if forecast.accumulate > 1:
+        lines.append(
+            f"An update is {forecast.accumulate} batches: about {format_duration(seconds)}."
+        )
+    if forecast.steps and forecast.fits:
+        written = plan.written_bytes * forecast.accumulate * forecast.steps
+        lines.append(
+            f"{counted(forecast.steps, 'step')} take up to about "
+            f"{format_duration(seconds * forecast.steps)}"
+            f"{f', and write {format_size(written)} in all' * bool(written)}."
+        )
+    smallest = f"The smallest budget is {format_size(forecast.minimum_bytes)}"
+    if forecast.minimum_bytes < forecast.unsplit_minimum_bytes:
+        smallest += f", or {format_size(forecast.unsplit_minimum_bytes)} without micro-batches"
+    lines += ["", f"{smallest}. A step's time at each budget:", *_chart(forecast.curve)]
+    if forecast.alternatives:
+        lines += ["", "What would change it (the choice is yours):"]
+        width = max(len(alternative.option) for alternative in forecast.alternatives)
+        lines += [f"  {a.option:<{width}}  {_effect(a, forecast)}" for a in forecast.alternatives]
+    return "\n".join(lines)
+
+
+def _chart(curve: list[tuple[int, float]]) -> list[str]:
+    slowest = max(seconds for _, seconds in curve)
+    width = len(format_size(curve[-1][0]))
+    return [
+        f"  {format_size(budget):>{width}}  {'#' * round(_BAR_WIDTH * seconds / slowest):<{_BAR_WIDTH}}"
+        f"  {format_duration(seconds)}"
+        for budget, seconds in curve
+    ]
+
+
+def _effect(alternative: "Alternative", forecast: "Forecast") -> str:
+    least = f"needs {format_size(alternative.minimum_bytes)} unsplit"
+    if (seconds := alternative.step_seconds) is None:
+        return least
+    change = seconds / forecast.step_seconds - 1
+    verdict = f" ({change:+.0%})" if abs(change) > _NOTABLE_SHARE else " (no faster)"
+    return f"{format_duration(seconds)} a step{verdict * forecast.fits}, and {least}"

@@ -1,0 +1,64 @@
+"""Saves a Hugging Face model whose weights are stored or paged, without holding them."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.core_model_loading import revert_weight_conversion
+
+from snugfit.errors import SnugfitWarning, UsageError
+from snugfit.weights.storage import FileBytes, WeightsFile
+from snugfit.weights.stored_weight import StoredWeight
+from snugfit.weights.tensor_files import write_tensors
+
+WEIGHTS_NAME = "model.safetensors"
+
+
+def save_pretrained(model: Any, save_directory: str | os.PathLike[str], **options: Any) -> None:
+    """In place of the model's own method, which holds all of a file's weights at once."""
+    folder, tensors = Path(save_directory), model.state_dict(keep_vars=True)
+    _refuse_own_files(tensors, folder)
+    if options := {k: v for k, v in options.items() if v is not None and k != "safe_serialization"}:
+        warnings.warn(
+            f"With {', '.join(options)}, save_pretrained reads the whole model into memory.",
+            SnugfitWarning,
+            stacklevel=2,
+        )
+        given = options.pop("state_dict", tensors)
+        plain = {t: t.decoded() if isinstance(t, StoredWeight) else t for t in set(given.values())}
+        whole = {name: plain[tensor].detach() for name, tensor in given.items()}
+        type(model).save_pretrained(model, folder, state_dict=whole, **options)
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = folder / f".{WEIGHTS_NAME}.partial"
+    try:
+        write_tensors(partial, _as_saved(model, tensors))
+        partial.replace(folder / WEIGHTS_NAME)
+    finally:
+        partial.unlink(missing_ok=True)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+    model.config.architectures, model.config.dtype = [type(model).__name__], model.dtype
+    model.config.save_pretrained(folder)
+
+
+def _refuse_own_files(tensors: dict[str, torch.Tensor], folder: Path) -> None:
+    for tensor in tensors.values():
+        stored = tensor.weight.stored if isinstance(tensor, StoredWeight) else None
+        file = stored.file if isinstance(stored, FileBytes) else None
+        if isinstance(file, WeightsFile) and Path(file.title).parent.resolve() == folder.resolve():
+            raise UsageError(f"The model reads its weights from {folder}. Save it somewhere else.")
+
+
+def _as_saved(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Tied weights once, and all under their original names, unless that would copy any."""
+    tied = model.all_tied_weights_keys
+    tensors = {n: t for n, t in tensors.items() if n not in tied or t is not tensors.get(tied[n])}
+    twins = {name: torch.empty_like(tensor, device="meta") for name, tensor in tensors.items()}
+    originals = {id(twins[name]): tensor for name, tensor in tensors.items()}
+    reverted = revert_weight_conversion(model, dict(twins))
+    if all(id(twin) in originals for twin in reverted.values()):
+        return {name: originals[id(twin)] for name, twin in reverted.items()}
+    return tensors

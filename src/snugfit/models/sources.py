@@ -1,0 +1,119 @@
+"""Finds a model's configuration, tokenizer and weights files, on the hub or in a folder."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+from snugfit.errors import SnugfitError, UsageError
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_IMPLEMENTATIONS = {"attn_implementation", "experts_implementation"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A hub name or a folder."""
+
+    name: str
+    revision: str | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": False}
+
+
+@contextmanager
+def opening(source: Source, what: str) -> Iterator[None]:
+    try:
+        yield
+    except SnugfitError:
+        raise
+    except Exception as error:
+        # The libraries raise errors of every kind for a file that is not what they expect.
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        advice = "Check the name, your connection and, for a gated model, `hf auth login`."
+        if Path(source.name).exists():
+            advice = "The folder must hold a whole model, as save_pretrained writes it."
+        raise UsageError(f"Cannot open the {what} of {source.name}: {reason}. {advice}") from error
+
+
+def load_config(source: Source, **changes: Any) -> Any:
+    path = Path(source.name)
+    if path.is_file():
+        raise UsageError(f"{path} is a file. MODEL comes first: a hub name, or a model's folder.")
+    if not path.exists() and (source.name.startswith((".", "/", "~")) or len(path.parts) > 2):
+        raise UsageError(f"The model folder {path} does not exist. Check the path.")
+    if path.is_dir() and not (path / "config.json").exists():
+        held = (
+            "an adapter, not a whole model"
+            if (path / "adapter_config.json").exists()
+            else "no config.json"
+        )
+        raise UsageError(f"{path} holds {held}. Give a hub name, or a whole model's folder.")
+    with opening(source, "configuration"):
+        config, unused = transformers.AutoConfig.from_pretrained(
+            source.name, return_unused_kwargs=True, **source.options, **changes
+        )
+    if unknown := sorted(changes.keys() & unused.keys() - _IMPLEMENTATIONS):
+        raise UsageError(f"The configuration of {source.name} has no setting called {unknown[0]}.")
+    if getattr(config, "quantization_config", None):
+        raise UsageError(f"{source.name} is quantized by another tool. Use the original model.")
+    return config
+
+
+def require_causal(source: Source, config: Any) -> None:
+    # An encoder can be given a language-model head, but it would see the answers.
+    encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        config, "is_decoder", False
+    )
+    if (
+        encoder
+        or config.is_encoder_decoder
+        or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    ):
+        raise UsageError(
+            f"{source.name} is a {config.model_type} model, and the command trains only causal "
+            "language models. For any other, use snugfit.TrainStep from Python."
+        )
+
+
+def load_tokenizer(source: Source) -> Any:
+    with opening(source, "tokenizer"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source.name, **source.options)
+    if not tokenizer("a", add_special_tokens=False)["input_ids"]:
+        raise UsageError(f"{source.name} has no tokenizer files. Save its tokenizer beside it.")
+    return tokenizer
+
+
+def weight_files(source: Source, fetch: bool) -> list[Path]:
+    """The safetensors files. Unless `fetch`, none if they are not all on this machine."""
+    with opening(source, "weights"):
+        if single := _file(source, _SINGLE, fetch):
+            return [single]
+        if not (index := _file(source, _INDEX, fetch)):
+            return []
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        shards = [_file(source, name, fetch) for name in names]
+    if None in shards and fetch:
+        raise UsageError(
+            f"{source.name} lacks {names[shards.index(None)]}, which its index names. Fetch it."
+        )
+    return [] if None in shards else list(filter(None, shards))
+
+
+def _file(source: Source, name: str, fetch: bool) -> Path | None:
+    if Path(source.name).is_dir():
+        return Path(source.name, name) if Path(source.name, name).is_file() else None
+    try:
+        return Path(
+            hf_hub_download(source.name, name, revision=source.revision, local_files_only=not fetch)
+        )
+    except (EntryNotFoundError, LocalEntryNotFoundError):
+        return None

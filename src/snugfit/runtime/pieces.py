@@ -1,0 +1,60 @@
+"""Works on tensors that may live in scratch files, without making them resident."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+
+from snugfit.graph.costs import PIECE_BYTES
+from snugfit.weights.scratch import locate
+from snugfit.weights.storage import FileBytes
+
+
+def stretch_of(tensor: torch.Tensor) -> FileBytes | None:
+    """From the tensor's first element to its last, if it is in a scratch file."""
+    if (found := locate(tensor)) is None or not tensor.numel():
+        return None
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return found.window(tensor.dtype, int(tensor.storage_offset()), (last + 1,))
+
+
+def flat_views(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
+    """The tensors as vectors with their elements in one order, if their layouts allow it."""
+    order = sorted(range(tensors[0].dim()), key=tensors[0].stride, reverse=True)
+    ordered = [tensor.permute(order) for tensor in tensors]
+    return [t.view(-1) for t in ordered] if all(t.is_contiguous() for t in ordered) else None
+
+
+def staged(
+    changed: Sequence[torch.Tensor], read: Sequence[torch.Tensor], in_pieces: bool
+) -> Iterator[list[torch.Tensor]]:
+    """Matching parts of tensors of one shape, in memory. The `changed` are written back.
+
+    Unless `in_pieces`, there is one part, with the tensors' own layouts.
+    """
+    tensors = [*changed, *read]
+    flat = flat_views(tensors) if in_pieces and tensors[0].nbytes > PIECE_BYTES else None
+    count = PIECE_BYTES // tensors[0].element_size()
+    buffers: dict[int, torch.Tensor] = {}
+    for views in zip(*(vector.split(count) for vector in flat), strict=True) if flat else [tensors]:
+        parts, stretches = list(views), [stretch_of(view) for view in views]
+        for number, (view, stretch) in enumerate(zip(views, stretches, strict=True)):
+            if stretch:
+                if number not in buffers:
+                    buffers[number] = torch.empty(stretch.shape, dtype=view.dtype)
+                buffers[number] = stretch.read_into(buffers[number][: stretch.shape[0]])
+                parts[number] = buffers[number].as_strided(view.shape, view.stride())
+        yield parts
+        for number, stretch in enumerate(stretches[: len(changed)]):
+            if stretch:
+                stretch.write(buffers[number])
+
+
+def norm(tensor: torch.Tensor, in_pieces: bool) -> torch.Tensor:
+    parts = staged([], [tensor], in_pieces and locate(tensor) is not None)
+    norms = [torch.linalg.vector_norm(part) for (part,) in parts]
+    total: torch.Tensor = torch.linalg.vector_norm(torch.stack(norms))
+    return total
+
+
+def stretches_of(tensors: Iterable[torch.Tensor | None]) -> list[FileBytes]:
+    return [found for t in tensors if t is not None and (found := stretch_of(t))]

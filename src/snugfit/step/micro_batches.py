@@ -1,0 +1,196 @@
+"""The last lever: runs a batch as a few pieces, whose weighted gradients add up to its own."""
+
+import math
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from snugfit.errors import BudgetError, NonFiniteError, SnugfitWarning, UsageError
+from snugfit.planner.plan import Plan
+from snugfit.step import interactions
+from snugfit.step.budget import Shortfall
+from snugfit.step.repertoire import Repertoire, kinds_of
+from snugfit.tracing.nests import flatten, unflatten
+
+Split = Callable[[Any, int], Iterable[tuple[Any, float]]]
+
+# Halving the pieces again is worth its while only if it saves this share of the memory.
+_LEAST_GAIN = 0.03
+
+
+class Piece(NamedTuple):
+    batch: Any
+    weight: float
+
+
+def _tensors(batch: Any) -> list[torch.Tensor]:
+    return list(flatten(batch, "batch")[0].values())
+
+
+def _size(batch: Any) -> int:
+    return sum(tensor.numel() for tensor in _tensors(batch))
+
+
+def is_worth_splitting(arena_bytes: int, peak_bytes: int) -> bool:
+    return arena_bytes / 2 >= _LEAST_GAIN * peak_bytes
+
+
+class Divider:
+    """Finds into how few pieces each shape of batch has to go, and remembers."""
+
+    def __init__(self, repertoire: Repertoire, split: Split) -> None:
+        self._repertoire, self._split = repertoire, split
+        self._counts: dict[Hashable, int] = {}
+
+    def pieces(self, batch: Any, update: bool) -> list[Piece] | None:
+        """None if the batch runs whole. Either way, all that is to run has been planned."""
+        if (count := self._count(batch, update)) == 1:
+            return None
+        if weighty := [piece for piece in self._cut(batch, count) if piece.weight]:
+            return weighty
+        raise NonFiniteError(
+            "Every piece of the batch has the weight 0, so it has no loss, and no weight was "
+            "changed. Check that the batch has at least one label."
+        )
+
+    def plan(self, batch: Any, update: bool, settle: bool = True) -> Plan | None:
+        """The plan of the largest piece, with the time and the traffic of them all."""
+        if (count := self._count(batch, update)) == 1:
+            return None
+        pieces = self._cut(batch, count)
+        planned = [self._repertoire.prepare(piece.batch, False, settle).planned for piece in pieces]
+        plans = [step.plan for step in planned]
+        plan = replace(
+            max(plans, key=lambda plan: plan.peak_bytes),
+            step_seconds=sum(plan.step_seconds for plan in plans),
+            read_bytes=sum(plan.read_bytes for plan in plans),
+            written_bytes=sum(plan.written_bytes for plan in plans),
+            micro_batches=len(pieces),
+        )
+        return planned[-1].with_update(plan) if update else plan
+
+    def _count(self, batch: Any, update: bool) -> int:
+        key = (kinds_of(_tensors(batch)), update)
+        if key in self._counts:
+            with suppress(BudgetError):
+                self._need(batch, update, self._counts[key])
+                return self._counts[key]
+        self._counts[key] = self._fewest(batch, update)
+        return self._counts[key]
+
+    def _cut(self, batch: Any, count: int) -> list[Piece]:
+        if count == 1:
+            return [Piece(batch, 1.0)]
+        given = self._split(batch, count)
+        try:
+            pieces = [Piece(piece, float(weight)) for piece, weight in given]
+        except (TypeError, ValueError):
+            pieces = []
+        if not pieces or not all(math.isfinite(piece.weight) for piece in pieces):
+            raise UsageError(
+                f"split(batch, {count}) must give (piece, weight) pairs, where each weight is the "
+                "piece's share of the loss: a finite number."
+            )
+        return pieces
+
+    def _distinct(self, batch: Any, count: int) -> list[Any]:
+        """One piece of each shape, the largest first."""
+        shapes = {kinds_of(_tensors(p.batch)): p.batch for p in self._cut(batch, count)}
+        return sorted(shapes.values(), key=_size, reverse=True)
+
+    def _need(self, batch: Any, update: bool, count: int) -> int:
+        """The memory that is limited, as the plans for this many pieces use it."""
+        plans = [
+            self._repertoire.prepare(piece, update and count == 1, settle=False).planned.plan
+            for piece in self._distinct(batch, count)
+        ]
+        own = self._repertoire.setting.config.limit == "min"
+        return max(plan.arena_bytes if own else plan.peak_bytes for plan in plans)
+
+    def _fewest(self, batch: Any, update: bool) -> int:
+        setting = self._repertoire.setting
+        smallest = "min" in (setting.budget, setting.config.limit)
+        count, best, refusal, last_bytes = 1, None, None, math.inf
+        while True:
+            try:
+                nbytes = self._need(batch, update, count)
+                if best and nbytes > last_bytes * (1 - _LEAST_GAIN):
+                    break
+                best = count
+                if not smallest:
+                    break
+            except BudgetError as error:
+                nbytes = error.minimum_bytes
+                if refusal is None or nbytes < refusal.minimum_bytes:
+                    # A copy, for the traceback holds the whole planner.
+                    refusal = BudgetError(str(error), nbytes)
+                if best or self._is_hopeless(error):
+                    break
+            pieces, finer = self._distinct(batch, count), self._distinct(batch, 2 * count)
+            if _size(finer[0]) >= _size(pieces[0]):
+                break
+            if count == 1 and (reason := self._interaction(batch, finer[0])):
+                if best is None and refusal:
+                    opening, _, advice = str(refusal).rpartition("\n")
+                    lines = (opening, f"The batch cannot be split, because {reason}.", advice)
+                    raise BudgetError("\n".join(filter(None, lines)), refusal.minimum_bytes)
+                break
+            for piece in pieces:
+                self._repertoire.forget(piece)
+            count, last_bytes = 2 * count, nbytes
+        if best != count:
+            for piece in self._distinct(batch, count):
+                self._repertoire.forget(piece)
+        if best is None:
+            assert refusal is not None
+            raise refusal
+        if best > 1:
+            self._warn_of_masks(self._distinct(batch, best)[0], best)
+        return best
+
+    def _is_hopeless(self, error: BudgetError) -> bool:
+        """Whether smaller pieces can neither meet the budget nor much lower the minimum."""
+        budget = self._repertoire.setting.budget
+        if not isinstance(error, Shortfall) or not isinstance(budget, int):
+            return False
+        return error.minimum_bytes - error.arena_bytes > budget and not is_worth_splitting(
+            error.arena_bytes, error.minimum_bytes
+        )
+
+    def _interaction(self, batch: Any, piece: Any) -> str | None:
+        whole = self._repertoire.trace_of(batch).template.graph
+        share = interactions.share_of(_tensors(batch), _tensors(piece))
+        return interactions.batch_statistics(whole) or (
+            interactions.mixing(whole, self._repertoire.trace_of(piece).template.graph, share)
+            if share
+            else None
+        )
+
+    def _warn_of_masks(self, piece: Any, count: int) -> None:
+        if any(op.random for op in self._repertoire.trace_of(piece).template.graph.operations):
+            warnings.warn(
+                f"To fit, the batch runs as up to {count} micro-batches. They draw other dropout "
+                "masks than the whole batch would. A larger budget avoids that.",
+                SnugfitWarning,
+                stacklevel=6,
+            )
+
+
+def joined_extras(extras: Sequence[Any], weights: Sequence[float]) -> Any:
+    """Tensors are joined along their first dimension. Scalars add up, by weight unless integers."""
+    nests = [flatten(nest, "extras") for nest in extras]
+    joined: list[Any] = []
+    for parts in zip(*(tensors.values() for tensors, _ in nests), strict=True):
+        if parts[0].dim() and len({part.shape[1:] for part in parts}) > 1:
+            joined.append(list(parts))
+        elif parts[0].dim():
+            joined.append(torch.cat(parts))
+        elif parts[0].is_floating_point():
+            joined.append(sum(part * weight for part, weight in zip(parts, weights, strict=True)))
+        else:
+            joined.append(sum(parts))
+    return unflatten(nests[0][1], joined)

@@ -1,0 +1,137 @@
+"""From a trace to a plan: what may be paged, what each kernel costs here, and what then fits."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+
+from snugfit.graph import operations as ops
+from snugfit.graph.costs import Cost, estimate
+from snugfit.graph.step_graph import Graph
+from snugfit.graph.transfers import READ_RATE
+from snugfit.graph.values import Role, Tier
+from snugfit.planner.paging import paged_slots, with_paged
+from snugfit.planner.pipeline import Planner, unplanned_bytes
+from snugfit.planner.plan import Plan
+from snugfit.planner.problem import LARGEST_HEAP_SCRATCH_BYTES
+from snugfit.runtime import system, timing
+from snugfit.sizes import MIB, Limit, counted
+from snugfit.step import budget as budgets
+from snugfit.step.budget import Fitter
+from snugfit.step.capturing import finished
+from snugfit.step.holdings import Holdings
+from snugfit.step.plan_cache import PlanCache
+from snugfit.step.setting import Setting
+from snugfit.tracing.tracer import Trace
+from snugfit.weights import scratch
+
+# A modest solid-state disk.
+_UNCACHED_BYTES_PER_SECOND = 1e9
+# Kernels' code and scratch, and the planner's own objects.
+_PLANNING_BYTES = 160 * MIB
+
+
+class Planning:
+    """All that is worked out once for a graph, whatever budget is then asked of it."""
+
+    def __init__(self, trace: Trace, updating: bool, setting: Setting, extra_bytes: int) -> None:
+        self._setting = setting
+        setting.arena.occupy(0)
+        scratch.release()
+        system.trim_heap()
+        self.budget = setting.budget or budgets.available_budget()
+        graph = finished(trace, setting.updater, updating, setting.clip_norm)
+        self.holdings = Holdings(trace, graph, updating, setting)
+        paged, keepable = self.holdings.offer(self._is_pressed(graph))
+        self.planner = planner = Planner(with_paged(graph, paged), setting.config, keepable)
+        self._cache = PlanCache(planner)
+        self.costs = self._measure(trace)
+        outside = (self.holdings.needs, self.holdings.passing_bytes, extra_bytes)
+        self.fitter = Fitter(planner, self.costs, setting.arena, *outside, self._cache)
+
+    def plan(self) -> Plan:
+        setting = self._setting
+        try:
+            plan = self.fitter.fit(self.budget, setting.config.limit, setting.budget is not None)
+        finally:
+            self._cache.save()
+        return self.completed(plan)
+
+    def completed(self, plan: Plan) -> Plan:
+        scratch_bytes = self.holdings.scratch_bytes(paged_slots(plan.graph)) + plan.spill_bytes
+        return replace(plan, scratch_bytes=scratch_bytes, notes=tuple(self._notes(plan)))
+
+    def _is_pressed(self, graph: Graph) -> bool:
+        """Whether the step might not fit with everything in memory, and nothing recomputed."""
+        if self.budget == "min" or self._setting.forecast_bytes:
+            return True
+        needs = self.holdings.needs(frozenset())
+        outside_bytes = budgets.held_bytes(self._setting.arena, needs.written_bytes)
+        outside_bytes += needs.coming_bytes + self.holdings.passing_bytes + _PLANNING_BYTES
+        return outside_bytes + unplanned_bytes(graph) + needs.closing_bytes > self.budget
+
+    def _measure(self, trace: Trace) -> dict[Hashable, Cost]:
+        setting, planner = self._setting, self.planner
+        costs, settled = timing.measure(
+            planner.operations(),
+            planner.graph,
+            trace.slots,
+            setting.arena,
+            choose=setting.config.choose_kernels,
+            ceiling_bytes=self._trial_ceiling_bytes(self.budget) - system.children_bytes(),
+            recorded=self._cache.cost,
+        )
+        self._cache.add_costs(costs, settled)
+        for operation in planner.graph.operations:
+            if operation.name == ops.UPDATE and setting.updater:
+                nbytes = setting.updater.scratch_bytes(self.holdings.parameters[operation.args[0]])
+                known = costs.get(operation.signature(), Cost(0)).scratch_bytes
+                costs[operation.signature()] = Cost(estimate(operation).seconds, max(nbytes, known))
+        if sum(planner.graph.bytes_of(role, Tier.FILE) for role in Role) > system.available_bytes():
+            costs[READ_RATE] = Cost(1 / _UNCACHED_BYTES_PER_SECOND)
+        return costs
+
+    def _trial_ceiling_bytes(self, budget: Limit) -> int:
+        """How large the process may grow while kernels are timed."""
+        setting, paged = self._setting, paged_slots(self.planner.graph)
+        held_bytes = budgets.held_bytes(setting.arena)
+        if setting.forecast_bytes:
+            return setting.forecast_bytes
+        if budget != "min" and budget <= held_bytes:
+            # A budget that is already broken cannot be kept, but its refusal can be precise.
+            return budgets.available_budget()
+        coming_bytes = self.holdings.needs(paged).coming_bytes
+        largest_bytes = timing.largest_trial_bytes(self.planner.operations())
+        wanted_bytes = held_bytes + largest_bytes + LARGEST_HEAP_SCRATCH_BYTES
+        if budget == "min":
+            return wanted_bytes + max(coming_bytes, 0)
+        if wanted_bytes + _PLANNING_BYTES // 2 > budget and -coming_bytes > budgets.COMFORT_BYTES:
+            # The weights are in the way. Those that the plan has room for will come back.
+            weights = {
+                slot: item
+                for slot, item in self.holdings.lasting.items()
+                if slot in self.planner.keepable and item.role in (Role.FROZEN, Role.TRAINABLE)
+            }
+            setting.pager.settle(weights, paged, 0)
+        return budget - 2 * budgets.MARGIN_BYTES
+
+    def _notes(self, plan: Plan) -> Iterator[str]:
+        setting, steps = self._setting, plan.all_steps()
+        if guessed := sum(step.cost.guessed for step in steps):
+            yield f"Costs are estimated, not measured, for {counted(guessed, 'operation')}."
+        relaid = sorted({step.operation.kind for step in steps if step.cost.relaid})
+        if relaid and not setting.config.choose_kernels:
+            yield (
+                f"PyTorch mispredicts the layout that {', '.join(relaid)} gives, so results may "
+                "match eager's only to rounding."
+            )
+        if setting.updater and setting.updater.obstacle:
+            yield (
+                f"{setting.updater.obstacle}, so it takes its ordinary step after the backward "
+                "pass. All gradients are held until then, and only frozen weights can be paged."
+            )
+        if READ_RATE in self.costs and plan.read_bytes:
+            yield (
+                "What is paged is more than the system can cache, so the time is for a disk that "
+                f"reads {_UNCACHED_BYTES_PER_SECOND / 1e9:g} GB a second."
+            )
+        if self._cache.trouble:
+            yield self._cache.trouble

@@ -1,0 +1,139 @@
+"""Files that hold what does not fit in memory.
+
+They have no name, so they are gone when the process is, however it ends. Their space is taken when
+they are made, so a disk that fills later cannot refuse it. A tensor may live in one: it is then an
+ordinary tensor over a shared mapping, whose pages take memory only from their use until `release`.
+"""
+
+import mmap
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from snugfit.errors import StorageError
+from snugfit.folders import cache_folder
+from snugfit.sizes import format_size, round_up
+from snugfit.weights.storage import File, FileBytes
+
+_ALIGNMENT_BYTES = 64
+_MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
+_ADVICE = "Name a folder on a disk with --scratch, or in Python with scratch=."
+
+
+def lives_in_memory(folder: Path) -> bool:
+    folder = folder.resolve()
+    mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
+    # Of two mounts at one place, the later hides the earlier.
+    mount = max(reversed(mounts), key=lambda m: len(m.mountpoint), default=None)
+    return mount is not None and (
+        mount.fstype in _MEMORY_FILE_SYSTEMS or mount.device.startswith("/dev/zram")
+    )
+
+
+def _objection(folder: Path) -> str | None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        return f"{folder} cannot be written ({error.strerror})"
+    return (
+        f"{folder} lives in memory, so paging there saves none" if lives_in_memory(folder) else None
+    )
+
+
+def scratch_folder(named: str | os.PathLike[str] | None) -> Path:
+    """The named folder, or else the first of the usual ones that is on a disk."""
+    if named is not None:
+        if objection := _objection(Path(named)):
+            raise StorageError(f"The scratch folder {objection}. {_ADVICE}")
+        return Path(named)
+    objections = []
+    for folder in dict.fromkeys([Path(tempfile.gettempdir()), cache_folder(), Path("/var/tmp")]):
+        if not (objection := _objection(folder)):
+            return folder
+        objections.append(objection)
+    raise StorageError(f"This job needs a scratch file, but {'; '.join(objections)}. {_ADVICE}")
+
+
+def require_space(folder: Path, nbytes: int) -> None:
+    if (free_bytes := shutil.disk_usage(folder).free) < nbytes:
+        raise StorageError(
+            f"This job needs {format_size(nbytes)} of scratch space, but the disk of {folder} has "
+            f"only {format_size(free_bytes)} free. Make room, choose another scratch folder, or "
+            "raise the budget."
+        )
+
+
+def space_for(nbytes: int) -> int:
+    """What a tensor takes in a scratch file."""
+    return round_up(nbytes, _ALIGNMENT_BYTES)
+
+
+class ScratchFile(File):
+    """`nbytes` of zeros."""
+
+    def __init__(self, folder: Path, nbytes: int) -> None:
+        self.nbytes = nbytes
+        try:
+            with tempfile.TemporaryFile(dir=folder) as unnamed:
+                super().__init__(os.dup(unnamed.fileno()), f"the scratch file in {folder}")
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(self.descriptor, 0, nbytes)
+            os.ftruncate(self.descriptor, nbytes)
+        except OSError as error:
+            raise StorageError(
+                f"Cannot make a scratch file of {format_size(nbytes)} in {folder}: "
+                f"{error.strerror}. Make room, or choose another scratch folder."
+            ) from None
+
+
+class Mapping(mmap.mmap):
+    """A scratch file as memory, for as long as some tensor lives in it."""
+
+    file: ScratchFile
+    address: int
+    used_bytes: int
+
+    def __new__(cls, folder: Path, nbytes: int) -> "Mapping":
+        file = ScratchFile(folder, nbytes)
+        mapping = super().__new__(cls, file.descriptor, nbytes)
+        mapping.file, mapping.used_bytes = file, 0
+        mapping.address = torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()
+        _mappings[mapping.address] = mapping
+        return mapping
+
+    def take(self, nbytes: int) -> torch.Tensor:
+        """The next bytes, in a storage of their own."""
+        offset = self.used_bytes
+        self.used_bytes += space_for(nbytes)
+        return torch.frombuffer(self, dtype=torch.uint8, count=nbytes, offset=offset)
+
+
+_mappings: "weakref.WeakValueDictionary[int, Mapping]" = weakref.WeakValueDictionary()
+
+
+def _live_mappings() -> Iterator[Mapping]:
+    return iter(list(_mappings.values()) if _mappings else ())
+
+
+def locate(tensor: torch.Tensor) -> FileBytes | None:
+    """Where the tensor's whole storage is, as bytes, if that is in a scratch file."""
+    for mapping in _live_mappings():
+        storage = tensor.untyped_storage()
+        if 0 <= (offset := storage.data_ptr() - mapping.address) < len(mapping):
+            return FileBytes(mapping.file, offset, torch.uint8, (storage.nbytes(),))
+    return None
+
+
+def release() -> None:
+    """Give back the memory that using paged tensors has taken. They keep their contents."""
+    for mapping in _live_mappings():
+        with suppress(OSError):
+            mapping.madvise(mmap.MADV_DONTNEED)
