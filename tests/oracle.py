@@ -66,13 +66,15 @@ def assert_like_eager(
     config=SMALLEST,
     tolerance=None,
     context=nullcontext,
+    reference=None,
+    **options,
 ):
     """Returns the plan. `optimizer` makes one from parameters; without it, gradients add up."""
     tolerance = (0 if exact else 1e-4) if tolerance is None else tolerance
-    reference = copy.deepcopy(model)
+    reference = reference or copy.deepcopy(model)
     ours, theirs = (optimizer(trainable(m)) if optimizer else None for m in (model, reference))
     step = snugfit.TrainStep(
-        model, ours, loss_fn=loss_fn, clip_norm=clip_norm, exact=exact, config=config
+        model, ours, loss_fn=loss_fn, clip_norm=clip_norm, exact=exact, config=config, **options
     )
     loss_fn = loss_fn or (lambda model, batch: model(**batch).loss)
     for number, batch in enumerate(batches):

@@ -9,6 +9,7 @@ from snugfit.runtime.effects import Effects
 from snugfit.runtime.meter import Meter
 from snugfit.runtime.program import Program, Surroundings
 from snugfit.tracing.endings import with_accumulation
+from snugfit.weights.scratch import ScratchFile, scratch_folder
 
 
 def replay(traced, inputs, config=SMALLEST, **sizes):
@@ -20,6 +21,7 @@ def replay(traced, inputs, config=SMALLEST, **sizes):
     meter.start(2**60)
     effects = Effects([found.parameter for found in traced.gradients], None, None, meter)
     with torch.no_grad():
-        program = Program(plan, Surroundings(traced.slots, arena, meter, effects))
+        spills = ScratchFile(scratch_folder(None), plan.spill_bytes + 1)
+        program = Program(plan, Surroundings(traced.slots, arena, meter, effects, spills))
         program.run([*inputs, torch.ones((), dtype=torch.float64)])
     return effects.results[0], plan

@@ -23,20 +23,20 @@ def byte_tokenizer(template=TEMPLATE):
     )
 
 
-def tiny_decoder(kind="llama", vocab_size=257):
+def tiny_decoder(kind="llama", **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        kind,
-        vocab_size=vocab_size,
-        hidden_size=24,
-        intermediate_size=32,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        num_key_value_heads=2,
-        head_dim=12,
-        max_position_embeddings=128,
-        tie_word_embeddings=True,
-    )
+    settings = {
+        "vocab_size": 257,
+        "hidden_size": 24,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "head_dim": 12,
+        "max_position_embeddings": 128,
+        "tie_word_embeddings": True,
+    }
+    config = transformers.AutoConfig.for_model(kind, **settings | changes)
     return transformers.AutoModelForCausalLM.from_config(config)
 
 

@@ -1,6 +1,6 @@
 import random
 
-from snugfit.data.batches import Order, choose_lengths, label_count, make_batch
+from snugfit.data.batches import Order, choose_lengths, make_batch, split_batch
 from snugfit.data.examples import Examples
 
 
@@ -27,7 +27,15 @@ def test_a_batch_is_padded_on_the_right_and_filled_to_its_size():
     batch = make_batch(examples_of([2, 3]), [0, 1], batch_size=3, lengths=[2, 4, 8])
     assert batch["input_ids"].tolist() == [[1, 2, 0, 0], [1, 2, 3, 0], [0] * 4]
     assert batch["labels"].tolist() == [[-100, 2, -100, -100], [-100, 2, 3, -100], [-100] * 4]
-    assert label_count(batch) == 3
+
+
+def test_micro_batches_have_one_shape_and_are_weighted_by_their_labelled_tokens():
+    batch = make_batch(examples_of([2, 3, 8]), [0, 1, 2], batch_size=3, lengths=[8])
+    pieces, weights = zip(*split_batch(batch, 2), strict=True)
+    assert weights == (0.3, 0.7)
+    assert [piece["labels"].shape for piece in pieces] == [(2, 8), (2, 8)]
+    assert pieces[1]["input_ids"][0].tolist() == batch["input_ids"][2].tolist()
+    assert len(split_batch(batch, 64)) == 3
 
 
 def test_a_longer_run_pays_for_more_lengths_but_never_many():

@@ -13,7 +13,7 @@ from snugfit.graph.costs import Cost
 from snugfit.planner.config import LEVERS
 from snugfit.planner.pipeline import Planner
 
-GRAPH_LEVERS = [lever for lever in LEVERS if lever not in ("page", "choose_kernels")]
+GRAPH_LEVERS = [lever for lever in LEVERS if lever != "choose_kernels"]
 
 
 def captured(model, batch, loss_fn=squared):
@@ -41,10 +41,14 @@ def test_a_lever_is_used_when_on_and_not_when_off(graph, lever):
     assert optimize(graph, max_memory_usage="min", **{lever: False}).counts[lever] == 0
 
 
-@pytest.mark.parametrize("lever", ["reuse", "recompute", "tile", "early_update"])
+@pytest.mark.parametrize("lever", ["reuse", "recompute", "tile", "early_update", "page"])
 def test_a_lever_lowers_the_minimum(graph, lever):
-    without = optimize(graph, max_memory_usage="min", **{lever: False})
-    assert optimize(graph, max_memory_usage="min").peak_bytes_after < without.peak_bytes_after
+    def minimum(**levers):
+        return optimize(graph, max_memory_usage="min", **levers).peak_bytes_after
+
+    # Paging can stand in for recomputing and for early updates.
+    assert minimum(page=lever == "page") < minimum(**{"page": False, lever: False})
+    assert minimum() <= minimum(**{lever: False})
 
 
 def test_in_place_operations_lower_the_peak():

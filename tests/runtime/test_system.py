@@ -7,8 +7,9 @@ import time
 import pytest
 import torch
 
-from snugfit.runtime import meter, system
+from snugfit.runtime import system
 from snugfit.runtime.arena import Arena
+from snugfit.runtime.pager import bring_in
 from snugfit.sizes import MIB
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these read /proc")
@@ -43,9 +44,15 @@ def test_weights_mapped_from_a_file_are_counted_before_they_are_read(tmp_path):
             mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), dtype=torch.float32
         )
     start = system.resident_bytes()
-    assert meter.absent_bytes([weights]) / MIB + growth_mib(start) == pytest.approx(32, abs=3)
-    meter.bring_in([weights])
-    assert meter.absent_bytes([weights]) == 0
+    span = (weights.data_ptr(), weights.nbytes)
+    assert system.absent_bytes([span]) / MIB + growth_mib(start) == pytest.approx(32, abs=3)
+    bring_in([weights])
+    assert system.absent_bytes([span]) == 0
+
+    weights[5000] = 7
+    system.drop_file_pages(*span)
+    assert system.absent_bytes([span]) == weights.nbytes - system.PAGE_BYTES
+    assert weights.sum() == 7
 
 
 def test_child_processes_are_counted():

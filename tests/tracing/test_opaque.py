@@ -58,7 +58,7 @@ def test_its_scratch_is_measured_and_planned_for():
     model = nn.Sequential(Block(16), Router(scratch_bytes=40 * MIB))
     traced = trace(model, torch.randn(8, 16), squared, opaque=["1"])
     planner = Planner(with_accumulation(traced).bind(), SMALLEST)
-    measured = timing.measure(
+    measured, _ = timing.measure(
         planner.operations(),
         planner.graph,
         traced.slots,

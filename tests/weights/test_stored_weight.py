@@ -1,16 +1,16 @@
 import copy
+import pickle
 
 import pytest
 import torch
-from oracle import SMALLEST, assert_same, gradients
-from snugfit.weights.decoding import NONE, WIDEN
-from tiny import Adapted, next_word_loss, word_batches
+from oracle import SMALLEST, adamw, assert_like_eager, assert_same, gradients
+from stored import store
+from tiny import Adapted, Function, next_word_loss, noise, word_batches
 from torch import nn
 
 import snugfit
 from snugfit.graph import operations as ops
-from snugfit.weights.storage import FileBytes
-from snugfit.weights.stored_weight import StoredWeight, Weight, store, widen_on_use
+from snugfit.weights.stored_weight import StoredWeight, Weight, replace_contents
 
 
 def adapted_model():
@@ -29,25 +29,13 @@ def frozen(model):
 
 def in_memory(model, _folder):
     for parameter in frozen(model):
-        parameter.data = parameter.data.bfloat16()
-        widen_on_use(parameter)
-
-
-def in_file(dtype, decoding):
-    def keep(model, folder):
-        with (folder / "weights").open("wb") as file:
-            for parameter in frozen(model):
-                stored = FileBytes(folder / "weights", file.tell(), dtype, tuple(parameter.shape))
-                file.write(parameter.detach().to(dtype).view(torch.uint8).numpy().tobytes())
-                store(parameter, Weight((stored,), decoding, stored.shape, torch.float32))
-
-    return keep
+        replace_contents(parameter, StoredWeight(Weight(parameter.bfloat16(), torch.float32)))
 
 
 PLACES = {
     "in memory, widened": in_memory,
-    "in a file, widened": in_file(torch.bfloat16, WIDEN),
-    "in a file, as it is": in_file(torch.float32, NONE),
+    "in a file, widened": lambda model, folder: store(frozen(model), folder, torch.bfloat16),
+    "in a file, as it is": lambda model, folder: store(frozen(model), folder),
 }
 
 
@@ -64,8 +52,8 @@ def test_a_stored_weight_computes_the_same_bits_eagerly_and_in_a_graph(tmp_path,
     if planned:
         step = snugfit.TrainStep(model, loss_fn=next_word_loss, exact=True, config=SMALLEST)
         loss, plan = step(batch), step.plan(batch)
-        assert any(s.repeat and s.operation.name == ops.DECODE for s in plan.steps)
-        assert (plan.counts["page"] > 0) == ("file" in place)
+        assert {ops.READ, ops.READ_ROWS} <= {s.operation.name for s in plan.steps}
+        assert ("of frozen weights" in str(plan)) == ("file" in place)
     else:
         loss = next_word_loss(model, batch)
         loss.backward()
@@ -75,31 +63,78 @@ def test_a_stored_weight_computes_the_same_bits_eagerly_and_in_a_graph(tmp_path,
     assert_same(gradients(model), gradients(reference))
 
 
-def test_under_autocast_a_bfloat16_weight_is_used_as_stored():
+def test_under_autocast_a_bfloat16_weight_is_used_as_stored(tmp_path):
     model, (batch,) = adapted_model(), word_batches(1)
     reference = copy.deepcopy(model)
-    in_memory(model, None)
+    store(frozen(model), tmp_path, torch.bfloat16)
     step = snugfit.TrainStep(model, loss_fn=next_word_loss, exact=True)
     with torch.autocast("cpu", torch.bfloat16):
         loss, plan, expected = step(batch), step.plan(batch), next_word_loss(reference, batch)
     expected.backward()
     assert loss == expected
     assert_same(gradients(model), gradients(reference))
-    assert [op.source for op in plan.graph.operations if op.name == ops.DECODE] == ["0"]
+    assert {op.output.dtype for op in plan.graph.operations if op.name == ops.READ} == {"bfloat16"}
 
 
-def test_views_stay_lazy_and_writes_are_refused():
-    parameter = nn.Parameter(torch.arange(6.0).view(2, 3).bfloat16())
-    widen_on_use(parameter)
-    view = parameter.T[1:]
+@pytest.mark.parametrize("budget", [None, "min"])
+def test_a_stored_weight_can_be_trained_and_its_file_is_never_written(tmp_path, budget):
+    model = adapted_model().requires_grad_()
+    reference, before = copy.deepcopy(model), list(model.parameters())
+    path = store(model.parameters(), tmp_path, torch.bfloat16)
+    contents = path.read_bytes()
+    assert_like_eager(
+        model, word_batches(), next_word_loss, optimizer=adamw, budget=budget, reference=reference
+    )
+    assert all(a is b for a, b in zip(before, model.parameters(), strict=True))
+    assert path.read_bytes() == contents
+
+
+def test_slices_and_transposes_of_a_stored_weight_are_read_rightly(tmp_path):
+    def forward(m, x):
+        return m.a(x) @ m.w[3:11, 1:].T.T + m.w[17, 1:] + m.w.flatten()[5:44:3].sum()
+
+    model = Function(forward, a=nn.Linear(4, 8), w=nn.Parameter(torch.randn(20, 7), False))
+    reference = copy.deepcopy(model)
+    store([model.w], tmp_path)
+    assert_like_eager(model, noise(3, 4), reference=reference)
+
+
+@pytest.fixture
+def weight(tmp_path):
+    parameter = nn.Parameter(torch.arange(6.0).view(2, 3), requires_grad=False)
+    store([parameter], tmp_path, torch.bfloat16)
+    return parameter
+
+
+def test_views_stay_lazy_and_a_write_changes_a_copy_in_memory(weight, tmp_path):
+    contents, view, twin = (tmp_path / "weights").read_bytes(), weight.T[1:], copy.deepcopy(weight)
     assert isinstance(view, StoredWeight)
-    assert view.clone().tolist() == [[1, 4], [2, 5]]
-    with pytest.raises(snugfit.SnugfitError, match="would change a frozen weight"):
-        view.zero_()
+    assert view.tolist() == [[1, 4], [2, 5]]
+    view.zero_()
+    assert weight.tolist() == [[0, 0, 0], [3, 0, 0]]
+    assert twin.tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert (tmp_path / "weights").read_bytes() == contents
 
 
-def test_a_file_that_was_cut_short_is_named(tmp_path):
-    (tmp_path / "weights").write_bytes(bytes(7))
-    stored = FileBytes(tmp_path / "weights", 0, torch.float32, (2,))
-    with pytest.raises(snugfit.SnugfitError, match="weights ends before"):
-        Weight((stored,), NONE, (2,), torch.float32).decoded()
+def test_a_stored_weight_can_be_converted_compared_replaced_and_pickled(weight):
+    assert isinstance(weight.double(), StoredWeight)
+    assert torch.equal(weight, copy.deepcopy(weight))
+    assert pickle.loads(pickle.dumps(weight)).tolist() == weight.double().tolist()
+    weight.data = torch.ones(2, 3)
+    assert (type(weight), weight.sum()) == (nn.Parameter, 6)
+
+
+def test_a_step_follows_a_stored_weight_that_is_overwritten(tmp_path):
+    model, (batch,) = adapted_model(), word_batches(1)
+    store(frozen(model), tmp_path)
+    step = snugfit.TrainStep(model, loss_fn=next_word_loss, exact=True)
+    before = step(batch)
+    model.load_state_dict(adapted_model().state_dict())
+    assert before != step(batch) == next_word_loss(model, batch)
+
+
+@pytest.mark.parametrize(("nbytes", "message"), [(7, "was cut short"), (999, "changed while")])
+def test_a_file_that_changes_is_named(weight, tmp_path, nbytes, message):
+    (tmp_path / "weights").write_bytes(bytes(nbytes))
+    with pytest.raises(snugfit.StorageError, match=f"weights {message}"):
+        weight.sum()

@@ -23,8 +23,8 @@ def as_record(forecast: "Forecast") -> dict[str, Any]:
         "step_seconds": forecast.step_seconds,
         "steps": forecast.steps,
         "micro_batches": plan.micro_batches,
-        "read_bytes": plan.read_bytes * forecast.accumulate,
-        "written_bytes": plan.written_bytes * forecast.accumulate,
+        "read_bytes": forecast.read_bytes,
+        "written_bytes": forecast.written_bytes,
         "scratch_bytes": plan.scratch_bytes,
         "memory": dict(plan.parts()),
         "curve": [{"budget_bytes": b, "step_seconds": s} for b, s in forecast.curve],
@@ -36,7 +36,7 @@ def as_record(forecast: "Forecast") -> dict[str, Any]:
 def as_text(forecast: "Forecast") -> str:
     plan, seconds = forecast.plan, forecast.step_seconds
     lines = [str(plan) if forecast.fits else f"It does not fit. The smallest unsplit step:\n{plan}"]
-    if not plan.written_bytes:
+    if not forecast.written_bytes:
         lines.append("A step writes nothing to disk.")
     if forecast.disk_trouble:
         lines.append(f"Warning: {forecast.disk_trouble}")
@@ -45,7 +45,7 @@ def as_text(forecast: "Forecast") -> str:
             f"An update is {forecast.accumulate} batches: about {format_duration(seconds)}."
         )
     if forecast.steps and forecast.fits:
-        written = plan.written_bytes * forecast.accumulate * forecast.steps
+        written = forecast.written_bytes * forecast.steps
         lines.append(
             f"{counted(forecast.steps, 'step')} take up to about "
             f"{format_duration(seconds * forecast.steps)}"
@@ -65,17 +65,18 @@ def as_text(forecast: "Forecast") -> str:
 def _chart(curve: list[tuple[int, float]]) -> list[str]:
     slowest = max(seconds for _, seconds in curve)
     width = len(format_size(curve[-1][0]))
+    bars = ("#" * round(_BAR_WIDTH * seconds / slowest) for _, seconds in curve)
     return [
-        f"  {format_size(budget):>{width}}  {'#' * round(_BAR_WIDTH * seconds / slowest):<{_BAR_WIDTH}}"
-        f"  {format_duration(seconds)}"
-        for budget, seconds in curve
+        f"  {format_size(budget):>{width}}  {bar:<{_BAR_WIDTH}}  {format_duration(seconds)}"
+        for (budget, seconds), bar in zip(curve, bars, strict=True)
     ]
 
 
 def _effect(alternative: "Alternative", forecast: "Forecast") -> str:
-    least = f"needs {format_size(alternative.minimum_bytes)} unsplit"
-    if (seconds := alternative.step_seconds) is None:
-        return least
-    change = seconds / forecast.step_seconds - 1
-    verdict = f" ({change:+.0%})" if abs(change) > _NOTABLE_SHARE else " (no faster)"
-    return f"{format_duration(seconds)} a step{verdict * forecast.fits}, and {least}"
+    change = alternative.step_seconds / forecast.step_seconds - 1
+    verdict = f"{change:+.0%}" if abs(change) > _NOTABLE_SHARE else "no change"
+    unsplit = " unsplit" * (forecast.minimum_bytes < forecast.unsplit_minimum_bytes)
+    return (
+        f"about {format_duration(alternative.step_seconds)} a step ({verdict}), "
+        f"and at least {format_size(alternative.minimum_bytes)}{unsplit}"
+    )

@@ -111,11 +111,13 @@ def job_settings(
         str | None, option("The field that holds answers.", default="detected", metavar="NAME")
     ] = None,
 ) -> Settings:
-    return Settings(**locals() | {"lora_targets": layer_names(lora_targets)})
+    given: dict[str, Any] = dict(locals())
+    given["lora_targets"] = layer_names(lora_targets)
+    return Settings(**given)
 
 
 def with_job_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer the keyword parameters of `job_settings` in place of the command's `**options`."""
+    """Shows Typer the keywords of `job_settings` in place of the command's `**options`."""
     own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
     shared = [
         p for p in inspect.signature(job_settings).parameters.values() if p.kind == p.KEYWORD_ONLY

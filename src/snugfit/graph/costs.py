@@ -27,6 +27,7 @@ _FLOPS_PER_SECOND = 1.5e11
 _BYTES_PER_SECOND = 2.5e10
 _DRAWS_PER_SECOND = 1e8
 _CALL_SECONDS = 5e-6
+_UPDATE_SECONDS = 1.5e-4
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +78,8 @@ def estimate(operation: Operation) -> Cost:
     views = [*operation.inputs(), *views_in(operation.outputs)]
     moved_bytes = sum(view.nbytes for view in views) * (2 if operation.name == UPDATE else 1)
     seconds = arithmetic(operation) / _FLOPS_PER_SECOND + moved_bytes / _BYTES_PER_SECOND
+    if operation.name == UPDATE:
+        seconds += _UPDATE_SECONDS
     if operation.random:
         seconds += max((view.numel for view in views), default=0) / _DRAWS_PER_SECOND
     return Cost(_CALL_SECONDS + seconds)

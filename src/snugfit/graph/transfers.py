@@ -10,6 +10,7 @@ from snugfit.graph.values import ITEM_BYTES, Role, Tier, View
 
 READ_RATE = "reading a byte"
 WRITE_RATE = "writing a byte"
+WEAR_RATE = "wearing the disk by a byte"
 """Keys of `Costs`."""
 
 # Through a warm page cache.

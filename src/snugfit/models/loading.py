@@ -98,9 +98,9 @@ def open_model(
 ) -> Any:
     """Unless `fetch`, weights that are not on this machine are absent: they have no numbers."""
     paths = weight_files(source, fetch)
+    if not paths and not fetch:
+        return without_weights(source, config, auto_class, dtype)
     with opening(source, "weights"):
-        if not paths and not fetch:
-            return _without_weights(source, config, auto_class, dtype)
         tensors = {name: found for path in paths for name, found in open_tensors(path).items()}
         stored = {name: StoredWeight(Weight(found, found.dtype)) for name, found in tensors.items()}
         origin = {"state_dict": stored} if paths else source.options
@@ -158,8 +158,10 @@ def _from_config(config: Any, auto_class: Any, dtype: torch.dtype) -> Any:
     return auto_class(config).to(dtype)
 
 
-def _without_weights(source: Source, config: Any, auto_class: Any, dtype: torch.dtype) -> Any:
-    with init_empty_weights(include_buffers=False):
+def without_weights(
+    source: Source, config: Any, auto_class: Any, dtype: torch.dtype = torch.float32
+) -> Any:
+    with opening(source, "configuration"), init_empty_weights(include_buffers=False):
         model = _from_config(config, auto_class, dtype)
     model.tie_weights()
     make_absent(model, config.dtype or torch.float32, source.name)

@@ -13,9 +13,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from snugfit.graph import operations as ops
-from snugfit.graph.costs import Costs
+from snugfit.graph.costs import Cost, Costs
 from snugfit.graph.step_graph import Graph
-from snugfit.graph.transfers import Traffic
+from snugfit.graph.transfers import WEAR_RATE, Traffic
 from snugfit.planner import eviction, spilling
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.lifetimes import Timeline, lay_out
@@ -155,7 +155,8 @@ class Candidates:
         sizes = [problem.size[value] for value in self._plain.value]
         typical_bytes = max(sum(sizes) // max(len(sizes), 1), 1)
         moved = replace(lever * typical_bytes, calls=lever.calls)
-        seconds = moved.seconds(problem.rates) + moved.written_bytes * WEAR_SECONDS_PER_BYTE
+        wear = problem.rates.get(WEAR_RATE, Cost(WEAR_SECONDS_PER_BYTE)).seconds
+        seconds = moved.seconds(problem.rates) + moved.written_bytes * wear
         price = seconds * 1e9 / typical_bytes
         cuts = [(c.nanoseconds, c.kept_bytes) for c in self._corners] if self._recomputes else []
         tiles = [

@@ -59,9 +59,13 @@ class Search:
         self._candidates = Candidates(graph, costs, config, timed)
         self._written, self._frozen = residency.ranked(self._candidates.problem, keepable)
         self._minimum_bytes: int | None = None
+        self._latest: Plan | None = None
+        self._arenas: dict[Candidate, int] = {}
 
     def fastest(self, arena_bytes: float = math.inf, room_bytes: float = math.inf) -> Plan | None:
         for rung, kept in self._fitting(arena_bytes, room_bytes):
+            if not kept and self._arenas.get(rung.candidate, 0) > min(arena_bytes, room_bytes):
+                continue
             plan = self._place(rung.candidate, kept)
             if plan.arena_bytes + plan.kept_bytes > room_bytes and len(kept) > len(rung.required):
                 # The values did not pack as tightly as they might have.
@@ -131,7 +135,13 @@ class Search:
             spill_level=candidate.spills[0] if candidate.spills else None,
             floor_bytes=self._candidates.floor_bytes,
         )
-        return self.follow(recipe)
+        # The search for the minimum places what `fastest` then asks for again.
+        if self._latest is None or self._latest.recipe != recipe:
+            self._latest = None
+            self._latest = self.follow(recipe)
+        if not kept:
+            self._arenas[candidate] = self._latest.arena_bytes
+        return self._latest
 
     def _fitting(
         self, arena_bytes: float, room_bytes: float

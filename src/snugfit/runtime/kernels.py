@@ -55,6 +55,15 @@ def least_scratch_bytes(operation: Operation, kernel: str) -> int:
     return guess_scratch_bytes(operation, kernel) if copies_all else 0
 
 
+def certain_scratch_bytes(operation: Operation, kernel: str) -> int:
+    """What a kernel is sure to allocate: its results, if it cannot write them in place."""
+    guess_bytes = guess_scratch_bytes(operation, kernel)
+    if kernel != PLAIN_KERNEL or operation.kind in _PRODUCTS:
+        return guess_bytes // 3
+    made = sum(view.nbytes for view in ops.views_in(operation.outputs))
+    return max(min(made, guess_bytes), least_scratch_bytes(operation, kernel))
+
+
 def guess_scratch_bytes(operation: Operation, kernel: str) -> int:
     """A generous figure, for a kernel that cannot be measured."""
     made = sum(view.nbytes for view in ops.views_in(operation.outputs))

@@ -7,6 +7,7 @@ class and its views, and any code can use it between steps.
 import gc
 import math
 import os
+import shutil
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 
 from snugfit import private_torch
+from snugfit.errors import StorageError
 from snugfit.graph.values import Role
 from snugfit.runtime import system
 from snugfit.runtime.optimizers import Updater
@@ -68,6 +70,15 @@ class Pager:
     @cached_property
     def folder(self) -> Path:
         return scratch.scratch_folder(None)
+
+    def space_bytes(self) -> int:
+        """The scratch space that is free or already taken. 0 if there is no folder for it."""
+        try:
+            free_bytes = shutil.disk_usage(self.folder).free
+        except (StorageError, OSError):
+            return 0
+        taken = (item.nbytes for item in self.paged.values() if not item.has_own_file)
+        return free_bytes + sum(taken) + (self.spill_file.nbytes if self.spill_file else 0)
 
     def resident_bytes(self, items: Iterable[Lasting], mapped: bool) -> int:
         """What they hold of memory now. With `mapped`, pages that were never read are left out."""

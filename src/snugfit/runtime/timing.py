@@ -31,12 +31,17 @@ from snugfit.weights.stored_weight import StoredWeight
 
 _NEGLIGIBLE_BYTES = 64 * KIB
 _BRIEF_SECONDS = 0.02
+# What only a first run does hardly shows in one that takes this long.
+_LONG_SECONDS = 0.08
 _MOST_RUNS = 4
+# A trial gives the best of a few runs on warm caches. In a step, kernels take this much longer.
+_IN_A_STEP = 1.1
 # An alternative must win clearly, or noise would choose differently from run to run.
 _PLAIN_ADVANTAGE = 0.9
 _HUNGRY_HANDICAP = 2.0
 
-_measured: dict[Hashable, Cost] = {}
+# With whether every kernel was tried.
+_measured: dict[Hashable, tuple[Cost, bool]] = {}
 
 
 def measure(
@@ -62,19 +67,21 @@ def measure(
             if signature in found or operation.name in HANDLED:
                 continue
             key = (signature, choose, torch.get_num_threads())
-            lasts = operation.name not in ops.OPAQUE
-            if key not in _measured:
-                names, cost = _kernel_names(operation, choose), None
-                if not operation.effect:
-                    weights = _weights(graph, operation, loop, outer, slots)
-                    trial = _Trial(operation, weights, slots, arena)
-                    known = recorded(signature) if lasts else None
-                    cost = trial.best([known.kernel] if known else names, ceiling_bytes, known)
-                    if cost and trial.tried_all and lasts:
-                        _measured[key] = cost
-                found[signature] = cost or _guess(operation, kernels.leanest(operation, names))
-            if key in _measured:
-                found[signature] = _measured[key]
+            cost, is_settled = _measured.get(key, (None, False))
+            names = _kernel_names(operation, choose)
+            if not is_settled and not operation.effect:
+                trial = _Trial(
+                    operation, _weights(graph, operation, loop, outer, slots), slots, arena
+                )
+                if known := recorded(signature):
+                    trial.warm_up(known, ceiling_bytes)
+                    cost, is_settled = known, True
+                elif fresh := trial.best(names, ceiling_bytes):
+                    cost, is_settled = min(fresh, cost or fresh, key=_score), trial.tried_all
+                if cost and operation.name not in ops.OPAQUE:
+                    _measured[key] = cost, is_settled
+            found[signature] = cost or _guess(operation, kernels.leanest(operation, names))
+            if is_settled and key in _measured:
                 settled.add(signature)
     arena.occupy(0)
     system.trim_heap()
@@ -141,29 +148,35 @@ class _Trial:
         operand_bytes = self._nbytes + sum(view.nbytes for view in weights)
         self._is_small = operand_bytes < _NEGLIGIBLE_BYTES and operation.name not in ops.OPAQUE
 
-    def best(self, names: list[str], ceiling_bytes: int, known: Cost | None) -> Cost | None:
+    def best(self, names: list[str], ceiling_bytes: int) -> Cost | None:
         """The cost of the best kernel, or None if none could be run."""
         room_bytes = self._room_bytes(ceiling_bytes)
         guess = partial(kernels.guess_scratch_bytes, self._operation)
         fitting = [name for name in names if guess(name) <= room_bytes]
         self.tried_all = fitting == names
-        if room_bytes < 0:
-            return None
-        # Some kernel has to run. If even the leanest does not fit, neither does the step, and a
-        # generous guess in its place would refuse budgets that work.
+        # Some kernel has to run, and a generous guess in its place would refuse budgets that work.
         fitting = fitting or [kernels.leanest(self._operation, names)]
-        # Pages are slow to get back, so those of a larger trial stay while there is room.
-        spare_bytes = room_bytes - 2 * max(map(guess, fitting)) - HUGE_PAGE_BYTES
-        kept_bytes = min(self._arena.resident_bytes, self._nbytes + spare_bytes)
-        self._arena.occupy(max(self._nbytes, kept_bytes))
+        if room_bytes < kernels.certain_scratch_bytes(self._operation, fitting[0]):
+            return None
+        self._take_arena(room_bytes - 2 * max(map(guess, fitting)))
         # Zeros are valid indices, and ones valid divisors and lengths.
         for integer in (0, 1):
             with suppress(RuntimeError, IndexError, ValueError):
-                if known:
-                    kernels.kernel_named(self._operation, known.kernel)(self._call(integer))()
-                    return known
                 return min(self._run_all(self._call(integer), fitting), key=_score)
         return None
+
+    def warm_up(self, cost: Cost, ceiling_bytes: int) -> None:
+        """Run the kernel once, if there is room for it."""
+        spare_bytes = self._room_bytes(ceiling_bytes) - cost.scratch_bytes
+        if spare_bytes >= 0:
+            self._take_arena(spare_bytes - LARGEST_HEAP_SCRATCH_BYTES)
+            with suppress(RuntimeError, IndexError, ValueError):
+                kernels.kernel_named(self._operation, cost.kernel)(self._call(0))()
+
+    def _take_arena(self, spare_bytes: int) -> None:
+        """Pages are slow to get back, so those of a larger trial stay while there is room."""
+        kept_bytes = min(self._arena.resident_bytes, self._nbytes + spare_bytes - HUGE_PAGE_BYTES)
+        self._arena.occupy(max(self._nbytes, kept_bytes))
 
     def _room_bytes(self, ceiling_bytes: int) -> int:
         """What is left for scratch once the operands are in memory."""
@@ -203,7 +216,8 @@ class _Trial:
                 reference = checksum if reference is None else reference
                 if checksum != reference:
                     continue
-            costs.append(replace(cost, kernel=name, relaid=bool(call.relaid)))
+            seconds = cost.seconds * _IN_A_STEP
+            costs.append(replace(cost, seconds=seconds, kernel=name, relaid=bool(call.relaid)))
         return costs
 
     def _run(self, thunk: Thunk, least_scratch_bytes: int) -> Cost:
@@ -216,7 +230,7 @@ class _Trial:
             # This is how such a kernel runs in a step, page faults and all.
             seconds, again_bytes = self._run_on_empty_heap(thunk)
             return Cost(min(first_seconds, seconds), max(scratch_bytes, again_bytes))
-        runs = [_seconds(thunk)]
+        runs = [first_seconds if first_seconds > _LONG_SECONDS else _seconds(thunk)]
         while len(runs) < _MOST_RUNS and sum(runs) < _BRIEF_SECONDS:
             runs.append(_seconds(thunk))
         return Cost(min(first_seconds, *runs), scratch_bytes)

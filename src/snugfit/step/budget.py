@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from snugfit.errors import BudgetError
 from snugfit.graph.costs import Costs
+from snugfit.graph.transfers import READ_RATE, WEAR_RATE
 from snugfit.planner.paging import paged_slots
 from snugfit.planner.pipeline import Planner, require_within
 from snugfit.planner.plan import Plan
@@ -23,7 +24,7 @@ COMFORT_BYTES = 32 * MIB
 """Left free where the budget allows it, so that the allocator can keep the kernels' scratch from
 one to the next, and the process can grow a little without a new plan."""
 
-_PROGRAM_BYTES_PER_STEP = 3 * KIB // 2
+_PROGRAM_BYTES_PER_STEP = KIB
 # The same job holds a little more or less in another process, and a minimum must work there.
 _NEXT_RUN_BYTES = 16 * MIB
 _SCRATCH_SPREAD = 0.25
@@ -127,7 +128,11 @@ class Fitter:
 
         The budget is `named` if the user gave it, and is otherwise what the machine has.
         """
-        request = (budget if named else None, own_limit)
+        request = (
+            budget if named else None,
+            own_limit,
+            [r in self.costs for r in (READ_RATE, WEAR_RATE)],
+        )
         if budget == "min":
             plan = self._closest(request, "min", 0)
             require_within(plan, own_limit)
@@ -140,7 +145,8 @@ class Fitter:
             footprint = self.footprint(plan, named)
             spare_bytes = budget - footprint.around(plan, 0).peak_bytes
             if spare_bytes >= 0:
-                plan = footprint.around(plan, min(spare_bytes, COMFORT_BYTES))
+                slack_bytes = min(MARGIN_BYTES + self._heap_scratch_bytes(plan), COMFORT_BYTES)
+                plan = footprint.around(plan, min(spare_bytes, slack_bytes))
                 return replace(plan, budget_bytes=budget if named else None)
             used_bytes = plan.arena_bytes + plan.kept_bytes
             if used_bytes > room_bytes and not (plan.cached and room_bytes):
@@ -148,11 +154,13 @@ class Fitter:
             room_bytes = room_within(min(used_bytes, room_bytes) + spare_bytes)
 
     def reserve_bytes(self, plan: Plan | None) -> int:
+        return self._heap_scratch_bytes(plan) + self.passing_bytes + MARGIN_BYTES + self.extra_bytes
+
+    def _heap_scratch_bytes(self, plan: Plan | None) -> int:
         """Before there is a plan, any of the kernels might be used."""
         costs = [step.cost for step in plan.all_steps()] if plan else self.costs.values()
         scratch = (cost.scratch_bytes for cost in costs)
-        on_heap = max((n for n in scratch if n <= LARGEST_HEAP_SCRATCH_BYTES), default=0)
-        return on_heap + self.passing_bytes + MARGIN_BYTES + self.extra_bytes
+        return max((n for n in scratch if n <= LARGEST_HEAP_SCRATCH_BYTES), default=0)
 
     def footprint(self, plan: Plan | None, precise: bool = True) -> Footprint:
         """Before there is a plan, all that can be paged is."""

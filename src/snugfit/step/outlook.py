@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from snugfit.errors import BudgetError
+from snugfit.graph.transfers import Traffic
+from snugfit.planner.paging import paged_slots
 from snugfit.planner.plan import Plan
 from snugfit.sizes import MIB, round_up
 from snugfit.step.budget import COMFORT_BYTES, collector_paused, room_within
-from snugfit.step.planned_step import PlannedStep
 from snugfit.step.planning import Planning
 from snugfit.step.repertoire import Repertoire
 from snugfit.step.setting import Setting
@@ -23,14 +24,18 @@ _POINT_MULTIPLE_BYTES = 16 * MIB
 class Outlook:
     """For the batch as a whole. `plan` is the one for the budget, or else the smallest.
 
+    Of the minimum, `held_bytes` do not depend on the batch.
     `curve` pairs budgets with seconds, from the minimum to where more memory gains nothing.
+    `closing` is what an update from accumulated gradients then reads and writes.
     """
 
     plan: Plan
     fits: bool
     minimum_bytes: int
+    held_bytes: int
     least_arena_bytes: int
     curve: list[tuple[int, float]]
+    closing: Traffic
 
 
 @collector_paused()
@@ -40,26 +45,29 @@ def outlook(
     setting: Setting,
     batch: Any,
     update: bool,
-    with_curve: bool = False,
 ) -> Outlook:
     traced = Repertoire(model, loss_fn, setting).trace_of(batch)
     planning = Planning(traced, update, setting, 0)
     fitter, planner = planning.fitter, planning.planner
     try:
-        plan, fits = PlannedStep(traced, update, setting, planning).plan, True
+        plan, fits = planning.plan(), True
     except BudgetError:
         fits = False
     smallest = planner.closest_plan("min", planning.costs, 0)
-    footprint = fitter.footprint(smallest)
+    footprint = fitter.footprint(smallest, precise=False)
     minimum_bytes = fitter.minimum_bytes(smallest, footprint)
     if not fits:
         plan = planning.completed(footprint.around(smallest, 0))
-    search, curve = planner.search(planning.costs), {}
+    search, curve = planner.search(planning.costs), dict[int, float]()
     most_bytes = max(footprint.total_bytes + search.ample_bytes() + COMFORT_BYTES, minimum_bytes)
-    for point in range(_POINTS if with_curve else 0):
+    for point in range(_POINTS):
         # Time changes fastest near the minimum, so the points are closest there.
         budget = int(minimum_bytes * (most_bytes / minimum_bytes) ** (point / (_POINTS - 1)) ** 2)
         budget = round_up(budget, _POINT_MULTIPLE_BYTES) if point else minimum_bytes
         seconds = search.seconds_within(room_within(budget - footprint.total_bytes))
         curve[budget] = min([seconds or smallest.step_seconds, *curve.values()])
-    return Outlook(plan, fits, minimum_bytes, smallest.arena_bytes, list(curve.items()))
+    held_bytes = footprint.total_bytes - footprint.reserve_bytes
+    closing = planning.holdings.closing_traffic(paged_slots(plan.graph))
+    return Outlook(
+        plan, fits, minimum_bytes, held_bytes, smallest.arena_bytes, list(curve.items()), closing
+    )

@@ -31,8 +31,8 @@ FORMAT_VERSION = 1
 
 _FILES_KEPT = 200
 _RECIPES_KEPT = 8
-# The same job finds a little more or less room in each process.
-_SAME_ROOM_BYTES = 12 * MIB
+# The same job finds a little more or less room in each process, and more if it times no kernels.
+_LESS_ROOM_BYTES, _MORE_ROOM_BYTES = 8 * MIB, 24 * MIB
 # Variables with which PyTorch and its libraries pick other kernels.
 _KERNEL_VARIABLES = ("ATEN_CPU_", "ONEDNN_", "DNNL_", "MKL_")
 
@@ -87,7 +87,10 @@ class PlanCache:
     def plan(self, request: object, room_bytes: int, costs: Costs) -> Plan | None:
         """The plan that was made for the same `request`, with about as much room."""
         for known, known_room_bytes, recipe in self._recipes:
-            if known == repr(request) and abs(known_room_bytes - room_bytes) <= _SAME_ROOM_BYTES:
+            if (
+                known == repr(request)
+                and -_LESS_ROOM_BYTES <= room_bytes - known_room_bytes <= _MORE_ROOM_BYTES
+            ):
                 try:
                     return replace(self._planner.follow(recipe, costs), cached=True)
                 except (InvariantError, LookupError, TypeError, ValueError):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import Cost, estimate
 from snugfit.graph.step_graph import Graph
-from snugfit.graph.transfers import READ_RATE
+from snugfit.graph.transfers import READ_RATE, WEAR_RATE
 from snugfit.graph.values import Role, Tier
 from snugfit.planner.paging import paged_slots, with_paged
 from snugfit.planner.pipeline import Planner, unplanned_bytes
@@ -48,6 +48,15 @@ class Planning:
         self.fitter = Fitter(planner, self.costs, setting.arena, *outside, self._cache)
 
     def plan(self) -> Plan:
+        plan = self._fitted()
+        if plan.scratch_bytes and plan.scratch_bytes > self._setting.pager.space_bytes():
+            # Recomputing may be slower, but it needs no disk.
+            self.costs = {**self.costs, WEAR_RATE: Cost(1.0)}
+            self.fitter = replace(self.fitter, costs=self.costs)
+            plan = self._fitted()
+        return plan
+
+    def _fitted(self) -> Plan:
         setting = self._setting
         try:
             plan = self.fitter.fit(self.budget, setting.config.limit, setting.budget is not None)
@@ -99,10 +108,11 @@ class Planning:
             # A budget that is already broken cannot be kept, but its refusal can be precise.
             return budgets.available_budget()
         coming_bytes = self.holdings.needs(paged).coming_bytes
+        if budget == "min":
+            least_bytes = self.planner.closest_plan("min", {}, 0).arena_bytes
+            return held_bytes + least_bytes + max(coming_bytes, 0) + budgets.MARGIN_BYTES
         largest_bytes = timing.largest_trial_bytes(self.planner.operations())
         wanted_bytes = held_bytes + largest_bytes + LARGEST_HEAP_SCRATCH_BYTES
-        if budget == "min":
-            return wanted_bytes + max(coming_bytes, 0)
         if wanted_bytes + _PLANNING_BYTES // 2 > budget and -coming_bytes > budgets.COMFORT_BYTES:
             # The weights are in the way. Those that the plan has room for will come back.
             weights = {
@@ -133,5 +143,7 @@ class Planning:
                 "What is paged is more than the system can cache, so the time is for a disk that "
                 f"reads {_UNCACHED_BYTES_PER_SECOND / 1e9:g} GB a second."
             )
+        if WEAR_RATE in self.costs:
+            yield "There is little or no scratch space, so the plan writes as little as it can."
         if self._cache.trouble:
             yield self._cache.trouble

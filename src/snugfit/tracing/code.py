@@ -2,13 +2,18 @@
 
 import dis
 import functools
+import os
 import sys
 import sysconfig
 import types
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_LIBRARY_FOLDERS = (
+    *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
+    f"{Path(__file__).parents[1]}{os.sep}",
+)
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:

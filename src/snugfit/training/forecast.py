@@ -1,11 +1,12 @@
 """What a job will cost, and what would lower that, without training or fetching any weight."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from snugfit.data.batches import blank_batch, split_batch
 from snugfit.errors import BudgetError, StorageError
+from snugfit.graph.transfers import NO_TRAFFIC
 from snugfit.planner.plan import Plan
 from snugfit.runtime import system
 from snugfit.sizes import MIB, round_up
@@ -17,28 +18,31 @@ from snugfit.step.setting import Setting, make_setting
 from snugfit.training.job import LOADING_MARGIN_BYTES, Job, loss_function, prepare
 from snugfit.training.optimization import make_optimizer
 from snugfit.training.settings import Settings
+from snugfit.training.twins import make_twin
 from snugfit.weights.scratch import require_space
 
 # Kernels are timed only while the process stays under this. Larger ones are estimated.
 _MOST_BYTES = 896 * MIB
 _SHORTEST_ADVISED = 32
+# What trying the whole batch, and then ever smaller pieces, leaves behind in the process.
+_SPLITTING_BYTES = 16 * MIB
 
 
 @dataclass(frozen=True)
 class Alternative:
-    """The job with one more `option`. It has no time if it does not fit the budget whole."""
+    """The job with one more `option`. Its minimum is for batches that are not split."""
 
     option: str
     minimum_bytes: int
-    step_seconds: float | None
+    step_seconds: float
 
 
 @dataclass(frozen=True)
 class Forecast:
     """`plan` is for the longest batch: the one for the budget if it `fits`, or else the smallest.
 
-    An update is `accumulate` such batches. `curve` pairs budgets with an update's seconds, for
-    batches that are not split, which need `unsplit_minimum_bytes`.
+    The other figures are for an update, which is `accumulate` such batches. `curve` pairs budgets
+    with seconds, for batches that are not split, which need `unsplit_minimum_bytes`.
     """
 
     plan: Plan
@@ -50,60 +54,93 @@ class Forecast:
     curve: list[tuple[int, float]]
     alternatives: list[Alternative]
     disk_trouble: str | None
-
-    @property
-    def step_seconds(self) -> float:
-        return self.plan.step_seconds * self.accumulate
+    step_seconds: float
+    read_bytes: int
+    written_bytes: int
 
 
 def forecast(settings: Settings, say: Callable[[str], None]) -> Forecast:
     job = prepare(settings, say, fetch=False)
-    settings, length = job.settings, job.lengths[-1]
-    loading_bytes = round_up(
-        system.high_water_bytes() + job.absent_bytes + LOADING_MARGIN_BYTES, MIB
-    )
-    setting = replace(
-        make_setting(
-            make_optimizer(job.model, settings)[0],
-            budget=settings.budget,
-            clip_norm=settings.clip_norm or None,
-            exact=settings.exact,
-            scratch=settings.scratch,
-        ),
-        forecast_bytes=min(_MOST_BYTES, available_budget()),
-    )
-    say(f"Planning for batches of {job.batch_size} x {length} tokens...")
-    whole = _outlook(job, setting, job.batch_size, length, with_curve=True)
+    settings, rows, length = job.settings, job.batch_size, job.lengths[-1]
+    loading_bytes = system.high_water_bytes() + job.absent_bytes
+    least_bytes = round_up(loading_bytes + LOADING_MARGIN_BYTES, MIB)
+    setting, update = _setting(job.model, settings), settings.accumulate == 1
+    say(f"Planning for batches of {rows} x {length} tokens...")
+    whole = outlook(job.model, loss_function(settings), setting, blank_batch(rows, length), update)
+    vary = _Variations(job, whole).vary
     plan, fits, minimum_bytes = whole.plan, whole.fits, whole.minimum_bytes
-    if job.batch_size > 1 and not settings.exact:
-        if is_worth_splitting(whole.least_arena_bytes, minimum_bytes):
-            single = _outlook(job, setting, 1, length)
-            minimum_bytes = min(minimum_bytes, single.minimum_bytes)
-        if (not fits or setting.budget == "min") and minimum_bytes < whole.minimum_bytes:
-            divided = _divided(job, setting, length) if single.fits else None
+    if (
+        rows > 1
+        and not settings.exact
+        and is_worth_splitting(whole.least_arena_bytes, minimum_bytes)
+    ):
+        minimum_bytes = min(minimum_bytes, vary(settings, 1, length)[0] + _SPLITTING_BYTES)
+        if setting.budget == "min" or (not fits and (setting.budget or 0) >= minimum_bytes):
+            divided = _divided(job, setting, length)
             plan, fits = divided or plan, fits or divided is not None
-    if isinstance(setting.budget, int) and setting.budget < loading_bytes - LOADING_MARGIN_BYTES:
-        fits = False
-    curve = {max(b, loading_bytes): seconds * settings.accumulate for b, seconds in whole.curve}
+    closing = whole.closing if settings.accumulate > 1 else NO_TRAFFIC
+    step_seconds = plan.step_seconds * settings.accumulate + closing.seconds({})
+    changes = {}
+    if settings.precision == "float32":
+        changes["--precision bfloat16"] = vary(
+            replace(settings, precision="bfloat16"), rows, length
+        )
+    if length // 2 >= _SHORTEST_ADVISED:
+        changes[f"--max-length {length // 2}"] = vary(settings, rows, length // 2)
+    alternatives = [
+        Alternative(option, max(nbytes, least_bytes), step_seconds * ratio)
+        for option, (nbytes, ratio) in changes.items()
+    ]
+    curve = {max(b, least_bytes): seconds * settings.accumulate for b, seconds in whole.curve}
     return Forecast(
         plan=plan,
-        fits=fits,
-        minimum_bytes=max(minimum_bytes, loading_bytes),
-        unsplit_minimum_bytes=max(whole.minimum_bytes, loading_bytes),
+        fits=fits and not (isinstance(setting.budget, int) and setting.budget < loading_bytes),
+        minimum_bytes=max(minimum_bytes, least_bytes),
+        unsplit_minimum_bytes=max(whole.minimum_bytes, least_bytes),
         accumulate=settings.accumulate,
         steps=job.steps if settings.data else None,
         curve=list(curve.items()),
-        alternatives=_alternatives(job, setting, length, loading_bytes),
+        alternatives=sorted(alternatives, key=lambda other: other.step_seconds),
         disk_trouble=_disk_trouble(setting, plan),
+        step_seconds=step_seconds,
+        read_bytes=plan.read_bytes * settings.accumulate + closing.read_bytes,
+        written_bytes=plan.written_bytes * settings.accumulate + closing.written_bytes,
     )
 
 
-def _outlook(
-    job: Job, setting: Setting, rows: int, length: int, with_curve: bool = False
-) -> Outlook:
-    update = job.settings.accumulate == 1 and rows == job.batch_size
-    loss_fn = loss_function(job.settings)
-    return outlook(job.model, loss_fn, setting, blank_batch(rows, length), update, with_curve)
+def _setting(model: Any, settings: Settings) -> Setting:
+    setting = make_setting(
+        make_optimizer(model, settings)[0],
+        budget=settings.budget,
+        clip_norm=settings.clip_norm or None,
+        exact=settings.exact,
+        scratch=settings.scratch,
+    )
+    return replace(setting, forecast_bytes=min(_MOST_BYTES, available_budget()))
+
+
+class _Variations:
+    """Compares other settings with the job's own, on a twin of its model.
+
+    At the minimum only one operation is in memory, so that does not depend on the depth.
+    """
+
+    def __init__(self, job: Job, whole: Outlook) -> None:
+        self._job, self._whole = job, whole
+        self._twin = make_twin(job.model, job.without_weights)
+        self._own = self._measure(job.settings, job.batch_size, job.lengths[-1])
+
+    def vary(self, settings: Settings, rows: int, length: int) -> tuple[int, float]:
+        """The minimum, and the time as a share of the job's."""
+        nbytes, seconds = self._measure(settings, rows, length)
+        minimum_bytes = round_up(self._whole.minimum_bytes + nbytes - self._own[0], MIB)
+        return minimum_bytes, seconds / self._own[1]
+
+    def _measure(self, settings: Settings, rows: int, length: int) -> tuple[int, float]:
+        model, update = self._twin.model, settings.accumulate == 1 and rows == self._job.batch_size
+        setting = _setting(model, replace(settings, budget=None))
+        found = outlook(model, loss_function(settings), setting, blank_batch(rows, length), update)
+        return found.minimum_bytes - found.held_bytes, self._twin.full_seconds(found.plan)
 
 
 def _divided(job: Job, setting: Setting, length: int) -> Plan | None:
@@ -113,22 +150,6 @@ def _divided(job: Job, setting: Setting, length: int) -> Plan | None:
         return divider.plan(batch, job.settings.accumulate == 1, settle=False)
     except BudgetError:
         return None
-
-
-def _alternatives(job: Job, setting: Setting, length: int, loading_bytes: int) -> list[Alternative]:
-    changes = {}
-    if job.settings.precision == "float32":
-        halved = replace(job, settings=replace(job.settings, precision="bfloat16"))
-        changes["--precision bfloat16"] = (halved, length)
-    if length // 2 >= _SHORTEST_ADVISED:
-        changes[f"--max-length {length // 2}"] = (job, length // 2)
-    found = []
-    for option, (changed, tokens) in changes.items():
-        other = _outlook(changed, setting, job.batch_size, tokens)
-        seconds = other.plan.step_seconds * job.settings.accumulate if other.fits else None
-        found.append(Alternative(option, max(other.minimum_bytes, loading_bytes), seconds))
-        del other
-    return sorted(found, key=lambda other: (other.step_seconds or math.inf, other.minimum_bytes))
 
 
 def _disk_trouble(setting: Setting, plan: Plan) -> str | None:

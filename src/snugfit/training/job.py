@@ -24,6 +24,8 @@ from snugfit.training.settings import Settings
 
 LOADING_MARGIN_BYTES = 16 * MIB
 
+_AUTO_CLASS = transformers.AutoModelForCausalLM
+
 
 @dataclass
 class Job:
@@ -70,6 +72,11 @@ class Job:
         for path, packed in self.tokenizer_files.items():
             (folder / path).parent.mkdir(exist_ok=True)
             (folder / path).write_bytes(zlib.decompress(packed))
+
+    def without_weights(self, config: Any) -> Any:
+        """The job's model for another configuration, which can only be planned."""
+        model = loading.without_weights(Source(self.settings.model), config, _AUTO_CLASS)
+        return _made_trainable(model, self.settings, filled=False)
 
     def trained_bytes(self) -> int:
         return sum(p.nbytes for p in self.model.parameters() if p.requires_grad)
@@ -148,15 +155,19 @@ def _read_data(
 
 
 def _open_model(settings: Settings, source: Source, config: Any, fetch: bool) -> Any:
-    model = loading.open_model(source, config, transformers.AutoModelForCausalLM, fetch=fetch)
+    model = loading.open_model(source, config, _AUTO_CLASS, fetch=fetch)
     if missing := loading.new_parameters(model):
         raise UsageError(
             f"{source.name} lacks {len(missing)} of a causal language model's weights, such as "
             f"{missing[0]}. Use a checkpoint that has them all."
         )
+    return _made_trainable(model, settings, filled=fetch)
+
+
+def _made_trainable(model: Any, settings: Settings, filled: bool) -> Any:
     model.requires_grad_(settings.full).train()
     torch.manual_seed(settings.seed)
     if not (settings.lora and settings.lora_alpha):
         return model
     options = (settings.lora, settings.lora_alpha, settings.lora_dropout, settings.lora_targets)
-    return add_lora(model, *options, filled=fetch)
+    return add_lora(model, *options, filled=filled)
