@@ -28,9 +28,10 @@ WARM_UP_STEPS = 2
 
 
 class Contestant:
-    def __init__(self, workload: str, name: str) -> None:
+    def __init__(self, name: str, arguments: list[str]) -> None:
+        """The first of the `arguments` is a script beside this one."""
         self.name, self.seconds, self.loss = name, [], 0.0
-        command = [sys.executable, str(Path(__file__).with_name("contestant.py")), workload, name]
+        command = [sys.executable, str(Path(__file__).with_name(arguments[0])), *arguments[1:]]
         self.process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
@@ -57,7 +58,10 @@ class Contestant:
 
 def race(workload: str, names: list[str], steps: int) -> bool:
     """Prints a table, and returns whether snugfit kept its budget."""
-    everyone = [Contestant(workload, name) for name in dict.fromkeys(["eager", *names])]
+    everyone = [
+        Contestant(name, ["contestant.py", workload, name])
+        for name in dict.fromkeys(["eager", *names])
+    ]
     for _ in range(WARM_UP_STEPS + steps):
         for contestant in everyone:
             if "unsupported" not in contestant.opening:

@@ -1,6 +1,8 @@
 """The benchmark's four jobs: real weights, float32, and batches of random full-length rows."""
 
+import random
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 
@@ -52,3 +54,9 @@ def adamw(model: Any) -> Any:
     import torch
 
     return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5)
+
+
+def write_words(path: Path) -> None:
+    """Plain text, which the command cuts into full-length rows."""
+    draw = random.Random(0)
+    path.write_text(" ".join("".join(draw.choices("etaoinshrdlu", k=4)) for _ in range(20_000)))

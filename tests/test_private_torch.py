@@ -1,5 +1,7 @@
 """When a new PyTorch changes a private interface, one of these says which."""
 
+import logging
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -122,6 +124,16 @@ def test_gradient_hooks_are_seen(register):
     assert private_torch.has_gradient_hooks(x)
 
 
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_gradient_hooks_can_outlast_a_swap(register):
+    x, calls = torch.ones(1, requires_grad=True), []
+    getattr(x, register)(calls.append)
+    torch.utils.swap_tensors(x, torch.ones(2, requires_grad=True))
+    private_torch.rearm_gradient_hooks(x)
+    x.sum().backward()
+    assert len(calls) == 1
+
+
 def test_global_module_hooks_are_seen():
     assert not any(private_torch.global_module_hooks())
     with torch.nn.modules.module.register_module_forward_hook(print):
@@ -158,3 +170,19 @@ def test_step_hooks_are_seen_and_can_be_passed_by():
     private_torch.unhooked_step(optimizer)
     assert (weight.item(), calls) == (0, [])
     assert not private_torch.without_hooks(optimizer)["_optimizer_step_pre_hooks"]
+
+
+def test_storages_swap_their_memory_under_every_view():
+    first, second = torch.zeros(4), torch.ones(4)
+    assert not private_torch.has_other_users(first)
+    view = first[2:]
+    assert private_torch.has_other_users(first)
+    private_torch.swap_memory(first.untyped_storage(), second.untyped_storage())
+    assert (view.tolist(), second.tolist()) == ([1, 1], [0] * 4)
+
+
+def test_fake_tensors_can_be_kept_from_logging():
+    logger = logging.getLogger(private_torch.FakeMode.__module__)
+    with private_torch.without_fake_logs():
+        assert not logger.isEnabledFor(logging.ERROR)
+    assert logger.isEnabledFor(logging.ERROR)

@@ -227,6 +227,14 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+def rearm_gradient_hooks(tensor: torch.Tensor) -> None:
+    """After `swap_tensors`, a tensor still lists its hooks, but autograd no longer calls them."""
+    if hooks := tensor._backward_hooks:
+        tensor._backward_hooks = hooks
+    if hooks := tensor._post_accumulate_grad_hooks:
+        tensor._post_accumulate_grad_hooks = hooks
+
+
 def global_module_hooks() -> list[Mapping[int, Any]]:
     """The tables of hooks that apply to every module."""
     tables = vars(torch.nn.modules.module)

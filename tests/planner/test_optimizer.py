@@ -154,3 +154,9 @@ def test_bad_arguments_are_named():
         MemoryOptimizationConfig(max_memory_usage="3 bananas")
     with pytest.raises(snugfit.SnugfitError, match="tile must be True or False"):
         MemoryOptimizationConfig(tile="no")
+
+
+def test_a_tied_embeddings_gradient_needs_no_second_table():
+    model = language_model(words=20_000)
+    graph = captured(model, word_batches(1)[0], next_word_loss)
+    assert optimize(graph, max_memory_usage="min").peak_bytes_after < 1.6 * model[0].weight.nbytes

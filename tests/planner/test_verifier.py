@@ -12,6 +12,7 @@ from snugfit.errors import InvariantError
 from snugfit.graph import operations as ops
 from snugfit.graph.values import Role, Tier
 from snugfit.planner import placement
+from snugfit.planner.paging import pageable_slots, with_paged
 from snugfit.planner.verifier import verify
 
 
@@ -99,3 +100,13 @@ def test_a_graph_on_a_device_is_planned_alike_but_may_not_read_the_host(graph, p
     assert on_device(lambda value: False).arena_bytes == plan.arena_bytes
     with pytest.raises(InvariantError, match="in host memory without bringing it in"):
         on_device(lambda value: value.role is Role.TRAINABLE)
+
+
+def test_a_reload_of_what_was_never_spilled(plan):
+    at = position_of(plan, lambda step: step.operation.name == ops.SPILL)
+    assert_rejected(plan, plan.steps[:at] + plan.steps[at + 1 :], "not in the scratch file")
+
+
+def test_a_paged_weight_that_is_used_without_being_read(plan):
+    paged = with_paged(plan.graph, pageable_slots(plan.graph).keys())
+    assert_rejected(replace(plan, graph=paged), plan.steps, "in file memory without bringing it in")

@@ -91,3 +91,8 @@ def test_a_decoder_gives_the_same_result_with_its_cache_on_or_off():
         loss = snugfit.TrainStep(model, config=SMALLEST)(batch)
         results.append({"loss": loss, **gradients(model)})
     assert_same(*results, tolerance=1e-6)
+
+
+def test_a_batch_norm_whose_input_needs_no_gradient():
+    model = nn.Sequential(nn.Conv1d(2, 4, 1).requires_grad_(False), nn.BatchNorm1d(4), nn.ReLU())
+    assert_like_eager(model, [torch.randn(3, 2, 5)], optimizer=adamw)

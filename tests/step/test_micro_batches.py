@@ -100,6 +100,15 @@ def contrastive(model, x):
         (nn.BatchNorm1d(16), squared, "statistics of the whole batch"),
         (nn.Identity(), contrastive, "compares the examples"),
         (Function(lambda m, x: x - x.mean(0) * 2), squared, "mean in 1 pools the examples"),
+        (nn.Identity(), lambda m, x: squared(m, x - x.mean(0)), "each then depends"),
+        (Function(lambda m, x: x - x.roll(1, 0)), squared, "roll in 1 compares"),
+        (Function(lambda m, x: x[1:] - x[:-1]), squared, "sub in 1 compares"),
+        (Function(lambda m, x: x.log_softmax(0)), squared, "softmax in 1 compares"),
+        (Function(lambda m, x: x + x[torch.randperm(len(x))]), squared, "at random"),
+        (nn.Identity(), lambda m, x: squared(m, x).sqrt(), "not a sum over them"),
+        (nn.Identity(), lambda m, x: m(x).std(0).mean(), "not a sum over them"),
+        (nn.Identity(), lambda m, x: (m(x) * x).sum() / m(x).sum(), "not a sum over them"),
+        (nn.utils.parametrizations.spectral_norm(nn.Linear(16, 16)), squared, "would change"),
     ],
 )
 def test_examples_that_interact_are_never_split(layer, loss_fn, reason):
@@ -107,6 +116,29 @@ def test_examples_that_interact_are_never_split(layer, loss_fn, reason):
     config = too_small_for(model, batch, loss_fn)
     with pytest.raises(snugfit.BudgetError, match=f"cannot be split, because .*{reason}"):
         snugfit.TrainStep(model, loss_fn=loss_fn, config=config, split=by_rows)(batch)
+
+
+def test_a_model_that_was_split_in_evaluation_mode_is_judged_again_in_training():
+    model, batch = nn.Sequential(nn.Linear(16, 64), nn.BatchNorm1d(64)).eval(), torch.randn(200, 16)
+    config = too_small_for(model, batch, squared)
+    step = snugfit.TrainStep(model, loss_fn=squared, config=config, split=by_rows)
+    assert step.plan(batch).micro_batches == 2
+    model.train()
+    with pytest.raises(snugfit.BudgetError, match="cannot be split"):
+        step(batch)
+
+
+def test_a_masked_mean_a_penalty_and_any_extras_do_not_stop_a_split():
+    def loss_fn(model, batch):
+        mask, out = batch["labels"] != -100, model(batch["ids"])
+        losses = out.logsumexp(-1) * mask / mask.sum()
+        return losses.sum() + 0.1 * model[0].weight.norm(), out.std().detach()
+
+    model, batch = language_model(20).eval(), labelled(3, 5, 1, 2)
+    config = too_small_for(model, batch, loss_fn)
+    step = snugfit.TrainStep(model, loss_fn=loss_fn, config=config, split=by_labels)
+    assert step(batch).item() == pytest.approx(loss_fn(model, batch)[0].item(), rel=1e-5)
+    assert step.plan(batch).micro_batches == 2
 
 
 def test_norms_within_an_example_do_not_stop_a_split():

@@ -178,6 +178,28 @@ def test_a_step_with_room_brings_the_weights_back():
     assert not any(map(scratch.locate, model.parameters()))
 
 
+def test_two_steps_that_page_differently_can_take_turns_on_one_model():
+    model, batch = blocks().eval(), torch.randn(8, 16)
+    ours = adamw(model.parameters())
+    steps = [
+        smallest_step(model, ours, exact=True),
+        snugfit.TrainStep(model, ours, loss_fn=squared, exact=True),
+    ]
+    for step in steps * 3:
+        expected = squared(copy.deepcopy(model), batch)
+        assert step(batch) == expected
+
+
+def test_room_that_was_reserved_for_another_type_is_not_used():
+    model = blocks().bfloat16()
+    optimizer = OPTIMIZERS["nesterov"](model.parameters())
+    step = smallest_step(model, optimizer)
+    step.plan(torch.ones(8, 16).bfloat16())
+    model.float()
+    step(torch.ones(8, 16))
+    assert {state.dtype for state in optimizer_state(optimizer).values()} == {torch.float32}
+
+
 def test_an_array_on_a_paged_weight_is_never_left_dangling():
     model = nn.Linear(4096, 4096)
     array, expected = model.weight.detach().numpy(), model.weight.detach().clone()

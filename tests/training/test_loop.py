@@ -12,6 +12,7 @@ import transformers
 from tiny_hub import save_model, sums, tiny_decoder, write_rows
 
 from snugfit import NonFiniteError, SnugfitError
+from snugfit.step.micro_batches import Divider
 from snugfit.training.job import prepare
 from snugfit.training.loop import train
 from snugfit.training.optimization import rate_share
@@ -45,6 +46,24 @@ def test_the_losses_are_those_of_a_plain_peft_loop(settings, options):
     differences = runpy.run_path(ROOT / "benchmarks/follow_peft.py")["loss_differences"](job.out)
     assert max(differences) < 1e-5
     assert metrics[-1]["loss"] < metrics[0]["loss"] - 0.1
+
+
+def test_paging_and_micro_batches_change_no_loss(settings, monkeypatch):
+    # In so small a model, no piece saves enough to be chosen.
+    monkeypatch.setattr(Divider, "_fewest", lambda *_: 4)
+    job = settings(epochs=2, lr=0.02, batch_size=5, budget="min")
+    _, said = run(job)
+    assert "into 3 micro-batches" in said
+    assert "of optimizer state" in said
+    differences = runpy.run_path(ROOT / "benchmarks/follow_peft.py")["loss_differences"](job.out)
+    assert max(differences) < 1e-5
+
+
+def test_weights_that_change_during_a_run_stop_it_and_the_adapter_is_saved(settings, tmp_path):
+    weights, job = tmp_path / "model/model.safetensors", settings(steps=3)
+    with pytest.raises(SnugfitError, match=r"Step 2: .*model\.safetensors changed while"):
+        run(job, progress=lambda *_: weights.write_bytes(weights.read_bytes() + b" "))
+    assert (job.out / "adapter_model.safetensors").exists()
 
 
 @pytest.mark.parametrize("full", [False, True])

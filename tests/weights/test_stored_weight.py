@@ -2,6 +2,7 @@ import copy
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
 from oracle import SMALLEST, adamw, assert_like_eager, assert_same, gradients
 from stored import store
@@ -81,12 +82,13 @@ def test_a_stored_weight_can_be_trained_and_its_file_is_never_written(tmp_path, 
     model = adapted_model().requires_grad_()
     reference, before = copy.deepcopy(model), list(model.parameters())
     path = store(model.parameters(), tmp_path, torch.bfloat16)
-    contents = path.read_bytes()
+    contents, earlier = path.read_bytes(), model.state_dict()
     assert_like_eager(
         model, word_batches(), next_word_loss, optimizer=adamw, budget=budget, reference=reference
     )
     assert all(a is b for a, b in zip(before, model.parameters(), strict=True))
     assert path.read_bytes() == contents
+    assert_same(earlier, reference.state_dict())
 
 
 def test_slices_and_transposes_of_a_stored_weight_are_read_rightly(tmp_path):
@@ -120,8 +122,29 @@ def test_a_stored_weight_can_be_converted_compared_replaced_and_pickled(weight):
     assert isinstance(weight.double(), StoredWeight)
     assert torch.equal(weight, copy.deepcopy(weight))
     assert pickle.loads(pickle.dumps(weight)).tolist() == weight.double().tolist()
-    weight.data = torch.ones(2, 3)
-    assert (type(weight), weight.sum()) == (nn.Parameter, 6)
+    before, weight.data = weight.data, torch.ones(2, 3)
+    assert weight.sum() == 6
+    weight.data = before
+    assert weight.sum() == 15
+    weight.data = torch.ones(4)
+    assert (type(weight), weight.sum()) == (nn.Parameter, 4)
+
+
+def test_code_that_wants_a_stored_weights_memory_gets_a_copy(weight):
+    saved = safetensors.torch.load(safetensors.torch.save({"w": weight.detach()}))
+    assert saved["w"].tolist() == weight.tolist()
+    with pytest.raises(ValueError, match="read-only"):
+        weight.numpy()[0] = 1
+    assert not weight.weight.is_decoded
+    assert weight.share_memory_().is_shared()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_conversion_keeps_hooks(weight, dtype):
+    model = nn.ParameterList([weight.requires_grad_()])
+    weight.register_hook(lambda gradient: gradient * 3)
+    model.to(dtype)[0].sum().backward()
+    assert model[0].grad.sum() == 18
 
 
 def test_a_step_follows_a_stored_weight_that_is_overwritten(tmp_path):

@@ -27,6 +27,7 @@ OPAQUE_BACKWARD = "snugfit.opaque_backward"  # (part, inputs, weights, state, gr
 LOOP = "snugfit.loop"  # (*tensors), run tile by tile; see `graph.loops`
 LABEL_WEIGHT = "snugfit.label_weight"  # (labels, class weights, ignored) -> a mean's divisor
 ADD_PRODUCT = "snugfit.add_product"  # (total, a, b): total += a @ b
+ADD_ROWS = "snugfit.add_rows"  # (total, rows, indices, padding): adds an embedding's gradient
 
 OPAQUE = frozenset({OPAQUE_FORWARD, OPAQUE_BACKWARD})
 CONSUMERS = frozenset({UPDATE, ACCUMULATE})

@@ -46,6 +46,8 @@ class Planner:
         graph = rewrites.drop_unused(graph)
         if config.tile:
             graph = tile_heads(graph)
+        if config.in_place:
+            graph = rewrites.add_rows_in_place(graph)
         self._moved = 0
         if config.reorder:
             order, moved = frugal_order(graph, config.early_update)

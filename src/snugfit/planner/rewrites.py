@@ -35,6 +35,42 @@ def free_whole_copies(graph: Graph) -> Graph:
     return replace(graph, operations=tuple(map(freed, graph.operations)))
 
 
+def add_rows_in_place(graph: Graph) -> Graph:
+    """A tied embedding's gradient goes straight into the other use's, with no table of its own."""
+    producers, readers = graph.producers(), graph.readers()
+
+    def is_own_table(view: object, index: int, like: View) -> bool:
+        return (
+            isinstance(view, View)
+            and view.on(like.value) == like
+            and graph.values[view.value].temporary
+            and graph.values[view.value].nbytes == like.nbytes
+            and readers[view.value] == [index]
+        )
+
+    operations = list(graph.operations)
+    for index, operation in enumerate(graph.operations):
+        if operation.name != "aten.add.Tensor" or operation.kwargs or len(operation.reads) != 2:
+            continue
+        out = operation.output
+        if not out.is_contiguous or not all(is_own_table(a, index, out) for a in operation.args):
+            continue
+        for total, table in (operation.args, operation.args[::-1]):
+            maker = graph.operations[producers[table.value]]
+            if (
+                maker.kind == "embedding_dense_backward"
+                and maker.output == table
+                and not maker.args[4]
+            ):
+                rows, indices, _, padding, _ = maker.args
+                changed = (total.value, out.value)
+                operations[index] = maker.beside(
+                    ops.ADD_ROWS, (total, rows, indices, padding), overwrites=(changed,)
+                )
+                break
+    return drop_unused(replace(graph, operations=tuple(operations)))
+
+
 def narrow_masks(graph: Graph) -> Graph:
     """Draw dropout's masks as bytes, and widen them after.
 

@@ -54,21 +54,23 @@ def _embedding(call: Call) -> Thunk:
     return lambda: torch.index_select(table, 0, indices.reshape(-1), out=rows)
 
 
+def _summed_rows(rows: torch.Tensor, indices: torch.Tensor, padding: int) -> tuple[Any, Any]:
+    """PyTorch's kernel on only the rows that are used, so that it sums in its own order."""
+    used, renamed = indices.unique(return_inverse=True)
+    sums = torch.ops.aten.embedding_dense_backward(rows, renamed, len(used), -1, False)
+    return used.long(), sums.masked_fill_((used == padding)[:, None], 0)
+
+
 def _embedding_backward(call: Call) -> Thunk:
-    gradient, indices, _count, padding, by_frequency = call.args
+    rows, indices, _count, padding, by_frequency = call.args
     if by_frequency:
         return ordinary(call)
-    out = call.out
+    return lambda: call.out.zero_().index_copy_(0, *_summed_rows(rows, indices, padding))
 
-    def run() -> None:
-        # PyTorch's kernel on only the rows that are used, so that it sums in its own order.
-        used, renamed = indices.unique(return_inverse=True)
-        sums = torch.ops.aten.embedding_dense_backward(gradient, renamed, len(used), -1, False)
-        out.zero_().index_copy_(0, used.long(), sums)
-        if padding >= 0:
-            out[padding].zero_()
 
-    return run
+def _add_rows(call: Call) -> Thunk:
+    total, *rest = call.args
+    return lambda: total.index_add_(0, *_summed_rows(*rest))
 
 
 def _safe_softmax(call: Call) -> Thunk:
@@ -128,6 +130,7 @@ DIRECT: dict[str, Kernel] = {
     ops.READ: lambda call: partial(read_into, call.args[0], call.out),
     ops.DECODE: lambda call: partial(read_into, call.args[0], call.out),
     ops.READ_ROWS: lambda call: partial(read_rows, call.args[0], call.args[1], call.out),
+    ops.ADD_ROWS: _add_rows,
     ops.LABEL_WEIGHT: _label_weight,
     **{f"aten.{name}.Scalar": _with_number(name) for name in ("add", "sub", "mul", "div")},
     "aten.relu.default": lambda call: partial(torch.clamp_min, call.args[0], 0, out=call.out),

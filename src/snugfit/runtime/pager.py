@@ -106,11 +106,13 @@ class Pager:
         """All that leaves memory does so before anything comes in."""
         leaving = [item for slot, item in lasting.items() if slot in paged]
         staying = [item for slot, item in lasting.items() if slot not in paged]
-        if any(
-            isinstance(i.owner, StoredWeight) and i.role is Role.TRAINABLE for i in lasting.values()
-        ):
+        stored = [i.owner for i in lasting.values() if isinstance(i.owner, StoredWeight)]
+        if stored:
             # What is left of the trace would stop them from being replaced.
             gc.collect()
+        for parameter in stored:
+            if parameter.weight.is_decoded:
+                replace_contents(parameter, parameter.decoded())
         if self._page_out(leaving, spill_bytes):
             system.trim_heap()
         for item in staying:
@@ -138,11 +140,19 @@ class Pager:
         if item.role is Role.GRADIENT:
             room = self.gradient_rooms.get(id(item.owner))
             # The user may still hold the last gradient that was there.
-            is_free = room is not None and not private_torch.has_other_users(room)
+            is_free = (
+                room is not None
+                and _suits(room, item.owner)
+                and not private_torch.has_other_users(room)
+            )
             return [] if is_free else [item.nbytes]
         assert self._updater is not None
-        is_reserved = id(item.owner) in self._updater.reserved
-        return [] if is_reserved else [item.owner.nbytes] * (item.nbytes // item.owner.nbytes)
+        count, rooms = (
+            item.nbytes // item.owner.nbytes,
+            self._updater.reserved.get(id(item.owner), []),
+        )
+        is_reserved = len(rooms) == count and all(_suits(room, item.owner) for room in rooms)
+        return [] if is_reserved else [item.owner.nbytes] * count
 
     def _page_out(self, items: list[Lasting], spill_bytes: int) -> bool:
         lacking = {item: sizes for item in items if (sizes := self._lacking(item))}
@@ -208,10 +218,18 @@ def _whole(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
+def _suits(room: torch.Tensor, parameter: torch.Tensor) -> bool:
+    wanted = (parameter.dtype, parameter.shape, _strides_like(parameter))
+    return (room.dtype, room.shape, room.stride()) == wanted
+
+
+def _strides_like(parameter: torch.Tensor) -> tuple[int, ...]:
+    return torch.empty_like(parameter, device="meta").stride()
+
+
 def _shaped(room: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    strides = torch.empty_like(parameter, device="meta").stride()
     empty = torch.empty(0, dtype=parameter.dtype)
-    return empty.set_(room.untyped_storage(), 0, parameter.shape, strides)
+    return empty.set_(room.untyped_storage(), 0, parameter.shape, _strides_like(parameter))
 
 
 def _decode_into(parameter: StoredWeight, vector: torch.Tensor) -> None:
@@ -220,7 +238,9 @@ def _decode_into(parameter: StoredWeight, vector: torch.Tensor) -> None:
     for piece in pieces_of(parameter):
         rows = slice(done, done := done + len(piece))
         (target[rows].write if target else vector[rows].copy_)(piece)
-    replace_contents(parameter, parameter.window(vector))
+    # Views that were taken earlier, as by `state_dict`, go on following it.
+    parameter.weight.stored = vector.view(parameter.weight.shape)
+    replace_contents(parameter, parameter.decoded())
 
 
 def _rehouse(tensor: torch.Tensor, room: torch.Tensor) -> None:

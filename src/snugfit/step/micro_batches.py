@@ -44,7 +44,7 @@ class Divider:
 
     def __init__(self, repertoire: Repertoire, split: Split) -> None:
         self._repertoire, self._split = repertoire, split
-        self._counts: dict[Hashable, int] = {}
+        self._counts: dict[Hashable, tuple[int, object]] = {}
 
     def pieces(self, batch: Any, update: bool) -> list[Piece] | None:
         """None if the batch runs whole. Either way, all that is to run has been planned."""
@@ -75,12 +75,15 @@ class Divider:
 
     def _count(self, batch: Any, update: bool) -> int:
         key = (kinds_of(_tensors(batch)), update)
-        if key in self._counts:
+        count, state = self._counts.get(key, (0, None))
+        # A model that has changed, as by `train()`, is judged afresh.
+        if count and state is self._repertoire.current_state():
             with suppress(BudgetError):
-                self._need(batch, update, self._counts[key])
-                return self._counts[key]
-        self._counts[key] = self._fewest(batch, update)
-        return self._counts[key]
+                self._need(batch, update, count)
+                return count
+        count = self._fewest(batch, update)
+        self._counts[key] = count, self._repertoire.current_state()
+        return count
 
     def _cut(self, batch: Any, count: int) -> list[Piece]:
         if count == 1:
@@ -163,12 +166,18 @@ class Divider:
 
     def _interaction(self, batch: Any, piece: Any) -> str | None:
         whole = self._repertoire.trace_of(batch).template.graph
-        share = interactions.share_of(_tensors(batch), _tensors(piece))
-        return interactions.batch_statistics(whole) or (
-            interactions.mixing(whole, self._repertoire.trace_of(piece).template.graph, share)
-            if share
-            else None
-        )
+        if reason := interactions.once_a_batch(whole):
+            return reason
+        if (found := interactions.fewer_examples(_tensors(batch), _tensors(piece))) is None:
+            warnings.warn(
+                "The pieces that split gives are not the batch with fewer examples, so snugfit "
+                "cannot check that the examples do not interact. Make sure of that yourself.",
+                SnugfitWarning,
+                stacklevel=6,
+            )
+            return None
+        probe = unflatten(flatten(batch, "batch")[1], found[0])
+        return interactions.mixing(whole, self._repertoire.trace_of(probe).template.graph, found[1])
 
     def _warn_of_masks(self, piece: Any, count: int) -> None:
         if any(op.random for op in self._repertoire.trace_of(piece).template.graph.operations):

@@ -16,6 +16,7 @@ from snugfit.step import budget as budgets
 from snugfit.step.planning import Planning
 from snugfit.step.setting import Setting
 from snugfit.tracing.tracer import Trace
+from snugfit.weights.scratch import locate
 
 
 class PlannedStep:
@@ -100,7 +101,7 @@ class PlannedStep:
             system.trim_heap()
             bring_in(tensors)
         arena.occupy(self._arena_bytes)
-        bound_to = (arena.generation, pager.spill_file, [t.data_ptr() for t in tensors])
+        bound_to = (arena.generation, pager.spill_file, [_place_of(t) for t in tensors])
         if self._program is None or self._bound_to != bound_to:
             self._program = None
             slots = pager.resolved(self.trace.slots, self._paged)
@@ -124,3 +125,9 @@ class PlannedStep:
                     f"The step changes {name} in place, and another tensor of the batch shares its "
                     "memory. Pass a .clone() of it."
                 )
+
+
+def _place_of(tensor: torch.Tensor) -> tuple[int, object]:
+    """A new scratch file may be mapped where an old one was."""
+    found = locate(tensor)
+    return tensor.data_ptr(), found and found.file

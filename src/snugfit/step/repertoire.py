@@ -77,6 +77,14 @@ class Repertoire:
     def trace_of(self, batch: Any) -> Trace:
         return self._entry_for(batch)[0].trace
 
+    def current_state(self) -> PythonState | None:
+        """The Python state that the traces hold for. If it has changed, they are all dropped."""
+        if self._state and (changed := self._state.first_change()):
+            self._state = None
+            self._entries.clear()
+            self._count_retrace(changed)
+        return self._state
+
     def is_updating(self, update: bool) -> bool:
         """Whether the graph can make the update itself."""
         updater = self.setting.updater
@@ -125,10 +133,7 @@ class Repertoire:
     def _entry_for(self, batch: Any) -> tuple[_Entry, list[torch.Tensor]]:
         """The trace for this batch, made now if anything that it depends on has changed."""
         (key, inputs), updater = self._key(batch), self.setting.updater
-        if self._state and (changed := self._state.first_change()):
-            self._state = None
-            self._entries.clear()
-            self._count_retrace(changed)
+        self.current_state()
         entry = self._entries.pop(key, None)
         if entry is None or entry.layouts != _layouts_of(entry.trace.tensors):
             if any(k[0] != key[0] and k[1:] == key[1:] for k in self._entries):  # type: ignore[index]

@@ -126,7 +126,7 @@ def _left_as_it_was(model: torch.nn.Module) -> Iterator[None]:
     # That kernel would hide an attention layer's products.
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.enable_grad(), private_torch.without_fake_logs():
+        with torch.inference_mode(False), torch.enable_grad(), private_torch.without_fake_logs():
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fused)
@@ -134,7 +134,10 @@ def _left_as_it_was(model: torch.nn.Module) -> Iterator[None]:
 
 
 def _fake(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, requires_grad=tensor.requires_grad)
+    options: dict[str, Any] = {"dtype": tensor.dtype, "requires_grad": tensor.requires_grad}
+    if tensor.layout is not torch.strided:
+        return torch.empty(tensor.shape, **options)
+    return torch.empty_strided(tensor.shape, tensor.stride(), **options)
 
 
 def _first_shape(output: Any) -> tuple[int, ...] | None:

@@ -68,6 +68,8 @@ class ModelSummary:
         """
         if not isinstance(model, torch.nn.Module):
             raise UsageError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+        if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
+            raise UsageError(f"The optimizer must be a torch.optim.Optimizer, not {optimizer!r}.")
         if lazy := [n for n, p in model.named_parameters() if torch.nn.parameter.is_lazy(p)]:
             raise UsageError(f"{lazy[0]} has no shape until the model has run. Run it once first.")
         layers = _layers(model, None if batch is None else dry_run(model, batch, fn))
@@ -119,6 +121,9 @@ class ModelSummary:
 
 
 def _stored_bytes(tensor: torch.Tensor) -> int:
+    if tensor.layout is not torch.strided:
+        sparse = tensor.to_sparse().coalesce()
+        return sparse.indices().nbytes + sparse.values().nbytes
     return tensor.weight.stored.nbytes if isinstance(tensor, StoredWeight) else tensor.nbytes
 
 

@@ -178,6 +178,10 @@ class Recorder(private_torch.DispatchMode):
                 )
         if kind in schemas.UNUSED_OUTPUTS:
             results[schemas.UNUSED_OUTPUTS[kind]] = None
+        if kind in schemas.MASKED_OUTPUTS:
+            results = [
+                item if wanted else None for item, wanted in zip(results, args[-1], strict=True)
+            ]
         if kind in schemas.UNUSED_ARGUMENTS:
             args[schemas.UNUSED_ARGUMENTS[kind]] = None
         for tensor in written:

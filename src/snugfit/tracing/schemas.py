@@ -46,6 +46,9 @@ _LAID_OUT_LIKE = {
     **dict.fromkeys(["reflection_pad2d_backward", "replication_pad2d_backward"], 1),
 }
 
+MASKED_OUTPUTS = frozenset({"native_batch_norm_backward"})
+"""Their fake kernels give even the results that their last argument turns off."""
+
 UNUSED_OUTPUTS = {"mkldnn_rnn_layer": 3}
 """The LSTM's workspace has a size that no shape gives. Its backward kernel makes it again."""
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,14 @@ class Weight:
 
     stored: StoredBytes
     dtype: torch.dtype
+    _lent: "weakref.ref[torch.Tensor] | None" = None
+
+    def lent(self) -> torch.Tensor:
+        """A decoded copy that is the same for all who ask, while any of them holds it."""
+        copy = None if self.is_decoded or self._lent is None else self._lent()
+        if copy is None:
+            self._lent = weakref.ref(copy := self.decoded())
+        return copy
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,8 +50,12 @@ class Weight:
         """Once decoded."""
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def is_decoded(self) -> bool:
+        return isinstance(self.stored, torch.Tensor) and self.stored.dtype == self.dtype
+
     def decoded(self) -> torch.Tensor:
-        if isinstance(self.stored, torch.Tensor) and self.stored.dtype == self.dtype:
+        if isinstance(self.stored, torch.Tensor) and self.is_decoded:
             return self.stored
         return read_into(self.stored, torch.empty(self.shape, dtype=self.dtype))
 
@@ -66,7 +79,8 @@ class StoredWeight(torch.Tensor):
 
     def window(self, whole: torch.Tensor) -> torch.Tensor:
         """This view, of a tensor that stands for the whole weight."""
-        return whole.as_strided(self.shape, self.stride(), self.storage_offset())
+        offset = whole.storage_offset() + self.storage_offset()
+        return whole.as_strided(self.shape, self.stride(), offset)
 
     def layout_only(self) -> torch.Tensor:
         return self.window(torch.empty(self.weight.shape, dtype=self.dtype, device="meta"))
@@ -82,12 +96,34 @@ class StoredWeight(torch.Tensor):
     @data.setter
     def data(self, contents: torch.Tensor) -> None:
         # PyTorch's own setter would leave this class, and so the old weight, in charge.
-        replace_contents(self, contents)
+        if _layout(contents) != _layout(self):
+            replace_contents(self, contents)
+        elif isinstance(contents, StoredWeight):
+            self.weight = contents.weight
+        elif self.is_whole and contents.is_cpu:
+            self.weight = Weight(contents.detach(), contents.dtype)
+        else:
+            replace_contents(self, contents)
 
-    # PyTorch reads memory directly for these, and there is none.
+    # These want memory, and there is none. For a pointer, as safetensors takes, this view keeps a
+    # decoded copy for as long as it lives.
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        self._copy = self.weight.lent()
+        return self._copy.untyped_storage()
+
+    def data_ptr(self) -> int:
+        self._copy = self.weight.lent()
+        return self.window(self._copy).data_ptr()
+
+    def share_memory_(self) -> "StoredWeight":
+        self.weight.stored = self.weight.decoded().share_memory_()
+        return self
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.decoded().numpy(force=force)
+        array = self.decoded().numpy(force=force)
+        array.flags.writeable = self.weight.is_decoded
+        return array
 
     def tolist(self) -> Any:
         return self.decoded().tolist()
@@ -104,7 +140,7 @@ class StoredWeight(torch.Tensor):
             own = stored if isinstance(stored, FileBytes) else copy.deepcopy(stored, memo)
             memo[id(self.weight)] = Weight(own, self.dtype)
         twin = StoredWeight(memo[id(self.weight)], self.layout_only())
-        vars(twin).update(vars(self) | vars(twin))
+        vars(twin).update(_attributes_of(self))
         return twin.requires_grad_(self.requires_grad)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -184,13 +220,21 @@ def _decoded(item: Any) -> Any:
     return item.decoded() if isinstance(item, StoredWeight) else item
 
 
+def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def _attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
+    """Those that others have put on it."""
+    return {name: held for name, held in vars(tensor).items() if name not in ("weight", "_copy")}
+
+
 def replace_contents(tensor: torch.Tensor, contents: torch.Tensor) -> None:
     """Make `tensor` an alias of `contents`, stored or plain. Every reference to it stays valid."""
     fresh = contents.detach()
     if isinstance(tensor, torch.nn.Parameter):
         fresh = torch.nn.Parameter(fresh, tensor.requires_grad)
-    own = {name: held for name, held in vars(tensor).items() if name != "weight"}
-    vars(fresh).update(own)
+    vars(fresh).update(_attributes_of(tensor))
     gradient = tensor.grad if tensor.is_leaf else None
     try:
         torch.utils.swap_tensors(tensor, fresh)
@@ -199,6 +243,7 @@ def replace_contents(tensor: torch.Tensor, contents: torch.Tensor) -> None:
             "A stored weight cannot be replaced while a result that was computed from it, with "
             "gradients on, is still alive. Delete that, or compute it under torch.no_grad()."
         ) from error
+    private_torch.rearm_gradient_hooks(tensor)
     if gradient is not None:
         tensor.grad = gradient.to(tensor.dtype)
 
