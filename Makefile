@@ -19,6 +19,7 @@ lint: .venv/installed-dev
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/race.py
+	$(BIN)/python benchmarks/paging.py
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -53,9 +53,7 @@ def test_the_minimum_that_plan_reports_runs_in_micro_batches_at_the_predicted_pe
 def test_a_summary_of_70_billion_parameters_needs_only_their_configuration(tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
     heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
-    transformers.LlamaConfig(
-        **sizes, **heads, dtype="bfloat16", architectures=["LlamaForCausalLM"]
-    ).save_pretrained(tmp_path / "large")
+    transformers.LlamaConfig(**sizes, **heads, dtype="bfloat16").save_pretrained(tmp_path / "large")
     finished = measured("summary", "large/config.json", "--json")
     summary = json.loads(finished.stdout)
     assert (summary["total_params"], summary["actual_bytes"]) == (68_976_648_192, 137_953_296_384)
@@ -82,7 +80,7 @@ def test_a_plan_for_people_has_the_memory_a_chart_and_advice(tmp_path):
     save_model(tmp_path / "model")
     shown = invoke("plan", "model", "sums.jsonl", "--budget", str(64 * GIB), "--accumulate", "2")
     parts = ["activations and gradients", "The smallest budget is", "####", "--max-length 32"]
-    parts += ["writes nothing", "An update is 2 batches", "2 steps take"]
+    parts += ["writes nothing", "2 steps take"]
     assert [part for part in parts if part not in shown] == []
 
 

@@ -17,14 +17,14 @@ def as_record(forecast: "Forecast") -> dict[str, Any]:
     plan = forecast.plan
     return {
         "fits": forecast.fits,
-        "budget_bytes": plan.budget_bytes,
+        "budget_bytes": forecast.budget_bytes,
         "peak_bytes": plan.peak_bytes,
         "minimum_bytes": forecast.minimum_bytes,
-        "step_seconds": forecast.step_seconds,
+        "step_seconds": plan.step_seconds,
         "steps": forecast.steps,
         "micro_batches": plan.micro_batches,
-        "read_bytes": forecast.read_bytes,
-        "written_bytes": forecast.written_bytes,
+        "read_bytes": plan.read_bytes,
+        "written_bytes": plan.written_bytes,
         "scratch_bytes": plan.scratch_bytes,
         "memory": dict(plan.parts()),
         "curve": [{"budget_bytes": b, "step_seconds": s} for b, s in forecast.curve],
@@ -34,18 +34,18 @@ def as_record(forecast: "Forecast") -> dict[str, Any]:
 
 
 def as_text(forecast: "Forecast") -> str:
-    plan, seconds = forecast.plan, forecast.step_seconds
-    lines = [str(plan) if forecast.fits else f"It does not fit. The smallest unsplit step:\n{plan}"]
-    if not forecast.written_bytes:
+    plan, seconds = forecast.plan, forecast.plan.step_seconds
+    lines = [
+        str(plan)
+        if forecast.fits
+        else f"It does not fit. This would, without micro-batches:\n{plan}"
+    ]
+    if not plan.written_bytes:
         lines.append("A step writes nothing to disk.")
     if forecast.disk_trouble:
         lines.append(f"Warning: {forecast.disk_trouble}")
-    if forecast.accumulate > 1:
-        lines.append(
-            f"An update is {forecast.accumulate} batches: about {format_duration(seconds)}."
-        )
     if forecast.steps and forecast.fits:
-        written = forecast.written_bytes * forecast.steps
+        written = plan.written_bytes * forecast.steps
         lines.append(
             f"{counted(forecast.steps, 'step')} take up to about "
             f"{format_duration(seconds * forecast.steps)}"
@@ -64,7 +64,7 @@ def as_text(forecast: "Forecast") -> str:
 
 def _chart(curve: list[tuple[int, float]]) -> list[str]:
     slowest = max(seconds for _, seconds in curve)
-    width = len(format_size(curve[-1][0]))
+    width = max(len(format_size(budget)) for budget, _ in curve)
     bars = ("#" * round(_BAR_WIDTH * seconds / slowest) for _, seconds in curve)
     return [
         f"  {format_size(budget):>{width}}  {bar:<{_BAR_WIDTH}}  {format_duration(seconds)}"
@@ -73,7 +73,7 @@ def _chart(curve: list[tuple[int, float]]) -> list[str]:
 
 
 def _effect(alternative: "Alternative", forecast: "Forecast") -> str:
-    change = alternative.step_seconds / forecast.step_seconds - 1
+    change = alternative.step_seconds / forecast.plan.step_seconds - 1
     verdict = f"{change:+.0%}" if abs(change) > _NOTABLE_SHARE else "no change"
     unsplit = " unsplit" * (forecast.minimum_bytes < forecast.unsplit_minimum_bytes)
     return (

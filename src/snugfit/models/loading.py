@@ -15,7 +15,7 @@ from accelerate import init_empty_weights
 
 from snugfit.errors import SnugfitWarning, UsageError
 from snugfit.models.saving import save_pretrained
-from snugfit.models.sources import Source, load_config, opening, weight_files
+from snugfit.models.sources import Source, is_causal, load_config, opening, weight_files
 from snugfit.sizes import MIB, counted, format_size
 from snugfit.weights.stored_weight import StoredWeight, Weight, absent_weight
 from snugfit.weights.tensor_files import open_tensors
@@ -151,8 +151,9 @@ def make_absent(model: torch.nn.Module, stored_type: torch.dtype, title: str) ->
 def _from_config(config: Any, auto_class: Any, dtype: torch.dtype) -> Any:
     config = copy.deepcopy(config)
     if auto_class is None:
+        usual = transformers.AutoModelForCausalLM if is_causal(config) else transformers.AutoModel
         saved = (getattr(transformers, name, None) for name in config.architectures or ())
-        auto_class = next(filter(None, saved), transformers.AutoModel)
+        auto_class = next(filter(None, saved), usual)
     if hasattr(auto_class, "from_config"):
         return auto_class.from_config(config, dtype=dtype)
     return auto_class(config).to(dtype)

@@ -68,16 +68,16 @@ def load_config(source: Source, **changes: Any) -> Any:
     return config
 
 
-def require_causal(source: Source, config: Any) -> None:
+def is_causal(config: Any) -> bool:
     # An encoder can be given a language-model head, but it would see the answers.
-    encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        config, "is_decoder", False
-    )
-    if (
-        encoder
-        or config.is_encoder_decoder
-        or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    ):
+    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if config.is_encoder_decoder or (masked and not getattr(config, "is_decoder", False)):
+        return False
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def require_causal(source: Source, config: Any) -> None:
+    if not is_causal(config):
         raise UsageError(
             f"{source.name} is a {config.model_type} model, and the command trains only causal "
             "language models. For any other, use snugfit.TrainStep from Python."

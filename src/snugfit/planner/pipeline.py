@@ -97,10 +97,7 @@ class Planner:
             steady = self.search(costs, timed=False)
             minimum = steady.minimum_bytes()
             most = max(minimum if limit == "min" else limit or math.inf, minimum)
-            plan = steady.fastest(most, max(room_bytes, minimum)) or steady.fastest(
-                minimum, minimum
-            )
-            assert plan is not None
+            plan = steady.fastest(most, max(room_bytes, minimum)) or steady.smallest()
         return self._finished(plan)
 
     def follow(self, recipe: Recipe, costs: Costs) -> Plan:

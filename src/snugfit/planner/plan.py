@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import Cost
@@ -87,6 +87,8 @@ class Plan:
     recipe: Recipe = field(default=Recipe(), repr=False)
     # The values that could have been paged, and are not.
     kept_bytes: int = field(default=0, repr=False)
+    # That of an update from `.grad`, if one follows these steps.
+    closing: Traffic = field(default=NO_TRAFFIC, repr=False)
     unplanned_bytes: int = field(default=0, repr=False)
     outside: tuple[tuple[str, int], ...] = field(default=(), repr=False)
     budget_bytes: int | None = None
@@ -101,6 +103,16 @@ class Plan:
         """The size of the file that temporary values are spilled to."""
         spills = (step.operation.args for step in self.steps if step.operation.name == ops.SPILL)
         return max((offset + view.nbytes for offset, view in spills), default=0)
+
+    def update_of(self, batches: int) -> "Plan":
+        """With the time and the traffic of an update that accumulates this many batches."""
+        return replace(
+            self,
+            step_seconds=self.step_seconds * batches + self.closing.seconds({}),
+            read_bytes=self.read_bytes * batches + self.closing.read_bytes,
+            written_bytes=self.written_bytes * batches + self.closing.written_bytes,
+            closing=NO_TRAFFIC,
+        )
 
     def parts(self) -> list[tuple[str, int]]:
         """Where the memory goes."""

@@ -16,6 +16,7 @@ import heapq
 import math
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from snugfit.graph.costs import Costs
 from snugfit.graph.step_graph import Graph
@@ -58,7 +59,6 @@ class Search:
         self._costs, self._config, self._timed = costs, config, timed
         self._candidates = Candidates(graph, costs, config, timed)
         self._written, self._frozen = residency.ranked(self._candidates.problem, keepable)
-        self._minimum_bytes: int | None = None
         self._latest: Plan | None = None
         self._arenas: dict[Candidate, int] = {}
 
@@ -88,23 +88,26 @@ class Search:
         return self._candidates.live_bytes(fastest) + lasting_bytes
 
     def minimum_bytes(self) -> int:
-        """The smallest arena that `fastest` can meet, if nothing is kept."""
-        if self._minimum_bytes is not None:
-            return self._minimum_bytes
+        """The smallest arena that is possible, if nothing is kept."""
+        return self._arenas[self._smallest]
+
+    def smallest(self) -> Plan:
+        return self._place(self._smallest, [])
+
+    @cached_property
+    def _smallest(self) -> Candidate:
         candidates = self._candidates
         everything = (*candidates.unspilled(), *candidates.spilling)
         queue = [(c.least_bytes, False, i, c) for i, c in enumerate(everything)]
         heapq.heapify(queue)
-        best = None
-        while queue and (best is None or queue[0][0] < best - _slack_bytes(best)):
+        best, best_bytes = None, 0
+        while queue and (best is None or queue[0][0] < best_bytes - _slack_bytes(best_bytes)):
             _, is_exact, rank, candidate = heapq.heappop(queue)
-            if is_exact:
-                arena_bytes = self._place(candidate, []).arena_bytes
-                best = arena_bytes if best is None else min(best, arena_bytes)
-            else:
+            if not is_exact:
                 heapq.heappush(queue, (candidates.live_bytes(candidate), True, rank, candidate))
+            elif (nbytes := self._place(candidate, []).arena_bytes) < best_bytes or best is None:
+                best, best_bytes = candidate, nbytes
         assert best is not None
-        self._minimum_bytes = best
         return best
 
     def follow(self, recipe: Recipe) -> Plan:

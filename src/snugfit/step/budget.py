@@ -27,6 +27,8 @@ one to the next, and the process can grow a little without a new plan."""
 _PROGRAM_BYTES_PER_STEP = KIB
 # The same job holds a little more or less in another process, and a minimum must work there.
 _NEXT_RUN_BYTES = 16 * MIB
+# A process with no cached timings also tries the kernels that lose, and keeps their code.
+_OTHER_KERNELS_BYTES = 16 * MIB
 _SCRATCH_SPREAD = 0.25
 # What running every kernel for the first time adds: their code, and their libraries' buffers.
 _KERNEL_CODE_BYTES = 48 * MIB
@@ -76,11 +78,13 @@ class Footprint:
 
 
 class Shortfall(BudgetError):
-    """`arena_bytes` is the part of the minimum that a smaller batch would lower."""
+    """The smallest plan needs `arena_bytes`, and the rest of the process leaves `room_bytes`."""
 
-    def __init__(self, message: str, minimum_bytes: int, arena_bytes: int = 0) -> None:
+    def __init__(
+        self, message: str, minimum_bytes: int, arena_bytes: int = 0, room_bytes: int = 0
+    ) -> None:
         super().__init__(message, minimum_bytes)
-        self.arena_bytes = arena_bytes
+        self.arena_bytes, self.room_bytes = arena_bytes, room_bytes
 
 
 def room_within(free_bytes: int) -> int:
@@ -185,7 +189,7 @@ class Fitter:
 
     def minimum_bytes(self, smallest: Plan, footprint: Footprint) -> int:
         """A budget that is sure to be met, in another process too."""
-        return round_up(footprint.around(smallest, _allowance_bytes(smallest)).peak_bytes, MIB)
+        return round_up(footprint.around(smallest, self._allowance_bytes(smallest)).peak_bytes, MIB)
 
     def _refusal(self, budget: int, plan: Plan, footprint: Footprint, named: bool) -> BudgetError:
         minimum = self.minimum_bytes(plan, footprint)
@@ -194,15 +198,16 @@ class Fitter:
             opening = f"Only {format_size(budget)} of memory is available"
         return Shortfall(
             f"{opening}: this job needs at least {format_size(minimum)}.\n"
-            f"{format_breakdown(footprint.around(plan, _allowance_bytes(plan)).parts())}\n"
+            f"{format_breakdown(footprint.around(plan, self._allowance_bytes(plan)).parts())}\n"
             f'Try budget="{minimum // MIB}MiB", or a smaller batch.',
             minimum,
             plan.arena_bytes,
+            budget - footprint.total_bytes,
         )
 
-
-def _allowance_bytes(plan: Plan) -> int:
-    costs = [step.cost for step in plan.all_steps()]
-    guessed = sum(c.seconds for c in costs if c.guessed) / sum(c.seconds for c in costs)
-    scratch_bytes = max(cost.scratch_bytes for cost in costs)
-    return _NEXT_RUN_BYTES + int(_KERNEL_CODE_BYTES * guessed + scratch_bytes * _SCRATCH_SPREAD)
+    def _allowance_bytes(self, plan: Plan) -> int:
+        costs = [step.cost for step in plan.all_steps()]
+        guessed = sum(c.seconds for c in costs if c.guessed) / sum(c.seconds for c in costs)
+        scratch_bytes = max(cost.scratch_bytes for cost in costs)
+        unknown_bytes = int(_KERNEL_CODE_BYTES * guessed + scratch_bytes * _SCRATCH_SPREAD)
+        return _NEXT_RUN_BYTES + _OTHER_KERNELS_BYTES * self.cache.was_filled + unknown_bytes

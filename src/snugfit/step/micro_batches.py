@@ -62,16 +62,16 @@ class Divider:
         if (count := self._count(batch, update)) == 1:
             return None
         pieces = self._cut(batch, count)
-        planned = [self._repertoire.prepare(piece.batch, False, settle).planned for piece in pieces]
-        plans = [step.plan for step in planned]
+        plans = [self._repertoire.prepare(p.batch, False, settle).planned.plan for p in pieces]
         plan = replace(
             max(plans, key=lambda plan: plan.peak_bytes),
             step_seconds=sum(plan.step_seconds for plan in plans),
             read_bytes=sum(plan.read_bytes for plan in plans),
             written_bytes=sum(plan.written_bytes for plan in plans),
+            unplanned_bytes=sum(plan.unplanned_bytes for plan in plans),
             micro_batches=len(pieces),
         )
-        return planned[-1].with_update(plan) if update else plan
+        return plan.update_of(1) if update else plan
 
     def _count(self, batch: Any, update: bool) -> int:
         key = (kinds_of(_tensors(batch)), update)
@@ -79,7 +79,7 @@ class Divider:
         # A model that has changed, as by `train()`, is judged afresh.
         if count and state is self._repertoire.current_state():
             with suppress(BudgetError):
-                self._need(batch, update, count)
+                self._largest_plan(batch, update, count)
                 return count
         count = self._fewest(batch, update)
         self._counts[key] = count, self._repertoire.current_state()
@@ -105,49 +105,43 @@ class Divider:
         shapes = {kinds_of(_tensors(p.batch)): p.batch for p in self._cut(batch, count)}
         return sorted(shapes.values(), key=_size, reverse=True)
 
-    def _need(self, batch: Any, update: bool, count: int) -> int:
-        """The memory that is limited, as the plans for this many pieces use it."""
+    def _largest_plan(self, batch: Any, update: bool, count: int) -> Plan:
         plans = [
             self._repertoire.prepare(piece, update and count == 1, settle=False).planned.plan
             for piece in self._distinct(batch, count)
         ]
-        own = self._repertoire.setting.config.limit == "min"
-        return max(plan.arena_bytes if own else plan.peak_bytes for plan in plans)
+        return max(plans, key=lambda plan: plan.arena_bytes)
 
     def _fewest(self, batch: Any, update: bool) -> int:
-        setting = self._repertoire.setting
-        smallest = "min" in (setting.budget, setting.config.limit)
         count, best, refusal, last_bytes = 1, None, None, math.inf
         while True:
             try:
-                nbytes = self._need(batch, update, count)
-                if best and nbytes > last_bytes * (1 - _LEAST_GAIN):
+                plan = self._largest_plan(batch, update, count)
+                if best and last_bytes - plan.arena_bytes < _LEAST_GAIN * self._limited_bytes(plan):
                     break
-                best = count
-                if not smallest:
-                    break
+                best, last_bytes, factor = count, plan.arena_bytes, self._factor_to_minimum(plan)
             except BudgetError as error:
-                nbytes = error.minimum_bytes
-                if refusal is None or nbytes < refusal.minimum_bytes:
+                if refusal is None or error.minimum_bytes < refusal.minimum_bytes:
                     # A copy, for the traceback holds the whole planner.
-                    refusal = BudgetError(str(error), nbytes)
-                if best or self._is_hopeless(error):
-                    break
-            pieces, finer = self._distinct(batch, count), self._distinct(batch, 2 * count)
+                    refusal = BudgetError(str(error), error.minimum_bytes)
+                factor = 1 if best else self._factor_to_fit(error)
+            if factor <= 1:
+                break
+            # Each try leaves the process a little larger, so those that cannot work are skipped.
+            more = count * 2 ** math.ceil(math.log2(factor))
+            pieces, finer = self._distinct(batch, count), self._distinct(batch, more)
             if _size(finer[0]) >= _size(pieces[0]):
                 break
-            if count == 1 and (reason := self._interaction(batch, finer[0])):
+            if count == 1 and (reason := self.interaction(batch, finer[0])):
                 if best is None and refusal:
                     opening, _, advice = str(refusal).rpartition("\n")
                     lines = (opening, f"The batch cannot be split, because {reason}.", advice)
                     raise BudgetError("\n".join(filter(None, lines)), refusal.minimum_bytes)
                 break
-            for piece in pieces:
-                self._repertoire.forget(piece)
-            count, last_bytes = 2 * count, nbytes
+            self._forget(batch, count)
+            count = more
         if best != count:
-            for piece in self._distinct(batch, count):
-                self._repertoire.forget(piece)
+            self._forget(batch, count)
         if best is None:
             assert refusal is not None
             raise refusal
@@ -155,16 +149,31 @@ class Divider:
             self._warn_of_masks(self._distinct(batch, best)[0], best)
         return best
 
-    def _is_hopeless(self, error: BudgetError) -> bool:
-        """Whether smaller pieces can neither meet the budget nor much lower the minimum."""
-        budget = self._repertoire.setting.budget
-        if not isinstance(error, Shortfall) or not isinstance(budget, int):
-            return False
-        return error.minimum_bytes - error.arena_bytes > budget and not is_worth_splitting(
-            error.arena_bytes, error.minimum_bytes
-        )
+    def _forget(self, batch: Any, count: int) -> None:
+        for piece in self._distinct(batch, count):
+            self._repertoire.forget(piece)
 
-    def _interaction(self, batch: Any, piece: Any) -> str | None:
+    def _limited_bytes(self, plan: Plan) -> int:
+        own = self._repertoire.setting.config.limit == "min"
+        return plan.arena_bytes if own else plan.peak_bytes
+
+    def _factor_to_minimum(self, plan: Plan) -> float:
+        """By how much to shrink pieces that already fit."""
+        setting = self._repertoire.setting
+        if "min" not in (setting.budget, setting.config.limit):
+            return 1
+        return 2 if is_worth_splitting(plan.arena_bytes, self._limited_bytes(plan)) else 1
+
+    def _factor_to_fit(self, error: BudgetError) -> float:
+        """The least by which the pieces must shrink: to fit, or else to find the minimum."""
+        if not isinstance(error, Shortfall):
+            return 2
+        if error.room_bytes > 0:
+            return max(error.arena_bytes / error.room_bytes, 2)
+        return error.arena_bytes / (2 * _LEAST_GAIN * error.minimum_bytes)
+
+    def interaction(self, batch: Any, piece: Any) -> str | None:
+        """Why the batch may not be split into such pieces, if it may not."""
         whole = self._repertoire.trace_of(batch).template.graph
         if reason := interactions.once_a_batch(whole):
             return reason

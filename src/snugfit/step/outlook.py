@@ -6,8 +6,6 @@ from typing import Any
 import torch
 
 from snugfit.errors import BudgetError
-from snugfit.graph.transfers import Traffic
-from snugfit.planner.paging import paged_slots
 from snugfit.planner.plan import Plan
 from snugfit.sizes import MIB, round_up
 from snugfit.step.budget import COMFORT_BYTES, collector_paused, room_within
@@ -22,11 +20,10 @@ _POINT_MULTIPLE_BYTES = 16 * MIB
 
 @dataclass(frozen=True)
 class Outlook:
-    """For the batch as a whole. `plan` is the one for the budget, or else the smallest.
+    """For the batch as a whole. `plan` is the one for the budget, or else for the minimum.
 
     Of the minimum, `held_bytes` do not depend on the batch.
     `curve` pairs budgets with seconds, from the minimum to where more memory gains nothing.
-    `closing` is what an update from accumulated gradients then reads and writes.
     """
 
     plan: Plan
@@ -35,7 +32,6 @@ class Outlook:
     held_bytes: int
     least_arena_bytes: int
     curve: list[tuple[int, float]]
-    closing: Traffic
 
 
 @collector_paused()
@@ -57,7 +53,8 @@ def outlook(
     footprint = fitter.footprint(smallest, precise=False)
     minimum_bytes = fitter.minimum_bytes(smallest, footprint)
     if not fits:
-        plan = planning.completed(footprint.around(smallest, 0))
+        planning.budget = minimum_bytes
+        plan = planning.plan()
     search, curve = planner.search(planning.costs), dict[int, float]()
     most_bytes = max(footprint.total_bytes + search.ample_bytes() + COMFORT_BYTES, minimum_bytes)
     for point in range(_POINTS):
@@ -67,7 +64,4 @@ def outlook(
         seconds = search.seconds_within(room_within(budget - footprint.total_bytes))
         curve[budget] = min([seconds or smallest.step_seconds, *curve.values()])
     held_bytes = footprint.total_bytes - footprint.reserve_bytes
-    closing = planning.holdings.closing_traffic(paged_slots(plan.graph))
-    return Outlook(
-        plan, fits, minimum_bytes, held_bytes, smallest.arena_bytes, list(curve.items()), closing
-    )
+    return Outlook(plan, fits, minimum_bytes, held_bytes, smallest.arena_bytes, list(curve.items()))

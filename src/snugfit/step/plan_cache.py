@@ -80,6 +80,7 @@ class PlanCache:
             pass
         except (ValueError, TypeError, KeyError, RecursionError):
             self._discard()
+        self.was_filled = bool(self._costs)
 
     def cost(self, signature: Hashable) -> Cost | None:
         return self._costs.get(_digest(signature))

@@ -1,13 +1,11 @@
 """One traced step, planned and ready to run: all that belongs to one shape of batch."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
 from snugfit.errors import UsageError
 from snugfit.planner.paging import paged_slots
-from snugfit.planner.plan import Plan
 from snugfit.runtime import system
 from snugfit.runtime.effects import Effects
 from snugfit.runtime.pager import bring_in
@@ -27,8 +25,6 @@ class PlannedStep:
         self.plan, self._holdings = planning.plan(), planning.holdings
         self._paged, self._spill_bytes = paged_slots(self.plan.graph), self.plan.spill_bytes
         self._reserve_bytes = planning.fitter.reserve_bytes(self.plan)
-        self._closing_traffic = self._holdings.closing_traffic(self._paged)
-        self._closing_seconds = self._closing_traffic.seconds(planning.costs)
         self._effects = Effects(
             self._holdings.parameters,
             setting.updater,
@@ -39,15 +35,6 @@ class PlannedStep:
         self.is_settled = False
         self._program: Program | None = None
         self._bound_to: object = None
-
-    def with_update(self, plan: Plan) -> Plan:
-        """The plan, with what the update from `.grad` that follows it moves to and from files."""
-        return replace(
-            plan,
-            step_seconds=plan.step_seconds + self._closing_seconds,
-            read_bytes=plan.read_bytes + self._closing_traffic.read_bytes,
-            written_bytes=plan.written_bytes + self._closing_traffic.written_bytes,
-        )
 
     def closing_bytes(self) -> int:
         return self._holdings.closing_bytes(self._paged)

@@ -62,11 +62,13 @@ class Planning:
             plan = self.fitter.fit(self.budget, setting.config.limit, setting.budget is not None)
         finally:
             self._cache.save()
-        return self.completed(plan)
-
-    def completed(self, plan: Plan) -> Plan:
-        scratch_bytes = self.holdings.scratch_bytes(paged_slots(plan.graph)) + plan.spill_bytes
-        return replace(plan, scratch_bytes=scratch_bytes, notes=tuple(self._notes(plan)))
+        paged = paged_slots(plan.graph)
+        return replace(
+            plan,
+            scratch_bytes=self.holdings.scratch_bytes(paged) + plan.spill_bytes,
+            closing=self.holdings.closing_traffic(paged),
+            notes=tuple(self._notes(plan)),
+        )
 
     def _is_pressed(self, graph: Graph) -> bool:
         """Whether the step might not fit with everything in memory, and nothing recomputed."""

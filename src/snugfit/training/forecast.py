@@ -6,7 +6,6 @@ from typing import Any
 
 from snugfit.data.batches import blank_batch, split_batch
 from snugfit.errors import BudgetError, StorageError
-from snugfit.graph.transfers import NO_TRAFFIC
 from snugfit.planner.plan import Plan
 from snugfit.runtime import system
 from snugfit.sizes import MIB, round_up
@@ -25,7 +24,7 @@ from snugfit.weights.scratch import require_space
 _MOST_BYTES = 896 * MIB
 _SHORTEST_ADVISED = 32
 # What trying the whole batch, and then ever smaller pieces, leaves behind in the process.
-_SPLITTING_BYTES = 16 * MIB
+_SPLITTING_BYTES = 28 * MIB
 
 
 @dataclass(frozen=True)
@@ -39,24 +38,21 @@ class Alternative:
 
 @dataclass(frozen=True)
 class Forecast:
-    """`plan` is for the longest batch: the one for the budget if it `fits`, or else the smallest.
+    """`plan` is for an update on the longest batches, at the budget if the job `fits` that.
 
-    The other figures are for an update, which is `accumulate` such batches. `curve` pairs budgets
-    with seconds, for batches that are not split, which need `unsplit_minimum_bytes`.
+    Batches that are not split need `unsplit_minimum_bytes`, and a job that does not fit has the
+    plan for that. `curve` pairs the budgets from there upwards with an update's seconds.
     """
 
     plan: Plan
     fits: bool
+    budget_bytes: int | None
     minimum_bytes: int
     unsplit_minimum_bytes: int
-    accumulate: int
     steps: int | None
     curve: list[tuple[int, float]]
     alternatives: list[Alternative]
     disk_trouble: str | None
-    step_seconds: float
-    read_bytes: int
-    written_bytes: int
 
 
 def forecast(settings: Settings, say: Callable[[str], None]) -> Forecast:
@@ -65,46 +61,34 @@ def forecast(settings: Settings, say: Callable[[str], None]) -> Forecast:
     loading_bytes = system.high_water_bytes() + job.absent_bytes
     least_bytes = round_up(loading_bytes + LOADING_MARGIN_BYTES, MIB)
     setting, update = _setting(job.model, settings), settings.accumulate == 1
+    budget_bytes = setting.budget if isinstance(setting.budget, int) else None
     say(f"Planning for batches of {rows} x {length} tokens...")
     whole = outlook(job.model, loss_function(settings), setting, blank_batch(rows, length), update)
-    vary = _Variations(job, whole).vary
-    plan, fits, minimum_bytes = whole.plan, whole.fits, whole.minimum_bytes
+    variations = _Variations(job, whole)
+    plan, fits, minimum_bytes = whole.plan, whole.fits, variations.minimum_bytes()
+    wants_less = setting.budget == "min" or (not fits and (budget_bytes or 0) >= minimum_bytes)
     if (
-        rows > 1
-        and not settings.exact
-        and is_worth_splitting(whole.least_arena_bytes, minimum_bytes)
+        wants_less
+        and minimum_bytes < whole.minimum_bytes
+        and (split := _divided(job, setting, length))
     ):
-        minimum_bytes = min(minimum_bytes, vary(settings, 1, length)[0] + _SPLITTING_BYTES)
-        if setting.budget == "min" or (not fits and (setting.budget or 0) >= minimum_bytes):
-            divided = _divided(job, setting, length)
-            plan, fits = divided or plan, fits or divided is not None
-    closing = whole.closing if settings.accumulate > 1 else NO_TRAFFIC
-    step_seconds = plan.step_seconds * settings.accumulate + closing.seconds({})
-    changes = {}
-    if settings.precision == "float32":
-        changes["--precision bfloat16"] = vary(
-            replace(settings, precision="bfloat16"), rows, length
-        )
-    if length // 2 >= _SHORTEST_ADVISED:
-        changes[f"--max-length {length // 2}"] = vary(settings, rows, length // 2)
+        plan, fits = split, True
+    plan = plan.update_of(settings.accumulate)
     alternatives = [
-        Alternative(option, max(nbytes, least_bytes), step_seconds * ratio)
-        for option, (nbytes, ratio) in changes.items()
+        Alternative(option, max(nbytes, least_bytes), plan.step_seconds * ratio)
+        for option, (nbytes, ratio) in variations.others().items()
     ]
     curve = {max(b, least_bytes): seconds * settings.accumulate for b, seconds in whole.curve}
     return Forecast(
         plan=plan,
-        fits=fits and not (isinstance(setting.budget, int) and setting.budget < loading_bytes),
+        fits=fits and (budget_bytes is None or budget_bytes >= loading_bytes),
+        budget_bytes=budget_bytes,
         minimum_bytes=max(minimum_bytes, least_bytes),
         unsplit_minimum_bytes=max(whole.minimum_bytes, least_bytes),
-        accumulate=settings.accumulate,
         steps=job.steps if settings.data else None,
         curve=list(curve.items()),
         alternatives=sorted(alternatives, key=lambda other: other.step_seconds),
         disk_trouble=_disk_trouble(setting, plan),
-        step_seconds=step_seconds,
-        read_bytes=plan.read_bytes * settings.accumulate + closing.read_bytes,
-        written_bytes=plan.written_bytes * settings.accumulate + closing.written_bytes,
     )
 
 
@@ -130,7 +114,32 @@ class _Variations:
         self._twin = make_twin(job.model, job.without_weights)
         self._own = self._measure(job.settings, job.batch_size, job.lengths[-1])
 
-    def vary(self, settings: Settings, rows: int, length: int) -> tuple[int, float]:
+    def minimum_bytes(self) -> int:
+        """With micro-batches of one row, if the job may have them."""
+        job, whole, model = self._job, self._whole, self._twin.model
+        settings, rows, length = job.settings, job.batch_size, job.lengths[-1]
+        worthwhile = is_worth_splitting(whole.least_arena_bytes, whole.minimum_bytes)
+        if rows == 1 or settings.exact or not worthwhile:
+            return whole.minimum_bytes
+        if _divider(model, settings, _setting(model, settings)).interaction(
+            blank_batch(rows, length), blank_batch(1, length)
+        ):
+            return whole.minimum_bytes
+        return min(whole.minimum_bytes, self._vary(settings, 1, length)[0] + _SPLITTING_BYTES)
+
+    def others(self) -> dict[str, tuple[int, float]]:
+        """By the option that would be added."""
+        settings, rows, length = self._job.settings, self._job.batch_size, self._job.lengths[-1]
+        found = {}
+        if settings.precision == "float32":
+            narrow = replace(settings, precision="bfloat16")
+            found["--precision bfloat16"] = self._vary(narrow, rows, length)
+        if length // 2 >= _SHORTEST_ADVISED:
+            nbytes, ratio = self._vary(settings, rows, length // 2)
+            found[f"--max-length {length // 2}"] = min(nbytes, self._whole.minimum_bytes), ratio
+        return found
+
+    def _vary(self, settings: Settings, rows: int, length: int) -> tuple[int, float]:
         """The minimum, and the time as a share of the job's."""
         nbytes, seconds = self._measure(settings, rows, length)
         minimum_bytes = round_up(self._whole.minimum_bytes + nbytes - self._own[0], MIB)
@@ -143,8 +152,12 @@ class _Variations:
         return found.minimum_bytes - found.held_bytes, self._twin.full_seconds(found.plan)
 
 
+def _divider(model: Any, settings: Settings, setting: Setting) -> Divider:
+    return Divider(Repertoire(model, loss_function(settings), setting), split_batch)
+
+
 def _divided(job: Job, setting: Setting, length: int) -> Plan | None:
-    divider = Divider(Repertoire(job.model, loss_function(job.settings), setting), split_batch)
+    divider = _divider(job.model, job.settings, setting)
     try:
         batch = blank_batch(job.batch_size, length)
         return divider.plan(batch, job.settings.accumulate == 1, settle=False)

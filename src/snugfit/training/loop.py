@@ -124,7 +124,7 @@ def _plan_longest(job: Job, step: TrainStep, say: Callable[[str], None]) -> Plan
             f"{format_size(loading_bytes)}.\nTry --budget {minimum // MIB}MiB.",
             minimum,
         )
-    say(str(plan))
+    say(str(plan.update_of(settings.accumulate)))
     if budget is not None:
         spare_bytes = (
             plan.arena_bytes

@@ -39,6 +39,8 @@ def lives_in_memory(folder: Path) -> bool:
 
 def _objection(folder: Path) -> str | None:
     try:
+        if folder.is_file():
+            return f"{folder} is a file, not a folder"
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
