@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from weakref import WeakSet
 
 from contestant import answer
 
@@ -38,18 +39,18 @@ def command(cold: bool, arguments: list[str]) -> None:
     from snugfit.training import loop
     from snugfit.weights.storage import File
 
-    read, plan_longest, descriptors = File.read, loop._plan_longest, set()  # noqa: SLF001
+    read, plan_longest, files = File.read, loop._plan_longest, WeakSet()  # noqa: SLF001
 
     def read_and_evict(file: File, offset: int, target: memoryview) -> None:
         read(file, offset, target)
-        descriptors.add(file.descriptor)
+        files.add(file)
         os.posix_fadvise(file.descriptor, offset, len(target), os.POSIX_FADV_DONTNEED)
 
     def wait_for_turn(**facts: object) -> None:
         # No one else's step is to pay for this one's writes.
         os.sync()
-        for descriptor in descriptors:
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        for file in files:
+            os.posix_fadvise(file.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         answer(**facts)
         sys.stdin.readline()
 

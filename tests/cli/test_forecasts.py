@@ -80,7 +80,7 @@ def test_a_plan_for_people_has_the_memory_a_chart_and_advice(tmp_path):
     save_model(tmp_path / "model")
     shown = invoke("plan", "model", "sums.jsonl", "--budget", str(64 * GIB), "--accumulate", "2")
     parts = ["activations and gradients", "The smallest budget is", "####", "--max-length 32"]
-    parts += ["writes nothing", "2 steps take"]
+    parts += ["writes nothing", "2 steps will take"]
     assert [part for part in parts if part not in shown] == []
 
 

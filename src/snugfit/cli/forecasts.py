@@ -47,7 +47,7 @@ def as_text(forecast: "Forecast") -> str:
     if forecast.steps and forecast.fits:
         written = plan.written_bytes * forecast.steps
         lines.append(
-            f"{counted(forecast.steps, 'step')} take up to about "
+            f"{counted(forecast.steps, 'step')} will take up to about "
             f"{format_duration(seconds * forecast.steps)}"
             f"{f', and write {format_size(written)} in all' * bool(written)}."
         )

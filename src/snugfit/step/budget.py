@@ -24,6 +24,9 @@ COMFORT_BYTES = 32 * MIB
 """Left free where the budget allows it, so that the allocator can keep the kernels' scratch from
 one to the next, and the process can grow a little without a new plan."""
 
+LEFT_FREE_BYTES = COMFORT_BYTES + 20 * MIB
+"""The same, and what the search for a plan itself adds to the process."""
+
 _PROGRAM_BYTES_PER_STEP = KIB
 # The same job holds a little more or less in another process, and a minimum must work there.
 _NEXT_RUN_BYTES = 16 * MIB
@@ -89,7 +92,7 @@ class Shortfall(BudgetError):
 
 def room_within(free_bytes: int) -> int:
     """What a plan may take of the memory that is free."""
-    return max(free_bytes - min(COMFORT_BYTES, free_bytes // 4), 0)
+    return max(free_bytes - min(LEFT_FREE_BYTES, free_bytes // 4), 0)
 
 
 @contextmanager

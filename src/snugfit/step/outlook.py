@@ -8,7 +8,7 @@ import torch
 from snugfit.errors import BudgetError
 from snugfit.planner.plan import Plan
 from snugfit.sizes import MIB, round_up
-from snugfit.step.budget import COMFORT_BYTES, collector_paused, room_within
+from snugfit.step.budget import LEFT_FREE_BYTES, collector_paused, room_within
 from snugfit.step.planning import Planning
 from snugfit.step.repertoire import Repertoire
 from snugfit.step.setting import Setting
@@ -56,7 +56,7 @@ def outlook(
         planning.budget = minimum_bytes
         plan = planning.plan()
     search, curve = planner.search(planning.costs), dict[int, float]()
-    most_bytes = max(footprint.total_bytes + search.ample_bytes() + COMFORT_BYTES, minimum_bytes)
+    most_bytes = max(footprint.total_bytes + search.ample_bytes() + LEFT_FREE_BYTES, minimum_bytes)
     for point in range(_POINTS):
         # Time changes fastest near the minimum, so the points are closest there.
         budget = int(minimum_bytes * (most_bytes / minimum_bytes) ** (point / (_POINTS - 1)) ** 2)
