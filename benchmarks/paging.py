@@ -12,8 +12,10 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from race import Contestant
 from workloads import write_words
@@ -115,37 +117,39 @@ def best_flops() -> float:
         if dtype is torch.float32 and torch.backends.mkldnn.is_available():
             packed = x.to_mkldnn(), weight.to_mkldnn()
             kernels.append(lambda packed=packed: torch.nn.functional.linear(*packed))
-        for kernel in kernels * 5:
+        for kernel in kernels * (8 if dtype is torch.float32 else 2):
             start = time.perf_counter()
             kernel()
             rates.append(2 * len(x) * weight.numel() / (time.perf_counter() - start))
     return max(rates)
 
 
-def large(folder: Path) -> bool:
-    # In a process of its own, for a child's peak starts at its parent's size.
+def in_a_process(function: Callable[..., Any], *arguments: object) -> Any:
+    """A child's peak starts at its parent's size, so this one must stay small."""
     with ProcessPoolExecutor(1) as pool:
-        weights = pool.submit(write_llama, folder / "llama").result()
-        os.sync()
-        flops = pool.submit(best_flops).result()
-    # Forward, and backward to the inputs. Attention's own products are 1% more.
-    arithmetic_seconds = 4 * weights * LARGE_TOKENS / flops
-    print(
-        f"\nA Llama of 7B shape, LoRA, 1 x {LARGE_TOKENS}, bfloat16; budget 1024 MiB. Its matrix "
-        f"arithmetic takes {arithmetic_seconds:.1f} s at {flops / 1e9:.0f} GFLOP/s."
-    )
-    options = (
-        "--budget=1024MiB",
-        "--batch-size=1",
-        f"--max-length={LARGE_TOKENS}",
-        "--precision=bfloat16",
-    )
+        return pool.submit(function, *arguments).result()
+
+
+def large(folder: Path, weights: int) -> bool:
+    print(f"\nA Llama of 7B shape, LoRA, 1 x {LARGE_TOKENS}, bfloat16; budget 1024 MiB")
+    options = ["--budget=1024MiB", "--batch-size=1", "--precision=bfloat16"]
+    for path in (folder / "llama").iterdir():
+        with path.open("rb") as file:
+            while file.read(2**24):
+                pass
     kept = True
     for cache in ("warm", "cold"):
-        runner = command(cache, folder / "llama", folder, 2, *options)
-        runner.step()
-        runner.step()
-        kept &= report(runner, [seconds / arithmetic_seconds for seconds in runner.seconds], 1024)
+        runner = command(
+            cache, folder / "llama", folder, 2, *options, f"--max-length={LARGE_TOKENS}"
+        )
+        ratios = []
+        for _ in range(2):
+            # Forward, and backward to the inputs. Attention's own products are 1% more.
+            flops = in_a_process(best_flops)
+            runner.step()
+            ratios.append(runner.seconds[-1] / (4 * weights * LARGE_TOKENS / flops))
+            print(f"  {runner.seconds[-1]:.1f} s; the best rate is {flops / 1e9:.0f} GFLOP/s")
+        kept &= report(runner, ratios, 1024)
     return kept
 
 
@@ -160,11 +164,10 @@ def main() -> None:
         folder = Path(name)
         (folder / "llama").mkdir()
         write_words(folder / "words.txt")
-        kept = (
-            [large(folder)]
-            if arguments.large
-            else [race(job, folder, arguments.steps) for job in arguments.only]
-        )
+        if arguments.large:
+            kept = [large(folder, in_a_process(write_llama, folder / "llama"))]
+        else:
+            kept = [race(job, folder, arguments.steps) for job in arguments.only]
     if not all(kept):
         sys.exit("Over budget.")
 

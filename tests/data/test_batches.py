@@ -46,5 +46,7 @@ def test_a_longer_run_pays_for_more_lengths_but_never_many():
     assert len(short) == 1
     assert 4 <= len(long) <= 10
     assert long[-1] == 500
+    middle, longest = choose_lengths(examples, order, 10**6, 500, most=2)
+    assert (200 < middle < 350, longest) == (True, 500)
     needed = max(examples.lengths()[rows].max() for (rows,) in order.updates(3))
     assert needed <= short[0] < needed + 16

@@ -1,5 +1,6 @@
 """Shuffles examples into batches, padded to a few lengths so that planning stays rare."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
@@ -45,7 +46,9 @@ class Order:
             yield [chosen[i : i + size] for i in range(0, len(chosen), size)]
 
 
-def choose_lengths(examples: Examples, order: Order, steps: int, max_length: int) -> list[int]:
+def choose_lengths(
+    examples: Examples, order: Order, steps: int, max_length: int, most: float = math.inf
+) -> list[int]:
     """The lengths to pad to: those with the least padding, at a price for each one more."""
     lengths = examples.lengths()
     sampled_steps = min(steps, order.steps_per_epoch)
@@ -57,9 +60,15 @@ def choose_lengths(examples: Examples, order: Order, steps: int, max_length: int
     )
     rows_up_to = np.cumsum([0, *batches]) * order.batch_size * steps / sampled_steps
     price = max(_PLANNING_TOKENS, _LEAST_SAVING * float(np.diff(rows_up_to) @ sizes))
+    while len(chosen := _cheapest(sizes.tolist(), rows_up_to.tolist(), price)) > most:
+        price *= 1.25
+    return chosen
+
+
+def _cheapest(sizes: list[int], rows_up_to: list[float], price: float) -> list[int]:
     # best[i]: the least cost of the i shortest sizes, and the lengths that reach it.
     best: list[tuple[float, list[int]]] = [(0.0, [])]
-    for top, size in enumerate(sizes.tolist(), start=1):
+    for top, size in enumerate(sizes, start=1):
         best.append(
             min(
                 (cost + price + size * (rows_up_to[top] - rows_up_to[low]), [*chosen, size])

@@ -48,13 +48,16 @@ def outlook(
     try:
         plan, fits = planning.plan(), True
     except BudgetError:
-        fits = False
+        plan, fits = None, False
     smallest = planner.closest_plan("min", planning.costs, 0)
     footprint = fitter.footprint(smallest, precise=False)
     minimum_bytes = fitter.minimum_bytes(smallest, footprint)
-    if not fits:
+    while plan is None:
         planning.budget = minimum_bytes
-        plan = planning.plan()
+        try:
+            plan = planning.plan()
+        except BudgetError as error:
+            minimum_bytes = error.minimum_bytes
     search, curve = planner.search(planning.costs), dict[int, float]()
     most_bytes = max(footprint.total_bytes + search.ample_bytes() + LEFT_FREE_BYTES, minimum_bytes)
     for point in range(_POINTS):

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from snugfit import __version__
-from snugfit.data.batches import Batch, blank_batch, split_batch
+from snugfit.data.batches import Batch, blank_batch, choose_lengths, split_batch
 from snugfit.errors import BudgetError, NonFiniteError, SnugfitError, UsageError
 from snugfit.planner.plan import Plan
 from snugfit.runtime import system
@@ -21,7 +21,7 @@ from snugfit.training.run_folder import RunFolder
 from snugfit.training.settings import Settings
 
 # What one more planned length may add to the process: its graph, its plan and its kernels.
-_LENGTH_BYTES = 48 * MIB
+_LENGTH_BYTES = 40 * MIB
 
 
 @dataclass(frozen=True)
@@ -125,21 +125,11 @@ def _plan_longest(job: Job, step: TrainStep, say: Callable[[str], None]) -> Plan
             minimum,
         )
     say(str(plan.update_of(settings.accumulate)))
-    if budget is not None:
-        spare_bytes = (
-            plan.arena_bytes
-            + plan.kept_bytes
-            - plan.recipe.floor_bytes
-            + (plan.budget_bytes or 0)
-            - plan.peak_bytes
+    if budget is not None and (affordable := _affordable_lengths(plan)) < len(job.lengths):
+        say(
+            f"The budget has room for the plans of {affordable} of {len(job.lengths)} batch lengths."
         )
-        affordable = 1 + max(spare_bytes, 0) // _LENGTH_BYTES if budget != "min" else 1
-        if affordable < len(job.lengths):
-            say(
-                f"The budget has room for the plans of {affordable} of {len(job.lengths)} "
-                "batch lengths."
-            )
-            job.lengths = job.lengths[-affordable:]
+        job.lengths = choose_lengths(job.examples, job.order, job.steps, longest, affordable)
     epochs = job.steps / job.order.steps_per_epoch
     share = f"{epochs:.1%} of the data" if epochs <= 1 else f"{epochs:.1f} epochs"
     say(
@@ -147,6 +137,17 @@ def _plan_longest(job: Job, step: TrainStep, say: Callable[[str], None]) -> Plan
         f"{settings.lr:g}, padding to {' or '.join(map(str, job.lengths))} tokens."
     )
     return plan
+
+
+def _affordable_lengths(plan: Plan) -> int:
+    """Other plans may take what is free, and what the longest can give up at little cost."""
+    if plan.budget_bytes is None:
+        return 1
+    values, used_bytes = plan.graph.values, plan.arena_bytes + plan.kept_bytes
+    # With spills, a step can get by on little more than its largest operation.
+    largest_bytes = max(sum(values[v].nbytes for v in step.offsets) for step in plan.steps)
+    yielded_bytes = max(used_bytes - plan.recipe.floor_bytes, used_bytes // 2 - largest_bytes, 0)
+    return 1 + (yielded_bytes + plan.budget_bytes - plan.peak_bytes) // _LENGTH_BYTES
 
 
 def _plan_new_lengths(step: TrainStep, batches: list[tuple[Batch, float]]) -> None:
