@@ -39,8 +39,20 @@ def test_the_same_job_takes_its_plan_from_the_cache_without_timing_or_searching(
     )
     second = plan()
     assert (first.cached, second.cached) == (False, True)
-    assert second.steps == first.steps
+    assert [(s.index, s.offsets) for s in second.steps] == [
+        (s.index, s.offsets) for s in first.steps
+    ]
     assert [json.loads(path.read_text())["format_version"] for path in files()] == [1]
+
+
+def test_times_that_were_taken_on_a_busy_machine_are_corrected(monkeypatch):
+    def timed_at(seconds):
+        monkeypatch.setattr(timing, "_seconds", lambda thunk: (thunk(), seconds)[1])
+        return plan().step_seconds
+
+    busy, idle = timed_at(2.0), timed_at(1.0)
+    assert idle == pytest.approx(busy / 2, rel=0.01)
+    assert timed_at(2.0) == idle
 
 
 def test_a_cached_plan_gives_eagers_bits():

@@ -34,6 +34,7 @@ _BRIEF_SECONDS = 0.02
 # What only a first run does hardly shows in one that takes this long.
 _LONG_SECONDS = 0.08
 _MOST_RUNS = 4
+_CLEARLY_FASTER = 0.75
 # A trial gives the best of a few runs on warm caches. In a step, kernels take this much longer.
 _IN_A_STEP = 1.1
 # An alternative must win clearly, or noise would choose differently from run to run.
@@ -74,8 +75,7 @@ def measure(
                     operation, _weights(graph, operation, loop, outer, slots), slots, arena
                 )
                 if known := recorded(signature):
-                    trial.warm_up(known, ceiling_bytes)
-                    cost, is_settled = known, True
+                    cost, is_settled = trial.warm_up(known, ceiling_bytes), True
                 elif fresh := trial.best(names, ceiling_bytes):
                     cost, is_settled = min(fresh, cost or fresh, key=_score), trial.tried_all
                 if cost and operation.name not in ops.OPAQUE:
@@ -165,13 +165,16 @@ class _Trial:
                 return min(self._run_all(self._call(integer), fitting), key=_score)
         return None
 
-    def warm_up(self, cost: Cost, ceiling_bytes: int) -> None:
-        """Run the kernel once, if there is room for it."""
+    def warm_up(self, cost: Cost, ceiling_bytes: int) -> Cost:
+        """Run the kernel once, if there is room, and correct a time taken on a busy machine."""
         spare_bytes = self._room_bytes(ceiling_bytes) - cost.scratch_bytes
         if spare_bytes >= 0:
             self._take_arena(spare_bytes - LARGEST_HEAP_SCRATCH_BYTES)
             with suppress(RuntimeError, IndexError, ValueError):
-                kernels.kernel_named(self._operation, cost.kernel)(self._call(0))()
+                thunk = kernels.kernel_named(self._operation, cost.kernel)(self._call(0))
+                if (seconds := _seconds(thunk) * _IN_A_STEP) < cost.seconds * _CLEARLY_FASTER:
+                    return replace(cost, seconds=seconds)
+        return cost
 
     def _take_arena(self, spare_bytes: int) -> None:
         """Pages are slow to get back, so those of a larger trial stay while there is room."""

@@ -27,7 +27,7 @@ one to the next, and the process can grow a little without a new plan."""
 LEFT_FREE_BYTES = COMFORT_BYTES + 20 * MIB
 """The same, and what the search for a plan itself adds to the process."""
 
-_PROGRAM_BYTES_PER_STEP = KIB
+_PROGRAM_BYTES_PER_STEP = KIB // 2
 # The same job holds a little more or less in another process, and a minimum must work there.
 _NEXT_RUN_BYTES = 16 * MIB
 # A process with no cached timings also tries the kernels that lose, and keeps their code.

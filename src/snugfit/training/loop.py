@@ -126,9 +126,7 @@ def _plan_longest(job: Job, step: TrainStep, say: Callable[[str], None]) -> Plan
         )
     say(str(plan.update_of(settings.accumulate)))
     if budget is not None and (affordable := _affordable_lengths(plan)) < len(job.lengths):
-        say(
-            f"The budget has room for the plans of {affordable} of {len(job.lengths)} batch lengths."
-        )
+        say(f"The budget has room to plan {affordable} of {len(job.lengths)} batch lengths.")
         job.lengths = choose_lengths(job.examples, job.order, job.steps, longest, affordable)
     epochs = job.steps / job.order.steps_per_epoch
     share = f"{epochs:.1%} of the data" if epochs <= 1 else f"{epochs:.1f} epochs"
