@@ -190,6 +190,13 @@ class Fitter:
             self.cache.add_plan(request, room_bytes, plan)
         return plan
 
+    def in_the_next_run(self, plan: Plan) -> Plan:
+        """A process that finds this one's timings in the cache holds less than this one does."""
+        if self.cache.was_filled or self.cache.trouble:
+            return plan
+        (label, nbytes), *rest = plan.outside
+        return replace(plan, outside=((label, nbytes - _OTHER_KERNELS_BYTES), *rest))
+
     def minimum_bytes(self, smallest: Plan, footprint: Footprint) -> int:
         """A budget that is sure to be met, in another process too."""
         return round_up(footprint.around(smallest, self._allowance_bytes(smallest)).peak_bytes, MIB)

@@ -58,6 +58,7 @@ def outlook(
             plan = planning.plan()
         except BudgetError as error:
             minimum_bytes = error.minimum_bytes
+    plan = fitter.in_the_next_run(plan)
     search, curve = planner.search(planning.costs), dict[int, float]()
     most_bytes = max(footprint.total_bytes + search.ample_bytes() + LEFT_FREE_BYTES, minimum_bytes)
     for point in range(_POINTS):
