@@ -34,7 +34,7 @@ _BRIEF_SECONDS = 0.02
 # What only a first run does hardly shows in one that takes this long.
 _LONG_SECONDS = 0.08
 _MOST_RUNS = 4
-_CLEARLY_FASTER = 0.75
+_CLEARLY_FASTER, _NOISE_SECONDS = 0.75, 1e-3
 # A trial gives the best of a few runs on warm caches. In a step, kernels take this much longer.
 _IN_A_STEP = 1.1
 # An alternative must win clearly, or noise would choose differently from run to run.
@@ -172,7 +172,8 @@ class _Trial:
             self._take_arena(spare_bytes - LARGEST_HEAP_SCRATCH_BYTES)
             with suppress(RuntimeError, IndexError, ValueError):
                 thunk = kernels.kernel_named(self._operation, cost.kernel)(self._call(0))
-                if (seconds := _seconds(thunk) * _IN_A_STEP) < cost.seconds * _CLEARLY_FASTER:
+                seconds = _seconds(thunk) * _IN_A_STEP
+                if seconds + _NOISE_SECONDS < cost.seconds * _CLEARLY_FASTER:
                     return replace(cost, seconds=seconds)
         return cost
 

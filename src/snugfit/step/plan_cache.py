@@ -100,7 +100,11 @@ class PlanCache:
         return None
 
     def add_costs(self, costs: Costs, signatures: Set[Hashable]) -> None:
-        self._costs |= {_digest(signature): costs[signature] for signature in signatures}
+        """Decisions that were made at other prices are dropped."""
+        fresh = {_digest(signature): costs[signature] for signature in signatures}
+        if any(self._costs.get(key, cost) != cost for key, cost in fresh.items()):
+            self._recipes = []
+        self._costs |= fresh
 
     def add_plan(self, request: object, room_bytes: int, plan: Plan) -> None:
         others = [entry for entry in self._recipes if entry[0] != repr(request)]
