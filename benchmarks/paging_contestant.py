@@ -32,14 +32,14 @@ def eager(name: str, method: str) -> None:
 
 
 def command(cold: bool, arguments: list[str]) -> None:
-    from snugfit.cli import app
+    from snugfit.cli import app, libraries
 
-    app._quieten_libraries()  # noqa: SLF001
+    libraries.quieten()
     from snugfit.cli.console import ConsoleReporter
-    from snugfit.training import loop
+    from snugfit.training import fitting
     from snugfit.weights.storage import File
 
-    read, plan_longest, files = File.read, loop._plan_longest, WeakSet()  # noqa: SLF001
+    read, fit, files = File.read, fitting.fit, WeakSet()
 
     def read_and_evict(file: File, offset: int, target: memoryview) -> None:
         read(file, offset, target)
@@ -55,13 +55,13 @@ def command(cold: bool, arguments: list[str]) -> None:
         sys.stdin.readline()
 
     def plan_and_wait(*given: object) -> object:
-        plan = plan_longest(*given)
+        plan, evaluator = fit(*given)
         wait_for_turn(written_bytes=plan.written_bytes)
-        return plan
+        return plan, evaluator
 
     if cold:
         File.read = read_and_evict
-    loop._plan_longest = plan_and_wait  # noqa: SLF001
+    fitting.fit = plan_and_wait
     ConsoleReporter.say = lambda *_: None
     ConsoleReporter.progress = lambda _self, metrics, *_: wait_for_turn(
         seconds=metrics.step_seconds, loss=metrics.loss

@@ -7,10 +7,16 @@ command can answer `--help` without loading PyTorch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from snugfit.version import VERSION
+
 if TYPE_CHECKING:
+    from snugfit.checkpoint.checkpointer import Checkpointer
+    from snugfit.checkpoint.contract import TrainableParameterContract
     from snugfit.errors import (
         BudgetError,
         CaptureError,
+        CheckpointError,
+        ContractError,
         NonFiniteError,
         OptimizationError,
         SnugfitError,
@@ -24,14 +30,19 @@ if TYPE_CHECKING:
     from snugfit.planner.optimizer import MemoryOptimizationReport, MemoryOptimizer
     from snugfit.planner.plan import Plan
     from snugfit.step.capturing import capture
+    from snugfit.step.eval_step import EvalStep
     from snugfit.step.train_step import TrainStep
     from snugfit.summary.model_summary import ModelSummary
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "BudgetError",
     "CaptureError",
+    "CheckpointError",
+    "Checkpointer",
+    "ContractError",
+    "EvalStep",
     "Graph",
     "MemoryAnalysis",
     "MemoryOptimizationConfig",
@@ -45,11 +56,14 @@ __all__ = [
     "SnugfitWarning",
     "StorageError",
     "TrainStep",
+    "TrainableParameterContract",
     "capture",
     "load",
 ]
 
 _MODULES = {
+    "Checkpointer": "checkpoint.checkpointer",
+    "EvalStep": "step.eval_step",
     "Graph": "graph.step_graph",
     "MemoryAnalysis": "planner.analysis",
     "MemoryOptimizationConfig": "planner.config",
@@ -58,6 +72,7 @@ _MODULES = {
     "ModelSummary": "summary.model_summary",
     "Plan": "planner.plan",
     "TrainStep": "step.train_step",
+    "TrainableParameterContract": "checkpoint.contract",
     "capture": "step.capturing",
     "load": "models.loading",
 }

@@ -15,6 +15,18 @@ class StorageError(SnugfitError):
     """A weights file or a scratch file cannot be used."""
 
 
+class ContractError(SnugfitError):
+    """A model is not the one that a contract or a checkpoint was made for."""
+
+
+class CheckpointError(SnugfitError):
+    """A checkpoint, a run or an export cannot be written, or cannot be used as it is."""
+
+
+class DamageError(CheckpointError):
+    """Files are not as they were written. The message names the file, and gives no advice."""
+
+
 class CaptureError(SnugfitError):
     """The step does something that a graph cannot repeat faithfully."""
 

@@ -1,7 +1,16 @@
-"""Where snugfit keeps what it can make again."""
+"""Where snugfit keeps things: in a run's folder, and in its cache."""
 
 import os
 from pathlib import Path
+
+CHECKPOINTS = "checkpoints"
+TEMPLATE = "template"
+"""All of a run's result but its weights, so that any checkpoint can be opened."""
+
+
+def has_run_layout(folder: Path) -> bool:
+    marks = (f"{TEMPLATE}/snugfit.json", "run.json", CHECKPOINTS)
+    return (folder / TEMPLATE).is_dir() and sum((folder / mark).exists() for mark in marks) > 1
 
 
 def cache_folder() -> Path:

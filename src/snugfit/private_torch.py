@@ -3,6 +3,7 @@
 import functools
 import inspect
 import logging
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import attrgetter
@@ -261,6 +262,26 @@ def checkpointing_off() -> Iterator[None]:
         yield
     finally:
         module.CheckpointFunction, module._checkpoint_without_reentrant_generator = saved
+
+
+# Modules
+
+
+def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
+    """What `torch.compile` was given, if it returned this module."""
+    # Without its compiler imported, nothing has been compiled.
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return module._orig_mod if frames and isinstance(module, frames.OptimizedModule) else None
+
+
+def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
+    """Its parameters and its buffers, Nones included, and the buffers that are not persistent."""
+    return module._parameters, module._buffers, module._non_persistent_buffers_set
+
+
+def children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """Unlike `named_children`, this lists a shared module under each of its names."""
+    return {name: child for name, child in module._modules.items() if child is not None}
 
 
 # Optimizers

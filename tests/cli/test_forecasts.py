@@ -10,7 +10,7 @@ from tiny_hub import save_model, sums, tiny_decoder, write_rows
 from typer.testing import CliRunner
 
 from snugfit import BudgetError, SnugfitError
-from snugfit.cli import app
+from snugfit.cli import app, libraries
 from snugfit.sizes import GIB, MIB
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the meter is tested on Linux")
@@ -20,7 +20,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the meter is te
 def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setattr(app, "_quieten_libraries", lambda: None)
+    monkeypatch.setattr(libraries, "quieten", lambda: None)
     write_rows(tmp_path / "sums.jsonl", sums())
 
 

@@ -15,7 +15,7 @@ from snugfit import NonFiniteError, SnugfitError
 from snugfit.step.micro_batches import Divider
 from snugfit.training.job import prepare
 from snugfit.training.loop import train
-from snugfit.training.optimization import rate_share
+from snugfit.training.optimization import Rates
 from snugfit.training.run_folder import read_run
 from snugfit.training.settings import Settings
 
@@ -32,7 +32,7 @@ def settings(tmp_path):
 
 def run(settings, progress=lambda *_: None):
     said = []
-    train(settings, SimpleNamespace(say=said.append, progress=progress))
+    train(settings, SimpleNamespace(say=said.append, progress=progress, evaluating=lambda *_: None))
     lines = (settings.out / "metrics.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines], "\n".join(said)
 
@@ -111,7 +111,7 @@ def test_the_defaults_are_lora_with_warm_up_decay_and_clipping(settings):
 
 def test_the_schedules():
     def shares(schedule):
-        return [rate_share(index, 5, 1, schedule) for index in range(5)]
+        return [Rates(schedule, 5, 1).share(index) for index in range(5)]
 
     assert shares("constant") == [0.5, 1, 1, 1, 1]
     assert shares("linear") == [0.5, 1, 0.75, 0.5, 0.25]

@@ -2,11 +2,8 @@
 
 import io
 import json
-import os
 import signal
 import sys
-import warnings
-from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -15,13 +12,22 @@ from typing import Annotated, Any
 import typer
 
 from snugfit import __version__
-from snugfit.cli.options import job_settings, layer_names, option, with_job_options
+from snugfit.cli import libraries, results
+from snugfit.cli.options import (
+    DATA_HELP,
+    Json,
+    Model,
+    Revision,
+    job_settings,
+    layer_names,
+    option,
+    with_options_of,
+)
 from snugfit.data.files import check_file
-from snugfit.errors import BudgetError, SnugfitError, SnugfitWarning
+from snugfit.errors import BudgetError, SnugfitError
 from snugfit.sizes import MIB, format_size
 from snugfit.step.signals import TERMINATIONS
 from snugfit.training import settings as defaults
-from snugfit.training.run_folder import check_free
 
 app = typer.Typer(
     add_completion=False,
@@ -30,13 +36,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-
-
-_DATA_HELP = "Plain text, or JSONL with text, messages, or a prompt and an answer."
-_Model = Annotated[
-    str, typer.Argument(help="A Hugging Face name, or a model's folder.", metavar="MODEL")
-]
-_Json = Annotated[bool, option("Write JSON instead.", "--json")]
 
 
 def _show_version(asked: bool) -> None:
@@ -56,52 +55,57 @@ def _snugfit(
 
 
 @app.command()
-@with_job_options
+@with_options_of(job_settings)
 def train(
-    model: _Model,
-    data: Annotated[Path, typer.Argument(help=_DATA_HELP, metavar="DATA")],
-    out: Annotated[Path, option("A new or empty folder for the result.", metavar="DIR")],
+    model: Model,
+    data: Annotated[Path, typer.Argument(help=DATA_HELP, metavar="DATA")],
+    out: Annotated[
+        Path, option("A new or empty folder, or that of a run to resume.", metavar="DIR")
+    ],
     **options: Any,
 ) -> None:
-    """Fine-tune a causal language model, and save a result that PEFT or transformers opens."""
+    """Fine-tune a causal language model, or resume where the same command stopped."""
     settings = job_settings(model, data, out, **options)
-    check_file(data)
-    check_free(out)
+    for path in filter(None, (data, settings.eval)):
+        check_file(path)
+    from snugfit.training.run_folder import check_out
 
-    _quieten_libraries()
+    check_out(out, resumable=True)
+
+    libraries.quieten()
     from snugfit.cli.console import ConsoleReporter
     from snugfit.training import loop
 
-    with closing(ConsoleReporter()) as reporter:
-        _show_warnings(reporter.say)
+    with closing(ConsoleReporter(sys.stdout)) as reporter:
+        libraries.show_warnings(reporter.say)
         loop.train(settings, reporter)
 
 
 @app.command()
-@with_job_options
+@with_options_of(job_settings)
 def plan(
-    model: _Model,
+    model: Model,
     data: Annotated[
         Path | None,
         typer.Argument(
-            help=f"{_DATA_HELP} Without it, rows are --max-length long.", metavar="[DATA]"
+            help=f"{DATA_HELP} Without it, rows are --max-length long.", metavar="[DATA]"
         ),
     ] = None,
-    as_json: _Json = False,
+    as_json: Json = False,
     out: Annotated[Path | None, option("Accepted as train's, and not used.", metavar="DIR")] = None,
     **options: Any,
 ) -> None:
     """Say what train would cost in memory, time and disk. It needs only the model's config.json."""
     settings = job_settings(_folder_of(model), data, out, **options)
-    if data:
-        check_file(data)
+    for path in filter(None, (data, settings.eval)):
+        check_file(path)
 
-    _quieten_libraries()
+    libraries.quieten()
     from snugfit.cli import forecasts
     from snugfit.training.forecast import forecast
 
     say = partial(print, file=sys.stderr if as_json else sys.stdout, flush=True)
-    _show_warnings(say)
+    libraries.show_warnings(say)
     found = forecast(settings, say)
     print(json.dumps(forecasts.as_record(found), indent=2) if as_json else forecasts.as_text(found))
     if not found.fits:
@@ -115,8 +119,8 @@ def plan(
 
 @app.command()
 def summary(
-    model: _Model,
-    as_json: _Json = False,
+    model: Model,
+    as_json: Json = False,
     lora: Annotated[
         int | None, option("Show it with a LoRA adapter of this rank.", metavar="RANK", least=1)
     ] = None,
@@ -132,15 +136,15 @@ def summary(
     depth: Annotated[
         int | None, option("Show the tree to this depth.", default="all", least=0)
     ] = None,
-    revision: Annotated[str | None, option("The model's branch, tag or commit on the hub.")] = None,
+    revision: Revision = None,
 ) -> None:
     """Show a model's layers, parameters and bytes. It needs only the model's config.json."""
-    _quieten_libraries()
+    libraries.quieten()
     from snugfit.models import inspection
     from snugfit.models.sources import Source
     from snugfit.summary.model_summary import ModelSummary
 
-    _show_warnings(partial(print, file=sys.stderr))
+    libraries.show_warnings(partial(print, file=sys.stderr))
     targets = layer_names(lora_targets)
     rank = lora or (defaults.LORA_RANK if lora_targets else None)
     opened = inspection.open_to_inspect(Source(_folder_of(model), revision), rank, targets)
@@ -151,29 +155,15 @@ def summary(
     print(json.dumps(found.to_dict()) if as_json else found.table(depth))
 
 
+app.command("eval")(results.evaluate)
+for _command in (results.predict, results.export, results.verify):
+    app.command()(_command)
+
+
 def _folder_of(model: str) -> str:
     """A model may be named by its config.json."""
     path = Path(model)
     return str(path.parent.absolute()) if path.name == "config.json" and path.is_file() else model
-
-
-def _show_warnings(say: Callable[[str], None]) -> None:
-    warnings.showwarning = lambda message, *_args, **_kwargs: say(f"Warning: {message}")
-
-
-def _quieten_libraries() -> None:
-    """Their notices are for programmers. Downloads still show their progress on a terminal."""
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    warnings.simplefilter("ignore")
-    warnings.simplefilter("always", SnugfitWarning)
-    from huggingface_hub.utils import enable_progress_bars  # type: ignore[attr-defined]
-    from transformers.utils import logging
-
-    logging.disable_progress_bar()
-    if sys.stderr.isatty():
-        enable_progress_bars()
 
 
 def main() -> None:

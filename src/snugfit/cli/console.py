@@ -1,8 +1,7 @@
 """Shows a job's progress: a live bar on a terminal, and plain lines anywhere else."""
 
-import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
@@ -10,14 +9,17 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from snugfit.sizes import MIB, format_size
 
 if TYPE_CHECKING:
-    from snugfit.training.loop import Metrics
+    from snugfit.training.metrics import Metrics
 
-_LINES_KEPT_ON_A_TERMINAL = 20
+_LINES_KEPT = 20
 
 
 class ConsoleReporter:
-    def __init__(self) -> None:
-        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._console = Console(
+            file=stream, highlight=False, markup=False, emoji=False, soft_wrap=True
+        )
         self._bar: Progress | None = None
 
     def say(self, text: str) -> None:
@@ -26,7 +28,7 @@ class ConsoleReporter:
             if self._bar:
                 self._console.print(text)
             else:
-                print(text, flush=True)
+                print(text, file=self._stream, flush=True)
 
     def progress(self, metrics: "Metrics", steps: int, budget_bytes: int | None) -> None:
         memory = format_size(metrics.peak_bytes)
@@ -37,21 +39,31 @@ class ConsoleReporter:
             f"{metrics.step_seconds:.2f} s  {metrics.tokens / metrics.step_seconds:.0f} tokens/s  "
             f"{memory}"
         )
-        if not sys.stdout.isatty():
+        is_notable = metrics.step in (1, steps) or not metrics.step % -(-steps // _LINES_KEPT)
+        if not self._show_bar(line, metrics.step, steps) or is_notable:
             self.say(line)
-            return
-        if self._bar is None:
-            columns = TextColumn("{task.description}"), BarColumn(None), TimeRemainingColumn()
-            self._bar = Progress(
-                *columns, console=self._console, auto_refresh=False, transient=True
-            )
-            self._bar.add_task(line, total=steps)
-            self._bar.start()
-        self._bar.update(
-            self._bar.task_ids[0], description=line, completed=metrics.step, refresh=True
-        )
-        if metrics.step in (1, steps) or not metrics.step % -(-steps // _LINES_KEPT_ON_A_TERMINAL):
-            self.say(line)
+
+    def evaluating(self, done: int, examples: int) -> None:
+        self._show_bar(f"evaluating {done}/{examples}", done, examples)
+
+    def _show_bar(self, line: str, done: int, total: int) -> bool:
+        """False where there is no terminal to show it on."""
+        if not self._stream.isatty():
+            return False
+        with suppress(OSError):
+            if self._bar is None:
+                columns = TextColumn("{task.description}"), BarColumn(None), TimeRemainingColumn()
+                self._bar = Progress(
+                    *columns, console=self._console, auto_refresh=False, transient=True
+                )
+                self._bar.add_task(line, total=total)
+                self._bar.start()
+            (task,) = self._bar.tasks
+            if task.total != total or done < task.completed:
+                # It has gone from training to evaluating, or back, so its speed is another.
+                self._bar.reset(task.id, total=total, completed=done)
+            self._bar.update(task.id, description=line, completed=done, refresh=True)
+        return True
 
     def close(self) -> None:
         if self._bar:

@@ -1,4 +1,4 @@
-"""The options that describe a job, which `train` and `plan` share."""
+"""The arguments and options that commands share."""
 
 import inspect
 from collections.abc import Callable
@@ -8,7 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from snugfit.training import settings as defaults
-from snugfit.training.settings import Precision, Schedule, Settings
+from snugfit.training.settings import Precision, Schedule, Settings, Trial
+
+_Command = Callable[..., None]
 
 
 def option(
@@ -23,6 +25,41 @@ def option(
     return typer.Option(*names, help=shown, metavar=metavar, min=least)
 
 
+DATA_HELP = "Plain text, or JSONL with text, messages, or a prompt and an answer."
+
+Model = Annotated[
+    str,
+    typer.Argument(
+        help="A Hugging Face name, or the folder of a model, an adapter or a run.", metavar="MODEL"
+    ),
+]
+Json = Annotated[bool, option("Write JSON instead.", "--json")]
+Budget = Annotated[
+    str | None,
+    option(
+        "The most memory that the process may use: 768MiB, 2GB or min.",
+        default="what is available",
+        metavar="SIZE",
+    ),
+]
+Best = Annotated[bool, option("Take a run's lowest evaluation loss, not its last step.", "--best")]
+Base = Annotated[
+    str | None, option("Where an adapter's base is, if it has moved.", "--base", metavar="MODEL")
+]
+Threads = Annotated[int | None, option("Processor threads.", default="one for each core", least=1)]
+Scratch = Annotated[
+    Path | None,
+    option("A folder on a disk for what is paged.", default="the temporary folder", metavar="DIR"),
+]
+Revision = Annotated[str | None, option("The model's branch, tag or commit on the hub.")]
+PromptField = Annotated[
+    str | None, option("The field that holds prompts.", default="detected", metavar="NAME")
+]
+AnswerField = Annotated[
+    str | None, option("The field that holds answers.", default="detected", metavar="NAME")
+]
+
+
 def layer_names(listed: str | None) -> tuple[str, ...]:
     names = (name.strip() for name in (listed or "").split(","))
     return tuple(name for name in names if name not in ("", "all-linear"))
@@ -33,14 +70,7 @@ def job_settings(
     data: Path | None,
     out: Path | None,
     *,
-    budget: Annotated[
-        str | None,
-        option(
-            "The most memory that the process may use: 768MiB, 2GB or min.",
-            default="what is available",
-            metavar="SIZE",
-        ),
-    ] = None,
+    budget: Budget = None,
     lora: Annotated[
         int | None,
         option("Train a LoRA adapter of this rank.", default=defaults.LORA_RANK, metavar="RANK"),
@@ -66,6 +96,29 @@ def job_settings(
         float | None, option("Or for this many passes over the data.", default=1)
     ] = None,
     max_minutes: Annotated[float | None, option("Stop and save after this long.")] = None,
+    save_every: Annotated[
+        int | None, option("Save a checkpoint after so many steps.", "--save-every", "--save-steps")
+    ] = None,
+    save_minutes: Annotated[
+        float, option("And whenever this long has passed without one.")
+    ] = Settings.save_minutes,
+    keep: Annotated[
+        int,
+        option("The latest checkpoints to keep, beside the best.", "--keep", "--save-total-limit"),
+    ] = Settings.keep,
+    eval: Annotated[Path | None, option("Held-out data to evaluate on.", metavar="DATA")] = None,
+    eval_every: Annotated[
+        int | None,
+        option(
+            "Steps between evaluations. The last step has one too.",
+            "--eval-every",
+            "--eval-steps",
+            default="up to 10 in all",
+        ),
+    ] = None,
+    eval_limit: Annotated[
+        int | None, option("Evaluate on only the first so many examples.", default="all")
+    ] = None,
     lr: Annotated[
         float | None,
         option(
@@ -94,34 +147,44 @@ def job_settings(
     exact: Annotated[
         bool, option("Match eager PyTorch bit for bit, in more time and memory.", "--exact")
     ] = False,
-    threads: Annotated[
-        int | None, option("Processor threads.", default="one for each core")
-    ] = None,
-    scratch: Annotated[
-        Path | None,
-        option(
-            "A folder on a disk for what is paged.", default="the temporary folder", metavar="DIR"
-        ),
-    ] = None,
-    revision: Annotated[str | None, option("The model's branch, tag or commit on the hub.")] = None,
-    prompt_field: Annotated[
-        str | None, option("The field that holds prompts.", default="detected", metavar="NAME")
-    ] = None,
-    answer_field: Annotated[
-        str | None, option("The field that holds answers.", default="detected", metavar="NAME")
-    ] = None,
+    threads: Threads = None,
+    scratch: Scratch = None,
+    revision: Revision = None,
+    base: Base = None,
+    prompt_field: PromptField = None,
+    answer_field: AnswerField = None,
 ) -> Settings:
     given: dict[str, Any] = dict(locals())
     given["lora_targets"] = layer_names(lora_targets)
     return Settings(**given)
 
 
-def with_job_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer the keywords of `job_settings` in place of the command's `**options`."""
-    own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
+def trial_settings(
+    model: str,
+    *,
+    budget: Budget = None,
+    best: Best = False,
+    base: Base = None,
+    precision: Annotated[
+        Precision | None, option("bfloat16 is autocast.", default="the run's, or float32")
+    ] = None,
+    threads: Threads = None,
+    scratch: Scratch = None,
+    revision: Revision = None,
+) -> Trial:
+    return Trial(**locals())
+
+
+def with_options_of(settings: Callable[..., Any]) -> Callable[[_Command], _Command]:
+    """Shows Typer the keywords of `settings` in place of a command's `**options`."""
     shared = [
-        p for p in inspect.signature(job_settings).parameters.values() if p.kind == p.KEYWORD_ONLY
+        p for p in inspect.signature(settings).parameters.values() if p.kind == p.KEYWORD_ONLY
     ]
-    command.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
-    command.__annotations__ = {p.name: p.annotation for p in (*own, *shared)}
-    return command
+
+    def decorate(command: _Command) -> _Command:
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
+        command.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+        command.__annotations__ = {p.name: p.annotation for p in (*own, *shared)}
+        return command
+
+    return decorate

@@ -34,9 +34,11 @@ class Order:
     def steps_per_epoch(self) -> int:
         return -(-self.example_count // (self.batch_size * self.accumulate))
 
-    def updates(self, steps: int) -> Iterator[list[list[int]]]:
-        """For each update, the examples of each of its batches."""
-        return islice((update for epoch in count() for update in self._epoch(epoch)), steps)
+    def updates(self, steps: int, done: int = 0) -> Iterator[list[list[int]]]:
+        """For each update after those `done`, the examples of each of its batches."""
+        first, skipped = divmod(done, self.steps_per_epoch)
+        coming = (update for epoch in count(first) for update in self._epoch(epoch))
+        return islice(coming, skipped, skipped + steps - done)
 
     def _epoch(self, epoch: int) -> Iterator[list[list[int]]]:
         shuffled = np.random.default_rng([self.seed, epoch]).permutation(self.example_count)
@@ -102,9 +104,13 @@ def blank_batch(batch_size: int, length: int) -> Batch:
     }
 
 
+def label_count(batch: Batch) -> int:
+    return int((batch["labels"][:, 1:] != IGNORED).sum())
+
+
 def weighted(batches: list[Batch]) -> list[tuple[Batch, float]]:
     """Each with its share of the labelled tokens, so that their gradients add up to the whole's."""
-    counts = [int((batch["labels"][:, 1:] != IGNORED).sum()) for batch in batches]
+    counts = [label_count(batch) for batch in batches]
     return [(batch, n / max(sum(counts), 1)) for batch, n in zip(batches, counts, strict=True)]
 
 

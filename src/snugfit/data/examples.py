@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from snugfit.data import files
@@ -25,6 +26,7 @@ class Examples:
     """All the examples end to end, at five bytes a token. `dropped_lines` had nothing to learn."""
 
     description: str = ""
+    layout: str = "text"
     cut_count: int = 0
     dropped_lines: list[int] = field(default_factory=list)
     unused_fields: list[str] = field(default_factory=list)
@@ -43,6 +45,12 @@ class Examples:
         self._ids.extend(ids)
         self._labelled.extend(labelled)
         self._ends.append(len(self._ids))
+
+    def digest(self) -> str:
+        checksum = xxhash.xxh3_128()
+        for part in (self._ids, self._labelled, self._ends):
+            checksum.update(part)
+        return checksum.hexdigest()
 
     def highest_id(self) -> int:
         return int(np.max(self._ids))
@@ -76,24 +84,26 @@ def read_examples(
     max_length: int,
     prompt_field: str | None = None,
     answer_field: str | None = None,
+    limit: int | None = None,
 ) -> Examples:
+    """With a `limit`, only the first so many are read."""
     files.check_file(path)
     if files.is_jsonl(path):
-        examples = _read_rows(path, tokenizer, max_length, prompt_field, answer_field)
+        examples = _read_rows(path, tokenizer, max_length, prompt_field, answer_field, limit)
     elif prompt_field or answer_field:
         raise UsageError(f"{path} is plain text, so it has no fields to name.")
     else:
-        examples = _read_text(path, tokenizer, max_length)
+        examples = _read_text(path, tokenizer, max_length, limit)
     if not len(examples):
         raise UsageError(
-            f"{path} has nothing to train on: no row has an answer or text within {max_length} "
-            "tokens. Check the answers (in a conversation their role is 'assistant'), or raise "
-            "--max-length."
+            f"{path} has nothing to take a loss on: no row has an answer or text within "
+            f"{max_length} tokens. Check the answers (in a conversation their role is "
+            "'assistant'), or raise --max-length."
         )
     return examples
 
 
-def _read_text(path: Path, tokenizer: Any, max_length: int) -> Examples:
+def _read_text(path: Path, tokenizer: Any, max_length: int, limit: int | None) -> Examples:
     examples = Examples(f"plain text in windows of {max_length}, with the loss on every token")
     waiting: list[int] = []
     for number, chunk in enumerate(_chunks(path)):
@@ -101,6 +111,8 @@ def _read_text(path: Path, tokenizer: Any, max_length: int) -> Examples:
         while len(waiting) >= max_length:
             examples.add(waiting[:max_length], [True] * max_length)
             del waiting[:max_length]
+            if len(examples) == limit:
+                return examples
     if len(waiting) > 1:
         examples.add(waiting, [True] * len(waiting))
     return examples
@@ -120,7 +132,12 @@ def _chunks(path: Path) -> Iterator[str]:
 
 
 def _read_rows(
-    path: Path, tokenizer: Any, max_length: int, prompt_field: str | None, answer_field: str | None
+    path: Path,
+    tokenizer: Any,
+    max_length: int,
+    prompt_field: str | None,
+    answer_field: str | None,
+    limit: int | None,
 ) -> Examples:
     rows = files.records(path)
     number, first = next(rows)
@@ -132,7 +149,7 @@ def _read_rows(
                 f"{path} holds conversations, but this model has no chat template to write them "
                 "with. Use an instruction-tuned model, or rows with a prompt and an answer."
             )
-        examples, seen = Examples(), dict[str, None]()
+        examples, seen = Examples(layout=layout.kind), dict[str, None]()
         for number, row in chain([(number, first)], rows):  # noqa: B020
             seen.update(dict.fromkeys(map(plain, row)))
             ids, labelled = tokenize(read_row(row, layout), tokenizer, templated, max_length)
@@ -142,6 +159,8 @@ def _read_rows(
                 examples.cut_count += len(ids) > max_length
             else:
                 examples.dropped_lines.append(number)
+            if len(examples) == limit:
+                break
     except RowError as error:
         raise UsageError(f"{path}, line {number}: {error}") from None
     how = ", by the chat template" if templated else ""

@@ -23,7 +23,7 @@ def check_file(path: Path) -> None:
     if path.suffix.lower() in _UNREAD_SUFFIXES:
         raise UsageError(f"{path} is a {path.suffix} file, which cannot be read. {_ACCEPTED}")
     if _first_line(path) is None:
-        raise UsageError(f"{path} is empty, so there is nothing to train on.")
+        raise UsageError(f"{path} is empty. Check the path, or fill it.")
 
 
 def lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -12,6 +12,7 @@ Message = dict[str, Any]
 _PROMPTS = ("prompt", "question", "instruction", "query", "problem")
 _ANSWERS = ("completion", "answer", "response", "output", "solution", "target")
 _CONTEXTS = ("input", "context")
+_BLANK = "(no answer)"
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -87,6 +88,26 @@ def read_row(row: Mapping[str, Any], layout: Layout) -> str | list[Message]:
         {"role": "user", "content": "\n\n".join(filter(None, texts.values()))},
         {"role": "assistant", "content": answer},
     ]
+
+
+def read_question(row: Mapping[str, Any], prompt_field: str | None) -> list[Message]:
+    """The conversation up to where the model is to answer. Any answer in the row is left out."""
+    row = {
+        name: content
+        for name, content in row.items()
+        if plain(name) not in _ANSWERS or name == prompt_field
+    }
+    if not prompt_field and {"messages", "text"} & set(map(plain, row)):
+        layout = detect(row, None, None)
+    else:
+        row, layout = row | {_BLANK: ""}, detect(row, prompt_field, _BLANK)
+    found = read_row(row, layout)
+    messages = [{"role": "user", "content": found}] if isinstance(found, str) else found
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not messages or not messages[-1]["content"].strip():
+        raise RowError("it has no prompt.")
+    return messages
 
 
 def _text(content: Any, what: str) -> str:

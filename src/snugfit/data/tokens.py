@@ -53,19 +53,17 @@ def _encode(
         characters *= 2
 
 
+def render(messages: list[Message], tokenizer: Any, asking: bool = False) -> str:
+    try:
+        return str(
+            tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=asking)
+        )
+    except (jinja2.TemplateError, TypeError, ValueError) as error:
+        raise RowError(f"the model's chat template refuses it: {error}") from None
+
+
 def _by_template(messages: list[Message], tokenizer: Any) -> tuple[str, list[Span]]:
     """The conversation as text, and where each answer lies, with the mark that ends its turn."""
-
-    def render(count: int, asking: bool = False) -> str:
-        try:
-            return str(
-                tokenizer.apply_chat_template(
-                    messages[:count], tokenize=False, add_generation_prompt=asking
-                )
-            )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise RowError(f"the model's chat template refuses it: {error}") from None
-
     answers = [
         index
         for index, message in enumerate(messages)
@@ -75,10 +73,10 @@ def _by_template(messages: list[Message], tokenizer: Any) -> tuple[str, list[Spa
     ]
     if not answers:
         return "", []
-    text, spans, cursor = render(len(messages)), [], 0
+    text, spans, cursor = render(messages, tokenizer), [], 0
     for index in answers:
-        before = render(index, asking=True) if index else ""
-        through = text if index == len(messages) - 1 else render(index + 1)
+        before = render(messages[:index], tokenizer, asking=True) if index else ""
+        through = text if index == len(messages) - 1 else render(messages[: index + 1], tokenizer)
         if index and text.startswith(through) and through.startswith(before):
             spans.append((len(before), len(through)))
         else:

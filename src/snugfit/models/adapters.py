@@ -1,14 +1,23 @@
-"""LoRA, through PEFT."""
+"""Adapters, through PEFT: a new LoRA, or any that was saved."""
 
+import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import peft
 import torch
 
-from snugfit.errors import UsageError
+from snugfit.checkpoint.fingerprints import listed
+from snugfit.checkpoint.inventory import tensors_of
+from snugfit.checkpoint.model_state import NEW_MARK, put_back
+from snugfit.checkpoint.stored import WEIGHTS, Checkpoint
+from snugfit.errors import ContractError, UsageError
 from snugfit.models.loading import make_absent
+from snugfit.models.sources import Source, file_of, opening
+from snugfit.weights.tensor_files import open_tensors
+
+WEIGHTS_NAME = "adapter_model.safetensors"
 
 
 def add_lora(
@@ -44,3 +53,77 @@ def add_lora(
         ) from error
     make_absent(adapted, torch.float32, "The adapter")
     return adapted
+
+
+def with_same_adapter(model: Any, adapted: Any) -> Any:
+    """One of the same kind, with shapes and no numbers."""
+    config = copy.deepcopy(adapted.active_peft_config)
+    twin = peft.get_peft_model(model, config, low_cpu_mem_usage=True)
+    make_absent(twin, torch.float32, "The adapter")
+    return twin
+
+
+def with_adapter(model: Any, source: Source, checkpoint: Checkpoint | None, trainable: bool) -> Any:
+    """Its weights come from the `checkpoint`, or else from the source's own file."""
+    with opening(source, "adapter"), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        # PEFT only warns of tensors that do not fit, and those are refused below.
+        warnings.filterwarnings("ignore", module="peft")
+        config = peft.PeftConfig.from_pretrained(source.name, revision=source.revision)
+        config.inference_mode, config.base_model_name_or_path = False, model.name_or_path
+        adapted: Any = peft.get_peft_model(model, config)
+        if checkpoint:
+            _take_checkpoint(adapted, checkpoint)
+        else:
+            _take_file(adapted, source)
+    if not trainable:
+        adapted.active_peft_config.inference_mode = True
+        for parameter in adapted.parameters():
+            parameter.requires_grad_(
+                parameter.requires_grad and getattr(parameter, NEW_MARK, False)
+            )
+    return adapted.eval()
+
+
+def _take_checkpoint(adapted: Any, checkpoint: Checkpoint) -> None:
+    held = {name: found.tensor for name, found in tensors_of(adapted).items()}
+    sources = checkpoint.tensors[WEIGHTS]
+    needed = [name for name, tensor in held.items() if tensor.requires_grad]
+    _require_fit(str(checkpoint.path), sources, held, needed)
+    for name, source in sources.items():
+        put_back(held[name], source)
+        if name not in needed:
+            setattr(held[name], NEW_MARK, False)
+
+
+def _take_file(adapted: Any, source: Source) -> None:
+    if path := file_of(source, WEIGHTS_NAME, fetch=True):
+        given = {name: stored.read() for name, stored in open_tensors(path).items()}
+    else:
+        given = peft.load_peft_weights(source.name, device="cpu", revision=source.revision)
+    needed = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    held = adapted.state_dict(keep_vars=True)
+    _require_fit(f"The adapter {source.name}", given, held | needed, list(needed))
+    peft.set_peft_model_state_dict(adapted, given)
+    for name in given.keys() - needed.keys():
+        # A weight of the base that an adapter replaces must be saved with it again.
+        setattr(held[name], NEW_MARK, False)
+    for name, parameter in adapted.named_parameters():
+        if ".original_module." in name and hasattr(parameter, NEW_MARK):
+            # The adapter has a head of its own.
+            delattr(parameter, NEW_MARK)
+
+
+def _require_fit(
+    title: str, given: Mapping[str, Any], held: Mapping[str, Any], needed: Sequence[str]
+) -> None:
+    problems = [f"{name} is missing" for name in needed if name not in given]
+    for name, tensor in given.items():
+        if name not in held:
+            problems.append(f"{name} has no place in the model")
+        elif tuple(tensor.shape) != tuple(held[name].shape):
+            problems.append(f"{name} is {tuple(tensor.shape)}, not {tuple(held[name].shape)}")
+    if problems:
+        raise ContractError(
+            f"{title} does not fit its base or its configuration:\n{listed(problems)}"
+            "Use the base, and the adapter_config.json, that it was trained with."
+        )

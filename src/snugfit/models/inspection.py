@@ -7,18 +7,18 @@ import torch
 
 from snugfit.errors import UsageError
 from snugfit.models import loading
-from snugfit.models.sources import Source, load_config
+from snugfit.models.references import resolve
+from snugfit.models.sources import Source
 
 
 def open_to_inspect(source: Source, rank: int | None, targets: Sequence[str]) -> Any:
     """With the source's own adapter, or a new one of this `rank`, or else trainable in full."""
-    base = loading.adapter_base(source)
-    if base and rank:
+    reference = resolve(source.name, source.revision)
+    if reference.adapter and rank:
         raise UsageError(f"{source.name} has an adapter already. Leave out --lora.")
-    model = loading.open_model(base or source, load_config(base or source), None, fetch=False)
-    model.train()
-    if base:
-        return loading.with_adapter(model, source, trainable=True)
+    model = loading.open_reference(reference, fetch=False, trainable=True).train()
+    if reference.adapter:
+        return model
     if rank:
         # PEFT is slow to import, and most summaries do not need it.
         from snugfit.models.adapters import add_lora

@@ -1,27 +1,27 @@
 """Opens a Hugging Face model without reading its weights into memory."""
 
 import copy
-import json
 import os
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from accelerate import init_empty_weights
 
+from snugfit.checkpoint.model_state import NEW_MARK
+from snugfit.checkpoint.stored import WEIGHTS
 from snugfit.errors import SnugfitWarning, UsageError
+from snugfit.models.references import Reference, resolve
 from snugfit.models.saving import save_pretrained
 from snugfit.models.sources import Source, is_causal, load_config, opening, weight_files
 from snugfit.sizes import MIB, counted, format_size
+from snugfit.weights.storage import FileBytes
 from snugfit.weights.stored_weight import StoredWeight, Weight, absent_weight
 from snugfit.weights.tensor_files import open_tensors
-
-NEW_MARK = "snugfit_is_new"
-"""An attribute of each parameter that was not in the model's files."""
 
 _NOTABLE_BYTES = MIB
 
@@ -32,6 +32,8 @@ def load(
     auto_class: Any = None,
     dtype: torch.dtype = torch.float32,
     revision: str | None = None,
+    best: bool = False,
+    base: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Any:
     """Open a model whose weights stay in their files, and are read whenever they are used.
@@ -40,11 +42,13 @@ def load(
     head, are trainable. The files are never written, and must not change while the model lives.
 
     Args:
-        name_or_path: A hub name, a model's folder, or a folder with an adapter, such as a run's.
+        name_or_path: A hub name, or the folder of a model, an adapter, a run or its checkpoint.
         auto_class: Such as `transformers.AutoModelForTokenClassification`. By default it is the
             class that the model was saved from, or a classifier if labels are given.
         dtype: What the model computes in, however its weights are stored.
         revision: A branch, tag or commit on the hub.
+        best: For a run, take the checkpoint with the lowest evaluation loss, not the last.
+        base: For an adapter, where its base is now. It is checked, if snugfit trained the adapter.
         options: Changes to the configuration, such as `num_labels=3` or `attn_implementation`.
 
     Example:
@@ -54,39 +58,47 @@ def load(
         raise UsageError(f"load takes a name or a path, not a {type(name_or_path).__name__}.")
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise UsageError(f"dtype must be a type such as torch.bfloat16, not {dtype!r}.")
-    source = Source(os.fspath(name_or_path), revision)
-    if base := adapter_base(source):
-        model = load(
-            base.name, auto_class=auto_class, dtype=dtype, revision=base.revision, **options
-        )
-        return with_adapter(model, source)
+    reference = resolve(
+        os.fspath(name_or_path), revision, best=best, base=os.fspath(base) if base else None
+    )
+    return open_reference(reference, auto_class, dtype, **options)
+
+
+def open_reference(
+    reference: Reference,
+    auto_class: Any = None,
+    dtype: torch.dtype = torch.float32,
+    *,
+    fetch: bool = True,
+    trainable: bool = False,
+    **options: Any,
+) -> Any:
+    """`trainable` is for its adapter. Unless `fetch`, the base is not checked."""
+    source, checkpoint = reference.whole, reference.checkpoint
     config = load_config(source, **options)
     if auto_class is None and options.keys() & {"num_labels", "id2label"}:
         sees = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
         auto_class = getattr(
             transformers, f"AutoModelFor{'Image' if sees else 'Sequence'}Classification"
         )
-    return open_model(source, config, auto_class, dtype)
+    if reference.adapter is None:
+        tensors = checkpoint.tensors[WEIGHTS] if checkpoint else None
+        return open_model(source, config, auto_class, dtype, fetch, tensors)
+    if fetch and reference.seal.base:
+        reference.seal.base.require(source, reference.name)
+    # PEFT is slow to import, and a whole model does not need it.
+    from snugfit.models.adapters import with_adapter
+
+    model = open_model(source, config, auto_class, dtype, fetch)
+    return with_adapter(model, reference.adapter, checkpoint, trainable)
 
 
-def adapter_base(source: Source) -> Source | None:
-    """The model under the adapter, if the source is an adapter's folder."""
-    path = Path(source.name, "adapter_config.json")
-    if not path.is_file() or Path(source.name, "config.json").exists():
-        return None
-    with opening(source, "adapter"):
-        record = json.loads(path.read_bytes())
-        name = record["base_model_name_or_path"]
-    if not isinstance(name, str) or not name or Path(name, path.name).exists():
-        raise UsageError(f"{path} names no whole model as its base. Set base_model_name_or_path.")
-    return Source(name, record.get("revision"))
-
-
-def with_adapter(model: Any, source: Source, trainable: bool = False) -> Any:
-    import peft
-
-    with opening(source, "adapter"):
-        return peft.PeftModel.from_pretrained(model, source.name, is_trainable=trainable)
+def require_whole(model: Any, reference: Reference) -> None:
+    if missing := new_parameters(model):
+        raise UsageError(
+            f"{reference.whole.name} lacks {len(missing)} of a causal language model's weights, "
+            f"such as {missing[0]}. Use a checkpoint that has them all."
+        )
 
 
 def open_model(
@@ -95,19 +107,24 @@ def open_model(
     auto_class: Any,
     dtype: torch.dtype = torch.float32,
     fetch: bool = True,
+    tensors: Mapping[str, FileBytes] | None = None,
 ) -> Any:
-    """Unless `fetch`, weights that are not on this machine are absent: they have no numbers."""
-    paths = weight_files(source, fetch)
-    if not paths and not fetch:
+    """Unless `fetch`, weights that are not on this machine are absent: they have no numbers.
+
+    Any `tensors` are taken in place of the source's own.
+    """
+    if tensors is None:
+        paths = weight_files(source, fetch)
+        tensors = {name: found for path in paths for name, found in open_tensors(path).items()}
+    if not tensors and not fetch:
         return without_weights(source, config, auto_class, dtype)
     with opening(source, "weights"):
-        tensors = {name: found for path in paths for name, found in open_tensors(path).items()}
         stored = {name: StoredWeight(Weight(found, found.dtype)) for name, found in tensors.items()}
-        origin = {"state_dict": stored} if paths else source.options
+        origin = {"state_dict": stored} if tensors else source.options
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
             kind = type(_from_config(config, auto_class, dtype))
         model, report = kind.from_pretrained(
-            None if paths else source.name,
+            None if tensors else source.name,
             config=config,
             dtype=dtype,
             ignore_mismatched_sizes=True,
@@ -115,7 +132,7 @@ def open_model(
             **origin,
         )
     model.name_or_path = model.config.name_or_path = source.name
-    if paths and model.can_generate():
+    if tensors and model.can_generate():
         _load_generation_config(model, source)
     made = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     _refuse_misfits(model, source, report["mismatched_keys"])
@@ -126,7 +143,7 @@ def open_model(
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         if isinstance(buffer, StoredWeight):
             _set(model, name, buffer.decoded())
-    _warn_of_resident_weights(model, source, has_files=bool(paths))
+    _warn_of_resident_weights(model, source, has_files=bool(tensors))
     model.save_pretrained = partial(save_pretrained, model)
     return model
 

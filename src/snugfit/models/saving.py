@@ -34,13 +34,19 @@ def save_pretrained(model: Any, save_directory: str | os.PathLike[str], **option
     folder.mkdir(parents=True, exist_ok=True)
     partial = folder / f".{WEIGHTS_NAME}.partial"
     try:
-        write_tensors(partial, _as_saved(model, tensors))
+        write_tensors(partial, as_saved(model, tensors))
         partial.replace(folder / WEIGHTS_NAME)
     finally:
         partial.unlink(missing_ok=True)
+    model.config.dtype = model.dtype
+    save_configuration(model, folder)
+
+
+def save_configuration(model: Any, folder: Path) -> None:
     if model.can_generate():
-        model.generation_config.save_pretrained(folder)
-    model.config.architectures, model.config.dtype = [type(model).__name__], model.dtype
+        # Its own method refuses settings that many published models have.
+        model.generation_config.to_json_file(folder / "generation_config.json")
+    model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
 
 
@@ -52,13 +58,17 @@ def _refuse_own_files(tensors: dict[str, torch.Tensor], folder: Path) -> None:
             raise UsageError(f"The model reads its weights from {folder}. Save it somewhere else.")
 
 
-def _as_saved(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def as_saved(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {saved: tensors[name] for saved, name in saved_names(model, tensors).items()}
+
+
+def saved_names(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, str]:
     """Tied weights once, and all under their original names, unless that would copy any."""
     tied = model.all_tied_weights_keys
     tensors = {n: t for n, t in tensors.items() if n not in tied or t is not tensors.get(tied[n])}
     twins = {name: torch.empty_like(tensor, device="meta") for name, tensor in tensors.items()}
-    originals = {id(twins[name]): tensor for name, tensor in tensors.items()}
+    names = {id(twin): name for name, twin in twins.items()}
     reverted = revert_weight_conversion(model, dict(twins))
-    if all(id(twin) in originals for twin in reverted.values()):
-        return {name: originals[id(twin)] for name, twin in reverted.items()}
-    return tensors
+    if all(id(twin) in names for twin in reverted.values()):
+        return {saved: names[id(twin)] for saved, twin in reverted.items()}
+    return {name: name for name in tensors}

@@ -1,6 +1,7 @@
 """Finds a model's configuration, tokenizer and weights files, on the hub or in a folder."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,11 +10,13 @@ from typing import Any
 
 import transformers
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
 from snugfit.errors import SnugfitError, UsageError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_ADAPTER = "adapter_config.json"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _IMPLEMENTATIONS = {"attn_implementation", "experts_implementation"}
 
 
@@ -51,11 +54,7 @@ def load_config(source: Source, **changes: Any) -> Any:
     if not path.exists() and (source.name.startswith((".", "/", "~")) or len(path.parts) > 2):
         raise UsageError(f"The model folder {path} does not exist. Check the path.")
     if path.is_dir() and not (path / "config.json").exists():
-        held = (
-            "an adapter, not a whole model"
-            if (path / "adapter_config.json").exists()
-            else "no config.json"
-        )
+        held = "an adapter, not a whole model" if (path / _ADAPTER).exists() else "no config.json"
         raise UsageError(f"{path} holds {held}. Give a hub name, or a whole model's folder.")
     with opening(source, "configuration"):
         config, unused = transformers.AutoConfig.from_pretrained(
@@ -66,6 +65,54 @@ def load_config(source: Source, **changes: Any) -> Any:
     if getattr(config, "quantization_config", None):
         raise UsageError(f"{source.name} is quantized by another tool. Use the original model.")
     return config
+
+
+def raw_config(source: Source) -> dict[str, Any]:
+    """config.json as it is written, which does not depend on the release of transformers."""
+    load_config(source)
+    with opening(source, "configuration"):
+        path = file_of(source, "config.json", fetch=False)
+        assert path is not None
+        return dict(json.loads(path.read_bytes()))
+
+
+def pinned(source: Source) -> Source:
+    """Names the same files from any directory, and after the hub's branch has moved on."""
+    if Path(source.name).is_dir():
+        return Source(str(Path(source.name).resolve()))
+    load_config(source)
+    path = file_of(source, "config.json", fetch=False)
+    return Source(source.name, path.parent.name if path else source.revision)
+
+
+def adapter_base(source: Source) -> Source | None:
+    """The model under the adapter, if the source is an adapter."""
+    if not Path(source.name).is_dir() and not _HUB_NAME.fullmatch(source.name):
+        return None
+    try:
+        if file_of(source, "config.json", fetch=False) or file_of(
+            source, "config.json", fetch=True
+        ):
+            return None
+        path = file_of(source, _ADAPTER, fetch=True)
+    except (OSError, ValueError, HfHubHTTPError):
+        # Opening it as a whole model says what is wrong with the name.
+        return None
+    if path is None:
+        return None
+    with opening(source, "adapter"):
+        record = json.loads(path.read_bytes())
+        name = record["base_model_name_or_path"]
+    if record.get("megatron_config"):
+        raise UsageError(f"{path} has a megatron_config, with which PEFT would import other code.")
+    if not isinstance(name, str) or not name or Path(name, _ADAPTER).exists():
+        raise UsageError(f"{path} names no whole model as its base. Set base_model_name_or_path.")
+    return Source(name, record.get("revision"))
+
+
+def has_tokenizer(source: Source) -> bool:
+    with opening(source, "tokenizer"):
+        return file_of(source, "tokenizer_config.json", fetch=True) is not None
 
 
 def is_causal(config: Any) -> bool:
@@ -79,8 +126,8 @@ def is_causal(config: Any) -> bool:
 def require_causal(source: Source, config: Any) -> None:
     if not is_causal(config):
         raise UsageError(
-            f"{source.name} is a {config.model_type} model, and the command trains only causal "
-            "language models. For any other, use snugfit.TrainStep from Python."
+            f"{source.name} is a {config.model_type} model, and the command takes only causal "
+            "language models. For any other, use the library from Python."
         )
 
 
@@ -95,12 +142,12 @@ def load_tokenizer(source: Source) -> Any:
 def weight_files(source: Source, fetch: bool) -> list[Path]:
     """The safetensors files. Unless `fetch`, none if they are not all on this machine."""
     with opening(source, "weights"):
-        if single := _file(source, _SINGLE, fetch):
+        if single := file_of(source, _SINGLE, fetch):
             return [single]
-        if not (index := _file(source, _INDEX, fetch)):
+        if not (index := file_of(source, _INDEX, fetch)):
             return []
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        shards = [_file(source, name, fetch) for name in names]
+        shards = [file_of(source, name, fetch) for name in names]
     if None in shards and fetch:
         raise UsageError(
             f"{source.name} lacks {names[shards.index(None)]}, which its index names. Fetch it."
@@ -108,7 +155,7 @@ def weight_files(source: Source, fetch: bool) -> list[Path]:
     return [] if None in shards else list(filter(None, shards))
 
 
-def _file(source: Source, name: str, fetch: bool) -> Path | None:
+def file_of(source: Source, name: str, fetch: bool) -> Path | None:
     if Path(source.name).is_dir():
         return Path(source.name, name) if Path(source.name, name).is_file() else None
     try:

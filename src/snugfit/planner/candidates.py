@@ -90,10 +90,18 @@ class _Remembered:
 
 
 class Candidates:
-    """`tilings` has, for each size of tile, how each of the graph's loops runs."""
+    """`tilings` has, for each size of tile, how each of the graph's loops runs.
+
+    Given `tiles`, only that size is used.
+    """
 
     def __init__(
-        self, graph: Graph, costs: Costs, config: MemoryOptimizationConfig, timed: bool
+        self,
+        graph: Graph,
+        costs: Costs,
+        config: MemoryOptimizationConfig,
+        timed: bool,
+        tiles: int | None,
     ) -> None:
         self._config = config
         self.problem = problem = formulate(graph, costs, config, timed)
@@ -101,6 +109,7 @@ class Candidates:
         for index in loops:
             problem.nanoseconds[index] = 0
         depth = max((len(loop.tile_choices) for loop in loops.values()), default=1)
+        self._sizes = list(range(depth)) if tiles is None else [min(tiles, depth - 1)]
         self.tilings = [
             {
                 index: self._tiling(loop.template.bind(rows=rows), rows, costs)
@@ -116,7 +125,7 @@ class Candidates:
         self._plain = lay_out(problem, problem.base_order)
         base = Schedule(problem, problem.time_of(problem.base_order), 0, problem.base_order.copy)
         self._base = base.measure(self._plain)
-        self.floor_bytes = base.live_bytes(self.tilings[-1])
+        self.floor_bytes = base.live_bytes(self.tilings[self._sizes[-1]])
         # Where no memory is used twice, recomputing and spilling can only add to it.
         self._recomputes = config.recompute and config.reuse
         self._spills = config.page and config.reuse
@@ -160,8 +169,8 @@ class Candidates:
         price = seconds * 1e9 / typical_bytes
         cuts = [(c.nanoseconds, c.kept_bytes) for c in self._corners] if self._recomputes else []
         tiles = [
-            (nanoseconds, sum(tiling.body.arena_bytes for tiling in tilings.values()))
-            for nanoseconds, tilings in zip(self._loop_nanoseconds, self.tilings, strict=True)
+            (self._loop_nanoseconds[size], sum(self._workspaces(size).values()))
+            for size in self._sizes
         ]
         return self._base.nanoseconds + sum(
             min(choices, key=lambda pair: pair[0] + price * pair[1], default=(0, 0))[0]
@@ -178,8 +187,8 @@ class Candidates:
             extra = self._loop_nanoseconds[tiles]
             return (Candidate(found.nanoseconds + extra, found, tiles) for found in schedules)
 
-        copies = itertools.tee(self._schedules(), len(self.tilings))
-        yield from heapq.merge(*itertools.starmap(with_tiles, enumerate(copies)), key=_time)
+        copies = itertools.tee(self._schedules(), len(self._sizes))
+        yield from heapq.merge(*map(with_tiles, self._sizes, copies), key=_time)
 
     def _spilling(self) -> Iterator[Candidate]:
         if not self._spills:
@@ -196,7 +205,7 @@ class Candidates:
                         nanoseconds, start.schedule, tiles, (spills.level, spills.peak_bytes)
                     )
 
-        yield from heapq.merge(*map(descent, range(len(self.tilings))), key=_time)
+        yield from heapq.merge(*map(descent, self._sizes), key=_time)
 
     def _workspaces(self, tiles: int) -> dict[int, int]:
         return {op: tiling.body.arena_bytes for op, tiling in self.tilings[tiles].items()}
@@ -222,7 +231,7 @@ class Candidates:
             )
             for cut in (*corners, *cutter.blends(corners))
         }
-        smallest_tiles = self.tilings[-1]
+        smallest_tiles = self.tilings[self._sizes[-1]]
         cheap = [cut for cut in corners if cut.nanoseconds <= base * _CHEAP_SHARE][-1]
         lowest = min(corners, key=lambda cut: schedules[cut].live_bytes(smallest_tiles))
         self.floor_bytes = schedules[lowest].live_bytes(smallest_tiles)
@@ -234,7 +243,8 @@ class Candidates:
 
     def _descent(self, start: list[int]) -> Iterator[Schedule]:
         slowest = 0
-        for order, timeline in eviction.descend(self.problem, start, self._workspaces(-1)):
+        workspaces = self._workspaces(self._sizes[-1])
+        for order, timeline in eviction.descend(self.problem, start, workspaces):
             nanoseconds = self.problem.time_of(order)
             if nanoseconds >= slowest:
                 slowest = nanoseconds

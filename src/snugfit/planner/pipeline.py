@@ -31,12 +31,17 @@ class Planner:
     """The part of planning that needs no costs, done once, so that they can be measured next.
 
     The graph's paged values stay in their files, but the `keepable` slots only for lack of room.
+    `tiles` fixes the size of tile, as a `Recipe` numbers it.
     """
 
     def __init__(
-        self, graph: Graph, config: MemoryOptimizationConfig, keepable: Set[int] = frozenset()
+        self,
+        graph: Graph,
+        config: MemoryOptimizationConfig,
+        keepable: Set[int] = frozenset(),
+        tiles: int | None = None,
     ) -> None:
-        self.config, self.keepable = config, keepable
+        self.config, self.keepable, self.tiles = config, keepable, tiles
         self._unplanned_bytes = unplanned_bytes(graph)
         if not config.page:
             graph = paging.with_paged(graph, set())
@@ -74,7 +79,7 @@ class Planner:
     def search(self, costs: Costs, timed: bool = True) -> Search:
         timed = timed or not costs
         if timed not in self._searches or self._searches[timed][0] is not costs:
-            search = Search(self.graph, costs, self.config, self.keepable, timed)
+            search = Search(self.graph, costs, self.config, self.keepable, timed, self.tiles)
             self._searches[timed] = costs, search
         return self._searches[timed][1]
 

@@ -55,9 +55,10 @@ class Search:
         config: MemoryOptimizationConfig,
         keepable: Set[int] = frozenset(),
         timed: bool = True,
+        tiles: int | None = None,
     ) -> None:
         self._costs, self._config, self._timed = costs, config, timed
-        self._candidates = Candidates(graph, costs, config, timed)
+        self._candidates = Candidates(graph, costs, config, timed, tiles)
         self._written, self._frozen = residency.ranked(self._candidates.problem, keepable)
         self._latest: Plan | None = None
         self._arenas: dict[Candidate, int] = {}

@@ -171,6 +171,9 @@ class Updater:
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32)
             state.update(zip(names, self._zeros(parameter, len(names)), strict=True))
+        # Counted first, so that an update which fails part of the way shows.
+        taken = state["step"].clone()
+        state["step"] += 1
         for weight, *moments, gradient in parts([state[name] for name in names]):
             fused = self._is_fused(parameter, group) and (
                 group["fused"] or all(t.is_contiguous() for t in (gradient, *moments))
@@ -181,7 +184,7 @@ class Updater:
                 moments[:1],
                 moments[1:2],
                 moments[2:],
-                [state["step"].clone()],
+                [taken.clone()],
                 foreach=bool(group["foreach"]) and not fused,
                 fused=bool(fused),
                 has_complex=parameter.is_complex(),
@@ -189,7 +192,6 @@ class Updater:
                 beta2=group["betas"][1],
                 **{name: group[name] for name in _ADAM_SETTINGS},
             )
-        state["step"] += 1
 
     def _sgd(self, parameter: torch.Tensor, parts: _Parts, group: dict[str, Any]) -> None:
         state = self.optimizer.state[parameter] if group["momentum"] else {}

@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,12 @@ from snugfit.errors import StorageError
 from snugfit.graph.values import Role
 from snugfit.runtime import system
 from snugfit.runtime.optimizers import Updater
-from snugfit.runtime.pieces import flat_views, stretch_of
+from snugfit.runtime.pieces import flat_views
 from snugfit.weights import scratch
 from snugfit.weights.scratch import ScratchFile, locate
 from snugfit.weights.storage import FileBytes
-from snugfit.weights.stored_weight import StoredWeight, pieces_of, replace_contents
+from snugfit.weights.stored_weight import StoredWeight, replace_contents
+from snugfit.weights.tensor_files import fill
 
 _OF_A_PARAMETER = (Role.OPTIMIZER_STATE, Role.GRADIENT)
 
@@ -62,7 +64,7 @@ class Pager:
         self.paged: dict[Hashable, Lasting] = {}
         self.spill_file: ScratchFile | None = None
         self.gradient_rooms: dict[int, torch.Tensor] = {}
-        self._updater = updater
+        self._updater, self._has_settled = updater, False
         self._copies: dict[FileBytes, torch.Tensor] = {}
         if folder is not None:
             self.folder = scratch.scratch_folder(folder)
@@ -104,6 +106,7 @@ class Pager:
 
     def settle(self, lasting: Mapping[int, Lasting], paged: Set[int], spill_bytes: int) -> None:
         """All that leaves memory does so before anything comes in."""
+        self._has_settled = True
         leaving = [item for slot, item in lasting.items() if slot in paged]
         staying = [item for slot, item in lasting.items() if slot not in paged]
         stored = [i.owner for i in lasting.values() if isinstance(i.owner, StoredWeight)]
@@ -117,6 +120,31 @@ class Pager:
             system.trim_heap()
         for item in staying:
             self._page_in(item)
+
+    def make_rooms(
+        self, role: Role, wanted: Sequence[tuple[torch.Tensor, torch.Tensor]], is_tight: bool
+    ) -> list[torch.Tensor]:
+        """For parameters' state or gradients, empty tensors like the given meta ones.
+
+        They are in a scratch file where a plan has them, or if memory `is_tight` before any plan.
+        """
+        filed = [
+            bool(like.nbytes)
+            and ((role, id(parameter)) in self.paged or (is_tight and not self._has_settled))
+            for parameter, like in wanted
+        ]
+        sizes = (scratch.space_for(like.nbytes) for _, like in compress(wanted, filed))
+        if nbytes := sum(sizes):
+            if role is Role.OPTIMIZER_STATE and self._updater:
+                self._updater.reserved.clear()
+            scratch.require_space(self.folder, nbytes)
+            mapping = scratch.Mapping(self.folder, nbytes)
+        return [
+            _shaped(mapping.take(like.nbytes), like)
+            if in_file
+            else torch.empty_like(like, device="cpu")
+            for (_, like), in_file in zip(wanted, filed, strict=True)
+        ]
 
     def _tensors(self, item: Lasting) -> list[torch.Tensor]:
         """The plain tensors that hold it now."""
@@ -194,7 +222,7 @@ class Pager:
         self.paged.pop(item.key, None)
         if item.has_own_file:
             if owner not in self._copies:
-                self._copies[owner] = owner.read_into(torch.empty(owner.shape, dtype=owner.dtype))
+                self._copies[owner] = owner.read()
             return
         if item.role is Role.GRADIENT:
             self.gradient_rooms.pop(id(owner), None)
@@ -204,7 +232,7 @@ class Pager:
             _decode_into(owner, torch.empty(math.prod(owner.weight.shape), dtype=owner.dtype))
         for tensor in self._tensors(item):
             if stretch := locate(tensor):
-                _rehouse(tensor, stretch.read_into(torch.empty(stretch.shape, dtype=torch.uint8)))
+                _rehouse(tensor, stretch.read())
 
 
 def bring_in(tensors: Iterable[torch.Tensor]) -> None:
@@ -234,10 +262,7 @@ def _shaped(room: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
 
 def _decode_into(parameter: StoredWeight, vector: torch.Tensor) -> None:
     """The parameter becomes a plain tensor over `vector`."""
-    target, done = stretch_of(vector), 0
-    for piece in pieces_of(parameter):
-        rows = slice(done, done := done + len(piece))
-        (target[rows].write if target else vector[rows].copy_)(piece)
+    fill(vector, parameter.weight.stored)
     # Views that were taken earlier, as by `state_dict`, go on following it.
     parameter.weight.stored = vector.view(parameter.weight.shape)
     replace_contents(parameter, parameter.decoded())

@@ -50,7 +50,8 @@ def staged(
 
 
 def norm(tensor: torch.Tensor, in_pieces: bool) -> torch.Tensor:
-    parts = staged([], [tensor], in_pieces and locate(tensor) is not None)
+    """It rounds alike whether or not the tensor is paged."""
+    parts = staged([], [tensor], in_pieces)
     norms = [torch.linalg.vector_norm(part) for (part,) in parts]
     total: torch.Tensor = torch.linalg.vector_norm(torch.stack(norms))
     return total

@@ -141,6 +141,7 @@ def available_bytes(root: Path = Path("/")) -> int:
     return max(min(room), 0)
 
 
+@functools.cache
 def processor_name() -> str:
     with suppress(OSError, KeyError):
         lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()

@@ -54,11 +54,13 @@ def measure(
     choose: bool,
     ceiling_bytes: int,
     recorded: Callable[[Hashable], Cost | None] = lambda _: None,
+    required: Callable[[Hashable], str | None] = lambda _: None,
 ) -> tuple[dict[Hashable, Cost], set[Hashable]]:
     """Cost all that `Planner.operations` lists, keeping the process under `ceiling_bytes`.
 
     Also returns the signatures for which every kernel was tried. A kernel whose cost is `recorded`
     still runs once, for that brings in its code and its buffers, which the plan must count.
+    Where a kernel is `required`, no other is used.
     """
     found: dict[Hashable, Cost] = {}
     settled: set[Hashable] = set()
@@ -67,21 +69,27 @@ def measure(
             signature = operation.signature()
             if signature in found or operation.name in HANDLED:
                 continue
-            key = (signature, choose, torch.get_num_threads())
+            names, known = _kernel_names(operation, choose), recorded(signature)
+            key: Hashable = (signature, choose, torch.get_num_threads())
             cost, is_settled = _measured.get(key, (None, False))
-            names = _kernel_names(operation, choose)
+            name, winner = required(signature), cost if is_settled else known
+            is_forced = name is not None and (winner is None or winner.kernel != name)
+            if name and is_forced:
+                # This is no fair trial, so its result is kept apart.
+                names, known, key = [name], None, (key, name)
+                cost, is_settled = _measured.get(key, (None, False))
             if not is_settled and not operation.effect:
                 trial = _Trial(
                     operation, _weights(graph, operation, loop, outer, slots), slots, arena
                 )
-                if known := recorded(signature):
+                if known:
                     cost, is_settled = trial.warm_up(known, ceiling_bytes), True
                 elif fresh := trial.best(names, ceiling_bytes):
                     cost, is_settled = min(fresh, cost or fresh, key=_score), trial.tried_all
                 if cost and operation.name not in ops.OPAQUE:
                     _measured[key] = cost, is_settled
             found[signature] = cost or _guess(operation, kernels.leanest(operation, names))
-            if is_settled and key in _measured:
+            if is_settled and key in _measured and not is_forced:
                 settled.add(signature)
     arena.occupy(0)
     system.trim_heap()

@@ -17,7 +17,7 @@ from snugfit.step.budget import Needs
 from snugfit.step.setting import Setting
 from snugfit.tracing.endings import gradient_slot, state_slot
 from snugfit.tracing.tracer import Trace
-from snugfit.weights.scratch import space_for
+from snugfit.weights.scratch import locate, space_for
 
 # The smallest tensors are most of the reads and little of the memory, so they are never paged.
 _SMALL_TENSORS_BYTES = 8 * MIB
@@ -75,9 +75,12 @@ class Holdings:
         paged, items = self._setting.pager.paged, self._pageable
         settled = {slot for slot, item in items.items() if item.key in paged}
         filed = {slot for slot, item in items.items() if item.has_own_file}
-        if self._setting.budget is None:
+        if self._setting.budget is None or self._setting.forward_only:
             # The page cache serves as well as a copy would, and gives way when it has to.
             settled |= filed
+        if self._setting.forward_only:
+            # Evaluating brings in nothing that training has paged.
+            settled |= {slot for slot in items.keys() - filed if locate(items[slot].owner)}
         by_size = sorted(items, key=lambda slot: items[slot].nbytes)
         totals = list(accumulate(items[slot].nbytes for slot in by_size))
         small_bytes = min(_SMALL_TENSORS_BYTES, max(totals, default=0) * _SMALL_TENSORS_SHARE)

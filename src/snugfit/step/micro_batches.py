@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from snugfit.errors import BudgetError, NonFiniteError, SnugfitWarning, UsageErr
 from snugfit.planner.plan import Plan
 from snugfit.step import interactions
 from snugfit.step.budget import Shortfall
+from snugfit.step.choices import digest
 from snugfit.step.repertoire import Repertoire, kinds_of
 from snugfit.tracing.nests import flatten, unflatten
 
@@ -44,7 +45,7 @@ class Divider:
 
     def __init__(self, repertoire: Repertoire, split: Split) -> None:
         self._repertoire, self._split = repertoire, split
-        self._counts: dict[Hashable, tuple[int, object]] = {}
+        self._judged: dict[str, object] = {}
 
     def pieces(self, batch: Any, update: bool) -> list[Piece] | None:
         """None if the batch runs whole. Either way, all that is to run has been planned."""
@@ -74,16 +75,20 @@ class Divider:
         return plan.update_of(1) if update else plan
 
     def _count(self, batch: Any, update: bool) -> int:
-        key = (kinds_of(_tensors(batch)), update)
-        count, state = self._counts.get(key, (0, None))
+        repertoire, key = self._repertoire, digest((kinds_of(_tensors(batch)), update))
+        choices, state = repertoire.setting.current_choices(), repertoire.current_state()
+        count = choices.pieces.get(key)
         # A model that has changed, as by `train()`, is judged afresh.
-        if count and state is self._repertoire.current_state():
+        if count and self._judged.get(key, state) is state:
             with suppress(BudgetError):
                 self._largest_plan(batch, update, count)
+                self._judged[key] = repertoire.current_state()
                 return count
-        count = self._fewest(batch, update)
-        self._counts[key] = count, self._repertoire.current_state()
-        return count
+        choices.pieces[key] = fewest = self._fewest(batch, update)
+        if count not in (None, fewest):
+            choices.depart(f"a batch ran as {count} micro-batches, and now runs as {fewest}")
+        self._judged[key] = repertoire.current_state()
+        return fewest
 
     def _cut(self, batch: Any, count: int) -> list[Piece]:
         if count == 1:

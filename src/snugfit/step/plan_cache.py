@@ -6,7 +6,6 @@ a plan made from a recipe is verified, and fitted to the budget, like any other.
 """
 
 import functools
-import hashlib
 import json
 import os
 import tempfile
@@ -26,6 +25,7 @@ from snugfit.planner.pipeline import Planner
 from snugfit.planner.plan import Plan, Recipe
 from snugfit.runtime import kernels, system
 from snugfit.sizes import MIB
+from snugfit.step.choices import digest
 
 FORMAT_VERSION = 1
 
@@ -37,16 +37,12 @@ _LESS_ROOM_BYTES, _MORE_ROOM_BYTES = 8 * MIB, 24 * MIB
 _KERNEL_VARIABLES = ("ATEN_CPU_", "ONEDNN_", "DNNL_", "MKL_")
 
 
-def _digest(item: object) -> str:
-    return hashlib.sha256(repr(item).encode()).hexdigest()[:32]
-
-
 @functools.cache
 def _installation() -> str:
     sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
     variables = sorted(pair for pair in os.environ.items() if pair[0].startswith(_KERNEL_VARIABLES))
     processor = (system.processor_name(), torch.backends.cpu.get_cpu_capability())
-    return _digest((FORMAT_VERSION, sources, torch.__version__, processor, variables))
+    return digest((FORMAT_VERSION, sources, torch.__version__, processor, variables))
 
 
 def _key(planner: Planner) -> str:
@@ -60,7 +56,7 @@ def _key(planner: Planner) -> str:
     modes = (torch.get_num_threads(), torch.backends.mkldnn.enabled)
     switches = replace(planner.config, max_memory_usage=None)
     keepable = sorted(planner.keepable)
-    return _digest((_installation(), modes, switches, keepable, list(numbers), structure, values))
+    return digest((_installation(), modes, switches, keepable, list(numbers), structure, values))
 
 
 class PlanCache:
@@ -83,13 +79,14 @@ class PlanCache:
         self.was_filled = bool(self._costs)
 
     def cost(self, signature: Hashable) -> Cost | None:
-        return self._costs.get(_digest(signature))
+        return self._costs.get(digest(signature))
 
     def plan(self, request: object, room_bytes: int, costs: Costs) -> Plan | None:
         """The plan that was made for the same `request`, with about as much room."""
         for known, known_room_bytes, recipe in self._recipes:
             if (
                 known == repr(request)
+                and self._planner.tiles in (None, recipe.tiles)
                 and -_LESS_ROOM_BYTES <= room_bytes - known_room_bytes <= _MORE_ROOM_BYTES
             ):
                 try:
@@ -101,7 +98,7 @@ class PlanCache:
 
     def add_costs(self, costs: Costs, signatures: Set[Hashable]) -> None:
         """Decisions that were made at other prices are dropped."""
-        fresh = {_digest(signature): costs[signature] for signature in signatures}
+        fresh = {digest(signature): costs[signature] for signature in signatures}
         if any(self._costs.get(key, cost) != cost for key, cost in fresh.items()):
             self._recipes = []
         self._costs |= fresh
@@ -115,7 +112,7 @@ class PlanCache:
             "costs": {key: astuple(cost) for key, cost in sorted(self._costs.items())},
             "recipes": [(key, room, vars(recipe)) for key, room, recipe in self._recipes],
         }
-        checksum = _digest(json.dumps(contents))
+        checksum = digest(json.dumps(contents))
         if checksum == self._written:
             return
         record = {"format_version": FORMAT_VERSION, "checksum": checksum, "contents": contents}
@@ -138,7 +135,7 @@ class PlanCache:
 
     def _read(self, record: Any) -> None:
         contents = record["contents"]
-        if record["checksum"] != _digest(json.dumps(contents)):
+        if record["checksum"] != digest(json.dumps(contents)):
             raise ValueError("wrong checksum")
         self._costs = {key: Cost(*fields) for key, fields in dict(contents["costs"]).items()}
         if not kernels.NAMES.issuperset(cost.kernel for cost in self._costs.values()):

@@ -68,7 +68,9 @@ class PlannedStep:
         ]
         effects.changed = False
         try:
-            program.run(inputs)
+            with system.steady_heap():
+                program.run(inputs)
+                self._setting.meter.read()
             return [effects.results[index] for index in range(len(effects.results))]
         except Exception:
             for storage, contents in () if effects.changed else saved:

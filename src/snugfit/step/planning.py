@@ -12,11 +12,12 @@ from snugfit.planner.paging import paged_slots, with_paged
 from snugfit.planner.pipeline import Planner, unplanned_bytes
 from snugfit.planner.plan import Plan
 from snugfit.planner.problem import LARGEST_HEAP_SCRATCH_BYTES
-from snugfit.runtime import system, timing
+from snugfit.runtime import kernels, system, timing
 from snugfit.sizes import MIB, Limit, counted
 from snugfit.step import budget as budgets
 from snugfit.step.budget import Fitter
 from snugfit.step.capturing import finished
+from snugfit.step.choices import digest
 from snugfit.step.holdings import Holdings
 from snugfit.step.plan_cache import PlanCache
 from snugfit.step.setting import Setting
@@ -30,18 +31,29 @@ _PLANNING_BYTES = 160 * MIB
 
 
 class Planning:
-    """All that is worked out once for a graph, whatever budget is then asked of it."""
+    """All that is worked out once for a graph, whatever budget is then asked of it.
 
-    def __init__(self, trace: Trace, updating: bool, setting: Setting, extra_bytes: int) -> None:
-        self._setting = setting
+    Given the `tiles` of an earlier plan for the graph, the new one rounds as that did.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        updating: bool,
+        setting: Setting,
+        extra_bytes: int,
+        tiles: int | None = None,
+    ) -> None:
+        self._setting, self._choices = setting, setting.current_choices()
         setting.arena.occupy(0)
         scratch.release()
         system.trim_heap()
         self.budget = setting.budget or budgets.available_budget()
         graph = finished(trace, setting.updater, updating, setting.clip_norm)
         self.holdings = Holdings(trace, graph, updating, setting)
-        paged, keepable = self.holdings.offer(self._is_pressed(graph))
-        self.planner = planner = Planner(with_paged(graph, paged), setting.config, keepable)
+        self._pressed = self._choices.pressed or (tiles is None and self._is_pressed(graph))
+        paged, keepable = self.holdings.offer(self._pressed)
+        self.planner = planner = Planner(with_paged(graph, paged), setting.config, keepable, tiles)
         self._cache = PlanCache(planner)
         self.costs = self._measure(trace)
         outside = (self.holdings.needs, self.holdings.passing_bytes, extra_bytes)
@@ -54,7 +66,19 @@ class Planning:
             self.costs = {**self.costs, WEAR_RATE: Cost(1.0)}
             self.fitter = replace(self.fitter, costs=self.costs)
             plan = self._fitted()
+        self._remember()
         return plan
+
+    def _remember(self) -> None:
+        choices = self._choices
+        if self._pressed and not choices.pressed:
+            choices.pressed = True
+            choices.generation += bool(choices.tiles)
+        if self._setting.config.choose_kernels:
+            for _, operation, _ in self.planner.operations():
+                if kernels.alternatives(operation):
+                    signature = operation.signature()
+                    choices.kernels[digest(signature)] = self.costs[signature].kernel
 
     def _fitted(self) -> Plan:
         setting = self._setting
@@ -89,6 +113,7 @@ class Planning:
             choose=setting.config.choose_kernels,
             ceiling_bytes=self._trial_ceiling_bytes(self.budget) - system.children_bytes(),
             recorded=self._cache.cost,
+            required=self._choices.kernel,
         )
         self._cache.add_costs(costs, settled)
         for operation in planner.graph.operations:
@@ -147,5 +172,4 @@ class Planning:
             )
         if WEAR_RATE in self.costs:
             yield "There is little or no scratch space, so the plan writes as little as it can."
-        if self._cache.trouble:
-            yield self._cache.trouble
+        yield from filter(None, [self._cache.trouble, self._choices.notice])

@@ -1,18 +1,22 @@
-"""The traces and plans of one `TrainStep`, by shape of batch, each for as long as it holds."""
+"""The traces and plans of one step, by shape of batch, each for as long as it holds."""
 
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from snugfit import private_torch
 from snugfit.errors import BudgetError, SnugfitWarning
 from snugfit.runtime import system
+from snugfit.runtime.meter import Meter
 from snugfit.runtime.optimizers import parameters_of
-from snugfit.step.budget import collector_paused
+from snugfit.sizes import format_size
+from snugfit.step.budget import MARGIN_BYTES, collector_paused
+from snugfit.step.choices import digest
 from snugfit.step.planned_step import PlannedStep
 from snugfit.step.planning import Planning
 from snugfit.step.setting import Setting
@@ -29,23 +33,36 @@ _RETRACES_BEFORE_WARNING = 3
 @dataclass
 class _Entry:
     trace: Trace
+    shape: Hashable
     layouts: list[Hashable]
     planned: dict[bool, PlannedStep] = field(default_factory=dict)
 
 
-class Prepared(NamedTuple):
+@dataclass
+class Prepared:
     """A plan that fits now, the batch's tensors, and the memory that the step needs."""
 
     planned: PlannedStep
     inputs: list[torch.Tensor]
     needed_bytes: int
+    meter: Meter
+    peak_bytes: int = 0
+
+    @contextmanager
+    def metered(self) -> Iterator[None]:
+        """The place to run it. Afterwards, `peak_bytes` is that of the process and its children."""
+        others_bytes = system.children_bytes()
+        # The heap may keep freed scratch up to the plan's peak, but well short of it if it can.
+        allowed_bytes = max(self.needed_bytes, self.planned.plan.peak_bytes - MARGIN_BYTES)
+        self.meter.start(allowed_bytes - others_bytes - MARGIN_BYTES)
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            yield
+        self.peak_bytes = self.meter.peak_bytes() + others_bytes
 
 
 class Repertoire:
-    """`extra_reserve_bytes` goes into the plans that are made from now on."""
-
     def __init__(self, model: torch.nn.Module, loss_fn: LossFunction, setting: Setting) -> None:
-        self.setting, self.extra_reserve_bytes = setting, 0
+        self.setting, self._extra_reserve_bytes, self._generation = setting, 0, 0
         self._model, self._loss_fn = model, loss_fn
         self._entries: dict[Hashable, _Entry] = {}
         self._state: PythonState | None = None
@@ -55,6 +72,7 @@ class Repertoire:
     def prepare(self, batch: Any, update: bool, settle: bool = True) -> Prepared:
         """With `settle`, the weights and the optimizer's state are then where the plan has them."""
         scratch.release()
+        self._follow_choices()
         entry, inputs = self._entry_for(batch)
         updating, budget = self.is_updating(update), self.setting.budget
         for _ in range(2):
@@ -65,13 +83,14 @@ class Repertoire:
                 if not isinstance(budget, int) or needed_bytes <= budget:
                     if settle:
                         self._settle(entry, planned)
-                    return Prepared(planned, inputs, needed_bytes)
+                    return Prepared(planned, inputs, needed_bytes, self.setting.meter)
                 del planned, entry.planned[updating]
             # Paging may free less than it should, so a new plan is checked like an old one.
             entry.planned[updating] = self._plan(entry, updating)
             if settle:
                 self._settle(entry, entry.planned[updating])
-        return Prepared(entry.planned[updating], inputs, entry.planned[updating].peak_bytes_now())
+        planned = entry.planned[updating]
+        return Prepared(planned, inputs, planned.peak_bytes_now(), self.setting.meter)
 
     @collector_paused()
     def trace_of(self, batch: Any) -> Trace:
@@ -95,21 +114,56 @@ class Repertoire:
     def forget(self, batch: Any) -> None:
         self._entries.pop(self._key(batch)[0], None)
 
-    def forget_plans(self) -> None:
+    def check_peak(self, peak_bytes: int) -> None:
+        budget = self.setting.budget
+        if isinstance(budget, int) and peak_bytes > budget:
+            self._extra_reserve_bytes += peak_bytes - budget + MARGIN_BYTES
+            self._forget_plans()
+            warnings.warn(
+                f"The step peaked at {format_size(peak_bytes)}, over the budget of "
+                f"{format_size(budget)}. The next will be planned again, with "
+                f"{format_size(self._extra_reserve_bytes)} more in reserve.",
+                SnugfitWarning,
+                stacklevel=3,
+            )
+
+    def _forget_plans(self) -> None:
         for entry in self._entries.values():
             entry.planned.clear()
 
+    def _follow_choices(self) -> None:
+        if self._generation != self.setting.choices.generation:
+            self._generation = self.setting.choices.generation
+            self._forget_plans()
+
     def _plan(self, entry: _Entry, updating: bool) -> PlannedStep:
+        """It rounds as earlier plans for such a batch did, if that fits."""
+        choices, key, planned = (
+            self.setting.current_choices(),
+            digest((entry.shape, updating)),
+            None,
+        )
+        if key in choices.tiles:
+            with suppress(BudgetError):
+                planned = self._plan_in_any_room(entry, updating, choices.tiles[key])
+            if planned is None:
+                choices.depart("the recorded plan no longer fits")
+        planned = planned or self._plan_in_any_room(entry, updating, None)
+        choices.tiles[key] = planned.plan.recipe.tiles
+        self._follow_choices()
+        return planned
+
+    def _plan_in_any_room(self, entry: _Entry, updating: bool, tiles: int | None) -> PlannedStep:
         arguments = (entry.trace, updating, self.setting)
         try:
-            return PlannedStep(*arguments, Planning(*arguments, self.extra_reserve_bytes))
+            return PlannedStep(*arguments, Planning(*arguments, self._extra_reserve_bytes, tiles))
         except BudgetError:
             # The other plans take memory too, and can be made again.
             if not any(kept.planned for kept in self._entries.values()):
                 raise
         self._entries = {key: kept for key, kept in self._entries.items() if kept is entry}
         entry.planned.clear()
-        return PlannedStep(*arguments, Planning(*arguments, self.extra_reserve_bytes))
+        return PlannedStep(*arguments, Planning(*arguments, self._extra_reserve_bytes, tiles))
 
     def _settle(self, entry: _Entry, planned: PlannedStep) -> None:
         if not planned.is_settled:
@@ -141,11 +195,18 @@ class Repertoire:
             self.setting.arena.occupy(0)
             system.trim_heap()
             trained = parameters_of(updater.optimizer) if updater else None
-            traced = trace(self._model, batch, self._loss_fn, trained=trained, state=self._state)
+            traced = trace(
+                self._model,
+                batch,
+                self._loss_fn,
+                trained=trained,
+                state=self._state,
+                forward_only=self.setting.forward_only,
+            )
             if traced.state is not self._state:
                 self._state = traced.state
                 self._entries.clear()
-            entry = _Entry(traced, _layouts_of(traced.tensors))
+            entry = _Entry(traced, key[1], _layouts_of(traced.tensors))
         self._entries[key] = entry
         if len(self._entries) > _SHAPES_KEPT:
             del self._entries[next(iter(self._entries))]

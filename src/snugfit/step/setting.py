@@ -1,17 +1,21 @@
-"""What all the plans of one `TrainStep` share."""
+"""What all the plans of one `TrainStep` or `EvalStep` share."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
-from snugfit.planner.config import MemoryOptimizationConfig
+from snugfit.planner.config import LEVERS, MemoryOptimizationConfig
 from snugfit.planner.optimizer import checked_config
+from snugfit.runtime import system
 from snugfit.runtime.arena import Arena, shared_arena
 from snugfit.runtime.meter import Meter
 from snugfit.runtime.optimizers import Updater
 from snugfit.runtime.pager import Pager
-from snugfit.sizes import Limit, parse_size
+from snugfit.sizes import Limit, format_size, parse_size
+from snugfit.step.choices import Choices
+from snugfit.version import VERSION
+from snugfit.weights.scratch import release as release_paged
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,34 @@ class Setting:
     meter: Meter
     pager: Pager
     forecast_bytes: int | None = None
+    forward_only: bool = False
+    choices: Choices = field(default_factory=Choices)
+
+    def current_choices(self) -> Choices:
+        conditions = {
+            "the processor": system.processor_name(),
+            "its instruction set": torch.backends.cpu.get_cpu_capability(),
+            "the number of threads": str(torch.get_num_threads()),
+            "PyTorch": str(torch.__version__),
+            "snugfit": VERSION,
+        }
+        if self.config.tile or self.config.choose_kernels:
+            conditions["the budget"] = _limit_name(self.budget)
+            conditions["max_memory_usage"] = _limit_name(self.config.limit)
+        off = [lever for lever in LEVERS if not getattr(self.config, lever)]
+        conditions["what is switched off"] = ", ".join(off) or "nothing"
+        self.choices.require(conditions)
+        return self.choices
+
+    def release(self) -> None:
+        with self.arena.lock:
+            self.arena.occupy(0)
+            release_paged()
+            system.trim_heap()
+
+
+def _limit_name(limit: Limit | None) -> str:
+    return format_size(limit) if isinstance(limit, int) else limit or "not set"
 
 
 def make_setting(

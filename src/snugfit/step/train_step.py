@@ -2,19 +2,18 @@
 
 import math
 import os
-import warnings
 from typing import Any
 
 import torch
 
-from snugfit.errors import NonFiniteError, SnugfitWarning, UsageError
+from snugfit.errors import NonFiniteError, UsageError
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.plan import Plan
-from snugfit.runtime import pieces, system
+from snugfit.runtime import pieces
 from snugfit.runtime.effects import clip_factor
 from snugfit.runtime.optimizers import Updater, parameters_of
-from snugfit.sizes import format_size
-from snugfit.step.budget import COMFORT_BYTES, MARGIN_BYTES
+from snugfit.step.attachments import attach
+from snugfit.step.budget import COMFORT_BYTES
 from snugfit.step.capturing import check_arguments
 from snugfit.step.micro_batches import Divider, Piece, Split, joined_extras
 from snugfit.step.planned_step import PlannedStep
@@ -23,7 +22,6 @@ from snugfit.step.setting import make_setting
 from snugfit.step.signals import uninterrupted
 from snugfit.tracing.nests import unflatten
 from snugfit.tracing.tracer import LossFunction, default_loss
-from snugfit.weights.scratch import release as release_paged
 
 
 class TrainStep:
@@ -82,6 +80,7 @@ class TrainStep:
             config=config,
             scratch=scratch,
         )
+        attach(model, self._setting)
         self._repertoire = Repertoire(model, loss_fn or default_loss, self._setting)
         self._divider = Divider(self._repertoire, split) if split and not exact else None
 
@@ -100,7 +99,7 @@ class TrainStep:
                 loss = self._run_in_turn(micro_batches, update, weight)
             else:
                 loss = self._run(batch, weight, update, early=update)
-            self._check_peak()
+            self._repertoire.check_peak(self.peak_bytes)
         return loss
 
     def plan(self, batch: Any, *, update: bool = True) -> Plan:
@@ -119,28 +118,18 @@ class TrainStep:
 
         The memory that using paged weights has taken since the last step goes back too.
         """
-        with self._setting.arena.lock:
-            self._setting.arena.occupy(0)
-            release_paged()
-            system.trim_heap()
+        self._setting.release()
 
     def _run(self, batch: Any, weight: float, update: bool, early: bool) -> torch.Tensor:
         """With `early`, the graph may make the update itself."""
-        setting = self._setting
-        planned, inputs, needed_bytes = self._repertoire.prepare(batch, early)
-        inputs.append(torch.tensor(weight, dtype=torch.float64))
-        others_bytes = system.children_bytes()
-        # The heap may keep freed scratch up to the plan's peak, but well short of it if it can.
-        allowed_bytes = max(needed_bytes, planned.plan.peak_bytes - MARGIN_BYTES)
-        setting.meter.start(allowed_bytes - others_bytes - MARGIN_BYTES)
-        with uninterrupted(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            with system.steady_heap():
-                loss, *extras = planned.run(inputs)
-                setting.meter.read()
-            if update and setting.updater and not planned.updating:
-                self._update_from_gradients(setting.updater, planned)
+        prepared, updater = self._repertoire.prepare(batch, early), self._setting.updater
+        planned, inputs = prepared.planned, prepared.inputs
+        with uninterrupted(), prepared.metered():
+            loss, *extras = planned.run([*inputs, torch.tensor(weight, dtype=torch.float64)])
+            if update and updater and not planned.updating:
+                self._update_from_gradients(updater, planned)
             self.extras = unflatten(planned.trace.extras, extras)
-        self.peak_bytes = max(self.peak_bytes, setting.meter.peak_bytes() + others_bytes)
+        self.peak_bytes = max(self.peak_bytes, prepared.peak_bytes)
         return loss
 
     def _run_in_turn(self, micro_batches: list[Piece], update: bool, weight: float) -> torch.Tensor:
@@ -191,16 +180,3 @@ class TrainStep:
                 setting.meter.make_room(closing_bytes)
                 updater.update(parameter, gradient, factor, setting.meter.make_room)
         updater.optimizer.zero_grad()
-
-    def _check_peak(self) -> None:
-        budget, repertoire = self._setting.budget, self._repertoire
-        if isinstance(budget, int) and self.peak_bytes > budget:
-            repertoire.extra_reserve_bytes += self.peak_bytes - budget + MARGIN_BYTES
-            repertoire.forget_plans()
-            warnings.warn(
-                f"The step peaked at {format_size(self.peak_bytes)}, over the budget of "
-                f"{format_size(budget)}. The next will be planned again, with "
-                f"{format_size(repertoire.extra_reserve_bytes)} more in reserve.",
-                SnugfitWarning,
-                stacklevel=3,
-            )

@@ -81,7 +81,7 @@ def _lasting(builder: GraphBuilder, nbytes: int, role: Role, slot: int) -> View:
     return View.contiguous(builder.add_value(Value(nbytes, role, slot=slot)), "uint8", (nbytes,))
 
 
-def _clip_factor(builder: GraphBuilder, gradients: list[View], token: View) -> View:
+def _clip_factor(builder: GraphBuilder, gradients: list[View], token: View | None) -> View:
     """Each norm is taken as soon as its gradient is made, which may then wait in a file."""
     norms = {g.value: builder.tensor(_REAL_TYPES.get(g.dtype, g.dtype), ()) for g in gradients}
     by_value = {gradient.value: gradient for gradient in gradients}

@@ -35,7 +35,7 @@ def _tensors_in(item: Any) -> list[torch.Tensor]:
 class Recorder(private_torch.DispatchMode):
     """`slots` collects the caller's objects that the graph names, and `seen` each real tensor."""
 
-    def __init__(self, witness: Witness, names: Mapping[int, str]) -> None:
+    def __init__(self, witness: Witness, names: Mapping[int, str], forward_only: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.builder = GraphBuilder()
         self.slots: list[Any] = []
@@ -44,6 +44,7 @@ class Recorder(private_torch.DispatchMode):
         self.phase = Phase.FORWARD
         self._witness = witness
         self._names = names
+        self._forward_only = forward_only
         self._paused = False
         self._fakes: dict[int, torch.Tensor] = {}
         # Storages are held so that their ids stay theirs.
@@ -287,12 +288,12 @@ class Recorder(private_torch.DispatchMode):
         _check_supported(real, name)
         if type(real).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise Refusal(f"{name} is a {type(real).__name__}", "Use a plain tensor")
-        if real.grad_fn is not None:
+        if real.grad_fn is not None and not self._forward_only:
             raise _computed_outside(name)
         storage = real.untyped_storage()
         if id(storage) not in self._stand_ins:
             whole = torch.empty(storage.nbytes() // real.element_size(), dtype=real.dtype)
-            role = Role.TRAINABLE if real.requires_grad else Role.FROZEN
+            role = Role.TRAINABLE if real.requires_grad and not self._forward_only else Role.FROZEN
             value = Value(storage.nbytes(), role, slot=self.slot_for(real), name=name)
             self._assign(whole, self.builder.add_value(value))
             self._stand_ins[id(storage)] = (storage, whole)
@@ -306,7 +307,7 @@ class Recorder(private_torch.DispatchMode):
         """A frozen weight is decoded afresh at each use. A trainable one will be a plain tensor."""
         name, weight = self._name(stored), stored.weight
         self.seen[id(stored)] = stored
-        if stored.requires_grad:
+        if stored.requires_grad and not self._forward_only:
             if not stored.is_leaf:
                 raise _computed_outside(name)
             return stored.window(self._filed(stored, weight.shape, name, Role.TRAINABLE))

@@ -49,13 +49,16 @@ class Trace:
     the loss, and the rest are the tensors of `extras`. `token` is made once the loss is known to
     be finite. `tensors` are all the real tensors that the step uses. The trace holds for as long
     as `state` does not change.
+
+    A trace of the forward pass alone has no weight, loss, gradients or token: `extras` is all
+    that the function returned.
     """
 
     template: Template
     slots: tuple[Any, ...]
     input_count: int
     gradients: tuple[Gradient, ...]
-    token: View
+    token: View | None
     extras: Structure
     tensors: tuple[torch.Tensor, ...]
     state: PythonState
@@ -65,17 +68,21 @@ def default_loss(model: Any, batch: Any) -> Any:
     if not isinstance(batch, Mapping):
         found = "Tensor" if isinstance(batch, torch.Tensor) else type(batch).__name__
         raise UsageError(
-            f"With no loss_fn the step calls model(**batch).loss, but the batch is a "
-            f"{found}. Pass a dict, or loss_fn=lambda model, batch: ..."
+            f"With no {_argument_name()} the step calls model(**batch).loss, but the batch is a "
+            f"{found}. Pass a dict, or {_argument_name()}=lambda model, batch: ..."
         )
     output = model(**batch)
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if loss is None:
         raise UsageError(
             "model(**batch) gave no .loss. Put the labels in the batch, or pass "
-            "loss_fn=lambda model, batch: ..."
+            f"{_argument_name()}=lambda model, batch: ..."
         )
     return loss
+
+
+def _argument_name() -> str:
+    return "loss_fn" if torch.is_grad_enabled() else "fn"
 
 
 def snapshot(model: torch.nn.Module, loss_fn: LossFunction) -> PythonState:
@@ -92,6 +99,7 @@ def trace(
     varying: Mapping[str, int] | None = None,
     opaque: Sequence[str] = (),
     state: PythonState | None = None,
+    forward_only: bool = False,
 ) -> Trace:
     """Trace one step. Nothing is computed, and no tensor or generator is changed.
 
@@ -99,7 +107,7 @@ def trace(
     each dimension of the batch that is 7 vary. The submodules named in `opaque` run eagerly.
     `state` is a current `snapshot`, if the caller has one.
     """
-    record = partial(_record, model, batch, loss_fn, trained, varying or {}, opaque)
+    record = partial(_record, model, batch, loss_fn, trained, varying or {}, opaque, forward_only)
     before = state or snapshot(model, loss_fn)
     try:
         first = record(before)
@@ -132,24 +140,34 @@ def _record(
     trained: Sequence[torch.Tensor] | None,
     varying: Mapping[str, int],
     opaque: Sequence[str],
+    forward_only: bool,
     state: PythonState,
 ) -> Trace:
     names = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
     inputs, structure = flatten(batch, "batch")
     witness = Witness(model, state.generators)
-    recorder = Recorder(witness, names)
+    recorder = Recorder(witness, names, forward_only)
     try:
         with ExitStack() as stack:
-            stack.enter_context(_undisturbed())
+            stack.enter_context(_undisturbed(gradients=not forward_only))
             for path in opaque:
                 stack.enter_context(run_eagerly(model.get_submodule(path), recorder))
             stack.enter_context(witness.watching())
             mode = stack.enter_context(private_torch.fake_tensors(symbolic=bool(varying)))
-            *fakes, weight = _fake_inputs(inputs, varying, mode, recorder)
+            fakes = _fake_inputs(inputs, varying, mode, recorder)
+            weight = torch.empty((), dtype=torch.float64)
+            if not forward_only:
+                recorder.add_input(weight, "weight")
             stack.enter_context(recorder)
-            loss, extras = _split(loss_fn(model, unflatten(structure, fakes)))
-            token, extras_structure = _record_results(recorder, loss, extras)
-            gradients = _record_backward(recorder, loss, weight, trained, names)
+            result = loss_fn(model, unflatten(structure, fakes))
+            token, gradients = None, tuple[Gradient, ...]()
+            if forward_only:
+                extras_structure = _record_results(recorder, [], result, "the result")
+            else:
+                loss, extras = _split(result)
+                token = _record_check(recorder, loss)
+                extras_structure = _record_results(recorder, [loss], extras, "extras")
+                gradients = _record_backward(recorder, loss, weight, trained, names)
             guards = private_torch.size_guards(mode, recorder.symbols)
     except SnugfitError:
         raise
@@ -158,7 +176,7 @@ def _record(
     return Trace(
         template=Template(recorder.builder.build(), tuple(varying), tuple(guards)),
         slots=tuple(recorder.slots),
-        input_count=len(inputs) + 1,
+        input_count=len(inputs) + (not forward_only),
         gradients=gradients,
         token=token,
         extras=extras_structure,
@@ -168,12 +186,12 @@ def _record(
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Gradients on, no checkpointing, and no cast weights shared with the world outside."""
+def _undisturbed(gradients: bool) -> Iterator[None]:
+    """No checkpointing, and no cast weights shared with the world outside."""
     torch.clear_autocast_cache()
     try:
         with (
-            torch.enable_grad(),
+            torch.set_grad_enabled(gradients),
             private_torch.checkpointing_off(),
             private_torch.without_fake_logs(),
         ):
@@ -188,14 +206,14 @@ def _fake_inputs(
     mode: private_torch.FakeMode,
     recorder: Recorder,
 ) -> list[torch.Tensor]:
-    """A fake of its own for each input, even where two are one tensor; then the loss's weight."""
+    """A fake of its own for each input, even where two are one tensor."""
     sizes = {}
     for name, traced in varying.items():
         sizes[traced], symbol = private_torch.symbolic_size(mode, name, traced)
         recorder.symbols[symbol] = name
     fakes = {}
     for path, real in inputs.items():
-        if real.requires_grad:
+        if real.requires_grad and torch.is_grad_enabled():
             raise UsageError(f"{path} needs a gradient, which a step does not give. Detach it.")
         if real.device.type != "cpu" or real.layout is not torch.strided or real.is_conj():
             raise UsageError(f"{path} must be an ordinary dense tensor on the CPU.")
@@ -203,7 +221,6 @@ def _fake_inputs(
             fakes[path] = torch.empty([sizes.get(n, n) for n in real.shape], dtype=real.dtype)
         else:
             fakes[path] = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype)
-    fakes["weight"] = torch.empty((), dtype=torch.float64)
     for path, fake in fakes.items():
         recorder.add_input(fake, path)
     return list(fakes.values())
@@ -227,14 +244,22 @@ def _split(result: Any) -> tuple[torch.Tensor, Any]:
     return loss, extras
 
 
-def _record_results(recorder: Recorder, loss: torch.Tensor, extras: Any) -> tuple[View, Structure]:
-    tensors, structure = flatten(extras, "extras")
+def _record_check(recorder: Recorder, loss: torch.Tensor) -> View:
     with recorder.paused():
         token = torch.empty(0, dtype=torch.uint8)
     recorder.record(ops.CHECK, [loss], [token], effect=True)
-    for index, tensor in enumerate([loss, *tensors.values()]):
+    return recorder.view_of(token)
+
+
+def _record_results(
+    recorder: Recorder, first: list[torch.Tensor], nest: Any, title: str
+) -> Structure:
+    tensors, structure = flatten(nest, title)
+    if not first and not tensors:
+        raise UsageError(f"fn must return at least one tensor, but it returns {nest!r}.")
+    for index, tensor in enumerate([*first, *tensors.values()]):
         recorder.record(ops.RESULT, [index, tensor], [], effect=True)
-    return recorder.view_of(token), structure
+    return structure
 
 
 def _record_backward(

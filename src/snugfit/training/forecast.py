@@ -14,7 +14,8 @@ from snugfit.step.micro_batches import Divider, is_worth_splitting
 from snugfit.step.outlook import Outlook, outlook
 from snugfit.step.repertoire import Repertoire
 from snugfit.step.setting import Setting, make_setting
-from snugfit.training.job import LOADING_MARGIN_BYTES, Job, loss_function, prepare
+from snugfit.training.fitting import LOADING_MARGIN_BYTES
+from snugfit.training.job import Job, loss_function, prepare
 from snugfit.training.optimization import make_optimizer
 from snugfit.training.settings import Settings
 from snugfit.training.twins import make_twin
@@ -63,6 +64,9 @@ def forecast(settings: Settings, say: Callable[[str], None]) -> Forecast:
     setting, update = _setting(job.model, settings), settings.accumulate == 1
     budget_bytes = setting.budget if isinstance(setting.budget, int) else None
     say(f"Planning for batches of {rows} x {length} tokens...")
+    if evaluator := job.evaluator(None if settings.budget is None else str(available_budget())):
+        # Its plans take memory that training must leave.
+        evaluator.plan()
     whole = outlook(job.model, loss_function(settings), setting, blank_batch(rows, length), update)
     variations = _Variations(job, whole)
     plan, fits, minimum_bytes = whole.plan, whole.fits, variations.minimum_bytes()
@@ -94,7 +98,7 @@ def forecast(settings: Settings, say: Callable[[str], None]) -> Forecast:
 
 def _setting(model: Any, settings: Settings) -> Setting:
     setting = make_setting(
-        make_optimizer(model, settings)[0],
+        make_optimizer(model, settings),
         budget=settings.budget,
         clip_norm=settings.clip_norm or None,
         exact=settings.exact,

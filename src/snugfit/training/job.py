@@ -1,28 +1,28 @@
 """A job made ready: its model, its data and the batches of each update."""
 
-import tempfile
-import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import transformers
 
+from snugfit.checkpoint.fingerprints import fingerprint
 from snugfit.data import batches
 from snugfit.data.batches import Batch, Order
 from snugfit.data.examples import Examples, read_examples
 from snugfit.errors import UsageError
 from snugfit.models import loading, sources
-from snugfit.models.adapters import add_lora
+from snugfit.models.adapters import add_lora, with_same_adapter
+from snugfit.models.exporting import TokenizerFiles, pack_tokenizer
+from snugfit.models.references import Reference, resolve
 from snugfit.models.sources import Source
 from snugfit.runtime import system
-from snugfit.sizes import MIB
+from snugfit.step.choices import digest
 from snugfit.tracing.tracer import LossFunction, default_loss
+from snugfit.training.course import Course
+from snugfit.training.evaluation import Evaluator
 from snugfit.training.settings import Settings
-
-LOADING_MARGIN_BYTES = 16 * MIB
 
 _AUTO_CLASS = transformers.AutoModelForCausalLM
 
@@ -31,15 +31,16 @@ _AUTO_CLASS = transformers.AutoModelForCausalLM
 class Job:
     """`settings` has every default filled in. Batches are padded to one of `lengths`.
 
-    A tokenizer takes many times the memory of its files, so only those are kept, compressed.
     `absent_bytes` is what an adapter would take that has been given no numbers.
     """
 
     settings: Settings
+    reference: Reference
     steps: int
     model: Any
-    tokenizer_files: dict[Path, bytes]
+    tokenizer_files: TokenizerFiles
     examples: Examples
+    held_out: Examples | None
     order: Order
     lengths: list[int]
     absent_bytes: int
@@ -59,23 +60,31 @@ class Job:
     def token_count(self, update: list[list[int]]) -> int:
         return sum(len(self.examples[row][0]) for rows in update for row in rows)
 
-    def save(self, folder: str) -> None:
-        # PEFT would otherwise ask the hub whether the vocabulary has changed. It never has.
-        options = {} if self.settings.full else {"save_embedding_layers": False}
-        try:
-            self.model.save_pretrained(folder, **options)
-        except OSError:
-            raise
-        except Exception as error:
-            # safetensors reports a full disk with an error of its own.
-            raise OSError(str(error)) from error
-        for path, packed in self.tokenizer_files.items():
-            (folder / path).parent.mkdir(exist_ok=True)
-            (folder / path).write_bytes(zlib.decompress(packed))
+    def evaluator(self, budget: str | None) -> Evaluator | None:
+        """Its batches are no larger than one row of training's, so they fit where that does."""
+        if self.held_out is None:
+            return None
+        settings, tokens = self.settings, self.lengths[-1]
+        loss_fn = loss_function(settings)
+        return Evaluator(
+            self.model, self.held_out, loss_fn, tokens, budget, settings.scratch, settings.exact
+        )
+
+    def usage(self) -> dict[str, Any]:
+        names = ("max_length", "precision", "prompt_field", "answer_field")
+        return {"layout": self.examples.layout} | {n: getattr(self.settings, n) for n in names}
+
+    def adapter_digest(self) -> str | None:
+        """Of the adapter that the job starts from, if it does, before any training."""
+        if self.reference.adapter is None:
+            return None
+        return digest([fingerprint(p).digest for p in self.model.parameters() if p.requires_grad])
 
     def without_weights(self, config: Any) -> Any:
         """The job's model for another configuration, which can only be planned."""
-        model = loading.without_weights(Source(self.settings.model), config, _AUTO_CLASS)
+        model = loading.without_weights(self.reference.whole, config, _AUTO_CLASS)
+        if self.reference.adapter:
+            return with_same_adapter(model, self.model).train()
         return _made_trainable(model, self.settings, filled=False)
 
     def trained_bytes(self) -> int:
@@ -87,86 +96,118 @@ def _bfloat16_loss(model: Any, batch: Batch) -> Any:
         return model(**batch).loss
 
 
+LOSS_FUNCTIONS: dict[str, LossFunction] = {"float32": default_loss, "bfloat16": _bfloat16_loss}
+
+
 def loss_function(settings: Settings) -> LossFunction:
-    return _bfloat16_loss if settings.precision == "bfloat16" else default_loss
+    return LOSS_FUNCTIONS[settings.precision]
 
 
-def prepare(settings: Settings, say: Callable[[str], None], fetch: bool = True) -> Job:
+def longest_input(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def require_known_ids(model: Any, highest: int, name: str) -> None:
+    if highest >= (words := model.get_input_embeddings().weight.shape[0]):
+        raise UsageError(
+            f"The tokenizer of {name} gives the id {highest}, but the model knows only "
+            f"{words} tokens. Use the tokenizer that the model was trained with."
+        )
+
+
+def prepare(
+    settings: Settings,
+    say: Callable[[str], None],
+    fetch: bool = True,
+    recorded: Course | None = None,
+) -> Job:
     """Everything that can be wrong with the data is found before any weight is fetched.
 
     Unless `fetch`, the job can only be planned: no weight is fetched, and no adapter is filled.
+    A run that resumes takes its warm-up, and its model's commit, from what is `recorded`.
     """
     if settings.threads:
         torch.set_num_threads(settings.threads)
-    # An adapter names its base, and must find it from any directory.
-    name = str(Path(settings.model).resolve()) if Path(settings.model).is_dir() else settings.model
-    source = Source(name, settings.revision)
-    config = sources.load_config(source)
-    sources.require_causal(source, config)
-    settings = settings.for_model(
-        getattr(config.get_text_config(), "max_position_embeddings", None)
-    )
+    reference = _pinned_reference(settings, recorded)
+    config = sources.load_config(reference.whole)
+    sources.require_causal(reference.whole, config)
+    settings = settings.for_model(longest_input(config), reference.adapter is not None)
+    if recorded and settings.warmup_steps is None:
+        settings = replace(settings, warmup_steps=recorded.rates.warmup_steps)
     max_length = settings.max_length
     assert max_length
-    examples, tokenizer_files = _read_data(settings, source, max_length, say)
+    examples, held_out, tokenizer_files = _read_data(settings, reference.tokenizer, max_length, say)
     system.trim_heap()
     count = len(examples) or settings.batch_size
     order = Order(count, min(settings.batch_size, count), settings.accumulate, settings.seed)
-    settings = settings.for_data(order.steps_per_epoch)
+    settings = settings.for_data(order.steps_per_epoch, len(held_out or ()))
     assert settings.steps
     lengths = [max_length]
     if examples:
         lengths = batches.choose_lengths(examples, order, settings.steps, max_length)
 
-    model = _open_model(settings, source, config, fetch)
-    words = model.get_input_embeddings().weight.shape[0]
-    if examples and (highest := examples.highest_id()) >= words:
-        raise UsageError(
-            f"The tokenizer of {settings.model} gives the id {highest}, but the model knows only "
-            f"{words} tokens. Use the tokenizer that the model was trained with."
-        )
+    model = loading.open_reference(reference, _AUTO_CLASS, fetch=fetch, trainable=True)
+    loading.require_whole(model, reference)
+    torch.manual_seed(settings.seed)
+    model = model.train() if reference.adapter else _made_trainable(model, settings, filled=fetch)
+    for read in filter(None, (examples, held_out)):
+        require_known_ids(model, read.highest_id(), settings.model)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    method = "in full" if settings.full else f"with LoRA of rank {settings.lora}"
+    method = f"with LoRA of rank {settings.lora}" if settings.lora else "with its own adapter"
     say(
-        f"Model: {settings.model} {method}, in {settings.precision}. Training "
-        f"{sum(p.numel() for p in trained):,} of {sum(p.numel() for p in model.parameters()):,} "
-        "parameters."
+        f"Model: {settings.model} {'in full' if settings.full else method}, in "
+        f"{settings.precision}. Training {sum(p.numel() for p in trained):,} of "
+        f"{sum(p.numel() for p in model.parameters()):,} parameters."
     )
-    absent_bytes = 0 if fetch or settings.full else sum(p.nbytes for p in trained)
     return Job(
-        settings, settings.steps, model, tokenizer_files, examples, order, lengths, absent_bytes
+        settings=settings,
+        reference=reference,
+        steps=settings.steps,
+        model=model,
+        tokenizer_files=tokenizer_files,
+        examples=examples,
+        held_out=held_out,
+        order=order,
+        lengths=lengths,
+        absent_bytes=sum(p.nbytes for p in trained) if settings.lora and not fetch else 0,
     )
+
+
+def _pinned_reference(settings: Settings, recorded: Course | None) -> Reference:
+    reference = resolve(settings.model, settings.revision, base=settings.base)
+    if reference.checkpoint and not reference.adapter:
+        raise UsageError(
+            f"{settings.model} stands for a checkpoint, which may be removed as its run goes on. "
+            "Make a model of it with `snugfit export`, and train that."
+        )
+    whole = reference.whole
+    if recorded and (recorded.model["base"], recorded.model["asked_revision"]) == (
+        whole.name,
+        settings.revision,
+    ):
+        whole = Source(whole.name, recorded.model["revision"])
+    whole = sources.pinned(whole)
+    tokenizer = whole if reference.tokenizer == reference.whole else reference.tokenizer
+    return replace(reference, whole=whole, tokenizer=tokenizer)
 
 
 def _read_data(
     settings: Settings, source: Source, max_length: int, say: Callable[[str], None]
-) -> tuple[Examples, dict[Path, bytes]]:
-    if settings.data is None:
-        return Examples(), {}
-    tokenizer = sources.load_tokenizer(source)
-    examples = read_examples(
-        settings.data, tokenizer, max_length, settings.prompt_field, settings.answer_field
-    )
-    say(f"Data: {examples.summary(max_length)}")
-    with sources.opening(source, "tokenizer"), tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
-        paths = filter(Path.is_file, Path(folder).rglob("*"))
-        return examples, {p.relative_to(folder): zlib.compress(p.read_bytes(), 1) for p in paths}
-
-
-def _open_model(settings: Settings, source: Source, config: Any, fetch: bool) -> Any:
-    model = loading.open_model(source, config, _AUTO_CLASS, fetch=fetch)
-    if missing := loading.new_parameters(model):
-        raise UsageError(
-            f"{source.name} lacks {len(missing)} of a causal language model's weights, such as "
-            f"{missing[0]}. Use a checkpoint that has them all."
-        )
-    return _made_trainable(model, settings, filled=fetch)
+) -> tuple[Examples, Examples | None, TokenizerFiles]:
+    if settings.data is None and settings.eval is None:
+        return Examples(), None, {}
+    tokenizer, found = sources.load_tokenizer(source), dict[str, Examples]()
+    fields = settings.prompt_field, settings.answer_field
+    wanted = {"Data": (settings.data, None), "Evaluation": (settings.eval, settings.eval_limit)}
+    for title, (path, limit) in wanted.items():
+        if path is not None:
+            found[title] = read_examples(path, tokenizer, max_length, *fields, limit=limit)
+            say(f"{title}: {found[title].summary(max_length)}")
+    return found.get("Data", Examples()), found.get("Evaluation"), pack_tokenizer(tokenizer, source)
 
 
 def _made_trainable(model: Any, settings: Settings, filled: bool) -> Any:
     model.requires_grad_(settings.full).train()
-    torch.manual_seed(settings.seed)
     if not (settings.lora and settings.lora_alpha):
         return model
     options = (settings.lora, settings.lora_alpha, settings.lora_dropout, settings.lora_targets)

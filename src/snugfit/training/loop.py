@@ -1,39 +1,29 @@
-"""Plans a job, runs its steps, and saves the result, however it ends."""
+"""Runs a job's steps from where it left off, evaluates, and saves however it ends."""
 
+import math
+import shlex
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from typing import Any, Protocol
+from dataclasses import asdict
+from typing import Protocol
 
 import torch
 
-from snugfit import __version__
-from snugfit.data.batches import Batch, blank_batch, choose_lengths, split_batch
-from snugfit.errors import BudgetError, NonFiniteError, SnugfitError, UsageError
-from snugfit.planner.plan import Plan
+from snugfit.data.batches import Batch, blank_batch, split_batch
+from snugfit.errors import CheckpointError, NonFiniteError, SnugfitError, UsageError
 from snugfit.runtime import system
-from snugfit.sizes import MIB, counted, format_size, parse_size, round_up
+from snugfit.sizes import counted, format_size
+from snugfit.step import attachments
 from snugfit.step.signals import uninterrupted
 from snugfit.step.train_step import TrainStep
-from snugfit.training.job import LOADING_MARGIN_BYTES, Job, loss_function, prepare
+from snugfit.training import fitting
+from snugfit.training.course import Course, recorded_course
+from snugfit.training.evaluation import Evaluator
+from snugfit.training.job import Job, loss_function, prepare
+from snugfit.training.keeper import Keeper
+from snugfit.training.metrics import Metrics
 from snugfit.training.optimization import make_optimizer
-from snugfit.training.run_folder import RunFolder
-from snugfit.training.settings import Settings
-
-# What one more planned length may add to the process: its graph, its plan and its kernels.
-_LENGTH_BYTES = 40 * MIB
-
-
-@dataclass(frozen=True)
-class Metrics:
-    """One line of `metrics.jsonl`."""
-
-    step: int
-    loss: float
-    step_seconds: float
-    peak_bytes: int
-    learning_rate: float
-    tokens: int
+from snugfit.training.run_folder import RunFolder, holding
+from snugfit.training.settings import Settings, parse_budget
 
 
 class Reporter(Protocol):
@@ -41,57 +31,196 @@ class Reporter(Protocol):
 
     def progress(self, metrics: Metrics, steps: int, budget_bytes: int | None) -> None: ...
 
+    def evaluating(self, done: int, examples: int) -> None: ...
+
 
 def train(settings: Settings, reporter: Reporter) -> None:
-    job = prepare(settings, reporter.say)
-    settings = job.settings
     assert settings.out
-    optimizer, scheduler = make_optimizer(job.model, settings)
-    step = TrainStep(
-        job.model,
-        optimizer,
-        budget=settings.budget,
-        loss_fn=loss_function(settings),
-        clip_norm=settings.clip_norm or None,
-        exact=settings.exact,
-        split=split_batch,
-        scratch=settings.scratch,
-    )
-    plan = _plan_longest(job, step, reporter.say)
-    folder = RunFolder(settings.out, _record(job), job.trained_bytes())
-    done, start = 0, time.monotonic()
-    try:
-        for update in job.order.updates(job.steps):
-            batches = job.weighted_batches(update)
-            _plan_new_lengths(step, batches)
+    with holding(settings.out) as folder:
+        recorded = recorded_course(folder.checkpoints)
+        job = prepare(settings, reporter.say, recorded=recorded)
+        _Training(job, folder, reporter).run(recorded)
+
+
+class _Training:
+    def __init__(self, job: Job, folder: RunFolder, reporter: Reporter) -> None:
+        self._job, self._folder, self._reporter, settings = job, folder, reporter, job.settings
+        self._optimizer = make_optimizer(job.model, settings)
+        self._step = TrainStep(
+            job.model,
+            self._optimizer,
+            budget=settings.budget,
+            loss_fn=loss_function(settings),
+            clip_norm=settings.clip_norm or None,
+            exact=settings.exact,
+            split=split_batch,
+            scratch=settings.scratch,
+        )
+        self._keeper = Keeper(folder, job, self._optimizer, reporter.say)
+        self._evaluator: Evaluator | None = None
+        limit = parse_budget(settings.budget)
+        self._budget_bytes = limit if isinstance(limit, int) else None
+        self._done, self._is_whole, self._notes = 0, True, set[str]()
+
+    def run(self, recorded: Course | None) -> None:
+        keeper, say = self._keeper, self._reporter.say
+        self._done = first = keeper.resume(recorded)
+        owes_evaluation = self._is_evaluated(first) and not keeper.metrics.is_evaluated(first)
+        if first < self._job.steps or owes_evaluation:
+            self._plan()
+        else:
+            say("It has taken all its steps. To train on, raise --steps or --epochs.")
+        start = time.monotonic()
+        try:
+            keeper.begin(first)
+            if owes_evaluation:
+                self._evaluate()
+            self._take_steps(start)
+        except CheckpointError:
+            # The disk has refused one save, and the last good checkpoint stands.
+            self._is_whole = False
+            raise
+        except (KeyboardInterrupt, SystemExit):
+            say("Interrupted.")
+            raise
+        finally:
             with uninterrupted():
-                measured = _update(step, batches)
-                done += 1
-                rate = float(scheduler.get_last_lr()[0])
-                metrics = Metrics(done, *measured, rate, job.token_count(update))
-                scheduler.step()
-                folder.log(asdict(metrics))
-            reporter.progress(metrics, job.steps, plan.budget_bytes)
+                self._close(first, time.monotonic() - start)
+
+    def _plan(self) -> None:
+        job, say = self._job, self._reporter.say
+        plan, self._evaluator = fitting.fit(job, self._step, not self._done, say)
+        self._notes.update(plan.notes)
+        epochs = job.steps / job.order.steps_per_epoch
+        share = f"{epochs:.1%} of the data" if epochs <= 1 else f"{epochs:.1f} epochs"
+        say(
+            f"Training for {counted(job.steps, 'step')} ({share}) at a learning rate of "
+            f"{job.settings.lr:g}, padding to {' or '.join(map(str, job.lengths))} tokens."
+        )
+        if not self._done:
+            # So the first checkpoint already says how every length rounds.
+            for length in reversed(job.lengths[:-1]):
+                self._plan_for(blank_batch(job.batch_size, length), job.settings.accumulate == 1)
+
+    def _plan_for(self, batch: Batch, update: bool) -> None:
+        """Planning is done apart from the step, so that it is not timed and can be interrupted."""
+        self._step.plan(batch, update=update)
+        choices = attachments.choices_of(self._job.model)
+        if choices and choices.notice and choices.notice not in self._notes:
+            self._notes.add(choices.notice)
+            self._reporter.say(f"Note: {choices.notice}")
+
+    def _take_steps(self, start: float) -> None:
+        job, keeper, settings = self._job, self._keeper, self._job.settings
+        for update in job.order.updates(job.steps, self._done):
+            self._reporter.progress(self._take_step(update), job.steps, self._budget_bytes)
+            if self._is_evaluated(self._done):
+                self._evaluate()
+            is_due = time.monotonic() - keeper.saved_at > 60 * settings.save_minutes
+            if is_due or (settings.save_every and not self._done % settings.save_every):
+                self._save()
             if settings.max_minutes and time.monotonic() - start > 60 * settings.max_minutes:
-                reporter.say(f"Reached --max-minutes {settings.max_minutes:g}.")
-                break
-    except NonFiniteError as error:
-        raise NonFiniteError(_not_finite(error, done, settings)) from error
-    except SnugfitError as error:
-        raise UsageError(f"Step {done + 1}: {error}") from error
-    except (KeyboardInterrupt, SystemExit):
-        reporter.say("Interrupted.")
-        raise
-    finally:
+                self._reporter.say(f"Reached --max-minutes {settings.max_minutes:g}.")
+                return
+
+    def _take_step(self, update: list[list[int]]) -> Metrics:
+        job, random_state = self._job, torch.get_rng_state()
+        batches = job.weighted_batches(update)
+        rate = (job.settings.lr or 0) * self._keeper.course.rates.share(self._done)
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate
+        try:
+            for batch in {batch["input_ids"].shape: batch for batch, _ in batches}.values():
+                self._plan_for(batch, len(batches) == 1)
+            with uninterrupted():
+                self._is_whole = False
+                metrics = Metrics(
+                    self._done + 1, *self._update(batches), rate, job.token_count(update)
+                )
+                self._keeper.metrics.append(asdict(metrics))
+                self._done, self._is_whole = metrics.step, True
+        except SnugfitError as error:
+            self._take_back(random_state)
+            if isinstance(error, NonFiniteError):
+                raise NonFiniteError(_not_finite(error, self._done, job.settings)) from error
+            raise UsageError(f"Step {self._done + 1}: {error}") from error
+        return metrics
+
+    def _update(self, batches: list[tuple[Batch, float]]) -> tuple[float, float, int]:
+        """Returns the loss, the seconds taken and the peak in bytes."""
+        step, start, loss, peak_bytes = self._step, time.perf_counter(), 0.0, 0
+        for index, (batch, weight) in enumerate(batches, start=1):
+            loss += weight * step(batch, update=index == len(batches), weight=weight).item()
+            peak_bytes = max(peak_bytes, step.peak_bytes)
+        return loss, time.perf_counter() - start, peak_bytes
+
+    def _take_back(self, random_state: torch.Tensor) -> None:
+        """A step that failed before any update leaves the run where the last one did."""
+        self._optimizer.zero_grad()
+        torch.set_rng_state(random_state)
+        self._is_whole = all(s["step"] <= self._done for s in self._optimizer.state.values())
+
+    def _is_evaluated(self, step: int) -> bool:
+        every = self._job.settings.eval_every
+        return bool(step and every) and (step == self._job.steps or not step % (every or 1))
+
+    def _evaluate(self) -> None:
+        assert self._evaluator is not None
+        keeper, done = self._keeper, self._done
+        found = self._evaluator(self._reporter.evaluating)
+        is_best = found.loss < (keeper.best[0] if keeper.best else math.inf)
         with uninterrupted():
-            if done:
-                optimizer.zero_grad()
-                optimizer.state.clear()
-                step.release()
-                folder.save(job.save)
-                reporter.say(_closing_words(job, done, time.monotonic() - start, plan))
-            else:
-                folder.discard()
+            # The line comes last, for a resume evaluates again until that has the loss.
+            if is_best:
+                self._save(found.loss)
+                keeper.best = found.loss, done
+            keeper.metrics.end_at(done, eval_loss=found.loss if math.isfinite(found.loss) else None)
+        self._reporter.say(
+            f"step {done}: evaluation loss {found.loss:.4f}, perplexity {found.perplexity:.2f}"
+            + " (the best so far)" * is_best
+        )
+
+    def _save(self, loss: float | None = None) -> None:
+        if self._done > self._keeper.saved_step or loss is not None:
+            with uninterrupted():
+                self._step.release()
+                self._keeper.save(self._done, loss)
+
+    def _close(self, first: int, seconds: float) -> None:
+        keeper, say = self._keeper, self._reporter.say
+        if not self._done:
+            self._folder.discard()
+        elif self._is_whole:
+            self._save()
+            keeper.write_result()
+            say(self._closing_words(first, seconds))
+        elif keeper.saved_step:
+            say(f"The same command goes on from the checkpoint of step {keeper.saved_step:,}.")
+
+    def _closing_words(self, first: int, seconds: float) -> str:
+        job, out, best = self._job, str(self._folder.path), self._keeper.best
+        what, opener = "adapter", "peft.AutoPeftModelForCausalLM"
+        if job.settings.full:
+            what, opener = "model", "transformers.AutoModelForCausalLM"
+        lines = []
+        if self._done > first:
+            budget = f" of {format_size(self._budget_bytes)}" if self._budget_bytes else ""
+            lines.append(
+                f"Reached step {self._done:,} of {job.steps:,} in {seconds:.0f} s, at a peak of "
+                f"{format_size(system.high_water_bytes())}{budget}."
+                + " The same command goes on from here."
+                * (self._done < job.steps)
+            )
+        if best and best[1] != self._done:
+            lines.append(
+                f"Step {best[1]:,} had the lowest evaluation loss, {best[0]:.4f}. "
+                "Add --best to eval, predict or export to use it."
+            )
+        lines += [
+            f"Saved the {what}. Try it with `snugfit predict {shlex.quote(out)}`, or open it with",
+            f"  {opener}.from_pretrained({out!r}, dtype='float32')",
+        ]
+        return "\n".join(lines)
 
 
 def _not_finite(error: NonFiniteError, done: int, settings: Settings) -> str:
@@ -100,87 +229,5 @@ def _not_finite(error: NonFiniteError, done: int, settings: Settings) -> str:
         return f"{finding} Nothing has been trained, so check the model's weights and --precision."
     return (
         f"{finding} The weights of step {done} were saved, but may have diverged already. "
-        f"Try again with an --lr below {settings.lr:g}."
-    )
-
-
-def _plan_longest(job: Job, step: TrainStep, say: Callable[[str], None]) -> Plan:
-    """If the longest batch fits then all do, so a budget is refused now or never."""
-    settings, longest = job.settings, job.lengths[-1]
-    say(f"Planning for batches of {job.batch_size} x {longest} tokens...")
-    loading_bytes = system.high_water_bytes()
-    advice = "Try --budget {}MiB, or a smaller --batch-size or --max-length."
-    try:
-        plan = step.plan(blank_batch(job.batch_size, longest), update=settings.accumulate == 1)
-    except BudgetError as error:
-        minimum = max(error.minimum_bytes, round_up(loading_bytes + LOADING_MARGIN_BYTES, MIB))
-        reasons = str(error).rpartition("\n")[0]
-        raise BudgetError(f"{reasons}\n{advice.format(minimum // MIB)}", minimum) from None
-    budget = parse_size(settings.budget) if settings.budget else None
-    if isinstance(budget, int) and loading_bytes > budget:
-        minimum = round_up(loading_bytes + LOADING_MARGIN_BYTES, MIB)
-        raise BudgetError(
-            f"A budget of {format_size(budget)} is too small: loading the model and the data took "
-            f"{format_size(loading_bytes)}.\nTry --budget {minimum // MIB}MiB.",
-            minimum,
-        )
-    say(str(plan.update_of(settings.accumulate)))
-    if budget is not None and (affordable := _affordable_lengths(plan)) < len(job.lengths):
-        say(f"The budget has room to plan {affordable} of {len(job.lengths)} batch lengths.")
-        job.lengths = choose_lengths(job.examples, job.order, job.steps, longest, affordable)
-    epochs = job.steps / job.order.steps_per_epoch
-    share = f"{epochs:.1%} of the data" if epochs <= 1 else f"{epochs:.1f} epochs"
-    say(
-        f"Training for {counted(job.steps, 'step')} ({share}) at a learning rate of "
-        f"{settings.lr:g}, padding to {' or '.join(map(str, job.lengths))} tokens."
-    )
-    return plan
-
-
-def _affordable_lengths(plan: Plan) -> int:
-    """Other plans may take what is free, and what the longest can give up at little cost."""
-    if plan.budget_bytes is None:
-        return 1
-    values, used_bytes = plan.graph.values, plan.arena_bytes + plan.kept_bytes
-    # With spills, a step can get by on little more than its largest operation.
-    largest_bytes = max(sum(values[v].nbytes for v in step.offsets) for step in plan.steps)
-    yielded_bytes = max(used_bytes - plan.recipe.floor_bytes, used_bytes // 2 - largest_bytes, 0)
-    return 1 + (yielded_bytes + plan.budget_bytes - plan.peak_bytes) // _LENGTH_BYTES
-
-
-def _plan_new_lengths(step: TrainStep, batches: list[tuple[Batch, float]]) -> None:
-    """Planning is done apart from the step, so that it is not timed and can be interrupted."""
-    for batch in {batch["input_ids"].shape: batch for batch, _ in batches}.values():
-        step.plan(batch, update=len(batches) == 1)
-
-
-def _update(step: TrainStep, batches: list[tuple[Batch, float]]) -> tuple[float, float, int]:
-    """Returns the loss, the seconds taken and the peak in bytes."""
-    start, loss, peak_bytes = time.perf_counter(), 0.0, 0
-    for index, (batch, weight) in enumerate(batches, start=1):
-        loss += weight * step(batch, update=index == len(batches), weight=weight).item()
-        peak_bytes = max(peak_bytes, step.peak_bytes)
-    return loss, time.perf_counter() - start, peak_bytes
-
-
-def _record(job: Job) -> dict[str, Any]:
-    return {
-        "settings": asdict(job.settings),
-        "lengths": job.lengths,
-        "snugfit": __version__,
-        "torch": torch.__version__,
-        "processor": system.processor_name(),
-        "threads": torch.get_num_threads(),
-    }
-
-
-def _closing_words(job: Job, done: int, seconds: float, plan: Plan) -> str:
-    budget = f" of {format_size(plan.budget_bytes)}" if plan.budget_bytes else ""
-    what, opener = "adapter", "peft.AutoPeftModelForCausalLM"
-    if job.settings.full:
-        what, opener = "model", "transformers.AutoModelForCausalLM"
-    return (
-        f"Trained {done:,} of {counted(job.steps, 'step')} in {seconds:.0f} s, at a peak of "
-        f"{format_size(system.high_water_bytes())}{budget}. Saved the {what}; open it with\n"
-        f"  {opener}.from_pretrained({str(job.settings.out)!r}, dtype='float32')"
+        f"Try again with an --lr below {settings.lr:g}, and another --out."
     )

@@ -1,40 +1,52 @@
 """The job's optimizer and the schedule of its learning rate."""
 
 import math
-from functools import partial
+from dataclasses import dataclass, replace
 
 import torch
 
 from snugfit.training.settings import Schedule, Settings
 
-
-def rate_share(index: int, steps: int, warmup_steps: int, schedule: Schedule) -> float:
-    """The share of the full rate at a step, counted from 0. No step is wasted at a rate of 0."""
-    if index < warmup_steps:
-        return (index + 1) / (warmup_steps + 1)
-    progress = (index - warmup_steps) / max(steps - warmup_steps, 1)
-    if schedule == "cosine":
-        return (1 + math.cos(math.pi * progress)) / 2
-    return 1 - progress if schedule == "linear" else 1.0
+# Below this share of the full rate, a schedule has nothing left that is worth stretching.
+_SPENT_SHARE = 0.1
 
 
-def make_optimizer(
-    model: torch.nn.Module, settings: Settings
-) -> tuple[torch.optim.AdamW, torch.optim.lr_scheduler.LambdaLR]:
+@dataclass(frozen=True)
+class Rates:
+    """The decay has got as far as `progress`, of 1, by step `start`, and ends with the `steps`."""
+
+    schedule: Schedule
+    steps: int
+    warmup_steps: int
+    start: int = 0
+    progress: float = 0.0
+
+    def share(self, index: int) -> float:
+        """Of the full rate, at a step counted from 0. No step is wasted at a rate of 0."""
+        if index < self.warmup_steps:
+            return (index + 1) / (self.warmup_steps + 1)
+        progress = self._progress_at(index)
+        if self.schedule == "cosine":
+            return (1 + math.cos(math.pi * progress)) / 2
+        return 1 - progress if self.schedule == "linear" else 1.0
+
+    def stretched(self, done: int, steps: int) -> "Rates":
+        """The rate falls on from where it is. A spent one goes back to the longer schedule's."""
+        if done <= self.warmup_steps or self.share(done) < _SPENT_SHARE:
+            return Rates(self.schedule, steps, self.warmup_steps)
+        return replace(self, steps=steps, start=done, progress=self._progress_at(done))
+
+    def _progress_at(self, index: int) -> float:
+        first = max(self.start, self.warmup_steps)
+        return self.progress + (1 - self.progress) * (index - first) / max(self.steps - first, 1)
+
+
+def make_optimizer(model: torch.nn.Module, settings: Settings) -> torch.optim.AdamW:
     """AdamW, with no weight decay on biases and norms."""
     assert settings.lr is not None
-    assert settings.steps is not None
-    assert settings.warmup_steps is not None
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
         {"params": [p for p in trained if p.dim() > 1], "weight_decay": settings.weight_decay},
         {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, lr=settings.lr)
-    share = partial(
-        rate_share,
-        steps=settings.steps,
-        warmup_steps=settings.warmup_steps,
-        schedule=settings.schedule,
-    )
-    return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, share)
+    return torch.optim.AdamW(groups, lr=settings.lr)

@@ -1,7 +1,6 @@
-"""The folder that a job writes: its settings, a line of metrics a step, and the result."""
+"""The folder that a job writes, which one command has at a time."""
 
 import json
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -9,89 +8,117 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from snugfit.errors import UsageError
-from snugfit.sizes import format_size
+import filelock
+
+from snugfit.checkpoint import records
+from snugfit.errors import CheckpointError, UsageError
+from snugfit.folders import CHECKPOINTS, TEMPLATE, has_run_layout
 
 FORMAT = "snugfit run"
 FORMAT_VERSION = 1
 
+_LOCK, _STAGING = ".lock", ".saving"
+# What a command that was killed at its very start may leave.
+_LEFTOVERS = (_LOCK, ".run.json.partial")
+
 
 def read_run(folder: Path) -> dict[str, Any] | None:
-    """The contents of `run.json`, or None if the folder is not a run's."""
+    """The contents of `run.json`, or None if that is missing, damaged or another program's."""
     try:
         record = json.loads((folder / "run.json").read_text(encoding="utf-8"))
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return None
-    return record if isinstance(record, dict) and record.get("format") == FORMAT else None
+    if not isinstance(record, dict) or record.get("format") != FORMAT:
+        return None
+    if type(version := record.get("format_version")) is int and version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{folder} is a run of format version {version}, and this snugfit reads up to "
+            f"{FORMAT_VERSION}. Upgrade snugfit."
+        )
+    return record
 
 
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write to {folder}: {error.strerror or error}. "
-            "Make room, or choose another --out."
-        ) from None
+def is_run(folder: Path) -> bool:
+    return read_run(folder) is not None or has_run_layout(folder)
 
 
-def check_free(folder: Path, needed_bytes: int = 0) -> None:
-    """Refuse, before any work is done, a folder that holds anything or cannot be written."""
-    with _writing(folder):
+def check_out(folder: Path, resumable: bool) -> None:
+    """Refuse, before any work is done, a folder that holds other things or cannot be written."""
+    with records.writing(folder):
         existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         if not existing.is_dir():
             raise UsageError(f"{existing} is a file, not a folder. Choose another --out.")
-        if existing == folder and (held := sorted(path.name for path in folder.iterdir())):
-            what = "a run" if read_run(folder) else f"other files, such as {held[0]}"
-            raise UsageError(
-                f"{folder} already holds {what}, and is never overwritten. Choose another --out."
-            )
+        if existing == folder and not (resumable and is_run(folder)):
+            held = sorted(path.name for path in folder.iterdir() if path.name not in _LEFTOVERS)
+            if held:
+                what = "a run" if is_run(folder) else f"other files, such as {held[0]}"
+                raise UsageError(
+                    f"{folder} already holds {what}, and is never overwritten. "
+                    "Choose another --out."
+                )
         tempfile.TemporaryFile(dir=existing).close()
-        if (free_bytes := shutil.disk_usage(existing).free) < needed_bytes:
+
+
+@contextmanager
+def holding(folder: Path) -> Iterator["RunFolder"]:
+    """The lock goes with the process, however that ends. A folder that is left empty is removed."""
+    check_out(folder, resumable=True)
+    made = [path for path in (folder, *folder.absolute().parents) if not path.exists()]
+    lock = filelock.FileLock(folder / _LOCK, timeout=0)
+    with records.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
             raise UsageError(
-                f"The result needs {format_size(needed_bytes)}, but the disk of {folder} has only "
-                f"{format_size(free_bytes)} free. Make room, or choose another --out."
-            )
+                f"Another snugfit command is writing to {folder}. Wait for it to end, or choose "
+                "another --out."
+            ) from None
+    try:
+        yield RunFolder(folder)
+    finally:
+        with suppress(OSError):
+            if [path.name for path in folder.iterdir()] == [_LOCK]:
+                (folder / _LOCK).unlink()
+                for path in made:
+                    path.rmdir()
+        lock.release()
 
 
 class RunFolder:
-    def __init__(self, folder: Path, record: Mapping[str, Any], result_bytes: int) -> None:
-        check_free(folder, result_bytes)
-        self.path, self._is_new = folder, not folder.exists()
-        text = json.dumps(
-            {"format": FORMAT, "format_version": FORMAT_VERSION, **record}, indent=2, default=str
-        )
-        with _writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            with (folder / "run.json").open("x", encoding="utf-8") as file:
-                file.write(text + "\n")
+    def __init__(self, path: Path) -> None:
+        self.path, self.checkpoints = path, path / CHECKPOINTS
+
+    def has_result(self) -> bool:
+        return any(self.path.glob("*model.safetensors"))
+
+    def describe(self, record: Mapping[str, Any]) -> None:
+        whole = {"format": FORMAT, "format_version": FORMAT_VERSION, **record}
+        text = json.dumps(whole, indent=2, default=str) + "\n"
+        with records.writing(self.path):
+            records.write_whole(self.path / "run.json", text.encode())
+            records.flush(self.path.absolute().parent)
+
+    def publish(self, write: Callable[[Path], None], move: Callable[[Path], None]) -> None:
+        """`write` fills a hidden folder, and `move` takes what is in that to its place."""
+        staging = self.path / _STAGING
+        shutil.rmtree(staging, ignore_errors=True)
+        try:
+            with records.writing(
+                self.path, "The checkpoints are whole. " * self.checkpoints.exists()
+            ):
+                staging.mkdir()
+                write(staging)
+                move(staging)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
 
     def discard(self) -> None:
-        """Take back a run that took no step, so that the same command can be tried again."""
+        """Take back a run that has nothing to resume from."""
+        shutil.rmtree(self.path / TEMPLATE, ignore_errors=True)
         with suppress(OSError):
+            for name in ("metrics.jsonl", f"{CHECKPOINTS}/{_LOCK}"):
+                (self.path / name).unlink(missing_ok=True)
+            if self.checkpoints.exists():
+                self.checkpoints.rmdir()
             (self.path / "run.json").unlink()
-            if self._is_new:
-                self.path.rmdir()
-
-    def log(self, metrics: Mapping[str, Any]) -> None:
-        with _writing(self.path), (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(metrics) + "\n")
-
-    def save(self, write: Callable[[str], object]) -> None:
-        """`write` fills a folder. Its files appear here only once they are all whole."""
-        with (
-            _writing(self.path),
-            tempfile.TemporaryDirectory(prefix=".saving-", dir=self.path) as staging,
-        ):
-            write(staging)
-            # The configuration is what marks a model as present, so it comes last.
-            for path in sorted(
-                Path(staging).iterdir(), key=lambda p: p.name.endswith("config.json")
-            ):
-                if path.name == "README.md" and (self.path / path.name).exists():
-                    continue  # The user's own notes, against PEFT's blank model card.
-                if path.is_file():
-                    with path.open("r+b") as file:
-                        os.fsync(file.fileno())
-                path.replace(self.path / path.name)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from snugfit.errors import UsageError
-from snugfit.sizes import MIB, parse_size
+from snugfit.sizes import MIB, Limit, parse_size
 
 Precision = Literal["float32", "bfloat16"]
 Schedule = Literal["cosine", "linear", "constant"]
@@ -16,6 +16,44 @@ LORA_RATE = 2e-4
 FULL_RATE = 2e-5
 MAX_LENGTH = 512
 WARMUP_SHARE = 0.05
+NEW_TOKENS = 256
+# By default a run is evaluated at most this often, and trains on at least so many times as many
+# examples in between, which keeps evaluation under about a fifth of its time.
+_EVALUATIONS, _TRAINED_FOR_EACH_EVALUATED = 10, 2
+
+
+def parse_budget(budget: str | None) -> Limit | None:
+    if budget is None:
+        return None
+    nbytes = parse_size(budget)
+    if budget.strip().isdigit() and nbytes != "min" and nbytes < MIB:
+        raise UsageError(f"--budget {nbytes} is {nbytes} bytes. Did you mean {nbytes}MiB?")
+    return nbytes
+
+
+def fitted_length(asked: int | None, longest_input: int | None, model: str) -> int:
+    if asked and longest_input and asked > longest_input:
+        raise UsageError(
+            f"--max-length {asked} is more than {model} can take. Use at most {longest_input}."
+        )
+    return asked or min(MAX_LENGTH, longest_input or MAX_LENGTH)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """How a model is opened and run, to evaluate it or to ask it something."""
+
+    model: str
+    budget: str | None = None
+    best: bool = False
+    base: str | None = None
+    precision: Precision | None = None
+    threads: int | None = None
+    scratch: Path | None = None
+    revision: str | None = None
+
+    def __post_init__(self) -> None:
+        parse_budget(self.budget)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +78,12 @@ class Settings:
     steps: int | None = None
     epochs: float | None = None
     max_minutes: float | None = None
+    save_every: int | None = None
+    save_minutes: float = 10.0
+    keep: int = 3
+    eval: Path | None = None
+    eval_every: int | None = None
+    eval_limit: int | None = None
     lr: float | None = None
     warmup_steps: int | None = None
     schedule: Schedule = "cosine"
@@ -51,32 +95,34 @@ class Settings:
     threads: int | None = None
     scratch: Path | None = None
     revision: str | None = None
+    base: str | None = None
     prompt_field: str | None = None
     answer_field: str | None = None
 
     def __post_init__(self) -> None:
-        if self.budget is not None:
-            nbytes = parse_size(self.budget)
-            if self.budget.strip().isdigit() and nbytes != "min" and nbytes < MIB:
-                raise UsageError(f"--budget {nbytes} is {nbytes} bytes. Did you mean {nbytes}MiB?")
-        lora_options = (
-            self.lora,
-            self.lora_alpha,
-            self.lora_dropout or None,
-            self.lora_targets or None,
-        )
-        if self.full and any(option is not None for option in lora_options):
+        parse_budget(self.budget)
+        if self.eval is None and (self.eval_every is not None or self.eval_limit is not None):
+            raise UsageError(
+                "--eval-every and --eval-limit need a file to evaluate on: --eval DATA."
+            )
+        if self.full and self.has_lora_options:
             raise UsageError("--full trains every weight, so it cannot go with --lora options.")
         if self.steps is not None and self.epochs is not None:
             raise UsageError("Give --steps or --epochs, not both.")
         positive = ("lora", "lora_alpha", "batch_size", "accumulate", "steps", "epochs", "lr")
-        for name in (*positive, "max_minutes", "threads"):
+        intervals = ("max_minutes", "save_every", "save_minutes", "eval_every")
+        for name in (*positive, *intervals, "keep", "eval_limit", "threads"):
             self._require(name, 0, math.inf, "above 0", low_allowed=False)
         for name in ("warmup_steps", "weight_decay", "clip_norm"):
             self._require(name, 0, math.inf, "0 or more")
         self._require("seed", 0, 2**63, "from 0 to 2^63 - 1")
         self._require("max_length", 2, math.inf, "at least 2")
         self._require("lora_dropout", 0, 1, "at least 0 and below 1")
+
+    @property
+    def has_lora_options(self) -> bool:
+        given = (self.lora, self.lora_alpha, self.lora_dropout or None, self.lora_targets or None)
+        return any(option is not None for option in given)
 
     def _require(
         self, name: str, low: float, high: float, text: str, low_allowed: bool = True
@@ -85,22 +131,34 @@ class Settings:
         if given is not None and not (low < given < high or (low_allowed and given == low)):
             raise UsageError(f"--{name.replace('_', '-')} must be {text}, not {given}.")
 
-    def for_model(self, longest_input: int | None) -> "Settings":
-        if self.max_length and longest_input and self.max_length > longest_input:
+    def for_model(self, longest_input: int | None, has_adapter: bool) -> "Settings":
+        if has_adapter and self.full:
             raise UsageError(
-                f"--max-length {self.max_length} is more than {self.model} can take. "
-                f"Use at most {longest_input}."
+                f"{self.model} is an adapter. To train every weight, first make a whole model of "
+                "it with `snugfit export --format merged`."
             )
-        rank = None if self.full else self.lora or LORA_RANK
+        if has_adapter and self.has_lora_options:
+            raise UsageError(
+                f"{self.model} has an adapter of its own. Leave out the --lora options."
+            )
+        rank = None if self.full or has_adapter else self.lora or LORA_RANK
         return replace(
             self,
-            max_length=self.max_length or min(MAX_LENGTH, longest_input or MAX_LENGTH),
+            max_length=fitted_length(self.max_length, longest_input, self.model),
             lora=rank,
             lora_alpha=self.lora_alpha or (rank and 2 * rank),
             lr=self.lr or (FULL_RATE if self.full else LORA_RATE),
         )
 
-    def for_data(self, steps_per_epoch: int) -> "Settings":
+    def for_data(self, steps_per_epoch: int, eval_examples: int) -> "Settings":
         steps = self.steps or math.ceil((self.epochs or 1) * steps_per_epoch)
         warmup = round(steps * WARMUP_SHARE) if self.warmup_steps is None else self.warmup_steps
-        return replace(self, steps=steps, epochs=None, warmup_steps=warmup)
+        between = _TRAINED_FOR_EACH_EVALUATED * eval_examples / (self.batch_size * self.accumulate)
+        every = self.eval_every or math.ceil(max(steps / _EVALUATIONS, between))
+        return replace(
+            self,
+            steps=steps,
+            epochs=None,
+            warmup_steps=warmup,
+            eval_every=every if eval_examples else None,
+        )

@@ -66,7 +66,10 @@ class File:
 
 
 class WeightsFile(File):
-    """One of the user's files. It is opened only for reading, and must not change meanwhile."""
+    """One of the user's files. It is opened only for reading, and must not change meanwhile.
+
+    Two with the same `identity` have the same contents.
+    """
 
     def __init__(self, path: Path) -> None:
         try:
@@ -74,6 +77,8 @@ class WeightsFile(File):
         except OSError as error:
             raise StorageError(f"Cannot open {path}: {error.strerror}.") from None
         self.nbytes, self._modified = self._stamp()
+        status = os.fstat(self.descriptor)
+        self.identity = (status.st_dev, status.st_ino, status.st_ctime_ns, *self._stamp())
 
     def read(self, offset_bytes: int, target: memoryview) -> None:
         super().read(offset_bytes, target)
@@ -119,6 +124,9 @@ class FileBytes:
         start, stop, _ = rows.indices(self.shape[0])
         rest = self.shape[1:]
         return self.window(self.dtype, start * math.prod(rest), (stop - start, *rest))
+
+    def read(self) -> torch.Tensor:
+        return self.read_into(torch.empty(self.shape, dtype=self.dtype))
 
     def read_into(self, out: torch.Tensor) -> torch.Tensor:
         """`out` is contiguous. If it has another type, a piece at a time is read and converted."""

@@ -5,7 +5,8 @@ what is in memory, so those two things are done here.
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -18,7 +19,9 @@ from snugfit.weights.storage import (
     StoredBytes,
     WeightsFile,
     bytes_of,
+    flattened,
     read_in_pieces,
+    read_into,
 )
 from snugfit.weights.stored_weight import StoredWeight
 
@@ -60,35 +63,66 @@ def open_tensors(path: Path) -> dict[str, FileBytes]:
     return found
 
 
-def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
+@dataclass(frozen=True)
+class Computed:
+    """A tensor with the shape and type of `like`, whose numbers are made as they are written."""
+
+    like: torch.Tensor
+    pieces: Callable[[], Iterable[torch.Tensor]]
+
+
+def can_write(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in _TYPES.values() and tensor.layout is torch.strided and not tensor.is_meta
+
+
+def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor | Computed]) -> None:
     """Stored and paged tensors pass through memory a piece at a time."""
     names = {dtype: name for name, dtype in _TYPES.items()}
+    likes = {name: t.like if isinstance(t, Computed) else t for name, t in tensors.items()}
     # The widest first, so that each is aligned.
-    ordered = sorted(tensors.items(), key=lambda pair: (-pair[1].element_size(), pair[0]))
+    ordered = sorted(likes, key=lambda name: (-likes[name].element_size(), name))
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     start = 0
-    for name, tensor in ordered:
-        offsets = [start, start := start + tensor.nbytes]
-        header[name] = {
-            "dtype": names[tensor.dtype],
-            "shape": tensor.shape,
-            "data_offsets": offsets,
-        }
+    for name in ordered:
+        like = likes[name]
+        offsets = [start, start := start + like.nbytes]
+        header[name] = {"dtype": names[like.dtype], "shape": like.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % _LENGTH_BYTES)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
-        for _, tensor in ordered:
-            for piece in _pieces(tensor.detach()):
-                file.write(bytes_of(piece))
+        for name in ordered:
+            tensor = tensors[name]
+            for piece in tensor.pieces() if isinstance(tensor, Computed) else in_pieces(tensor):
+                converted = piece.to(likes[name].dtype).contiguous()
+                file.write(bytes_of(converted))
 
 
-def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    source: StoredBytes
+def stored_bytes(tensor: torch.Tensor) -> StoredBytes:
+    """Where to read its numbers in order, without making a stored or paged tensor resident."""
+    tensor = tensor.detach()
     if isinstance(tensor, StoredWeight):
-        source = tensor.weight.stored if tensor.is_whole else tensor.decoded().contiguous()
-    elif tensor.is_contiguous() and (found := locate(tensor)):
-        source = found.window(tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape))
-    else:
-        source = tensor.cpu().contiguous()
-    return read_in_pieces(source, tensor.dtype)
+        return tensor.weight.stored if tensor.is_whole else tensor.decoded().contiguous()
+    return _paged(tensor) or tensor.resolve_conj().resolve_neg().contiguous()
+
+
+def in_pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    return read_in_pieces(stored_bytes(tensor), tensor.dtype)
+
+
+def fill(target: torch.Tensor, source: StoredBytes) -> None:
+    """Give a plain tensor the numbers of `source`. If it is paged, it does not become resident."""
+    target = target.detach()
+    if not target.is_contiguous():
+        target.copy_(read_into(source, torch.empty(target.shape, dtype=target.dtype)))
+        return
+    vector, done = flattened(_paged(target) or target), 0
+    for piece in read_in_pieces(source, target.dtype):
+        part = vector[done : (done := done + len(piece))]
+        (part.write if isinstance(part, FileBytes) else part.copy_)(piece)
+
+
+def _paged(tensor: torch.Tensor) -> FileBytes | None:
+    if tensor.is_contiguous() and (found := locate(tensor)):
+        return found.window(tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape))
+    return None

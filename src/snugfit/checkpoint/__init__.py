@@ -1,0 +1,1 @@
+"""Contracts, and checkpoints that resume exactly."""

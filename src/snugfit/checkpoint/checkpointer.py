@@ -1,0 +1,207 @@
+"""Saves what training has changed, and restores it exactly."""
+
+import math
+import operator
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import filelock
+import torch
+
+from snugfit.checkpoint import encoding, optimizer_state, records, series, stored
+from snugfit.checkpoint.contract import TrainableParameterContract as Contract
+from snugfit.checkpoint.holders import holders_of, load_all_or_none
+from snugfit.checkpoint.model_state import Change, ModelState
+from snugfit.checkpoint.stored import OPTIMIZER, STATE, WEIGHTS, Checkpoint, Contents
+from snugfit.errors import CheckpointError, ContractError, SnugfitWarning, UsageError
+from snugfit.step import attachments
+from snugfit.step.choices import Choices
+from snugfit.step.signals import uninterrupted
+from snugfit.weights import scratch
+from snugfit.weights.tensor_files import can_write
+
+KEEP = 3
+
+
+class Checkpointer:
+    """Small checkpoints from which training goes on bit for bit. Make it before training.
+
+    It stores the tensors that are or were trainable, or that have changed, and only a fingerprint
+    of the rest. With them go the optimizer, the scheduler, random state and pending gradients.
+
+    Args:
+        directory: The folder for the checkpoints.
+        model: Any module, in a plain loop or under `TrainStep`.
+        optimizer: Without one, only the model is restored.
+        scheduler: Any with a `state_dict`.
+        include: Names of frozen tensors or modules to store as well.
+        state: Your own objects by name: each a `torch.Generator`, or with a `state_dict`.
+        keep: How many of the latest checkpoints stay. The one with the lowest loss does too.
+
+    Example:
+        checkpoints = snugfit.Checkpointer("checkpoints", model, optimizer, scheduler)
+        for number in range(checkpoints.restore(), len(batches)):
+            step(batches[number])
+            scheduler.step()
+            checkpoints.save(number + 1)
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer | None = None,
+        scheduler: Any = None,
+        *,
+        include: Iterable[str] = (),
+        state: Mapping[str, Any] | None = None,
+        keep: int = KEEP,
+    ) -> None:
+        if not isinstance(directory, str | os.PathLike):
+            raise UsageError(
+                f"The directory comes first: a path, not a {type(directory).__name__}."
+            )
+        if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
+            raise UsageError(
+                f"The optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}."
+            )
+        self._directory, self._keep = Path(directory), _whole_number("keep", keep, 1)
+        self._model, self._optimizer = model, optimizer
+        self._tensors = ModelState(model, [include] if isinstance(include, str) else include)
+        self._holders = holders_of(model, scheduler, state)
+        self._passed_over: list[Path] = []
+        if scheduler is not None:
+            # What cannot be stored is better found now than after hours of training.
+            encoding.encode(scheduler.state_dict(), "scheduler", {})
+
+    def save(self, step: int, *, loss: float | None = None) -> Path:
+        """Returns the checkpoint's folder, once the disk has it. `loss` is for keeping the best."""
+        step, directory = _whole_number("step", step, 0), self._directory
+        contents, tensors = self._gather(step, loss)
+        with records.writing(directory, "Earlier checkpoints are whole. "), self._alone():
+            present = [e for e in series.entries(directory) if e.path not in self._passed_over]
+            if present and present[-1].step > step:
+                raise CheckpointError(
+                    f"{directory} already holds step {present[-1].step}, which would hide step "
+                    f"{step}. Call restore() to go on from it, or use another folder."
+                )
+            path = series.add(directory, step, lambda to: stored.write(to, contents, tensors))
+            for passed in filter(Path.exists, self._passed_over):
+                series.set_aside(passed)
+            self._passed_over = []
+            series.prune(directory, self._keep)
+        scratch.release()
+        return path
+
+    def restore(self, step: int | Literal["best"] | None = None) -> int:
+        """Load the newest whole checkpoint, and return its step, or 0 if none was ever saved.
+
+        Everything is checked before anything is changed. Later checkpoints that are damaged, or
+        that `step` passes over, are renamed at the next save.
+        """
+        if step is not None and step != "best":
+            step = _whole_number("step", step, 0)
+        checkpoint = series.find(self._directory, step)
+        if checkpoint is None:
+            return 0
+        changes = self._tensors.changes(checkpoint)
+        try:
+            with records.understanding(checkpoint.path / stored.RECORD_NAME):
+                states, more = self._training_changes(checkpoint)
+        except ContractError as error:
+            raise ContractError(f"Cannot restore {checkpoint.path}: {error}") from None
+        with uninterrupted(), torch.no_grad():
+            load_all_or_none(self._holders, states)
+            for change in (*changes, *more):
+                change()
+        scratch.release()
+        paths = [entry.path for entry in series.entries(self._directory)]
+        self._passed_over = paths[paths.index(checkpoint.path) + 1 :]
+        return checkpoint.contents.step
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        if not self._directory.is_dir():
+            self._directory.mkdir(parents=True, exist_ok=True)
+            records.flush(self._directory.parent)
+        try:
+            with filelock.FileLock(self._directory / ".lock", timeout=0):
+                yield
+        except filelock.Timeout:
+            raise CheckpointError(
+                f"Another process is saving to {self._directory}. Give each its own folder."
+            ) from None
+
+    def _gather(
+        self, step: int, loss: float | None
+    ) -> tuple[Contents, dict[str, dict[str, torch.Tensor]]]:
+        weights, base = self._tensors.divide()
+        if unfit := next((name for name in weights if not can_write(weights[name])), None):
+            raise UsageError(f"{unfit} is sparse or of a type that safetensors cannot hold.")
+        tensors: dict[str, dict[str, torch.Tensor]] = {WEIGHTS: weights, STATE: {}}
+        named, optimizer = optimizer_state.named_parameters(self._model, self._optimizer), None
+        if self._optimizer:
+            tensors[OPTIMIZER] = {}
+            optimizer = optimizer_state.encode(self._optimizer, named, tensors[OPTIMIZER])
+        gradients = {n: p.grad for n, p in named.items() if p.is_leaf and p.grad is not None}
+        choices = attachments.choices_of(self._model)
+        state = {
+            "objects": {
+                n: encoding.encode(h.get(), n, tensors[STATE]) for n, h in self._holders.items()
+            },
+            "gradients": encoding.encode(gradients, "the gradients", tensors[STATE]),
+            "choices": choices.to_record() if choices and choices.conditions else None,
+        }
+        contents = Contents(
+            step=step,
+            loss=float(loss) if loss is not None and math.isfinite(loss) else None,
+            contract=Contract.capture(self._model),
+            first_contract=self._tensors.first_contract,
+            base=base,
+            scales=self._tensors.scales,
+            optimizer=optimizer,
+            state=state,
+        )
+        return contents, tensors
+
+    def _training_changes(self, checkpoint: Checkpoint) -> tuple[dict[str, Any], list[Change]]:
+        """The holders' states, and what would restore the optimizer, gradients and choices."""
+        contents, tensors, model = checkpoint.contents, checkpoint.tensors, self._model
+        objects, changes = contents.state["objects"], list[Change]()
+        lacking = [name for name in self._holders if name not in objects]
+        if self._optimizer and contents.optimizer is None:
+            lacking.insert(0, "the optimizer")
+        if lacking:
+            raise ContractError(
+                f"it was saved without {', '.join(lacking)}. Leave that out to restore the rest."
+            )
+        if self._optimizer:
+            if unused := [name for name in objects if name not in self._holders]:
+                warnings.warn(
+                    f"{checkpoint.path} also holds {', '.join(unused)}, which this Checkpointer "
+                    "was not given. Training will not go on exactly.",
+                    SnugfitWarning,
+                    stacklevel=3,
+                )
+            changes.append(
+                optimizer_state.optimizer_change(
+                    model, self._optimizer, contents.optimizer, tensors[OPTIMIZER]
+                )
+            )
+        gradients = encoding.decode(contents.state["gradients"], tensors[STATE], lambda t: t)
+        named = optimizer_state.named_parameters(model, self._optimizer)
+        changes.append(optimizer_state.gradients_change(model, named, gradients))
+        if contents.state["choices"]:
+            choices = Choices.from_record(contents.state["choices"])
+            changes.append(lambda: attachments.restore_choices(model, choices))
+        return {n: encoding.decode(objects[n], tensors[STATE]) for n in self._holders}, changes
+
+
+def _whole_number(name: str, given: Any, least: int) -> int:
+    if not hasattr(given, "__index__") or isinstance(given, bool) or operator.index(given) < least:
+        raise UsageError(f"{name} must be a whole number from {least} up, not {given!r}.")
+    return operator.index(given)

@@ -1,0 +1,144 @@
+"""What is trainable in a model: names, shapes, types and ties, and no values."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+
+from snugfit.checkpoint.inventory import tensors_of
+from snugfit.errors import ContractError
+from snugfit.sizes import counted
+from snugfit.tracing.recorder import type_name
+
+FORMAT = "snugfit contract"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class _Term:
+    """One tensor. `packing` is None for one that is not packed."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    packing: str | None
+    tied: tuple[str, ...]
+
+    @property
+    def storage(self) -> str:
+        return f"{self.dtype} packed as {self.packing}" if self.packing else self.dtype
+
+    def ties(self, name: str) -> str:
+        others = sorted({self.name, *self.tied} - {name})
+        return f"tied to {', '.join(others)}" if others else "not tied"
+
+
+class TrainableParameterContract:
+    """The trainable tensors of a model, once for each tied group. It works on meta models too.
+
+    Example:
+        contract = snugfit.TrainableParameterContract.capture(model)
+        contract.validate_for(other_model)
+    """
+
+    def __init__(self, terms: Iterable[_Term]) -> None:
+        self._terms = tuple(terms)
+        self._by_name = {name: term for term in self._terms for name in (term.name, *term.tied)}
+
+    @classmethod
+    def capture(cls, model: torch.nn.Module) -> "TrainableParameterContract":
+        return cls(
+            _Term(name, tuple(tensor.shape), type_name(tensor.dtype), None, tuple(held.names[1:]))
+            for name, held in tensors_of(model).items()
+            if (tensor := held.tensor).requires_grad and not held.is_buffer
+        )
+
+    def parameters(self) -> int:
+        """The number of tensors."""
+        return len(self._terms)
+
+    def numel(self) -> int:
+        """The number of scalars."""
+        return sum(prod(term.shape) for term in self._terms)
+
+    def names(self) -> frozenset[str]:
+        """Every name of every tensor."""
+        return frozenset(self._by_name)
+
+    def validate_for(self, model: torch.nn.Module) -> None:
+        """Raises a `ContractError` that names every difference."""
+        present = {name for held in tensors_of(model).values() for name in held.names}
+        if found := list(self._differences(self.capture(model), present)):
+            raise ContractError(
+                f"The model's trainable tensors differ from the contract in "
+                f"{counted(len(found), 'way')}:\n"
+                + "".join(f"  {line}\n" for line in found)
+                + "Build and freeze the model as it was when the contract was made."
+            )
+
+    def _differences(self, other: "TrainableParameterContract", present: set[str]) -> Iterator[str]:
+        for name, wanted in self._by_name.items():
+            found = other._by_name.get(name)  # noqa: SLF001
+            if found is None:
+                yield f"missing: {name} is {'frozen' if name in present else 'not in the model'}"
+                continue
+            if found.shape != wanted.shape:
+                yield f"shape: {name} is {found.shape}, and should be {wanted.shape}"
+            if found.storage != wanted.storage:
+                yield f"type: {name} is {found.storage}, and should be {wanted.storage}"
+            if found.ties(name) != wanted.ties(name):
+                yield f"tying: {name} is {found.ties(name)}, and should be {wanted.ties(name)}"
+        for name in other._by_name:  # noqa: SLF001
+            if name not in self._by_name:
+                yield f"extra: {name} is trainable, and not in the contract"
+
+    def to_json(self) -> str:
+        tensors = {
+            term.name: {"shape": term.shape, "dtype": term.dtype}
+            | {key: getattr(term, key) for key in ("packing", "tied") if getattr(term, key)}
+            for term in self._terms
+        }
+        return json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION, "tensors": tensors})
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "TrainableParameterContract":
+        try:
+            record = json.loads(text)
+            if record["format"] != FORMAT:
+                raise ValueError
+            if record["format_version"] > FORMAT_VERSION:
+                raise ContractError(
+                    f"This contract has format version {record['format_version']}, and this "
+                    f"snugfit reads up to {FORMAT_VERSION}. Upgrade snugfit."
+                )
+            return cls(_read_term(name, entry) for name, entry in record["tensors"].items())
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            raise ContractError("This is not a contract. Give the text of to_json().") from None
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, TrainableParameterContract):
+            return NotImplemented
+        return not any(self._differences(other, set()))
+
+    def __hash__(self) -> int:
+        return hash(self.names())
+
+    def __repr__(self) -> str:
+        sizes = f"{counted(self.parameters(), 'tensor')}, {counted(self.numel(), 'parameter')}"
+        return f"TrainableParameterContract({sizes})"
+
+
+def _read_term(name: str, entry: Mapping[str, Any]) -> _Term:
+    shape, dtype, tied = entry["shape"], entry["dtype"], entry.get("tied", [])
+    texts = (dtype, entry.get("packing", ""), *tied)
+    if not (
+        isinstance(shape, list)
+        and isinstance(tied, list)
+        and all(type(size) is int and size >= 0 for size in shape)
+        and all(isinstance(text, str) for text in texts)
+    ):
+        raise ValueError
+    return _Term(name, tuple(shape), dtype, entry.get("packing"), tuple(tied))

@@ -1,0 +1,98 @@
+"""What a checkpoint holds of the frozen base: a digest of each tensor, and adapters' scales."""
+
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+import xxhash
+
+from snugfit.checkpoint.inventory import modules_of
+from snugfit.tracing.recorder import type_name
+from snugfit.weights.storage import FileBytes, WeightsFile, bytes_of, read_in_pieces
+from snugfit.weights.tensor_files import stored_bytes
+
+_LINES_SHOWN = 12
+_SCALE_NAME = re.compile(r"(?!_)(\w+_)?(scale|scaling|alpha|multiplier)")
+
+# A file cannot change while it is in use, so its tensors are read once in a process.
+_digests: dict[Hashable, str] = {}
+
+
+class Fingerprint(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    digest: str
+
+
+def fingerprint(tensor: torch.Tensor) -> Fingerprint:
+    shape, dtype = tuple(tensor.shape), tensor.dtype
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    elif tensor.layout is not torch.strided:
+        tensor = tensor.to_dense()
+    return Fingerprint(type_name(dtype), shape, digest_of(stored_bytes(tensor), tensor.dtype))
+
+
+def digest_of(stored: torch.Tensor | FileBytes, dtype: torch.dtype) -> str:
+    """Of the numbers as `dtype`. Widening them from 16 bits to 32 does not change it."""
+    hashed = _widened(dtype)
+    read = hashed if dtype in (stored.dtype, hashed) else dtype
+    key = None
+    if isinstance(stored, FileBytes) and isinstance(stored.file, WeightsFile):
+        key = (stored.file.identity, stored.offset_bytes, stored.nbytes, read)
+    if key in _digests:
+        return _digests[key]
+    checksum = xxhash.xxh3_128()
+    for piece in read_in_pieces(stored, read):
+        wide = piece.to(hashed)
+        checksum.update(bytes_of(wide))
+    if key:
+        _digests[key] = checksum.hexdigest()
+    return checksum.hexdigest()
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def differences(
+    recorded: Mapping[str, Fingerprint], found: Mapping[str, Fingerprint]
+) -> Iterator[str]:
+    for name, wanted in recorded.items():
+        if (actual := found.get(name)) is None:
+            yield f"{name} is missing"
+        elif actual.shape != wanted.shape:
+            yield f"{name} has the shape {actual.shape}, and had {wanted.shape}"
+        elif actual.dtype != wanted.dtype:
+            yield f"{name} is {actual.dtype}, and was {wanted.dtype}"
+        elif actual.digest != wanted.digest:
+            yield f"{name} has other values"
+    yield from (f"{name} is extra" for name in found if name not in recorded)
+
+
+def scales_of(model: torch.nn.Module) -> dict[str, float]:
+    """The numbers that modules hold under names such as `scaling`, alone or in a dict."""
+    found = {}
+    for prefix, module in modules_of(model):
+        for name in filter(_SCALE_NAME.fullmatch, vars(module)):
+            held = vars(module)[name]
+            numbers = held.items() if isinstance(held, dict) else [(None, held)]
+            for key, number in numbers:
+                if type(number) in (int, float) and number - number == 0:
+                    found[prefix + name + ("" if key is None else f"[{key!r}]")] = float(number)
+    return found
+
+
+def scale_differences(recorded: Mapping[str, float], found: Mapping[str, float]) -> Iterator[str]:
+    """One that only one side has may belong to another release of the model's library."""
+    for name, number in recorded.items():
+        if found.get(name, number) != number:
+            yield f"{name} is {found[name]:.10g}, and was {number:.10g}"
+
+
+def listed(lines: Sequence[str]) -> str:
+    shown = [*lines[:_LINES_SHOWN]]
+    if len(lines) > len(shown):
+        shown.append(f"and {len(lines) - len(shown):,} more")
+    return "".join(f"  {line}\n" for line in shown)

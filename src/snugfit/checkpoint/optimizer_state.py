@@ -1,0 +1,151 @@
+"""An optimizer's state and the pending gradients, by their parameters' names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from snugfit.checkpoint import encoding, fingerprints
+from snugfit.checkpoint.inventory import tensors_of
+from snugfit.checkpoint.model_state import Change, put_back
+from snugfit.errors import ContractError
+from snugfit.graph.values import Role
+from snugfit.runtime.optimizers import parameters_of
+from snugfit.step.attachments import make_rooms
+from snugfit.weights.storage import FileBytes
+from snugfit.weights.tensor_files import fill
+
+_OUTSIDE = "(outside the model) "
+
+
+def named_parameters(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer | None
+) -> dict[str, torch.Tensor]:
+    """The model's, and those that only the optimizer has, such as a loss's temperature."""
+    named = {name: held.tensor for name, held in tensors_of(model).items()}
+    known = set(map(id, named.values()))
+    others = (p for p in (parameters_of(optimizer) if optimizer else ()) if id(p) not in known)
+    return named | {f"{_OUTSIDE}{number}": tensor for number, tensor in enumerate(others)}
+
+
+def _names_by_group(
+    optimizer: torch.optim.Optimizer, named: Mapping[str, torch.Tensor]
+) -> list[list[str]]:
+    names = {id(tensor): name for name, tensor in named.items()}
+    return [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
+
+
+def encode(
+    optimizer: torch.optim.Optimizer,
+    named: Mapping[str, torch.Tensor],
+    tensors: dict[str, torch.Tensor],
+) -> dict[str, Any]:
+    outside = {name: tensor for name, tensor in named.items() if name.startswith(_OUTSIDE)}
+    return {
+        "kind": type(optimizer).__name__,
+        "names": _names_by_group(optimizer, named),
+        "state_dict": encoding.encode(optimizer.state_dict(), "optimizer.state_dict()", tensors),
+        "outside": encoding.encode(outside, "a parameter of the optimizer", tensors),
+    }
+
+
+def optimizer_change(
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    record: Mapping[str, Any],
+    tensors: Mapping[str, FileBytes],
+) -> Change:
+    """Checks the record against the optimizer, and takes the room for its state."""
+    named = named_parameters(model, optimizer)
+    groups = _names_by_group(optimizer, named)
+    outside = encoding.decode(record["outside"], tensors, lambda source: source)
+    if problems := _differences(optimizer, groups, record) or [
+        f"{name} had the shape {source.shape}"
+        for name, source in outside.items()
+        if named[name].shape != source.shape
+    ]:
+        raise ContractError(
+            f"its optimizer differs:\n{fingerprints.listed(problems)}Make the optimizer as it was."
+        )
+    saved = encoding.decode(record["state_dict"], tensors, lambda source: source)
+    numbers: dict[str, Any] = {}
+    for group, then, now in zip(saved["param_groups"], record["names"], groups, strict=True):
+        numbers |= zip(then, group["params"], strict=True)
+        for key in group.keys() & {"params", "param_names"}:
+            by_name = dict(zip(then, group[key], strict=True))
+            group[key] = [by_name[name] for name in now]
+    states = {named[name]: saved["state"][n] for name, n in numbers.items() if n in saved["state"]}
+    large = [
+        (parameter, state, key)
+        for parameter, state in states.items()
+        for key, source in state.items()
+        if isinstance(source, FileBytes) and source.shape == parameter.shape and key != "step"
+    ]
+    rooms = _rooms(model, Role.OPTIMIZER_STATE, [(p, state[key]) for p, state, key in large])
+
+    def change() -> None:
+        optimizer.state.clear()
+        for name, source in outside.items():
+            put_back(named[name], source)
+        for (_, state, key), room in zip(large, rooms, strict=True):
+            fill(room, state[key])
+            state[key] = room
+        optimizer.load_state_dict(_read_rest(saved))
+        # Loading converts state to its parameter's type, which would round a wider one.
+        for parameter, state in states.items():
+            for key, held in state.items():
+                if torch.is_tensor(held) and optimizer.state[parameter][key].dtype != held.dtype:
+                    optimizer.state[parameter][key] = held.to(parameter.device)
+
+    return change
+
+
+def _differences(
+    optimizer: torch.optim.Optimizer, groups: list[list[str]], record: Mapping[str, Any]
+) -> list[str]:
+    if (kind := type(optimizer).__name__) != record["kind"]:
+        return [f"it is {kind}, and was {record['kind']}"]
+    if len(groups) != len(record["names"]):
+        return [f"it has {len(groups)} groups of parameters, and had {len(record['names'])}"]
+    return [
+        f"group {number} {'lacks' if name in then else 'did not have'} {name}"
+        for number, (now, then) in enumerate(zip(groups, record["names"], strict=True))
+        for name in sorted(set(now) ^ set(then))
+    ]
+
+
+def _read_rest(item: Any) -> Any:
+    """Dicts and lists are changed in place."""
+    if isinstance(item, dict | list):
+        for key in item.keys() if isinstance(item, dict) else range(len(item)):
+            item[key] = _read_rest(item[key])
+    if isinstance(item, tuple) and not isinstance(item, torch.Size):
+        return tuple(map(_read_rest, item))
+    return item.read() if isinstance(item, FileBytes) else item
+
+
+def gradients_change(
+    model: torch.nn.Module, named: Mapping[str, torch.Tensor], gradients: Mapping[str, FileBytes]
+) -> Change:
+    pending = [(named[name], source) for name, source in gradients.items() if name in named]
+    if any((p.shape, p.dtype) != (source.shape, source.dtype) for p, source in pending):
+        raise ValueError("a gradient is not like its parameter")
+    rooms = _rooms(model, Role.GRADIENT, pending)
+
+    def change() -> None:
+        for parameter in named.values():
+            if parameter.is_leaf:
+                parameter.grad = None
+        for (parameter, source), room in zip(pending, rooms, strict=True):
+            fill(room, source)
+            parameter.grad = room
+
+    return change
+
+
+def _rooms(
+    model: torch.nn.Module, role: Role, sources: list[tuple[torch.Tensor, FileBytes]]
+) -> list[torch.Tensor]:
+    """Each has its parameter's layout, on which an update's rounding may depend."""
+    wanted = [(p, torch.empty_like(p, dtype=source.dtype, device="meta")) for p, source in sources]
+    return make_rooms(model, role, wanted)

@@ -1,0 +1,155 @@
+"""A folder of checkpoints, which holds only whole ones at every moment.
+
+A checkpoint is written under a hidden name, flushed, and then renamed. It is never changed: saving
+a step again makes a second folder, and only then removes the first.
+"""
+
+import re
+import shutil
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from snugfit.checkpoint import records, stored
+from snugfit.checkpoint.stored import Checkpoint
+from snugfit.errors import CheckpointError, DamageError, SnugfitWarning
+
+_NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
+_SAVING, _REMOVING, _SET_ASIDE = ".saving-", ".removing-", "set-aside-"
+# As transformers' Trainer, Lightning and torch.save users name theirs.
+_FOREIGN = re.compile(r"checkpoint-\d+|.*\.(ckpt|pth?)")
+
+
+class Entry(NamedTuple):
+    step: int
+    repeat: int
+    path: Path
+
+
+def _paths_in(directory: Path) -> list[Path]:
+    try:
+        return sorted(directory.iterdir())
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot look for checkpoints in {directory}: {error.strerror}. Check the path."
+        ) from None
+
+
+def entries(directory: Path) -> list[Entry]:
+    """The oldest first."""
+    matches = ((_NAME.fullmatch(path.name), path) for path in _paths_in(directory))
+    return sorted(Entry(int(m[1]), int(m[2] or 0), path) for m, path in matches if m)
+
+
+def interrupted(directory: Path) -> list[Path]:
+    return [path for path in _paths_in(directory) if path.name.startswith(_SAVING)]
+
+
+def by_loss(listed: Iterable[Entry]) -> list[tuple[float, Entry]]:
+    """Those that were saved with a loss, the lowest first."""
+    losses = ((stored.read_loss(entry.path), entry) for entry in listed)
+    return sorted((loss, entry) for loss, entry in losses if loss is not None)
+
+
+def read_entry(entry: Entry) -> Checkpoint:
+    checkpoint = stored.read(entry.path)
+    if checkpoint.contents.step != entry.step:
+        raise DamageError(f"{entry.path} holds step {checkpoint.contents.step}")
+    return checkpoint
+
+
+def find(directory: Path, step: int | str | None = None) -> Checkpoint | None:
+    """The newest whole checkpoint, the "best" or that of a `step`. None if there never was one.
+
+    Damage that is passed over gives a warning.
+    """
+    listed = entries(directory)
+    if not listed:
+        _refuse_foreign(directory)
+    if step == "best":
+        candidates = [entry for _, entry in by_loss(listed)]
+    else:
+        candidates = [entry for entry in reversed(listed) if step in (None, entry.step)]
+    if step is not None and not candidates:
+        wanted = "that was saved with an evaluation loss" if step == "best" else f"of step {step}"
+        steps = ", ".join(str(entry.step) for entry in listed) or "none"
+        raise CheckpointError(f"{directory} has no checkpoint {wanted}. Its steps are: {steps}.")
+    found, damage = None, []
+    for entry in candidates:
+        try:
+            found = read_entry(entry)
+            break
+        except DamageError as error:
+            damage.append(str(error))
+    if damage and found is None:
+        what = "Every checkpoint" if step is None else "The checkpoint that was asked for"
+        raise CheckpointError(
+            f"{what} in {directory} is damaged, so nothing was loaded:\n"
+            + "".join(f"  {line}\n" for line in damage)
+            + "Put the files back from a copy, or start again in another folder."
+        )
+    damage += [f"{path} is a save that never finished" for path in interrupted(directory)]
+    if damage:
+        outcome = f"Using step {found.contents.step}" if found else "There is no earlier one"
+        warnings.warn(f"{'; '.join(damage)}. {outcome}.", SnugfitWarning, stacklevel=3)
+    return found
+
+
+def _refuse_foreign(directory: Path) -> None:
+    names = [path.name for path in _paths_in(directory)]
+    if stored.RECORD_NAME in names:
+        raise CheckpointError(
+            f"{directory} is one checkpoint. Give the folder above it, and the step to restore."
+        )
+    if "checkpoints" in names and entries(directory / "checkpoints"):
+        raise CheckpointError(f"The checkpoints are in {directory / 'checkpoints'}. Give that.")
+    if foreign := next(filter(_FOREIGN.fullmatch, names), None):
+        raise CheckpointError(
+            f"{directory / foreign} is not a snugfit checkpoint, and cannot be restored. To start "
+            "afresh, use another folder."
+        )
+
+
+def add(directory: Path, step: int, write: Callable[[Path], None]) -> Path:
+    """`write` fills a folder, and flushes it."""
+    for path in _paths_in(directory):
+        if path.name.startswith((_SAVING, _REMOVING)):
+            shutil.rmtree(path, ignore_errors=True)
+    repeats = [entry.repeat + 1 for entry in entries(directory) if entry.step == step]
+    name = f"step-{step:06d}" + (f".{max(repeats)}" if repeats else "")
+    staging = directory / f"{_SAVING}{name}"
+    staging.mkdir()
+    try:
+        write(staging)
+        staging.rename(directory / name)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    records.flush(directory)
+    return directory / name
+
+
+def set_aside(path: Path) -> None:
+    """It is no longer one of the series, and is kept for its owner to look at."""
+    target = path.with_name(_SET_ASIDE + path.name)
+    while target.exists():
+        target = target.with_name(f"{target.name}_")
+    path.rename(target)
+
+
+def prune(directory: Path, keep: int) -> None:
+    """The last `keep` steps stay, and so does the one with the lowest loss."""
+    listed = entries(directory)
+    latest = list({entry.step: entry for entry in listed}.values())
+    kept = set(latest[-keep:])
+    if len(latest) > keep:
+        kept.update(entry for _, entry in by_loss(latest)[:1])
+    for path in (entry.path for entry in listed if entry not in kept):
+        # A folder that is half removed must not look like a damaged checkpoint.
+        doomed = path.rename(path.with_name(_REMOVING + path.name))
+        if doomed.is_symlink():
+            doomed.unlink()
+        else:
+            shutil.rmtree(doomed)

@@ -1,0 +1,27 @@
+"""Keeps the libraries' notices out of a command's output, and snugfit's own in it."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable
+
+from snugfit.errors import SnugfitWarning
+
+
+def show_warnings(say: Callable[[str], None]) -> None:
+    warnings.showwarning = lambda message, *_args, **_kwargs: say(f"Warning: {message}")
+
+
+def quieten() -> None:
+    """Their notices are for programmers. Downloads still show their progress on a terminal."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    warnings.simplefilter("ignore")
+    warnings.simplefilter("always", SnugfitWarning)
+    from huggingface_hub.utils import enable_progress_bars  # type: ignore[attr-defined]
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    if sys.stderr.isatty():
+        enable_progress_bars()

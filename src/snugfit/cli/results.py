@@ -1,0 +1,226 @@
+"""The commands that take what training has made: eval, predict, export and verify."""
+
+import json
+import math
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from snugfit.cli import libraries
+from snugfit.cli.options import (
+    DATA_HELP,
+    AnswerField,
+    Base,
+    Best,
+    Budget,
+    Json,
+    Model,
+    PromptField,
+    option,
+    trial_settings,
+    with_options_of,
+)
+from snugfit.data.files import check_file
+from snugfit.errors import CheckpointError, UsageError
+from snugfit.sizes import counted, format_size
+from snugfit.training import settings as defaults
+from snugfit.training.settings import parse_budget
+
+
+def _say_aside(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+@with_options_of(trial_settings)
+def evaluate(
+    model: Model,
+    data: Annotated[Path, typer.Argument(help=DATA_HELP, metavar="DATA")],
+    as_json: Json = False,
+    max_length: Annotated[
+        int | None,
+        option(
+            "Longer rows are cut to this many tokens.",
+            default=f"the run's, or {defaults.MAX_LENGTH}",
+            least=2,
+        ),
+    ] = None,
+    limit: Annotated[
+        int | None, option("Use only the first so many examples.", default="all", least=1)
+    ] = None,
+    prompt_field: PromptField = None,
+    answer_field: AnswerField = None,
+    **options: Any,
+) -> None:
+    """Measure a model's loss and perplexity on a data file."""
+    trial = trial_settings(model, **options)
+    check_file(data)
+
+    libraries.quieten()
+    from snugfit.cli.console import ConsoleReporter
+    from snugfit.runtime import system
+    from snugfit.training import trials
+
+    with closing(ConsoleReporter(sys.stderr if as_json else sys.stdout)) as reporter:
+        libraries.show_warnings(reporter.say)
+        fields = prompt_field, answer_field
+        found = trials.evaluate(
+            trial, data, max_length, limit, fields, reporter.say, reporter.evaluating
+        )
+    peak_bytes = system.high_water_bytes()
+    if as_json:
+        figures = {"loss": found.loss, "perplexity": found.perplexity}
+        record = {
+            name: number if math.isfinite(number) else None for name, number in figures.items()
+        }
+        counts = {"examples": found.examples, "tokens": found.tokens, "peak_bytes": peak_bytes}
+        print(json.dumps(record | counts))
+    else:
+        print(
+            f"Loss {found.loss:.4f}, perplexity {found.perplexity:.2f}, over "
+            f"{counted(found.tokens, 'token')}, at a peak of {format_size(peak_bytes)}."
+        )
+    if not math.isfinite(found.loss):
+        raise UsageError(f"The loss is {found.loss}. Check the model's weights and --precision.")
+
+
+@with_options_of(trial_settings)
+def predict(
+    model: Model,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="Prompts. - is all of the standard input; with none, each of its lines is one.",
+            metavar="[INPUT]...",
+        ),
+    ] = None,
+    file: Annotated[
+        Path | None, option("A prompt on each line, or JSONL as for train.", metavar="FILE")
+    ] = None,
+    as_json: Annotated[bool, option("Write a line of JSON for each answer.", "--json")] = False,
+    max_new_tokens: Annotated[
+        int, option("The longest answer.", "--max-new-tokens", "--max-tokens", least=1)
+    ] = defaults.NEW_TOKENS,
+    temperature: Annotated[float, option("0 takes the likeliest token.", least=0)] = 0.0,
+    top_p: Annotated[float, option("Sample from the likeliest, up to this share.")] = 1.0,
+    top_k: Annotated[int | None, option("Sample from so many.", default="all", least=1)] = None,
+    seed: Annotated[int | None, option("For sampling.", default="random", least=0)] = None,
+    system: Annotated[str | None, option("A system prompt.", metavar="TEXT")] = None,
+    chat: Annotated[
+        bool | None,
+        option(
+            "Use the chat template, or continue the text.", "--chat/--raw", default="as trained"
+        ),
+    ] = None,
+    prompt_field: PromptField = None,
+    **options: Any,
+) -> None:
+    """Generate an answer to each prompt, and show it as it comes."""
+    from snugfit.data.prompts import read_prompts
+
+    trial = trial_settings(model, **options)
+    if not (0 < top_p <= 1 and math.isfinite(temperature) and (seed or 0) < 2**63):
+        raise UsageError(
+            "--top-p must be above 0 and at most 1, --temperature finite, and --seed below 2^63."
+        )
+    prompts = read_prompts(inputs or [], file, prompt_field)
+
+    libraries.quieten()
+    from snugfit.models.generation import Sampling
+    from snugfit.training import trials
+
+    libraries.show_warnings(_say_aside)
+    if not temperature and (top_k or top_p < 1):
+        _say_aside("Warning: --top-k and --top-p have no effect without a --temperature.")
+    request = trials.Request(
+        max_new_tokens, Sampling(temperature, top_k, top_p), seed, system, chat
+    )
+    answers = trials.predict(trial, prompts, request, _say_aside)
+    for number, (answer, prompt) in enumerate(zip(answers, prompts, strict=True)):
+        if as_json:
+            record = {"input": prompt.text, "output": "".join(answer)}
+            print(
+                json.dumps(record | {"tokens": answer.token_count, "cut": answer.is_cut}),
+                flush=True,
+            )
+            continue
+        print(end="\n" * bool(number))
+        for piece in answer:
+            print(piece, end="", flush=True)
+        print(flush=True)
+        if answer.is_cut:
+            limit = (
+                "--max-new-tokens" if answer.token_count == max_new_tokens else "the model's limit"
+            )
+            _say_aside(f"[Cut short at {counted(answer.token_count, 'token')}, by {limit}.]")
+
+
+def export(
+    run: Annotated[
+        str, typer.Argument(help="A run, one of its checkpoints, or a PEFT adapter.", metavar="RUN")
+    ],
+    out: Annotated[Path, option("A new or empty folder.", metavar="DIR")],
+    kind: Annotated[
+        Literal["peft", "merged"] | None,
+        option("The adapter alone, or a whole model.", "--format", default="what was trained"),
+    ] = None,
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"], option("The 16-bit types round the weights.")
+    ] = "float32",
+    best: Best = False,
+    base: Base = None,
+    budget: Budget = None,
+) -> None:
+    """Write an adapter or a merged model that plain PEFT and transformers open."""
+    from snugfit.training.run_folder import check_out
+
+    limit = parse_budget(budget)
+    check_out(out, resumable=False)
+
+    libraries.quieten()
+    import torch
+
+    from snugfit.models import exporting, references
+
+    libraries.show_warnings(print)
+    reference = references.resolve(run, best=best, base=base)
+    merge = kind == "merged" or (kind is None and reference.adapter is None)
+    budget_bytes = limit if isinstance(limit, int) else None
+    nbytes = exporting.export(reference, out, merge, getattr(torch, dtype), budget_bytes)
+    step = "" if reference.seal.step is None else f" of step {reference.seal.step:,}"
+    opener = "transformers.AutoModelForCausalLM" if merge else "peft.AutoPeftModelForCausalLM"
+    print(
+        f"Wrote the {'model' if merge else 'adapter'}{step} to {out}: {format_size(nbytes)} in "
+        f"{dtype}. Open it with\n  {opener}.from_pretrained({str(out)!r}, dtype={dtype!r})"
+    )
+
+
+def verify(
+    path: Annotated[
+        Path, typer.Argument(help="A run, checkpoints, an export or a model.", metavar="PATH")
+    ],
+    base: Base = None,
+    as_json: Json = False,
+) -> None:
+    """Check every file against its checksum, and the base against its fingerprint."""
+    libraries.quieten()
+    from snugfit.training import verification
+
+    findings = []
+    for finding in verification.verify(path, base):
+        findings.append(finding)
+        if not as_json:
+            detail = finding.detail.replace("\n", "\n         ")
+            print(f"{finding.verdict:<8} {finding.what}: {detail}", flush=True)
+    damaged = [finding.what for finding in findings if finding.verdict == "damaged"]
+    if as_json:
+        print(
+            json.dumps({"ok": not damaged, "findings": [f._asdict() for f in findings]}, indent=2)
+        )
+    if damaged:
+        raise CheckpointError(
+            f"{path} fails in {', '.join(damaged)}. Put back what is damaged from a copy. A run "
+            "also resumes from its newest whole checkpoint."
+        )

@@ -1,0 +1,123 @@
+"""From what a user asks to token ids, and from generated ids back to text."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from snugfit.data import files, layouts
+from snugfit.data.layouts import Message, RowError
+from snugfit.data.tokens import render
+from snugfit.errors import UsageError
+
+_STANDARD_INPUT = "-"
+# How a token is spelled may depend on those before it.
+_CONTEXT_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """`place` says where it came from. Its last message is the one to answer."""
+
+    place: str
+    messages: list[Message]
+
+    @property
+    def text(self) -> str:
+        return str(self.messages[-1]["content"])
+
+
+def read_prompts(inputs: Sequence[str], file: Path | None, field: str | None) -> list[Prompt]:
+    """An input of "-" is all of the standard input. With no input at all, each of its lines is."""
+    prompts = [
+        _asked(f"Input {number}", _standard_input() if text == _STANDARD_INPUT else text)
+        for number, text in enumerate(inputs, start=1)
+    ]
+    if file is not None and str(file) != _STANDARD_INPUT:
+        files.check_file(file)
+        if files.is_jsonl(file):
+            return prompts + [
+                _of_row(f"{file}, line {n}", row, field) for n, row in files.records(file)
+            ]
+        prompts += _of_lines(str(file), files.lines(file))
+    elif file is not None or not (inputs or sys.stdin.isatty()):
+        prompts += _of_lines(
+            "The standard input", enumerate(_standard_input().split("\n"), start=1)
+        )
+    if field:
+        raise UsageError("--prompt-field names a field of a JSONL file. Give one with --file.")
+    if not prompts:
+        raise UsageError("There is nothing to answer. Give a prompt, or --file, or pipe some in.")
+    return prompts
+
+
+def _standard_input() -> str:
+    return sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
+
+
+def _of_lines(title: str, lines: Iterable[tuple[int, str]]) -> list[Prompt]:
+    return [_asked(f"{title}, line {n}", line.rstrip("\r\n")) for n, line in lines if line.strip()]
+
+
+def _asked(place: str, text: str) -> Prompt:
+    if not text.strip():
+        raise UsageError(f"{place} is empty. Give some text to answer or to continue.")
+    if not files.is_unicode(text):
+        raise UsageError(f"{place} is not UTF-8 text. Convert it to that.")
+    return Prompt(place, [{"role": "user", "content": text}])
+
+
+def _of_row(place: str, row: Mapping[str, Any], field: str | None) -> Prompt:
+    try:
+        return Prompt(place, layouts.read_question(row, field))
+    except RowError as error:
+        raise UsageError(f"{place}: {error}") from None
+
+
+def encode_prompt(
+    prompt: Prompt, tokenizer: Any, system: str | None, chat: bool | None, layout: str | None
+) -> list[int]:
+    """Written as training writes a row, for data of the `layout` that the model was trained on."""
+    messages = prompt.messages
+    if system is not None:
+        messages = [
+            {"role": "system", "content": system},
+            *(m for m in messages if m["role"] != "system"),
+        ]
+    if chat and not tokenizer.chat_template:
+        raise UsageError("This model has no chat template. Leave out --chat.")
+    templated = chat or (chat is None and tokenizer.chat_template and layout != "text")
+    if templated:
+        try:
+            text = render(messages, tokenizer, asking=True)
+        except RowError as error:
+            raise UsageError(f"{prompt.place}: {error}") from None
+    else:
+        text = "\n".join(message["content"] for message in messages)
+        text += "\n" * (chat is None and layout == "pairs")
+    ids: list[int] = tokenizer(text, add_special_tokens=not templated, verbose=False)["input_ids"]
+    if not ids:
+        raise UsageError(f"{prompt.place} gives no tokens. Give some text.")
+    return ids
+
+
+def pieces_of_text(tokenizer: Any, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
+    """The text of the tokens as it becomes certain. A character may take several of them."""
+
+    def spelled(ids: Sequence[int]) -> str:
+        return str(
+            tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        )
+
+    ids = list(prompt[-_CONTEXT_TOKENS:])
+    text = spelled(ids)
+    shown = len(text)
+    for token in tokens:
+        ids.append(token)
+        text = spelled(ids)
+        if (certain := len(text.rstrip("\ufffd"))) > shown:
+            yield text[shown:certain]
+            shown = certain
+    if text[shown:]:
+        yield text[shown:]

@@ -1,0 +1,175 @@
+"""Writes a result that plain transformers and PEFT open: an adapter or a whole model, sealed."""
+
+import copy
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+
+from snugfit.checkpoint import records
+from snugfit.checkpoint.model_state import NEW_MARK
+from snugfit.errors import BudgetError, UsageError
+from snugfit.models import loading, merging, saving, sources
+from snugfit.models.adapters import WEIGHTS_NAME as ADAPTER_WEIGHTS_NAME
+from snugfit.models.references import Reference
+from snugfit.models.seals import SEAL_NAME, Base, Seal, write_seal
+from snugfit.models.sources import Source
+from snugfit.runtime import system
+from snugfit.sizes import MIB, format_size, round_up
+from snugfit.weights.tensor_files import Computed, in_pieces, write_tensors
+
+TokenizerFiles = Mapping[Path, bytes]
+"""Compressed, for a tokenizer takes many times the memory of its files."""
+
+_MARGIN_BYTES = 24 * MIB
+
+
+def pack_tokenizer(tokenizer: Any, source: Source) -> TokenizerFiles:
+    with sources.opening(source, "tokenizer"), tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        # transformers no longer writes it, and converters to other formats still read it.
+        if original := sources.file_of(source, "tokenizer.model", fetch=False):
+            shutil.copyfile(original, Path(folder, original.name))
+        paths = filter(Path.is_file, Path(folder).rglob("*"))
+        return {path.relative_to(folder): zlib.compress(path.read_bytes(), 1) for path in paths}
+
+
+def write_result(
+    folder: Path,
+    model: Any,
+    tokenizer_files: TokenizerFiles,
+    seal: Seal,
+    tensors: Mapping[str, torch.Tensor | Computed] | None,
+) -> None:
+    """Fills an empty folder. With no `tensors` it is a template, which lacks only the weights."""
+    is_adapter = isinstance(model, peft.PeftModel)
+    if tensors is not None:
+        write_tensors(
+            folder / (ADAPTER_WEIGHTS_NAME if is_adapter else saving.WEIGHTS_NAME), tensors
+        )
+    if is_adapter:
+        assert seal.base is not None
+        config = copy.copy(model.active_peft_config)
+        config.base_model_name_or_path, config.revision = seal.base.name, seal.base.revision
+        config.inference_mode = True
+        for name, setting in vars(config).items():
+            if isinstance(setting, set):
+                setattr(config, name, sorted(setting))
+        config.save_pretrained(folder)
+    else:
+        saving.save_configuration(model, folder)
+    for path, packed in tokenizer_files.items():
+        (folder / path).parent.mkdir(exist_ok=True)
+        (folder / path).write_bytes(zlib.decompress(packed))
+    write_seal(folder, seal if is_adapter else replace(seal, base=None))
+
+
+def result_tensors(model: Any) -> Mapping[str, torch.Tensor]:
+    """Under the names that PEFT or transformers expects."""
+    if not isinstance(model, peft.PeftModel):
+        return saving.as_saved(model, model.state_dict(keep_vars=True))
+    # Left to itself, PEFT would ask the hub whether the vocabulary has changed.
+    with_embeddings = any(getattr(p, NEW_MARK, None) is False for p in model.parameters())
+    found: dict[str, torch.Tensor] = peft.get_peft_model_state_dict(
+        model, save_embedding_layers=with_embeddings
+    )
+    return found
+
+
+def export(
+    reference: Reference, out: Path, merge: bool, dtype: torch.dtype, budget_bytes: int | None
+) -> int:
+    """Returns the bytes of the weights. `out` appears whole or not at all."""
+    if not merge and reference.adapter is None:
+        raise UsageError(f"{reference.name} has no adapter. Use --format merged.")
+    tokenizer_files = pack_tokenizer(
+        sources.load_tokenizer(reference.tokenizer), reference.tokenizer
+    )
+    system.trim_heap()
+    model, seal, most_bytes = loading.open_reference(reference), reference.seal, 0
+    tensors: dict[str, torch.Tensor | Computed]
+    if merge and reference.adapter:
+        model, replacements, most_bytes = merging.merged(model)
+        tensors = _untied(model, replacements)
+    else:
+        tensors = dict(result_tensors(model))
+    if merge:
+        model.config.dtype = dtype
+    else:
+        seal = replace(seal, base=Base.of(sources.pinned(reference.whole)))
+    tensors = {name: _converted(tensor, dtype) for name, tensor in tensors.items()}
+    nbytes = sum((t.like if isinstance(t, Computed) else t).nbytes for t in tensors.values())
+    _require_memory(most_bytes, budget_bytes)
+    with records.writing(out), _appearing(out, nbytes) as staging:
+        write_result(staging, model, tokenizer_files, seal, tensors)
+    return nbytes
+
+
+def _untied(model: Any, replacements: Mapping[str, Computed]) -> dict[str, torch.Tensor | Computed]:
+    """An adapter on one of two tied weights makes them differ."""
+    tensors = model.state_dict(keep_vars=True)
+    for target, origin in list(model.all_tied_weights_keys.items()):
+        if replacements.keys() & {target, origin} or tensors.get(target) is not tensors.get(origin):
+            model.config.tie_word_embeddings = False
+            model.config.get_text_config().tie_word_embeddings = False
+            model.all_tied_weights_keys = {}
+    names = saving.saved_names(model, tensors)
+    return {saved: replacements.get(name, tensors[name]) for saved, name in names.items()}
+
+
+def _converted(tensor: torch.Tensor | Computed, dtype: torch.dtype) -> torch.Tensor | Computed:
+    given = tensor if isinstance(tensor, Computed) else Computed(tensor, partial(in_pieces, tensor))
+    if not given.like.is_floating_point():
+        return tensor
+    return replace(given, like=torch.empty_like(given.like, dtype=dtype, device="meta"))
+
+
+def _require_memory(coming_bytes: int, budget_bytes: int | None) -> None:
+    needed_bytes = max(system.high_water_bytes(), system.resident_bytes() + coming_bytes)
+    if budget_bytes is not None and needed_bytes + _MARGIN_BYTES // 2 > budget_bytes:
+        minimum = round_up(needed_bytes + _MARGIN_BYTES, MIB)
+        raise BudgetError(
+            f"A budget of {format_size(budget_bytes)} is too small: this export needs at least "
+            f"{format_size(minimum)}.\nTry --budget {minimum // MIB}MiB.",
+            minimum,
+        )
+
+
+@contextmanager
+def _appearing(out: Path, nbytes: int) -> Iterator[Path]:
+    out = out.resolve()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    # A folder that exists may be a mount, or the working directory, so it is filled in place.
+    home = out if out.is_dir() else out.parent
+    if (free_bytes := shutil.disk_usage(home).free) < nbytes:
+        raise UsageError(
+            f"The export needs {format_size(nbytes)}, but the disk of {home} has only "
+            f"{format_size(free_bytes)} free. Make room, or choose another --out."
+        )
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=home) as holder:
+        (staging := Path(holder, "result")).mkdir()
+        yield staging
+        if home == out:
+            move_result(staging, out)
+        else:
+            staging.rename(out)
+    records.flush(home)
+
+
+def move_result(staging: Path, folder: Path) -> None:
+    """The configuration marks a model as present, and the seal as whole, so they come last."""
+    folder.mkdir(exist_ok=True)
+    (folder / SEAL_NAME).unlink(missing_ok=True)
+    files = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
+    for name in sorted(files, key=lambda p: (p.name == SEAL_NAME, p.name.endswith("config.json"))):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (staging / name).replace(folder / name)
+    records.flush(folder)

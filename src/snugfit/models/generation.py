@@ -1,0 +1,165 @@
+"""Generates tokens from a causal language model on `EvalStep`, and so within a budget.
+
+There are two graphs: one reads the prompt a chunk at a time, and one makes each further token.
+"""
+
+import inspect
+import math
+import os
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from snugfit.errors import CaptureError, NonFiniteError, SnugfitWarning
+from snugfit.graph import operations as ops
+from snugfit.models import key_values
+from snugfit.models.key_values import KeyValues
+from snugfit.runtime import system
+from snugfit.sizes import parse_size, round_up
+from snugfit.step.eval_step import EvalStep, evaluating
+from snugfit.tracing.tracer import trace
+
+_CHUNK_TOKENS = 64
+# The cache stays in memory if it takes no more than this share of what is free.
+_CACHE_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """A temperature of 0 takes the likeliest token."""
+
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+
+    def choose(self, logits: torch.Tensor, generator: torch.Generator) -> int:
+        if logits.isnan().any():
+            raise NonFiniteError("The model's scores are NaN. Check its weights and --precision.")
+        if not self.temperature:
+            return int(logits.argmax())
+        scores, tokens = logits.double().sort(descending=True, stable=True)
+        chances = ((scores[: self.top_k] - scores[0]) / self.temperature).softmax(0)
+        chances[1:][chances.cumsum(0)[:-1] >= self.top_p] = 0
+        return int(tokens[torch.multinomial(chances, 1, generator=generator)])
+
+
+class _Forward:
+    """The function that is planned. With no `layers` there is no cache."""
+
+    def __init__(self, model: Any, length: int, bfloat16: bool) -> None:
+        base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self.accepted = frozenset(inspect.signature(base.forward).parameters)
+        config = model.config.get_text_config(decoder=True)
+        self.layers = config.num_hidden_layers - getattr(config, "num_kv_shared_layers", 0)
+        self.last_position = (getattr(config, "max_position_embeddings", None) or length) - 1
+        self.length, self.bfloat16 = length, bfloat16
+        self.held: KeyValues = []
+
+    def __call__(self, model: Any, batch: Any) -> tuple[torch.Tensor, KeyValues]:
+        ids, start, last = batch
+        positions = start + torch.arange(ids.shape[1])
+        options: dict[str, Any] = {"use_cache": bool(self.layers)}
+        if self.layers:
+            cache = key_values.cache_for(self.held, self.layers, positions, self.length)
+            seen = torch.arange(self.length) <= positions[-1]
+            options |= {"past_key_values": cache, "attention_mask": seen[None].long()}
+            if "position_ids" in self.accepted:
+                # The padding of a last chunk may lie beyond the model's last position.
+                options["position_ids"] = positions.clamp(max=self.last_position)[None]
+        if "logits_to_keep" in self.accepted:
+            options["logits_to_keep"] = last
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.bfloat16):
+            logits = model(input_ids=ids, **options).logits[0]
+        logits = logits if "logits_to_keep" in options else logits.index_select(0, last)
+        return logits[0].float(), key_values.made_by(cache) if self.layers else []
+
+
+def _batch(ids: Sequence[int], start: int, width: int) -> tuple[torch.Tensor, ...]:
+    """Padding follows the tokens, where they never look."""
+    padded = torch.tensor([[*ids, *[0] * (width - len(ids))]])
+    return padded, torch.tensor(start), torch.tensor([len(ids) - 1])
+
+
+class Generation:
+    """For a prompt and its continuation of up to `tokens` in all. It plans when it is made."""
+
+    def __init__(
+        self,
+        model: Any,
+        tokens: int,
+        budget: str | None,
+        bfloat16: bool = False,
+        scratch: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._forward = forward = _Forward(model, round_up(tokens, _CHUNK_TOKENS), bfloat16)
+        widths = [_CHUNK_TOKENS, 1]
+        try:
+            if "past_key_values" not in forward.accepted:
+                raise CaptureError("it keeps no keys and values")
+            forward.held = key_values.allocate(self._shapes(model), _room_bytes(budget), scratch)
+        except CaptureError as error:
+            reason = (
+                str(error).removeprefix("Cannot capture the step: ").splitlines()[0].rstrip(".")
+            )
+            warnings.warn(
+                f"This model cannot use a key-value cache of fixed size ({reason}), so each token "
+                "reads the whole text again.",
+                SnugfitWarning,
+                stacklevel=2,
+            )
+            forward.layers, forward.length, widths = 0, tokens, [tokens]
+        self._step = EvalStep(model, budget=budget, fn=forward, scratch=scratch)
+        # Twice, for the later plan makes the process larger, and the earlier must still fit.
+        for width in widths * 2:
+            self._step.plan(_batch([0], 0, width))
+
+    def _shapes(self, model: Any) -> list[torch.Tensor]:
+        with evaluating(model):
+            traced = trace(model, _batch([0], 0, 1), self._forward, forward_only=True)
+        results = [op.args[1] for op in traced.template.graph.operations if op.name == ops.RESULT]
+        return [
+            torch.empty(
+                (*view.shape[:2], self._forward.length, view.shape[3]),
+                dtype=getattr(torch, view.dtype),
+                device="meta",
+            )
+            for view in results[1:]
+        ]
+
+    def tokens(
+        self,
+        prompt: Sequence[int],
+        count: int,
+        stops: Collection[int],
+        sampling: Sampling,
+        generator: torch.Generator,
+    ) -> Iterator[int]:
+        """Up to `count` more. The one that stops them is not given."""
+        text, done = list(prompt), 0
+        for _ in range(count):
+            logits, done = self._read(text, done), len(text)
+            if (token := sampling.choose(logits, generator)) in stops:
+                return
+            text.append(token)
+            yield token
+
+    def _read(self, text: list[int], done: int) -> torch.Tensor:
+        """The scores of the next token, where the cache holds the first `done` already."""
+        forward, logits = self._forward, torch.empty(0)
+        width = 1 if done else _CHUNK_TOKENS
+        if not forward.layers:
+            done, width = 0, forward.length
+        for start in range(done, len(text), width):
+            logits, made = self._step(_batch(text[start : start + width], start, width))
+            key_values.store(forward.held, made, start)
+        return logits
+
+
+def _room_bytes(budget: str | None) -> float:
+    limit = math.inf if budget is None else parse_size(budget)
+    if limit == "min":
+        return 0
+    return _CACHE_SHARE * min(limit - system.resident_bytes(), system.available_bytes())

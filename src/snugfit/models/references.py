@@ -1,0 +1,108 @@
+"""What a name stands for: a whole model, an adapter on its base, or a step of a run."""
+
+import warnings
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from snugfit.checkpoint import series, stored
+from snugfit.checkpoint.stored import Checkpoint
+from snugfit.errors import CheckpointError, DamageError, SnugfitWarning, UsageError
+from snugfit.folders import CHECKPOINTS, TEMPLATE, has_run_layout
+from snugfit.models import seals, sources
+from snugfit.models.seals import Seal
+from snugfit.models.sources import Source
+
+
+@dataclass(frozen=True)
+class Reference:
+    """`whole` has the model's configuration, and `adapter` that of its adapter, if it has one.
+
+    What was trained is in the `checkpoint`, or else beside that configuration.
+    """
+
+    name: str
+    whole: Source
+    tokenizer: Source
+    adapter: Source | None = None
+    checkpoint: Checkpoint | None = None
+    seal: Seal = field(default_factory=Seal)
+
+
+def resolve(
+    name: str, revision: str | None = None, *, best: bool = False, base: str | None = None
+) -> Reference:
+    """A run stands for its last step, or its `best`. `base` says where an adapter's base is now."""
+    path = Path(name)
+    try:
+        if (path / stored.RECORD_NAME).exists() and not best:
+            found = _of_checkpoint(name, path.resolve().parents[1], stored.read(path))
+        elif has_run_layout(path):
+            found = _of_run(name, path, best)
+        elif best:
+            raise UsageError(f"{name} is not a run's folder, so it has no best checkpoint.")
+        else:
+            found = _of_files(Source(name, revision))
+    except DamageError as error:
+        raise CheckpointError(f"{error}. Put it back from a copy, or export it again.") from None
+    if base is not None:
+        if found.adapter is None:
+            raise UsageError(f"{name} is a whole model, so it needs no --base.")
+        tokenizer = Source(base) if found.tokenizer == found.whole else found.tokenizer
+        return replace(found, whole=Source(base), tokenizer=tokenizer)
+    if (
+        found.adapter
+        and Path(found.whole.name).is_absolute()
+        and not Path(found.whole.name).exists()
+    ):
+        raise UsageError(
+            f"The base of {name}, {found.whole.name}, is no longer there. "
+            "Say where it is with --base, or in Python with base=."
+        )
+    return found
+
+
+def _of_run(name: str, run: Path, best: bool) -> Reference:
+    steps = [entry.step for entry in series.entries(run / CHECKPOINTS)]
+    if not best:
+        try:
+            seal = seals.read_seal(run)
+            if seal and (seal.step or 0) >= max(steps, default=0):
+                if damage := list(seals.damage_in(run, seal)):
+                    raise DamageError("; ".join(damage))
+                return _of_files(Source(name))
+        except DamageError as error:
+            if not steps:
+                raise
+            warnings.warn(f"{error}. Using the run's checkpoints.", SnugfitWarning, stacklevel=4)
+    checkpoint = series.find(run / CHECKPOINTS, "best" if best else None)
+    if checkpoint is None:
+        raise UsageError(f"{name} has no checkpoint yet. Let its train command go on first.")
+    return _of_checkpoint(name, run, checkpoint)
+
+
+def _of_checkpoint(name: str, run: Path, checkpoint: Checkpoint) -> Reference:
+    template = run / TEMPLATE
+    if (seal := seals.read_seal(template)) is None:
+        raise UsageError(
+            f"{checkpoint.path} is not in a run's folder, so nothing says which model it is for. "
+            "Restore it with snugfit.Checkpointer."
+        )
+    if damage := list(seals.damage_in(template, seal)):
+        raise CheckpointError(f"{'; '.join(damage)}. The run's train command writes it again.")
+    found = _of_files(Source(str(template)))
+    return replace(
+        found, name=name, checkpoint=checkpoint, seal=replace(seal, step=checkpoint.contents.step)
+    )
+
+
+def _of_files(source: Source) -> Reference:
+    folder = Path(source.name)
+    seal = (folder.is_dir() and seals.read_seal(folder)) or Seal()
+    if (base := sources.adapter_base(source)) is None:
+        return Reference(source.name, source, source, seal=seal)
+    if damage := next(seals.damage_in(folder, seal, ".safetensors"), None):
+        raise CheckpointError(
+            f"{damage}. Export it again, or if you changed it yourself, delete {seals.SEAL_NAME}."
+        )
+    tokenizer = source if sources.has_tokenizer(source) else base
+    return Reference(source.name, base, tokenizer, source, seal=seal)

@@ -1,0 +1,116 @@
+"""The record beside a result: which base it belongs to, and the checksum of each of its files."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from snugfit.checkpoint import records
+from snugfit.checkpoint.fingerprints import digest_of, listed
+from snugfit.errors import ContractError, DamageError
+from snugfit.models import sources
+from snugfit.models.sources import Source
+from snugfit.weights.tensor_files import open_tensors
+
+FORMAT = records.Format("snugfit result", 1)
+SEAL_NAME = "snugfit.json"
+
+# These say nothing of what a model computes.
+_INCIDENTAL = {"transformers_version", "use_cache", "dtype", "torch_dtype", "architectures"}
+
+
+@dataclass(frozen=True)
+class Base:
+    """A model as its files have it. `tensors` are the digests of those in safetensors files."""
+
+    name: str
+    revision: str | None
+    config: Mapping[str, Any]
+    tensors: Mapping[str, str]
+
+    @classmethod
+    def of(cls, source: Source) -> "Base":
+        """Reads every weight, a piece at a time."""
+        config = {
+            key: setting
+            for key, setting in sources.raw_config(source).items()
+            if key not in _INCIDENTAL and not key.startswith("_")
+        }
+        tensors = {
+            name: digest_of(stored, stored.dtype)
+            for path in sources.weight_files(source, fetch=True)
+            for name, stored in open_tensors(path).items()
+        }
+        return cls(source.name, source.revision, config, tensors)
+
+    @property
+    def source(self) -> Source:
+        return Source(self.name, self.revision)
+
+    def require(self, source: Source, result: str) -> None:
+        found = Base.of(source)
+        if lines := [*config_differences(self.config, found.config), *self._differences(found)]:
+            raise ContractError(
+                f"{source.name} is not the model that {result} was trained on:\n{listed(lines)}"
+                f"It was trained on {self.name}, as that was then. Name a copy of that with --base."
+            )
+
+    def _differences(self, found: "Base") -> Iterator[str]:
+        for name, digest in self.tensors.items():
+            if found.tensors.get(name) != digest:
+                yield f"{name} {'has other values' if name in found.tensors else 'is missing'}"
+
+
+def config_differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    for key in then.keys() & now.keys():
+        if then[key] != now[key]:
+            yield f"{key} is {now[key]!r} in its configuration, and was {then[key]!r}"
+
+
+@dataclass(frozen=True)
+class Seal:
+    """A whole model has no `base`. `usage` says how its data was read, to read more alike."""
+
+    base: Base | None = None
+    step: int | None = None
+    usage: Mapping[str, Any] = field(default_factory=dict)
+    files: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+
+def write_seal(folder: Path, seal: Seal) -> None:
+    """Covers all that the folder holds, and flushes that."""
+    files = {}
+    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+        files[path.relative_to(folder).as_posix()] = records.describe_file(path)
+        records.flush(path)
+    FORMAT.write(folder / SEAL_NAME, asdict(seal) | {"files": files}, indent=1)
+
+
+def read_seal(folder: Path) -> Seal | None:
+    path = folder / SEAL_NAME
+    if not path.exists():
+        return None
+    record = FORMAT.read(path)
+    with records.understanding(path):
+        if outside := [name for name in record["files"] if not records.is_inside(name)]:
+            raise DamageError(f"{path} names {outside[0]!r}, which is outside its folder")
+        base = None
+        if found := record["base"]:
+            revision = found["revision"] and str(found["revision"])
+            base = Base(str(found["name"]), revision, dict(found["config"]), dict(found["tensors"]))
+        step = None if record["step"] is None else int(record["step"])
+        files = {
+            name: {"bytes": int(f["bytes"]), "checksum": f["checksum"]}
+            for name, f in record["files"].items()
+        }
+        return Seal(base, step, dict(record["usage"]), files)
+
+
+def damage_in(folder: Path, seal: Seal, suffix: str = "") -> Iterator[str]:
+    """What is wrong with the files whose names end so."""
+    for name, described in seal.files.items():
+        try:
+            if name.endswith(suffix):
+                records.check_file(folder / name, described)
+        except DamageError as error:
+            yield str(error)

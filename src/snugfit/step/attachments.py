@@ -1,0 +1,63 @@
+"""Lets a checkpoint find the `TrainStep` of its model, whichever of the two was made first."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from snugfit.graph.values import Role
+from snugfit.runtime import system
+from snugfit.sizes import MIB
+from snugfit.step.choices import Choices
+from snugfit.step.setting import Setting
+
+# Tracing, planning and a first arena.
+_COMING_BYTES = 256 * MIB
+_NEGLIGIBLE_BYTES = MIB
+
+
+@dataclass
+class _Attachment:
+    choices: Choices
+    setting: "weakref.ref[Setting] | None" = None
+
+
+_attached: "weakref.WeakKeyDictionary[torch.nn.Module, _Attachment]" = weakref.WeakKeyDictionary()
+
+
+def attach(model: torch.nn.Module, setting: Setting) -> None:
+    """A step takes over the choices that were restored before it was made."""
+    if (found := _attached.get(model)) and found.setting is None:
+        setting.choices.follow(found.choices)
+    _attached[model] = _Attachment(setting.choices, weakref.ref(setting))
+
+
+def choices_of(model: torch.nn.Module) -> Choices | None:
+    return found.choices if (found := _attached.get(model)) else None
+
+
+def restore_choices(model: torch.nn.Module, choices: Choices) -> None:
+    if setting := _setting_of(model):
+        setting.choices.follow(choices)
+    else:
+        _attached[model] = _Attachment(choices)
+
+
+def make_rooms(
+    model: torch.nn.Module, role: Role, wanted: Sequence[tuple[torch.Tensor, torch.Tensor]]
+) -> list[torch.Tensor]:
+    """For each parameter and meta tensor, a tensor like the second, where the budget has room."""
+    setting = _setting_of(model)
+    if setting is None:
+        return [torch.empty_like(like, device=parameter.device) for parameter, like in wanted]
+    nbytes, budget = sum(like.nbytes for _, like in wanted), setting.budget
+    is_tight = budget == "min" or (
+        budget is not None and system.resident_bytes() + nbytes + _COMING_BYTES > budget
+    )
+    return setting.pager.make_rooms(role, wanted, is_tight and nbytes > _NEGLIGIBLE_BYTES)
+
+
+def _setting_of(model: torch.nn.Module) -> Setting | None:
+    found = _attached.get(model)
+    return found.setting() if found and found.setting else None

@@ -1,0 +1,90 @@
+"""A forward pass, planned and run inside a memory budget."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from snugfit.errors import UsageError
+from snugfit.planner.config import MemoryOptimizationConfig
+from snugfit.planner.plan import Plan
+from snugfit.step.capturing import check_arguments
+from snugfit.step.repertoire import Repertoire
+from snugfit.step.setting import make_setting
+from snugfit.tracing.nests import unflatten
+from snugfit.tracing.tracer import LossFunction, default_loss
+
+
+class EvalStep:
+    """`fn(model, batch)` in evaluation mode and without gradients, within `budget`.
+
+    Args:
+        model: Any module. Each submodule's mode is put back after a call.
+        budget: The peak resident memory of the whole process, as for `TrainStep`.
+        fn: Returns any nest of tensors. By default it is `model(**batch).loss`.
+        exact: Give eager PyTorch's results bit for bit.
+        config: The planner's switches.
+        scratch: A folder on a disk, for what is paged.
+
+    Attributes:
+        peak_bytes: The measured peak of the process during the last call.
+
+    Example:
+        evaluate = snugfit.EvalStep(model, budget="1GiB")
+        loss = torch.stack([evaluate(batch) for batch in loader]).mean()
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        *,
+        budget: int | str | None = None,
+        fn: LossFunction | None = None,
+        exact: bool = False,
+        config: MemoryOptimizationConfig | None = None,
+        scratch: str | os.PathLike[str] | None = None,
+    ) -> None:
+        check_arguments(model, None, None, None)
+        if fn is not None and not callable(fn):
+            raise UsageError("fn must be a function of (model, batch) that returns tensors.")
+        self.peak_bytes = 0
+        self._model = model
+        setting = make_setting(
+            None, budget=budget, clip_norm=None, exact=exact, config=config, scratch=scratch
+        )
+        self._setting = replace(setting, forward_only=True)
+        self._repertoire = Repertoire(model, fn or default_loss, self._setting)
+
+    def __call__(self, batch: Any) -> Any:
+        with self._setting.arena.lock, evaluating(self._model):
+            prepared = self._repertoire.prepare(batch, update=False)
+            with prepared.metered():
+                results = prepared.planned.run(prepared.inputs)
+            self.peak_bytes = prepared.peak_bytes
+            self._repertoire.check_peak(self.peak_bytes)
+        return unflatten(prepared.planned.trace.extras, results)
+
+    def plan(self, batch: Any) -> Plan:
+        """The plan that a call would follow. Raises `BudgetError` if there is none."""
+        with self._setting.arena.lock, evaluating(self._model):
+            return self._repertoire.prepare(batch, update=False).planned.plan
+
+    def release(self) -> None:
+        """Give back the arena, and the pages of paged weights, until the next call."""
+        self._setting.release()
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    if any(training for _, training in modes):
+        model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            if module.training != training:
+                module.training = training

@@ -1,0 +1,113 @@
+"""What makes a run the run that it is. Each checkpoint holds it, and a resume must match it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from snugfit.checkpoint import encoding, records, series, stored
+from snugfit.checkpoint.fingerprints import listed
+from snugfit.errors import DamageError, UsageError
+from snugfit.models.seals import config_differences
+from snugfit.training.optimization import Rates
+from snugfit.training.settings import Settings
+
+STATE_NAME = "course"
+
+# All other settings may change between two commands.
+_FIXED = (
+    *("full", "lora", "lora_alpha", "lora_dropout", "lora_targets", "batch_size", "accumulate"),
+    *("max_length", "lr", "warmup_steps", "schedule", "weight_decay", "clip_norm", "seed"),
+    *("precision", "exact"),
+)
+
+
+def fixed_settings(settings: Settings) -> dict[str, Any]:
+    found = {name: getattr(settings, name) for name in _FIXED}
+    return found | {"lora_targets": ",".join(sorted(settings.lora_targets))}
+
+
+@dataclass
+class Course:
+    """`model`, `data` and `evaluation` each have a name, and digests of what that stood for."""
+
+    settings: dict[str, Any]
+    model: dict[str, Any]
+    data: dict[str, Any]
+    evaluation: dict[str, Any] | None
+    lengths: list[int]
+    rates: Rates
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = json.loads(json.dumps(asdict(self)))
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        recorded = _from_state(state)
+        if lines := list(self._differences(recorded)):
+            raise UsageError(f"it is another run's: {'; '.join(lines)}")
+        self.lengths, self.rates = recorded.lengths, recorded.rates
+        self.evaluation = self.evaluation or recorded.evaluation
+
+    def require_same(self, recorded: "Course", run: Path) -> None:
+        if lines := list(self._differences(recorded)):
+            raise UsageError(
+                f"{run} holds a run that this command would change:\n{listed(lines)}"
+                "To resume it, put these back. To start another run, choose another --out."
+            )
+
+    def _differences(self, then: "Course") -> Iterator[str]:
+        changed = [name for name, old in then.settings.items() if self.settings.get(name) != old]
+        for name in changed:
+            now, old = (_shown(course.settings.get(name)) for course in (self, then))
+            yield f"--{name.replace('_', '-')} is {now}, and was {old}"
+        if self.rates.steps < then.rates.steps:
+            yield f"it would take {self.rates.steps:,} steps, and was to take {then.rates.steps:,}"
+        yield from (
+            f"MODEL: {x}" for x in config_differences(then.model["config"], self.model["config"])
+        )
+        for part in ("weights", "adapter"):
+            if self.model[part] != then.model[part]:
+                what = "other weights" if part == "weights" else "another adapter"
+                yield f"MODEL: {self.model['name']} has {what} than {then.model['name']} had"
+        if "max_length" not in changed:
+            yield from _data_differences("DATA", self.data, then.data)
+            if self.evaluation and then.evaluation:
+                yield from _data_differences("--eval", self.evaluation, then.evaluation)
+        same_data = self.data["examples"] == then.data["examples"] and not changed
+        if same_data and self.data["order"] != then.data["order"]:
+            yield "this release of NumPy shuffles the examples in another order"
+
+
+def _data_differences(title: str, now: Mapping[str, Any], then: Mapping[str, Any]) -> Iterator[str]:
+    if now["digest"] == then["digest"]:
+        return
+    if now["examples"] != then["examples"]:
+        how = f"{now['examples']:,} examples, and {then['name']} gave {then['examples']:,}"
+    else:
+        how = f"other tokens or labels than {then['name']} did"
+    yield f"{title}: {now['name']} gives {how}"
+
+
+def _shown(setting: Any) -> str:
+    if isinstance(setting, bool):
+        return "on" if setting else "off"
+    return "not set" if setting in (None, "") else str(setting)
+
+
+def _from_state(state: Mapping[str, Any]) -> Course:
+    return Course(**{**state, "rates": Rates(**state["rates"])})
+
+
+def recorded_course(checkpoints: Path) -> Course | None:
+    """From the newest checkpoint whose record is whole. Restoring reports those that are not."""
+    for entry in reversed(series.entries(checkpoints)):
+        path = entry.path / stored.RECORD_NAME
+        try:
+            with records.understanding(path):
+                objects = stored.FORMAT.read(path)["state"]["objects"]
+                return _from_state(encoding.decode(objects[f"state[{STATE_NAME!r}]"], {}))
+        except DamageError:
+            continue
+    return None

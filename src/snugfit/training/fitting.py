@@ -1,0 +1,86 @@
+"""Plans a command's work before it starts, so that a budget is refused now or never."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from snugfit.data.batches import blank_batch, choose_lengths
+from snugfit.errors import BudgetError
+from snugfit.planner.plan import Plan
+from snugfit.runtime import system
+from snugfit.sizes import MIB, format_size, round_up
+from snugfit.step.train_step import TrainStep
+from snugfit.training.evaluation import Evaluator
+from snugfit.training.job import Job
+from snugfit.training.settings import parse_budget
+
+LOADING_MARGIN_BYTES = 16 * MIB
+
+# What one more planned length may add to the process: its graph, its plan and its kernels.
+_LENGTH_BYTES = 40 * MIB
+
+
+@contextmanager
+def refusing(budget: str | None, lever: str) -> Iterator[None]:
+    """For planning, once all is loaded. A refusal allows for the loading, and names a `lever`."""
+    loading_bytes = system.high_water_bytes()
+    least_bytes = round_up(loading_bytes + LOADING_MARGIN_BYTES, MIB)
+    try:
+        yield
+    except BudgetError as error:
+        minimum, reasons = max(error.minimum_bytes, least_bytes), str(error).rpartition("\n")[0]
+        advice = f"Try --budget {minimum // MIB}MiB, or a smaller {lever}."
+        raise BudgetError(f"{reasons}\n{advice}", minimum) from None
+    limit = parse_budget(budget)
+    if isinstance(limit, int) and loading_bytes > limit:
+        raise BudgetError(
+            f"A budget of {format_size(limit)} is too small: loading the model and the data took "
+            f"{format_size(loading_bytes)}.\nTry --budget {least_bytes // MIB}MiB.",
+            least_bytes,
+        )
+
+
+def fit(
+    job: Job, step: TrainStep, is_fresh: bool, say: Callable[[str], None]
+) -> tuple[Plan, Evaluator | None]:
+    """Plans the longest batch, for if that fits then all do. Settles a fresh run's lengths."""
+    settings, longest = job.settings, job.lengths[-1]
+    update, refusals = settings.accumulate == 1, list[BudgetError]()
+    say(f"Planning for batches of {job.batch_size} x {longest} tokens...")
+    with refusing(settings.budget, "--batch-size or --max-length"):
+        # Evaluation is planned first, since its plans take memory that training must leave.
+        evaluator = spare = job.evaluator(settings.budget)
+        if evaluator and not _attempt(evaluator.plan, refusals) and (spare := job.evaluator(None)):
+            spare.plan()
+        batch = blank_batch(job.batch_size, longest)
+        _attempt(lambda: step.plan(batch, update=update), refusals)
+        if evaluator:
+            _attempt(evaluator.plan, refusals)
+        if refusals:
+            raise max(refusals, key=lambda error: error.minimum_bytes)
+        plan = step.plan(batch, update=update)
+    say(str(plan.update_of(settings.accumulate)))
+    if is_fresh and settings.budget and (room := _affordable_lengths(plan)) < len(job.lengths):
+        say(f"The budget has room to plan {room} of {len(job.lengths)} batch lengths.")
+        job.lengths = choose_lengths(job.examples, job.order, job.steps, longest, room)
+    return plan, evaluator
+
+
+def _attempt(plan: Callable[[], object], refusals: list[BudgetError]) -> bool:
+    try:
+        plan()
+    except BudgetError as error:
+        # A copy, for the traceback holds the whole planner.
+        refusals.append(BudgetError(str(error), error.minimum_bytes))
+        return False
+    return True
+
+
+def _affordable_lengths(plan: Plan) -> int:
+    """Other plans may take what is free, and what the longest can give up at little cost."""
+    if plan.budget_bytes is None:
+        return 1
+    values, used_bytes = plan.graph.values, plan.arena_bytes + plan.kept_bytes
+    # With spills, a step can get by on little more than its largest operation.
+    largest_bytes = max(sum(values[v].nbytes for v in step.offsets) for step in plan.steps)
+    yielded_bytes = max(used_bytes - plan.recipe.floor_bytes, used_bytes // 2 - largest_bytes, 0)
+    return 1 + (yielded_bytes + plan.budget_bytes - plan.peak_bytes) // _LENGTH_BYTES

@@ -1,0 +1,195 @@
+"""All that a run keeps on disk, and how it finds its place again."""
+
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from snugfit.checkpoint import series
+from snugfit.checkpoint.checkpointer import Checkpointer
+from snugfit.data.examples import Examples
+from snugfit.errors import DamageError, UsageError
+from snugfit.folders import TEMPLATE
+from snugfit.models import exporting, seals
+from snugfit.models.seals import Base, Seal
+from snugfit.runtime import system
+from snugfit.sizes import counted, format_size
+from snugfit.step.choices import digest
+from snugfit.training.course import STATE_NAME, Course, fixed_settings
+from snugfit.training.job import Job
+from snugfit.training.metrics import MetricsFile
+from snugfit.training.optimization import Rates
+from snugfit.training.run_folder import RunFolder
+from snugfit.version import VERSION
+
+# The weights, and AdamW's two moments.
+_COPIES_IN_A_CHECKPOINT = 3
+_STEPS_DIGESTED = 100
+
+
+class Keeper:
+    """`saved_step` is that of the newest checkpoint, and `best` the lowest loss with its step."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        job: Job,
+        optimizer: torch.optim.Optimizer,
+        say: Callable[[str], None],
+    ) -> None:
+        self._folder, self._job, self._say = folder, job, say
+        settings, base = job.settings, Base.of(job.reference.whole)
+        self._seal = Seal(base, usage=job.usage())
+        self.course, self.metrics = _course_of(job, base), MetricsFile(folder.path)
+        self.saved_step, self.saved_at, self._has_saved = 0, time.monotonic(), False
+        self.best: tuple[float, int] | None = None
+        self._checkpointer = Checkpointer(
+            folder.checkpoints,
+            job.model,
+            optimizer,
+            # A whole model's checkpoint opens without its base.
+            include=[name for name, _ in job.model.named_buffers()] if settings.full else (),
+            state={STATE_NAME: self.course},
+            keep=settings.keep,
+        )
+
+    def resume(self, recorded: Course | None) -> int:
+        """Returns the steps that have been taken."""
+        folder, job, course = self._folder, self._job, self.course
+        if recorded:
+            course.require_same(recorded, folder.path)
+        self.saved_step = done = self._checkpointer.restore()
+        if not done:
+            if folder.has_result():
+                raise UsageError(
+                    f"{folder.path} holds a result but no checkpoint, so it cannot be resumed. "
+                    "To train it further, give it as MODEL, with another --out."
+                )
+            if self.metrics.path.exists():
+                self._say(f"{folder.path} has no checkpoint yet, so the run starts again.")
+            return 0
+        self._say(f"Resuming {folder.path} from step {done:,}.")
+        # A longer run may reach a longer row. The others are padded as before.
+        course.lengths += [job.lengths[-1]] * (job.lengths[-1] > course.lengths[-1])
+        job.lengths = course.lengths
+        if job.steps > course.rates.steps:
+            self._stretch(done)
+        earlier = (entry for entry in series.entries(folder.checkpoints) if entry.step <= done)
+        self.best = next(((loss, entry.step) for loss, entry in series.by_loss(earlier)), None)
+        return done
+
+    def _stretch(self, done: int) -> None:
+        before, steps, peak_rate = self.course.rates, self._job.steps, self._job.settings.lr or 0
+        self.course.rates = after = before.stretched(done, steps)
+        rate = f"{peak_rate * after.share(done):.3g}"
+        how = f"goes on from {rate}"
+        if after.share(done) > before.share(done) + 1e-9:
+            how = f"had all but run out, so it goes back up to {rate}"
+        self._say(
+            f"The run had {counted(before.steps, 'step')} and now has {steps:,}, so the rest of "
+            f"its schedule is stretched. The learning rate {how}."
+        )
+
+    def begin(self, done: int) -> None:
+        """Nothing in the folder changes before this."""
+        folder, job = self._folder, self._job
+        self.course.lengths, self.saved_at = job.lengths, time.monotonic()
+        if done < job.steps:
+            self._require_disk()
+        folder.describe(
+            {
+                "settings": asdict(job.settings),
+                "lengths": job.lengths,
+                "snugfit": VERSION,
+                "torch": torch.__version__,
+                "processor": system.processor_name(),
+                "threads": torch.get_num_threads(),
+            }
+        )
+        if not self._is_sealed(folder.path / TEMPLATE, None):
+            self._publish(folder.path / TEMPLATE, None)
+        if missing := self.metrics.end_at(done):
+            self._say(f"Warning: {self.metrics.path} has lost {counted(missing, 'line')}.")
+
+    def save(self, done: int, loss: float | None = None) -> None:
+        # A checkpoint must never be ahead of the metrics.
+        self.metrics.flush()
+        self._checkpointer.save(done, loss=loss)
+        self.saved_step, self.saved_at, self._has_saved = done, time.monotonic(), True
+
+    def write_result(self) -> None:
+        """That of the newest checkpoint, where the model must be."""
+        if self._has_saved or not self._is_sealed(self._folder.path, self.saved_step):
+            self._publish(self._folder.path, self.saved_step)
+
+    def _is_sealed(self, folder: Path, step: int | None) -> bool:
+        with suppress(DamageError):
+            seal = seals.read_seal(folder)
+            base = None if self._job.settings.full else self._seal.base
+            wanted = replace(self._seal, base=base, step=step)
+            if seal and replace(seal, files={}) == wanted:
+                return not any(seals.damage_in(folder, seal))
+        return False
+
+    def _publish(self, folder: Path, step: int | None) -> None:
+        job = self._job
+
+        def write(staging: Path) -> None:
+            tensors = None if step is None else exporting.result_tensors(job.model)
+            seal = replace(self._seal, step=step)
+            exporting.write_result(staging, job.model, job.tokenizer_files, seal, tensors)
+
+        self._folder.publish(write, partial(exporting.move_result, folder=folder))
+
+    def _require_disk(self) -> None:
+        path, job = self._folder.path, self._job
+        result_bytes, free_bytes = job.trained_bytes(), shutil.disk_usage(path).free
+        checkpoint_bytes = _COPIES_IN_A_CHECKPOINT * result_bytes
+        if free_bytes < checkpoint_bytes + result_bytes:
+            raise UsageError(
+                f"A checkpoint and the result need {format_size(checkpoint_bytes + result_bytes)}, "
+                f"but the disk of {path} has only {format_size(free_bytes)} free. Make room, or "
+                "choose another --out."
+            )
+        # One more is written before the oldest goes.
+        most = job.settings.keep + 1 + (job.held_out is not None)
+        coming = most - len(series.entries(self._folder.checkpoints))
+        if free_bytes < coming * checkpoint_bytes + result_bytes:
+            self._say(
+                f"Warning: {most} checkpoints of {format_size(checkpoint_bytes)} may be on the "
+                f"disk at once, and it has {format_size(free_bytes)} free. Make room, or lower "
+                "--keep."
+            )
+
+
+def _course_of(job: Job, base: Base) -> Course:
+    settings = job.settings
+    assert settings.warmup_steps is not None
+    model = {
+        "name": settings.model,
+        "base": base.name,
+        "asked_revision": settings.revision,
+        "revision": base.revision,
+        "config": base.config,
+        "weights": digest(sorted(base.tensors.items())),
+        "adapter": job.adapter_digest(),
+    }
+    order = digest(list(job.order.updates(min(job.order.steps_per_epoch, _STEPS_DIGESTED))))
+    return Course(
+        settings=fixed_settings(settings),
+        model=model,
+        data=_described(settings.data, job.examples) | {"order": order},
+        evaluation=_described(settings.eval, job.held_out) if job.held_out else None,
+        lengths=job.lengths,
+        rates=Rates(settings.schedule, job.steps, settings.warmup_steps),
+    )
+
+
+def _described(path: Path | None, examples: Examples) -> dict[str, Any]:
+    return {"name": str(path), "examples": len(examples), "digest": examples.digest()}

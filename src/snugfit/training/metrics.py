@@ -1,0 +1,64 @@
+"""`metrics.jsonl`: a line for each step, once."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from snugfit.checkpoint import records
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """One line. A step that was evaluated also has `eval_loss`."""
+
+    step: int
+    loss: float
+    step_seconds: float
+    peak_bytes: int
+    learning_rate: float
+    tokens: int
+
+
+class MetricsFile:
+    def __init__(self, run: Path) -> None:
+        self.path = run / "metrics.jsonl"
+
+    def lines(self) -> Iterator[dict[str, Any] | None]:
+        """None for one that is damaged."""
+        if not self.path.exists():
+            return
+        with records.reading(self.path), self.path.open("rb") as file:
+            for text in file:
+                try:
+                    line = json.loads(text)
+                except (ValueError, RecursionError):
+                    line = None
+                yield line if isinstance(line, dict) and type(line.get("step")) is int else None
+
+    def append(self, line: Mapping[str, Any]) -> None:
+        with records.writing(self.path), self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def flush(self) -> None:
+        with records.writing(self.path):
+            self.path.touch()
+            records.flush(self.path)
+
+    def end_at(self, step: int, **additions: Any) -> int:
+        """Drops later lines, and adds to that step's. Returns how many steps have no line."""
+        count = last = 0
+        with (
+            records.writing(self.path),
+            records.replacing(self.path) as partial,
+            partial.open("w", encoding="utf-8") as file,
+        ):
+            for line in filter(None, self.lines()):
+                if last < line["step"] <= step:
+                    count, last = count + 1, line["step"]
+                    file.write(json.dumps(line | additions if last == step else line) + "\n")
+        return step - count
+
+    def is_evaluated(self, step: int) -> bool:
+        return any(line and line["step"] == step and "eval_loss" in line for line in self.lines())
