@@ -18,13 +18,14 @@ from snugfit.graph import operations as ops
 from snugfit.models import key_values
 from snugfit.models.key_values import KeyValues
 from snugfit.runtime import system
-from snugfit.sizes import parse_size, round_up
+from snugfit.sizes import MIB, parse_size, round_up
 from snugfit.step.eval_step import EvalStep, evaluating
 from snugfit.tracing.tracer import trace
 
 _CHUNK_TOKENS = 64
-# The cache stays in memory if it takes no more than this share of what is free.
-_CACHE_SHARE = 0.25
+_PROBE_TOKENS, _TOLERANCE, _BFLOAT16_TOLERANCE = 8, 3e-3, 0.3
+# Three traces, their plans and an arena.
+_PLANNING_BYTES = 192 * MIB
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,14 @@ class Sampling:
 class _Forward:
     """The function that is planned. With no `layers` there is no cache."""
 
-    def __init__(self, model: Any, length: int, bfloat16: bool) -> None:
+    def __init__(self, model: Any, length: int, bfloat16: bool, cached: bool) -> None:
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.accepted = frozenset(inspect.signature(base.forward).parameters)
+        # transformers has renamed it.
+        self.cache_name = "cache" if "cache" in self.accepted else "past_key_values"
         config = model.config.get_text_config(decoder=True)
-        self.layers = config.num_hidden_layers - getattr(config, "num_kv_shared_layers", 0)
+        shared = getattr(config, "num_kv_shared_layers", 0)
+        self.layers = config.num_hidden_layers - shared if cached else 0
         self.last_position = (getattr(config, "max_position_embeddings", None) or length) - 1
         self.length, self.bfloat16 = length, bfloat16
         self.held: KeyValues = []
@@ -65,7 +69,7 @@ class _Forward:
         if self.layers:
             cache = key_values.cache_for(self.held, self.layers, positions, self.length)
             seen = torch.arange(self.length) <= positions[-1]
-            options |= {"past_key_values": cache, "attention_mask": seen[None].long()}
+            options |= {self.cache_name: cache, "attention_mask": seen[None].long()}
             if "position_ids" in self.accepted:
                 # The padding of a last chunk may lie beyond the model's last position.
                 options["position_ids"] = positions.clamp(max=self.last_position)[None]
@@ -84,37 +88,61 @@ def _batch(ids: Sequence[int], start: int, width: int) -> tuple[torch.Tensor, ..
 
 
 class Generation:
-    """For a prompt and its continuation of up to `tokens` in all. It plans when it is made."""
+    """For a prompt and its continuation of up to `tokens` in all. It plans when it is made.
+
+    The cache is checked on the `probe`: a few tokens of ordinary text, on which rounding is tame.
+    """
 
     def __init__(
         self,
         model: Any,
         tokens: int,
+        probe: Sequence[int],
         budget: str | None,
         bfloat16: bool = False,
         scratch: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._forward = forward = _Forward(model, round_up(tokens, _CHUNK_TOKENS), bfloat16)
-        widths = [_CHUNK_TOKENS, 1]
-        try:
-            if "past_key_values" not in forward.accepted:
-                raise CaptureError("it keeps no keys and values")
-            forward.held = key_values.allocate(self._shapes(model), _room_bytes(budget), scratch)
-        except CaptureError as error:
-            reason = (
-                str(error).removeprefix("Cannot capture the step: ").splitlines()[0].rstrip(".")
-            )
+        self._model, self._budget, self._scratch = model, budget, scratch
+        self._use(_Forward(model, round_up(tokens, _CHUNK_TOKENS), bfloat16, cached=True))
+        if reason := self._try_the_cache(list(probe[:_PROBE_TOKENS])):
             warnings.warn(
                 f"This model cannot use a key-value cache of fixed size ({reason}), so each token "
                 "reads the whole text again.",
                 SnugfitWarning,
                 stacklevel=2,
             )
-            forward.layers, forward.length, widths = 0, tokens, [tokens]
-        self._step = EvalStep(model, budget=budget, fn=forward, scratch=scratch)
-        # Twice, for the later plan makes the process larger, and the earlier must still fit.
-        for width in widths * 2:
+            self._use(_Forward(model, tokens, bfloat16, cached=False))
+        self._plan()
+
+    def _use(self, forward: _Forward) -> None:
+        self._forward, self._step = forward, self._step_for(forward)
+
+    def _step_for(self, forward: _Forward) -> EvalStep:
+        return EvalStep(self._model, budget=self._budget, fn=forward, scratch=self._scratch)
+
+    def _plan(self) -> None:
+        for width in (_CHUNK_TOKENS, 1) if self._forward.layers else (self._forward.length,):
             self._step.plan(_batch([0], 0, width))
+
+    def _try_the_cache(self, text: list[int]) -> str | None:
+        """Why the model cannot use it, if it cannot."""
+        forward, model = self._forward, self._model
+        if forward.cache_name not in forward.accepted:
+            return "it keeps no keys and values"
+        try:
+            likes = self._shapes(model)
+            forward.held = key_values.allocate(likes, spare_bytes(self._budget), self._scratch)
+            self._plan()
+        except CaptureError as error:
+            return str(error).removeprefix("Cannot capture the step: ").splitlines()[0].rstrip(".")
+        # Some models take the newest token to be the last in the cache, and then mask wrongly.
+        self._read(text[:-1], 0)
+        found = self._read(text, len(text) - 1)
+        plain = _Forward(model, len(text), forward.bfloat16, cached=False)
+        wanted, _ = self._step_for(plain)(_batch(text, 0, len(text)))
+        tolerance = _BFLOAT16_TOLERANCE if forward.bfloat16 else _TOLERANCE
+        is_wrong = (found - wanted).std() > tolerance * wanted.std()
+        return "its results with one differ" if is_wrong else None
 
     def _shapes(self, model: Any) -> list[torch.Tensor]:
         with evaluating(model):
@@ -158,8 +186,9 @@ class Generation:
         return logits
 
 
-def _room_bytes(budget: str | None) -> float:
+def spare_bytes(budget: str | None) -> float:
+    """What may be filled before planning. With no budget, half of what is available."""
     limit = math.inf if budget is None else parse_size(budget)
     if limit == "min":
         return 0
-    return _CACHE_SHARE * min(limit - system.resident_bytes(), system.available_bytes())
+    return min(limit - system.resident_bytes() - _PLANNING_BYTES, system.available_bytes() / 2)

@@ -20,7 +20,7 @@ from snugfit.models.saving import save_pretrained
 from snugfit.models.sources import Source, is_causal, load_config, opening, weight_files
 from snugfit.sizes import MIB, counted, format_size
 from snugfit.weights.storage import FileBytes
-from snugfit.weights.stored_weight import StoredWeight, Weight, absent_weight
+from snugfit.weights.stored_weight import StoredWeight, Weight, absent_weight, replace_contents
 from snugfit.weights.tensor_files import open_tensors
 
 _NOTABLE_BYTES = MIB
@@ -146,6 +146,15 @@ def open_model(
     _warn_of_resident_weights(model, source, has_files=bool(tensors))
     model.save_pretrained = partial(save_pretrained, model)
     return model
+
+
+def read_into_memory(model: torch.nn.Module, room_bytes: float) -> None:
+    """As many weights as have room become ordinary ones. An embedding gains least, so is last."""
+    tables = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Embedding)}
+    for parameter in sorted(model.parameters(), key=lambda p: id(p) in tables):
+        if isinstance(parameter, StoredWeight) and parameter.nbytes <= room_bytes:
+            room_bytes -= parameter.nbytes
+            replace_contents(parameter, parameter.decoded())
 
 
 def new_parameters(model: torch.nn.Module) -> list[str]:

@@ -1,5 +1,6 @@
 """The traces and plans of one step, by shape of batch, each for as long as it holds."""
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
@@ -14,7 +15,7 @@ from snugfit.errors import BudgetError, SnugfitWarning
 from snugfit.runtime import system
 from snugfit.runtime.meter import Meter
 from snugfit.runtime.optimizers import parameters_of
-from snugfit.sizes import format_size
+from snugfit.sizes import Limit, format_size
 from snugfit.step.budget import MARGIN_BYTES, collector_paused
 from snugfit.step.choices import digest
 from snugfit.step.planned_step import PlannedStep
@@ -46,6 +47,7 @@ class Prepared:
     inputs: list[torch.Tensor]
     needed_bytes: int
     meter: Meter
+    budget: Limit | None
     peak_bytes: int = 0
 
     @contextmanager
@@ -54,6 +56,10 @@ class Prepared:
         others_bytes = system.children_bytes()
         # The heap may keep freed scratch up to the plan's peak, but well short of it if it can.
         allowed_bytes = max(self.needed_bytes, self.planned.plan.peak_bytes - MARGIN_BYTES)
+        if self.needed_bytes > self.planned.plan.peak_bytes - MARGIN_BYTES and self.budget != "min":
+            # The process has grown into the plan's slack, and trimming for each kernel is slow.
+            most_bytes = math.inf if self.budget is None else self.budget - MARGIN_BYTES
+            allowed_bytes += int(max(min(most_bytes - allowed_bytes, MARGIN_BYTES), 0))
         self.meter.start(allowed_bytes - others_bytes - MARGIN_BYTES)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             yield
@@ -83,14 +89,14 @@ class Repertoire:
                 if not isinstance(budget, int) or needed_bytes <= budget:
                     if settle:
                         self._settle(entry, planned)
-                    return Prepared(planned, inputs, needed_bytes, self.setting.meter)
+                    return Prepared(planned, inputs, needed_bytes, self.setting.meter, budget)
                 del planned, entry.planned[updating]
             # Paging may free less than it should, so a new plan is checked like an old one.
             entry.planned[updating] = self._plan(entry, updating)
             if settle:
                 self._settle(entry, entry.planned[updating])
         planned = entry.planned[updating]
-        return Prepared(planned, inputs, planned.peak_bytes_now(), self.setting.meter)
+        return Prepared(planned, inputs, planned.peak_bytes_now(), self.setting.meter, budget)
 
     @collector_paused()
     def trace_of(self, batch: Any) -> Trace:

@@ -12,7 +12,7 @@ from snugfit.data.examples import read_examples
 from snugfit.data.prompts import Prompt, encode_prompt, pieces_of_text
 from snugfit.errors import UsageError
 from snugfit.models import loading, sources
-from snugfit.models.generation import Generation, Sampling
+from snugfit.models.generation import Generation, Sampling, spare_bytes
 from snugfit.models.references import Reference, resolve
 from snugfit.runtime import system
 from snugfit.training.evaluation import Evaluation, Evaluator, Progress
@@ -125,9 +125,12 @@ def predict(
     require_known_ids(model, max(map(max, encoded)), trial.model)
     tokens = max(map(len, encoded)) + request.max_new_tokens
     tokens = min(tokens, longest or tokens)
+    probe = tokenizer("The river runs past the old mill and on to the sea.")["input_ids"]
     bfloat16 = (trial.precision or usage.get("precision")) == "bfloat16"
+    # Each token uses every weight, so reading them is most of its time.
+    loading.read_into_memory(model, spare_bytes(trial.budget))
     with refusing(trial.budget, "--max-new-tokens"):
-        generation = Generation(model, tokens, trial.budget, bfloat16, trial.scratch)
+        generation = Generation(model, tokens, probe, trial.budget, bfloat16, trial.scratch)
     ends = model.generation_config.eos_token_id
     stops = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
     generator = torch.Generator()
