@@ -2,6 +2,7 @@ import pickle
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,13 @@ def test_private_pytorch_is_used_in_one_module():
     private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]")
     users = [p.name for p in (ROOT / "src").rglob("*.py") if private.search(p.read_text())]
     assert users == ["private_torch.py"]
+
+
+def test_the_example_of_checkpoints_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "mkdtemp", lambda: tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/checkpoints.md").read_text(), re.S)
+    exec("\n".join(blocks), {})
+    assert (tmp_path / "step-000006").is_dir()
 
 
 def test_the_examples_in_the_library_guide_run(capsys):

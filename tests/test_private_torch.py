@@ -186,3 +186,28 @@ def test_fake_tensors_can_be_kept_from_logging():
     with private_torch.without_fake_logs():
         assert not logger.isEnabledFor(logging.ERROR)
     assert logger.isEnabledFor(logging.ERROR)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_compiled_module_gives_its_original():
+    module = torch.nn.Linear(2, 2)
+    assert private_torch.unwrapped(torch.compile(torch.nn.DataParallel(module))) is module
+    assert private_torch.unwrapped(module) is module
+
+
+def test_a_module_lists_all_of_its_own_members():
+    module, shared = torch.nn.Linear(2, 2, bias=False), torch.nn.ReLU()
+    module.register_buffer("passing", None, persistent=False)
+    module.first = module.second = shared
+    parameters, buffers, passing = private_torch.own_tensors(module)
+    assert (list(parameters), buffers, passing) == (
+        ["weight", "bias"],
+        {"passing": None},
+        {"passing"},
+    )
+    assert private_torch.children(module) == {"first": shared, "second": shared}
+
+
+def test_a_sparse_tensor_gives_its_parts_with_their_repeats():
+    sparse = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (4,), check_invariants=True)
+    assert [part.tolist() for part in private_torch.sparse_parts(sparse)] == [[[1, 1]], [2, 3]]

@@ -109,6 +109,11 @@ def wrapper_tensor(cls: type[_T], like: torch.Tensor) -> _T:
     )
 
 
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Its indices and values as they are. Summing the repeats first would round differently."""
+    return tensor._indices(), tensor._values()
+
+
 # Storages
 
 
@@ -267,11 +272,14 @@ def checkpointing_off() -> Iterator[None]:
 # Modules
 
 
-def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
-    """What `torch.compile` was given, if it returned this module."""
-    # Without its compiler imported, nothing has been compiled.
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """What `torch.compile` or data parallelism was given. They are told by class, never by name."""
+    # Without the compiler imported, nothing has been compiled.
     frames = sys.modules.get("torch._dynamo.eval_frame")
-    return module._orig_mod if frames and isinstance(module, frames.OptimizedModule) else None
+    if frames and isinstance(module, frames.OptimizedModule):
+        return unwrapped(module._orig_mod)
+    parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+    return unwrapped(module.module) if isinstance(module, parallel) else module
 
 
 def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], set[str]]:

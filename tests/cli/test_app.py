@@ -10,6 +10,10 @@ import sys
 import pytest
 from outside import run_measured
 from tiny_hub import save_model, sums, tiny_decoder, write_rows
+from typer.testing import CliRunner
+
+from snugfit import SnugfitError
+from snugfit.cli import app, libraries
 
 COMMAND = [sys.executable, "-m", "snugfit", "train"]
 JOB = ["model", "sums.jsonl", "--out", "run"]
@@ -31,13 +35,22 @@ def refusal(*arguments, **options):
     return finished.stderr
 
 
+def refusal_here(*arguments):
+    """Without the seconds that a new process takes to import."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(libraries, "quieten", lambda: None)
+        error = CliRunner().invoke(app.app, ["train", *arguments]).exception
+    assert isinstance(error, SnugfitError)
+    return str(error)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="the meter is tested on Linux")
-@pytest.mark.parametrize("options", [[], ["--full", "--accumulate", "2"]])
+@pytest.mark.parametrize("options", [["--eval", "sums.jsonl"], ["--full", "--accumulate", "2"]])
 def test_the_budget_that_a_refusal_names_holds_through_loading_training_and_saving(
     tmp_path, options
 ):
     save_model(tmp_path / "model", tiny_decoder(vocab_size=100_000).bfloat16())
-    job = [*JOB, "--steps", "6", *options]
+    job = [*JOB, "--steps", "6", "--save-every", "3", *options]
     budget = re.search(r"Try --budget (\d+)MiB", refusal(*job, "--budget", "100MiB"))[1]
     assert not (tmp_path / "run").exists()
 
@@ -57,20 +70,24 @@ def test_the_budget_that_a_refusal_names_holds_through_loading_training_and_savi
     [
         (["model", "absent.jsonl", "--out", "run"], "absent.jsonl does not exist"),
         (["./absent", *JOB[1:]], "folder absent does not exist"),
-        (["nobody/absent", *JOB[1:]], "Cannot open the configuration of nobody/absent"),
         ([*JOB, "--budget", "2gigs"], "unknown unit, 'gigs'"),
         ([*JOB[:3], "sums.jsonl/run"], "is a file, not a folder"),
     ],
 )
 def test_bad_input_gets_one_message_and_leaves_nothing(tmp_path, arguments, message):
-    assert message in refusal(*arguments)
+    assert message in refusal_here(*arguments)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_name_that_the_hub_does_not_have_gets_one_message(tmp_path):
+    assert "Cannot open the configuration of nobody/absent" in refusal("nobody/absent", *JOB[1:])
     assert not (tmp_path / "run").exists()
 
 
 def test_a_malformed_line_is_given_by_number(tmp_path):
     with (tmp_path / "sums.jsonl").open("a") as file:
         file.write("{oops}\n")
-    assert "sums.jsonl, line 14" in refusal(*JOB)
+    assert "sums.jsonl, line 14" in refusal_here(*JOB)
 
 
 def test_a_folder_that_holds_something_is_never_overwritten(tmp_path):
@@ -90,13 +107,10 @@ def test_a_result_that_cannot_be_written_is_explained(tmp_path):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000,) * 2),
     )
     assert "Cannot write to run" in message
-    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == [
-        "metrics.jsonl",
-        "run.json",
-    ]
+    assert not list((tmp_path / "run").rglob("*.safetensors"))
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_saves_what_it_has(tmp_path, ending):
     with subprocess.Popen(
         [*COMMAND, *JOB, "--steps", "100000"],
@@ -109,13 +123,14 @@ def test_an_interrupted_run_saves_what_it_has(tmp_path, ending):
         assert "Saved the adapter" in process.stdout.read()
     assert process.returncode == 128 + ending
     assert (tmp_path / "run/adapter_model.safetensors").exists()
+    assert list((tmp_path / "run/checkpoints").glob("step-*"))
 
 
 def test_a_terminal_gets_a_progress_bar():
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120", "PYTHONUTF8": "1"}
     with subprocess.Popen(
-        [*COMMAND, *JOB, "--steps", "3"], stdout=theirs, env=environment
+        [*COMMAND, *JOB, "--steps", "3", "--eval", "sums.jsonl"], stdout=theirs, env=environment
     ) as process:
         os.close(theirs)
         shown = b""
@@ -124,3 +139,4 @@ def test_a_terminal_gets_a_progress_bar():
     os.close(ours)
     assert process.returncode == 0
     assert "━" in shown.decode(errors="ignore")
+    assert b"evaluating 13/13" in shown

@@ -9,32 +9,21 @@ import peft
 import pytest
 import torch
 import transformers
-from tiny_hub import save_model, sums, tiny_decoder, write_rows
+from runs import run, settings_in
+from tiny_hub import save_model, tiny_decoder
 
 from snugfit import NonFiniteError, SnugfitError
 from snugfit.step.micro_batches import Divider
 from snugfit.training.job import prepare
-from snugfit.training.loop import train
 from snugfit.training.optimization import Rates
 from snugfit.training.run_folder import read_run
-from snugfit.training.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
 def settings(tmp_path):
-    model, data = save_model(tmp_path / "model"), write_rows(tmp_path / "sums.jsonl", sums())
-    return lambda **given: Settings(
-        **{"model": str(model), "data": data, "out": tmp_path / "run"} | given
-    )
-
-
-def run(settings, progress=lambda *_: None):
-    said = []
-    train(settings, SimpleNamespace(say=said.append, progress=progress, evaluating=lambda *_: None))
-    lines = (settings.out / "metrics.jsonl").read_text().splitlines()
-    return [json.loads(line) for line in lines], "\n".join(said)
+    return settings_in(tmp_path)
 
 
 @pytest.mark.parametrize(

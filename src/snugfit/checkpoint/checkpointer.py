@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,11 +14,10 @@ import filelock
 import torch
 
 from snugfit.checkpoint import encoding, optimizer_state, records, series, stored
-from snugfit.checkpoint.contract import TrainableParameterContract as Contract
 from snugfit.checkpoint.holders import holders_of, load_all_or_none
 from snugfit.checkpoint.model_state import Change, ModelState
 from snugfit.checkpoint.stored import OPTIMIZER, STATE, WEIGHTS, Checkpoint, Contents
-from snugfit.errors import CheckpointError, ContractError, SnugfitWarning, UsageError
+from snugfit.errors import CheckpointError, ContractError, DamageError, SnugfitWarning, UsageError
 from snugfit.step import attachments
 from snugfit.step.choices import Choices
 from snugfit.step.signals import uninterrupted
@@ -69,11 +69,13 @@ class Checkpointer:
             raise UsageError(
                 f"The optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}."
             )
-        self._directory, self._keep = Path(directory), _whole_number("keep", keep, 1)
+        self._directory, self._keep = Path(directory).absolute(), _whole_number("keep", keep, 1)
         self._model, self._optimizer = model, optimizer
-        self._tensors = ModelState(model, [include] if isinstance(include, str) else include)
+        self._tensors = ModelState(model, [include] if isinstance(include, str) else include or ())
         self._holders = holders_of(model, scheduler, state)
         self._passed_over: list[Path] = []
+        self._own: Path | None = None
+        self._scheduler_kind = None if scheduler is None else type(scheduler).__name__
         if scheduler is not None:
             # What cannot be stored is better found now than after hours of training.
             encoding.encode(scheduler.state_dict(), "scheduler", {})
@@ -81,18 +83,13 @@ class Checkpointer:
     def save(self, step: int, *, loss: float | None = None) -> Path:
         """Returns the checkpoint's folder, once the disk has it. `loss` is for keeping the best."""
         step, directory = _whole_number("step", step, 0), self._directory
-        contents, tensors = self._gather(step, loss)
+        contents, tensors = self._gather(step, _loss_of(loss))
         with records.writing(directory, "Earlier checkpoints are whole. "), self._alone():
-            present = [e for e in series.entries(directory) if e.path not in self._passed_over]
-            if present and present[-1].step > step:
-                raise CheckpointError(
-                    f"{directory} already holds step {present[-1].step}, which would hide step "
-                    f"{step}. Call restore() to go on from it, or use another folder."
-                )
+            contents, unwanted = self._meet_those_present(contents)
             path = series.add(directory, step, lambda to: stored.write(to, contents, tensors))
-            for passed in filter(Path.exists, self._passed_over):
-                series.set_aside(passed)
-            self._passed_over = []
+            for other in unwanted:
+                series.set_aside(other)
+            self._passed_over, self._own = [], path
             series.prune(directory, self._keep)
         scratch.release()
         return path
@@ -108,20 +105,52 @@ class Checkpointer:
         checkpoint = series.find(self._directory, step)
         if checkpoint is None:
             return 0
-        changes = self._tensors.changes(checkpoint)
-        try:
-            with records.understanding(checkpoint.path / stored.RECORD_NAME):
-                states, more = self._training_changes(checkpoint)
-        except ContractError as error:
-            raise ContractError(f"Cannot restore {checkpoint.path}: {error}") from None
-        with uninterrupted(), torch.no_grad():
-            load_all_or_none(self._holders, states)
-            for change in (*changes, *more):
-                change()
+        with torch.inference_mode(False), torch.no_grad():
+            try:
+                changes = self._tensors.changes(checkpoint)
+                with records.understanding(checkpoint.path / stored.RECORD_NAME):
+                    states, more = self._training_changes(checkpoint)
+            except ContractError as error:
+                raise ContractError(f"Cannot restore {checkpoint.path}. {error}") from None
+            with uninterrupted():
+                load_all_or_none(self._holders, states)
+                for change in (*changes, *more):
+                    change()
         scratch.release()
         paths = [entry.path for entry in series.entries(self._directory)]
         self._passed_over = paths[paths.index(checkpoint.path) + 1 :]
+        self._own = checkpoint.path
         return checkpoint.contents.step
+
+    def _meet_those_present(self, contents: Contents) -> tuple[Contents, list[Path]]:
+        """Returns what to save, and the checkpoints that it pushes aside."""
+        listed = series.entries(self._directory)
+        unwanted = [entry.path for entry in listed if entry.path in self._passed_over]
+        newest = next((entry for entry in reversed(listed) if entry.path not in unwanted), None)
+        if newest is None or (newest.path == self._own and newest.step < contents.step):
+            return contents, unwanted
+        if newest.step > contents.step:
+            raise CheckpointError(
+                f"{self._directory} already holds step {newest.step}, which would hide step "
+                f"{contents.step}. Call restore() to go on from it, or use another folder."
+            )
+        try:
+            earlier = stored.read_contents(newest.path)
+        except DamageError:
+            return contents, [*unwanted, newest.path]
+        if newest.path == self._own:
+            # A step that is saved again is still as good as it was found to be.
+            loss = earlier.loss if contents.loss is None else contents.loss
+            return replace(contents, loss=loss), unwanted
+        same_base = all(contents.base.get(name, old) == old for name, old in earlier.base.items())
+        if not same_base or contents.first_contract not in (
+            earlier.first_contract,
+            earlier.contract,
+        ):
+            raise CheckpointError(
+                f"{newest.path} is another model's, and would be lost. Use another folder."
+            )
+        return contents, unwanted + [newest.path] * (newest.step == contents.step)
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
@@ -139,7 +168,7 @@ class Checkpointer:
     def _gather(
         self, step: int, loss: float | None
     ) -> tuple[Contents, dict[str, dict[str, torch.Tensor]]]:
-        weights, base = self._tensors.divide()
+        weights, fields = self._tensors.gather()
         if unfit := next((name for name in weights if not can_write(weights[name])), None):
             raise UsageError(f"{unfit} is sparse or of a type that safetensors cannot hold.")
         tensors: dict[str, dict[str, torch.Tensor]] = {WEIGHTS: weights, STATE: {}}
@@ -153,20 +182,11 @@ class Checkpointer:
             "objects": {
                 n: encoding.encode(h.get(), n, tensors[STATE]) for n, h in self._holders.items()
             },
+            "scheduler_kind": self._scheduler_kind,
             "gradients": encoding.encode(gradients, "the gradients", tensors[STATE]),
             "choices": choices.to_record() if choices and choices.conditions else None,
         }
-        contents = Contents(
-            step=step,
-            loss=float(loss) if loss is not None and math.isfinite(loss) else None,
-            contract=Contract.capture(self._model),
-            first_contract=self._tensors.first_contract,
-            base=base,
-            scales=self._tensors.scales,
-            optimizer=optimizer,
-            state=state,
-        )
-        return contents, tensors
+        return Contents(step, loss, optimizer=optimizer, state=state, **fields), tensors
 
     def _training_changes(self, checkpoint: Checkpoint) -> tuple[dict[str, Any], list[Change]]:
         """The holders' states, and what would restore the optimizer, gradients and choices."""
@@ -177,7 +197,12 @@ class Checkpointer:
             lacking.insert(0, "the optimizer")
         if lacking:
             raise ContractError(
-                f"it was saved without {', '.join(lacking)}. Leave that out to restore the rest."
+                f"It was saved without {', '.join(lacking)}. Leave that out to restore the rest."
+            )
+        if self._scheduler_kind not in (None, kind := contents.state["scheduler_kind"]):
+            raise ContractError(
+                f"The scheduler is {self._scheduler_kind}, and was {kind}. Make it as it was, or "
+                "leave it out."
             )
         if self._optimizer:
             if unused := [name for name in objects if name not in self._holders]:
@@ -199,6 +224,13 @@ class Checkpointer:
             choices = Choices.from_record(contents.state["choices"])
             changes.append(lambda: attachments.restore_choices(model, choices))
         return {n: encoding.decode(objects[n], tensors[STATE]) for n in self._holders}, changes
+
+
+def _loss_of(given: Any) -> float | None:
+    try:
+        return float(given) if given is not None and math.isfinite(given) else None
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(f"loss must be one number, not {given!r}.") from None
 
 
 def _whole_number(name: str, given: Any, least: int) -> int:

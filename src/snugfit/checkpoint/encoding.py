@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from snugfit import private_torch
 from snugfit.errors import UsageError
 from snugfit.tracing.recorder import type_name
 from snugfit.weights.storage import FileBytes
@@ -34,6 +35,9 @@ def encode(item: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
     if isinstance(item, torch.Tensor) and can_write(item):
         tensors[key := str(len(tensors))] = item
         return {"tensor": key}
+    if isinstance(item, torch.Tensor) and item.layout is torch.sparse_coo:
+        parts = [*private_torch.sparse_parts(item), item.shape, item.is_coalesced()]
+        return {"sparse": encode(parts, path, tensors)}
     if isinstance(item, np.ndarray | np.generic) and item.dtype.kind in "biuf":
         array = encode(torch.from_numpy(np.array(item, order="C")), path, tensors)
         return {"array" if isinstance(item, np.ndarray) else "scalar": array}
@@ -74,7 +78,7 @@ def _encode_plain(item: Any, path: str) -> Any:
             f"{'meta' if item.is_meta else type_name(item.layout)} {type_name(item.dtype)} tensor"
         )
     raise UsageError(
-        f"{path} is a {what}, which a checkpoint cannot hold, since it stores no code. Use dense "
+        f"{path} is a {what}, which a checkpoint cannot hold. Use "
         "tensors, arrays, numbers and text, nested in dicts, lists, tuples or sets."
     )
 
@@ -95,6 +99,9 @@ def decode(
     if tag in ("array", "scalar"):
         array = decode(body, tensors).numpy()
         return array if tag == "array" else array[()]
+    if tag == "sparse":
+        *parts, is_coalesced = decode(body, tensors)
+        return torch.sparse_coo_tensor(*parts, is_coalesced=is_coalesced, check_invariants=True)
     if tag == "dict":
         return {key: decode(part, tensors, make) for key, part in body.items()}
     body = decode(body, tensors, make)

@@ -1,19 +1,16 @@
-"""What a checkpoint holds of the frozen base: a digest of each tensor, and adapters' scales."""
+"""What a checkpoint holds of the frozen base: a digest of each tensor."""
 
-import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 import xxhash
 
-from snugfit.checkpoint.inventory import modules_of
 from snugfit.tracing.recorder import type_name
 from snugfit.weights.storage import FileBytes, WeightsFile, bytes_of, read_in_pieces
 from snugfit.weights.tensor_files import stored_bytes
 
 _LINES_SHOWN = 12
-_SCALE_NAME = re.compile(r"(?!_)(\w+_)?(scale|scaling|alpha|multiplier)")
 
 # A file cannot change while it is in use, so its tensors are read once in a process.
 _digests: dict[Hashable, str] = {}
@@ -69,26 +66,6 @@ def differences(
         elif actual.digest != wanted.digest:
             yield f"{name} has other values"
     yield from (f"{name} is extra" for name in found if name not in recorded)
-
-
-def scales_of(model: torch.nn.Module) -> dict[str, float]:
-    """The numbers that modules hold under names such as `scaling`, alone or in a dict."""
-    found = {}
-    for prefix, module in modules_of(model):
-        for name in filter(_SCALE_NAME.fullmatch, vars(module)):
-            held = vars(module)[name]
-            numbers = held.items() if isinstance(held, dict) else [(None, held)]
-            for key, number in numbers:
-                if type(number) in (int, float) and number - number == 0:
-                    found[prefix + name + ("" if key is None else f"[{key!r}]")] = float(number)
-    return found
-
-
-def scale_differences(recorded: Mapping[str, float], found: Mapping[str, float]) -> Iterator[str]:
-    """One that only one side has may belong to another release of the model's library."""
-    for name, number in recorded.items():
-        if found.get(name, number) != number:
-            yield f"{name} is {found[name]:.10g}, and was {number:.10g}"
 
 
 def listed(lines: Sequence[str]) -> str:

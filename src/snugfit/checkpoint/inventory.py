@@ -8,8 +8,6 @@ import torch
 from snugfit import private_torch
 from snugfit.errors import UsageError
 
-_PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
-
 
 @dataclass(frozen=True, eq=False)
 class Held:
@@ -22,20 +20,11 @@ class Held:
 
 
 def modules_of(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.nn.Module]]:
-    """Each with the prefix of its members' names. Wrappers are told by class, never by name."""
-    while inner := _wrapped(module):
-        (module,) = inner
+    """Each with the prefix of its members' names."""
+    module = private_torch.unwrapped(module)
     yield prefix, module
     for name, child in private_torch.children(module).items():
         yield from modules_of(child, f"{prefix}{name}.")
-
-
-def _wrapped(module: torch.nn.Module) -> list[torch.nn.Module]:
-    is_parallel = isinstance(module, _PARALLEL)
-    inner = (
-        module.get_submodule("module") if is_parallel else private_torch.compiled_original(module)
-    )
-    return [] if inner is None else [inner]
 
 
 def tensors_of(model: torch.nn.Module) -> dict[str, Held]:

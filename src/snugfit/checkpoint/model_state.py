@@ -1,21 +1,25 @@
 """Which of a model's tensors a checkpoint stores, and how they are put back."""
 
+import math
+import warnings
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 
-from snugfit.checkpoint import fingerprints
+from snugfit.checkpoint import fingerprints, scales
 from snugfit.checkpoint.contract import TrainableParameterContract as Contract
-from snugfit.checkpoint.fingerprints import Fingerprint, fingerprint
+from snugfit.checkpoint.fingerprints import fingerprint
 from snugfit.checkpoint.inventory import Held, buffer_places, tensors_of
-from snugfit.checkpoint.stored import WEIGHTS, Checkpoint
-from snugfit.errors import ContractError, UsageError
+from snugfit.checkpoint.stored import WEIGHTS, Checkpoint, Contents
+from snugfit.errors import ContractError, SnugfitWarning, UsageError
 from snugfit.sizes import MIB
 from snugfit.tracing.recorder import type_name
-from snugfit.weights.storage import FileBytes
+from snugfit.weights.storage import FileBytes, StoredBytes
 from snugfit.weights.stored_weight import StoredWeight
-from snugfit.weights.tensor_files import fill
+from snugfit.weights.tensor_files import can_write, fill, stored_bytes
 
 NEW_MARK = "snugfit_is_new"
 """An attribute of each parameter whose values are not in the model's files.
@@ -24,6 +28,7 @@ It is True if they were made at random, and False if an adapter brought them.
 """
 
 Change = Callable[[], object]
+_Places = Mapping[str, tuple[torch.nn.Module, str]]
 
 _BUFFERS_COPIED_BYTES = 4 * MIB
 
@@ -35,19 +40,16 @@ class ModelState:
         self._model, held = model, tensors_of(model)
         if meta := next((name for name in held if held[name].tensor.is_meta), None):
             raise UsageError(f"{meta} is on the meta device. Load the model's weights first.")
-        self.first_contract, self.scales = Contract.capture(model), fingerprints.scales_of(model)
+        self._first_contract, self._first_scales = Contract.capture(model), scales.scales_of(model)
         self._stored = {name for wanted in include for name in _named(wanted, held)}
         self._stored.update(name for name in held if _is_always_stored(held[name]))
-        self._first = {n: fingerprint(h.tensor) for n, h in held.items() if n not in self._stored}
-        # With these, a step from before a buffer first changed can be gone back to.
-        buffers = {name: held[name].tensor for name in self._first if held[name].is_buffer}
-        is_small = (
-            sum(t.numel() * t.element_size() for t in buffers.values()) <= _BUFFERS_COPIED_BYTES
-        )
-        self._first_buffers = {n: t.detach().clone() for n, t in buffers.items() if is_small}
+        frozen = {name: found for name, found in held.items() if name not in self._stored}
+        self._first = {name: fingerprint(found.tensor) for name, found in frozen.items()}
+        self._first_values, self._magnitudes = _first_values(frozen), _magnitudes(frozen)
+        self._first_buffers = {n: weakref.ref(h.tensor) for n, h in held.items() if h.is_buffer}
 
-    def divide(self) -> tuple[dict[str, torch.Tensor], dict[str, Fingerprint]]:
-        """The tensors to store, and the fingerprints of the rest."""
+    def gather(self) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+        """The tensors to store, and the model's fields of a checkpoint's `Contents`."""
         held = tensors_of(self._model)
         # Neither a flag nor a version counter shows every change, so the numbers are compared.
         self._stored.update(
@@ -56,55 +58,121 @@ class ModelState:
             if _is_always_stored(held[name])
             or self._first.get(name) != fingerprint(held[name].tensor)
         )
-        base = {n: self._first[n] for n in held if n not in self._stored and held[n].is_persistent}
-        return {name: held[name].tensor for name in held if name in self._stored}, base
+        rest = [name for name in held if name not in self._stored]
+        return {name: held[name].tensor for name in held if name in self._stored}, {
+            "contract": Contract.capture(self._model),
+            "first_contract": self._first_contract,
+            "base": {name: self._first[name] for name in rest if held[name].is_persistent},
+            "scales": {
+                name: (self._first_scales.get(name, number), number)
+                for name, number in scales.scales_of(self._model).items()
+            },
+            "magnitudes": self._magnitudes,
+            "rebound": [
+                name
+                for name, (module, attribute) in buffer_places(self._model).items()
+                for first, now in [(self._first_buffers.get(name), getattr(module, attribute))]
+                if (first and now is None)
+                or (name in self._stored and now is not (first and first()))
+            ],
+        }
 
     def changes(self, checkpoint: Checkpoint) -> list[Change]:
         """What would restore the model. Raises `ContractError` if the checkpoint is not for it."""
         contents, weights = checkpoint.contents, checkpoint.tensors[WEIGHTS]
         held, places = tensors_of(self._model), buffer_places(self._model)
         # A program that freezes layers as it goes starts again from its first contract.
-        if self.first_contract != contents.first_contract:
-            try:
-                contents.contract.validate_for(self._model)
-            except ContractError as error:
-                raise ContractError(f"Cannot restore {checkpoint.path}. {error}") from None
-        changes: list[Change] = [partial(self._stored.update, weights)]
-        base = {n: fingerprint(h.tensor) for n, h in held.items() if n not in weights}
-        for name, first in self._first_buffers.items():
-            if base.get(name, self._first[name]) != self._first[name]:
-                base[name] = self._first[name]
-                changes.append(partial(_replace, held[name], places, first.clone()))
-        base = {name: found for name, found in base.items() if held[name].is_persistent}
-        problems = [
-            *fingerprints.scale_differences(contents.scales, self.scales),
-            *fingerprints.differences(contents.base, base),
-        ]
-        for name, source in weights.items():
-            tensor = held[name].tensor if name in held else None
-            if tensor is not None and (tensor.shape, tensor.dtype) == (source.shape, source.dtype):
-                changes.append(partial(put_back, tensor, source))
-            elif name in places and (tensor is None or tensor.dtype == source.dtype):
-                # A buffer may be made, or grow, in training.
-                changes.append(partial(_set_buffer, *places[name], source))
-            elif tensor is None:
+        if self._first_contract != contents.first_contract:
+            contents.contract.validate_for(self._model)
+        rebound = [name for name in contents.rebound if name in places]
+        rest = {n: found for n, found in held.items() if n not in weights and n not in rebound}
+        changes = self._changes_to_base(contents, rest, places)
+        changes += [partial(_set_buffer, *places[name], weights.get(name)) for name in rebound]
+        problems = scales.differences(contents.scales, self._first_scales, self._model)
+        for name in (name for name in weights if name not in rebound):
+            tensor, source = held[name].tensor if name in held else None, weights[name]
+            if tensor is None:
                 problems.append(f"{name} is missing")
-            else:
+            elif (tensor.shape, tensor.dtype) != (source.shape, source.dtype):
                 now, then = (f"{type_name(t.dtype)} {tuple(t.shape)}" for t in (tensor, source))
                 problems.append(f"{name} is {now}, and was {then}")
-        if problems:
-            raise ContractError(
-                f"Cannot restore {checkpoint.path}, which was trained on another base:\n"
-                f"{fingerprints.listed(problems)}"
-                "Build the model as it was. A frozen tensor that is made at random must be named "
-                "in `include` before it is saved."
-            )
+            else:
+                changes.append(partial(put_back, tensor, source))
+        _refuse_base(problems)
+        self._warn_of_buffers(checkpoint)
         trainable = contents.contract.names()
-        return changes + [
-            partial(h.tensor.requires_grad_, name in trainable)
-            for name, h in held.items()
-            if not h.is_buffer and h.tensor.requires_grad != (name in trainable)
+        return [
+            *changes,
+            *(
+                partial(found.tensor.requires_grad_, name in trainable)
+                for name, found in held.items()
+                if not found.is_buffer and found.tensor.requires_grad != (name in trainable)
+            ),
+            partial(scales.put_back, contents.scales, self._model),
+            partial(self._stored.update, weights),
         ]
+
+    def _changes_to_base(
+        self, contents: Contents, rest: Mapping[str, Held], places: _Places
+    ) -> list[Change]:
+        """For the tensors that the checkpoint does not store, which must be as they first were."""
+        found, changes = {name: fingerprint(h.tensor) for name, h in rest.items()}, list[Change]()
+        moved = [name for name in rest if found[name] != self._first.get(name, found[name])]
+        for name in moved:
+            if (first := self._first_values.get(name)) is not None:
+                found[name] = self._first[name]
+                changes.append(partial(_go_back, rest[name], places, first))
+            elif self._first[name] == contents.base.get(name):
+                raise ContractError(
+                    f"{name} has changed since step {contents.step}, when it was frozen and so not "
+                    "stored. Build the model again, and restore that."
+                )
+        persistent = {name: found[name] for name in rest if rest[name].is_persistent}
+        _refuse_base(list(fingerprints.differences(contents.base, persistent)))
+        return changes
+
+    def _warn_of_buffers(self, checkpoint: Checkpoint) -> None:
+        for title, magnitude in checkpoint.contents.magnitudes.items():
+            if not math.isclose(self._magnitudes.get(title, magnitude), magnitude, rel_tol=1e-4):
+                warnings.warn(
+                    f"The buffer {title} is not as it was for {checkpoint.path}. If it follows "
+                    "from the model's configuration, that has changed.",
+                    SnugfitWarning,
+                    stacklevel=4,
+                )
+                return
+
+
+def _refuse_base(problems: list[str]) -> None:
+    if problems:
+        raise ContractError(
+            f"It was trained on another base:\n{fingerprints.listed(problems)}"
+            "Build the model as it was. A frozen tensor that is made at random must be named in "
+            "`include` before it is saved."
+        )
+
+
+def _first_values(frozen: Mapping[str, Held]) -> dict[str, StoredBytes]:
+    """Those that cost little to keep, for going back to a step from before they changed."""
+    found: dict[str, StoredBytes] = {}
+    for name, held in frozen.items():
+        is_stored = isinstance(held.tensor, StoredWeight) and held.tensor.is_whole
+        if is_stored and isinstance(source := stored_bytes(held.tensor), FileBytes):
+            found[name] = source
+    buffers = {name: held.tensor for name, held in frozen.items() if held.is_buffer}
+    if sum(t.numel() * t.element_size() for t in buffers.values()) <= _BUFFERS_COPIED_BYTES:
+        found |= {name: tensor.detach().clone() for name, tensor in buffers.items()}
+    return found
+
+
+def _magnitudes(frozen: Mapping[str, Held]) -> dict[str, float]:
+    """Buffers that are not persistent are computed, and round differently on another processor."""
+    sizes = {
+        f"{name} {tuple(held.tensor.shape)}": float(torch.linalg.vector_norm(held.tensor, 1))
+        for name, held in frozen.items()
+        if not held.is_persistent and held.tensor.is_floating_point() and can_write(held.tensor)
+    }
+    return {title: size for title, size in sizes.items() if math.isfinite(size)}
 
 
 def _is_always_stored(held: Held) -> bool:
@@ -127,7 +195,7 @@ def _named(wanted: str, held: Mapping[str, Held]) -> list[str]:
 
 
 def put_back(tensor: torch.Tensor, source: FileBytes) -> None:
-    """A weight that is read from a file is read from the checkpoint's from now on."""
+    """A weight that is read from a file is read from the source's from now on."""
     if not isinstance(tensor, StoredWeight):
         fill(tensor, source)
     elif tensor.is_whole:
@@ -136,15 +204,15 @@ def put_back(tensor: torch.Tensor, source: FileBytes) -> None:
         tensor.detach().copy_(source.read())
 
 
-def _set_buffer(module: torch.nn.Module, name: str, source: FileBytes) -> None:
+def _set_buffer(module: torch.nn.Module, name: str, source: FileBytes | None) -> None:
     old = getattr(module, name)
-    setattr(module, name, source.read().to("cpu" if old is None else old.device))
+    setattr(module, name, source and source.read().to("cpu" if old is None else old.device))
 
 
-def _replace(
-    held: Held, places: Mapping[str, tuple[torch.nn.Module, str]], tensor: torch.Tensor
-) -> None:
-    if (held.tensor.shape, held.tensor.dtype) == (tensor.shape, tensor.dtype):
-        held.tensor.detach().copy_(tensor)
+def _go_back(held: Held, places: _Places, first: StoredBytes) -> None:
+    if isinstance(first, FileBytes):
+        put_back(held.tensor, first)
+    elif (held.tensor.shape, held.tensor.dtype) == (first.shape, first.dtype):
+        held.tensor.detach().copy_(first)
     else:
-        setattr(*places[held.names[0]], tensor)
+        setattr(*places[held.names[0]], first.clone())

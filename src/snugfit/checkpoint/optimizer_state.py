@@ -58,6 +58,10 @@ def optimizer_change(
     """Checks the record against the optimizer, and takes the room for its state."""
     named = named_parameters(model, optimizer)
     groups = _names_by_group(optimizer, named)
+    # Groups that training added, as in gradual unfreezing, are added again.
+    free = named.keys() - {name for group in groups for name in group}
+    added = [group for group in record["names"][len(groups) :] if free.issuperset(group)]
+    groups += added
     outside = encoding.decode(record["outside"], tensors, lambda source: source)
     if problems := _differences(optimizer, groups, record) or [
         f"{name} had the shape {source.shape}"
@@ -65,16 +69,10 @@ def optimizer_change(
         if named[name].shape != source.shape
     ]:
         raise ContractError(
-            f"its optimizer differs:\n{fingerprints.listed(problems)}Make the optimizer as it was."
+            f"The optimizer differs:\n{fingerprints.listed(problems)}Make it as it was."
         )
     saved = encoding.decode(record["state_dict"], tensors, lambda source: source)
-    numbers: dict[str, Any] = {}
-    for group, then, now in zip(saved["param_groups"], record["names"], groups, strict=True):
-        numbers |= zip(then, group["params"], strict=True)
-        for key in group.keys() & {"params", "param_names"}:
-            by_name = dict(zip(then, group[key], strict=True))
-            group[key] = [by_name[name] for name in now]
-    states = {named[name]: saved["state"][n] for name, n in numbers.items() if n in saved["state"]}
+    states = _states_by_parameter(saved, record["names"], groups, named)
     large = [
         (parameter, state, key)
         for parameter, state in states.items()
@@ -82,22 +80,70 @@ def optimizer_change(
         if isinstance(source, FileBytes) and source.shape == parameter.shape and key != "step"
     ]
     rooms = _rooms(model, Role.OPTIMIZER_STATE, [(p, state[key]) for p, state, key in large])
+    sources = [state[key] for _, state, key in large]
+    for (_, state, key), room in zip(large, rooms, strict=True):
+        state[key] = room
+    saved = _read_rest(saved)
+
+    def load() -> None:
+        for group in added:
+            optimizer.add_param_group({"params": [named[name] for name in group]})
+        optimizer.load_state_dict(saved)
 
     def change() -> None:
         optimizer.state.clear()
         for name, source in outside.items():
             put_back(named[name], source)
-        for (_, state, key), room in zip(large, rooms, strict=True):
-            fill(room, state[key])
-            state[key] = room
-        optimizer.load_state_dict(_read_rest(saved))
+        for room, source in zip(rooms, sources, strict=True):
+            fill(room, source)
+        load()
         # Loading converts state to its parameter's type, which would round a wider one.
         for parameter, state in states.items():
+            loaded = optimizer.state.get(parameter, {})
             for key, held in state.items():
-                if torch.is_tensor(held) and optimizer.state[parameter][key].dtype != held.dtype:
-                    optimizer.state[parameter][key] = held.to(parameter.device)
+                if torch.is_tensor(held) and key in loaded and loaded[key].dtype != held.dtype:
+                    loaded[key] = held.to(parameter.device)
 
+    _rehearse(optimizer, load)
     return change
+
+
+def _states_by_parameter(
+    saved: Any,
+    saved_groups: list[list[str]],
+    groups: list[list[str]],
+    named: Mapping[str, torch.Tensor],
+) -> dict[torch.Tensor, dict[str, Any]]:
+    """Puts each saved group into the present order. An optimizer's own layout is left as it is."""
+    if not isinstance(saved, dict) or not {"state", "param_groups"} <= saved.keys():
+        return {}
+    numbers: dict[str, Any] = {}
+    for group, then, now in zip(saved["param_groups"], saved_groups, groups, strict=True):
+        numbers |= zip(then, group["params"], strict=True)
+        for key in group.keys() & {"params", "param_names"}:
+            by_name = dict(zip(then, group[key], strict=True))
+            group[key] = [by_name[name] for name in now]
+    return {named[name]: saved["state"][n] for name, n in numbers.items() if n in saved["state"]}
+
+
+def _rehearse(optimizer: torch.optim.Optimizer, load: Change) -> None:
+    """The state's tensors are not filled yet, so they take no memory beside the present ones."""
+    attributes, group_count = dict(vars(optimizer)), len(optimizer.param_groups)
+    # One that wraps another keeps its state beyond its own attributes.
+    is_custom = type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict
+    state = optimizer.state_dict() if is_custom else None
+    try:
+        load()
+    except Exception as error:
+        raise ContractError(
+            f"The optimizer refuses its saved state ({type(error).__name__}: {error}). "
+            "Make it as it was."
+        ) from error
+    finally:
+        vars(optimizer).update(attributes)
+        del optimizer.param_groups[group_count:]
+        if state is not None:
+            optimizer.load_state_dict(state)
 
 
 def _differences(
@@ -125,11 +171,12 @@ def _read_rest(item: Any) -> Any:
 
 
 def gradients_change(
-    model: torch.nn.Module, named: Mapping[str, torch.Tensor], gradients: Mapping[str, FileBytes]
+    model: torch.nn.Module, named: Mapping[str, torch.Tensor], gradients: Mapping[str, Any]
 ) -> Change:
-    pending = [(named[name], source) for name, source in gradients.items() if name in named]
-    if any((p.shape, p.dtype) != (source.shape, source.dtype) for p, source in pending):
+    given = [(named[name], source) for name, source in gradients.items() if name in named]
+    if any((p.shape, p.dtype) != (source.shape, source.dtype) for p, source in given):
         raise ValueError("a gradient is not like its parameter")
+    pending = [pair for pair in given if isinstance(pair[1], FileBytes)]
     rooms = _rooms(model, Role.GRADIENT, pending)
 
     def change() -> None:
@@ -139,6 +186,9 @@ def gradients_change(
         for (parameter, source), room in zip(pending, rooms, strict=True):
             fill(room, source)
             parameter.grad = room
+        for parameter, sparse in given:
+            if isinstance(sparse, torch.Tensor):
+                parameter.grad = sparse.to(parameter.device)
 
     return change
 

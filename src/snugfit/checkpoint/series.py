@@ -15,10 +15,10 @@ from snugfit.checkpoint import records, stored
 from snugfit.checkpoint.stored import Checkpoint
 from snugfit.errors import CheckpointError, DamageError, SnugfitWarning
 
-_NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
+_NAME = re.compile(r"step-(\d{6,})(?:\.(\d+))?")
 _SAVING, _REMOVING, _SET_ASIDE = ".saving-", ".removing-", "set-aside-"
 # As transformers' Trainer, Lightning and torch.save users name theirs.
-_FOREIGN = re.compile(r"checkpoint-\d+|.*\.(ckpt|pth?)")
+_FOREIGN = re.compile(r"(checkpoint|step)-\d+|.*\.(ckpt|pth?)")
 
 
 class Entry(NamedTuple):
@@ -41,17 +41,32 @@ def _paths_in(directory: Path) -> list[Path]:
 def entries(directory: Path) -> list[Entry]:
     """The oldest first."""
     matches = ((_NAME.fullmatch(path.name), path) for path in _paths_in(directory))
-    return sorted(Entry(int(m[1]), int(m[2] or 0), path) for m, path in matches if m)
+    return sorted(
+        Entry(int(m[1]), int(m[2] or 0), path) for m, path in matches if m and _is_ours(path)
+    )
+
+
+def _is_ours(path: Path) -> bool:
+    """A folder that holds only other things is someone else's, and is never removed."""
+    names = {held.name for held in _paths_in(path)} if path.is_dir() else {path.name}
+    return not names or not names.isdisjoint((stored.RECORD_NAME, *stored.FILE_NAMES))
 
 
 def interrupted(directory: Path) -> list[Path]:
     return [path for path in _paths_in(directory) if path.name.startswith(_SAVING)]
 
 
-def by_loss(listed: Iterable[Entry]) -> list[tuple[float, Entry]]:
-    """Those that were saved with a loss, the lowest first."""
-    losses = ((stored.read_loss(entry.path), entry) for entry in listed)
-    return sorted((loss, entry) for loss, entry in losses if loss is not None)
+def by_loss(listed: Iterable[Entry], damage: list[str] | None = None) -> list[tuple[float, Entry]]:
+    """Those that were saved with a loss, the lowest first. Unreadable records go to `damage`."""
+    found = []
+    for entry in listed:
+        try:
+            if (loss := stored.read_contents(entry.path).loss) is not None:
+                found.append((loss, entry))
+        except DamageError as error:
+            if damage is not None:
+                damage.append(str(error))
+    return sorted(found)
 
 
 def read_entry(entry: Entry) -> Checkpoint:
@@ -66,18 +81,17 @@ def find(directory: Path, step: int | str | None = None) -> Checkpoint | None:
 
     Damage that is passed over gives a warning.
     """
-    listed = entries(directory)
+    listed, found, damage = entries(directory), None, list[str]()
     if not listed:
         _refuse_foreign(directory)
     if step == "best":
-        candidates = [entry for _, entry in by_loss(listed)]
+        candidates = [entry for _, entry in by_loss(listed, damage)]
     else:
         candidates = [entry for entry in reversed(listed) if step in (None, entry.step)]
-    if step is not None and not candidates:
+    if step is not None and not (candidates or damage):
         wanted = "that was saved with an evaluation loss" if step == "best" else f"of step {step}"
         steps = ", ".join(str(entry.step) for entry in listed) or "none"
         raise CheckpointError(f"{directory} has no checkpoint {wanted}. Its steps are: {steps}.")
-    found, damage = None, []
     for entry in candidates:
         try:
             found = read_entry(entry)
@@ -118,7 +132,8 @@ def add(directory: Path, step: int, write: Callable[[Path], None]) -> Path:
     for path in _paths_in(directory):
         if path.name.startswith((_SAVING, _REMOVING)):
             shutil.rmtree(path, ignore_errors=True)
-    repeats = [entry.repeat + 1 for entry in entries(directory) if entry.step == step]
+    matches = filter(None, (_NAME.fullmatch(path.name) for path in _paths_in(directory)))
+    repeats = [int(match[2] or 0) + 1 for match in matches if int(match[1]) == step]
     name = f"step-{step:06d}" + (f".{max(repeats)}" if repeats else "")
     staging = directory / f"{_SAVING}{name}"
     staging.mkdir()

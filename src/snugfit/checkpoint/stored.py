@@ -26,6 +26,8 @@ WEIGHTS, OPTIMIZER, STATE = FILE_NAMES = [
 class Contents:
     """`first_contract` is from before training, and `base` covers the tensors that are not stored.
 
+    `magnitudes` stand for buffers that are not persistent. The `rebound` buffers were replaced in
+    training, not changed in place.
     `optimizer` and `state` are encoded, with their tensors in the files of those names.
     """
 
@@ -34,7 +36,9 @@ class Contents:
     contract: Contract
     first_contract: Contract
     base: Mapping[str, Fingerprint]
-    scales: Mapping[str, float]
+    scales: Mapping[str, tuple[float, float]]
+    magnitudes: Mapping[str, float]
+    rebound: list[str]
     optimizer: Any
     state: Any
 
@@ -62,13 +66,11 @@ def write(folder: Path, contents: Contents, tensors: Mapping[str, dict[str, torc
     FORMAT.write(folder / RECORD_NAME, {"files": files, **record})
 
 
-def read_loss(folder: Path) -> float | None:
-    """The loss that it was saved with, if its record is whole. Its tensors are not checked."""
-    try:
-        loss = FORMAT.read(folder / RECORD_NAME).get("loss")
-    except DamageError:
-        return None
-    return loss if isinstance(loss, float) else None
+def read_contents(folder: Path) -> Contents:
+    """Only its record is read and checked."""
+    record = FORMAT.read(folder / RECORD_NAME)
+    with records.understanding(folder / RECORD_NAME):
+        return _contents(record)
 
 
 def read(folder: Path) -> Checkpoint:
@@ -108,7 +110,9 @@ def _contents(record: Mapping[str, Any]) -> Contents:
         contract=contract,
         first_contract=first,
         base={n: Fingerprint(t, tuple(shape), d) for n, (t, shape, d) in record["base"].items()},
-        scales={name: float(number) for name, number in record["scales"].items()},
+        scales={name: (a + 0, b + 0) for name, (a, b) in record["scales"].items()},
+        magnitudes={name: float(number) for name, number in record["magnitudes"].items()},
+        rebound=[str(name) for name in record["rebound"]],
         optimizer=record["optimizer"],
         state=record["state"],
     )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
 
 from snugfit.errors import UsageError
 from snugfit.graph.costs import PIECE_BYTES
@@ -26,8 +27,12 @@ def merged(adapted: Any) -> tuple[Any, dict[str, Computed], int]:
     """
     if adapted.active_peft_config.is_prompt_learning:
         raise UsageError("This adapter is a learned prompt, which has no weights to merge into.")
-    replacements, most_bytes = {}, 0
-    for path, layer in adapted.get_base_model().named_modules():
+    replacements, most_bytes, base = {}, 0, adapted.get_base_model()
+    for path, layer in list(base.named_modules()):
+        if isinstance(layer, AuxiliaryTrainingWrapper):
+            # A module that was trained whole. Unloading alone would put the original back.
+            base.set_submodule(path, layer.unload_and_optionally_merge_module(True, False, None))
+    for path, layer in base.named_modules():
         if not isinstance(layer, BaseTunerLayer):
             continue
         own = dict(layer.get_base_layer().named_parameters(recurse=False))

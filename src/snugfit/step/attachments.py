@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from snugfit.graph.values import Role
+from snugfit.private_torch import unwrapped
 from snugfit.runtime import system
 from snugfit.sizes import MIB
 from snugfit.step.choices import Choices
@@ -28,20 +29,20 @@ _attached: "weakref.WeakKeyDictionary[torch.nn.Module, _Attachment]" = weakref.W
 
 def attach(model: torch.nn.Module, setting: Setting) -> None:
     """A step takes over the choices that were restored before it was made."""
-    if (found := _attached.get(model)) and found.setting is None:
+    if (found := _attached.get(unwrapped(model))) and found.setting is None:
         setting.choices.follow(found.choices)
-    _attached[model] = _Attachment(setting.choices, weakref.ref(setting))
+    _attached[unwrapped(model)] = _Attachment(setting.choices, weakref.ref(setting))
 
 
 def choices_of(model: torch.nn.Module) -> Choices | None:
-    return found.choices if (found := _attached.get(model)) else None
+    return found.choices if (found := _attached.get(unwrapped(model))) else None
 
 
 def restore_choices(model: torch.nn.Module, choices: Choices) -> None:
     if setting := _setting_of(model):
         setting.choices.follow(choices)
     else:
-        _attached[model] = _Attachment(choices)
+        _attached[unwrapped(model)] = _Attachment(choices)
 
 
 def make_rooms(
@@ -59,5 +60,5 @@ def make_rooms(
 
 
 def _setting_of(model: torch.nn.Module) -> Setting | None:
-    found = _attached.get(model)
+    found = _attached.get(unwrapped(model))
     return found.setting() if found and found.setting else None

@@ -87,4 +87,5 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             if module.training != training:
-                module.training = training
+                # From the top down, and by its own method, which may do more than set the flag.
+                module.train(training)

@@ -80,13 +80,18 @@ class Holdings:
             settled |= filed
         if self._setting.forward_only:
             # Evaluating brings in nothing that training has paged.
-            settled |= {slot for slot in items.keys() - filed if locate(items[slot].owner)}
+            settled |= self.in_scratch()
         by_size = sorted(items, key=lambda slot: items[slot].nbytes)
         totals = list(accumulate(items[slot].nbytes for slot in by_size))
         small_bytes = min(_SMALL_TENSORS_BYTES, max(totals, default=0) * _SMALL_TENSORS_SHARE)
         large = {slot for slot, total in zip(by_size, totals, strict=True) if total > small_bytes}
         keepable = large - settled if pressed else set()
         return frozenset(settled | keepable), frozenset(keepable)
+
+    def in_scratch(self) -> set[int]:
+        """The slots of the weights that are in scratch files now, whoever put them there."""
+        items = self._pageable.items()
+        return {slot for slot, item in items if not item.has_own_file and locate(item.owner)}
 
     def needs(self, paged: Set[int], mapped: bool = True) -> Needs:
         """With these slots in files. `mapped` allows for weights whose pages were never read."""

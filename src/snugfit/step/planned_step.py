@@ -44,6 +44,9 @@ class PlannedStep:
         lasting = self._holdings.lasting
         return any(item.key in paged for slot, item in lasting.items() if slot not in self._paged)
 
+    def would_page_in(self) -> bool:
+        return not self._holdings.in_scratch() <= self._paged
+
     def peak_bytes_now(self) -> int:
         """What the step would need, given what the process holds at this moment."""
         needs = self._holdings.needs(self._paged, mapped=self._bound_to is None)

@@ -81,6 +81,9 @@ class Repertoire:
         self._follow_choices()
         entry, inputs = self._entry_for(batch)
         updating, budget = self.is_updating(update), self.setting.budget
+        if self.setting.forward_only:
+            # Training may have paged more since, and that is to stay where it is.
+            entry.planned = {k: p for k, p in entry.planned.items() if not p.would_page_in()}
         for _ in range(2):
             if planned := entry.planned.get(updating):
                 if (needed_bytes := planned.peak_bytes_now()) > planned.plan.peak_bytes:

@@ -189,6 +189,9 @@ def _record(
 def _undisturbed(gradients: bool) -> Iterator[None]:
     """No checkpointing, and no cast weights shared with the world outside."""
     torch.clear_autocast_cache()
+    fused = torch.backends.mha.get_fastpath_enabled()
+    # Without gradients, the fused path of `nn.TransformerEncoder` looks at its mask's values.
+    torch.backends.mha.set_fastpath_enabled(fused and gradients)
     try:
         with (
             torch.set_grad_enabled(gradients),
@@ -197,6 +200,7 @@ def _undisturbed(gradients: bool) -> Iterator[None]:
         ):
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(fused)
         torch.clear_autocast_cache()
 
 

@@ -106,7 +106,7 @@ def recorded_course(checkpoints: Path) -> Course | None:
         path = entry.path / stored.RECORD_NAME
         try:
             with records.understanding(path):
-                objects = stored.FORMAT.read(path)["state"]["objects"]
+                objects = stored.read_contents(entry.path).state["objects"]
                 return _from_state(encoding.decode(objects[f"state[{STATE_NAME!r}]"], {}))
         except DamageError:
             continue

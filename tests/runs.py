@@ -1,0 +1,28 @@
+"""Runs the job behind `snugfit train` in this process."""
+
+import json
+from types import SimpleNamespace
+
+from tiny_hub import save_model, sums, write_rows
+
+from snugfit.training.loop import train
+from snugfit.training.settings import Settings
+
+
+def settings_in(folder):
+    model, data = save_model(folder / "model"), write_rows(folder / "sums.jsonl", sums())
+    usual = {"model": str(model), "data": data, "out": folder / "run"}
+    return lambda **given: Settings(**usual | given)
+
+
+def run(settings, progress=lambda *_: None, evaluating=lambda *_: None):
+    """Returns the lines of its metrics, and what it said."""
+    said = []
+    train(settings, SimpleNamespace(say=said.append, progress=progress, evaluating=evaluating))
+    lines = (settings.out / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines], "\n".join(said)
+
+
+def contents(folder):
+    files = filter(lambda path: path.is_file() and path.name != ".lock", folder.rglob("*"))
+    return {path.relative_to(folder): path.read_bytes() for path in files}
