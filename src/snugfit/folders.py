@@ -3,14 +3,15 @@
 import os
 from pathlib import Path
 
+SEAL_NAME = "snugfit.json"
 CHECKPOINTS = "checkpoints"
 TEMPLATE = "template"
 """All of a run's result but its weights, so that any checkpoint can be opened."""
 
 
 def has_run_layout(folder: Path) -> bool:
-    marks = (f"{TEMPLATE}/snugfit.json", "run.json", CHECKPOINTS)
-    return (folder / TEMPLATE).is_dir() and sum((folder / mark).exists() for mark in marks) > 1
+    marks = (f"{TEMPLATE}/{SEAL_NAME}", "run.json", CHECKPOINTS)
+    return sum((folder / mark).exists() for mark in marks) > 1
 
 
 def cache_folder() -> Path:

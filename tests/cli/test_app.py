@@ -96,18 +96,19 @@ def test_a_folder_that_holds_something_is_never_overwritten(tmp_path):
     assert {path: path.read_bytes() for path in (tmp_path / "model").iterdir()} == before
 
 
-def test_a_result_that_cannot_be_written_is_explained(tmp_path):
+def test_where_a_checkpoint_has_no_room_the_weights_alone_are_saved(tmp_path):
     import resource
 
-    message = refusal(
-        *JOB,
-        "--steps",
-        "1",
-        "--full",
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000,) * 2),
-    )
-    assert "Cannot write to run" in message
-    assert not list((tmp_path / "run").rglob("*.safetensors"))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        message = refusal_here(*JOB, "--steps", "1", "--full")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "run/checkpoints: File too large" in message
+    assert [path.name for path in (tmp_path / "run").rglob("*.safetensors")] == [
+        "model.safetensors"
+    ]
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])

@@ -14,7 +14,7 @@ import torch
 import transformers
 from outside import run_measured
 from runs import contents, run, settings_in
-from tiny_hub import byte_tokenizer, save_model, sums, tiny_decoder
+from tiny_hub import byte_tokenizer, save_model, sums, tiny_decoder, write_rows
 from typer.testing import CliRunner
 
 import snugfit
@@ -86,6 +86,16 @@ def test_predict_gives_what_transformers_generates():
     )
     lines = invoke("predict", "run", "--json", "--max-tokens", "12", input="\n".join(questions))
     assert [json.loads(line)["output"] for line in lines.splitlines()] == expected
+
+
+def test_a_runs_field_names_apply_to_the_files_that_have_them(tmp_path):
+    write_rows(tmp_path / "own.jsonl", [{"src": "a", "dst": "b"}])
+    fields = ("--prompt-field", "src", "--answer-field", "dst")
+    invoke("train", "model", "own.jsonl", "--out", "own", "--steps", "1", *fields)
+    assert "'src'" in invoke("eval", "own", "own.jsonl")
+    assert "'question'" in invoke("eval", "own", "sums.jsonl", "--limit", "1")
+    line = invoke("predict", "own", "--file", "own.jsonl", "--json", "--max-tokens", "1")
+    assert json.loads(line)["input"] == "a"
 
 
 def test_sampling_follows_its_seed():

@@ -140,7 +140,7 @@ GOOD = b'{"prompt": "q", "answer": "a"}\n\n'
         (b'{"prompt": "q", "answer": "a", "output": "b"}', "holds the answer. Use --answer-field"),
         (b'{"messages": [{"from": "gpt"}]}', "message 1 must be an object with a 'role'"),
         (b'{"messages": [{"role": "gpt", "content": ""}]}', "has the role 'gpt'"),
-        (b'{"messages": [{"role": "user", "content": "q"}]}', "nothing to train on"),
+        (b'{"messages": [{"role": "user", "content": "q"}]}', "nothing to take a loss on"),
     ],
     ids=lambda given: given if isinstance(given, str) else "",
 )

@@ -12,14 +12,19 @@ def pipe(monkeypatch, data):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
 
 
-def texts(*arguments):
-    return [prompt.text for prompt in read_prompts(*arguments)]
+def texts(inputs, file, field):
+    return [prompt.text for prompt in read_prompts(inputs, file, lambda _: field)]
 
 
 def test_a_pipe_has_a_prompt_on_each_line_or_is_one(monkeypatch):
     for inputs, expected in (([], ["a", "é"]), (["x", "-"], ["x", "a\r\n\r\né"])):
         pipe(monkeypatch, "\ufeffa\r\n\r\né\r\n".encode())
         assert texts(inputs, None, None) == expected
+
+
+def test_a_pipe_may_be_jsonl(monkeypatch):
+    pipe(monkeypatch, b'{"question": "q", "answer": "a"}')
+    assert texts([], None, None) == ["q"]
 
 
 def test_rows_lose_their_answers(tmp_path):
@@ -41,7 +46,7 @@ def test_rows_lose_their_answers(tmp_path):
     [
         ([], b"\n", "nothing to answer"),
         (["a", " "], b"", "Input 2 is empty"),
-        ([], b"a\n\xff", "line 2"),
+        ([], b"a\n\xff", "standard input, line 2"),
     ],
 )
 def test_bad_prompts_are_named(monkeypatch, inputs, data, message):

@@ -15,6 +15,7 @@ import snugfit
 from snugfit.models import merging, seals
 from snugfit.models.exporting import export
 from snugfit.models.references import resolve
+from snugfit.training.run_folder import holding
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -46,7 +47,9 @@ def lora(*targets, **options):
 
 def exported(tmp_path, merge, dtype=torch.float32, budget_bytes=None, source="adapter"):
     out = tmp_path / ("merged" if merge else "peft")
-    export(resolve(str(tmp_path / source)), out, merge, dtype, budget_bytes)
+    with holding(out, resumable=False) as folder:
+        reference = resolve(str(tmp_path / source))
+        folder.publish(lambda to: export(reference, to, merge, dtype, budget_bytes))
     return out
 
 
@@ -104,6 +107,51 @@ def test_a_refused_export_leaves_nothing(tmp_path):
     with pytest.raises(snugfit.SnugfitError, match=r"has no adapter\. Use --format merged"):
         exported(tmp_path, merge=False, source="base")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["adapter", "base"]
+
+
+def test_what_a_killed_export_left_does_not_stop_the_next(tmp_path):
+    save_adapter(tmp_path, peft.LoraConfig(target_modules=["v_proj"]))
+    (tmp_path / "peft/.saving").mkdir(parents=True)
+    (tmp_path / "peft/.saving/adapter_model.safetensors").touch()
+    out = exported(tmp_path, merge=False)
+    assert not list(out.glob(".*"))
+    assert isinstance(peft.AutoPeftModelForCausalLM.from_pretrained(out), peft.PeftModelForCausalLM)
+
+
+def test_numbers_too_large_for_float16_are_refused(tmp_path):
+    save_adapter(tmp_path, lora())
+    edit_tensors(tmp_path / "base/model.safetensors", lambda t: t["model.norm.weight"].fill_(1e5))
+    with pytest.raises(snugfit.SnugfitError, match=r"model\.norm\.weight has numbers too large"):
+        exported(tmp_path, True, torch.float16)
+
+
+def test_a_changed_export_is_not_sealed_again_in_silence(tmp_path):
+    save_adapter(tmp_path, lora())
+    edit_json(exported(tmp_path, merge=False) / "adapter_config.json", lora_alpha=80)
+    with pytest.warns(snugfit.SnugfitWarning, match=r"adapter_config\.json has .* bytes"):
+        merged = exported(tmp_path, merge=True, source="peft")
+    edit_tensors(merged / "model.safetensors", lambda t: t["model.norm.weight"].zero_())
+    with pytest.raises(snugfit.CheckpointError, match=r"model\.safetensors"):
+        resolve(str(merged))
+
+
+def test_a_setting_that_is_added_to_the_base_counts_unless_it_is_the_default(tmp_path):
+    config = seals.Base.of(resolve(str(save_model(tmp_path))).whole).config
+    bare = {key: setting for key, setting in config.items() if key != "mlp_bias"}
+    assert list(seals.config_differences(bare, config)) == []
+    assert list(seals.config_differences(bare, config | {"mlp_bias": True})) == [
+        "mlp_bias is True in its configuration, and was False"
+    ]
+
+
+def test_a_pickled_base_is_known_by_its_file(tmp_path):
+    model = tiny_decoder()
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    base = seals.Base.of(source := resolve(str(tmp_path)).whole)
+    torch.save(model.half().state_dict(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(snugfit.ContractError, match=r"pytorch_model\.bin has other values"):
+        base.require(source, "it")
 
 
 def edit_json(path, **changes):

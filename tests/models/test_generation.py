@@ -1,3 +1,4 @@
+import peft
 import pytest
 import torch
 from tiny_hub import tiny_decoder
@@ -54,6 +55,14 @@ def test_a_model_that_misreads_the_cache_is_found_out():
     local = {"attention_types": [[["global", "local"], 1]], "num_layers": 2, "window_size": 16}
     model = decoder("gpt_neo", **local, tie_word_embeddings=False)
     with pytest.warns(SnugfitWarning, match="its results with one differ"):
+        generation = Generation(model, 76, PROBE, None)
+    assert_generates_as_eager(model, generation)
+
+
+def test_a_learned_prompt_shifts_no_score():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    model = peft.get_peft_model(decoder("llama", tie_word_embeddings=False), config)
+    with pytest.warns(SnugfitWarning, match="learned prompt"):
         generation = Generation(model, 76, PROBE, None)
     assert_generates_as_eager(model, generation)
 

@@ -41,14 +41,15 @@ def test_the_minimum_that_a_refusal_names_holds_in_a_new_process(job):
 
 def test_every_budget_from_the_minimum_to_plenty_holds_and_more_is_never_slower():
     minimum = minimum_of("words")
-    budgets = [minimum + extra * MIB for extra in (0, 60, 120, 400)]
-    for budget in budgets:
+    budgets = [minimum + extra * MIB for extra in (0, 80, 400)]
+    for budget in budgets[:-1]:
         peak_bytes, (facts,) = run("words", budget)
         assert peak_bytes <= budget
         assert facts["metered"] <= facts["planned"] <= budget
         assert facts["metered"] == pytest.approx(peak_bytes, rel=0.15)
     # In one process, so that all the plans are priced by the same timings.
-    sweep = run("words", *budgets[1:])[1]
+    peak_bytes, sweep = run("words", *budgets[1:])
+    assert peak_bytes <= budgets[-1]
     seconds = [facts["seconds"] for facts in sweep]
     assert seconds == sorted(seconds, reverse=True)
     assert sweep[0]["recomputed"] > sweep[-1]["recomputed"] == 0

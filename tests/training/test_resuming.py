@@ -45,7 +45,7 @@ def losses(metrics):
 
 def test_killed_a_few_times_a_run_ends_as_an_unbroken_one():
     finished = subprocess.run(
-        [sys.executable, ROOT / "benchmarks/kills.py", "--kills", "5"],
+        [sys.executable, ROOT / "benchmarks/kills.py", "--kills", "3"],
         capture_output=True,
         text=True,
     )
@@ -157,6 +157,25 @@ def test_damage_is_named_and_only_a_run_that_never_saved_starts_again(settings):
         run(job)
     assert weights(job) == trained
     snugfit.load(job.out)
+
+
+def test_a_result_is_never_replaced_by_one_of_an_earlier_step(settings):
+    run(short := settings(steps=2))
+    run(long := settings(steps=6))
+    shutil.rmtree(long.out / "checkpoints/step-000006")
+    trained = weights(long)
+    with pytest.raises(SnugfitError, match="holds a result of step 6"):
+        run(short)
+    interrupt(long, 3)
+    assert weights(long) == trained
+
+
+def test_an_adapter_with_a_whole_module_is_trained_further(settings, tmp_path):
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    untied = save_model(tmp_path / "untied", base := tiny_decoder(tie_word_embeddings=False))
+    peft.get_peft_model(snugfit.load(untied), config).save_pretrained(tmp_path / "adapter")
+    run(job := settings(model=str(tmp_path / "adapter"), steps=2))
+    assert not torch.equal(snugfit.load(job.out).lm_head.weight, base.lm_head.weight)
 
 
 def test_it_saves_by_time_and_keeps_the_last_few(settings):

@@ -84,7 +84,8 @@ class Checkpointer:
         """Returns the checkpoint's folder, once the disk has it. `loss` is for keeping the best."""
         step, directory = _whole_number("step", step, 0), self._directory
         contents, tensors = self._gather(step, _loss_of(loss))
-        with records.writing(directory, "Earlier checkpoints are whole. "), self._alone():
+        outcome = "Earlier checkpoints are whole. " * bool(series.entries(directory))
+        with records.writing(directory, outcome), self._alone():
             contents, unwanted = self._meet_those_present(contents)
             path = series.add(directory, step, lambda to: stored.write(to, contents, tensors))
             for other in unwanted:

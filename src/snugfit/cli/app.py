@@ -1,5 +1,6 @@
 """The `snugfit` command. It imports PyTorch only once its arguments have been checked."""
 
+import errno
 import io
 import json
 import signal
@@ -178,3 +179,7 @@ def main() -> None:
         app(prog_name="snugfit")
     except SnugfitError as error:
         sys.exit(f"Error: {error}")
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        sys.exit(f"Error: cannot write {error.filename or 'the output'}: {error.strerror}.")

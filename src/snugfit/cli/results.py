@@ -118,14 +118,15 @@ def predict(
     **options: Any,
 ) -> None:
     """Generate an answer to each prompt, and show it as it comes."""
-    from snugfit.data.prompts import read_prompts
+    from snugfit.data.prompts import is_piped
 
     trial = trial_settings(model, **options)
     if not (0 < top_p <= 1 and math.isfinite(temperature) and (seed or 0) < 2**63):
         raise UsageError(
             "--top-p must be above 0 and at most 1, --temperature finite, and --seed below 2^63."
         )
-    prompts = read_prompts(inputs or [], file, prompt_field)
+    if not (inputs or file or is_piped()):
+        raise UsageError("There is nothing to answer. Give a prompt, or --file, or pipe some in.")
 
     libraries.quieten()
     from snugfit.models.generation import Sampling
@@ -135,10 +136,16 @@ def predict(
     if not temperature and (top_k or top_p < 1):
         _say_aside("Warning: --top-k and --top-p have no effect without a --temperature.")
     request = trials.Request(
-        max_new_tokens, Sampling(temperature, top_k, top_p), seed, system, chat
+        inputs or [],
+        file,
+        prompt_field,
+        max_new_tokens,
+        Sampling(temperature, top_k, top_p),
+        seed,
+        system,
+        chat,
     )
-    answers = trials.predict(trial, prompts, request, _say_aside)
-    for number, (answer, prompt) in enumerate(zip(answers, prompts, strict=True)):
+    for number, (prompt, answer) in enumerate(trials.predict(trial, request, _say_aside)):
         if as_json:
             record = {"input": prompt.text, "output": "".join(answer)}
             print(
@@ -174,7 +181,7 @@ def export(
     budget: Budget = None,
 ) -> None:
     """Write an adapter or a merged model that plain PEFT and transformers open."""
-    from snugfit.training.run_folder import check_out
+    from snugfit.training.run_folder import check_out, holding
 
     limit = parse_budget(budget)
     check_out(out, resumable=False)
@@ -188,7 +195,10 @@ def export(
     reference = references.resolve(run, best=best, base=base)
     merge = kind == "merged" or (kind is None and reference.adapter is None)
     budget_bytes = limit if isinstance(limit, int) else None
-    nbytes = exporting.export(reference, out, merge, getattr(torch, dtype), budget_bytes)
+    with holding(out, resumable=False) as folder:
+        nbytes = folder.publish(
+            lambda to: exporting.export(reference, to, merge, getattr(torch, dtype), budget_bytes)
+        )
     step = "" if reference.seal.step is None else f" of step {reference.seal.step:,}"
     opener = "transformers.AutoModelForCausalLM" if merge else "peft.AutoPeftModelForCausalLM"
     print(
@@ -222,5 +232,5 @@ def verify(
     if damaged:
         raise CheckpointError(
             f"{path} fails in {', '.join(damaged)}. Put back what is damaged from a copy. A run "
-            "also resumes from its newest whole checkpoint."
+            "that has a whole checkpoint can still be resumed."
         )

@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -67,7 +67,7 @@ def is_jsonl(path: Path) -> bool:
     return re.match(r'\s*\{\s*"', _first_line(path) or "") is not None
 
 
-def records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def records(path: Path) -> Generator[tuple[int, dict[str, Any]], None, None]:
     """Each object of a JSONL file, with its line's number. Blank lines are passed over."""
     for number, line in lines(path):
         if not line.strip():

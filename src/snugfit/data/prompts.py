@@ -1,7 +1,8 @@
 """From what a user asks to token ids, and from generated ids back to text."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,9 @@ from snugfit.data import files, layouts
 from snugfit.data.layouts import Message, RowError
 from snugfit.data.tokens import render
 from snugfit.errors import UsageError
+
+Fields = Callable[[Path], str | None]
+"""Gives the field that holds a file's prompts, if that is not to be detected."""
 
 _STANDARD_INPUT = "-"
 # How a token is spelled may depend on those before it.
@@ -28,7 +32,7 @@ class Prompt:
         return str(self.messages[-1]["content"])
 
 
-def read_prompts(inputs: Sequence[str], file: Path | None, field: str | None) -> list[Prompt]:
+def read_prompts(inputs: Sequence[str], file: Path | None, fields: Fields) -> list[Prompt]:
     """An input of "-" is all of the standard input. With no input at all, each of its lines is."""
     prompts = [
         _asked(f"Input {number}", _standard_input() if text == _STANDARD_INPUT else text)
@@ -36,28 +40,39 @@ def read_prompts(inputs: Sequence[str], file: Path | None, field: str | None) ->
     ]
     if file is not None and str(file) != _STANDARD_INPUT:
         files.check_file(file)
-        if files.is_jsonl(file):
-            return prompts + [
-                _of_row(f"{file}, line {n}", row, field) for n, row in files.records(file)
-            ]
-        prompts += _of_lines(str(file), files.lines(file))
-    elif file is not None or not (inputs or sys.stdin.isatty()):
-        prompts += _of_lines(
-            "The standard input", enumerate(_standard_input().split("\n"), start=1)
-        )
-    if field:
-        raise UsageError("--prompt-field names a field of a JSONL file. Give one with --file.")
+        prompts += _of_file(file, str(file), fields)
+    elif file is not None or (not inputs and is_piped()):
+        with tempfile.TemporaryDirectory() as folder:
+            (copy := Path(folder, "input")).write_bytes(_standard_bytes())
+            try:
+                prompts += _of_file(copy, "The standard input", fields)
+            except UsageError as error:
+                raise UsageError(str(error).replace(str(copy), "The standard input")) from None
     if not prompts:
         raise UsageError("There is nothing to answer. Give a prompt, or --file, or pipe some in.")
     return prompts
 
 
+def is_piped() -> bool:
+    return sys.stdin is not None and not sys.stdin.isatty()
+
+
+def _standard_bytes() -> bytes:
+    return b"" if sys.stdin is None else sys.stdin.buffer.read()
+
+
 def _standard_input() -> str:
-    return sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
+    return _standard_bytes().decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
 
 
-def _of_lines(title: str, lines: Iterable[tuple[int, str]]) -> list[Prompt]:
-    return [_asked(f"{title}, line {n}", line.rstrip("\r\n")) for n, line in lines if line.strip()]
+def _of_file(path: Path, title: str, fields: Fields) -> list[Prompt]:
+    field = fields(path)
+    if files.is_jsonl(path):
+        return [_of_row(f"{title}, line {n}", row, field) for n, row in files.records(path)]
+    if field:
+        raise UsageError(f"{path} is plain text, so it has no fields to name.")
+    lines = files.lines(path)
+    return [_asked(f"{title}, line {n}", line.rstrip("\n")) for n, line in lines if line.strip()]
 
 
 def _asked(place: str, text: str) -> Prompt:
@@ -81,6 +96,8 @@ def encode_prompt(
     """Written as training writes a row, for data of the `layout` that the model was trained on."""
     messages = prompt.messages
     if system is not None:
+        if not files.is_unicode(system):
+            raise UsageError("--system is not UTF-8 text. Convert it to that.")
         messages = [
             {"role": "system", "content": system},
             *(m for m in messages if m["role"] != "system"),

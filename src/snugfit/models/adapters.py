@@ -98,6 +98,8 @@ def _take_checkpoint(adapted: Any, checkpoint: Checkpoint) -> None:
 def _take_file(adapted: Any, source: Source) -> None:
     if path := file_of(source, WEIGHTS_NAME, fetch=True):
         given = {name: stored.read() for name, stored in open_tensors(path).items()}
+    elif not file_of(source, "adapter_model.bin", fetch=True):
+        raise UsageError(f"{source.name} lacks {WEIGHTS_NAME}. Fetch it, or export it again.")
     else:
         given = peft.load_peft_weights(source.name, device="cpu", revision=source.revision)
     needed = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)

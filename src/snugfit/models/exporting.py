@@ -14,13 +14,12 @@ from typing import Any
 import peft
 import torch
 
-from snugfit.checkpoint import records
 from snugfit.checkpoint.model_state import NEW_MARK
-from snugfit.errors import BudgetError, UsageError
+from snugfit.errors import BudgetError, StorageError, UsageError
 from snugfit.models import loading, merging, saving, sources
 from snugfit.models.adapters import WEIGHTS_NAME as ADAPTER_WEIGHTS_NAME
 from snugfit.models.references import Reference
-from snugfit.models.seals import SEAL_NAME, Base, Seal, write_seal
+from snugfit.models.seals import Base, Seal, write_seal
 from snugfit.models.sources import Source
 from snugfit.runtime import system
 from snugfit.sizes import MIB, format_size, round_up
@@ -33,13 +32,26 @@ _MARGIN_BYTES = 24 * MIB
 
 
 def pack_tokenizer(tokenizer: Any, source: Source) -> TokenizerFiles:
-    with sources.opening(source, "tokenizer"), tempfile.TemporaryDirectory() as folder:
+    with _temporary_folder() as folder:
         tokenizer.save_pretrained(folder)
         # transformers no longer writes it, and converters to other formats still read it.
         if original := sources.file_of(source, "tokenizer.model", fetch=False):
             shutil.copyfile(original, Path(folder, original.name))
         paths = filter(Path.is_file, Path(folder).rglob("*"))
         return {path.relative_to(folder): zlib.compress(path.read_bytes(), 1) for path in paths}
+
+
+@contextmanager
+def _temporary_folder() -> Iterator[str]:
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            yield folder
+    except Exception as error:
+        # The tokenizers library reports a full disk with a bare Exception.
+        raise StorageError(
+            f"Cannot write the tokenizer to the temporary folder: {error}. "
+            "Make room, or set TMPDIR."
+        ) from error
 
 
 def write_result(
@@ -60,6 +72,8 @@ def write_result(
         config = copy.copy(model.active_peft_config)
         config.base_model_name_or_path, config.revision = seal.base.name, seal.base.revision
         config.inference_mode = True
+        if config.task_type is None and model.can_generate() and sources.is_causal(model.config):
+            config.task_type = "CAUSAL_LM"
         for name, setting in vars(config).items():
             if isinstance(setting, set):
                 setattr(config, name, sorted(setting))
@@ -85,9 +99,9 @@ def result_tensors(model: Any) -> Mapping[str, torch.Tensor]:
 
 
 def export(
-    reference: Reference, out: Path, merge: bool, dtype: torch.dtype, budget_bytes: int | None
+    reference: Reference, folder: Path, merge: bool, dtype: torch.dtype, budget_bytes: int | None
 ) -> int:
-    """Returns the bytes of the weights. `out` appears whole or not at all."""
+    """Fills an empty folder, and returns the bytes of the weights."""
     if not merge and reference.adapter is None:
         raise UsageError(f"{reference.name} has no adapter. Use --format merged.")
     tokenizer_files = pack_tokenizer(
@@ -105,11 +119,15 @@ def export(
         model.config.dtype = dtype
     else:
         seal = replace(seal, base=Base.of(sources.pinned(reference.whole)))
-    tensors = {name: _converted(tensor, dtype) for name, tensor in tensors.items()}
+    tensors = {name: _converted(name, tensor, dtype) for name, tensor in tensors.items()}
     nbytes = sum((t.like if isinstance(t, Computed) else t).nbytes for t in tensors.values())
     _require_memory(most_bytes, budget_bytes)
-    with records.writing(out), _appearing(out, nbytes) as staging:
-        write_result(staging, model, tokenizer_files, seal, tensors)
+    if (free_bytes := shutil.disk_usage(folder).free) < nbytes:
+        raise UsageError(
+            f"The export needs {format_size(nbytes)}, but its disk has only "
+            f"{format_size(free_bytes)} free. Make room, or choose another --out."
+        )
+    write_result(folder, model, tokenizer_files, seal, tensors)
     return nbytes
 
 
@@ -125,11 +143,21 @@ def _untied(model: Any, replacements: Mapping[str, Computed]) -> dict[str, torch
     return {saved: replacements.get(name, tensors[name]) for saved, name in names.items()}
 
 
-def _converted(tensor: torch.Tensor | Computed, dtype: torch.dtype) -> torch.Tensor | Computed:
+def _converted(
+    name: str, tensor: torch.Tensor | Computed, dtype: torch.dtype
+) -> torch.Tensor | Computed:
     given = tensor if isinstance(tensor, Computed) else Computed(tensor, partial(in_pieces, tensor))
     if not given.like.is_floating_point():
         return tensor
-    return replace(given, like=torch.empty_like(given.like, dtype=dtype, device="meta"))
+
+    def pieces() -> Iterator[torch.Tensor]:
+        for piece in given.pieces():
+            narrow = piece.to(dtype)
+            if dtype is torch.float16 and narrow.isinf().sum() > piece.isinf().sum():
+                raise UsageError(f"{name} has numbers too large for float16. Use --dtype bfloat16.")
+            yield narrow
+
+    return Computed(torch.empty_like(given.like, dtype=dtype, device="meta"), pieces)
 
 
 def _require_memory(coming_bytes: int, budget_bytes: int | None) -> None:
@@ -141,35 +169,3 @@ def _require_memory(coming_bytes: int, budget_bytes: int | None) -> None:
             f"{format_size(minimum)}.\nTry --budget {minimum // MIB}MiB.",
             minimum,
         )
-
-
-@contextmanager
-def _appearing(out: Path, nbytes: int) -> Iterator[Path]:
-    out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    # A folder that exists may be a mount, or the working directory, so it is filled in place.
-    home = out if out.is_dir() else out.parent
-    if (free_bytes := shutil.disk_usage(home).free) < nbytes:
-        raise UsageError(
-            f"The export needs {format_size(nbytes)}, but the disk of {home} has only "
-            f"{format_size(free_bytes)} free. Make room, or choose another --out."
-        )
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=home) as holder:
-        (staging := Path(holder, "result")).mkdir()
-        yield staging
-        if home == out:
-            move_result(staging, out)
-        else:
-            staging.rename(out)
-    records.flush(home)
-
-
-def move_result(staging: Path, folder: Path) -> None:
-    """The configuration marks a model as present, and the seal as whole, so they come last."""
-    folder.mkdir(exist_ok=True)
-    (folder / SEAL_NAME).unlink(missing_ok=True)
-    files = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
-    for name in sorted(files, key=lambda p: (p.name == SEAL_NAME, p.name.endswith("config.json"))):
-        (folder / name).parent.mkdir(exist_ok=True)
-        (staging / name).replace(folder / name)
-    records.flush(folder)

@@ -53,6 +53,9 @@ class _Forward:
     def __init__(self, model: Any, length: int, bfloat16: bool, cached: bool) -> None:
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.accepted = frozenset(inspect.signature(base.forward).parameters)
+        if base is not model and model.active_peft_config.is_prompt_learning:
+            # A learned prompt goes before the tokens on every call, and shifts their scores.
+            self.accepted = frozenset()
         # transformers has renamed it.
         self.cache_name = "cache" if "cache" in self.accepted else "past_key_values"
         config = model.config.get_text_config(decoder=True)
@@ -77,7 +80,8 @@ class _Forward:
             options["logits_to_keep"] = last
         with torch.autocast("cpu", torch.bfloat16, enabled=self.bfloat16):
             logits = model(input_ids=ids, **options).logits[0]
-        logits = logits if "logits_to_keep" in options else logits.index_select(0, last)
+        if "logits_to_keep" not in options:
+            logits = logits.index_select(0, last + len(logits) - ids.shape[1])
         return logits[0].float(), key_values.made_by(cache) if self.layers else []
 
 
@@ -128,7 +132,7 @@ class Generation:
         """Why the model cannot use it, if it cannot."""
         forward, model = self._forward, self._model
         if forward.cache_name not in forward.accepted:
-            return "it keeps no keys and values"
+            return "it is recurrent, or has a learned prompt"
         try:
             likes = self._shapes(model)
             forward.held = key_values.allocate(likes, spare_bytes(self._budget), self._scratch)

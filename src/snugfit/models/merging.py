@@ -80,5 +80,8 @@ def _by_peft(layer: Any, name: str) -> Iterator[torch.Tensor]:
     for parameter in twin.parameters():
         if isinstance(parameter, StoredWeight):
             replace_contents(parameter, parameter.decoded())
-    twin.merge()
+    try:
+        twin.merge()
+    except (RuntimeError, ValueError, NotImplementedError) as error:
+        raise UsageError(f"PEFT cannot merge this adapter: {error} Use --format peft.") from None
     yield getattr(twin.get_base_layer(), name)

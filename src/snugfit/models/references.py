@@ -7,7 +7,7 @@ from pathlib import Path
 from snugfit.checkpoint import series, stored
 from snugfit.checkpoint.stored import Checkpoint
 from snugfit.errors import CheckpointError, DamageError, SnugfitWarning, UsageError
-from snugfit.folders import CHECKPOINTS, TEMPLATE, has_run_layout
+from snugfit.folders import CHECKPOINTS, SEAL_NAME, TEMPLATE, has_run_layout
 from snugfit.models import seals, sources
 from snugfit.models.seals import Seal
 from snugfit.models.sources import Source
@@ -35,20 +35,17 @@ def resolve(
     path = Path(name)
     try:
         if (path / stored.RECORD_NAME).exists() and not best:
-            found = _of_checkpoint(name, path.resolve().parents[1], stored.read(path))
+            found = _of_checkpoint(name, path.resolve().parents[1], stored.read(path), base)
         elif has_run_layout(path):
-            found = _of_run(name, path, best)
+            found = _of_run(name, path, best, base)
         elif best:
             raise UsageError(f"{name} is not a run's folder, so it has no best checkpoint.")
         else:
-            found = _of_files(Source(name, revision))
+            found = _of_files(Source(name, revision), base, is_checked=False)
     except DamageError as error:
         raise CheckpointError(f"{error}. Put it back from a copy, or export it again.") from None
-    if base is not None:
-        if found.adapter is None:
-            raise UsageError(f"{name} is a whole model, so it needs no --base.")
-        tokenizer = Source(base) if found.tokenizer == found.whole else found.tokenizer
-        return replace(found, whole=Source(base), tokenizer=tokenizer)
+    if base is not None and found.adapter is None:
+        raise UsageError(f"{name} is a whole model, so it needs no --base.")
     if (
         found.adapter
         and Path(found.whole.name).is_absolute()
@@ -61,15 +58,15 @@ def resolve(
     return found
 
 
-def _of_run(name: str, run: Path, best: bool) -> Reference:
+def _of_run(name: str, run: Path, best: bool, base: str | None) -> Reference:
     steps = [entry.step for entry in series.entries(run / CHECKPOINTS)]
     if not best:
         try:
             seal = seals.read_seal(run)
             if seal and (seal.step or 0) >= max(steps, default=0):
-                if damage := list(seals.damage_in(run, seal)):
+                if damage := seals.damage_in(run, seal).values():
                     raise DamageError("; ".join(damage))
-                return _of_files(Source(name))
+                return _of_files(Source(name), base, is_checked=True)
         except DamageError as error:
             if not steps:
                 raise
@@ -77,32 +74,41 @@ def _of_run(name: str, run: Path, best: bool) -> Reference:
     checkpoint = series.find(run / CHECKPOINTS, "best" if best else None)
     if checkpoint is None:
         raise UsageError(f"{name} has no checkpoint yet. Let its train command go on first.")
-    return _of_checkpoint(name, run, checkpoint)
+    return _of_checkpoint(name, run, checkpoint, base)
 
 
-def _of_checkpoint(name: str, run: Path, checkpoint: Checkpoint) -> Reference:
+def _of_checkpoint(name: str, run: Path, checkpoint: Checkpoint, base: str | None) -> Reference:
     template = run / TEMPLATE
     if (seal := seals.read_seal(template)) is None:
+        if has_run_layout(run):
+            raise CheckpointError(
+                f"{template} is missing. The run's train command writes it again."
+            )
         raise UsageError(
             f"{checkpoint.path} is not in a run's folder, so nothing says which model it is for. "
             "Restore it with snugfit.Checkpointer."
         )
-    if damage := list(seals.damage_in(template, seal)):
+    if damage := seals.damage_in(template, seal).values():
         raise CheckpointError(f"{'; '.join(damage)}. The run's train command writes it again.")
-    found = _of_files(Source(str(template)))
+    found = _of_files(Source(str(template)), base, is_checked=True)
     return replace(
         found, name=name, checkpoint=checkpoint, seal=replace(seal, step=checkpoint.contents.step)
     )
 
 
-def _of_files(source: Source) -> Reference:
+def _of_files(source: Source, base: str | None, is_checked: bool) -> Reference:
     folder = Path(source.name)
     seal = (folder.is_dir() and seals.read_seal(folder)) or Seal()
-    if (base := sources.adapter_base(source)) is None:
-        return Reference(source.name, source, source, seal=seal)
-    if damage := next(seals.damage_in(folder, seal, ".safetensors"), None):
+    damage = {} if is_checked else seals.damage_in(folder, seal)
+    if weights := [line for name, line in damage.items() if name.endswith(".safetensors")]:
         raise CheckpointError(
-            f"{damage}. Export it again, or if you changed it yourself, delete {seals.SEAL_NAME}."
+            f"{weights[0]}. Export it again, or if you changed it yourself, delete {SEAL_NAME}."
         )
-    tokenizer = source if sources.has_tokenizer(source) else base
-    return Reference(source.name, base, tokenizer, source, seal=seal)
+    if damage:
+        # People do edit a configuration or a chat template.
+        text = f"{'; '.join(damage.values())}, so it is not as snugfit wrote it."
+        warnings.warn(text, SnugfitWarning, stacklevel=4)
+    if (whole := sources.adapter_base(source, base)) is None:
+        return Reference(source.name, source, source, seal=seal)
+    tokenizer = source if sources.has_tokenizer(source) else whole
+    return Reference(source.name, whole, tokenizer, source, seal=seal)

@@ -8,12 +8,12 @@ from typing import Any
 from snugfit.checkpoint import records
 from snugfit.checkpoint.fingerprints import digest_of, listed
 from snugfit.errors import ContractError, DamageError
+from snugfit.folders import SEAL_NAME
 from snugfit.models import sources
 from snugfit.models.sources import Source
 from snugfit.weights.tensor_files import open_tensors
 
 FORMAT = records.Format("snugfit result", 1)
-SEAL_NAME = "snugfit.json"
 
 # These say nothing of what a model computes.
 _INCIDENTAL = {"transformers_version", "use_cache", "dtype", "torch_dtype", "architectures"}
@@ -21,7 +21,7 @@ _INCIDENTAL = {"transformers_version", "use_cache", "dtype", "torch_dtype", "arc
 
 @dataclass(frozen=True)
 class Base:
-    """A model as its files have it. `tensors` are the digests of those in safetensors files."""
+    """A model as its files have it. `tensors` are digests: of whole files, if they are pickles."""
 
     name: str
     revision: str | None
@@ -31,16 +31,15 @@ class Base:
     @classmethod
     def of(cls, source: Source) -> "Base":
         """Reads every weight, a piece at a time."""
-        config = {
-            key: setting
-            for key, setting in sources.raw_config(source).items()
-            if key not in _INCIDENTAL and not key.startswith("_")
-        }
+        config = _essential(sources.raw_config(source))
         tensors = {
             name: digest_of(stored, stored.dtype)
             for path in sources.weight_files(source, fetch=True)
             for name, stored in open_tensors(path).items()
         }
+        if not tensors:
+            pickled = sources.weight_files(source, fetch=True, single="pytorch_model.bin")
+            tensors = {path.name: records.describe_file(path)["checksum"] for path in pickled}
         return cls(source.name, source.revision, config, tensors)
 
     @property
@@ -62,9 +61,16 @@ class Base:
 
 
 def config_differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
-    for key in then.keys() & now.keys():
-        if then[key] != now[key]:
-            yield f"{key} is {now[key]!r} in its configuration, and was {then[key]!r}"
+    """With defaults filled in, so that saving a model again changes nothing."""
+    if then != now:
+        then, now = (_essential(sources.with_defaults(config)) for config in (then, now))
+    for key in sorted(then.keys() | now.keys()):
+        if then.get(key) != now.get(key):
+            yield f"{key} is {now.get(key)!r} in its configuration, and was {then.get(key)!r}"
+
+
+def _essential(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in config.items() if k not in _INCIDENTAL and not k.startswith("_")}
 
 
 @dataclass(frozen=True)
@@ -106,11 +112,12 @@ def read_seal(folder: Path) -> Seal | None:
         return Seal(base, step, dict(record["usage"]), files)
 
 
-def damage_in(folder: Path, seal: Seal, suffix: str = "") -> Iterator[str]:
-    """What is wrong with the files whose names end so."""
+def damage_in(folder: Path, seal: Seal) -> dict[str, str]:
+    """What is wrong with each file, by its name."""
+    found = {}
     for name, described in seal.files.items():
         try:
-            if name.endswith(suffix):
-                records.check_file(folder / name, described)
+            records.check_file(folder / name, described)
         except DamageError as error:
-            yield str(error)
+            found[name] = str(error)
+    return found

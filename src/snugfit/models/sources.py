@@ -1,8 +1,9 @@
 """Finds a model's configuration, tokenizer and weights files, on the hub or in a folder."""
 
+import copy
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,6 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntr
 
 from snugfit.errors import SnugfitError, UsageError
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _ADAPTER = "adapter_config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _IMPLEMENTATIONS = {"attn_implementation", "experts_implementation"}
@@ -43,7 +43,8 @@ def opening(source: Source, what: str) -> Iterator[None]:
         reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         advice = "Check the name, your connection and, for a gated model, `hf auth login`."
         if Path(source.name).exists():
-            advice = "The folder must hold a whole model, as save_pretrained writes it."
+            kind = "adapter" if what == "adapter" else "model"
+            advice = f"The folder must hold a whole {kind}, as save_pretrained writes it."
         raise UsageError(f"Cannot open the {what} of {source.name}: {reason}. {advice}") from error
 
 
@@ -76,6 +77,12 @@ def raw_config(source: Source) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
 
 
+def with_defaults(raw: Mapping[str, Any]) -> dict[str, Any]:
+    with opening(Source(str(raw.get("model_type"))), "configuration"):
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(dict(raw)))
+        return dict(json.loads(config.to_json_string(use_diff=False)))
+
+
 def pinned(source: Source) -> Source:
     """Names the same files from any directory, and after the hub's branch has moved on."""
     if Path(source.name).is_dir():
@@ -85,7 +92,7 @@ def pinned(source: Source) -> Source:
     return Source(source.name, path.parent.name if path else source.revision)
 
 
-def adapter_base(source: Source) -> Source | None:
+def adapter_base(source: Source, moved_to: str | None = None) -> Source | None:
     """The model under the adapter, if the source is an adapter."""
     if not Path(source.name).is_dir() and not _HUB_NAME.fullmatch(source.name):
         return None
@@ -102,11 +109,13 @@ def adapter_base(source: Source) -> Source | None:
         return None
     with opening(source, "adapter"):
         record = json.loads(path.read_bytes())
-        name = record["base_model_name_or_path"]
+        name = record.get("base_model_name_or_path")
     if record.get("megatron_config"):
         raise UsageError(f"{path} has a megatron_config, with which PEFT would import other code.")
+    if moved_to is not None:
+        return Source(moved_to)
     if not isinstance(name, str) or not name or Path(name, _ADAPTER).exists():
-        raise UsageError(f"{path} names no whole model as its base. Set base_model_name_or_path.")
+        raise UsageError(f"{path} names no whole model as its base. Name one with --base.")
     return Source(name, record.get("revision"))
 
 
@@ -139,12 +148,12 @@ def load_tokenizer(source: Source) -> Any:
     return tokenizer
 
 
-def weight_files(source: Source, fetch: bool) -> list[Path]:
-    """The safetensors files. Unless `fetch`, none if they are not all on this machine."""
+def weight_files(source: Source, fetch: bool, single: str = "model.safetensors") -> list[Path]:
+    """That file, or else its shards. Unless `fetch`, none if they are not all on this machine."""
     with opening(source, "weights"):
-        if single := file_of(source, _SINGLE, fetch):
-            return [single]
-        if not (index := file_of(source, _INDEX, fetch)):
+        if path := file_of(source, single, fetch):
+            return [path]
+        if not (index := file_of(source, f"{single}.index.json", fetch)):
             return []
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         shards = [file_of(source, name, fetch) for name in names]

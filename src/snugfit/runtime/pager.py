@@ -109,7 +109,7 @@ class Pager:
         self._has_settled = True
         leaving = [item for slot, item in lasting.items() if slot in paged]
         staying = [item for slot, item in lasting.items() if slot not in paged]
-        stored = [i.owner for i in lasting.values() if isinstance(i.owner, StoredWeight)]
+        stored = {i.owner for i in lasting.values() if isinstance(i.owner, StoredWeight)}
         if stored:
             # What is left of the trace would stop them from being replaced.
             gc.collect()

@@ -74,7 +74,9 @@ class Course:
         if "max_length" not in changed:
             yield from _data_differences("DATA", self.data, then.data)
             if self.evaluation and then.evaluation:
-                yield from _data_differences("--eval", self.evaluation, then.evaluation)
+                yield from _data_differences(
+                    "--eval and --eval-limit", self.evaluation, then.evaluation
+                )
         same_data = self.data["examples"] == then.data["examples"] and not changed
         if same_data and self.data["order"] != then.data["order"]:
             yield "this release of NumPy shuffles the examples in another order"

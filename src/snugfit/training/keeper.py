@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +73,11 @@ class Keeper:
             if self.metrics.path.exists():
                 self._say(f"{folder.path} has no checkpoint yet, so the run starts again.")
             return 0
+        if (ahead := self._result_step()) > job.steps:
+            raise UsageError(
+                f"{folder.path} holds a result of step {ahead:,}, which this command would replace "
+                f"with one of step {job.steps:,}. Give at least --steps {ahead}."
+            )
         self._say(f"Resuming {folder.path} from step {done:,}.")
         # A longer run may reach a longer row. The others are padded as before.
         course.lengths += [job.lengths[-1]] * (job.lengths[-1] > course.lengths[-1])
@@ -112,8 +116,10 @@ class Keeper:
                 "threads": torch.get_num_threads(),
             }
         )
-        if not self._is_sealed(folder.path / TEMPLATE, None):
-            self._publish(folder.path / TEMPLATE, None)
+        if not (
+            (template := self._whole_seal(folder.path / TEMPLATE)) and self._is_current(template)
+        ):
+            self._publish(TEMPLATE, None)
         if missing := self.metrics.end_at(done):
             self._say(f"Warning: {self.metrics.path} has lost {counted(missing, 'line')}.")
 
@@ -123,21 +129,31 @@ class Keeper:
         self._checkpointer.save(done, loss=loss)
         self.saved_step, self.saved_at, self._has_saved = done, time.monotonic(), True
 
-    def write_result(self) -> None:
-        """That of the newest checkpoint, where the model must be."""
-        if self._has_saved or not self._is_sealed(self._folder.path, self.saved_step):
-            self._publish(self._folder.path, self.saved_step)
+    def write_result(self, done: int) -> bool:
+        """False if one of a later step stands."""
+        step = self._result_step()
+        if step < done or (step == done and self._has_saved):
+            self._publish("", done)
+        return step <= done
 
-    def _is_sealed(self, folder: Path, step: int | None) -> bool:
+    def _result_step(self) -> int:
+        """0 if there is no result that is whole, and for the base where it is now."""
+        seal = self._whole_seal(self._folder.path)
+        if seal and (seal.step or 0) > self.saved_step:
+            return seal.step or 0
+        return (seal.step or 0) if seal and self._is_current(seal) else 0
+
+    def _whole_seal(self, folder: Path) -> Seal | None:
         with suppress(DamageError):
-            seal = seals.read_seal(folder)
-            base = None if self._job.settings.full else self._seal.base
-            wanted = replace(self._seal, base=base, step=step)
-            if seal and replace(seal, files={}) == wanted:
-                return not any(seals.damage_in(folder, seal))
-        return False
+            if (seal := seals.read_seal(folder)) and not seals.damage_in(folder, seal):
+                return seal
+        return None
 
-    def _publish(self, folder: Path, step: int | None) -> None:
+    def _is_current(self, seal: Seal) -> bool:
+        base = None if self._job.settings.full else self._seal.base
+        return (seal.base, seal.usage) == (base, self._seal.usage)
+
+    def _publish(self, inside: str, step: int | None) -> None:
         job = self._job
 
         def write(staging: Path) -> None:
@@ -145,7 +161,7 @@ class Keeper:
             seal = replace(self._seal, step=step)
             exporting.write_result(staging, job.model, job.tokenizer_files, seal, tensors)
 
-        self._folder.publish(write, partial(exporting.move_result, folder=folder))
+        self._folder.publish(write, inside)
 
     def _require_disk(self) -> None:
         path, job = self._folder.path, self._job

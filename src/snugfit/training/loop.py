@@ -3,6 +3,7 @@
 import math
 import shlex
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Protocol
 
@@ -60,12 +61,13 @@ class _Training:
         self._evaluator: Evaluator | None = None
         limit = parse_budget(settings.budget)
         self._budget_bytes = limit if isinstance(limit, int) else None
-        self._done, self._is_whole, self._notes = 0, True, set[str]()
+        self._done, self._notes = 0, set[str]()
+        self._is_whole, self._has_diverged = True, False
 
     def run(self, recorded: Course | None) -> None:
         keeper, say = self._keeper, self._reporter.say
         self._done = first = keeper.resume(recorded)
-        owes_evaluation = self._is_evaluated(first) and not keeper.metrics.is_evaluated(first)
+        owes_evaluation = self._is_evaluated(first) and keeper.metrics.lacks_evaluation(first)
         if first < self._job.steps or owes_evaluation:
             self._plan()
         else:
@@ -142,6 +144,7 @@ class _Training:
         except SnugfitError as error:
             self._take_back(random_state)
             if isinstance(error, NonFiniteError):
+                self._has_diverged = True
                 raise NonFiniteError(_not_finite(error, self._done, job.settings)) from error
             raise UsageError(f"Step {self._done + 1}: {error}") from error
         return metrics
@@ -184,7 +187,14 @@ class _Training:
         if self._done > self._keeper.saved_step or loss is not None:
             with uninterrupted():
                 self._step.release()
-                self._keeper.save(self._done, loss)
+                try:
+                    self._keeper.save(self._done, loss)
+                except CheckpointError:
+                    # The weights alone take a third of the room.
+                    with suppress(CheckpointError):
+                        if self._keeper.write_result(self._done):
+                            self._reporter.say(f"Saved the weights of step {self._done:,} alone.")
+                    raise
 
     def _close(self, first: int, seconds: float) -> None:
         keeper, say = self._keeper, self._reporter.say
@@ -192,8 +202,10 @@ class _Training:
             self._folder.discard()
         elif self._is_whole:
             self._save()
-            keeper.write_result()
-            say(self._closing_words(first, seconds))
+            if keeper.write_result(self._done):
+                say(self._closing_words(first, seconds))
+            else:
+                say("Saved a checkpoint. The folder's result is from a later step, and stays.")
         elif keeper.saved_step:
             say(f"The same command goes on from the checkpoint of step {keeper.saved_step:,}.")
 
@@ -209,7 +221,7 @@ class _Training:
                 f"Reached step {self._done:,} of {job.steps:,} in {seconds:.0f} s, at a peak of "
                 f"{format_size(system.high_water_bytes())}{budget}."
                 + " The same command goes on from here."
-                * (self._done < job.steps)
+                * (self._done < job.steps and not self._has_diverged)
             )
         if best and best[1] != self._done:
             lines.append(

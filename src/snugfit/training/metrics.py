@@ -60,5 +60,6 @@ class MetricsFile:
                     file.write(json.dumps(line | additions if last == step else line) + "\n")
         return step - count
 
-    def is_evaluated(self, step: int) -> bool:
-        return any(line and line["step"] == step and "eval_loss" in line for line in self.lines())
+    def lacks_evaluation(self, step: int) -> bool:
+        lines = filter(None, self.lines())
+        return any(line["step"] == step and "eval_loss" not in line for line in lines)

@@ -6,20 +6,22 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 
 from snugfit.checkpoint import records
 from snugfit.errors import CheckpointError, UsageError
-from snugfit.folders import CHECKPOINTS, TEMPLATE, has_run_layout
+from snugfit.folders import CHECKPOINTS, SEAL_NAME, TEMPLATE, has_run_layout
+
+_T = TypeVar("_T")
 
 FORMAT = "snugfit run"
 FORMAT_VERSION = 1
 
 _LOCK, _STAGING = ".lock", ".saving"
 # What a command that was killed at its very start may leave.
-_LEFTOVERS = (_LOCK, ".run.json.partial")
+_LEFTOVERS = (_LOCK, _STAGING, ".run.json.partial")
 
 
 def read_run(folder: Path) -> dict[str, Any] | None:
@@ -60,9 +62,9 @@ def check_out(folder: Path, resumable: bool) -> None:
 
 
 @contextmanager
-def holding(folder: Path) -> Iterator["RunFolder"]:
+def holding(folder: Path, resumable: bool = True) -> Iterator["RunFolder"]:
     """The lock goes with the process, however that ends. A folder that is left empty is removed."""
-    check_out(folder, resumable=True)
+    check_out(folder, resumable)
     made = [path for path in (folder, *folder.absolute().parents) if not path.exists()]
     lock = filelock.FileLock(folder / _LOCK, timeout=0)
     with records.writing(folder):
@@ -82,6 +84,8 @@ def holding(folder: Path) -> Iterator["RunFolder"]:
                 (folder / _LOCK).unlink()
                 for path in made:
                     path.rmdir()
+            elif not resumable:
+                (folder / _LOCK).unlink()
         lock.release()
 
 
@@ -99,8 +103,8 @@ class RunFolder:
             records.write_whole(self.path / "run.json", text.encode())
             records.flush(self.path.absolute().parent)
 
-    def publish(self, write: Callable[[Path], None], move: Callable[[Path], None]) -> None:
-        """`write` fills a hidden folder, and `move` takes what is in that to its place."""
+    def publish(self, write: Callable[[Path], _T], inside: str = "") -> _T:
+        """`write` fills a hidden folder with a result, which is then moved to its place."""
         staging = self.path / _STAGING
         shutil.rmtree(staging, ignore_errors=True)
         try:
@@ -108,8 +112,9 @@ class RunFolder:
                 self.path, "The checkpoints are whole. " * self.checkpoints.exists()
             ):
                 staging.mkdir()
-                write(staging)
-                move(staging)
+                written = write(staging)
+                _move_result(staging, self.path / inside)
+                return written
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
@@ -122,3 +127,14 @@ class RunFolder:
             if self.checkpoints.exists():
                 self.checkpoints.rmdir()
             (self.path / "run.json").unlink()
+
+
+def _move_result(staging: Path, folder: Path) -> None:
+    """The configuration marks a model as present, and the seal as whole, so they come last."""
+    folder.mkdir(exist_ok=True)
+    (folder / SEAL_NAME).unlink(missing_ok=True)
+    files = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
+    for name in sorted(files, key=lambda p: (p.name == SEAL_NAME, p.name.endswith("config.json"))):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (staging / name).replace(folder / name)
+    records.flush(folder)

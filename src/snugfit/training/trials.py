@@ -1,6 +1,7 @@
 """Trying a model: the jobs behind `snugfit eval` and `snugfit predict`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 import torch
 import transformers
 
+from snugfit.data import files
 from snugfit.data.examples import read_examples
-from snugfit.data.prompts import Prompt, encode_prompt, pieces_of_text
+from snugfit.data.layouts import plain
+from snugfit.data.prompts import Prompt, encode_prompt, pieces_of_text, read_prompts
 from snugfit.errors import UsageError
 from snugfit.models import loading, sources
 from snugfit.models.generation import Generation, Sampling, spare_bytes
@@ -34,6 +37,14 @@ def _resolve(trial: Trial, say: Callable[[str], None]) -> tuple[Reference, Any]:
     return reference, config
 
 
+def _if_in(path: Path, field: str | None) -> str | None:
+    """A run's field applies to a file that has it."""
+    if field is None or not files.is_jsonl(path):
+        return None
+    with closing(files.records(path)) as rows:
+        return field if plain(field) in map(plain, next(rows, (0, {}))[1]) else None
+
+
 def _open(reference: Reference) -> Any:
     model = loading.open_reference(reference, transformers.AutoModelForCausalLM)
     loading.require_whole(model, reference)
@@ -56,7 +67,7 @@ def evaluate(
         max_length or usage.get("max_length"), longest_input(config), trial.model
     )
     if not any(fields):
-        fields = usage.get("prompt_field"), usage.get("answer_field")
+        fields = _if_in(data, usage.get("prompt_field")), _if_in(data, usage.get("answer_field"))
     tokenizer = sources.load_tokenizer(reference.tokenizer)
     examples = read_examples(data, tokenizer, max_length, *fields, limit=limit)
     say(f"Data: {examples.summary(max_length)}")
@@ -77,6 +88,9 @@ def evaluate(
 class Request:
     """With `chat` None, a prompt is written as the model's training data was."""
 
+    inputs: Sequence[str]
+    file: Path | None
+    prompt_field: str | None
     max_new_tokens: int
     sampling: Sampling
     seed: int | None
@@ -105,11 +119,16 @@ class Answer:
 
 
 def predict(
-    trial: Trial, prompts: Sequence[Prompt], request: Request, say: Callable[[str], None]
-) -> Iterator[Answer]:
+    trial: Trial, request: Request, say: Callable[[str], None]
+) -> Iterator[tuple[Prompt, Answer]]:
     """Every prompt is checked, and the budget, before the first answer."""
     reference, config = _resolve(trial, say)
     usage, longest = reference.seal.usage, longest_input(config)
+    prompts = read_prompts(
+        request.inputs,
+        request.file,
+        lambda path: request.prompt_field or _if_in(path, usage.get("prompt_field")),
+    )
     tokenizer = sources.load_tokenizer(reference.tokenizer)
     encoded = [
         encode_prompt(prompt, tokenizer, request.system, request.chat, usage.get("layout"))
@@ -135,7 +154,7 @@ def predict(
     stops = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if request.seed is None else request.seed)
-    for ids in encoded:
+    for prompt, ids in zip(prompts, encoded, strict=True):
         most = min(request.max_new_tokens, tokens - len(ids))
         made = generation.tokens(ids, most, stops, request.sampling, generator)
-        yield Answer(tokenizer, ids, made, most)
+        yield prompt, Answer(tokenizer, ids, made, most)

@@ -9,7 +9,7 @@ from snugfit.checkpoint import series, stored
 from snugfit.checkpoint.fingerprints import listed
 from snugfit.checkpoint.stored import Checkpoint
 from snugfit.errors import ContractError, DamageError, SnugfitError, UsageError
-from snugfit.folders import CHECKPOINTS, TEMPLATE
+from snugfit.folders import CHECKPOINTS, SEAL_NAME, TEMPLATE
 from snugfit.models import seals, sources
 from snugfit.models.seals import Base, Seal
 from snugfit.models.sources import Source
@@ -42,12 +42,14 @@ def verify(path: Path, base: str | None) -> Iterator[Finding]:
         found = []
         yield from _series(path, found)
         yield from _base_of(found, _seal_or_none(path.resolve().parent / TEMPLATE), base)
-    elif (path / seals.SEAL_NAME).exists():
+    elif (path / SEAL_NAME).exists():
         yield _checked("files", partial(_sealed, path))
         yield from _base_of([], _seal_or_none(path), base)
     elif any((path / name).exists() for name in ("config.json", "adapter_config.json")):
         yield _checked("weights", partial(_unsealed, path))
         yield Finding("note", "checksums", "none were recorded, so changed numbers cannot be seen")
+        if (path / "adapter_config.json").exists():
+            yield Finding("note", "base", "not checked, for the adapter has no fingerprint of it")
     else:
         raise UsageError(f"{path} holds no run, checkpoint or model. Check the path.")
 
@@ -71,7 +73,7 @@ def _run(run: Path, base: str | None) -> Iterator[Finding]:
     if not series.entries(run / CHECKPOINTS):
         yield Finding("note", CHECKPOINTS, "there are none, so the run cannot be resumed")
     yield _checked("metrics.jsonl", partial(_metrics, run, last))
-    if (run / seals.SEAL_NAME).exists():
+    if (run / SEAL_NAME).exists():
         yield _checked("result", partial(_sealed, run))
         if result and (result.step or 0) < last:
             yield Finding("note", "result", f"it is older than step {last}, which snugfit uses")
@@ -109,8 +111,8 @@ def _seal_or_none(folder: Path) -> Seal | None:
 
 def _sealed(folder: Path) -> str:
     if (seal := seals.read_seal(folder)) is None:
-        raise DamageError(f"{folder / seals.SEAL_NAME} is missing")
-    if damage := list(seals.damage_in(folder, seal)):
+        raise DamageError(f"{folder / SEAL_NAME} is missing")
+    if damage := seals.damage_in(folder, seal).values():
         raise DamageError("; ".join(damage))
     return ("" if seal.step is None else f"step {seal.step}, ") + counted(len(seal.files), "file")
 
@@ -153,9 +155,7 @@ def _base_of(found: list[Checkpoint], seal: Seal | None, base: str | None) -> It
 
 def _recorded_base(recorded: Base, source: Source) -> str:
     recorded.require(source, "it")
-    if not recorded.tensors:
-        return f"{source.name}: only its configuration, for it has no safetensors files"
-    return f"{source.name}, {counted(len(recorded.tensors), 'tensor')}"
+    return f"{source.name}, {counted(len(recorded.tensors), 'digest')}"
 
 
 def _fingerprinted_base(checkpoint: Checkpoint, source: Source) -> str:
