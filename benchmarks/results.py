@@ -66,6 +66,10 @@ def compare_logits(model: str, folder: Path) -> None:
         ):
             found = opener.from_pretrained(folder / name, dtype="float32")(**ids).logits
             print(f"The {name} export's differ by up to {(found - expected).abs().max():.1e}")
+        found = (
+            peft.PeftModel.from_pretrained(base, folder / "peft").merge_and_unload()(**ids).logits
+        )
+        print(f"After PEFT's own merge, by up to {(found - expected).abs().max():.1e}")
 
 
 def main(model: str, data: Path, held_out: Path, budget: str, folder: Path) -> None:

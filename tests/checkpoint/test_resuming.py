@@ -159,6 +159,25 @@ def test_the_recorded_kernels_and_tiles_are_kept_whatever_timing_says(
     assert not any("rounding" in note for note in step.plan(batch).notes)
 
 
+def test_restored_micro_batches_are_kept_and_still_reported_and_checked(tmp_path):
+    model, batch = blocks(1), torch.randn(8, 16)
+
+    def restored(loss_fn):
+        def split(batch, count):
+            return [(piece, len(piece) / len(batch)) for piece in batch.chunk(count)]
+
+        step = snugfit.TrainStep(model, loss_fn=loss_fn, split=split)
+        snugfit.Checkpointer(tmp_path, model).restore()
+        return step.plan(batch)
+
+    assert restored(squared).micro_batches == 1
+    choices_of(model).pieces = dict.fromkeys(choices_of(model).pieces, 4)
+    snugfit.Checkpointer(tmp_path, model).save(1)
+    with pytest.warns(snugfit.SnugfitWarning, match="other dropout masks"):
+        assert restored(squared).micro_batches == 4
+    assert restored(lambda model, x: model(x).std()).micro_batches == 1
+
+
 def test_another_budget_or_processor_is_reported(tmp_path):
     model, batch = blocks(1), torch.ones(2, 16)
     snugfit.TrainStep(model, budget="64GiB", loss_fn=squared)(batch)

@@ -74,7 +74,7 @@ def test_all_that_a_plan_depends_on_is_in_its_key(monkeypatch):
     ]:
         with monkeypatch.context() as patch:
             patch.setattr(module, name, lambda changed=changed: changed)
-            patch.setattr(plan_cache, "_installation", plan_cache._installation.__wrapped__)
+            patch.setattr(plan_cache, "installation", plan_cache.installation.__wrapped__)
             assert not plan().cached
     assert plan().cached
 

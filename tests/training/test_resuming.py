@@ -14,7 +14,10 @@ from tiny_hub import save_model, sums, tiny_decoder, write_rows
 
 import snugfit
 from snugfit import SnugfitError, SnugfitWarning
+from snugfit.checkpoint import stored
+from snugfit.runtime import timing
 from snugfit.runtime.optimizers import Updater
+from snugfit.step import plan_cache
 from snugfit.training.optimization import Rates
 from snugfit.training.verification import verify
 
@@ -71,6 +74,24 @@ def test_interrupted_and_moved_a_run_goes_on_bit_for_bit(settings, tmp_path, opt
     assert "from step 3" in said
     assert "rounding" not in said
     assert {finding.verdict for finding in verify(broken.out, None)} == {"ok"}
+
+
+def test_the_same_job_repeats_its_choices_whatever_timing_says(settings, tmp_path, monkeypatch):
+    model = str(save_model(tmp_path / "wide", tiny_decoder(hidden_size=128, num_hidden_layers=1)))
+
+    def kernels(name, favourite):
+        for path in plan_cache.folder().glob("[0-9a-f]*.json"):
+            path.unlink()
+        monkeypatch.setattr(timing, "_measured", {})
+        monkeypatch.setattr(timing, "_score", lambda cost: cost.kernel != favourite)
+        run(job := settings(model=model, steps=1, out=tmp_path / name))
+        choices = stored.read_contents(job.out / "checkpoints/step-000001").state["choices"]
+        return set(choices["kernels"].values())
+
+    assert kernels("first", "onednn") == kernels("second", "plain") == {"onednn"}
+    next(plan_cache.folder().glob("job-*")).write_text("{")
+    with pytest.warns(SnugfitWarning, match="so it is made again"):
+        assert kernels("third", "plain") == {"plain"}
 
 
 def test_a_finished_run_is_left_as_it_is_and_a_lost_result_is_written_again(settings):

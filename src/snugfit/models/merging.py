@@ -63,7 +63,8 @@ def _is_plain_lora(layer: Any) -> bool:
 @torch.no_grad()
 def _by_rows(layer: Any) -> Iterator[torch.Tensor]:
     (name,) = layer.active_adapters
-    left, right = layer.lora_B[name].weight, layer.lora_A[name].weight
+    # So that each number is rounded once, as it is written.
+    left, right = layer.lora_B[name].weight.double(), layer.lora_A[name].weight.double()
     if layer.fan_in_fan_out:
         left, right = right.T, left.T
     weight = stored_bytes(layer.get_base_layer().weight)

@@ -71,9 +71,10 @@ class Choices:
             pressed=bool(record["pressed"]),
         )
 
-    def follow(self, restored: "Choices") -> None:
+    def follow(self, restored: "Choices", is_restored: bool = True) -> None:
+        """A departure from them is reported only if `is_restored`, from a checkpoint."""
         self.generation += restored.to_record() != self.to_record()
-        self.is_restored, self.notice = True, None
+        self.is_restored, self.notice = is_restored, None
         vars(self).update(restored.to_record())
 
 

@@ -79,9 +79,12 @@ class Divider:
         choices, state = repertoire.setting.current_choices(), repertoire.current_state()
         count = choices.pieces.get(key)
         # A model that has changed, as by `train()`, is judged afresh.
-        if count and self._judged.get(key, state) is state:
+        is_known = self._judged[key] is state if key in self._judged else self._may(batch, count)
+        if count and is_known:
             with suppress(BudgetError):
                 self._largest_plan(batch, update, count)
+                if count > 1 and key not in self._judged:
+                    self._warn_of_masks(self._distinct(batch, count)[0], count)
                 self._judged[key] = repertoire.current_state()
                 return count
         choices.pieces[key] = fewest = self._fewest(batch, update)
@@ -89,6 +92,14 @@ class Divider:
             choices.depart(f"a batch ran as {count} micro-batches, and now runs as {fewest}")
         self._judged[key] = repertoire.current_state()
         return fewest
+
+    def _may(self, batch: Any, count: int | None) -> bool:
+        """Whether a count that was restored still suits the model and its loss."""
+        if count is None or count == 1:
+            return True
+        allowed = not self.interaction(batch, self._distinct(batch, count)[0])
+        self._repertoire.forget(batch)
+        return allowed
 
     def _cut(self, batch: Any, count: int) -> list[Piece]:
         if count == 1:

@@ -37,8 +37,12 @@ _LESS_ROOM_BYTES, _MORE_ROOM_BYTES = 8 * MIB, 24 * MIB
 _KERNEL_VARIABLES = ("ATEN_CPU_", "ONEDNN_", "DNNL_", "MKL_")
 
 
+def folder() -> Path:
+    return cache_folder() / "plans"
+
+
 @functools.cache
-def _installation() -> str:
+def installation() -> str:
     sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
     variables = sorted(pair for pair in os.environ.items() if pair[0].startswith(_KERNEL_VARIABLES))
     processor = (system.processor_name(), torch.backends.cpu.get_cpu_capability())
@@ -56,7 +60,7 @@ def _key(planner: Planner) -> str:
     modes = (torch.get_num_threads(), torch.backends.mkldnn.enabled)
     switches = replace(planner.config, max_memory_usage=None)
     keepable = sorted(planner.keepable)
-    return digest((_installation(), modes, switches, keepable, list(numbers), structure, values))
+    return digest((installation(), modes, switches, keepable, list(numbers), structure, values))
 
 
 class PlanCache:
@@ -65,7 +69,7 @@ class PlanCache:
     def __init__(self, planner: Planner) -> None:
         self.trouble: str | None = None
         self._planner = planner
-        self._path = cache_folder() / "plans" / f"{_key(planner)}.json"
+        self._path = folder() / f"{_key(planner)}.json"
         self._costs: dict[str, Cost] = {}
         self._recipes: list[tuple[str, int, Recipe]] = []
         self._written: object = None
@@ -116,21 +120,19 @@ class PlanCache:
         if checksum == self._written:
             return
         record = {"format_version": FORMAT_VERSION, "checksum": checksum, "contents": contents}
-        folder = self._path.parent
+        home = self._path.parent
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
+            home.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=home, delete=False) as file:
                 json.dump(record, file, separators=(",", ":"))
             Path(file.name).replace(self._path)
         except OSError as error:
-            self.trouble = (
-                f"Plans are not cached, for {folder} cannot be written: {error.strerror}."
-            )
+            self.trouble = f"Plans are not cached, for {home} cannot be written: {error.strerror}."
             return
         self._written = checksum
         # Another process may be doing the same.
         with suppress(OSError):
-            for path in sorted(folder.iterdir(), key=lambda p: -p.stat().st_mtime)[_FILES_KEPT:]:
+            for path in sorted(home.iterdir(), key=lambda p: -p.stat().st_mtime)[_FILES_KEPT:]:
                 path.unlink()
 
     def _read(self, record: Any) -> None:

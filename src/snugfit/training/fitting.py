@@ -40,9 +40,9 @@ def refusing(budget: str | None, lever: str) -> Iterator[None]:
 
 
 def fit(
-    job: Job, step: TrainStep, is_fresh: bool, say: Callable[[str], None]
+    job: Job, step: TrainStep, may_cut_lengths: bool, say: Callable[[str], None]
 ) -> tuple[Plan, Evaluator | None]:
-    """Plans the longest batch, for if that fits then all do. Settles a fresh run's lengths."""
+    """Plans the longest batch, for if that fits then all do."""
     settings, longest = job.settings, job.lengths[-1]
     update, refusals = settings.accumulate == 1, list[BudgetError]()
     say(f"Planning for batches of {job.batch_size} x {longest} tokens...")
@@ -59,7 +59,11 @@ def fit(
             raise max(refusals, key=lambda error: error.minimum_bytes)
         plan = step.plan(batch, update=update)
     say(str(plan.update_of(settings.accumulate)))
-    if is_fresh and settings.budget and (room := _affordable_lengths(plan)) < len(job.lengths):
+    if (
+        may_cut_lengths
+        and settings.budget
+        and (room := _affordable_lengths(plan)) < len(job.lengths)
+    ):
         say(f"The budget has room to plan {room} of {len(job.lengths)} batch lengths.")
         job.lengths = choose_lengths(job.examples, job.order, job.steps, longest, room)
     return plan, evaluator

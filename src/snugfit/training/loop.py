@@ -23,6 +23,7 @@ from snugfit.training.job import Job, loss_function, prepare
 from snugfit.training.keeper import Keeper
 from snugfit.training.metrics import Metrics
 from snugfit.training.optimization import make_optimizer
+from snugfit.training.precedents import Precedent
 from snugfit.training.run_folder import RunFolder, holding
 from snugfit.training.settings import Settings, parse_budget
 
@@ -59,6 +60,7 @@ class _Training:
         )
         self._keeper = Keeper(folder, job, self._optimizer, reporter.say)
         self._evaluator: Evaluator | None = None
+        self._precedent: Precedent | None = None
         limit = parse_budget(settings.budget)
         self._budget_bytes = limit if isinstance(limit, int) else None
         self._done, self._notes = 0, set[str]()
@@ -91,7 +93,9 @@ class _Training:
 
     def _plan(self) -> None:
         job, say = self._job, self._reporter.say
-        plan, self._evaluator = fitting.fit(job, self._step, not self._done, say)
+        self._precedent = None if self._done else Precedent(job, self._keeper.course)
+        is_settled = self._precedent is None or self._precedent.follow()
+        plan, self._evaluator = fitting.fit(job, self._step, not is_settled, say)
         self._notes.update(plan.notes)
         epochs = job.steps / job.order.steps_per_epoch
         share = f"{epochs:.1%} of the data" if epochs <= 1 else f"{epochs:.1f} epochs"
@@ -99,10 +103,11 @@ class _Training:
             f"Training for {counted(job.steps, 'step')} ({share}) at a learning rate of "
             f"{job.settings.lr:g}, padding to {' or '.join(map(str, job.lengths))} tokens."
         )
-        if not self._done:
+        if self._precedent:
             # So the first checkpoint already says how every length rounds.
             for length in reversed(job.lengths[:-1]):
                 self._plan_for(blank_batch(job.batch_size, length), job.settings.accumulate == 1)
+            self._precedent.record()
 
     def _plan_for(self, batch: Batch, update: bool) -> None:
         """Planning is done apart from the step, so that it is not timed and can be interrupted."""
@@ -202,6 +207,8 @@ class _Training:
             self._folder.discard()
         elif self._is_whole:
             self._save()
+            if self._precedent:
+                self._precedent.record()
             if keeper.write_result(self._done):
                 say(self._closing_words(first, seconds))
             else:

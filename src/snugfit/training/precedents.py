@@ -1,0 +1,50 @@
+"""How a job rounded the last time it was run here, so that a second run gives the same bits.
+
+Kernels and tiles are chosen by timing, which is noisy. This lives in the plan cache: without it, a
+run is as right, and merely chooses again.
+"""
+
+import warnings
+from contextlib import suppress
+
+import torch
+
+from snugfit.checkpoint import records
+from snugfit.errors import CheckpointError, SnugfitWarning
+from snugfit.step import attachments, plan_cache
+from snugfit.step.choices import Choices, digest
+from snugfit.training.course import Course
+from snugfit.training.job import Job
+
+_FORMAT = records.Format("snugfit precedent", 1)
+
+
+class Precedent:
+    def __init__(self, job: Job, course: Course) -> None:
+        inputs = [course.model[part] for part in ("config", "weights", "adapter")]
+        inputs += [data and data["digest"] for data in (course.data, course.evaluation)]
+        conditions = (plan_cache.installation(), job.settings.budget, torch.get_num_threads())
+        key = digest((course.settings, job.steps, inputs, conditions))
+        self._job, self._path = job, plan_cache.folder() / f"job-{key}.json"
+
+    def follow(self) -> bool:
+        """Whether there was one. It settles the job's lengths too."""
+        if not self._path.exists():
+            return False
+        try:
+            record = _FORMAT.read(self._path)
+            with records.understanding(self._path):
+                choices, lengths = Choices.from_record(record), [*map(int, record["lengths"])]
+        except CheckpointError as error:
+            warnings.warn(f"{error}, so it is made again.", SnugfitWarning, stacklevel=2)
+            return False
+        if present := attachments.choices_of(self._job.model):
+            present.follow(choices, is_restored=False)
+        self._job.lengths = lengths
+        return True
+
+    def record(self) -> None:
+        # The plan already says so if the cache cannot be written.
+        with suppress(OSError):
+            if choices := attachments.choices_of(self._job.model):
+                _FORMAT.write(self._path, choices.to_record() | {"lengths": self._job.lengths})
