@@ -14,6 +14,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from snugfit.cli import app, libraries
@@ -74,6 +76,14 @@ def main(kills: int, seed: int, options: list[str], folder: Path) -> None:
     def is_stepping() -> bool:
         return "  loss " in log.read_text()
 
+    def is_saving(since_ns: int) -> bool:
+        """What an earlier kill left does not count."""
+        with suppress(FileNotFoundError):
+            return any(
+                p.stat().st_mtime_ns > since_ns for p in broken.glob("checkpoints/.saving-*")
+            )
+        return False
+
     unbroken, broken = folder / "unbroken", folder / "broken"
     began, pid = time.monotonic(), start(unbroken)
     wait_until(is_stepping, pid)
@@ -84,21 +94,21 @@ def main(kills: int, seed: int, options: list[str], folder: Path) -> None:
     killed = in_a_save = 0
     for number in range(kills):
         log.write_text("")
-        pid = start(broken)
+        is_saving_now, pid = partial(is_saving, time.time_ns()), start(broken)
         if number % 3 == 0:
             time.sleep(chance.uniform(0, start_seconds + 3 * step_seconds))
         else:
             wait_until(is_stepping, pid)
             time.sleep(chance.uniform(0, 3 * step_seconds))
         if number % 3 == 2:
-            wait_until(lambda: any(broken.glob("checkpoints/.saving-*")), pid)
+            wait_until(is_saving_now, pid)
             time.sleep(chance.uniform(0, 0.01))
         os.kill(pid, signal.SIGKILL)
         status = os.waitpid(pid, 0)[1]
         if os.WIFEXITED(status) and os.WEXITSTATUS(status):
             sys.exit(log.read_text())
         killed += os.WIFSIGNALED(status)
-        in_a_save += any(broken.glob("checkpoints/.saving-*"))
+        in_a_save += is_saving_now()
     finish(start(broken), log)
 
     weights = [next(run.glob("*model.safetensors")).read_bytes() for run in (unbroken, broken)]
@@ -111,7 +121,7 @@ def main(kills: int, seed: int, options: list[str], folder: Path) -> None:
         "each step is logged once": [step for step, *_ in losses[1]] == [*range(1, steps + 1)],
         "the losses are the same": losses[0] == losses[1],
     }
-    print(f"{steps} steps, {killed} kills, after {in_a_save} of which a save lay unfinished.")
+    print(f"{steps} steps, {killed} kills, {in_a_save} of them in the middle of a save.")
     for claim, holds in checks.items():
         print(f"{'Yes' if holds else 'NO'}: {claim}")
     sys.exit(not all(checks.values()))

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+CHECKPOINTS_KEPT = 3
 SEAL_NAME = "snugfit.json"
 CHECKPOINTS = "checkpoints"
 TEMPLATE = "template"
@@ -10,8 +11,9 @@ TEMPLATE = "template"
 
 
 def has_run_layout(folder: Path) -> bool:
-    marks = (f"{TEMPLATE}/{SEAL_NAME}", "run.json", CHECKPOINTS)
-    return sum((folder / mark).exists() for mark in marks) > 1
+    """Even if one of its parts is damaged or missing."""
+    marks = (f"{TEMPLATE}/{SEAL_NAME}", "run.json", f"{CHECKPOINTS}/step-*/checkpoint.json")
+    return sum(any(folder.glob(mark)) for mark in marks) > 1
 
 
 def cache_folder() -> Path:

@@ -96,6 +96,12 @@ def test_a_folder_that_holds_something_is_never_overwritten(tmp_path):
     assert {path: path.read_bytes() for path in (tmp_path / "model").iterdir()} == before
 
 
+def test_another_programs_run_is_not_taken_for_one(tmp_path):
+    (tmp_path / "run/checkpoints").mkdir(parents=True)
+    (tmp_path / "run/run.json").write_text('{"theirs": 1}')
+    assert "already holds other files" in refusal_here(*JOB)
+
+
 def test_where_a_checkpoint_has_no_room_the_weights_alone_are_saved(tmp_path):
     import resource
 

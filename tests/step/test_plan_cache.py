@@ -82,7 +82,7 @@ def test_all_that_a_plan_depends_on_is_in_its_key(monkeypatch):
 def with_wrong_order(text):
     record = json.loads(text)
     record["contents"]["recipes"][0][2]["order"].pop()
-    record["checksum"] = plan_cache._digest(json.dumps(record["contents"]))
+    record["checksum"] = plan_cache.digest(json.dumps(record["contents"]))
     return json.dumps(record)
 
 

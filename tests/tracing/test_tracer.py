@@ -114,7 +114,10 @@ UNFAITHFUL = {
         "random state is set",
     ),
     "iterator": (lambda m, x: x * next(COUNTER), "from the iterator COUNTER"),
-    "distribution": (lambda m, x: torch.distributions.Normal(x, 1).rsample(), "validate_args"),
+    "distribution": (
+        lambda m, x: torch.distributions.Normal(x, 1, validate_args=True).rsample(),
+        "validate_args",
+    ),
     "counter": (count, r"changes model\.1\.calls"),
     "global counter": (count_globally, "changes CALLS"),
     "first call differs": (first_call_differs, r"changes model\.1\.calls"),

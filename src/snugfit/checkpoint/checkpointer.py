@@ -18,13 +18,12 @@ from snugfit.checkpoint.holders import holders_of, load_all_or_none
 from snugfit.checkpoint.model_state import Change, ModelState
 from snugfit.checkpoint.stored import OPTIMIZER, STATE, WEIGHTS, Checkpoint, Contents
 from snugfit.errors import CheckpointError, ContractError, DamageError, SnugfitWarning, UsageError
+from snugfit.folders import CHECKPOINTS_KEPT
 from snugfit.step import attachments
 from snugfit.step.choices import Choices
 from snugfit.step.signals import uninterrupted
 from snugfit.weights import scratch
 from snugfit.weights.tensor_files import can_write
-
-KEEP = 3
 
 
 class Checkpointer:
@@ -36,7 +35,7 @@ class Checkpointer:
     Args:
         directory: The folder for the checkpoints.
         model: Any module, in a plain loop or under `TrainStep`.
-        optimizer: Without one, only the model is restored.
+        optimizer: Without one, a checkpoint's optimizer state is left out of a restore.
         scheduler: Any with a `state_dict`.
         include: Names of frozen tensors or modules to store as well.
         state: Your own objects by name: each a `torch.Generator`, or with a `state_dict`.
@@ -59,7 +58,7 @@ class Checkpointer:
         *,
         include: Iterable[str] = (),
         state: Mapping[str, Any] | None = None,
-        keep: int = KEEP,
+        keep: int = CHECKPOINTS_KEPT,
     ) -> None:
         if not isinstance(directory, str | os.PathLike):
             raise UsageError(
@@ -144,10 +143,8 @@ class Checkpointer:
             loss = earlier.loss if contents.loss is None else contents.loss
             return replace(contents, loss=loss), unwanted
         same_base = all(contents.base.get(name, old) == old for name, old in earlier.base.items())
-        if not same_base or contents.first_contract not in (
-            earlier.first_contract,
-            earlier.contract,
-        ):
+        contracts = earlier.first_contract, earlier.contract
+        if not same_base or contents.first_contract not in contracts:
             raise CheckpointError(
                 f"{newest.path} is another model's, and would be lost. Use another folder."
             )

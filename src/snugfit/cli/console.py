@@ -1,5 +1,6 @@
 """Shows a job's progress: a live bar on a terminal, and plain lines anywhere else."""
 
+import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, TextIO
 
@@ -12,17 +13,19 @@ if TYPE_CHECKING:
     from snugfit.training.metrics import Metrics
 
 _LINES_KEPT = 20
+_LONGEST_SILENCE_SECONDS = 30
 
 
 class ConsoleReporter:
     def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+        self._stream, self._said_at = stream, time.monotonic()
         self._console = Console(
             file=stream, highlight=False, markup=False, emoji=False, soft_wrap=True
         )
         self._bar: Progress | None = None
 
     def say(self, text: str) -> None:
+        self._said_at = time.monotonic()
         # A reader that has gone, such as `head` or a closed terminal, is no reason to lose a run.
         with suppress(OSError):
             if self._bar:
@@ -44,7 +47,10 @@ class ConsoleReporter:
             self.say(line)
 
     def evaluating(self, done: int, examples: int) -> None:
-        self._show_bar(f"evaluating {done}/{examples}", done, examples)
+        line = f"evaluating {done}/{examples}"
+        is_due = time.monotonic() - self._said_at > _LONGEST_SILENCE_SECONDS
+        if not self._show_bar(line, done, examples) and is_due and done < examples:
+            self.say(line)
 
     def _show_bar(self, line: str, done: int, total: int) -> bool:
         """False where there is no terminal to show it on."""

@@ -46,11 +46,8 @@ def resolve(
         raise CheckpointError(f"{error}. Put it back from a copy, or export it again.") from None
     if base is not None and found.adapter is None:
         raise UsageError(f"{name} is a whole model, so it needs no --base.")
-    if (
-        found.adapter
-        and Path(found.whole.name).is_absolute()
-        and not Path(found.whole.name).exists()
-    ):
+    whole = Path(found.whole.name)
+    if found.adapter and whole.is_absolute() and not whole.exists():
         raise UsageError(
             f"The base of {name}, {found.whole.name}, is no longer there. "
             "Say where it is with --base, or in Python with base=."

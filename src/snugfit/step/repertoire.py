@@ -147,11 +147,8 @@ class Repertoire:
 
     def _plan(self, entry: _Entry, updating: bool) -> PlannedStep:
         """It rounds as earlier plans for such a batch did, if that fits."""
-        choices, key, planned = (
-            self.setting.current_choices(),
-            digest((entry.shape, updating)),
-            None,
-        )
+        choices, key = self.setting.current_choices(), digest((entry.shape, updating))
+        planned = None
         if key in choices.tiles:
             with suppress(BudgetError):
                 planned = self._plan_in_any_room(entry, updating, choices.tiles[key])

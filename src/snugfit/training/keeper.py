@@ -116,9 +116,8 @@ class Keeper:
                 "threads": torch.get_num_threads(),
             }
         )
-        if not (
-            (template := self._whole_seal(folder.path / TEMPLATE)) and self._is_current(template)
-        ):
+        template = self._whole_seal(folder.path / TEMPLATE)
+        if template is None or not self._is_current(template):
             self._publish(TEMPLATE, None)
         if missing := self.metrics.end_at(done):
             self._say(f"Warning: {self.metrics.path} has lost {counted(missing, 'line')}.")
@@ -137,7 +136,7 @@ class Keeper:
         return step <= done
 
     def _result_step(self) -> int:
-        """0 if there is no result that is whole, and for the base where it is now."""
+        """0 if it must be written again: it is absent, damaged, or names a base that has moved."""
         seal = self._whole_seal(self._folder.path)
         if seal and (seal.step or 0) > self.saved_step:
             return seal.step or 0

@@ -141,9 +141,8 @@ class _Training:
                 self._plan_for(batch, len(batches) == 1)
             with uninterrupted():
                 self._is_whole = False
-                metrics = Metrics(
-                    self._done + 1, *self._update(batches), rate, job.token_count(update)
-                )
+                measured = self._update(batches)
+                metrics = Metrics(self._done + 1, *measured, rate, job.token_count(update))
                 self._keeper.metrics.append(asdict(metrics))
                 self._done, self._is_whole = metrics.step, True
         except SnugfitError as error:
@@ -170,7 +169,7 @@ class _Training:
 
     def _is_evaluated(self, step: int) -> bool:
         every = self._job.settings.eval_every
-        return bool(step and every) and (step == self._job.steps or not step % (every or 1))
+        return step > 0 and every is not None and (step == self._job.steps or not step % every)
 
     def _evaluate(self) -> None:
         assert self._evaluator is not None
@@ -224,11 +223,12 @@ class _Training:
         lines = []
         if self._done > first:
             budget = f" of {format_size(self._budget_bytes)}" if self._budget_bytes else ""
+            goes_on = self._done < job.steps and not self._has_diverged
             lines.append(
                 f"Reached step {self._done:,} of {job.steps:,} in {seconds:.0f} s, at a peak of "
                 f"{format_size(system.high_water_bytes())}{budget}."
                 + " The same command goes on from here."
-                * (self._done < job.steps and not self._has_diverged)
+                * goes_on
             )
         if best and best[1] != self._done:
             lines.append(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from snugfit.errors import UsageError
+from snugfit.folders import CHECKPOINTS_KEPT
 from snugfit.sizes import MIB, Limit, parse_size
 
 Precision = Literal["float32", "bfloat16"]
@@ -80,7 +81,7 @@ class Settings:
     max_minutes: float | None = None
     save_every: int | None = None
     save_minutes: float = 10.0
-    keep: int = 3
+    keep: int = CHECKPOINTS_KEPT
     eval: Path | None = None
     eval_every: int | None = None
     eval_limit: int | None = None
