@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 MIB = 2**20
 PROMPT = "Tom has 3 boxes of 12 pens. How many pens does he have?"
@@ -46,7 +47,7 @@ def measured(title: str, *arguments: object, start: tuple[str, ...] = ("-m", "sn
 
 
 def compare_logits(model: str, folder: Path) -> None:
-    """The run's are those of its last checkpoint, on a base that transformers has loaded."""
+    """The run's are those of its last checkpoint. Float64 tells an export's error from rounding."""
     import peft
     import torch
     import transformers
@@ -55,21 +56,29 @@ def compare_logits(model: str, folder: Path) -> None:
 
     transformers.logging.disable_progress_bar()
     ids = transformers.AutoTokenizer.from_pretrained(folder / "merged")(PROMPT, return_tensors="pt")
-    base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32")
+
+    def logits(opener: Any, name: object, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return opener.from_pretrained(name, dtype=dtype).to(dtype)(**ids).logits
+
+    def show(title: str, found: torch.Tensor, expected: torch.Tensor) -> None:
+        print(f"{title}: {(found - expected).abs().max():.1e}")
+
+    whole, adapted = transformers.AutoModelForCausalLM, peft.AutoPeftModelForCausalLM
     with torch.no_grad():
-        untrained = base(**ids).logits
-        expected = snugfit.load(max(folder.glob("run/checkpoints/step-*")))(**ids).logits
-        print(f"Training moved the logits by up to {(expected - untrained).abs().max():.1e}")
-        for name, opener in (
-            ("peft", peft.AutoPeftModelForCausalLM),
-            ("merged", transformers.AutoModelForCausalLM),
-        ):
-            found = opener.from_pretrained(folder / name, dtype="float32")(**ids).logits
-            print(f"The {name} export's differ by up to {(found - expected).abs().max():.1e}")
-        found = (
-            peft.PeftModel.from_pretrained(base, folder / "peft").merge_and_unload()(**ids).logits
+        run = snugfit.load(max(folder.glob("run/checkpoints/step-*")))(**ids).logits
+        print(
+            f"The largest logit is {run.abs().max():.0f}. The largest differences from the run's:"
         )
-        print(f"After PEFT's own merge, by up to {(found - expected).abs().max():.1e}")
+        show("  the base", logits(whole, model), run)
+        show("  the peft export", logits(adapted, folder / "peft"), run)
+        show("  the merged export", logits(whole, folder / "merged"), run)
+        own = adapted.from_pretrained(folder / "peft", dtype="float32").merge_and_unload()
+        show("  PEFT's own merge", own(**ids).logits, run)
+        precise = logits(adapted, folder / "peft", torch.float64)
+        show("  the run itself, computed in float64", precise, run)
+        show(
+            "Merged, with both in float64", logits(whole, folder / "merged", torch.float64), precise
+        )
 
 
 def main(model: str, data: Path, held_out: Path, budget: str, folder: Path) -> None:

@@ -65,7 +65,7 @@ def train(
     ],
     **options: Any,
 ) -> None:
-    """Fine-tune a causal language model, or resume where the same command stopped."""
+    """Fine-tune a causal language model. The same command resumes a run that was stopped."""
     settings = job_settings(model, data, out, **options)
     for path in filter(None, (data, settings.eval)):
         check_file(path)

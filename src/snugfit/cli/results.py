@@ -180,7 +180,7 @@ def export(
     base: Base = None,
     budget: Budget = None,
 ) -> None:
-    """Write an adapter or a merged model that plain PEFT and transformers open."""
+    """Write an adapter or a merged model. Plain PEFT and transformers open them."""
     from snugfit.training.run_folder import check_out, holding
 
     limit = parse_budget(budget)
@@ -214,7 +214,7 @@ def verify(
     base: Base = None,
     as_json: Json = False,
 ) -> None:
-    """Check every file against its checksum, and the base against its fingerprint."""
+    """Check a run, a checkpoint or an export, and its base, for damage."""
     libraries.quieten()
     from snugfit.training import verification
 
