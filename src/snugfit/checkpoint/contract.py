@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from snugfit.checkpoint.inventory import tensors_of
+from snugfit.checkpoint.records import too_new
 from snugfit.errors import ContractError
 from snugfit.sizes import counted
 from snugfit.tracing.recorder import type_name
@@ -111,8 +112,7 @@ class TrainableParameterContract:
                 raise ValueError
             if record["format_version"] > FORMAT_VERSION:
                 raise ContractError(
-                    f"This contract has format version {record['format_version']}, and this "
-                    f"snugfit reads up to {FORMAT_VERSION}. Upgrade snugfit."
+                    too_new("This contract", record["format_version"], FORMAT_VERSION)
                 )
             return cls(_read_term(name, entry) for name, entry in record["tensors"].items())
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):

@@ -3,7 +3,7 @@
 import math
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -68,14 +68,15 @@ class ModelState:
                 for name, number in scales.scales_of(self._model).items()
             },
             "magnitudes": self._magnitudes,
-            "rebound": [
-                name
-                for name, (module, attribute) in buffer_places(self._model).items()
-                for first, now in [(self._first_buffers.get(name), getattr(module, attribute))]
-                if (first and now is None)
-                or (name in self._stored and now is not (first and first()))
-            ],
+            "rebound": list(self._rebound_buffers()),
         }
+
+    def _rebound_buffers(self) -> Iterator[str]:
+        """Those that have become None, or that are stored and are no longer the first tensor."""
+        for name, (module, attribute) in buffer_places(self._model).items():
+            first, now = self._first_buffers.get(name), getattr(module, attribute)
+            if (first and now is None) or (name in self._stored and now is not (first and first())):
+                yield name
 
     def changes(self, checkpoint: Checkpoint) -> list[Change]:
         """What would restore the model. Raises `ContractError` if the checkpoint is not for it."""

@@ -27,7 +27,7 @@ class Format:
 
     def write(self, path: Path, contents: Mapping[str, Any], indent: int | None = None) -> None:
         record = {"format": self.name, "format_version": self.version, **contents}
-        record["checksum"] = _checksum_of(json.loads(json.dumps(record)))
+        record["checksum"] = _checksum_of(record)
         separators = None if indent else (",", ":")
         write_whole(
             path, (json.dumps(record, indent=indent, separators=separators) + "\n").encode()
@@ -47,13 +47,17 @@ class Format:
         if type(version) is not int or version < 1:
             raise DamageError(f"{path} has no format version")
         if version > self.version:
-            raise CheckpointError(
-                f"{path} has format version {version}, and this snugfit reads up to "
-                f"{self.version}. Upgrade snugfit."
-            )
+            raise CheckpointError(too_new(path, version, self.version))
         if record.pop("checksum", None) != _checksum_of(record):
             raise DamageError(f"{path} does not match its checksum")
         return record
+
+
+def too_new(what: object, version: int, known_version: int) -> str:
+    return (
+        f"{what} has format version {version}, and this snugfit reads up to {known_version}. "
+        "Upgrade snugfit."
+    )
 
 
 def _checksum_of(record: Mapping[str, Any]) -> str:

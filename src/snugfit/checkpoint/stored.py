@@ -98,10 +98,9 @@ def read(folder: Path) -> Checkpoint:
 
 def _contents(record: Mapping[str, Any]) -> Contents:
     try:
-        contract, first = (
-            Contract.from_json(json.dumps(record[key] or record["contract"]))
-            for key in ("contract", "first_contract")
-        )
+        contract = first = Contract.from_json(json.dumps(record["contract"]))
+        if record["first_contract"]:
+            first = Contract.from_json(json.dumps(record["first_contract"]))
     except ContractError:
         raise ValueError("its contract cannot be read") from None
     return Contents(
@@ -110,6 +109,7 @@ def _contents(record: Mapping[str, Any]) -> Contents:
         contract=contract,
         first_contract=first,
         base={n: Fingerprint(t, tuple(shape), d) for n, (t, shape, d) in record["base"].items()},
+        # Adding 0 refuses what is no number, and leaves an integer one.
         scales={name: (a + 0, b + 0) for name, (a, b) in record["scales"].items()},
         magnitudes={name: float(number) for name, number in record["magnitudes"].items()},
         rebound=[str(name) for name in record["rebound"]],

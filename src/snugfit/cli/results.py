@@ -27,7 +27,7 @@ from snugfit.data.files import check_file
 from snugfit.errors import CheckpointError, UsageError
 from snugfit.sizes import counted, format_size
 from snugfit.training import settings as defaults
-from snugfit.training.settings import parse_budget
+from snugfit.training.settings import budget_in_bytes
 
 
 def _say_aside(text: str) -> None:
@@ -183,7 +183,7 @@ def export(
     """Write an adapter or a merged model. Plain PEFT and transformers open them."""
     from snugfit.training.run_folder import check_out, holding
 
-    limit = parse_budget(budget)
+    budget_bytes = budget_in_bytes(budget)
     check_out(out, resumable=False)
 
     libraries.quieten()
@@ -194,7 +194,6 @@ def export(
     libraries.show_warnings(print)
     reference = references.resolve(run, best=best, base=base)
     merge = kind == "merged" or (kind is None and reference.adapter is None)
-    budget_bytes = limit if isinstance(limit, int) else None
     with holding(out, resumable=False) as folder:
         nbytes = folder.publish(
             lambda to: exporting.export(reference, to, merge, getattr(torch, dtype), budget_bytes)

@@ -17,6 +17,7 @@ from snugfit.errors import CaptureError, NonFiniteError, SnugfitWarning
 from snugfit.graph import operations as ops
 from snugfit.models import key_values
 from snugfit.models.key_values import KeyValues
+from snugfit.models.sources import longest_input
 from snugfit.runtime import system
 from snugfit.sizes import MIB, parse_size, round_up
 from snugfit.step.eval_step import EvalStep, evaluating
@@ -61,7 +62,7 @@ class _Forward:
         config = model.config.get_text_config(decoder=True)
         shared = getattr(config, "num_kv_shared_layers", 0)
         self.layers = config.num_hidden_layers - shared if cached else 0
-        self.last_position = (getattr(config, "max_position_embeddings", None) or length) - 1
+        self.last_position = (longest_input(config) or length) - 1
         self.length, self.bfloat16 = length, bfloat16
         self.held: KeyValues = []
 

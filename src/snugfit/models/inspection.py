@@ -8,7 +8,7 @@ import torch
 from snugfit.errors import UsageError
 from snugfit.models import loading
 from snugfit.models.references import resolve
-from snugfit.models.sources import Source
+from snugfit.models.sources import Source, longest_input
 
 
 def open_to_inspect(source: Source, rank: int | None, targets: Sequence[str]) -> Any:
@@ -44,7 +44,7 @@ def sample_batch(model: Any, rows: int, length: int | None, usual_length: int) -
             f"The command makes batches of tokens or images, and this model takes {name}. "
             "Give snugfit.ModelSummary.from_module a batch of your own."
         )
-    longest = getattr(config.get_text_config(), "max_position_embeddings", None)
+    longest = longest_input(config)
     if length and longest and length > longest:
         raise UsageError(
             f"--max-length {length} is more than the model can take. Use at most {longest}."

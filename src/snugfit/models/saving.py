@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers.core_model_loading import revert_weight_conversion
 
+from snugfit.checkpoint import records
 from snugfit.errors import SnugfitWarning, UsageError
 from snugfit.weights.storage import FileBytes, WeightsFile
 from snugfit.weights.stored_weight import StoredWeight
@@ -32,12 +33,8 @@ def save_pretrained(model: Any, save_directory: str | os.PathLike[str], **option
         type(model).save_pretrained(model, folder, state_dict=whole, **options)
         return
     folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / f".{WEIGHTS_NAME}.partial"
-    try:
+    with records.replacing(folder / WEIGHTS_NAME) as partial:
         write_tensors(partial, as_saved(model, tensors))
-        partial.replace(folder / WEIGHTS_NAME)
-    finally:
-        partial.unlink(missing_ok=True)
     model.config.dtype = model.dtype
     save_configuration(model, folder)
 

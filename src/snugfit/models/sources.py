@@ -124,6 +124,10 @@ def has_tokenizer(source: Source) -> bool:
         return file_of(source, "tokenizer_config.json", fetch=True) is not None
 
 
+def longest_input(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
 def is_causal(config: Any) -> bool:
     # An encoder can be given a language-model head, but it would see the answers.
     masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING

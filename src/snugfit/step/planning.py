@@ -22,7 +22,6 @@ from snugfit.step.holdings import Holdings
 from snugfit.step.plan_cache import PlanCache
 from snugfit.step.setting import Setting
 from snugfit.tracing.tracer import Trace
-from snugfit.weights import scratch
 
 # A modest solid-state disk.
 _UNCACHED_BYTES_PER_SECOND = 1e9
@@ -45,9 +44,7 @@ class Planning:
         tiles: int | None = None,
     ) -> None:
         self._setting, self._choices = setting, setting.current_choices()
-        setting.arena.occupy(0)
-        scratch.release()
-        system.trim_heap()
+        setting.release()
         self.budget = setting.budget or budgets.available_budget()
         graph = finished(trace, setting.updater, updating, setting.clip_norm)
         self.holdings = Holdings(trace, graph, updating, setting)

@@ -11,7 +11,7 @@ from snugfit.sizes import MIB, format_size, round_up
 from snugfit.step.train_step import TrainStep
 from snugfit.training.evaluation import Evaluator
 from snugfit.training.job import Job
-from snugfit.training.settings import parse_budget
+from snugfit.training.settings import budget_in_bytes
 
 LOADING_MARGIN_BYTES = 16 * MIB
 
@@ -30,8 +30,8 @@ def refusing(budget: str | None, lever: str) -> Iterator[None]:
         minimum, reasons = max(error.minimum_bytes, least_bytes), str(error).rpartition("\n")[0]
         advice = f"Try --budget {minimum // MIB}MiB, or a smaller {lever}."
         raise BudgetError(f"{reasons}\n{advice}", minimum) from None
-    limit = parse_budget(budget)
-    if isinstance(limit, int) and loading_bytes > limit:
+    limit = budget_in_bytes(budget)
+    if limit is not None and loading_bytes > limit:
         raise BudgetError(
             f"A budget of {format_size(limit)} is too small: loading the model and the data took "
             f"{format_size(loading_bytes)}.\nTry --budget {least_bytes // MIB}MiB.",

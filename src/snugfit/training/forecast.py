@@ -17,7 +17,7 @@ from snugfit.step.setting import Setting, make_setting
 from snugfit.training.fitting import LOADING_MARGIN_BYTES
 from snugfit.training.job import Job, loss_function, prepare
 from snugfit.training.optimization import make_optimizer
-from snugfit.training.settings import Settings
+from snugfit.training.settings import Settings, budget_in_bytes
 from snugfit.training.twins import make_twin
 from snugfit.weights.scratch import require_space
 
@@ -62,7 +62,7 @@ def forecast(settings: Settings, say: Callable[[str], None]) -> Forecast:
     loading_bytes = system.high_water_bytes() + job.absent_bytes
     least_bytes = round_up(loading_bytes + LOADING_MARGIN_BYTES, MIB)
     setting, update = _setting(job.model, settings), settings.accumulate == 1
-    budget_bytes = setting.budget if isinstance(setting.budget, int) else None
+    budget_bytes = budget_in_bytes(settings.budget)
     say(f"Planning for batches of {rows} x {length} tokens...")
     if evaluator := job.evaluator(None if settings.budget is None else str(available_budget())):
         # Its plans take memory that training must leave.

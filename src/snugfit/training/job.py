@@ -103,10 +103,6 @@ def loss_function(settings: Settings) -> LossFunction:
     return LOSS_FUNCTIONS[settings.precision]
 
 
-def longest_input(config: Any) -> int | None:
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
-
-
 def require_known_ids(model: Any, highest: int, name: str) -> None:
     if highest >= (words := model.get_input_embeddings().weight.shape[0]):
         raise UsageError(
@@ -131,7 +127,7 @@ def prepare(
     reference = _pinned_reference(settings, recorded)
     config = sources.load_config(reference.whole)
     sources.require_causal(reference.whole, config)
-    settings = settings.for_model(longest_input(config), reference.adapter is not None)
+    settings = settings.for_model(sources.longest_input(config), reference.adapter is not None)
     if recorded and settings.warmup_steps is None:
         settings = replace(settings, warmup_steps=recorded.rates.warmup_steps)
     max_length = settings.max_length

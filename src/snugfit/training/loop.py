@@ -25,7 +25,7 @@ from snugfit.training.metrics import Metrics
 from snugfit.training.optimization import make_optimizer
 from snugfit.training.precedents import Precedent
 from snugfit.training.run_folder import RunFolder, holding
-from snugfit.training.settings import Settings, parse_budget
+from snugfit.training.settings import Settings, budget_in_bytes
 
 
 class Reporter(Protocol):
@@ -61,8 +61,7 @@ class _Training:
         self._keeper = Keeper(folder, job, self._optimizer, reporter.say)
         self._evaluator: Evaluator | None = None
         self._precedent: Precedent | None = None
-        limit = parse_budget(settings.budget)
-        self._budget_bytes = limit if isinstance(limit, int) else None
+        self._budget_bytes = budget_in_bytes(settings.budget)
         self._done, self._notes = 0, set[str]()
         self._is_whole, self._has_diverged = True, False
 

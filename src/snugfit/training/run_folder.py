@@ -33,10 +33,7 @@ def read_run(folder: Path) -> dict[str, Any] | None:
     if not isinstance(record, dict) or record.get("format") != FORMAT:
         return None
     if type(version := record.get("format_version")) is int and version > FORMAT_VERSION:
-        raise CheckpointError(
-            f"{folder} is a run of format version {version}, and this snugfit reads up to "
-            f"{FORMAT_VERSION}. Upgrade snugfit."
-        )
+        raise CheckpointError(records.too_new(f"The run {folder}", version, FORMAT_VERSION))
     return record
 
 

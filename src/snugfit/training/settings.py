@@ -32,6 +32,11 @@ def parse_budget(budget: str | None) -> Limit | None:
     return nbytes
 
 
+def budget_in_bytes(budget: str | None) -> int | None:
+    """None unless the budget is a size."""
+    return limit if isinstance(limit := parse_budget(budget), int) else None
+
+
 def fitted_length(asked: int | None, longest_input: int | None, model: str) -> int:
     if asked and longest_input and asked > longest_input:
         raise UsageError(

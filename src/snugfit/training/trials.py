@@ -17,10 +17,11 @@ from snugfit.errors import UsageError
 from snugfit.models import loading, sources
 from snugfit.models.generation import Generation, Sampling, spare_bytes
 from snugfit.models.references import Reference, resolve
+from snugfit.models.sources import longest_input
 from snugfit.runtime import system
 from snugfit.training.evaluation import Evaluation, Evaluator, Progress
 from snugfit.training.fitting import refusing
-from snugfit.training.job import LOSS_FUNCTIONS, longest_input, require_known_ids
+from snugfit.training.job import LOSS_FUNCTIONS, require_known_ids
 from snugfit.training.settings import MAX_LENGTH, Trial, fitted_length
 
 _BATCH_TOKENS = 1024
@@ -80,6 +81,7 @@ def evaluate(
     evaluator = Evaluator(model, examples, loss_fn, tokens, trial.budget, trial.scratch)
     with refusing(trial.budget, "--max-length"):
         evaluator.plan()
+        # Later plans make the process larger, and the earlier ones must still fit.
         evaluator.plan()
     return evaluator(progress)
 
