@@ -18,7 +18,8 @@ def settings_in(folder):
 def run(settings, progress=lambda *_: None, evaluating=lambda *_: None):
     """Returns the lines of its metrics, and what it said."""
     said = []
-    train(settings, SimpleNamespace(say=said.append, progress=progress, evaluating=evaluating))
+    callbacks = {"progress": progress, "evaluating": evaluating, "working": lambda *_: None}
+    train(settings, SimpleNamespace(say=said.append, **callbacks))
     lines = (settings.out / "metrics.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines], "\n".join(said)
 

@@ -43,7 +43,10 @@ def test_the_example_of_checkpoints_runs(tmp_path, monkeypatch):
     assert (tmp_path / "step-000006").is_dir()
 
 
-def test_the_examples_in_the_library_guide_run(capsys):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.S)
+@pytest.mark.parametrize(
+    ("page", "printed"), [("library", "Plan: peak"), ("quantization", "1 tensor by GPTQ")]
+)
+def test_the_examples_in_a_guide_run(capsys, page, printed):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
     exec("\n".join(blocks), {})
-    assert "Plan: peak" in capsys.readouterr().out
+    assert printed in capsys.readouterr().out

@@ -25,10 +25,14 @@ if TYPE_CHECKING:
     )
     from snugfit.graph.step_graph import Graph
     from snugfit.models.loading import load
+    from snugfit.models.quantizing import quantize
     from snugfit.planner.analysis import MemoryAnalysis
     from snugfit.planner.config import MemoryOptimizationConfig
     from snugfit.planner.optimizer import MemoryOptimizationReport, MemoryOptimizer
     from snugfit.planner.plan import Plan
+    from snugfit.quantization.calibration import Calibration
+    from snugfit.quantization.report import QuantizationReport
+    from snugfit.quantization.tensors import QuantizedTensor, quantize_tensor
     from snugfit.step.capturing import capture
     from snugfit.step.eval_step import EvalStep
     from snugfit.step.train_step import TrainStep
@@ -38,6 +42,7 @@ __version__ = VERSION
 
 __all__ = [
     "BudgetError",
+    "Calibration",
     "CaptureError",
     "CheckpointError",
     "Checkpointer",
@@ -52,6 +57,8 @@ __all__ = [
     "NonFiniteError",
     "OptimizationError",
     "Plan",
+    "QuantizationReport",
+    "QuantizedTensor",
     "SnugfitError",
     "SnugfitWarning",
     "StorageError",
@@ -59,9 +66,12 @@ __all__ = [
     "TrainableParameterContract",
     "capture",
     "load",
+    "quantize",
+    "quantize_tensor",
 ]
 
 _MODULES = {
+    "Calibration": "quantization.calibration",
     "Checkpointer": "checkpoint.checkpointer",
     "EvalStep": "step.eval_step",
     "Graph": "graph.step_graph",
@@ -71,10 +81,14 @@ _MODULES = {
     "MemoryOptimizer": "planner.optimizer",
     "ModelSummary": "summary.model_summary",
     "Plan": "planner.plan",
+    "QuantizationReport": "quantization.report",
+    "QuantizedTensor": "quantization.tensors",
     "TrainStep": "step.train_step",
     "TrainableParameterContract": "checkpoint.contract",
     "capture": "step.capturing",
     "load": "models.loading",
+    "quantize": "models.quantizing",
+    "quantize_tensor": "quantization.tensors",
 }
 
 

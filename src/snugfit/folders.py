@@ -8,6 +8,9 @@ SEAL_NAME = "snugfit.json"
 CHECKPOINTS = "checkpoints"
 TEMPLATE = "template"
 """All of a run's result but its weights, so that any checkpoint can be opened."""
+QUANTIZED_BASE = "quantized-base"
+"""The model that a run with --quantize trains on."""
+QUANTIZATION_NAME, QUANTIZED_WEIGHTS_NAME = "quantization.json", "quantized.safetensors"
 
 
 def has_run_layout(folder: Path) -> bool:

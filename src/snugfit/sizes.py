@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Literal
 
 from snugfit.errors import UsageError
@@ -67,6 +68,15 @@ def format_breakdown(parts: list[tuple[str, int]]) -> str:
     rows = [(name, format_size(nbytes)) for name, nbytes in parts if nbytes > 0]
     width = max((len(name) for name, _ in rows), default=0)
     return "\n".join(f"  {name:<{width}}  {size:>10}" for name, size in rows)
+
+
+def format_columns(rows: Sequence[Sequence[str]]) -> str:
+    """The first column is aligned to the left, and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in rows
+    )
 
 
 def counted(count: int, noun: str) -> str:

@@ -135,15 +135,24 @@ def test_another_base_or_scale_is_refused(tmp_path, change, options, message):
     assert_refused_untouched(tmp_path, lora(other, **options), message)
 
 
-def test_another_quantization_is_refused(tmp_path):
-    def quantized(levels):
-        model = seeded(lambda: Adapted(4, 4))
-        codes = (model.base.weight * levels).round().to(torch.int8)
-        model.base.weight = nn.Parameter(codes, requires_grad=False)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bits": 8}, r"base\.weight is 8 bits by row, and should be 4 bits by row"),
+        ({"calibration": "min-max"}, r"base\.weight has other values"),
+        (None, r"base\.weight is not quantized"),
+    ],
+)
+def test_another_quantization_is_refused(tmp_path, options, message):
+    def quantized(options):
+        model = seeded(lambda: Adapted(16, 16))
+        if options is not None:
+            snugfit.quantize(model, **options)
         return model
 
-    Checkpointer(tmp_path, quantized(127)).save(1)
-    assert_refused_untouched(tmp_path, quantized(7), r"base\.weight has other values")
+    Checkpointer(tmp_path, quantized({})).save(1)
+    assert Checkpointer(tmp_path, quantized({})).restore() == 1
+    assert_refused_untouched(tmp_path, quantized(options), message)
 
 
 def test_a_base_in_its_files_is_the_same_base_as_in_memory(tmp_path):

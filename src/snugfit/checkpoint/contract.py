@@ -1,4 +1,4 @@
-"""What is trainable in a model: names, shapes, types and ties, and no values."""
+"""What is trainable in a model: names, shapes, types and ties, and how its base is quantized."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,6 +13,7 @@ from snugfit.checkpoint.records import too_new
 from snugfit.errors import ContractError
 from snugfit.sizes import counted
 from snugfit.tracing.recorder import type_name
+from snugfit.weights.stored_weight import packed_of
 
 FORMAT = "snugfit contract"
 FORMAT_VERSION = 1
@@ -40,22 +41,29 @@ class _Term:
 class TrainableParameterContract:
     """The trainable tensors of a model, once for each tied group. It works on meta models too.
 
+    It also holds how each frozen tensor is quantized, for an adapter learns to suit that.
+
     Example:
         contract = snugfit.TrainableParameterContract.capture(model)
         contract.validate_for(other_model)
     """
 
-    def __init__(self, terms: Iterable[_Term]) -> None:
-        self._terms = tuple(terms)
+    def __init__(self, terms: Iterable[_Term], quantized: Mapping[str, str]) -> None:
+        self._terms, self._quantized = tuple(terms), dict(quantized)
         self._by_name = {name: term for term in self._terms for name in (term.name, *term.tied)}
 
     @classmethod
     def capture(cls, model: torch.nn.Module) -> "TrainableParameterContract":
-        return cls(
-            _Term(name, tuple(tensor.shape), type_name(tensor.dtype), None, tuple(held.names[1:]))
-            for name, held in tensors_of(model).items()
-            if (tensor := held.tensor).requires_grad and not held.is_buffer
-        )
+        terms, quantized = [], {}
+        for name, held in tensors_of(model).items():
+            tensor, packed = held.tensor, packed_of(held.tensor)
+            packing = str(packed.packing) if packed else None
+            if tensor.requires_grad and not held.is_buffer:
+                shape, tied = tuple(tensor.shape), tuple(held.names[1:])
+                terms.append(_Term(name, shape, type_name(tensor.dtype), packing, tied))
+            elif packing:
+                quantized[name] = packing
+        return cls(terms, quantized)
 
     def parameters(self) -> int:
         """The number of tensors."""
@@ -74,10 +82,9 @@ class TrainableParameterContract:
         present = {name for held in tensors_of(model).values() for name in held.names}
         if found := list(self._differences(self.capture(model), present)):
             raise ContractError(
-                f"The model's trainable tensors differ from the contract in "
-                f"{counted(len(found), 'way')}:\n"
+                f"The model differs from the contract in {counted(len(found), 'way')}:\n"
                 + "".join(f"  {line}\n" for line in found)
-                + "Build and freeze the model as it was when the contract was made."
+                + "Build, freeze and quantize the model as it was when the contract was made."
             )
 
     def _differences(self, other: "TrainableParameterContract", present: set[str]) -> Iterator[str]:
@@ -95,6 +102,14 @@ class TrainableParameterContract:
         for name in other._by_name:  # noqa: SLF001
             if name not in self._by_name:
                 yield f"extra: {name} is trainable, and not in the contract"
+        changes: dict[tuple[str, ...], list[str]] = {}
+        for name in {**self._quantized, **other._quantized}:  # noqa: SLF001
+            pair = tuple(c._quantized.get(name, "not quantized") for c in (other, self))  # noqa: SLF001
+            if pair[0] != pair[1]:
+                changes.setdefault(pair, []).append(name)
+        for (now, then), (name, *more) in changes.items():
+            likewise = f" (and {len(more)} more likewise)" * bool(more)
+            yield f"quantization: {name} is {now}, and should be {then}{likewise}"
 
     def to_json(self) -> str:
         tensors = {
@@ -102,7 +117,8 @@ class TrainableParameterContract:
             | {key: getattr(term, key) for key in ("packing", "tied") if getattr(term, key)}
             for term in self._terms
         }
-        return json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION, "tensors": tensors})
+        record = {"format": FORMAT, "format_version": FORMAT_VERSION, "tensors": tensors}
+        return json.dumps(record | ({"quantized": self._quantized} if self._quantized else {}))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "TrainableParameterContract":
@@ -114,7 +130,11 @@ class TrainableParameterContract:
                 raise ContractError(
                     too_new("This contract", record["format_version"], FORMAT_VERSION)
                 )
-            return cls(_read_term(name, entry) for name, entry in record["tensors"].items())
+            terms = [_read_term(name, entry) for name, entry in record["tensors"].items()]
+            quantized = record.get("quantized", {})
+            if not all(isinstance(packing, str) for packing in quantized.values()):
+                raise ValueError
+            return cls(terms, quantized)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise ContractError("This is not a contract. Give the text of to_json().") from None
 

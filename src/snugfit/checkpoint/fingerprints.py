@@ -7,7 +7,8 @@ import torch
 import xxhash
 
 from snugfit.tracing.recorder import type_name
-from snugfit.weights.storage import FileBytes, WeightsFile, bytes_of, read_in_pieces
+from snugfit.weights.storage import FileBytes, StoredBytes, WeightsFile, bytes_of, read_in_pieces
+from snugfit.weights.stored_weight import packed_of
 from snugfit.weights.tensor_files import stored_bytes
 
 _LINES_SHOWN = 12
@@ -24,6 +25,9 @@ class Fingerprint(NamedTuple):
 
 def fingerprint(tensor: torch.Tensor) -> Fingerprint:
     shape, dtype = tuple(tensor.shape), tensor.dtype
+    if packed := packed_of(tensor):
+        form = f"{type_name(dtype)} in {packed.packing}"
+        return Fingerprint(form, shape, digest_of(packed.records, torch.uint8))
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     elif tensor.layout is not torch.strided:
@@ -31,7 +35,7 @@ def fingerprint(tensor: torch.Tensor) -> Fingerprint:
     return Fingerprint(type_name(dtype), shape, digest_of(stored_bytes(tensor), tensor.dtype))
 
 
-def digest_of(stored: torch.Tensor | FileBytes, dtype: torch.dtype) -> str:
+def digest_of(stored: StoredBytes, dtype: torch.dtype) -> str:
     """Of the numbers as `dtype`. Widening them from 16 bits to 32 does not change it."""
     hashed = _widened(dtype)
     read = hashed if dtype in (stored.dtype, hashed) else dtype

@@ -17,7 +17,7 @@ from snugfit.checkpoint.stored import WEIGHTS, Checkpoint, Contents
 from snugfit.errors import ContractError, SnugfitWarning, UsageError
 from snugfit.sizes import MIB
 from snugfit.tracing.recorder import type_name
-from snugfit.weights.storage import FileBytes, StoredBytes
+from snugfit.weights.storage import FileBytes, PlainBytes
 from snugfit.weights.stored_weight import StoredWeight
 from snugfit.weights.tensor_files import can_write, fill, stored_bytes
 
@@ -153,9 +153,9 @@ def _refuse_base(problems: list[str]) -> None:
         )
 
 
-def _first_values(frozen: Mapping[str, Held]) -> dict[str, StoredBytes]:
+def _first_values(frozen: Mapping[str, Held]) -> dict[str, PlainBytes]:
     """Those that cost little to keep, for going back to a step from before they changed."""
-    found: dict[str, StoredBytes] = {}
+    found: dict[str, PlainBytes] = {}
     for name, held in frozen.items():
         is_stored = isinstance(held.tensor, StoredWeight) and held.tensor.is_whole
         if is_stored and isinstance(source := stored_bytes(held.tensor), FileBytes):
@@ -210,7 +210,7 @@ def _set_buffer(module: torch.nn.Module, name: str, source: FileBytes | None) ->
     setattr(module, name, source and source.read().to("cpu" if old is None else old.device))
 
 
-def _go_back(held: Held, places: _Places, first: StoredBytes) -> None:
+def _go_back(held: Held, places: _Places, first: PlainBytes) -> None:
     if isinstance(first, FileBytes):
         put_back(held.tensor, first)
     elif (held.tensor.shape, held.tensor.dtype) == (first.shape, first.dtype):

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from snugfit import __version__
-from snugfit.cli import libraries, results
+from snugfit.cli import libraries, quantizing, results
 from snugfit.cli.options import (
     DATA_HELP,
     Json,
@@ -157,7 +157,7 @@ def summary(
 
 
 app.command("eval")(results.evaluate)
-for _command in (results.predict, results.export, results.verify):
+for _command in (results.predict, quantizing.quantize, results.export, results.verify):
     app.command()(_command)
 
 

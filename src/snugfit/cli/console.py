@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from snugfit.training.metrics import Metrics
 
 _LINES_KEPT = 20
+_BAR_STEPS = 1000
 _LONGEST_SILENCE_SECONDS = 30
 
 
@@ -47,9 +48,14 @@ class ConsoleReporter:
             self.say(line)
 
     def evaluating(self, done: int, examples: int) -> None:
-        line = f"evaluating {done}/{examples}"
+        self._now_and_then(f"evaluating {done}/{examples}", done, examples)
+
+    def working(self, what: str, share: float) -> None:
+        self._now_and_then(f"{what} {share:.0%}", round(share * _BAR_STEPS), _BAR_STEPS)
+
+    def _now_and_then(self, line: str, done: int, total: int) -> None:
         is_due = time.monotonic() - self._said_at > _LONGEST_SILENCE_SECONDS
-        if not self._show_bar(line, done, examples) and is_due and done < examples:
+        if not self._show_bar(line, done, total) and is_due and done < total:
             self.say(line)
 
     def _show_bar(self, line: str, done: int, total: int) -> bool:

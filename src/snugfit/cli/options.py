@@ -30,7 +30,8 @@ DATA_HELP = "Plain text, or JSONL with text, messages, or a prompt and an answer
 Model = Annotated[
     str,
     typer.Argument(
-        help="A Hugging Face name, or the folder of a model, an adapter or a run.", metavar="MODEL"
+        help="A Hugging Face name, or the folder of a model, a quantized one, an adapter or a run.",
+        metavar="MODEL",
     ),
 ]
 Json = Annotated[bool, option("Write JSON instead.", "--json")]
@@ -76,6 +77,12 @@ def job_settings(
         option("Train a LoRA adapter of this rank.", default=defaults.LORA_RANK, metavar="RANK"),
     ] = None,
     full: Annotated[bool, option("Train every weight instead.", "--full")] = False,
+    quantize: Annotated[
+        int | None,
+        option(
+            "First pack the base into 2, 3, 4, 6 or 8 bits, calibrated on DATA.", metavar="BITS"
+        ),
+    ] = None,
     lora_alpha: Annotated[float | None, option("LoRA's alpha.", default="twice the rank")] = None,
     lora_dropout: Annotated[float, option("LoRA's dropout.")] = Settings.lora_dropout,
     lora_targets: Annotated[

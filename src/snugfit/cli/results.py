@@ -189,7 +189,7 @@ def export(
     libraries.quieten()
     import torch
 
-    from snugfit.models import exporting, references
+    from snugfit.models import exporting, references, sources
 
     libraries.show_warnings(print)
     reference = references.resolve(run, best=best, base=base)
@@ -199,10 +199,10 @@ def export(
             lambda to: exporting.export(reference, to, merge, getattr(torch, dtype), budget_bytes)
         )
     step = "" if reference.seal.step is None else f" of step {reference.seal.step:,}"
-    opener = "transformers.AutoModelForCausalLM" if merge else "peft.AutoPeftModelForCausalLM"
+    opener = exporting.how_to_open(str(out), merge, dtype, sources.is_quantized(reference.whole))
     print(
         f"Wrote the {'model' if merge else 'adapter'}{step} to {out}: {format_size(nbytes)} in "
-        f"{dtype}. Open it with\n  {opener}.from_pretrained({str(out)!r}, dtype={dtype!r})"
+        f"{dtype}. Open it with\n{opener}"
     )
 
 

@@ -26,6 +26,7 @@ PIECE_BYTES = MIB
 _FLOPS_PER_SECOND = 1.5e11
 _BYTES_PER_SECOND = 2.5e10
 _DRAWS_PER_SECOND = 1e8
+_UNPACKED_PER_SECOND = 1.2e9
 _CALL_SECONDS = 5e-6
 _UPDATE_SECONDS = 1.5e-4
 
@@ -56,7 +57,7 @@ def arithmetic(operation: Operation) -> int:
         left, right = args[-2:]
         return int(2 * left.numel * right.shape[-1])
     if operation.name == STREAMED:
-        return int(2 * args[1].shape[0] * args[2].numel)
+        return int(2 * args[1].shape[0] * math.prod(args[2].decoded_shape))
     if kind == "convolution":
         return 2 * operation.output.numel * math.prod(args[1].shape[1:])
     if kind == "convolution_backward":
@@ -87,6 +88,8 @@ def estimate(operation: Operation) -> Cost:
 
 def conversion(stored: View, result: View, count: int) -> Cost:
     """Decoding `count` stored numbers, without the time that a file takes to give them."""
+    if stored.packing:
+        return Cost(_CALL_SECONDS + count / _UNPACKED_PER_SECOND, 2 * PIECE_BYTES)
     if stored.dtype == result.dtype:
         return Cost(_CALL_SECONDS)
     moved_bytes = count * (ITEM_BYTES[stored.dtype] + ITEM_BYTES[result.dtype])

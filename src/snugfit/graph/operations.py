@@ -41,7 +41,7 @@ STORED_ARGUMENTS = {
     UPDATE: (1, 2),
     ACCUMULATE: (1,),
 }
-"""The positions of the arguments that may be in a file. Loops may pass theirs on."""
+"""The positions of the arguments that may be in a file, or packed. Loops may pass theirs on."""
 REACHING_FILES = frozenset({*STORED_ARGUMENTS, LOOP})
 
 

@@ -1,5 +1,6 @@
 """What operations move to and from files, and products that take their matrix a block at a time."""
 
+import math
 from dataclasses import dataclass, replace
 
 from snugfit.graph import operations as ops
@@ -97,9 +98,7 @@ def cost_of(operation: Operation, costs: Costs) -> Cost:
         return (costs.get(operation.signature()) if costs else None) or estimate(operation)
     matrix, block = operation.args[2], operation.outputs[1]
     assert block is not None
-    one, decoding = (
-        cost_of(block_product(operation), costs),
-        conversion(matrix, block, matrix.numel),
-    )
-    seconds = one.seconds * matrix.numel / block.numel + decoding.seconds
+    count = math.prod(matrix.decoded_shape)
+    one, decoding = cost_of(block_product(operation), costs), conversion(matrix, block, count)
+    seconds = one.seconds * count / block.numel + decoding.seconds
     return replace(one, seconds=seconds, scratch_bytes=one.scratch_bytes + decoding.scratch_bytes)

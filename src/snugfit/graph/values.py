@@ -5,8 +5,10 @@ only a new view, so aliasing needs no analysis: two tensors alias when they name
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
+
+from snugfit.graph.packing import Packing
 
 ITEM_BYTES = {
     **dict.fromkeys(["bool", "uint8", "int8", "float8_e4m3fn", "float8_e5m2"], 1),
@@ -53,7 +55,10 @@ class Value:
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """A strided window on a value. Strides and the offset count elements."""
+    """A strided window on a value. Strides and the offset count elements.
+
+    With a `packing`, it is a matrix of bytes whose rows are a quantized weight's records.
+    """
 
     value: int
     dtype: str
@@ -62,6 +67,7 @@ class View:
     offset: int = 0
     conjugated: bool = False
     negated: bool = False
+    packing: Packing | None = None
 
     @classmethod
     def contiguous(cls, value: int, dtype: str, shape: tuple[int, ...]) -> "View":
@@ -97,9 +103,22 @@ class View:
 
     def on(self, value: int) -> "View":
         """The same window on another value."""
-        return View(
-            value, self.dtype, self.shape, self.strides, self.offset, self.conjugated, self.negated
-        )
+        flags = (self.conjugated, self.negated, self.packing)
+        return View(value, self.dtype, self.shape, self.strides, self.offset, *flags)
+
+    @property
+    def decoded_shape(self) -> tuple[int, ...]:
+        return (self.shape[0], self.packing.columns) if self.packing else self.shape
+
+    def stretch(self, start: int, shape: tuple[int, ...]) -> "View | None":
+        """The part of a stored weight that decodes to this tensor, unless that cuts a record."""
+        if self.packing is None:
+            return replace(View.contiguous(self.value, self.dtype, shape), offset=start)
+        columns, row_bytes = self.packing.columns, self.packing.row_bytes
+        if start % columns or math.prod(shape) % columns or shape[1:] not in ((), (columns,)):
+            return None
+        rows = math.prod(shape) // columns
+        return replace(self, shape=(rows, row_bytes), offset=start // columns * row_bytes)
 
     def transposed(self) -> "View":
         return View(self.value, self.dtype, self.shape[::-1], self.strides[::-1], self.offset)

@@ -23,12 +23,14 @@ from snugfit.models.seals import Base, Seal, write_seal
 from snugfit.models.sources import Source
 from snugfit.runtime import system
 from snugfit.sizes import MIB, format_size, round_up
+from snugfit.weights.stored_weight import packed_of
 from snugfit.weights.tensor_files import Computed, in_pieces, write_tensors
 
 TokenizerFiles = Mapping[Path, bytes]
 """Compressed, for a tokenizer takes many times the memory of its files."""
 
 _MARGIN_BYTES = 24 * MIB
+_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 
 
 def pack_tokenizer(tokenizer: Any, source: Source) -> TokenizerFiles:
@@ -39,6 +41,13 @@ def pack_tokenizer(tokenizer: Any, source: Source) -> TokenizerFiles:
             shutil.copyfile(original, Path(folder, original.name))
         paths = filter(Path.is_file, Path(folder).rglob("*"))
         return {path.relative_to(folder): zlib.compress(path.read_bytes(), 1) for path in paths}
+
+
+def pack_processor(source: Source) -> TokenizerFiles:
+    """The settings that prepare images or sound, if the model has any."""
+    with sources.opening(source, "processor"):
+        paths = filter(None, (sources.file_of(source, name, fetch=True) for name in _PROCESSORS))
+        return {Path(path.name): zlib.compress(path.read_bytes(), 1) for path in paths}
 
 
 @contextmanager
@@ -70,7 +79,9 @@ def write_result(
     if is_adapter:
         assert seal.base is not None
         config = copy.copy(model.active_peft_config)
-        config.base_model_name_or_path, config.revision = seal.base.name, seal.base.revision
+        # PEFT cannot open a quantized base, so it is sent to the original.
+        base = seal.base.origin or seal.base.source
+        config.base_model_name_or_path, config.revision = base.name, base.revision
         config.inference_mode = True
         if config.task_type is None and model.can_generate() and sources.is_causal(model.config):
             config.task_type = "CAUSAL_LM"
@@ -121,7 +132,9 @@ def export(
         seal = replace(seal, base=Base.of(sources.pinned(reference.whole)))
     tensors = {name: _converted(name, tensor, dtype) for name, tensor in tensors.items()}
     nbytes = sum((t.like if isinstance(t, Computed) else t).nbytes for t in tensors.values())
-    _require_memory(most_bytes, budget_bytes)
+    # One that is packed as its transpose is unpacked whole, and then turned.
+    turned = (p for p in model.parameters() if merge and packed_of(p) and not p.is_contiguous())
+    _require_memory(max([most_bytes, *(2 * p.nbytes for p in turned)]), budget_bytes)
     if (free_bytes := shutil.disk_usage(folder).free) < nbytes:
         raise UsageError(
             f"The export needs {format_size(nbytes)}, but its disk has only "
@@ -129,6 +142,16 @@ def export(
         )
     write_result(folder, model, tokenizer_files, seal, tensors)
     return nbytes
+
+
+def how_to_open(folder: str, is_whole: bool, dtype: str, has_quantized_base: bool) -> str:
+    if has_quantized_base and not is_whole:
+        return (
+            f"  snugfit.load({folder!r})\nIts base is quantized, and plain PEFT would put it on "
+            "the original. For other tools, use `snugfit export --format merged`."
+        )
+    opener = "transformers.AutoModelForCausalLM" if is_whole else "peft.AutoPeftModelForCausalLM"
+    return f"  {opener}.from_pretrained({folder!r}, dtype={dtype!r})"
 
 
 def _untied(model: Any, replacements: Mapping[str, Computed]) -> dict[str, torch.Tensor | Computed]:

@@ -20,7 +20,8 @@ from snugfit.models.key_values import KeyValues
 from snugfit.models.sources import longest_input
 from snugfit.runtime import system
 from snugfit.sizes import MIB, parse_size, round_up
-from snugfit.step.eval_step import EvalStep, evaluating
+from snugfit.step.eval_step import EvalStep
+from snugfit.tracing.calling import evaluating
 from snugfit.tracing.tracer import trace
 
 _CHUNK_TOKENS = 64

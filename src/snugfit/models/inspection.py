@@ -8,11 +8,14 @@ import torch
 from snugfit.errors import UsageError
 from snugfit.models import loading
 from snugfit.models.references import resolve
-from snugfit.models.sources import Source, longest_input
+from snugfit.models.sources import Source, is_quantized, longest_input
 
 
 def open_to_inspect(source: Source, rank: int | None, targets: Sequence[str]) -> Any:
-    """With the source's own adapter, or a new one of this `rank`, or else trainable in full."""
+    """With the source's own adapter, or a new one of this `rank`, or else trainable in full.
+
+    A quantized model is never trained in full, and stays frozen.
+    """
     reference = resolve(source.name, source.revision)
     if reference.adapter and rank:
         raise UsageError(f"{source.name} has an adapter already. Leave out --lora.")
@@ -24,8 +27,9 @@ def open_to_inspect(source: Source, rank: int | None, targets: Sequence[str]) ->
         from snugfit.models.adapters import add_lora
 
         return add_lora(model, rank, rank, 0.0, targets, filled=False)
-    for parameter in model.parameters():
-        parameter.requires_grad_(parameter.is_floating_point())
+    if not is_quantized(reference.whole):
+        for parameter in model.parameters():
+            parameter.requires_grad_(parameter.is_floating_point())
     return model
 
 

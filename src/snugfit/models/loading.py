@@ -15,9 +15,17 @@ from accelerate import init_empty_weights
 from snugfit.checkpoint.model_state import NEW_MARK
 from snugfit.checkpoint.stored import WEIGHTS
 from snugfit.errors import SnugfitWarning, UsageError
+from snugfit.models.quantized import packed_weights
 from snugfit.models.references import Reference, resolve
 from snugfit.models.saving import save_pretrained
-from snugfit.models.sources import Source, is_causal, load_config, opening, weight_files
+from snugfit.models.sources import (
+    Source,
+    is_causal,
+    is_quantized,
+    load_config,
+    opening,
+    weight_files,
+)
 from snugfit.sizes import MIB, counted, format_size
 from snugfit.weights.storage import FileBytes
 from snugfit.weights.stored_weight import StoredWeight, Weight, absent_weight, replace_contents
@@ -42,7 +50,8 @@ def load(
     head, are trainable. The files are never written, and must not change while the model lives.
 
     Args:
-        name_or_path: A hub name, or the folder of a model, an adapter, a run or its checkpoint.
+        name_or_path: A hub name, or the folder of a model (quantized or not), an adapter, a run or
+            one of its checkpoints.
         auto_class: Such as `transformers.AutoModelForTokenClassification`. By default it is the
             class that the model was saved from, or a classifier if labels are given.
         dtype: What the model computes in, however its weights are stored.
@@ -101,6 +110,14 @@ def require_whole(model: Any, reference: Reference) -> None:
         )
 
 
+def require_known_ids(model: Any, highest: int, name: str) -> None:
+    if highest >= (words := model.get_input_embeddings().weight.shape[0]):
+        raise UsageError(
+            f"The tokenizer of {name} gives the id {highest}, but the model knows only "
+            f"{words} tokens. Use the tokenizer that the model was trained with."
+        )
+
+
 def open_model(
     source: Source,
     config: Any,
@@ -113,14 +130,17 @@ def open_model(
 
     Any `tensors` are taken in place of the source's own.
     """
+    packed = {}
     if tensors is None:
         paths = weight_files(source, fetch)
         tensors = {name: found for path in paths for name, found in open_tensors(path).items()}
+        if is_quantized(source):
+            packed = packed_weights(source, tensors, dtype)
     if not tensors and not fetch:
         return without_weights(source, config, auto_class, dtype)
     with opening(source, "weights"):
         stored = {name: StoredWeight(Weight(found, found.dtype)) for name, found in tensors.items()}
-        origin = {"state_dict": stored} if tensors else source.options
+        origin = {"state_dict": stored | packed} if tensors else source.options
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
             kind = type(_from_config(config, auto_class, dtype))
         model, report = kind.from_pretrained(

@@ -7,9 +7,9 @@ from pathlib import Path
 from snugfit.checkpoint import series, stored
 from snugfit.checkpoint.stored import Checkpoint
 from snugfit.errors import CheckpointError, DamageError, SnugfitWarning, UsageError
-from snugfit.folders import CHECKPOINTS, SEAL_NAME, TEMPLATE, has_run_layout
+from snugfit.folders import CHECKPOINTS, QUANTIZED_BASE, SEAL_NAME, TEMPLATE, has_run_layout
 from snugfit.models import seals, sources
-from snugfit.models.seals import Seal
+from snugfit.models.seals import Base, Seal
 from snugfit.models.sources import Source
 
 
@@ -107,5 +107,15 @@ def _of_files(source: Source, base: str | None, is_checked: bool) -> Reference:
         warnings.warn(text, SnugfitWarning, stacklevel=4)
     if (whole := sources.adapter_base(source, base)) is None:
         return Reference(source.name, source, source, seal=seal)
+    if base is None and seal.base:
+        whole = _quantized_base(folder, seal.base) or whole
     tokenizer = source if sources.has_tokenizer(source) else whole
     return Reference(source.name, whole, tokenizer, source, seal=seal)
+
+
+def _quantized_base(folder: Path, base: Base) -> Source | None:
+    """PEFT's configuration names the original instead. A run's own base moves with the run."""
+    own = (folder.resolve().parent if folder.name == TEMPLATE else folder) / QUANTIZED_BASE
+    if Path(base.name).name == QUANTIZED_BASE and own.is_dir():
+        return Source(str(own.resolve()))
+    return base.source if base.origin else None

@@ -10,8 +10,11 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from snugfit.checkpoint import records
 from snugfit.errors import SnugfitWarning, UsageError
-from snugfit.weights.storage import FileBytes, WeightsFile
-from snugfit.weights.stored_weight import StoredWeight
+from snugfit.folders import QUANTIZATION_NAME, QUANTIZED_WEIGHTS_NAME
+from snugfit.models.quantized import origin_of, write_quantized
+from snugfit.models.sources import Source
+from snugfit.weights.storage import FileBytes, WeightsFile, plain_bytes
+from snugfit.weights.stored_weight import StoredWeight, packed_of
 from snugfit.weights.tensor_files import write_tensors
 
 WEIGHTS_NAME = "model.safetensors"
@@ -21,7 +24,12 @@ def save_pretrained(model: Any, save_directory: str | os.PathLike[str], **option
     """In place of the model's own method, which holds all of a file's weights at once."""
     folder, tensors = Path(save_directory), model.state_dict(keep_vars=True)
     _refuse_own_files(tensors, folder)
-    if options := {k: v for k, v in options.items() if v is not None and k != "safe_serialization"}:
+    options = {k: v for k, v in options.items() if v is not None and k != "safe_serialization"}
+    is_packed = any(map(packed_of, tensors.values()))
+    _refuse_mixing(folder, is_packed)
+    if options and is_packed:
+        raise UsageError(f"A quantized model is saved with no options. Leave out {min(options)}.")
+    if options:
         warnings.warn(
             f"With {', '.join(options)}, save_pretrained reads the whole model into memory.",
             SnugfitWarning,
@@ -33,8 +41,11 @@ def save_pretrained(model: Any, save_directory: str | os.PathLike[str], **option
         type(model).save_pretrained(model, folder, state_dict=whole, **options)
         return
     folder.mkdir(parents=True, exist_ok=True)
-    with records.replacing(folder / WEIGHTS_NAME) as partial:
-        write_tensors(partial, as_saved(model, tensors))
+    if is_packed:
+        write_quantized(folder, as_saved(model, tensors), _origin(model))
+    else:
+        with records.replacing(folder / WEIGHTS_NAME) as partial:
+            write_tensors(partial, as_saved(model, tensors))
     model.config.dtype = model.dtype
     save_configuration(model, folder)
 
@@ -47,9 +58,22 @@ def save_configuration(model: Any, folder: Path) -> None:
     model.config.save_pretrained(folder)
 
 
+def _origin(model: Any) -> Source | None:
+    if not (name := model.name_or_path):
+        return None
+    source = Source(str(Path(name).resolve()) if Path(name).is_dir() else name)
+    return origin_of(source) if Path(name, QUANTIZATION_NAME).exists() else source
+
+
+def _refuse_mixing(folder: Path, is_packed: bool) -> None:
+    others = folder.glob("model*.safetensors" if is_packed else QUANTIZED_WEIGHTS_NAME)
+    if other := next(others, None):
+        raise UsageError(f"{folder} holds another model's {other.name}. Save this one elsewhere.")
+
+
 def _refuse_own_files(tensors: dict[str, torch.Tensor], folder: Path) -> None:
     for tensor in tensors.values():
-        stored = tensor.weight.stored if isinstance(tensor, StoredWeight) else None
+        stored = plain_bytes(tensor.weight.stored) if isinstance(tensor, StoredWeight) else None
         file = stored.file if isinstance(stored, FileBytes) else None
         if isinstance(file, WeightsFile) and Path(file.title).parent.resolve() == folder.resolve():
             raise UsageError(f"The model reads its weights from {folder}. Save it somewhere else.")

@@ -10,6 +10,7 @@ from snugfit.checkpoint.fingerprints import digest_of, listed
 from snugfit.errors import ContractError, DamageError
 from snugfit.folders import SEAL_NAME
 from snugfit.models import sources
+from snugfit.models.quantized import origin_of
 from snugfit.models.sources import Source
 from snugfit.weights.tensor_files import open_tensors
 
@@ -21,12 +22,16 @@ _INCIDENTAL = {"transformers_version", "use_cache", "dtype", "torch_dtype", "arc
 
 @dataclass(frozen=True)
 class Base:
-    """A model as its files have it. `tensors` are digests: of whole files, if they are pickles."""
+    """A model as its files have it. `tensors` are digests: of whole files, if they are pickles.
+
+    A quantized one has the `origin` that it was made from, if that is known.
+    """
 
     name: str
     revision: str | None
     config: Mapping[str, Any]
     tensors: Mapping[str, str]
+    origin: Source | None = None
 
     @classmethod
     def of(cls, source: Source) -> "Base":
@@ -40,7 +45,8 @@ class Base:
         if not tensors:
             pickled = sources.weight_files(source, fetch=True, single="pytorch_model.bin")
             tensors = {path.name: records.describe_file(path)["checksum"] for path in pickled}
-        return cls(source.name, source.revision, config, tensors)
+        origin = origin_of(source) if sources.is_quantized(source) else None
+        return cls(source.name, source.revision, config, tensors, origin)
 
     @property
     def source(self) -> Source:
@@ -102,8 +108,9 @@ def read_seal(folder: Path) -> Seal | None:
             raise DamageError(f"{path} names {outside[0]!r}, which is outside its folder")
         base = None
         if found := record["base"]:
-            revision = found["revision"] and str(found["revision"])
-            base = Base(str(found["name"]), revision, dict(found["config"]), dict(found["tensors"]))
+            source, parts = Source.from_record(found), (found["config"], found["tensors"])
+            origin = found.get("origin") and Source.from_record(found["origin"])
+            base = Base(source.name, source.revision, dict(parts[0]), dict(parts[1]), origin)
         step = None if record["step"] is None else int(record["step"])
         files = {
             name: {"bytes": int(f["bytes"]), "checksum": f["checksum"]}

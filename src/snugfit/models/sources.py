@@ -14,8 +14,9 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
 from snugfit.errors import SnugfitError, UsageError
+from snugfit.folders import QUANTIZED_WEIGHTS_NAME
 
-_ADAPTER = "adapter_config.json"
+_ADAPTER, _WEIGHTS = "adapter_config.json", "model.safetensors"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _IMPLEMENTATIONS = {"attn_implementation", "experts_implementation"}
 
@@ -26,6 +27,10 @@ class Source:
 
     name: str
     revision: str | None = None
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "Source":
+        return cls(str(record["name"]), record["revision"] and str(record["revision"]))
 
     @property
     def options(self) -> dict[str, Any]:
@@ -152,13 +157,22 @@ def load_tokenizer(source: Source) -> Any:
     return tokenizer
 
 
-def weight_files(source: Source, fetch: bool, single: str = "model.safetensors") -> list[Path]:
-    """That file, or else its shards. Unless `fetch`, none if they are not all on this machine."""
+def is_quantized(source: Source) -> bool:
+    """By snugfit. Of a hub model, only the files that are on this machine are looked at."""
+    return [path.name for path in weight_files(source, fetch=False)] == [QUANTIZED_WEIGHTS_NAME]
+
+
+def weight_files(source: Source, fetch: bool, single: str = _WEIGHTS) -> list[Path]:
+    """That file, or else its shards, or else a quantized model's.
+
+    Unless `fetch`, there are none if they are not all on this machine.
+    """
     with opening(source, "weights"):
         if path := file_of(source, single, fetch):
             return [path]
         if not (index := file_of(source, f"{single}.index.json", fetch)):
-            return []
+            packed = single == _WEIGHTS and file_of(source, QUANTIZED_WEIGHTS_NAME, fetch)
+            return [packed] if packed else []
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         shards = [file_of(source, name, fetch) for name in names]
     if None in shards and fetch:

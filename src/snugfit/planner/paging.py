@@ -1,10 +1,12 @@
 """Rewrites a graph so that stored weights are in the arena only while an operation uses them.
 
-Each use of a weight that is in a file, or in another type, gets a read of its own just before it.
-An embedding reads only its rows, and a product with a large matrix takes it a block at a time.
-`keep` undoes this for the weights that turn out to have room in memory. Both are linear.
+Each use of a weight that is in a file, packed or in another type gets a read of its own just
+before it. An embedding reads only its rows, and a product with a large matrix takes it a block
+at a time. `keep` undoes this for the weights that turn out to have room in memory, where packed
+ones stay packed. Both are linear.
 """
 
+import math
 from collections.abc import Mapping, Set
 from dataclasses import replace
 
@@ -15,7 +17,7 @@ from snugfit.graph.template import Size
 from snugfit.graph.values import ITEM_BYTES, Role, Tier, View
 from snugfit.planner.problem import ALIGNMENT_BYTES
 from snugfit.planner.rewrites import drop_unused
-from snugfit.sizes import MIB
+from snugfit.sizes import MIB, round_up
 
 LARGEST_WHOLE_BYTES = 16 * MIB
 BLOCK_BYTES = 8 * MIB
@@ -117,7 +119,8 @@ def _origins(graph: Graph) -> dict[int, View | None]:
         elif source.value in origins and _is_whole_conversion(graph, source, result):
             # As under autocast. Widening to float32 first loses nothing, so it can be left out.
             stored = origins[source.value] or source
-            if stored is source or (source.dtype == "float32" and ITEM_BYTES[stored.dtype] == 2):
+            is_narrow = stored.packing or ITEM_BYTES[stored.dtype] == 2
+            if stored is source or (source.dtype == "float32" and is_narrow):
                 origins[result.value] = stored
     return origins
 
@@ -137,8 +140,7 @@ def _stored_matrix(view: View, origins: Mapping[int, View | None]) -> View | Non
         return None
     if view.conjugated or view.negated:
         return None
-    origin = origins[view.value] or view
-    return replace(View.contiguous(origin.value, origin.dtype, view.shape), offset=view.offset)
+    return (origins[view.value] or view).stretch(view.offset, view.shape)
 
 
 def _by_rows(operation: Operation, origins: Mapping[int, View | None]) -> Operation | None:
@@ -167,7 +169,7 @@ def _streamed(
         or (bias and bias.shape != out.shape[1:])
     ):
         return None
-    rows, columns = matrix.shape
+    rows, columns = matrix.decoded_shape
     height = max(BLOCK_BYTES // (columns * ITEM_BYTES[right.dtype]), 1)
     if height > _BLOCK_ROWS_MULTIPLE:
         height -= height % _BLOCK_ROWS_MULTIPLE
@@ -188,10 +190,10 @@ def _streamed_loop(loop: Operation, origins: Mapping[int, View | None]) -> Opera
         outer = args[value.slot] if 0 <= value.slot < len(args) else None
         if outer is None or outer.value not in origins:
             continue
-        origin, builder = origins[outer.value] or outer, GraphBuilder(body)
-        whole = replace(
-            View.contiguous(origin.value, origin.dtype, (outer.numel,)), offset=outer.offset
-        )
+        whole = (origins[outer.value] or outer).stretch(outer.offset, (outer.numel,))
+        if whole is None:
+            continue
+        builder = GraphBuilder(body)
         builder.values[number] = replace(value, nbytes=whole.nbytes)
         inner = {number: replace(whole, value=number, offset=0)}
         changed = [
@@ -221,13 +223,13 @@ def _after_reads(
     for view in operation.inputs():
         if view.value not in origins or view in found or any(view is e for e in exempt):
             continue
-        item_bytes = ITEM_BYTES[view.dtype]
+        item_bytes, origin = ITEM_BYTES[view.dtype], origins[view.value] or view
+        record = origin.packing.columns if origin.packing else 1
         # A kernel may round differently at another alignment.
-        start = view.offset - view.offset % (ALIGNMENT_BYTES // item_bytes) if view.numel else 0
-        shape = (view.span_bytes // item_bytes - start,)
-        origin = origins[view.value] or view
-        source = View(origin.value, origin.dtype, shape, (1,), start)
-        copy = builder.tensor(view.dtype, shape)
+        unit = math.lcm(ALIGNMENT_BYTES // item_bytes, record)
+        start = view.offset - view.offset % unit if view.numel else 0
+        shape = (round_up(view.span_bytes // item_bytes, record) - start,)
+        source, copy = origin.stretch(start, shape), builder.tensor(view.dtype, shape)
         builder.add(operation.beside(ops.READ, (source,), copy))
         found[view] = replace(view, value=copy.value, offset=view.offset - start)
     return operation.with_inputs(

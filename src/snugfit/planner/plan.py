@@ -158,7 +158,7 @@ class Plan:
                     f"Runs {_part_name(step.operation.source)} and its loss {step.tiling.rows} of "
                     f"{loop.rows} rows at a time{skips}."
                 )
-        choices += self._paging()
+        choices += self._unpacking() + self._paging()
         texts = {
             "early_update": "Updates {} weights during the backward pass.",
             "in_place": "Does {} operations in place.",
@@ -168,6 +168,14 @@ class Plan:
         return choices + [
             text.format(self.counts[k]) for k, text in texts.items() if self.counts[k]
         ]
+
+    def _unpacking(self) -> list[str]:
+        packed = {v.value for step in self.steps for v in step.operation.inputs() if v.packing}
+        if not packed:
+            return []
+        nbytes = sum(self.graph.values[value].nbytes for value in packed)
+        weights = counted(len(packed), "quantized weight")
+        return [f"Unpacks {weights} ({format_size(nbytes)}), each as it is used."]
 
     def _paging(self) -> list[str]:
         paged = {label: self.graph.bytes_of(role, Tier.FILE) for role, label in _PAGED.items()}

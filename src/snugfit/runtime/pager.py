@@ -25,7 +25,7 @@ from snugfit.runtime.optimizers import Updater
 from snugfit.runtime.pieces import flat_views
 from snugfit.weights import scratch
 from snugfit.weights.scratch import ScratchFile, locate
-from snugfit.weights.storage import FileBytes
+from snugfit.weights.storage import FileBytes, plain_bytes
 from snugfit.weights.stored_weight import StoredWeight, replace_contents
 from snugfit.weights.tensor_files import fill
 
@@ -152,7 +152,7 @@ class Pager:
             return self._updater.state_tensors(item.owner) if self._updater else []
         held = item.owner.grad if item.role is Role.GRADIENT else item.owner
         if isinstance(held, StoredWeight):
-            held = held.weight.stored
+            held = plain_bytes(held.weight.stored)
         if isinstance(held, FileBytes):
             held = self._copies.get(held)
         return [] if held is None else [held]

@@ -18,7 +18,7 @@ from snugfit.runtime.calls import Call, Thunk, in_turn, make_call, window
 from snugfit.runtime.effects import HANDLED, Effects
 from snugfit.runtime.kernels import kernel_named
 from snugfit.runtime.meter import Meter
-from snugfit.weights.storage import File, FileBytes
+from snugfit.weights.storage import File, FileBytes, PackedBytes
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,12 @@ class Program:
             self._allocated[offset] = torch.zeros(nbytes, dtype=torch.uint8)
         return self._allocated[offset]
 
+    def _operand(self, operation: Operation, offsets: dict[int, int], view: View) -> Any:
+        found = self._tensor(offsets, view)
+        # A loop hands the bytes on to its body.
+        packing = None if operation.body else view.packing
+        return PackedBytes.matrix(found, packing) if packing else found
+
     def _tensor(self, offsets: dict[int, int], view: View) -> Any:
         value = self._plan.graph.values[view.value]
         if value.role is Role.INPUT:
@@ -124,7 +130,8 @@ class Program:
                 source = self._memory(offsets[old], nbytes)
                 copies.append(partial(self._memory(offsets[new], nbytes).copy_, source))
                 offsets[old] = offsets[new]
-        call = make_call(operation, partial(self._tensor, offsets), self._around.slots.__getitem__)
+        operand = partial(self._operand, operation, offsets)
+        call = make_call(operation, operand, self._around.slots.__getitem__)
         if step.tiling:
             thunk = self._loop(step, call)
         elif operation.name == ops.SPILL:

@@ -7,7 +7,7 @@ import torch
 from snugfit.graph.transfers import block_product
 from snugfit.runtime.calls import Call, Kernel, Thunk, in_turn
 from snugfit.runtime.prefetching import WINDOW_BYTES
-from snugfit.weights.storage import FileBytes, read_into
+from snugfit.weights.storage import FileBytes, plain_bytes, read_into
 
 
 def streamed(multiply: Kernel, call: Call) -> Thunk:
@@ -22,10 +22,10 @@ def streamed(multiply: Kernel, call: Call) -> Thunk:
     for start in range(0, matrix.shape[0], height):
         rows = slice(start, start + height)
         part = stored = matrix[rows]
-        if isinstance(stored, FileBytes):
-            ahead = start + WINDOW_BYTES // (matrix.nbytes // matrix.shape[0])
-            if ahead < matrix.shape[0]:
-                thunks.append(matrix[ahead : ahead + height].prefetch)
+        if isinstance(plain := plain_bytes(matrix), FileBytes):
+            ahead = start + WINDOW_BYTES // (plain.nbytes // plain.shape[0])
+            if ahead < plain.shape[0]:
+                thunks.append(plain[ahead : ahead + height].prefetch)
         if not isinstance(stored, torch.Tensor) or stored.dtype != block.dtype:
             part = block[: stored.shape[0]]
             thunks.append(partial(read_into, stored, part))

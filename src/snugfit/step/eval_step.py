@@ -1,8 +1,6 @@
 """A forward pass, planned and run inside a memory budget."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +12,7 @@ from snugfit.planner.plan import Plan
 from snugfit.step.capturing import check_arguments
 from snugfit.step.repertoire import Repertoire
 from snugfit.step.setting import make_setting
+from snugfit.tracing.calling import evaluating
 from snugfit.tracing.nests import unflatten
 from snugfit.tracing.tracer import LossFunction, default_loss
 
@@ -75,17 +74,3 @@ class EvalStep:
     def release(self) -> None:
         """Give back the arena, and the pages of paged weights, until the next call."""
         self._setting.release()
-
-
-@contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    if any(training for _, training in modes):
-        model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            if module.training != training:
-                # From the top down, and by its own method, which may do more than set the flag.
-                module.train(training)

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from snugfit import private_torch
 from snugfit.errors import CaptureError
+from snugfit.tracing.calling import call_on
 from snugfit.tracing.nests import flatten, unflatten
 from snugfit.tracing.python_state import PythonState
 
@@ -41,12 +42,6 @@ _MORE_FLOPS = {
     "aten.mv.default": lambda matrix, *_, **__: 2 * math.prod(matrix),
     "aten.dot.default": lambda vector, *_, **__: 2 * math.prod(vector),
 }
-
-
-def _call(model: Any, batch: Any) -> Any:
-    if isinstance(batch, Mapping):
-        return model(**batch)
-    return model(*batch) if isinstance(batch, tuple | list) else model(batch)
 
 
 class _Caller(torch.nn.Module):
@@ -93,7 +88,7 @@ def dry_run(
 ) -> dict[int, Activity]:
     """By the id of each module. Memory that two modules keep counts for the first."""
     inputs, structure = flatten(batch, "batch")
-    caller = _Caller(model, fn or _call)
+    caller = _Caller(model, fn or call_on)
     weights = dict((*caller.named_parameters(), *caller.named_buffers()))
     with _left_as_it_was(model), ExitStack() as stack:
         mode = stack.enter_context(private_torch.fake_tensors())

@@ -8,6 +8,7 @@ class LayerSummary:
     """A module, with all that is inside it. The last four fields need a batch.
 
     Parameters count where they first appear; a later layer that shares them is `tied_to` that one.
+    `bits` is for a module whose own weight is quantized.
     `activation_bytes` and `multiply_adds` are summed over the layer's `calls`.
     """
 
@@ -16,6 +17,7 @@ class LayerSummary:
     trainable_params: int
     frozen_params: int
     actual_bytes: int
+    bits: int | None
     tied_to: str | None
     calls: int | None
     output_shape: tuple[int, ...] | None

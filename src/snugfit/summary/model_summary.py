@@ -12,7 +12,8 @@ from snugfit.sizes import format_size
 from snugfit.summary.dry_run import Activity, dry_run
 from snugfit.summary.layers import LayerSummary
 from snugfit.summary.table import format_table
-from snugfit.weights.stored_weight import StoredWeight
+from snugfit.weights.stored_weight import packed_of
+from snugfit.weights.tensor_files import stored_nbytes
 
 _FLOAT32_BYTES = 4
 _ADAM_MOMENTS = 2
@@ -28,7 +29,8 @@ class ModelSummary:
         param_details: The name, shape and size of each of those.
         estimated_bytes: Four for each trainable scalar.
         frozen_params: The other scalars.
-        actual_bytes: All the parameters, as they are stored.
+        actual_bytes: All the parameters, as they are stored. Of a quantized one, its codes.
+        scale_bytes: The scales and zero points that quantized parameters have beside those.
         buffer_bytes: The buffers.
         gradient_bytes: A gradient for each trainable tensor.
         optimizer_bytes: The optimizer's state for them: Adam's, if none was given.
@@ -46,6 +48,7 @@ class ModelSummary:
     estimated_bytes: int
     frozen_params: int
     actual_bytes: int
+    scale_bytes: int
     buffer_bytes: int
     gradient_bytes: int
     optimizer_bytes: int
@@ -86,7 +89,8 @@ class ModelSummary:
             estimated_bytes=_FLOAT32_BYTES * whole.trainable_params,
             frozen_params=whole.frozen_params,
             actual_bytes=whole.actual_bytes,
-            buffer_bytes=sum(map(_stored_bytes, model.buffers())),
+            scale_bytes=sum(map(_scale_bytes, model.parameters())),
+            buffer_bytes=sum(map(stored_nbytes, model.buffers())),
             gradient_bytes=gradient_bytes,
             optimizer_bytes=optimizer_bytes,
             activation_bytes=whole.activation_bytes,
@@ -101,9 +105,10 @@ class ModelSummary:
     def table(self, depth: int | None = None) -> str:
         """The tree down to `depth`, with equal blocks folded into one, and the totals."""
         everything = self.total_params + self.frozen_params
+        scales = f", and {format_size(self.scale_bytes)} of scales" * bool(self.scale_bytes)
         lines = [
             format_table(self.layers, depth),
-            f"{everything:,} parameters in {format_size(self.actual_bytes)}, as stored. "
+            f"{everything:,} parameters in {format_size(self.actual_bytes)}, as stored{scales}. "
             f"{self.total_params:,} are trainable ({self.total_params / max(everything, 1):.2%}).",
         ]
         if self.total_params:
@@ -120,11 +125,10 @@ class ModelSummary:
         return self.table()
 
 
-def _stored_bytes(tensor: torch.Tensor) -> int:
-    if tensor.layout is not torch.strided:
-        sparse = tensor.to_sparse().coalesce()
-        return sparse.indices().nbytes + sparse.values().nbytes
-    return tensor.weight.stored.nbytes if isinstance(tensor, StoredWeight) else tensor.nbytes
+def _scale_bytes(tensor: torch.Tensor) -> int:
+    if not (packed := packed_of(tensor)):
+        return 0
+    return packed.nbytes - packed.records.shape[0] * packed.packing.code_bytes
 
 
 def _layers(model: torch.nn.Module, activities: dict[int, Activity] | None) -> list[LayerSummary]:
@@ -158,7 +162,10 @@ def _layers(model: torch.nn.Module, activities: dict[int, Activity] | None) -> l
             frozen_params=total(
                 "frozen_params", sum(p.numel() for p in own if not p.requires_grad)
             ),
-            actual_bytes=total("actual_bytes", sum(map(_stored_bytes, own))),
+            actual_bytes=total(
+                "actual_bytes", sum(stored_nbytes(p) - _scale_bytes(p) for p in own)
+            ),
+            bits=next((packed.packing.bits for p in own if (packed := packed_of(p))), None),
             tied_to=tied_to,
             calls=activity.calls if activity else None,
             output_shape=activity.output_shape if activity else None,

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from snugfit.sizes import format_size
+from snugfit.sizes import format_columns, format_size
 from snugfit.summary.layers import LayerSummary
 
 _HEADINGS = ("Layer", "Trainable", "Frozen", "Stored", "Output", "Activations", "Multiply-adds")
@@ -34,12 +34,7 @@ def format_table(layers: Sequence[LayerSummary], depth: int | None) -> str:
         if (matters or layer.tied_to is not None) and (depth is None or layer.depth <= depth):
             nodes[layer.name.rpartition(".")[0]].children.append(node)
     count = _WITHOUT_BATCH if layers[0].calls is None else len(_HEADINGS)
-    rows = [row[:count] for row in (_HEADINGS, *_rows([nodes[""]], "", ""))]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
-        for row in rows
-    )
+    return format_columns([row[:count] for row in (_HEADINGS, *_rows([nodes[""]], "", ""))])
 
 
 def _rows(run: list[_Node], branch: str, indent: str) -> Iterator[tuple[str, ...]]:
@@ -52,6 +47,8 @@ def _rows(run: list[_Node], branch: str, indent: str) -> Iterator[tuple[str, ...
     label = f"{key}: {layer.kind}" if key else layer.kind
     if len(run) > 1:
         label = f"{key}-{run[-1].key}: {len(run)} x {layer.kind}, each"
+    if layer.bits is not None:
+        label += f", {layer.bits} bits"
     if layer.tied_to is not None:
         label += f", tied to {_short(layer.tied_to)}"
     if layer.calls and layer.calls > 1:

@@ -6,6 +6,7 @@ tensor is swapped for a fake only on its way into a kernel, and so is never read
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from snugfit.graph.template import Size
 from snugfit.graph.values import ITEM_BYTES, Role, Tier, Value, View
 from snugfit.tracing import schemas
 from snugfit.tracing.witness import USE_TENSORS, Refusal, Witness
-from snugfit.weights.storage import FileBytes
+from snugfit.weights.storage import FileBytes, PackedBytes, plain_bytes
 from snugfit.weights.stored_weight import StoredWeight
 
 
@@ -311,12 +312,14 @@ class Recorder(private_torch.DispatchMode):
             if not stored.is_leaf:
                 raise _computed_outside(name)
             return stored.window(self._filed(stored, weight.shape, name, Role.TRAINABLE))
-        if isinstance(weight.stored, FileBytes):
-            whole = self._filed(weight.stored, weight.shape, name, Role.FROZEN)
+        if isinstance(plain := plain_bytes(weight.stored), FileBytes):
+            whole = self._filed(plain, plain.shape, name, Role.FROZEN)
         else:
-            whole = self._stand_in(weight.stored, name)
+            whole = self._stand_in(plain, name)
         if whole.dtype != weight.dtype:
             source, whole = self._view(whole), torch.empty(weight.shape, dtype=weight.dtype)
+            if isinstance(weight.stored, PackedBytes):
+                source = replace(source, packing=weight.stored.packing)
             self._add(ops.DECODE, (source,), [whole])
         return stored.window(whole)
 

@@ -19,7 +19,7 @@ STATE_NAME = "course"
 _FIXED = (
     *("full", "lora", "lora_alpha", "lora_dropout", "lora_targets", "batch_size", "accumulate"),
     *("max_length", "lr", "warmup_steps", "schedule", "weight_decay", "clip_norm", "seed"),
-    *("precision", "exact"),
+    *("precision", "exact", "quantize"),
 )
 
 
@@ -58,7 +58,7 @@ class Course:
             )
 
     def _differences(self, then: "Course") -> Iterator[str]:
-        changed = [name for name, old in then.settings.items() if self.settings.get(name) != old]
+        changed = [name for name, now in self.settings.items() if then.settings.get(name) != now]
         for name in changed:
             now, old = (_shown(course.settings.get(name)) for course in (self, then))
             yield f"--{name.replace('_', '-')} is {now}, and was {old}"

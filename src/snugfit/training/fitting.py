@@ -1,42 +1,18 @@
 """Plans a command's work before it starts, so that a budget is refused now or never."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from snugfit.data.batches import blank_batch, choose_lengths
 from snugfit.errors import BudgetError
 from snugfit.planner.plan import Plan
-from snugfit.runtime import system
-from snugfit.sizes import MIB, format_size, round_up
+from snugfit.sizes import MIB
 from snugfit.step.train_step import TrainStep
 from snugfit.training.evaluation import Evaluator
 from snugfit.training.job import Job
-from snugfit.training.settings import budget_in_bytes
-
-LOADING_MARGIN_BYTES = 16 * MIB
+from snugfit.training.refusals import refusing
 
 # What one more planned length may add to the process: its graph, its plan and its kernels.
 _LENGTH_BYTES = 40 * MIB
-
-
-@contextmanager
-def refusing(budget: str | None, lever: str) -> Iterator[None]:
-    """For planning, once all is loaded. A refusal allows for the loading, and names a `lever`."""
-    loading_bytes = system.high_water_bytes()
-    least_bytes = round_up(loading_bytes + LOADING_MARGIN_BYTES, MIB)
-    try:
-        yield
-    except BudgetError as error:
-        minimum, reasons = max(error.minimum_bytes, least_bytes), str(error).rpartition("\n")[0]
-        advice = f"Try --budget {minimum // MIB}MiB, or a smaller {lever}."
-        raise BudgetError(f"{reasons}\n{advice}", minimum) from None
-    limit = budget_in_bytes(budget)
-    if limit is not None and loading_bytes > limit:
-        raise BudgetError(
-            f"A budget of {format_size(limit)} is too small: loading the model and the data took "
-            f"{format_size(loading_bytes)}.\nTry --budget {least_bytes // MIB}MiB.",
-            least_bytes,
-        )
 
 
 def fit(

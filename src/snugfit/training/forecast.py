@@ -14,9 +14,9 @@ from snugfit.step.micro_batches import Divider, is_worth_splitting
 from snugfit.step.outlook import Outlook, outlook
 from snugfit.step.repertoire import Repertoire
 from snugfit.step.setting import Setting, make_setting
-from snugfit.training.fitting import LOADING_MARGIN_BYTES
 from snugfit.training.job import Job, loss_function, prepare
 from snugfit.training.optimization import make_optimizer
+from snugfit.training.refusals import LOADING_MARGIN_BYTES
 from snugfit.training.settings import Settings, budget_in_bytes
 from snugfit.training.twins import make_twin
 from snugfit.weights.scratch import require_space
@@ -26,6 +26,10 @@ _MOST_BYTES = 896 * MIB
 _SHORTEST_ADVISED = 32
 # What trying the whole batch, and then ever smaller pieces, leaves behind in the process.
 _SPLITTING_BYTES = 28 * MIB
+_QUANTIZING_NOTE = (
+    "Quantizing comes first, and is not counted here. If it needs a larger budget, it says so "
+    "before it starts."
+)
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,8 @@ def forecast(settings: Settings, say: Callable[[str], None]) -> Forecast:
         for option, (nbytes, ratio) in variations.others().items()
     ]
     curve = {max(b, least_bytes): seconds * settings.accumulate for b, seconds in whole.curve}
+    if settings.quantize:
+        plan = replace(plan, notes=(*plan.notes, _QUANTIZING_NOTE))
     return Forecast(
         plan=plan,
         fits=fits and (budget_bytes is None or budget_bytes >= loading_bytes),

@@ -17,11 +17,14 @@ from snugfit.models.adapters import add_lora, with_same_adapter
 from snugfit.models.exporting import TokenizerFiles, pack_tokenizer
 from snugfit.models.references import Reference, resolve
 from snugfit.models.sources import Source
+from snugfit.quantization.pipeline import Progress, quantize_shapes
+from snugfit.quantization.scheme import Scheme
 from snugfit.runtime import system
 from snugfit.step.choices import digest
 from snugfit.tracing.tracer import LossFunction, default_loss
 from snugfit.training.course import Course
 from snugfit.training.evaluation import Evaluator
+from snugfit.training.quantizing import quantized_base
 from snugfit.training.settings import Settings
 
 _AUTO_CLASS = transformers.AutoModelForCausalLM
@@ -31,11 +34,13 @@ _AUTO_CLASS = transformers.AutoModelForCausalLM
 class Job:
     """`settings` has every default filled in. Batches are padded to one of `lengths`.
 
-    `absent_bytes` is what an adapter would take that has been given no numbers.
+    `absent_bytes` is what an adapter would take that has been given no numbers. `original` is the
+    whole model that was named, which --quantize replaces in the `reference`.
     """
 
     settings: Settings
     reference: Reference
+    original: Source
     steps: int
     model: Any
     tokenizer_files: TokenizerFiles
@@ -103,19 +108,12 @@ def loss_function(settings: Settings) -> LossFunction:
     return LOSS_FUNCTIONS[settings.precision]
 
 
-def require_known_ids(model: Any, highest: int, name: str) -> None:
-    if highest >= (words := model.get_input_embeddings().weight.shape[0]):
-        raise UsageError(
-            f"The tokenizer of {name} gives the id {highest}, but the model knows only "
-            f"{words} tokens. Use the tokenizer that the model was trained with."
-        )
-
-
 def prepare(
     settings: Settings,
     say: Callable[[str], None],
     fetch: bool = True,
     recorded: Course | None = None,
+    progress: Progress = lambda _what, _share: None,
 ) -> Job:
     """Everything that can be wrong with the data is found before any weight is fetched.
 
@@ -127,6 +125,11 @@ def prepare(
     reference = _pinned_reference(settings, recorded)
     config = sources.load_config(reference.whole)
     sources.require_causal(reference.whole, config)
+    if sources.is_quantized(original := reference.whole) and (settings.full or settings.quantize):
+        raise UsageError(
+            f"{original.name} is already quantized, so its weights stay as they are. Leave out "
+            f"{'--full' if settings.full else '--quantize'}, or start from the original model."
+        )
     settings = settings.for_model(sources.longest_input(config), reference.adapter is not None)
     if recorded and settings.warmup_steps is None:
         settings = replace(settings, warmup_steps=recorded.rates.warmup_steps)
@@ -142,12 +145,19 @@ def prepare(
     if examples:
         lengths = batches.choose_lengths(examples, order, settings.steps, max_length)
 
+    # A run that --quantize would change is refused, with no need to quantize first.
+    is_same = recorded is None or recorded.settings.get("quantize") == settings.quantize
+    if settings.quantize and fetch and is_same:
+        reference = quantized_base(settings, reference, examples, tokenizer_files, say, progress)
+        system.trim_heap()
     model = loading.open_reference(reference, _AUTO_CLASS, fetch=fetch, trainable=True)
     loading.require_whole(model, reference)
+    if settings.quantize and not fetch:
+        quantize_shapes(model, Scheme(bits=settings.quantize))
     torch.manual_seed(settings.seed)
     model = model.train() if reference.adapter else _made_trainable(model, settings, filled=fetch)
     for read in filter(None, (examples, held_out)):
-        require_known_ids(model, read.highest_id(), settings.model)
+        loading.require_known_ids(model, read.highest_id(), settings.model)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     method = f"with LoRA of rank {settings.lora}" if settings.lora else "with its own adapter"
     say(
@@ -158,6 +168,7 @@ def prepare(
     return Job(
         settings=settings,
         reference=reference,
+        original=original,
         steps=settings.steps,
         model=model,
         tokenizer_files=tokenizer_files,

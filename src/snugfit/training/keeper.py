@@ -43,9 +43,8 @@ class Keeper:
         say: Callable[[str], None],
     ) -> None:
         self._folder, self._job, self._say = folder, job, say
-        settings, base = job.settings, Base.of(job.reference.whole)
-        self._seal = Seal(base, usage=job.usage())
-        self.course, self.metrics = _course_of(job, base), MetricsFile(folder.path)
+        settings, self._seal = job.settings, Seal(Base.of(job.reference.whole), usage=job.usage())
+        self.course, self.metrics = _course_of(job), MetricsFile(folder.path)
         self.saved_step, self.saved_at, self._has_saved = 0, time.monotonic(), False
         self.best: tuple[float, int] | None = None
         self._checkpointer = Checkpointer(
@@ -183,8 +182,8 @@ class Keeper:
             )
 
 
-def _course_of(job: Job, base: Base) -> Course:
-    settings = job.settings
+def _course_of(job: Job) -> Course:
+    settings, base = job.settings, Base.of(job.original)
     assert settings.warmup_steps is not None
     model = {
         "name": settings.model,

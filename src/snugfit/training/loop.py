@@ -11,6 +11,7 @@ import torch
 
 from snugfit.data.batches import Batch, blank_batch, split_batch
 from snugfit.errors import CheckpointError, NonFiniteError, SnugfitError, UsageError
+from snugfit.models import exporting, sources
 from snugfit.runtime import system
 from snugfit.sizes import counted, format_size
 from snugfit.step import attachments
@@ -24,7 +25,7 @@ from snugfit.training.keeper import Keeper
 from snugfit.training.metrics import Metrics
 from snugfit.training.optimization import make_optimizer
 from snugfit.training.precedents import Precedent
-from snugfit.training.run_folder import RunFolder, holding
+from snugfit.training.run_folder import RunFolder, holding, is_run
 from snugfit.training.settings import Settings, budget_in_bytes
 
 
@@ -35,13 +36,21 @@ class Reporter(Protocol):
 
     def evaluating(self, done: int, examples: int) -> None: ...
 
+    def working(self, what: str, share: float) -> None: ...
+
 
 def train(settings: Settings, reporter: Reporter) -> None:
     assert settings.out
     with holding(settings.out) as folder:
         recorded = recorded_course(folder.checkpoints)
-        job = prepare(settings, reporter.say, recorded=recorded)
-        _Training(job, folder, reporter).run(recorded)
+        was_empty = not is_run(settings.out)
+        try:
+            job = prepare(settings, reporter.say, recorded=recorded, progress=reporter.working)
+            _Training(job, folder, reporter).run(recorded)
+        except SnugfitError:
+            if was_empty and not folder.has_trained():
+                folder.discard()
+            raise
 
 
 class _Training:
@@ -216,9 +225,8 @@ class _Training:
 
     def _closing_words(self, first: int, seconds: float) -> str:
         job, out, best = self._job, str(self._folder.path), self._keeper.best
-        what, opener = "adapter", "peft.AutoPeftModelForCausalLM"
-        if job.settings.full:
-            what, opener = "model", "transformers.AutoModelForCausalLM"
+        what = "model" if job.settings.full else "adapter"
+        is_quantized = sources.is_quantized(job.reference.whole)
         lines = []
         if self._done > first:
             budget = f" of {format_size(self._budget_bytes)}" if self._budget_bytes else ""
@@ -236,7 +244,7 @@ class _Training:
             )
         lines += [
             f"Saved the {what}. Try it with `snugfit predict {shlex.quote(out)}`, or open it with",
-            f"  {opener}.from_pretrained({out!r}, dtype='float32')",
+            exporting.how_to_open(out, job.settings.full, "float32", is_quantized),
         ]
         return "\n".join(lines)
 

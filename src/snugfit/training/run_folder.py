@@ -12,7 +12,7 @@ import filelock
 
 from snugfit.checkpoint import records
 from snugfit.errors import CheckpointError, UsageError
-from snugfit.folders import CHECKPOINTS, SEAL_NAME, TEMPLATE, has_run_layout
+from snugfit.folders import CHECKPOINTS, QUANTIZED_BASE, SEAL_NAME, TEMPLATE, has_run_layout
 
 _T = TypeVar("_T")
 
@@ -48,7 +48,8 @@ def check_out(folder: Path, resumable: bool) -> None:
         if not existing.is_dir():
             raise UsageError(f"{existing} is a file, not a folder. Choose another --out.")
         if existing == folder and not (resumable and is_run(folder)):
-            held = sorted(path.name for path in folder.iterdir() if path.name not in _LEFTOVERS)
+            harmless = (*_LEFTOVERS, *[QUANTIZED_BASE] * resumable)
+            held = sorted(path.name for path in folder.iterdir() if path.name not in harmless)
             if held:
                 what = "a run" if is_run(folder) else f"other files, such as {held[0]}"
                 raise UsageError(
@@ -93,6 +94,9 @@ class RunFolder:
     def has_result(self) -> bool:
         return any(self.path.glob("*model.safetensors"))
 
+    def has_trained(self) -> bool:
+        return self.has_result() or any(self.checkpoints.glob("step-*"))
+
     def describe(self, record: Mapping[str, Any]) -> None:
         whole = {"format": FORMAT, "format_version": FORMAT_VERSION, **record}
         text = json.dumps(whole, indent=2, default=str) + "\n"
@@ -117,7 +121,8 @@ class RunFolder:
 
     def discard(self) -> None:
         """Take back a run that has nothing to resume from."""
-        shutil.rmtree(self.path / TEMPLATE, ignore_errors=True)
+        for name in (TEMPLATE, QUANTIZED_BASE):
+            shutil.rmtree(self.path / name, ignore_errors=True)
         with suppress(OSError):
             for name in ("metrics.jsonl", f"{CHECKPOINTS}/{_LOCK}"):
                 (self.path / name).unlink(missing_ok=True)

@@ -7,6 +7,7 @@ from typing import Literal
 
 from snugfit.errors import UsageError
 from snugfit.folders import CHECKPOINTS_KEPT
+from snugfit.graph.packing import check_bits
 from snugfit.sizes import MIB, Limit, parse_size
 
 Precision = Literal["float32", "bfloat16"]
@@ -75,6 +76,7 @@ class Settings:
     budget: str | None = None
     lora: int | None = None
     full: bool = False
+    quantize: int | None = None
     lora_alpha: float | None = None
     lora_dropout: float = 0.0
     lora_targets: tuple[str, ...] = ()
@@ -113,6 +115,10 @@ class Settings:
             )
         if self.full and self.has_lora_options:
             raise UsageError("--full trains every weight, so it cannot go with --lora options.")
+        if self.quantize is not None:
+            check_bits(self.quantize, "--quantize")
+            if self.full:
+                raise UsageError("--quantize is for frozen weights, and --full leaves none.")
         if self.steps is not None and self.epochs is not None:
             raise UsageError("Give --steps or --epochs, not both.")
         positive = ("lora", "lora_alpha", "batch_size", "accumulate", "steps", "epochs", "lr")

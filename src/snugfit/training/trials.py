@@ -20,8 +20,8 @@ from snugfit.models.references import Reference, resolve
 from snugfit.models.sources import longest_input
 from snugfit.runtime import system
 from snugfit.training.evaluation import Evaluation, Evaluator, Progress
-from snugfit.training.fitting import refusing
-from snugfit.training.job import LOSS_FUNCTIONS, require_known_ids
+from snugfit.training.job import LOSS_FUNCTIONS
+from snugfit.training.refusals import refusing
 from snugfit.training.settings import MAX_LENGTH, Trial, fitted_length
 
 _BATCH_TOKENS = 1024
@@ -75,7 +75,7 @@ def evaluate(
     del tokenizer
     system.trim_heap()
     model = _open(reference)
-    require_known_ids(model, examples.highest_id(), trial.model)
+    loading.require_known_ids(model, examples.highest_id(), trial.model)
     loss_fn = LOSS_FUNCTIONS[trial.precision or usage.get("precision", "float32")]
     tokens = _BATCH_TOKENS if trial.budget is None else MAX_LENGTH
     evaluator = Evaluator(model, examples, loss_fn, tokens, trial.budget, trial.scratch)
@@ -143,7 +143,7 @@ def predict(
                 "its answer. Shorten it."
             )
     model = _open(reference)
-    require_known_ids(model, max(map(max, encoded)), trial.model)
+    loading.require_known_ids(model, max(map(max, encoded)), trial.model)
     tokens = max(map(len, encoded)) + request.max_new_tokens
     tokens = min(tokens, longest or tokens)
     probe = tokenizer("The river runs past the old mill and on to the sea.")["input_ids"]

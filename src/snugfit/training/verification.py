@@ -9,7 +9,7 @@ from snugfit.checkpoint import series, stored
 from snugfit.checkpoint.fingerprints import listed
 from snugfit.checkpoint.stored import Checkpoint
 from snugfit.errors import ContractError, DamageError, SnugfitError, UsageError
-from snugfit.folders import CHECKPOINTS, SEAL_NAME, TEMPLATE
+from snugfit.folders import CHECKPOINTS, QUANTIZED_BASE, SEAL_NAME, TEMPLATE
 from snugfit.models import seals, sources
 from snugfit.models.seals import Base, Seal
 from snugfit.models.sources import Source
@@ -80,6 +80,9 @@ def _run(run: Path, base: str | None) -> Iterator[Finding]:
     elif any(run.glob("*model.safetensors")):
         yield _checked("result", partial(_unsealed, run))
         yield Finding("note", "result", "it has no checksums")
+    if (own := run / QUANTIZED_BASE).exists():
+        yield _checked(QUANTIZED_BASE, partial(_sealed, own))
+        base = base or str(own)
     yield from _base_of(found, template or result, base)
 
 

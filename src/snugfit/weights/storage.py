@@ -1,4 +1,4 @@
-"""Where a weight's bytes are kept: in memory, as a tensor, or in a file.
+"""Where a weight's bytes are kept: in memory, as a tensor, or in a file. Either may be packed.
 
 Files are read and written with system calls, never through a mapping. So their pages are the page
 cache's and not the process's, and a file that shrinks or a disk that fills gives an error instead
@@ -17,7 +17,9 @@ import torch
 
 from snugfit.errors import StorageError
 from snugfit.graph.costs import PIECE_BYTES
+from snugfit.graph.packing import Packing
 from snugfit.sizes import MIB
+from snugfit.weights.codes import unpack
 
 # The kernel reads ahead only so much for one piece of advice.
 _ADVICE_BYTES = 2 * MIB
@@ -148,45 +150,104 @@ class FileBytes:
         self.file.prefetch(self.offset_bytes, self.nbytes)
 
 
-StoredBytes = torch.Tensor | FileBytes
+PlainBytes = torch.Tensor | FileBytes
+
+
+@dataclass(frozen=True, eq=False)
+class PackedBytes:
+    """A quantized tensor of this `shape`. `records` is a matrix of bytes, which never change."""
+
+    records: PlainBytes
+    packing: Packing
+    shape: tuple[int, ...]
+
+    dtype = torch.float32
+
+    @classmethod
+    def matrix(cls, records: PlainBytes, packing: Packing) -> "PackedBytes":
+        return cls(records, packing, (records.shape[0], packing.columns))
+
+    @property
+    def nbytes(self) -> int:
+        return self.records.nbytes
+
+    def __getitem__(self, rows: slice) -> "PackedBytes":
+        """The matrix of these records."""
+        return PackedBytes.matrix(self.records[rows], self.packing)
+
+    def read_into(self, out: torch.Tensor) -> torch.Tensor:
+        rows = out.view(-1, self.packing.columns)
+        height = _rows_in_a_piece(self.packing.columns * self.dtype.itemsize)
+        for start in range(0, len(rows), height):
+            records, target = self.records[start : start + height], rows[start : start + height]
+            if isinstance(records, FileBytes):
+                records = records.read()
+            if out.dtype is self.dtype:
+                unpack(records, self.packing, target)
+            else:
+                wide = torch.empty(target.shape, dtype=self.dtype)
+                target.copy_(unpack(records, self.packing, wide))
+        return out
+
+
+StoredBytes = PlainBytes | PackedBytes
+
+
+def plain_bytes(stored: StoredBytes) -> PlainBytes:
+    """What is really in memory, or in a file."""
+    return stored.records if isinstance(stored, PackedBytes) else stored
 
 
 def read_into(stored: StoredBytes, out: torch.Tensor) -> torch.Tensor:
-    if isinstance(stored, FileBytes):
-        return stored.read_into(out)
-    return out.copy_(stored.view(out.shape))
+    if isinstance(stored, torch.Tensor):
+        return out.copy_(stored.view(out.shape))
+    return stored.read_into(out)
 
 
-def flattened(stored: StoredBytes) -> StoredBytes:
+def flattened(stored: PlainBytes) -> PlainBytes:
     if isinstance(stored, FileBytes):
         return replace(stored, shape=(math.prod(stored.shape),))
     return stored.view(-1)
 
 
 def read_in_pieces(stored: StoredBytes, dtype: torch.dtype) -> Iterator[torch.Tensor]:
-    """The numbers in order, a short vector at a time."""
-    vector, count = flattened(stored), PIECE_BYTES // dtype.itemsize
-    for start in range(0, vector.shape[0], count):
-        part = vector[start : start + count]
-        yield read_into(part, torch.empty(part.shape, dtype=dtype))
+    """The numbers in order, a short vector at a time. The cuts depend only on `dtype`."""
+    count = PIECE_BYTES // dtype.itemsize
+    for start in range(0, math.prod(stored.shape), count):
+        part: StoredBytes
+        if isinstance(stored, PackedBytes):
+            first, skipped = divmod(start, columns := stored.packing.columns)
+            part = stored[first : -(-(start + count) // columns)]
+        else:
+            part, skipped = flattened(stored)[start : start + count], 0
+        numbers = read_into(part, torch.empty(part.shape, dtype=dtype))
+        yield numbers.view(-1)[skipped : skipped + count]
 
 
 def read_rows(table: StoredBytes, indices: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     """An embedding, which reads only the rows that it needs. `out` is contiguous."""
-    rows, count = out.view(-1, table.shape[1]), table.shape[0]
-    row_bytes = table.shape[1] * table.dtype.itemsize
-    indices, height = indices.reshape(-1), max(PIECE_BYTES // row_bytes, 1)
-    if len(indices) and not 0 <= indices.min() <= indices.max() < count:
+    rows, indices = out.view(-1, table.shape[1]), indices.reshape(-1)
+    if len(indices) and not 0 <= indices.min() <= indices.max() < table.shape[0]:
         raise IndexError("index out of range in self")
+    height = _rows_in_a_piece(table.shape[1] * table.dtype.itemsize)
     for start in range(0, len(indices), height):
-        chosen = indices[start : start + height]
-        if isinstance(table, FileBytes):
-            found = torch.empty((len(chosen), table.shape[1]), dtype=table.dtype)
-            target = bytes_of(found)
-            for place, row in enumerate(chosen.tolist()):
-                piece = target[place * row_bytes : (place + 1) * row_bytes]
-                table.file.read(table.offset_bytes + row * row_bytes, piece)
-        else:
-            found = table.index_select(0, chosen)
-        rows[start : start + height].copy_(found)
+        found: StoredBytes = _select(plain_bytes(table), indices[start : start + height])
+        if isinstance(table, PackedBytes):
+            found = PackedBytes.matrix(plain_bytes(found), table.packing)
+        read_into(found, rows[start : start + height])
     return out
+
+
+def _select(table: PlainBytes, indices: torch.Tensor) -> torch.Tensor:
+    if not isinstance(table, FileBytes):
+        return table.index_select(0, indices)
+    found = torch.empty((len(indices), table.shape[1]), dtype=table.dtype)
+    target, row_bytes = bytes_of(found), table.shape[1] * table.dtype.itemsize
+    for place, row in enumerate(indices.tolist()):
+        piece = target[place * row_bytes : (place + 1) * row_bytes]
+        table.file.read(table.offset_bytes + row * row_bytes, piece)
+    return found
+
+
+def _rows_in_a_piece(row_bytes: int) -> int:
+    return max(PIECE_BYTES // row_bytes, 1)

@@ -14,7 +14,9 @@ from snugfit.errors import UsageError
 from snugfit.weights.storage import (
     AbsentFile,
     FileBytes,
+    PackedBytes,
     StoredBytes,
+    plain_bytes,
     read_in_pieces,
     read_into,
     read_rows,
@@ -25,7 +27,7 @@ _aten = torch.ops.aten
 
 @dataclass(eq=False)
 class Weight:
-    """Contiguous `stored` bytes, which are decoded by converting them to `dtype`.
+    """Contiguous `stored` bytes, which are decoded by any unpacking and converting to `dtype`.
 
     A write never reaches a file: it makes the weight a decoded copy in memory first.
     """
@@ -137,16 +139,17 @@ class StoredWeight(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         if id(self.weight) not in memo:
             stored = self.weight.stored
-            own = stored if isinstance(stored, FileBytes) else copy.deepcopy(stored, memo)
+            own = copy.deepcopy(stored, memo) if isinstance(stored, torch.Tensor) else stored
             memo[id(self.weight)] = Weight(own, self.dtype)
         twin = StoredWeight(memo[id(self.weight)], self.layout_only())
         vars(twin).update(_attributes_of(self))
         return twin.requires_grad_(self.requires_grad)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        stored = self.weight.stored
-        place = stored.file.title if isinstance(stored, FileBytes) else "memory"
-        return f"StoredWeight({tuple(self.shape)}, {self.dtype}, as {stored.dtype} in {place})"
+        stored, plain = self.weight.stored, plain_bytes(self.weight.stored)
+        place = plain.file.title if isinstance(plain, FileBytes) else "memory"
+        form = stored.packing if isinstance(stored, PackedBytes) else stored.dtype
+        return f"StoredWeight({tuple(self.shape)}, {self.dtype}, as {form}, in {place})"
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -188,12 +191,39 @@ def _without_decoding(operator: Any, tensor: StoredWeight, args: Any, kwargs: An
     if operator is _aten.equal.default and _are_alike(tensor, args[0]):
         # As transformers asks of two weights that might be tied.
         return all(map(torch.equal, pieces_of(tensor), pieces_of(args[0])))
-    if operator is _aten._to_copy.default and isinstance(weight.stored, FileBytes):  # noqa: SLF001
-        # As in `model.to(dtype)`. One conversion must give what the two would.
+    if operator is _aten._to_copy.default and _only_converts(kwargs):  # noqa: SLF001
+        # As in `model.to(dtype)`, after which a quantized weight is still quantized.
+        dtype = kwargs.get("dtype") or weight.dtype
+        if packed_of(tensor) and dtype.is_floating_point:
+            return StoredWeight(Weight(weight.stored, dtype), tensor.layout_only().to(dtype))
+        # One conversion must give what the two would.
         lossless = torch.promote_types(weight.stored.dtype, weight.dtype) == weight.dtype
-        if lossless and tensor.is_whole and _only_converts(kwargs):
-            return StoredWeight(Weight(weight.stored, kwargs.get("dtype") or weight.dtype))
+        if lossless and tensor.is_whole and isinstance(weight.stored, FileBytes):
+            return StoredWeight(Weight(weight.stored, dtype))
+    # As in `load_state_dict`, from a model that is quantized alike.
+    packed = operator is _aten.copy_.default and packed_of(args[0])
+    if packed and packed.shape == weight.shape and _layout(args[0]) == _layout(tensor):
+        weight.stored = packed
+        return tensor
     return None
+
+
+def _covers(tensor: StoredWeight) -> bool:
+    """Whether it is the whole of its weight, or of that with its last two dimensions swapped."""
+    swapped = tensor.layout_only().mT if tensor.dim() > 1 else tensor
+    return tensor.is_whole or (swapped.is_contiguous() and swapped.shape == tensor.weight.shape)
+
+
+def packed_of(tensor: object) -> PackedBytes | None:
+    """The bytes of a quantized weight. Unless it `is_whole`, they hold its transpose."""
+    if isinstance(tensor, StoredWeight) and isinstance(tensor.weight.stored, PackedBytes):
+        return tensor.weight.stored if _covers(tensor) else None
+    return None
+
+
+def packed_weight(packed: PackedBytes, dtype: torch.dtype, transposed: bool) -> StoredWeight:
+    layout = torch.empty(packed.shape, dtype=dtype, device="meta")
+    return StoredWeight(Weight(packed, dtype), layout.mT if transposed else layout)
 
 
 def _are_alike(tensor: StoredWeight, other: object) -> bool:
@@ -229,8 +259,11 @@ def _attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
     return {name: held for name, held in vars(tensor).items() if name not in ("weight", "_copy")}
 
 
-def replace_contents(tensor: torch.Tensor, contents: torch.Tensor) -> None:
-    """Make `tensor` an alias of `contents`, stored or plain. Every reference to it stays valid."""
+def replace_contents(tensor: torch.Tensor, contents: torch.Tensor) -> torch.Tensor:
+    """Make `tensor` an alias of `contents`, stored or plain, and return what it was.
+
+    Every reference to it stays valid.
+    """
     fresh = contents.detach()
     if isinstance(tensor, torch.nn.Parameter):
         fresh = torch.nn.Parameter(fresh, tensor.requires_grad)
@@ -246,6 +279,7 @@ def replace_contents(tensor: torch.Tensor, contents: torch.Tensor) -> None:
     private_torch.rearm_gradient_hooks(tensor)
     if gradient is not None:
         tensor.grad = gradient.to(tensor.dtype)
+    return fresh
 
 
 def absent_weight(like: torch.Tensor, stored_type: torch.dtype, title: str) -> StoredWeight:

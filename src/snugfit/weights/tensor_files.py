@@ -106,6 +106,14 @@ def stored_bytes(tensor: torch.Tensor) -> StoredBytes:
     return _paged(tensor) or tensor.resolve_conj().resolve_neg().contiguous()
 
 
+def stored_nbytes(tensor: torch.Tensor) -> int:
+    """What it takes as it is stored, with any scales."""
+    if tensor.layout is not torch.strided:
+        sparse = tensor.to_sparse().coalesce()
+        return sparse.indices().nbytes + sparse.values().nbytes
+    return tensor.weight.stored.nbytes if isinstance(tensor, StoredWeight) else tensor.nbytes
+
+
 def in_pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     return read_in_pieces(stored_bytes(tensor), tensor.dtype)
 

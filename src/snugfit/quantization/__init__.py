@@ -1,0 +1,1 @@
+"""Quantizes frozen weights: ranges, statistics from data, and rounding."""

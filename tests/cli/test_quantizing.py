@@ -1,0 +1,219 @@
+"""`snugfit quantize`, its folder, and the other commands on that."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from runs import contents, run, settings_in
+from safetensors.torch import load_file
+from tiny_hub import save_model, tiny_decoder
+from typer.testing import CliRunner
+
+import snugfit
+from snugfit.cli import app, libraries
+from snugfit.models import quantized
+from snugfit.weights.stored_weight import packed_of
+
+FIXTURE = Path(__file__).parents[1] / "fixtures/quantized-format-1"
+IDS = torch.arange(3, 40)[None]
+
+
+@pytest.fixture(autouse=True)
+def settings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(libraries, "quieten", lambda: None)
+    return settings_in(tmp_path)
+
+
+def invoke(line):
+    return CliRunner().invoke(app.app, line.split(), catch_exceptions=False).stdout
+
+
+def logits(model):
+    return (snugfit.load(model) if isinstance(model, str | Path) else model)(IDS).logits
+
+
+def test_the_commands_take_a_quantized_folder():
+    report = json.loads(invoke("quantize model --out small --data sums.jsonl --json"))
+    assert report["calibration"] == "GPTQ"
+    assert 0 < abs(report["loss_after"] - report["loss_before"]) < 0.1
+    stored = load_file("small/quantized.safetensors")
+    assert sum(tensor.nbytes for tensor in stored.values()) == report["bytes_after"]
+    assert "lm_head.weight" not in stored
+    model = snugfit.load("small")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert sum(map(bool, map(packed_of, model.parameters()))) == len(report["tensors"]) == 15
+
+    summary = json.loads(invoke("summary small --json"))
+    assert summary["actual_bytes"] + summary["scale_bytes"] == report["bytes_after"]
+    assert "ok       files" in invoke("verify small")
+    invoke("export small --out plain")
+    assert torch.equal(
+        logits(transformers.AutoModelForCausalLM.from_pretrained("plain")), logits(model)
+    )
+    packed, plain = (
+        json.loads(invoke(f"eval {m} sums.jsonl --json --limit 2")) for m in ("small", "plain")
+    )
+    assert packed["loss"] == pytest.approx(plain["loss"], rel=1e-6)
+    assert invoke("predict small 1+1 --max-tokens 6 --budget min") == invoke(
+        "predict plain 1+1 --max-tokens 6"
+    )
+    with pytest.raises(OSError, match=r"model\.safetensors"):
+        transformers.AutoModelForCausalLM.from_pretrained("small")
+
+
+@pytest.mark.parametrize("model", ["small", "model --quantize 4"])
+def test_a_plan_counts_the_packed_bytes(model):
+    invoke("quantize model --out small")
+    assert "Unpacks 15 quantized weights (11 KiB)" in invoke(
+        f"plan {model} --max-length 16 --batch-size 1"
+    )
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
+@pytest.mark.parametrize(
+    "opener", [snugfit.load, transformers.AutoModelForCausalLM.from_pretrained]
+)
+def test_a_model_quantized_in_python_is_saved_packed(tmp_path, kind, opener):
+    model = opener(save_model(tmp_path / kind, tiny_decoder(kind))).requires_grad_(False)
+    report = snugfit.quantize(model, 3, symmetric=True)
+    model.save_pretrained("small")
+    again = snugfit.load("small")
+    assert torch.equal(logits(again), logits(model))
+    assert sum(map(bool, map(packed_of, again.parameters()))) == len(report.tensors)
+    assert logits(snugfit.load("small", dtype=torch.bfloat16)).dtype is torch.bfloat16
+    with pytest.raises(snugfit.SnugfitError, match="another model's"):
+        again.save_pretrained("model")
+
+
+def test_an_image_model_keeps_its_processor():
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1])
+    model = transformers.ResNetForImageClassification(config).eval()
+    model.save_pretrained("seeing")
+    Path("seeing/preprocessor_config.json").write_text("{}")
+    assert "convolution.weight" in invoke("quantize seeing --out small --bits 8")
+    images = torch.randn(1, 3, 32, 32)
+    assert torch.allclose(snugfit.load("small")(images).logits, model(images).logits, atol=0.05)
+    assert Path("small/preprocessor_config.json").read_text() == "{}"
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_merged_export_is_the_unpacked_base_plus_the_update(tmp_path, settings, kind):
+    save_model(tmp_path / kind, tiny_decoder(kind))
+    invoke(f"quantize {kind} --out small")
+    _, said = run(settings(model="small", steps=2, lr=2e-4))
+    assert "snugfit.load" in said
+    invoke("export run --out merged --format merged")
+    merged = transformers.AutoModelForCausalLM.from_pretrained("merged").state_dict()
+    for name, layer in snugfit.load("run").get_base_model().named_modules():
+        if isinstance(layer, peft.tuners.lora.Linear):
+            update, base = layer.get_delta_weight("default"), layer.base_layer.weight
+            assert packed_of(base)
+            assert 0 < update.abs().max() < base.abs().max() / 8 / 10
+            assert torch.allclose(merged[f"{name}.weight"], base + update, atol=1e-8, rtol=1e-6)
+    invoke("export run --out adapter")
+    assert torch.equal(logits("adapter"), logits("run"))
+    assert peft.PeftConfig.from_pretrained("adapter").base_model_name_or_path == str(
+        tmp_path / kind
+    )
+    with pytest.raises(snugfit.ContractError, match="has other values"):
+        snugfit.load("run", base=kind)
+
+
+def test_a_run_keeps_its_own_base_resumes_on_it_and_moves_with_it(tmp_path, settings):
+    def interrupt(metrics, *_):
+        if metrics.step == 2:
+            raise KeyboardInterrupt
+
+    whole, said = run(settings(quantize=4, steps=4, out=tmp_path / "whole"))
+    assert "Unpacks 15" in said
+    with pytest.raises(KeyboardInterrupt):
+        run(settings(quantize=4, steps=4), interrupt)
+    before = contents(tmp_path / "run")
+    for other in (8, None):
+        with pytest.raises(snugfit.SnugfitError, match=r"--quantize is .*, and was 4"):
+            run(settings(quantize=other, steps=4))
+    assert contents(tmp_path / "run") == before
+    Path("run").rename("moved")
+    lines, said = run(settings(quantize=4, steps=4, out=tmp_path / "moved"))
+    assert "Quantizing" not in said
+    assert [line["loss"] for line in lines] == [line["loss"] for line in whole]
+    Path("moved").rename("again")
+    assert torch.equal(logits("again"), logits("whole"))
+    assert torch.equal(logits("again/checkpoints/step-000004"), logits("whole"))
+    assert "ok       quantized-base" in invoke("verify again")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("quantize model --out new --bits 5", "--bits must be 2, 3, 4, 6 or 8"),
+        ("quantize model --out new --bits 4 --size 1MiB", "not both"),
+        ("quantize model --out new --group-size 0", "--group-size must be"),
+        ("quantize model --out new --calibration gptq", "needs data"),
+        ("quantize model --out new --data empty.txt", "is empty"),
+        ("quantize model --out new --data sums.jsonl --budget 50MiB", r"Try --budget \d+MiB"),
+        ("quantize model --out small", "already holds"),
+        ("quantize small --out new", "already quantized"),
+        ("quantize broken --out new", r"layers\.1\.mlp\.up_proj\.weight holds nan"),
+        ("train small sums.jsonl --out new --quantize 4", "already quantized"),
+        ("train small sums.jsonl --out new --full", "Leave out --full"),
+        ("train model sums.jsonl --out new --full --quantize 4", "frozen weights"),
+        ("train model sums.jsonl --out new --quantize 4 --lora-targets none", "no layer is called"),
+    ],
+)
+def test_bad_input_leaves_no_folder(tmp_path, line, message):
+    shutil.copytree(FIXTURE / "model", "small")
+    Path("empty.txt").touch()
+    broken = tiny_decoder()
+    broken.model.layers[1].mlp.up_proj.weight.data[0, 0] = torch.nan
+    save_model(tmp_path / "broken", broken)
+    with pytest.raises(snugfit.SnugfitError, match=message):
+        invoke(line)
+    assert not Path("new").exists()
+
+
+def rewritten(change):
+    def damage(folder):
+        record = quantized.FORMAT.read(folder / "quantization.json")
+        change(record, next(iter(record["tensors"].values())))
+        quantized.FORMAT.write(folder / "quantization.json", record)
+
+    return damage
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / "quantization.json").unlink(), "quantization.json is missing"),
+        (lambda folder: os.truncate(folder / "quantization.json", 99), "not whole JSON"),
+        (lambda folder: os.truncate(folder / "quantized.safetensors", 999), "cut short"),
+        (rewritten(lambda record, _: record.update(format_version=2)), "Upgrade snugfit"),
+        (rewritten(lambda _, layout: layout.update(bits=5)), "unknown packing"),
+        (rewritten(lambda _, layout: layout.update(bits=8)), "as quantization.json describes it"),
+        (rewritten(lambda _, layout: layout.update(group_size=0)), "not a positive"),
+        (rewritten(lambda record, _: record["tensors"].popitem()), "does not describe"),
+    ],
+)
+def test_a_damaged_folder_is_named(damage, message):
+    shutil.copytree(FIXTURE / "model", "small")
+    Path("small/snugfit.json").unlink()
+    damage(Path("small"))
+    with pytest.raises(snugfit.SnugfitError, match=re.escape(message)):
+        snugfit.load("small")
+
+
+def test_format_1_still_opens_with_the_same_numbers():
+    expected = load_file(FIXTURE / "unpacked.safetensors")
+    found = dict(snugfit.load(FIXTURE / "model").named_parameters())
+    assert found.keys() == expected.keys()
+    assert all(torch.equal(found[name], expected[name]) for name in expected)
+    forms = {(p.packing.bits, p.packing.symmetric) for p in map(packed_of, found.values()) if p}
+    assert forms == {(2, False), (3, True), (4, False), (6, False), (8, False)}
