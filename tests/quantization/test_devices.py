@@ -1,0 +1,35 @@
+import pytest
+import torch
+from torch import nn
+
+import snugfit
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def frozen_layers():
+    return nn.Sequential(nn.Linear(64, 48), nn.GELU(), nn.Linear(48, 8)).requires_grad_(False)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 6, 8])
+def test_a_tensor_on_a_gpu_gets_the_same_codes_and_stays_there(bits):
+    tensor, options = torch.randn(7, 50), {"symmetric": False, "group_size": 16}
+    expected = snugfit.quantize_tensor(tensor, bits, **options)
+    found = snugfit.quantize_tensor(tensor.cuda(), bits, **options)
+    assert found.dequantize().is_cuda
+    assert torch.equal(found.codes().cpu(), expected.codes())
+    assert torch.equal(found.dequantize().cpu(), expected.dequantize())
+
+
+def test_a_quantized_model_moves_to_a_gpu_unpacked():
+    model, inputs = frozen_layers(), torch.randn(4, 64)
+    snugfit.quantize(model, 4)
+    weight, expected = model[0].weight.clone(), model(inputs)
+    model.cuda()
+    assert torch.equal(model[0].weight.cpu(), weight)
+    torch.testing.assert_close(model(inputs.cuda()).cpu(), expected)
+
+
+def test_a_model_on_a_gpu_is_refused_by_name():
+    with pytest.raises(snugfit.SnugfitError, match=r"0\.weight is on cuda:0"):
+        snugfit.quantize(frozen_layers().cuda(), 4)
