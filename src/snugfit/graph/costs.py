@@ -21,6 +21,8 @@ PLAIN_KERNEL = "plain"
 
 PIECE_BYTES = MIB
 """What passes through the heap at a time, on its way to or from a file. It stays in the cache."""
+UNPACKING_BYTES = 4 * MIB
+"""The same for unpacking, which takes some twenty calls for each piece."""
 
 # A middling two-core processor. Only the ratios matter to the planner's choices.
 _FLOPS_PER_SECOND = 1.5e11
@@ -89,7 +91,7 @@ def estimate(operation: Operation) -> Cost:
 def conversion(stored: View, result: View, count: int) -> Cost:
     """Decoding `count` stored numbers, without the time that a file takes to give them."""
     if stored.packing:
-        return Cost(_CALL_SECONDS + count / _UNPACKED_PER_SECOND, 2 * PIECE_BYTES)
+        return Cost(_CALL_SECONDS + count / _UNPACKED_PER_SECOND, UNPACKING_BYTES)
     if stored.dtype == result.dtype:
         return Cost(_CALL_SECONDS)
     moved_bytes = count * (ITEM_BYTES[stored.dtype] + ITEM_BYTES[result.dtype])

@@ -83,6 +83,11 @@ def pack(
     return torch.cat([part.to(torch.uint8) for part in parts], 1)
 
 
+def scratch_bytes_of_a_row(packing: Packing) -> int:
+    """Its record, two planes of codes, and six words for each group."""
+    return packing.row_bytes + 2 * packing.columns + 24 * packing.groups
+
+
 def unpack(records: torch.Tensor, packing: Packing, out: torch.Tensor) -> torch.Tensor:
     """`out` is a float32 matrix."""
     bits, size, groups = packing.bits, packing.group_size, packing.groups

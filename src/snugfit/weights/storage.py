@@ -16,10 +16,10 @@ from pathlib import Path
 import torch
 
 from snugfit.errors import StorageError
-from snugfit.graph.costs import PIECE_BYTES
+from snugfit.graph.costs import PIECE_BYTES, UNPACKING_BYTES
 from snugfit.graph.packing import Packing
 from snugfit.sizes import MIB
-from snugfit.weights.codes import unpack
+from snugfit.weights.codes import scratch_bytes_of_a_row, unpack
 
 # The kernel reads ahead only so much for one piece of advice.
 _ADVICE_BYTES = 2 * MIB
@@ -177,7 +177,8 @@ class PackedBytes:
 
     def read_into(self, out: torch.Tensor) -> torch.Tensor:
         rows = out.view(-1, self.packing.columns)
-        height = _rows_in_a_piece(self.packing.columns * self.dtype.itemsize)
+        wide_bytes = self.packing.columns * self.dtype.itemsize * (out.dtype is not self.dtype)
+        height = max(UNPACKING_BYTES // (scratch_bytes_of_a_row(self.packing) + wide_bytes), 1)
         for start in range(0, len(rows), height):
             records, target = self.records[start : start + height], rows[start : start + height]
             if isinstance(records, FileBytes):
