@@ -2,14 +2,19 @@ PYTHON ?= python3
 # The release that the tests and the published figures are for.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test lint bench
+.PHONY: demo test browser lint bench
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
-test: lint
+test: lint browser
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n logical --maxprocesses 4 --dist worksteal
+
+browser:
+	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || \
+		($(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -y -qq chromium)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

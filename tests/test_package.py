@@ -44,7 +44,8 @@ def test_the_example_of_checkpoints_runs(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("page", "printed"), [("library", "Plan: peak"), ("quantization", "1 tensor by GPTQ")]
+    ("page", "printed"),
+    [("library", "Plan: peak"), ("quantization", "1 tensor by GPTQ"), ("transfer", "froze")],
 )
 def test_the_examples_in_a_guide_run(capsys, page, printed):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)

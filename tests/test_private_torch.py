@@ -211,3 +211,29 @@ def test_a_module_lists_all_of_its_own_members():
 def test_a_sparse_tensor_gives_its_parts_with_their_repeats():
     sparse = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (4,), check_invariants=True)
     assert [part.tolist() for part in private_torch.sparse_parts(sparse)] == [[[1, 1]], [2, 3]]
+
+
+def test_a_call_can_wait_for_the_end_of_a_backward_pass():
+    weight, seen = torch.ones(2, requires_grad=True), []
+    loss = (3 * weight).sum()
+    loss.register_hook(lambda _: private_torch.after_backward(lambda: seen.extend(weight.grad)))
+    loss.backward()
+    assert seen == [3, 3]
+
+
+def test_a_version_rises_with_a_change_in_place():
+    tensor = torch.ones(2)
+    before = private_torch.version_of(tensor)
+    assert private_torch.version_of(tensor.add_(1)) > before
+
+
+def test_an_optimizers_step_can_tell_the_scale_of_the_scaler_that_called_it():
+    weight, seen = torch.ones(2, requires_grad=True), []
+    optimizer, scaler = torch.optim.SGD([weight]), torch.amp.GradScaler("cpu", init_scale=8)
+    optimizer.register_step_pre_hook(
+        lambda *_: seen.append(private_torch.scale_of_calling_scaler())
+    )
+    scaler.scale(weight.sum()).backward()
+    scaler.step(optimizer)
+    optimizer.step()
+    assert seen == [8, None]

@@ -37,6 +37,9 @@ if TYPE_CHECKING:
     from snugfit.step.eval_step import EvalStep
     from snugfit.step.train_step import TrainStep
     from snugfit.summary.model_summary import ModelSummary
+    from snugfit.transfer.monitor import LayerMonitor
+    from snugfit.transfer.statistics import LayerStatistics
+    from snugfit.transfer.strategy import Strategy
 
 __version__ = VERSION
 
@@ -49,6 +52,8 @@ __all__ = [
     "ContractError",
     "EvalStep",
     "Graph",
+    "LayerMonitor",
+    "LayerStatistics",
     "MemoryAnalysis",
     "MemoryOptimizationConfig",
     "MemoryOptimizationReport",
@@ -62,6 +67,7 @@ __all__ = [
     "SnugfitError",
     "SnugfitWarning",
     "StorageError",
+    "Strategy",
     "TrainStep",
     "TrainableParameterContract",
     "capture",
@@ -75,6 +81,8 @@ _MODULES = {
     "Checkpointer": "checkpoint.checkpointer",
     "EvalStep": "step.eval_step",
     "Graph": "graph.step_graph",
+    "LayerMonitor": "transfer.monitor",
+    "LayerStatistics": "transfer.statistics",
     "MemoryAnalysis": "planner.analysis",
     "MemoryOptimizationConfig": "planner.config",
     "MemoryOptimizationReport": "planner.optimizer",
@@ -83,6 +91,7 @@ _MODULES = {
     "Plan": "planner.plan",
     "QuantizationReport": "quantization.report",
     "QuantizedTensor": "quantization.tensors",
+    "Strategy": "transfer.strategy",
     "TrainStep": "step.train_step",
     "TrainableParameterContract": "checkpoint.contract",
     "capture": "step.capturing",

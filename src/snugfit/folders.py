@@ -5,6 +5,7 @@ from pathlib import Path
 
 CHECKPOINTS_KEPT = 3
 SEAL_NAME = "snugfit.json"
+DETAILS_NAME, REPORT_NAME = "details.json", "report.html"
 CHECKPOINTS = "checkpoints"
 TEMPLATE = "template"
 """All of a run's result but its weights, so that any checkpoint can be opened."""

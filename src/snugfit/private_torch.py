@@ -229,6 +229,16 @@ def gradients(
     )
 
 
+def after_backward(call: Callable[[], None]) -> None:
+    """From inside a backward pass: once it has filled every `.grad`."""
+    torch.autograd.Variable._execution_engine.queue_callback(call)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises with each change in place."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
@@ -306,6 +316,16 @@ def has_custom_step(optimizer: torch.optim.Optimizer) -> bool:
         or tables["_global_optimizer_post_hooks"]
         or (patched is not None and not hasattr(patched, "_wrapped_by_lr_sched"))
     )
+
+
+def scale_of_calling_scaler() -> float | None:
+    """From inside an optimizer's step: the loss's scale, if a `GradScaler` called that."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        is_step = frame.f_code is torch.amp.GradScaler.step.__code__
+        if is_step and (scaler := frame.f_locals["self"]).is_enabled():
+            return float(scaler.get_scale())
+    return None
 
 
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:

@@ -83,5 +83,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def some(items: Sequence[object]) -> str:
+    """The first few, for a message."""
+    return ", ".join(map(repr, items[:5])) + ", ..." * (len(items) > 5)
+
+
 def round_up(nbytes: int, multiple: int) -> int:
     return -(-nbytes // multiple) * multiple

@@ -1,6 +1,6 @@
 import random
 
-from snugfit.data.batches import Order, choose_lengths, make_batch, split_batch
+from snugfit.data.batches import Order, choose_lengths, split_batch
 from snugfit.data.examples import Examples
 
 
@@ -24,13 +24,13 @@ def test_each_epoch_sees_every_example_once_in_another_order():
 
 
 def test_a_batch_is_padded_on_the_right_and_filled_to_its_size():
-    batch = make_batch(examples_of([2, 3]), [0, 1], batch_size=3, lengths=[2, 4, 8])
+    batch = examples_of([2, 3]).batch([0, 1], size=3, lengths=[2, 4, 8])
     assert batch["input_ids"].tolist() == [[1, 2, 0, 0], [1, 2, 3, 0], [0] * 4]
     assert batch["labels"].tolist() == [[-100, 2, -100, -100], [-100, 2, 3, -100], [-100] * 4]
 
 
 def test_micro_batches_have_one_shape_and_are_weighted_by_their_labelled_tokens():
-    batch = make_batch(examples_of([2, 3, 8]), [0, 1, 2], batch_size=3, lengths=[8])
+    batch = examples_of([2, 3, 8]).batch([0, 1, 2], size=3, lengths=[8])
     pieces, weights = zip(*split_batch(batch, 2), strict=True)
     assert weights == (0.3, 0.7)
     assert [piece["labels"].shape for piece in pieces] == [(2, 8), (2, 8)]
@@ -42,11 +42,11 @@ def test_a_longer_run_pays_for_more_lengths_but_never_many():
     choices = random.Random(0)
     examples = examples_of([choices.randint(10, 500) for _ in range(2000)])
     order = Order(2000, 2, 1, 0)
-    short, long = (choose_lengths(examples, order, steps, 500) for steps in (3, 10**6))
+    short, long = (choose_lengths(examples.lengths(), order, steps, 500) for steps in (3, 10**6))
     assert len(short) == 1
     assert 4 <= len(long) <= 10
     assert long[-1] == 500
-    middle, longest = choose_lengths(examples, order, 10**6, 500, most=2)
+    middle, longest = choose_lengths(examples.lengths(), order, 10**6, 500, most=2)
     assert (200 < middle < 350, longest) == (True, 500)
     needed = max(examples.lengths()[rows].max() for (rows,) in order.updates(3))
     assert needed <= short[0] < needed + 16

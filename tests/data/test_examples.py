@@ -152,5 +152,5 @@ def test_a_bad_file_is_refused_with_the_line(tmp_path, content, message):
 
 def test_a_table_is_not_taken_for_plain_text(tmp_path):
     (tmp_path / "data.CSV").write_text("prompt,answer\nq,a\n")
-    with pytest.raises(SnugfitError, match="cannot be read"):
+    with pytest.raises(SnugfitError, match="is a table, which is read only to classify"):
         read_examples(tmp_path / "data.CSV", CHAT, 100)

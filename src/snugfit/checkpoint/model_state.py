@@ -15,17 +15,13 @@ from snugfit.checkpoint.fingerprints import fingerprint
 from snugfit.checkpoint.inventory import Held, buffer_places, tensors_of
 from snugfit.checkpoint.stored import WEIGHTS, Checkpoint, Contents
 from snugfit.errors import ContractError, SnugfitWarning, UsageError
+from snugfit.graph.values import Role
 from snugfit.sizes import MIB
+from snugfit.step.attachments import make_rooms
 from snugfit.tracing.recorder import type_name
 from snugfit.weights.storage import FileBytes, PlainBytes
-from snugfit.weights.stored_weight import StoredWeight
+from snugfit.weights.stored_weight import NEW_MARK, StoredWeight, replace_contents
 from snugfit.weights.tensor_files import can_write, fill, stored_bytes
-
-NEW_MARK = "snugfit_is_new"
-"""An attribute of each parameter whose values are not in the model's files.
-
-It is True if they were made at random, and False if an adapter brought them.
-"""
 
 Change = Callable[[], object]
 _Places = Mapping[str, tuple[torch.nn.Module, str]]
@@ -102,6 +98,8 @@ class ModelState:
         _refuse_base(problems)
         self._warn_of_buffers(checkpoint)
         trainable = contents.contract.names()
+        retired = set(contents.first_contract.names()).difference(trainable).intersection(weights)
+        changes.append(partial(self._read_in, [held[n].tensor for n in held if n in retired]))
         return [
             *changes,
             *(
@@ -112,6 +110,14 @@ class ModelState:
             partial(scales.put_back, contents.scales, self._model),
             partial(self._stored.update, weights),
         ]
+
+    def _read_in(self, retired: list[torch.Tensor]) -> None:
+        """Training took them out of their files, in which a large product rounds otherwise."""
+        stored = [t for t in retired if isinstance(t, StoredWeight) and t.is_whole]
+        wanted = [(tensor, torch.empty_like(tensor, device="meta")) for tensor in stored]
+        for tensor, room in zip(stored, make_rooms(self._model, Role.FROZEN, wanted), strict=True):
+            fill(room, tensor.weight.stored)
+            replace_contents(tensor, room)
 
     def _changes_to_base(
         self, contents: Contents, rest: Mapping[str, Held], places: _Places
@@ -199,6 +205,7 @@ def put_back(tensor: torch.Tensor, source: FileBytes) -> None:
     """A weight that is read from a file is read from the source's from now on."""
     if not isinstance(tensor, StoredWeight):
         fill(tensor, source)
+        torch.autograd.graph.increment_version(tensor)
     elif tensor.is_whole:
         tensor.weight.stored = source
     else:

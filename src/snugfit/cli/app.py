@@ -24,7 +24,7 @@ from snugfit.cli.options import (
     option,
     with_options_of,
 )
-from snugfit.data.files import check_file
+from snugfit.data.files import check_data
 from snugfit.errors import BudgetError, SnugfitError
 from snugfit.sizes import MIB, format_size
 from snugfit.step.signals import TERMINATIONS
@@ -65,10 +65,10 @@ def train(
     ],
     **options: Any,
 ) -> None:
-    """Fine-tune a causal language model. The same command resumes a run that was stopped."""
+    """Fine-tune a model to write or to classify. The same command resumes a run."""
     settings = job_settings(model, data, out, **options)
     for path in filter(None, (data, settings.eval)):
-        check_file(path)
+        check_data(path)
     from snugfit.training.run_folder import check_out
 
     check_out(out, resumable=True)
@@ -99,7 +99,7 @@ def plan(
     """Say what train would cost in memory, time and disk. It needs only the model's config.json."""
     settings = job_settings(_folder_of(model), data, out, **options)
     for path in filter(None, (data, settings.eval)):
-        check_file(path)
+        check_data(path)
 
     libraries.quieten()
     from snugfit.cli import forecasts
@@ -157,7 +157,13 @@ def summary(
 
 
 app.command("eval")(results.evaluate)
-for _command in (results.predict, quantizing.quantize, results.export, results.verify):
+for _command in (
+    results.predict,
+    quantizing.quantize,
+    results.export,
+    results.report,
+    results.verify,
+):
     app.command()(_command)
 
 

@@ -38,9 +38,10 @@ class ConsoleReporter:
         memory = format_size(metrics.peak_bytes)
         if budget_bytes:
             memory = f"{-(-metrics.peak_bytes // MIB)}/{format_size(budget_bytes)}"
+        count, unit = (metrics.tokens, "tokens") if metrics.tokens else (metrics.examples, "images")
         line = (
             f"step {metrics.step:>{len(str(steps))}}/{steps}  loss {metrics.loss:.4f}  "
-            f"{metrics.step_seconds:.2f} s  {metrics.tokens / metrics.step_seconds:.0f} tokens/s  "
+            f"{metrics.step_seconds:.2f} s  {count / metrics.step_seconds:.0f} {unit}/s  "
             f"{memory}"
         )
         is_notable = metrics.step in (1, steps) or not metrics.step % -(-steps // _LINES_KEPT)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from snugfit.names import LAYER_DECAY, StrategyName, TaskName
 from snugfit.training import settings as defaults
 from snugfit.training.settings import Precision, Schedule, Settings, Trial
 
@@ -25,7 +26,10 @@ def option(
     return typer.Option(*names, help=shown, metavar=metavar, min=least)
 
 
-DATA_HELP = "Plain text, or JSONL with text, messages, or a prompt and an answer."
+DATA_HELP = (
+    "To write: plain text, or JSONL with text, messages, or a prompt and an answer. To classify: "
+    "CSV, TSV or JSONL with a text and a label, or a folder of images for each class."
+)
 
 Model = Annotated[
     str,
@@ -59,6 +63,15 @@ PromptField = Annotated[
 AnswerField = Annotated[
     str | None, option("The field that holds answers.", default="detected", metavar="NAME")
 ]
+TextField = Annotated[
+    str | None, option("The column of texts to classify.", default="detected", metavar="NAME")
+]
+PairField = Annotated[
+    str | None, option("The column of second texts.", default="detected", metavar="NAME")
+]
+LabelField = Annotated[
+    str | None, option("The column of labels.", default="detected", metavar="NAME")
+]
 
 
 def layer_names(listed: str | None) -> tuple[str, ...]:
@@ -76,7 +89,41 @@ def job_settings(
         int | None,
         option("Train a LoRA adapter of this rank.", default=defaults.LORA_RANK, metavar="RANK"),
     ] = None,
-    full: Annotated[bool, option("Train every weight instead.", "--full")] = False,
+    full: Annotated[
+        bool,
+        option(
+            "Train the model's own weights instead. That is the default for images, and with a "
+            "--strategy.",
+            "--full",
+        ),
+    ] = False,
+    strategy: Annotated[
+        StrategyName | None,
+        option(
+            "Which layers train: all; the head; all, at rates that fall with depth; more and more "
+            "from the top; or fewer and fewer, by their statistics.",
+            default="fine-tune",
+        ),
+    ] = None,
+    freeze: Annotated[
+        list[str] | None,
+        option("Layers never to train, such as embeddings,layer.[0-2].", metavar="NAMES"),
+    ] = None,
+    layer_decay: Annotated[
+        float | None,
+        option("For --strategy decay: from one level to the next.", default=LAYER_DECAY),
+    ] = None,
+    adapt_norms: Annotated[
+        bool, option("Let frozen BatchNorm layers' statistics follow the data.", "--adapt-norms")
+    ] = False,
+    cache: Annotated[
+        bool, option("Keep the frozen first layers' outputs on disk between epochs.")
+    ] = Settings.cache,
+    monitor_every: Annotated[
+        int | None,
+        option("Steps between the layers' statistics; 0 for none.", default="10, and 1 at first"),
+    ] = None,
+    task: Annotated[TaskName | None, option("What to train it for.", default="detected")] = None,
     quantize: Annotated[
         int | None,
         option(
@@ -91,7 +138,13 @@ def job_settings(
             "The layers to adapt, such as q_proj,v_proj.", default="all-linear", metavar="NAMES"
         ),
     ] = None,
-    batch_size: Annotated[int, option("Examples in a batch.")] = Settings.batch_size,
+    batch_size: Annotated[
+        int | None,
+        option(
+            "Examples in a batch.",
+            default="{}; to classify, {} texts or {} images".format(*defaults.BATCH_SIZES.values()),
+        ),
+    ] = None,
     accumulate: Annotated[
         int, option("Batches in an update.", "--accumulate", "--gradient-accumulation-steps")
     ] = Settings.accumulate,
@@ -100,7 +153,11 @@ def job_settings(
     ] = None,
     steps: Annotated[int | None, option("Train for this many updates.")] = None,
     epochs: Annotated[
-        float | None, option("Or for this many passes over the data.", default=1)
+        float | None,
+        option(
+            "Or for this many passes over the data.",
+            default=f"1; to classify, {defaults.CLASSIFIER_EPOCHS}",
+        ),
     ] = None,
     max_minutes: Annotated[float | None, option("Stop and save after this long.")] = None,
     save_every: Annotated[
@@ -126,14 +183,26 @@ def job_settings(
     eval_limit: Annotated[
         int | None, option("Evaluate on only the first so many examples.", default="all")
     ] = None,
+    holdout: Annotated[
+        float | None,
+        option(
+            "With no --eval, the share of a classifier's data to evaluate on.",
+            default=f"{defaults.HOLDOUT_SHARE:g}, up to {defaults.MOST_HELD_OUT} examples",
+            metavar="SHARE",
+        ),
+    ] = None,
     lr: Annotated[
         float | None,
         option(
             "The peak learning rate.",
             "--lr",
             "--learning-rate",
-            default=f"{defaults.LORA_RATE:g}, or {defaults.FULL_RATE:g} with --full",
+            default=f"{defaults.LORA_RATE:g}, or {defaults.FULL_RATE:g} with --full; to classify, "
+            "by the model",
         ),
+    ] = None,
+    head_lr: Annotated[
+        float | None, option("The head's own.", default="--lr; to classify, by the model")
     ] = None,
     warmup_steps: Annotated[
         int | None,
@@ -160,9 +229,16 @@ def job_settings(
     base: Base = None,
     prompt_field: PromptField = None,
     answer_field: AnswerField = None,
+    text_field: TextField = None,
+    pair_field: PairField = None,
+    label_field: LabelField = None,
+    image_size: Annotated[
+        int | None, option("Resize images to this.", default="the model's", metavar="PIXELS")
+    ] = None,
 ) -> Settings:
     given: dict[str, Any] = dict(locals())
     given["lora_targets"] = layer_names(lora_targets)
+    given["freeze"] = layer_names(",".join(freeze or ()))
     return Settings(**given)
 
 

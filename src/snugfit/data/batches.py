@@ -7,8 +7,8 @@ from itertools import count, islice
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from snugfit.data.examples import Examples
 from snugfit.sizes import round_up
 
 IGNORED = -100
@@ -19,20 +19,27 @@ _LENGTH_MULTIPLE = 16
 # Planning one more length takes about as long as training on this many more tokens.
 _PLANNING_TOKENS = 2500
 _LEAST_SAVING = 0.01
+# Classifiers are small, so a plan is worth more tokens. Each is made again as layers are frozen.
+_GROUP_MULTIPLE, _GROUP_TOKENS, _GROUP_SAVING, _MOST_GROUPS = 4, 8000, 0.08, 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Order:
-    """Which examples go in which update. Each epoch's shuffle follows from the seed alone."""
+    """Which examples go in which update. Each epoch's shuffle follows from the seed alone.
+
+    With `groups`, a batch has examples of one group, and a group's batches are of like size.
+    """
 
     example_count: int
     batch_size: int
     accumulate: int
     seed: int
+    groups: Sequence[NDArray[np.int64]] = ()
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-self.example_count // (self.batch_size * self.accumulate))
+        sizes = [len(group) for group in self.groups] or [self.example_count]
+        return -(-sum(-(-size // self.batch_size) for size in sizes) // self.accumulate)
 
     def updates(self, steps: int, done: int = 0) -> Iterator[list[list[int]]]:
         """For each update after those `done`, the examples of each of its batches."""
@@ -41,18 +48,39 @@ class Order:
         return islice(coming, skipped, skipped + steps - done)
 
     def _epoch(self, epoch: int) -> Iterator[list[list[int]]]:
-        shuffled = np.random.default_rng([self.seed, epoch]).permutation(self.example_count)
-        size, window = self.batch_size, self.batch_size * self.accumulate
-        for start in range(0, self.example_count, window):
-            chosen = shuffled[start : start + window].tolist()
-            yield [chosen[i : i + size] for i in range(0, len(chosen), size)]
+        generator, size = np.random.default_rng([self.seed, epoch]), self.batch_size
+        if self.groups:
+            parts = (
+                np.array_split(generator.permutation(g), -(-len(g) // size)) for g in self.groups
+            )
+            listed = [batch for part in parts for batch in part]
+            batches = (listed[index] for index in generator.permutation(len(listed)))
+        else:
+            shuffled = generator.permutation(self.example_count)
+            batches = (shuffled[start : start + size] for start in range(0, len(shuffled), size))
+        while update := [batch.tolist() for batch in islice(batches, self.accumulate)]:
+            yield update
+
+
+def group_by_length(
+    lengths: NDArray[np.int64], batch_size: int, max_length: int
+) -> dict[int, NDArray[np.int64]]:
+    """A few groups of examples, by the length that each is padded to. They follow from the data."""
+    rounded = np.minimum(-(-lengths // _GROUP_MULTIPLE) * _GROUP_MULTIPLE, max_length)
+    sizes, counts = np.unique(rounded, return_counts=True)
+    price = max(_GROUP_TOKENS, _GROUP_SAVING * float(rounded.sum()))
+    while True:
+        tops = _cheapest(sizes.tolist(), np.cumsum([0, *counts]).tolist(), price, batch_size)
+        if len(tops) <= _MOST_GROUPS:
+            places = np.searchsorted(tops, rounded)
+            return {top: np.flatnonzero(places == place) for place, top in enumerate(tops)}
+        price *= 1.25
 
 
 def choose_lengths(
-    examples: Examples, order: Order, steps: int, max_length: int, most: float = math.inf
+    lengths: NDArray[np.int64], order: Order, steps: int, max_length: int, most: float = math.inf
 ) -> list[int]:
     """The lengths to pad to: those with the least padding, at a price for each one more."""
-    lengths = examples.lengths()
     sampled_steps = min(steps, order.steps_per_epoch)
     longest = [
         int(lengths[rows].max()) for update in order.updates(sampled_steps) for rows in update
@@ -67,7 +95,9 @@ def choose_lengths(
     return chosen
 
 
-def _cheapest(sizes: list[int], rows_up_to: list[float], price: float) -> list[int]:
+def _cheapest(
+    sizes: list[int], rows_up_to: list[float], price: float, fewest: int = 0
+) -> list[int]:
     # best[i]: the least cost of the i shortest sizes, and the lengths that reach it.
     best: list[tuple[float, list[int]]] = [(0.0, [])]
     for top, size in enumerate(sizes, start=1):
@@ -75,37 +105,20 @@ def _cheapest(sizes: list[int], rows_up_to: list[float], price: float) -> list[i
             min(
                 (cost + price + size * (rows_up_to[top] - rows_up_to[low]), [*chosen, size])
                 for low, (cost, chosen) in enumerate(best)
+                if not low or fewest <= min(rows_up_to[low], rows_up_to[top] - rows_up_to[low])
             )
         )
     return best[-1][1]
 
 
-def make_batch(
-    examples: Examples, rows: Sequence[int], batch_size: int, lengths: Sequence[int]
-) -> Batch:
-    """Padding goes on the right, where a causal model never looks, so it needs no mask.
-
-    A short batch is filled with rows that have no labels, so that it keeps its shape.
-    """
-    chosen = [examples[row] for row in rows]
-    length = min(n for n in lengths if n >= max((len(ids) for ids, _ in chosen), default=0))
-    input_ids = torch.zeros((batch_size, length), dtype=torch.int64)
-    labels = torch.full((batch_size, length), IGNORED)
-    for row, (ids, labelled) in enumerate(chosen):
-        input_ids[row, : len(ids)] = tokens = torch.tensor(ids)
-        labels[row, : len(ids)] = tokens.where(torch.tensor(labelled), IGNORED)
-    return {"input_ids": input_ids, "labels": labels}
-
-
-def blank_batch(batch_size: int, length: int) -> Batch:
-    """A batch to plan with."""
-    return {
-        key: torch.zeros((batch_size, length), dtype=torch.int64) for key in ("input_ids", "labels")
-    }
+def fitting_length(lengths: Sequence[int], longest: int) -> int:
+    return min(length for length in lengths if length >= longest)
 
 
 def label_count(batch: Batch) -> int:
-    return int((batch["labels"][:, 1:] != IGNORED).sum())
+    """A text's first token is never predicted."""
+    labels = batch["labels"]
+    return int(((labels[:, 1:] if labels.dim() > 1 else labels) != IGNORED).sum())
 
 
 def weighted(batches: list[Batch]) -> list[tuple[Batch, float]]:
@@ -116,8 +129,11 @@ def weighted(batches: list[Batch]) -> list[tuple[Batch, float]]:
 
 def split_batch(batch: Batch, count: int) -> list[tuple[Batch, float]]:
     """At most `count` micro-batches. The last is filled up, so that one plan serves them all."""
-    rows = -(-len(batch["labels"]) // count)
-    filling = (0, 0, 0, -len(batch["labels"]) % rows)
-    ids = torch.nn.functional.pad(batch["input_ids"], filling).split(rows)
-    labels = torch.nn.functional.pad(batch["labels"], filling, value=IGNORED).split(rows)
-    return weighted([{"input_ids": i, "labels": j} for i, j in zip(ids, labels, strict=True)])
+    size = len(batch["labels"])
+    rows = -(-size // count)
+    # A row of a classifier's batch must be a real example, even with no label.
+    filling = torch.arange(-size % rows) % size
+    whole = {name: torch.cat([tensor, tensor[filling]]) for name, tensor in batch.items()}
+    whole["labels"][size:] = IGNORED
+    pieces = zip(*(tensor.split(rows) for tensor in whole.values()), strict=True)
+    return weighted([dict(zip(whole, piece, strict=True)) for piece in pieces])

@@ -1,24 +1,25 @@
 """Turns a data file into token ids, marking those that the loss is taken on."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import xxhash
 from numpy.typing import NDArray
 
 from snugfit.data import files
+from snugfit.data.batches import IGNORED, Batch, fitting_length
 from snugfit.data.layouts import RowError, detect, plain, read_row
 from snugfit.data.tokens import tokenize
 from snugfit.errors import UsageError
-from snugfit.sizes import counted
+from snugfit.sizes import counted, some
 
 _TEXT_CHUNK_CHARACTERS = 2**15
-_ITEMS_NAMED = 5
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Examples:
     _ids: "array[int]" = field(default_factory=lambda: array("i"))
     _labelled: bytearray = field(default_factory=bytearray)
     _ends: "array[int]" = field(default_factory=lambda: array("q", [0]))
+
+    needs_room = False
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -55,8 +58,32 @@ class Examples:
     def highest_id(self) -> int:
         return int(np.max(self._ids))
 
+    def token_count(self, rows: Sequence[int]) -> int:
+        return sum(self._ends[row + 1] - self._ends[row] for row in rows)
+
     def lengths(self) -> NDArray[np.int64]:
         return np.diff(self._ends).astype(np.int64)
+
+    def batch(self, rows: Sequence[int], size: int, lengths: Sequence[int]) -> Batch:
+        """Padding goes on the right, where a causal model never looks, so it needs no mask.
+
+        A short batch is filled with rows that have no labels, so that it keeps its shape.
+        """
+        chosen = [self[row] for row in rows]
+        batch = self.blank(size, fitting_length(lengths, max(len(ids) for ids, _ in chosen)))
+        batch["labels"].fill_(IGNORED)
+        for row, (ids, labelled) in enumerate(chosen):
+            batch["input_ids"][row, : len(ids)] = tokens = torch.tensor(ids)
+            batch["labels"][row, : len(ids)] = tokens.where(torch.tensor(labelled), IGNORED)
+        return batch
+
+    def blank(self, size: int, length: int) -> Batch:
+        """A batch to plan with."""
+        names = ("input_ids", "labels")
+        return {name: torch.zeros((size, length), dtype=torch.int64) for name in names}
+
+    def inputs_of(self, row: int) -> Batch:
+        return {"input_ids": torch.tensor([self[row][0]])}
 
     def summary(self, max_length: int) -> str:
         text = (
@@ -67,15 +94,11 @@ class Examples:
         if self.dropped_lines:
             text += (
                 f"\n  Dropped {counted(len(self.dropped_lines), 'row')} with no answer or text "
-                f"within {max_length} tokens: line {_some(self.dropped_lines)}."
+                f"within {max_length} tokens: line {some(self.dropped_lines)}."
             )
         if self.unused_fields:
-            text += f"\n  Fields that are not used: {_some(self.unused_fields)}."
+            text += f"\n  Fields that are not used: {some(self.unused_fields)}."
         return text
-
-
-def _some(items: list[Any]) -> str:
-    return ", ".join(map(repr, items[:_ITEMS_NAMED])) + ", ..." * (len(items) > _ITEMS_NAMED)
 
 
 def read_examples(
@@ -88,6 +111,11 @@ def read_examples(
 ) -> Examples:
     """With a `limit`, only the first so many are read."""
     files.check_file(path)
+    if files.is_table(path):
+        raise UsageError(
+            f"{path} is a table, which is read only to classify. To train or test a model that "
+            "writes text, give JSONL or plain text."
+        )
     if files.is_jsonl(path):
         examples = _read_rows(path, tokenizer, max_length, prompt_field, answer_field, limit)
     elif prompt_field or answer_field:

@@ -4,15 +4,34 @@ import codecs
 import json
 import re
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 from snugfit.errors import UsageError
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_UNREAD_SUFFIXES = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".xls", ".gz", ".zip", ".pdf")
-_ACCEPTED = "Give a JSONL file (one JSON object a line) or a plain text file."
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_UNREAD_SUFFIXES = (".parquet", ".arrow", ".xlsx", ".xls", ".gz", ".zip", ".pdf")
+_ACCEPTED = "Give JSONL (one JSON object a line), CSV, TSV or plain text."
+_TRAINING_PARTS, _HELD_OUT_PARTS = ("train", "training"), ("val", "valid", "validation", "test")
+
+
+def check_data(path: Path) -> None:
+    """A folder is one of images, which is checked as it is read."""
+    if not path.is_dir():
+        check_file(path)
+
+
+def parts_of(path: Path) -> tuple[Path, Path | None]:
+    """A folder of images may hold one folder to train on, and one to evaluate on."""
+    with suppress(OSError):
+        inside = {found.name.lower(): found for found in path.iterdir() if found.is_dir()}
+        for name in inside.keys() & _TRAINING_PARTS:
+            # A class may be called "train" too.
+            if any(found.is_dir() for found in inside[name].iterdir()):
+                return inside[name], next(filter(None, map(inside.get, _HELD_OUT_PARTS)), None)
+    return path, None
 
 
 def check_file(path: Path) -> None:
@@ -58,6 +77,10 @@ def is_unicode(text: str) -> bool:
 def _first_line(path: Path) -> str | None:
     with closing(line for _, line in lines(path) if line.strip()) as filled:
         return next(filled, None)
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in _TABLE_SUFFIXES
 
 
 def is_jsonl(path: Path) -> bool:

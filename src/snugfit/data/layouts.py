@@ -45,6 +45,10 @@ def plain(name: str) -> str:
     return name.strip().lower()
 
 
+def has_answers(row: Mapping[str, Any]) -> bool:
+    return any(plain(name) in (*_ANSWERS, "messages") for name in row)
+
+
 def detect(row: Mapping[str, Any], prompt_field: str | None, answer_field: str | None) -> Layout:
     """The layout of a file, from its first row."""
     names = {plain(name) for name in row}
@@ -79,7 +83,7 @@ def read_row(row: Mapping[str, Any], layout: Layout) -> str | list[Message]:
     if layout.kind == "messages":
         return _messages(fields["messages"])
     present = [name for name in layout.optional if fields.get(name) is not None]
-    texts = {name: _text(fields[name], repr(name)) for name in (*layout.fields, *present)}
+    texts = {name: as_text(fields[name], repr(name)) for name in (*layout.fields, *present)}
     if layout.kind == "text":
         return texts["text"]
     answer, system = texts.pop(layout.fields[1]), "system" in present and texts.pop("system")
@@ -110,7 +114,7 @@ def read_question(row: Mapping[str, Any], prompt_field: str | None) -> list[Mess
     return messages
 
 
-def _text(content: Any, what: str) -> str:
+def as_text(content: Any, what: str) -> str:
     if type(content) is int or (type(content) is float and math.isfinite(content)):
         return str(content)
     if not isinstance(content, str):
@@ -132,6 +136,6 @@ def _messages(messages: Any) -> list[Message]:
             raise RowError(f"message {number} must be an object with a 'role' and a 'content'.")
         if (role := plain(message["role"])) not in _ROLES:
             raise RowError(f"message {number} has the role {role!r}. Use {', '.join(_ROLES)}.")
-        content = _text(message["content"], f"the content of message {number}")
+        content = as_text(message["content"], f"the content of message {number}")
         checked.append(message | {"role": role, "content": content})
     return checked

@@ -67,6 +67,8 @@ def _standard_input() -> str:
 
 def _of_file(path: Path, title: str, fields: Fields) -> list[Prompt]:
     field = fields(path)
+    if files.is_table(path):
+        raise UsageError(f"{path} is a table. Give a prompt on each line, or JSONL.")
     if files.is_jsonl(path):
         return [_of_row(f"{title}, line {n}", row, field) for n, row in files.records(path)]
     if field:

@@ -19,6 +19,8 @@ SPILL = "snugfit.spill"  # (offset, bytes): writes them to the scratch file
 RELOAD = "snugfit.reload"  # (offset) -> the bytes that were spilled there
 CHECK = "snugfit.check"  # (loss) -> a token; raises unless the loss is finite
 RESULT = "snugfit.result"  # (index, tensor): hands a copy to the caller
+OBSERVE = "snugfit.observe"  # (observer, a layer's output): shows it to a monitor
+CACHE = "snugfit.cache"  # (cache, bytes): keeps a frozen prefix's output, or else fills it in
 CLIP_FACTOR = "snugfit.clip_factor"  # (the gradients' norms, token) -> what to scale them by
 UPDATE = "snugfit.update"  # (index, weight, state, gradient, token, clip factor or None)
 ACCUMULATE = "snugfit.accumulate"  # (index, total, gradient, token): adds to `.grad`
@@ -133,7 +135,7 @@ class Operation:
 
     def signature(self) -> Hashable:
         """Equal for operations that cost the same: all but which values they touch."""
-        if self.name in (UPDATE, ACCUMULATE, RESULT):
+        if self.name in (UPDATE, ACCUMULATE, RESULT, OBSERVE, CACHE):
             return (self.name, *(view.nbytes for view in self.inputs()))
         nest = (self.args, self.kwargs, self.outputs)
         return (self.name, map_views(nest, lambda view: (view.dtype, view.shape, view.strides)))

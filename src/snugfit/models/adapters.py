@@ -7,25 +7,34 @@ from typing import Any
 
 import peft
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from snugfit.checkpoint.fingerprints import listed
 from snugfit.checkpoint.inventory import tensors_of
-from snugfit.checkpoint.model_state import NEW_MARK, put_back
+from snugfit.checkpoint.model_state import put_back
 from snugfit.checkpoint.stored import WEIGHTS, Checkpoint
 from snugfit.errors import ContractError, UsageError
 from snugfit.models.loading import make_absent
 from snugfit.models.sources import Source, file_of, opening
+from snugfit.weights.stored_weight import NEW_MARK
 from snugfit.weights.tensor_files import open_tensors
 
 WEIGHTS_NAME = "adapter_model.safetensors"
 
 
 def add_lora(
-    model: Any, rank: int, alpha: float, dropout: float, targets: Sequence[str], filled: bool = True
+    model: Any,
+    rank: int,
+    alpha: float,
+    dropout: float,
+    targets: Sequence[str],
+    filled: bool = True,
+    head: Sequence[str] = (),
 ) -> Any:
-    """With no `targets`, every linear layer but the head is adapted.
+    """With no `targets`, every linear layer but the head is adapted, or else every convolution.
 
-    Unless `filled`, the adapter has shapes and no numbers.
+    The modules of a classifier's `head` are trained whole. Unless `filled`, the adapter has shapes
+    and no numbers.
     """
     names = [name for name, module in model.named_modules() if hasattr(module, "weight")]
     for target in targets:
@@ -33,13 +42,12 @@ def add_lora(
             known = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
             raise UsageError(f"--lora-targets: no layer is called {target!r}. There are: {known}.")
     config = peft.LoraConfig(
-        task_type="CAUSAL_LM"
-        if model.can_generate() and not model.config.is_encoder_decoder
-        else None,
+        task_type=_task_type(model, bool(head)),
         r=rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # type: ignore[arg-type]
         lora_dropout=dropout,
-        target_modules=list(targets) or "all-linear",
+        target_modules=list(targets) or (_backbone_layers(model, head) if head else "all-linear"),
+        modules_to_save=list(head) or None,
     )
     try:
         with warnings.catch_warnings():
@@ -52,7 +60,39 @@ def add_lora(
             f"Cannot add LoRA: {reason}. Name other layers with --lora-targets."
         ) from error
     make_absent(adapted, torch.float32, "The adapter")
+    _forget_replaced(adapted)
     return adapted
+
+
+def _task_type(model: Any, classifies: bool) -> str | None:
+    if classifies:
+        return "SEQ_CLS" if model.main_input_name == "input_ids" else None
+    return "CAUSAL_LM" if model.can_generate() and not model.config.is_encoder_decoder else None
+
+
+def _backbone_layers(model: Any, head: Sequence[str]) -> list[str]:
+    layers = {name: module for name, module in model.named_modules() if name not in head}
+    linear = [name for name, layer in layers.items() if isinstance(layer, torch.nn.Linear | Conv1D)]
+    return linear or [
+        name
+        for name, layer in layers.items()
+        if isinstance(layer, torch.nn.Conv2d) and layer.groups == 1
+    ]
+
+
+def trained_whole(adapted: Any) -> list[str]:
+    """The names of the weights of the modules that an adapter replaces, such as a head."""
+    return [name for name, _ in adapted.named_parameters() if ".modules_to_save." in name]
+
+
+def _forget_replaced(adapted: Any) -> None:
+    """A head that was made at random, and that the adapter has its own copy of, is never used."""
+    for name, parameter in adapted.named_parameters():
+        if ".original_module." in name and getattr(parameter, NEW_MARK, False):
+            delattr(parameter, NEW_MARK)
+            parameter.detach().zero_()
+        elif ".modules_to_save." in name and hasattr(parameter, NEW_MARK):
+            delattr(parameter, NEW_MARK)
 
 
 def with_same_adapter(model: Any, adapted: Any) -> Any:
@@ -71,6 +111,7 @@ def with_adapter(model: Any, source: Source, checkpoint: Checkpoint | None, trai
         config = peft.PeftConfig.from_pretrained(source.name, revision=source.revision)
         config.inference_mode, config.base_model_name_or_path = False, model.name_or_path
         adapted: Any = peft.get_peft_model(model, config)
+        _forget_replaced(adapted)
         if checkpoint:
             _take_checkpoint(adapted, checkpoint)
         else:
@@ -109,10 +150,6 @@ def _take_file(adapted: Any, source: Source) -> None:
     for name in given.keys() - needed.keys():
         # A weight of the base that an adapter replaces must be saved with it again.
         setattr(held[name], NEW_MARK, False)
-    for name, parameter in adapted.named_parameters():
-        if ".original_module." in name and hasattr(parameter, NEW_MARK):
-            # The adapter has a head of its own.
-            delattr(parameter, NEW_MARK)
 
 
 def _require_fit(

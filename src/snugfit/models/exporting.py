@@ -14,16 +14,17 @@ from typing import Any
 import peft
 import torch
 
-from snugfit.checkpoint.model_state import NEW_MARK
 from snugfit.errors import BudgetError, StorageError, UsageError
+from snugfit.folders import SEAL_NAME
 from snugfit.models import loading, merging, saving, sources
 from snugfit.models.adapters import WEIGHTS_NAME as ADAPTER_WEIGHTS_NAME
 from snugfit.models.references import Reference
 from snugfit.models.seals import Base, Seal, write_seal
 from snugfit.models.sources import Source
+from snugfit.models.tasks import Task
 from snugfit.runtime import system
 from snugfit.sizes import MIB, format_size, round_up
-from snugfit.weights.stored_weight import packed_of
+from snugfit.weights.stored_weight import NEW_MARK, packed_of
 from snugfit.weights.tensor_files import Computed, in_pieces, write_tensors
 
 TokenizerFiles = Mapping[Path, bytes]
@@ -48,6 +49,10 @@ def pack_processor(source: Source) -> TokenizerFiles:
     with sources.opening(source, "processor"):
         paths = filter(None, (sources.file_of(source, name, fetch=True) for name in _PROCESSORS))
         return {Path(path.name): zlib.compress(path.read_bytes(), 1) for path in paths}
+
+
+def pack_image_processor(processor: Any) -> TokenizerFiles:
+    return {Path(_PROCESSORS[0]): zlib.compress(processor.to_json_string().encode(), 1)}
 
 
 @contextmanager
@@ -115,9 +120,10 @@ def export(
     """Fills an empty folder, and returns the bytes of the weights."""
     if not merge and reference.adapter is None:
         raise UsageError(f"{reference.name} has no adapter. Use --format merged.")
-    tokenizer_files = pack_tokenizer(
-        sources.load_tokenizer(reference.tokenizer), reference.tokenizer
-    )
+    source = reference.tokenizer
+    tokenizer_files = dict(pack_processor(source))
+    if sources.has_tokenizer(source) or not tokenizer_files:
+        tokenizer_files |= pack_tokenizer(sources.load_tokenizer(source), source)
     system.trim_heap()
     model, seal, most_bytes = loading.open_reference(reference), reference.seal, 0
     tensors: dict[str, torch.Tensor | Computed]
@@ -144,13 +150,19 @@ def export(
     return nbytes
 
 
-def how_to_open(folder: str, is_whole: bool, dtype: str, has_quantized_base: bool) -> str:
-    if has_quantized_base and not is_whole:
+def how_to_open(folder: str, is_whole: bool, dtype: str, base: Source, task: Task) -> str:
+    if not is_whole and sources.is_quantized(base):
         return (
             f"  snugfit.load({folder!r})\nIts base is quantized, and plain PEFT would put it on "
             "the original. For other tools, use `snugfit export --format merged`."
         )
-    opener = "transformers.AutoModelForCausalLM" if is_whole else "peft.AutoPeftModelForCausalLM"
+    if task.labels and not is_whole:
+        return (
+            f"  snugfit.load({folder!r})\nPlain PEFT opens it on a base with "
+            f"num_labels={len(task.labels)}, and the labels' names are in {SEAL_NAME}. "
+            "`snugfit export --format merged` makes a model that has them."
+        )
+    opener = f"transformers.{task.class_name}" if is_whole else "peft.AutoPeftModelForCausalLM"
     return f"  {opener}.from_pretrained({folder!r}, dtype={dtype!r})"
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,7 +13,6 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 
-from snugfit.checkpoint.model_state import NEW_MARK
 from snugfit.checkpoint.stored import WEIGHTS
 from snugfit.errors import SnugfitWarning, UsageError
 from snugfit.models.quantized import packed_weights
@@ -26,12 +26,20 @@ from snugfit.models.sources import (
     opening,
     weight_files,
 )
+from snugfit.models.tasks import Task
 from snugfit.sizes import MIB, counted, format_size
 from snugfit.weights.storage import FileBytes
-from snugfit.weights.stored_weight import StoredWeight, Weight, absent_weight, replace_contents
+from snugfit.weights.stored_weight import (
+    NEW_MARK,
+    StoredWeight,
+    Weight,
+    absent_weight,
+    replace_contents,
+)
 from snugfit.weights.tensor_files import open_tensors
 
 _NOTABLE_BYTES = MIB
+_IN_A_BACKBONE = re.compile(r"embed|\.\d+\..+\.")
 
 
 def load(
@@ -84,6 +92,9 @@ def open_reference(
 ) -> Any:
     """`trainable` is for its adapter. Unless `fetch`, the base is not checked."""
     source, checkpoint = reference.whole, reference.checkpoint
+    if reference.adapter and reference.seal.usage.get("labels") and "num_labels" not in options:
+        task = Task.of(None, reference.seal.usage)
+        auto_class, options = auto_class or task.auto_class, task.changes() | options
     config = load_config(source, **options)
     if auto_class is None and options.keys() & {"num_labels", "id2label"}:
         sees = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
@@ -102,16 +113,20 @@ def open_reference(
     return with_adapter(model, reference.adapter, checkpoint, trainable)
 
 
-def require_whole(model: Any, reference: Reference) -> None:
-    if missing := new_parameters(model):
+def require_whole(model: Any, reference: Reference, may_lack_head: bool = False) -> None:
+    """Whatever is outside the blocks and the embeddings, such as a pooler, counts as the head."""
+    missing = new_parameters(model)
+    if may_lack_head:
+        missing = [name for name in missing if _IN_A_BACKBONE.search(name)]
+    if missing:
         raise UsageError(
-            f"{reference.whole.name} lacks {len(missing)} of a causal language model's weights, "
-            f"such as {missing[0]}. Use a checkpoint that has them all."
+            f"{reference.whole.name} lacks {len(missing)} of the model's weights, such as "
+            f"{missing[0]}. Use a checkpoint that has them all."
         )
 
 
 def require_known_ids(model: Any, highest: int, name: str) -> None:
-    if highest >= (words := model.get_input_embeddings().weight.shape[0]):
+    if highest and highest >= (words := model.get_input_embeddings().weight.shape[0]):
         raise UsageError(
             f"The tokenizer of {name} gives the id {highest}, but the model knows only "
             f"{words} tokens. Use the tokenizer that the model was trained with."

@@ -109,7 +109,8 @@ def _of_files(source: Source, base: str | None, is_checked: bool) -> Reference:
         return Reference(source.name, source, source, seal=seal)
     if base is None and seal.base:
         whole = _quantized_base(folder, seal.base) or whole
-    tokenizer = source if sources.has_tokenizer(source) else whole
+    has_own = sources.has_tokenizer(source) or sources.has_image_processor(source)
+    tokenizer = source if has_own else whole
     return Reference(source.name, whole, tokenizer, source, seal=seal)
 
 

@@ -129,6 +129,28 @@ def has_tokenizer(source: Source) -> bool:
         return file_of(source, "tokenizer_config.json", fetch=True) is not None
 
 
+def has_image_processor(source: Source) -> bool:
+    with opening(source, "image processor"):
+        return file_of(source, "preprocessor_config.json", fetch=True) is not None
+
+
+def load_image_processor(source: Source, size: int | None = None) -> Any:
+    """By Pillow, so that it gives the same pixels whether or not torchvision is installed."""
+    with opening(source, "image processor"):
+        processor = transformers.AutoImageProcessor.from_pretrained(
+            source.name, backend="pil", **source.options
+        )
+        if size is None:
+            return processor
+        record, square = processor.to_dict(), {"height": size, "width": size}
+        if record.get("do_center_crop") and record.get("crop_size"):
+            scale = size / record["crop_size"]["height"]
+            sides = {name: round(side * scale) for name, side in record["size"].items() if side}
+            return type(processor).from_dict(record | {"size": sides, "crop_size": square})
+        sides = {"shortest_edge": size} if record.get("crop_pct") else square
+        return type(processor).from_dict(record | {"size": sides})
+
+
 def longest_input(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
@@ -144,8 +166,8 @@ def is_causal(config: Any) -> bool:
 def require_causal(source: Source, config: Any) -> None:
     if not is_causal(config):
         raise UsageError(
-            f"{source.name} is a {config.model_type} model, and the command takes only causal "
-            "language models. For any other, use the library from Python."
+            f"{source.name} is a {config.model_type} model, and only a causal language model "
+            "can write text. Train it to classify, or use the library from Python."
         )
 
 

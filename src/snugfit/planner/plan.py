@@ -158,6 +158,12 @@ class Plan:
                     f"Runs {_part_name(step.operation.source)} and its loss {step.tiling.rows} of "
                     f"{loop.rows} rows at a time{skips}."
                 )
+        choices += [
+            f"Caches on disk what {step.operation.source} gives for each example, and then leaves "
+            "out the frozen layers up to there."
+            for step in self.steps
+            if step.operation.name == ops.CACHE
+        ]
         choices += self._unpacking() + self._paging()
         texts = {
             "early_update": "Updates {} weights during the backward pass.",

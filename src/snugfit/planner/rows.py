@@ -42,9 +42,14 @@ class _NotByRows(Exception):
 
 def row_form(operation: Operation, rows: int, width: int, wide: Set[int]) -> RowForm | None:
     """`wide` are the values known to be matrices of `rows` by `width`."""
-    if operation.random or operation.effect or any(ops.views_in(operation.kwargs)):
+    is_observed = operation.name == ops.OBSERVE
+    is_fixed = operation.random or (operation.effect and not is_observed)
+    if is_fixed or any(ops.views_in(operation.kwargs)):
         return None
     try:
+        if is_observed:
+            observer, view = operation.args
+            return RowForm((observer, _cut(view, _lead(view, rows, width))), ())
         if operation.kind in ("mm", "addmm") and not operation.kwargs:
             return _product(operation, rows, width, wide)
         if operation.kind in ("nll_loss_forward", "nll_loss_backward"):

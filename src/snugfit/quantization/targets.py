@@ -1,6 +1,5 @@
 """Which of a model's weights are quantized, as what matrices, and why the others are not."""
 
-import fnmatch
 import math
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ from torch import nn
 
 from snugfit.errors import UsageError
 from snugfit.graph.costs import PIECE_BYTES
+from snugfit.names import matches
 from snugfit.weights.storage import FileBytes, PackedBytes, StoredBytes, plain_bytes, read_into
 from snugfit.weights.stored_weight import packed_of, packed_weight, replace_contents
 from snugfit.weights.tensor_files import stored_bytes, stored_nbytes
@@ -102,7 +102,7 @@ def find_targets(model: nn.Module, skip: Sequence[str]) -> tuple[list[Target], d
         holders.setdefault(_memory_of(parameter), {})[name] = model.get_submodule(owner), attribute
     names = [name for places in holders.values() for name in places]
     for pattern in skip:
-        if not any(_matches(name, pattern) for name in names):
+        if not any(matches(name, pattern) for name in names):
             example = next(iter(names), "weight").rpartition(".")[0] or "weight"
             raise UsageError(
                 f"There is no layer called {pattern!r} to skip. Use names such as {example!r}."
@@ -111,7 +111,7 @@ def find_targets(model: nn.Module, skip: Sequence[str]) -> tuple[list[Target], d
     for places in holders.values():
         name, (module, attribute) = next(iter(places.items()))
         reasons = (_objection(*place, adapters) for place in places.values())
-        if any(_matches(alias, pattern) for alias in places for pattern in skip):
+        if any(matches(alias, pattern) for alias in places for pattern in skip):
             skipped[name] = "it was asked to be skipped"
         elif reason := next(filter(None, reasons), None):
             skipped[name] = reason
@@ -146,11 +146,6 @@ def _memory_of(parameter: torch.Tensor) -> object:
         return id(parameter)
     place = parameter.data_ptr() or id(parameter)
     return place, parameter.dtype, parameter.shape, parameter.stride()
-
-
-def _matches(name: str, pattern: str) -> bool:
-    """The pattern is any run of whole parts of the name, and may have wildcards."""
-    return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
 def _adapter_modules(model: nn.Module) -> set[nn.Module]:

@@ -11,12 +11,14 @@ from snugfit.graph import operations as ops
 from snugfit.graph.operations import Operation
 from snugfit.runtime.calls import Call, Thunk
 from snugfit.runtime.meter import Meter
-from snugfit.runtime.optimizers import Updater
+from snugfit.runtime.optimizers import Updater, Watcher
 from snugfit.runtime.pieces import staged, stretches_of
 from snugfit.weights.scratch import locate
 from snugfit.weights.storage import FileBytes
 
-HANDLED = frozenset({ops.CHECK, ops.RESULT, ops.CLIP_FACTOR, ops.UPDATE, ops.ACCUMULATE})
+HANDLED = frozenset(
+    {ops.CHECK, ops.RESULT, ops.CLIP_FACTOR, *ops.CONSUMERS, ops.OBSERVE, ops.CACHE}
+)
 
 
 def clip_factor(norms: Sequence[torch.Tensor], clip_norm: float) -> torch.Tensor:
@@ -40,12 +42,17 @@ class Effects:
         clip_norm: float | None,
         meter: Meter,
         gradient_rooms: Mapping[int, torch.Tensor] | None = None,
+        watcher: Watcher | None = None,
     ) -> None:
         self.results: dict[int, torch.Tensor] = {}
         self.changed = False
         self._parameters, self._updater, self._meter = parameters, updater, meter
-        self._clip_norm = clip_norm
+        self._clip_norm, self._watcher = clip_norm, watcher
         self._gradient_rooms = {} if gradient_rooms is None else gradient_rooms
+
+    @property
+    def is_sampling(self) -> bool:
+        return self._watcher is not None and self._watcher.is_sampling
 
     def bind(self, call: Call) -> Thunk:
         name, args = call.operation.name, call.args
@@ -53,6 +60,8 @@ class Effects:
             return partial(_check, args[0])
         if name == ops.RESULT:
             return partial(self._result, *args)
+        if name in (ops.OBSERVE, ops.CACHE):
+            return partial(args[0], args[1])
         if name == ops.CLIP_FACTOR:
             assert self._clip_norm is not None
             factor = partial(clip_factor, args[0], self._clip_norm)

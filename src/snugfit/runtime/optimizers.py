@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.optim.adam import adam
@@ -20,6 +20,19 @@ _UNKNOWN_TEMPORARIES = 4
 
 # Given the state, yields matching parts of the weight, the state and the gradient.
 _Parts = Callable[[list[torch.Tensor]], Iterator[list[torch.Tensor]]]
+
+
+class Watcher(Protocol):
+    """In a step that it is sampling, it is shown each part of each gradient and weight."""
+
+    @property
+    def is_sampling(self) -> bool: ...
+
+    def see_gradient(self, parameter: torch.Tensor, part: torch.Tensor) -> None: ...
+
+    def see_change(
+        self, parameter: torch.Tensor, before: torch.Tensor, after: torch.Tensor
+    ) -> None: ...
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -70,9 +83,13 @@ class Updater:
     """
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, fuse: bool = False, in_pieces: bool = False
+        self,
+        optimizer: torch.optim.Optimizer,
+        fuse: bool = False,
+        in_pieces: bool = False,
+        watcher: Watcher | None = None,
     ) -> None:
-        self.optimizer, self.in_pieces = optimizer, in_pieces
+        self.optimizer, self.in_pieces, self._watcher = optimizer, in_pieces, watcher
         self.reserved: dict[int, list[torch.Tensor]] = {}
         self._fuse = fuse
         self._is_adam = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
@@ -115,6 +132,13 @@ class Updater:
         return sum(self.state_bytes(p) for p in fresh if id(p) not in self.reserved)
 
     def scratch_bytes(self, parameter: torch.Tensor) -> int:
+        """A watcher adds a copy of what is being updated, and a piece to work in."""
+        is_cut = self.in_pieces and parameter.is_contiguous()
+        piece_bytes = min(parameter.nbytes, PIECE_BYTES)
+        watched_bytes = piece_bytes + (piece_bytes if is_cut else parameter.nbytes)
+        return self._own_scratch_bytes(parameter) + (watched_bytes if self._watcher else 0)
+
+    def _own_scratch_bytes(self, parameter: torch.Tensor) -> int:
         group = self._groups[id(parameter)]
         if self.obstacle:
             together = group["params"] if group.get("foreach") else [parameter]
@@ -139,18 +163,26 @@ class Updater:
         group = self._groups[id(parameter)]
         if missing_bytes := self.missing_bytes([parameter]):
             make_room(missing_bytes + self.scratch_bytes(parameter))
+        watcher = self._watcher if self._watcher and self._watcher.is_sampling else None
 
         def parts(state: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
             changed = [parameter, *state]
-            in_pieces = self.in_pieces and (
-                not self._is_fused(parameter, group) or any(map(locate, (*changed, gradient)))
-            )
+            # The fused kernel gives the same bits in pieces, and is quicker without them.
+            is_whole = self._is_fused(parameter, group) and watcher is None
+            in_pieces = self.in_pieces and (not is_whole or any(map(locate, (*changed, gradient))))
             for found in staged(changed, [gradient], in_pieces):
+                if watcher:
+                    watcher.see_gradient(parameter, found[-1])
+                    before = found[0].clone()
                 if factor is not None:
                     found[-1].mul_(factor)
                 yield found
+                if watcher:
+                    watcher.see_change(parameter, before, found[0])
 
         (self._adam if self._is_adam else self._sgd)(parameter, parts, group)
+        # A weight in a file is changed behind PyTorch's back.
+        torch.autograd.graph.increment_version(parameter)
         private_torch.mark_stepped(self.optimizer)
 
     def _zeros(self, parameter: torch.Tensor, count: int) -> list[torch.Tensor]:

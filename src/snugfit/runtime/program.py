@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from snugfit.graph import operations as ops
 from snugfit.graph.operations import Operation
 from snugfit.graph.values import Role, Tier, View
 from snugfit.planner.plan import Plan, Step
+from snugfit.planner.prefixes import spared_by_cache
 from snugfit.runtime import prefetching
 from snugfit.runtime.arena import Arena
 from snugfit.runtime.calls import Call, Thunk, in_turn, make_call, window
@@ -60,11 +62,23 @@ class Program:
         for position, later in prefetching.announcements(plan.steps).items():
             announce = [self._announcer(plan.steps[i]) for i in later]
             self._thunks[position] = in_turn([*announce, self._thunks[position]])
+        operations = [step.operation for step in plan.steps]
+        caches = [surroundings.slots[op.args[0].slot] for op in operations if op.name == ops.CACHE]
+        self._cache = caches[0] if caches else None
+        spared = spared_by_cache(plan.graph, operations) if caches else set()
+        self._after_a_hit = [
+            partial(self._free, plan.steps[position]) if position in spared else thunk
+            for position, thunk in enumerate(self._thunks)
+        ] * bool(caches)
+        observed = (i for i, op in enumerate(operations, start=1) if op.name == ops.OBSERVE)
+        self.observing_steps = max(observed, default=0)
 
-    def run(self, inputs: Sequence[Any]) -> None:
+    def run(self, inputs: Sequence[Any], steps: int | None = None) -> None:
+        """All of it, or only its first `steps`."""
         self._inputs, position = inputs, 0
+        thunks = self._after_a_hit if self._cache and self._cache.look_up(inputs) else self._thunks
         try:
-            for position, thunk in enumerate(self._thunks):  # noqa: B007
+            for position, thunk in enumerate(islice(thunks, steps)):  # noqa: B007
                 thunk()
         except SnugfitError:
             raise
@@ -85,6 +99,9 @@ class Program:
     def _bind_and_run(self, step: Step) -> None:
         self._bind(step)()
         self._views.clear()
+        self._free(step)
+
+    def _free(self, step: Step) -> None:
         for offset in step.frees:
             self._allocated.pop(offset, None)
 
@@ -215,9 +232,14 @@ class Program:
             if loop.labels is not None:
                 ignored = call.args[loop.labels] == loop.ignored
                 order, count = ignored.argsort(stable=True), count - int(ignored.sum())
-            for start in range(0, count, rows):
+            for start in range(0, loop.rows, rows):
                 indices = order[start : start + rows]
-                programs[len(indices)].run([*call.args, indices])
+                tile = programs[len(indices)]
+                if start < count:
+                    tile.run([*call.args, indices])
+                elif self._around.effects.is_sampling:
+                    # Rows with no label add nothing to the loss, but are part of a layer's output.
+                    tile.run([*call.args, indices], tile.observing_steps)
 
         return run
 

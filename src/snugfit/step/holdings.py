@@ -123,6 +123,9 @@ class Holdings:
             if updater.in_pieces:
                 staged_bytes = min(staged_bytes, _STAGED_PIECES * PIECE_BYTES)
             most = max(most, staged_bytes + updater.scratch_bytes(parameter))
+        if updater.obstacle and self._setting.watch:
+            # Its step changes all the weights at once, so they are compared with a copy.
+            most += sum(parameter.nbytes for parameter in self.parameters)
         return most
 
     def closing_traffic(self, paged: Set[int]) -> Traffic:

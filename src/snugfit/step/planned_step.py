@@ -31,6 +31,7 @@ class PlannedStep:
             setting.clip_norm,
             setting.meter,
             setting.pager.gradient_rooms,
+            setting.watch,
         )
         self.is_settled = False
         self._program: Program | None = None

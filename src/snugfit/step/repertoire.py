@@ -18,6 +18,7 @@ from snugfit.runtime.optimizers import parameters_of
 from snugfit.sizes import Limit, format_size
 from snugfit.step.budget import MARGIN_BYTES, collector_paused
 from snugfit.step.choices import digest
+from snugfit.step.observing import observers_for, with_cached_prefix
 from snugfit.step.planned_step import PlannedStep
 from snugfit.step.planning import Planning
 from snugfit.step.setting import Setting
@@ -37,6 +38,9 @@ class _Entry:
     shape: Hashable
     layouts: list[Hashable]
     planned: dict[bool, PlannedStep] = field(default_factory=dict)
+
+    def is_current(self) -> bool:
+        return self.layouts == _layouts_of(self.trace.tensors)
 
 
 @dataclass
@@ -195,9 +199,11 @@ class Repertoire:
         (key, inputs), updater = self._key(batch), self.setting.updater
         self.current_state()
         entry = self._entries.pop(key, None)
-        if entry is None or entry.layouts != _layouts_of(entry.trace.tensors):
+        if entry is None or not entry.is_current():
             if any(k[0] != key[0] and k[1:] == key[1:] for k in self._entries):  # type: ignore[index]
                 self._count_retrace("something in the batch that is not a tensor")
+            # As after a layer is frozen, the others may be out of date too, and take memory.
+            self._entries = {k: kept for k, kept in self._entries.items() if kept.is_current()}
             self.setting.arena.occupy(0)
             system.trim_heap()
             trained = parameters_of(updater.optimizer) if updater else None
@@ -208,7 +214,9 @@ class Repertoire:
                 trained=trained,
                 state=self._state,
                 forward_only=self.setting.forward_only,
+                observers=observers_for(self._model, self.setting),
             )
+            traced = with_cached_prefix(traced, batch, self.setting)
             if traced.state is not self._state:
                 self._state = traced.state
                 self._entries.clear()

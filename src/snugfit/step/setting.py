@@ -14,6 +14,7 @@ from snugfit.runtime.optimizers import Updater
 from snugfit.runtime.pager import Pager
 from snugfit.sizes import Limit, format_size, parse_size
 from snugfit.step.choices import Choices
+from snugfit.transfer.watch import Watch
 from snugfit.version import VERSION
 from snugfit.weights.scratch import release as release_paged
 
@@ -31,6 +32,8 @@ class Setting:
     pager: Pager
     forecast_bytes: int | None = None
     forward_only: bool = False
+    watch: Watch | None = None
+    cache_prefix: bool = False
     choices: Choices = field(default_factory=Choices)
 
     def current_choices(self) -> Choices:
@@ -68,11 +71,15 @@ def make_setting(
     exact: bool,
     config: MemoryOptimizationConfig | None = None,
     scratch: str | os.PathLike[str] | None = None,
+    watch: Watch | None = None,
+    cache_prefix: bool = False,
 ) -> Setting:
     config = checked_config(config)
     if exact:
         config = replace(config, tile=False, choose_kernels=False)
-    updater = Updater(optimizer, config.choose_kernels, config.tile) if optimizer else None
+    updater = Updater(optimizer, config.choose_kernels, config.tile, watch) if optimizer else None
     limit = None if budget is None else parse_size(budget)
-    pager = Pager(scratch, updater)
-    return Setting(updater, clip_norm, limit, config, shared_arena(), Meter(), pager)
+    shared = (shared_arena(), Meter(), Pager(scratch, updater))
+    return Setting(
+        updater, clip_norm, limit, config, *shared, watch=watch, cache_prefix=cache_prefix
+    )

@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,6 +24,7 @@ from snugfit.step.setting import make_setting
 from snugfit.step.signals import uninterrupted
 from snugfit.tracing.nests import unflatten
 from snugfit.tracing.tracer import LossFunction, default_loss
+from snugfit.transfer.monitor import LayerMonitor, require_no_hooks, take_over
 
 
 class TrainStep:
@@ -40,7 +43,10 @@ class TrainStep:
         config: The planner's switches.
         split: `split(batch, n)` gives about `n` pairs of a piece of the batch and its share of
             the loss. It is used only if nothing else makes the step fit, and never with `exact`.
+        monitor: A `LayerMonitor` of this model. Its figures are then taken inside the graph.
         scratch: A folder on a disk, for what is paged. By default, the temporary folder.
+        cache_prefix: Keep on that disk what the frozen first layers give for each example, so that
+            they are left out when it comes again. It changes no bit.
 
     Attributes:
         extras: What `loss_fn` last returned beside the loss, detached.
@@ -64,7 +70,9 @@ class TrainStep:
         exact: bool = False,
         config: MemoryOptimizationConfig | None = None,
         split: Split | None = None,
+        monitor: LayerMonitor | None = None,
         scratch: str | os.PathLike[str] | None = None,
+        cache_prefix: bool = False,
     ) -> None:
         check_arguments(model, optimizer, loss_fn, clip_norm)
         if split is not None and not callable(split):
@@ -72,6 +80,7 @@ class TrainStep:
         self.extras: Any = None
         self.peak_bytes = 0
         self._model = model
+        self._hooks = None if monitor is None else take_over(monitor, model, optimizer)
         self._setting = make_setting(
             optimizer,
             budget=budget,
@@ -79,6 +88,8 @@ class TrainStep:
             exact=exact,
             config=config,
             scratch=scratch,
+            watch=self._hooks.watch if self._hooks else None,
+            cache_prefix=cache_prefix,
         )
         attach(model, self._setting)
         self._repertoire = Repertoire(model, loss_fn or default_loss, self._setting)
@@ -92,7 +103,7 @@ class TrainStep:
         """
         if not isinstance(weight, int | float) or not math.isfinite(weight):
             raise UsageError(f"weight must be a finite number, not {weight!r}.")
-        with self._setting.arena.lock:
+        with self._setting.arena.lock, self._watched(update):
             micro_batches = self._divider.pieces(batch, update) if self._divider else None
             self.peak_bytes = 0
             if micro_batches:
@@ -108,6 +119,7 @@ class TrainStep:
         It changes no number, but what the plan pages is in files from now on. Raises
         `BudgetError`, with the smallest budget that works, if there is no plan.
         """
+        require_no_hooks(self._model)
         with self._setting.arena.lock:
             if self._divider and (plan := self._divider.plan(batch, update)):
                 return plan
@@ -119,6 +131,27 @@ class TrainStep:
         The memory that using paged weights has taken since the last step goes back too.
         """
         self._setting.release()
+
+    @contextmanager
+    def _watched(self, update: bool) -> Iterator[None]:
+        require_no_hooks(self._model)
+        if self._hooks is None:
+            yield
+            return
+        watch = self._hooks.watch
+        try:
+            yield
+        except Exception as error:
+            fault = watch.first_fault()
+            watch.forget_step()
+            if fault and isinstance(error, NonFiniteError):
+                raise NonFiniteError(f"{error}\n{fault}") from None
+            raise
+        if self._setting.updater is None:
+            # The user's own optimizer ends the step.
+            self._hooks.see_gradients()
+        elif update:
+            watch.end_step()
 
     def _run(self, batch: Any, weight: float, update: bool, early: bool) -> torch.Tensor:
         """With `early`, the graph may make the update itself."""
@@ -171,6 +204,9 @@ class TrainStep:
                 updater.optimizer.zero_grad()
                 raise
         if updater.obstacle:
+            if setting.watch:
+                setting.watch.see_held_gradients()
+                setting.watch.copy_weights()
             if factor is not None:
                 for _, gradient in held:
                     gradient.mul_(factor)

@@ -74,3 +74,17 @@ def _rebuild(structure: Structure, tensors: Iterator[torch.Tensor]) -> Any:
     for name, child in named.items():
         object.__setattr__(instance, name, child)
     return instance
+
+
+def first_floats(nest: Any) -> torch.Tensor | None:
+    """The first dense tensor of real numbers in what a module returned."""
+    if isinstance(nest, torch.Tensor):
+        is_dense = nest.layout is torch.strided and not nest.is_nested
+        return nest if is_dense and nest.is_floating_point() else None
+    if isinstance(nest, Mapping):
+        # A model's output has its loss first.
+        nest = [part for key, part in nest.items() if key != "loss"]
+    elif dataclasses.is_dataclass(nest):
+        nest = [getattr(nest, field.name, None) for field in dataclasses.fields(nest)]
+    found = map(first_floats, nest if isinstance(nest, list | tuple) else ())
+    return next((tensor for tensor in found if tensor is not None), None)

@@ -31,10 +31,15 @@ from snugfit.sizes import MIB
 from snugfit.tracing.code import global_names, is_users, mentioned_names, methods_of
 from snugfit.tracing.nests import CONSTANTS
 
+
+class Inert:
+    """An object of snugfit's own that does nothing in a trace, so its state does not matter."""
+
+
 _OBJECT_DEPTH = 4
 _LARGEST_CONTAINER = 10_000
 _LARGEST_ARRAY_BYTES = 64 * MIB
-_UNWATCHED = (*CONSTANTS, torch.Tensor, logging.Logger, io.IOBase)
+_UNWATCHED = (*CONSTANTS, torch.Tensor, logging.Logger, io.IOBase, Inert)
 _ABSENT = object()
 
 # Python or PyTorch calls these without the code naming them.

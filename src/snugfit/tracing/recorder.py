@@ -218,8 +218,8 @@ class Recorder(private_torch.DispatchMode):
         if any(isinstance(item, list | tuple) for item in results):
             raise Refusal(f"{name} returns nested lists of tensors", "Use another operation")
         outputs = tuple(self._result(name, item) for item in results)
-        source = self._witness.source()
-        self.builder.add(Operation(name, args, outputs, source=source, phase=self.phase, **fields))
+        fields.setdefault("source", self._witness.source())
+        self.builder.add(Operation(name, args, outputs, phase=self.phase, **fields))
 
     def _result(self, name: str, fake: Any) -> View | None:
         if not isinstance(fake, torch.Tensor):

@@ -13,16 +13,18 @@ import torch
 from snugfit import private_torch
 from snugfit.errors import CaptureError, SnugfitError, UsageError
 from snugfit.graph import operations as ops
-from snugfit.graph.operations import Phase
+from snugfit.graph.operations import Handle, Phase
 from snugfit.graph.template import Template
 from snugfit.graph.values import View
-from snugfit.tracing.nests import Structure, flatten, unflatten
+from snugfit.tracing.nests import Structure, first_floats, flatten, unflatten
 from snugfit.tracing.opaque import run_eagerly
 from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.recorder import Recorder
 from snugfit.tracing.witness import Refusal, Witness
 
 LossFunction = Callable[[Any, Any], Any]
+Observers = Mapping[torch.nn.Module, Callable[[torch.Tensor], None] | None]
+"""For each module whose output the graph marks, what is to be shown it."""
 
 _OWN_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
@@ -100,6 +102,7 @@ def trace(
     opaque: Sequence[str] = (),
     state: PythonState | None = None,
     forward_only: bool = False,
+    observers: Observers | None = None,
 ) -> Trace:
     """Trace one step. Nothing is computed, and no tensor or generator is changed.
 
@@ -107,7 +110,8 @@ def trace(
     each dimension of the batch that is 7 vary. The submodules named in `opaque` run eagerly.
     `state` is a current `snapshot`, if the caller has one.
     """
-    record = partial(_record, model, batch, loss_fn, trained, varying or {}, opaque, forward_only)
+    options = (trained, varying or {}, opaque, forward_only, observers or {})
+    record = partial(_record, model, batch, loss_fn, *options)
     before = state or snapshot(model, loss_fn)
     try:
         first = record(before)
@@ -141,6 +145,7 @@ def _record(
     varying: Mapping[str, int],
     opaque: Sequence[str],
     forward_only: bool,
+    observers: Observers,
     state: PythonState,
 ) -> Trace:
     names = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
@@ -152,6 +157,9 @@ def _record(
             stack.enter_context(_undisturbed(gradients=not forward_only))
             for path in opaque:
                 stack.enter_context(run_eagerly(model.get_submodule(path), recorder))
+            for module, observer in observers.items():
+                mark = partial(_record_output, recorder, observer, witness.path_of(module))
+                stack.enter_context(module.register_forward_hook(mark))
             stack.enter_context(witness.watching())
             mode = stack.enter_context(private_torch.fake_tensors(symbolic=bool(varying)))
             fakes = _fake_inputs(inputs, varying, mode, recorder)
@@ -246,6 +254,14 @@ def _split(result: Any) -> tuple[torch.Tensor, Any]:
             ".detach() or torch.no_grad() on the way."
         )
     return loss, extras
+
+
+def _record_output(
+    recorder: Recorder, observer: object, path: str, _module: object, _args: object, result: Any
+) -> None:
+    if (output := first_floats(result)) is not None:
+        args = [Handle(recorder.slot_for(observer)), output]
+        recorder.record(ops.OBSERVE, args, [], effect=True, source=path)
 
 
 def _record_check(recorder: Recorder, loss: torch.Tensor) -> View:

@@ -76,14 +76,16 @@ class Witness(TorchFunctionMode):
     def source(self) -> str:
         """The path of the module that is running, or whose backward is."""
         if self._stack:
-            module = self._stack[-1]
-            path: str = self._paths.get(id(module), type(module).__name__)
+            path = self.path_of(self._stack[-1])
         elif (number := private_torch.running_node_number()) is not None:
             return self._sources.get(number, "")
         else:
             path = ""
         self._sources.setdefault(private_torch.latest_node_number(), path)
         return path
+
+    def path_of(self, module: torch.nn.Module) -> str:
+        return str(self._paths.get(id(module), type(module).__name__))
 
     def place(self) -> str:
         if not self._stack:

@@ -14,18 +14,26 @@ from snugfit.training.optimization import Rates
 from snugfit.training.settings import Settings
 
 STATE_NAME = "course"
+LEARNING = "learning"
+"""Beside a course in its state: where the strategy and the monitor have got to."""
 
 # All other settings may change between two commands.
 _FIXED = (
     *("full", "lora", "lora_alpha", "lora_dropout", "lora_targets", "batch_size", "accumulate"),
     *("max_length", "lr", "warmup_steps", "schedule", "weight_decay", "clip_norm", "seed"),
-    *("precision", "exact", "quantize"),
+    *("precision", "exact", "quantize", "strategy", "freeze", "layer_decay", "adapt_norms"),
+    *("head_lr", "holdout", "image_size"),
 )
 
 
 def fixed_settings(settings: Settings) -> dict[str, Any]:
     found = {name: getattr(settings, name) for name in _FIXED}
-    return found | {"lora_targets": ",".join(sorted(settings.lora_targets))}
+    # A record lacks the settings that came after it, so each is None when it is not used.
+    return found | {
+        "lora_targets": ",".join(sorted(settings.lora_targets)),
+        "freeze": ",".join(sorted(settings.freeze)) or None,
+        "adapt_norms": settings.adapt_norms or None,
+    }
 
 
 @dataclass
@@ -71,7 +79,7 @@ class Course:
             if self.model[part] != then.model[part]:
                 what = "other weights" if part == "weights" else "another adapter"
                 yield f"MODEL: {self.model['name']} has {what} than {then.model['name']} had"
-        if "max_length" not in changed:
+        if not {"max_length", "holdout", "image_size"} & set(changed):
             yield from _data_differences("DATA", self.data, then.data)
             if self.evaluation and then.evaluation:
                 yield from _data_differences(
@@ -88,7 +96,7 @@ def _data_differences(title: str, now: Mapping[str, Any], then: Mapping[str, Any
     if now["examples"] != then["examples"]:
         how = f"{now['examples']:,} examples, and {then['name']} gave {then['examples']:,}"
     else:
-        how = f"other tokens or labels than {then['name']} did"
+        how = f"other inputs or labels than {then['name']} did"
     yield f"{title}: {now['name']} gives {how}"
 
 
@@ -99,7 +107,8 @@ def _shown(setting: Any) -> str:
 
 
 def _from_state(state: Mapping[str, Any]) -> Course:
-    return Course(**{**state, "rates": Rates(**state["rates"])})
+    own = {name: part for name, part in state.items() if name != LEARNING}
+    return Course(**{**own, "rates": Rates(**state["rates"])})
 
 
 def recorded_course(checkpoints: Path) -> Course | None:

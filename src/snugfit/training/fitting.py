@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from snugfit.data.batches import blank_batch, choose_lengths
+from snugfit.data.batches import choose_lengths
 from snugfit.errors import BudgetError
 from snugfit.planner.plan import Plan
 from snugfit.sizes import MIB
@@ -21,13 +21,14 @@ def fit(
     """Plans the longest batch, for if that fits then all do."""
     settings, longest = job.settings, job.lengths[-1]
     update, refusals = settings.accumulate == 1, list[BudgetError]()
-    say(f"Planning for batches of {job.batch_size} x {longest} tokens...")
-    with refusing(settings.budget, "--batch-size or --max-length"):
+    say(f"Planning for batches of {job.largest_batch()}...")
+    lever = f"--batch-size or {'--image-size' if job.has_images else '--max-length'}"
+    with refusing(settings.budget, lever), job.at_its_heaviest():
         # Evaluation is planned first, since its plans take memory that training must leave.
         evaluator = spare = job.evaluator(settings.budget)
         if evaluator and not _attempt(evaluator.plan, refusals) and (spare := job.evaluator(None)):
             spare.plan()
-        batch = blank_batch(job.batch_size, longest)
+        batch = job.examples.blank(job.batch_size, longest)
         _attempt(lambda: step.plan(batch, update=update), refusals)
         if evaluator:
             _attempt(evaluator.plan, refusals)
@@ -41,7 +42,7 @@ def fit(
         and (room := _affordable_lengths(plan)) < len(job.lengths)
     ):
         say(f"The budget has room to plan {room} of {len(job.lengths)} batch lengths.")
-        job.lengths = choose_lengths(job.examples, job.order, job.steps, longest, room)
+        job.lengths = choose_lengths(job.examples.lengths(), job.order, job.steps, longest, room)
     return plan, evaluator
 
 

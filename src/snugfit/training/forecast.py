@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from snugfit.data.batches import blank_batch, split_batch
+import torch
+
+from snugfit.data.batches import split_batch
 from snugfit.errors import BudgetError, StorageError
 from snugfit.planner.plan import Plan
 from snugfit.runtime import system
@@ -14,8 +16,8 @@ from snugfit.step.micro_batches import Divider, is_worth_splitting
 from snugfit.step.outlook import Outlook, outlook
 from snugfit.step.repertoire import Repertoire
 from snugfit.step.setting import Setting, make_setting
-from snugfit.training.job import Job, loss_function, prepare
-from snugfit.training.optimization import make_optimizer
+from snugfit.training.evaluation import LOSS_FUNCTIONS
+from snugfit.training.job import Job, prepare
 from snugfit.training.refusals import LOADING_MARGIN_BYTES
 from snugfit.training.settings import Settings, budget_in_bytes
 from snugfit.training.twins import make_twin
@@ -26,6 +28,7 @@ _MOST_BYTES = 896 * MIB
 _SHORTEST_ADVISED = 32
 # What trying the whole batch, and then ever smaller pieces, leaves behind in the process.
 _SPLITTING_BYTES = 28 * MIB
+_STRATEGY_NOTE = "This is for the steps that train the most layers. The others cost less."
 _QUANTIZING_NOTE = (
     "Quantizing comes first, and is not counted here. If it needs a larger budget, it says so "
     "before it starts."
@@ -62,16 +65,22 @@ class Forecast:
 
 def forecast(settings: Settings, say: Callable[[str], None]) -> Forecast:
     job = prepare(settings, say, fetch=False)
+    with job.at_its_heaviest():
+        return _forecast(job, say)
+
+
+def _forecast(job: Job, say: Callable[[str], None]) -> Forecast:
     settings, rows, length = job.settings, job.batch_size, job.lengths[-1]
     loading_bytes = system.high_water_bytes() + job.absent_bytes
     least_bytes = round_up(loading_bytes + LOADING_MARGIN_BYTES, MIB)
     setting, update = _setting(job.model, settings), settings.accumulate == 1
     budget_bytes = budget_in_bytes(settings.budget)
-    say(f"Planning for batches of {rows} x {length} tokens...")
+    say(f"Planning for batches of {job.largest_batch()}...")
     if evaluator := job.evaluator(None if settings.budget is None else str(available_budget())):
         # Its plans take memory that training must leave.
         evaluator.plan()
-    whole = outlook(job.model, loss_function(settings), setting, blank_batch(rows, length), update)
+    batch = job.examples.blank(rows, length)
+    whole = outlook(job.model, LOSS_FUNCTIONS[settings.precision], setting, batch, update)
     variations = _Variations(job, whole)
     plan, fits, minimum_bytes = whole.plan, whole.fits, variations.minimum_bytes()
     wants_less = setting.budget == "min" or (not fits and (budget_bytes or 0) >= minimum_bytes)
@@ -89,6 +98,8 @@ def forecast(settings: Settings, say: Callable[[str], None]) -> Forecast:
     curve = {max(b, least_bytes): seconds * settings.accumulate for b, seconds in whole.curve}
     if settings.quantize:
         plan = replace(plan, notes=(*plan.notes, _QUANTIZING_NOTE))
+    if settings.strategy in ("gradual", "auto"):
+        plan = replace(plan, notes=(*plan.notes, _STRATEGY_NOTE))
     return Forecast(
         plan=plan,
         fits=fits and (budget_bytes is None or budget_bytes >= loading_bytes),
@@ -104,7 +115,7 @@ def forecast(settings: Settings, say: Callable[[str], None]) -> Forecast:
 
 def _setting(model: Any, settings: Settings) -> Setting:
     setting = make_setting(
-        make_optimizer(model, settings),
+        torch.optim.AdamW([p for p in model.parameters() if p.requires_grad]),
         budget=settings.budget,
         clip_norm=settings.clip_norm or None,
         exact=settings.exact,
@@ -132,7 +143,7 @@ class _Variations:
         if rows == 1 or settings.exact or not worthwhile:
             return whole.minimum_bytes
         if _divider(model, settings, _setting(model, settings)).interaction(
-            blank_batch(rows, length), blank_batch(1, length)
+            job.examples.blank(rows, length), job.examples.blank(1, length)
         ):
             return whole.minimum_bytes
         return min(whole.minimum_bytes, self._vary(settings, 1, length)[0] + _SPLITTING_BYTES)
@@ -158,18 +169,19 @@ class _Variations:
     def _measure(self, settings: Settings, rows: int, length: int) -> tuple[int, float]:
         model, update = self._twin.model, settings.accumulate == 1 and rows == self._job.batch_size
         setting = _setting(model, replace(settings, budget=None))
-        found = outlook(model, loss_function(settings), setting, blank_batch(rows, length), update)
+        batch = self._job.examples.blank(rows, length)
+        found = outlook(model, LOSS_FUNCTIONS[settings.precision], setting, batch, update)
         return found.minimum_bytes - found.held_bytes, self._twin.full_seconds(found.plan)
 
 
 def _divider(model: Any, settings: Settings, setting: Setting) -> Divider:
-    return Divider(Repertoire(model, loss_function(settings), setting), split_batch)
+    return Divider(Repertoire(model, LOSS_FUNCTIONS[settings.precision], setting), split_batch)
 
 
 def _divided(job: Job, setting: Setting, length: int) -> Plan | None:
     divider = _divider(job.model, job.settings, setting)
     try:
-        batch = blank_batch(job.batch_size, length)
+        batch = job.examples.blank(job.batch_size, length)
         return divider.plan(batch, job.settings.accumulate == 1, settle=False)
     except BudgetError:
         return None

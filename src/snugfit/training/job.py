@@ -1,33 +1,34 @@
 """A job made ready: its model, its data and the batches of each update."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import transformers
 
 from snugfit.checkpoint.fingerprints import fingerprint
 from snugfit.data import batches
 from snugfit.data.batches import Batch, Order
-from snugfit.data.examples import Examples, read_examples
+from snugfit.data.classes import Classified
 from snugfit.errors import UsageError
-from snugfit.models import loading, sources
-from snugfit.models.adapters import add_lora, with_same_adapter
-from snugfit.models.exporting import TokenizerFiles, pack_tokenizer
+from snugfit.models import loading, sources, tasks
+from snugfit.models.adapters import add_lora, trained_whole, with_same_adapter
 from snugfit.models.references import Reference, resolve
 from snugfit.models.sources import Source
+from snugfit.models.tasks import Task
+from snugfit.names import LAYER_DECAY
 from snugfit.quantization.pipeline import Progress, quantize_shapes
 from snugfit.quantization.scheme import Scheme
 from snugfit.runtime import system
+from snugfit.sizes import counted
 from snugfit.step.choices import digest
-from snugfit.tracing.tracer import LossFunction, default_loss
 from snugfit.training.course import Course
 from snugfit.training.evaluation import Evaluator
+from snugfit.training.material import Dataset, Material, choose_task, read_material
 from snugfit.training.quantizing import quantized_base
 from snugfit.training.settings import Settings
-
-_AUTO_CLASS = transformers.AutoModelForCausalLM
+from snugfit.transfer.strategy import Strategy
 
 
 @dataclass
@@ -43,9 +44,8 @@ class Job:
     original: Source
     steps: int
     model: Any
-    tokenizer_files: TokenizerFiles
-    examples: Examples
-    held_out: Examples | None
+    strategy: Strategy
+    material: Material
     order: Order
     lengths: list[int]
     absent_bytes: int
@@ -54,30 +54,40 @@ class Job:
     def batch_size(self) -> int:
         return self.order.batch_size
 
+    @property
+    def examples(self) -> Dataset:
+        return self.material.examples
+
+    @property
+    def has_images(self) -> bool:
+        return self.settings.task == "image-classification"
+
+    def largest_batch(self) -> str:
+        if self.has_images:
+            return counted(self.batch_size, "image")
+        return f"{self.batch_size} x {self.lengths[-1]} tokens"
+
     def weighted_batches(self, update: list[list[int]]) -> list[tuple[Batch, float]]:
         """An update's batches, weighted so that its gradient is that of them all joined."""
-        made = (
-            batches.make_batch(self.examples, rows, self.batch_size, self.lengths)
-            for rows in update
-        )
-        return batches.weighted(list(made))
+        made = [self.examples.batch(rows, self.batch_size, self.lengths) for rows in update]
+        return batches.weighted(made)
 
     def token_count(self, update: list[list[int]]) -> int:
-        return sum(len(self.examples[row][0]) for rows in update for row in rows)
+        return 0 if self.has_images else sum(self.examples.token_count(rows) for rows in update)
 
     def evaluator(self, budget: str | None) -> Evaluator | None:
-        """Its batches are no larger than one row of training's, so they fit where that does."""
-        if self.held_out is None:
+        """Its batches are no larger than training's, so they fit where those do."""
+        if (held_out := self.material.held_out) is None:
             return None
         settings, tokens = self.settings, self.lengths[-1]
-        loss_fn = loss_function(settings)
-        return Evaluator(
-            self.model, self.held_out, loss_fn, tokens, budget, settings.scratch, settings.exact
-        )
+        if isinstance(held_out, Classified):
+            tokens = self.batch_size * self.lengths[0]
+        options = (budget, settings.scratch, settings.exact)
+        return Evaluator(self.model, held_out, settings.precision, tokens, *options)
 
     def usage(self) -> dict[str, Any]:
-        names = ("max_length", "precision", "prompt_field", "answer_field")
-        return {"layout": self.examples.layout} | {n: getattr(self.settings, n) for n in names}
+        own = {name: getattr(self.settings, name) for name in ("max_length", "precision")}
+        return dict(self.material.usage) | own | self.material.task.usage()
 
     def adapter_digest(self) -> str | None:
         """Of the adapter that the job starts from, if it does, before any training."""
@@ -87,25 +97,25 @@ class Job:
 
     def without_weights(self, config: Any) -> Any:
         """The job's model for another configuration, which can only be planned."""
-        model = loading.without_weights(self.reference.whole, config, _AUTO_CLASS)
+        task = self.material.task
+        model = loading.without_weights(self.reference.whole, config, task.auto_class)
         if self.reference.adapter:
             return with_same_adapter(model, self.model).train()
-        return _made_trainable(model, self.settings, filled=False)
+        model = _made_trainable(model, self.settings, task, filled=False)
+        if self.settings.strategy == "head":
+            _strategy_for(model, replace(self.settings, freeze=()), task)
+        return model
 
-    def trained_bytes(self) -> int:
-        return sum(p.nbytes for p in self.model.parameters() if p.requires_grad)
-
-
-def _bfloat16_loss(model: Any, batch: Batch) -> Any:
-    with torch.autocast("cpu", torch.bfloat16):
-        return model(**batch).loss
-
-
-LOSS_FUNCTIONS: dict[str, LossFunction] = {"float32": default_loss, "bfloat16": _bfloat16_loss}
-
-
-def loss_function(settings: Settings) -> LossFunction:
-    return LOSS_FUNCTIONS[settings.precision]
+    @contextmanager
+    def at_its_heaviest(self) -> Iterator[None]:
+        """With all that is ever trained at once. A budget must hold for that."""
+        state = self.strategy.state_dict()
+        if self.settings.strategy == "gradual":
+            self.strategy.load_state_dict(state | {"position": state["steps"]})
+        try:
+            yield
+        finally:
+            self.strategy.load_state_dict(state)
 
 
 def prepare(
@@ -123,47 +133,27 @@ def prepare(
     if settings.threads:
         torch.set_num_threads(settings.threads)
     reference = _pinned_reference(settings, recorded)
-    config = sources.load_config(reference.whole)
-    sources.require_causal(reference.whole, config)
-    if sources.is_quantized(original := reference.whole) and (settings.full or settings.quantize):
-        raise UsageError(
-            f"{original.name} is already quantized, so its weights stay as they are. Leave out "
-            f"{'--full' if settings.full else '--quantize'}, or start from the original model."
-        )
-    settings = settings.for_model(sources.longest_input(config), reference.adapter is not None)
+    config, original = sources.load_config(reference.whole), reference.whole
+    settings = _fitted_to_model(settings, reference, config)
     if recorded and settings.warmup_steps is None:
         settings = replace(settings, warmup_steps=recorded.rates.warmup_steps)
-    max_length = settings.max_length
-    assert max_length
-    examples, held_out, tokenizer_files = _read_data(settings, reference.tokenizer, max_length, say)
+    material = read_material(settings, reference, config, say)
     system.trim_heap()
-    count = len(examples) or settings.batch_size
-    order = Order(count, min(settings.batch_size, count), settings.accumulate, settings.seed)
-    settings = settings.for_data(order.steps_per_epoch, len(held_out or ()))
+    settings, order, lengths = _ordered(settings, material)
     assert settings.steps
-    lengths = [max_length]
-    if examples:
-        lengths = batches.choose_lengths(examples, order, settings.steps, max_length)
 
     # A run that --quantize would change is refused, with no need to quantize first.
     is_same = recorded is None or recorded.settings.get("quantize") == settings.quantize
     if settings.quantize and fetch and is_same:
-        reference = quantized_base(settings, reference, examples, tokenizer_files, say, progress)
+        reference = quantized_base(settings, reference, material, say, progress)
         system.trim_heap()
-    model = loading.open_reference(reference, _AUTO_CLASS, fetch=fetch, trainable=True)
-    loading.require_whole(model, reference)
-    if settings.quantize and not fetch:
-        quantize_shapes(model, Scheme(bits=settings.quantize))
-    torch.manual_seed(settings.seed)
-    model = model.train() if reference.adapter else _made_trainable(model, settings, filled=fetch)
-    for read in filter(None, (examples, held_out)):
-        loading.require_known_ids(model, read.highest_id(), settings.model)
+    model = _open(settings, reference, material, fetch)
+    strategy = _strategy_for(model, settings, material.task)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    method = f"with LoRA of rank {settings.lora}" if settings.lora else "with its own adapter"
     say(
-        f"Model: {settings.model} {'in full' if settings.full else method}, in "
-        f"{settings.precision}. Training {sum(p.numel() for p in trained):,} of "
-        f"{sum(p.numel() for p in model.parameters()):,} parameters."
+        f"Model: {settings.model} {_method(settings, material)}, in {settings.precision}. Training "
+        f"{sum(p.numel() for p in trained):,} of {sum(p.numel() for p in model.parameters()):,} "
+        f"parameters{' at first' * (settings.strategy in ('gradual', 'auto'))}."
     )
     return Job(
         settings=settings,
@@ -171,9 +161,8 @@ def prepare(
         original=original,
         steps=settings.steps,
         model=model,
-        tokenizer_files=tokenizer_files,
-        examples=examples,
-        held_out=held_out,
+        strategy=strategy,
+        material=material,
         order=order,
         lengths=lengths,
         absent_bytes=sum(p.nbytes for p in trained) if settings.lora and not fetch else 0,
@@ -198,24 +187,84 @@ def _pinned_reference(settings: Settings, recorded: Course | None) -> Reference:
     return replace(reference, whole=whole, tokenizer=tokenizer)
 
 
-def _read_data(
-    settings: Settings, source: Source, max_length: int, say: Callable[[str], None]
-) -> tuple[Examples, Examples | None, TokenizerFiles]:
-    if settings.data is None and settings.eval is None:
-        return Examples(), None, {}
-    tokenizer, found = sources.load_tokenizer(source), dict[str, Examples]()
-    fields = settings.prompt_field, settings.answer_field
-    wanted = {"Data": (settings.data, None), "Evaluation": (settings.eval, settings.eval_limit)}
-    for title, (path, limit) in wanted.items():
-        if path is not None:
-            found[title] = read_examples(path, tokenizer, max_length, *fields, limit=limit)
-            say(f"{title}: {found[title].summary(max_length)}")
-    return found.get("Data", Examples()), found.get("Evaluation"), pack_tokenizer(tokenizer, source)
+def _fitted_to_model(settings: Settings, reference: Reference, config: Any) -> Settings:
+    settings = replace(settings, task=choose_task(settings, reference, config))
+    is_quantized = sources.is_quantized(reference.whole)
+    if is_quantized and (settings.full or settings.quantize):
+        raise UsageError(
+            f"{reference.whole.name} is already quantized, so its weights stay as they are. Leave "
+            f"out {'--full' if settings.full else '--quantize'}, or start from the original model."
+        )
+    width = getattr(config.get_text_config(), "hidden_size", None)
+    has_adapter = reference.adapter is not None
+    return settings.for_model(sources.longest_input(config), width, has_adapter, is_quantized)
 
 
-def _made_trainable(model: Any, settings: Settings, filled: bool) -> Any:
+def _ordered(settings: Settings, material: Material) -> tuple[Settings, Order, list[int]]:
+    """The settings with the run's length, its order, and the lengths to pad to."""
+    examples, longest = material.examples, settings.max_length or 1
+    assert settings.batch_size
+    count = len(examples) or settings.batch_size
+    size, groups = min(settings.batch_size, count), {}
+    if examples and isinstance(examples, Classified):
+        groups = batches.group_by_length(examples.lengths(), size, longest)
+    order = Order(count, size, settings.accumulate, settings.seed, list(groups.values()))
+    settings = settings.for_data(order.steps_per_epoch, len(material.held_out or ()))
+    if examples and not groups:
+        steps = settings.steps or 0
+        return settings, order, batches.choose_lengths(examples.lengths(), order, steps, longest)
+    return settings, order, list(groups) or [longest]
+
+
+def _open(settings: Settings, reference: Reference, material: Material, fetch: bool) -> Any:
+    task = material.task
+    torch.manual_seed(settings.seed)
+    model = loading.open_reference(
+        reference, task.auto_class, fetch=fetch, trainable=True, **task.changes()
+    )
+    if not material.keeps_head:
+        tasks.renew_head(model)
+    loading.require_whole(model, reference, may_lack_head=bool(task.labels))
+    if settings.quantize and not fetch:
+        quantize_shapes(model, Scheme(bits=settings.quantize))
+    torch.manual_seed(settings.seed)
+    model = model.train() if reference.adapter else _made_trainable(model, settings, task, fetch)
+    for read in filter(None, (material.examples, material.held_out)):
+        loading.require_known_ids(model, read.highest_id(), settings.model)
+    return model
+
+
+def _made_trainable(model: Any, settings: Settings, task: Task, filled: bool) -> Any:
+    head = tasks.head_modules(model) if task.labels else []
     model.requires_grad_(settings.full).train()
     if not (settings.lora and settings.lora_alpha):
         return model
     options = (settings.lora, settings.lora_alpha, settings.lora_dropout, settings.lora_targets)
-    return add_lora(model, *options, filled=filled)
+    return add_lora(model, *options, filled=filled, head=head)
+
+
+def _strategy_for(model: Any, settings: Settings, task: Task) -> Strategy:
+    head = None
+    if task.labels:
+        head = tasks.head_modules(model) if settings.full else trained_whole(model)
+    return Strategy(
+        model,
+        settings.strategy or "fine-tune",
+        steps=settings.steps,
+        head=head,
+        freeze=settings.freeze,
+        adapt_norms=settings.adapt_norms,
+        decay=settings.layer_decay or LAYER_DECAY,
+    )
+
+
+def _method(settings: Settings, material: Material) -> str:
+    method = f"with LoRA of rank {settings.lora}" if settings.lora else "with its own adapter"
+    if settings.full:
+        method = "in part" if settings.freeze or settings.strategy == "head" else "in full"
+    if settings.strategy:
+        method += f", by the strategy {settings.strategy!r}"
+    if labels := material.task.labels:
+        whose = "its own" if material.keeps_head else "a new"
+        method += f", with {whose} head for {len(labels):,} classes"
+    return method

@@ -2,9 +2,9 @@
 
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +12,39 @@ import torch
 
 from snugfit.checkpoint import series
 from snugfit.checkpoint.checkpointer import Checkpointer
-from snugfit.data.examples import Examples
 from snugfit.errors import DamageError, UsageError
 from snugfit.folders import TEMPLATE
 from snugfit.models import exporting, seals
 from snugfit.models.seals import Base, Seal
 from snugfit.runtime import system
+from snugfit.runtime.optimizers import parameters_of
 from snugfit.sizes import counted, format_size
 from snugfit.step.choices import digest
-from snugfit.training.course import STATE_NAME, Course, fixed_settings
+from snugfit.training.course import LEARNING, STATE_NAME, Course, fixed_settings
 from snugfit.training.job import Job
+from snugfit.training.learning import Learning
+from snugfit.training.material import Dataset
 from snugfit.training.metrics import MetricsFile
 from snugfit.training.optimization import Rates
 from snugfit.training.run_folder import RunFolder
 from snugfit.version import VERSION
 
-# The weights, and AdamW's two moments.
-_COPIES_IN_A_CHECKPOINT = 3
+_MOMENTS = 2
 _STEPS_DIGESTED = 100
+
+
+@dataclass
+class _State:
+    course: Course
+    learning: Learning
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.course.state_dict() | {LEARNING: self.learning.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.course.load_state_dict(state)
+        if LEARNING in state:
+            self.learning.load_state_dict(state[LEARNING])
 
 
 class Keeper:
@@ -39,21 +54,22 @@ class Keeper:
         self,
         folder: RunFolder,
         job: Job,
-        optimizer: torch.optim.Optimizer,
+        learning: Learning,
         say: Callable[[str], None],
     ) -> None:
-        self._folder, self._job, self._say = folder, job, say
+        self._folder, self._job, self._learning, self._say = folder, job, learning, say
         settings, self._seal = job.settings, Seal(Base.of(job.reference.whole), usage=job.usage())
         self.course, self.metrics = _course_of(job), MetricsFile(folder.path)
         self.saved_step, self.saved_at, self._has_saved = 0, time.monotonic(), False
         self.best: tuple[float, int] | None = None
+        tensors = (*job.model.named_parameters(), *job.model.named_buffers())
         self._checkpointer = Checkpointer(
             folder.checkpoints,
             job.model,
-            optimizer,
+            learning.optimizer,
             # A whole model's checkpoint opens without its base.
-            include=[name for name, _ in job.model.named_buffers()] if settings.full else (),
-            state={STATE_NAME: self.course},
+            include=[name for name, _ in tensors] if settings.full else (),
+            state={STATE_NAME: _State(self.course, learning)},
             keep=settings.keep,
         )
 
@@ -118,6 +134,7 @@ class Keeper:
         template = self._whole_seal(folder.path / TEMPLATE)
         if template is None or not self._is_current(template):
             self._publish(TEMPLATE, None)
+        self._learning.start_at(done)
         if missing := self.metrics.end_at(done):
             self._say(f"Warning: {self.metrics.path} has lost {counted(missing, 'line')}.")
 
@@ -157,14 +174,19 @@ class Keeper:
         def write(staging: Path) -> None:
             tensors = None if step is None else exporting.result_tensors(job.model)
             seal = replace(self._seal, step=step)
-            exporting.write_result(staging, job.model, job.tokenizer_files, seal, tensors)
+            exporting.write_result(staging, job.model, job.material.files, seal, tensors)
 
         self._folder.publish(write, inside)
 
     def _require_disk(self) -> None:
         path, job = self._folder.path, self._job
-        result_bytes, free_bytes = job.trained_bytes(), shutil.disk_usage(path).free
-        checkpoint_bytes = _COPIES_IN_A_CHECKPOINT * result_bytes
+        trained_bytes = sum(p.nbytes for p in parameters_of(self._learning.optimizer))
+        whole_bytes, free_bytes = (
+            sum(p.nbytes for p in job.model.parameters()),
+            shutil.disk_usage(path).free,
+        )
+        result_bytes = whole_bytes if job.settings.full else trained_bytes
+        checkpoint_bytes = result_bytes + _MOMENTS * trained_bytes
         if free_bytes < checkpoint_bytes + result_bytes:
             raise UsageError(
                 f"A checkpoint and the result need {format_size(checkpoint_bytes + result_bytes)}, "
@@ -172,7 +194,7 @@ class Keeper:
                 "choose another --out."
             )
         # One more is written before the oldest goes.
-        most = job.settings.keep + 1 + (job.held_out is not None)
+        most = job.settings.keep + 1 + (job.material.held_out is not None)
         coming = most - len(series.entries(self._folder.checkpoints))
         if free_bytes < coming * checkpoint_bytes + result_bytes:
             self._say(
@@ -183,7 +205,7 @@ class Keeper:
 
 
 def _course_of(job: Job) -> Course:
-    settings, base = job.settings, Base.of(job.original)
+    settings, base, held_out = job.settings, Base.of(job.original), job.material.held_out
     assert settings.warmup_steps is not None
     model = {
         "name": settings.model,
@@ -199,11 +221,11 @@ def _course_of(job: Job) -> Course:
         settings=fixed_settings(settings),
         model=model,
         data=_described(settings.data, job.examples) | {"order": order},
-        evaluation=_described(settings.eval, job.held_out) if job.held_out else None,
+        evaluation=_described(settings.eval or settings.data, held_out) if held_out else None,
         lengths=job.lengths,
         rates=Rates(settings.schedule, job.steps, settings.warmup_steps),
     )
 
 
-def _described(path: Path | None, examples: Examples) -> dict[str, Any]:
+def _described(path: Path | None, examples: Dataset) -> dict[str, Any]:
     return {"name": str(path), "examples": len(examples), "digest": examples.digest()}

@@ -9,21 +9,22 @@ from typing import Protocol
 
 import torch
 
-from snugfit.data.batches import Batch, blank_batch, split_batch
+from snugfit.data.batches import Batch, split_batch
 from snugfit.errors import CheckpointError, NonFiniteError, SnugfitError, UsageError
-from snugfit.models import exporting, sources
+from snugfit.models import exporting
 from snugfit.runtime import system
 from snugfit.sizes import counted, format_size
 from snugfit.step import attachments
 from snugfit.step.signals import uninterrupted
 from snugfit.step.train_step import TrainStep
-from snugfit.training import fitting
+from snugfit.training import fitting, reporting
 from snugfit.training.course import Course, recorded_course
-from snugfit.training.evaluation import Evaluator
-from snugfit.training.job import Job, loss_function, prepare
+from snugfit.training.details import Details
+from snugfit.training.evaluation import LOSS_FUNCTIONS, Evaluator
+from snugfit.training.job import Job, prepare
 from snugfit.training.keeper import Keeper
+from snugfit.training.learning import Learning
 from snugfit.training.metrics import Metrics
-from snugfit.training.optimization import make_optimizer
 from snugfit.training.precedents import Precedent
 from snugfit.training.run_folder import RunFolder, holding, is_run
 from snugfit.training.settings import Settings, budget_in_bytes
@@ -56,18 +57,21 @@ def train(settings: Settings, reporter: Reporter) -> None:
 class _Training:
     def __init__(self, job: Job, folder: RunFolder, reporter: Reporter) -> None:
         self._job, self._folder, self._reporter, settings = job, folder, reporter, job.settings
-        self._optimizer = make_optimizer(job.model, settings)
+        self._learning = learning = Learning(job, folder.path, reporter.say)
         self._step = TrainStep(
             job.model,
-            self._optimizer,
+            learning.optimizer,
             budget=settings.budget,
-            loss_fn=loss_function(settings),
+            loss_fn=LOSS_FUNCTIONS[settings.precision],
             clip_norm=settings.clip_norm or None,
             exact=settings.exact,
             split=split_batch,
+            monitor=learning.monitor,
             scratch=settings.scratch,
+            cache_prefix=settings.cache and job.steps > job.order.steps_per_epoch,
         )
-        self._keeper = Keeper(folder, job, self._optimizer, reporter.say)
+        self._keeper = Keeper(folder, job, learning, reporter.say)
+        self._details = Details(folder.path, job, learning.layer_names())
         self._evaluator: Evaluator | None = None
         self._precedent: Precedent | None = None
         self._budget_bytes = budget_in_bytes(settings.budget)
@@ -85,6 +89,7 @@ class _Training:
         start = time.monotonic()
         try:
             keeper.begin(first)
+            self._details.begin(first)
             if owes_evaluation:
                 self._evaluate()
             self._take_steps(start)
@@ -105,16 +110,20 @@ class _Training:
         is_settled = self._precedent is None or self._precedent.follow()
         plan, self._evaluator = fitting.fit(job, self._step, not is_settled, say)
         self._notes.update(plan.notes)
+        self._details.note_plan(plan)
         epochs = job.steps / job.order.steps_per_epoch
         share = f"{epochs:.1%} of the data" if epochs <= 1 else f"{epochs:.1f} epochs"
+        head = f" ({job.settings.head_lr:g} for the head)" if job.settings.head_lr else ""
+        padding = f", padding to {' or '.join(map(str, job.lengths))} tokens"
         say(
             f"Training for {counted(job.steps, 'step')} ({share}) at a learning rate of "
-            f"{job.settings.lr:g}, padding to {' or '.join(map(str, job.lengths))} tokens."
+            f"{job.settings.lr:g}{head}{padding * (not job.has_images)}."
         )
         if self._precedent:
             # So the first checkpoint already says how every length rounds.
             for length in reversed(job.lengths[:-1]):
-                self._plan_for(blank_batch(job.batch_size, length), job.settings.accumulate == 1)
+                batch = job.examples.blank(job.batch_size, length)
+                self._plan_for(batch, job.settings.accumulate == 1)
             self._precedent.record()
 
     def _plan_for(self, batch: Batch, update: bool) -> None:
@@ -140,21 +149,23 @@ class _Training:
 
     def _take_step(self, update: list[list[int]]) -> Metrics:
         job, random_state = self._job, torch.get_rng_state()
-        batches = job.weighted_batches(update)
-        rate = (job.settings.lr or 0) * self._keeper.course.rates.share(self._done)
-        for group in self._optimizer.param_groups:
-            group["lr"] = rate
+        if job.examples.needs_room:
+            self._step.release()
+        batches, update_count = job.weighted_batches(update), self._learning.update_count()
+        self._learning.set_rates(share := self._keeper.course.rates.share(self._done))
+        counts = ((job.settings.lr or 0) * share, job.token_count(update), sum(map(len, update)))
         try:
-            for batch in {batch["input_ids"].shape: batch for batch, _ in batches}.values():
+            for batch in {next(iter(b.values())).shape: b for b, _ in batches}.values():
                 self._plan_for(batch, len(batches) == 1)
             with uninterrupted():
                 self._is_whole = False
                 measured = self._update(batches)
-                metrics = Metrics(self._done + 1, *measured, rate, job.token_count(update))
+                metrics = Metrics(self._done + 1, *measured, *counts)
+                self._learning.end_step(metrics.step)
                 self._keeper.metrics.append(asdict(metrics))
                 self._done, self._is_whole = metrics.step, True
         except SnugfitError as error:
-            self._take_back(random_state)
+            self._take_back(random_state, update_count)
             if isinstance(error, NonFiniteError):
                 self._has_diverged = True
                 raise NonFiniteError(_not_finite(error, self._done, job.settings)) from error
@@ -169,11 +180,11 @@ class _Training:
             peak_bytes = max(peak_bytes, step.peak_bytes)
         return loss, time.perf_counter() - start, peak_bytes
 
-    def _take_back(self, random_state: torch.Tensor) -> None:
+    def _take_back(self, random_state: torch.Tensor, update_count: float) -> None:
         """A step that failed before any update leaves the run where the last one did."""
-        self._optimizer.zero_grad()
+        self._learning.optimizer.zero_grad()
         torch.set_rng_state(random_state)
-        self._is_whole = all(s["step"] <= self._done for s in self._optimizer.state.values())
+        self._is_whole = self._learning.update_count() == update_count
 
     def _is_evaluated(self, step: int) -> bool:
         every = self._job.settings.eval_every
@@ -189,9 +200,13 @@ class _Training:
             if is_best:
                 self._save(found.loss)
                 keeper.best = found.loss, done
-            keeper.metrics.end_at(done, eval_loss=found.loss if math.isfinite(found.loss) else None)
+            self._details.note_evaluation(found, done)
+            figures = {"eval_loss": found.loss if math.isfinite(found.loss) else None}
+            if found.accuracy is not None:
+                figures["eval_accuracy"] = found.accuracy
+            keeper.metrics.end_at(done, **figures)
         self._reporter.say(
-            f"step {done}: evaluation loss {found.loss:.4f}, perplexity {found.perplexity:.2f}"
+            f"step {done}: evaluation loss {found.loss:.4f}, {found.quality()}"
             + " (the best so far)" * is_best
         )
 
@@ -217,16 +232,25 @@ class _Training:
             if self._precedent:
                 self._precedent.record()
             if keeper.write_result(self._done):
-                say(self._closing_words(first, seconds))
+                report = self._write_report()
+                say(self._closing_words(first, seconds, report))
             else:
                 say("Saved a checkpoint. The folder's result is from a later step, and stays.")
         elif keeper.saved_step:
             say(f"The same command goes on from the checkpoint of step {keeper.saved_step:,}.")
 
-    def _closing_words(self, first: int, seconds: float) -> str:
+    def _write_report(self) -> str:
+        self._step.release()
+        try:
+            return (
+                f"The report is in {reporting.write_report(self._folder.path, self._reporter.say)}."
+            )
+        except SnugfitError as error:
+            return f"Warning: there is no report. {error}"
+
+    def _closing_words(self, first: int, seconds: float, report: str) -> str:
         job, out, best = self._job, str(self._folder.path), self._keeper.best
         what = "model" if job.settings.full else "adapter"
-        is_quantized = sources.is_quantized(job.reference.whole)
         lines = []
         if self._done > first:
             budget = f" of {format_size(self._budget_bytes)}" if self._budget_bytes else ""
@@ -242,15 +266,19 @@ class _Training:
                 f"Step {best[1]:,} had the lowest evaluation loss, {best[0]:.4f}. "
                 "Add --best to eval, predict or export to use it."
             )
+        opened = (job.settings.full, "float32", job.reference.whole, job.material.task)
         lines += [
+            report,
             f"Saved the {what}. Try it with `snugfit predict {shlex.quote(out)}`, or open it with",
-            exporting.how_to_open(out, job.settings.full, "float32", is_quantized),
+            exporting.how_to_open(out, *opened),
         ]
         return "\n".join(lines)
 
 
 def _not_finite(error: NonFiniteError, done: int, settings: Settings) -> str:
     finding = f"Step {done + 1}: {str(error).partition(',')[0]}."
+    # A monitor adds a line, with the layer where it began.
+    finding += "".join(f" {line}" for line in str(error).splitlines()[1:])
     if not done:
         return f"{finding} Nothing has been trained, so check the model's weights and --precision."
     return (

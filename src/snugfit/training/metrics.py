@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: a line for each step, once."""
+"""`metrics.jsonl` has a line for each step, once. `layers.jsonl` has one for some."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -8,10 +8,12 @@ from typing import Any
 
 from snugfit.checkpoint import records
 
+LAYERS_NAME = "layers.jsonl"
+
 
 @dataclass(frozen=True)
 class Metrics:
-    """One line. A step that was evaluated also has `eval_loss`."""
+    """One line. A step that was evaluated also has `eval_loss`, and perhaps `eval_accuracy`."""
 
     step: int
     loss: float
@@ -19,11 +21,12 @@ class Metrics:
     peak_bytes: int
     learning_rate: float
     tokens: int
+    examples: int
 
 
 class MetricsFile:
-    def __init__(self, run: Path) -> None:
-        self.path = run / "metrics.jsonl"
+    def __init__(self, run: Path, name: str = "metrics.jsonl") -> None:
+        self.path = run / name
 
     def lines(self) -> Iterator[dict[str, Any] | None]:
         """None for one that is damaged."""

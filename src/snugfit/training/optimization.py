@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from snugfit.training.settings import Schedule, Settings
+from snugfit.transfer.strategy import Strategy
 
 # Below this share of the full rate, a schedule has nothing left that is worth stretching.
 _SPENT_SHARE = 0.1
@@ -41,12 +42,7 @@ class Rates:
         return self.progress + (1 - self.progress) * (index - first) / max(self.steps - first, 1)
 
 
-def make_optimizer(model: torch.nn.Module, settings: Settings) -> torch.optim.AdamW:
-    """AdamW, with no weight decay on biases and norms."""
+def make_optimizer(settings: Settings, strategy: Strategy) -> torch.optim.AdamW:
     assert settings.lr is not None
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [p for p in trained if p.dim() > 1], "weight_decay": settings.weight_decay},
-        {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, lr=settings.lr)
+    rates = (settings.lr, settings.head_lr or settings.lr)
+    return torch.optim.AdamW(strategy.parameter_groups(*rates, settings.weight_decay), settings.lr)

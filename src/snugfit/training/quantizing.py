@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from snugfit.data.batches import Batch, make_batch
+from snugfit.data.batches import Batch
 from snugfit.data.examples import Examples, read_examples
 from snugfit.errors import CheckpointError, UsageError
 from snugfit.folders import QUANTIZED_BASE, SEAL_NAME
@@ -26,6 +26,7 @@ from snugfit.quantization.scheme import Scheme
 from snugfit.runtime import system
 from snugfit.sizes import counted, format_size
 from snugfit.step.choices import digest
+from snugfit.training.material import Dataset, Material
 from snugfit.training.refusals import refusing
 from snugfit.training.run_folder import RunFolder, holding
 from snugfit.training.settings import Settings, Trial, fitted_length
@@ -33,7 +34,7 @@ from snugfit.training.settings import Settings, Trial, fitted_length
 # A layer's moments need several samples for each of its inputs.
 _TOKENS_FOR_EACH_INPUT, _FEWEST_TOKENS = 8, 8192
 _HELD_OUT_TOKENS, _ONE_HELD_OUT_IN = 2048, 4
-_EXAMPLES_READ = 4096
+_EXAMPLES_READ, _IMAGES = 4096, 32
 
 
 @dataclass(frozen=True)
@@ -92,8 +93,7 @@ def quantize_model(
 def quantized_base(
     settings: Settings,
     reference: Reference,
-    examples: Examples,
-    files: TokenizerFiles,
+    material: Material,
     say: Callable[[str], None],
     progress: Progress,
 ) -> Reference:
@@ -101,6 +101,7 @@ def quantized_base(
     assert settings.out
     assert settings.quantize
     folder, path = RunFolder(settings.out), settings.out.resolve() / QUANTIZED_BASE
+    examples, files = material.examples, material.files
     if reference.seal.base:
         reference.seal.base.require(reference.whole, reference.name)
     weights = sorted(Base.of(reference.whole).tensors.items())
@@ -112,6 +113,8 @@ def quantized_base(
         scheme = Scheme(bits=settings.quantize).for_data(True)
         loading.require_known_ids(model, examples.highest_id(), settings.model)
         rows = _spread(examples, range(len(examples)), _tokens_for(model, scheme))
+        if examples.layout == "images":
+            rows = _evenly(rows, _IMAGES)
         say(f"Quantizing to {scheme.bits} bits, on {counted(len(rows), 'example')} of the data...")
         with refusing(settings.budget, "--max-length"):
             report = quantize_on(
@@ -210,7 +213,7 @@ def _choose(
     if held and held_rows:
         # One length is one plan.
         longest = [int(held.lengths()[held_rows].max())]
-        held_out = [make_batch(held, [row], 1, longest) for row in held_rows]
+        held_out = [held.batch([row], 1, longest) for row in held_rows]
         say(f"Measuring the loss on {counted(len(held_rows), 'held-out example')}.")
     elif examples:
         say("No loss is measured: that needs a causal language model, and four examples or more.")
@@ -222,7 +225,7 @@ def _tokens_for(model: Any, scheme: Scheme) -> int:
     return max(_TOKENS_FOR_EACH_INPUT * widest, _FEWEST_TOKENS)
 
 
-def _spread(examples: Examples, rows: Sequence[int], tokens: int) -> list[int]:
+def _spread(examples: Dataset, rows: Sequence[int], tokens: int) -> list[int]:
     """Evenly spaced ones of the rows, with about so many tokens."""
     if not rows:
         return []
@@ -233,8 +236,8 @@ def _evenly(rows: Sequence[int], count: int) -> list[int]:
     return [rows[i] for i in np.linspace(0, len(rows) - 1, min(count, len(rows)), dtype=int)]
 
 
-def _inputs(examples: Examples, rows: Sequence[int]) -> list[Batch]:
-    return [{"input_ids": torch.tensor([examples[row][0]])} for row in rows]
+def _inputs(examples: Dataset, rows: Sequence[int]) -> list[Batch]:
+    return [examples.inputs_of(row) for row in rows]
 
 
 def _write(

@@ -12,7 +12,15 @@ import filelock
 
 from snugfit.checkpoint import records
 from snugfit.errors import CheckpointError, UsageError
-from snugfit.folders import CHECKPOINTS, QUANTIZED_BASE, SEAL_NAME, TEMPLATE, has_run_layout
+from snugfit.folders import (
+    CHECKPOINTS,
+    DETAILS_NAME,
+    QUANTIZED_BASE,
+    SEAL_NAME,
+    TEMPLATE,
+    has_run_layout,
+)
+from snugfit.training.metrics import LAYERS_NAME
 
 _T = TypeVar("_T")
 
@@ -124,7 +132,7 @@ class RunFolder:
         for name in (TEMPLATE, QUANTIZED_BASE):
             shutil.rmtree(self.path / name, ignore_errors=True)
         with suppress(OSError):
-            for name in ("metrics.jsonl", f"{CHECKPOINTS}/{_LOCK}"):
+            for name in ("metrics.jsonl", LAYERS_NAME, DETAILS_NAME, f"{CHECKPOINTS}/{_LOCK}"):
                 (self.path / name).unlink(missing_ok=True)
             if self.checkpoints.exists():
                 self.checkpoints.rmdir()

@@ -8,6 +8,7 @@ from typing import Literal
 from snugfit.errors import UsageError
 from snugfit.folders import CHECKPOINTS_KEPT
 from snugfit.graph.packing import check_bits
+from snugfit.names import StrategyName, TaskName
 from snugfit.sizes import MIB, Limit, parse_size
 
 Precision = Literal["float32", "bfloat16"]
@@ -16,12 +17,27 @@ Schedule = Literal["cosine", "linear", "constant"]
 LORA_RANK = 8
 LORA_RATE = 2e-4
 FULL_RATE = 2e-5
+BATCH_SIZES = {"generation": 4, "text-classification": 32, "image-classification": 16}
+CLASSIFIER_EPOCHS = 3
+# For a transformer of this width. A wider one takes smaller steps.
+_NARROW = 384
+_CLASSIFIER_RATE, _CLASSIFIER_LORA_RATE, _HEAD_RATE = 2e-4, 1e-3, 1e-2
+_CONVOLUTION_RATE = 5e-4
+HOLDOUT_SHARE, MOST_HELD_OUT = 0.1, 500
 MAX_LENGTH = 512
 WARMUP_SHARE = 0.05
 NEW_TOKENS = 256
 # By default a run is evaluated at most this often, and trains on at least so many times as many
 # examples in between, which keeps evaluation under about a fifth of its time.
 _EVALUATIONS, _TRAINED_FOR_EACH_EVALUATED = 10, 2
+
+_FOR_SOME_TASKS = {
+    **dict.fromkeys(["prompt_field", "answer_field"], ("generation",)),
+    **dict.fromkeys(["text_field", "pair_field", "label_field"], ("text-classification",)),
+    "max_length": ("generation", "text-classification"),
+    "image_size": ("image-classification",),
+    "holdout": ("text-classification", "image-classification"),
+}
 
 
 def parse_budget(budget: str | None) -> Limit | None:
@@ -80,7 +96,14 @@ class Settings:
     lora_alpha: float | None = None
     lora_dropout: float = 0.0
     lora_targets: tuple[str, ...] = ()
-    batch_size: int = 4
+    task: TaskName | None = None
+    strategy: StrategyName | None = None
+    freeze: tuple[str, ...] = ()
+    layer_decay: float | None = None
+    adapt_norms: bool = False
+    cache: bool = True
+    monitor_every: int | None = None
+    batch_size: int | None = None
     accumulate: int = 1
     max_length: int | None = None
     steps: int | None = None
@@ -92,7 +115,9 @@ class Settings:
     eval: Path | None = None
     eval_every: int | None = None
     eval_limit: int | None = None
+    holdout: float | None = None
     lr: float | None = None
+    head_lr: float | None = None
     warmup_steps: int | None = None
     schedule: Schedule = "cosine"
     weight_decay: float = 0.0
@@ -106,13 +131,19 @@ class Settings:
     base: str | None = None
     prompt_field: str | None = None
     answer_field: str | None = None
+    text_field: str | None = None
+    pair_field: str | None = None
+    label_field: str | None = None
+    image_size: int | None = None
 
     def __post_init__(self) -> None:
         parse_budget(self.budget)
-        if self.eval is None and (self.eval_every is not None or self.eval_limit is not None):
-            raise UsageError(
-                "--eval-every and --eval-limit need a file to evaluate on: --eval DATA."
-            )
+        if self.eval is not None and self.holdout:
+            raise UsageError("Give --eval or --holdout, not both.")
+        if self.layer_decay is not None and self.strategy != "decay":
+            raise UsageError("--layer-decay is for --strategy decay. Add that, or leave it out.")
+        if self.strategy == "auto" and self.monitor_every is not None:
+            raise UsageError("--strategy auto takes its own statistics. Leave out --monitor-every.")
         if self.full and self.has_lora_options:
             raise UsageError("--full trains every weight, so it cannot go with --lora options.")
         if self.quantize is not None:
@@ -123,13 +154,27 @@ class Settings:
             raise UsageError("Give --steps or --epochs, not both.")
         positive = ("lora", "lora_alpha", "batch_size", "accumulate", "steps", "epochs", "lr")
         intervals = ("max_minutes", "save_every", "save_minutes", "eval_every")
-        for name in (*positive, *intervals, "keep", "eval_limit", "threads"):
+        for name in (
+            *positive,
+            *intervals,
+            "keep",
+            "eval_limit",
+            "threads",
+            "head_lr",
+            "image_size",
+        ):
             self._require(name, 0, math.inf, "above 0", low_allowed=False)
-        for name in ("warmup_steps", "weight_decay", "clip_norm"):
+        for name in ("warmup_steps", "weight_decay", "clip_norm", "monitor_every"):
             self._require(name, 0, math.inf, "0 or more")
         self._require("seed", 0, 2**63, "from 0 to 2^63 - 1")
         self._require("max_length", 2, math.inf, "at least 2")
-        self._require("lora_dropout", 0, 1, "at least 0 and below 1")
+        for name in ("lora_dropout", "holdout"):
+            self._require(name, 0, 1, "at least 0 and below 1")
+        self._require("layer_decay", 0, 1, "above 0 and below 1", low_allowed=False)
+
+    @property
+    def columns(self) -> tuple[str | None, str | None, str | None]:
+        return self.text_field, self.pair_field, self.label_field
 
     @property
     def has_lora_options(self) -> bool:
@@ -143,7 +188,12 @@ class Settings:
         if given is not None and not (low < given < high or (low_allowed and given == low)):
             raise UsageError(f"--{name.replace('_', '-')} must be {text}, not {given}.")
 
-    def for_model(self, longest_input: int | None, has_adapter: bool) -> "Settings":
+    def for_model(
+        self, longest_input: int | None, width: int | None, has_adapter: bool, is_quantized: bool
+    ) -> "Settings":
+        """Once the task is known. A convolutional model has no `width`."""
+        assert self.task
+        self._require_suits_task()
         if has_adapter and self.full:
             raise UsageError(
                 f"{self.model} is an adapter. To train every weight, first make a whole model of "
@@ -153,19 +203,46 @@ class Settings:
             raise UsageError(
                 f"{self.model} has an adapter of its own. Leave out the --lora options."
             )
-        rank = None if self.full or has_adapter else self.lora or LORA_RANK
+        sees = self.task == "image-classification"
+        must_adapt = has_adapter or is_quantized or self.quantize or self.has_lora_options
+        full = self.full or (not must_adapt and (sees or self.strategy is not None))
+        if self.adapt_norms and not full:
+            raise UsageError("An adapter cannot hold what --adapt-norms changes. Add --full.")
+        rank = None if full or has_adapter else self.lora or LORA_RANK
+        lr, head_lr = _rates(self.task, full, width)
         return replace(
             self,
-            max_length=fitted_length(self.max_length, longest_input, self.model),
+            max_length=None if sees else fitted_length(self.max_length, longest_input, self.model),
+            batch_size=self.batch_size or BATCH_SIZES[self.task],
+            full=full,
             lora=rank,
             lora_alpha=self.lora_alpha or (rank and 2 * rank),
-            lr=self.lr or (FULL_RATE if self.full else LORA_RATE),
+            lr=self.lr or lr,
+            head_lr=self.head_lr or head_lr,
         )
 
+    def _require_suits_task(self) -> None:
+        assert self.task
+        for name, tasks in _FOR_SOME_TASKS.items():
+            if getattr(self, name) is not None and self.task not in tasks:
+                raise UsageError(
+                    f"--{name.replace('_', '-')} has no meaning in {self.task.replace('-', ' ')}. "
+                    "Leave it out, or name another --task."
+                )
+        is_evaluated = self.eval is not None or (self.task != "generation" and self.holdout != 0)
+        if not is_evaluated and (self.eval_every is not None or self.eval_limit is not None):
+            raise UsageError(
+                "--eval-every and --eval-limit need a file to evaluate on: --eval DATA."
+            )
+
     def for_data(self, steps_per_epoch: int, eval_examples: int) -> "Settings":
-        steps = self.steps or math.ceil((self.epochs or 1) * steps_per_epoch)
+        assert self.batch_size
+        classifies = self.task != "generation"
+        epochs = self.epochs or (CLASSIFIER_EPOCHS if classifies else 1)
+        steps = self.steps or math.ceil(epochs * steps_per_epoch)
         warmup = round(steps * WARMUP_SHARE) if self.warmup_steps is None else self.warmup_steps
         between = _TRAINED_FOR_EACH_EVALUATED * eval_examples / (self.batch_size * self.accumulate)
+        between = max(between, steps_per_epoch * classifies)
         every = self.eval_every or math.ceil(max(steps / _EVALUATIONS, between))
         return replace(
             self,
@@ -174,3 +251,13 @@ class Settings:
             warmup_steps=warmup,
             eval_every=every if eval_examples else None,
         )
+
+
+def _rates(task: TaskName, full: bool, width: int | None) -> tuple[float, float | None]:
+    """The backbone's, and the head's if it has its own."""
+    if task == "generation":
+        return FULL_RATE if full else LORA_RATE, None
+    scale = min(_NARROW / width, 1) if width else 1
+    rate = _CLASSIFIER_RATE * scale**2 if width else _CONVOLUTION_RATE
+    rates = (rate if full else _CLASSIFIER_LORA_RATE * scale, _HEAD_RATE * scale)
+    return float(f"{rates[0]:.2g}"), float(f"{rates[1]:.2g}")

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from snugfit.data import files
 from snugfit.data.examples import read_examples
@@ -18,24 +17,69 @@ from snugfit.models import loading, sources
 from snugfit.models.generation import Generation, Sampling, spare_bytes
 from snugfit.models.references import Reference, resolve
 from snugfit.models.sources import longest_input
+from snugfit.models.tasks import Task
 from snugfit.runtime import system
 from snugfit.training.evaluation import Evaluation, Evaluator, Progress
-from snugfit.training.job import LOSS_FUNCTIONS
+from snugfit.training.material import Dataset
 from snugfit.training.refusals import refusing
-from snugfit.training.settings import MAX_LENGTH, Trial, fitted_length
+from snugfit.training.settings import Trial, fitted_length
 
 _BATCH_TOKENS = 1024
+_ONE_LABEL = "single_label_classification"
 
 
-def _resolve(trial: Trial, say: Callable[[str], None]) -> tuple[Reference, Any]:
-    if trial.threads:
-        torch.set_num_threads(trial.threads)
-    reference = resolve(trial.model, trial.revision, best=trial.best, base=trial.base)
-    config = sources.load_config(reference.whole)
-    sources.require_causal(reference.whole, config)
-    if reference.seal.step is not None:
-        say(f"Model: step {reference.seal.step:,} of {trial.model}.")
-    return reference, config
+@dataclass(frozen=True)
+class Subject:
+    """A model that is to be tried. A run's rows are cut, and its precision taken, as it trained."""
+
+    trial: Trial
+    reference: Reference
+    config: Any
+    task: Task
+
+    @classmethod
+    def of(cls, trial: Trial, say: Callable[[str], None]) -> "Subject":
+        if trial.threads:
+            torch.set_num_threads(trial.threads)
+        reference = resolve(trial.model, trial.revision, best=trial.best, base=trial.base)
+        config = sources.load_config(reference.whole)
+        task = Task.of(config, reference.seal.usage)
+        if not task.labels:
+            sources.require_causal(reference.whole, config)
+        elif len(task.labels) < 2 or config.problem_type not in (None, _ONE_LABEL):
+            raise UsageError(
+                f"{trial.model} gives scores, not one label of several, and the command cannot "
+                "try it. Use the library from Python."
+            )
+        if reference.seal.step is not None:
+            say(f"Model: step {reference.seal.step:,} of {trial.model}.")
+        return cls(trial, reference, config, task)
+
+    @property
+    def precision(self) -> str:
+        return self.trial.precision or str(self.reference.seal.usage.get("precision", "float32"))
+
+    def max_length(self, asked: int | None) -> int:
+        asked = asked or self.reference.seal.usage.get("max_length")
+        return fitted_length(asked, longest_input(self.config), self.trial.model)
+
+    def open(self, highest_id: int) -> Any:
+        model = loading.open_reference(self.reference, self.task.auto_class, **self.task.changes())
+        loading.require_whole(model, self.reference)
+        loading.require_known_ids(model, highest_id, self.trial.model)
+        return model
+
+    def evaluator(self, examples: Dataset, batch_tokens: int) -> Evaluator:
+        """Planned. Under a budget its batches are half as large."""
+        system.trim_heap()
+        trial, model = self.trial, self.open(examples.highest_id())
+        tokens = batch_tokens if trial.budget is None else batch_tokens // 2
+        evaluator = Evaluator(model, examples, self.precision, tokens, trial.budget, trial.scratch)
+        with refusing(trial.budget, "--max-length"):
+            evaluator.plan()
+            # Later plans make the process larger, and the earlier ones must still fit.
+            evaluator.plan()
+        return evaluator
 
 
 def _if_in(path: Path, field: str | None) -> str | None:
@@ -46,14 +90,8 @@ def _if_in(path: Path, field: str | None) -> str | None:
         return field if plain(field) in map(plain, next(rows, (0, {}))[1]) else None
 
 
-def _open(reference: Reference) -> Any:
-    model = loading.open_reference(reference, transformers.AutoModelForCausalLM)
-    loading.require_whole(model, reference)
-    return model
-
-
 def evaluate(
-    trial: Trial,
+    subject: Subject,
     data: Path,
     max_length: int | None,
     limit: int | None,
@@ -61,29 +99,16 @@ def evaluate(
     say: Callable[[str], None],
     progress: Progress,
 ) -> Evaluation:
-    """A run's rows are cut, and its precision is taken, as in its training."""
-    reference, config = _resolve(trial, say)
-    usage = reference.seal.usage
-    max_length = fitted_length(
-        max_length or usage.get("max_length"), longest_input(config), trial.model
-    )
+    """Of a model that writes text."""
+    usage, max_length = subject.reference.seal.usage, subject.max_length(max_length)
+    files.check_file(data)
     if not any(fields):
         fields = _if_in(data, usage.get("prompt_field")), _if_in(data, usage.get("answer_field"))
-    tokenizer = sources.load_tokenizer(reference.tokenizer)
+    tokenizer = sources.load_tokenizer(subject.reference.tokenizer)
     examples = read_examples(data, tokenizer, max_length, *fields, limit=limit)
     say(f"Data: {examples.summary(max_length)}")
     del tokenizer
-    system.trim_heap()
-    model = _open(reference)
-    loading.require_known_ids(model, examples.highest_id(), trial.model)
-    loss_fn = LOSS_FUNCTIONS[trial.precision or usage.get("precision", "float32")]
-    tokens = _BATCH_TOKENS if trial.budget is None else MAX_LENGTH
-    evaluator = Evaluator(model, examples, loss_fn, tokens, trial.budget, trial.scratch)
-    with refusing(trial.budget, "--max-length"):
-        evaluator.plan()
-        # Later plans make the process larger, and the earlier ones must still fit.
-        evaluator.plan()
-    return evaluator(progress)
+    return subject.evaluator(examples, _BATCH_TOKENS)(progress)
 
 
 @dataclass(frozen=True)
@@ -120,12 +145,10 @@ class Answer:
             yield token
 
 
-def predict(
-    trial: Trial, request: Request, say: Callable[[str], None]
-) -> Iterator[tuple[Prompt, Answer]]:
+def predict(subject: Subject, request: Request) -> Iterator[tuple[Prompt, Answer]]:
     """Every prompt is checked, and the budget, before the first answer."""
-    reference, config = _resolve(trial, say)
-    usage, longest = reference.seal.usage, longest_input(config)
+    trial, reference = subject.trial, subject.reference
+    usage, longest = reference.seal.usage, longest_input(subject.config)
     prompts = read_prompts(
         request.inputs,
         request.file,
@@ -142,12 +165,11 @@ def predict(
                 f"{prompt.place} has {len(ids):,} tokens, and {trial.model} takes {longest:,} with "
                 "its answer. Shorten it."
             )
-    model = _open(reference)
-    loading.require_known_ids(model, max(map(max, encoded)), trial.model)
+    model = subject.open(max(map(max, encoded)))
     tokens = max(map(len, encoded)) + request.max_new_tokens
     tokens = min(tokens, longest or tokens)
     probe = tokenizer("The river runs past the old mill and on to the sea.")["input_ids"]
-    bfloat16 = (trial.precision or usage.get("precision")) == "bfloat16"
+    bfloat16 = subject.precision == "bfloat16"
     # Each token uses every weight, so reading them is most of its time.
     loading.read_into_memory(model, spare_bytes(trial.budget))
     with refusing(trial.budget, "--max-new-tokens"):

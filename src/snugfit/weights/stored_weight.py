@@ -25,6 +25,13 @@ from snugfit.weights.storage import (
 _aten = torch.ops.aten
 
 
+NEW_MARK = "snugfit_is_new"
+"""An attribute of each parameter whose values are not in the model's files.
+
+It is True if they were made at random, and False if an adapter brought them.
+"""
+
+
 @dataclass(eq=False)
 class Weight:
     """Contiguous `stored` bytes, which are decoded by any unpacking and converting to `dtype`.

@@ -1,0 +1,94 @@
+"""What a model is for: to write text, or to tell the class of a text or an image."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from snugfit.names import TaskName
+from snugfit.weights.stored_weight import NEW_MARK
+
+_SUFFIXES: dict[TaskName, str] = {
+    "generation": "ForCausalLM",
+    "text-classification": "ForSequenceClassification",
+    "image-classification": "ForImageClassification",
+}
+_SPREAD = 0.02
+
+
+@dataclass(frozen=True)
+class Task:
+    """A classifier of text finds the end of each row by `pad_id`."""
+
+    name: TaskName = "generation"
+    labels: tuple[str, ...] = ()
+    pad_id: int | None = None
+
+    @classmethod
+    def of(cls, config: Any, usage: Mapping[str, Any]) -> "Task":
+        """What a model does as it is. An adapter's base may do otherwise, so its seal says."""
+        if usage.get("labels"):
+            return cls(usage["task"], tuple(usage["labels"]), usage["pad_id"])
+        for name, suffix in _SUFFIXES.items():
+            if name != "generation" and any(a.endswith(suffix) for a in config.architectures or ()):
+                labels = tuple(str(config.id2label[n]) for n in sorted(config.id2label))
+                return cls(name, labels, getattr(config.get_text_config(), "pad_token_id", None))
+        return cls()
+
+    @property
+    def class_name(self) -> str:
+        return f"AutoModel{_SUFFIXES[self.name]}"
+
+    @property
+    def auto_class(self) -> Any:
+        return getattr(transformers, self.class_name)
+
+    def changes(self) -> dict[str, Any]:
+        """To a model's configuration."""
+        if not self.labels:
+            return {}
+        return {
+            "id2label": dict(enumerate(self.labels)),
+            "label2id": {label: number for number, label in enumerate(self.labels)},
+            "problem_type": "single_label_classification",
+        } | ({} if self.pad_id is None else {"pad_token_id": self.pad_id})
+
+    def usage(self) -> dict[str, Any]:
+        found = {"task": self.name, "labels": list(self.labels), "pad_id": self.pad_id}
+        return found if self.labels else {}
+
+
+def can_classify(config: Any, name: TaskName) -> bool:
+    if name == "image-classification":
+        return type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+    known = type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    return known and not config.is_encoder_decoder
+
+
+def head_modules(model: Any) -> list[str]:
+    """A classifier's own layers, and those of its backbone that are new, such as a pooler."""
+    backbone = model.base_model
+    inside = set() if backbone is model else set(backbone.parameters())
+    return [
+        name
+        for name, module in model.named_modules()
+        for own in [list(module.parameters(recurse=False))]
+        if any((inside and p not in inside) or getattr(p, NEW_MARK, False) for p in own)
+    ]
+
+
+def renew_head(model: Any) -> None:
+    """A head for as many other classes would load without complaint, but means something else."""
+    for name in reversed(head_modules(model)):
+        module = model.get_submodule(name)
+        weight = getattr(module, "weight", None)
+        if weight is not None and weight.dim() > 1 and len(weight) == model.config.num_labels:
+            for key, old in list(module.named_parameters(recurse=False)):
+                if not getattr(old, NEW_MARK, False):
+                    fresh = torch.zeros(old.shape, dtype=old.dtype)
+                    new = torch.nn.Parameter(fresh.normal_(std=_SPREAD) if old is weight else fresh)
+                    setattr(new, NEW_MARK, True)
+                    setattr(module, key, new)
+            return

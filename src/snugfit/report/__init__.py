@@ -1,0 +1,1 @@
+"""A run as one HTML page, from plain records."""

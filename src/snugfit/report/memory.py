@@ -1,0 +1,71 @@
+"""What a plan holds in its arena, moment by moment through a step."""
+
+from typing import Any
+
+import numpy as np
+
+from snugfit.graph import operations as ops
+from snugfit.graph.operations import Phase
+from snugfit.planner.plan import Plan, Step
+
+KINDS = ("kept", "recomputed", "paged in", "gradients", "tiles and scratch")
+
+_POINTS = 240
+_FROM_FILES = frozenset({ops.READ, ops.READ_ROWS, ops.RELOAD})
+
+
+def memory_record(plan: Plan) -> dict[str, Any]:
+    """Each point is the fullest moment of a stretch of the step's predicted time."""
+    held = _held_bytes(plan)
+    seconds = np.cumsum([_seconds(step) for step in plan.steps])
+    stretches = np.minimum(seconds / max(seconds[-1], 1e-12) * _POINTS, _POINTS - 1).astype(int)
+    totals = held.sum(0)
+    points = [
+        int(inside[totals[inside].argmax()])
+        for stretch in np.unique(stretches)
+        for inside in [np.flatnonzero(stretches == stretch)]
+    ]
+    backward = (i for i, step in enumerate(plan.steps) if _is_backward(step))
+    return {
+        "seconds": seconds[points].round(6).tolist(),
+        "arena": dict(zip(KINDS, held[:, points].tolist(), strict=True)),
+        "outside": dict(plan.outside),
+        "backward_seconds": float(seconds[next(backward, -1)]),
+        "plan": str(plan),
+    }
+
+
+def _seconds(step: Step) -> float:
+    return step.tiling.seconds(step.operation.body.rows) if step.tiling else step.cost.seconds
+
+
+def _is_backward(step: Step) -> bool:
+    """Cheap work, such as the loss's first gradient, may be moved far ahead."""
+    return step.operation.phase is Phase.BACKWARD and bool(step.operation.source)
+
+
+def _held_bytes(plan: Plan) -> Any:
+    """For each kind, the bytes that are alive as each operation ends."""
+    lives: list[list[int]] = []
+    latest: dict[int, list[int]] = {}
+    for position, step in enumerate(plan.steps):
+        for value in latest.keys() & step.operation.reads:
+            latest[value][2] = position
+        for value in step.offsets.keys() & step.operation.writes:
+            latest[value] = [_kind(step), position, position + 1, plan.graph.values[value].nbytes]
+            lives.append(latest[value])
+    changes = np.zeros((len(KINDS), len(plan.steps) + 1), dtype=np.int64)
+    for kind, start, end, nbytes in lives:
+        changes[kind, start] += nbytes
+        changes[kind, end] -= nbytes
+    held = changes.cumsum(1)[:, :-1]
+    held[-1] = [step.workspace[1] for step in plan.steps]
+    return held
+
+
+def _kind(step: Step) -> int:
+    if step.operation.name in _FROM_FILES:
+        return KINDS.index("paged in")
+    if step.repeat:
+        return KINDS.index("recomputed")
+    return KINDS.index("kept" if step.operation.phase is Phase.FORWARD else "gradients")

@@ -1,0 +1,99 @@
+"""Puts a run's figures and facts into one HTML page that needs no network."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from snugfit.names import listed_layers
+from snugfit.report import figures
+from snugfit.report.figures import Line
+from snugfit.sizes import format_duration, format_size
+from snugfit.version import VERSION
+
+_HEAT_MAPS = {
+    "gradient": ("Mean absolute gradient", "Viridis"),
+    "update": ("Mean absolute update", "Viridis"),
+    "variance": ("Variance of the output", "Cividis"),
+}
+
+
+@dataclass(frozen=True)
+class Records:
+    """A long run's `metrics` and `samples` are thinned, but `seconds` and `peak_bytes` are of all.
+
+    `events` are the lines with a change or a finding. `gaps` say what could not be read.
+    """
+
+    title: str
+    run: Mapping[str, Any]
+    details: Mapping[str, Any]
+    metrics: Sequence[Line]
+    seconds: float
+    peak_bytes: int
+    samples: Sequence[Line]
+    events: Sequence[Line]
+    gaps: Sequence[str]
+
+
+def render(records: Records) -> Iterator[str]:
+    text = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["size"] = format_size
+    settings = records.run.get("settings", {})
+    return environment.from_string(text).generate(
+        records=records,
+        details=records.details,
+        settings={name: given for name, given in settings.items() if given not in (None, [])},
+        facts=dict(_facts(records, settings)),
+        happenings=list(_happenings(records.events)),
+        figures={name: figure for name, figure in _figures(records).items() if figure},
+        heat_titles={key: title for key, (title, _) in _HEAT_MAPS.items()},
+        plotly=get_plotlyjs(),
+        version=VERSION,
+    )
+
+
+def _figures(records: Records) -> dict[str, figures.Figure | None]:
+    metrics, events, details = records.metrics, records.events, records.details
+    budget_bytes, names = details.get("budget_bytes"), details.get("layers", [])
+    found = {
+        "loss": figures.loss(metrics, events),
+        "accuracy": figures.accuracy(metrics),
+        "time": figures.step_time(metrics, events),
+        "peaks": figures.peaks(metrics, events, budget_bytes),
+    }
+    if details.get("memory"):
+        found["memory"] = figures.memory(details["memory"], budget_bytes)
+    if details.get("quantization"):
+        found["quantization"] = figures.quantization(details["quantization"]["tensors"])
+    for key, (_, scale) in _HEAT_MAPS.items():
+        found[key] = figures.heat_map(records.samples, events, names, key, scale)
+    return found
+
+
+def _facts(records: Records, settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    metrics, budget_bytes = records.metrics, records.details.get("budget_bytes")
+    planned = f" of {settings['steps']:,}" if settings.get("steps") else ""
+    yield "Steps", f"{metrics[-1]['step']:,}{planned}"
+    yield "Time in steps", format_duration(records.seconds)
+    budget = f" of {format_size(budget_bytes)}" if budget_bytes else ""
+    yield "Peak memory", f"{format_size(records.peak_bytes)}{budget}"
+    if evaluated := [line for line in metrics if line.get("eval_loss") is not None]:
+        yield "Held-out loss", f"{evaluated[-1]['eval_loss']:.4f}"
+        if "eval_accuracy" in evaluated[-1]:
+            yield "Held-out accuracy", f"{evaluated[-1]['eval_accuracy']:.2%}"
+    else:
+        yield "Last loss", f"{metrics[-1]['loss']:.4f}"
+
+
+def _happenings(events: Sequence[Line]) -> Iterator[tuple[str, str]]:
+    """Each with its kind."""
+    for line in events:
+        yield from (("finding", text) for text in line.get("findings", ()))
+        for kind, verb in (("frozen", "froze"), ("unfrozen", "unfroze")):
+            if names := line.get("change", {}).get(kind):
+                yield "change", f"After step {line['step']:,}: {verb} {listed_layers(names)}."

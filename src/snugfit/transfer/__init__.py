@@ -1,0 +1,1 @@
+"""What each layer learns, and which layers are trained."""

@@ -1,0 +1,106 @@
+"""Notices trouble in the layers' recent statistics, and says what it is in plain words."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from snugfit.names import listed_layers
+from snugfit.transfer.statistics import LayerStatistics, Sample
+
+SAMPLES_USED = 20
+
+# One odd batch is no trouble, and nor is an adapter's first step, in which half of it is idle.
+_LASTING_SAMPLES = 3
+_VANISHED_SHARE = 1e-6
+_HUGE_GRADIENT, _LARGE_GRADIENT, _SUDDEN_GROWTH = 1e3, 1.0, 100
+_DEAD_SHARE = 0.99
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`kind` is not-finite, exploding, vanishing, dead or stuck."""
+
+    kind: str
+    layers: tuple[str, ...]
+    step: int
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def faulty_output(layer: str, step: int) -> Finding:
+    text = (
+        f"At step {step}, the first layer to give a NaN or an infinity is {listed_layers([layer])}."
+    )
+    return Finding("not-finite", (layer,), step, text)
+
+
+def examine(
+    samples: Sequence[Sample], step: int, is_known: Callable[[str, str], bool]
+) -> list[Finding]:
+    """Of the samples up to that of `step`. `is_known(kind, layer)` leaves out what was said."""
+    found = []
+    for kind, names, words in _symptoms(samples):
+        if fresh := [name for name in names if not is_known(kind, name)]:
+            text = f"At step {step}, {words.format(listed_layers(fresh))}"
+            found.append(Finding(kind, tuple(fresh), step, text))
+    return found
+
+
+def _symptoms(samples: Sequence[Sample]) -> Iterator[tuple[str, list[str], str]]:
+    now = samples[-1]
+    gradients = {name: found.avg_gradient_magnitude for name, found in now.items()}
+    if faulty := [name for name in now if not math.isfinite(gradients[name])]:
+        # Gradients flow backwards, so the last such layer is where it began.
+        words = (
+            "the gradient stops being finite at {}. Look for a root, logarithm or division at 0."
+        )
+        yield "not-finite", faulty[-1:], words
+        return
+    exploding = [name for name in now if _explodes([s[name] for s in samples])]
+    most = max((gradients[name] for name in exploding), default=0)
+    words = f"the gradient of {{}} is exploding, to {most:.1e} a weight. Lower the rate, or clip."
+    yield "exploding", exploding, words
+    if len(samples) < _LASTING_SAMPLES:
+        return
+
+    def lasting(holds: Callable[[LayerStatistics, float], bool]) -> list[str]:
+        recent = samples[-_LASTING_SAMPLES:]
+        tops = [max(found.avg_gradient_magnitude for found in s.values()) for s in recent]
+        return [
+            n for n in now if all(holds(s[n], top) for s, top in zip(recent, tops, strict=True))
+        ]
+
+    dead = lasting(lambda found, _: _is_dead(found))
+    words = "the output of {} is dead: nearly all of it is 0. Lower the rate, or check "
+    yield "dead", dead, words + "the initial weights and the inputs."
+    vanishing = lasting(lambda found, top: 0 < found.avg_gradient_magnitude < _VANISHED_SHARE * top)
+    words = "the gradient of {} has vanished, to under a millionth of the strongest layer's. Add "
+    yield "vanishing", vanishing, words + "skip connections or norms above it, or freeze it."
+    stuck = lasting(lambda found, _: not found.is_frozen and not found.param_update_magnitude)
+    starved = lasting(lambda found, _: not found.is_frozen and not found.avg_gradient_magnitude)
+    unused = [name for name in starved if now[name].activation_variance is None]
+    words = "no gradient reaches {}. The activations above are dead, as a ReLU is when all its "
+    cut_off = [name for name in starved if name not in (*unused, *dead)]
+    yield "dead", cut_off, words + "inputs are negative, or else the loss does not use its output."
+    yield "stuck", unused, "{} can be trained, but is never run. Freeze it, or use it."
+    words = (
+        "{} can be trained, but never moves. Check that the optimizer has it, at a rate above 0 "
+    )
+    unmoved = [name for name in stuck if name not in (*starved, *vanishing)]
+    yield "stuck", unmoved, words + "and large enough to change a weight of its type."
+
+
+def _explodes(series: list[LayerStatistics]) -> bool:
+    *earlier, now = (found.avg_gradient_magnitude for found in series)
+    usual = [size for size in earlier if 0 < size < math.inf]
+    has_jumped = bool(usual) and now > _SUDDEN_GROWTH * statistics.median(usual)
+    return now > _HUGE_GRADIENT or (now > _LARGE_GRADIENT and has_jumped)
+
+
+def _is_dead(found: LayerStatistics) -> bool:
+    if found.activation_variance is None or found.is_frozen:
+        return False
+    return (found.zero_fraction or 0) >= _DEAD_SHARE

@@ -1,0 +1,166 @@
+"""Measures what each layer learns, in a plain loop or under `TrainStep`."""
+
+import math
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import astuple, fields
+from typing import Any, Self
+
+import torch
+
+from snugfit.errors import UsageError
+from snugfit.private_torch import unwrapped
+from snugfit.transfer.findings import Finding
+from snugfit.transfer.hooks import Hooks
+from snugfit.transfer.layers import find_layers
+from snugfit.transfer.statistics import LayerStatistics, format_sample
+from snugfit.transfer.watch import Watch
+
+_hooked: "weakref.WeakKeyDictionary[torch.nn.Module, weakref.WeakSet[Hooks]]"
+_hooked = weakref.WeakKeyDictionary()
+
+# In a state, for a figure that is None. No figure is negative.
+_ABSENT = -1.0
+
+
+class LayerMonitor:
+    """Records each layer's `LayerStatistics` as the optimizer steps. It changes no result.
+
+    It warns, once each, of exploding or vanishing gradients, dead activations, a trainable layer
+    that never moves, and the first layer to give a NaN. Printed, it is a table.
+
+    Args:
+        model: Any module.
+        optimizer: Each of its steps is one step here, however many batches it has.
+        layers: Names of modules, or any parts of them, with wildcards. By default each repeated
+            block, and each other module that holds parameters.
+        interval: Sample the first step and every so many. By default each of the first 20 is
+            sampled, and then every tenth.
+        keep: How many samples the history holds, and at least 20.
+        loss_scale: What you multiply the loss by, in a plain loop. A `GradScaler` is noticed.
+
+    Example:
+        monitor = snugfit.LayerMonitor(model, optimizer)
+        step = snugfit.TrainStep(model, optimizer, monitor=monitor)
+        for batch in loader:
+            step(batch)
+        print(monitor)
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        layers: Iterable[str] | None = None,
+        *,
+        interval: int | None = None,
+        keep: int = 1000,
+        loss_scale: float | None = None,
+    ) -> None:
+        found = find_layers(model, layers)
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise UsageError(
+                f"The optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}."
+            )
+        for name, number in {"interval": 1 if interval is None else interval, "keep": keep}.items():
+            if type(number) is not int or number < 1:
+                raise UsageError(f"{name} must be a whole number from 1 up, not {number!r}.")
+        if loss_scale is not None and not (
+            isinstance(loss_scale, int | float) and 0 < loss_scale < math.inf
+        ):
+            raise UsageError(f"loss_scale must be a number above 0, not {loss_scale!r}.")
+        self._model, self._optimizer = unwrapped(model), optimizer
+        self._watch = Watch(found, interval, keep)
+        self._hooks = Hooks(self._watch, self._model, optimizer, loss_scale)
+        _hooked.setdefault(self._model, weakref.WeakSet()).add(self._hooks)
+
+    def statistics(self) -> dict[str, LayerStatistics]:
+        """The figures of the last step that was sampled, by the layers' names."""
+        history = self._watch.history
+        return dict(history[next(reversed(history))] if history else self._watch.sample())
+
+    @property
+    def history(self) -> dict[int, dict[str, LayerStatistics]]:
+        """The samples by their steps, which count from 1."""
+        return dict(self._watch.history)
+
+    def findings(self) -> list[Finding]:
+        """All that it has noticed. Each has a `kind`, `layers`, a `step` and a `text`."""
+        return list(self._watch.findings)
+
+    def close(self) -> None:
+        """Take its hooks off the model and the optimizer. The figures stay."""
+        self._hooks.leave_model()
+        self._hooks.leave_optimizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __str__(self) -> str:
+        step = next(reversed(self._watch.history), None)
+        title = "No step has been taken yet." if step is None else f"Step {step:,}:"
+        return "\n".join([title, format_sample(self.statistics()), *map(str, self.findings())])
+
+    def state_dict(self) -> dict[str, Any]:
+        """For a `Checkpointer`'s `state`, so that a resumed run has the same history."""
+        watch = self._watch
+        figures = [
+            [_ABSENT if figure is None else figure for figure in vars(found).values()]
+            for sample in watch.history.values()
+            for found in sample.values()
+        ]
+        return {
+            "layers": [layer.name for layer in watch.layers],
+            "steps": watch.steps,
+            "sampled": list(watch.history),
+            "figures": torch.tensor(figures, dtype=torch.float64),
+            "findings": [astuple(found) for found in watch.findings],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        watch, names = self._watch, [layer.name for layer in self._watch.layers]
+        if list(state["layers"]) != names:
+            raise UsageError(f"it watched other layers: {', '.join(state['layers'])}")
+        table = state["figures"].view(-1, len(names), len(fields(LayerStatistics))).tolist()
+        watch.history = {
+            step: dict(zip(names, map(_from_figures, rows), strict=True))
+            for step, rows in zip(state["sampled"], table, strict=True)
+        }
+        watch.findings = [Finding(*found) for found in state["findings"]]
+        watch.steps = state["steps"]
+        watch.forget_step()
+
+
+def _from_figures(figures: list[float]) -> LayerStatistics:
+    gradient, update, count, variance, is_frozen, trainable, zeros = figures
+    known = [None if figure == _ABSENT else figure for figure in (variance, zeros)]
+    return LayerStatistics(
+        gradient, update, int(count), known[0], bool(is_frozen), int(trainable), known[1]
+    )
+
+
+def take_over(
+    monitor: LayerMonitor, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None
+) -> Hooks:
+    """For a `TrainStep`. One that has no optimizer leaves the hooks on the user's."""
+    if not isinstance(monitor, LayerMonitor):
+        raise UsageError(f"monitor must be a snugfit.LayerMonitor, not a {type(monitor).__name__}.")
+    parts = vars(monitor)
+    if parts["_model"] not in model.modules() or optimizer not in (None, parts["_optimizer"]):
+        raise UsageError("The monitor was made for another model or optimizer than the step's.")
+    hooks: Hooks = parts["_hooks"]
+    hooks.leave_model()
+    if optimizer is not None:
+        hooks.leave_optimizer()
+    return hooks
+
+
+def require_no_hooks(model: torch.nn.Module) -> None:
+    if any(hooks.is_on_model for hooks in _hooked.get(unwrapped(model), ())):
+        raise UsageError(
+            "A LayerMonitor is on this model, and cannot see into the step by itself. Give it to "
+            "TrainStep as monitor=, or close() it."
+        )

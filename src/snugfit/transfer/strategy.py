@@ -1,0 +1,218 @@
+"""Decides which layers are trained, when, and at what rates."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import torch
+from torch import nn
+
+from snugfit.errors import UsageError
+from snugfit.names import LAYER_DECAY, StrategyName, listed_layers
+from snugfit.private_torch import unwrapped
+from snugfit.transfer.layers import find_layers, parameters_named
+from snugfit.transfer.levels import can_train, divide, parameters_in
+from snugfit.transfer.monitor import LayerMonitor
+from snugfit.transfer.settling import settled
+from snugfit.transfer.stillness import hold_frozen
+
+_HEAD_FACTOR = 10
+# Each change is planned again, so there are few. The last is half way through the run.
+_GRADUAL_STAGES = 4
+
+
+@dataclass(frozen=True)
+class Change:
+    """The layers that were `frozen` and `unfrozen` after `step` steps."""
+
+    step: int
+    frozen: tuple[str, ...]
+    unfrozen: tuple[str, ...]
+
+    def __str__(self) -> str:
+        done = {"froze": self.frozen, "unfroze": self.unfrozen}
+        parts = (f"{verb} {listed_layers(names)}" for verb, names in done.items() if names)
+        return f"After step {self.step:,}: {', and '.join(parts)}."
+
+
+class Strategy:
+    """Freezes and unfreezes a model's layers, and gives each its learning rate.
+
+    It works on the weights that are trainable when it is made, such as adapters. If those are only
+    the head's, or none, it works on them all. Frozen layers stay in evaluation mode.
+
+    Args:
+        model: Any module.
+        name: "fine-tune" trains everything, and the head at its own rate. "head" trains only that.
+            "decay" lowers the rate from each level to the one below. "gradual" unfreezes from the
+            top down. "auto" freezes from the bottom up, by a `LayerMonitor`'s statistics.
+        steps: The length of the run, for "gradual" and "auto".
+        head: Names of the head's layers. By default those that `load` made new, or else the last.
+        freeze: Names of layers never to train, or any parts of them, with wildcards.
+        schedule: In place of a name: from each step on, the names of all that is trained.
+        decay: The factor for "decay".
+        adapt_norms: Let the running statistics of frozen BatchNorm layers follow the data.
+
+    Example:
+        strategy = snugfit.Strategy(model, "gradual", steps=len(loader))
+        optimizer = torch.optim.AdamW(strategy.parameter_groups(lr=1e-4, head_lr=1e-2))
+        step = snugfit.TrainStep(model, optimizer)
+        for batch in loader:
+            step(batch)
+            strategy.step(optimizer)
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        name: StrategyName = "fine-tune",
+        *,
+        steps: int | None = None,
+        head: Iterable[str] | None = None,
+        freeze: Iterable[str] = (),
+        schedule: Mapping[int, Iterable[str]] | None = None,
+        decay: float = LAYER_DECAY,
+        adapt_norms: bool = False,
+    ) -> None:
+        self._layers = find_layers(model)
+        _check(name, steps, schedule, decay)
+        self._model, self._name, self._adapt_norms = unwrapped(model), name, adapt_norms
+        self._steps, self._decay = steps or 0, decay if name == "decay" else 1.0
+        self._division = divide(self._model, self._layers, head)
+        self._barred = parameters_named(model, freeze)
+        self._schedule: dict[int, set[nn.Parameter]] = {}
+        if schedule is not None:
+            self._schedule = {0: {p for p in model.parameters() if p.requires_grad}} | {
+                step: set(filter(can_train, parameters_named(model, schedule[step])))
+                for step in sorted(schedule)
+            }
+        self._managed = set(self._division.parameters()).union(*self._schedule.values())
+        self._position = self._settled = 0
+        for position in self._schedule or (0, self._steps):
+            if not self._trained_at(position):
+                raise UsageError(self._nothing_left(position))
+        self._apply()
+
+    def parameter_groups(
+        self, lr: float, head_lr: float | None = None, weight_decay: float = 0.0
+    ) -> list[dict[str, Any]]:
+        """For an optimizer. They hold all that will ever be trained, so a scheduler covers it.
+
+        `head_lr` is for the head's last layer, and by default ten times `lr`. Biases and norms get
+        no weight decay.
+        """
+        backbone, head = self._division.backbone, self._division.head
+        rates = {
+            parameter: lr * self._decay**depth
+            for depth, level in enumerate(reversed(backbone))
+            for parameter in level.parameters
+        }
+        last = parameters_in(head[-1:])
+        rates |= dict.fromkeys(last, _HEAD_FACTOR * lr if head_lr is None else head_lr)
+        ever = set().union(*map(self._trained_at, self._schedule or (0, self._steps)))
+        ever |= set(parameters_in(backbone[: self._settled])) - self._barred
+        by_rate: dict[float, list[nn.Parameter]] = {}
+        for parameter in filter(ever.__contains__, self._model.parameters()):
+            by_rate.setdefault(rates.get(parameter, lr), []).append(parameter)
+        return [
+            {
+                "params": [p for p in parameters if (p.dim() > 1) == is_matrix],
+                "lr": rate,
+                "weight_decay": weight_decay if is_matrix else 0.0,
+            }
+            for rate, parameters in by_rate.items()
+            for is_matrix in (True, False)
+        ]
+
+    def step(
+        self, optimizer: torch.optim.Optimizer, monitor: LayerMonitor | None = None
+    ) -> Change | None:
+        """Call it after each update, or each epoch if `steps` and `schedule` count those.
+
+        A layer that is frozen loses its optimizer state. "auto" needs the `monitor`.
+        """
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise UsageError("step takes the optimizer, to free the state of what it freezes.")
+        if self._name == "auto":
+            if not isinstance(monitor, LayerMonitor):
+                raise UsageError('The strategy "auto" needs statistics: step(optimizer, monitor).')
+            place = (self._position + 1, self._steps)
+            self._settled = settled(self._division.backbone, self._settled, monitor.history, *place)
+        self._position += 1
+        wanted = self._trained_at(self._position)
+        before = {parameter for parameter in self._managed if parameter.requires_grad}
+        if wanted == before:
+            return None
+        held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        if lacking := self._names_of(wanted - held):
+            raise UsageError(
+                f"The optimizer lacks {listed_layers(lacking)}, which is now to be trained. Make "
+                "it from strategy.parameter_groups(lr), or from all of model.parameters()."
+            )
+        self._apply()
+        for parameter in before - wanted:
+            optimizer.state.pop(parameter, None)
+        names = (self._names_of(changed) for changed in (before - wanted, wanted - before))
+        return Change(self._position, *names)
+
+    def state_dict(self) -> dict[str, Any]:
+        """For a `Checkpointer`'s `state`."""
+        place = {"position": self._position, "settled": self._settled, "steps": self._steps}
+        return {"name": self._name} | place
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The run keeps the `steps` that it began with, so nothing that has happened is undone."""
+        if state["name"] != self._name:
+            raise UsageError(f"the strategy is {self._name!r}, and was {state['name']!r}")
+        self._position, self._settled = int(state["position"]), int(state["settled"])
+        self._steps = int(state["steps"])
+        self._apply()
+
+    def _trained_at(self, position: int) -> set[nn.Parameter]:
+        if self._schedule:
+            return self._schedule[max(s for s in self._schedule if s <= position)] - self._barred
+        levels, head = self._division.backbone, parameters_in(self._division.head)
+        if self._name == "head":
+            return {*head, *self._division.tied} - self._barred
+        frozen_count = self._settled
+        if self._name == "gradual":
+            stages = min(len(levels), _GRADUAL_STAGES)
+            stage = min(2 * stages * position // self._steps + (not head), stages)
+            frozen_count = len(levels) - math.ceil(len(levels) * stage / max(stages, 1))
+        return {*head, *parameters_in(levels[frozen_count:])} - self._barred
+
+    def _apply(self) -> None:
+        wanted = self._trained_at(self._position)
+        for parameter in self._managed | self._barred:
+            if parameter.requires_grad != (parameter in wanted):
+                parameter.requires_grad_(parameter in wanted)
+                parameter.grad = None
+        hold_frozen(self._model, self._managed - wanted, self._adapt_norms)
+
+    def _names_of(self, parameters: set[nn.Parameter]) -> tuple[str, ...]:
+        return tuple(x.name for x in self._layers if not parameters.isdisjoint(x.parameters))
+
+    def _nothing_left(self, position: int) -> str:
+        if self._schedule:
+            return f"The schedule leaves nothing to train from step {position}. Name a layer there."
+        if self._name == "head" and not (self._division.head or self._division.tied):
+            reason = "the model has no trainable head. Choose another"
+        else:
+            reason = "all that it would train is named as frozen. Freeze less"
+        return f"The strategy {self._name!r} leaves nothing to train, for {reason}."
+
+
+def _check(name: object, steps: object, schedule: object, decay: object) -> None:
+    if name not in (names := get_args(StrategyName)):
+        raise UsageError(f"There is no strategy {name!r}. Use one of: {', '.join(names)}.")
+    if (steps is not None or name in ("gradual", "auto")) and (type(steps) is not int or steps < 1):
+        raise UsageError(f"steps must be the length of the run, from 1 up, not {steps!r}.")
+    if not isinstance(decay, int | float) or not 0 < decay <= 1:
+        raise UsageError(f"decay must be above 0 and at most 1, not {decay!r}.")
+    if schedule is None:
+        return
+    if name not in ("fine-tune", "decay"):
+        raise UsageError(f"The strategy {name!r} has a schedule of its own. Leave one of them out.")
+    if not isinstance(schedule, Mapping) or not all(type(s) is int and s >= 0 for s in schedule):
+        raise UsageError('schedule maps steps to layers, as in {0: ["head"], 100: ["*"]}.')

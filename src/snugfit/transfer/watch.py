@@ -1,0 +1,135 @@
+"""Adds up what is seen during a step, and turns it into one sample of the layers' statistics."""
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+
+from snugfit.errors import SnugfitWarning
+from snugfit.runtime.pieces import staged
+from snugfit.transfer import findings, reductions
+from snugfit.transfer.findings import Finding
+from snugfit.transfer.layers import Layer
+from snugfit.transfer.reductions import Moments
+from snugfit.transfer.statistics import LayerStatistics
+
+# By default: trouble shows soonest, and most changes, at the start.
+FIRST_STEPS, INTERVAL = 20, 10
+
+
+class Watch:
+    """`steps` have ended. What is seen belongs to the next, which `is_sampling` or is not."""
+
+    def __init__(self, layers: list[Layer], interval: int | None, keep: int) -> None:
+        self.layers, self.steps = layers, 0
+        self.history: dict[int, dict[str, LayerStatistics]] = {}
+        self.findings: list[Finding] = []
+        self._interval, self._keep = interval, keep
+        self._outputs: dict[str, Moments] = defaultdict(Moments)
+        self._sums: list[tuple[str, torch.Tensor]] = []
+        self._gradients: dict[int, float] = defaultdict(float)
+        self._changes: dict[int, float] = defaultdict(float)
+        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    @property
+    def is_sampling(self) -> bool:
+        if self._interval is None:
+            return self.steps < FIRST_STEPS or not (self.steps + 1) % INTERVAL
+        return not self.steps or not (self.steps + 1) % self._interval
+
+    def see_output(self, name: str, output: torch.Tensor) -> None:
+        """Every step's are summed, for the first NaN spreads to all the weights at once."""
+        self._sums.append((name, output.sum()))
+        if self.is_sampling:
+            self._outputs[name] += reductions.moments_of(output)
+
+    def see_gradient(self, parameter: torch.Tensor, part: torch.Tensor) -> None:
+        self._gradients[id(parameter)] += reductions.absolute_sum(part)
+
+    def see_change(
+        self, parameter: torch.Tensor, before: torch.Tensor, after: torch.Tensor
+    ) -> None:
+        self._changes[id(parameter)] += reductions.distance(before, after)
+
+    def see_held_gradients(self) -> None:
+        """Those in `.grad`, in place of any that were seen earlier in the step."""
+        self._gradients.clear()
+        for parameter in self._trainable() if self.is_sampling else ():
+            if (gradient := parameter.grad) is None:
+                continue
+            is_plain = gradient.is_cpu and not gradient.is_sparse
+            for (part,) in staged([], [gradient], in_pieces=True) if is_plain else [[gradient]]:
+                self.see_gradient(parameter, part.detach())
+
+    def copy_weights(self) -> None:
+        """For an optimizer that takes its own step, after which `end_step` compares them."""
+        self._copies = [(p, p.detach().clone()) for p in self._trainable() if self.is_sampling]
+
+    def first_fault(self) -> Finding | None:
+        """The first layer whose output was not finite in this step. It is recorded, once."""
+        name = next(
+            (name for name, total in self._sums if reductions.is_faulty(float(total))), None
+        )
+        if name is None:
+            return None
+        found = findings.faulty_output(name, self.steps + 1)
+        self.findings += [found] * (not self._is_known(found.kind, name))
+        return found
+
+    def has_finite_gradients(self) -> bool:
+        return math.isfinite(sum(self._gradients.values()))
+
+    def end_step(self, loss_scale: float = 1.0) -> None:
+        said = len(self.findings)
+        self.first_fault()
+        is_sampled, self.steps = self.is_sampling, self.steps + 1
+        if is_sampled:
+            for parameter, before in self._copies:
+                self.see_change(parameter, before, parameter.detach())
+            self.history[self.steps] = self.sample(loss_scale)
+            recent = list(self.history.values())[-findings.SAMPLES_USED :]
+            self.findings += findings.examine(recent, self.steps, self._is_known)
+            while len(self.history) > max(self._keep, findings.SAMPLES_USED):
+                del self.history[next(iter(self.history))]
+        self.forget_step()
+        for found in self.findings[said:]:
+            warnings.warn(found.text, SnugfitWarning, stacklevel=4)
+
+    def forget_step(self) -> None:
+        for seen in (self._outputs, self._sums, self._gradients, self._changes, self._copies):
+            seen.clear()
+
+    def sample(self, loss_scale: float = 1.0) -> dict[str, LayerStatistics]:
+        return {layer.name: self._figures(layer, loss_scale) for layer in self.layers}
+
+    def _figures(self, layer: Layer, loss_scale: float) -> LayerStatistics:
+        trained = [parameter for parameter in layer.parameters if parameter.requires_grad]
+        count, output = sum(map(torch.numel, trained)), self._outputs.get(layer.name)
+
+        def mean(sums: dict[int, float]) -> float:
+            return sum(sums.get(id(parameter), 0.0) for parameter in trained) / max(count, 1)
+
+        was_run = output is not None and output.count > 0
+        return LayerStatistics(
+            avg_gradient_magnitude=mean(self._gradients) / loss_scale,
+            param_update_magnitude=mean(self._changes),
+            param_count=sum(map(torch.numel, layer.parameters)),
+            activation_variance=max(output.squares / output.count, 0.0)
+            if was_run and output
+            else None,
+            is_frozen=not trained,
+            trainable_count=count,
+            zero_fraction=output.zeros / output.count if was_run and output else None,
+        )
+
+    def _trainable(self) -> Iterable[torch.Tensor]:
+        return {p: None for layer in self.layers for p in layer.parameters if p.requires_grad}
+
+    def _is_known(self, kind: str, name: str) -> bool:
+        # After one NaN everything is, so only the first is worth a word.
+        return any(
+            found.kind == kind and (kind == "not-finite" or name in found.layers)
+            for found in self.findings
+        )

@@ -1,0 +1,179 @@
+"""`train`, `plan`, `eval`, `predict` and `export` with classifiers, and the strategies."""
+
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from PIL import Image
+from runs import run
+from tiny_classifiers import save_encoder, save_resnet, words, write_images, write_table
+from tiny_hub import byte_tokenizer, save_model, write_rows
+from typer.testing import CliRunner
+
+import snugfit
+from snugfit.cli import app, libraries
+from snugfit.runtime.prefix_cache import PrefixCache
+from snugfit.training.settings import Settings
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(libraries, "quieten", lambda: None)
+    save_encoder(tmp_path / "encoder")
+    write_table(tmp_path / "words.csv", words())
+
+
+def invoke(*arguments, **options):
+    return CliRunner().invoke(app.app, arguments, catch_exceptions=False, **options).stdout
+
+
+def job(model="encoder", data="words.csv", out="run", **given):
+    return Settings(model=model, data=Path(data), out=Path(out), **{"batch_size": 8} | given)
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def scores_of(model, texts):
+    with torch.no_grad():
+        return torch.cat([model(**byte_tokenizer()(t, return_tensors="pt")).logits for t in texts])
+
+
+@pytest.mark.parametrize("how", ["full", "lora", "decoder", "quantized"])
+def test_a_text_classifier_learns_and_plain_transformers_gives_the_same_answers(how):
+    if how == "decoder":
+        save_model(Path("decoder"))
+    options = {"full": how == "full", "quantize": 8 if how == "quantized" else None, "lr": 0.003}
+    model = "decoder" if how == "decoder" else "encoder"
+    metrics, said = run(job(model, **options, epochs=8, holdout=0.25, eval_every=99))
+    assert "9 examples held out" in said
+    assert "with a new head for 3 classes" in said
+    assert metrics[-1]["eval_accuracy"] == 1
+    invoke("export", "run", "--out", "whole", "--format", "merged")
+    plain = transformers.AutoModelForSequenceClassification.from_pretrained("whole")
+    assert plain.config.id2label == {0: "aa", 1: "bb", 2: "cc"}
+    texts, labels = zip(*words()[1:], strict=True)
+    scores = scores_of(plain, texts)
+    targets = torch.tensor([plain.config.label2id[label] for label in labels])
+    found = json.loads(invoke("eval", "run", "words.csv", "--json"))
+    expected = torch.nn.functional.cross_entropy(scores, targets).item()
+    assert (found["loss"], found["accuracy"]) == (pytest.approx(expected, abs=1e-5), 1)
+    if how != "lora":
+        return
+    verdicts = invoke("predict", "run", "--best", "--file", "words.csv", "--json").splitlines()
+    assert [(v["input"], v["label"]) for v in map(json.loads, verdicts)] == words()[1:]
+    assert invoke("predict", "run", "cccc", "aaaaa") == "cc\naa\n"
+    base = type(plain).from_pretrained("encoder", num_labels=3)
+    for opened in (peft.PeftModel.from_pretrained(base, "run"), snugfit.load("run")):
+        torch.testing.assert_close(scores_of(opened, texts), scores, atol=1e-4, rtol=0)
+
+
+def test_an_image_classifier_gets_a_new_head_even_for_as_many_classes():
+    old = snugfit.load(save_resnet(Path("resnet"))).classifier[1].weight
+    write_images(Path("photos/train")), write_images(Path("photos/val"), 2)
+    Path("photos/train/red/notes.txt").touch()
+    run(job("resnet", "photos", "untrained", steps=1, lr=1e-9, head_lr=1e-9))
+    assert not torch.allclose(snugfit.load("untrained").classifier[1].weight, old, atol=1e-3)
+    metrics, said = run(job("resnet", "photos", epochs=12, lr=0.01, eval_every=99))
+    assert "photos/val has 6 examples in 3 classes" in said
+    assert "Left out 1 file not named as an image of a class" in said
+    assert metrics[-1]["eval_accuracy"] == 1
+    assert "accuracy 100.00%, over 6 examples" in invoke("eval", "run", "photos")
+    assert invoke("predict", "run", "photos/val/red/0.PNG", "photos/val/blue") == (
+        "red\nblue\tphotos/val/blue/0.PNG\nblue\tphotos/val/blue/1.PNG\n"
+    )
+    invoke("export", "run", "--out", "whole")
+    plain = transformers.pipeline("image-classification", "whole")
+    with Image.open("photos/val/green/1.PNG") as image:
+        (expected, *_) = plain(image)
+    found = json.loads(invoke("predict", "run", "photos/val/green/1.PNG", "--json"))
+    assert (found["label"], found["probability"]) == ("green", pytest.approx(expected["score"]))
+    _, said = run(job("run", "photos", "again", steps=1))
+    assert "with its own head" in said
+
+
+def test_pairs_are_read_as_the_tokenizer_joins_them():
+    rows = [
+        {"premise": text, "hypothesis": "b", "label": label == "aa"} for text, label in words()[1:]
+    ]
+    run(job(data=write_rows(Path("pairs.jsonl"), rows), steps=1, full=True))
+    found = json.loads(invoke("predict", "run", "one", "--pair", "two", "--json", "--top-k", "5"))
+    with torch.no_grad():
+        scores = snugfit.load("run")(**byte_tokenizer()("one", "two", return_tensors="pt")).logits
+    expected = dict(zip(["false", "true"], scores[0].softmax(0).tolist(), strict=True))
+    assert found["top"] == pytest.approx(expected)
+    with pytest.raises(snugfit.SnugfitError, match=r"classifies pairs of texts\. Give the second"):
+        invoke("predict", "run", "one")
+
+
+@pytest.mark.parametrize("strategy", ["auto", "gradual"])
+def test_a_run_that_changes_its_layers_resumes_bit_for_bit(strategy, monkeypatch):
+    hits, look_up = [], PrefixCache.look_up
+    monkeypatch.setattr(PrefixCache, "look_up", lambda *a: hits.append(look_up(*a)) or hits[-1])
+    options = {"strategy": strategy, "steps": 20, "holdout": 0, "freeze": ("embeddings", "layer.0")}
+    unbroken, said = run(job(**options))
+    changes = [line["step"] for line in lines("run/layers.jsonl") if "change" in line]
+    assert f"After step {changes[0]}: {'un' * (strategy == 'gradual')}froze" in said
+    assert any(hits)
+
+    def stop(metrics, *_):
+        if metrics.step == changes[0] + 1:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        run(job(out="broken", **options), stop)
+    with pytest.raises(snugfit.SnugfitError, match="--freeze is not set, and was embeddings"):
+        run(job(out="broken", **options | {"freeze": ()}))
+    resumed, _ = run(job(out="broken", **options))
+    assert [line["loss"] for line in resumed] == [line["loss"] for line in unbroken]
+    for name in ("model.safetensors", "layers.jsonl"):
+        assert Path("broken", name).read_bytes() == Path("run", name).read_bytes()
+    base, last = snugfit.load("encoder"), snugfit.load("broken/checkpoints/step-000020").bert
+    still = [n for n, p in base.named_parameters() if torch.equal(p, last.get_parameter(n))]
+    assert {name.split(".attention")[0][:15] for name in still if "layer" in name} == {
+        "encoder.layer.0"
+    }
+
+
+def test_plan_counts_only_what_is_trained_and_needs_no_data():
+    save_resnet(Path("resnet"))
+    whole, head = (
+        json.loads(invoke("plan", "resnet", "--json", *more))["memory"]["optimizer state"]
+        for more in ([], ["--strategy", "head"])
+    )
+    assert head == 2 * 4 * (16 * 3 + 3) < whole
+    assert "32 x 12 tokens" in invoke("plan", "encoder", "words.csv", "--strategy", "gradual")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"freeze": ("layer.7",)}, "No layer is called 'layer.7'"),
+        ({"freeze": ("classifier",), "strategy": "head"}, "'head' leaves nothing to train"),
+        ({"data": "single.csv"}, "single.csv has a single class, 'aa'"),
+        ({"eval": Path("other.csv")}, "other.csv, line 3: the label 'dd' was never seen in the tr"),
+        ({"data": "wide.csv"}, "could be 'label' or 'class'. Name it with --label-field"),
+        ({"data": "photos"}, "encoder is a bert model, so it cannot do image classification"),
+        ({"model": "resnet"}, "Give it a folder of images for each class"),
+        ({"model": "resnet", "data": "photos"}, "Cannot read the image photos/red/0.PNG"),
+        ({"image_size": 32}, "--image-size has no meaning in text classification"),
+        ({"task": "generation"}, "only a causal language model can write text"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_no_folder(options, message):
+    write_table(Path("single.csv"), words(labels=["aa"]))
+    write_table(Path("other.csv"), words(1, ["aa", "dd"]))
+    write_table(Path("wide.csv"), [("text", "label", "class"), ("a", "b", "c")])
+    save_resnet(Path("resnet"))
+    shutil.copyfile("words.csv", write_images(Path("photos"), 1) / "red/0.PNG")
+    with pytest.raises(snugfit.SnugfitError, match=message):
+        run(job(**options))
+    assert not Path("run").exists()

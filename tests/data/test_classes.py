@@ -1,0 +1,129 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from tiny_classifiers import write_table
+from tiny_hub import byte_tokenizer
+
+from snugfit import SnugfitError
+from snugfit.data import classes, tables
+from snugfit.data.batches import Order, group_by_length, split_batch
+from snugfit.data.columns import Columns, detect_columns
+from snugfit.data.images import Images
+from snugfit.data.texts import Texts, read_labelled_texts
+
+TOKENIZER = byte_tokenizer()
+ROWS = [("text", "label"), ('a, "b"', "x"), ("two\nlines; é", "y"), ("tab\there", "x")]
+
+
+def read(path, max_length=99):
+    found, _ = read_labelled_texts(path, Texts(0, False), TOKENIZER, max_length, Columns())
+    return found, classes.classified(found, classes.label_names(found, path), "it")
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_table_is_read_as_a_spreadsheet_wrote_it(tmp_path, separator, encoding):
+    path = write_table(tmp_path / "t.csv", [*ROWS[:2], ("", ""), *ROWS[2:]], delimiter=separator)
+    path.write_bytes(path.read_bytes().decode().encode(encoding))
+    assert [(n, *row.values()) for n, row in tables.rows_of(path)] == [
+        *[(2, *ROWS[1]), (4, *ROWS[2]), (6, *ROWS[3])]
+    ]
+
+
+def test_a_stray_quote_in_a_tsv_swallows_no_line(tmp_path):
+    (path := tmp_path / "t.tsv").write_text('text\tlabel\n"so\tx\nhe said"\ty\n')
+    assert [row["text"] for _, row in tables.rows_of(path)] == ['"so', 'he said"']
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("text,label\na,x\nb,c,y\n", "line 3: this row has 3 cells, and the header names 2"),
+        ('text,label\n"a,x\nb,y\n', "line 2: this row cannot be read"),
+        ("text,label\na,x\nb,\n", "line 3: it has no label in 'label'"),
+        ("text,Text\na,b\n", "two columns called 'text'"),
+        ("text,label\n", "has a header and no rows"),
+        ("good film,pos\nbad film,neg\n", "first line must name its columns"),
+        ("text,label\n" + "".join(f"a,{n}.5\n" for n in range(60)), "so these are not classes"),
+    ],
+)
+def test_a_bad_table_is_named_by_its_line(tmp_path, text, message):
+    (path := tmp_path / "t.csv").write_text(text)
+    with pytest.raises(SnugfitError, match=message):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    ("names", "asked", "expected"),
+    [
+        (["id", "Review", "stars"], {}, ("review", None, "stars")),
+        (["sentence1", "sentence2", "label", "idx"], {}, ("sentence1", "sentence2", "label")),
+        (["a", "b", "label"], {"text": "B", "pair": "a"}, ("b", "a", "label")),
+        (["tweet", "label", "label_text"], {"label": "label_text"}, ("tweet", None, "label_text")),
+    ],
+)
+def test_columns_are_recognised(names, asked, expected):
+    assert detect_columns(dict.fromkeys(names), Columns(**asked)) == Columns(*expected)
+
+
+def test_rows_are_cut_padded_and_filled_and_empty_ones_are_reported(tmp_path):
+    rows = [("text", "label"), ("abcdef", "10"), (" ", "2"), ("ab", "2"), ("abc", "2")]
+    found, examples = read(write_table(tmp_path / "t.csv", rows), max_length=4)
+    assert "1 row cut short at 4.\n  Dropped 1 row with no text: line 3." in found.remarks
+    batch = examples.batch([1, 0], 3, [2, 5])
+    assert examples.names == ["2", "10"]
+    assert batch["attention_mask"].sum(1).tolist() == [2, 4, 2]
+    assert batch["labels"].tolist() == [0, 1, -100]
+    pieces, weights = zip(*split_batch(examples.batch([0, 1, 2], 3, [4]), 2), strict=True)
+    assert weights == (2 / 3, 1 / 3)
+    assert pieces[1]["attention_mask"][:, 0].tolist() == [1, 1]
+
+
+@given(st.lists(st.integers(1, 40), min_size=2, max_size=6), st.sampled_from([0.1, 0.5, 0.9]))
+def test_the_held_out_part_has_its_share_of_each_class_and_never_all(sizes, share):
+    labels = np.repeat(np.arange(len(sizes)), sizes)
+    whole = classes.Classified(None, np.arange(len(labels)), labels, "abcdef"[: len(sizes)], "")
+    rest, held = whole.divided(share, 0)
+    assert sorted([*rest.rows, *held.rows]) == whole.rows.tolist()
+    counts = Counter(labels[held.rows].tolist())
+    assert all(
+        abs(counts[n] - share * size) <= 1 and counts[n] < size for n, size in enumerate(sizes)
+    )
+
+
+@given(st.lists(st.integers(1, 500), min_size=1, max_size=60), st.integers(1, 3))
+def test_an_example_is_padded_alike_in_every_epoch_and_seen_once(sizes, accumulate):
+    lengths = np.repeat(sizes, 9)
+    groups = group_by_length(lengths, 8, 500)
+    order = Order(len(lengths), 8, accumulate, 0, list(groups.values()))
+    padded = {row: length for length, rows in groups.items() for row in rows}
+    assert len(groups) <= 4
+    assert all(padded[row] >= length for row, length in enumerate(lengths))
+    second = order.updates(2 * order.steps_per_epoch, order.steps_per_epoch)
+    batches = [rows for update in second for rows in update]
+    assert sorted(row for rows in batches for row in rows) == list(range(len(lengths)))
+    assert all(len({padded[row] for row in rows}) == 1 and 4 <= len(rows) <= 8 for rows in batches)
+
+
+def test_an_image_gives_the_same_pixels_however_it_was_saved(tmp_path):
+    grey = np.repeat(np.array([[0, 255]], dtype=np.uint8), 8, 1).repeat(16, 0)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    clear = np.stack([0 * grey, 255 - grey], 2)
+    Image.fromarray(grey).convert("RGB").save(tmp_path / "0.png")
+    Image.fromarray(grey).save(tmp_path / "1.bmp")
+    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "2.png")
+    Image.fromarray(clear).save(tmp_path / "3.png")
+    Image.fromarray(np.rot90(grey)).save(tmp_path / "4.png", exif=exif)
+    images = Images(transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}))
+    for path in sorted(tmp_path.iterdir()):
+        images.add(path)
+    first, *others = images.tensors(range(5), 1)["pixel_values"]
+    assert first[:, 0, [0, -1]].tolist() == [[-1, 1]] * 3
+    assert [torch.equal(first, other) for other in others] == [True] * 4
