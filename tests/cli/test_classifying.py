@@ -143,6 +143,31 @@ def test_a_run_that_changes_its_layers_resumes_bit_for_bit(strategy, monkeypatch
     }
 
 
+def test_a_classifiers_run_of_format_1_opens_reports_and_goes_on(monkeypatch):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/classifier-format-1", "old")
+    monkeypatch.chdir("old")
+    assert "damaged" not in invoke("verify", "run", "--base", "model")
+    assert snugfit.load("run", base="model").config.id2label == {0: "aa", 1: "bb", 2: "cc"}
+    invoke("report", "run")
+    assert "After step 1: unfroze" in Path("run/report.html").read_text(encoding="utf-8")
+    options = {"lora": 1, "lora_targets": ("query",), "strategy": "gradual", "holdout": 0.25}
+    rates = {"lr": 0.01, "head_lr": 0.01, "label_smoothing": 0.1, "batch_size": 4}
+    _, said = run(job("model", steps=6, **options, **rates))
+    assert "from step 2" in said
+    assert [line["step"] for line in lines("run/layers.jsonl") if "change" in line] == [1, 2, 3]
+
+
+def test_a_step_has_the_smoothed_loss_of_its_examples_over_all_its_batches():
+    save_encoder(Path("still"), hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    options = {"steps": 1, "lr": 1e-9, "head_lr": 1e-9, "holdout": 0, "accumulate": 8}
+    (line,), _ = run(job("still", full=True, label_smoothing=0.3, batch_size=5, **options))
+    texts, labels = zip(*words()[1:], strict=True)
+    targets = torch.tensor(["abc".index(label[0]) for label in labels])
+    scores = scores_of(snugfit.load("run"), texts)
+    expected = torch.nn.functional.cross_entropy(scores, targets, label_smoothing=0.3)
+    assert (line["examples"], line["loss"]) == (36, pytest.approx(expected.item(), abs=1e-6))
+
+
 def test_plan_counts_only_what_is_trained_and_needs_no_data():
     save_resnet(Path("resnet"))
     whole, head = (

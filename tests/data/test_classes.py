@@ -48,6 +48,7 @@ def test_a_stray_quote_in_a_tsv_swallows_no_line(tmp_path):
         ('text,label\n"a,x\nb,y\n', "line 2: this row cannot be read"),
         ("text,label\na,x\nb,\n", "line 3: it has no label in 'label'"),
         ("text,Text\na,b\n", "two columns called 'text'"),
+        ("Sales\ntext,label\n", "If 'Sales' is a title, remove it"),
         ("text,label\n", "has a header and no rows"),
         ("good film,pos\nbad film,neg\n", "first line must name its columns"),
         ("text,label\n" + "".join(f"a,{n}.5\n" for n in range(60)), "so these are not classes"),
@@ -83,6 +84,18 @@ def test_rows_are_cut_padded_and_filled_and_empty_ones_are_reported(tmp_path):
     pieces, weights = zip(*split_batch(examples.batch([0, 1, 2], 3, [4]), 2), strict=True)
     assert weights == (2 / 3, 1 / 3)
     assert pieces[1]["attention_mask"][:, 0].tolist() == [1, 1]
+
+
+def test_labels_that_may_be_slips_are_pointed_out(tmp_path):
+    labels = ["3", "3.0", "Spam", "Spam", "spam.", "spam.", "Total"]
+    found, examples = read(
+        write_table(tmp_path / "t.csv", [("text", "label"), *zip("abcdefg", labels, strict=True)])
+    )
+    assert examples.names == ["3", "Spam", "spam.", "Total"]
+    assert classes.doubts_about(found).splitlines()[1:] == [
+        "  These labels look alike, and are different classes: 'Spam', 'spam.'.",
+        "  These classes have one example each: 'Total'.",
+    ]
 
 
 @given(st.lists(st.integers(1, 40), min_size=2, max_size=6), st.sampled_from([0.1, 0.5, 0.9]))

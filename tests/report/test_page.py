@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -15,7 +14,6 @@ from snugfit.training import reporting
 from snugfit.training.settings import Settings
 
 HOSTILE = ['<img src=x onerror="window.broken=1">', "</script><script>window.broken=1</script>"]
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.fixture(scope="module")

@@ -258,6 +258,17 @@ def test_trouble_is_said_once_in_plain_words(make, rate, kind, layer, words):
     assert [str(w.message) for w in warned] == [*map(str, monitor.findings())]
 
 
+def test_a_layer_is_not_called_stuck_early_in_a_warm_up_or_late_in_a_decay():
+    model = perceptron(4, 4)
+    optimizer = torch.optim.SGD(model.parameters())
+    monitor = snugfit.LayerMonitor(model, optimizer)
+    for exponent in (-30, -29, -28, -27, -1, -27, -28, -29, -30):
+        optimizer.param_groups[0]["lr"] = 10.0**exponent
+        plain_step(model, optimizer, lambda m: squared(m, torch.randn(8, 4)))
+    assert sum(bool(s["0"].param_update_magnitude) for s in monitor.history.values()) == 1
+    assert monitor.findings() == []
+
+
 @pytest.mark.parametrize("is_planned", [False, True])
 def test_the_first_layer_to_give_a_nan_is_named_even_between_samples(is_planned):
     model = perceptron(4, 4, 4, 4)

@@ -204,6 +204,14 @@ def job_settings(
     head_lr: Annotated[
         float | None, option("The head's own.", default="--lr; to classify, by the model")
     ] = None,
+    label_smoothing: Annotated[
+        float | None,
+        option(
+            "The share of a classifier's label to spread over all.",
+            default=defaults.LABEL_SMOOTHING,
+            metavar="SHARE",
+        ),
+    ] = None,
     warmup_steps: Annotated[
         int | None,
         option("Steps over which the rate rises.", default=f"{defaults.WARMUP_SHARE:.0%} of them"),

@@ -1,6 +1,8 @@
 """Examples that each have a class: their labels, their batches, and a part to hold out."""
 
 import re
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -133,6 +135,20 @@ def label_names(found: Labelled, title: object) -> list[str]:
             f"as {some(names)}, so these are not classes. Check --label-field."
         )
     return names
+
+
+def doubts_about(found: Labelled) -> str:
+    """Lines on the labels that may be slips of the keyboard."""
+    counts, alike = Counter(found.labels), defaultdict(list)
+    for name in counts:
+        alike[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
+    kinds = {
+        "These labels look alike, and are different classes": [
+            name for names in alike.values() if len(names) > 1 for name in names
+        ],
+        "These classes have one example each": [name for name in counts if counts[name] == 1],
+    }
+    return "".join(f"\n  {title}: {some(names)}." for title, names in kinds.items() if names)
 
 
 def classified(found: Labelled, names: Sequence[str], owner: str) -> Classified:

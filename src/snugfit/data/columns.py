@@ -1,5 +1,6 @@
 """Recognises which of a file's columns hold the text, its pair and the label."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -88,11 +89,10 @@ def read_label(row: Mapping[str, Any], columns: Columns) -> str:
         raise RowError(f"{columns.label!r} is a list. Each row must have one label.")
     if isinstance(cell, bool):
         return str(cell).lower()
-    if isinstance(cell, float) and cell.is_integer():
-        return str(int(cell))
     if not (label := as_text("" if cell is None else cell, repr(columns.label)).strip()):
         raise RowError(f"it has no label in {columns.label!r}. Give it one, or remove the row.")
-    return label
+    # A spreadsheet may write 3 as 3.0.
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", label)
 
 
 def _cell(row: Mapping[str, Any], wanted: str) -> Any:

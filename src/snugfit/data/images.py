@@ -1,5 +1,6 @@
 """Images to classify. They stay in their files, and are decoded for each batch."""
 
+import hashlib
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -47,7 +48,9 @@ class Images:
 
     def add(self, path: Path) -> None:
         """It is decoded once now, so that a bad one is found before any work is done."""
-        self._checksum.update(self._open(path).tobytes())
+        self._open(path)
+        with path.open("rb") as file:
+            self._checksum.update(hashlib.file_digest(file, "sha1").digest())
         self.paths.append(str(path))
 
     def lengths(self) -> NDArray[np.int64]:

@@ -33,9 +33,12 @@ def _table_rows(path: Path) -> Generator[tuple[int, dict[str, Any]], None, None]
         if not names:
             names = _header(path, cells)
         elif len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
+            advice = f"Put a cell that holds {separator!r} or a line break in quotes."
+            if len(names) == 1:
+                advice = f"If {names[0]!r} is a title, remove it: the header must come first."
             raise UsageError(
                 f"{path}, line {number}: this row has {len(cells)} cells, and the header names "
-                f"{len(names)}. Put a cell that holds {separator!r} or a line break in quotes."
+                f"{len(names)}. {advice}"
             )
         else:
             yield number, {name: cell for name, cell in zip(names, cells, strict=False) if name}

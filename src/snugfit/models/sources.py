@@ -155,6 +155,12 @@ def longest_input(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
+def width_of(config: Any) -> int | None:
+    """The last hidden size. None for a model with no layer norms, such as a ResNet."""
+    stages = getattr(config, "hidden_sizes", None) if hasattr(config, "layer_norm_eps") else None
+    return getattr(config.get_text_config(), "hidden_size", stages[-1] if stages else None)
+
+
 def is_causal(config: Any) -> bool:
     # An encoder can be given a language-model head, but it would see the answers.
     masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING

@@ -80,15 +80,27 @@ def head_modules(model: Any) -> list[str]:
 
 
 def renew_head(model: Any) -> None:
-    """A head for as many other classes would load without complaint, but means something else."""
-    for name in reversed(head_modules(model)):
-        module = model.get_submodule(name)
+    """A head for as many other classes would load without complaint, but means something else.
+
+    A pooler starts as the identity. Many were never trained, and then they blur what they pass on.
+    """
+    for name, module in model.named_modules():
+        is_square = (
+            isinstance(module, torch.nn.Linear) and module.in_features == module.out_features
+        )
+        if is_square and "pooler" in name.split("."):
+            _renew(module, torch.eye(len(module.weight)))
+    for module in map(model.get_submodule, reversed(head_modules(model))):
         weight = getattr(module, "weight", None)
         if weight is not None and weight.dim() > 1 and len(weight) == model.config.num_labels:
-            for key, old in list(module.named_parameters(recurse=False)):
-                if not getattr(old, NEW_MARK, False):
-                    fresh = torch.zeros(old.shape, dtype=old.dtype)
-                    new = torch.nn.Parameter(fresh.normal_(std=_SPREAD) if old is weight else fresh)
-                    setattr(new, NEW_MARK, True)
-                    setattr(module, key, new)
+            if not getattr(weight, NEW_MARK, False):
+                _renew(module, torch.randn(weight.shape) * _SPREAD)
             return
+
+
+def _renew(module: torch.nn.Module, weight: torch.Tensor) -> None:
+    for key, old in list(module.named_parameters(recurse=False)):
+        fresh = weight.to(old.dtype) if key == "weight" else torch.zeros(old.shape, dtype=old.dtype)
+        new = torch.nn.Parameter(fresh)
+        setattr(new, NEW_MARK, True)
+        setattr(module, key, new)

@@ -71,7 +71,8 @@ def loss(metrics: Sequence[Line], events: Sequence[Line]) -> Figure:
         _series(metrics, "eval_loss", "held out", _ORANGE, mode="lines+markers"),
     ]
     axis = {"title": {"text": "loss"}, "rangemode": "tozero", "hoverformat": ".4f"}
-    return _figure([t for t in traces if t["x"]], "step", axis, shapes=_changes(events))
+    shown = [trace for trace in traces if trace["x"]]
+    return _figure(shown, "step", axis, shapes=_changes(events), height=340)
 
 
 def accuracy(metrics: Sequence[Line]) -> Figure | None:

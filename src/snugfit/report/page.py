@@ -6,12 +6,11 @@ from importlib import resources
 from typing import Any
 
 import jinja2
-from plotly.offline import get_plotlyjs
 
 from snugfit.names import listed_layers
 from snugfit.report import figures
 from snugfit.report.figures import Line
-from snugfit.sizes import format_duration, format_size
+from snugfit.sizes import KIB, format_duration, format_size
 from snugfit.version import VERSION
 
 _HEAT_MAPS = {
@@ -52,9 +51,17 @@ def render(records: Records) -> Iterator[str]:
         happenings=list(_happenings(records.events)),
         figures={name: figure for name, figure in _figures(records).items() if figure},
         heat_titles={key: title for key, (title, _) in _HEAT_MAPS.items()},
-        plotly=get_plotlyjs(),
+        plotly=plotly_script(),
         version=VERSION,
     )
+
+
+def plotly_script() -> Iterator[str]:
+    """A piece at a time, since a run writes its report within its budget."""
+    script = resources.files("plotly").joinpath("package_data", "plotly.min.js")
+    with script.open(encoding="utf-8") as file:
+        while piece := file.read(64 * KIB):
+            yield piece
 
 
 def _figures(records: Records) -> dict[str, figures.Figure | None]:

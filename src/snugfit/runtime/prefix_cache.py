@@ -11,6 +11,7 @@ import tempfile
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -133,8 +134,9 @@ class PrefixCache:
 
     def _give_up(self, reason: str) -> None:
         self._has_given_up = True
-        if self._file is not None:
-            self._file.truncate(0)
+        with suppress(OSError):
+            if self._file is not None:
+                self._file.close()
         warnings.warn(
             f"The outputs of {self._layer} are computed each time, and not cached: {reason}.",
             SnugfitWarning,

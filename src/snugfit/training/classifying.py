@@ -1,7 +1,7 @@
 """Trying a classifier: what `snugfit eval` and `snugfit predict` do with one."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -41,11 +41,11 @@ def evaluate(
     progress: Progress,
 ) -> Evaluation:
     path = files.parts_of(data)[1] or data
-    found = _reader(subject, max_length, columns).read(path)
+    found = (reader := _reader(subject, max_length, columns)).read(path)
     say(f"Data: {f'{path} has ' * (path != data)}{summary_of(found)}")
     owner = f"the training of {subject.trial.model}"
     examples = classes.classified(found, subject.task.labels, owner).spread(limit)
-    return _evaluator(subject, examples)(progress)
+    return _evaluator(subject, reader, examples)(progress)
 
 
 def classify(
@@ -79,7 +79,7 @@ def classify(
     rows = np.arange(len(held))
     examples = Classified(held, rows, np.zeros_like(rows), labels, "")
     rankings, shown = dict[int, list[tuple[str, float]]](), 0
-    for chosen, _, scores in _evaluator(subject, examples).results():
+    for chosen, _, scores in _evaluator(subject, reader, examples).results():
         if not scores.isfinite().all():
             raise UsageError(
                 "The scores are not finite. Check the model's weights and --precision."
@@ -102,10 +102,9 @@ def _reader(subject: Subject, max_length: int | None, columns: Columns) -> Reade
     return Reader(subject.task.name, source, subject.config, length, columns, usage)
 
 
-def _evaluator(subject: Subject, examples: Classified) -> Evaluator:
-    return subject.evaluator(
-        examples, _IMAGES if subject.task.name == "image-classification" else _TOKENS
-    )
+def _evaluator(subject: Subject, reader: Reader, examples: Classified) -> Evaluator:
+    padded = replace(subject, task=replace(subject.task, pad_id=reader.pad_id))
+    return padded.evaluator(examples, _IMAGES if reader.sees else _TOKENS)
 
 
 def _lines(inputs: Sequence[str], file: Path | None) -> list[prompts.Prompt]:

@@ -22,7 +22,7 @@ _FIXED = (
     *("full", "lora", "lora_alpha", "lora_dropout", "lora_targets", "batch_size", "accumulate"),
     *("max_length", "lr", "warmup_steps", "schedule", "weight_decay", "clip_norm", "seed"),
     *("precision", "exact", "quantize", "strategy", "freeze", "layer_decay", "adapt_norms"),
-    *("head_lr", "holdout", "image_size"),
+    *("head_lr", "label_smoothing", "holdout", "image_size"),
 )
 
 

@@ -15,30 +15,12 @@ from snugfit.data.batches import Batch, Order
 from snugfit.data.classes import Classified
 from snugfit.data.examples import Examples
 from snugfit.step.eval_step import EvalStep
-from snugfit.tracing.tracer import LossFunction, default_loss
+from snugfit.training import losses
 
 Progress = Callable[[int, int], None]
 
 # Each is a plan, which takes memory.
 _LENGTHS_UNDER_A_BUDGET = 2
-
-
-def _bfloat16_loss(model: Any, batch: Batch) -> Any:
-    with torch.autocast("cpu", torch.bfloat16):
-        return model(**batch).loss
-
-
-def _scores(model: Any, batch: Batch) -> Any:
-    return model(**{name: batch[name] for name in batch if name != "labels"}).logits.float()
-
-
-def _bfloat16_scores(model: Any, batch: Batch) -> Any:
-    with torch.autocast("cpu", torch.bfloat16):
-        return _scores(model, batch)
-
-
-LOSS_FUNCTIONS: dict[str, LossFunction] = {"float32": default_loss, "bfloat16": _bfloat16_loss}
-_SCORE_FUNCTIONS: dict[str, LossFunction] = {"float32": _scores, "bfloat16": _bfloat16_scores}
 
 
 @dataclass(frozen=True)
@@ -95,7 +77,11 @@ class Evaluator:
         exact: bool = False,
     ) -> None:
         self._examples, count, sizes = examples, len(examples), examples.lengths()
-        fn = (_SCORE_FUNCTIONS if isinstance(examples, Classified) else LOSS_FUNCTIONS)[precision]
+        fn = (
+            losses.scores_in(precision)
+            if isinstance(examples, Classified)
+            else losses.loss_in(precision)
+        )
         self._step = EvalStep(model, budget=budget, fn=fn, exact=exact, scratch=scratch)
         most = math.inf if budget is None else _LENGTHS_UNDER_A_BUDGET
         lengths = batches.choose_lengths(

@@ -16,8 +16,7 @@ from snugfit.step.micro_batches import Divider, is_worth_splitting
 from snugfit.step.outlook import Outlook, outlook
 from snugfit.step.repertoire import Repertoire
 from snugfit.step.setting import Setting, make_setting
-from snugfit.training.evaluation import LOSS_FUNCTIONS
-from snugfit.training.job import Job, prepare
+from snugfit.training.job import Job, loss_function, prepare
 from snugfit.training.refusals import LOADING_MARGIN_BYTES
 from snugfit.training.settings import Settings, budget_in_bytes
 from snugfit.training.twins import make_twin
@@ -80,7 +79,7 @@ def _forecast(job: Job, say: Callable[[str], None]) -> Forecast:
         # Its plans take memory that training must leave.
         evaluator.plan()
     batch = job.examples.blank(rows, length)
-    whole = outlook(job.model, LOSS_FUNCTIONS[settings.precision], setting, batch, update)
+    whole = outlook(job.model, loss_function(settings), setting, batch, update)
     variations = _Variations(job, whole)
     plan, fits, minimum_bytes = whole.plan, whole.fits, variations.minimum_bytes()
     wants_less = setting.budget == "min" or (not fits and (budget_bytes or 0) >= minimum_bytes)
@@ -170,12 +169,12 @@ class _Variations:
         model, update = self._twin.model, settings.accumulate == 1 and rows == self._job.batch_size
         setting = _setting(model, replace(settings, budget=None))
         batch = self._job.examples.blank(rows, length)
-        found = outlook(model, LOSS_FUNCTIONS[settings.precision], setting, batch, update)
+        found = outlook(model, loss_function(settings), setting, batch, update)
         return found.minimum_bytes - found.held_bytes, self._twin.full_seconds(found.plan)
 
 
 def _divider(model: Any, settings: Settings, setting: Setting) -> Divider:
-    return Divider(Repertoire(model, LOSS_FUNCTIONS[settings.precision], setting), split_batch)
+    return Divider(Repertoire(model, loss_function(settings), setting), split_batch)
 
 
 def _divided(job: Job, setting: Setting, length: int) -> Plan | None:

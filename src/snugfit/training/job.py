@@ -23,8 +23,10 @@ from snugfit.quantization.scheme import Scheme
 from snugfit.runtime import system
 from snugfit.sizes import counted
 from snugfit.step.choices import digest
+from snugfit.tracing.tracer import LossFunction
 from snugfit.training.course import Course
 from snugfit.training.evaluation import Evaluator
+from snugfit.training.losses import loss_in
 from snugfit.training.material import Dataset, Material, choose_task, read_material
 from snugfit.training.quantizing import quantized_base
 from snugfit.training.settings import Settings
@@ -118,6 +120,10 @@ class Job:
             self.strategy.load_state_dict(state)
 
 
+def loss_function(settings: Settings) -> LossFunction:
+    return loss_in(settings.precision, settings.label_smoothing)
+
+
 def prepare(
     settings: Settings,
     say: Callable[[str], None],
@@ -195,8 +201,7 @@ def _fitted_to_model(settings: Settings, reference: Reference, config: Any) -> S
             f"{reference.whole.name} is already quantized, so its weights stay as they are. Leave "
             f"out {'--full' if settings.full else '--quantize'}, or start from the original model."
         )
-    width = getattr(config.get_text_config(), "hidden_size", None)
-    has_adapter = reference.adapter is not None
+    width, has_adapter = sources.width_of(config), reference.adapter is not None
     return settings.for_model(sources.longest_input(config), width, has_adapter, is_quantized)
 
 

@@ -20,8 +20,8 @@ from snugfit.step.train_step import TrainStep
 from snugfit.training import fitting, reporting
 from snugfit.training.course import Course, recorded_course
 from snugfit.training.details import Details
-from snugfit.training.evaluation import LOSS_FUNCTIONS, Evaluator
-from snugfit.training.job import Job, prepare
+from snugfit.training.evaluation import Evaluator
+from snugfit.training.job import Job, loss_function, prepare
 from snugfit.training.keeper import Keeper
 from snugfit.training.learning import Learning
 from snugfit.training.metrics import Metrics
@@ -62,7 +62,7 @@ class _Training:
             job.model,
             learning.optimizer,
             budget=settings.budget,
-            loss_fn=LOSS_FUNCTIONS[settings.precision],
+            loss_fn=loss_function(settings),
             clip_norm=settings.clip_norm or None,
             exact=settings.exact,
             split=split_batch,

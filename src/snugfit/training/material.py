@@ -178,8 +178,8 @@ def read_material(
         layout = "images" if reader.sees else "texts"
         return Material(task, Classified.without_examples(inputs, task.labels, layout), None)
     data, beside = files.parts_of(settings.data)
-    found = reader.read(data)
-    say(f"Data: {f'{data} has ' * (data != settings.data)}{summary_of(found)}")
+    doubts = classes.doubts_about(found := reader.read(data))
+    say(f"Data: {f'{data} has ' * (data != settings.data)}{summary_of(found)}{doubts}")
     names, fields = classes.label_names(found, data), asdict(reader.used)
     # A run that is trained on keeps its classes, even if some have no new examples.
     is_known = set(names) <= set(own.labels) and (

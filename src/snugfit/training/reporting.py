@@ -8,6 +8,7 @@ from typing import Any
 from snugfit.checkpoint import records
 from snugfit.errors import DamageError, UsageError
 from snugfit.folders import DETAILS_NAME, REPORT_NAME
+from snugfit.report.page import Records, render
 from snugfit.sizes import counted
 from snugfit.training.metrics import LAYERS_NAME, MetricsFile
 from snugfit.training.run_folder import is_run, read_run
@@ -26,9 +27,6 @@ def write_report(run: Path, say: Callable[[str], None], out: Path | None = None)
     out = out or run / REPORT_NAME
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UsageError(f"--out names the page itself, such as {REPORT_NAME}, and not {out}.")
-    # The charting library is large, and a run needs it only as it ends.
-    from snugfit.report.page import Records, render
-
     gaps: list[str] = []
     described, details = read_run(run), _details(run, gaps)
     if described is None or not isinstance(described.get("settings"), dict):

@@ -18,11 +18,12 @@ LORA_RANK = 8
 LORA_RATE = 2e-4
 FULL_RATE = 2e-5
 BATCH_SIZES = {"generation": 4, "text-classification": 32, "image-classification": 16}
-CLASSIFIER_EPOCHS = 3
+CLASSIFIER_EPOCHS, LABEL_SMOOTHING = 3, 0.1
 # For a transformer of this width. A wider one takes smaller steps.
 _NARROW = 384
 _CLASSIFIER_RATE, _CLASSIFIER_LORA_RATE, _HEAD_RATE = 2e-4, 1e-3, 1e-2
-_CONVOLUTION_RATE = 5e-4
+# Under batch norms a weight's size does not matter, so pretraining lets it grow.
+_CONVOLUTION_RATE = 2e-3
 HOLDOUT_SHARE, MOST_HELD_OUT = 0.1, 500
 MAX_LENGTH = 512
 WARMUP_SHARE = 0.05
@@ -36,7 +37,9 @@ _FOR_SOME_TASKS = {
     **dict.fromkeys(["text_field", "pair_field", "label_field"], ("text-classification",)),
     "max_length": ("generation", "text-classification"),
     "image_size": ("image-classification",),
-    "holdout": ("text-classification", "image-classification"),
+    **dict.fromkeys(
+        ["holdout", "label_smoothing"], ("text-classification", "image-classification")
+    ),
 }
 
 
@@ -118,6 +121,7 @@ class Settings:
     holdout: float | None = None
     lr: float | None = None
     head_lr: float | None = None
+    label_smoothing: float | None = None
     warmup_steps: int | None = None
     schedule: Schedule = "cosine"
     weight_decay: float = 0.0
@@ -168,7 +172,7 @@ class Settings:
             self._require(name, 0, math.inf, "0 or more")
         self._require("seed", 0, 2**63, "from 0 to 2^63 - 1")
         self._require("max_length", 2, math.inf, "at least 2")
-        for name in ("lora_dropout", "holdout"):
+        for name in ("lora_dropout", "holdout", "label_smoothing"):
             self._require(name, 0, 1, "at least 0 and below 1")
         self._require("layer_decay", 0, 1, "above 0 and below 1", low_allowed=False)
 
@@ -191,7 +195,7 @@ class Settings:
     def for_model(
         self, longest_input: int | None, width: int | None, has_adapter: bool, is_quantized: bool
     ) -> "Settings":
-        """Once the task is known. A convolutional model has no `width`."""
+        """Once the task is known. A model with batch norms has no `width`."""
         assert self.task
         self._require_suits_task()
         if has_adapter and self.full:
@@ -210,6 +214,7 @@ class Settings:
             raise UsageError("An adapter cannot hold what --adapt-norms changes. Add --full.")
         rank = None if full or has_adapter else self.lora or LORA_RANK
         lr, head_lr = _rates(self.task, full, width)
+        smoothing = None if self.task == "generation" else LABEL_SMOOTHING
         return replace(
             self,
             max_length=None if sees else fitted_length(self.max_length, longest_input, self.model),
@@ -219,6 +224,7 @@ class Settings:
             lora_alpha=self.lora_alpha or (rank and 2 * rank),
             lr=self.lr or lr,
             head_lr=self.head_lr or head_lr,
+            label_smoothing=smoothing if self.label_smoothing is None else self.label_smoothing,
         )
 
     def _require_suits_task(self) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from snugfit.names import listed_layers
@@ -38,18 +38,21 @@ def faulty_output(layer: str, step: int) -> Finding:
 
 
 def examine(
-    samples: Sequence[Sample], step: int, is_known: Callable[[str, str], bool]
+    samples: Sequence[Sample], step: int, unmoved: Set[str], is_known: Callable[[str, str], bool]
 ) -> list[Finding]:
-    """Of the samples up to that of `step`. `is_known(kind, layer)` leaves out what was said."""
+    """Of the samples up to that of `step`. `is_known(kind, layer)` leaves out what was said.
+
+    `unmoved` are the layers that have never moved, though the rate is no longer rising.
+    """
     found = []
-    for kind, names, words in _symptoms(samples):
+    for kind, names, words in _symptoms(samples, unmoved):
         if fresh := [name for name in names if not is_known(kind, name)]:
             text = f"At step {step}, {words.format(listed_layers(fresh))}"
             found.append(Finding(kind, tuple(fresh), step, text))
     return found
 
 
-def _symptoms(samples: Sequence[Sample]) -> Iterator[tuple[str, list[str], str]]:
+def _symptoms(samples: Sequence[Sample], unmoved: Set[str]) -> Iterator[tuple[str, list[str], str]]:
     now = samples[-1]
     gradients = {name: found.avg_gradient_magnitude for name, found in now.items()}
     if faulty := [name for name in now if not math.isfinite(gradients[name])]:
@@ -66,21 +69,18 @@ def _symptoms(samples: Sequence[Sample]) -> Iterator[tuple[str, list[str], str]]
     if len(samples) < _LASTING_SAMPLES:
         return
 
-    def lasting(holds: Callable[[LayerStatistics, float], bool]) -> list[str]:
-        recent = samples[-_LASTING_SAMPLES:]
-        tops = [max(found.avg_gradient_magnitude for found in s.values()) for s in recent]
-        return [
-            n for n in now if all(holds(s[n], top) for s, top in zip(recent, tops, strict=True))
-        ]
+    def lasting(holds: Callable[[LayerStatistics], bool]) -> list[str]:
+        return [name for name in now if all(holds(sample[name]) for sample in recent)]
 
-    dead = lasting(lambda found, _: _is_dead(found))
+    recent = samples[-_LASTING_SAMPLES:]
+    dead = lasting(_is_dead)
     words = "the output of {} is dead: nearly all of it is 0. Lower the rate, or check "
     yield "dead", dead, words + "the initial weights and the inputs."
-    vanishing = lasting(lambda found, top: 0 < found.avg_gradient_magnitude < _VANISHED_SHARE * top)
+    faint = set.intersection(*map(_faint, recent))
+    vanishing = [name for name in now if name in faint]
     words = "the gradient of {} has vanished, to under a millionth of the strongest layer's. Add "
     yield "vanishing", vanishing, words + "skip connections or norms above it, or freeze it."
-    stuck = lasting(lambda found, _: not found.is_frozen and not found.param_update_magnitude)
-    starved = lasting(lambda found, _: not found.is_frozen and not found.avg_gradient_magnitude)
+    starved = lasting(lambda found: not found.is_frozen and not found.avg_gradient_magnitude)
     unused = [name for name in starved if now[name].activation_variance is None]
     words = "no gradient reaches {}. The activations above are dead, as a ReLU is when all its "
     cut_off = [name for name in starved if name not in (*unused, *dead)]
@@ -89,8 +89,9 @@ def _symptoms(samples: Sequence[Sample]) -> Iterator[tuple[str, list[str], str]]
     words = (
         "{} can be trained, but never moves. Check that the optimizer has it, at a rate above 0 "
     )
-    unmoved = [name for name in stuck if name not in (*starved, *vanishing)]
-    yield "stuck", unmoved, words + "and large enough to change a weight of its type."
+    trained = lasting(lambda found: not found.is_frozen)
+    stuck = [name for name in trained if name in unmoved and name not in (*starved, *vanishing)]
+    yield "stuck", stuck, words + "and large enough to change a weight of its type."
 
 
 def _explodes(series: list[LayerStatistics]) -> bool:
@@ -98,6 +99,14 @@ def _explodes(series: list[LayerStatistics]) -> bool:
     usual = [size for size in earlier if 0 < size < math.inf]
     has_jumped = bool(usual) and now > _SUDDEN_GROWTH * statistics.median(usual)
     return now > _HUGE_GRADIENT or (now > _LARGE_GRADIENT and has_jumped)
+
+
+def _faint(sample: Sample) -> set[str]:
+    """By the sum as well as the mean, for most of a large embedding has no gradient in a step."""
+    means = {name: found.avg_gradient_magnitude for name, found in sample.items()}
+    sums = {name: means[name] * found.trainable_count for name, found in sample.items()}
+    least_mean, least_sum = (_VANISHED_SHARE * max(sizes.values()) for sizes in (means, sums))
+    return {name for name in sample if 0 < means[name] < least_mean and sums[name] < least_sum}
 
 
 def _is_dead(found: LayerStatistics) -> bool:

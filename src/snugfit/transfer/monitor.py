@@ -70,7 +70,7 @@ class LayerMonitor:
         ):
             raise UsageError(f"loss_scale must be a number above 0, not {loss_scale!r}.")
         self._model, self._optimizer = unwrapped(model), optimizer
-        self._watch = Watch(found, interval, keep)
+        self._watch = Watch(found, optimizer, interval, keep)
         self._hooks = Hooks(self._watch, self._model, optimizer, loss_scale)
         _hooked.setdefault(self._model, weakref.WeakSet()).add(self._hooks)
 
@@ -115,6 +115,8 @@ class LayerMonitor:
         return {
             "layers": [layer.name for layer in watch.layers],
             "steps": watch.steps,
+            "moved": sorted(watch.moved),
+            "rate": watch.rate,
             "sampled": list(watch.history),
             "figures": torch.tensor(figures, dtype=torch.float64),
             "findings": [astuple(found) for found in watch.findings],
@@ -130,7 +132,7 @@ class LayerMonitor:
             for step, rows in zip(state["sampled"], table, strict=True)
         }
         watch.findings = [Finding(*found) for found in state["findings"]]
-        watch.steps = state["steps"]
+        watch.steps, watch.moved, watch.rate = state["steps"], set(state["moved"]), state["rate"]
         watch.forget_step()
 
 

@@ -16,7 +16,7 @@ from snugfit.transfer.statistics import Sample
 
 # Each is a new plan, and starts the cache of the frozen layers again.
 _LOOKS = (0.05, 0.15)
-_SETTLED_SHARE = 0.4
+_SETTLED_SHARE = 0.5
 
 
 def settled(

@@ -20,10 +20,16 @@ FIRST_STEPS, INTERVAL = 20, 10
 
 
 class Watch:
-    """`steps` have ended. What is seen belongs to the next, which `is_sampling` or is not."""
+    """`steps` have ended. What is seen belongs to the next, which `is_sampling` or is not.
 
-    def __init__(self, layers: list[Layer], interval: int | None, keep: int) -> None:
-        self.layers, self.steps = layers, 0
+    `moved` are the layers that ever have, and `rate` is the optimizer's at the last sample.
+    """
+
+    def __init__(
+        self, layers: list[Layer], optimizer: torch.optim.Optimizer, interval: int | None, keep: int
+    ) -> None:
+        self.layers, self.steps, self._optimizer = layers, 0, optimizer
+        self.moved, self.rate = set[str](), 0.0
         self.history: dict[int, dict[str, LayerStatistics]] = {}
         self.findings: list[Finding] = []
         self._interval, self._keep = interval, keep
@@ -89,13 +95,20 @@ class Watch:
             for parameter, before in self._copies:
                 self.see_change(parameter, before, parameter.detach())
             self.history[self.steps] = self.sample(loss_scale)
-            recent = list(self.history.values())[-findings.SAMPLES_USED :]
-            self.findings += findings.examine(recent, self.steps, self._is_known)
+            self._examine()
             while len(self.history) > max(self._keep, findings.SAMPLES_USED):
                 del self.history[next(iter(self.history))]
         self.forget_step()
         for found in self.findings[said:]:
             warnings.warn(found.text, SnugfitWarning, stacklevel=4)
+
+    def _examine(self) -> None:
+        recent = list(self.history.values())[-findings.SAMPLES_USED :]
+        self.moved |= {name for name, found in recent[-1].items() if found.param_update_magnitude}
+        # Early in a warm-up, and late in a decay, a step may be too small to change a weight.
+        rate = max(float(group.get("lr") or 0) for group in self._optimizer.param_groups)
+        unmoved, self.rate = recent[-1].keys() - self.moved if rate <= self.rate else set(), rate
+        self.findings += findings.examine(recent, self.steps, unmoved, self._is_known)
 
     def forget_step(self) -> None:
         for seen in (self._outputs, self._sums, self._gradients, self._changes, self._copies):
