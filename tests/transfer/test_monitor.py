@@ -258,6 +258,18 @@ def test_trouble_is_said_once_in_plain_words(make, rate, kind, layer, words):
     assert [str(w.message) for w in warned] == [*map(str, monitor.findings())]
 
 
+def test_a_layer_that_the_optimizer_lacks_is_not_called_dead():
+    model = perceptron(4, 4, 4)
+    optimizer = torch.optim.SGD(model[2].parameters(), 0.1)
+    monitor = snugfit.LayerMonitor(model, optimizer)
+    step = snugfit.TrainStep(model, optimizer, loss_fn=squared, monitor=monitor)
+    step(torch.randn(2, 4)), step(torch.randn(2, 4))
+    with pytest.warns(
+        snugfit.SnugfitWarning, match="0 can be trained, but is not in the optimizer"
+    ):
+        step(torch.randn(2, 4))
+
+
 def test_a_layer_is_not_called_stuck_early_in_a_warm_up_or_late_in_a_decay():
     model = perceptron(4, 4)
     optimizer = torch.optim.SGD(model.parameters())

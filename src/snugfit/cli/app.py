@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from snugfit import __version__
-from snugfit.cli import libraries, quantizing, results
+from snugfit.cli import libraries, quantizing, results, trials
 from snugfit.cli.options import (
     DATA_HELP,
     Json,
@@ -113,7 +113,7 @@ def plan(
         raise BudgetError(
             f"This job needs at least {format_size(found.minimum_bytes)}, which is more than "
             f"{'the budget' if settings.budget else 'is available'}. "
-            f"Try --budget {found.minimum_bytes // MIB}MiB, or a smaller --max-length.",
+            f"Try --budget {found.minimum_bytes // MIB}MiB, or smaller batches.",
             found.minimum_bytes,
         )
 
@@ -156,9 +156,9 @@ def summary(
     print(json.dumps(found.to_dict()) if as_json else found.table(depth))
 
 
-app.command("eval")(results.evaluate)
+app.command("eval")(trials.evaluate)
 for _command in (
-    results.predict,
+    trials.predict,
     quantizing.quantize,
     results.export,
     results.report,

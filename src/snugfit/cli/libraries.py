@@ -8,6 +8,10 @@ from collections.abc import Callable
 from snugfit.errors import SnugfitWarning
 
 
+def say_aside(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
 def show_warnings(say: Callable[[str], None]) -> None:
     warnings.showwarning = lambda message, *_args, **_kwargs: say(f"Warning: {message}")
 

@@ -67,7 +67,7 @@ def loss(metrics: Sequence[Line], events: Sequence[Line]) -> Figure:
     smooth = [sum(window) / len(window) for window in windows]
     traces = [
         raw,
-        raw | {"y": smooth, "name": "smoothed", "line": {"color": _BLUE}},
+        raw | {"y": smooth, "name": "running mean", "line": {"color": _BLUE}},
         _series(metrics, "eval_loss", "held out", _ORANGE, mode="lines+markers"),
     ]
     axis = {"title": {"text": "loss"}, "rangemode": "tozero", "hoverformat": ".4f"}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
+from pathlib import PurePath
 from typing import Any
 
 import jinja2
@@ -41,7 +42,7 @@ class Records:
 def render(records: Records) -> Iterator[str]:
     text = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["size"] = format_size
+    environment.filters |= {"size": format_size, "last_name": lambda path: PurePath(path).name}
     settings = records.run.get("settings", {})
     return environment.from_string(text).generate(
         records=records,

@@ -77,7 +77,9 @@ def classify(
         if texts.cut_count:
             say(f"Cut {counted(texts.cut_count, 'text')} short, as in training.")
     rows = np.arange(len(held))
-    examples = Classified(held, rows, np.zeros_like(rows), labels, "")
+    examples = Classified(
+        held, rows, np.zeros_like(rows), labels, "images" if reader.sees else "texts"
+    )
     rankings, shown = dict[int, list[tuple[str, float]]](), 0
     for chosen, _, scores in _evaluator(subject, reader, examples).results():
         if not scores.isfinite().all():

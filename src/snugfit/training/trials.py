@@ -75,7 +75,7 @@ class Subject:
         trial, model = self.trial, self.open(examples.highest_id())
         tokens = batch_tokens if trial.budget is None else batch_tokens // 2
         evaluator = Evaluator(model, examples, self.precision, tokens, trial.budget, trial.scratch)
-        with refusing(trial.budget, "--max-length"):
+        with refusing(trial.budget, "model" if examples.layout == "images" else "--max-length"):
             evaluator.plan()
             # Later plans make the process larger, and the earlier ones must still fit.
             evaluator.plan()

@@ -38,21 +38,28 @@ def faulty_output(layer: str, step: int) -> Finding:
 
 
 def examine(
-    samples: Sequence[Sample], step: int, unmoved: Set[str], is_known: Callable[[str, str], bool]
+    samples: Sequence[Sample],
+    step: int,
+    unmoved: Set[str],
+    omitted: Set[str],
+    is_known: Callable[[str, str], bool],
 ) -> list[Finding]:
     """Of the samples up to that of `step`. `is_known(kind, layer)` leaves out what was said.
 
-    `unmoved` are the layers that have never moved, though the rate is no longer rising.
+    `unmoved` are the layers that have never moved, though the rate is no longer rising. The
+    `omitted` are not in the optimizer.
     """
     found = []
-    for kind, names, words in _symptoms(samples, unmoved):
+    for kind, names, words in _symptoms(samples, unmoved, omitted):
         if fresh := [name for name in names if not is_known(kind, name)]:
             text = f"At step {step}, {words.format(listed_layers(fresh))}"
             found.append(Finding(kind, tuple(fresh), step, text))
     return found
 
 
-def _symptoms(samples: Sequence[Sample], unmoved: Set[str]) -> Iterator[tuple[str, list[str], str]]:
+def _symptoms(
+    samples: Sequence[Sample], unmoved: Set[str], omitted: Set[str]
+) -> Iterator[tuple[str, list[str], str]]:
     now = samples[-1]
     gradients = {name: found.avg_gradient_magnitude for name, found in now.items()}
     if faulty := [name for name in now if not math.isfinite(gradients[name])]:
@@ -80,17 +87,18 @@ def _symptoms(samples: Sequence[Sample], unmoved: Set[str]) -> Iterator[tuple[st
     vanishing = [name for name in now if name in faint]
     words = "the gradient of {} has vanished, to under a millionth of the strongest layer's. Add "
     yield "vanishing", vanishing, words + "skip connections or norms above it, or freeze it."
-    starved = lasting(lambda found: not found.is_frozen and not found.avg_gradient_magnitude)
+    trained = lasting(lambda found: not found.is_frozen)
+    words = "{} can be trained, but is not in the optimizer. Add it, or freeze it."
+    yield "stuck", [name for name in trained if name in omitted], words
+    idle = lasting(lambda found: not found.is_frozen and not found.avg_gradient_magnitude)
+    starved = [name for name in idle if name not in omitted]
     unused = [name for name in starved if now[name].activation_variance is None]
     words = "no gradient reaches {}. The activations above are dead, as a ReLU is when all its "
     cut_off = [name for name in starved if name not in (*unused, *dead)]
     yield "dead", cut_off, words + "inputs are negative, or else the loss does not use its output."
     yield "stuck", unused, "{} can be trained, but is never run. Freeze it, or use it."
-    words = (
-        "{} can be trained, but never moves. Check that the optimizer has it, at a rate above 0 "
-    )
-    trained = lasting(lambda found: not found.is_frozen)
-    stuck = [name for name in trained if name in unmoved and name not in (*starved, *vanishing)]
+    words = "{} can be trained, but never moves. Check that its rate is above 0, "
+    stuck = [name for name in trained if name in unmoved and name not in (*idle, *vanishing)]
     yield "stuck", stuck, words + "and large enough to change a weight of its type."
 
 

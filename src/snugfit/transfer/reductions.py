@@ -3,7 +3,6 @@
 Pieces are summed in float32 or wider, and their sums in float64.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -58,11 +57,6 @@ def distance(before: torch.Tensor, after: torch.Tensor) -> float:
         change = _widened(old).sub_(new)
         total += float((change.abs() if change.is_complex() else change.abs_()).sum())
     return total
-
-
-def is_faulty(total: float) -> bool:
-    """Of a tensor with this sum. Minus infinity is how scores are masked, and is no fault."""
-    return math.isnan(total) or total == math.inf
 
 
 def _widened(piece: torch.Tensor) -> torch.Tensor:

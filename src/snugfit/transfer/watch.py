@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import torch
 
 from snugfit.errors import SnugfitWarning
+from snugfit.runtime.optimizers import parameters_of
 from snugfit.runtime.pieces import staged
 from snugfit.transfer import findings, reductions
 from snugfit.transfer.findings import Finding
@@ -17,6 +18,7 @@ from snugfit.transfer.statistics import LayerStatistics
 
 # By default: trouble shows soonest, and most changes, at the start.
 FIRST_STEPS, INTERVAL = 20, 10
+_MOST_UNREAD = 4096
 
 
 class Watch:
@@ -34,7 +36,8 @@ class Watch:
         self.findings: list[Finding] = []
         self._interval, self._keep = interval, keep
         self._outputs: dict[str, Moments] = defaultdict(Moments)
-        self._sums: list[tuple[str, torch.Tensor]] = []
+        # They are read together, so that a GPU is not waited for at each layer.
+        self._maxima: list[tuple[str, torch.Tensor]] = []
         self._gradients: dict[int, float] = defaultdict(float)
         self._changes: dict[int, float] = defaultdict(float)
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -46,8 +49,10 @@ class Watch:
         return not self.steps or not (self.steps + 1) % self._interval
 
     def see_output(self, name: str, output: torch.Tensor) -> None:
-        """Every step's are summed, for the first NaN spreads to all the weights at once."""
-        self._sums.append((name, output.sum()))
+        """Every step's are checked, for the first NaN spreads to all the weights at once."""
+        self._maxima += [(name, output.amax())] if output.numel() else []
+        if len(self._maxima) > _MOST_UNREAD:
+            self._maxima = self._faults()[:1]
         if self.is_sampling:
             self._outputs[name] += reductions.moments_of(output)
 
@@ -75,14 +80,16 @@ class Watch:
 
     def first_fault(self) -> Finding | None:
         """The first layer whose output was not finite in this step. It is recorded, once."""
-        name = next(
-            (name for name, total in self._sums if reductions.is_faulty(float(total))), None
-        )
-        if name is None:
+        if not (faults := self._faults()):
             return None
+        name = faults[0][0]
         found = findings.faulty_output(name, self.steps + 1)
         self.findings += [found] * (not self._is_known(found.kind, name))
         return found
+
+    def _faults(self) -> list[tuple[str, torch.Tensor]]:
+        """Minus infinity is how scores are masked, and is no fault."""
+        return [(name, most) for name, most in self._maxima if not float(most) < math.inf]
 
     def has_finite_gradients(self) -> bool:
         return math.isfinite(sum(self._gradients.values()))
@@ -107,11 +114,13 @@ class Watch:
         self.moved |= {name for name, found in recent[-1].items() if found.param_update_magnitude}
         # Early in a warm-up, and late in a decay, a step may be too small to change a weight.
         rate = max(float(group.get("lr") or 0) for group in self._optimizer.param_groups)
-        unmoved, self.rate = recent[-1].keys() - self.moved if rate <= self.rate else set(), rate
-        self.findings += findings.examine(recent, self.steps, unmoved, self._is_known)
+        unmoved = recent[-1].keys() - self.moved if rate <= self.rate else set()
+        held, self.rate = set(parameters_of(self._optimizer)), rate
+        omitted = {layer.name for layer in self.layers if held.isdisjoint(layer.parameters)}
+        self.findings += findings.examine(recent, self.steps, unmoved, omitted, self._is_known)
 
     def forget_step(self) -> None:
-        for seen in (self._outputs, self._sums, self._gradients, self._changes, self._copies):
+        for seen in (self._outputs, self._maxima, self._gradients, self._changes, self._copies):
             seen.clear()
 
     def sample(self, loss_scale: float = 1.0) -> dict[str, LayerStatistics]:
@@ -119,22 +128,19 @@ class Watch:
 
     def _figures(self, layer: Layer, loss_scale: float) -> LayerStatistics:
         trained = [parameter for parameter in layer.parameters if parameter.requires_grad]
-        count, output = sum(map(torch.numel, trained)), self._outputs.get(layer.name)
+        count, output = sum(map(torch.numel, trained)), self._outputs.get(layer.name, Moments())
 
         def mean(sums: dict[int, float]) -> float:
             return sum(sums.get(id(parameter), 0.0) for parameter in trained) / max(count, 1)
 
-        was_run = output is not None and output.count > 0
         return LayerStatistics(
             avg_gradient_magnitude=mean(self._gradients) / loss_scale,
             param_update_magnitude=mean(self._changes),
             param_count=sum(map(torch.numel, layer.parameters)),
-            activation_variance=max(output.squares / output.count, 0.0)
-            if was_run and output
-            else None,
+            activation_variance=max(output.squares / output.count, 0.0) if output.count else None,
             is_frozen=not trained,
             trainable_count=count,
-            zero_fraction=output.zeros / output.count if was_run and output else None,
+            zero_fraction=output.zeros / output.count if output.count else None,
         )
 
     def _trainable(self) -> Iterable[torch.Tensor]:
