@@ -108,7 +108,7 @@ def test_an_image_model_keeps_its_processor():
 def test_a_merged_export_is_the_unpacked_base_plus_the_update(tmp_path, settings, kind):
     save_model(tmp_path / kind, tiny_decoder(kind))
     invoke(f"quantize {kind} --out small")
-    _, said = run(settings(model="small", steps=2, lr=2e-4))
+    _, said = run(settings(model="small", steps=2, lr=5e-5))
     assert "snugfit.load" in said
     invoke("export run --out merged --format merged")
     merged = transformers.AutoModelForCausalLM.from_pretrained("merged").state_dict()

@@ -96,7 +96,7 @@ def _data_differences(title: str, now: Mapping[str, Any], then: Mapping[str, Any
     if now["examples"] != then["examples"]:
         how = f"{now['examples']:,} examples, and {then['name']} gave {then['examples']:,}"
     else:
-        how = f"other inputs or labels than {then['name']} did"
+        how = f"other tokens, images or labels than {then['name']} did"
     yield f"{title}: {now['name']} gives {how}"
 
 

@@ -56,7 +56,7 @@ class Details:
 
     def _write(self) -> None:
         with records.writing(self._path):
-            DETAILS.write(self._path, self._record)
+            DETAILS.write(self._path, dict(sorted(self._record.items())))
 
 
 def _quantization(job: Job) -> dict[str, Any] | None:
