@@ -144,7 +144,7 @@ def test_a_run_that_changes_its_layers_resumes_bit_for_bit(strategy, monkeypatch
 
 
 # Its model is two numbers wide, so its layer norms let no gradient through.
-@pytest.mark.filterwarnings("ignore:.*has vanished")
+@pytest.mark.filterwarnings("ignore:At step .*gradient")
 def test_a_classifiers_run_of_format_1_opens_reports_and_goes_on(monkeypatch):
     shutil.copytree(Path(__file__).parents[1] / "fixtures/classifier-format-1", "old")
     monkeypatch.chdir("old")
@@ -184,7 +184,10 @@ def test_plan_counts_only_what_is_trained_and_needs_no_data():
     ("options", "message"),
     [
         ({"freeze": ("layer.7",)}, "No layer is called 'layer.7'"),
-        ({"freeze": ("pooler", "classifier"), "strategy": "head"}, "'head' leaves nothing to train"),
+        (
+            {"freeze": ("pooler", "classifier"), "strategy": "head"},
+            "'head' leaves nothing to train",
+        ),
         ({"data": "single.csv"}, "single.csv has a single class, 'aa'"),
         ({"eval": Path("other.csv")}, "other.csv, line 3: the label 'dd' was never seen in the tr"),
         ({"data": "wide.csv"}, "could be 'label' or 'class'. Name it with --label-field"),
