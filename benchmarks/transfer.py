@@ -2,7 +2,8 @@
 
 The texts are Banking77 (Casanueva et al., 2020), as `train.csv` and `test.csv`. The images are
 the Sign Language Digits photographs (Mavi and Dikle), as `train/` and `val/`. A time is that of the
-whole `train` command, from its imports to its report, with an empty plan cache.
+whole `train` command, from its imports to its report, with an empty plan cache. With `--threads=1
+--clock=processor`, runs can share a machine.
 """
 
 import argparse
@@ -26,7 +27,9 @@ def options_of(task: str, way: str) -> list[str]:
     return ["--full", f"--freeze={','.join([stem, *(f'{blocks}.{n}' for n in range(int(way)))])}"]
 
 
-def run(task: str, data: Path, way: str, seed: int, more: list[str]) -> dict[str, float]:
+def run(
+    task: str, data: Path, way: str, seed: int, clock: str, more: list[str]
+) -> dict[str, float]:
     model, train, test = TEXT_MODEL, data / "train.csv", data / "test.csv"
     if task == "images":
         model, train, test, more = IMAGE_MODEL, data, data / "val", [*more, "--budget=1GiB"]
@@ -38,7 +41,7 @@ def run(task: str, data: Path, way: str, seed: int, more: list[str]) -> dict[str
         process = subprocess.Popen(training, stdout=subprocess.PIPE, text=True, env=environment)
         changes = [line.strip() for line in process.stdout if line.startswith(("After", "Warning"))]
         _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.monotonic() - start
+        seconds = time.monotonic() - start if clock == "wall" else usage.ru_utime + usage.ru_stime
         if status:
             sys.exit(f"{way} failed.")
         if task == "images":
@@ -60,11 +63,12 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--ways", nargs="+", default=["full", "auto", "2", "3"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--clock", choices=["wall", "processor"], default="wall")
     given, more = parser.parse_known_args()
     results = {way: [] for way in given.ways}
     for seed in given.seeds:
         for way, runs in results.items():
-            runs.append(run(given.task, given.data, way, seed, more))
+            runs.append(run(given.task, given.data, way, seed, given.clock, more))
     print("| Way | Accuracy | By seed | Seconds | Against the first | Peak, MiB |")
     for way, runs in results.items():
         accuracies, pairs = (
