@@ -140,3 +140,9 @@ def test_an_image_gives_the_same_pixels_however_it_was_saved(tmp_path):
     first, *others = images.tensors(range(5), 1)["pixel_values"]
     assert first[:, 0, [0, -1]].tolist() == [[-1, 1]] * 3
     assert [torch.equal(first, other) for other in others] == [True] * 4
+
+
+def test_a_text_cut_before_it_is_tokenized_counts_as_cut():
+    texts = Texts(0, False)
+    texts.add(["a" + " " * 999 + "b"], lambda text, **_: {"input_ids": [1] * len(text.split())}, 4)
+    assert (texts.lengths().tolist(), texts.cut_count) == ([1], 1)

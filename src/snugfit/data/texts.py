@@ -41,9 +41,9 @@ class Texts:
         """A text, or a pair. False if it gives no tokens."""
         parts = [text[: max_length * _CHARACTERS_PER_TOKEN] for text in texts]
         encoded = tokenizer(*parts, verbose=False)
-        if len(encoded["input_ids"]) > max_length:
+        if is_long := len(encoded["input_ids"]) > max_length:
             encoded = tokenizer(*parts, truncation=True, max_length=max_length, verbose=False)
-            self.cut_count += 1
+        self.cut_count += is_long or parts != list(texts)
         if not (ids := encoded["input_ids"][:max_length]):
             return False
         self._ids.extend(ids)

@@ -32,6 +32,11 @@ class Graph:
                 found.setdefault(value, []).append(index)
         return found
 
+    def changed_slots(self) -> set[int]:
+        """Those of the caller's tensors that are changed in place."""
+        olds = (self.values[old] for op in self.operations for old, _ in op.overwrites)
+        return {value.slot for value in olds if not value.temporary}
+
     def bytes_of(self, role: Role, tier: Tier | None = None) -> int:
         """What the caller's objects of one role take, each counted once. By default, in memory."""
         tier = tier or self.tier

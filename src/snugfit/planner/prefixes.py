@@ -29,7 +29,7 @@ class Prefix:
 
 def find_prefix(graph: Graph) -> Prefix | None:
     """The one that saves the most time, if any saves enough."""
-    changing = {graph.values[old].slot for op in graph.operations for old, _ in op.overwrites}
+    changing = graph.changed_slots()
     steady = {
         number
         for number, value in enumerate(graph.values)

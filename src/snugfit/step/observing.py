@@ -43,10 +43,7 @@ def with_cached_prefix(trace: Trace, batch: Any, setting: Setting) -> Trace:
         }
         if any(inputs.values()):
             frozen = [tensor for tensor in trace.tensors if not tensor.requires_grad]
-            changed = {
-                graph.values[old].slot for op in graph.operations for old, _ in op.overwrites
-            }
-            moving = {id(slots[slot]) for slot in changed if slot >= 0}
+            moving = {id(slots[slot]) for slot in graph.changed_slots()}
             weights = [tensor for tensor in frozen if id(tensor) not in moving]
             folder = partial(getattr, setting.pager, "folder")
             cache = PrefixCache(prefix.layer, rows, inputs, weights, folder)

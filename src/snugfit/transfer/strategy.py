@@ -11,6 +11,7 @@ from torch import nn
 from snugfit.errors import UsageError
 from snugfit.names import LAYER_DECAY, StrategyName, listed_layers
 from snugfit.private_torch import unwrapped
+from snugfit.runtime.optimizers import parameters_of
 from snugfit.transfer.layers import find_layers, parameters_named
 from snugfit.transfer.levels import can_train, divide, parameters_in
 from snugfit.transfer.monitor import LayerMonitor
@@ -144,8 +145,7 @@ class Strategy:
         before = {parameter for parameter in self._managed if parameter.requires_grad}
         if wanted == before:
             return None
-        held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-        if lacking := self._names_of(wanted - held):
+        if lacking := self._names_of(wanted.difference(parameters_of(optimizer))):
             raise UsageError(
                 f"The optimizer lacks {listed_layers(lacking)}, which is now to be trained. Make "
                 "it from strategy.parameter_groups(lr), or from all of model.parameters()."
