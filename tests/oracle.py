@@ -1,8 +1,10 @@
 """Runs a job in eager PyTorch and under TrainStep, and compares all that either leaves behind."""
 
 import copy
+import random
 from contextlib import nullcontext
 
+import numpy as np
 import torch
 
 import snugfit
@@ -29,6 +31,16 @@ def poison_arena():
     arena.window(0, arena.resident_bytes).fill_(255)
 
 
+def seed_all(number):
+    torch.manual_seed(number)
+    random.seed(number)
+    np.random.seed(number)
+
+
+def next_draws():
+    return torch.rand(2).tolist(), random.random(), np.random.random()
+
+
 def relative_error(found, expected):
     found, expected = (torch.cat([t.flatten().double() for t in ts]) for ts in (found, expected))
     return float((found - expected).detach().norm() / expected.detach().norm().clamp(min=1e-30))
@@ -47,7 +59,8 @@ def assert_same(found, expected, tolerance=0):
 
 
 def gradients(model):
-    return {name: parameter.grad for name, parameter in model.named_parameters()}
+    found = {name: parameter.grad for name, parameter in model.named_parameters()}
+    return {name: None if g is None else g.to_dense() for name, g in found.items()}
 
 
 def optimizer_state(optimizer):
@@ -78,7 +91,7 @@ def assert_like_eager(
     )
     loss_fn = loss_fn or (lambda model, batch: model(**batch).loss)
     for number, batch in enumerate(batches):
-        torch.manual_seed(number)
+        seed_all(number)
         with context():
             expected = loss_fn(reference, copy.deepcopy(batch))
         expected.backward()
@@ -87,13 +100,13 @@ def assert_like_eager(
                 torch.nn.utils.clip_grad_norm_(reference.parameters(), clip_norm)
             theirs.step()
             theirs.zero_grad()
-        random_state = torch.get_rng_state()
+        expected_draws = next_draws()
 
-        torch.manual_seed(number)
+        seed_all(number)
         poison_arena()
         with context():
             loss = step(batch)
-        assert torch.equal(torch.get_rng_state(), random_state)
+        assert next_draws() == expected_draws
         assert_same({"loss": loss}, {"loss": expected}, tolerance)
         assert_same(gradients(model), gradients(reference), tolerance)
         assert_same(dict(model.named_buffers()), dict(reference.named_buffers()), tolerance)

@@ -237,3 +237,46 @@ def test_an_optimizers_step_can_tell_the_scale_of_the_scaler_that_called_it():
     scaler.step(optimizer)
     optimizer.step()
     assert seen == [8, None]
+
+
+def test_dispatch_can_be_switched_off_for_a_while():
+    seen = []
+
+    class Listing(private_torch.DispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append(operator)
+            return operator(*args, **(kwargs or {}))
+
+    x = torch.ones(2)
+    with Listing():
+        with private_torch.without_dispatch():
+            x.cos()
+        x.sin()
+    assert seen == [torch.ops.aten.sin.default]
+
+
+def test_the_table_of_gradient_hooks_is_the_one_that_autograd_reads():
+    weight = torch.ones(1, requires_grad=True)
+    assert private_torch.gradient_hooks(weight) == {}
+    weight.register_hook(torch.zeros_like)
+    assert not private_torch.has_accumulation_hooks(weight)
+    private_torch.gradient_hooks(weight).clear()
+    weight.register_post_accumulate_grad_hook(lambda _: None)
+    weight.sum().backward()
+    assert weight.grad == 1
+    assert private_torch.has_accumulation_hooks(weight)
+
+
+def test_a_node_has_the_number_that_was_the_latest_when_it_was_made():
+    node = torch.ones(1, requires_grad=True).sin().grad_fn
+    assert private_torch.node_number(node) == private_torch.latest_node_number()
+
+
+def test_calls_of_modules_can_be_diverted_and_still_be_made_with_their_hooks():
+    module = torch.nn.Identity()
+    module.register_forward_hook(lambda _module, _args, result: result + 1)
+    with private_torch.calls_through(
+        lambda m, args, _: 10 * private_torch.call_with_hooks(m, *args)
+    ):
+        assert module(1) == 20
+    assert module(1) == 2

@@ -4,6 +4,7 @@ import functools
 import inspect
 import logging
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import attrgetter
@@ -20,6 +21,7 @@ Operator = torch._ops.OpOverload
 DispatchMode = _python_dispatch.TorchDispatchMode
 FakeMode = fake_tensor.FakeTensorMode
 without_dispatch_modes = _python_dispatch._disable_current_modes
+without_dispatch = torch._C._DisableTorchDispatch
 without_function_modes = torch._C.DisableTorchFunction
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
@@ -47,6 +49,7 @@ def direct_call(operator: Operator) -> Callable[..., Any]:
     return operator._op
 
 
+@functools.cache
 def parameters_of(operator: Operator) -> list[tuple[str, bool]]:
     """Each parameter's name, and whether the schema says that it is written."""
     return [
@@ -243,6 +246,19 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+def gradient_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
+    """The very table from which autograd calls them, before it adds to `.grad`."""
+    return {} if tensor._backward_hooks is None else tensor._backward_hooks
+
+
+def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
 def rearm_gradient_hooks(tensor: torch.Tensor) -> None:
     """After `swap_tensors`, a tensor still lists its hooks, but autograd no longer calls them."""
     if hooks := tensor._backward_hooks:
@@ -280,6 +296,28 @@ def checkpointing_off() -> Iterator[None]:
 
 
 # Modules
+
+
+call_with_hooks: Callable[..., Any] = torch.nn.Module._call_impl
+"""What calling a module comes to: its hooks, around its `forward`."""
+
+
+@contextmanager
+def calls_through(call: Callable[[torch.nn.Module, Any, Any], Any]) -> Iterator[None]:
+    """Inside, this thread's calls of modules go to `call(module, args, kwargs)`."""
+    base: Any = torch.nn.Module
+    before, thread = base._call_impl, threading.get_ident()
+
+    def diverted(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            return call(module, args, kwargs)
+        return before(module, *args, **kwargs)
+
+    base._call_impl = diverted
+    try:
+        yield
+    finally:
+        base._call_impl = before
 
 
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:

@@ -9,7 +9,7 @@ from tiny import Function, blocks
 from torch import nn
 
 import snugfit
-from snugfit.tracing.tracer import default_loss, trace
+from snugfit.tracing.tracer import Job, default_loss, trace
 
 UNTILED = snugfit.MemoryOptimizationConfig(max_memory_usage="min", tile=False)
 
@@ -24,7 +24,9 @@ def test_one_trace_of_a_decoder_serves_every_length_bit_for_bit():
     )
     model, ids = transformers.LlamaForCausalLM(config), torch.randint(50, (3, 7))
     reference = copy.deepcopy(model)
-    traced = trace(model, {"input_ids": ids, "labels": ids}, default_loss, varying={"length": 7})
+    traced = trace(
+        Job(model, {"input_ids": ids, "labels": ids}, default_loss), varying={"length": 7}
+    )
     for length in (2, 7, 40):
         ids = torch.randint(50, (3, length))
         loss, _ = replay(traced, [ids, ids], UNTILED, length=length)
@@ -36,7 +38,7 @@ def test_one_trace_of_a_decoder_serves_every_length_bit_for_bit():
 
 def test_a_size_outside_what_was_traced_is_refused():
     model = Function(lambda m, x: m.a(x) * (2 if x.shape[0] < 10 else 3), a=nn.Linear(4, 4))
-    template = trace(model, torch.randn(7, 4), squared, varying={"rows": 7}).template
+    template = trace(Job(model, torch.randn(7, 4), squared), varying={"rows": 7}).template
     assert template.bind(rows=9).values[0].nbytes == 9 * 4 * 4
     for rows in (10, 1):
         with pytest.raises(snugfit.CaptureError, match="holds only where"):
@@ -46,5 +48,5 @@ def test_a_size_outside_what_was_traced_is_refused():
 
 
 def test_a_concrete_trace_is_a_template_with_no_sizes():
-    template = trace(blocks(1), torch.randn(3, 16), squared).template
+    template = trace(Job(blocks(1), torch.randn(3, 16), squared)).template
     assert template.bind() is template.graph

@@ -113,7 +113,6 @@ def test_a_loss_that_is_not_finite_is_returned():
         ({"fn": squared, "budget": "10MiB"}, "needs at least"),
         ({}, "With no fn the step calls"),
         ({"fn": lambda model, batch: None}, "at least one tensor"),
-        ({"fn": lambda model, batch: model(batch).sum().item()}, "depends on a tensor's values"),
         ({"fn": "loss"}, "fn must be a function"),
     ],
 )

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import multiprocessing
 import os
 import signal
 from collections import namedtuple
@@ -20,9 +21,9 @@ from tiny import Function, blocks, language_model, next_word_loss, noise, word_b
 from torch import nn, optim
 
 import snugfit
+from snugfit.eager import fallback
 from snugfit.runtime.arena import shared_arena
 from snugfit.runtime.optimizers import Updater
-from snugfit.step import repertoire
 
 OPTIMIZERS = {
     "sgd": partial(optim.SGD, lr=0.1),
@@ -87,8 +88,8 @@ class Pair:
 
 @pytest.fixture
 def traces(monkeypatch):
-    made, trace = [], repertoire.trace
-    monkeypatch.setattr(repertoire, "trace", lambda *a, **k: made.append(1) or trace(*a, **k))
+    made, trace = [], fallback.trace
+    monkeypatch.setattr(fallback, "trace", lambda *a, **k: made.append(1) or trace(*a, **k))
     return made
 
 
@@ -278,10 +279,24 @@ def test_ctrl_c_waits_for_the_end_of_the_step(monkeypatch):
         ({"clip_norm": 1.0}, "needs an optimizer"),
         ({"clip_norm": -1}, "above zero"),
         ({"optimizer": "adamw"}, "must be a torch.optim.Optimizer"),
-        ({"optimizer": optim.LBFGS([torch.ones(1)])}, "LBFGS cannot"),
         ({"config": {"tile": False}}, "must be a MemoryOptimizationConfig"),
     ],
 )
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(snugfit.SnugfitError, match=message):
         snugfit.TrainStep(nn.Linear(1, 1), **arguments)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_can_go_on_stepping():
+    step, batch = snugfit.TrainStep(blocks(1).eval(), loss_fn=squared), torch.ones(2, 16)
+    loss = step(batch)
+
+    def go_on():
+        torch.set_num_threads(1)
+        assert step(batch) == loss
+
+    child = multiprocessing.get_context("fork").Process(target=go_on)
+    child.start()
+    child.join()
+    assert child.exitcode == 0

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import snugfit
-from snugfit.step import repertoire
+from snugfit.eager import fallback
 
 SCALE = 1.0
 loss = None
@@ -131,8 +131,8 @@ def test_a_number_that_changes_between_steps_is_followed(case):
 
 def test_what_the_step_cannot_read_causes_no_new_trace(monkeypatch):
     global loss
-    traces, trace = [], repertoire.trace
-    monkeypatch.setattr(repertoire, "trace", lambda *a, **k: traces.append(1) or trace(*a, **k))
+    traces, trace = [], fallback.trace
+    monkeypatch.setattr(fallback, "trace", lambda *a, **k: traces.append(1) or trace(*a, **k))
     trainer = Trainer()
     step = snugfit.TrainStep(
         nn.Linear(1, 1), loss_fn=lambda m, x: argparse.Namespace(loss=trainer.compute(m, x)).loss
@@ -141,10 +141,3 @@ def test_what_the_step_cannot_read_causes_no_new_trace(monkeypatch):
         trainer.steps_taken += 1
         loss = step(torch.ones(1))
     assert len(traces) == 1
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_torchscript_is_refused():
-    model = nn.Sequential(torch.jit.script(nn.Linear(1, 1)))
-    with pytest.raises(snugfit.CaptureError, match=r"model\.0 is TorchScript"):
-        snugfit.capture(model, torch.ones(1), lambda m, x: m(x))

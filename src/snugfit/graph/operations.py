@@ -24,14 +24,19 @@ CACHE = "snugfit.cache"  # (cache, bytes): keeps a frozen prefix's output, or el
 CLIP_FACTOR = "snugfit.clip_factor"  # (the gradients' norms, token) -> what to scale them by
 UPDATE = "snugfit.update"  # (index, weight, state, gradient, token, clip factor or None)
 ACCUMULATE = "snugfit.accumulate"  # (index, total, gradient, token): adds to `.grad`
-OPAQUE_FORWARD = "snugfit.opaque_forward"  # (part, inputs, weights) -> outputs, random state
-OPAQUE_BACKWARD = "snugfit.opaque_backward"  # (part, inputs, weights, state, gradients) -> grads
+OPAQUE_FORWARD = "snugfit.opaque_forward"  # (part, inputs, what it holds) -> a token, outputs
+OPAQUE_BACKWARD = "snugfit.opaque_backward"  # (part, gradients, what it holds, token) -> gradients
+ASSUME = "snugfit.assume"  # (assumption, tensor): stops the step unless it is as the trace found
+HOOK = "snugfit.hook"  # (hooks, gradient, weight) -> what the weight's hooks make of its gradient
 LOOP = "snugfit.loop"  # (*tensors), run tile by tile; see `graph.loops`
 LABEL_WEIGHT = "snugfit.label_weight"  # (labels, class weights, ignored) -> a mean's divisor
 ADD_PRODUCT = "snugfit.add_product"  # (total, a, b): total += a @ b
 ADD_ROWS = "snugfit.add_rows"  # (total, rows, indices, padding): adds an embedding's gradient
 
-OPAQUE = frozenset({OPAQUE_FORWARD, OPAQUE_BACKWARD})
+OPAQUE = frozenset({OPAQUE_FORWARD, OPAQUE_BACKWARD, HOOK})
+"""The operations that run the user's own code, on the model's own tensors."""
+BARRIERS = frozenset({OPAQUE_FORWARD, ASSUME})
+"""What follows one of these in the graph may be valid only once it has run."""
 CONSUMERS = frozenset({UPDATE, ACCUMULATE})
 """The operations that end a gradient's life. The planner decides when they run."""
 

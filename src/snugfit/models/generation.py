@@ -22,7 +22,7 @@ from snugfit.runtime import system
 from snugfit.sizes import MIB, parse_size, round_up
 from snugfit.step.eval_step import EvalStep
 from snugfit.tracing.calling import evaluating
-from snugfit.tracing.tracer import trace
+from snugfit.tracing.tracer import Job, trace
 
 _CHUNK_TOKENS = 64
 _PROBE_TOKENS, _TOLERANCE, _BFLOAT16_TOLERANCE = 8, 3e-3, 0.3
@@ -152,7 +152,7 @@ class Generation:
 
     def _shapes(self, model: Any) -> list[torch.Tensor]:
         with evaluating(model):
-            traced = trace(model, _batch([0], 0, 1), self._forward, forward_only=True)
+            traced = trace(Job(model, _batch([0], 0, 1), self._forward, forward_only=True))
         results = [op.args[1] for op in traced.template.graph.operations if op.name == ops.RESULT]
         return [
             torch.empty(

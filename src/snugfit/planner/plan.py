@@ -89,6 +89,8 @@ class Plan:
     kept_bytes: int = field(default=0, repr=False)
     # That of an update from `.grad`, if one follows these steps.
     closing: Traffic = field(default=NO_TRAFFIC, repr=False)
+    # What opaque operations may keep in memory for their backward passes.
+    tape_bytes: int = field(default=0, repr=False)
     unplanned_bytes: int = field(default=0, repr=False)
     outside: tuple[tuple[str, int], ...] = field(default=(), repr=False)
     budget_bytes: int | None = None

@@ -41,7 +41,7 @@ def find_prefix(graph: Graph) -> Prefix | None:
             continue
         if operation.name == ops.OBSERVE and _is_by_rows(graph, operation.args[1]):
             cuts.append(index)
-        elif not (operation.random or operation.effect or operation.name in ops.OPAQUE):
+        elif not (operation.random or operation.effect):
             steady.update(operation.writes)
     # A later cut saves more, but may be larger.
     gains = {index: _gain_seconds(graph, index) for index in cuts[-4:]}

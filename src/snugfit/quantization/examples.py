@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from snugfit.errors import CaptureError, UsageError
+from snugfit.errors import UsageError
 from snugfit.tracing.nests import flatten
+from snugfit.tracing.refusals import Untraceable
 
 IGNORED = -100
 
@@ -52,8 +53,9 @@ def batches_in(data: Any, title: str) -> list[Any]:
     for number, batch in enumerate(batches):
         try:
             tensors = flatten(batch, f"{title}[{number}]")[0]
-        except CaptureError as error:
-            raise UsageError(str(error).replace("a graph", "a batch")) from None
+        except Untraceable as error:
+            cause = error.cause.replace("a graph", "a batch")
+            raise UsageError(f"{cause}. {error.remedy}.") from None
         if not tensors:
             raise UsageError(
                 f"{title}[{number}] holds no tensor. Give what the model takes, such as "

@@ -1,6 +1,7 @@
 """One block of memory for the values of every step in the process."""
 
 import mmap
+import os
 import threading
 import weakref
 from collections.abc import Iterator
@@ -60,6 +61,13 @@ class Arena:
             system.trim_heap()
             self._touch(start, stop)
 
+    def start_afresh(self) -> None:
+        """In a forked process, which has not inherited the block."""
+        # Closing it would unmap whatever has since been put at its address.
+        _never_closed.append(self._memory)
+        self._memory, self.resident_bytes, self._capacity_bytes = None, 0, 0
+        self.generation += 1
+
     def _discard(self, start: int, stop: int) -> None:
         if self._memory is not None:
             system.discard_pages(self._memory, self._start + start, self._start + stop)
@@ -70,6 +78,10 @@ class Arena:
 
 
 _shared: "weakref.WeakValueDictionary[None, Arena]" = weakref.WeakValueDictionary()
+_never_closed: list[mmap.mmap | None] = []
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: [arena.start_afresh() for arena in _shared.values()])
 
 
 def shared_arena() -> Arena:

@@ -118,11 +118,6 @@ def _lstm_backward(call: Call) -> Thunk:
     return by_copy(call, compute)
 
 
-def _opaque_backward(call: Call) -> Thunk:
-    part, inputs, _weights, state, gradients = call.args
-    return by_copy(call, partial(part.backward, inputs, state, gradients))
-
-
 DIRECT: dict[str, Kernel] = {
     ops.EMPTY: lambda call: _nothing,
     ops.FILL: lambda call: partial(call.out.fill_, call.args[0]),
@@ -142,8 +137,6 @@ DIRECT: dict[str, Kernel] = {
 }
 
 BY_COPY: dict[str, Kernel] = {
-    ops.OPAQUE_FORWARD: lambda call: by_copy(call, partial(call.args[0].forward, call.args[1])),
-    ops.OPAQUE_BACKWARD: _opaque_backward,
     "aten.mkldnn_rnn_layer.default": _lstm,
     "aten.mkldnn_rnn_layer_backward.default": _lstm_backward,
 }

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Protocol
 
 import torch
 
@@ -16,9 +17,18 @@ from snugfit.runtime.pieces import staged, stretches_of
 from snugfit.weights.scratch import locate
 from snugfit.weights.storage import FileBytes
 
+_STAGED = frozenset({*ops.OPAQUE, ops.ASSUME})
 HANDLED = frozenset(
-    {ops.CHECK, ops.RESULT, ops.CLIP_FACTOR, *ops.CONSUMERS, ops.OBSERVE, ops.CACHE}
+    {ops.CHECK, ops.RESULT, ops.CLIP_FACTOR, *ops.CONSUMERS, ops.OBSERVE, ops.CACHE, *_STAGED}
 )
+
+
+class Stage(Protocol):
+    """Runs what a trace could not follow, and knows which gradients that has left out."""
+
+    def bind(self, call: Call) -> Thunk: ...
+
+    def lacks(self, parameter: torch.Tensor) -> bool: ...
 
 
 def clip_factor(norms: Sequence[torch.Tensor], clip_norm: float) -> torch.Tensor:
@@ -43,11 +53,12 @@ class Effects:
         meter: Meter,
         gradient_rooms: Mapping[int, torch.Tensor] | None = None,
         watcher: Watcher | None = None,
+        stage: Stage | None = None,
     ) -> None:
         self.results: dict[int, torch.Tensor] = {}
         self.changed = False
         self._parameters, self._updater, self._meter = parameters, updater, meter
-        self._clip_norm, self._watcher = clip_norm, watcher
+        self._clip_norm, self._watcher, self._stage = clip_norm, watcher, stage
         self._gradient_rooms = {} if gradient_rooms is None else gradient_rooms
 
     @property
@@ -56,16 +67,17 @@ class Effects:
 
     def bind(self, call: Call) -> Thunk:
         name, args = call.operation.name, call.args
+        if name in _STAGED:
+            assert self._stage is not None
+            return self._stage.bind(call)
         if name == ops.CHECK:
-            return partial(_check, args[0])
+            return partial(require_finite, args[0])
         if name == ops.RESULT:
             return partial(self._result, *args)
         if name in (ops.OBSERVE, ops.CACHE):
             return partial(args[0], args[1])
         if name == ops.CLIP_FACTOR:
-            assert self._clip_norm is not None
-            factor = partial(clip_factor, args[0], self._clip_norm)
-            return lambda: call.out.copy_(factor())
+            return partial(self._clip, args[0], call.out)
         if name == ops.UPDATE:
             return partial(self._update, self._parameters[args[0]], args[3], args[5])
         return partial(self._accumulate, self._parameters[args[0]], args[2])
@@ -81,14 +93,26 @@ class Effects:
         self._meter.make_room(tensor.nbytes)
         self.results[index] = tensor.clone()
 
+    def _clip(self, norms: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+        assert self._clip_norm is not None
+        if stage := self._stage:
+            # Even a zero would change how the sum is rounded.
+            pairs = zip(norms, self._parameters, strict=True)
+            norms = [norm for norm, parameter in pairs if not stage.lacks(parameter)]
+        out.copy_(clip_factor(norms, self._clip_norm))
+
     def _update(
         self, parameter: torch.Tensor, gradient: torch.Tensor, factor: torch.Tensor | None
     ) -> None:
         assert self._updater is not None
+        if self._stage and self._stage.lacks(parameter):
+            return
         self.changed = True
         self._updater.update(parameter, gradient, factor, self._meter.make_room)
 
     def _accumulate(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        if self._stage and self._stage.lacks(parameter):
+            return
         self.changed = True
         total = parameter.grad
         add = torch.Tensor.copy_ if total is None else torch.Tensor.add_
@@ -102,7 +126,7 @@ class Effects:
             add(part, addend)
 
 
-def _check(loss: torch.Tensor) -> None:
+def require_finite(loss: torch.Tensor) -> None:
     if not math.isfinite(found := loss.item()):
         raise NonFiniteError(
             f"The loss is {found}, so no weight was changed. Lower the learning rate, and check "

@@ -1,6 +1,7 @@
 """Updates one weight at a time, with the optimizer's own state and its settings of the moment."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Protocol
@@ -17,6 +18,7 @@ from snugfit.weights.scratch import locate
 
 # An unknown optimizer is taken to make this many temporary copies of the weight that it is on.
 _UNKNOWN_TEMPORARIES = 4
+_LINE_SEARCH_VECTORS = 12
 
 # Given the state, yields matching parts of the weight, the state and the gradient.
 _Parts = Callable[[list[torch.Tensor]], Iterator[list[torch.Tensor]]]
@@ -52,6 +54,12 @@ def why_not_early(optimizer: torch.optim.Optimizer) -> str | None:
     return None
 
 
+def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether its step takes the loss and the gradients itself, as often as it likes."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
 def _tensors_in(state: Any) -> list[torch.Tensor]:
     if isinstance(state, dict):
         state = list(state.values())
@@ -61,7 +69,7 @@ def _tensors_in(state: Any) -> list[torch.Tensor]:
 
 
 def _bytes_in(state: Any) -> int:
-    return sum(tensor.nbytes for tensor in _tensors_in(state))
+    return sum(tensor.numel() * tensor.itemsize for tensor in _tensors_in(state))
 
 
 class _AnyNumber(TorchFunctionMode):
@@ -91,7 +99,7 @@ class Updater:
     ) -> None:
         self.optimizer, self.in_pieces, self._watcher = optimizer, in_pieces, watcher
         self.reserved: dict[int, list[torch.Tensor]] = {}
-        self._fuse = fuse
+        self._fuse, self.needs_closure = fuse, needs_closure(optimizer)
         self._is_adam = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
         self._groups: dict[int, dict[str, Any]] = {}
         self._rehearsed: dict[int, int] = {}
@@ -111,6 +119,10 @@ class Updater:
 
     def state_bytes(self, parameter: torch.Tensor) -> int:
         """The state that the optimizer keeps for a weight once it has taken a step."""
+        if self.needs_closure:
+            # L-BFGS keeps two vectors for each step that it remembers.
+            history = int(self._groups[id(parameter)].get("history_size", 0))
+            return (2 * history + _LINE_SEARCH_VECTORS) * parameter.nbytes
         if self.obstacle:
             if id(parameter) not in self._rehearsed:
                 self._rehearsed = self._rehearse()

@@ -149,13 +149,14 @@ class Pager:
     def _tensors(self, item: Lasting) -> list[torch.Tensor]:
         """The plain tensors that hold it now."""
         if item.role is Role.OPTIMIZER_STATE:
-            return self._updater.state_tensors(item.owner) if self._updater else []
+            state = self._updater.state_tensors(item.owner) if self._updater else []
+            return [tensor for tensor in state if not tensor.is_sparse]
         held = item.owner.grad if item.role is Role.GRADIENT else item.owner
         if isinstance(held, StoredWeight):
             held = plain_bytes(held.weight.stored)
         if isinstance(held, FileBytes):
             held = self._copies.get(held)
-        return [] if held is None else [held]
+        return [] if held is None or held.is_sparse else [held]
 
     def _lacking(self, item: Lasting) -> list[int]:
         """The sizes of the stretches of scratch file that paging it would take."""

@@ -84,6 +84,8 @@ class Program:
             raise
         except (RuntimeError, IndexError) as error:
             operation = self._plan.steps[position].operation
+            if operation.name in ops.OPAQUE:
+                raise
             outcome = "Some weights or gradients had" if self._around.effects.changed else "Nothing"
             raise UsageError(
                 f"{operation.kind} failed in {operation.source or 'the model or its loss'}: "

@@ -86,7 +86,7 @@ def measure(
                     cost, is_settled = trial.warm_up(known, ceiling_bytes), True
                 elif fresh := trial.best(names, ceiling_bytes):
                     cost, is_settled = min(fresh, cost or fresh, key=_score), trial.tried_all
-                if cost and operation.name not in ops.OPAQUE:
+                if cost:
                     _measured[key] = cost, is_settled
             found[signature] = cost or _guess(operation, kernels.leanest(operation, names))
             if is_settled and key in _measured and not is_forced:
@@ -98,11 +98,12 @@ def measure(
 
 def largest_trial_bytes(operations: Iterable[tuple[Graph, Operation, Operation | None]]) -> int:
     """The most that the operands of one operation take."""
-    return max(
+    sizes = (
         sum({v.value: v.span_bytes for v in (*op.inputs(), *ops.views_in(op.outputs))}.values())
         for _, op, _ in operations
         if op.name not in HANDLED
     )
+    return max(sizes, default=0)
 
 
 def _guess(operation: Operation, name: str) -> Cost:
@@ -154,7 +155,7 @@ class _Trial:
         self._types = {view.value: getattr(torch, view.dtype) for view in views}
         self._nbytes = sum(self._spans.values())
         operand_bytes = self._nbytes + sum(view.nbytes for view in weights)
-        self._is_small = operand_bytes < _NEGLIGIBLE_BYTES and operation.name not in ops.OPAQUE
+        self._is_small = operand_bytes < _NEGLIGIBLE_BYTES
 
     def best(self, names: list[str], ceiling_bytes: int) -> Cost | None:
         """The cost of the best kernel, or None if none could be run."""
@@ -212,10 +213,7 @@ class _Trial:
                 self._weights[view] if view in self._weights else window(storages[view.value], view)
             )
 
-        call = make_call(self._operation, tensor_of, self._slots.__getitem__)
-        if self._operation.name == ops.OPAQUE_BACKWARD:
-            call.args[3].copy_(torch.get_rng_state())
-        return call
+        return make_call(self._operation, tensor_of, self._slots.__getitem__)
 
     def _run_all(self, call: Call, names: list[str]) -> list[Cost]:
         costs, reference = [], None

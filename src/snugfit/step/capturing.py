@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 
+from snugfit import private_torch
+from snugfit.eager.fallback import Fallback
+from snugfit.eager.stage import whole_of
 from snugfit.errors import UsageError
 from snugfit.graph.step_graph import Graph
 from snugfit.runtime.optimizers import Updater, parameters_of
 from snugfit.tracing.endings import with_accumulation, with_update
-from snugfit.tracing.tracer import LossFunction, Trace, default_loss, trace
+from snugfit.tracing.tracer import Job, LossFunction, Trace, default_loss
 
 
 def capture(
@@ -20,9 +23,9 @@ def capture(
     optimizer: torch.optim.Optimizer | None = None,
     clip_norm: float | None = None,
 ) -> Graph:
-    """Capture forward, loss, backward, clipping and update as one graph. Nothing is computed.
+    """Capture forward, loss, backward, clipping and update as one graph. Nothing is changed.
 
-    Raises `CaptureError`, with the cause and the place, for what a graph cannot repeat.
+    What cannot be traced is an opaque operation, and the graph's `notes` say what and why.
 
     Example:
         graph = snugfit.capture(model, batch, optimizer=optimizer, clip_norm=1.0)
@@ -30,9 +33,16 @@ def capture(
     """
     check_arguments(model, optimizer, loss_fn, clip_norm)
     trained = parameters_of(optimizer) if optimizer else None
-    traced = trace(model, batch, loss_fn or default_loss, trained=trained)
+    traced = Fallback(lambda: None).trace(Job(model, batch, loss_fn or default_loss, trained))
     updater = Updater(optimizer) if optimizer else None
-    return finished(traced, updater, bool(updater and not updater.obstacle), clip_norm)
+    return finished(traced, updater, can_update(traced, updater), clip_norm)
+
+
+def can_update(traced: Trace, updater: Updater | None) -> bool:
+    """Not if autograd itself fills `.grad`, or a weight's hook might look at other weights."""
+    if updater is None or updater.obstacle or whole_of(traced):
+        return False
+    return not any(private_torch.gradient_hooks(found.parameter) for found in traced.gradients)
 
 
 def finished(
@@ -52,11 +62,6 @@ def check_arguments(model: object, optimizer: object, loss_fn: object, clip_norm
     if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
         raise UsageError(
             f"The optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}."
-        )
-    if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
-        raise UsageError(
-            f"{type(optimizer).__name__} cannot step from dense gradients alone. Use another "
-            "optimizer, or pass none and call the step from your own closure."
         )
     if loss_fn is not None and not callable(loss_fn):
         raise UsageError("loss_fn must be a function of (model, batch) that returns the loss.")

@@ -10,10 +10,9 @@ from snugfit.errors import UsageError
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.plan import Plan
 from snugfit.step.capturing import check_arguments
-from snugfit.step.repertoire import Repertoire
+from snugfit.step.repertoire import Prepared, Repertoire
 from snugfit.step.setting import make_setting
 from snugfit.tracing.calling import evaluating
-from snugfit.tracing.nests import unflatten
 from snugfit.tracing.tracer import LossFunction, default_loss
 
 
@@ -59,12 +58,15 @@ class EvalStep:
 
     def __call__(self, batch: Any) -> Any:
         with self._setting.arena.lock, evaluating(self._model):
-            prepared = self._repertoire.prepare(batch, update=False)
-            with prepared.metered():
-                results = prepared.planned.run(prepared.inputs)
-            self.peak_bytes = prepared.peak_bytes
+            result = self._repertoire.attempt(batch, False, self._run)
             self._repertoire.check_peak(self.peak_bytes)
-        return unflatten(prepared.planned.trace.extras, results)
+        return result
+
+    def _run(self, prepared: Prepared) -> Any:
+        with prepared.metered():
+            (result,) = prepared.planned.run(prepared.batch, prepared.inputs)
+        self.peak_bytes = prepared.peak_bytes
+        return result
 
     def plan(self, batch: Any) -> Plan:
         """The plan that a call would follow. Raises `BudgetError` if there is none."""

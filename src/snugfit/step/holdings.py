@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import torch
 
+from snugfit.eager.stage import usages_of, whole_of
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import PIECE_BYTES
 from snugfit.graph.step_graph import Graph
@@ -43,12 +44,15 @@ class Holdings:
             for value in graph.values
             if value.role not in (Role.TEMPORARY, Role.INPUT)
         }
-        ordinary_step = bool(setting.updater and setting.updater.obstacle)
+        # Other code than snugfit's goes through these, and would bring them all in.
+        pinned = {Role.GRADIENT} if whole_of(trace) else set()
+        if setting.updater and setting.updater.obstacle:
+            pinned = set(Role) - {Role.FROZEN}
         self._pageable = {
             slot: item
             for slot in (pageable_slots(graph) if setting.config.page else ())
             for item in [self.lasting[slot]]
-            if item.can_move and not (ordinary_step and item.role is not Role.FROZEN)
+            if item.can_move and item.role not in pinned
         }
         changed = {
             graph.values[old]
@@ -65,6 +69,7 @@ class Holdings:
             2 * sum(view.nbytes for view in results)
             + graph.bytes_of(Role.INPUT)
             + sum(held.untyped_storage().nbytes() for held in self.changed_buffers)
+            + sum(usage.held_bytes for usage in usages_of(trace))
         )
 
     def offer(self, pressed: bool) -> tuple[frozenset[int], frozenset[int]]:

@@ -14,6 +14,7 @@ from snugfit.graph import operations as ops
 from snugfit.graph.operations import Operation, Phase, views_in
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.values import Role, View
+from snugfit.tracing.tracer import Trace
 
 # These keep a tensor's shape, and work along the dimensions in the argument at this position.
 _ALONG = {
@@ -28,6 +29,17 @@ _UNADDITIVE_POOLS = frozenset(
 _LINEAR = frozenset(
     {"add", "add_", "sub", "sub_", "rsub", "neg", "copy", "sum", "mean", "cat", "stack"}
 )
+
+
+def unforeseeable(trace: Trace) -> str | None:
+    """What may depend on the whole batch in a way that no graph shows."""
+    for operation in trace.template.graph.operations:
+        place = operation.source or "the model or its loss"
+        if operation.name in ops.OPAQUE:
+            return f"{place} runs eagerly, and may compare the examples with one another"
+        if operation.name == ops.ASSUME and not trace.slots[operation.args[0].slot].is_drawn:
+            return f"{place} branches on a tensor's values"
+    return None
 
 
 def once_a_batch(graph: Graph) -> str | None:

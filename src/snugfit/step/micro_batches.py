@@ -14,7 +14,8 @@ from snugfit.planner.plan import Plan
 from snugfit.step import interactions
 from snugfit.step.budget import Shortfall
 from snugfit.step.choices import digest
-from snugfit.step.repertoire import Repertoire, kinds_of
+from snugfit.step.repertoire import Repertoire
+from snugfit.step.traces import kinds_of
 from snugfit.tracing.nests import flatten, unflatten
 
 Split = Callable[[Any, int], Iterable[tuple[Any, float]]]
@@ -29,7 +30,7 @@ class Piece(NamedTuple):
 
 
 def _tensors(batch: Any) -> list[torch.Tensor]:
-    return list(flatten(batch, "batch")[0].values())
+    return list(flatten(batch, "batch", lambda *_: None)[0].values())
 
 
 def _size(batch: Any) -> int:
@@ -190,8 +191,9 @@ class Divider:
 
     def interaction(self, batch: Any, piece: Any) -> str | None:
         """Why the batch may not be split into such pieces, if it may not."""
-        whole = self._repertoire.trace_of(batch).template.graph
-        if reason := interactions.once_a_batch(whole):
+        traced = self._repertoire.trace_of(batch)
+        whole = traced.template.graph
+        if reason := interactions.unforeseeable(traced) or interactions.once_a_batch(whole):
             return reason
         if (found := interactions.fewer_examples(_tensors(batch), _tensors(piece))) is None:
             warnings.warn(

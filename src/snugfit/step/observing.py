@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from snugfit.eager.stage import whole_of
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Handle
 from snugfit.graph.step_graph import Graph
@@ -30,7 +31,7 @@ def observers_for(model: torch.nn.Module, setting: Setting) -> Observers:
 
 
 def with_cached_prefix(trace: Trace, batch: Any, setting: Setting) -> Trace:
-    if not setting.cache_prefix:
+    if not setting.cache_prefix or whole_of(trace):
         return trace
     graph, slots = trace.template.graph, trace.slots
     if prefix := find_prefix(graph):

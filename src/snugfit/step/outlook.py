@@ -9,6 +9,7 @@ from snugfit.errors import BudgetError
 from snugfit.planner.plan import Plan
 from snugfit.sizes import MIB, round_up
 from snugfit.step.budget import LEFT_FREE_BYTES, collector_paused, room_within
+from snugfit.step.capturing import can_update
 from snugfit.step.planning import Planning
 from snugfit.step.repertoire import Repertoire
 from snugfit.step.setting import Setting
@@ -43,7 +44,7 @@ def outlook(
     update: bool,
 ) -> Outlook:
     traced = Repertoire(model, loss_fn, setting).trace_of(batch)
-    planning = Planning(traced, update, setting, 0)
+    planning = Planning(traced, update and can_update(traced, setting.updater), setting, 0)
     fitter, planner = planning.fitter, planning.planner
     try:
         plan, fits = planning.plan(), True

@@ -1,10 +1,14 @@
 """One traced step, planned and ready to run: all that belongs to one shape of batch."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 
-from snugfit.errors import UsageError
+from snugfit.eager.departures import Departure
+from snugfit.eager.stage import Stage, needs_stage, whole_of
+from snugfit.errors import CaptureError, UsageError
 from snugfit.planner.paging import paged_slots
 from snugfit.runtime import system
 from snugfit.runtime.effects import Effects
@@ -13,6 +17,7 @@ from snugfit.runtime.program import Program, Surroundings
 from snugfit.step import budget as budgets
 from snugfit.step.planning import Planning
 from snugfit.step.setting import Setting
+from snugfit.tracing.nests import unflatten
 from snugfit.tracing.tracer import Trace
 from snugfit.weights.scratch import locate
 
@@ -24,7 +29,10 @@ class PlannedStep:
         self.trace, self.updating, self._setting = trace, updating, setting
         self.plan, self._holdings = planning.plan(), planning.holdings
         self._paged, self._spill_bytes = paged_slots(self.plan.graph), self.plan.spill_bytes
-        self._reserve_bytes = planning.fitter.reserve_bytes(self.plan)
+        self._reserve_bytes = planning.fitter.reserve_bytes(self.plan) + self.plan.tape_bytes
+        self._stage = (
+            Stage(trace, setting.meter, setting.tape_folder) if needs_stage(trace) else None
+        )
         self._effects = Effects(
             self._holdings.parameters,
             setting.updater,
@@ -32,6 +40,7 @@ class PlannedStep:
             setting.meter,
             setting.pager.gradient_rooms,
             setting.watch,
+            self._stage,
         )
         self.is_settled = False
         self._program: Program | None = None
@@ -61,9 +70,26 @@ class PlannedStep:
         self._setting.pager.settle(self._holdings.lasting, self._paged, self._spill_bytes)
         self.is_settled = True
 
-    def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Returns the loss and the extras. If it fails before an update, buffers are put back."""
+    def run(self, batch: Any, inputs: Sequence[torch.Tensor], weight: float = 1.0) -> list[Any]:
+        """The loss and the extras, or else only what a forward pass returns.
+
+        `inputs` are the batch's tensors. If it fails before an update, buffers are put back.
+        """
         self._check_aliases(inputs)
+        if not self._setting.forward_only:
+            inputs = [*inputs, torch.tensor(weight, dtype=torch.float64)]
+        holdings, stage = self._holdings, self._stage
+        changed = [*holdings.changed_buffers, *(inputs[slot] for slot in holdings.changed_inputs)]
+        with (
+            stage.running(changed, self.plan.tape_bytes, batch, weight) if stage else nullcontext()
+        ):
+            tensors = self._run(inputs)
+            if stage and whole_of(self.trace):
+                return stage.results
+        loss = [] if self._setting.forward_only else [tensors.pop(0)]
+        return [*loss, unflatten(self.trace.extras, tensors)]
+
+    def _run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         program, effects = self._ready(), self._effects
         self._setting.meter.make_room(self._holdings.passing_bytes)
         saved = [
@@ -76,7 +102,12 @@ class PlannedStep:
                 program.run(inputs)
                 self._setting.meter.read()
             return [effects.results[index] for index in range(len(effects.results))]
-        except Exception:
+        except Exception as error:
+            if isinstance(error, Departure) and effects.changed:
+                raise CaptureError(
+                    f"The step cannot go on, because {error.cause}, which its trial did not. Some "
+                    "weights or gradients have changed. Take that call out of the backward pass."
+                ) from error
             for storage, contents in () if effects.changed else saved:
                 storage.copy_(contents)
             raise

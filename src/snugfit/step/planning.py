@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
+from snugfit.eager import stage
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import Cost, estimate
 from snugfit.graph.step_graph import Graph
@@ -13,7 +14,7 @@ from snugfit.planner.pipeline import Planner, unplanned_bytes
 from snugfit.planner.plan import Plan
 from snugfit.planner.problem import LARGEST_HEAP_SCRATCH_BYTES
 from snugfit.runtime import kernels, system, timing
-from snugfit.sizes import MIB, Limit, counted
+from snugfit.sizes import MIB, Limit, counted, format_size
 from snugfit.step import budget as budgets
 from snugfit.step.budget import Fitter
 from snugfit.step.capturing import finished
@@ -27,6 +28,8 @@ from snugfit.tracing.tracer import Trace
 _UNCACHED_BYTES_PER_SECOND = 1e9
 # Kernels' code and scratch, and the planner's own objects.
 _PLANNING_BYTES = 160 * MIB
+# Eager code may save more in a step than it did in its trial.
+_SAVED_SPREAD = 1.25
 
 
 class Planning:
@@ -44,6 +47,7 @@ class Planning:
         tiles: int | None = None,
     ) -> None:
         self._setting, self._choices = setting, setting.current_choices()
+        self._saved_bytes = sum(usage.saved_bytes for usage in stage.usages_of(trace))
         setting.release()
         self.budget = setting.budget or budgets.available_budget()
         graph = finished(trace, setting.updater, updating, setting.clip_norm)
@@ -84,11 +88,30 @@ class Planning:
         finally:
             self._cache.save()
         paged = paged_slots(plan.graph)
-        return replace(
+        plan = replace(
             plan,
             scratch_bytes=self.holdings.scratch_bytes(paged) + plan.spill_bytes,
             closing=self.holdings.closing_traffic(paged),
             notes=tuple(self._notes(plan)),
+        )
+        return self._with_tape(plan) if self._saved_bytes else plan
+
+    def _with_tape(self, plan: Plan) -> Plan:
+        """What eager code saves for its backward pass has what room is left, and then a file."""
+        room_bytes = 0
+        if self.budget != "min" and self._setting.config.limit is None:
+            room_bytes = budgets.room_within(self.budget - plan.peak_bytes)
+        room_bytes = min(room_bytes, int(self._saved_bytes * _SAVED_SPREAD))
+        filed_bytes = max(self._saved_bytes - room_bytes, 0)
+        note = f"Of what eager code saves, {format_size(filed_bytes)} waits in a scratch file."
+        return replace(
+            plan,
+            tape_bytes=room_bytes,
+            outside=(*plan.outside, ("what eager code saves", room_bytes)),
+            read_bytes=plan.read_bytes + filed_bytes,
+            written_bytes=plan.written_bytes + filed_bytes,
+            scratch_bytes=plan.scratch_bytes + filed_bytes,
+            notes=(*plan.notes, *[note] * bool(filed_bytes)),
         )
 
     def _is_pressed(self, graph: Graph) -> bool:
@@ -114,6 +137,8 @@ class Planning:
         )
         self._cache.add_costs(costs, settled)
         for operation in planner.graph.operations:
+            if operation.name in ops.OPAQUE:
+                costs[operation.signature()] = stage.cost_of(trace, operation)
             if operation.name == ops.UPDATE and setting.updater:
                 nbytes = setting.updater.scratch_bytes(self.holdings.parameters[operation.args[0]])
                 known = costs.get(operation.signature(), Cost(0)).scratch_bytes

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import torch
 
@@ -51,6 +52,10 @@ class Setting:
         conditions["what is switched off"] = ", ".join(off) or "nothing"
         self.choices.require(conditions)
         return self.choices
+
+    def tape_folder(self) -> Path | None:
+        """Where what eager code saves for its backward pass may wait."""
+        return self.pager.folder if self.config.page and self.pager.space_bytes() else None
 
     def release(self) -> None:
         with self.arena.lock:

@@ -19,10 +19,9 @@ from snugfit.step.budget import COMFORT_BYTES
 from snugfit.step.capturing import check_arguments
 from snugfit.step.micro_batches import Divider, Piece, Split, joined_extras
 from snugfit.step.planned_step import PlannedStep
-from snugfit.step.repertoire import Repertoire
+from snugfit.step.repertoire import Prepared, Repertoire
 from snugfit.step.setting import make_setting
 from snugfit.step.signals import uninterrupted
-from snugfit.tracing.nests import unflatten
 from snugfit.tracing.tracer import LossFunction, default_loss
 from snugfit.transfer.monitor import LayerMonitor, require_no_hooks, take_over
 
@@ -103,13 +102,13 @@ class TrainStep:
         """
         if not isinstance(weight, int | float) or not math.isfinite(weight):
             raise UsageError(f"weight must be a finite number, not {weight!r}.")
+        updater = self._setting.updater
         with self._setting.arena.lock, self._watched(update):
-            micro_batches = self._divider.pieces(batch, update) if self._divider else None
             self.peak_bytes = 0
-            if micro_batches:
-                loss = self._run_in_turn(micro_batches, update, weight)
+            if updater and updater.needs_closure:
+                loss = self._step_by_closure(updater.optimizer, batch, update, weight)
             else:
-                loss = self._run(batch, weight, update, early=update)
+                loss = self._take(batch, update, weight)
             self._repertoire.check_peak(self.peak_bytes)
         return loss
 
@@ -153,17 +152,54 @@ class TrainStep:
         elif update:
             watch.end_step()
 
+    def _take(self, batch: Any, update: bool, weight: float) -> torch.Tensor:
+        if micro_batches := self._divider.pieces(batch, update) if self._divider else None:
+            return self._run_in_turn(micro_batches, update, weight)
+        return self._run(batch, weight, update, early=update)
+
+    def _step_by_closure(
+        self, optimizer: torch.optim.Optimizer, batch: Any, update: bool, weight: float
+    ) -> torch.Tensor:
+        """Returns the loss before the step."""
+        if not update:
+            raise UsageError(
+                f"{type(optimizer).__name__} takes the gradients afresh during its step, so they "
+                "cannot be accumulated. Leave update=False out, or pass split."
+            )
+        losses: list[torch.Tensor] = []
+        watch, clip_norm = self._setting.watch, self._setting.clip_norm
+
+        def closure() -> Any:
+            optimizer.zero_grad()
+            losses.append(self._take(batch, False, weight))
+            if watch and len(losses) == 1:
+                watch.see_held_gradients()
+                watch.copy_weights()
+            if clip_norm is not None:
+                torch.nn.utils.clip_grad_norm_(parameters_of(optimizer), clip_norm)
+            return losses[-1] * weight
+
+        with uninterrupted():
+            optimizer.step(closure)
+            optimizer.zero_grad()
+        return losses[0]
+
     def _run(self, batch: Any, weight: float, update: bool, early: bool) -> torch.Tensor:
         """With `early`, the graph may make the update itself."""
-        prepared, updater = self._repertoire.prepare(batch, early), self._setting.updater
-        planned, inputs = prepared.planned, prepared.inputs
-        with uninterrupted(), prepared.metered():
-            loss, *extras = planned.run([*inputs, torch.tensor(weight, dtype=torch.float64)])
-            if update and updater and not planned.updating:
-                self._update_from_gradients(updater, planned)
-            self.extras = unflatten(planned.trace.extras, extras)
-        self.peak_bytes = max(self.peak_bytes, prepared.peak_bytes)
-        return loss
+        updater = self._setting.updater
+
+        def run(prepared: Prepared) -> torch.Tensor:
+            planned = prepared.planned
+            with uninterrupted(), prepared.metered():
+                results = planned.run(batch, prepared.inputs, weight)
+                loss: torch.Tensor = results[0]
+                self.extras = results[1]
+                if update and updater and not planned.updating:
+                    self._update_from_gradients(updater, planned)
+            self.peak_bytes = max(self.peak_bytes, prepared.peak_bytes)
+            return loss
+
+        return self._repertoire.attempt(batch, early, run)
 
     def _run_in_turn(self, micro_batches: list[Piece], update: bool, weight: float) -> torch.Tensor:
         """If one fails, gradients that only the earlier ones made are dropped."""
@@ -191,19 +227,21 @@ class TrainStep:
         held.sort(key=lambda pair: ranks.get(id(pair[0]), len(ranks)))
         closing_bytes = planned.closing_bytes()
         coming_bytes = updater.missing_bytes(p for p, _ in held) + closing_bytes
-        if updater.obstacle:
+        is_ordinary = updater.obstacle or any(gradient.is_sparse for _, gradient in held)
+        if is_ordinary:
             # Nothing guards the allocator inside another's code.
             coming_bytes += COMFORT_BYTES
         if setting.meter.read() + coming_bytes > setting.meter.ceiling_bytes:
             self.release()
         if setting.clip_norm is not None:
-            norms = [pieces.norm(gradient, updater.in_pieces) for _, gradient in held]
+            dense = (g.coalesce().values() if g.is_sparse else g for _, g in held)
+            norms = [pieces.norm(gradient, updater.in_pieces) for gradient in dense]
             try:
                 factor = clip_factor(norms, setting.clip_norm)
             except NonFiniteError:
                 updater.optimizer.zero_grad()
                 raise
-        if updater.obstacle:
+        if is_ordinary:
             if setting.watch:
                 setting.watch.see_held_gradients()
                 setting.watch.copy_weights()

@@ -34,13 +34,14 @@ def mentioned_names(code: types.CodeType) -> frozenset[str]:
     )
 
 
-def global_names(code: types.CodeType) -> set[str]:
-    return {
+@functools.lru_cache(maxsize=4096)
+def global_names(code: types.CodeType) -> frozenset[str]:
+    return frozenset(
         instruction.argval
         for part in _nested(code)
         for instruction in dis.get_instructions(part)
         if instruction.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME")
-    }
+    )
 
 
 def is_users(item: types.FunctionType | types.ModuleType | type) -> bool:

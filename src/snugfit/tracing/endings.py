@@ -38,6 +38,8 @@ def with_accumulation(
         total = _lasting(
             builder, found.parameter.nbytes, Role.GRADIENT, gradient_slot(trace, index)
         )
+        if found.gradient is None:
+            continue
         builder.add(
             Operation(
                 ops.ACCUMULATE,
@@ -105,10 +107,11 @@ def _owner(builder: GraphBuilder, weight: View) -> str:
 def _own_gradients(trace: Trace, builder: GraphBuilder) -> list[View]:
     """Gradients laid out like their weights, which nothing else reads, so they can be scaled."""
     readers = trace.template.graph.readers()
-    sharers = Counter(found.gradient.value for found in trace.gradients)
+    sharers = Counter(found.gradient.value for found in trace.gradients if found.gradient)
     owned = []
     for found in trace.gradients:
         gradient = found.gradient
+        assert gradient is not None
         strides = torch.empty_like(found.parameter, device="meta").stride()
         wanted = View(gradient.value, gradient.dtype, gradient.shape, strides)
         if (

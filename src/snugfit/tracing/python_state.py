@@ -6,7 +6,7 @@ way it watches the attributes that any reachable code mentions, so a trainer's s
 watched only if the loss might read it.
 
 Comparing a snapshot across a trace finds side effects. Comparing it before a step finds that the
-trace is stale.
+trace is stale. Of a module that runs eagerly, only what traced code reads need be watched.
 """
 
 import copy
@@ -19,17 +19,18 @@ import random
 import types
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
-from snugfit.errors import CaptureError
+from snugfit import private_torch
 from snugfit.sizes import MIB
 from snugfit.tracing.code import global_names, is_users, mentioned_names, methods_of
 from snugfit.tracing.nests import CONSTANTS
+from snugfit.tracing.refusals import Untraceable
 
 
 class Inert:
@@ -40,7 +41,11 @@ _OBJECT_DEPTH = 4
 _LARGEST_CONTAINER = 10_000
 _LARGEST_ARRAY_BYTES = 64 * MIB
 _UNWATCHED = (*CONSTANTS, torch.Tensor, logging.Logger, io.IOBase, Inert)
+_LARGEST_COPIED_BYTES = MIB
 _ABSENT = object()
+
+Key = tuple[int, object]
+"""Names one place in every snapshot: the id of what holds it, and its name there."""
 
 # Python or PyTorch calls these without the code naming them.
 _IMPLICIT = frozenset(
@@ -54,6 +59,7 @@ _IMPLICIT = frozenset(
 class _Probe:
     """One thing that can be read and written back."""
 
+    key: Key
     path: str
     read: Callable[[], Any]
     write: Callable[[Any], object]
@@ -68,6 +74,7 @@ class _Holder:
     item: Any
     path: str
     depth: int
+    only: Set[str] | None = None
     handled: set[str] = field(default_factory=set)
 
 
@@ -83,10 +90,16 @@ class PythonState:
     """A snapshot of all that can be reached from the named `roots`.
 
     PyTorch's `generators` are only listed, since a step moves them on as eager code does.
+    `modules` has the path of each, by its id. For the modules whose ids are in `private`, only the
+    attributes named there are followed.
     """
 
-    def __init__(self, roots: Mapping[str, object]) -> None:
+    def __init__(
+        self, roots: Mapping[str, object], private: Mapping[int, Set[str]] | None = None
+    ) -> None:
         self.generators: list[torch.Generator] = []
+        self.modules: dict[int, str] = {}
+        self._private = private or {}
         # Most containers are empty tables of hooks, and checking those apart is far quicker.
         self._empty: list[Any] = []
         self._empty_paths: list[str] = []
@@ -101,22 +114,42 @@ class PythonState:
             self._walk(root, path, _OBJECT_DEPTH, whole=False)
         while any([self._follow_mentions(holder) for holder in self._holders]):  # noqa: C419
             pass
-        self._seen.clear()
+        for holder in self._holders:
+            self._watch_for_additions(holder)
+        containers = (dict, list, set, deque, tuple)
+        self._seen = {k: item for k, item in self._seen.items() if not isinstance(item, containers)}
         self._holders.clear()
         if self._calls_next and self._iterators:
-            raise CaptureError(
-                f"Cannot capture the step: it may take items from the iterator {self._iterators[0]}"
-                ", and a graph would repeat the first. Take them outside, as part of the batch."
+            raise Untraceable(
+                f"it may take items from the iterator {self._iterators[0]}",
+                "Take them outside, as part of the batch",
+                is_reversible=False,
             )
 
-    def first_change(self) -> str | None:
-        """The path of something that differs from the snapshot, if anything does."""
+    def changes(self) -> Iterator[tuple[Key, str]]:
+        """Each place that differs from the snapshot, with its path."""
         if any(self._empty):
-            return next(p for p, c in zip(self._empty_paths, self._empty, strict=True) if c)
+            for path, container in zip(self._empty_paths, self._empty, strict=True):
+                yield from _differences(path, container, ()) if container else ()
         for path, container, saved in self._filled:
             if not _unchanged(container, saved):
-                return _name_change(path, container, saved)
-        return next((p.path for p in self._probes if not p.same(p.read(), p.saved)), None)
+                yield from _differences(path, container, saved)
+        yield from ((p.key, p.path) for p in self._probes if not p.same(p.read(), p.saved))
+
+    def first_change(self) -> str | None:
+        return next((path for _, path in self.changes()), None)
+
+    def watches(self, key: Key) -> bool:
+        return key in self._keys or (key[0], None) in self._keys
+
+    def knows(self, item: object) -> bool:
+        """Whether this object, which is no container, was there when the snapshot was taken."""
+        return id(item) in self._seen
+
+    @functools.cached_property
+    def _keys(self) -> set[Key]:
+        containers = (*self._empty, *(container for _, container, _ in self._filled))
+        return {(id(container), None) for container in containers} | {p.key for p in self._probes}
 
     def tensors(self) -> Iterator[torch.Tensor]:
         held = (item for _, _, saved in self._filled for item in saved)
@@ -143,12 +176,13 @@ class PythonState:
 
     def _probe(
         self,
+        key: Key,
         path: str,
         read: Callable[[], Any],
         write: Callable[[Any], object] = lambda _: None,
         same: Callable[[Any, Any], bool] = _same,
     ) -> Any:
-        self._probes.append(_Probe(path, read, write, same, read()))
+        self._probes.append(_Probe(key, path, read, write, same, read()))
         return self._probes[-1].saved
 
     def _watch(self, container: Any, path: str) -> None:
@@ -156,7 +190,7 @@ class PythonState:
             self._filled.append((path, container, _contents(container)))
         else:
             self._empty.append(container)
-            self._empty_paths.append(path.rstrip("."))
+            self._empty_paths.append(path)
 
     def _walk(self, item: Any, path: str, depth: int, whole: bool) -> None:
         """A plain object is watched `whole` if a module holds it, for library code may read it."""
@@ -187,10 +221,15 @@ class PythonState:
 
     def _walk_module(self, module: torch.nn.Module, path: str) -> None:
         if isinstance(module, torch.jit.ScriptModule):
-            raise CaptureError(
-                f"Cannot capture the step: {path} is TorchScript, whose state cannot be watched. "
-                "Use the module that it was made from."
+            raise Untraceable(
+                f"{path} is TorchScript, whose state cannot be watched",
+                "Use the module that it was made from",
+                is_reversible=False,
             )
+        self.modules[id(module)] = path
+        if id(module) in self._private and "__dict__" not in self._private[id(module)]:
+            self._walk_private(module, path)
+            return
         for name in ("_modules", "_parameters", "_buffers"):
             members = vars(module)[name]
             self._seen[id(members)] = members
@@ -200,6 +239,38 @@ class PythonState:
         self._walk_attributes(module, path, _OBJECT_DEPTH)
         self._walk(type(module), path, _OBJECT_DEPTH, whole=False)
 
+    def _walk_private(self, module: torch.nn.Module, path: str) -> None:
+        children, names = private_torch.children(module), self._private[id(module)]
+        for name, child in children.items():
+            self._walk(child, f"{path}.{name}", _OBJECT_DEPTH, whole=True)
+        for name in names:
+            for table in (vars(module), *private_torch.own_tensors(module)[:2]):
+                held = self._watch_entry(table, name, f"{path}.{name}")
+                self._walk(held, f"{path}.{name}", _OBJECT_DEPTH, whole=True)
+        # Its class is followed only for the members that are named.
+        if is_users(type(module)):
+            self._holders.append(_Holder(type(module), path, _OBJECT_DEPTH - 1, only=names))
+
+    def _watch_entry(self, table: dict[str, Any], name: str, path: str) -> Any:
+        def write(item: Any) -> None:
+            table[name] = item
+            if item is _ABSENT:
+                del table[name]
+
+        return self._probe((id(table), name), path, lambda: table.get(name, _ABSENT), write)
+
+    def _watch_for_additions(self, holder: _Holder) -> None:
+        """An attribute that code mentions, and that an object does not have yet."""
+        if type(table := getattr(holder.item, "__dict__", None)) is not dict:
+            return
+        absent = self._mentioned.difference(table)
+
+        def remove(_: object) -> None:
+            for name in absent.intersection(table):
+                del table[name]
+
+        self._probe((id(table), _ABSENT), holder.path, lambda: absent.isdisjoint(table), remove)
+
     def _walk_attributes(self, item: Any, path: str, depth: int) -> None:
         self._watch(vars(item), f"{path}.")
         for name, member in vars(item).items():
@@ -207,7 +278,8 @@ class PythonState:
 
     def _walk_container(self, container: Any, path: str, depth: int, whole: bool) -> None:
         if len(container) > _LARGEST_CONTAINER:
-            self._probe(path, container.__len__)
+            truncate = functools.partial(_truncate, container)
+            self._probe((id(container), None), path, container.__len__, truncate)
             return
         if not isinstance(container, tuple):
             self._watch(container, path)
@@ -229,26 +301,19 @@ class PythonState:
         self._mentioned |= mentioned_names(code)
         scope, used = function.__globals__, global_names(code)
         self._calls_next |= "next" in used
-        places = {
-            name: (
-                functools.partial(scope.get, name, _ABSENT),
-                functools.partial(scope.__setitem__, name),
-            )
-            for name in used.intersection(scope)
-        }
+        for name in used:
+            self._walk(self._watch_entry(scope, name, name), name, _OBJECT_DEPTH, whole=False)
         for name, cell in cells.items():
-            places[name] = (
-                functools.partial(_cell_contents, cell),
-                functools.partial(setattr, cell, "cell_contents"),
-            )
-        for name, (read, write) in places.items():
-            self._walk(self._probe(name, read, write), name, _OBJECT_DEPTH, whole=False)
+            read = functools.partial(_cell_contents, cell)
+            write = functools.partial(setattr, cell, "cell_contents")
+            held = self._probe((id(cell), None), name, read, write)
+            self._walk(held, name, _OBJECT_DEPTH, whole=False)
         carried = (function.__defaults__, function.__kwdefaults__, vars(function))
         self._walk(carried, function.__name__, _OBJECT_DEPTH, whole=False)
 
     def _follow_mentions(self, holder: _Holder) -> bool:
         """Watch what has been mentioned since the last visit. False if nothing has."""
-        fresh = self._mentioned - holder.handled
+        fresh = set(self._mentioned if holder.only is None else holder.only) - holder.handled
         holder.handled |= fresh
         item = holder.item
         for name, method in methods_of(item if isinstance(item, type) else type(item)):
@@ -268,28 +333,30 @@ class PythonState:
             else:
                 read = functools.partial(inspect.getattr_static, item, name, _ABSENT)
             path = f"{holder.path}.{name}"
-            held = self._probe(path, read, functools.partial(setattr, item, name))
+            table = getattr(item, "__dict__", None)
+            key = (id(table if type(table) is dict else item), name)
+            held = self._probe(key, path, read, functools.partial(setattr, item, name))
             self._walk(held, path, holder.depth, whole=False)
         return bool(fresh)
 
     def _watch_numbers(self, item: Any, path: str) -> bool:
         """Watch an array or a generator of random numbers. False for anything else."""
+        probe = functools.partial(self._probe, (id(item), None), path)
         if isinstance(item, torch.Generator):
             self.generators.append(item)
         elif isinstance(item, np.ndarray):
-            if item.nbytes <= _LARGEST_ARRAY_BYTES:
-                self._probe(
-                    path,
-                    lambda: zlib.crc32(item.data if item.flags.c_contiguous else item.tobytes()),
-                )
+            if item.nbytes <= _LARGEST_COPIED_BYTES and not item.dtype.hasobject:
+                probe(item.tobytes, functools.partial(_refill, item))
+            elif item.nbytes <= _LARGEST_ARRAY_BYTES:
+                probe(lambda: zlib.crc32(item.data if item.flags.c_contiguous else item.tobytes()))
         elif isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
-            self._probe(path, item.getstate, item.setstate, operator.eq)
+            probe(item.getstate, item.setstate, operator.eq)
         elif isinstance(item, np.random.RandomState):
-            self._probe(path, item.get_state, item.set_state, _same_numpy_state)
+            probe(item.get_state, item.set_state, _same_numpy_state)
         elif isinstance(item, np.random.Generator):
             source = item.bit_generator
             write = functools.partial(setattr, source, "state")
-            self._probe(path, lambda: copy.deepcopy(source.state), write, _same_numpy_state)
+            probe(lambda: copy.deepcopy(source.state), write, _same_numpy_state)
         else:
             return False
         return True
@@ -319,10 +386,23 @@ def _as_dict(contents: tuple[Any, ...]) -> dict[Any, Any]:
     return dict(zip(contents[:half], contents[half:], strict=True))
 
 
-def _name_change(path: str, container: Any, saved: tuple[Any, ...]) -> str:
+def _differences(path: str, container: Any, saved: tuple[Any, ...]) -> list[tuple[Key, str]]:
+    found: list[tuple[Key, str]] = []
     if isinstance(container, dict):
         before = _as_dict(saved)
-        for key in {**before, **container}:
-            if not _same(before.get(key, _ABSENT), container.get(key, _ABSENT)):
-                return f"{path}{key}" if path.endswith(".") else f"{path}[{key!r}]"
-    return path.rstrip(".")
+        found = [
+            ((id(container), key), f"{path}{key}" if path.endswith(".") else f"{path}[{key!r}]")
+            for key in {**before, **container}
+            if not _same(before.get(key, _ABSENT), container.get(key, _ABSENT))
+        ]
+    return found or [((id(container), None), path.rstrip("."))]
+
+
+def _truncate(container: Any, length: int) -> None:
+    """Takes back what was added to the end."""
+    while len(container) > length and not isinstance(container, set):
+        container.popitem() if isinstance(container, dict) else container.pop()
+
+
+def _refill(array: Any, contents: bytes) -> None:
+    array[...] = np.frombuffer(contents, array.dtype).reshape(array.shape)

@@ -18,19 +18,15 @@ from snugfit.graph.step_graph import GraphBuilder
 from snugfit.graph.template import Size
 from snugfit.graph.values import ITEM_BYTES, Role, Tier, Value, View
 from snugfit.tracing import schemas
-from snugfit.tracing.witness import USE_TENSORS, Refusal, Witness
+from snugfit.tracing.nests import tensors_in
+from snugfit.tracing.refusals import Refusal
+from snugfit.tracing.witness import USE_TENSORS, Witness
 from snugfit.weights.storage import FileBytes, PackedBytes, plain_bytes
 from snugfit.weights.stored_weight import StoredWeight
 
 
 def type_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def _tensors_in(item: Any) -> list[torch.Tensor]:
-    if isinstance(item, list | tuple):
-        return [tensor for part in item for tensor in _tensors_in(part)]
-    return [item] if isinstance(item, torch.Tensor) else []
 
 
 class Recorder(private_torch.DispatchMode):
@@ -100,10 +96,14 @@ class Recorder(private_torch.DispatchMode):
 
         written = self._written(operator, args, kwargs)
         try:
-            result = operator(*fake_args, **fake_kwargs)
+            result = schemas.FAKE_KERNELS.get(kind, operator)(*fake_args, **fake_kwargs)
         except private_torch.VALUE_DEPENDENT:
-            cause = f"a branch, number or shape depends on a tensor's values ({operator})"
-            raise Refusal(cause, USE_TENSORS) from None
+            if kind not in schemas.READERS:
+                cause = f"a shape depends on a tensor's values ({kind})"
+                raise Refusal(cause, USE_TENSORS) from None
+            with self:
+                wanted = schemas.READERS[kind](*args, **kwargs)
+            return self._witness.read(wanted, "a branch or a number")
         if not written:
             result = schemas.corrected(kind, fake_args, result)
         results = list(result) if isinstance(result, list | tuple) else [result]
@@ -113,15 +113,15 @@ class Recorder(private_torch.DispatchMode):
             results = [None if id(item) in originals else item for item in results]
             if not isinstance(result, list | tuple):
                 result = originals.get(id(result), result)
-        elif result is not None and not _tensors_in(results):
+        elif result is not None and not tensors_in(results):
             return result
         self._record_call(operator, fake_args, fake_kwargs, results, self._fake(written))
         return result
 
     def _view_by(self, operator: Any, args: Any, kwargs: Any) -> Any:
         result = operator(*args, **kwargs)
-        if any(id(t.untyped_storage()) not in self._current for t in _tensors_in(result)):
-            self._record_call(operator, args, kwargs, _tensors_in(result), [])
+        if any(id(t.untyped_storage()) not in self._current for t in tensors_in(result)):
+            self._record_call(operator, args, kwargs, tensors_in(result), [])
         return result
 
     def _reshape_in_place(self, operator: Any, target: torch.Tensor, args: Any, kwargs: Any) -> Any:
@@ -141,12 +141,7 @@ class Recorder(private_torch.DispatchMode):
             self._add(ops.EMPTY, (), [fake])
 
     def _written(self, operator: Any, args: Sequence[Any], kwargs: Any) -> list[torch.Tensor]:
-        written = [
-            tensor
-            for i, (name, is_written) in enumerate(private_torch.parameters_of(operator))
-            if is_written
-            for tensor in _tensors_in(args[i] if i < len(args) else kwargs.get(name))
-        ]
+        written = schemas.written_by(operator, args, kwargs)
         for tensor in written:
             value = self.builder.values[self._value(self._fake(tensor))]
             if isinstance(tensor, StoredWeight) or value.tier is Tier.FILE:
@@ -154,7 +149,7 @@ class Recorder(private_torch.DispatchMode):
             if (
                 value.role is Role.FROZEN
                 and torch.is_grad_enabled()
-                and any(given.requires_grad for given in _tensors_in(args))
+                and any(given.requires_grad for given in tensors_in(args))
             ):
                 raise Refusal(
                     f"{operator} writes a tensor that has a gradient into {value.name}",
@@ -204,13 +199,13 @@ class Recorder(private_torch.DispatchMode):
         return self._add(
             str(operator),
             encoded,
-            results if _tensors_in(results) else (),
+            results if tensors_in(results) else (),
             kwargs=keywords,
             overwrites=overwrites,
             pointwise=torch.Tag.pointwise in operator.tags,
             random=random,
             # Another library's operator may do anything, so it runs exactly once, in its turn.
-            effect=foreign or own_generator or not (overwrites or _tensors_in(results)),
+            effect=foreign or own_generator or not (overwrites or tensors_in(results)),
             skipped_on_repeat=skipped,
         )
 

@@ -1,11 +1,12 @@
 """The audited table: what PyTorch's schemas and tags leave out, or say too broadly."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from snugfit import private_torch
+from snugfit.tracing.nests import tensors_in
 
 HIDDEN_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 """They return views, though their schemas do not say so."""
@@ -56,6 +57,42 @@ UNUSED_ARGUMENTS = {"mkldnn_rnn_layer_backward": 22}
 
 # Tagged as random, but its CPU kernel refuses dropout.
 _NEVER_RANDOM = frozenset({"_scaled_dot_product_flash_attention_for_cpu"})
+
+
+READERS: dict[str, Callable[..., torch.Tensor]] = {
+    "_local_scalar_dense": lambda tensor: tensor.reshape(()),
+    "equal": lambda a, b: (a == b).all() if a.shape == b.shape else torch.tensor(False),
+    "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all(),
+}
+"""Operations that give a Python number, each with a way to the same number as a tensor."""
+
+
+def _grouped_product(
+    a: torch.Tensor, b: torch.Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> torch.Tensor:
+    shape = [a.shape[-2], b.shape[-1]]
+    if a.dim() == b.dim():
+        shape.insert(0, len(offs if a.dim() == 2 else a))
+    dtype = out_dtype or a.dtype
+    # Its rows start at multiples of 16 bytes.
+    row = shape[-1] + -shape[-1] % (16 // dtype.itemsize)
+    return torch.empty_strided(shape, [shape[-2] * row, row, 1][-len(shape) :], dtype=dtype)
+
+
+FAKE_KERNELS: dict[str, Callable[..., Any]] = {"_grouped_mm": _grouped_product}
+"""PyTorch's own fakes for these refuse types that their CPU kernels take."""
+
+
+def written_by(
+    operator: private_torch.Operator, args: Sequence[Any], kwargs: Any
+) -> list[torch.Tensor]:
+    """The arguments that the schema says are written."""
+    return [
+        tensor
+        for i, (name, is_written) in enumerate(private_torch.parameters_of(operator))
+        if is_written
+        for tensor in tensors_in(args[i] if i < len(args) else kwargs.get(name))
+    ]
 
 
 def hidden_writes(kind: str, args: tuple[Any, ...]) -> tuple[int, ...]:

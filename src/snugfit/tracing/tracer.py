@@ -1,9 +1,9 @@
 """Traces the forward and backward passes of a step, or refuses with the cause and the place."""
 
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,17 @@ from typing import Any
 import torch
 
 from snugfit import private_torch
-from snugfit.errors import CaptureError, SnugfitError, UsageError
+from snugfit.errors import SnugfitError, UsageError
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Handle, Phase
 from snugfit.graph.template import Template
 from snugfit.graph.values import View
+from snugfit.tracing.calling import hooks_replaced
 from snugfit.tracing.nests import Structure, first_floats, flatten, unflatten
-from snugfit.tracing.opaque import run_eagerly
-from snugfit.tracing.python_state import PythonState
+from snugfit.tracing.python_state import Key, PythonState
 from snugfit.tracing.recorder import Recorder
-from snugfit.tracing.witness import Refusal, Witness
+from snugfit.tracing.refusals import Refusal, Stack, Untraceable, summary_of
+from snugfit.tracing.witness import Witness
 
 LossFunction = Callable[[Any, Any], Any]
 Observers = Mapping[torch.nn.Module, Callable[[torch.Tensor], None] | None]
@@ -32,15 +33,16 @@ _OWN_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1])
 _KNOWN_REMEDIES = {
     "_detect_is_causal_mask": "Pass is_causal (or tgt_is_causal) beside the mask",
     str(Path("torch", "distributions")): "Make the distribution with validate_args=False",
-    "grouped_mm": 'Load the model with experts_implementation="batched_mm"',
 }
 
 
 @dataclass(frozen=True, eq=False)
 class Gradient:
+    """`gradient` is None where the step itself adds to `.grad`."""
+
     parameter: torch.Tensor
     weight: View
-    gradient: View
+    gradient: View | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +68,37 @@ class Trace:
     state: PythonState
 
 
+@dataclass(frozen=True, eq=False)
+class Job:
+    """What is traced. `trained` limits the tensors that get gradients."""
+
+    model: torch.nn.Module
+    batch: Any
+    loss_fn: LossFunction
+    trained: Sequence[torch.Tensor] | None = None
+    forward_only: bool = False
+    observers: Observers = field(default_factory=dict)
+
+    def names(self) -> dict[int, str]:
+        model = self.model
+        return {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """A trace in progress. `inputs` are the batch's real tensors."""
+
+    job: Job
+    recorder: Recorder
+    witness: Witness
+    inputs: list[torch.Tensor]
+    state: PythonState
+
+
+Aid = Callable[[Recording], AbstractContextManager[object]]
+"""Is around a trace, and takes over some of what it would refuse."""
+
+
 def default_loss(model: Any, batch: Any) -> Any:
     if not isinstance(batch, Mapping):
         found = "Tensor" if isinstance(batch, torch.Tensor) else type(batch).__name__
@@ -87,79 +120,79 @@ def _argument_name() -> str:
     return "loss_fn" if torch.is_grad_enabled() else "fn"
 
 
-def snapshot(model: torch.nn.Module, loss_fn: LossFunction) -> PythonState:
+def snapshot(job: Job, private: Mapping[int, Set[str]] | None = None) -> PythonState:
     hooks = private_torch.global_module_hooks()
-    return PythonState({"model": model, "loss_fn": loss_fn, "global module hooks": hooks})
+    roots = {"model": job.model, "loss_fn": job.loss_fn, "global module hooks": hooks}
+    return PythonState(roots, private)
 
 
 def trace(
-    model: torch.nn.Module,
-    batch: Any,
-    loss_fn: LossFunction,
+    job: Job,
     *,
-    trained: Sequence[torch.Tensor] | None = None,
     varying: Mapping[str, int] | None = None,
-    opaque: Sequence[str] = (),
     state: PythonState | None = None,
-    forward_only: bool = False,
-    observers: Observers | None = None,
+    aid: Aid = nullcontext,
 ) -> Trace:
-    """Trace one step. Nothing is computed, and no tensor or generator is changed.
+    """Trace one step. No tensor or generator is changed. Raises `Untraceable`.
 
-    `trained` limits the tensors that get gradients. `varying` names sizes: `{"length": 7}` lets
-    each dimension of the batch that is 7 vary. The submodules named in `opaque` run eagerly.
+    `varying` names sizes: `{"length": 7}` lets each dimension of the batch that is 7 vary.
     `state` is a current `snapshot`, if the caller has one.
     """
-    options = (trained, varying or {}, opaque, forward_only, observers or {})
-    record = partial(_record, model, batch, loss_fn, *options)
-    before = state or snapshot(model, loss_fn)
+    record = partial(_record, job, varying or {}, aid)
+    before = state or snapshot(job)
     try:
         first = record(before)
     except BaseException:
         before.restore()
         raise
-    changed = before.first_change()
-    if changed is None:
+    changed = dict(before.changes())
+    if not changed:
         return first
     # Many models settle a setting on their first call. That is harmless if it then stays
     # settled, and the first step computes what the second does.
-    after = snapshot(model, loss_fn)
+    after = snapshot(job)
     if not any(map(private_torch.is_fake, after.tensors())):
         with suppress(SnugfitError):
             second = record(after)
             if second.template == first.template and not after.first_change():
                 return second
     before.restore()
-    raise CaptureError(
-        f"Cannot capture the step: it changes {changed}, Python state that a graph would not "
-        "change again.\nKeep running state in a buffer and update it in place, and return what you "
-        "want to see as `(loss, extras)`. If it is a cache, run the model once first."
+    culprits: dict[Key, Stack] = {}
+
+    def blame(stack: Stack) -> None:
+        culprits.update({k: stack for k, _ in before.changes() if k not in culprits})
+
+    try:
+        record(before, blame)
+    finally:
+        before.restore()
+    causes = {culprits.get(key, ()): f"it changes {path}" for key, path in changed.items()}
+    raise Untraceable(
+        next(iter(causes.values())),
+        "Keep running state in a buffer and update it in place, and return what you want to see "
+        "as `(loss, extras)`",
+        causes=causes,
+        may_settle=True,
     )
 
 
 def _record(
-    model: torch.nn.Module,
-    batch: Any,
-    loss_fn: LossFunction,
-    trained: Sequence[torch.Tensor] | None,
+    job: Job,
     varying: Mapping[str, int],
-    opaque: Sequence[str],
-    forward_only: bool,
-    observers: Observers,
+    aid: Aid,
     state: PythonState,
+    at_boundary: Callable[[Stack], None] = lambda _: None,
 ) -> Trace:
-    names = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
-    inputs, structure = flatten(batch, "batch")
-    witness = Witness(model, state.generators)
+    names, forward_only = job.names(), job.forward_only
+    inputs, structure = flatten(job.batch, "batch")
+    witness = Witness(job.model, state.generators)
     recorder = Recorder(witness, names, forward_only)
+    witness.at_boundary = at_boundary
+    witness.after_call = partial(_record_output, recorder, job.observers)
     try:
         with ExitStack() as stack:
             stack.enter_context(_undisturbed(gradients=not forward_only))
-            for path in opaque:
-                stack.enter_context(run_eagerly(model.get_submodule(path), recorder))
-            for module, observer in observers.items():
-                mark = partial(_record_output, recorder, observer, witness.path_of(module))
-                stack.enter_context(module.register_forward_hook(mark))
+            stack.enter_context(aid(Recording(job, recorder, witness, [*inputs.values()], state)))
             stack.enter_context(witness.watching())
             mode = stack.enter_context(private_torch.fake_tensors(symbolic=bool(varying)))
             fakes = _fake_inputs(inputs, varying, mode, recorder)
@@ -167,20 +200,20 @@ def _record(
             if not forward_only:
                 recorder.add_input(weight, "weight")
             stack.enter_context(recorder)
-            result = loss_fn(model, unflatten(structure, fakes))
+            result = job.loss_fn(job.model, unflatten(structure, fakes))
             token, gradients = None, tuple[Gradient, ...]()
             if forward_only:
                 extras_structure = _record_results(recorder, [], result, "the result")
             else:
-                loss, extras = _split(result)
+                loss, extras = loss_and_extras(result)
                 token = _record_check(recorder, loss)
                 extras_structure = _record_results(recorder, [loss], extras, "extras")
-                gradients = _record_backward(recorder, loss, weight, trained, names)
+                gradients = _record_backward(recorder, loss, weight, job.trained, names)
             guards = private_torch.size_guards(mode, recorder.symbols)
     except SnugfitError:
         raise
     except (Refusal, Exception) as error:
-        raise _explained(error, witness.place()) from error
+        raise _explained(error, witness) from error
     return Trace(
         template=Template(recorder.builder.build(), tuple(varying), tuple(guards)),
         slots=tuple(recorder.slots),
@@ -226,9 +259,12 @@ def _fake_inputs(
     fakes = {}
     for path, real in inputs.items():
         if real.requires_grad and torch.is_grad_enabled():
-            raise UsageError(f"{path} needs a gradient, which a step does not give. Detach it.")
-        if real.device.type != "cpu" or real.layout is not torch.strided or real.is_conj():
-            raise UsageError(f"{path} must be an ordinary dense tensor on the CPU.")
+            raise Refusal(f"{path} needs a gradient", "Detach it")
+        if real.device.type != "cpu":
+            raise UsageError(f"{path} must be on the CPU.")
+        is_plain = type(real) in (torch.Tensor, torch.nn.Parameter) and not real.is_nested
+        if real.layout is not torch.strided or real.is_conj() or not is_plain:
+            raise Refusal(f"{path} is not an ordinary dense tensor", "Use one that is")
         if varying:
             fakes[path] = torch.empty([sizes.get(n, n) for n in real.shape], dtype=real.dtype)
         else:
@@ -238,7 +274,7 @@ def _fake_inputs(
     return list(fakes.values())
 
 
-def _split(result: Any) -> tuple[torch.Tensor, Any]:
+def loss_and_extras(result: Any) -> tuple[torch.Tensor, Any]:
     loss, extras = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
         found = type(loss).__name__
@@ -257,11 +293,11 @@ def _split(result: Any) -> tuple[torch.Tensor, Any]:
 
 
 def _record_output(
-    recorder: Recorder, observer: object, path: str, _module: object, _args: object, result: Any
+    recorder: Recorder, observers: Observers, module: torch.nn.Module, result: Any
 ) -> None:
-    if (output := first_floats(result)) is not None:
-        args = [Handle(recorder.slot_for(observer)), output]
-        recorder.record(ops.OBSERVE, args, [], effect=True, source=path)
+    if module in observers and (output := first_floats(result)) is not None:
+        args = [Handle(recorder.slot_for(observers[module])), output]
+        recorder.record(ops.OBSERVE, args, [], effect=True)
 
 
 def _record_check(recorder: Recorder, loss: torch.Tensor) -> View:
@@ -306,14 +342,13 @@ def _record_backward(
             "this model?"
         )
     for key in order:
-        if private_torch.has_gradient_hooks(used[key]):
-            raise CaptureError(
-                f"Cannot capture the step: {names.get(key, 'a parameter')} has a gradient hook, "
-                "which a graph would not call. Remove it; for clipping, pass clip_norm."
-            )
+        if private_torch.has_accumulation_hooks(used[key]):
+            cause = f"{names.get(key, 'a parameter')} has a hook that follows its .grad"
+            raise Untraceable(cause, "Use register_hook", is_reversible=False)
     parameters = [used[key] for key in order]
     recorder.phase = Phase.BACKWARD
-    with torch.autocast("cpu", enabled=False):
+    hooks = {p: partial(_record_hooks, recorder, p) for p in parameters}
+    with torch.autocast("cpu", enabled=False), hooks_replaced(hooks, only_hooked=True):
         found = private_torch.gradients(loss, weight.to(loss.dtype).view(loss.shape), parameters)
     return tuple(
         Gradient(parameter, recorder.view_of(parameter), recorder.view_of(gradient))
@@ -322,19 +357,29 @@ def _record_backward(
     )
 
 
-def _explained(error: BaseException, place: str) -> CaptureError:
+def _record_hooks(recorder: Recorder, parameter: torch.Tensor, gradient: Any) -> Any:
+    if gradient is None:
+        return None
+    with recorder.paused():
+        result = torch.empty_like(gradient)
+    args = [Handle(recorder.slot_for([parameter])), gradient, parameter]
+    recorder.record(ops.HOOK, args, [result], effect=True)
+    return result
+
+
+def _explained(error: BaseException, witness: Witness) -> Untraceable:
+    stack = witness.stack_at(error)
     if isinstance(error, Refusal):
         cause, remedy = error.cause, error.remedy
     else:
-        cause = (
-            f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error) else ''}"
-        )
+        cause = summary_of(error)
         remedy = "If the step runs in plain PyTorch with this batch, that operation has no trace"
     frames = traceback.extract_tb(error.__traceback__)
     trail = " ".join(f"{frame.filename} {frame.name}" for frame in frames)
     remedy = next((known for sign, known in _KNOWN_REMEDIES.items() if sign in trail), remedy)
+    line = ""
     for frame in reversed(frames):
         if not frame.filename.startswith(_OWN_FOLDERS) and "contextlib" not in frame.filename:
-            place += f", {frame.filename}:{frame.lineno}"
+            line = f"{frame.filename}:{frame.lineno}"
             break
-    return CaptureError(f"Cannot capture the step: {cause.rstrip('.')}.\n  In {place}.\n{remedy}.")
+    return Untraceable(cause, remedy, causes={stack: cause}, place=witness.place(stack), line=line)

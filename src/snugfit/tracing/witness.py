@@ -1,35 +1,29 @@
 """Follows a trace from the Python side: which module is running, and what a graph would miss."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.modules import module as module_hooks
 from torch.overrides import TorchFunctionMode
 
 from snugfit import private_torch
+from snugfit.tracing.refusals import Refusal, Stack
 
 _READS_VALUES = {
-    torch.Tensor.tolist: ".tolist()",
     torch.Tensor.numpy: ".numpy()",
     torch.Tensor.__array__: "NumPy",
 }
 _SETS_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+_SETS_REQUIRES_GRAD = (
+    torch.Tensor.requires_grad_,
+    torch.Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
+)
 _READS_GRADIENT = torch.Tensor.grad.__get__  # type: ignore[union-attr]
 
 USE_TENSORS = "Keep it in tensor operations (torch.where, masks), or move it outside the step"
-
-
-class Refusal(BaseException):
-    """Why a trace must stop. Not an `Exception`, so that the model's own code cannot catch it."""
-
-    def __init__(self, cause: str, remedy: str) -> None:
-        super().__init__(cause)
-        self.cause = cause
-        self.remedy = remedy
 
 
 def _python_random_state() -> tuple[Any, ...]:
@@ -37,13 +31,34 @@ def _python_random_state() -> tuple[Any, ...]:
     return (random.getstate(), np.asarray(keys).tobytes(), *rest)
 
 
+def _call_plainly(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+    return private_torch.call_with_hooks(module, *args, **kwargs)
+
+
+def _refuse_reading(_tensor: torch.Tensor, how: str) -> Any:
+    raise Refusal(f"{how} depends on a tensor's values", USE_TENSORS)
+
+
 class Witness(TorchFunctionMode):
+    """Its owner may set `call(module, args, kwargs)`, which makes each call of a module, and
+    `read(tensor, how)`, which gives a tensor's values. `at_boundary` is told of each entry and
+    exit, and `after_call` of each result.
+    """
+
     def __init__(self, model: torch.nn.Module, generators: Sequence[torch.Generator]) -> None:
         super().__init__()
         self._generators = [torch.default_generator, *generators]
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._stack: list[torch.nn.Module] = []
-        self._sources: dict[int, str] = {}
+        self._stacks: dict[int, Stack] = {}
+        self._last_number = private_torch.latest_node_number()
+        self._failure: tuple[BaseException | None, Stack] = (None, ())
+        self._latest_backward: Stack = ()
+        self._is_away, self._is_inside = False, False
+        self.call: Callable[[torch.nn.Module, Any, Any], Any] = _call_plainly
+        self.read: Callable[[torch.Tensor, str], Any] = _refuse_reading
+        self.at_boundary: Callable[[Stack], None] = lambda _: None
+        self.after_call: Callable[[torch.nn.Module, Any], None] = lambda *_: None
         self._python_random: tuple[Any, ...] = ()
         self._torch_random: list[bytes] = []
 
@@ -51,46 +66,59 @@ class Witness(TorchFunctionMode):
     def watching(self) -> Iterator[None]:
         """Afterwards, every global generator is as it was."""
         saved = random.getstate(), np.random.get_state(), [g.get_state() for g in self._generators]
-        hooks = [
-            module_hooks.register_module_forward_pre_hook(self._enter_module),
-            module_hooks.register_module_forward_hook(self._leave_module),
-        ]
         try:
             # Moving each generator on makes even a reseeding to the present state show.
             random.random()
             np.random.random()
             self._python_random = _python_random_state()
             self._advance()
-            with self:
+            with self, private_torch.calls_through(self._follow):
+                self._is_inside = True
                 yield
-            self._check_python_random()
-            self._check_torch_random()
+            self._cross_boundary()
         finally:
-            for hook in hooks:
-                hook.remove()
+            self._is_inside = False
             random.setstate(saved[0])
             np.random.set_state(saved[1])
             for generator, state in zip(self._generators, saved[2], strict=True):
                 generator.set_state(state)
 
+    @contextmanager
+    def away(self) -> Iterator[None]:
+        """Inside, tensors are real and nothing is recorded."""
+        before, self._is_away = self._is_away, True
+        try:
+            with private_torch.without_dispatch_modes(), private_torch.without_function_modes():
+                yield
+        finally:
+            self._is_away = before
+
+    @property
+    def is_watching(self) -> bool:
+        return self._is_inside and not self._is_away
+
+    def stack(self) -> Stack:
+        """The modules that are running, or whose backward is."""
+        number = private_torch.running_node_number()
+        if number is not None and not self._stack:
+            self._latest_backward = self._stacks.get(number, ())
+            return self._latest_backward
+        self._stacks.setdefault(private_torch.latest_node_number(), stack := tuple(self._stack))
+        return stack
+
+    def stack_at(self, error: BaseException) -> Stack:
+        return self._failure[1] if self._failure[0] is error else self._latest_backward
+
     def source(self) -> str:
-        """The path of the module that is running, or whose backward is."""
-        if self._stack:
-            path = self.path_of(self._stack[-1])
-        elif (number := private_torch.running_node_number()) is not None:
-            return self._sources.get(number, "")
-        else:
-            path = ""
-        self._sources.setdefault(private_torch.latest_node_number(), path)
-        return path
+        return self.path_of(stack[-1]) if (stack := self.stack()) else ""
 
     def path_of(self, module: torch.nn.Module) -> str:
         return str(self._paths.get(id(module), type(module).__name__))
 
-    def place(self) -> str:
-        if not self._stack:
+    def place(self, stack: Stack) -> str:
+        if not stack:
             return "the loss function"
-        return f"{self.source() or 'the model'} ({type(self._stack[-1]).__name__})"
+        return f"{self.path_of(stack[-1]) or 'the model'} ({type(stack[-1]).__name__})"
 
     def note_draw(self, generator: torch.Generator | None) -> None:
         """Fake operations draw nothing, so the real generators are moved on in their stead."""
@@ -126,20 +154,46 @@ class Witness(TorchFunctionMode):
                 "Draw them with torch, or outside the step as part of the batch",
             )
 
-    def _enter_module(self, module: torch.nn.Module, _args: Any) -> None:
+    def _cross_boundary(self) -> None:
         self._check_python_random()
-        self._stack.append(module)
+        self._check_torch_random()
+        # A node that dispatches nothing in its forward pass, as a hook's does, has a module too.
+        latest, stack = private_torch.latest_node_number(), tuple(self._stack)
+        for number in range(self._last_number + 1, latest + 1):
+            self._stacks.setdefault(number, stack)
+        self._last_number = latest
+        self.at_boundary(stack)
 
-    def _leave_module(self, module: torch.nn.Module, _args: Any, _output: Any) -> None:
-        self._check_python_random()
-        while self._stack.pop() is not module:
-            pass
+    def _follow(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        if self._is_away:
+            return _call_plainly(module, args, kwargs)
+        self._cross_boundary()
+        self._stack.append(module)
+        try:
+            result = self.call(module, args, kwargs)
+            self._cross_boundary()
+            self.after_call(module, result)
+        except BaseException as error:
+            if self._failure[0] is not error:
+                self._failure = (error, tuple(self._stack))
+            raise
+        finally:
+            self._stack.pop()
+        return result
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if private_torch.running_node_number() is not None:
+            self.stack()
+        if function is torch.Tensor.tolist:
+            return self.read(args[0], "a list")
         if function in _READS_VALUES:
             raise Refusal(f"it reads a tensor's values with {_READS_VALUES[function]}", USE_TENSORS)
+        if function in _SETS_REQUIRES_GRAD and not private_torch.is_fake(args[0]):
+            wanted = args[1] if args[1:] else (kwargs or {}).get("requires_grad", True)
+            if wanted != args[0].requires_grad:
+                raise Refusal("it freezes or unfreezes a weight", "Do that between steps")
         if function == _SETS_DATA:
             raise Refusal("it assigns to a tensor's .data", "Use .copy_() under torch.no_grad()")
         if function == _READS_GRADIENT and not private_torch.is_fake(args[0]):

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -118,6 +118,15 @@ class Watch:
         held, self.rate = set(parameters_of(self._optimizer)), rate
         omitted = {layer.name for layer in self.layers if held.isdisjoint(layer.parameters)}
         self.findings += findings.examine(recent, self.steps, unmoved, omitted, self._is_known)
+
+    def bookmark(self) -> Callable[[], None]:
+        """What it returns forgets the outputs seen since, for a pass that starts again."""
+        outputs, maxima = self._outputs.copy(), self._maxima.copy()
+
+        def rewind() -> None:
+            self._outputs, self._maxima = outputs.copy(), maxima.copy()
+
+        return rewind
 
     def forget_step(self) -> None:
         for seen in (self._outputs, self._maxima, self._gradients, self._changes, self._copies):

@@ -1,0 +1,1 @@
+"""What a trace cannot follow, run by eager PyTorch inside a plan."""

@@ -1,0 +1,175 @@
+"""Traces as much of a step as can be traced, and leaves the rest to eager PyTorch.
+
+Each refusal makes the module in which it arose opaque. If that is opaque already, its caller
+becomes so, and in the end the whole step. So there are at most as many tries as modules.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from snugfit.eager.departures import Departure
+from snugfit.eager.parts import Part, departure
+from snugfit.eager.tape import Folder
+from snugfit.eager.trials import Trials
+from snugfit.eager.whole import Whole, as_whole
+from snugfit.sizes import counted
+from snugfit.tracing.python_state import PythonState
+from snugfit.tracing.refusals import Stack, Untraceable
+from snugfit.tracing.tracer import Job, Trace, snapshot, trace
+
+
+@dataclass(frozen=True)
+class _Reason:
+    """One that `may_settle` is forgotten after the first step."""
+
+    text: str
+    may_settle: bool = False
+
+
+class Fallback:
+    """Remembers which parts of one model's step run eagerly, and why.
+
+    Its `generation` rises whenever that changes, and earlier traces are then out of date.
+    """
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self.generation = folder, 0
+        self._opaque: dict[torch.nn.Module, _Reason] = {}
+        self._whole: _Reason | None = None
+        self._is_reversible, self._has_stepped = True, False
+        self._reads = defaultdict[int, set[str]](set)
+        self._paths: dict[int, str] = {}
+
+    @property
+    def is_whole(self) -> bool:
+        return self._whole is not None
+
+    def trace(self, job: Job, state: PythonState | None = None) -> Trace:
+        """`state` is a current snapshot from an earlier trace, if there is one."""
+        held = (*job.model.parameters(), *job.model.buffers())
+        if lazy := any(map(torch.nn.parameter.is_lazy, held)):
+            self._whole = _Reason("a lazy module has yet to make its weights", may_settle=True)
+        trials = Trials(self._opaque, self._reads, self._folder)
+        while not self._whole:
+            try:
+                before = state if state and not self._opaque else snapshot(job)
+                self._paths, state = before.modules, None
+                traced = self._apart(job, trace(job, state=before, aid=trials), trials)
+            except Untraceable as error:
+                self.give_way(error)
+            else:
+                return _with_notes(traced, list(self._notes(traced)))
+        traced = as_whole(job, self._is_reversible and not lazy, self._folder)
+        return _with_notes(traced, list(self._notes(traced)))
+
+    def give_way(self, error: Untraceable | Departure) -> None:
+        if isinstance(error, Departure):
+            error = Untraceable(error.cause, causes={error.stack: error.cause})
+        self.generation += 1
+        self._reads.clear()
+        self._is_reversible &= error.is_reversible
+        at = f" at {Path(error.line).name}" if error.line else ""
+        culprits = {self._culprit(stack): (stack, cause) for stack, cause in error.causes.items()}
+        for module, (stack, cause) in culprits.items():
+            inner = next((self._opaque[m] for m in stack if m in self._opaque), None)
+            may_settle = (
+                error.may_settle or bool(inner and inner.may_settle)
+            ) and not self._has_stepped
+            # The first cause is the one that the user can do something about.
+            reason = _Reason(f"{inner.text}, and {cause}" if inner else cause + at, may_settle)
+            if module is None:
+                self._whole = reason
+            else:
+                self._opaque |= dict.fromkeys(self._with_siblings(module, stack), reason)
+
+    def after_step(self) -> None:
+        """What the first step may only have set up is given another chance."""
+        if self._has_stepped:
+            return
+        self._has_stepped = True
+        for module in [module for module, reason in self._opaque.items() if reason.may_settle]:
+            del self._opaque[module]
+            self.generation += 1
+        if self._whole and self._whole.may_settle:
+            self._whole = None
+            self.generation += 1
+
+    def _culprit(self, stack: Stack) -> torch.nn.Module | None:
+        """The innermost traced module that lasts from step to step."""
+        opaque = (depth for depth, module in enumerate(stack) if module in self._opaque)
+        traced = stack[: next(opaque, None)]
+        return next((module for module in reversed(traced) if id(module) in self._paths), None)
+
+    def _with_siblings(self, module: torch.nn.Module, stack: Stack) -> list[torch.nn.Module]:
+        """Once two of a kind have failed, the rest are not given a trace each to fail in."""
+        family = self._family(module)
+        if not any(self._family(other) == family for other in self._opaque):
+            return [module]
+        return [module, *(other for other in stack[0].modules() if self._family(other) == family)]
+
+    def _family(self, module: torch.nn.Module) -> tuple[type, str]:
+        return type(module), _pattern(self._paths.get(id(module), ""))
+
+    def _apart(self, job: Job, traced: Trace, trials: Trials) -> Trace:
+        """The trace, holding for as long as the state that traced code can reach does."""
+        if not self._opaque:
+            return traced
+        inside = (inner for module in self._opaque for inner in module.modules())
+        outside = snapshot(job, {id(module): self._reads[id(module)] for module in inside})
+        used = {held for held in traced.slots if isinstance(held, Part)}
+        causes = {
+            request.stack: departure(request, f"changes {path}, which is used outside it").cause
+            for trial in trials.done
+            for request in [trial.part.request]
+            for key, path in trial.changes.items()
+            if trial.part in used and outside.watches(key)
+        }
+        if causes:
+            raise Untraceable("", causes=causes)
+        return replace(traced, state=outside)
+
+    def _notes(self, traced: Trace) -> Iterator[str]:
+        if self._whole:
+            (whole,) = (held for held in traced.slots if isinstance(held, Whole))
+            yield (
+                f"The whole {'first ' * self._whole.may_settle}step runs eagerly, because "
+                f"{self._whole.text}."
+            )
+            if not whole.is_measured:
+                yield "It cannot be tried beforehand, so the budget is not promised."
+                return
+        groups: dict[tuple[_Reason, str, str], dict[str, None]] = defaultdict(dict)
+        for module in (held.request.stack[-1] for held in traced.slots if isinstance(held, Part)):
+            path = self._paths[id(module)].removeprefix("model.")
+            groups[self._opaque[module], type(module).__name__, _pattern(path)][path] = None
+        for (reason, kind, pattern), paths in groups.items():
+            subject = f"{next(iter(paths))} ({kind}) runs"
+            if len(paths) > 1:
+                subject = f"{pattern} ({counted(len(paths), 'module')} of {kind}) run"
+            when = " in the first step" * reason.may_settle
+            yield f"{subject} eagerly{when}, because {reason.text}."
+        if groups or self._whole:
+            yield (
+                "Eager memory was measured in one trial. The budget is not promised for a batch on "
+                "which that code needs more."
+            )
+
+    def lasting_notes(self, traced: Trace) -> list[str]:
+        """What runs eagerly in every step."""
+        reasons = [self._whole] if self._whole else self._opaque.values()
+        return [] if all(reason.may_settle for reason in reasons) else list(self._notes(traced))
+
+
+def _pattern(path: str) -> str:
+    return re.sub(r"(?<![^.])\d+\b", "*", path)
+
+
+def _with_notes(traced: Trace, notes: list[str]) -> Trace:
+    graph = traced.template.graph
+    template = replace(traced.template, graph=replace(graph, notes=(*graph.notes, *notes)))
+    return replace(traced, template=template)
