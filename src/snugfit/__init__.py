@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         StorageError,
     )
     from snugfit.graph.step_graph import Graph
+    from snugfit.integrations.budgets import set_budget
     from snugfit.models.loading import load
     from snugfit.models.quantizing import quantize
     from snugfit.planner.analysis import MemoryAnalysis
@@ -74,6 +75,7 @@ __all__ = [
     "load",
     "quantize",
     "quantize_tensor",
+    "set_budget",
 ]
 
 _MODULES = {
@@ -98,6 +100,7 @@ _MODULES = {
     "load": "models.loading",
     "quantize": "models.quantizing",
     "quantize_tensor": "quantization.tensors",
+    "set_budget": "integrations.budgets",
 }
 
 

@@ -344,12 +344,15 @@ def children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
 
 
 def has_custom_step(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether calling `step` does more than the class's own: hooks, or a patched method."""
+    """Whether calling `step` does more than the class's own: others' hooks, or a patched method."""
+    hooks = (
+        *optimizer._optimizer_step_pre_hooks.values(),
+        *optimizer._optimizer_step_post_hooks.values(),
+    )
     tables = inspect.getmodule(torch.optim.Optimizer).__dict__
     patched = vars(optimizer).get("step")
     return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
+        not all(getattr(hook, "makes_the_update", False) for hook in hooks)
         or tables["_global_optimizer_pre_hooks"]
         or tables["_global_optimizer_post_hooks"]
         or (patched is not None and not hasattr(patched, "_wrapped_by_lr_sched"))

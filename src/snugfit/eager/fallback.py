@@ -39,7 +39,9 @@ class Fallback:
 
     def __init__(self, folder: Folder) -> None:
         self._folder, self.generation = folder, 0
-        self._opaque: dict[torch.nn.Module, _Reason] = {}
+        # By id, for a module may have its own idea of equality.
+        self._opaque: dict[int, _Reason] = {}
+        self._modules: dict[int, torch.nn.Module] = {}
         self._whole: _Reason | None = None
         self._is_reversible, self._has_stepped = True, False
         self._reads = defaultdict[int, set[str]](set)
@@ -54,7 +56,7 @@ class Fallback:
         held = (*job.model.parameters(), *job.model.buffers())
         if lazy := any(map(torch.nn.parameter.is_lazy, held)):
             self._whole = _Reason("a lazy module has yet to make its weights", may_settle=True)
-        trials = Trials(self._opaque, self._reads, self._folder)
+        trials = Trials(self._modules, self._reads, self._folder)
         while not self._whole:
             try:
                 before = state if state and not self._opaque else snapshot(job)
@@ -74,9 +76,9 @@ class Fallback:
         self._reads.clear()
         self._is_reversible &= error.is_reversible
         at = f" at {Path(error.line).name}" if error.line else ""
-        culprits = {self._culprit(stack): (stack, cause) for stack, cause in error.causes.items()}
-        for module, (stack, cause) in culprits.items():
-            inner = next((self._opaque[m] for m in stack if m in self._opaque), None)
+        found = [(self._culprit(stack), stack, cause) for stack, cause in error.causes.items()]
+        for module, stack, cause in {id(culprit[0]): culprit for culprit in found}.values():
+            inner = next((self._opaque[id(m)] for m in stack if id(m) in self._opaque), None)
             may_settle = (
                 error.may_settle or bool(inner and inner.may_settle)
             ) and not self._has_stepped
@@ -85,15 +87,17 @@ class Fallback:
             if module is None:
                 self._whole = reason
             else:
-                self._opaque |= dict.fromkeys(self._with_siblings(module, stack), reason)
+                modules = {id(member): member for member in self._with_siblings(module, stack)}
+                self._modules |= modules
+                self._opaque |= dict.fromkeys(modules, reason)
 
     def after_step(self) -> None:
         """What the first step may only have set up is given another chance."""
         if self._has_stepped:
             return
         self._has_stepped = True
-        for module in [module for module, reason in self._opaque.items() if reason.may_settle]:
-            del self._opaque[module]
+        for key in [key for key, reason in self._opaque.items() if reason.may_settle]:
+            del self._opaque[key], self._modules[key]
             self.generation += 1
         if self._whole and self._whole.may_settle:
             self._whole = None
@@ -101,14 +105,14 @@ class Fallback:
 
     def _culprit(self, stack: Stack) -> torch.nn.Module | None:
         """The innermost traced module that lasts from step to step."""
-        opaque = (depth for depth, module in enumerate(stack) if module in self._opaque)
+        opaque = (depth for depth, module in enumerate(stack) if id(module) in self._opaque)
         traced = stack[: next(opaque, None)]
         return next((module for module in reversed(traced) if id(module) in self._paths), None)
 
     def _with_siblings(self, module: torch.nn.Module, stack: Stack) -> list[torch.nn.Module]:
         """Once two of a kind have failed, the rest are not given a trace each to fail in."""
         family = self._family(module)
-        if not any(self._family(other) == family for other in self._opaque):
+        if not any(self._family(other) == family for other in self._modules.values()):
             return [module]
         return [module, *(other for other in stack[0].modules() if self._family(other) == family)]
 
@@ -119,7 +123,7 @@ class Fallback:
         """The trace, holding for as long as the state that traced code can reach does."""
         if not self._opaque:
             return traced
-        inside = (inner for module in self._opaque for inner in module.modules())
+        inside = (inner for module in self._modules.values() for inner in module.modules())
         outside = snapshot(job, {id(module): self._reads[id(module)] for module in inside})
         used = {held for held in traced.slots if isinstance(held, Part)}
         causes = {
@@ -146,7 +150,7 @@ class Fallback:
         groups: dict[tuple[_Reason, str, str], dict[str, None]] = defaultdict(dict)
         for module in (held.request.stack[-1] for held in traced.slots if isinstance(held, Part)):
             path = self._paths[id(module)].removeprefix("model.")
-            groups[self._opaque[module], type(module).__name__, _pattern(path)][path] = None
+            groups[self._opaque[id(module)], type(module).__name__, _pattern(path)][path] = None
         for (reason, kind, pattern), paths in groups.items():
             subject = f"{next(iter(paths))} ({kind}) runs"
             if len(paths) > 1:

@@ -5,7 +5,7 @@ It works on copies of its inputs, for the plan uses their memory again.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -86,7 +86,8 @@ class Withheld:
 class Request:
     """All about a call but its tensors' values. `stack` ends with the module."""
 
-    stack: Stack
+    stack: Stack = field(compare=False)
+    ids: tuple[int, ...]
     arguments: Nest
     layouts: tuple[Layout, ...]
     needs_gradient: tuple[bool, ...]

@@ -7,7 +7,7 @@ that the call changes, nor the call on what traced code changes, for the two run
 import sys
 import types
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -49,7 +49,7 @@ class Trial:
 class Trials:
     """A trace's aid, for the `opaque` modules. `reads` gains what traced code reads inside them."""
 
-    opaque: Collection[torch.nn.Module]
+    opaque: Mapping[int, torch.nn.Module]
     reads: defaultdict[int, set[str]]
     folder: Folder
     done: list[Trial] = field(default_factory=list)
@@ -64,7 +64,7 @@ class Trials:
         plain, switches = witness.call, kernel_switches()
 
         def call(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-            if module not in self.opaque:
+            if id(module) not in self.opaque:
                 return plain(module, args, kwargs)
             if kernel_switches() != switches or recording.recorder.phase is not Phase.FORWARD:
                 raise Refusal("an eager module is called under other settings", "")
@@ -78,7 +78,7 @@ class Trials:
                     self.reads[id(module)].add(name)
             return object.__getattribute__(module, name)
 
-        inside = {id(inner) for module in self.opaque for inner in module.modules()}
+        inside = {id(inner) for module in self.opaque.values() for inner in module.modules()}
         witness.call, torch.nn.Module.__getattribute__ = call, read  # type: ignore[assignment,method-assign]
         try:
             yield
@@ -87,10 +87,11 @@ class Trials:
 
     def _record(self, recording: Recording, arguments: Any) -> Any:
         recorder, witness = recording.recorder, recording.witness
-        nest, inputs = Nest.of(arguments, partial(_passed, recording.state, witness.stack()))
+        stack = witness.stack()
+        nest, inputs = Nest.of(arguments, partial(_passed, recording.state, stack))
         needs_gradient = tuple(t.requires_grad for t in inputs)
         layouts, modes = tuple(map(Layout.of, inputs)), (autocast_type(), torch.is_grad_enabled())
-        request = Request(witness.stack(), nest, layouts, needs_gradient, *modes)
+        request = Request(stack, tuple(map(id, stack)), nest, layouts, needs_gradient, *modes)
         views = list(map(recorder.view_of, inputs))
         with witness.away():
             state = part_state([request])

@@ -80,8 +80,14 @@ class Arena:
 _shared: "weakref.WeakValueDictionary[None, Arena]" = weakref.WeakValueDictionary()
 _never_closed: list[mmap.mmap | None] = []
 
+
+def _after_fork() -> None:
+    for arena in _shared.values():
+        arena.start_afresh()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: [arena.start_afresh() for arena in _shared.values()])
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def shared_arena() -> Arena:

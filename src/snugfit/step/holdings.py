@@ -45,7 +45,7 @@ class Holdings:
             if value.role not in (Role.TEMPORARY, Role.INPUT)
         }
         # Other code than snugfit's goes through these, and would bring them all in.
-        pinned = {Role.GRADIENT} if whole_of(trace) else set()
+        pinned = {Role.GRADIENT} if whole_of(trace) or setting.keeps_gradients else set()
         if setting.updater and setting.updater.obstacle:
             pinned = set(Role) - {Role.FROZEN}
         self._pageable = {

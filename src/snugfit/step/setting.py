@@ -22,7 +22,10 @@ from snugfit.weights.scratch import release as release_paged
 
 @dataclass(frozen=True)
 class Setting:
-    """A step that is only forecast has `forecast_bytes`: what timing its kernels may take."""
+    """A step that is only forecast has `forecast_bytes`: what timing its kernels may take.
+
+    One that `keeps_gradients` never pages them.
+    """
 
     updater: Updater | None
     clip_norm: float | None
@@ -35,6 +38,7 @@ class Setting:
     forward_only: bool = False
     watch: Watch | None = None
     cache_prefix: bool = False
+    keeps_gradients: bool = False
     choices: Choices = field(default_factory=Choices)
 
     def current_choices(self) -> Choices:
@@ -78,6 +82,7 @@ def make_setting(
     scratch: str | os.PathLike[str] | None = None,
     watch: Watch | None = None,
     cache_prefix: bool = False,
+    keeps_gradients: bool = False,
 ) -> Setting:
     config = checked_config(config)
     if exact:
@@ -86,5 +91,12 @@ def make_setting(
     limit = None if budget is None else parse_size(budget)
     shared = (shared_arena(), Meter(), Pager(scratch, updater))
     return Setting(
-        updater, clip_norm, limit, config, *shared, watch=watch, cache_prefix=cache_prefix
+        updater,
+        clip_norm,
+        limit,
+        config,
+        *shared,
+        watch=watch,
+        cache_prefix=cache_prefix,
+        keeps_gradients=keeps_gradients,
     )

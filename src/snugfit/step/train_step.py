@@ -11,14 +11,11 @@ import torch
 from snugfit.errors import NonFiniteError, UsageError
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.plan import Plan
-from snugfit.runtime import pieces
-from snugfit.runtime.effects import clip_factor
-from snugfit.runtime.optimizers import Updater, parameters_of
+from snugfit.runtime.optimizers import parameters_of
+from snugfit.step import updating
 from snugfit.step.attachments import attach
-from snugfit.step.budget import COMFORT_BYTES
 from snugfit.step.capturing import check_arguments
 from snugfit.step.micro_batches import Divider, Piece, Split, joined_extras
-from snugfit.step.planned_step import PlannedStep
 from snugfit.step.repertoire import Prepared, Repertoire
 from snugfit.step.setting import make_setting
 from snugfit.step.signals import uninterrupted
@@ -58,6 +55,8 @@ class TrainStep:
             scheduler.step()
     """
 
+    _keeps_gradients = False
+
     def __init__(
         self,
         model: torch.nn.Module,
@@ -78,7 +77,7 @@ class TrainStep:
             raise UsageError("split must be a function of (batch, n) that gives (piece, weight).")
         self.extras: Any = None
         self.peak_bytes = 0
-        self._model = model
+        self._model, self._closing_bytes = model, 0
         self._hooks = None if monitor is None else take_over(monitor, model, optimizer)
         self._setting = make_setting(
             optimizer,
@@ -89,6 +88,7 @@ class TrainStep:
             scratch=scratch,
             watch=self._hooks.watch if self._hooks else None,
             cache_prefix=cache_prefix,
+            keeps_gradients=self._keeps_gradients,
         )
         attach(model, self._setting)
         self._repertoire = Repertoire(model, loss_fn or default_loss, self._setting)
@@ -194,8 +194,12 @@ class TrainStep:
                 results = planned.run(batch, prepared.inputs, weight)
                 loss: torch.Tensor = results[0]
                 self.extras = results[1]
-                if update and updater and not planned.updating:
-                    self._update_from_gradients(updater, planned)
+                if updater and not planned.updating:
+                    self._closing_bytes = planned.closing_bytes()
+                    if update:
+                        held = updating.held_gradients(self._model, updater.optimizer)
+                        updating.update(self._setting, updater, held, self._closing_bytes)
+                        updater.optimizer.zero_grad()
             self.peak_bytes = max(self.peak_bytes, prepared.peak_bytes)
             return loss
 
@@ -219,38 +223,3 @@ class TrainStep:
                 raise
         self.extras = joined_extras(extras, [piece.weight for piece in micro_batches])
         return torch.stack(losses).sum(0)
-
-    def _update_from_gradients(self, updater: Updater, planned: PlannedStep) -> None:
-        setting, factor = self._setting, None
-        ranks = {id(p): rank for rank, p in enumerate(self._model.parameters())}
-        held = [(p, p.grad) for p in parameters_of(updater.optimizer) if p.grad is not None]
-        held.sort(key=lambda pair: ranks.get(id(pair[0]), len(ranks)))
-        closing_bytes = planned.closing_bytes()
-        coming_bytes = updater.missing_bytes(p for p, _ in held) + closing_bytes
-        is_ordinary = updater.obstacle or any(gradient.is_sparse for _, gradient in held)
-        if is_ordinary:
-            # Nothing guards the allocator inside another's code.
-            coming_bytes += COMFORT_BYTES
-        if setting.meter.read() + coming_bytes > setting.meter.ceiling_bytes:
-            self.release()
-        if setting.clip_norm is not None:
-            dense = (g.coalesce().values() if g.is_sparse else g for _, g in held)
-            norms = [pieces.norm(gradient, updater.in_pieces) for gradient in dense]
-            try:
-                factor = clip_factor(norms, setting.clip_norm)
-            except NonFiniteError:
-                updater.optimizer.zero_grad()
-                raise
-        if is_ordinary:
-            if setting.watch:
-                setting.watch.see_held_gradients()
-                setting.watch.copy_weights()
-            if factor is not None:
-                for _, gradient in held:
-                    gradient.mul_(factor)
-            updater.optimizer.step()
-        else:
-            for parameter, gradient in held:
-                setting.meter.make_room(closing_bytes)
-                updater.update(parameter, gradient, factor, setting.meter.make_room)
-        updater.optimizer.zero_grad()

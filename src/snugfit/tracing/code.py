@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 import os
 import sys
 import sysconfig
@@ -63,3 +64,14 @@ def methods_of(cls: type) -> Iterator[tuple[str, types.FunctionType]]:
                 function = function.__func__
             if isinstance(function, types.FunctionType):
                 yield name, function
+
+
+def names_reached(cls: type, *methods: str) -> set[str]:
+    """What these methods mention, and what the methods of their class that they call do."""
+    codes = [(name, inspect.unwrap(function).__code__) for name, function in methods_of(cls)]
+    found, called = set(methods), set(methods)
+    while fresh := [code for name, code in codes if name in called]:
+        codes = [pair for pair in codes if pair[0] not in called]
+        found.update(*map(mentioned_names, fresh))
+        called.update(name for code in fresh for part in _nested(code) for name in part.co_names)
+    return found

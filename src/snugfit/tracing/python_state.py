@@ -28,13 +28,22 @@ import torch
 
 from snugfit import private_torch
 from snugfit.sizes import MIB
-from snugfit.tracing.code import global_names, is_users, mentioned_names, methods_of
+from snugfit.tracing.code import global_names, is_users, mentioned_names, methods_of, names_reached
 from snugfit.tracing.nests import CONSTANTS
 from snugfit.tracing.refusals import Untraceable
 
 
 class Inert:
     """An object of snugfit's own that does nothing in a trace, so its state does not matter."""
+
+
+@dataclass(frozen=True)
+class Named:
+    """Of a library's large object, and the library's objects in it, only `names` are watched."""
+
+    item: object
+    path: str
+    names: Set[str]
 
 
 _OBJECT_DEPTH = 4
@@ -75,6 +84,7 @@ class _Holder:
     path: str
     depth: int
     only: Set[str] | None = None
+    is_named: bool = False
     handled: set[str] = field(default_factory=set)
 
 
@@ -201,6 +211,9 @@ class PythonState:
             self._walk_module(item, path)
         elif isinstance(item, dict | list | set | deque | tuple):
             self._walk_container(item, path, depth, whole)
+        elif isinstance(item, Named):
+            self._seen[id(item.item)] = item.item
+            self._holders.append(_Holder(item.item, item.path, _OBJECT_DEPTH - 1, item.names, True))
         elif isinstance(item, functools.partial):
             self._walk((item.func, item.args, item.keywords), path, depth, whole)
         elif isinstance(item, types.MethodType):
@@ -320,7 +333,7 @@ class PythonState:
             if name in fresh:
                 self._walk(method, name, _OBJECT_DEPTH, whole=False)
                 # A library's method, such as a scheduler's, says what it reads of its object.
-                if not isinstance(item, type):
+                if not isinstance(item, type) and holder.only is None:
                     self._mentioned |= mentioned_names(method.__code__)
         for name in fresh.intersection(dir(item)):
             found = inspect.getattr_static(item, name, _ABSENT)
@@ -336,7 +349,11 @@ class PythonState:
             table = getattr(item, "__dict__", None)
             key = (id(table if type(table) is dict else item), name)
             held = self._probe(key, path, read, functools.partial(setattr, item, name))
+            count = len(self._holders)
             self._walk(held, path, holder.depth, whole=False)
+            for inner in self._holders[count:] if holder.is_named and holder.only else ():
+                if inner.item is held and not is_users(type(held)):
+                    inner.only, inner.is_named = names_reached(type(held), *holder.only), True
         return bool(fresh)
 
     def _watch_numbers(self, item: Any, path: str) -> bool:

@@ -1,0 +1,1 @@
+"""A budget for the training loops of other libraries."""

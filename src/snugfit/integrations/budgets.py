@@ -1,0 +1,55 @@
+"""Tells the kinds of trainer apart, without importing any of their libraries."""
+
+import os
+import sys
+from typing import Any, TypeVar
+
+from snugfit.errors import UsageError
+from snugfit.integrations.hugging_face import HuggingFaceGuest
+from snugfit.integrations.lightning import LightningGuest
+from snugfit.planner.config import MemoryOptimizationConfig
+from snugfit.planner.optimizer import checked_config
+from snugfit.sizes import parse_size
+
+_T = TypeVar("_T")
+
+_GUESTS: dict[str, Any] = {
+    "transformers.trainer": HuggingFaceGuest,
+    "lightning.pytorch": LightningGuest,
+    "pytorch_lightning": LightningGuest,
+}
+
+
+def set_budget(
+    trainer: _T,
+    budget: int | str | None,
+    *,
+    exact: bool = False,
+    config: MemoryOptimizationConfig | None = None,
+    scratch: str | os.PathLike[str] | None = None,
+) -> _T:
+    """Make a trainer run its training and evaluation steps within `budget`, and return it.
+
+    It takes a `transformers.Trainer` or a subclass, such as TRL's `SFTTrainer`, or Lightning's
+    `Trainer`. The other arguments are those of `TrainStep`.
+
+    Example:
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+        snugfit.set_budget(trainer, "1GiB")
+        trainer.train()
+    """
+    if budget is not None:
+        parse_size(budget)
+    options = {"budget": budget, "exact": exact, "config": checked_config(config)}
+    for name, guest in _GUESTS.items():
+        if name in sys.modules and isinstance(trainer, sys.modules[name].Trainer):
+            if earlier := vars(trainer).get("snugfit_guest"):
+                earlier.close()
+                earlier.options = options | {"scratch": scratch}
+            else:
+                vars(trainer)["snugfit_guest"] = guest(trainer, options | {"scratch": scratch})
+            return trainer
+    raise UsageError(
+        f"set_budget takes a Trainer of transformers, TRL or Lightning, not a "
+        f"{type(trainer).__name__}. In a loop of your own, use snugfit.TrainStep."
+    )

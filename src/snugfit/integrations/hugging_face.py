@@ -1,0 +1,167 @@
+"""Runs the loss and the evaluation of a `transformers.Trainer`, or a subclass, as planned steps."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from snugfit.errors import UsageError
+from snugfit.step.eval_step import EvalStep
+from snugfit.step.hosted import HostedStep
+from snugfit.tracing.code import names_reached
+from snugfit.tracing.python_state import Inert, Named
+
+# Where TRL's trainers add up what they log.
+_METRICS, _TOKENS = "_metrics", "_total_train_tokens"
+
+
+class HuggingFaceGuest(Inert):
+    """It takes the place of a few of the trainer's methods, and calls them from inside a step."""
+
+    def __init__(self, trainer: Any, options: dict[str, Any]) -> None:
+        self.options, self._trainer = options, trainer
+        self._step: HostedStep | None = None
+        self._evaluation: tuple[torch.nn.Module, EvalStep] | None = None
+        self._training = _Method(trainer, "compute_loss")
+        self._predicting = _Method(trainer, "prediction_step")
+        self._is_inside = False
+        trainer.compute_loss, trainer.prediction_step = self._loss, self._predict
+        trainer.save_model = partial(self._after_release, trainer.save_model)
+        trainer.train = partial(self._then_close, trainer.train)
+
+    def close(self) -> None:
+        if self._step:
+            self._step.close()
+        self._step = self._evaluation = None
+
+    def _loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
+        wants_outputs = kwargs.get("return_outputs") or any(args[:1])
+        if (
+            self._is_inside
+            or wants_outputs
+            or not torch.is_grad_enabled()
+            or not trainer.is_in_train
+        ):
+            return self._training.own(model, inputs, *args, **kwargs)
+        if trainer.args.world_size > 1:
+            raise UsageError("set_budget takes a trainer that runs in one process.")
+        # Accelerate wraps it.
+        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+        if self._step is None or self._step.optimizer is not optimizer:
+            self.close()
+            self._step = HostedStep(
+                model, optimizer, loss_fn=self._training.for_a_step(), **self.options
+            )
+        weight = self._weight(kwargs.get("num_items_in_batch"))
+        with self._inside() as log:
+            loss = self._step.loss((dict(inputs), args, kwargs), weight)
+            log.append(self._step.extras)
+        return loss
+
+    def _weight(self, items: object) -> float:
+        """What `training_step` is about to multiply the loss by."""
+        trainer = self._trainer
+        is_scaled = getattr(trainer, "loss_is_scaled_for_ga", None)
+        if is_scaled is None:
+            is_counted = trainer.model_accepts_loss_kwargs and items is not None
+            is_scaled = is_counted or trainer.compute_loss_func is not None
+        batches = 1 if is_scaled else trainer.current_gradient_accumulation_steps
+        return float(1 / (batches * trainer.accelerator.gradient_accumulation_steps))
+
+    def _predict(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._evaluation is None or self._evaluation[0] is not model:
+            self._evaluation = (
+                model,
+                EvalStep(model, fn=self._predicting.for_a_step(), **self.options),
+            )
+        with self._inside() as log:
+            result, logged = self._evaluation[1]((dict(inputs), args, kwargs))
+            log.append(logged)
+        return result
+
+    def _after_release(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if step := self._step or (self._evaluation and self._evaluation[1]):
+            step.release()
+        return method(*args, **kwargs)
+
+    def _then_close(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        finally:
+            self.close()
+
+    @contextmanager
+    def _inside(self) -> Iterator[list[Any]]:
+        """TRL's totals are out of the step's sight. What is put in the list is added to them."""
+        table, log = vars(self._trainer), list[Any]()
+        self._is_inside = True
+        try:
+            with _replaced(table, {_METRICS: None, _TOKENS: 0} if _is_trls(self._trainer) else {}):
+                yield log
+        finally:
+            self._is_inside = False
+        for metrics, tokens in filter(None, log):
+            if _TOKENS in table:
+                table[_TOKENS] += int(tokens)
+            for mode, figures in metrics.items():
+                for name, values in figures.items():
+                    table[_METRICS][mode][name] += [float(value) for value in values]
+                if "num_tokens" in figures:
+                    table[_METRICS][mode]["num_tokens"] = [table[_TOKENS]]
+
+
+class _Method(Inert):
+    """What a step traces: one of the trainer's methods, with what TRL logs as a second result."""
+
+    def __init__(self, trainer: Any, name: str) -> None:
+        self.own, self._trainer, self._name = getattr(trainer, name), trainer, name
+
+    def for_a_step(self) -> Callable[[torch.nn.Module, Any], Any]:
+        """Most of a trainer changes in every step, so only what the method names is watched."""
+        trainer = self._trainer
+        names = names_reached(type(trainer), self._name)
+        parts = {"trainer.state": trainer.state, "trainer.args": trainer.args, "trainer": trainer}
+        watched = [Named(item, path, names) for path, item in parts.items()]
+        return partial(_Method._call, self, [*watched, self.own])
+
+    def _call(self, _watched: object, model: torch.nn.Module, batch: Any) -> Any:
+        (inputs, args, kwargs), table = batch, vars(self._trainer)
+        if not _is_trls(self._trainer):
+            return self.own(model, dict(inputs), *args, **kwargs), None
+        metrics = {mode: defaultdict[str, list[Any]](list) for mode in ("train", "eval")}
+        with _replaced(table, {_METRICS: metrics, _TOKENS: 0}), _FiguresAsTensors():
+            return self.own(model, dict(inputs), *args, **kwargs), (metrics, table.get(_TOKENS, 0))
+
+
+def _is_trls(trainer: object) -> bool:
+    kinds = type(trainer).__mro__
+    return _METRICS in vars(trainer) and any(kind.__module__.startswith("trl.") for kind in kinds)
+
+
+class _FiguresAsTensors(TorchFunctionMode):
+    """TRL reads each figure that it logs with `.item()`, which would stop a trace."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.Tensor.item:
+            caller = sys._getframe(1).f_globals.get("__name__", "")  # noqa: SLF001
+            if caller.startswith("trl.trainer."):
+                return args[0].detach().reshape(())
+        return function(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _replaced(table: dict[str, Any], stand_ins: dict[str, Any]) -> Iterator[None]:
+    saved = {name: table[name] for name in stand_ins if name in table}
+    table.update({name: stand_ins[name] for name in saved})
+    try:
+        yield
+    finally:
+        table.update(saved)

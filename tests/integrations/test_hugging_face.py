@@ -1,0 +1,130 @@
+import copy
+
+import datasets
+import pytest
+import torch
+import transformers
+import trl
+from oracle import assert_same
+from tiny_hub import byte_tokenizer, tiny_decoder
+
+import snugfit
+from snugfit.eager import fallback
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
+SETTINGS = {
+    "max_steps": 3,
+    "logging_steps": 1,
+    "per_device_train_batch_size": 2,
+    "per_device_eval_batch_size": 2,
+    "gradient_accumulation_steps": 2,
+    "learning_rate": 1e-3,
+    "eval_strategy": "steps",
+    "eval_steps": 2,
+    "save_steps": 2,
+    "use_cpu": True,
+    "bf16": False,
+    "disable_tqdm": True,
+}
+
+
+def rows(count=12):
+    ids = torch.randint(1, 257, (count, 9), generator=torch.Generator().manual_seed(0)).tolist()
+    return [{"input_ids": row, "labels": row} for row in ids]
+
+
+def plain(folder, kind=transformers.Trainer, settings=None, **more):
+    arguments = transformers.TrainingArguments(str(folder), **SETTINGS | (settings or {}))
+    model = tiny_decoder(attention_dropout=0.1)
+    return kind(model, arguments, train_dataset=rows(), eval_dataset=rows(4), **more)
+
+
+def supervised(folder):
+    data = datasets.Dataset.from_list([{"text": f"row {n:03} of some"} for n in range(12)])
+    arguments = trl.SFTConfig(str(folder), **SETTINGS)
+    return trl.SFTTrainer(tiny_decoder(), arguments, None, data, data, byte_tokenizer())
+
+
+class Scheduled(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        loss = outputs.loss * (1 + self.state.global_step // 2)
+        return (loss, outputs) if return_outputs else loss
+
+
+def mean_logit(found):
+    return {"mean": float(found.predictions.mean())}
+
+
+TRAINERS = {
+    "plain": plain,
+    "metrics from logits": lambda folder: plain(folder, compute_metrics=mean_logit),
+    "smoothed labels": lambda folder: plain(folder, settings={"label_smoothing_factor": 0.1}),
+    "adafactor": lambda folder: plain(folder, settings={"optim": "adafactor"}),
+    "checkpointed": lambda folder: plain(folder, settings={"gradient_checkpointing": True}),
+    "own loss": lambda folder: plain(folder, Scheduled),
+    "supervised": supervised,
+}
+
+
+def history(trainer):
+    timed = ("runtime", "per_second")
+    logs = trainer.state.log_history
+    return [{k: v for k, v in log.items() if not k.endswith(timed)} for log in logs]
+
+
+@pytest.mark.filterwarnings("ignore:The step keeps being planned again")
+@pytest.mark.parametrize("name", TRAINERS)
+def test_all_that_is_logged_and_learned_is_as_without_a_budget(name, tmp_path):
+    theirs = TRAINERS[name](tmp_path / "theirs")
+    theirs.train()
+    ours = snugfit.set_budget(TRAINERS[name](tmp_path / "ours"), "min")
+    ours.train()
+    for found, expected in zip(history(ours), history(theirs), strict=True):
+        assert found == pytest.approx(expected, rel=1e-4)
+    assert_same(ours.model.state_dict(), theirs.model.state_dict(), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["plain", "supervised"])
+def test_training_and_evaluation_are_each_traced_once(name, tmp_path, monkeypatch):
+    made, trace = [], fallback.trace
+    monkeypatch.setattr(fallback, "trace", lambda *a, **k: made.append(1) or trace(*a, **k))
+    trainer = TRAINERS[name](tmp_path)
+    # The first save would change the model's config.
+    trainer.args.save_strategy = "no"
+    snugfit.set_budget(trainer, None).train()
+    assert len(made) == 2
+
+
+def test_a_run_resumes_from_the_trainers_own_checkpoint(tmp_path):
+    whole = snugfit.set_budget(plain(tmp_path / "whole"), "min", exact=True)
+    whole.train()
+    resumed = snugfit.set_budget(plain(tmp_path / "resumed"), "min", exact=True)
+    resumed.train(str(tmp_path / "whole" / "checkpoint-2"))
+    assert_same(resumed.model.state_dict(), whole.model.state_dict())
+
+
+def test_a_budget_that_is_too_small_is_refused_before_any_change_and_can_be_raised(tmp_path):
+    trainer = snugfit.set_budget(plain(tmp_path), "50MiB")
+    before = copy.deepcopy(trainer.model.state_dict())
+    with pytest.raises(snugfit.BudgetError, match="needs at least"):
+        trainer.train()
+    assert_same(trainer.model.state_dict(), before)
+    assert snugfit.set_budget(trainer, None).train().global_step == 3
+
+
+def test_a_loss_that_is_scaled_behind_the_steps_back_is_refused(tmp_path):
+    class Doubling(transformers.Trainer):
+        def training_step(self, model, inputs, items=None):
+            (2 * self.compute_loss(model, inputs, num_items_in_batch=items)).backward()
+
+    with pytest.raises(snugfit.SnugfitError, match="multiplies the loss by 2, but"):
+        snugfit.set_budget(plain(tmp_path, Doubling), None).train()
+
+
+def test_what_is_no_trainer_or_no_budget_is_named(tmp_path):
+    with pytest.raises(snugfit.SnugfitError, match=r"not a Linear\. In a loop of your own"):
+        snugfit.set_budget(torch.nn.Linear(1, 1), "1GiB")
+    with pytest.raises(snugfit.SnugfitError, match="plenty"):
+        snugfit.set_budget(plain(tmp_path), "plenty")
