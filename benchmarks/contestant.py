@@ -6,15 +6,17 @@ import time
 import warnings
 
 import torch
-from workloads import WORKLOADS, adamw, build
+import transformers
+from workloads import WORKLOADS, adamw, build, of_many_lengths
 
 
 def answer(**facts: object) -> None:
     print(json.dumps(facts), flush=True)
 
 
-def main(workload: str, contestant: str) -> None:
+def main(workload: str, contestant: str, budget_mib: str = "") -> None:
     model, batch = build(workload)
+    batches = of_many_lengths(batch) if workload == "lengths" else [batch]
     optimizer = adamw(model)
 
     def eager_step(batch: dict[str, torch.Tensor]) -> torch.Tensor:
@@ -35,13 +37,15 @@ def main(workload: str, contestant: str) -> None:
         import snugfit
 
         config = snugfit.MemoryOptimizationConfig(choose_kernels=contestant == "snugfit")
-        budget = f"{WORKLOADS[workload].budget_mib}MiB"
+        budget = f"{budget_mib or WORKLOADS[workload].budget_mib}MiB"
         step = snugfit.TrainStep(model, optimizer, budget=budget, config=config)
-        step.plan(batch)
+        step.plan(batches[0])
     answer(ready_seconds=time.perf_counter() - start)
-    for _ in sys.stdin:
+    for number, _ in enumerate(sys.stdin):
+        # So that each draws the same masks, and drops the same layers.
+        transformers.set_seed(number)
         start = time.perf_counter()
-        loss = step(batch).item()
+        loss = step(batches[number % len(batches)]).item()
         answer(seconds=time.perf_counter() - start, loss=loss)
 
 

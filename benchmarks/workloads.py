@@ -1,4 +1,4 @@
-"""The benchmark's four jobs: real weights, float32, and batches of random full-length rows."""
+"""The benchmarks' jobs: real weights, float32, and batches of random full-length rows."""
 
 import random
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from typing import Any
 class Workload:
     title: str
     model: str
-    budget_mib: int
+    budget_mib: int = 0
 
 
 WORKLOADS = {
@@ -23,6 +23,17 @@ WORKLOADS = {
 }
 
 
+# These have no budget of their own: they get half of what eager PyTorch takes.
+BREADTH = {
+    "bert": Workload("bert-base, 16 x 256", "google-bert/bert-base-uncased"),
+    "t5": Workload("t5-small, 16 x 256 in and out", "google-t5/t5-small"),
+    "vit": Workload("vit-base, 16 images", "google/vit-base-patch16-224"),
+    "whisper": Workload("whisper-tiny, 8 x 30 s", "openai/whisper-tiny"),
+    "wav2vec2": Workload("wav2vec2-base, 4 x 10 s", "facebook/wav2vec2-base-960h"),
+    "lengths": Workload("SmolLM2-135M, LoRA, 2 x 32 to 512", WORKLOADS["smollm2"].model),
+}
+
+
 def build(name: str) -> tuple[Any, dict[str, Any]]:
     """The model, loaded as any user would load it, and a batch."""
     import torch
@@ -31,23 +42,40 @@ def build(name: str) -> tuple[Any, dict[str, Any]]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    if name == "resnet":
+    if name in ("resnet", "vit"):
         loader = transformers.AutoModelForImageClassification
         batch = {"pixel_values": torch.randn(16, 3, 224, 224), "labels": torch.randint(1000, (16,))}
-    elif name == "distilbert":
+    elif name in ("distilbert", "bert"):
         loader = transformers.AutoModelForSequenceClassification
-        batch = {"input_ids": torch.randint(1, 30000, (16, 128)), "labels": torch.randint(2, (16,))}
+        ids = torch.randint(1, 30000, (16, 256 if name == "bert" else 128))
+        batch = {"input_ids": ids, "labels": torch.randint(2, (16,))}
+    elif name == "t5":
+        loader = transformers.AutoModelForSeq2SeqLM
+        batch = {key: torch.randint(2, 30000, (16, 256)) for key in ("input_ids", "labels")}
+    elif name == "whisper":
+        loader, labels = transformers.AutoModelForSpeechSeq2Seq, torch.randint(50000, (8, 64))
+        batch = {"input_features": torch.randn(8, 80, 3000), "labels": labels}
+    elif name == "wav2vec2":
+        loader = transformers.AutoModelForCTC
+        batch = {"input_values": torch.randn(4, 160_000), "labels": torch.randint(4, 32, (4, 100))}
     else:
         loader = transformers.AutoModelForCausalLM
         ids = torch.randint(40000, (2, 512))
         batch = {"input_ids": ids, "labels": ids}
-    model = loader.from_pretrained(WORKLOADS[name].model, dtype=torch.float32)
-    if name == "smollm2":
+    model = loader.from_pretrained((WORKLOADS | BREADTH)[name].model, dtype=torch.float32)
+    if name in ("smollm2", "lengths"):
         import peft
 
         config = peft.LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear")
         model = peft.get_peft_model(model, config)
     return model.train(), batch
+
+
+def of_many_lengths(batch: dict[str, Any]) -> list[dict[str, Any]]:
+    """The batch cut to 100 different lengths, in a random order."""
+    lengths = [32 + round(n * 480 / 99) for n in range(100)]
+    random.Random(0).shuffle(lengths)
+    return [{key: tensor[:, :n].clone() for key, tensor in batch.items()} for n in lengths]
 
 
 def adamw(model: Any) -> Any:

@@ -12,9 +12,9 @@ from snugfit.tracing.endings import with_accumulation
 from snugfit.weights.scratch import ScratchFile, scratch_folder
 
 
-def replay(traced, inputs, config=SMALLEST, **sizes):
+def replay(traced, inputs, config=SMALLEST):
     """Adds to `.grad`, and returns the loss and the plan."""
-    plan = Planner(with_accumulation(traced).bind(**sizes), config).plan(config.limit, {})
+    plan = Planner(with_accumulation(traced).graph, config).plan(config.limit, {})
     arena, meter = shared_arena(), Meter()
     arena.occupy(plan.arena_bytes)
     poison_arena()

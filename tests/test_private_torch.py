@@ -103,8 +103,13 @@ def test_symbolic_sizes_give_formulas_and_guards():
     with private_torch.fake_tensors(symbolic=True) as mode:
         size, symbol = private_torch.symbolic_size(mode, "n", 7)
         assert size < 10
-        assert private_torch.size_formula(size * 3, {symbol: "n"}) == (21, ("mul", 3, "n"))
-        assert private_torch.size_guards(mode, {symbol: "n"}) == [("ge", "n", 2), ("lt", "n", 10)]
+        assert private_torch.size_formula(size * 3, {symbol: "n"}) == ("mul", 3, "n")
+        assert private_torch.size_guards(mode, {symbol: "n"})[::2] == [
+            ("ge", "n", 2),
+            ("lt", "n", 10),
+        ]
+        with private_torch.symbolic_kernels():
+            assert isinstance(torch.empty(size, 2).tril().shape[0], torch.SymInt)
 
 
 def test_a_backward_node_has_the_number_that_it_was_made_with():

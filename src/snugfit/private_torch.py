@@ -6,7 +6,7 @@ import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -147,7 +147,6 @@ def fake_tensors(symbolic: bool = False) -> Iterator[FakeMode]:
             from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
             shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-            stack.enter_context(enable_python_dispatcher())
         # A fallback would run the real kernel on zeros, outside any budget.
         yield stack.enter_context(FakeMode(shape_env=shapes, allow_fallback_kernels=False))
 
@@ -163,6 +162,17 @@ def without_fake_logs() -> Iterator[None]:
         logger.disabled = disabled
 
 
+def symbolic_kernels() -> AbstractContextManager[None]:
+    """Inside, fake kernels leave sizes symbolic.
+
+    Around a whole trace it would also take dropout and products apart in other ways than eager's.
+    """
+    return enable_python_dispatcher()
+
+
+_LARGEST_VARYING_SIZE = 2**24
+
+
 def symbolic_size(mode: FakeMode, name: str, traced: int) -> tuple[Any, str]:
     """A size that may vary from 2 upwards, and the symbol that formulas know it by."""
     from torch._dynamo.source import ConstantSource
@@ -170,7 +180,10 @@ def symbolic_size(mode: FakeMode, name: str, traced: int) -> tuple[Any, str]:
 
     assert mode.shape_env is not None
     symbol = mode.shape_env.create_symbol(traced, ConstantSource(name), DimDynamic.DYNAMIC)
-    return mode.shape_env.create_symintnode(symbol, hint=traced), str(symbol)
+    size = mode.shape_env.create_symintnode(symbol, hint=traced)
+    # Only a bound lets PyTorch see that `x[0:]` is all of `x`, as it does for a number.
+    torch._check(size <= _LARGEST_VARYING_SIZE)
+    return size, str(symbol)
 
 
 _SYMPY_FUNCTIONS = {
@@ -198,9 +211,9 @@ def _formula(expression: Any, names: Mapping[str, str]) -> Any:
     return (function, *(_formula(part, names) for part in expression.args))
 
 
-def size_formula(size: torch.SymInt, names: Mapping[str, str]) -> tuple[int, Any]:
-    """A symbolic size's value in the trace, and its formula over the `names` of symbols."""
-    return int(size.node.hint), _formula(size.node.expr, names)
+def size_formula(size: torch.SymInt, names: Mapping[str, str]) -> Any:
+    """A symbolic size's formula over the `names` of symbols."""
+    return _formula(size.node.expr, names)
 
 
 def size_guards(mode: FakeMode, names: Mapping[str, str]) -> list[Any]:

@@ -49,7 +49,7 @@ def assume(recording: Recording, tensor: torch.Tensor, how: str) -> Any:
     view, is_choice = recorder.view_of(tensor), tensor.dtype is torch.bool and tensor.numel() == 1
     with witness.away(), torch.random.fork_rng(devices=[]):
         samples = Samples(recording, [view])
-        if not (samples.known or is_choice):
+        if not (is_choice or (samples.known and not recorder.symbols)):
             raise Refusal(cause, USE_TENSORS)
         draws = min(max(_DRAWN_BYTES // max(samples.nbytes, 1), _LEAST_DRAWS), _MOST_DRAWS)
         draws = 1 if samples.known else draws

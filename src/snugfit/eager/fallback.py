@@ -21,6 +21,7 @@ from snugfit.sizes import counted
 from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.refusals import Stack, Untraceable
 from snugfit.tracing.tracer import Job, Trace, snapshot, trace
+from snugfit.tracing.varying import Varying
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,13 @@ class Fallback:
                 return _with_notes(traced, list(self._notes(traced)))
         traced = as_whole(job, self._is_reversible and not lazy, self._folder)
         return _with_notes(traced, list(self._notes(traced)))
+
+    def trace_varying(self, job: Job, varying: Varying, state: PythonState | None) -> Trace:
+        """Raises `Untraceable`, and makes nothing opaque."""
+        if self._opaque:
+            raise Untraceable("a part of the step runs eagerly")
+        trials = Trials(self._modules, self._reads, self._folder)
+        return trace(job, varying=varying, state=state, aid=trials)
 
     def give_way(self, error: Untraceable | Departure) -> None:
         if isinstance(error, Departure):

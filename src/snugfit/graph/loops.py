@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass
 
+from snugfit.graph.step_graph import Graph
 from snugfit.graph.template import Template
+
+ROWS = "rows"
 
 
 @dataclass(frozen=True)
 class Loop:
     """The body of a `LOOP` operation.
 
-    `template` takes the size `rows`. Its slot `i` is the operation's argument `i`, and the slot
+    `template` takes the size `ROWS`. Its slot `i` is the operation's argument `i`, and the slot
     after those holds the indices of the tile's rows. The planner picks one of `tile_choices`.
 
     With `labels` set, that argument holds a label for each row, and a row whose label is
@@ -21,3 +24,6 @@ class Loop:
     tile_choices: tuple[int, ...]
     labels: int | None = None
     ignored: int = -100
+
+    def tile(self, rows: int) -> Graph:
+        return self.template.at({ROWS: rows})

@@ -54,9 +54,9 @@ def traffic_by_slot(graph: Graph, operation: Operation) -> dict[int, Traffic]:
         value = graph.values[view.value]
         if value.tier is not Tier.FILE:
             continue
-        traffic = Traffic(view.nbytes, 0, 1)
+        traffic = Traffic(int(view.nbytes), 0, 1)
         if operation.name == ops.READ_ROWS:
-            rows = operation.args[1].numel
+            rows = int(operation.args[1].numel)
             traffic = Traffic(rows * view.shape[1] * ITEM_BYTES[view.dtype], 0, rows)
         elif operation.name in ops.CONSUMERS:
             calls = 2 * -(-view.nbytes // PIECE_BYTES) * (1 + (value.role is Role.OPTIMIZER_STATE))

@@ -124,7 +124,9 @@ class Generation:
         self._forward, self._step = forward, self._step_for(forward)
 
     def _step_for(self, forward: _Forward) -> EvalStep:
-        return EvalStep(self._model, budget=self._budget, fn=forward, scratch=self._scratch)
+        return EvalStep(
+            self._model, budget=self._budget, fn=forward, scratch=self._scratch, dynamic=False
+        )
 
     def _plan(self) -> None:
         for width in (_CHUNK_TOKENS, 1) if self._forward.layers else (self._forward.length,):

@@ -112,7 +112,7 @@ class Candidates:
         self._sizes = list(range(depth)) if tiles is None else [min(tiles, depth - 1)]
         self.tilings = [
             {
-                index: self._tiling(loop.template.bind(rows=rows), rows, costs)
+                index: self._tiling(loop.tile(rows), rows, costs)
                 for index, loop in loops.items()
                 for rows in [loop.tile_choices[min(rung, len(loop.tile_choices) - 1)]]
             }

@@ -4,10 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from snugfit.graph import operations as ops
-from snugfit.graph.loops import Loop
+from snugfit.graph.loops import ROWS, Loop
 from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph, GraphBuilder
-from snugfit.graph.template import Size, Template
+from snugfit.graph.symbols import named
+from snugfit.graph.template import Template
 from snugfit.graph.values import ITEM_BYTES, Role, Value, View
 from snugfit.planner.rows import RowForm, Rows
 
@@ -29,7 +30,7 @@ class LoopBuilder:
         self.outer = GraphBuilder(graph)
         self._inner = GraphBuilder()
         self._inner.tier = graph.tier
-        self._rows = Size(rows, "rows")
+        self._all_rows, self._rows = rows, named({ROWS: rows})[ROWS]
         self._leaving = leaving
         self._loss = loss
         self._arguments: dict[View, View] = {}
@@ -67,17 +68,14 @@ class LoopBuilder:
             indices, role=Role.INPUT, slot=len(arguments)
         )
         position = arguments.index(labels) if may_skip else None
-        template = Template(self._inner.build(), ("rows",))
-        body = Loop(template, int(self._rows), choices, position, ignored)
+        template = Template(self._inner.build())
+        body = Loop(template, self._all_rows, choices, position, ignored)
         loop = self._loss.beside(ops.LOOP, arguments, overwrites=tuple(self._overwrites), body=body)
         source = next((op.source for op in template.graph.operations if op.source), "")
         return [*self._before, replace(loop, source=source), *self._after]
 
     def _tile(self, dtype: str, row_shape: tuple[int, ...]) -> View:
-        view = View.contiguous(len(self._inner.values), dtype, (self._rows, *row_shape))
-        row_bytes = view.nbytes // self._rows
-        self._inner.temporary(Size(view.nbytes, ("mul", "rows", row_bytes)))
-        return view
+        return self._inner.tensor(dtype, (self._rows, *row_shape))
 
     def _argument(self, view: View) -> View:
         """The body's name for a tensor of the graph around it."""

@@ -13,7 +13,6 @@ from dataclasses import replace
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph, GraphBuilder
-from snugfit.graph.template import Size
 from snugfit.graph.values import ITEM_BYTES, Role, Tier, View
 from snugfit.planner.problem import ALIGNMENT_BYTES
 from snugfit.planner.rewrites import drop_unused
@@ -173,12 +172,11 @@ def _streamed(
     height = max(BLOCK_BYTES // (columns * ITEM_BYTES[right.dtype]), 1)
     if height > _BLOCK_ROWS_MULTIPLE:
         height -= height % _BLOCK_ROWS_MULTIPLE
-    block, total = builder.tensor(right.dtype, (min(height, rows), columns)), None
+    block, total = builder.tensor(right.dtype, (min(height, int(rows)), columns)), None
     if not transposed and ITEM_BYTES[out.dtype] < 4:
         # Sums are kept in float32, as a single kernel would keep them.
-        nbytes = builder.values[out.value].nbytes
-        wide = Size(2 * nbytes, ("mul", 2, nbytes.formula)) if type(nbytes) is Size else 2 * nbytes
-        total = replace(out, value=builder.temporary(wide), dtype="float32", offset=0)
+        wide = builder.temporary(2 * builder.values[out.value].nbytes)
+        total = replace(out, value=wide, dtype="float32", offset=0)
     streamed = operation.beside(ops.STREAMED, (bias, left, matrix, transposed))
     return replace(streamed, outputs=(out, block, total))
 

@@ -67,7 +67,7 @@ class Planner:
         """All that a plan might compute: each with its graph, and the loop that it is in."""
         for outer in self.graph.operations:
             loop = outer.body
-            bodies = [loop.template.bind(rows=rows) for rows in loop.tile_choices] if loop else []
+            bodies = [*map(loop.tile, loop.tile_choices)] if loop else []
             inside = [(body, inner) for body in bodies for inner in body.operations]
             around = outer if loop else None
             for graph, operation in inside or [(self.graph, outer)]:

@@ -21,7 +21,7 @@ def loop_seconds(problem: Problem, index: int, tiling: Tiling) -> float:
 def _traffic(problem: Problem, index: int, tiling: Tiling | None) -> Traffic:
     if tiling is None:
         return problem.traffic[index]
-    rows: int = problem.graph.operations[index].body.rows
+    rows = int(problem.graph.operations[index].body.rows)
     return problem.traffic[index] * -(-rows // tiling.rows)
 
 

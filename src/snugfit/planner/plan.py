@@ -104,7 +104,7 @@ class Plan:
     def spill_bytes(self) -> int:
         """The size of the file that temporary values are spilled to."""
         spills = (step.operation.args for step in self.steps if step.operation.name == ops.SPILL)
-        return max((offset + view.nbytes for offset, view in spills), default=0)
+        return max((offset + int(view.nbytes) for offset, view in spills), default=0)
 
     def update_of(self, batches: int) -> "Plan":
         """With the time and the traffic of an update that accumulates this many batches."""

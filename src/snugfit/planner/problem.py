@@ -101,7 +101,7 @@ def formulate(
             pairs += [(v, operation.output.value) for v in overwritable_inputs(graph, operation)]
     return Problem(
         graph=graph,
-        size=[round_up(value.nbytes, ALIGNMENT_BYTES) for value in graph.values],
+        size=[round_up(int(value.nbytes), ALIGNMENT_BYTES) for value in graph.values],
         producer=graph.producers(),
         reads=[tuple(v for v in op.reads if own[v]) for op in operations],
         makes=[tuple(v for v in op.writes if own[v]) for op in operations],

@@ -105,9 +105,9 @@ def with_spills(problem: Problem, timeline: Timeline, spills: Spills) -> tuple[P
         if life not in offsets:
             offsets[life], end_bytes = end_bytes, end_bytes + problem.size[value]
             spill = origin.beside(ops.SPILL, (offsets[life], whole))
-            add(after, since, spill, Traffic(0, whole.nbytes, 1))
+            add(after, since, spill, Traffic(0, int(whole.nbytes), 1))
         reload = origin.beside(ops.RELOAD, (offsets[life],), whole)
-        add(before, until, reload, Traffic(whole.nbytes, 0, 1))
+        add(before, until, reload, Traffic(int(whole.nbytes), 0, 1))
 
     costs = [Cost(traffic.seconds(problem.rates)) for _, traffic in added]
     extended = replace(

@@ -75,7 +75,9 @@ def _tile(graph: Graph, loss: Operation) -> Graph:
     body = LoopBuilder(graph, rows, set(leaving), loss)
     for index in sorted(region):
         body.add(graph.operations[index], region[index])
-    inserted = body.finish(tile_choices(rows, width), _only_zeros(graph, region, loss, leaving))
+    inserted = body.finish(
+        tile_choices(int(rows), int(width)), _only_zeros(graph, region, loss, leaving)
+    )
     operations: list[Operation] = []
     for index, operation in enumerate(graph.operations):
         if operation is loss:

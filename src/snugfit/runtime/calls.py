@@ -10,6 +10,7 @@ import torch
 from snugfit import private_torch
 from snugfit.errors import CaptureError
 from snugfit.graph.operations import Handle, Operation, TorchName, views_in
+from snugfit.graph.symbols import Size
 from snugfit.graph.values import View
 
 Thunk = Callable[[], object]
@@ -53,7 +54,10 @@ def in_turn(thunks: list[Thunk]) -> Thunk:
 
 
 def make_call(
-    operation: Operation, tensor_of: Callable[[View], Any], held: Callable[[int], Any]
+    operation: Operation,
+    tensor_of: Callable[[View], Any],
+    held: Callable[[int], Any],
+    number_of: Callable[[int], int] = int,
 ) -> Call:
     def real(item: Any) -> Any:
         kind = type(item)
@@ -61,6 +65,8 @@ def make_call(
             return tensor_of(item)
         if kind is tuple:
             return [real(part) for part in item]
+        if kind is Size:
+            return number_of(item)
         if kind is TorchName:
             return getattr(torch, item.name)
         return held(item.slot) if kind is Handle else item

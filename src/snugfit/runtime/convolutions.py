@@ -3,6 +3,7 @@
 import torch
 
 from snugfit.graph.operations import Operation
+from snugfit.graph.template import varies
 from snugfit.runtime.calls import Call, Kernel, Thunk
 from snugfit.sizes import MIB
 
@@ -83,7 +84,8 @@ def alternatives(operation: Operation) -> list[str]:
     if first.nbytes + other.nbytes < 2 * _PIECE_BYTES:
         return []
     if operation.kind == "convolution":
-        return ["by examples"] if first.shape[0] >= 4 else []
+        # Its bits are compared with the plain kernel's, which says nothing of other sizes.
+        return ["by examples"] if first.shape[0] >= 4 and not varies(first) else []
     # Sums over pieces would be rounded at each piece in a 16-bit type.
     if first.dtype != "float32":
         return []

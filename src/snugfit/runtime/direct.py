@@ -8,6 +8,7 @@ import torch
 
 from snugfit import private_torch
 from snugfit.graph import operations as ops
+from snugfit.graph.operations import Operation
 from snugfit.runtime.calls import Call, Kernel, Thunk, by_copy, ordinary
 from snugfit.weights.storage import read_into, read_rows
 
@@ -118,17 +119,28 @@ def _lstm_backward(call: Call) -> Thunk:
     return by_copy(call, compute)
 
 
-DIRECT: dict[str, Kernel] = {
+def passes_on(operation: Operation) -> bool:
+    """Whether its kernel uses the call's own tensors, and makes no views of them beforehand."""
+    if operation.name == ops.COPY:
+        return "complex" not in operation.args[0].dtype
+    return operation.name in _WITHOUT_VIEWS
+
+
+_WITHOUT_VIEWS: dict[str, Kernel] = {
     ops.EMPTY: lambda call: _nothing,
     ops.FILL: lambda call: partial(call.out.fill_, call.args[0]),
+    **{f"aten.{name}.Scalar": _with_number(name) for name in ("add", "sub", "mul", "div")},
+    "aten.relu.default": lambda call: partial(torch.clamp_min, call.args[0], 0, out=call.out),
+}
+
+DIRECT: dict[str, Kernel] = {
+    **_WITHOUT_VIEWS,
     ops.COPY: _copy,
     ops.READ: lambda call: partial(read_into, call.args[0], call.out),
     ops.DECODE: lambda call: partial(read_into, call.args[0], call.out),
     ops.READ_ROWS: lambda call: partial(read_rows, call.args[0], call.args[1], call.out),
     ops.ADD_ROWS: _add_rows,
     ops.LABEL_WEIGHT: _label_weight,
-    **{f"aten.{name}.Scalar": _with_number(name) for name in ("add", "sub", "mul", "div")},
-    "aten.relu.default": lambda call: partial(torch.clamp_min, call.args[0], 0, out=call.out),
     "aten.slice_backward.default": _into_zeros(torch.ops.aten.slice.Tensor),
     "aten.select_backward.default": _into_zeros(torch.select),
     "aten.embedding.default": _embedding,

@@ -1,15 +1,17 @@
 """The kernels that can run an operation. The plain one gives eager PyTorch's bits."""
 
+from collections.abc import Iterable
 from functools import partial
 
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import PLAIN_KERNEL
 from snugfit.graph.operations import Operation
 from snugfit.graph.transfers import block_product
+from snugfit.graph.values import View
 from snugfit.planner.problem import LARGEST_HEAP_SCRATCH_BYTES
 from snugfit.runtime import convolutions, products
 from snugfit.runtime.calls import Kernel, ordinary, writes_directly
-from snugfit.runtime.direct import BY_COPY, DIRECT
+from snugfit.runtime.direct import BY_COPY, DIRECT, passes_on
 from snugfit.runtime.streaming import streamed
 
 _OWN = {**DIRECT, **BY_COPY, ops.ADD_PRODUCT: products.add_product}
@@ -29,6 +31,12 @@ def kernel_named(operation: Operation, name: str) -> Kernel:
     if name == PLAIN_KERNEL:
         return _OWN.get(operation.name, ordinary)
     return _ALTERNATIVES[name]
+
+
+def follows_operands(operation: Operation, name: str) -> bool:
+    """Whether the prepared kernel still works once its tensors are given other shapes in place."""
+    is_ordinary = operation.name not in _OWN and operation.name.partition(".")[0] != "snugfit"
+    return name == PLAIN_KERNEL and (is_ordinary or passes_on(operation))
 
 
 def leanest(operation: Operation, names: list[str]) -> str:
@@ -60,16 +68,20 @@ def certain_scratch_bytes(operation: Operation, kernel: str) -> int:
     guess_bytes = guess_scratch_bytes(operation, kernel)
     if kernel != PLAIN_KERNEL or operation.kind in _PRODUCTS:
         return guess_bytes // 3
-    made = sum(view.nbytes for view in ops.views_in(operation.outputs))
+    made = _total_bytes(ops.views_in(operation.outputs))
     return max(min(made, guess_bytes), least_scratch_bytes(operation, kernel))
 
 
 def guess_scratch_bytes(operation: Operation, kernel: str) -> int:
     """A generous figure, for a kernel that cannot be measured."""
-    made = sum(view.nbytes for view in ops.views_in(operation.outputs))
-    copies = 2 * made + sum(view.nbytes for view in operation.inputs())
+    made = _total_bytes(ops.views_in(operation.outputs))
+    copies = 2 * made + _total_bytes(operation.inputs())
     if kernel != PLAIN_KERNEL or operation.kind in _PRODUCTS:
         return min(copies, LARGEST_HEAP_SCRATCH_BYTES)
     if operation.name in BY_COPY:
         return copies
     return 0 if operation.name in DIRECT or writes_directly(operation) else copies
+
+
+def _total_bytes(views: Iterable[View]) -> int:
+    return sum(int(view.nbytes) for view in views)

@@ -1,8 +1,8 @@
 """Runs a plan. Views and kernels are bound once, so that a step is a flat list of calls."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -10,7 +10,10 @@ import torch
 
 from snugfit.errors import SnugfitError, UsageError
 from snugfit.graph import operations as ops
-from snugfit.graph.operations import Operation
+from snugfit.graph.loops import ROWS
+from snugfit.graph.operations import Operation, map_views
+from snugfit.graph.symbols import Size, Sizes, resolved
+from snugfit.graph.template import varies
 from snugfit.graph.values import Role, Tier, View
 from snugfit.planner.plan import Plan, Step
 from snugfit.planner.prefixes import spared_by_cache
@@ -18,7 +21,7 @@ from snugfit.runtime import prefetching
 from snugfit.runtime.arena import Arena
 from snugfit.runtime.calls import Call, Thunk, in_turn, make_call, window
 from snugfit.runtime.effects import HANDLED, Effects
-from snugfit.runtime.kernels import kernel_named
+from snugfit.runtime.kernels import follows_operands, kernel_named
 from snugfit.runtime.meter import Meter
 from snugfit.weights.storage import File, FileBytes, PackedBytes
 
@@ -35,12 +38,16 @@ class Surroundings:
 
 
 class Program:
-    """`memory(offset, nbytes)` gives the bytes behind an offset. By default that is the arena."""
+    """`memory(offset, nbytes)` gives the bytes behind an offset. By default that is the arena.
+
+    The graph's varying numbers are taken at `sizes`, where no value is larger than in the plan.
+    """
 
     def __init__(
         self,
         plan: Plan,
         surroundings: Surroundings,
+        sizes: Sizes | None = None,
         base: int | None = 0,
         memory: Callable[[int, int], torch.Tensor] | None = None,
     ) -> None:
@@ -48,20 +55,13 @@ class Program:
         self._memory = memory or (surroundings.arena.window if plan.pooled else self._allocate)
         self._inputs: Sequence[Any] = ()
         self._allocated: dict[int, torch.Tensor] = {}
-        self._views: dict[tuple[object, ...], torch.Tensor] = {}
+        self._views: dict[tuple[object, View], torch.Tensor] = {}
+        self._take_sizes(sizes or {})
         self._random_states: dict[int, torch.Tensor] = {}
         self._redrawn = {step.index for step in plan.steps if step.repeat and step.operation.random}
-        values = plan.graph.values
-        self._thunks = [
-            self._bind(step)
-            if plan.pooled and all(values[v].role is not Role.INPUT for v in step.operation.reads)
-            else partial(self._bind_and_run, step)
-            for step in plan.steps
-        ]
-        self._views.clear()
-        for position, later in prefetching.announcements(plan.steps).items():
-            announce = [self._announcer(plan.steps[i]) for i in later]
-            self._thunks[position] = in_turn([*announce, self._thunks[position]])
+        self._announcements = prefetching.announcements(plan.steps)
+        self._thunks = [*map(self._thunk_at, range(len(plan.steps)))]
+        self._forget_views()
         operations = [step.operation for step in plan.steps]
         caches = [surroundings.slots[op.args[0].slot] for op in operations if op.name == ops.CACHE]
         self._cache = caches[0] if caches else None
@@ -72,6 +72,16 @@ class Program:
         ] * bool(caches)
         observed = (i for i, op in enumerate(operations, start=1) if op.name == ops.OBSERVE)
         self.observing_steps = max(observed, default=0)
+
+    def resize(self, sizes: Sizes) -> None:
+        """Each tensor takes its new shape in place, so that few calls need be bound again."""
+        if sizes == self._sizes:
+            return
+        self._take_sizes(sizes)
+        for (_, view), tensor in self._views.items():
+            tensor.as_strided_(*self._layout_of(view.shape, view.strides, view.offset))
+        for position in self._bound_to_sizes:
+            self._thunks[position] = self._thunk_at(position)
 
     def run(self, inputs: Sequence[Any], steps: int | None = None) -> None:
         """All of it, or only its first `steps`."""
@@ -95,12 +105,48 @@ class Program:
         finally:
             self._inputs = ()
             self._allocated.clear()
-            self._views.clear()
+            self._forget_views()
             self._random_states.clear()
+
+    def _take_sizes(self, sizes: Sizes) -> None:
+        self._sizes = sizes
+        self._number_of = number = cache(partial(resolved, sizes=sizes))
+        self._layout_of = cache(
+            lambda shape, strides, offset: (
+                tuple(map(number, shape)),
+                tuple(map(number, strides)),
+                number(offset),
+            )
+        )
+
+    @cached_property
+    def _bound_to_sizes(self) -> list[int]:
+        return [
+            position
+            for position, step in enumerate(self._plan.steps)
+            for op in [step.operation]
+            for nest in [(op.args, op.kwargs, op.outputs)]
+            if varies(
+                map_views(nest, lambda _: None) if follows_operands(op, step.cost.kernel) else nest
+            )
+            or (op.body and type(op.body.rows) is Size)
+        ]
+
+    def _forget_views(self) -> None:
+        if not (self._sizes and self._plan.pooled):
+            self._views.clear()
+
+    def _thunk_at(self, position: int) -> Thunk:
+        plan, step = self._plan, self._plan.steps[position]
+        roles = [plan.graph.values[value].role for value in step.operation.reads]
+        is_late = Role.INPUT in roles or not plan.pooled
+        thunk = partial(self._bind_and_run, step) if is_late else self._bind(step)
+        announce = [self._announcer(plan.steps[i]) for i in self._announcements.get(position, ())]
+        return in_turn([*announce, thunk]) if announce else thunk
 
     def _bind_and_run(self, step: Step) -> None:
         self._bind(step)()
-        self._views.clear()
+        self._forget_views()
         self._free(step)
 
     def _free(self, step: Step) -> None:
@@ -123,7 +169,7 @@ class Program:
     def _tensor(self, offsets: dict[int, int], view: View) -> Any:
         value = self._plan.graph.values[view.value]
         if value.role is Role.INPUT:
-            given = self._inputs[value.slot]
+            given, view = self._inputs[value.slot], self._present(view)
             if isinstance(given, FileBytes):
                 return _in_file(given, view)
             scale = given.element_size() / getattr(torch, view.dtype).itemsize
@@ -131,13 +177,20 @@ class Program:
         if value.role in (Role.OPTIMIZER_STATE, Role.GRADIENT):
             return None
         if value.tier is Tier.FILE:
-            return _in_file(self._around.slots[value.slot], view)
-        place = (offsets[view.value], value.nbytes) if value.temporary else value.slot
+            return _in_file(self._around.slots[value.slot], self._present(view))
+        place = (offsets[view.value], int(value.nbytes)) if value.temporary else value.slot
         key = (place, view.on(0))
         if key not in self._views:
             held = self._memory(*place) if isinstance(place, tuple) else self._around.slots[place]
-            self._views[key] = window(held.untyped_storage(), view)
+            self._views[key] = window(held.untyped_storage(), self._present(view))
         return self._views[key]
+
+    def _present(self, view: View) -> View:
+        if not self._sizes:
+            return view
+        shape, strides, offset = self._layout_of(view.shape, view.strides, view.offset)
+        flags = (view.conjugated, view.negated, view.packing)
+        return View(view.value, view.dtype, shape, strides, offset, *flags)
 
     def _bind(self, step: Step) -> Thunk:
         operation, offsets = step.operation, dict(step.offsets)
@@ -145,12 +198,12 @@ class Program:
         for old, new in operation.overwrites:
             # The old contents are still needed elsewhere, so the change is made to a copy.
             if old in offsets and offsets[old] != offsets[new]:
-                nbytes = self._plan.graph.values[old].nbytes
-                source = self._memory(offsets[old], nbytes)
-                copies.append(partial(self._memory(offsets[new], nbytes).copy_, source))
+                whole = View.contiguous(old, "uint8", (self._plan.graph.values[old].nbytes,))
+                source = self._tensor(offsets, whole)
+                copies.append(partial(self._tensor(offsets, whole.on(new)).copy_, source))
                 offsets[old] = offsets[new]
         operand = partial(self._operand, operation, offsets)
-        call = make_call(operation, operand, self._around.slots.__getitem__)
+        call = make_call(operation, operand, self._around.slots.__getitem__, self._number_of)
         if step.tiling:
             thunk = self._loop(step, call)
         elif operation.name == ops.SPILL:
@@ -168,7 +221,8 @@ class Program:
     def _spilled(self, operation: Operation) -> FileBytes:
         assert self._around.spill_file is not None
         view = operation.args[1] if operation.name == ops.SPILL else operation.output
-        return FileBytes(self._around.spill_file, operation.args[0], torch.uint8, view.shape)
+        shape = self._present(view).shape
+        return FileBytes(self._around.spill_file, operation.args[0], torch.uint8, shape)
 
     def _announcer(self, step: Step) -> Thunk:
         operation, values = step.operation, self._plan.graph.values
@@ -220,21 +274,21 @@ class Program:
         whole = self._memory(offset, nbytes).numpy()
         base = None if self._base is None else self._base + offset
 
-        def program(plan: Plan) -> Program:
-            return Program(
-                plan, self._around, base, lambda o, n: torch.from_numpy(whole[o : o + n])
-            )
+        def memory(start: int, nbytes: int) -> torch.Tensor:
+            return torch.from_numpy(whole[start : start + nbytes])
 
-        programs = {rows: program(body)}
-        if rest := loop.rows % rows:
-            programs[rest] = program(_with_fewer_rows(body, loop.template.bind(rows=rest)))
+        total = self._number_of(loop.rows)
+        programs = {
+            count: Program(body, self._around, {**self._sizes, ROWS: count}, base, memory)
+            for count in {min(rows, total), total % rows} - {0}
+        }
 
         def run() -> None:
-            order, count = torch.arange(loop.rows), loop.rows
+            order, count = torch.arange(total), total
             if loop.labels is not None:
                 ignored = call.args[loop.labels] == loop.ignored
                 order, count = ignored.argsort(stable=True), count - int(ignored.sum())
-            for start in range(0, loop.rows, rows):
+            for start in range(0, total, rows):
                 indices = order[start : start + rows]
                 tile = programs[len(indices)]
                 if start < count:
@@ -248,9 +302,3 @@ class Program:
 
 def _in_file(stored: FileBytes, view: View) -> FileBytes:
     return stored.window(getattr(torch, view.dtype), view.offset, view.shape)
-
-
-def _with_fewer_rows(body: Plan, graph: Any) -> Plan:
-    """The last tile of a loop: every value is smaller, so it fits where it did."""
-    steps = tuple(replace(step, operation=graph.operations[step.index]) for step in body.steps)
-    return replace(body, graph=graph, steps=steps)

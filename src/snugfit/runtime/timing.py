@@ -99,7 +99,9 @@ def measure(
 def largest_trial_bytes(operations: Iterable[tuple[Graph, Operation, Operation | None]]) -> int:
     """The most that the operands of one operation take."""
     sizes = (
-        sum({v.value: v.span_bytes for v in (*op.inputs(), *ops.views_in(op.outputs))}.values())
+        sum(
+            {v.value: int(v.span_bytes) for v in (*op.inputs(), *ops.views_in(op.outputs))}.values()
+        )
         for _, op, _ in operations
         if op.name not in HANDLED
     )
@@ -150,7 +152,7 @@ class _Trial:
         self.tried_all = False
         self._spans: dict[int, int] = {}
         for view in views:
-            nbytes = round_up(view.span_bytes, ALIGNMENT_BYTES)
+            nbytes = round_up(int(view.span_bytes), ALIGNMENT_BYTES)
             self._spans[view.value] = max(self._spans.get(view.value, 0), nbytes)
         self._types = {view.value: getattr(torch, view.dtype) for view in views}
         self._nbytes = sum(self._spans.values())

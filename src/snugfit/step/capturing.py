@@ -10,6 +10,7 @@ from snugfit.eager.fallback import Fallback
 from snugfit.eager.stage import whole_of
 from snugfit.errors import UsageError
 from snugfit.graph.step_graph import Graph
+from snugfit.graph.template import Template
 from snugfit.runtime.optimizers import Updater, parameters_of
 from snugfit.tracing.endings import with_accumulation, with_update
 from snugfit.tracing.tracer import Job, LossFunction, Trace, default_loss
@@ -35,7 +36,7 @@ def capture(
     trained = parameters_of(optimizer) if optimizer else None
     traced = Fallback(lambda: None).trace(Job(model, batch, loss_fn or default_loss, trained))
     updater = Updater(optimizer) if optimizer else None
-    return finished(traced, updater, can_update(traced, updater), clip_norm)
+    return finished(traced, updater, can_update(traced, updater), clip_norm).graph
 
 
 def can_update(traced: Trace, updater: Updater | None) -> bool:
@@ -47,13 +48,13 @@ def can_update(traced: Trace, updater: Updater | None) -> bool:
 
 def finished(
     traced: Trace, updater: Updater | None, updating: bool, clip_norm: float | None
-) -> Graph:
+) -> Template:
     """With `updating` the graph updates the weights. Without, it adds to their `.grad`."""
     if updater is None:
-        return with_accumulation(traced).bind()
+        return with_accumulation(traced)
     if not updating:
-        return with_accumulation(traced, updater.state_bytes).bind()
-    return with_update(traced, updater.state_bytes, clip_norm is not None).bind()
+        return with_accumulation(traced, updater.state_bytes)
+    return with_update(traced, updater.state_bytes, clip_norm is not None)
 
 
 def check_arguments(model: object, optimizer: object, loss_fn: object, clip_norm: object) -> None:

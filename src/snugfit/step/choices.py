@@ -1,8 +1,8 @@
 """The few decisions of a plan that change its rounding, kept so that a run can repeat them.
 
-They are the kernels, the size of the tiles, the number of micro-batches, and whether large weights
-are taken a block at a time. What is recomputed or paged changes no bit, so a step may be planned
-again at any time, and in any process, with whatever memory it then has.
+They are the kernels, the size of the tiles, the number of micro-batches, whether large weights are
+taken a block at a time, and which shapes share a plan. What is recomputed or paged changes no bit,
+so a step may be planned again at any time, and in any process, with whatever memory it then has.
 """
 
 import hashlib
@@ -21,6 +21,7 @@ def digest(item: object) -> str:
 class Choices:
     """They hold under `conditions`. The tables are by the digest of an operation or of a batch.
 
+    `shapes`, `lone`, `tops` and `obstacles` are those of `step.shapes`, for each kind of batch.
     Plans made before `generation` last rose may not follow them. `notice` says why restored
     choices could not be kept.
     """
@@ -29,6 +30,10 @@ class Choices:
     kernels: dict[str, str] = field(default_factory=dict)
     tiles: dict[str, int] = field(default_factory=dict)
     pieces: dict[str, int] = field(default_factory=dict)
+    shapes: dict[str, list[list[int]]] = field(default_factory=dict)
+    lone: dict[str, list[list[int]]] = field(default_factory=dict)
+    tops: dict[str, list[list[int]]] = field(default_factory=dict)
+    obstacles: dict[str, str] = field(default_factory=dict)
     pressed: bool = False
     generation: int = 0
     is_restored: bool = False
@@ -50,6 +55,7 @@ class Choices:
             self.depart("; ".join(changes))
         self.conditions = dict(conditions)
         self.kernels, self.tiles, self.pieces, self.pressed = {}, {}, {}, False
+        self.shapes, self.lone, self.tops, self.obstacles = {}, {}, {}, {}
 
     def depart(self, reason: str) -> None:
         if self.is_restored:
@@ -68,6 +74,10 @@ class Choices:
             kernels={key: name for key, name in record["kernels"].items() if name in kernels.NAMES},
             tiles={key: max(int(number), 0) for key, number in record["tiles"].items()},
             pieces={key: max(int(count), 1) for key, count in record["pieces"].items()},
+            shapes=_number_lists(record.get("shapes", {})),
+            lone=_number_lists(record.get("lone", {})),
+            tops=_number_lists(record.get("tops", {})),
+            obstacles={key: str(text) for key, text in record.get("obstacles", {}).items()},
             pressed=bool(record["pressed"]),
         )
 
@@ -78,4 +88,11 @@ class Choices:
         vars(self).update(restored.to_record())
 
 
-_RECORDED = ("conditions", "kernels", "tiles", "pieces", "pressed")
+_RECORDED = (
+    *("conditions", "kernels", "tiles", "pieces", "pressed"),
+    *("shapes", "lone", "tops", "obstacles"),
+)
+
+
+def _number_lists(table: Mapping[str, Any]) -> dict[str, list[list[int]]]:
+    return {key: [[*map(int, numbers)] for numbers in lists] for key, lists in table.items()}

@@ -26,6 +26,7 @@ class EvalStep:
         exact: Give eager PyTorch's results bit for bit.
         config: The planner's switches.
         scratch: A folder on a disk, for what is paged.
+        dynamic: Let batches of many shapes share a trace, as for `TrainStep`.
 
     Attributes:
         peak_bytes: The measured peak of the process during the last call.
@@ -44,12 +45,13 @@ class EvalStep:
         exact: bool = False,
         config: MemoryOptimizationConfig | None = None,
         scratch: str | os.PathLike[str] | None = None,
+        dynamic: bool = True,
     ) -> None:
         check_arguments(model, None, None, None)
         if fn is not None and not callable(fn):
             raise UsageError("fn must be a function of (model, batch) that returns tensors.")
         self.peak_bytes = 0
-        self._model = model
+        self._model, self._is_dynamic = model, dynamic
         setting = make_setting(
             None, budget=budget, clip_norm=None, exact=exact, config=config, scratch=scratch
         )
@@ -58,20 +60,20 @@ class EvalStep:
 
     def __call__(self, batch: Any) -> Any:
         with self._setting.arena.lock, evaluating(self._model):
-            result = self._repertoire.attempt(batch, False, self._run)
+            result = self._repertoire.attempt(batch, False, self._run, self._is_dynamic)
             self._repertoire.check_peak(self.peak_bytes)
         return result
 
     def _run(self, prepared: Prepared) -> Any:
         with prepared.metered():
-            (result,) = prepared.planned.run(prepared.batch, prepared.inputs)
+            (result,) = prepared.run()
         self.peak_bytes = prepared.peak_bytes
         return result
 
     def plan(self, batch: Any) -> Plan:
         """The plan that a call would follow. Raises `BudgetError` if there is none."""
         with self._setting.arena.lock, evaluating(self._model):
-            return self._repertoire.prepare(batch, update=False).planned.plan
+            return self._repertoire.prepare(batch, False, dynamic=self._is_dynamic).planned.plan
 
     def release(self) -> None:
         """Give back the arena, and the pages of paged weights, until the next call."""

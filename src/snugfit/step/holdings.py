@@ -65,7 +65,7 @@ class Holdings:
         ]
         results = [op.args[1] for op in graph.operations if op.name == ops.RESULT]
         # The last step's extras, and the next batch, are alive beside this step's.
-        self.passing_bytes = (
+        self.passing_bytes = int(
             2 * sum(view.nbytes for view in results)
             + graph.bytes_of(Role.INPUT)
             + sum(held.untyped_storage().nbytes() for held in self.changed_buffers)

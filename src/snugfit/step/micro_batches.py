@@ -44,8 +44,8 @@ def is_worth_splitting(arena_bytes: int, peak_bytes: int) -> bool:
 class Divider:
     """Finds into how few pieces each shape of batch has to go, and remembers."""
 
-    def __init__(self, repertoire: Repertoire, split: Split) -> None:
-        self._repertoire, self._split = repertoire, split
+    def __init__(self, repertoire: Repertoire, split: Split, dynamic: bool = False) -> None:
+        self._repertoire, self._split, self._is_dynamic = repertoire, split, dynamic
         self._judged: dict[str, object] = {}
 
     def pieces(self, batch: Any, update: bool) -> list[Piece] | None:
@@ -123,8 +123,9 @@ class Divider:
         return sorted(shapes.values(), key=_size, reverse=True)
 
     def _largest_plan(self, batch: Any, update: bool, count: int) -> Plan:
+        update, dynamic = update and count == 1, self._is_dynamic and count == 1
         plans = [
-            self._repertoire.prepare(piece, update and count == 1, settle=False).planned.plan
+            self._repertoire.prepare(piece, update, settle=False, dynamic=dynamic).planned.plan
             for piece in self._distinct(batch, count)
         ]
         return max(plans, key=lambda plan: plan.arena_bytes)

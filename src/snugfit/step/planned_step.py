@@ -1,4 +1,4 @@
-"""One traced step, planned and ready to run: all that belongs to one shape of batch."""
+"""One traced step, planned and ready to run: all that belongs to one plan."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -9,6 +9,7 @@ import torch
 from snugfit.eager.departures import Departure
 from snugfit.eager.stage import Stage, needs_stage, whole_of
 from snugfit.errors import CaptureError, UsageError
+from snugfit.graph.symbols import Sizes
 from snugfit.planner.paging import paged_slots
 from snugfit.runtime import system
 from snugfit.runtime.effects import Effects
@@ -70,7 +71,9 @@ class PlannedStep:
         self._setting.pager.settle(self._holdings.lasting, self._paged, self._spill_bytes)
         self.is_settled = True
 
-    def run(self, batch: Any, inputs: Sequence[torch.Tensor], weight: float = 1.0) -> list[Any]:
+    def run(
+        self, batch: Any, inputs: Sequence[torch.Tensor], sizes: Sizes, weight: float
+    ) -> list[Any]:
         """The loss and the extras, or else only what a forward pass returns.
 
         `inputs` are the batch's tensors. If it fails before an update, buffers are put back.
@@ -83,14 +86,14 @@ class PlannedStep:
         with (
             stage.running(changed, self.plan.tape_bytes, batch, weight) if stage else nullcontext()
         ):
-            tensors = self._run(inputs)
+            tensors = self._run(inputs, sizes)
             if stage and whole_of(self.trace):
                 return stage.results
         loss = [] if self._setting.forward_only else [tensors.pop(0)]
         return [*loss, unflatten(self.trace.extras, tensors)]
 
-    def _run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        program, effects = self._ready(), self._effects
+    def _run(self, inputs: Sequence[torch.Tensor], sizes: Sizes) -> list[torch.Tensor]:
+        program, effects = self._ready(sizes), self._effects
         self._setting.meter.make_room(self._holdings.passing_bytes)
         saved = [
             (held.untyped_storage(), held.untyped_storage().clone())
@@ -118,7 +121,7 @@ class PlannedStep:
     def _arena_bytes(self) -> int:
         return self.plan.arena_bytes if self.plan.pooled else 0
 
-    def _ready(self) -> Program:
+    def _ready(self, sizes: Sizes) -> Program:
         setting, arena, pager = self._setting, self._setting.arena, self._setting.pager
         tensors = [held for held in pager.resolved(self.trace.slots) if torch.is_tensor(held)]
         if self._bound_to is None or self._arena_bytes > arena.resident_bytes:
@@ -132,7 +135,8 @@ class PlannedStep:
             surroundings = Surroundings(
                 slots, arena, setting.meter, self._effects, pager.spill_file
             )
-            self._program, self._bound_to = Program(self.plan, surroundings), bound_to
+            self._program, self._bound_to = Program(self.plan, surroundings, sizes), bound_to
+        self._program.resize(sizes)
         return self._program
 
     def _check_aliases(self, inputs: Sequence[torch.Tensor]) -> None:

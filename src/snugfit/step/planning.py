@@ -7,6 +7,7 @@ from snugfit.eager import stage
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import Cost, estimate
 from snugfit.graph.step_graph import Graph
+from snugfit.graph.symbols import Sizes
 from snugfit.graph.transfers import READ_RATE, WEAR_RATE
 from snugfit.graph.values import Role, Tier
 from snugfit.planner.paging import paged_slots, with_paged
@@ -35,7 +36,8 @@ _SAVED_SPREAD = 1.25
 class Planning:
     """All that is worked out once for a graph, whatever budget is then asked of it.
 
-    Given the `tiles` of an earlier plan for the graph, the new one rounds as that did.
+    Given the `tiles` of an earlier plan for the graph, the new one rounds as that did. A trace
+    whose sizes vary is planned at `sizes`.
     """
 
     def __init__(
@@ -45,12 +47,13 @@ class Planning:
         setting: Setting,
         extra_bytes: int,
         tiles: int | None = None,
+        sizes: Sizes | None = None,
     ) -> None:
         self._setting, self._choices = setting, setting.current_choices()
         self._saved_bytes = sum(usage.saved_bytes for usage in stage.usages_of(trace))
         setting.release()
         self.budget = setting.budget or budgets.available_budget()
-        graph = finished(trace, setting.updater, updating, setting.clip_norm)
+        graph = finished(trace, setting.updater, updating, setting.clip_norm).at(sizes or {})
         self.holdings = Holdings(trace, graph, updating, setting)
         self._pressed = self._choices.pressed or (tiles is None and self._is_pressed(graph))
         paged, keepable = self.holdings.offer(self._pressed)

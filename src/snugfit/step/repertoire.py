@@ -4,27 +4,30 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
 
 from snugfit.eager.departures import Departure
 from snugfit.errors import BudgetError, SnugfitWarning
+from snugfit.graph.symbols import Sizes
 from snugfit.runtime import system
 from snugfit.runtime.meter import Meter
 from snugfit.runtime.optimizers import parameters_of
 from snugfit.sizes import Limit, format_size
+from snugfit.step import shapes
 from snugfit.step.budget import MARGIN_BYTES, collector_paused
 from snugfit.step.capturing import can_update
 from snugfit.step.choices import digest
 from snugfit.step.planned_step import PlannedStep
 from snugfit.step.planning import Planning
 from snugfit.step.setting import Setting
+from snugfit.step.shapes import Top
 from snugfit.step.traces import Entry, Traces
 from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.tracer import LossFunction, Trace
+from snugfit.tracing.varying import Varying
 from snugfit.weights import scratch
 
 _T = TypeVar("_T")
@@ -36,11 +39,15 @@ class Prepared:
 
     batch: Any
     inputs: list[torch.Tensor]
+    sizes: Sizes
     meter: Meter
     budget: Limit | None
     planned: PlannedStep
     needed_bytes: int
     peak_bytes: int = 0
+
+    def run(self, weight: float = 1.0) -> list[Any]:
+        return self.planned.run(self.batch, self.inputs, self.sizes, weight)
 
     @contextmanager
     def metered(self) -> Iterator[None]:
@@ -63,13 +70,13 @@ class Repertoire:
         self.setting, self._extra_reserve_bytes, self._generation = setting, 0, 0
         self._traces = Traces(model, loss_fn, setting)
 
-    def attempt(self, batch: Any, update: bool, run: Callable[[Prepared], _T]) -> _T:
+    def attempt(self, batch: Any, update: bool, run: Callable[[Prepared], _T], dynamic: bool) -> _T:
         """Runs the batch, and starts again for as long as the model departs from its trace."""
         departed: list[Entry] = []
         rewind = self.setting.watch.bookmark() if self.setting.watch else lambda: None
         while True:
             try:
-                result = run(self.prepare(batch, update, departed=departed))
+                result = run(self.prepare(batch, update, departed=departed, dynamic=dynamic))
             except Departure as departure:
                 departed.append(self._traces.entries[-1])
                 self._traces.give_way(departure, departed)
@@ -80,37 +87,72 @@ class Repertoire:
 
     @collector_paused()
     def prepare(
-        self, batch: Any, update: bool, settle: bool = True, departed: Sequence[Entry] = ()
+        self,
+        batch: Any,
+        update: bool,
+        settle: bool = True,
+        departed: Sequence[Entry] = (),
+        dynamic: bool = False,
     ) -> Prepared:
         """With `settle`, the weights and the optimizer's state are then where the plan has them."""
         scratch.release()
         self._follow_choices()
-        entry, inputs = self._traces.entry_for(batch, departed)
-        updating, budget = update and self._is_updating(entry), self.setting.budget
-        prepared = partial(Prepared, batch, inputs, self.setting.meter, budget)
-        if self.setting.forward_only:
+        entry, inputs, varying = self._traces.entry_for(batch, departed, dynamic)
+        updating, setting = update and self._is_updating(entry), self.setting
+        if setting.forward_only:
             # Training may have paged more since, and that is to stay where it is.
             entry.planned = {k: p for k, p in entry.planned.items() if not p.would_page_in()}
+        if varying:
+            found = self._fitting_at_some_top(entry, updating, varying, settle)
+        else:
+            found = self._fitting(entry, updating, (), settle)
+        sizes = varying.sizes if varying else {}
+        return Prepared(batch, inputs, sizes, setting.meter, setting.budget, *found)
+
+    def _fitting_at_some_top(
+        self, entry: Entry, updating: bool, varying: Varying, settle: bool
+    ) -> tuple[PlannedStep, int]:
+        setting, choices = self.setting, self.setting.current_choices()
+        tight, own = "min" in (setting.budget, setting.config.limit), tuple(varying.sizes.items())
+        for top in shapes.tops_for(entry.trace.template, varying, choices, tight):
+            if top != own and (updating, top) in entry.refused:
+                continue
+            try:
+                found = self._fitting(entry, updating, top, settle)
+            except BudgetError:
+                shapes.drop_top(varying.pattern, top, choices)
+                if top == own:
+                    raise
+                entry.refused.add((updating, top))
+            else:
+                break
+        shapes.keep_top(varying.pattern, top, choices)
+        return found
+
+    def _fitting(
+        self, entry: Entry, updating: bool, top: Top, settle: bool
+    ) -> tuple[PlannedStep, int]:
+        """A plan, and the memory that it needs now."""
+        key, budget = (updating, top), self.setting.budget
         for _ in range(2):
-            if planned := entry.planned.get(updating):
+            if planned := entry.planned.get(key):
                 if (needed_bytes := planned.peak_bytes_now()) > planned.plan.peak_bytes:
                     system.trim_heap()
                     needed_bytes = planned.peak_bytes_now()
                 if not isinstance(budget, int) or needed_bytes <= budget:
                     if settle:
                         self._settle(entry, planned)
-                    return prepared(planned, needed_bytes)
-                del planned, entry.planned[updating]
+                    return planned, needed_bytes
+                del planned, entry.planned[key]
             # Paging may free less than it should, so a new plan is checked like an old one.
-            entry.planned[updating] = self._plan(entry, updating)
+            entry.planned[key] = self._plan(entry, updating, top)
             if settle:
-                self._settle(entry, entry.planned[updating])
-        planned = entry.planned[updating]
-        return prepared(planned, planned.peak_bytes_now())
+                self._settle(entry, entry.planned[key])
+        return entry.planned[key], entry.planned[key].peak_bytes_now()
 
     @collector_paused()
     def trace_of(self, batch: Any) -> Trace:
-        return self._traces.entry_for(batch)[0].trace
+        return self._traces.entry_for(batch).entry.trace
 
     def current_state(self) -> PythonState | None:
         return self._traces.current_state()
@@ -147,31 +189,40 @@ class Repertoire:
             self._generation = self.setting.choices.generation
             self._forget_plans()
 
-    def _plan(self, entry: Entry, updating: bool) -> PlannedStep:
+    def _plan(self, entry: Entry, updating: bool, top: Top) -> PlannedStep:
         """It rounds as earlier plans for such a batch did, if that fits."""
-        choices, key = self.setting.current_choices(), digest((entry.key.shape, updating))
+        choices, key = self.setting.current_choices(), digest((entry.key.shape, updating, *top))
         planned = None
         if key in choices.tiles:
             with suppress(BudgetError):
-                planned = self._plan_in_any_room(entry, updating, choices.tiles[key])
+                planned = self._plan_in_any_room(entry, updating, top, choices.tiles[key])
             if planned is None:
                 choices.depart("the recorded plan no longer fits")
-        planned = planned or self._plan_in_any_room(entry, updating, None)
+        planned = planned or self._plan_in_any_room(entry, updating, top, None)
         choices.tiles[key] = planned.plan.recipe.tiles
         self._follow_choices()
         return planned
 
-    def _plan_in_any_room(self, entry: Entry, updating: bool, tiles: int | None) -> PlannedStep:
-        arguments = (entry.trace, updating, self.setting)
+    def _plan_in_any_room(
+        self, entry: Entry, updating: bool, top: Top, tiles: int | None
+    ) -> PlannedStep:
+        def plan() -> PlannedStep:
+            arguments = (entry.trace, updating, self.setting)
+            planning = Planning(*arguments, self._extra_reserve_bytes, tiles, dict(top))
+            planned = PlannedStep(*arguments, planning)
+            notes = self._traces.notes_on(entry, top)
+            planned.plan = replace(planned.plan, notes=(*planned.plan.notes, *notes))
+            return planned
+
         try:
-            return PlannedStep(*arguments, Planning(*arguments, self._extra_reserve_bytes, tiles))
+            return plan()
         except BudgetError:
             # The other plans take memory too, and can be made again.
             if not any(kept.planned for kept in self._traces.entries):
                 raise
         self._traces.entries = [entry]
         entry.planned.clear()
-        return PlannedStep(*arguments, Planning(*arguments, self._extra_reserve_bytes, tiles))
+        return plan()
 
     def _settle(self, entry: Entry, planned: PlannedStep) -> None:
         if not planned.is_settled:

@@ -2,8 +2,9 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,26 +14,36 @@ from snugfit.eager.departures import Departure
 from snugfit.eager.fallback import Fallback
 from snugfit.eager.stage import whole_of
 from snugfit.eager.whole import size_of
-from snugfit.errors import SnugfitWarning
+from snugfit.errors import SnugfitError, SnugfitWarning
+from snugfit.graph.likeness import first_difference
+from snugfit.graph.symbols import Sizes, named
 from snugfit.runtime import system
 from snugfit.runtime.optimizers import parameters_of
+from snugfit.step import shapes
+from snugfit.step.choices import digest
 from snugfit.step.observing import observers_for, with_cached_prefix
 from snugfit.step.planned_step import PlannedStep
 from snugfit.step.setting import Setting
+from snugfit.step.shapes import Top
 from snugfit.tracing.calling import autocast_type, kernel_switches
 from snugfit.tracing.nests import Structure, flatten
 from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.refusals import Untraceable
 from snugfit.tracing.tracer import Job, LossFunction, Trace
+from snugfit.tracing.varying import Outline, Pattern, Varying
 from snugfit.weights.stored_weight import StoredWeight
 
 _SHAPES_KEPT = 16
 _BRANCHES_KEPT = 4
 _RETRACES_BEFORE_WARNING = 3
+_SHAPES_BEFORE_WARNING = 6
 
 
 class Key(NamedTuple):
-    """A step that runs eagerly as a whole takes any batch, so has no `structure` or `shape`."""
+    """A step that runs eagerly as a whole takes any batch, so has no `structure` or `shape`.
+
+    Where sizes vary, the `shape` is a `Pattern`.
+    """
 
     structure: Structure | None
     shape: Hashable
@@ -41,18 +52,30 @@ class Key(NamedTuple):
 
 @dataclass(eq=False)
 class Entry:
-    """A trace, and its plans by whether they update. Several with one key take other branches."""
+    """A trace, and its plans by whether they update and by their top.
+
+    Several with one key take other branches. `outline` is that of the batch that was traced.
+    """
 
     key: Key
     trace: Trace
+    outline: Outline | None
     layouts: list[Hashable] = field(default_factory=list)
-    planned: dict[bool, PlannedStep] = field(default_factory=dict)
+    planned: dict[tuple[bool, Top], PlannedStep] = field(default_factory=dict)
+    refused: set[tuple[bool, Top]] = field(default_factory=set)
+    steps: int = 0
 
     def note_layouts(self) -> None:
         self.layouts = _layouts_of(self.trace.tensors)
 
     def is_current(self) -> bool:
         return self.layouts == _layouts_of(self.trace.tensors)
+
+
+class Found(NamedTuple):
+    entry: Entry
+    inputs: list[torch.Tensor]
+    varying: Varying | None = None
 
 
 class Traces:
@@ -65,6 +88,7 @@ class Traces:
         self._state: PythonState | None = None
         self._retraces: Counter[str] = Counter()
         self._said: set[str] = set()
+        self._lone_shapes: set[Hashable] = set()
 
     def current_state(self) -> PythonState | None:
         """The Python state that the traces hold for. If it has changed, they are all dropped."""
@@ -75,26 +99,105 @@ class Traces:
             self._count_retrace(changed)
         return self._state
 
-    def entry_for(
-        self, batch: Any, departed: Sequence[Entry] = ()
-    ) -> tuple[Entry, list[torch.Tensor]]:
+    def entry_for(self, batch: Any, departed: Sequence[Entry] = (), dynamic: bool = False) -> Found:
         """The trace for this batch, made now if anything that it depends on has changed."""
         key, inputs = self._key(batch)
         self.current_state()
-        alike = (e for e in reversed(self.entries) if e.key == key and e not in departed)
-        entry = next(alike, None)
-        if entry:
-            self.entries.remove(entry)
-        if entry is None or not entry.is_current() or _is_outgrown(entry, batch):
+        outline = _outline_of(inputs) if dynamic else None
+        varying = outline and shapes.varying_for(outline, self._setting.current_choices())
+        if varying:
+            shared = key._replace(shape=varying.pattern)
+            entry = self._taken(shared, departed, varying.sizes) or self._share(batch, key, varying)
+            if entry:
+                return Found(self._kept(entry), inputs, varying)
+        entry = self._taken(key, departed, {})
+        if entry is None or _is_outgrown(entry, batch):
             del entry
-            if any(e.key.structure != key.structure and e.key[1:] == key[1:] for e in self.entries):
-                self._count_retrace("something in the batch that is not a tensor")
+            self._note_new(key)
             traced = self._trace(batch)
             key, inputs = self._key(batch)
-            entry = Entry(key, traced)
+            entry = Entry(key, traced, outline)
             entry.note_layouts()
+            self._count_lone_shape(entry)
+        return Found(self._kept(entry), inputs)
+
+    def notes_on(self, entry: Entry, top: Top) -> Iterator[str]:
+        if isinstance(pattern := entry.key.shape, Pattern):
+            layouts = zip(
+                pattern.layouts(dict(top)), pattern.layouts(named(dict(top))), strict=True
+            )
+            largest = dict.fromkeys(str(tuple(a[0])) for a, b in layouts if a != b)
+            yield f"The plan is for shapes up to {' and '.join(largest)}, and runs smaller ones."
+        elif obstacle := self._obstacle(entry):
+            yield f"Each shape of batch is traced and planned anew, because {obstacle}."
+
+    def _obstacle(self, entry: Entry) -> str | None:
+        obstacles = self._setting.choices.obstacles
+        return obstacles.get(digest(entry.outline.kinds)) if entry.outline else None
+
+    def _taken(self, key: Key, departed: Sequence[Entry], sizes: Sizes) -> Entry | None:
+        for entry in reversed(self.entries):
+            if entry.key == key and entry not in departed and entry.trace.template.admits(sizes):
+                self.entries.remove(entry)
+                return entry if entry.is_current() else None
+        return None
+
+    def _kept(self, entry: Entry) -> Entry:
         self.entries = [*self.entries, entry][-_SHAPES_KEPT:]
-        return entry, inputs
+        return entry
+
+    def _note_new(self, key: Key) -> None:
+        if any(e.key.structure != key.structure and e.key[1:] == key[1:] for e in self.entries):
+            self._count_retrace("something in the batch that is not a tensor")
+
+    def _share(self, batch: Any, key: Key, varying: Varying) -> Entry | None:
+        """A trace for other sizes too. If there can be none, the choices say why."""
+        shared = key._replace(shape=varying.pattern)
+        self._note_new(shared)
+        try:
+            traced = self._fallback.trace_varying(self._job(batch), varying, self._state)
+            obstacle = self._fault_of(traced, batch, key, varying)
+        except Untraceable as error:
+            obstacle = error.cause + (f" at {Path(error.line).name}" if error.line else "")
+        except SnugfitError:
+            # The trace of this shape alone will explain it.
+            return None
+        if obstacle:
+            shapes.give_up(varying, obstacle, self._setting.choices)
+            return None
+        self._state = self._state or traced.state
+        # A shape that has come only once may never come again, and its plan takes memory.
+        self.entries = [e for e in self.entries if e.steps > 1 or not _is_of(e, varying.pattern)]
+        entry = Entry(shared, traced, None)
+        entry.note_layouts()
+        return entry
+
+    def _fault_of(self, traced: Trace, batch: Any, key: Key, varying: Varying) -> str | None:
+        """Code can tell a varying size from a number, so the trace is held against a plain one."""
+        template = traced.template
+        if not shapes.serves_others(template, varying):
+            return shapes.FIXED
+        for other in self.entries:
+            is_alike = (other.key.structure, other.key.conditions) == (key[0], key[2])
+            if is_alike and other.outline and _is_of(other, varying.pattern):
+                sizes = varying.pattern.sizes_of(other.outline.numbers)
+                if sizes and template.admits(sizes):
+                    if not first_difference(template, sizes, other.trace.template.graph):
+                        return None
+                    break
+        found = first_difference(template, varying.sizes, self._trace(batch).template.graph)
+        return found and f"{found} is traced differently when sizes vary"
+
+    def _count_lone_shape(self, entry: Entry) -> None:
+        if (obstacle := self._obstacle(entry)) and len(self._lone_shapes) < _SHAPES_BEFORE_WARNING:
+            self._lone_shapes.add(entry.key.shape)
+            if len(self._lone_shapes) == _SHAPES_BEFORE_WARNING:
+                warnings.warn(
+                    f"Each shape of batch is traced and planned anew, which is slow, because "
+                    f"{obstacle}. Pad the batches to a few shapes.",
+                    SnugfitWarning,
+                    stacklevel=2,
+                )
 
     def forget(self, batch: Any) -> None:
         key = self._key(batch)[0]
@@ -106,6 +209,7 @@ class Traces:
             self._fallback.give_way(departure)
 
     def after_step(self) -> None:
+        self.entries[-1].steps += 1
         self._fallback.after_step()
 
     def _key(self, batch: Any) -> tuple[Key, list[torch.Tensor]]:
@@ -122,7 +226,8 @@ class Traces:
                 return Key(structure, kinds_of(inputs), conditions), inputs
         return Key(None, None, (*conditions, self._model.training)), []
 
-    def _trace(self, batch: Any) -> Trace:
+    def _job(self, batch: Any) -> Job:
+        """Room is made for tracing it."""
         setting, updater = self._setting, self._setting.updater
         # As after a layer is frozen, the others may be out of date too, and take memory.
         self.entries = [entry for entry in self.entries if entry.is_current()]
@@ -130,8 +235,10 @@ class Traces:
         system.trim_heap()
         trained = parameters_of(updater.optimizer) if updater else None
         observers = observers_for(self._model, setting)
-        job = Job(self._model, batch, self._loss_fn, trained, setting.forward_only, observers)
-        traced = self._fallback.trace(job, self._state)
+        return Job(self._model, batch, self._loss_fn, trained, setting.forward_only, observers)
+
+    def _trace(self, batch: Any) -> Trace:
+        traced = self._fallback.trace(self._job(batch), self._state)
         if self._generation != self._fallback.generation or (
             self._state is not traced.state and self._state and self._state.first_change()
         ):
@@ -141,7 +248,7 @@ class Traces:
         if not self._said.issuperset(notes):
             self._said.update(notes)
             warnings.warn(" ".join(notes), SnugfitWarning, stacklevel=2)
-        return with_cached_prefix(traced, batch, setting)
+        return with_cached_prefix(traced, batch, self._setting)
 
     def _count_retrace(self, cause: str) -> None:
         self._retraces[cause] += 1
@@ -152,6 +259,21 @@ class Traces:
                 SnugfitWarning,
                 stacklevel=2,
             )
+
+
+def _is_of(entry: Entry, pattern: Pattern) -> bool:
+    return entry.outline is not None and entry.outline.kinds == pattern.kinds
+
+
+def _outline_of(tensors: Sequence[torch.Tensor]) -> Outline | None:
+    """None for a batch that could not be traced."""
+    is_plain = all(
+        t.layout is torch.strided
+        and t.is_cpu
+        and not (t.is_nested or t.is_conj() or t.requires_grad)
+        for t in tensors
+    )
+    return Outline.of(tensors) if tensors and is_plain else None
 
 
 def _is_outgrown(entry: Entry, batch: Any) -> bool:

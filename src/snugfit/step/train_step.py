@@ -43,6 +43,8 @@ class TrainStep:
         scratch: A folder on a disk, for what is paged. By default, the temporary folder.
         cache_prefix: Keep on that disk what the frozen first layers give for each example, so that
             they are left out when it comes again. It changes no bit.
+        dynamic: From the third shape of batch on, let one trace and a few plans serve all sizes.
+            Without it, or with `cache_prefix`, each shape has its own.
 
     Attributes:
         extras: What `loss_fn` last returned beside the loss, detached.
@@ -71,6 +73,7 @@ class TrainStep:
         monitor: LayerMonitor | None = None,
         scratch: str | os.PathLike[str] | None = None,
         cache_prefix: bool = False,
+        dynamic: bool = True,
     ) -> None:
         check_arguments(model, optimizer, loss_fn, clip_norm)
         if split is not None and not callable(split):
@@ -92,7 +95,8 @@ class TrainStep:
         )
         attach(model, self._setting)
         self._repertoire = Repertoire(model, loss_fn or default_loss, self._setting)
-        self._divider = Divider(self._repertoire, split) if split and not exact else None
+        self._is_dynamic = dynamic = dynamic and not cache_prefix
+        self._divider = Divider(self._repertoire, split, dynamic) if split and not exact else None
 
     def __call__(self, batch: Any, *, update: bool = True, weight: float = 1.0) -> torch.Tensor:
         """Take a step, and return the detached loss.
@@ -122,7 +126,7 @@ class TrainStep:
         with self._setting.arena.lock:
             if self._divider and (plan := self._divider.plan(batch, update)):
                 return plan
-            return self._repertoire.prepare(batch, update).planned.plan
+            return self._repertoire.prepare(batch, update, dynamic=self._is_dynamic).planned.plan
 
     def release(self) -> None:
         """Give the arena back until the next step, to make room for evaluating or saving.
@@ -155,7 +159,7 @@ class TrainStep:
     def _take(self, batch: Any, update: bool, weight: float) -> torch.Tensor:
         if micro_batches := self._divider.pieces(batch, update) if self._divider else None:
             return self._run_in_turn(micro_batches, update, weight)
-        return self._run(batch, weight, update, early=update)
+        return self._run(batch, weight, update, is_whole=True)
 
     def _step_by_closure(
         self, optimizer: torch.optim.Optimizer, batch: Any, update: bool, weight: float
@@ -184,14 +188,14 @@ class TrainStep:
             optimizer.zero_grad()
         return losses[0]
 
-    def _run(self, batch: Any, weight: float, update: bool, early: bool) -> torch.Tensor:
-        """With `early`, the graph may make the update itself."""
+    def _run(self, batch: Any, weight: float, update: bool, is_whole: bool) -> torch.Tensor:
+        """Only for a batch that `is_whole` may the graph make the update itself."""
         updater = self._setting.updater
 
         def run(prepared: Prepared) -> torch.Tensor:
             planned = prepared.planned
             with uninterrupted(), prepared.metered():
-                results = planned.run(batch, prepared.inputs, weight)
+                results = prepared.run(weight)
                 loss: torch.Tensor = results[0]
                 self.extras = results[1]
                 if updater and not planned.updating:
@@ -203,7 +207,9 @@ class TrainStep:
             self.peak_bytes = max(self.peak_bytes, prepared.peak_bytes)
             return loss
 
-        return self._repertoire.attempt(batch, early, run)
+        return self._repertoire.attempt(
+            batch, update and is_whole, run, self._is_dynamic and is_whole
+        )
 
     def _run_in_turn(self, micro_batches: list[Piece], update: bool, weight: float) -> torch.Tensor:
         """If one fails, gradients that only the earlier ones made are dropped."""

@@ -351,9 +351,9 @@ class PythonState:
             held = self._probe(key, path, read, functools.partial(setattr, item, name))
             count = len(self._holders)
             self._walk(held, path, holder.depth, whole=False)
-            for inner in self._holders[count:] if holder.is_named and holder.only else ():
+            for inner in self._holders[count:] if holder.is_named else ():
                 if inner.item is held and not is_users(type(held)):
-                    inner.only, inner.is_named = names_reached(type(held), *holder.only), True
+                    inner.only, inner.is_named = names_reached(type(held), *fresh), True
         return bool(fresh)
 
     def _watch_numbers(self, item: Any, path: str) -> bool:

@@ -15,7 +15,7 @@ from snugfit import private_torch
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Handle, Operation, Phase, TorchName
 from snugfit.graph.step_graph import GraphBuilder
-from snugfit.graph.template import Size
+from snugfit.graph.symbols import Formula, evaluate
 from snugfit.graph.values import ITEM_BYTES, Role, Tier, Value, View
 from snugfit.tracing import schemas
 from snugfit.tracing.nests import tensors_in
@@ -38,6 +38,8 @@ class Recorder(private_torch.DispatchMode):
         self.slots: list[Any] = []
         self.seen: dict[int, torch.Tensor] = {}
         self.symbols: dict[str, str] = {}
+        self.sizes: dict[str, int] = {}
+        self._numbers: dict[Formula, int] = {}
         self.phase = Phase.FORWARD
         self._witness = witness
         self._names = names
@@ -78,7 +80,12 @@ class Recorder(private_torch.DispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        if not self.symbols:
+            return self._dispatch(operator, args, kwargs or {})
+        with private_torch.symbolic_kernels():
+            return self._dispatch(operator, args, kwargs or {})
+
+    def _dispatch(self, operator: Any, args: Sequence[Any], kwargs: Any) -> Any:
         if self._paused or operator.namespace in ("prim", "profiler"):
             return operator(*args, **kwargs)
         kind = operator.overloadpacket.__name__
@@ -244,9 +251,12 @@ class Recorder(private_torch.DispatchMode):
         return View(self._value(fake), type_name(fake.dtype), shape, strides, offset, *flags)
 
     def _number(self, number: Any) -> int:
-        if isinstance(number, torch.SymInt):
-            return Size(*private_torch.size_formula(number, self.symbols))
-        return int(number)
+        if not isinstance(number, torch.SymInt):
+            return int(number)
+        formula = private_torch.size_formula(number, self.symbols)
+        if formula not in self._numbers:
+            self._numbers[formula] = evaluate(formula, self.sizes)
+        return self._numbers[formula]
 
     def _encode(self, item: Any) -> Any:
         """An argument as plain data."""

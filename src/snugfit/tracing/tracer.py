@@ -14,6 +14,7 @@ from snugfit import private_torch
 from snugfit.errors import SnugfitError, UsageError
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Handle, Phase
+from snugfit.graph.symbols import named
 from snugfit.graph.template import Template
 from snugfit.graph.values import View
 from snugfit.tracing.calling import hooks_replaced
@@ -21,6 +22,7 @@ from snugfit.tracing.nests import Structure, first_floats, flatten, unflatten
 from snugfit.tracing.python_state import Key, PythonState
 from snugfit.tracing.recorder import Recorder
 from snugfit.tracing.refusals import Refusal, Stack, Untraceable, summary_of
+from snugfit.tracing.varying import Varying
 from snugfit.tracing.witness import Witness
 
 LossFunction = Callable[[Any, Any], Any]
@@ -129,16 +131,16 @@ def snapshot(job: Job, private: Mapping[int, Set[str]] | None = None) -> PythonS
 def trace(
     job: Job,
     *,
-    varying: Mapping[str, int] | None = None,
+    varying: Varying | None = None,
     state: PythonState | None = None,
     aid: Aid = nullcontext,
 ) -> Trace:
     """Trace one step. No tensor or generator is changed. Raises `Untraceable`.
 
-    `varying` names sizes: `{"length": 7}` lets each dimension of the batch that is 7 vary.
-    `state` is a current `snapshot`, if the caller has one.
+    With `varying`, the trace holds for other sizes too. `state` is a current `snapshot`, if the
+    caller has one.
     """
-    record = partial(_record, job, varying or {}, aid)
+    record = partial(_record, job, varying, aid)
     before = state or snapshot(job)
     try:
         first = record(before)
@@ -148,6 +150,9 @@ def trace(
     changed = dict(before.changes())
     if not changed:
         return first
+    if varying:
+        before.restore()
+        raise Untraceable(f"it changes {next(iter(changed.values()))}")
     # Many models settle a setting on their first call. That is harmless if it then stays
     # settled, and the first step computes what the second does.
     after = snapshot(job)
@@ -178,7 +183,7 @@ def trace(
 
 def _record(
     job: Job,
-    varying: Mapping[str, int],
+    varying: Varying | None,
     aid: Aid,
     state: PythonState,
     at_boundary: Callable[[Stack], None] = lambda _: None,
@@ -194,7 +199,7 @@ def _record(
             stack.enter_context(_undisturbed(gradients=not forward_only))
             stack.enter_context(aid(Recording(job, recorder, witness, [*inputs.values()], state)))
             stack.enter_context(witness.watching())
-            mode = stack.enter_context(private_torch.fake_tensors(symbolic=bool(varying)))
+            mode = stack.enter_context(private_torch.fake_tensors(symbolic=varying is not None))
             fakes = _fake_inputs(inputs, varying, mode, recorder)
             weight = torch.empty((), dtype=torch.float64)
             if not forward_only:
@@ -215,7 +220,7 @@ def _record(
     except (Refusal, Exception) as error:
         raise _explained(error, witness) from error
     return Trace(
-        template=Template(recorder.builder.build(), tuple(varying), tuple(guards)),
+        template=Template(recorder.builder.build(), tuple(dict.fromkeys(guards))),
         slots=tuple(recorder.slots),
         input_count=len(inputs) + (not forward_only),
         gradients=gradients,
@@ -247,16 +252,12 @@ def _undisturbed(gradients: bool) -> Iterator[None]:
 
 def _fake_inputs(
     inputs: Mapping[str, torch.Tensor],
-    varying: Mapping[str, int],
+    varying: Varying | None,
     mode: private_torch.FakeMode,
     recorder: Recorder,
 ) -> list[torch.Tensor]:
     """A fake of its own for each input, even where two are one tensor."""
-    sizes = {}
-    for name, traced in varying.items():
-        sizes[traced], symbol = private_torch.symbolic_size(mode, name, traced)
-        recorder.symbols[symbol] = name
-    fakes = {}
+    layouts, fakes = varying and _symbolic_layouts(varying, mode, recorder), {}
     for path, real in inputs.items():
         if real.requires_grad and torch.is_grad_enabled():
             raise Refusal(f"{path} needs a gradient", "Detach it")
@@ -265,13 +266,21 @@ def _fake_inputs(
         is_plain = type(real) in (torch.Tensor, torch.nn.Parameter) and not real.is_nested
         if real.layout is not torch.strided or real.is_conj() or not is_plain:
             raise Refusal(f"{path} is not an ordinary dense tensor", "Use one that is")
-        if varying:
-            fakes[path] = torch.empty([sizes.get(n, n) for n in real.shape], dtype=real.dtype)
-        else:
-            fakes[path] = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype)
+        shape, strides = next(layouts) if layouts else (real.shape, real.stride())
+        fakes[path] = torch.empty_strided(shape, strides, dtype=real.dtype)
     for path, fake in fakes.items():
         recorder.add_input(fake, path)
     return list(fakes.values())
+
+
+def _symbolic_layouts(
+    varying: Varying, mode: private_torch.FakeMode, recorder: Recorder
+) -> Iterator[tuple[Sequence[Any], Sequence[Any]]]:
+    sizes, recorder.sizes = {}, named(varying.sizes)
+    for name, traced in varying.sizes.items():
+        sizes[name], symbol = private_torch.symbolic_size(mode, name, traced)
+        recorder.symbols[symbol] = name
+    return varying.pattern.layouts(sizes)
 
 
 def loss_and_extras(result: Any) -> tuple[torch.Tensor, Any]:

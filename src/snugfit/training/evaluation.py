@@ -82,7 +82,9 @@ class Evaluator:
             if isinstance(examples, Classified)
             else losses.loss_in(precision)
         )
-        self._step = EvalStep(model, budget=budget, fn=fn, exact=exact, scratch=scratch)
+        self._step = EvalStep(
+            model, budget=budget, fn=fn, exact=exact, scratch=scratch, dynamic=False
+        )
         most = math.inf if budget is None else _LENGTHS_UNDER_A_BUDGET
         lengths = batches.choose_lengths(
             sizes, Order(count, 1, 1, 0), count, int(sizes.max()), most

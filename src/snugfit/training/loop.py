@@ -69,6 +69,7 @@ class _Training:
             monitor=learning.monitor,
             scratch=settings.scratch,
             cache_prefix=settings.cache and job.steps > job.order.steps_per_epoch,
+            dynamic=False,
         )
         self._keeper = Keeper(folder, job, learning, reporter.say)
         self._details = Details(folder.path, job, learning.layer_names())
