@@ -16,6 +16,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from snugfit.data.batches import Order
 from snugfit.data.examples import read_examples
+from snugfit.data.files import Reading
+from snugfit.data.layouts import Fields
+from snugfit.data.sources import Data
 
 TOLERANCE = 1e-3
 
@@ -25,7 +28,9 @@ def loss_differences(run: Path) -> list[float]:
     metrics = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model)
     fields = settings.prompt_field, settings.answer_field
-    examples = read_examples(Path(settings.data), tokenizer, settings.max_length, *fields)
+    examples = read_examples(
+        Data.at(Path(settings.data), Reading()), tokenizer, settings.max_length, Fields(*fields)
+    )
     order = Order(len(examples), settings.batch_size, settings.accumulate, settings.seed)
 
     model = transformers.AutoModelForCausalLM.from_pretrained(settings.model, dtype=torch.float32)
@@ -41,11 +46,15 @@ def loss_differences(run: Path) -> list[float]:
 
     differences = []
     for logged, update in zip(metrics, order.updates(len(metrics)), strict=True):
-        rows = [[torch.tensor(part) for part in examples[row]] for batch in update for row in batch]
+        rows = [
+            [torch.tensor(part) for part in examples.tokens[row]]
+            for batch in update
+            for row in batch
+        ]
         loss = model(
             input_ids=pad_sequence([ids for ids, _ in rows], True),
             attention_mask=pad_sequence([torch.ones_like(ids) for ids, _ in rows], True),
-            labels=pad_sequence([ids.where(labelled, -100) for ids, labelled in rows], True, -100),
+            labels=pad_sequence([ids.where(marks > 0, -100) for ids, marks in rows], True, -100),
         ).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, settings.clip_norm or torch.inf)

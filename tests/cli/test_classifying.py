@@ -9,42 +9,18 @@ import peft
 import pytest
 import torch
 import transformers
+from commands import invoke, job, scores_of, workplace  # noqa: F401
 from PIL import Image
 from runs import run
 from tiny_classifiers import save_encoder, save_resnet, words, write_images, write_table
 from tiny_hub import byte_tokenizer, save_model, write_rows
-from typer.testing import CliRunner
 
 import snugfit
-from snugfit.cli import app, libraries
 from snugfit.runtime.prefix_cache import PrefixCache
-from snugfit.training.settings import Settings
-
-
-@pytest.fixture(autouse=True)
-def workplace(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setattr(libraries, "quieten", lambda: None)
-    save_encoder(tmp_path / "encoder")
-    write_table(tmp_path / "words.csv", words())
-
-
-def invoke(*arguments, **options):
-    return CliRunner().invoke(app.app, arguments, catch_exceptions=False, **options).stdout
-
-
-def job(model="encoder", data="words.csv", out="run", **given):
-    return Settings(model=model, data=Path(data), out=Path(out), **{"batch_size": 8} | given)
 
 
 def lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
-
-
-def scores_of(model, texts):
-    with torch.no_grad():
-        return torch.cat([model(**byte_tokenizer()(t, return_tensors="pt")).logits for t in texts])
 
 
 @pytest.mark.parametrize("how", ["full", "lora", "decoder", "quantized"])
@@ -195,7 +171,7 @@ def test_plan_counts_only_what_is_trained_and_needs_no_data():
         ({"model": "resnet"}, "Give it a folder of images for each class"),
         ({"model": "resnet", "data": "photos"}, "Cannot read the image photos/red/0.PNG"),
         ({"image_size": 32}, "--image-size has no meaning in text classification"),
-        ({"task": "generation"}, "only a causal language model can write text"),
+        ({"task": "generation"}, "only a causal language model can continue a text"),
     ],
 )
 def test_bad_input_is_named_and_leaves_no_folder(options, message):

@@ -7,7 +7,7 @@ from snugfit.data.examples import Examples
 def examples_of(lengths):
     examples = Examples()
     for length in lengths:
-        examples.add(list(range(1, length + 1)), [i >= 1 for i in range(length)])
+        examples.tokens.add(list(range(1, length + 1)), [i >= 1 for i in range(length)])
     return examples
 
 

@@ -11,34 +11,23 @@ from tiny_classifiers import write_table
 from tiny_hub import byte_tokenizer
 
 from snugfit import SnugfitError
-from snugfit.data import classes, tables
+from snugfit.data import classes
 from snugfit.data.batches import Order, group_by_length, split_batch
 from snugfit.data.columns import Columns, detect_columns
+from snugfit.data.files import Reading
 from snugfit.data.images import Images
+from snugfit.data.sources import Data
 from snugfit.data.texts import Texts, read_labelled_texts
 
 TOKENIZER = byte_tokenizer()
-ROWS = [("text", "label"), ('a, "b"', "x"), ("two\nlines; é", "y"), ("tab\there", "x")]
 
 
 def read(path, max_length=99):
-    found, _ = read_labelled_texts(path, Texts(0, False), TOKENIZER, max_length, Columns())
-    return found, classes.classified(found, classes.label_names(found, path), "it")
-
-
-@pytest.mark.parametrize("separator", [",", ";", "\t"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_table_is_read_as_a_spreadsheet_wrote_it(tmp_path, separator, encoding):
-    path = write_table(tmp_path / "t.csv", [*ROWS[:2], ("", ""), *ROWS[2:]], delimiter=separator)
-    path.write_bytes(path.read_bytes().decode().encode(encoding))
-    assert [(n, *row.values()) for n, row in tables.rows_of(path)] == [
-        *[(2, *ROWS[1]), (4, *ROWS[2]), (6, *ROWS[3])]
-    ]
-
-
-def test_a_stray_quote_in_a_tsv_swallows_no_line(tmp_path):
-    (path := tmp_path / "t.tsv").write_text('text\tlabel\n"so\tx\nhe said"\ty\n')
-    assert [row["text"] for _, row in tables.rows_of(path)] == ['"so', 'he said"']
+    data, task = Data.at(path, Reading()), "text-classification"
+    columns = data.ledger().detected(data.head, lambda row: detect_columns(row, Columns()))
+    tools = (Texts(0, False), TOKENIZER, max_length)
+    found = read_labelled_texts(data, data.rows(), columns, task, *tools)
+    return found, classes.classified(found, classes.label_names(found, path), task, "it")
 
 
 @pytest.mark.parametrize(
@@ -48,9 +37,8 @@ def test_a_stray_quote_in_a_tsv_swallows_no_line(tmp_path):
         ('text,label\n"a,x\nb,y\n', "line 2: this row cannot be read"),
         ("text,label\na,x\nb,\n", "line 3: it has no label in 'label'"),
         ("text,Text\na,b\n", "two columns called 'text'"),
-        ("Sales\ntext,label\n", "If 'Sales' is a title, remove it"),
         ("text,label\n", "has a header and no rows"),
-        ("good film,pos\nbad film,neg\n", "first line must name its columns"),
+        ("good film,pos\nbad film,neg\n", "must have a line that names its columns"),
         ("text,label\n" + "".join(f"a,{n}.5\n" for n in range(60)), "so these are not classes"),
     ],
 )

@@ -5,8 +5,12 @@ from tiny_hub import byte_tokenizer, write_rows
 
 from snugfit import SnugfitError
 from snugfit.data.examples import read_examples
+from snugfit.data.files import Reading
+from snugfit.data.layouts import Fields
+from snugfit.data.sources import Data
 
 CHAT, PLAIN = byte_tokenizer(), byte_tokenizer(template=None)
+USUAL = Reading()
 
 
 def marked(examples, tokenizer=CHAT):
@@ -15,14 +19,18 @@ def marked(examples, tokenizer=CHAT):
     for index in range(len(examples)):
         pieces = (
             f"[{tokenizer.decode(i)}]" if on else tokenizer.decode(i)
-            for i, on in zip(*examples[index], strict=True)
+            for i, on in zip(*examples.tokens[index], strict=True)
         )
         texts.append("".join(pieces).replace("][", ""))
     return texts
 
 
+def read_file(path, tokenizer=CHAT, max_length=100, reading=USUAL, **fields):
+    return read_examples(Data.at(path, reading), tokenizer, max_length, Fields(**fields))
+
+
 def read(tmp_path, rows, tokenizer=CHAT, max_length=100, **fields):
-    return read_examples(write_rows(tmp_path / "data.jsonl", rows), tokenizer, max_length, **fields)
+    return read_file(write_rows(tmp_path / "data.jsonl", rows), tokenizer, max_length, **fields)
 
 
 def turns(*contents, **last):
@@ -49,6 +57,13 @@ def turns(*contents, **last):
             turns("q", "a", "r", "b", weight=0),
             "<user>q</s><assistant>[a</s>]<user>r</s><assistant>b</s>",
         ),
+        (
+            {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]},
+            "<user>q</s><assistant>[a</s>]",
+        ),
+        (turns([{"type": "text", "text": "q"}], "a"), "<user>q</s><assistant>[a</s>]"),
+        ({"messages": json.dumps(turns("q", "a")["messages"])}, "<user>q</s><assistant>[a</s>]"),
+        ({"document": "q", "summary": "a"}, "<user>q</s><assistant>[a</s>]"),
         ({"messages": [{"role": "Assistant", "content": "a"}]}, "<assistant>[a</s>]"),
     ],
 )
@@ -78,8 +93,9 @@ def test_an_input_counts_even_if_the_first_row_has_none(tmp_path):
 
 
 def test_fields_can_be_named(tmp_path):
-    examples = read(tmp_path, [{"en": "q", "input": "a"}], prompt_field="en", answer_field="input")
-    assert marked(examples) == ["<user>q</s><assistant>[a</s>]"]
+    examples = read(tmp_path, [{"en": "q", "input": "a"}], prompt="en", answer="input")
+    inner = read(tmp_path, [{"t": {"en": "q", "fr": "a"}}], prompt="t.en", answer="t.fr")
+    assert marked(examples) == marked(inner) == ["<user>q</s><assistant>[a</s>]"]
 
 
 def test_what_is_cut_dropped_or_unused_is_reported(tmp_path):
@@ -102,9 +118,9 @@ def test_what_is_cut_dropped_or_unused_is_reported(tmp_path):
 def test_plain_text_is_cut_into_windows_with_nothing_lost(tmp_path):
     text = "".join(f"Line {i} of a café's book.\n" for i in range(3000))
     (tmp_path / "book.txt").write_text(text, encoding="utf-8")
-    examples = read_examples(tmp_path / "book.txt", CHAT, 64)
+    examples = read_file(tmp_path / "book.txt", CHAT, 64)
     assert set(examples.lengths()[:-1]) == {64}
-    assert CHAT.decode([i for n in range(len(examples)) for i in examples[n][0]]) == text
+    assert CHAT.decode([i for n in range(len(examples)) for i in examples.tokens[n][0]]) == text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -112,8 +128,10 @@ def test_plain_text_is_cut_into_windows_with_nothing_lost(tmp_path):
 def test_windows_files_read_the_same(tmp_path, encoding, name):
     line = json.dumps({"text": "é\u2028x"}, ensure_ascii=False)
     (tmp_path / name).write_bytes(f"\r\n{line}\r\n\r\n{line}".encode(encoding))
-    examples = read_examples(tmp_path / name, CHAT, 100)
-    assert [CHAT.decode(examples[i][0]) for i in range(len(examples))] == ["é\u2028x</s>"] * 2
+    examples = read_file(tmp_path / name, CHAT, 100)
+    assert [CHAT.decode(examples.tokens[i][0]) for i in range(len(examples))] == [
+        "é\u2028x</s>"
+    ] * 2
 
 
 GOOD = b'{"prompt": "q", "answer": "a"}\n\n'
@@ -126,7 +144,7 @@ GOOD = b'{"prompt": "q", "answer": "a"}\n\n'
         (b" \n\n", "is empty"),
         (GOOD + b'{"prompt": "q", "ans', r"line 3: this is not valid JSON \(Unterminated string"),
         (GOOD + b"7", "line 3: this is a JSON value"),
-        (b'[\n {"text": "a"}\n]', "line 1: this is a JSON array"),
+        (GOOD + b'[{"text": "a"}]', "line 3: this is a JSON array"),
         (GOOD + b'{"a":' * 100_000, "line 3: this JSON is nested too deeply"),
         (GOOD + b'{"prompt": "caf\xe9"}', "line 3: this is not UTF-8"),
         (GOOD + b'{"prompt": "q"}', "line 3: it has no field 'answer'"),
@@ -139,7 +157,7 @@ GOOD = b'{"prompt": "q", "answer": "a"}\n\n'
         (b'{"en": "q", "fr": "a"}', r"\('en', 'fr'\) holds the prompt or the answer"),
         (b'{"prompt": "q", "answer": "a", "output": "b"}', "holds the answer. Use --answer-field"),
         (b'{"messages": [{"from": "gpt"}]}', "message 1 must be an object with a 'role'"),
-        (b'{"messages": [{"role": "gpt", "content": ""}]}', "has the role 'gpt'"),
+        (b'{"messages": [{"role": "Bob", "content": ""}]}', "has the role 'bob'"),
         (b'{"messages": [{"role": "user", "content": "q"}]}', "nothing to take a loss on"),
     ],
     ids=lambda given: given if isinstance(given, str) else "",
@@ -147,10 +165,30 @@ GOOD = b'{"prompt": "q", "answer": "a"}\n\n'
 def test_a_bad_file_is_refused_with_the_line(tmp_path, content, message):
     (tmp_path / "data.jsonl").write_bytes(content)
     with pytest.raises(SnugfitError, match=message):
-        read_examples(tmp_path / "data.jsonl", CHAT, 100)
+        read_file(tmp_path / "data.jsonl", CHAT, 100)
 
 
 def test_a_table_is_not_taken_for_plain_text(tmp_path):
     (tmp_path / "data.CSV").write_text("prompt,answer\nq,a\n")
-    with pytest.raises(SnugfitError, match="is a table, which is read only to classify"):
-        read_examples(tmp_path / "data.CSV", CHAT, 100)
+    assert marked(read_file(tmp_path / "data.CSV")) == ["<user>q</s><assistant>[a</s>]"]
+
+
+def test_bad_rows_can_be_skipped_and_are_counted(tmp_path):
+    (path := tmp_path / "data.jsonl").write_bytes(b"7\n" + GOOD + b'{"prompt": "\xe9"}\n{\n' + GOOD)
+    examples = read_file(path, reading=Reading(skip_bad_rows=True))
+    assert len(examples) == 2
+    assert (
+        "Skipped 3 bad rows: line 1, 4, 5. In the first, this is a JSON value" in examples.remarks
+    )
+
+
+def test_a_call_of_a_tool_is_learned_or_else_refused(tmp_path):
+    call = {"type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
+    row = turns("q", None, tool_calls=[call]) | {"tools": [{"name": "add"}]}
+    template = (
+        "{{ tools[0].name }}:{% for m in messages %}{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}{{ c.function.arguments.a }}{% endfor %}</s>{% endfor %}"
+    )
+    assert marked(read(tmp_path, [row], byte_tokenizer(template))) == ["add:q</s>[1</s>]"]
+    with pytest.raises(SnugfitError, match="line 1: it has tool calls, which the model's chat"):
+        read(tmp_path, [row])

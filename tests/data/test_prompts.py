@@ -5,6 +5,8 @@ import pytest
 from tiny_hub import byte_tokenizer, write_rows
 
 from snugfit import SnugfitError
+from snugfit.data.files import Reading
+from snugfit.data.layouts import Fields
 from snugfit.data.prompts import encode_prompt, pieces_of_text, read_prompts
 
 
@@ -13,7 +15,10 @@ def pipe(monkeypatch, data):
 
 
 def texts(inputs, file, field):
-    return [prompt.text for prompt in read_prompts(inputs, file, lambda _: field)]
+    return [
+        prompt.text
+        for prompt in read_prompts(inputs, file, Reading(), lambda _: Fields(field), print)
+    ]
 
 
 def test_a_pipe_has_a_prompt_on_each_line_or_is_one(monkeypatch):
@@ -68,7 +73,7 @@ def test_bad_prompts_are_named(monkeypatch, inputs, data, message):
 )
 def test_a_prompt_is_written_as_training_wrote_its_rows(has_template, options, expected):
     tokenizer = byte_tokenizer() if has_template else byte_tokenizer(None)
-    (prompt,) = read_prompts(["Hi"], None, None)
+    (prompt,) = read_prompts(["Hi"], None, Reading(), None, print)
     assert tokenizer.decode(encode_prompt(prompt, tokenizer, *options)) == expected
 
 

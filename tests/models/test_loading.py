@@ -77,7 +77,7 @@ def deepen(folder):
         (lose_a_shard, "lacks model-00001"),
         (deepen, "lacks 9 of"),
         (transformers.BertConfig().save_pretrained, "lacks 197 of the model's weights"),
-        (transformers.T5Config().save_pretrained, "cannot train to write or to classify"),
+        (transformers.Wav2Vec2Config().save_pretrained, "cannot train to write or to classify"),
     ],
 )
 def test_a_model_that_cannot_be_trained_is_refused(tmp_path, damage, message):

@@ -19,12 +19,13 @@ from snugfit.cli.options import (
     Json,
     Model,
     Revision,
+    TrustRemoteCode,
     job_settings,
     layer_names,
+    opening_options,
     option,
     with_options_of,
 )
-from snugfit.data.files import check_data
 from snugfit.errors import BudgetError, SnugfitError
 from snugfit.sizes import MIB, format_size
 from snugfit.step.signals import TERMINATIONS
@@ -56,7 +57,7 @@ def _snugfit(
 
 
 @app.command()
-@with_options_of(job_settings)
+@with_options_of(opening_options, job_settings)
 def train(
     model: Model,
     data: Annotated[Path, typer.Argument(help=DATA_HELP, metavar="DATA")],
@@ -65,10 +66,8 @@ def train(
     ],
     **options: Any,
 ) -> None:
-    """Fine-tune a model to write or to classify. The same command resumes a run."""
+    """Fine-tune a model to write, to classify or to score. The same command resumes a run."""
     settings = job_settings(model, data, out, **options)
-    for path in filter(None, (data, settings.eval)):
-        check_data(path)
     from snugfit.training.run_folder import check_out
 
     check_out(out, resumable=True)
@@ -83,7 +82,7 @@ def train(
 
 
 @app.command()
-@with_options_of(job_settings)
+@with_options_of(opening_options, job_settings)
 def plan(
     model: Model,
     data: Annotated[
@@ -98,8 +97,6 @@ def plan(
 ) -> None:
     """Say what train would cost in memory, time and disk. It needs only the model's config.json."""
     settings = job_settings(_folder_of(model), data, out, **options)
-    for path in filter(None, (data, settings.eval)):
-        check_data(path)
 
     libraries.quieten()
     from snugfit.cli import forecasts
@@ -138,14 +135,16 @@ def summary(
         int | None, option("Show the tree to this depth.", default="all", least=0)
     ] = None,
     revision: Revision = None,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Show a model's layers, parameters and bytes. It needs only the model's config.json."""
     libraries.quieten()
     from snugfit.models import inspection
-    from snugfit.models.sources import Source
+    from snugfit.models.sources import TRUSTS_REMOTE_CODE, Source
     from snugfit.summary.model_summary import ModelSummary
 
     libraries.show_warnings(partial(print, file=sys.stderr))
+    TRUSTS_REMOTE_CODE.set(trust_remote_code)
     targets = layer_names(lora_targets)
     rank = lora or (defaults.LORA_RANK if lora_targets else None)
     opened = inspection.open_to_inspect(Source(_folder_of(model), revision), rank, targets)

@@ -2,11 +2,15 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from snugfit.data import hub
+from snugfit.data.sources import check_data
+from snugfit.errors import UsageError
 from snugfit.names import LAYER_DECAY, StrategyName, TaskName
 from snugfit.training import settings as defaults
 from snugfit.training.settings import Precision, Schedule, Settings, Trial
@@ -27,8 +31,8 @@ def option(
 
 
 DATA_HELP = (
-    "To write: plain text, or JSONL with text, messages, or a prompt and an answer. To classify: "
-    "CSV, TSV or JSONL with a text and a label, or a folder of images for each class."
+    "JSON, JSONL, CSV, TSV, Parquet, Excel or text, compressed or not; a folder of them, or of "
+    "images for each class; or a Hugging Face data set's name."
 )
 
 Model = Annotated[
@@ -57,21 +61,56 @@ Scratch = Annotated[
     option("A folder on a disk for what is paged.", default="the temporary folder", metavar="DIR"),
 ]
 Revision = Annotated[str | None, option("The model's branch, tag or commit on the hub.")]
-PromptField = Annotated[
-    str | None, option("The field that holds prompts.", default="detected", metavar="NAME")
+TrustRemoteCode = Annotated[
+    bool, option("Let code that comes with the model run.", "--trust-remote-code")
 ]
-AnswerField = Annotated[
-    str | None, option("The field that holds answers.", default="detected", metavar="NAME")
+DatasetConfig = Annotated[
+    str | None, option("The subset of a Hugging Face data set.", metavar="NAME")
 ]
-TextField = Annotated[
-    str | None, option("The column of texts to classify.", default="detected", metavar="NAME")
-]
-PairField = Annotated[
-    str | None, option("The column of second texts.", default="detected", metavar="NAME")
-]
-LabelField = Annotated[
-    str | None, option("The column of labels.", default="detected", metavar="NAME")
-]
+
+
+def _column(what: str) -> Any:
+    return option(f"The column or field of {what}.", default="detected", metavar="NAME")
+
+
+def opening_options(
+    *,
+    budget: Budget = None,
+    threads: Threads = None,
+    scratch: Scratch = None,
+    revision: Revision = None,
+    trust_remote_code: TrustRemoteCode = False,
+    prompt_field: Annotated[str | None, _column("prompts")] = None,
+    answer_field: Annotated[str | None, _column("answers")] = None,
+    messages_field: Annotated[str | None, _column("conversations")] = None,
+    text_field: Annotated[str | None, _column("texts")] = None,
+    pair_field: Annotated[str | None, _column("second texts")] = None,
+    label_field: Annotated[str | None, _column("labels, or several of 0 and 1: a,b,c")] = None,
+    skip_bad_rows: Annotated[
+        bool,
+        option("Leave out rows and images that cannot be read, and count them.", "--skip-bad-rows"),
+    ] = False,
+    encoding: Annotated[
+        str | None, option("The data's, such as cp1252.", default="utf-8", metavar="NAME")
+    ] = None,
+    separator: Annotated[
+        str | None,
+        option("A table's.", "--separator", "--delimiter", default="detected", metavar="MARK"),
+    ] = None,
+    sheet: Annotated[
+        str | None, option("A workbook's.", default="the only one", metavar="NAME")
+    ] = None,
+) -> None:
+    """Those of `Opening`, for `with_options_of`."""
+
+
+def located(path: Path, config: str | None, split: str | None, usual: str) -> Path:
+    """The path itself, or the folder that a Hugging Face data set has been fetched to."""
+    if hub.is_name(path):
+        return hub.fetched(path.as_posix(), config, split or usual)
+    if split:
+        raise UsageError(f"A split is for a Hugging Face data set, and {path} is not one.")
+    return path
 
 
 def layer_names(listed: str | None) -> tuple[str, ...]:
@@ -84,7 +123,6 @@ def job_settings(
     data: Path | None,
     out: Path | None,
     *,
-    budget: Budget = None,
     lora: Annotated[
         int | None,
         option("Train a LoRA adapter of this rank.", default=defaults.LORA_RANK, metavar="RANK"),
@@ -142,7 +180,8 @@ def job_settings(
         int | None,
         option(
             "Examples in a batch.",
-            default="{}; to classify, {} texts or {} images".format(*defaults.BATCH_SIZES.values()),
+            default="{generation}, or {sequence-to-sequence} for an encoder-decoder; to classify, "
+            "{regression} texts or {image-classification} images".format(**defaults.BATCH_SIZES),
         ),
     ] = None,
     accumulate: Annotated[
@@ -151,6 +190,9 @@ def job_settings(
     max_length: Annotated[
         int | None, option("Longer rows are cut to this many tokens.", default=defaults.MAX_LENGTH)
     ] = None,
+    pack: Annotated[
+        bool, option("Fill rows with several examples, which do not see each other.", "--pack")
+    ] = False,
     steps: Annotated[int | None, option("Train for this many updates.")] = None,
     epochs: Annotated[
         float | None,
@@ -197,8 +239,8 @@ def job_settings(
             "The peak learning rate.",
             "--lr",
             "--learning-rate",
-            default=f"{defaults.LORA_RATE:g}, or {defaults.FULL_RATE:g} with --full; to classify, "
-            "by the model",
+            default=f"{defaults.LORA_RATE:g}, or {defaults.FULL_RATE:g} with --full; for other "
+            "tasks, by the model",
         ),
     ] = None,
     head_lr: Annotated[
@@ -231,46 +273,60 @@ def job_settings(
     exact: Annotated[
         bool, option("Match eager PyTorch bit for bit, in more time and memory.", "--exact")
     ] = False,
-    threads: Threads = None,
-    scratch: Scratch = None,
-    revision: Revision = None,
     base: Base = None,
-    prompt_field: PromptField = None,
-    answer_field: AnswerField = None,
-    text_field: TextField = None,
-    pair_field: PairField = None,
-    label_field: LabelField = None,
+    labels: Annotated[
+        str | None, option("All the classes, in order.", default="the data's", metavar="NAMES")
+    ] = None,
     image_size: Annotated[
         int | None, option("Resize images to this.", default="the model's", metavar="PIXELS")
     ] = None,
+    dataset_config: DatasetConfig = None,
+    split: Annotated[
+        str | None, option("The data set's part to train on.", default="train", metavar="NAME")
+    ] = None,
+    eval_split: Annotated[
+        str | None, option("Its part to evaluate on, or that of --eval.", metavar="NAME")
+    ] = None,
+    **opening: Any,
 ) -> Settings:
+    """The data is fetched if need be, and checked."""
     given: dict[str, Any] = dict(locals())
+    for name in ("opening", "dataset_config", "split", "eval_split"):
+        del given[name]
     given["lora_targets"] = layer_names(lora_targets)
     given["freeze"] = layer_names(",".join(freeze or ()))
-    return Settings(**given)
+    given["labels"] = tuple(filter(None, map(str.strip, (labels or "").split(","))))
+    given["eval"] = eval or (data if eval_split else None)
+    settings = Settings(**given, **opening)
+    if dataset_config and not any(map(hub.is_name, filter(None, (data, eval)))):
+        raise UsageError("--dataset-config is for a Hugging Face data set, and none is named.")
+    settings = replace(
+        settings,
+        data=data and located(data, dataset_config, split, hub.TRAINING),
+        eval=settings.eval and located(settings.eval, dataset_config, eval_split, hub.HELD_OUT),
+    )
+    for path in filter(None, (settings.data, settings.eval)):
+        check_data(path, settings.reading)
+    return settings
 
 
 def trial_settings(
     model: str,
     *,
-    budget: Budget = None,
     best: Best = False,
     base: Base = None,
     precision: Annotated[
         Precision | None, option("bfloat16 is autocast.", default="the run's, or float32")
     ] = None,
-    threads: Threads = None,
-    scratch: Scratch = None,
-    revision: Revision = None,
+    **opening: Any,
 ) -> Trial:
-    return Trial(**locals())
+    return Trial(model=model, best=best, base=base, precision=precision, **opening)
 
 
-def with_options_of(settings: Callable[..., Any]) -> Callable[[_Command], _Command]:
-    """Shows Typer the keywords of `settings` in place of a command's `**options`."""
-    shared = [
-        p for p in inspect.signature(settings).parameters.values() if p.kind == p.KEYWORD_ONLY
-    ]
+def with_options_of(*sources: Callable[..., Any]) -> Callable[[_Command], _Command]:
+    """Shows Typer the keywords of these functions in place of a command's `**options`."""
+    parameters = (p for source in sources for p in inspect.signature(source).parameters.values())
+    shared = [p for p in parameters if p.kind == p.KEYWORD_ONLY]
 
     def decorate(command: _Command) -> _Command:
         own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]

@@ -5,25 +5,24 @@ import sys
 import time
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from snugfit.cli import libraries
 from snugfit.cli.options import (
     DATA_HELP,
-    AnswerField,
     Best,
-    Budget,
+    DatasetConfig,
     Json,
-    PromptField,
-    Revision,
-    Scratch,
-    Threads,
     layer_names,
+    located,
+    opening_options,
     option,
+    with_options_of,
 )
-from snugfit.data.files import check_file
+from snugfit.data import hub
+from snugfit.data.sources import check_data
 from snugfit.errors import UsageError
 from snugfit.graph.packing import check_bits
 from snugfit.sizes import format_size
@@ -32,6 +31,7 @@ from snugfit.training.settings import MAX_LENGTH, Trial
 _METHODS = "gptq, activation-aware, mse, percentile, abs-mean or min-max."
 
 
+@with_options_of(opening_options)
 def quantize(
     model: Annotated[
         str, typer.Argument(help="A Hugging Face name, or a whole model's folder.", metavar="MODEL")
@@ -48,7 +48,6 @@ def quantize(
     calibration: Annotated[
         str | None, option(_METHODS, default="gptq with --data, or else mse", metavar="NAME")
     ] = None,
-    budget: Budget = None,
     group_size: Annotated[
         str, option("The weights that share a scale: a number, row or tensor.", metavar="N")
     ] = "32",
@@ -71,17 +70,12 @@ def quantize(
     every: Annotated[bool, option("List every tensor, not each kind once.", "--all")] = False,
     as_json: Json = False,
     best: Best = False,
-    threads: Threads = None,
-    scratch: Scratch = None,
-    revision: Revision = None,
-    prompt_field: PromptField = None,
-    answer_field: AnswerField = None,
+    dataset_config: DatasetConfig = None,
+    **options: Any,
 ) -> None:
     """Pack a model's weights into a few bits each. Every other command takes the result."""
     start = time.monotonic()
-    trial = Trial(
-        model=model, budget=budget, best=best, threads=threads, scratch=scratch, revision=revision
-    )
+    trial = Trial(model=model, best=best, **options)
     if bits is not None and size is not None:
         raise UsageError("Give --bits or --size, not both.")
     for name, given in (("--bits", bits), ("--embedding-bits", embedding_bits)):
@@ -90,8 +84,11 @@ def quantize(
     if samples and not data:
         raise UsageError("--samples needs a file to take them from: --data FILE.")
     groups = _group_size(group_size)
+    trial.require_suits("generation")
+    data = data and located(data, dataset_config, None, hub.TRAINING)
+    eval = eval and located(eval, dataset_config, None, hub.HELD_OUT)
     for path in filter(None, (data, eval)):
-        check_file(path)
+        check_data(path, trial.reading)
     from snugfit.training.run_folder import check_out
 
     check_out(out, resumable=False)
@@ -102,7 +99,7 @@ def quantize(
     from snugfit.quantization.calibration import calibration_named
     from snugfit.quantization.scheme import Scheme
     from snugfit.runtime import system
-    from snugfit.training.quantizing import Data, quantize_model
+    from snugfit.training.quantizing import Samples, quantize_model
 
     scheme = Scheme(
         bits=bits or Scheme.bits,
@@ -113,7 +110,7 @@ def quantize(
         size_bytes=None if size is None else size_in_bytes(size),
         skip=layer_names(skip),
     )
-    files = Data(data, eval, samples, max_length, (prompt_field, answer_field))
+    files = Samples(data, eval, samples, max_length)
     with closing(ConsoleReporter(sys.stderr if as_json else sys.stdout)) as reporter:
         libraries.show_warnings(reporter.say)
         report = quantize_model(trial, scheme, files, out, reporter.say, reporter.working)

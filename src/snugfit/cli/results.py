@@ -12,6 +12,7 @@ from snugfit.cli.options import (
     Best,
     Budget,
     Json,
+    TrustRemoteCode,
     option,
 )
 from snugfit.errors import CheckpointError
@@ -35,6 +36,7 @@ def export(
     best: Best = False,
     base: Base = None,
     budget: Budget = None,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Write an adapter or a merged model. Plain PEFT and transformers open them."""
     from snugfit.training.run_folder import check_out, holding
@@ -49,6 +51,7 @@ def export(
     from snugfit.models.tasks import Task
 
     libraries.show_warnings(print)
+    sources.TRUSTS_REMOTE_CODE.set(trust_remote_code)
     reference = references.resolve(run, best=best, base=base)
     merge = kind == "merged" or (kind is None and reference.adapter is None)
     with holding(out, resumable=False) as folder:
@@ -84,11 +87,14 @@ def verify(
     ],
     base: Base = None,
     as_json: Json = False,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Check a run, a checkpoint or an export, and its base, for damage."""
     libraries.quieten()
+    from snugfit.models.sources import TRUSTS_REMOTE_CODE
     from snugfit.training import verification
 
+    TRUSTS_REMOTE_CODE.set(trust_remote_code)
     findings = []
     for finding in verification.verify(path, base):
         findings.append(finding)

@@ -12,19 +12,19 @@ import typer
 from snugfit.cli import libraries
 from snugfit.cli.options import (
     DATA_HELP,
-    AnswerField,
+    DatasetConfig,
     Json,
-    LabelField,
     Model,
-    PairField,
-    PromptField,
-    TextField,
+    located,
+    opening_options,
     option,
     trial_settings,
     with_options_of,
 )
-from snugfit.data.files import check_data
+from snugfit.data import hub
+from snugfit.data.sources import check_data
 from snugfit.errors import UsageError
+from snugfit.names import TaskName, spoken
 from snugfit.sizes import counted, format_size
 from snugfit.training import settings as defaults
 
@@ -32,10 +32,10 @@ if TYPE_CHECKING:
     from snugfit.training.classifying import Verdict
     from snugfit.training.evaluation import Evaluation
 
-_CONFUSIONS_SHOWN = 3
+_CONFUSIONS_SHOWN, _THRESHOLD = 3, 0.5
 
 
-@with_options_of(trial_settings)
+@with_options_of(opening_options, trial_settings)
 def evaluate(
     model: Model,
     data: Annotated[Path, typer.Argument(help=DATA_HELP, metavar="DATA")],
@@ -51,50 +51,39 @@ def evaluate(
     limit: Annotated[
         int | None, option("Use only so many examples.", default="all", least=1)
     ] = None,
-    prompt_field: PromptField = None,
-    answer_field: AnswerField = None,
-    text_field: TextField = None,
-    pair_field: PairField = None,
-    label_field: LabelField = None,
+    dataset_config: DatasetConfig = None,
+    split: Annotated[
+        str | None, option("The data set's part.", default="validation or test", metavar="NAME")
+    ] = None,
     **options: Any,
 ) -> None:
-    """Measure a model's loss, and its perplexity or accuracy."""
+    """Measure a model's loss, and its perplexity, accuracy or error."""
     trial = trial_settings(model, **options)
-    check_data(data)
+    check_data(data := located(data, dataset_config, split, hub.HELD_OUT), trial.reading)
 
     libraries.quieten()
     from snugfit.cli.console import ConsoleReporter
-    from snugfit.data.columns import Columns
     from snugfit.runtime import system
     from snugfit.training import classifying, trials
 
     with closing(ConsoleReporter(sys.stderr if as_json else sys.stdout)) as reporter:
         libraries.show_warnings(reporter.say)
         subject, shown = trials.Subject.of(trial, reporter.say), (reporter.say, reporter.evaluating)
-        if subject.task.labels:
-            _refuse_unsuited(True, prompt_field=prompt_field, answer_field=answer_field)
-            columns = Columns(text_field, pair_field, label_field)
-            found = classifying.evaluate(subject, data, max_length, limit, columns, *shown)
-        else:
-            _refuse_unsuited(
-                False, text_field=text_field, pair_field=pair_field, label_field=label_field
-            )
-            fields = prompt_field, answer_field
-            found = trials.evaluate(subject, data, max_length, limit, fields, *shown)
+        measure = classifying.evaluate if subject.task.labels else trials.evaluate
+        found = measure(subject, data, max_length, limit, *shown)
     _show_evaluation(found, system.high_water_bytes(), as_json)
     if not math.isfinite(found.loss):
         raise UsageError(f"The loss is {found.loss}. Check the model's weights and --precision.")
 
 
 def _show_evaluation(found: "Evaluation", peak_bytes: int, as_json: bool) -> None:
-    classifies = found.accuracy is not None
+    classifies = bool(found.figures)
     if as_json:
-        record: dict[str, Any] = {"loss": found.loss}
-        record |= {"accuracy": found.accuracy} if classifies else {"perplexity": found.perplexity}
-        record = {name: x if math.isfinite(x) else None for name, x in record.items()}
+        figures = {"loss": found.loss, **(found.figures or {"perplexity": found.perplexity})}
+        record: dict[str, Any] = {k: x if math.isfinite(x) else None for k, x in figures.items()}
         record |= {"examples": found.examples, "peak_bytes": peak_bytes}
-        confusions = found.confusions(len(found.outcomes))
-        record |= {"confusions": confusions} if classifies else {"tokens": found.tokens}
+        record |= {} if classifies else {"tokens": found.tokens}
+        record |= {"confusions": found.confusions(len(found.outcomes))} if found.outcomes else {}
         print(json.dumps(record))
         return
     print(
@@ -106,25 +95,30 @@ def _show_evaluation(found: "Evaluation", peak_bytes: int, as_json: bool) -> Non
         print("  {count} of {examples} {true!r} were taken for {predicted!r}.".format(**mistake))
 
 
-def _refuse_unsuited(classifies: bool, **options: object) -> None:
+def _refuse_unsuited(task: TaskName, **options: object) -> None:
     if given := [name for name, setting in options.items() if setting is not None]:
-        kind = "classifies" if classifies else "writes text"
-        raise UsageError(f"This model {kind}, so it takes no --{given[0].replace('_', '-')}.")
+        option_name = given[0].replace("_", "-")
+        raise UsageError(f"This model is for {spoken(task)}, so it takes no --{option_name}.")
 
 
-def _show_verdict(verdict: "Verdict", as_json: bool, with_shares: bool) -> None:
-    (label, share), *_ = verdict.ranking
+def _show_verdict(
+    verdict: "Verdict", task: TaskName, as_json: bool, top_k: int | None, threshold: float
+) -> None:
+    (line, share), top = verdict.ranking[0], verdict.ranking[: top_k or 0]
+    record: dict[str, Any] = {"label": line, "probability": share}
+    if task == "regression":
+        line, record = f"{share:.6g}", {"value": share}
+    elif task == "multi-label-classification":
+        chosen = {name: part for name, part in verdict.ranking if part >= threshold}
+        line, record = ", ".join(chosen), {"labels": [*chosen], "probabilities": [*chosen.values()]}
     if as_json:
-        record = {"input": verdict.given, "label": label, "probability": share}
-        line = json.dumps(record | ({"top": dict(verdict.ranking)} if with_shares else {}))
-    elif with_shares:
-        line = "\t".join(f"{name} ({part:.1%})" for name, part in verdict.ranking)
-    else:
-        line = label
+        line = json.dumps({"input": verdict.given} | record | ({"top": dict(top)} if top else {}))
+    elif top:
+        line = "\t".join(f"{name} ({part:.1%})" for name, part in top)
     print(line, *[verdict.given] * (verdict.is_found and not as_json), sep="\t", flush=True)
 
 
-@with_options_of(trial_settings)
+@with_options_of(opening_options, trial_settings)
 def predict(
     model: Model,
     inputs: Annotated[
@@ -155,15 +149,16 @@ def predict(
             "Use the chat template, or continue the text.", "--chat/--raw", default="as trained"
         ),
     ] = None,
-    prompt_field: PromptField = None,
+    threshold: Annotated[
+        float | None,
+        option("For several labels: the least probability of each.", default=_THRESHOLD),
+    ] = None,
     pair: Annotated[
         str | None, option("The second text, for a classifier of pairs.", metavar="TEXT")
     ] = None,
-    text_field: TextField = None,
-    pair_field: PairField = None,
     **options: Any,
 ) -> None:
-    """Give each input's label, or generate an answer to it."""
+    """Give each input's label or number, or generate an answer to it."""
     from snugfit.data.prompts import is_piped
 
     trial = trial_settings(model, **options)
@@ -171,37 +166,44 @@ def predict(
         raise UsageError(
             "--top-p must be above 0 and at most 1, --temperature finite, and --seed below 2^63."
         )
+    if threshold is not None and not 0 <= threshold <= 1:
+        raise UsageError(f"--threshold must be from 0 to 1, not {threshold}.")
     if not (inputs or file or is_piped()):
         raise UsageError("There is nothing to answer. Give a prompt, or --file, or pipe some in.")
 
     libraries.quieten()
-    from snugfit.data.columns import Columns
     from snugfit.models.generation import Sampling
     from snugfit.training import classifying, trials
 
     libraries.show_warnings(libraries.say_aside)
     subject = trials.Subject.of(trial, libraries.say_aside)
+    task, least = subject.task.name, _THRESHOLD if threshold is None else threshold
+    _refuse_unsuited(
+        task,
+        threshold=None if task == "multi-label-classification" else threshold,
+        top_k=top_k if task == "regression" else None,
+        chat=None if task == "generation" else chat,
+    )
     if subject.task.labels:
-        given = {"temperature": temperature or None, "system": system, "chat": chat}
-        _refuse_unsuited(True, **given, prompt_field=prompt_field)
-        asked = (inputs or [], file, pair, Columns(text_field, pair_field), top_k or 1)
-        for verdict in classifying.classify(subject, *asked, libraries.say_aside):
-            _show_verdict(verdict, as_json, top_k is not None)
+        _refuse_unsuited(task, temperature=temperature or None, system=system)
+        for verdict in classifying.classify(subject, inputs or [], file, pair, libraries.say_aside):
+            _show_verdict(verdict, task, as_json, top_k, least)
         return
-    _refuse_unsuited(False, pair=pair, text_field=text_field, pair_field=pair_field)
+    _refuse_unsuited(task, pair=pair)
     if not temperature and (top_k or top_p < 1):
         libraries.say_aside("Warning: --top-k and --top-p have no effect without a --temperature.")
     request = trials.Request(
         inputs or [],
         file,
-        prompt_field,
         max_new_tokens,
         Sampling(temperature, top_k, top_p),
         seed,
         system,
         chat,
     )
-    for number, (prompt, answer) in enumerate(trials.predict(subject, request)):
+    for number, (prompt, answer) in enumerate(
+        trials.predict(subject, request, libraries.say_aside)
+    ):
         if as_json:
             record = {"input": prompt.text, "output": "".join(answer)}
             print(

@@ -44,10 +44,10 @@ class Order:
     def updates(self, steps: int, done: int = 0) -> Iterator[list[list[int]]]:
         """For each update after those `done`, the examples of each of its batches."""
         first, skipped = divmod(done, self.steps_per_epoch)
-        coming = (update for epoch in count(first) for update in self._epoch(epoch))
+        coming = (update for epoch in count(first) for update in self.epoch(epoch))
         return islice(coming, skipped, skipped + steps - done)
 
-    def _epoch(self, epoch: int) -> Iterator[list[list[int]]]:
+    def epoch(self, epoch: int) -> Iterator[list[list[int]]]:
         generator, size = np.random.default_rng([self.seed, epoch]), self.batch_size
         if self.groups:
             parts = (
@@ -116,9 +116,16 @@ def fitting_length(lengths: Sequence[int], longest: int) -> int:
 
 
 def label_count(batch: Batch) -> int:
-    """A text's first token is never predicted."""
+    """A causal model, whose batches have no mask, never predicts a text's first token."""
     labels = batch["labels"]
-    return int(((labels[:, 1:] if labels.dim() > 1 else labels) != IGNORED).sum())
+    if labels.is_floating_point():
+        return int((~labels[:, 0].isnan()).sum())
+    is_causal = labels.dim() > 1 and "attention_mask" not in batch
+    return int(((labels[:, 1:] if is_causal else labels) != IGNORED).sum())
+
+
+def no_label(labels: torch.Tensor) -> float:
+    return math.nan if labels.is_floating_point() else IGNORED
 
 
 def weighted(batches: list[Batch]) -> list[tuple[Batch, float]]:
@@ -134,6 +141,6 @@ def split_batch(batch: Batch, count: int) -> list[tuple[Batch, float]]:
     # A row of a classifier's batch must be a real example, even with no label.
     filling = torch.arange(-size % rows) % size
     whole = {name: torch.cat([tensor, tensor[filling]]) for name, tensor in batch.items()}
-    whole["labels"][size:] = IGNORED
+    whole["labels"][size:] = no_label(whole["labels"])
     pieces = zip(*(tensor.split(rows) for tensor in whole.values()), strict=True)
     return weighted([dict(zip(whole, piece, strict=True)) for piece in pieces])

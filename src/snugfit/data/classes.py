@@ -1,23 +1,25 @@
-"""Examples that each have a class: their labels, their batches, and a part to hold out."""
+"""Examples that have classes or numbers: their labels, their batches, and a part to hold out."""
 
 import re
+import sys
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 import xxhash
 from numpy.typing import NDArray
 
-from snugfit.data.batches import IGNORED, Batch, fitting_length
+from snugfit.data.batches import Batch, fitting_length, no_label
+from snugfit.data.labels import Label
 from snugfit.errors import UsageError
-from snugfit.sizes import MIB, counted, some
+from snugfit.names import TaskName
+from snugfit.sizes import counted, some
 
-_FEWEST_TO_JUDGE = 50
-_FREE_BYTES = 8 * MIB
+_FEWEST_TO_JUDGE, _MOST_CLASSES = 50, 100_000
 
 
 class Inputs(Protocol):
@@ -38,31 +40,62 @@ class Inputs(Protocol):
     def highest_id(self) -> int: ...
 
 
-@dataclass(frozen=True)
+@dataclass
 class Labelled:
-    """What a reader found. `places` says where each label first occurs."""
+    """What a reader found. `places` says where each class first occurs, and `counts` how often.
+
+    `left_out` is the part of the `remarks` that tells of dropped rows.
+    """
 
     inputs: Inputs
-    labels: list[str]
-    places: Mapping[str, str]
     layout: str
     description: str
     remarks: str = ""
+    left_out: str = ""
+    labels: list[Label] = field(default_factory=list)
+    places: dict[str, str] = field(default_factory=dict)
+    counts: Counter[str] = field(default_factory=Counter)
+    label_count: int = 0
+
+    def add(self, label: Label, place: object) -> None:
+        self.labels.append(sys.intern(label) if isinstance(label, str) else label)
+        self.note(label, place)
+
+    def note(self, label: Label, place: object) -> None:
+        """Counts it, as for an example that is read later."""
+        names = [label] if isinstance(label, str) else label if isinstance(label, tuple) else ()
+        self.label_count += max(len(names), 1)
+        for name in names:
+            self.counts[name] += 1
+            if name not in self.places and len(self.places) < _MOST_CLASSES:
+                self.places[name] = str(place)
+            elif name not in self.places:
+                raise UsageError(
+                    f"{place}: there are more than {_MOST_CLASSES:,} labels, so these are not "
+                    "classes. Check --label-field, or for numbers give --task regression."
+                )
 
 
 @dataclass(frozen=True)
 class Classified:
-    """The `rows` of the `inputs`, whose `classes` are places in `names`."""
+    """The `rows` of the `inputs`, whose `classes` are places in `names`.
+
+    Or else each has a row of `classes`: a truth for each name, or the number that it is.
+    """
 
     inputs: Inputs
     rows: NDArray[np.int64]
-    classes: NDArray[np.int64]
+    classes: NDArray[Any]
     names: Sequence[str]
     layout: str
 
     @classmethod
-    def without_examples(cls, inputs: Inputs, names: Sequence[str], layout: str) -> "Classified":
-        return cls(inputs, np.empty(0, np.int64), np.empty(0, np.int64), names, layout)
+    def unlabelled(cls, inputs: Inputs, names: Sequence[str], task: TaskName) -> "Classified":
+        kinds = {"regression": np.float32, "multi-label-classification": np.bool_}
+        shape = (len(inputs), len(names)) if task in kinds else len(inputs)
+        layout = "images" if task == "image-classification" else "texts"
+        classes: NDArray[Any] = np.zeros(shape, kinds.get(task, np.int64))
+        return cls(inputs, np.arange(len(inputs)), classes, names, layout)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -71,9 +104,8 @@ class Classified:
         return self.inputs.lengths()[self.rows]
 
     @property
-    def needs_room(self) -> bool:
-        """Whether making a batch takes more memory than a step leaves free."""
-        return self.inputs.making_bytes > _FREE_BYTES
+    def making_bytes(self) -> int:
+        return self.inputs.making_bytes
 
     def token_count(self, rows: Sequence[int]) -> int:
         return int(self.inputs.lengths()[self.rows[list(rows)]].sum())
@@ -88,13 +120,18 @@ class Classified:
     def batch(self, rows: Sequence[int], size: int, lengths: Sequence[int]) -> Batch:
         """A short one is filled with repeats that have no label, for a BatchNorm sees them too."""
         chosen = self.rows[np.resize(rows, size)]
-        labels = torch.full((size,), IGNORED)
+        labels = self._no_labels(size)
         labels[: len(rows)] = torch.from_numpy(self.classes[list(rows)])
+        labels[len(rows) :] = no_label(labels)
         length = fitting_length(lengths, int(self.inputs.lengths()[chosen].max()))
         return self.inputs.tensors(chosen.tolist(), length) | {"labels": labels}
 
     def blank(self, size: int, length: int) -> Batch:
-        return self.inputs.blank(size, length) | {"labels": torch.zeros(size, dtype=torch.int64)}
+        return self.inputs.blank(size, length) | {"labels": self._no_labels(size)}
+
+    def _no_labels(self, size: int) -> torch.Tensor:
+        dtype = torch.int64 if self.classes.ndim == 1 else torch.float32
+        return torch.zeros((size, *self.classes.shape[1:]), dtype=dtype)
 
     def inputs_of(self, row: int) -> Batch:
         chosen = int(self.rows[row])
@@ -107,8 +144,9 @@ class Classified:
         """The rest, and about `share` of each class. Every class keeps an example in the rest."""
         shuffled = np.random.default_rng([seed, len(self)]).permutation(len(self))
         is_held, owed = np.zeros(len(self), dtype=bool), 0.0
+        strata = self.classes if self.classes.ndim == 1 else np.zeros(len(self))
         for number in range(len(self.names)):
-            members = shuffled[self.classes[shuffled] == number]
+            members = shuffled[strata[shuffled] == number]
             # What rounding leaves of a small class goes to the next.
             count = max(min(round(wanted := len(members) * share + owed), len(members) - 1), 0)
             is_held[members[:count]], owed = True, min(wanted - count, 0.5)
@@ -123,35 +161,42 @@ class Classified:
 
 def label_names(found: Labelled, title: object) -> list[str]:
     """In natural order, with 2 before 10."""
-    names = sorted(found.places, key=_natural)
-    if len(names) == 1:
+    names, count = sorted(found.places, key=_natural), found.label_count
+    if len(names) < 2:
+        held = f"a single class, {names[0]!r}" if names else "no class"
         raise UsageError(
-            f"{title} has a single class, {names[0]!r}, so there is nothing to tell apart. "
-            "Give examples of at least two."
+            f"{title} has {held}, so there is nothing to tell apart. Give examples of at least two."
         )
-    if len(names) > max(len(found.labels) / 2, _FEWEST_TO_JUDGE):
+    if len(names) > max(count / 2, _FEWEST_TO_JUDGE):
         raise UsageError(
-            f"{title} has {len(names):,} labels for {counted(len(found.labels), 'example')}, such "
-            f"as {some(names)}, so these are not classes. Check --label-field."
+            f"{title} has {len(names):,} labels for {counted(count, 'example')}, such as "
+            f"{some(names)}, so these are not classes. Check --label-field, or for numbers give "
+            "--task regression."
         )
     return names
 
 
 def doubts_about(found: Labelled) -> str:
     """Lines on the labels that may be slips of the keyboard."""
-    counts, alike = Counter(found.labels), defaultdict(list)
+    counts, alike = found.counts, defaultdict(list)
     for name in counts:
         alike[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
     kinds = {
         "These labels look alike, and are different classes": [
             name for names in alike.values() if len(names) > 1 for name in names
         ],
+        "These look like lists, for --task multi-label-classification": [
+            name
+            for name in counts
+            for parts in [re.split(r"\s*[,;|]\s*", name)]
+            if len(parts) > 1 and not counts.keys().isdisjoint(parts)
+        ],
         "These classes have one example each": [name for name in counts if counts[name] == 1],
     }
     return "".join(f"\n  {title}: {some(names)}." for title, names in kinds.items() if names)
 
 
-def classified(found: Labelled, names: Sequence[str], owner: str) -> Classified:
+def classified(found: Labelled, names: Sequence[str], task: TaskName, owner: str) -> Classified:
     """`owner` is what the names come from. Numbers may stand for names that are not numbers."""
     numbers = {name: number for number, name in enumerate(names)}
     if not any(name.isdecimal() for name in names) and not numbers.keys() & found.places.keys():
@@ -162,8 +207,13 @@ def classified(found: Labelled, names: Sequence[str], owner: str) -> Classified:
             f"{found.places[unseen[0]]}: the label {unseen[0]!r} was never seen in {owner}, which "
             f"has {some(list(names))}.{others} Correct the label, or train on examples of it."
         )
-    classes = np.array([numbers[label] for label in found.labels], dtype=np.int64)
-    return Classified(found.inputs, np.arange(len(classes)), classes, names, found.layout)
+    examples = Classified.unlabelled(found.inputs, names, task)
+    for row, label in enumerate(found.labels):
+        if isinstance(label, tuple):
+            examples.classes[row, [numbers[name] for name in label]] = True
+        else:
+            examples.classes[row] = numbers[label] if isinstance(label, str) else label
+    return replace(examples, layout=found.layout)
 
 
 def _natural(name: str) -> tuple[list[tuple[int, str]], str]:

@@ -1,80 +1,61 @@
-"""Turns a data file into token ids, marking those that the loss is taken on."""
+"""Examples for a model that writes: token ids, with those marked that the loss is taken on."""
 
-from array import array
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import chain
+from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from numpy.typing import NDArray
 
-from snugfit.data import files
 from snugfit.data.batches import IGNORED, Batch, fitting_length
-from snugfit.data.layouts import RowError, detect, plain, read_row
+from snugfit.data.layouts import Fields, Layout, detect, read_row
+from snugfit.data.readers import GOES_ON, TEXT
+from snugfit.data.rows import Ledger, Row, plain
+from snugfit.data.sources import Data
+from snugfit.data.spools import Tokens
 from snugfit.data.tokens import tokenize
 from snugfit.errors import UsageError
 from snugfit.sizes import counted, some
 
-_TEXT_CHUNK_CHARACTERS = 2**15
 
-
-@dataclass
 class Examples:
-    """All the examples end to end, at five bytes a token. `dropped_lines` had nothing to learn."""
+    """For a causal model. Of its `remarks`, `left_out` tells of the rows that were dropped."""
 
-    description: str = ""
-    layout: str = "text"
-    cut_count: int = 0
-    dropped_lines: list[int] = field(default_factory=list)
-    unused_fields: list[str] = field(default_factory=list)
-    _ids: "array[int]" = field(default_factory=lambda: array("i"))
-    _labelled: bytearray = field(default_factory=bytearray)
-    _ends: "array[int]" = field(default_factory=lambda: array("q", [0]))
+    making_bytes = 0
 
-    needs_room = False
+    def __init__(self, scratch: Path | None = None) -> None:
+        self.description, self.layout, self.cut_count = "", "text", 0
+        self.remarks = self.left_out = ""
+        self.tokens = Tokens(scratch)
 
     def __len__(self) -> int:
-        return len(self._ends) - 1
-
-    def __getitem__(self, index: int) -> tuple[list[int], list[bool]]:
-        start, end = self._ends[index], self._ends[index + 1]
-        return self._ids[start:end].tolist(), [bool(flag) for flag in self._labelled[start:end]]
-
-    def add(self, ids: list[int], labelled: list[bool]) -> None:
-        self._ids.extend(ids)
-        self._labelled.extend(labelled)
-        self._ends.append(len(self._ids))
+        return len(self.tokens)
 
     def digest(self) -> str:
-        checksum = xxhash.xxh3_128()
-        for part in (self._ids, self._labelled, self._ends):
-            checksum.update(part)
-        return checksum.hexdigest()
+        return self.tokens.digest().hex()
 
     def highest_id(self) -> int:
-        return int(np.max(self._ids))
+        return self.tokens.highest_id
 
     def token_count(self, rows: Sequence[int]) -> int:
-        return sum(self._ends[row + 1] - self._ends[row] for row in rows)
+        return sum(map(self.tokens.length_of, rows))
 
     def lengths(self) -> NDArray[np.int64]:
-        return np.diff(self._ends).astype(np.int64)
+        return self.tokens.lengths()
 
     def batch(self, rows: Sequence[int], size: int, lengths: Sequence[int]) -> Batch:
         """Padding goes on the right, where a causal model never looks, so it needs no mask.
 
         A short batch is filled with rows that have no labels, so that it keeps its shape.
         """
-        chosen = [self[row] for row in rows]
+        chosen = [self.tokens[row] for row in rows]
         batch = self.blank(size, fitting_length(lengths, max(len(ids) for ids, _ in chosen)))
         batch["labels"].fill_(IGNORED)
         for row, (ids, labelled) in enumerate(chosen):
             batch["input_ids"][row, : len(ids)] = tokens = torch.tensor(ids)
-            batch["labels"][row, : len(ids)] = tokens.where(torch.tensor(labelled), IGNORED)
+            batch["labels"][row, : len(ids)] = tokens.where(torch.tensor(labelled) > 0, IGNORED)
         return batch
 
     def blank(self, size: int, length: int) -> Batch:
@@ -83,116 +64,110 @@ class Examples:
         return {name: torch.zeros((size, length), dtype=torch.int64) for name in names}
 
     def inputs_of(self, row: int) -> Batch:
-        return {"input_ids": torch.tensor([self[row][0]])}
+        return {"input_ids": torch.tensor([self.tokens[row][0]])}
 
     def summary(self, max_length: int) -> str:
-        text = (
+        return (
             f"{counted(len(self), 'example')} of {self.description}.\n"
-            f"  {len(self._ids):,} tokens; "
-            f"{counted(self.cut_count, 'row')} cut short at {max_length}."
+            f"  {self.tokens.total:,} tokens; "
+            f"{counted(self.cut_count, 'row')} cut short at {max_length}.{self.remarks}"
         )
-        if self.dropped_lines:
-            text += (
-                f"\n  Dropped {counted(len(self.dropped_lines), 'row')} with no answer or text "
-                f"within {max_length} tokens: line {some(self.dropped_lines)}."
+
+    def how_read(self, data: Data, layout: Layout, tokenizer: Any) -> str:
+        """Raises `UsageError` unless rows of this layout can be added."""
+        if layout.kind == "text":
+            return ", with the loss on every token"
+        if layout.kind == "messages" and not tokenizer.chat_template:
+            raise UsageError(
+                f"{data.path} holds conversations, but this model has no chat template to write "
+                "them with. Use an instruction-tuned model, or rows with a prompt and an answer."
             )
-        if self.unused_fields:
-            text += f"\n  Fields that are not used: {some(self.unused_fields)}."
-        return text
+        how = ", by the chat template" if tokenizer.chat_template else ""
+        return f"{how}, with the loss on the answers alone"
+
+    def add_row(self, content: Any, tokenizer: Any, max_length: int) -> bool:
+        """False if nothing is left to take a loss on."""
+        templated = not isinstance(content, str) and bool(tokenizer.chat_template)
+        ids, labelled = tokenize(content, tokenizer, templated, max_length)
+        # The first token is never predicted.
+        if not any(labelled[1:max_length]):
+            return False
+        self.tokens.add(ids[:max_length], labelled[:max_length])
+        self.cut_count += len(ids) > max_length
+        return True
 
 
 def read_examples(
-    path: Path,
+    data: Data,
     tokenizer: Any,
     max_length: int,
-    prompt_field: str | None = None,
-    answer_field: str | None = None,
+    fields: Fields | None = None,
     limit: int | None = None,
+    rows: Iterable[Row] | None = None,
+    into: Examples | None = None,
 ) -> Examples:
-    """With a `limit`, only the first so many are read."""
-    files.check_file(path)
-    if files.is_table(path):
-        raise UsageError(
-            f"{path} is a table, which is read only to classify. To train or test a model that "
-            "writes text, give JSONL or plain text."
-        )
-    if files.is_jsonl(path):
-        examples = _read_rows(path, tokenizer, max_length, prompt_field, answer_field, limit)
-    elif prompt_field or answer_field:
-        raise UsageError(f"{path} is plain text, so it has no fields to name.")
+    """All the data's rows, or only these `rows`, which may leave none. At most `limit` are kept."""
+    examples, ledger = Examples(data.reading.scratch) if into is None else into, data.ledger()
+    given = data.rows() if rows is None else rows
+    if data.is_text and fields:
+        raise UsageError(f"{data.path} is plain text, so it has no fields to name.")
+    if data.is_text:
+        how = examples.how_read(data, Layout("text", (TEXT,)), tokenizer)
+        examples.description = f"plain text in windows of {max_length}{how}"
+        _read_text(given, examples.tokens, ledger, tokenizer, max_length, limit)
     else:
-        examples = _read_text(path, tokenizer, max_length, limit)
-    if not len(examples):
-        raise UsageError(
-            f"{path} has nothing to take a loss on: no row has an answer or text within "
-            f"{max_length} tokens. Check the answers (in a conversation their role is "
-            "'assistant'), or raise --max-length."
-        )
-    return examples
-
-
-def _read_text(path: Path, tokenizer: Any, max_length: int, limit: int | None) -> Examples:
-    examples = Examples(f"plain text in windows of {max_length}, with the loss on every token")
-    waiting: list[int] = []
-    for number, chunk in enumerate(_chunks(path)):
-        waiting += tokenizer(chunk, add_special_tokens=not number, verbose=False)["input_ids"]
-        while len(waiting) >= max_length:
-            examples.add(waiting[:max_length], [True] * max_length)
-            del waiting[:max_length]
-            if len(examples) == limit:
-                return examples
-    if len(waiting) > 1:
-        examples.add(waiting, [True] * len(waiting))
-    return examples
-
-
-def _chunks(path: Path) -> Iterator[str]:
-    """The text in pieces that end between words, for a tokenizer takes many times their size."""
-    held = ""
-    for _, line in files.lines(path):
-        held += line
-        while len(held) > _TEXT_CHUNK_CHARACTERS:
-            head = held[:_TEXT_CHUNK_CHARACTERS]
-            end = len(head[: head.rfind(" ") + 1].rstrip()) or len(head)
-            yield held[:end]
-            held = held[end:]
-    yield held
-
-
-def _read_rows(
-    path: Path,
-    tokenizer: Any,
-    max_length: int,
-    prompt_field: str | None,
-    answer_field: str | None,
-    limit: int | None,
-) -> Examples:
-    rows = files.records(path)
-    number, first = next(rows)
-    try:
-        layout = detect(first, prompt_field, answer_field)
-        templated = layout.kind != "text" and bool(tokenizer.chat_template)
-        if layout.kind == "messages" and not templated:
-            raise UsageError(
-                f"{path} holds conversations, but this model has no chat template to write them "
-                "with. Use an instruction-tuned model, or rows with a prompt and an answer."
-            )
-        examples, seen = Examples(layout=layout.kind), dict[str, None]()
-        for number, row in chain([(number, first)], rows):  # noqa: B020
-            seen.update(dict.fromkeys(map(plain, row)))
-            ids, labelled = tokenize(read_row(row, layout), tokenizer, templated, max_length)
-            # The first token is never predicted.
-            if any(labelled[1:max_length]):
-                examples.add(ids[:max_length], labelled[:max_length])
-                examples.cut_count += len(ids) > max_length
-            else:
-                examples.dropped_lines.append(number)
+        layout, seen = ledger.detected(data.head, partial(detect, asked=fields or Fields())), {}
+        how = examples.how_read(data, layout, tokenizer)
+        for row in given:
+            with ledger.guarding(row.place):
+                seen.update(dict.fromkeys(map(plain, row.fields)))
+                if not examples.add_row(read_row(row.fields, layout), tokenizer, max_length):
+                    ledger.dropped.add(row.place)
             if len(examples) == limit:
                 break
-    except RowError as error:
-        raise UsageError(f"{path}, line {number}: {error}") from None
-    how = ", by the chat template" if templated else ""
-    scope = "every token" if layout.kind == "text" else "the answers alone"
-    examples.description = f"{layout.describe(seen)}{how}, with the loss on {scope}"
-    examples.unused_fields = [n for n in seen if n not in (*layout.fields, *layout.optional)]
+        examples.layout, examples.description = layout.kind, layout.describe(seen) + how
+        if unused := layout.unused(seen):
+            examples.remarks = f"\n  Fields that are not used: {some(unused)}."
+    examples.left_out = ledger.remarks(f"no answer or text within {max_length} tokens")
+    examples.remarks = examples.left_out + examples.remarks
+    if rows is None:
+        require_some(examples, data, max_length)
+        examples.remarks += data.remarks()
     return examples
+
+
+def require_some(examples: Examples, data: Data, max_length: int) -> None:
+    if not len(examples):
+        raise UsageError(
+            f"{data.path} has nothing to take a loss on: no row has an answer or text within "
+            f"{max_length} tokens. Check the answers (in a conversation their role is "
+            f"'assistant'), or raise --max-length.{examples.left_out}"
+        )
+
+
+def _read_text(
+    rows: Iterable[Row],
+    tokens: Tokens,
+    ledger: Ledger,
+    tokenizer: Any,
+    max_length: int,
+    limit: int | None,
+) -> None:
+    waiting: list[int] = []
+
+    def keep(least: int) -> None:
+        while len(waiting) >= least and len(tokens) != limit:
+            tokens.add(window := waiting[:max_length], [True] * len(window))
+            del waiting[:max_length]
+
+    for row in rows:
+        with ledger.guarding(row.place):
+            if is_first := not row.fields[GOES_ON]:
+                keep(2)
+                waiting.clear()
+            encoded = tokenizer(row.fields[TEXT], add_special_tokens=is_first, verbose=False)
+            waiting += encoded["input_ids"]
+        keep(max_length)
+        if len(tokens) == limit:
+            return
+    keep(2)

@@ -1,110 +1,186 @@
-"""Reads a data file line by line, and says where anything is wrong."""
+"""Tells what kind of data a file holds, and reads its text, whole or in spans."""
 
+import bz2
 import codecs
-import json
+import gzip
+import io
+import lzma
 import re
-from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Literal, NamedTuple
 
+from snugfit.data.rows import LONGEST_ROW, TOO_LONG, RowError, is_unicode
 from snugfit.errors import UsageError
+from snugfit.sizes import KIB
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TABLE_SUFFIXES = (".csv", ".tsv")
-_UNREAD_SUFFIXES = (".parquet", ".arrow", ".xlsx", ".xls", ".gz", ".zip", ".pdf")
-_ACCEPTED = "Give JSONL (one JSON object a line), CSV, TSV or plain text."
-_TRAINING_PARTS, _HELD_OUT_PARTS = ("train", "training"), ("val", "valid", "validation", "test")
+Kind = Literal["text", "json", "table", "parquet", "arrow", "excel"]
 
+KINDS: dict[str, Kind] = {
+    **dict.fromkeys([".txt", ".text", ".md"], "text"),
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
+    **dict.fromkeys([".csv", ".tsv", ".tab"], "table"),
+    **dict.fromkeys([".xlsx", ".xlsm"], "excel"),
+    **{".parquet": "parquet", ".arrow": "arrow"},
+}
+ACCEPTED = "Give JSON, JSONL, CSV, TSV, Parquet, Excel (.xlsx) or plain text, or a folder of them."
 
-def check_data(path: Path) -> None:
-    """A folder is one of images, which is checked as it is read."""
-    if not path.is_dir():
-        check_file(path)
-
-
-def parts_of(path: Path) -> tuple[Path, Path | None]:
-    """A folder of images may hold one folder to train on, and one to evaluate on."""
-    with suppress(OSError):
-        inside = {found.name.lower(): found for found in path.iterdir() if found.is_dir()}
-        for name in inside.keys() & _TRAINING_PARTS:
-            # A class may be called "train" too.
-            if any(found.is_dir() for found in inside[name].iterdir()):
-                return inside[name], next(filter(None, map(inside.get, _HELD_OUT_PARTS)), None)
-    return path, None
-
-
-def check_file(path: Path) -> None:
-    if not path.exists():
-        raise UsageError(f"The data file {path} does not exist. Check the path.")
-    if not path.is_file():
-        raise UsageError(f"{path} is not a file. {_ACCEPTED}")
-    if path.suffix.lower() in _UNREAD_SUFFIXES:
-        raise UsageError(f"{path} is a {path.suffix} file, which cannot be read. {_ACCEPTED}")
-    if _first_line(path) is None:
-        raise UsageError(f"{path} is empty. Check the path, or fill it.")
+_PACKED_SUFFIXES = (".gz", ".bz2", ".xz")
+_UNPACKERS: dict[bytes, Any] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d1AY&SY": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+}
+_UNREAD_SUFFIXES = (
+    *(".xls", ".xlsb", ".ods", ".numbers", ".doc", ".docx", ".rtf", ".pdf", ".pkl"),
+    *(".zip", ".tar", ".tgz", ".zst", ".7z"),
+)
+_SIGNATURES: dict[bytes, Kind] = {b"PAR1": "parquet", b"PK\x03\x04": "excel"}
+_HEAD_CHARACTERS = 64 * KIB
 
 
-def lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Each line with its number. The text is UTF-8, or UTF-16 with a byte-order mark."""
-    try:
-        with path.open("rb") as file:
-            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        # Bad bytes become lone surrogates, so that they can be reported with their line.
-        with path.open(
-            encoding="utf-16" if wide else "utf-8-sig", errors="surrogateescape"
-        ) as text:
-            for number, line in enumerate(text, start=1):
-                if "\0" in line or not is_unicode(line):
-                    raise UsageError(
-                        f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8."
-                    )
-                yield number, line
-    except UnicodeError:
-        raise UsageError(f"{path} is damaged UTF-16. Save it as UTF-8.") from None
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+@dataclass(frozen=True)
+class Reading:
+    """What the user says of the data. `names` are the columns that options name."""
 
+    encoding: str | None = None
+    separator: str | None = None
+    sheet: str | None = None
+    skip_bad_rows: bool = False
+    names: tuple[str, ...] = ()
+    scratch: Path | None = None
 
-def is_unicode(text: str) -> bool:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
-
-
-def _first_line(path: Path) -> str | None:
-    with closing(line for _, line in lines(path) if line.strip()) as filled:
-        return next(filled, None)
-
-
-def is_table(path: Path) -> bool:
-    return path.suffix.lower() in _TABLE_SUFFIXES
-
-
-def is_jsonl(path: Path) -> bool:
-    """By its name, or else by whether its first line opens a JSON object."""
-    if path.suffix.lower() in _JSON_SUFFIXES:
-        return True
-    return re.match(r'\s*\{\s*"', _first_line(path) or "") is not None
-
-
-def records(path: Path) -> Generator[tuple[int, dict[str, Any]], None, None]:
-    """Each object of a JSONL file, with its line's number. Blank lines are passed over."""
-    for number, line in lines(path):
-        if not line.strip():
-            continue
+    def __post_init__(self) -> None:
         try:
-            record = [] if line.lstrip().startswith("[") else json.loads(line)
-        except json.JSONDecodeError as error:
-            fault = error.msg.removesuffix(" at")
-            problem = f"this is not valid JSON ({fault} at column {error.pos + 1})"
-        except (ValueError, RecursionError):
-            problem = "this JSON is nested too deeply, or has too long a number"
-        else:
-            if isinstance(record, dict):
-                yield number, record
-                continue
-            problem = f"this is a JSON {'array' if isinstance(record, list) else 'value'}"
-        raise UsageError(f"{path}, line {number}: {problem}. Each line must be one JSON object.")
+            b"a\0\0\0".decode(self.encoding or "utf-8", "replace")
+        except (LookupError, ValueError):
+            raise UsageError(
+                f"--encoding {self.encoding} is not known. Try cp1252, shift_jis or utf-16-le."
+            ) from None
+        if self.separator is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise UsageError(f"--separator must be one character, or tab, not {self.separator!r}.")
+
+    @property
+    def delimiter(self) -> str:
+        return "\t" if self.separator in ("tab", r"\t") else self.separator or ""
+
+
+class Span(NamedTuple):
+    """Bytes of a file that hold whole rows, and the number of their first line."""
+
+    start: int
+    stop: int
+    line: int
+
+
+def suffix_of(path: Path) -> str:
+    """That of what a compressed file holds."""
+    suffix = path.suffix.lower()
+    return Path(path.stem).suffix.lower() if suffix in _PACKED_SUFFIXES else suffix
+
+
+def kind_of(path: Path, reading: Reading) -> Kind:
+    if not path.is_file():
+        raise UsageError(f"{path} is not a file. {ACCEPTED}")
+    if (suffix := suffix_of(path)) in _UNREAD_SUFFIXES:
+        raise UsageError(f"{path} is a {suffix} file, which cannot be read. {ACCEPTED}")
+    kind = _SIGNATURES.get(_start(path)[:4]) or KINDS.get(suffix, "text")
+    if kind not in ("text", "json", "table"):
+        return kind
+    if not (head := head_of(path, reading).lstrip()):
+        raise UsageError(f"{path} is empty. Check the path, or fill it.")
+    if kind == "text" and re.match(r'(\[\s*)?\{\s*"', head):
+        return "json"
+    return "table" if kind == "text" and reading.separator else kind
+
+
+def head_of(path: Path, reading: Reading) -> str:
+    with open_text(path, reading) as text:
+        return text.read(_HEAD_CHARACTERS)
+
+
+def unpacker_of(path: Path) -> Any:
+    start = _start(path)
+    return next((unpack for sign, unpack in _UNPACKERS.items() if re.match(sign, start)), None)
+
+
+def encoding_of(path: Path, reading: Reading) -> str:
+    with _open_bytes(path) as file:
+        start = file.read(3)
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-32" if start == codecs.BOM_UTF32_LE[:3] else "utf-16"
+    return reading.encoding if reading.encoding and start != codecs.BOM_UTF8 else "utf-8-sig"
+
+
+@contextmanager
+def readable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError:
+        raise UsageError(f"{path} is not in its encoding. Save it as UTF-8.") from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        reason = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
+        raise UsageError(f"Cannot read {path}: {reason}.") from None
+
+
+def _start(path: Path) -> bytes:
+    with readable(path), path.open("rb") as file:
+        return file.read(10)
+
+
+@contextmanager
+def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    with readable(path), (unpacker_of(path) or open)(path, "rb") as file:
+        yield file
+
+
+class _Part(io.RawIOBase):
+    def __init__(self, file: IO[bytes], span: Span) -> None:
+        self._file, self._left = file, span.stop - file.seek(span.start)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        found = self._file.read(min(len(buffer), self._left))
+        buffer[: len(found)], self._left = found, self._left - len(found)
+        return len(found)
+
+
+@contextmanager
+def open_text(path: Path, reading: Reading, span: Span | None = None) -> Iterator[IO[str]]:
+    """Bad bytes become lone surrogates, so that they can be reported with their line."""
+    encoding = encoding_of(path, reading)
+    with _open_bytes(path) as file:
+        source = file if span is None else io.BufferedReader(_Part(file, span))
+        with io.TextIOWrapper(source, encoding, errors="surrogateescape") as text:
+            yield text
+
+
+def lines(path: Path, reading: Reading, span: Span | None = None) -> Iterator[tuple[int, str]]:
+    """Each with its number. One that is too long is cut, and `fault_in` tells."""
+    with open_text(path, reading, span) as text:
+        number = span.line if span else 1
+        while line := text.readline(LONGEST_ROW + 2):
+            yield number, line
+            while line and not line.endswith("\n"):
+                line = text.readline(_HEAD_CHARACTERS)
+            number += 1
+
+
+def fault_in(text: str, reading: Reading) -> RowError | None:
+    if len(text) > LONGEST_ROW + 1:
+        return RowError(TOO_LONG)
+    if "\0" in text or not is_unicode(text):
+        return RowError(
+            f"this is not {reading.encoding or 'UTF-8'} text. Save the file as UTF-8, or name its "
+            f"encoding, as in --encoding {'utf-16-le' if chr(0) in text else 'cp1252'}."
+        )
+    return None
+
+
+def size_of(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))

@@ -15,26 +15,33 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from snugfit.data.batches import Batch
 from snugfit.data.classes import Labelled
+from snugfit.data.files import Reading
+from snugfit.data.sources import IMAGE_SUFFIXES, files_in, is_visible
+from snugfit.data.spools import Records
 from snugfit.errors import UsageError
-from snugfit.sizes import counted, some
+from snugfit.runtime import system
+from snugfit.sizes import MIB, counted, format_size, some
 
-_SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".avif"}
-    | {".ppm", ".pgm"}
-)
 # Whatever a file is called, it is read only as one of these. Others would run other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "PPM")
 # An image is first shrunk to no less than this many times its final size, which changes it little.
 _OVERSAMPLING = 3
 # Decoded, turned upright and made RGB, at four bytes a pixel.
 _BYTES_FOR_EACH_PIXEL = 12
+# A JPEG is decoded at as little as an eighth of its size, and counts as that.
+MOST_PIXELS = 2**26
 
 
 class Images:
-    """`processor` is the model's own. It must give every image one size."""
+    """`processor` is the model's own. It must give every image one size.
 
-    def __init__(self, processor: Any) -> None:
-        self.making_bytes, self.paths = 0, list[str]()
+    One that could not be decoded within `budget_bytes` is refused unread.
+    """
+
+    def __init__(
+        self, processor: Any, budget_bytes: int | None = None, scratch: Path | None = None
+    ) -> None:
+        self.making_bytes, self._paths, self._budget_bytes = 0, Records(scratch), budget_bytes
         self._processor, self._checksum = processor, xxhash.xxh3_128()
         shapes = {self._pixels(Image.new("RGB", size)).shape for size in ((64, 64), (96, 48))}
         if len(shapes) > 1:
@@ -44,14 +51,17 @@ class Images:
         (self.shape,) = shapes
 
     def __len__(self) -> int:
-        return len(self.paths)
+        return len(self._paths)
+
+    def path_of(self, row: int) -> str:
+        return os.fsdecode(self._paths[row])
 
     def add(self, path: Path) -> None:
         """It is decoded once now, so that a bad one is found before any work is done."""
         self._open(path)
         with path.open("rb") as file:
             self._checksum.update(hashlib.file_digest(file, "sha1").digest())
-        self.paths.append(str(path))
+        self._paths.add(os.fsencode(path))
 
     def lengths(self) -> NDArray[np.int64]:
         return np.ones(len(self), dtype=np.int64)
@@ -68,7 +78,7 @@ class Images:
     def tensors(self, rows: Sequence[int], length: int) -> Batch:
         batch = self.blank(len(rows), length)
         for target, row in zip(batch["pixel_values"], rows, strict=True):
-            target.copy_(self._pixels(self._open(Path(self.paths[row]))))
+            target.copy_(self._pixels(self._open(Path(self.path_of(row)))))
         return batch
 
     def _pixels(self, image: Image.Image) -> torch.Tensor:
@@ -81,21 +91,31 @@ class Images:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                warnings.simplefilter("error", Image.DecompressionBombWarning)
                 with Image.open(path, formats=formats) as image:
                     image.draft(None, (side, side))
-                    nbytes = _BYTES_FOR_EACH_PIXEL * image.width * image.height
-                    self.making_bytes = max(self.making_bytes, nbytes)
+                    self._require_room(image.width, image.height)
                     upright = _as_rgb(ImageOps.exif_transpose(image))
         except Exception as error:
             # Pillow raises errors of every kind for a damaged file.
             reason = getattr(error, "strerror", None) or str(error).rstrip(".")
             if isinstance(error, UnidentifiedImageError):
                 reason = "it is not in a format that is known"
-            raise UsageError(
-                f"Cannot read the image {path}: {reason}. Remove it, or save it again."
-            ) from None
+            advice = "Make it smaller" if "pixels" in reason else "Remove it, or save it again"
+            raise UsageError(f"Cannot read the image {path}: {reason}. {advice}.") from None
         return upright.reduce(factor) if (factor := min(upright.size) // side) > 1 else upright
+
+    def _require_room(self, width: int, height: int) -> None:
+        if width * height > MOST_PIXELS:
+            raise ValueError(f"it has {width} x {height} pixels, and the limit is {MOST_PIXELS:,}")
+        nbytes, budget_bytes = _BYTES_FOR_EACH_PIXEL * width * height, self._budget_bytes
+        if nbytes <= self.making_bytes:
+            return
+        if budget_bytes and nbytes > 16 * MIB and system.resident_bytes() + nbytes > budget_bytes:
+            raise ValueError(
+                f"decoding its {width} x {height} pixels takes {format_size(nbytes)}, which the "
+                "budget has no room for"
+            )
+        self.making_bytes = nbytes
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
@@ -110,47 +130,43 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 def images_in(folder: Path, strays: list[str]) -> Iterator[Path]:
     """At any depth, in order. Other files are added to `strays`, and hidden ones passed over."""
-
-    def refuse(error: OSError) -> None:
-        raise UsageError(f"Cannot read {error.filename}: {error.strerror}.")
-
-    for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = sorted(filter(_is_visible, folders))
-        for path in (Path(parent, name) for name in sorted(filter(_is_visible, names))):
-            if path.suffix.lower() in _SUFFIXES:
-                yield path
-            else:
-                strays.append(str(path))
+    for path in files_in(folder):
+        if path.suffix.lower() in IMAGE_SUFFIXES:
+            yield path
+        else:
+            strays.append(str(path))
 
 
-def read_labelled_images(folder: Path, images: Images) -> Labelled:
+def read_labelled_images(folder: Path, images: Images, reading: Reading) -> Labelled:
     """Fills the empty `images`, from a folder that has a folder for each class."""
-    labels, places, empty = list[str](), dict[str, str](), []
+    _, height, width = images.shape
+    found, empty, faults = Labelled(images, "images", f"images, at {width} x {height}"), [], []
     try:
-        entries = sorted(path for path in folder.iterdir() if _is_visible(path.name))
+        entries = sorted(path for path in folder.iterdir() if is_visible(path.name))
     except OSError as error:
         raise UsageError(f"Cannot read {folder}: {error.strerror}.") from None
     strays = [str(path) for path in entries if not path.is_dir()]
     for own in filter(Path.is_dir, entries):
         for path in images_in(own, strays):
-            images.add(path)
-            labels.append(own.name)
-            places[own.name] = str(own)
-        empty += [own.name] * (own.name not in places)
-    if not labels:
+            try:
+                images.add(path)
+            except UsageError as error:
+                if not reading.skip_bad_rows:
+                    raise UsageError(f"{error} --skip-bad-rows leaves such images out.") from None
+                faults.append(str(path))
+            else:
+                found.add(own.name, own)
+        empty += [own.name] * (own.name not in found.places)
+    if not found.labels:
         raise UsageError(
             f"{folder} has no images in folders of their own. Give a folder with one for each "
             f"class, such as {folder / 'cat' / '1.jpg'}, or else a data file."
         )
-    remarks = ""
+    remarks = f"\n  Skipped {counted(len(faults), 'bad image')}: {some(faults)}." * bool(faults)
     if strays:
         what = counted(len(strays), "file")
         remarks += f"\n  Left out {what} not named as an image of a class: {some(strays)}."
     if empty:
         remarks += f"\n  Left out {counted(len(empty), 'folder')} with no image: {some(empty)}."
-    _, height, width = images.shape
-    return Labelled(images, labels, places, "images", f"images, at {width} x {height}", remarks)
-
-
-def _is_visible(name: str) -> bool:
-    return not name.startswith((".", "__MACOSX"))
+    found.remarks = remarks
+    return found

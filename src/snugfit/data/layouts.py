@@ -1,23 +1,39 @@
-"""Recognises what a JSONL file's fields mean, and turns each row into text or a conversation."""
+"""Recognises what a file's fields mean, and turns each row into text or a conversation."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from snugfit.data.files import is_unicode
+from snugfit.data.conversations import Message, read_messages
+from snugfit.data.rows import RowError, as_text, plain
 
-Message = dict[str, Any]
-
-_PROMPTS = ("prompt", "question", "instruction", "query", "problem")
-_ANSWERS = ("completion", "answer", "response", "output", "solution", "target")
-_CONTEXTS = ("input", "context")
+PROMPTS = ("prompt", "question", "instruction", "query", "problem")
+ANSWERS = ("completion", "answer", "response", "output", "solution", "target")
+CONVERSATIONS = ("messages", "conversations", "conversation")
+CONTEXTS = ("input", "context")
+# These count only where none of the usual ones is there.
+SOURCES = ("input", "source", "article", "document", "dialogue", "text")
+SUMMARIES = ("summary", "highlights")
 _BLANK = "(no answer)"
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-class RowError(Exception):
-    """What is wrong with a row. The reader adds the file and the line."""
+@dataclass(frozen=True)
+class Fields:
+    """Those that the user has named."""
+
+    prompt: str | None = None
+    answer: str | None = None
+    text: str | None = None
+    messages: str | None = None
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    def usage(self) -> dict[str, str | None]:
+        """As a run records them. The last two are there only if they were named."""
+        pairs = enumerate(vars(self).items())
+        return {f"{part}_field": name for number, (part, name) in pairs if name or number < 2}
 
 
 @dataclass(frozen=True)
@@ -29,82 +45,111 @@ class Layout:
 
     @property
     def optional(self) -> list[str]:
-        """The fields that join a pair's prompt in the rows that have them."""
-        names = ("system", *_CONTEXTS) if self.kind == "pairs" else ()
+        """The fields that join the others in the rows that have them."""
+        names = {"pairs": ("system", *CONTEXTS), "messages": ("system", "tools")}.get(self.kind, ())
         return [name for name in names if name not in self.fields]
 
     def describe(self, seen: Mapping[str, None]) -> str:
         """How rows were read, given the `plain` names of all the fields that they had."""
         if self.kind != "pairs":
-            return f"{'conversations' if self.kind == 'messages' else 'documents'} in {self.kind!r}"
+            kind = "conversations" if self.kind == "messages" else "documents"
+            return f"{kind} in {self.fields[0]!r}"
         prompts = [self.fields[0], *(name for name in self.optional if name in seen)]
         return f"prompts in {' and '.join(map(repr, prompts))} and answers in {self.fields[1]!r}"
 
-
-def plain(name: str) -> str:
-    return name.strip().lower()
+    def unused(self, seen: Mapping[str, None]) -> list[str]:
+        used = {*self.fields, *self.optional, *(name.partition(".")[0] for name in self.fields)}
+        return [name for name in seen if name not in used]
 
 
 def has_answers(row: Mapping[str, Any]) -> bool:
-    return any(plain(name) in (*_ANSWERS, "messages") for name in row)
+    return any(plain(name) in (*ANSWERS, *CONVERSATIONS) for name in row)
 
 
-def detect(row: Mapping[str, Any], prompt_field: str | None, answer_field: str | None) -> Layout:
+def detect(row: Mapping[str, Any], asked: Fields) -> Layout:
     """The layout of a file, from its first row."""
     names = {plain(name) for name in row}
-    prompt, answer = (plain(name) if name else None for name in (prompt_field, answer_field))
+    prompt, answer = (name and plain(name) for name in (asked.prompt, asked.answer))
+    if sum(map(bool, (prompt or answer, asked.text, asked.messages))) > 1:
+        raise RowError(
+            "name a prompt and an answer, or a text, or messages: only one of the three."
+        )
+    if named := asked.text or asked.messages:
+        _field(row, plain(named))
+        return Layout("text" if asked.text else "messages", (plain(named),))
     if prompt and prompt == answer:
         raise RowError(f"{prompt!r} cannot be both the prompt and the answer.")
     if not (prompt or answer):
-        if "messages" in names:
-            return Layout("messages", ("messages",))
-        if "text" in names and not names.intersection(_ANSWERS):
+        if talk := next((name for name in CONVERSATIONS if name in names), None):
+            return Layout("messages", (talk,))
+        if "text" in names and not names.intersection(ANSWERS + SUMMARIES):
             return Layout("text", ("text",))
     free = names - {prompt, answer}
-    prompts = [n for n in _PROMPTS if n in free] or [n for n in _CONTEXTS[:1] if n in free]
-    found = {
-        "prompt": [prompt] if prompt else prompts,
-        "answer": [answer] if answer else [name for name in _ANSWERS if name in free],
-    }
+    # Beside an answer, a text may well be both of them joined.
+    sources = SOURCES if answer or names.intersection(SUMMARIES) else SOURCES[:-1]
+    prompts = [n for n in PROMPTS if n in free] or [n for n in sources if n in free][:1]
+    answers = [n for n in ANSWERS if n in free] or [n for n in SUMMARIES if n in free]
+    found = {"prompt": [prompt] if prompt else prompts, "answer": [answer] if answer else answers}
     if unclear := [part for part, fields in found.items() if len(fields) != 1]:
         raise RowError(
             f"cannot tell which of its fields ({', '.join(map(repr, row)) or 'none'}) holds the "
             f"{' or the '.join(unclear)}. Use {' and '.join(f'--{part}-field' for part in unclear)}"
-            ", or rows with just 'text' or 'messages'."
+            ", or else --text-field or --messages-field."
         )
+    for name in filter(None, (prompt, answer)):
+        _field(row, name)
     return Layout("pairs", (*found["prompt"], *found["answer"]))
 
 
-def read_row(row: Mapping[str, Any], layout: Layout) -> str | list[Message]:
+def _field(row: Mapping[str, Any], wanted: str) -> Any:
+    """`translation.en` is a field inside another."""
     fields = {plain(name): content for name, content in row.items()}
-    for name in layout.fields:
-        if name not in fields:
-            raise RowError(f"it has no field {name!r}. Its fields are {', '.join(map(repr, row))}.")
-    if layout.kind == "messages":
-        return _messages(fields["messages"])
-    present = [name for name in layout.optional if fields.get(name) is not None]
-    texts = {name: as_text(fields[name], repr(name)) for name in (*layout.fields, *present)}
+    outer, _, inner = wanted.partition(".")
+    if wanted not in fields and isinstance(fields.get(outer), Mapping) and inner:
+        return _field(fields[outer], inner)
+    if wanted not in fields:
+        raise RowError(f"it has no field {wanted!r}. Its fields are {', '.join(map(repr, row))}.")
+    return fields[wanted]
+
+
+def read_row(row: Mapping[str, Any], layout: Layout) -> str | list[Message]:
+    contents = [_field(row, name) for name in layout.fields]
     if layout.kind == "text":
-        return texts["text"]
-    answer, system = texts.pop(layout.fields[1]), "system" in present and texts.pop("system")
-    return [
-        *([{"role": "system", "content": system}] if system else []),
-        {"role": "user", "content": "\n\n".join(filter(None, texts.values()))},
-        {"role": "assistant", "content": answer},
-    ]
-
-
-def read_question(row: Mapping[str, Any], prompt_field: str | None) -> list[Message]:
-    """The conversation up to where the model is to answer. Any answer in the row is left out."""
-    row = {
-        name: content
-        for name, content in row.items()
-        if plain(name) not in _ANSWERS or name == prompt_field
-    }
-    if not prompt_field and {"messages", "text"} & set(map(plain, row)):
-        layout = detect(row, None, None)
+        return as_text(contents[0], repr(layout.fields[0]))
+    # Where pandas has no value, it writes NaN.
+    given = {plain(k): v for k, v in row.items() if not (type(v) is float and math.isnan(v))}
+    extras = {name: given[name] for name in layout.optional if given.get(name) not in (None, "")}
+    system = as_text(extras.pop("system", ""), "'system'")
+    if layout.kind == "messages":
+        messages = read_messages(contents[0], layout.fields[0], extras.get("tools"))
+    elif all(isinstance(content, list) for content in contents):
+        asked, answered = map(read_messages, contents, layout.fields)
+        messages = [*(message | {"weight": 0} for message in asked), *answered]
     else:
-        row, layout = row | {_BLANK: ""}, detect(row, prompt_field, _BLANK)
+        prompt, answer = (as_text(c, repr(n)) for c, n in zip(contents, layout.fields, strict=True))
+        parts = [prompt, *(as_text(content, repr(name)) for name, content in extras.items())]
+        messages = [
+            {"role": "user", "content": "\n\n".join(filter(None, parts))},
+            {"role": "assistant", "content": answer},
+        ]
+    if system and not any(message["role"] == "system" for message in messages):
+        messages.insert(0, {"role": "system", "content": system})
+    return messages
+
+
+def read_question(row: Mapping[str, Any], asked: Fields) -> list[Message]:
+    """The conversation up to where the model is to answer. Any answer in the row is left out."""
+    wanted = asked.prompt and plain(asked.prompt)
+    row = {
+        k: v for k, v in row.items() if plain(k) not in ANSWERS + SUMMARIES or plain(k) == wanted
+    }
+    names = set(map(plain, row))
+    is_whole = names & {*CONVERSATIONS} or ("text" in names and not names & {*PROMPTS})
+    if asked.text or asked.messages or (is_whole and not wanted):
+        layout = detect(row, Fields(text=asked.text, messages=asked.messages))
+    else:
+        layout = detect(row | {_BLANK: ""}, Fields(wanted, _BLANK))
+        row |= {_BLANK: [] if isinstance(_field(row, layout.fields[0]), list) else ""}
     found = read_row(row, layout)
     messages = [{"role": "user", "content": found}] if isinstance(found, str) else found
     while messages and messages[-1]["role"] == "assistant":
@@ -112,30 +157,3 @@ def read_question(row: Mapping[str, Any], prompt_field: str | None) -> list[Mess
     if not messages or not messages[-1]["content"].strip():
         raise RowError("it has no prompt.")
     return messages
-
-
-def as_text(content: Any, what: str) -> str:
-    if type(content) is int or (type(content) is float and math.isfinite(content)):
-        return str(content)
-    if not isinstance(content, str):
-        kinds = {type(None): "null", float: str(content), dict: "an object"}
-        found = kinds.get(type(content), f"a {type(content).__name__}")
-        raise RowError(f"{what} must be text, but it is {found}.")
-    if not is_unicode(content):
-        raise RowError(f"{what} holds half of a Unicode pair. Mend or remove the \\u escape.")
-    return content
-
-
-def _messages(messages: Any) -> list[Message]:
-    if not isinstance(messages, list):
-        raise RowError("'messages' must be a list of objects with a 'role' and a 'content'.")
-    checked = []
-    for number, given in enumerate(messages, start=1):
-        message = {plain(k): v for k, v in given.items()} if isinstance(given, dict) else {}
-        if not isinstance(message.get("role"), str) or "content" not in message:
-            raise RowError(f"message {number} must be an object with a 'role' and a 'content'.")
-        if (role := plain(message["role"])) not in _ROLES:
-            raise RowError(f"message {number} has the role {role!r}. Use {', '.join(_ROLES)}.")
-        content = as_text(message["content"], f"the content of message {number}")
-        checked.append(message | {"role": role, "content": content})
-    return checked

@@ -2,20 +2,24 @@
 
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from snugfit.data import files, layouts
-from snugfit.data.layouts import Message, RowError
+from snugfit.data.conversations import Message
+from snugfit.data.exchanges import source_of
+from snugfit.data.files import Reading
+from snugfit.data.rows import Place, RowError, is_unicode
+from snugfit.data.sources import Data
 from snugfit.data.tokens import render
 from snugfit.errors import UsageError
 
-Fields = Callable[[Path], str | None]
-"""Gives the field that holds a file's prompts, if that is not to be detected."""
+FieldsOf = Callable[[Data], layouts.Fields]
+"""Gives the fields that are not to be detected."""
 
-_STANDARD_INPUT = "-"
+_STANDARD_INPUT, _PIPE = "-", "The standard input"
 # How a token is spelled may depend on those before it.
 _CONTEXT_TOKENS = 8
 
@@ -32,22 +36,28 @@ class Prompt:
         return str(self.messages[-1]["content"])
 
 
-def read_prompts(inputs: Sequence[str], file: Path | None, fields: Fields) -> list[Prompt]:
+def read_prompts(
+    inputs: Sequence[str],
+    file: Path | None,
+    reading: Reading,
+    fields_of: FieldsOf,
+    say: Callable[[str], None],
+) -> list[Prompt]:
     """An input of "-" is all of the standard input. With no input at all, each of its lines is."""
     prompts = [
         _asked(f"Input {number}", _standard_input() if text == _STANDARD_INPUT else text)
         for number, text in enumerate(inputs, start=1)
     ]
     if file is not None and str(file) != _STANDARD_INPUT:
-        files.check_file(file)
-        prompts += _of_file(file, str(file), fields)
+        prompts += _of_data(Data.at(file, reading, held_out=True), fields_of, say)
     elif file is not None or (not inputs and is_piped()):
         with tempfile.TemporaryDirectory() as folder:
-            (copy := Path(folder, "input")).write_bytes(_standard_bytes())
+            (copy := Path(folder, "input")).write_bytes(given := _standard_bytes())
             try:
-                prompts += _of_file(copy, "The standard input", fields)
+                found = _of_data(Data.at(copy, reading), fields_of, say) if given.strip() else []
             except UsageError as error:
-                raise UsageError(str(error).replace(str(copy), "The standard input")) from None
+                raise UsageError(str(error).replace(str(copy), _PIPE)) from None
+            prompts += [Prompt(p.place.replace(str(copy), _PIPE), p.messages) for p in found]
     if not prompts:
         raise UsageError("There is nothing to answer. Give a prompt, or --file, or pipe some in.")
     return prompts
@@ -65,31 +75,30 @@ def _standard_input() -> str:
     return _standard_bytes().decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
 
 
-def _of_file(path: Path, title: str, fields: Fields) -> list[Prompt]:
-    field = fields(path)
-    if files.is_table(path):
-        raise UsageError(f"{path} is a table. Give a prompt on each line, or JSONL.")
-    if files.is_jsonl(path):
-        return [_of_row(f"{title}, line {n}", row, field) for n, row in files.records(path)]
-    if field:
-        raise UsageError(f"{path} is plain text, so it has no fields to name.")
-    lines = files.lines(path)
-    return [_asked(f"{title}, line {n}", line.rstrip("\n")) for n, line in lines if line.strip()]
+def _of_data(data: Data, fields_of: FieldsOf, say: Callable[[str], None]) -> list[Prompt]:
+    fields, ledger, found = fields_of(data), data.ledger(), []
+    if data.is_text and fields:
+        raise UsageError(f"{data.path} is plain text, so it has no fields to name.")
+    for path in data.files if data.is_text else ():
+        for number, line in files.lines(path, data.reading):
+            with ledger.guarding(place := Place(path, number)):
+                if fault := files.fault_in(line, data.reading):
+                    raise fault
+                found += [_asked(str(place), line.rstrip("\n"))] if line.strip() else []
+    for row in () if data.is_text else data.rows():
+        with ledger.guarding(row.place):
+            found.append(Prompt(str(row.place), layouts.read_question(row.fields, fields)))
+    if remarks := ledger.remarks("") + data.remarks():
+        say(f"Inputs:{remarks}")
+    return found
 
 
 def _asked(place: str, text: str) -> Prompt:
     if not text.strip():
         raise UsageError(f"{place} is empty. Give some text to answer or to continue.")
-    if not files.is_unicode(text):
+    if not is_unicode(text):
         raise UsageError(f"{place} is not UTF-8 text. Convert it to that.")
     return Prompt(place, [{"role": "user", "content": text}])
-
-
-def _of_row(place: str, row: Mapping[str, Any], field: str | None) -> Prompt:
-    try:
-        return Prompt(place, layouts.read_question(row, field))
-    except RowError as error:
-        raise UsageError(f"{place}: {error}") from None
 
 
 def encode_prompt(
@@ -98,7 +107,7 @@ def encode_prompt(
     """Written as training writes a row, for data of the `layout` that the model was trained on."""
     messages = prompt.messages
     if system is not None:
-        if not files.is_unicode(system):
+        if not is_unicode(system):
             raise UsageError("--system is not UTF-8 text. Convert it to that.")
         messages = [
             {"role": "system", "content": system},
@@ -113,7 +122,7 @@ def encode_prompt(
         except RowError as error:
             raise UsageError(f"{prompt.place}: {error}") from None
     else:
-        text = "\n".join(message["content"] for message in messages)
+        text = source_of(messages)
         text += "\n" * (chat is None and layout == "pairs")
     ids: list[int] = tokenizer(text, add_special_tokens=not templated, verbose=False)["input_ids"]
     if not ids:

@@ -1,84 +1,118 @@
 """Reads CSV and TSV files as rows by column name."""
 
 import csv
-from collections import Counter
-from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from snugfit.data import files
+from snugfit.data.files import Reading, Span
+from snugfit.data.headers import HEAD_ROWS, Cells, Header, header_index, known_count
+from snugfit.data.rows import LONGEST_ROW, TOO_LONG, Row, RowError
 from snugfit.errors import UsageError
-from snugfit.sizes import MIB
 
 _SEPARATORS = ",\t;|"
-_LONGEST_CELL = 16 * MIB
+_LINES_CHECKED = 100_000
+
+_Lines = Iterable[tuple[int, str]]
 
 
-def rows_of(path: Path) -> Generator[tuple[int, dict[str, Any]], None, None]:
-    """Each row of a table or of a JSONL file, with the number of its first line."""
-    return _table_rows(path) if files.is_table(path) else files.records(path)
+def is_tabbed(path: Path, reading: Reading) -> bool:
+    """Whether a text file is a spreadsheet's export."""
+    head = [line.split("\t") for line in files.head_of(path, reading).split("\n")[:HEAD_ROWS]]
+    return any(
+        len(texts) > 1 and known_count(texts, reading) > (n > 0) for n, texts in enumerate(head)
+    )
 
 
-def _table_rows(path: Path) -> Generator[tuple[int, dict[str, Any]], None, None]:
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    with closing(line for _, line in files.lines(path) if line.strip()) as filled:
-        header = next(filled, "")
-    separator = max(_SEPARATORS, key=lambda mark: len(next(csv.reader([header], delimiter=mark))))
-    is_bare = separator == "\t" and _has_a_row_a_line(path, header.count("\t"))
-    names: list[str] = []
-    for number, cells in _bare_cells(path) if is_bare else _quoted_cells(path, separator):
-        if not any(cell.strip() for cell in cells):
-            continue
-        if not names:
-            names = _header(path, cells)
-        elif len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
-            advice = f"Put a cell that holds {separator!r} or a line break in quotes."
-            if len(names) == 1:
-                advice = f"If {names[0]!r} is a title, remove it: the header must come first."
-            raise UsageError(
-                f"{path}, line {number}: this row has {len(cells)} cells, and the header names "
-                f"{len(names)}. {advice}"
-            )
-        else:
-            yield number, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+class Table:
+    """Many TSV files use no quoting. A stray quote in one that `is_bare` swallows no line."""
 
+    def __init__(self, path: Path, reading: Reading) -> None:
+        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW + 2))
+        self._path, self._reading = path, reading
+        self._separator = reading.delimiter or max(_SEPARATORS, key=self._likelihood)
+        head = self._head(self._separator)
+        self.header = header = Header.of(path, head, reading, "line")
+        lines = islice(files.lines(path, reading), header.number - 1, _LINES_CHECKED)
+        self.is_bare = self._separator == "\t" and (
+            len({line.count("\t") for _, line in lines if line.strip()}) == 1
+        )
 
-def _header(path: Path, cells: list[str]) -> list[str]:
-    names = [cell.strip() for cell in cells]
-    while not names[-1]:
-        names.pop()
-    counts = Counter(name.lower() for name in names if name)
-    if twice := [name for name, count in counts.items() if count > 1]:
-        raise UsageError(f"{path} has two columns called {twice[0]!r}. Rename one of them.")
-    return names
+    def rows(self, span: Span | None = None) -> Iterator[Row]:
+        lines = files.lines(self._path, self._reading, span)
+        lines = (pair for pair in lines if pair[0] >= self.header.number)
+        found = map(self._bare, lines) if self.is_bare else self._quoted(lines, self._separator)
+        advice = f"Put a cell that holds {self._separator!r} or a line break in quotes."
+        return self.header.rows(self._path, found, "line", advice)
 
+    def _head(self, separator: str) -> list[Cells]:
+        """A line at a time, so that a stray quote in a title hides nothing."""
+        lines = enumerate(files.head_of(self._path, self._reading).split("\n")[:HEAD_ROWS], start=1)
+        return [
+            Cells(number, texts, fault=files.fault_in(line, self._reading))
+            for number, line in lines
+            for texts in csv.reader([line], delimiter=separator, skipinitialspace=separator != "\t")
+        ]
 
-def _quoted_cells(path: Path, separator: str) -> Iterator[tuple[int, list[str]]]:
-    texts = (line for _, line in files.lines(path))
-    reader = csv.reader(texts, delimiter=separator, strict=True, skipinitialspace=separator != "\t")
-    number = 1
-    try:
-        for cells in reader:
-            yield number, cells
-            number = reader.line_num + 1
-    except csv.Error as error:
-        raise UsageError(
-            f"{path}, line {number}: this row cannot be read ({error}). Close each quote, and "
-            "double a quote that is inside a cell."
-        ) from None
+    def _likelihood(self, separator: str) -> tuple[int, int, int]:
+        head = self._head(separator)
+        texts = head[index := header_index(head, self._reading)].texts
+        alike = sum(len(cells.texts) == len(texts) > 1 for cells in head[index:])
+        return known_count(texts, self._reading), alike, len(texts)
 
+    def _quoted(self, lines: _Lines, separator: str) -> Iterator[Cells]:
+        held: list[tuple[int, str]] = []
+        length = 0
 
-def _has_a_row_a_line(path: Path, tabs: int) -> bool:
-    """Many TSV files use no quoting, so a stray quote in them must not swallow the next lines."""
-    with closing(line for _, line in files.lines(path) if line.strip()) as filled:
-        return all(line.count("\t") == tabs for line in filled)
+        def texts() -> Iterator[str]:
+            nonlocal length
+            for pair in lines:
+                held.append(pair)
+                length += len(pair[1])
+                if length > LONGEST_ROW + 1 and len(held) > 1:
+                    raise UsageError(
+                        f"{self._path}, line {held[0][0]}: {TOO_LONG} Or is a quote left open?"
+                    )
+                # Each cell of a list takes more room than its text.
+                is_wide = pair[1].count(separator) > LONGEST_ROW // 16
+                length += is_wide * LONGEST_ROW
+                yield "\n" if length > LONGEST_ROW + 1 else pair[1]
 
+        reader = csv.reader(
+            texts(), delimiter=separator, strict=True, skipinitialspace=separator != "\t"
+        )
+        while True:
+            held.clear()
+            length, fault = 0, None
+            try:
+                cells = next(reader)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                cells, fault = (
+                    [],
+                    RowError(
+                        f"this row cannot be read ({error}). Close each quote, and double a quote "
+                        "that is inside a cell."
+                    ),
+                )
+                if len(held) > 1:
+                    # Skipping it would lose good rows, uncounted.
+                    raise UsageError(f"{self._path}, line {held[0][0]}: {fault}") from None
+            source = "".join(line for _, line in held)
+            fault = files.fault_in(source, self._reading) or fault
+            if length > LONGEST_ROW + 1:
+                fault = fault or RowError("this row has too many cells.")
+            yield Cells(held[0][0], cells, files.size_of(source), fault)
 
-def _bare_cells(path: Path) -> Iterator[tuple[int, list[str]]]:
-    for number, line in files.lines(path):
+    def _bare(self, pair: tuple[int, str]) -> Cells:
+        number, line = pair
+        if fault := files.fault_in(line, self._reading):
+            return Cells(number, [], len(line), fault)
         cells = line.rstrip("\n").split("\t")
         with suppress(csv.Error):
             if len(unquoted := next(csv.reader([line], delimiter="\t", strict=True))) == len(cells):
                 cells = unquoted
-        yield number, cells
+        return Cells(number, cells, files.size_of(line))

@@ -4,12 +4,18 @@ from typing import Any
 
 import jinja2
 
-from snugfit.data.layouts import Message, RowError
+from snugfit.data.conversations import TOOLS, Message
+from snugfit.data.rows import RowError
 from snugfit.errors import UsageError
 
 Span = tuple[int, int]
 
-_CHARACTERS_PER_TOKEN = 16
+_CHARACTERS_PER_TOKEN, _MOST_CHARACTERS_PER_TOKEN = 16, 64
+
+
+def cut_for(text: str, max_length: int) -> str:
+    """Of a longer text no more is tokenized, for that takes a hundred times its memory."""
+    return text[: max_length * _MOST_CHARACTERS_PER_TOKEN]
 
 
 def tokenize(
@@ -54,12 +60,18 @@ def _encode(
 
 
 def render(messages: list[Message], tokenizer: Any, asking: bool = False) -> str:
+    tools = next((message[TOOLS] for message in messages if TOOLS in message), None)
     try:
-        return str(
-            tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=asking)
+        text = tokenizer.apply_chat_template(
+            messages, tools=tools, tokenize=False, add_generation_prompt=asking
         )
     except (jinja2.TemplateError, TypeError, ValueError) as error:
-        raise RowError(f"the model's chat template refuses it: {error}") from None
+        raise RowError(f"the model's chat template refuses it: {error}".rstrip(".") + ".") from None
+    if any(message.get("tool_calls") for message in messages):
+        bare = [{k: v for k, v in message.items() if k != "tool_calls"} for message in messages]
+        if text == render(bare, tokenizer, asking):
+            raise RowError("it has tool calls, which the model's chat template leaves out.")
+    return str(text)
 
 
 def _by_template(messages: list[Message], tokenizer: Any) -> tuple[str, list[Span]]:
@@ -68,7 +80,7 @@ def _by_template(messages: list[Message], tokenizer: Any) -> tuple[str, list[Spa
         index
         for index, message in enumerate(messages)
         if message["role"] == "assistant"
-        and message["content"].strip()
+        and (message["content"].strip() or message.get("tool_calls"))
         and message.get("weight", 1)
     ]
     if not answers:
@@ -96,7 +108,7 @@ def _find_answer(text: str, messages: list[Message], cursor: int, end_mark: str 
             cursor = asked + len(question)
     answer = messages[-1]["content"].strip()
     start = text.find(answer, cursor)
-    if start < 0:
+    if start < 0 or not answer:
         raise RowError(
             f"the chat template rewrites message {len(messages)}, so it cannot be found."
         )

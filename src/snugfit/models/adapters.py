@@ -67,7 +67,13 @@ def add_lora(
 def _task_type(model: Any, classifies: bool) -> str | None:
     if classifies:
         return "SEQ_CLS" if model.main_input_name == "input_ids" else None
-    return "CAUSAL_LM" if model.can_generate() and not model.config.is_encoder_decoder else None
+    if model.config.is_encoder_decoder:
+        return (
+            "SEQ_2_SEQ_LM"
+            if model.can_generate() and model.main_input_name == "input_ids"
+            else None
+        )
+    return "CAUSAL_LM" if model.can_generate() else None
 
 
 def _backbone_layers(model: Any, head: Sequence[str]) -> list[str]:

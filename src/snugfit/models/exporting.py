@@ -162,7 +162,11 @@ def how_to_open(folder: str, is_whole: bool, dtype: str, base: Source, task: Tas
             f"num_labels={len(task.labels)}, and the labels' names are in {SEAL_NAME}. "
             "`snugfit export --format merged` makes a model that has them."
         )
-    opener = f"transformers.{task.class_name}" if is_whole else "peft.AutoPeftModelForCausalLM"
+    opener = (
+        f"transformers.{task.class_name}"
+        if is_whole
+        else f"peft.{task.class_name.replace('Auto', 'AutoPeft')}"
+    )
     return f"  {opener}.from_pretrained({folder!r}, dtype={dtype!r})"
 
 

@@ -19,7 +19,9 @@ from snugfit.models.quantized import packed_weights
 from snugfit.models.references import Reference, resolve
 from snugfit.models.saving import save_pretrained
 from snugfit.models.sources import (
+    TRUSTS_REMOTE_CODE,
     Source,
+    has_class,
     is_causal,
     is_quantized,
     load_config,
@@ -50,6 +52,7 @@ def load(
     revision: str | None = None,
     best: bool = False,
     base: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
     **options: Any,
 ) -> Any:
     """Open a model whose weights stay in their files, and are read whenever they are used.
@@ -66,6 +69,7 @@ def load(
         revision: A branch, tag or commit on the hub.
         best: For a run, take the checkpoint with the lowest evaluation loss, not the last.
         base: For an adapter, where its base is now. It is checked, if snugfit trained the adapter.
+        trust_remote_code: Let code that comes with the model run.
         options: Changes to the configuration, such as `num_labels=3` or `attn_implementation`.
 
     Example:
@@ -75,10 +79,13 @@ def load(
         raise UsageError(f"load takes a name or a path, not a {type(name_or_path).__name__}.")
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise UsageError(f"dtype must be a type such as torch.bfloat16, not {dtype!r}.")
-    reference = resolve(
-        os.fspath(name_or_path), revision, best=best, base=os.fspath(base) if base else None
-    )
-    return open_reference(reference, auto_class, dtype, **options)
+    token = TRUSTS_REMOTE_CODE.set(trust_remote_code is True)
+    try:
+        moved_to = os.fspath(base) if base else None
+        reference = resolve(os.fspath(name_or_path), revision, best=best, base=moved_to)
+        return open_reference(reference, auto_class, dtype, **options)
+    finally:
+        TRUSTS_REMOTE_CODE.reset(token)
 
 
 def open_reference(
@@ -97,7 +104,7 @@ def open_reference(
         auto_class, options = auto_class or task.auto_class, task.changes() | options
     config = load_config(source, **options)
     if auto_class is None and options.keys() & {"num_labels", "id2label"}:
-        sees = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+        sees = has_class(config, transformers.AutoModelForImageClassification)
         auto_class = getattr(
             transformers, f"AutoModelFor{'Image' if sees else 'Sequence'}Classification"
         )
@@ -157,7 +164,7 @@ def open_model(
         stored = {name: StoredWeight(Weight(found, found.dtype)) for name, found in tensors.items()}
         origin = {"state_dict": stored | packed} if tensors else source.options
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            kind = type(_from_config(config, auto_class, dtype))
+            kind = type(_from_config(source, config, auto_class, dtype))
         model, report = kind.from_pretrained(
             None if tensors else source.name,
             config=config,
@@ -209,14 +216,21 @@ def make_absent(model: torch.nn.Module, stored_type: torch.dtype, title: str) ->
             _set(model, name, absent[meta])
 
 
-def _from_config(config: Any, auto_class: Any, dtype: torch.dtype) -> Any:
+def _from_config(source: Source, config: Any, auto_class: Any, dtype: torch.dtype) -> Any:
     config = copy.deepcopy(config)
     if auto_class is None:
         usual = transformers.AutoModelForCausalLM if is_causal(config) else transformers.AutoModel
         saved = (getattr(transformers, name, None) for name in config.architectures or ())
+        if TRUSTS_REMOTE_CODE.get() and (own := getattr(config, "auto_map", None)):
+            names = (
+                k for k, v in own.items() if str(v).split(".")[-1] in (config.architectures or ())
+            )
+            saved = (getattr(transformers, name, None) for name in names)
         auto_class = next(filter(None, saved), usual)
     if hasattr(auto_class, "from_config"):
-        return auto_class.from_config(config, dtype=dtype)
+        trust: dict[str, Any] = {"trust_remote_code": TRUSTS_REMOTE_CODE.get()}
+        trust |= {"code_revision": source.revision} if trust["trust_remote_code"] else {}
+        return auto_class.from_config(config, dtype=dtype, **trust)
     return auto_class(config).to(dtype)
 
 
@@ -224,7 +238,7 @@ def without_weights(
     source: Source, config: Any, auto_class: Any, dtype: torch.dtype = torch.float32
 ) -> Any:
     with opening(source, "configuration"), init_empty_weights(include_buffers=False):
-        model = _from_config(config, auto_class, dtype)
+        model = _from_config(source, config, auto_class, dtype)
     model.tie_weights()
     make_absent(model, config.dtype or torch.float32, source.name)
     return model.requires_grad_(False).eval()

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
 
 from snugfit.checkpoint import records
 from snugfit.errors import SnugfitWarning, UsageError
@@ -55,6 +56,8 @@ def save_configuration(model: Any, folder: Path) -> None:
         # Its own method refuses settings that many published models have.
         model.generation_config.to_json_file(folder / "generation_config.json")
     model.config.architectures = [type(model).__name__]
+    if model.is_remote_code():
+        custom_object_save(model, folder, config=model.config)
     model.config.save_pretrained(folder)
 
 

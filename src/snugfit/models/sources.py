@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,16 @@ from snugfit.folders import QUANTIZED_WEIGHTS_NAME
 _ADAPTER, _WEIGHTS = "adapter_config.json", "model.safetensors"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _IMPLEMENTATIONS = {"attn_implementation", "experts_implementation"}
+_MAPPINGS = {
+    "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "AutoModelForMaskedLM": "MODEL_FOR_MASKED_LM_MAPPING",
+    "AutoModelForSeq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
+    "AutoModelForSequenceClassification": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
+    "AutoModelForImageClassification": "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING",
+}
+
+TRUSTS_REMOTE_CODE = ContextVar("trusts_remote_code", default=False)
+"""Whether code that comes with a model may run. Only the user's own request sets it."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +45,7 @@ class Source:
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"revision": self.revision, "trust_remote_code": False}
+        return {"revision": self.revision, "trust_remote_code": TRUSTS_REMOTE_CODE.get()}
 
 
 @contextmanager
@@ -44,6 +55,11 @@ def opening(source: Source, what: str) -> Iterator[None]:
     except SnugfitError:
         raise
     except Exception as error:
+        if "trust_remote_code" in str(error) and not TRUSTS_REMOTE_CODE.get():
+            raise UsageError(
+                f"{source.name} comes with code of its own, which is run only if you ask. If you "
+                "trust it, add --trust-remote-code, or in Python trust_remote_code=True."
+            ) from error
         # The libraries raise errors of every kind for a file that is not what they expect.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         advice = "Check the name, your connection and, for a gated model, `hf auth login`."
@@ -83,6 +99,8 @@ def raw_config(source: Source) -> dict[str, Any]:
 
 
 def with_defaults(raw: Mapping[str, Any]) -> dict[str, Any]:
+    if raw.get("auto_map") and raw.get("model_type") not in transformers.CONFIG_MAPPING:
+        return dict(raw)
     with opening(Source(str(raw.get("model_type"))), "configuration"):
         config = transformers.AutoConfig.for_model(**copy.deepcopy(dict(raw)))
         return dict(json.loads(config.to_json_string(use_diff=False)))
@@ -161,19 +179,26 @@ def width_of(config: Any) -> int | None:
     return getattr(config.get_text_config(), "hidden_size", stages[-1] if stages else None)
 
 
+def has_class(config: Any, auto_class: Any) -> bool:
+    """In transformers, or else in the model's own code, if that may run."""
+    name = auto_class.__name__
+    is_own = TRUSTS_REMOTE_CODE.get() and name in (getattr(config, "auto_map", None) or ())
+    return is_own or type(config) in getattr(transformers, _MAPPINGS[name])
+
+
 def is_causal(config: Any) -> bool:
     # An encoder can be given a language-model head, but it would see the answers.
-    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    masked = has_class(config, transformers.AutoModelForMaskedLM)
     if config.is_encoder_decoder or (masked and not getattr(config, "is_decoder", False)):
         return False
-    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return has_class(config, transformers.AutoModelForCausalLM)
 
 
 def require_causal(source: Source, config: Any) -> None:
     if not is_causal(config):
         raise UsageError(
             f"{source.name} is a {config.model_type} model, and only a causal language model "
-            "can write text. Train it to classify, or use the library from Python."
+            "can continue a text. Train it for another task, or use the library from Python."
         )
 
 

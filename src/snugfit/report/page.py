@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from snugfit.names import listed_layers
+from snugfit.names import FIGURES, listed_layers
 from snugfit.report import figures
 from snugfit.report.figures import Line
 from snugfit.sizes import KIB, format_duration, format_size
@@ -92,8 +92,10 @@ def _facts(records: Records, settings: Mapping[str, Any]) -> Iterator[tuple[str,
     yield "Peak memory", f"{format_size(records.peak_bytes)}{budget}"
     if evaluated := [line for line in metrics if line.get("eval_loss") is not None]:
         yield "Held-out loss", f"{evaluated[-1]['eval_loss']:.4f}"
-        if "eval_accuracy" in evaluated[-1]:
-            yield "Held-out accuracy", f"{evaluated[-1]['eval_accuracy']:.2%}"
+        for name, form in FIGURES.items():
+            if (figure := evaluated[-1].get(f"eval_{name}")) is not None:
+                title, text = form.format(figure).split()
+                yield f"Held-out {title}", text
     else:
         yield "Last loss", f"{metrics[-1]['loss']:.4f}"
 

@@ -109,7 +109,7 @@ class Holdings:
             state_bytes=held[Role.OPTIMIZER_STATE],
             gradient_bytes=held[Role.GRADIENT],
             coming_bytes=sum(held.values()) - resident_bytes,
-            closing_bytes=self.closing_bytes(paged),
+            closing_bytes=max(self.closing_bytes(paged), self._setting.between_bytes),
             written_bytes=held[Role.TRAINABLE] + held[Role.OPTIMIZER_STATE],
         )
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from snugfit.errors import UsageError
 from snugfit.step import updating
+from snugfit.step.setting import Setting
 from snugfit.step.signals import uninterrupted
 from snugfit.step.train_step import TrainStep
 
@@ -33,8 +35,6 @@ class HostedStep(TrainStep):
     So the gradients stay in memory, for it to clip and to log. Hooks on the optimizer make the
     update that the plan has foreseen, and hide the gradients from the optimizer's own step.
     """
-
-    _keeps_gradients = True
 
     def __init__(
         self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, **options: Any
@@ -67,6 +67,9 @@ class HostedStep(TrainStep):
             handle.remove()
         self._show_gradients()
         self.release()
+
+    def _adjusted(self, setting: Setting) -> Setting:
+        return replace(setting, keeps_gradients=True)
 
     def _finish(self, expected: float, found: float) -> None:
         # The loss may be of a 16-bit type.

@@ -24,7 +24,8 @@ from snugfit.weights.scratch import release as release_paged
 class Setting:
     """A step that is only forecast has `forecast_bytes`: what timing its kernels may take.
 
-    One that `keeps_gradients` never pages them.
+    One that `keeps_gradients` never pages them. `between_bytes` are needed between two steps, once
+    the arena has been released.
     """
 
     updater: Updater | None
@@ -39,6 +40,7 @@ class Setting:
     watch: Watch | None = None
     cache_prefix: bool = False
     keeps_gradients: bool = False
+    between_bytes: int = 0
     choices: Choices = field(default_factory=Choices)
 
     def current_choices(self) -> Choices:
@@ -82,7 +84,6 @@ def make_setting(
     scratch: str | os.PathLike[str] | None = None,
     watch: Watch | None = None,
     cache_prefix: bool = False,
-    keeps_gradients: bool = False,
 ) -> Setting:
     config = checked_config(config)
     if exact:
@@ -91,12 +92,5 @@ def make_setting(
     limit = None if budget is None else parse_size(budget)
     shared = (shared_arena(), Meter(), Pager(scratch, updater))
     return Setting(
-        updater,
-        clip_norm,
-        limit,
-        config,
-        *shared,
-        watch=watch,
-        cache_prefix=cache_prefix,
-        keeps_gradients=keeps_gradients,
+        updater, clip_norm, limit, config, *shared, watch=watch, cache_prefix=cache_prefix
     )

@@ -17,7 +17,7 @@ from snugfit.step.attachments import attach
 from snugfit.step.capturing import check_arguments
 from snugfit.step.micro_batches import Divider, Piece, Split, joined_extras
 from snugfit.step.repertoire import Prepared, Repertoire
-from snugfit.step.setting import make_setting
+from snugfit.step.setting import Setting, make_setting
 from snugfit.step.signals import uninterrupted
 from snugfit.tracing.tracer import LossFunction, default_loss
 from snugfit.transfer.monitor import LayerMonitor, require_no_hooks, take_over
@@ -57,8 +57,6 @@ class TrainStep:
             scheduler.step()
     """
 
-    _keeps_gradients = False
-
     def __init__(
         self,
         model: torch.nn.Module,
@@ -82,7 +80,7 @@ class TrainStep:
         self.peak_bytes = 0
         self._model, self._closing_bytes = model, 0
         self._hooks = None if monitor is None else take_over(monitor, model, optimizer)
-        self._setting = make_setting(
+        setting = make_setting(
             optimizer,
             budget=budget,
             clip_norm=clip_norm,
@@ -91,8 +89,8 @@ class TrainStep:
             scratch=scratch,
             watch=self._hooks.watch if self._hooks else None,
             cache_prefix=cache_prefix,
-            keeps_gradients=self._keeps_gradients,
         )
+        self._setting = self._adjusted(setting)
         attach(model, self._setting)
         self._repertoire = Repertoire(model, loss_fn or default_loss, self._setting)
         self._is_dynamic = dynamic = dynamic and not cache_prefix
@@ -134,6 +132,10 @@ class TrainStep:
         The memory that using paged weights has taken since the last step goes back too.
         """
         self._setting.release()
+
+    def _adjusted(self, setting: Setting) -> Setting:
+        """For snugfit's own subclasses."""
+        return setting
 
     @contextmanager
     def _watched(self, update: bool) -> Iterator[None]:

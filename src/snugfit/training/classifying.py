@@ -2,29 +2,34 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from snugfit.data import classes, files, prompts, tables
+from snugfit.data import classes, prompts
 from snugfit.data.classes import Classified, Inputs
-from snugfit.data.columns import Columns, detect_columns, read_texts
+from snugfit.data.columns import read_texts
 from snugfit.data.images import images_in
-from snugfit.data.layouts import RowError
+from snugfit.data.layouts import Fields
+from snugfit.data.rows import RowError
+from snugfit.data.sources import Data
 from snugfit.errors import UsageError
 from snugfit.sizes import counted, some
 from snugfit.training.evaluation import Evaluation, Evaluator, Progress
-from snugfit.training.material import Reader, summary_of
+from snugfit.training.reader import Asked, Reader, summary_of
+from snugfit.training.settings import budget_in_bytes
 from snugfit.training.trials import Subject
+
+Say = Callable[[str], None]
 
 _TOKENS, _IMAGES = 1024, 8
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`given` is a text, a pair of them, or an image's path. The likeliest label is first."""
+    """`given` is a text, a pair of them, or an image's path.
+
+    `ranking` has each label's probability, from the likeliest, or else the one number.
+    """
 
     given: str | list[str]
     ranking: list[tuple[str, float]]
@@ -33,75 +38,66 @@ class Verdict:
 
 def evaluate(
     subject: Subject,
-    data: Path,
+    path: Path,
     max_length: int | None,
     limit: int | None,
-    columns: Columns,
-    say: Callable[[str], None],
+    say: Say,
     progress: Progress,
 ) -> Evaluation:
-    path = files.parts_of(data)[1] or data
-    found = (reader := _reader(subject, max_length, columns)).read(path)
-    say(f"Data: {f'{path} has ' * (path != data)}{summary_of(found)}")
+    reader, task = _reader(subject, max_length), subject.task
+    found = reader.read(given := reader.held_out_of(path))
+    say(f"Data: {summary_of(found, given, path)}")
     owner = f"the training of {subject.trial.model}"
-    examples = classes.classified(found, subject.task.labels, owner).spread(limit)
+    examples = classes.classified(found, task.labels, task.name, owner).spread(limit)
     return _evaluator(subject, reader, examples)(progress)
 
 
 def classify(
-    subject: Subject,
-    inputs: Sequence[str],
-    file: Path | None,
-    pair: str | None,
-    columns: Columns,
-    most: int,
-    say: Callable[[str], None],
+    subject: Subject, inputs: Sequence[str], file: Path | None, pair: str | None, say: Say
 ) -> Iterator[Verdict]:
     """Every input is checked, and the budget, before the first verdict."""
-    reader, labels = _reader(subject, None, columns), subject.task.labels
+    reader, task = _reader(subject, None), subject.task
     held: Inputs
     given: list[Any]
     if reader.sees:
-        named = [prompt.text for prompt in _lines(inputs, file)]
+        named = [prompt.text for prompt in _lines(subject, inputs, file, say)]
         held = images = reader.images()
         for path in _image_paths(named, say):
             images.add(path)
-        given, asked = images.paths, {str(Path(name)) for name in named}
+        given = [*map(images.path_of, range(len(images)))]
+        asked = {str(Path(name)) for name in named}
     else:
         held = texts = reader.texts()
         given, asked = [], set()
-        for place, parts in _texts(reader, inputs, file, pair):
+        for place, parts in _texts(subject, reader, inputs, file, pair, say):
             if not any(parts) or not reader.add_text(texts, parts):
                 raise UsageError(f"{place} has no text. Give it some, or leave it out.")
             given.append(parts if len(parts) > 1 else parts[0])
         if texts.cut_count:
             say(f"Cut {counted(texts.cut_count, 'text')} short, as in training.")
-    rows = np.arange(len(held))
-    examples = Classified(
-        held, rows, np.zeros_like(rows), labels, "images" if reader.sees else "texts"
-    )
-    rankings, shown = dict[int, list[tuple[str, float]]](), 0
+    examples = Classified.unlabelled(held, task.labels, task.name)
+    waiting, shown = dict[int, Any](), 0
     for chosen, _, scores in _evaluator(subject, reader, examples).results():
         if not scores.isfinite().all():
             raise UsageError(
                 "The scores are not finite. Check the model's weights and --precision."
             )
-        shares, numbers = scores.softmax(1).topk(min(most, len(labels)))
-        for row, own, best in zip(chosen, shares.tolist(), numbers.tolist(), strict=False):
-            rankings[row] = [
-                (labels[number], share) for number, share in zip(best, own, strict=True)
-            ]
+        shares = scores.sigmoid() if examples.classes.ndim > 1 else scores.softmax(1)
+        waiting |= zip(chosen, scores if task.name == "regression" else shares, strict=False)
         # Batches go by length, and verdicts by their inputs' order.
-        while shown in rankings:
+        while shown in waiting:
+            pairs = zip(task.labels, waiting.pop(shown).tolist(), strict=True)
             is_found = reader.sees and given[shown] not in asked
-            yield Verdict(given[shown], rankings.pop(shown), is_found)
+            yield Verdict(given[shown], sorted(pairs, key=lambda pair: -pair[1]), is_found)
             shown += 1
 
 
-def _reader(subject: Subject, max_length: int | None, columns: Columns) -> Reader:
-    source, usage = subject.reference.tokenizer, subject.reference.seal.usage
-    length = subject.max_length(max_length)
-    return Reader(subject.task.name, source, subject.config, length, columns, usage)
+def _reader(subject: Subject, max_length: int | None) -> Reader:
+    trial, reference, length = subject.trial, subject.reference, subject.max_length(max_length)
+    asked = Asked(trial.columns, trial.reading, length, budget_in_bytes(trial.budget))
+    return Reader(
+        subject.task.name, reference.tokenizer, subject.config, asked, reference.seal.usage
+    )
 
 
 def _evaluator(subject: Subject, reader: Reader, examples: Classified) -> Evaluator:
@@ -109,11 +105,13 @@ def _evaluator(subject: Subject, reader: Reader, examples: Classified) -> Evalua
     return padded.evaluator(examples, _IMAGES if reader.sees else _TOKENS)
 
 
-def _lines(inputs: Sequence[str], file: Path | None) -> list[prompts.Prompt]:
-    return prompts.read_prompts(inputs, file, lambda _: None)
+def _lines(
+    subject: Subject, inputs: Sequence[str], file: Path | None, say: Say
+) -> list[prompts.Prompt]:
+    return prompts.read_prompts(inputs, file, subject.trial.reading, lambda _: Fields(), say)
 
 
-def _image_paths(names: Sequence[str], say: Callable[[str], None]) -> list[Path]:
+def _image_paths(names: Sequence[str], say: Say) -> list[Path]:
     paths, strays = list[Path](), list[str]()
     for path in map(Path, names):
         if not path.exists():
@@ -127,29 +125,30 @@ def _image_paths(names: Sequence[str], say: Callable[[str], None]) -> list[Path]
 
 
 def _texts(
-    reader: Reader, inputs: Sequence[str], file: Path | None, pair: str | None
+    subject: Subject,
+    reader: Reader,
+    inputs: Sequence[str],
+    file: Path | None,
+    pair: str | None,
+    say: Say,
 ) -> Iterator[tuple[str, list[str]]]:
-    has_rows = (
-        file is not None and file.is_file() and (files.is_table(file) or files.is_jsonl(file))
-    )
-    if inputs or not has_rows:
+    data = Data.at(file, subject.trial.reading, True) if file and str(file) != "-" else None
+    data = None if data and data.is_text else data
+    if inputs or data is None:
         if reader.used.pair and pair is None:
             raise UsageError(
                 "This model classifies pairs of texts. Give the second with --pair, or both in a "
                 "table or JSONL with --file."
             )
-        for prompt in _lines(inputs, None if has_rows else file):
+        for prompt in _lines(subject, inputs, None if data else file, say):
             yield prompt.place, [prompt.text.strip(), *([] if pair is None else [pair.strip()])]
-    if file is None or not has_rows:
+    if data is None:
         return
-    files.check_file(file)
-    rows = tables.rows_of(file)
-    number, first = next(rows, (0, None))
-    if first is None:
-        raise UsageError(f"{file} has a header and no rows. Check the path, or fill it.")
-    try:
-        columns = detect_columns(first, reader.columns_for(file, labelled=False), labelled=False)
-        for number, row in chain([(number, first)], rows):  # noqa: B020
-            yield f"{file}, line {number}", read_texts(row, columns)
-    except RowError as error:
-        raise UsageError(f"{file}, line {number}: {error}") from None
+    columns, ledger = reader.columns_for(data, labelled=False), data.ledger()
+    for row in data.rows():
+        with ledger.guarding(row.place):
+            if not any(parts := read_texts(row.fields, columns)):
+                raise RowError("it has no text. Give it some, or leave it out.")
+            yield str(row.place), parts
+    if remarks := ledger.remarks("") + data.remarks():
+        say(f"Inputs:{remarks}")

@@ -33,6 +33,8 @@ def fixed_settings(settings: Settings) -> dict[str, Any]:
         "lora_targets": ",".join(sorted(settings.lora_targets)),
         "freeze": ",".join(sorted(settings.freeze)) or None,
         "adapt_norms": settings.adapt_norms or None,
+        "pack": settings.pack or None,
+        "labels": ",".join(settings.labels) or None,
     }
 
 
@@ -79,7 +81,7 @@ class Course:
             if self.model[part] != then.model[part]:
                 what = "other weights" if part == "weights" else "another adapter"
                 yield f"MODEL: {self.model['name']} has {what} than {then.model['name']} had"
-        if not {"max_length", "holdout", "image_size"} & set(changed):
+        if not {"max_length", "holdout", "image_size", "pack", "labels"} & set(changed):
             yield from _data_differences("DATA", self.data, then.data)
             if self.evaluation and then.evaluation:
                 yield from _data_differences(

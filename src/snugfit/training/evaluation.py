@@ -1,4 +1,4 @@
-"""A model's loss on held-out examples, and a classifier's accuracy, within a budget."""
+"""A model's loss on held-out examples, and how often a classifier is right, within a budget."""
 
 import math
 from collections import Counter
@@ -14,11 +14,18 @@ from snugfit.data import batches
 from snugfit.data.batches import Batch, Order
 from snugfit.data.classes import Classified
 from snugfit.data.examples import Examples
+from snugfit.models.tasks import Task
+from snugfit.names import FIGURES
+from snugfit.sizes import MIB
 from snugfit.step.eval_step import EvalStep
 from snugfit.training import losses
 
 Progress = Callable[[int, int], None]
 
+FREE_BYTES = 8 * MIB
+"""What making a batch may take without the arena being released."""
+
+_SUMS = 6
 # Each is a plan, which takes memory.
 _LENGTHS_UNDER_A_BUDGET = 2
 
@@ -28,26 +35,22 @@ class Evaluation:
     """`loss` is the mean over all the labelled `tokens`, so it does not depend on the batches.
 
     For a classifier it is over the examples, and `outcomes` counts each true and predicted class.
+    `figures` are the task's other measures.
     """
 
     loss: float
     examples: int
     tokens: int
     outcomes: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    figures: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def perplexity(self) -> float:
         return math.inf if self.loss > 709 else math.exp(self.loss)
 
-    @property
-    def accuracy(self) -> float | None:
-        right = sum(count for (true, found), count in self.outcomes.items() if true == found)
-        return right / self.examples if self.outcomes else None
-
     def quality(self) -> str:
-        if self.accuracy is None:
-            return f"perplexity {self.perplexity:.2f}"
-        return f"accuracy {self.accuracy:.2%}"
+        figures = self.figures or {"perplexity": self.perplexity}
+        return ", ".join(FIGURES[name].format(figure) for name, figure in figures.items())
 
     def confusions(self, most: int) -> list[dict[str, Any]]:
         """The commonest mistakes, each with all the `examples` of its true class."""
@@ -70,17 +73,19 @@ class Evaluator:
         self,
         model: Any,
         examples: Examples | Classified,
+        task: Task,
         precision: str,
         batch_tokens: int,
         budget: str | None,
         scratch: Path | None,
         exact: bool = False,
     ) -> None:
+        self._task = task
         self._examples, count, sizes = examples, len(examples), examples.lengths()
         fn = (
             losses.scores_in(precision)
             if isinstance(examples, Classified)
-            else losses.loss_in(precision)
+            else losses.loss_in(precision, task)
         )
         self._step = EvalStep(
             model, budget=budget, fn=fn, exact=exact, scratch=scratch, dynamic=False
@@ -103,26 +108,50 @@ class Evaluator:
 
     def __call__(self, progress: Progress) -> Evaluation:
         examples, outcomes = self._examples, Counter[tuple[str, str]]()
-        total, tokens, done = 0.0, 0, 0
+        total, tokens, done, sums = 0.0, 0, 0, torch.zeros(_SUMS, dtype=torch.float64)
         for rows, batch, result in self.results():
             count = batches.label_count(batch)
             if isinstance(examples, Classified):
                 scores, labels = result[:count], batch["labels"][:count]
-                result = torch.nn.functional.cross_entropy(scores, labels)
-                pairs = zip(labels.tolist(), scores.argmax(1).tolist(), strict=True)
-                outcomes.update((examples.names[a], examples.names[b]) for a, b in pairs)
+                result = losses.compare(self._task, scores, labels)
+                sums += _sums(self._task, scores, labels)
+                if not labels.is_floating_point():
+                    pairs = zip(labels.tolist(), scores.argmax(1).tolist(), strict=True)
+                    outcomes.update((examples.names[a], examples.names[b]) for a, b in pairs)
             total, tokens, done = total + count * result.item(), tokens + count, done + len(rows)
             progress(done, len(examples))
-        return Evaluation(total / tokens, done, tokens, outcomes)
+        return Evaluation(total / tokens, done, tokens, outcomes, _figures(self._task, sums / done))
 
     def results(self) -> Iterator[tuple[list[int], Batch, torch.Tensor]]:
         """Each batch's rows, itself, and its loss or else its scores."""
         for length, rows in self._rows.items():
             height = self._heights[length]
             for start in range(0, len(rows), height):
-                if self._examples.needs_room:
+                if self._examples.making_bytes > FREE_BYTES:
                     self._step.release()
                 batch = self._examples.batch(
                     chosen := rows[start : start + height], height, [length]
                 )
                 yield chosen, batch, self._step(batch)
+
+
+def _sums(task: Task, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """Of x, y, their squares, their product and their agreement, where x is what was predicted."""
+    if not labels.is_floating_point():
+        scores, labels = scores.argmax(1, keepdim=True), labels[:, None]
+    x, y = (
+        (scores > 0 if task.name == "multi-label-classification" else scores).double(),
+        labels.double(),
+    )
+    return torch.stack([part.sum() for part in (x, y, x * x, y * y, x * y, (x == y).all(1))])
+
+
+def _figures(task: Task, means: torch.Tensor) -> dict[str, float]:
+    x, y, xx, yy, xy, agreement = means.tolist()
+    if task.name == "regression":
+        spreads = math.sqrt(max((xx - x * x) * (yy - y * y), 0))
+        error = math.sqrt(max(xx - 2 * xy + yy, 0))
+        return {"rmse": error, "correlation": (xy - x * y) / spreads if spreads else 0.0}
+    if task.name == "multi-label-classification":
+        return {"f1": 2 * xy / (x + y) if x + y else 1.0, "accuracy": agreement}
+    return {"accuracy": agreement} if task.labels else {}

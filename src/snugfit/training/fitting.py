@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from snugfit.data.batches import choose_lengths
 from snugfit.errors import BudgetError
 from snugfit.planner.plan import Plan
 from snugfit.sizes import MIB
 from snugfit.step.train_step import TrainStep
 from snugfit.training.evaluation import Evaluator
+from snugfit.training.isolation import require_isolation
 from snugfit.training.job import Job
 from snugfit.training.refusals import refusing
 
@@ -24,6 +24,8 @@ def fit(
     say(f"Planning for batches of {job.largest_batch()}...")
     lever = f"--batch-size or {'--image-size' if job.has_images else '--max-length'}"
     with refusing(settings.budget, lever), job.at_its_heaviest():
+        if settings.pack:
+            _attempt(lambda: require_isolation(job), refusals)
         # Evaluation is planned first, since its plans take memory that training must leave.
         evaluator = spare = job.evaluator(settings.budget)
         if evaluator and not _attempt(evaluator.plan, refusals) and (spare := job.evaluator(None)):
@@ -42,7 +44,7 @@ def fit(
         and (room := _affordable_lengths(plan)) < len(job.lengths)
     ):
         say(f"The budget has room to plan {room} of {len(job.lengths)} batch lengths.")
-        job.lengths = choose_lengths(job.examples.lengths(), job.order, job.steps, longest, room)
+        job.lengths = job.choose_lengths(room)
     return plan, evaluator
 
 

@@ -16,7 +16,7 @@ from snugfit.step.micro_batches import Divider, is_worth_splitting
 from snugfit.step.outlook import Outlook, outlook
 from snugfit.step.repertoire import Repertoire
 from snugfit.step.setting import Setting, make_setting
-from snugfit.training.job import Job, loss_function, prepare
+from snugfit.training.job import Job, prepare
 from snugfit.training.refusals import LOADING_MARGIN_BYTES
 from snugfit.training.settings import Settings, budget_in_bytes
 from snugfit.training.twins import make_twin
@@ -72,14 +72,14 @@ def _forecast(job: Job, say: Callable[[str], None]) -> Forecast:
     settings, rows, length = job.settings, job.batch_size, job.lengths[-1]
     loading_bytes = system.high_water_bytes() + job.absent_bytes
     least_bytes = round_up(loading_bytes + LOADING_MARGIN_BYTES, MIB)
-    setting, update = _setting(job.model, settings), settings.accumulate == 1
+    setting, update = _setting(job.model, settings, job.between_bytes), settings.accumulate == 1
     budget_bytes = budget_in_bytes(settings.budget)
     say(f"Planning for batches of {job.largest_batch()}...")
     if evaluator := job.evaluator(None if settings.budget is None else str(available_budget())):
         # Its plans take memory that training must leave.
         evaluator.plan()
     batch = job.examples.blank(rows, length)
-    whole = outlook(job.model, loss_function(settings), setting, batch, update)
+    whole = outlook(job.model, job.loss_function(), setting, batch, update)
     variations = _Variations(job, whole)
     plan, fits, minimum_bytes = whole.plan, whole.fits, variations.minimum_bytes()
     wants_less = setting.budget == "min" or (not fits and (budget_bytes or 0) >= minimum_bytes)
@@ -112,7 +112,7 @@ def _forecast(job: Job, say: Callable[[str], None]) -> Forecast:
     )
 
 
-def _setting(model: Any, settings: Settings) -> Setting:
+def _setting(model: Any, settings: Settings, between_bytes: int = 0) -> Setting:
     setting = make_setting(
         torch.optim.AdamW([p for p in model.parameters() if p.requires_grad]),
         budget=settings.budget,
@@ -120,7 +120,9 @@ def _setting(model: Any, settings: Settings) -> Setting:
         exact=settings.exact,
         scratch=settings.scratch,
     )
-    return replace(setting, forecast_bytes=min(_MOST_BYTES, available_budget()))
+    return replace(
+        setting, forecast_bytes=min(_MOST_BYTES, available_budget()), between_bytes=between_bytes
+    )
 
 
 class _Variations:
@@ -141,7 +143,7 @@ class _Variations:
         worthwhile = is_worth_splitting(whole.least_arena_bytes, whole.minimum_bytes)
         if rows == 1 or settings.exact or not worthwhile:
             return whole.minimum_bytes
-        if _divider(model, settings, _setting(model, settings)).interaction(
+        if _divider(model, job, _setting(model, settings)).interaction(
             job.examples.blank(rows, length), job.examples.blank(1, length)
         ):
             return whole.minimum_bytes
@@ -167,18 +169,18 @@ class _Variations:
 
     def _measure(self, settings: Settings, rows: int, length: int) -> tuple[int, float]:
         model, update = self._twin.model, settings.accumulate == 1 and rows == self._job.batch_size
-        setting = _setting(model, replace(settings, budget=None))
+        setting = _setting(model, replace(settings, budget=None), self._job.between_bytes)
         batch = self._job.examples.blank(rows, length)
-        found = outlook(model, loss_function(settings), setting, batch, update)
+        found = outlook(model, self._job.loss_function(settings.precision), setting, batch, update)
         return found.minimum_bytes - found.held_bytes, self._twin.full_seconds(found.plan)
 
 
-def _divider(model: Any, settings: Settings, setting: Setting) -> Divider:
-    return Divider(Repertoire(model, loss_function(settings), setting), split_batch)
+def _divider(model: Any, job: Job, setting: Setting) -> Divider:
+    return Divider(Repertoire(model, job.loss_function(), setting), split_batch)
 
 
 def _divided(job: Job, setting: Setting, length: int) -> Plan | None:
-    divider = _divider(job.model, job.settings, setting)
+    divider = _divider(job.model, job, setting)
     try:
         batch = job.examples.blank(job.batch_size, length)
         return divider.plan(batch, job.settings.accumulate == 1, settle=False)

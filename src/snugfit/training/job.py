@@ -1,10 +1,13 @@
 """A job made ready: its model, its data and the batches of each update."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain, count, islice
 from typing import Any
 
+import numpy as np
 import torch
 
 from snugfit.checkpoint.fingerprints import fingerprint
@@ -25,12 +28,16 @@ from snugfit.sizes import counted
 from snugfit.step.choices import digest
 from snugfit.tracing.tracer import LossFunction
 from snugfit.training.course import Course
-from snugfit.training.evaluation import Evaluator
+from snugfit.training.evaluation import FREE_BYTES, Evaluator
 from snugfit.training.losses import loss_in
-from snugfit.training.material import Dataset, Material, choose_task, read_material
+from snugfit.training.material import Material, read_material
 from snugfit.training.quantizing import quantized_base
 from snugfit.training.settings import Settings
+from snugfit.training.streams import Dataset
+from snugfit.training.task_choice import choose_task
 from snugfit.transfer.strategy import Strategy
+
+Update = list[list[int]]
 
 
 @dataclass
@@ -69,13 +76,63 @@ class Job:
             return counted(self.batch_size, "image")
         return f"{self.batch_size} x {self.lengths[-1]} tokens"
 
-    def weighted_batches(self, update: list[list[int]]) -> list[tuple[Batch, float]]:
+    @property
+    def steps_per_epoch(self) -> int:
+        return _steps_per_epoch(self.order, self.material)
+
+    @property
+    def reads_on(self) -> bool:
+        """Whether it goes beyond the first shard of a stream."""
+        return self.material.stream is not None and self.steps > self.order.steps_per_epoch
+
+    @property
+    def between_bytes(self) -> int:
+        """What making the batches takes, if a step must make room for that."""
+        stream, read = self.material.stream, (self.examples, self.material.held_out)
+        needs = [examples.making_bytes for examples in read if examples is not None]
+        nbytes = max(*needs, stream.reading_bytes if stream and self.reads_on else 0)
+        return nbytes if nbytes > FREE_BYTES else 0
+
+    def choose_lengths(self, most: float = math.inf) -> list[int]:
+        """The lengths to pad to. A shard that is still to come may have a row of any."""
+        longest, sizes = self.settings.max_length or 1, self.examples.lengths()
+        if self.order.groups and most == math.inf:
+            found = list(batches.group_by_length(sizes, self.batch_size, longest))
+        elif len(sizes):
+            most = max(most - self.reads_on, 1)
+            found = batches.choose_lengths(sizes, self.order, self.steps, longest, most)
+        else:
+            found = [longest]
+        return sorted({*found, *[longest] * self.reads_on})
+
+    def updates(
+        self, done: int, make_room: Callable[[], None], say: Callable[[str], None]
+    ) -> Iterator[tuple[Dataset, Update]]:
+        """Those after the first `done`. A stream is read again up to there."""
+        if (stream := self.material.stream) is None:
+            return ((self.examples, update) for update in self.order.updates(self.steps, done))
+        every = (
+            (shard, update)
+            for epoch in count()
+            for number, shard in enumerate(chain([self.examples], stream.later(make_room, say)))
+            if len(shard)
+            for update in _order_of(shard, self.settings, self.batch_size, number).epoch(epoch)
+        )
+        return islice(every, done, self.steps)
+
+    def weighted_batches(self, examples: Dataset, update: Update) -> list[tuple[Batch, float]]:
         """An update's batches, weighted so that its gradient is that of them all joined."""
-        made = [self.examples.batch(rows, self.batch_size, self.lengths) for rows in update]
+        made = [examples.batch(rows, self.batch_size, self.lengths) for rows in update]
         return batches.weighted(made)
 
-    def token_count(self, update: list[list[int]]) -> int:
-        return 0 if self.has_images else sum(self.examples.token_count(rows) for rows in update)
+    def token_count(self, examples: Dataset, update: Update) -> int:
+        return 0 if self.has_images else sum(map(examples.token_count, update))
+
+    def loss_function(self, precision: str | None = None) -> LossFunction:
+        settings = self.settings
+        return loss_in(
+            precision or settings.precision, self.material.task, settings.label_smoothing
+        )
 
     def evaluator(self, budget: str | None) -> Evaluator | None:
         """Its batches are no larger than training's, so they fit where those do."""
@@ -85,7 +142,9 @@ class Job:
         if isinstance(held_out, Classified):
             tokens = self.batch_size * self.lengths[0]
         options = (budget, settings.scratch, settings.exact)
-        return Evaluator(self.model, held_out, settings.precision, tokens, *options)
+        return Evaluator(
+            self.model, held_out, self.material.task, settings.precision, tokens, *options
+        )
 
     def usage(self) -> dict[str, Any]:
         own = {name: getattr(self.settings, name) for name in ("max_length", "precision")}
@@ -120,10 +179,6 @@ class Job:
             self.strategy.load_state_dict(state)
 
 
-def loss_function(settings: Settings) -> LossFunction:
-    return loss_in(settings.precision, settings.label_smoothing)
-
-
 def prepare(
     settings: Settings,
     say: Callable[[str], None],
@@ -138,14 +193,17 @@ def prepare(
     """
     if settings.threads:
         torch.set_num_threads(settings.threads)
+    sources.TRUSTS_REMOTE_CODE.set(settings.trust_remote_code)
     reference = _pinned_reference(settings, recorded)
     config, original = sources.load_config(reference.whole), reference.whole
     settings = _fitted_to_model(settings, reference, config)
     if recorded and settings.warmup_steps is None:
         settings = replace(settings, warmup_steps=recorded.rates.warmup_steps)
     material = read_material(settings, reference, config, say)
-    system.trim_heap()
-    settings, order, lengths = _ordered(settings, material)
+    assert settings.batch_size
+    size = min(settings.batch_size, len(material.examples) or settings.batch_size)
+    order = _order_of(material.examples, settings, size)
+    settings = settings.for_data(_steps_per_epoch(order, material), len(material.held_out or ()))
     assert settings.steps
 
     # A run that --quantize would change is refused, with no need to quantize first.
@@ -161,7 +219,7 @@ def prepare(
         f"{sum(p.numel() for p in trained):,} of {sum(p.numel() for p in model.parameters()):,} "
         f"parameters{' at first' * (settings.strategy in ('gradual', 'auto'))}."
     )
-    return Job(
+    job = Job(
         settings=settings,
         reference=reference,
         original=original,
@@ -170,9 +228,11 @@ def prepare(
         strategy=strategy,
         material=material,
         order=order,
-        lengths=lengths,
+        lengths=[],
         absent_bytes=sum(p.nbytes for p in trained) if settings.lora and not fetch else 0,
     )
+    job.lengths = job.choose_lengths()
+    return job
 
 
 def _pinned_reference(settings: Settings, recorded: Course | None) -> Reference:
@@ -205,20 +265,16 @@ def _fitted_to_model(settings: Settings, reference: Reference, config: Any) -> S
     return settings.for_model(sources.longest_input(config), width, has_adapter, is_quantized)
 
 
-def _ordered(settings: Settings, material: Material) -> tuple[Settings, Order, list[int]]:
-    """The settings with the run's length, its order, and the lengths to pad to."""
-    examples, longest = material.examples, settings.max_length or 1
-    assert settings.batch_size
-    count = len(examples) or settings.batch_size
-    size, groups = min(settings.batch_size, count), {}
+def _order_of(examples: Dataset, settings: Settings, size: int, shard: int = 0) -> Order:
+    groups = {}
     if examples and isinstance(examples, Classified):
-        groups = batches.group_by_length(examples.lengths(), size, longest)
-    order = Order(count, size, settings.accumulate, settings.seed, list(groups.values()))
-    settings = settings.for_data(order.steps_per_epoch, len(material.held_out or ()))
-    if examples and not groups:
-        steps = settings.steps or 0
-        return settings, order, batches.choose_lengths(examples.lengths(), order, steps, longest)
-    return settings, order, list(groups) or [longest]
+        groups = batches.group_by_length(examples.lengths(), size, settings.max_length or 1)
+    seed = settings.seed + shard
+    return Order(len(examples) or size, size, settings.accumulate, seed, list(groups.values()))
+
+
+def _steps_per_epoch(order: Order, material: Material) -> int:
+    return round(order.steps_per_epoch * (material.stream.scale if material.stream else 1))
 
 
 def _open(settings: Settings, reference: Reference, material: Material, fetch: bool) -> Any:
@@ -229,6 +285,8 @@ def _open(settings: Settings, reference: Reference, material: Material, fetch: b
     )
     if not material.keeps_head:
         tasks.renew_head(model)
+        if fetch:
+            _start_head(model, material)
     loading.require_whole(model, reference, may_lack_head=bool(task.labels))
     if settings.quantize and not fetch:
         quantize_shapes(model, Scheme(bits=settings.quantize))
@@ -237,6 +295,15 @@ def _open(settings: Settings, reference: Reference, material: Material, fetch: b
     for read in filter(None, (material.examples, material.held_out)):
         loading.require_known_ids(model, read.highest_id(), settings.model)
     return model
+
+
+def _start_head(model: Any, material: Material) -> None:
+    """At the labels' mean, or at each class's odds, which would take many steps to learn."""
+    examples, task = material.examples, material.task
+    if isinstance(examples, Classified) and examples.classes.ndim > 1:
+        means = torch.from_numpy(examples.classes.mean(0, dtype=np.float64))
+        offsets = means if task.name == "regression" else means.logit(1 / (len(examples) + 2))
+        tasks.start_head(model, offsets, task.spread)
 
 
 def _made_trainable(model: Any, settings: Settings, task: Task, filled: bool) -> Any:
@@ -271,5 +338,7 @@ def _method(settings: Settings, material: Material) -> str:
         method += f", by the strategy {settings.strategy!r}"
     if labels := material.task.labels:
         whose = "its own" if material.keeps_head else "a new"
-        method += f", with {whose} head for {len(labels):,} classes"
+        what = "a number" if settings.task == "regression" else f"{len(labels):,} classes"
+        several = ", several at a time" * (settings.task == "multi-label-classification")
+        method += f", with {whose} head for {what}{several}"
     return method

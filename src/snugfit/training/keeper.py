@@ -23,10 +23,10 @@ from snugfit.step.choices import digest
 from snugfit.training.course import LEARNING, STATE_NAME, Course, fixed_settings
 from snugfit.training.job import Job
 from snugfit.training.learning import Learning
-from snugfit.training.material import Dataset
 from snugfit.training.metrics import MetricsFile
 from snugfit.training.optimization import Rates
 from snugfit.training.run_folder import RunFolder
+from snugfit.training.streams import Dataset
 from snugfit.version import VERSION
 
 _MOMENTS = 2
@@ -220,7 +220,8 @@ def _course_of(job: Job) -> Course:
     return Course(
         settings=fixed_settings(settings),
         model=model,
-        data=_described(settings.data, job.examples) | {"order": order},
+        data=_described(settings.data, job.examples)
+        | {"digest": job.material.digest(), "order": order},
         evaluation=_described(settings.eval or settings.data, held_out) if held_out else None,
         lengths=job.lengths,
         rates=Rates(settings.schedule, job.steps, settings.warmup_steps),

@@ -18,7 +18,7 @@ from snugfit.transfer.statistics import Sample
 class Learning:
     def __init__(self, job: Job, run: Path, say: Callable[[str], None]) -> None:
         self._strategy, self._say, settings = job.strategy, say, job.settings
-        self.optimizer = make_optimizer(settings, job.strategy)
+        self.optimizer = make_optimizer(settings, job.strategy, job.material.task.spread)
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.log, self.monitor, self._said = MetricsFile(run, LAYERS_NAME), None, 0
         if (every := settings.monitor_every) != 0:

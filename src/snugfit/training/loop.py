@@ -4,8 +4,8 @@ import math
 import shlex
 import time
 from contextlib import suppress
-from dataclasses import asdict
-from typing import Protocol
+from dataclasses import asdict, replace
+from typing import Any, Protocol
 
 import torch
 
@@ -15,19 +15,21 @@ from snugfit.models import exporting
 from snugfit.runtime import system
 from snugfit.sizes import counted, format_size
 from snugfit.step import attachments
+from snugfit.step.setting import Setting
 from snugfit.step.signals import uninterrupted
 from snugfit.step.train_step import TrainStep
 from snugfit.training import fitting, reporting
 from snugfit.training.course import Course, recorded_course
 from snugfit.training.details import Details
-from snugfit.training.evaluation import Evaluator
-from snugfit.training.job import Job, loss_function, prepare
+from snugfit.training.evaluation import FREE_BYTES, Evaluator
+from snugfit.training.job import Job, Update, prepare
 from snugfit.training.keeper import Keeper
 from snugfit.training.learning import Learning
 from snugfit.training.metrics import Metrics
 from snugfit.training.precedents import Precedent
 from snugfit.training.run_folder import RunFolder, holding, is_run
 from snugfit.training.settings import Settings, budget_in_bytes
+from snugfit.training.streams import Dataset
 
 
 class Reporter(Protocol):
@@ -54,21 +56,31 @@ def train(settings: Settings, reporter: Reporter) -> None:
             raise
 
 
+class _Step(TrainStep):
+    def __init__(self, between_bytes: int, *arguments: Any, **options: Any) -> None:
+        self._between_bytes = between_bytes
+        super().__init__(*arguments, **options)
+
+    def _adjusted(self, setting: Setting) -> Setting:
+        return replace(setting, between_bytes=self._between_bytes)
+
+
 class _Training:
     def __init__(self, job: Job, folder: RunFolder, reporter: Reporter) -> None:
         self._job, self._folder, self._reporter, settings = job, folder, reporter, job.settings
         self._learning = learning = Learning(job, folder.path, reporter.say)
-        self._step = TrainStep(
+        self._step = _Step(
+            job.between_bytes,
             job.model,
             learning.optimizer,
             budget=settings.budget,
-            loss_fn=loss_function(settings),
+            loss_fn=job.loss_function(),
             clip_norm=settings.clip_norm or None,
             exact=settings.exact,
             split=split_batch,
             monitor=learning.monitor,
             scratch=settings.scratch,
-            cache_prefix=settings.cache and job.steps > job.order.steps_per_epoch,
+            cache_prefix=settings.cache and job.steps > job.steps_per_epoch,
             dynamic=False,
         )
         self._keeper = Keeper(folder, job, learning, reporter.say)
@@ -112,7 +124,7 @@ class _Training:
         plan, self._evaluator = fitting.fit(job, self._step, not is_settled, say)
         self._notes.update(plan.notes)
         self._details.note_plan(plan)
-        epochs = job.steps / job.order.steps_per_epoch
+        epochs = job.steps / job.steps_per_epoch
         share = f"{epochs:.1%} of the data" if epochs <= 1 else f"{epochs:.1f} epochs"
         head = f" ({job.settings.head_lr:g} for the head)" if job.settings.head_lr else ""
         padding = f", padding to {' or '.join(map(str, job.lengths))} tokens"
@@ -137,8 +149,8 @@ class _Training:
 
     def _take_steps(self, start: float) -> None:
         job, keeper, settings = self._job, self._keeper, self._job.settings
-        for update in job.order.updates(job.steps, self._done):
-            self._reporter.progress(self._take_step(update), job.steps, self._budget_bytes)
+        for update in job.updates(self._done, self._step.release, self._reporter.say):
+            self._reporter.progress(self._take_step(*update), job.steps, self._budget_bytes)
             if self._is_evaluated(self._done):
                 self._evaluate()
             is_due = time.monotonic() - keeper.saved_at > 60 * settings.save_minutes
@@ -148,15 +160,22 @@ class _Training:
                 self._reporter.say(f"Reached --max-minutes {settings.max_minutes:g}.")
                 return
 
-    def _take_step(self, update: list[list[int]]) -> Metrics:
+    def _take_step(self, examples: Dataset, update: Update) -> Metrics:
         job, random_state = self._job, torch.get_rng_state()
-        if job.examples.needs_room:
+        if examples.making_bytes > FREE_BYTES:
             self._step.release()
-        batches, update_count = job.weighted_batches(update), self._learning.update_count()
+        batches, update_count = (
+            job.weighted_batches(examples, update),
+            self._learning.update_count(),
+        )
         self._learning.set_rates(share := self._keeper.course.rates.share(self._done))
-        counts = ((job.settings.lr or 0) * share, job.token_count(update), sum(map(len, update)))
+        counts = (
+            (job.settings.lr or 0) * share,
+            job.token_count(examples, update),
+            sum(map(len, update)),
+        )
         try:
-            for batch in {next(iter(b.values())).shape: b for b, _ in batches}.values():
+            for batch in {(*(t.shape for t in b.values()),): b for b, _ in batches}.values():
                 self._plan_for(batch, len(batches) == 1)
             with uninterrupted():
                 self._is_whole = False
@@ -202,10 +221,9 @@ class _Training:
                 self._save(found.loss)
                 keeper.best = found.loss, done
             self._details.note_evaluation(found, done)
-            figures = {"eval_loss": found.loss if math.isfinite(found.loss) else None}
-            if found.accuracy is not None:
-                figures["eval_accuracy"] = found.accuracy
-            keeper.metrics.end_at(done, **figures)
+            figures = {"loss": found.loss, **found.figures}.items()
+            line = {f"eval_{name}": x if math.isfinite(x) else None for name, x in figures}
+            keeper.metrics.end_at(done, **line)
         self._reporter.say(
             f"step {done}: evaluation loss {found.loss:.4f}, {found.quality()}"
             + " (the best so far)" * is_best

@@ -13,7 +13,7 @@ LAYERS_NAME = "layers.jsonl"
 
 @dataclass(frozen=True)
 class Metrics:
-    """One line. A step that was evaluated also has `eval_loss`, and perhaps `eval_accuracy`."""
+    """One line. A step that was evaluated also has `eval_loss`, and its task's figures."""
 
     step: int
     loss: float

@@ -42,7 +42,8 @@ class Rates:
         return self.progress + (1 - self.progress) * (index - first) / max(self.steps - first, 1)
 
 
-def make_optimizer(settings: Settings, strategy: Strategy) -> torch.optim.AdamW:
+def make_optimizer(settings: Settings, strategy: Strategy, spread: float) -> torch.optim.AdamW:
+    """The head's steps are in units of the `spread` of what it gives."""
     assert settings.lr is not None
-    rates = (settings.lr, settings.head_lr or settings.lr)
+    rates = (settings.lr, (settings.head_lr or settings.lr) * spread)
     return torch.optim.AdamW(strategy.parameter_groups(*rates, settings.weight_decay), settings.lr)

@@ -12,6 +12,7 @@ import torch
 
 from snugfit.data.batches import Batch
 from snugfit.data.examples import Examples, read_examples
+from snugfit.data.sources import Data
 from snugfit.errors import CheckpointError, UsageError
 from snugfit.folders import QUANTIZED_BASE, SEAL_NAME
 from snugfit.models import exporting, loading, quantized, saving, sources
@@ -26,10 +27,11 @@ from snugfit.quantization.scheme import Scheme
 from snugfit.runtime import system
 from snugfit.sizes import counted, format_size
 from snugfit.step.choices import digest
-from snugfit.training.material import Dataset, Material
+from snugfit.training.material import Material
 from snugfit.training.refusals import refusing
 from snugfit.training.run_folder import RunFolder, holding
 from snugfit.training.settings import Settings, Trial, fitted_length
+from snugfit.training.streams import Dataset
 
 # A layer's moments need several samples for each of its inputs.
 _TOKENS_FOR_EACH_INPUT, _FEWEST_TOKENS = 8, 8192
@@ -38,20 +40,19 @@ _EXAMPLES_READ, _IMAGES = 4096, 32
 
 
 @dataclass(frozen=True)
-class Data:
-    """The files to calibrate and to measure the loss on, and how to read them."""
+class Samples:
+    """The files to calibrate and to measure the loss on, and how much to take of them."""
 
     calibration: Path | None
     held_out: Path | None
     samples: int | None
     max_length: int | None
-    fields: tuple[str | None, str | None]
 
 
 def quantize_model(
     trial: Trial,
     scheme: Scheme,
-    data: Data,
+    data: Samples,
     out: Path,
     say: Callable[[str], None],
     progress: Progress,
@@ -60,6 +61,7 @@ def quantize_model(
     with holding(out, resumable=False) as folder:
         if trial.threads:
             torch.set_num_threads(trial.threads)
+        sources.TRUSTS_REMOTE_CODE.set(trial.trust_remote_code)
         reference = resolve(trial.model, trial.revision, best=trial.best, base=trial.base)
         if reference.adapter:
             raise UsageError(
@@ -68,7 +70,7 @@ def quantize_model(
             )
         config = sources.load_config(reference.whole)
         _refuse_quantized(reference.whole)
-        read, files = _read(reference, config, data, say)
+        read, files = _read(trial, reference, config, data, say)
         system.trim_heap()
         model = _open(reference)
         for examples in filter(None, read):
@@ -160,7 +162,7 @@ def _open(reference: Reference) -> Any:
 
 
 def _read(
-    reference: Reference, config: Any, data: Data, say: Callable[[str], None]
+    trial: Trial, reference: Reference, config: Any, data: Samples, say: Callable[[str], None]
 ) -> tuple[tuple[Examples | None, Examples | None], TokenizerFiles]:
     """The examples to calibrate on, those held out, and the tokenizer's or processor's files."""
     source, paths = reference.tokenizer, (data.calibration, data.held_out)
@@ -179,7 +181,10 @@ def _read(
     length = fitted_length(data.max_length, sources.longest_input(config), reference.name)
     for title, path in zip(("Data", "Evaluation"), paths, strict=True):
         limit = max(_EXAMPLES_READ, 2 * (data.samples or 0))
-        found.append(read_examples(path, tokenizer, length, *data.fields, limit) if path else None)
+        given = path and Data.at(path, trial.reading, held_out=title == "Evaluation")
+        found.append(
+            read_examples(given, tokenizer, length, trial.fields, limit) if given else None
+        )
         if examples := found[-1]:
             first = "the first " * (len(examples) == limit)
             say(f"{title}: {first}{examples.summary(length)}")

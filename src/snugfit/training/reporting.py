@@ -103,7 +103,7 @@ def _is_number(item: object, least: float = -math.inf) -> bool:
 
 
 def _is_metrics(line: Line) -> bool:
-    given = [line[key] for key in ("eval_loss", "eval_accuracy") if line.get(key) is not None]
+    given = [line[key] for key in line if key.startswith("eval_") and line[key] is not None]
     return all(map(_is_number, [*given, *map(line.get, _FIGURES)]))
 
 

@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from snugfit.data.columns import Columns
+from snugfit.data.files import Reading
+from snugfit.data.layouts import Fields
 from snugfit.errors import UsageError
 from snugfit.folders import CHECKPOINTS_KEPT
 from snugfit.graph.packing import check_bits
-from snugfit.names import StrategyName, TaskName
+from snugfit.names import TEXT_LABELLING, WRITING, StrategyName, TaskName, spoken
 from snugfit.sizes import MIB, Limit, parse_size
 
 Precision = Literal["float32", "bfloat16"]
@@ -17,7 +20,14 @@ Schedule = Literal["cosine", "linear", "constant"]
 LORA_RANK = 8
 LORA_RATE = 2e-4
 FULL_RATE = 2e-5
-BATCH_SIZES = {"generation": 4, "text-classification": 32, "image-classification": 16}
+# T5 was trained with Adafactor, which leaves large weights.
+_EXCHANGE_LORA_RATE, _EXCHANGE_RATE = 1e-3, 1e-4
+BATCH_SIZES = {
+    "generation": 4,
+    "sequence-to-sequence": 8,
+    **dict.fromkeys(TEXT_LABELLING, 32),
+    "image-classification": 16,
+}
 CLASSIFIER_EPOCHS, LABEL_SMOOTHING = 3, 0.1
 # For a transformer of this width. A wider one takes smaller steps.
 _NARROW = 384
@@ -32,14 +42,17 @@ NEW_TOKENS = 256
 # examples in between, which keeps evaluation under about a fifth of its time.
 _EVALUATIONS, _TRAINED_FOR_EACH_EVALUATED = 10, 2
 
-_FOR_SOME_TASKS = {
-    **dict.fromkeys(["prompt_field", "answer_field"], ("generation",)),
-    **dict.fromkeys(["text_field", "pair_field", "label_field"], ("text-classification",)),
-    "max_length": ("generation", "text-classification"),
+_ONE_LABEL = ("text-classification", "image-classification")
+_FOR_SOME_TASKS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(["prompt_field", "answer_field", "messages_field"], WRITING),
+    **dict.fromkeys(["pair_field", "label_field"], TEXT_LABELLING),
+    "text_field": ("generation", *TEXT_LABELLING),
+    "pack": ("generation",),
+    "max_length": (*WRITING, *TEXT_LABELLING),
     "image_size": ("image-classification",),
-    **dict.fromkeys(
-        ["holdout", "label_smoothing"], ("text-classification", "image-classification")
-    ),
+    "holdout": (*TEXT_LABELLING, "image-classification"),
+    "labels": (*_ONE_LABEL, "multi-label-classification"),
+    "label_smoothing": _ONE_LABEL,
 }
 
 
@@ -66,33 +79,72 @@ def fitted_length(asked: int | None, longest_input: int | None, model: str) -> i
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
-    """How a model is opened and run, to evaluate it or to ask it something."""
+class Opening:
+    """How any command opens a model and reads its data."""
 
     model: str
     budget: str | None = None
-    best: bool = False
     base: str | None = None
-    precision: Precision | None = None
     threads: int | None = None
     scratch: Path | None = None
     revision: str | None = None
+    trust_remote_code: bool = False
+    encoding: str | None = None
+    separator: str | None = None
+    sheet: str | None = None
+    skip_bad_rows: bool = False
+    prompt_field: str | None = None
+    answer_field: str | None = None
+    messages_field: str | None = None
+    text_field: str | None = None
+    pair_field: str | None = None
+    label_field: str | None = None
 
     def __post_init__(self) -> None:
         parse_budget(self.budget)
+        _ = self.reading
+
+    @property
+    def fields(self) -> Fields:
+        return Fields(self.prompt_field, self.answer_field, self.text_field, self.messages_field)
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(self.text_field, self.pair_field, self.label_field)
+
+    @property
+    def reading(self) -> Reading:
+        names = (*self.columns.names, *filter(None, vars(self.fields).values()))
+        given = (self.encoding, self.separator, self.sheet, self.skip_bad_rows)
+        return Reading(*given, names, self.scratch)
+
+    def require_suits(self, task: TaskName) -> None:
+        for name, tasks in _FOR_SOME_TASKS.items():
+            if getattr(self, name, None) not in (None, (), False) and task not in tasks:
+                advice = ", or name another --task" * isinstance(self, Settings)
+                raise UsageError(
+                    f"--{name.replace('_', '-')} has no meaning in {spoken(task)}. "
+                    f"Leave it out{advice}."
+                )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class Trial(Opening):
+    """How a model is run, to evaluate it or to ask it something."""
+
+    best: bool = False
+    precision: Precision | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Opening):
     """A field that is None is filled in once the model and the data are known.
 
     A job that is only planned needs no `data` and no `out`.
     """
 
-    model: str
     data: Path | None = None
     out: Path | None = None
-    budget: str | None = None
     lora: int | None = None
     full: bool = False
     quantize: int | None = None
@@ -129,19 +181,14 @@ class Settings:
     seed: int = 0
     precision: Precision = "float32"
     exact: bool = False
-    threads: int | None = None
-    scratch: Path | None = None
-    revision: str | None = None
-    base: str | None = None
-    prompt_field: str | None = None
-    answer_field: str | None = None
-    text_field: str | None = None
-    pair_field: str | None = None
-    label_field: str | None = None
+    pack: bool = False
+    labels: tuple[str, ...] = ()
     image_size: int | None = None
 
     def __post_init__(self) -> None:
-        parse_budget(self.budget)
+        super().__post_init__()
+        if self.labels and not 1 < len({*self.labels}) == len(self.labels):
+            raise UsageError("--labels must list two or more classes, each once.")
         if self.eval is not None and self.holdout:
             raise UsageError("Give --eval or --holdout, not both.")
         if self.layer_decay is not None and self.strategy != "decay":
@@ -177,10 +224,6 @@ class Settings:
         self._require("layer_decay", 0, 1, "above 0 and below 1", low_allowed=False)
 
     @property
-    def columns(self) -> tuple[str | None, str | None, str | None]:
-        return self.text_field, self.pair_field, self.label_field
-
-    @property
     def has_lora_options(self) -> bool:
         given = (self.lora, self.lora_alpha, self.lora_dropout or None, self.lora_targets or None)
         return any(option is not None for option in given)
@@ -214,7 +257,7 @@ class Settings:
             raise UsageError("An adapter cannot hold what --adapt-norms changes. Add --full.")
         rank = None if full or has_adapter else self.lora or LORA_RANK
         lr, head_lr = _rates(self.task, full, width)
-        smoothing = None if self.task == "generation" else LABEL_SMOOTHING
+        smoothing = LABEL_SMOOTHING if self.task in _ONE_LABEL else None
         return replace(
             self,
             max_length=None if sees else fitted_length(self.max_length, longest_input, self.model),
@@ -229,13 +272,8 @@ class Settings:
 
     def _require_suits_task(self) -> None:
         assert self.task
-        for name, tasks in _FOR_SOME_TASKS.items():
-            if getattr(self, name) is not None and self.task not in tasks:
-                raise UsageError(
-                    f"--{name.replace('_', '-')} has no meaning in {self.task.replace('-', ' ')}. "
-                    "Leave it out, or name another --task."
-                )
-        is_evaluated = self.eval is not None or (self.task != "generation" and self.holdout != 0)
+        self.require_suits(self.task)
+        is_evaluated = self.eval is not None or (self.task not in WRITING and self.holdout != 0)
         if not is_evaluated and (self.eval_every is not None or self.eval_limit is not None):
             raise UsageError(
                 "--eval-every and --eval-limit need a file to evaluate on: --eval DATA."
@@ -243,7 +281,7 @@ class Settings:
 
     def for_data(self, steps_per_epoch: int, eval_examples: int) -> "Settings":
         assert self.batch_size
-        classifies = self.task != "generation"
+        classifies = self.task not in WRITING
         epochs = self.epochs or (CLASSIFIER_EPOCHS if classifies else 1)
         steps = self.steps or math.ceil(epochs * steps_per_epoch)
         warmup = round(steps * WARMUP_SHARE) if self.warmup_steps is None else self.warmup_steps
@@ -263,6 +301,8 @@ def _rates(task: TaskName, full: bool, width: int | None) -> tuple[float, float 
     """The backbone's, and the head's if it has its own."""
     if task == "generation":
         return FULL_RATE if full else LORA_RATE, None
+    if task == "sequence-to-sequence":
+        return _EXCHANGE_RATE if full else _EXCHANGE_LORA_RATE, None
     scale = min(_NARROW / width, 1) if width else 1
     rate = _CLASSIFIER_RATE * scale**2 if width else _CONVOLUTION_RATE
     rates = (rate if full else _CLASSIFIER_LORA_RATE * scale, _HEAD_RATE * scale)

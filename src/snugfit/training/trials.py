@@ -1,28 +1,31 @@
 """Trying a model: the jobs behind `snugfit eval` and `snugfit predict`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from snugfit.data import files
 from snugfit.data.examples import read_examples
-from snugfit.data.layouts import plain
+from snugfit.data.layouts import Fields
 from snugfit.data.prompts import Prompt, encode_prompt, pieces_of_text, read_prompts
+from snugfit.data.rows import plain
+from snugfit.data.sources import Data
 from snugfit.errors import UsageError
 from snugfit.models import loading, sources
+from snugfit.models.decoding import Decoding
 from snugfit.models.generation import Generation, Sampling, spare_bytes
 from snugfit.models.references import Reference, resolve
 from snugfit.models.sources import longest_input
 from snugfit.models.tasks import Task
 from snugfit.runtime import system
 from snugfit.training.evaluation import Evaluation, Evaluator, Progress
-from snugfit.training.material import Dataset
+from snugfit.training.material import no_examples
 from snugfit.training.refusals import refusing
 from snugfit.training.settings import Trial, fitted_length
+from snugfit.training.streams import Dataset
 
 _BATCH_TOKENS = 1024
 _ONE_LABEL = "single_label_classification"
@@ -41,16 +44,20 @@ class Subject:
     def of(cls, trial: Trial, say: Callable[[str], None]) -> "Subject":
         if trial.threads:
             torch.set_num_threads(trial.threads)
+        sources.TRUSTS_REMOTE_CODE.set(trial.trust_remote_code)
         reference = resolve(trial.model, trial.revision, best=trial.best, base=trial.base)
         config = sources.load_config(reference.whole)
         task = Task.of(config, reference.seal.usage)
-        if not task.labels:
+        if task.name == "generation":
             sources.require_causal(reference.whole, config)
-        elif len(task.labels) < 2 or config.problem_type not in (None, _ONE_LABEL):
+        elif (task.name == "regression" and len(task.labels) > 1) or (
+            task.name == "image-classification" and config.problem_type not in (None, _ONE_LABEL)
+        ):
             raise UsageError(
-                f"{trial.model} gives scores, not one label of several, and the command cannot "
-                "try it. Use the library from Python."
+                f"{trial.model} gives several scores for an input, and the command cannot try it. "
+                "Use the library from Python."
             )
+        trial.require_suits(task.name)
         if reference.seal.step is not None:
             say(f"Model: step {reference.seal.step:,} of {trial.model}.")
         return cls(trial, reference, config, task)
@@ -74,7 +81,9 @@ class Subject:
         system.trim_heap()
         trial, model = self.trial, self.open(examples.highest_id())
         tokens = batch_tokens if trial.budget is None else batch_tokens // 2
-        evaluator = Evaluator(model, examples, self.precision, tokens, trial.budget, trial.scratch)
+        evaluator = Evaluator(
+            model, examples, self.task, self.precision, tokens, trial.budget, trial.scratch
+        )
         with refusing(trial.budget, "model" if examples.layout == "images" else "--max-length"):
             evaluator.plan()
             # Later plans make the process larger, and the earlier ones must still fit.
@@ -82,31 +91,31 @@ class Subject:
         return evaluator
 
 
-def _if_in(path: Path, field: str | None) -> str | None:
-    """A run's field applies to a file that has it."""
-    if field is None or not files.is_jsonl(path):
-        return None
-    with closing(files.records(path)) as rows:
-        return field if plain(field) in map(plain, next(rows, (0, {}))[1]) else None
+def _fields_for(subject: Subject, data: Data) -> Fields:
+    """The user's, or else those of the run's that the data has."""
+    usage, names = subject.reference.seal.usage, {*map(plain, data.first_fields)}
+    own = (usage.get(f"{part}_field") for part in vars(Fields()))
+    found = (
+        name if name and names & {plain(name), plain(name).partition(".")[0]} else None
+        for name in own
+    )
+    return subject.trial.fields or Fields(*found)
 
 
 def evaluate(
     subject: Subject,
-    data: Path,
+    path: Path,
     max_length: int | None,
     limit: int | None,
-    fields: tuple[str | None, str | None],
     say: Callable[[str], None],
     progress: Progress,
 ) -> Evaluation:
     """Of a model that writes text."""
-    usage, max_length = subject.reference.seal.usage, subject.max_length(max_length)
-    files.check_file(data)
-    if not any(fields):
-        fields = _if_in(data, usage.get("prompt_field")), _if_in(data, usage.get("answer_field"))
+    data, length = Data.at(path, subject.trial.reading, True), subject.max_length(max_length)
     tokenizer = sources.load_tokenizer(subject.reference.tokenizer)
-    examples = read_examples(data, tokenizer, max_length, *fields, limit=limit)
-    say(f"Data: {examples.summary(max_length)}")
+    into = no_examples(subject.task, length, subject.trial.scratch)
+    examples = read_examples(data, tokenizer, length, _fields_for(subject, data), limit, into=into)
+    say(f"Data: {examples.summary(length)}")
     del tokenizer
     return subject.evaluator(examples, _BATCH_TOKENS)(progress)
 
@@ -117,7 +126,6 @@ class Request:
 
     inputs: Sequence[str]
     file: Path | None
-    prompt_field: str | None
     max_new_tokens: int
     sampling: Sampling
     seed: int | None
@@ -145,20 +153,19 @@ class Answer:
             yield token
 
 
-def predict(subject: Subject, request: Request) -> Iterator[tuple[Prompt, Answer]]:
+def predict(
+    subject: Subject, request: Request, say: Callable[[str], None]
+) -> Iterator[tuple[Prompt, Answer]]:
     """Every prompt is checked, and the budget, before the first answer."""
     trial, reference = subject.trial, subject.reference
     usage, longest = reference.seal.usage, longest_input(subject.config)
     prompts = read_prompts(
-        request.inputs,
-        request.file,
-        lambda path: request.prompt_field or _if_in(path, usage.get("prompt_field")),
+        request.inputs, request.file, trial.reading, partial(_fields_for, subject), say
     )
     tokenizer = sources.load_tokenizer(reference.tokenizer)
-    encoded = [
-        encode_prompt(prompt, tokenizer, request.system, request.chat, usage.get("layout"))
-        for prompt in prompts
-    ]
+    is_causal = subject.task.name == "generation"
+    style = (request.chat, usage.get("layout")) if is_causal else (False, None)
+    encoded = [encode_prompt(prompt, tokenizer, request.system, *style) for prompt in prompts]
     for prompt, ids in zip(prompts, encoded, strict=True):
         if longest and len(ids) >= longest:
             raise UsageError(
@@ -166,19 +173,25 @@ def predict(subject: Subject, request: Request) -> Iterator[tuple[Prompt, Answer
                 "its answer. Shorten it."
             )
     model = subject.open(max(map(max, encoded)))
-    tokens = max(map(len, encoded)) + request.max_new_tokens
+    width = max(map(len, encoded))
+    tokens = width * is_causal + request.max_new_tokens
     tokens = min(tokens, longest or tokens)
     probe = tokenizer("The river runs past the old mill and on to the sea.")["input_ids"]
     bfloat16 = subject.precision == "bfloat16"
     # Each token uses every weight, so reading them is most of its time.
     loading.read_into_memory(model, spare_bytes(trial.budget))
     with refusing(trial.budget, "--max-new-tokens"):
-        generation = Generation(model, tokens, probe, trial.budget, bfloat16, trial.scratch)
+        options = (trial.budget, bfloat16, trial.scratch)
+        generation = (
+            Generation(model, tokens, probe, *options)
+            if is_causal
+            else Decoding(model, width, tokens, *options)
+        )
     ends = model.generation_config.eos_token_id
     stops = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if request.seed is None else request.seed)
     for prompt, ids in zip(prompts, encoded, strict=True):
-        most = min(request.max_new_tokens, tokens - len(ids))
+        most = min(request.max_new_tokens, tokens - len(ids) * is_causal)
         made = generation.tokens(ids, most, stops, request.sampling, generator)
-        yield prompt, Answer(tokenizer, ids, made, most)
+        yield prompt, Answer(tokenizer, ids * is_causal, made, most)

@@ -1,0 +1,101 @@
+"""Reads Parquet and Arrow files. Class numbers get the names that `datasets` has recorded."""
+
+import datetime
+import decimal
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from snugfit.data.rows import LONGEST_ROW, TOO_LONG, Place, Row, RowError
+from snugfit.errors import UsageError
+from snugfit.sizes import KIB, MIB
+
+_BATCH_ROWS, _BATCH_BYTES = 256, MIB
+_BYTES_FOR_EACH_CHARACTER = 4
+
+
+@contextmanager
+def _readable(path: Path) -> Iterator[None]:
+    # Arrow's own pool never gives memory back.
+    pa.set_memory_pool(pa.system_memory_pool())
+    try:
+        yield
+    except (pa.ArrowException, OSError, ValueError) as error:
+        reason = str(error).splitlines()[0].rstrip(".")
+        raise UsageError(f"Cannot read {path}: {reason}. Write it again.") from None
+
+
+def _open(path: Path) -> Any:
+    return pq.ParquetFile(path, buffer_size=256 * KIB, pre_buffer=False)
+
+
+def group_sizes(path: Path) -> list[int]:
+    """About how many bytes the rows of each of a Parquet file's groups take."""
+    row = next(parquet_rows(path), None)
+    with _readable(path), _open(path) as file:
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        return [group.num_rows * (row.nbytes if row else 0) for group in groups]
+
+
+def parquet_rows(path: Path, group: int | None = None) -> Iterator[Row]:
+    with _readable(path), _open(path) as file:
+        groups = [file.metadata.row_group(n) for n in range(file.num_row_groups)]
+        firsts = list(accumulate((found.num_rows for found in groups), initial=1))
+        for number in range(len(groups)) if group is None else [group]:
+            typical_bytes = groups[number].total_byte_size // max(groups[number].num_rows, 1) + 1
+            if typical_bytes > _BYTES_FOR_EACH_CHARACTER * LONGEST_ROW:
+                raise UsageError(f"{Place(path, firsts[number], 'row')}: {TOO_LONG}")
+            size = min(max(_BATCH_BYTES // typical_bytes, 1), _BATCH_ROWS)
+            batches = file.iter_batches(size, row_groups=[number], use_threads=False)
+            yield from _rows(path, batches, file.schema_arrow, firsts[number])
+
+
+def arrow_rows(path: Path) -> Iterator[Row]:
+    with _readable(path), pa.OSFile(str(path)) as file:
+        is_stream = file.read(6) != b"ARROW1"
+        file.seek(0)
+        reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
+        batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+        pieces = (b.slice(at, _BATCH_ROWS) for b in batches for at in range(0, len(b), _BATCH_ROWS))
+        yield from _rows(path, pieces, reader.schema, 1)
+
+
+def _rows(path: Path, batches: Iterable[Any], schema: Any, number: int) -> Iterator[Row]:
+    classes = _class_names(schema)
+    for batch in batches:
+        nbytes = batch.nbytes // max(len(batch), 1) + 1
+        for record in batch.to_pylist():
+            fields = {
+                name: _plain(cell, classes.get(name))
+                for name, cell in record.items()
+                if not name.startswith("__index_level_")
+            }
+            is_long = sum(len(cell) for cell in fields.values() if type(cell) is str) > LONGEST_ROW
+            yield Row(Place(path, number, "row"), RowError(TOO_LONG) if is_long else fields, nbytes)
+            number += 1
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    with suppress(KeyError, TypeError, ValueError, AttributeError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        inner = {
+            name: kind[0] if isinstance(kind, list) else kind.get("feature", kind)
+            for name, kind in features.items()
+        }
+        return {n: kind["names"] for n, kind in inner.items() if kind.get("_type") == "ClassLabel"}
+    return {}
+
+
+def _plain(cell: Any, names: list[str] | None) -> Any:
+    if names and isinstance(cell, list):
+        return [_plain(part, names) for part in cell]
+    if names and isinstance(cell, int):
+        # A test split marks its rows -1.
+        return names[cell] if 0 <= cell < len(names) else None
+    return str(cell) if isinstance(cell, datetime.date | decimal.Decimal) else cell

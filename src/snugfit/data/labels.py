@@ -1,0 +1,104 @@
+"""Reads what a text is labelled with: a class, any number of classes, or a number."""
+
+import ast
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from snugfit.data.columns import Columns, cell_of
+from snugfit.data.rows import RowError, as_text
+from snugfit.names import TaskName
+
+Label = str | tuple[str, ...] | float
+
+_YES, _NO = ("1", "true", "yes", "x"), ("0", "false", "no", "")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_WITH_A_COMMA = re.compile(r"[-+]?\d+,\d+")
+_LONGEST_LIST = 10_000
+
+
+def task_of(rows: Sequence[Mapping[str, Any]], columns: Columns) -> TaskName:
+    """Going by the first rows."""
+    if len(columns.labels) > 1:
+        return "multi-label-classification"
+    cells = [cell for row in rows for cell in [cell_of(row, columns.labels[0], "")] if cell != ""]
+    texts = [str(cell).strip() for cell in cells if cell is not None]
+    if texts and all(re.fullmatch(r"\[.*\]", text, re.DOTALL) for text in texts):
+        return "multi-label-classification"
+    if not all(_NUMBER.fullmatch(text) or _WITH_A_COMMA.fullmatch(text) for text in texts):
+        return "text-classification"
+    if found := next(filter(_WITH_A_COMMA.fullmatch, texts), None):
+        raise RowError(
+            f"a label such as {found!r} could be one number or two classes. Say which, with "
+            "--task regression or --task multi-label-classification."
+        )
+    return "regression" if any(float(text) % 1 for text in texts) else "text-classification"
+
+
+def read_label(row: Mapping[str, Any], columns: Columns, task: TaskName) -> Label:
+    names = columns.labels
+    if len(names) > 1:
+        if task != "multi-label-classification":
+            raise RowError("several columns of labels need --task multi-label-classification.")
+        return tuple(name for name in names if _is_set(cell_of(row, name), name))
+    cell = cell_of(row, names[0])
+    if task == "multi-label-classification":
+        return _classes(cell, names[0])
+    if isinstance(cell, list):
+        raise RowError(
+            f"{names[0]!r} is a list. For several labels, use --task multi-label-classification."
+        )
+    if not (label := _name(cell, names[0])):
+        raise RowError(f"it has no label in {names[0]!r}. Give it one, or remove the row.")
+    return _number(label, names[0]) if task == "regression" else label
+
+
+def _name(cell: Any, column: str) -> str:
+    if cell is None or isinstance(cell, bool):
+        return "" if cell is None else str(cell).lower()
+    label = as_text(cell, repr(column)).strip()
+    # A spreadsheet may write 3 as 3.0, and true as TRUE.
+    return label.lower() if label in ("TRUE", "FALSE") else re.sub(r"^(-?\d+)\.0+$", r"\1", label)
+
+
+def _is_set(cell: Any, column: str) -> bool:
+    if (text := _name(cell, column).lower()) not in (*_YES, *_NO):
+        raise RowError(f"{column!r} must be 0 or 1, but it is {text[:40]!r}.")
+    return text in _YES
+
+
+def _classes(cell: Any, column: str) -> tuple[str, ...]:
+    """A list of three or more zeros and ones has a place for each class."""
+    if not isinstance(cell, list):
+        text = _name(cell, column)
+        cell = _listed(text, column) if text.startswith("[") else re.split("[,;|]", text)
+    names = [name for part in cell if (name := _name(part, column))]
+    if len(names) > 2 and {*names} <= {"0", "1"}:
+        return tuple(str(place) for place, name in enumerate(names) if name == "1")
+    if len({*names}) < len(names):
+        raise RowError(f"{column!r} lists a class twice. List each once, by its name or number.")
+    return tuple(names)
+
+
+def _listed(text: str, column: str) -> list[Any]:
+    """As JSON, pandas and NumPy write a list."""
+    try:
+        spaced = re.sub(r"(?<=['\d.])\s+(?=['\d])", ",", text) if "," not in text else text
+        if len(text) < _LONGEST_LIST and isinstance(found := ast.literal_eval(spaced), list):
+            return found
+    except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+        pass
+    raise RowError(f'{column!r} is not a list such as ["a", "b"] or a;b.')
+
+
+def _number(text: str, column: str) -> float:
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
+        raise RowError(
+            f"{column!r} is {text}, which could be {text.replace(',', '')} or "
+            f"{text.replace(',', '.')}. Write numbers with a decimal point, and no other mark."
+        )
+    written = text.replace(",", ".") if _WITH_A_COMMA.fullmatch(text) else text
+    if not _NUMBER.fullmatch(written) or not abs(number := float(written)) < math.ldexp(1, 60):
+        raise RowError(f"{column!r} must be a plain number, such as 3.5, but it is {text[:40]!r}.")
+    return number

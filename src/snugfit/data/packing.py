@@ -1,0 +1,61 @@
+"""Puts short examples end to end in full rows. Their positions tell the model where each starts.
+
+Each goes to the fullest row that has room, in a shuffled order: best fit, in O(n log n).
+"""
+
+import bisect
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from snugfit.data.batches import IGNORED, Batch, fitting_length
+from snugfit.data.examples import Examples
+
+
+class Packed(Examples):
+    def __init__(self, examples: Examples, max_length: int, seed: int) -> None:
+        vars(self).update(vars(examples))
+        sizes = examples.lengths()
+        owners, rooms, count = np.zeros(len(sizes), np.int64), list[tuple[int, int]](), 0
+        for row in np.random.default_rng([seed, len(sizes)]).permutation(len(sizes)).tolist():
+            at = bisect.bisect_left(rooms, (int(sizes[row]), 0))
+            room, owner = rooms.pop(at) if at < len(rooms) else (max_length, count)
+            owners[row], count = owner, max(count, owner + 1)
+            bisect.insort(rooms, (room - int(sizes[row]), owner))
+        self._members = np.argsort(owners, kind="stable")
+        self._ends = np.cumsum([0, *np.bincount(owners)])
+        self._lengths = np.bincount(owners, sizes).astype(np.int64)
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    def lengths(self) -> NDArray[np.int64]:
+        return self._lengths
+
+    def token_count(self, rows: Sequence[int]) -> int:
+        return int(self._lengths[list(rows)].sum())
+
+    def batch(self, rows: Sequence[int], size: int, lengths: Sequence[int]) -> Batch:
+        batch = self.blank(size, fitting_length(lengths, int(self._lengths[list(rows)].max())))
+        batch["labels"].fill_(IGNORED)
+        for place, row in enumerate(rows):
+            start, positions = 0, batch["position_ids"][place]
+            for member in self._members[self._ends[row] : self._ends[row + 1]]:
+                ids, labelled = map(torch.tensor, self.tokens[member])
+                # Nothing of its own comes before an example's first token.
+                labelled[0], stop = 0, start + len(ids)
+                batch["input_ids"][place, start:stop] = ids
+                batch["labels"][place, start:stop] = ids.where(labelled > 0, IGNORED)
+                positions[start:], start = torch.arange(len(positions) - start), stop
+        return batch
+
+    def blank(self, size: int, length: int) -> Batch:
+        return super().blank(size, length) | {"position_ids": torch.arange(length).repeat(size, 1)}
+
+    def summary(self, max_length: int) -> str:
+        first, _, rest = super().summary(max_length).partition("\n")
+        first = first.replace(f"{len(self):,} example", f"{len(self.tokens):,} example", 1)
+        share = self.tokens.total / max(len(self) * max_length, 1)
+        return f"{first}\n{rest}\n  Packed into {len(self):,} rows, which are {share:.0%} full."
