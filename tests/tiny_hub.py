@@ -13,13 +13,13 @@ TEMPLATE = (
 )
 
 
-def byte_tokenizer(template=TEMPLATE):
+def byte_tokenizer(template=TEMPLATE, pad=None):
     vocabulary = {token: i for i, token in enumerate(["</s>", *sorted(ByteLevel.alphabet())])}
     core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     core.pre_tokenizer = ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token="</s>", chat_template=template
+        tokenizer_object=core, eos_token="</s>", pad_token=pad, chat_template=template
     )
 
 

@@ -37,6 +37,7 @@ def read(path, max_length=99):
         ('text,label\n"a,x\nb,y\n', "line 2: this row cannot be read"),
         ("text,label\na,x\nb,\n", "line 3: it has no label in 'label'"),
         ("text,Text\na,b\n", "two columns called 'text'"),
+        ("text^label\na^x\n", "If that is several columns, give --separator"),
         ("text,label\n", "has a header and no rows"),
         ("good film,pos\nbad film,neg\n", "must have a line that names its columns"),
         ("text,label\n" + "".join(f"a,{n}.5\n" for n in range(60)), "so these are not classes"),

@@ -128,7 +128,12 @@ def test_a_stray_quote_in_a_tsv_swallows_no_line(tmp_path):
     [
         ("t.csv", table().encode("cp1252"), "line 3: .* --encoding cp1252", {"encoding": "cp1252"}),
         ("t.csv", table().encode("utf-16-le"), "--encoding utf-16-le", {"encoding": "utf-16-le"}),
-        ("t.csv", table(delimiter="^"), "line 2: ", {"separator": "^"}),
+        (
+            "t.csv",
+            table(delimiter="^", quoting=csv.QUOTE_ALL),
+            "line 5: this row cannot be read",
+            {"separator": "^"},
+        ),
         (
             "t.xlsx",
             workbook(Notes=[("a",)], Rows=[HEADER, *CELLS]),

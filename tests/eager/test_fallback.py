@@ -418,3 +418,18 @@ def test_the_scratch_of_a_part_is_measured():
     steps = step.plan(torch.ones(3, 4)).steps
     (forward,) = (s for s in steps if s.operation.name == ops.OPAQUE_FORWARD)
     assert 40 <= forward.cost.scratch_bytes / 2**20 < 60
+
+
+@torch.library.custom_op("tests::positives", mutates_args=())
+def positives(x: torch.Tensor) -> torch.Tensor:
+    return x[x > 0]
+
+
+positives.register_fake(lambda x: x.flatten().clone())
+
+
+def test_an_operation_whose_result_is_wrongly_predicted_makes_the_step_eager():
+    model = linear(lambda m, x: m.b(y := F.dropout(m.a(x))) * positives(y.detach()).mean())
+    plan = assert_like_eager(model, noise(3, 4), optimizer=adamw)
+    assert is_whole(plan)
+    assert "another shape or type than PyTorch predicts" in str(plan)

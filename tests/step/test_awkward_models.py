@@ -94,7 +94,29 @@ def parameter(*shape):
     return nn.Parameter(torch.randn(shape))
 
 
+def message_passing(m, x):
+    nodes, edges = x.flatten(0, 1), x[..., :2].flatten(0, 1).argsort(0).T
+    for layer in (m.a, m.b):
+        sent = layer(nodes[edges[0]] - nodes[edges[1]]).relu()
+        targets = (edges[1] // 3)[:, None].expand_as(sent)
+        nodes = nodes + torch.zeros_like(sent).scatter_reduce(0, targets, sent, "amax")
+    return nodes
+
+
+def unrolled_cell(m, x):
+    state = None
+    for moment in x.unbind(1):
+        state = m.cell(moment if state is None else m.a(state[0]) + moment, state)
+    return state[1]
+
+
 MODELS = {
+    "message passing": lambda: linear(message_passing),
+    "graph convolution": lambda: linear(
+        lambda m, x: m.b(m.near @ m.a(m.near @ x).relu()), near=torch.rand(6, 6).softmax(1)
+    ),
+    "unrolled cell": lambda: linear(unrolled_cell, cell=nn.LSTMCell(8, 8)),
+    "tied autoencoder": lambda: linear(lambda m, x: F.linear(m.a(x).tanh(), m.a.weight.T)),
     "slice assignment": lambda: linear(slice_assignment),
     "read after write": lambda: linear(read_after_write),
     "buffer read, changed and read": lambda: linear(moving_average, average=torch.zeros(8)),

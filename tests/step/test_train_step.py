@@ -25,6 +25,7 @@ from snugfit.eager import fallback
 from snugfit.runtime.arena import shared_arena
 from snugfit.runtime.optimizers import Updater
 
+KINDS = {name for name in optim.__all__ if isinstance(getattr(optim, name), type)}
 OPTIMIZERS = {
     "sgd": partial(optim.SGD, lr=0.1),
     "sgd, dampened": partial(optim.SGD, lr=0.1, momentum=0.9, dampening=0.1, weight_decay=0.1),
@@ -45,6 +46,46 @@ def test_updates_are_the_optimizers_own(name, exact, clip_norm):
         blocks(2), batches, optimizer=optimizer, clip_norm=clip_norm, exact=exact
     )
     assert ("its ordinary step" in str(plan)) == (name in ("rmsprop", "adafactor"))
+
+
+@pytest.mark.parametrize("name", sorted(KINDS - {"Optimizer", "LBFGS", "SparseAdam"}))
+def test_every_optimizer_of_pytorch_is_followed(name):
+    model = nn.Sequential(nn.Linear(16, 8, bias=False), nn.Dropout(), nn.Linear(8, 4, bias=False))
+    assert_like_eager(model, noise(8, 16, count=3), optimizer=getattr(optim, name))
+
+
+@pytest.mark.filterwarnings("ignore:.*eagerly:snugfit.SnugfitWarning")
+def test_sparse_gradients_reach_an_optimizer_that_needs_them():
+    batches = [torch.randint(9, (4, 3)) for _ in range(3)]
+    assert_like_eager(nn.Embedding(9, 4, sparse=True), batches, optimizer=optim.SparseAdam)
+
+
+def test_an_optimizer_that_takes_a_closure_gets_one():
+    model, batch = blocks(1), torch.randn(8, 16)
+    twin = copy.deepcopy(model)
+    ours, theirs = (optim.LBFGS(m.parameters(), max_iter=3) for m in (model, twin))
+    step = snugfit.TrainStep(model, ours, loss_fn=squared, exact=True)
+
+    def closure():
+        theirs.zero_grad()
+        (loss := squared(twin, batch)).backward()
+        return loss
+
+    for _ in range(2):
+        with torch.random.fork_rng():
+            loss = step(batch)
+        assert loss == theirs.step(closure)
+        assert_same(model.state_dict(), twin.state_dict())
+    with pytest.raises(snugfit.SnugfitError, match="LBFGS takes the gradients afresh"):
+        step(batch, update=False)
+
+
+def test_two_steps_for_two_models_take_turns():
+    first, second = Pair(blocks(2)), Pair(language_model(), loss_fn=next_word_loss)
+    for batch, words in zip(noise(8, 16, count=3), word_batches(count=3), strict=True):
+        first.take(batch, update=False)
+        second.take(words)
+        first.take(batch)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

@@ -63,7 +63,7 @@ def test_a_stream_resumes_bit_for_bit(tmp_path, pack):
         run(broken, progress=interrupt)
     assert [line["loss"] for line in run(broken)[0]] == [line["loss"] for line in expected]
     write_rows(whole.data, [*sums()[:-1], sums()[-1] | {"answer": "It is 42!!!!!!!!!!!!"}])
-    with pytest.raises(SnugfitError, match="data"):
+    with pytest.raises(SnugfitError, match=r"DATA: .* gives other tokens"):
         run(settings(steps=10, batch_size=2, pack=pack, out=whole.out))
 
 

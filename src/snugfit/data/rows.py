@@ -68,6 +68,12 @@ def as_text(content: Any, what: str) -> str:
     return content
 
 
+def _on_separators(row: Row) -> str:
+    names = [] if isinstance(row.content, RowError) else list(row.content)
+    is_joined = len(names) == 1 and not names[0].isidentifier()
+    return " If that is several columns, give --separator." * is_joined
+
+
 class Tally:
     """How many rows, and where the first few were."""
 
@@ -115,7 +121,7 @@ class Ledger:
             try:
                 return detect(row.fields)
             except RowError as error:
-                fault = fault if number else f"{row.place}: {error}"
+                fault = fault if number else f"{row.place}: {error}{_on_separators(row)}"
             if not self._skips:
                 break
         raise UsageError(fault)

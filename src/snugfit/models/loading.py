@@ -12,6 +12,8 @@ from typing import Any
 import torch
 import transformers
 from accelerate import init_empty_weights
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
 from snugfit.checkpoint.stored import WEIGHTS
 from snugfit.errors import SnugfitWarning, UsageError
@@ -228,9 +230,13 @@ def _from_config(source: Source, config: Any, auto_class: Any, dtype: torch.dtyp
             saved = (getattr(transformers, name, None) for name in names)
         auto_class = next(filter(None, saved), usual)
     if hasattr(auto_class, "from_config"):
-        trust: dict[str, Any] = {"trust_remote_code": TRUSTS_REMOTE_CODE.get()}
-        trust |= {"code_revision": source.revision} if trust["trust_remote_code"] else {}
-        return auto_class.from_config(config, dtype=dtype, **trust)
+        named = getattr(config, "auto_map", {}).get(kind := auto_class.__name__)
+        if not (named and TRUSTS_REMOTE_CODE.get()):
+            return auto_class.from_config(config, dtype=dtype, trust_remote_code=False)
+        # `from_config` would take the code from the hub's main branch.
+        auto_class = get_class_from_dynamic_module(named, source.name, revision=source.revision)
+        auto_class.register_for_auto_class(kind)
+        auto_class = add_generation_mixin_to_remote_model(auto_class)
     return auto_class(config).to(dtype)
 
 

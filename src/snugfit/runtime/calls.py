@@ -25,6 +25,12 @@ _CONTIGUOUS_ONLY = frozenset(
 )
 
 
+class Mispredicted(CaptureError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"Cannot capture the step: {cause}. Use another operation.")
+        self.cause = cause
+
+
 @dataclass(frozen=True, slots=True)
 class Call:
     """`relaid` gains each result that came in another layout than predicted, and was copied."""
@@ -125,11 +131,10 @@ def by_copy(call: Call, compute: Callable[[], Any]) -> Thunk:
             if out is None:
                 continue
             if result is None or (result.shape, result.dtype) != (out.shape, out.dtype):
-                raise CaptureError(
-                    f"Cannot capture the step: {call.operation.name} in "
-                    f"{call.operation.source or 'the model'} gives a result of another shape or "
-                    f"type than PyTorch predicts ({tuple(out.shape)}, {out.dtype}). "
-                    "Use another operation."
+                raise Mispredicted(
+                    f"{call.operation.name} in {call.operation.source or 'the model'} gives a "
+                    f"result of another shape or type than PyTorch predicts ({tuple(out.shape)}, "
+                    f"{out.dtype})"
                 )
             if result.stride() != out.stride() and _moving_strides(result) != _moving_strides(out):
                 call.relaid.add(number)

@@ -12,6 +12,7 @@ from snugfit.errors import CaptureError, UsageError
 from snugfit.graph.symbols import Sizes
 from snugfit.planner.paging import paged_slots
 from snugfit.runtime import system
+from snugfit.runtime.calls import Mispredicted
 from snugfit.runtime.effects import Effects
 from snugfit.runtime.pager import bring_in
 from snugfit.runtime.program import Program, Surroundings
@@ -99,6 +100,8 @@ class PlannedStep:
             (held.untyped_storage(), held.untyped_storage().clone())
             for held in self._holdings.changed_buffers
         ]
+        own = (held for held in self.trace.slots if isinstance(held, torch.Generator))
+        drawn = [(source, source.get_state()) for source in (torch.default_generator, *own)]
         effects.changed = False
         try:
             with system.steady_heap():
@@ -113,6 +116,11 @@ class PlannedStep:
                 ) from error
             for storage, contents in () if effects.changed else saved:
                 storage.copy_(contents)
+            is_undone = not (effects.changed or self._holdings.changed_inputs)
+            if isinstance(error, Mispredicted) and is_undone:
+                for source, state in drawn:
+                    source.set_state(state)
+                raise Departure(error.cause) from None
             raise
         finally:
             effects.results.clear()
