@@ -75,6 +75,12 @@ def test_rows_are_cut_padded_and_filled_and_empty_ones_are_reported(tmp_path):
     assert pieces[1]["attention_mask"][:, 0].tolist() == [1, 1]
 
 
+def test_a_total_below_the_numbers_is_pointed_out(tmp_path):
+    data = Data.at(write_table(tmp_path / "t.csv", ["an", "b1", ("Total:", 1)]), Reading())
+    tools = (Columns("a", None, "n"), "regression", Texts(0, False), TOKENIZER, 9)
+    assert "line 3 looks like a total" in read_labelled_texts(data, data.rows(), *tools).remarks
+
+
 def test_labels_that_may_be_slips_are_pointed_out(tmp_path):
     labels = ["3", "3.0", "Spam", "Spam", "spam.", "spam.", "Total"]
     found, examples = read(

@@ -99,7 +99,7 @@ def test_fields_can_be_named(tmp_path):
 
 
 def test_what_is_cut_dropped_or_unused_is_reported(tmp_path):
-    pairs = [("q", "a"), ("q", "a" * 100_000), ("q" * 30, "a"), ("q", " ")]
+    pairs = [("q", "a"), ("q", "a" * 100_000), ("q" * 30, "a"), ("q", " "), (" ", "a")]
     examples = read(
         tmp_path, [{"prompt": q, "answer": a, "id": 1} for q, a in pairs], max_length=24
     )
@@ -108,8 +108,8 @@ def test_what_is_cut_dropped_or_unused_is_reported(tmp_path):
     for fact in (
         "2 examples",
         "1 row cut short at 24",
-        "Dropped 2 rows",
-        "line 3, 4",
+        "Dropped 3 rows",
+        "line 3, 4, 5",
         "not used: 'id'",
     ):
         assert fact in summary

@@ -13,6 +13,10 @@ COLUMNS, SEVERAL = Columns("text", None, "label"), "multi-label-classification"
         (["a", "b"], "text-classification"),
         ([0, "1.0", 2.0], "text-classification"),
         ([0, "1.5"], "regression"),
+        ([0, 1, "n/a"], "text-classification"),
+        (["1.2.1", "1.2.2", "1.3"], "text-classification"),
+        *[([0.5, 1, odd], "regression") for odd in ("n/a", "NaN", "#DIV/0!")],
+        *[([odd, odd], "regression") for odd in ("1,234.5", "$3.50", "(2.5)", "12.5 %")],
         ([["a"], []], SEVERAL),
         (["['a', 'b']", "[]"], SEVERAL),
     ],
@@ -32,7 +36,7 @@ def test_a_comma_between_digits_is_not_guessed():
         *[(cell, SEVERAL, ("a", "b")) for cell in (["a", "b"], "a; b", '["a","b"]', "['a' 'b']")],
         *[(cell, SEVERAL, ("0", "2")) for cell in ([0, 2], "[1, 0, 1]", "[1. 0. 1.]")],
         ("", SEVERAL, ()),
-        *[(cell, "regression", -1.5) for cell in (-1.5, " -1,5", "-15E-1")],
+        *[(cell, "regression", -1.5) for cell in (-1.5, " -1,5", "-15E-1", "\u22121.5")],
     ],
 )
 def test_a_label_reads_the_same_however_it_is_written(cell, task, expected):

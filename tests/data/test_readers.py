@@ -243,6 +243,7 @@ def test_the_pieces_of_a_file_hold_its_rows_with_their_lines(
     reader = readers.FileReader(path, Reading())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(readers, "_LEAST_SPAN_BYTES", step)
-        found = [row for piece in reader.pieces() for row in piece.rows()]
+        sizes, rows_of = reader.pieces()
+    found = [row for number in range(len(sizes)) for row in rows_of(number)]
     assert found == list(reader.rows())
     assert len(found) == len(texts)

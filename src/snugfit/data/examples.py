@@ -121,14 +121,18 @@ def read_examples(
         for row in given:
             with ledger.guarding(row.place):
                 seen.update(dict.fromkeys(map(plain, row.fields)))
-                if not examples.add_row(read_row(row.fields, layout), tokenizer, max_length):
+                content = read_row(row.fields, layout)
+                is_unasked = layout.kind == "pairs" and _lacks_a_prompt(content)
+                if is_unasked or not examples.add_row(content, tokenizer, max_length):
                     ledger.dropped.add(row.place)
             if len(examples) == limit:
                 break
         examples.layout, examples.description = layout.kind, layout.describe(seen) + how
         if unused := layout.unused(seen):
             examples.remarks = f"\n  Fields that are not used: {some(unused)}."
-    examples.left_out = ledger.remarks(f"no answer or text within {max_length} tokens")
+    examples.left_out = ledger.remarks(
+        f"no prompt, or no answer or text within {max_length} tokens"
+    )
     examples.remarks = examples.left_out + examples.remarks
     if rows is None:
         require_some(examples, data, max_length)
@@ -136,12 +140,16 @@ def read_examples(
     return examples
 
 
+def _lacks_a_prompt(messages: Any) -> bool:
+    return not any(m["content"].strip() for m in messages if m["role"] != "assistant")
+
+
 def require_some(examples: Examples, data: Data, max_length: int) -> None:
     if not len(examples):
         raise UsageError(
             f"{data.path} has nothing to take a loss on: no row has an answer or text within "
-            f"{max_length} tokens. Check the answers (in a conversation their role is "
-            f"'assistant'), or raise --max-length.{examples.left_out}"
+            f"{max_length} tokens. Check the prompts and the answers (in a conversation "
+            f"their role is 'assistant'), or raise --max-length.{examples.left_out}"
         )
 
 

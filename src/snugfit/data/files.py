@@ -174,10 +174,12 @@ def lines(path: Path, reading: Reading, span: Span | None = None) -> Iterator[tu
 def fault_in(text: str, reading: Reading) -> RowError | None:
     if len(text) > LONGEST_ROW + 1:
         return RowError(TOO_LONG)
-    if "\0" in text or not is_unicode(text):
+    if "\0" in text:
+        return RowError("it holds a NUL. Remove that, or for UTF-16 give --encoding utf-16-le.")
+    if not is_unicode(text):
         return RowError(
             f"this is not {reading.encoding or 'UTF-8'} text. Save the file as UTF-8, or name its "
-            f"encoding, as in --encoding {'utf-16-le' if chr(0) in text else 'cp1252'}."
+            "encoding, as in --encoding cp1252."
         )
     return None
 

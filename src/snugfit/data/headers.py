@@ -10,6 +10,7 @@ from snugfit.data.columns import KNOWN_NAMES
 from snugfit.data.files import Reading
 from snugfit.data.rows import Place, Row, RowError, plain
 from snugfit.errors import UsageError
+from snugfit.sizes import counted
 
 HEAD_ROWS = 20
 
@@ -74,7 +75,8 @@ class Header:
                 content = fault
             elif len(texts) < width or filled(texts[width:]):
                 content = RowError(
-                    f"this row has {len(texts)} cells, and the header names {width}. {advice}"
+                    f"this row has {counted(len(texts), 'cell')}, and the header names {width}. "
+                    f"{advice}"
                 )
             elif width > 1 and all(map(str.__eq__, map(str.strip, texts), names)):
                 continue

@@ -3,6 +3,7 @@
 import ast
 import math
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ Label = str | tuple[str, ...] | float
 
 _YES, _NO = ("1", "true", "yes", "x"), ("0", "false", "no", "")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_NUMERIC = re.compile(r"\W{0,3}\d+([,.\s]\d{3})*([.,]\d+)?\W{0,3}")
 _WITH_A_COMMA = re.compile(r"[-+]?\d+,\d+")
 _LONGEST_LIST = 10_000
 
@@ -26,14 +28,17 @@ def task_of(rows: Sequence[Mapping[str, Any]], columns: Columns) -> TaskName:
     texts = [str(cell).strip() for cell in cells if cell is not None]
     if texts and all(re.fullmatch(r"\[.*\]", text, re.DOTALL) for text in texts):
         return "multi-label-classification"
-    if not all(_NUMBER.fullmatch(text) or _WITH_A_COMMA.fullmatch(text) for text in texts):
+    # One that is written oddly must not turn all the numbers into classes.
+    texts, count = [t for t in texts if _NUMBER.fullmatch(t) or _NUMERIC.fullmatch(t)], len(texts)
+    if 2 * len(texts) < count:
         return "text-classification"
     if found := next(filter(_WITH_A_COMMA.fullmatch, texts), None):
         raise RowError(
             f"a label such as {found!r} could be one number or two classes. Say which, with "
             "--task regression or --task multi-label-classification."
         )
-    return "regression" if any(float(text) % 1 for text in texts) else "text-classification"
+    parts = (float(t) % 1 if _NUMBER.fullmatch(t) else re.search(r"\d[.,]\d", t) for t in texts)
+    return "regression" if any(parts) else "text-classification"
 
 
 def read_label(row: Mapping[str, Any], columns: Columns, task: TaskName) -> Label:
@@ -98,7 +103,11 @@ def _number(text: str, column: str) -> float:
             f"{column!r} is {text}, which could be {text.replace(',', '')} or "
             f"{text.replace(',', '.')}. Write numbers with a decimal point, and no other mark."
         )
-    written = text.replace(",", ".") if _WITH_A_COMMA.fullmatch(text) else text
+    written = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
+    written = written.replace(",", ".") if _WITH_A_COMMA.fullmatch(written) else written
     if not _NUMBER.fullmatch(written) or not abs(number := float(written)) < math.ldexp(1, 60):
-        raise RowError(f"{column!r} must be a plain number, such as 3.5, but it is {text[:40]!r}.")
+        raise RowError(
+            f"{column!r} must be a plain number, such as 3.5, but it is {text[:40]!r}. If these "
+            "are classes, give --task text-classification."
+        )
     return number

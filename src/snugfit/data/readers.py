@@ -1,8 +1,9 @@
 """Reads a data file of any kind as rows, from start to end or in pieces that come in any order."""
 
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,14 +16,16 @@ TEXT, GOES_ON = "text", "goes on"
 """The fields of a row of plain text. It `GOES_ON` from the row before."""
 
 _CHUNK_CHARACTERS = 32 * KIB
-_LEAST_SPAN_BYTES, _MOST_SPANS = 32 * KIB, 2**15
+_LEAST_SPAN_BYTES, _MOST_SPANS = 32 * KIB, 2**14
 # What text is taken to shrink to, in a file that does not say.
 _PACKING_RATIO = 4
 
 
-class Piece(NamedTuple):
-    nbytes: int
-    rows: Callable[[], Iterator[Row]]
+class Pieces(NamedTuple):
+    """The bytes of each, and what gives the rows of one. There are too many to be objects."""
+
+    sizes: Sequence[int]
+    rows: Callable[[int], Iterator[Row]]
 
 
 class FileReader:
@@ -56,7 +59,7 @@ class FileReader:
     def nbytes(self) -> int:
         """About what its rows' `nbytes` add up to. A workbook is small, and counts as nothing."""
         if self.kind == "parquet":
-            return sum(piece.nbytes for piece in self._groups())
+            return sum(self.pieces().sizes)
         stored_bytes = self.path.stat().st_size
         if self.kind in ("excel", "arrow"):
             return stored_bytes * (self.kind == "arrow")
@@ -74,18 +77,19 @@ class FileReader:
         is_plain = self._keeps_to_lines and not files.unpacker_of(self.path)
         return is_plain and self._newline_bytes() == 1
 
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> Pieces:
         if self.kind == "parquet":
-            return self._groups()
+            from snugfit.data.columnar import group_sizes
+
+            return Pieces(group_sizes(self.path), self.rows)
         if not self.has_spans:
-            return [Piece(self.nbytes(), self.rows)]
-        spans = (Span(a, b, line) for (a, line), (b, _) in pairwise(self._starts()))
-        return [Piece(span.stop - span.start, partial(self.rows, span)) for span in spans]
-
-    def _groups(self) -> list[Piece]:
-        from snugfit.data.columnar import group_sizes
-
-        return [Piece(n, partial(self.rows, i)) for i, n in enumerate(group_sizes(self.path))]
+            return Pieces([self.nbytes()], lambda _: self.rows())
+        marks = array("q", chain.from_iterable(self._starts()))
+        starts, lines = marks[::2], marks[1::2]
+        return Pieces(
+            array("q", (stop - start for start, stop in pairwise(starts))),
+            lambda n: self.rows(Span(starts[n], starts[n + 1], lines[n])),
+        )
 
     def _newline_bytes(self) -> int:
         encoding = files.encoding_of(self.path, self._reading)

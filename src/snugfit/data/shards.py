@@ -5,15 +5,15 @@ file can only be read from its start, a shard has the rows that come next.
 """
 
 import pickle
+from bisect import bisect_right
 from collections.abc import Iterator
-from functools import partial
-from itertools import chain
+from itertools import accumulate, chain
 
 import numpy as np
 import xxhash
 
 from snugfit.data import files
-from snugfit.data.readers import GOES_ON, FileReader, Piece
+from snugfit.data.readers import GOES_ON, FileReader, Pieces
 from snugfit.data.rows import Row
 from snugfit.data.sources import Data
 from snugfit.data.spools import Records
@@ -38,28 +38,28 @@ class Shards:
     def __init__(self, data: Data, seed: int) -> None:
         self.nbytes = sum(reader.nbytes() for reader in data.readers)
         self.is_surveyed = self.nbytes <= SURVEYED_BYTES
-        pieces = [
-            piece
+        self._files = [
+            _spooled(reader, data) if self.is_surveyed and not reader.has_spans else reader.pieces()
             for reader in data.readers
-            for piece in (
-                _spooled(reader, data)
-                if self.is_surveyed and not reader.has_spans
-                else reader.pieces()
-            )
         ]
-        self.nbytes = sum(piece.nbytes for piece in pieces)
-        self.is_mixed = 2 * sum(p.nbytes for p in pieces if p.nbytes > SHARD_BYTES) < self.nbytes
-        order = np.random.default_rng([seed, len(pieces)]).permutation(len(pieces))
-        self._pieces, self.digest = [pieces[index] for index in order], _checksum(data)
+        sizes = np.concatenate([np.array(pieces.sizes, np.int64) for pieces in self._files])
+        self.nbytes, self.digest = int(sizes.sum()), _checksum(data)
+        self.is_mixed = bool(2 * sizes[sizes > SHARD_BYTES].sum() < self.nbytes)
+        self._order = np.random.default_rng([seed, len(sizes)]).permutation(len(sizes))
+        self._firsts = [*accumulate((len(pieces.sizes) for pieces in self._files), initial=0)]
         self.first_bytes = 0
 
     def __iter__(self) -> Iterator[Iterator[Row]]:
         """A shard is valid until the next is taken."""
-        rows = chain.from_iterable(piece.rows() for piece in self._pieces)
+        rows = chain.from_iterable(map(self._piece, self._order))
         for number, first in enumerate(rows):
             yield (shard := self._shard(chain([first], rows), is_first=not number))
             for _ in shard:
                 pass
+
+    def _piece(self, number: int) -> Iterator[Row]:
+        file = bisect_right(self._firsts, number) - 1
+        return self._files[file].rows(int(number) - self._firsts[file])
 
     def _shard(self, rows: Iterator[Row], is_first: bool) -> Iterator[Row]:
         nbytes = 0
@@ -70,8 +70,9 @@ class Shards:
         self.first_bytes = nbytes if is_first else self.first_bytes
 
 
-def _spooled(reader: FileReader, data: Data) -> Iterator[Piece]:
+def _spooled(reader: FileReader, data: Data) -> Pieces:
     records, held, nbytes = Records(data.reading.scratch), list[Row](), 0
+    sizes = []
 
     def rows(index: int) -> Iterator[Row]:
         found: list[Row] = pickle.loads(records[index])
@@ -82,11 +83,12 @@ def _spooled(reader: FileReader, data: Data) -> Iterator[Piece]:
     for row in chain(reader.rows(), [None]):
         if held and (row is None or nbytes >= _PIECE_BYTES):
             records.add(pickle.dumps(held))
-            yield Piece(nbytes, partial(rows, len(records) - 1))
+            sizes.append(nbytes)
             held, nbytes = [], 0
         if row:
             held.append(row)
             nbytes += row.nbytes
+    return Pieces(sizes, rows)
 
 
 def _checksum(data: Data) -> str:

@@ -19,6 +19,8 @@ from snugfit.data.tokens import cut_for
 from snugfit.names import TaskName
 from snugfit.sizes import counted, some
 
+_TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
+
 
 class Texts:
     """They are padded with `pad_id`. A token's mark says which text of a pair it is in."""
@@ -89,11 +91,13 @@ def read_labelled_texts(
     """Fills the empty `texts`."""
     layout, ledger = "text pairs" if columns.pair else "texts", data.ledger()
     found = Labelled(texts, layout, columns.describe())
+    total = None
     for row in rows:
         with ledger.guarding(row.place):
             parts, label = read_texts(row.fields, columns), read_label(row.fields, columns, task)
             if any(parts) and texts.add(parts, tokenizer, max_length):
                 found.add(label, row.place)
+                total = row.place if plain(parts[0]).rstrip(":") in _TOTALS else None
             else:
                 ledger.dropped.add(row.place)
     found.left_out = ledger.remarks("no text")
@@ -101,6 +105,8 @@ def read_labelled_texts(
         f"\n  {texts.lengths().sum():,} tokens; {counted(texts.cut_count, 'row')} cut short at "
         f"{max_length}.{found.left_out}"
     )
+    if total and task == "regression":
+        found.remarks += f"\n  Warning: {total} looks like a total, and counts as an example."
     if unused := [name for name in data.first_fields if plain(name) not in columns.names]:
         found.remarks += f"\n  Columns that are not used: {some(unused)}."
     return found
