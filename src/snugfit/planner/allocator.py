@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 _RETRIES = 3
+# Among few buffers a gap matters more and a try costs less, so other orders are drawn at random.
+_SMALL_WORK = 40_000
 _TOLERATED_WASTE = 0.005
 
 
@@ -30,12 +32,15 @@ def place(buffers: Sequence[Buffer], live_bytes: int = 0) -> list[int]:
     sizes, starts, ends = table.T
     order = np.lexsort((starts, starts - ends, -sizes))
     best = offsets = _first_fit(sizes, starts, ends, order)
-    for attempt in range(_RETRIES):
+    chance = np.random.default_rng(0)
+    for attempt in range(max(_RETRIES, _SMALL_WORK // (len(buffers) + 8) ** 2)):
         if (best + sizes).max(initial=0) <= live_bytes * (1 + _TOLERATED_WASTE):
             break
         if attempt == 0:
             # Long lives first, as on a stack.
             order = np.lexsort((starts, -sizes * np.sqrt(ends - starts + 1)))
+        elif attempt >= _RETRIES and attempt % 2:
+            order = np.argsort(-sizes * (ends - starts + 1) * chance.lognormal(size=len(sizes)))
         else:
             # Whatever stuck out goes first next time.
             order = order[np.argsort((offsets + sizes)[order] <= live_bytes, kind="stable")]

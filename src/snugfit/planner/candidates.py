@@ -235,16 +235,19 @@ class Candidates:
         cheap = [cut for cut in corners if cut.nanoseconds <= base * _CHEAP_SHARE][-1]
         lowest = min(corners, key=lambda cut: schedules[cut].live_bytes(smallest_tiles))
         self.floor_bytes = schedules[lowest].live_bytes(smallest_tiles)
+        workspaces = self._workspaces(self._sizes[-1])
+        starts = (schedules[cut].order for cut in dict.fromkeys((cheap, lowest)))
+        descents = [eviction.descend(problem, order, workspaces) for order in starts]
+        descents.append(eviction.explore(problem, problem.base_order, workspaces))
         yield from heapq.merge(
             sorted(schedules.values(), key=lambda schedule: schedule.nanoseconds),
-            *(self._descent(schedules[cut].order) for cut in dict.fromkeys((cheap, lowest))),
+            *map(self._ever_slower, descents),
             key=lambda schedule: schedule.nanoseconds,
         )
 
-    def _descent(self, start: list[int]) -> Iterator[Schedule]:
+    def _ever_slower(self, descent: Iterator[tuple[list[int], Timeline]]) -> Iterator[Schedule]:
         slowest = 0
-        workspaces = self._workspaces(self._sizes[-1])
-        for order, timeline in eviction.descend(self.problem, start, workspaces):
+        for order, timeline in descent:
             nanoseconds = self.problem.time_of(order)
             if nanoseconds >= slowest:
                 slowest = nanoseconds

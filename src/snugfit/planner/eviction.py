@@ -6,6 +6,7 @@ al., 2021) with the future known. Each round takes a few percent off, in time li
 schedule for each peak that it visits.
 """
 
+import heapq
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,9 @@ _ROUND_SHARE = 0.04
 _LONGEST_CHAIN = 96
 _PEAKS_IN_A_ROUND = 96
 _PATIENCE_ROUNDS = 4
+# An input of a recomputation is kept for it if it is at most this share of what is dropped.
+_KEPT_SHARE, _KEPT_SHARES = 1 / 8, (0, 1 / 2, 1, math.inf)
+_LONGEST_EXPLORED, _EXPLORING_WORK, _NORM = 64, 120_000, 8
 
 
 def descend(
@@ -37,6 +41,39 @@ def descend(
         if not lowering.choose():
             return
         order = lowering.order()
+
+
+def explore(
+    problem: Problem, start: list[int], workspaces: Mapping[int, int]
+) -> Iterator[tuple[list[int], Timeline]]:
+    """Ever smaller orders, by Pareto local search over single drops and their undoing.
+
+    A descent is greedy. Among thousands of values its slips are small, but among a few dozen one
+    can cost a tenth of the step. This has a fixed allowance of work, so it serves only those.
+    """
+    if len(start) > _LONGEST_EXPLORED:
+        return
+    queue, seen, work = [(0, start)], {tuple(start)}, 0
+    front: list[tuple[int, int, float, list[int]]] = []
+    while queue and work < _EXPLORING_WORK:
+        nanoseconds, order = heapq.heappop(queue)
+        timeline = lay_out(problem, order)
+        live, work = timeline.live_bytes_with(workspaces), work + len(order)
+        # A drop that only lowers one of several peaks is progress too, and this norm shows it.
+        peak_bytes, height = int(live.max()), float(np.linalg.norm(live.astype(float), _NORM))
+        if any(n <= nanoseconds and p <= peak_bytes and h <= height for n, p, h, _ in front):
+            continue
+        front.append((nanoseconds, peak_bytes, height, order))
+        for other in _Round(problem, timeline, workspaces).neighbours():
+            work += len(order)
+            if tuple(other) not in seen:
+                seen.add(tuple(other))
+                heapq.heappush(queue, (problem.time_of(other), other))
+    lowest = math.inf
+    for _, peak_bytes, _, order in sorted(front):
+        if peak_bytes < lowest:
+            lowest = peak_bytes
+            yield order, lay_out(problem, order)
 
 
 @dataclass
@@ -77,9 +114,7 @@ class _Round:
             peak = int(self._live.argmax())
             if self._live[peak] <= self._target:
                 break
-            lives = np.flatnonzero((self._start < peak) & (self._end > peak)).tolist()
-            options = filter(None, (self._consider(life, peak) for life in lives))
-            for drop in sorted(options, key=lambda option: option.price):
+            for drop in sorted(self._options(peak, _KEPT_SHARE), key=lambda option: option.price):
                 # Drops that depend on each other wait for the next round, to be priced anew.
                 if drop.life not in self._needed and drop.needs.isdisjoint(self._drops):
                     self._take(drop)
@@ -88,12 +123,28 @@ class _Round:
             self._target = max(self._target, self._live[peak])
         return bool(self._drops)
 
+    def neighbours(self) -> Iterator[list[int]]:
+        """The orders that make one drop at the peak, or leave out one recomputation."""
+        for runs in self._runs.values():
+            yield from (self._order_with([], position) for position in runs[1:])
+        peak = int(self._live.argmax())
+        drops = (drop for share in _KEPT_SHARES for drop in self._options(peak, share))
+        for drop in {(d.life, frozenset(d.chain)): d for d in drops}.values():
+            yield self._order_with([drop])
+
     def order(self) -> list[int]:
+        return self._order_with(list(self._drops.values()))
+
+    def _options(self, peak: int, kept_share: float) -> Iterator[_Drop]:
+        lives = np.flatnonzero((self._start < peak) & (self._end > peak)).tolist()
+        return filter(None, (self._consider(life, peak, kept_share) for life in lives))
+
+    def _order_with(self, drops: list[_Drop], left_out: int = -1) -> list[int]:
         problem = self._problem
         inserted: dict[int, set[int]] = {}
-        for drop in self._drops.values():
+        for drop in drops:
             inserted.setdefault(drop.until, set()).update(drop.chain)
-        hoisted = {position for drop in self._drops.values() for position in drop.hoisted}
+        hoisted = {position for drop in drops for position in drop.hoisted} | {left_out}
         # Going backwards, so that recomputations which nothing reads any more can be left out.
         wanted = {value for consumer in problem.consumers for value in problem.reads[consumer]}
         order = []
@@ -109,7 +160,7 @@ class _Round:
                     order.append(operation)
         return order[::-1]
 
-    def _consider(self, life: int, peak: int) -> _Drop | None:
+    def _consider(self, life: int, peak: int, kept_share: float) -> _Drop | None:
         problem, timeline = self._problem, self._timeline
         value, touches = timeline.value[life], self._touches[life]
         producer, size = problem.producer[value], problem.size[value]
@@ -127,7 +178,7 @@ class _Round:
         while stack:
             for needed in problem.reads[stack.pop()]:
                 if (source := problem.producer[needed]) not in drop.chain and self._obtain(
-                    drop, needed, peak
+                    drop, needed, peak, size * kept_share
                 ):
                     drop.chain.add(source)
                     stack.append(source)
@@ -137,7 +188,7 @@ class _Round:
         makes_new_peak = self._live[until - 1] + largest_bytes > self.peak_bytes + size
         return None if drop.gain_bytes <= 0 or makes_new_peak else drop
 
-    def _obtain(self, drop: _Drop, value: int, peak: int) -> bool:
+    def _obtain(self, drop: _Drop, value: int, peak: int, kept_bytes: float) -> bool:
         """Find an input for a recomputation. True if it must itself be recomputed."""
         problem, timeline = self._problem, self._timeline
         producer, size = problem.producer[value], problem.size[value]
@@ -145,8 +196,7 @@ class _Round:
         upcoming = bisect_right(runs, drop.until - 1)
         life = timeline.makes[runs[upcoming - 1]][problem.makes[producer].index(value)]
         end = timeline.end[life]
-        cheap_to_keep = size * 8 <= problem.size[timeline.value[drop.life]]
-        if end >= drop.until or cheap_to_keep or not problem.repeatable[producer]:
+        if end >= drop.until or size <= kept_bytes or not problem.repeatable[producer]:
             if end < peak and life not in drop.needs:
                 drop.gain_bytes -= size
             drop.needs.add(life)
