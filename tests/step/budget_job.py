@@ -1,6 +1,7 @@
 """A job large enough for its budget to matter. Usage: budget_job.py JOB BUDGET [BUDGET...]"""
 
 import json
+import random
 import sys
 import warnings
 from pathlib import Path
@@ -21,6 +22,11 @@ if job.startswith("convolutions"):
     stages = [(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU()) for _ in range(4)]
     model = nn.Sequential(nn.Conv2d(3, 32, 1), *(layer for stage in stages for layer in stage))
     batches = tiny.noise(16, 3, 96, 96)
+elif job == "eager":
+    warnings.filterwarnings("ignore", ".*runs eagerly")
+    net = nn.Sequential(tiny.blocks(4, 512), nn.Linear(512, 8), nn.Upsample(scale_factor=8192))
+    model = tiny.Function(lambda m, x: m.net(x).tanh().sum(-1) * random.random(), net=net)
+    batches = tiny.noise(2, 200, 512)
 else:
     model, batches = tiny.language_model(8000, 128, 8), tiny.word_batches(2, (4, 512), 8000)
     options = {"loss_fn": tiny.next_word_loss, "clip_norm": 1.0}
@@ -37,5 +43,6 @@ for budget in budgets:
     for number, batch in enumerate(batches * 2):
         step(batch, update="accumulating" not in job or number % 2 == 1)
     facts = {"planned": plan.peak_bytes, "metered": step.peak_bytes, "seconds": plan.step_seconds}
-    print(json.dumps(facts | {"recomputed": plan.counts["recompute"]}))
+    facts |= {"recomputed": plan.counts["recompute"], "paged": plan.counts["page"]}
+    print(json.dumps(facts))
     del step, plan

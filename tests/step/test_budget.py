@@ -39,6 +39,13 @@ def test_the_minimum_that_a_refusal_names_holds_in_a_new_process(job):
     assert facts["recomputed"] > 0
 
 
+def test_state_is_paged_to_make_room_for_a_part_that_runs_eagerly():
+    minimum = minimum_of("eager")
+    peak_bytes, (facts,) = run("eager", minimum)
+    assert facts["paged"] > 0
+    assert peak_bytes <= minimum
+
+
 def test_every_budget_from_the_minimum_to_plenty_holds_and_more_is_never_slower():
     minimum = minimum_of("words")
     budgets = [minimum + extra * MIB for extra in (0, 80, 400)]

@@ -183,7 +183,9 @@ class Stage:
 
         def receive(number: int, gradient: torch.Tensor) -> None:
             if outs[number] is not None:
-                outs[number].copy_(gradient.to_dense())
+                # Supervised, this would pass for a write that must be undone, and keep a copy.
+                with private_torch.without_dispatch():
+                    outs[number].copy_(gradient.to_dense())
                 received.add(number)
 
         pairs = zip(gradients, operation.args[1], strict=True)

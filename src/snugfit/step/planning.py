@@ -50,7 +50,10 @@ class Planning:
         sizes: Sizes | None = None,
     ) -> None:
         self._setting, self._choices = setting, setting.current_choices()
-        self._saved_bytes = sum(usage.saved_bytes for usage in stage.usages_of(trace))
+        usages = list(stage.usages_of(trace))
+        self._saved_bytes = sum(usage.saved_bytes for usage in usages)
+        passes = (cost for usage in usages for cost in (usage.forward, usage.backward))
+        self._eager_bytes = self._saved_bytes + max((c.scratch_bytes for c in passes), default=0)
         setting.release()
         self.budget = setting.budget or budgets.available_budget()
         graph = finished(trace, setting.updater, updating, setting.clip_norm).at(sizes or {})
@@ -124,7 +127,8 @@ class Planning:
         needs = self.holdings.needs(frozenset())
         outside_bytes = budgets.held_bytes(self._setting.arena, needs.written_bytes)
         outside_bytes += needs.coming_bytes + self.holdings.passing_bytes + _PLANNING_BYTES
-        return outside_bytes + unplanned_bytes(graph) + needs.closing_bytes > self.budget
+        inside_bytes = unplanned_bytes(graph) + self._eager_bytes + needs.closing_bytes
+        return outside_bytes + inside_bytes > self.budget
 
     def _measure(self, trace: Trace) -> dict[Hashable, Cost]:
         setting, planner = self._setting, self.planner
