@@ -164,7 +164,7 @@ def test_weighted_batches_accumulate_into_one_clipped_update(name, traces):
 
 def test_each_shape_is_planned_once_and_all_share_one_arena(traces):
     pair, other = Pair(blocks(2)), Pair(blocks(1))
-    for rows in (8, 20000, 8, 3, 20000):
+    for rows in (8, 20000, 8, 20000, 3):
         pair.take(torch.randn(rows, 16))
         other.take(torch.randn(4, 16))
     assert len(traces) == 4

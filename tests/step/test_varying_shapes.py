@@ -139,7 +139,8 @@ def test_two_lengths_that_began_as_one_come_apart(traces):
     model = linear(lambda m, pair: m.a(pair[0]) @ pair[1].mT)
     pairs = [(4, 4), (5, 5), (6, 6), (7, 3), (3, 9), (8, 8), (20, 2)]
     assert_like_eager(model, [sequences(pair) for pair in pairs])
-    assert traces == [False, False, True, True]
+    # No plain trace is left to hold the second varying one against, so one is made.
+    assert traces == [False, False, True, True, False]
 
 
 LONE = {

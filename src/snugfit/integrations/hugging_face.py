@@ -18,6 +18,9 @@ from snugfit.tracing.python_state import Inert, Named
 
 # Where TRL's trainers add up what they log.
 _METRICS, _TOKENS = "_metrics", "_total_train_tokens"
+# Accelerate makes this list anew at each epoch and evaluation. It reads it to drop the rows that
+# it has added for other processes, so never with one.
+_LOADERS = frozenset({"_dataloader_references_ref"})
 
 
 class HuggingFaceGuest(Inert):
@@ -127,7 +130,7 @@ class _Method(Inert):
         trainer = self._trainer
         names = names_reached(type(trainer), self._name)
         parts = {"trainer.state": trainer.state, "trainer.args": trainer.args, "trainer": trainer}
-        watched = [Named(item, path, names) for path, item in parts.items()]
+        watched = [Named(item, path, names, _LOADERS) for path, item in parts.items()]
         return partial(_Method._call, self, [*watched, self.own])
 
     def _call(self, _watched: object, model: torch.nn.Module, batch: Any) -> Any:

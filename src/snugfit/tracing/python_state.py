@@ -39,11 +39,15 @@ class Inert:
 
 @dataclass(frozen=True)
 class Named:
-    """Of a library's large object, and the library's objects in it, only `names` are watched."""
+    """Of a library's large object, and the library's objects in it, only `names` are watched.
+
+    So is what the inner objects' methods go on to name, unless it is `unwatched`.
+    """
 
     item: object
     path: str
     names: Set[str]
+    unwatched: Set[str] = frozenset()
 
 
 _OBJECT_DEPTH = 4
@@ -84,7 +88,7 @@ class _Holder:
     path: str
     depth: int
     only: Set[str] | None = None
-    is_named: bool = False
+    named: Named | None = None
     handled: set[str] = field(default_factory=set)
 
 
@@ -213,7 +217,7 @@ class PythonState:
             self._walk_container(item, path, depth, whole)
         elif isinstance(item, Named):
             self._seen[id(item.item)] = item.item
-            self._holders.append(_Holder(item.item, item.path, _OBJECT_DEPTH - 1, item.names, True))
+            self._holders.append(_Holder(item.item, item.path, _OBJECT_DEPTH - 1, item.names, item))
         elif isinstance(item, functools.partial):
             self._walk((item.func, item.args, item.keywords), path, depth, whole)
         elif isinstance(item, types.MethodType):
@@ -351,9 +355,10 @@ class PythonState:
             held = self._probe(key, path, read, functools.partial(setattr, item, name))
             count = len(self._holders)
             self._walk(held, path, holder.depth, whole=False)
-            for inner in self._holders[count:] if holder.is_named else ():
-                if inner.item is held and not is_users(type(held)):
-                    inner.only, inner.is_named = names_reached(type(held), *fresh), True
+            for inner in self._holders[count:]:
+                if holder.named and inner.item is held and not is_users(type(held)):
+                    inner.only = names_reached(type(held), *fresh) - holder.named.unwatched
+                    inner.named = holder.named
         return bool(fresh)
 
     def _watch_numbers(self, item: Any, path: str) -> bool:
