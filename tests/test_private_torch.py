@@ -112,6 +112,32 @@ def test_symbolic_sizes_give_formulas_and_guards():
             assert isinstance(torch.empty(size, 2).tril().shape[0], torch.SymInt)
 
 
+def test_arithmetic_on_sizes_is_worked_out_once_in_each_trace():
+    for traced in (7, 12):
+        with private_torch.fake_tensors(symbolic=True) as mode:
+            size, _ = private_torch.symbolic_size(mode, "n", traced)
+            assert (size * 3).node is (size * 3).node
+            assert [int(size * 3), int(size * 4), int(size + 3)] == [
+                traced * 3,
+                traced * 4,
+                traced + 3,
+            ]
+
+
+@pytest.mark.parametrize("decoupled", [False, True])
+def test_the_fused_kernel_makes_the_optimizers_own_update(decoupled):
+    weight, gradient = torch.randn(2, 50)
+    theirs = weight.clone().requires_grad_()
+    options = {"weight_decay": 0.3, "decoupled_weight_decay": decoupled, "amsgrad": decoupled}
+    optimizer = torch.optim.Adam([theirs], torch.tensor(0.1), fused=True, **options)
+    parts = [weight, *torch.zeros(2 + decoupled, 50), gradient]
+    for step in (1.0, 2.0):
+        theirs.grad = gradient.clone()
+        optimizer.step()
+        private_torch.fused_adam(parts, torch.tensor(step), optimizer.param_groups[0])
+    assert torch.equal(weight, theirs)
+
+
 def test_a_backward_node_has_the_number_that_it_was_made_with():
     x, running = torch.ones((), requires_grad=True), []
     y = x * 2

@@ -147,8 +147,40 @@ def fake_tensors(symbolic: bool = False) -> Iterator[FakeMode]:
             from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
             shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+            stack.enter_context(_arithmetic_remembered(shapes))
         # A fallback would run the real kernel on zeros, outside any budget.
         yield stack.enter_context(FakeMode(shape_env=shapes, allow_fallback_kernels=False))
+
+
+_SIZE_ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "eq", "ne", "lt", "le", "gt", "ge")
+
+
+@contextmanager
+def _arithmetic_remembered(shapes: object) -> Iterator[None]:
+    """Each layer works out the same few sizes, and SymPy would take half of a trace over them."""
+    from torch.fx.experimental.sym_node import SymNode
+
+    def remembered(method: Callable[..., Any]) -> Callable[..., Any]:
+        results: dict[object, Any] = {}
+
+        def call(node: Any, *others: Any) -> Any:
+            if node.shape_env is not shapes:
+                return method(node, *others)
+            key = tuple([(x._expr, x.pytype) if type(x) is SymNode else x for x in (node, *others)])
+            if (result := results.get(key)) is None:
+                result = results[key] = method(node, *others)
+            return result
+
+        return call
+
+    plain = {name: vars(SymNode)[name] for name in (*_SIZE_ARITHMETIC, "wrap_int")}
+    for name, method in plain.items():
+        setattr(SymNode, name, remembered(method))
+    try:
+        yield
+    finally:
+        for name, method in plain.items():
+            setattr(SymNode, name, method)
 
 
 @contextmanager
@@ -370,6 +402,21 @@ def has_custom_step(optimizer: torch.optim.Optimizer) -> bool:
         or tables["_global_optimizer_post_hooks"]
         or (patched is not None and not hasattr(patched, "_wrapped_by_lr_sched"))
     )
+
+
+def fused_adam(parts: Sequence[torch.Tensor], step: torch.Tensor, group: Mapping[str, Any]) -> None:
+    """`parts` are a weight, its moments and its gradient, and `step` counts this one already.
+
+    For a small weight, the public function takes longer to reach this kernel than it runs.
+    """
+    weight, first, second, *largest, gradient = parts
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    beta1, beta2 = map(float, group["betas"])
+    settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+    kernel(
+        [weight], [gradient], [first], [second], largest, [step],
+        beta1=beta1, beta2=beta2, **settings,
+    )  # fmt: skip
 
 
 def scale_of_calling_scaler() -> float | None:

@@ -53,6 +53,29 @@ def test_products_in_blocks_agree_to_rounding(force, name):
     assert ("add_product", name) in kernels_of(plan)
 
 
+@pytest.mark.skipif(private_torch.onednn_linear() is None, reason="this build has no oneDNN")
+@pytest.mark.parametrize("name", ["onednn", "onednn swapped"])
+def test_new_lengths_show_onednn_no_new_shapes(force, name, monkeypatch):
+    force(name)
+    shapes, linear = set(), private_torch.onednn_linear()
+
+    def spy(x, weight, bias):
+        shapes.add((x.shape, weight.shape))
+        return linear(x, weight, bias)
+
+    def shapes_after(lengths):
+        shapes.clear()
+        model = nn.Sequential(nn.Linear(150, 70), nn.Tanh(), nn.Linear(70, 4, False))
+        batches = [torch.randn(2, length, 150) for length in lengths]
+        assert_like_eager(model, batches, exact=False, tolerance=1e-5, config=None)
+        return set(shapes)
+
+    monkeypatch.setattr(products, "_LINEAR", spy)
+    few = shapes_after([130, 131, 200])
+    assert few
+    assert shapes_after([130, 131, 200, 255, 201, 177, 65, 40]) <= few
+
+
 def test_where_bfloat16_is_emulated_it_is_multiplied_in_float32(force, monkeypatch):
     monkeypatch.setattr(products, "is_native", lambda dtype: False)
     plan = assert_like_eager(

@@ -216,21 +216,23 @@ class Updater:
             state["step"] = torch.zeros((), dtype=torch.float32)
             state.update(zip(names, self._zeros(parameter, len(names)), strict=True))
         # Counted first, so that an update which fails part of the way shows.
-        taken = state["step"].clone()
         state["step"] += 1
-        for weight, *moments, gradient in parts([state[name] for name in names]):
-            fused = self._is_fused(parameter, group) and (
+        for found in parts([state[name] for name in names]):
+            weight, *moments, gradient = found
+            if self._is_fused(parameter, group) and (
                 group["fused"] or all(t.is_contiguous() for t in (gradient, *moments))
-            )
+            ):
+                private_torch.fused_adam(found, state["step"], group)
+                continue
             adam(
                 [weight],
                 [gradient],
                 moments[:1],
                 moments[1:2],
                 moments[2:],
-                [taken.clone()],
-                foreach=bool(group["foreach"]) and not fused,
-                fused=bool(fused),
+                [state["step"] - 1],
+                foreach=bool(group["foreach"]),
+                fused=False,
                 has_complex=parameter.is_complex(),
                 beta1=group["betas"][0],
                 beta2=group["betas"][1],

@@ -2,6 +2,9 @@
 
 oneDNN cannot write into a given tensor. So products are done in blocks whose results are small
 enough to stay in the cache, and in the allocator's free list, until they are copied to the arena.
+
+It also keeps 0.6 MiB for each shape that it has seen, up to a thousand, and nothing frees that. So
+where sizes vary, it is given blocks of one shape, and PyTorch multiplies what is left over.
 """
 
 import functools
@@ -15,6 +18,7 @@ from snugfit import private_torch
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import arithmetic
 from snugfit.graph.operations import Operation
+from snugfit.graph.symbols import Size
 from snugfit.runtime.calls import Call, Kernel, Thunk
 from snugfit.sizes import MIB, round_up
 
@@ -24,6 +28,7 @@ _BLOCK_ELEMENTS = 6 * MIB // 4
 _SMALLEST_FLOPS = 2**21
 _SMALLEST_BATCHED_FLOPS = 2**24
 _SKINNY = 32
+_STEADY_PIECES, _LEAST_STEADY = 4, 128
 _HALVES = ("bfloat16", "float16")
 _NAMES = ("aten.mm.default", "aten.addmm.default", "aten.bmm.default", ops.ADD_PRODUCT)
 
@@ -66,24 +71,40 @@ def _block_shape(rows: int, inner: int, columns: int) -> tuple[int, int, int]:
         pieces[sizes.index(longest)] += 1
 
 
-def _in_blocks(multiply: Multiply, call: Call) -> Thunk:
+def _steady_sizes(operation: Operation, sizes: tuple[int, ...]) -> list[int]:
+    """Each size as it is, unless it is short of the plan's. Then a fixed share of that."""
+    *_, left, right = operation.args
+    planned = (*left.shape[-2:], right.shape[-1])
+    return [
+        max(round_up(int(top) // _STEADY_PIECES, 64), _LEAST_STEADY)
+        if type(top) is Size and size != int(top)
+        else size
+        for size, top in zip(sizes, planned, strict=True)
+    ]
+
+
+def _in_blocks(multiply: Multiply, call: Call, odd: Multiply | None = None) -> Thunk:
+    """With `odd`, that takes the blocks whose shapes differ from one batch to the next."""
     *first, left, right = call.args
     adding = call.operation.name == ops.ADD_PRODUCT
     out = first[0] if adding else call.out
     bias = first[0] if first and not adding else None
     store = torch.Tensor.add_ if adding else torch.Tensor.copy_
     matrices = list(zip(out, left, right, strict=True)) if out.dim() == 3 else [(out, left, right)]
-    rows, inner, columns = left.shape[-2], left.shape[-1], right.shape[-1]
-    height, depth, width = _block_shape(rows, inner, columns)
+    rows, _, columns = sizes = (*left.shape[-2:], right.shape[-1])
+    steady = _steady_sizes(call.operation, sizes) if odd else sizes
+    height, depth, width = shape = _block_shape(*steady)
+
+    def product(a: torch.Tensor, b: torch.Tensor) -> Callable[..., torch.Tensor]:
+        extents = zip((*a.shape, b.shape[1]), shape, sizes, steady, strict=True)
+        is_odd = any(found != full and size != fixed for found, full, size, fixed in extents)
+        return partial(odd if odd and is_odd else multiply, a, b)
+
     blocks = [
         (
             target[i : i + height, j : j + width],
             None if bias is None else bias[j : j + width],
-            list(
-                zip(
-                    a[i : i + height].split(depth, 1), b[:, j : j + width].split(depth), strict=True
-                )
-            ),
+            [*map(product, a[i : i + height].split(depth, 1), b[:, j : j + width].split(depth))],
         )
         for target, a, b in matrices
         for i in range(0, rows, height)
@@ -91,10 +112,10 @@ def _in_blocks(multiply: Multiply, call: Call) -> Thunk:
     ]
 
     def run() -> None:
-        for target, offset, factors in blocks:
-            total = multiply(*factors[0], offset)
-            for a, b in factors[1:]:
-                total += multiply(a, b, None)
+        for target, offset, terms in blocks:
+            total = terms[0](offset)
+            for term in terms[1:]:
+                total += term(None)
             store(target, total)
             del total
 
@@ -109,8 +130,8 @@ def add_product(call: Call) -> Thunk:
 
 
 KERNELS: dict[str, Kernel] = {
-    "onednn": partial(_in_blocks, _by_onednn),
-    "onednn swapped": partial(_in_blocks, _swapped(_by_onednn)),
+    "onednn": partial(_in_blocks, _by_onednn, odd=_by_torch),
+    "onednn swapped": partial(_in_blocks, _swapped(_by_onednn), odd=_swapped(_by_torch)),
     "swapped": partial(_in_blocks, _swapped(_by_torch)),
     WIDENED: partial(_in_blocks, _widened(_by_torch)),
 }

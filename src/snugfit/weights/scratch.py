@@ -10,7 +10,6 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -108,7 +107,8 @@ class Mapping(mmap.mmap):
         mapping = super().__new__(cls, file.descriptor, nbytes)
         mapping.file, mapping.used_bytes = file, 0
         mapping.address = torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()
-        _mappings[mapping.address] = mapping
+        key = id(mapping)
+        _mappings[key] = weakref.ref(mapping, lambda _: _mappings.pop(key))
         return mapping
 
     def take(self, nbytes: int) -> torch.Tensor:
@@ -118,16 +118,17 @@ class Mapping(mmap.mmap):
         return torch.frombuffer(self, dtype=torch.uint8, count=nbytes, offset=offset)
 
 
-_mappings: "weakref.WeakValueDictionary[int, Mapping]" = weakref.WeakValueDictionary()
+# Asked about for every weight in every step, and a `WeakValueDictionary` is slow to go through.
+_mappings: dict[int, weakref.ref[Mapping]] = {}
 
 
-def _live_mappings() -> Iterator[Mapping]:
-    return iter(list(_mappings.values()) if _mappings else ())
+def _live_mappings() -> list[Mapping]:
+    return [found for known in list(_mappings.values()) if (found := known()) is not None]
 
 
 def locate(tensor: torch.Tensor) -> FileBytes | None:
     """Where the tensor's whole storage is, as bytes, if that is in a scratch file."""
-    for mapping in _live_mappings():
+    for mapping in _live_mappings() if _mappings else ():
         storage = tensor.untyped_storage()
         if 0 <= (offset := storage.data_ptr() - mapping.address) < len(mapping):
             return FileBytes(mapping.file, offset, torch.uint8, (storage.nbytes(),))
