@@ -49,7 +49,7 @@ def linear(function):
 def test_a_decoder_takes_any_length_with_one_more_trace(exact, traces):
     model, batches = tiny_decoder(attention_dropout=0.1), texts(n for n in LENGTHS if n > 1)
     plan = assert_like_eager(model, batches, None, exact=exact, budget="min", config=None)
-    assert traces == [False, False, True]
+    assert traces == [False, True]
     assert "The plan is for shapes up to (2, " in str(plan)
     assert plan.counts["recompute"]
     assert bool(plan.counts["tile"]) != exact
@@ -59,14 +59,19 @@ def test_a_decoder_takes_any_length_with_one_more_trace(exact, traces):
 def test_updates_are_eagers_with_any_lever_off(lever, traces):
     config = replace(SMALLEST, **{lever: False}) if lever else SMALLEST
     assert_like_eager(blocks(3), sequences(), optimizer=adamw, clip_norm=0.1, config=config)
-    assert traces == [False, False, True, False]
+    assert traces == [False, True, False]
+
+
+def test_a_short_last_batch_is_traced_alone(traces):
+    assert_like_eager(blocks(1), [torch.randn(rows, 5, 16) for rows in (4, 3, 4, 3)])
+    assert traces == [False, False]
 
 
 def test_a_few_plans_serve_many_lengths(monkeypatch):
     made, planning = [], repertoire.Planning
     monkeypatch.setattr(repertoire, "Planning", lambda *a: made.append(a[-1]) or planning(*a))
     assert_like_eager(blocks(1), sequences([3, 4, *range(33, 130), 17, 20]), config=None)
-    assert made == [{}, {}, {"size0": 64}, {"size0": 128}, {"size0": 256}]
+    assert made == [{}, {"size0": 4}, {"size0": 64}, {"size0": 128}, {"size0": 256}]
 
 
 def sliced_head(m, x):
@@ -83,7 +88,7 @@ def test_a_tiled_head_that_streams_its_weights_follows_the_length(monkeypatch, t
     model = Function(sliced_head, a=nn.Linear(16, 16), head=nn.Linear(16, 40), places=places)
     batches = sequences([9, 12, 30, 29, 7, 4, 18])
     plan = assert_like_eager(model, batches, lambda m, x: m(x), exact=False, budget="min")
-    assert traces == [False, False, True]
+    assert traces == [False, True]
     assert "rows at a time" in str(plan)
     assert "a block at a time" in str(plan)
 
@@ -131,7 +136,7 @@ def test_batches_of_other_layouts_share_a_trace(name, traces):
         loss = step(batch := BATCHES[name](length))
         torch.manual_seed(length)
         assert loss == squared(reference, BATCHES[name](length).copy_(batch))
-    assert traces[:3] == [False, False, True]
+    assert traces[:2] == [False, True]
     assert len(traces) <= 4
 
 
@@ -140,7 +145,7 @@ def test_two_lengths_that_began_as_one_come_apart(traces):
     pairs = [(4, 4), (5, 5), (6, 6), (7, 3), (3, 9), (8, 8), (20, 2)]
     assert_like_eager(model, [sequences(pair) for pair in pairs])
     # No plain trace is left to hold the second varying one against, so one is made.
-    assert traces == [False, False, True, True, False]
+    assert traces == [False, True, True, False]
 
 
 LONE = {

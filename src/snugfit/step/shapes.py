@@ -29,7 +29,7 @@ def varying_for(outline: Outline, choices: Choices) -> Varying | None:
     seen, lone = choices.shapes.get(family, []), choices.lone.get(family, [])
     if numbers in lone or family in choices.obstacles:
         return None
-    if len(lone) < _SHAPES_TRACED_ALONE:
+    if len(lone) < _SHAPES_TRACED_ALONE and all(map(outline.differs_only_in_rows, seen)):
         choices.shapes[family], choices.lone[family] = [*seen, numbers], [*lone, numbers]
         return None
     if _groups([numbers, *seen]) != _groups(seen):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,12 @@ class Outline:
             kinds.append(Kind(tensor.dtype, tensor.dim(), order if is_dense else None))
             numbers += [*tensor.shape, *(() if is_dense else strides)]
         return cls(tuple(kinds), tuple(numbers))
+
+    def differs_only_in_rows(self, other: Numbers) -> bool:
+        """From a batch of the same kinds, whose numbers are `other`."""
+        counts = (rank * (2 if order is None else 1) for _, rank, order in self.kinds)
+        leading = set(accumulate(counts, initial=0))
+        return all(n == other[i] or i in leading for i, n in enumerate(self.numbers))
 
 
 @dataclass(frozen=True)
