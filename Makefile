@@ -10,7 +10,8 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 # Many tests start a process, and each would compile the package if it may not write bytecode.
-test: lint browser
+test:
+	$(MAKE) --jobs 2 lint browser
 	$(BIN)/python -m compileall -q src
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n logical --maxprocesses 4 --dist worksteal
 

@@ -11,7 +11,7 @@ PLANNED = [
     *[("causal", name) for name in ("mamba", "mixtral", "gemma3_text", "opt", "rwkv")],
     *[("masked", name) for name in ("deberta-v2", "modernbert")],
     *[("seq2seq", name) for name in ("bart", "switch_transformers")],
-    *[("image", name) for name in ("swin", "convnextv2")],
+    *[("image", name) for name in ("segformer", "poolformer")],
 ]
 
 
