@@ -40,8 +40,8 @@ def plain(folder, kind=transformers.Trainer, settings=None, **more):
     return kind(model, arguments, train_dataset=rows(), eval_dataset=rows(4), **more)
 
 
-def supervised(folder):
-    data = datasets.Dataset.from_list([{"text": f"row {n:03} of some"} for n in range(12)])
+def supervised(folder, more=""):
+    data = datasets.Dataset.from_list([{"text": f"row {n:03} of {more * n}"} for n in range(12)])
     arguments = trl.SFTConfig(str(folder), **SETTINGS)
     return trl.SFTTrainer(tiny_decoder(), arguments, None, data, data, byte_tokenizer())
 
@@ -95,6 +95,17 @@ def test_training_and_evaluation_are_each_traced_once(name, tmp_path, monkeypatc
     trainer.args.save_strategy = "no"
     snugfit.set_budget(trainer, None).train()
     assert len(made) == 2
+
+
+def test_rows_of_many_lengths_share_a_trace(tmp_path, monkeypatch):
+    made, trace = [], fallback.trace
+    monkeypatch.setattr(fallback, "trace", lambda *a, **k: made.append(1) or trace(*a, **k))
+    theirs, ours = (supervised(tmp_path, more="so ") for _ in range(2))
+    for trainer in (theirs, snugfit.set_budget(ours, None)):
+        trainer.args.save_strategy = trainer.args.eval_strategy = "no"
+        trainer.train()
+    assert len(made) == 2
+    assert_same(ours.model.state_dict(), theirs.model.state_dict(), 1e-4)
 
 
 def test_a_run_resumes_from_the_trainers_own_checkpoint(tmp_path):

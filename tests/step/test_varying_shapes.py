@@ -148,6 +148,20 @@ def test_two_lengths_that_began_as_one_come_apart(traces):
     assert traces == [False, True, True, False]
 
 
+def in_chunks(m, x):
+    starts = range(0, x.shape[1], 8)
+    assert isinstance(starts, range)
+    return torch.cat([m.a(x[:, start : start + 8]).cumsum(1) for start in starts], 1)
+
+
+def test_a_loop_over_chunks_is_traced_for_each_number_of_turns(traces):
+    lengths = [3, 4, 7, 5, 11, 14, 12, 6, 8, 9, 16, 17]
+    assert_like_eager(linear(in_chunks), sequences(lengths[:8]))
+    assert traces == [False, True, True, False]
+    assert_like_eager(linear(in_chunks), sequences(lengths))
+    assert "range" not in globals()
+
+
 LONE = {
     "takes a size as a fixed number": lambda m, x: sum(m.a(x[:, n]) for n in range(x.shape[1])),
     "is traced differently": lambda m, x: m.a(x) * (2 if type(x.shape[1]) is int else 3),

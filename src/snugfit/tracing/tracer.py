@@ -20,6 +20,7 @@ from snugfit.graph.values import View
 from snugfit.tracing.calling import hooks_replaced
 from snugfit.tracing.nests import Structure, first_floats, flatten, unflatten
 from snugfit.tracing.python_state import Key, PythonState
+from snugfit.tracing.ranges import ranges_by_turns
 from snugfit.tracing.recorder import Recorder
 from snugfit.tracing.refusals import Refusal, Stack, Untraceable, summary_of
 from snugfit.tracing.varying import Varying
@@ -199,6 +200,8 @@ def _record(
             stack.enter_context(_undisturbed(gradients=not forward_only))
             stack.enter_context(aid(Recording(job, recorder, witness, [*inputs.values()], state)))
             stack.enter_context(witness.watching())
+            if varying:
+                stack.enter_context(ranges_by_turns())
             mode = stack.enter_context(private_torch.fake_tensors(symbolic=varying is not None))
             fakes = _fake_inputs(inputs, varying, mode, recorder)
             weight = torch.empty((), dtype=torch.float64)
