@@ -1,4 +1,5 @@
 import copy
+from contextlib import contextmanager
 
 import datasets
 import pytest
@@ -10,6 +11,7 @@ from tiny_hub import byte_tokenizer, tiny_decoder
 
 import snugfit
 from snugfit.eager import fallback
+from snugfit.weights import scratch
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -114,6 +116,21 @@ def test_a_run_resumes_from_the_trainers_own_checkpoint(tmp_path):
     resumed = snugfit.set_budget(plain(tmp_path / "resumed"), "min", exact=True)
     resumed.train(str(tmp_path / "whole" / "checkpoint-2"))
     assert_same(resumed.model.state_dict(), whole.model.state_dict())
+
+
+def test_what_is_paged_is_let_go_while_the_trainer_writes_it(tmp_path, monkeypatch):
+    written = set()
+
+    @contextmanager
+    def releasing():
+        before = set(tmp_path.rglob("*"))
+        yield
+        written.update(path.name for path in set(tmp_path.rglob("*")) - before)
+
+    monkeypatch.setattr(scratch, "releasing", releasing)
+    settings = {"max_steps": 1, "eval_strategy": "no"}
+    snugfit.set_budget(plain(tmp_path, settings=settings), None).train()
+    assert written >= {"model.safetensors", "optimizer.pt"}
 
 
 def test_a_budget_that_is_too_small_is_refused_before_any_change_and_can_be_raised(tmp_path):

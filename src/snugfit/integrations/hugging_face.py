@@ -15,12 +15,14 @@ from snugfit.step.eval_step import EvalStep
 from snugfit.step.hosted import HostedStep
 from snugfit.tracing.code import names_reached
 from snugfit.tracing.python_state import Inert, Named
+from snugfit.weights import scratch
 
 # Where TRL's trainers add up what they log.
 _METRICS, _TOKENS = "_metrics", "_total_train_tokens"
 # Accelerate makes this list anew at each epoch and evaluation. It reads it to drop the rows that
 # it has added for other processes, so never with one.
 _LOADERS = frozenset({"_dataloader_references_ref"})
+_SAVING = ("save_model", "_save_optimizer_and_scheduler")
 
 
 class HuggingFaceGuest(Inert):
@@ -34,7 +36,8 @@ class HuggingFaceGuest(Inert):
         self._predicting = _Method(trainer, "prediction_step")
         self._is_inside = False
         trainer.compute_loss, trainer.prediction_step = self._loss, self._predict
-        trainer.save_model = partial(self._after_release, trainer.save_model)
+        for name in _SAVING:
+            setattr(trainer, name, partial(self._save, getattr(trainer, name)))
         trainer.train = partial(self._then_close, trainer.train)
 
     def close(self) -> None:
@@ -88,10 +91,11 @@ class HuggingFaceGuest(Inert):
             log.append(logged)
         return result
 
-    def _after_release(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _save(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if step := self._step or (self._evaluation and self._evaluation[1]):
             step.release()
-        return method(*args, **kwargs)
+        with scratch.releasing():
+            return method(*args, **kwargs)
 
     def _then_close(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:

@@ -9,8 +9,10 @@ import mmap
 import os
 import shutil
 import tempfile
+import threading
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -22,6 +24,7 @@ from snugfit.sizes import format_size, round_up
 from snugfit.weights.storage import File, FileBytes
 
 _ALIGNMENT_BYTES = 64
+_RELEASE_SECONDS = 0.005
 _MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
 _ADVICE = "Name a folder on a disk with --scratch, or in Python with scratch=."
 
@@ -140,3 +143,21 @@ def release() -> None:
     for mapping in _live_mappings():
         with suppress(OSError):
             mapping.madvise(mmap.MADV_DONTNEED)
+
+
+@contextmanager
+def releasing() -> Iterator[None]:
+    """Keep giving that memory back, while another library's code reads paged tensors."""
+    done = threading.Event()
+
+    def keep_releasing() -> None:
+        while not done.wait(_RELEASE_SECONDS):
+            release()
+
+    (thread := threading.Thread(target=keep_releasing, daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        release()
