@@ -14,6 +14,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from snugfit import private_torch
 from snugfit.eager.departures import Departure
+from snugfit.eager.headroom import Headroom
 from snugfit.eager.supervision import Supervisor
 from snugfit.eager.undo import is_plain
 from snugfit.graph.costs import Cost
@@ -113,7 +114,7 @@ class Usage:
     backward: Cost
     saved_bytes: int
     held_bytes: int
-    headroom_bytes: int
+    headroom: Headroom
 
 
 @dataclass(frozen=True, eq=False)

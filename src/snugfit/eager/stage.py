@@ -126,7 +126,7 @@ class Stage:
 
     def _supervisor(self, usage: Usage, with_tape: bool = True) -> Supervisor:
         supervisor = Supervisor(self._tape if with_tape else None, self._undo, self._meter)
-        supervisor.headroom_bytes = usage.headroom_bytes
+        supervisor.headroom = usage.headroom
         return supervisor
 
     def _run_whole(self, whole: Whole) -> None:

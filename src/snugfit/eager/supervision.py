@@ -2,26 +2,27 @@
 
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 from snugfit import private_torch
+from snugfit.eager.headroom import SPREAD, Headroom, call_of
 from snugfit.eager.tape import Tape
 from snugfit.eager.undo import Undo, is_plain
 from snugfit.graph.costs import Cost
 from snugfit.runtime import system
 from snugfit.runtime.meter import Meter
-from snugfit.sizes import MIB
+from snugfit.sizes import KIB, MIB
 from snugfit.tracing import schemas
 from snugfit.tracing.nests import tensors_in
 
 # Trimming the heap is slow, so it waits until the process has grown by this much.
 _GROWTH_BYTES = 4 * MIB
-# The heap is never in quite the same state twice.
-_SCRATCH_SPREAD = 1.15
+# With operands of this size, a call's memory is worth measuring on a trimmed heap.
+_LARGE_BYTES = 256 * KIB
 _NODE_BYTES = 768
 
 
@@ -29,7 +30,7 @@ class Supervisor(private_torch.DispatchMode):
     """`touched` has the storages that were there before, and that the code has used in a trial.
     `written` has those that it has changed.
 
-    It trims the heap whenever the process is within `headroom_bytes` of the meter's ceiling. In a
+    It trims the heap before an operation whose `headroom` reaches past the meter's ceiling. In a
     trial the ceiling is 0, and `cost` then tells what the last stretch of `watching` took.
     """
 
@@ -39,11 +40,12 @@ class Supervisor(private_torch.DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.touched: set[torch.UntypedStorage] = set()
         self.written: set[torch.UntypedStorage] = set()
-        self.headroom_bytes, self.excluded_bytes = 0, 0
+        self.headroom, self.excluded_bytes = Headroom(), 0
         self.cost = Cost(0.0)
         self.is_trial, self._meter = meter is None, meter or Meter()
         self._tape, self._undo = tape, undo
         self._own = weakref.WeakSet[torch.UntypedStorage]()
+        self._last_call: Hashable = None
         self._operations = self._trimmed_bytes = self._last_bytes = self._peak_bytes = 0
 
     @contextmanager
@@ -60,7 +62,7 @@ class Supervisor(private_torch.DispatchMode):
             stack.enter_context(self)
             yield
         self.tend()
-        scratch_bytes = int((self._peak_bytes - first_bytes) * _SCRATCH_SPREAD)
+        scratch_bytes = int((self._peak_bytes - first_bytes) * SPREAD)
         self.cost = Cost(time.perf_counter() - start, scratch_bytes)
 
     def held_bytes(self) -> int:
@@ -70,18 +72,25 @@ class Supervisor(private_torch.DispatchMode):
     def is_own(self, tensor: torch.Tensor) -> bool:
         return is_plain(tensor) and tensor.untyped_storage() in self._own
 
-    def tend(self) -> None:
+    def tend(self, call: Hashable = None, is_large: bool = False) -> None:
+        """`call` is the one that comes next, if that is known."""
         resident = self._meter.read()
         self._peak_bytes = max(self._peak_bytes, resident - self.excluded_bytes)
         if self.is_trial:
-            self.headroom_bytes = max(self.headroom_bytes, resident - self._last_bytes)
+            self.headroom.note(self._last_call, resident - self._last_bytes)
         if self._tape:
             self._tape.sweep()
-        is_near = resident + self.headroom_bytes > self._meter.ceiling_bytes
-        if is_near and resident > self._trimmed_bytes + _GROWTH_BYTES:
+        needed_bytes = self.headroom.bytes_for(call)
+        is_near = resident + needed_bytes > self._meter.ceiling_bytes
+        if self.is_trial:
+            # Free memory would hide what the call takes.
+            is_due = is_large and not self.headroom.knows(call)
+        else:
+            is_due = is_large and needed_bytes > _GROWTH_BYTES
+        if is_near and (is_due or resident > self._trimmed_bytes + _GROWTH_BYTES):
             system.trim_heap()
             resident = self._trimmed_bytes = system.resident_bytes()
-        self._last_bytes = resident
+        self._last_bytes, self._last_call = resident, call
 
     def _pack(self, tensor: torch.Tensor) -> object:
         assert self._tape is not None
@@ -99,12 +108,15 @@ class Supervisor(private_torch.DispatchMode):
         if self._undo:
             self._note(operator, args, kwargs, given)
         if not operator.is_view:
-            self.tend()
+            is_large = any(storage.nbytes() >= _LARGE_BYTES for storage in storages)
+            self.tend(call_of(operator, args, kwargs), is_large)
         result = operator(*args, **kwargs)
         self._operations += 1
         if operator.overloadpacket is not torch.ops.aten.set_:
             made = (tensor.untyped_storage() for tensor in tensors_in(result) if is_plain(tensor))
-            self._own.update(storage for storage in made if storage not in storages)
+            self._own.update(new := set(made) - storages)
+            if self.is_trial and not operator.is_view:
+                self.headroom.note(self._last_call, sum(storage.nbytes() for storage in new))
         return result
 
     def _note(self, operator: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> None:

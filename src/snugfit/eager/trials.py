@@ -166,9 +166,7 @@ class Trials:
         ]
         with torch.autocast("cpu", enabled=False):
             run.backward(seeds, weights, receive)
-        usage = Usage(
-            forward, supervisor.cost, tape.saved_bytes, held_bytes, supervisor.headroom_bytes
-        )
+        usage = Usage(forward, supervisor.cost, tape.saved_bytes, held_bytes, supervisor.headroom)
         inner = set(module.modules()) - {module}
         observers = {m: observer for m, observer in recording.job.observers.items() if m in inner}
         changes = dict(state.changes())

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from snugfit import private_torch
+from snugfit.eager.headroom import Headroom
 from snugfit.eager.parts import Usage, observing
 from snugfit.eager.supervision import Supervisor
 from snugfit.eager.tape import Folder, Tape
@@ -31,7 +32,7 @@ from snugfit.tracing.tracer import Gradient, Job, Trace, loss_and_extras, snapsh
 from snugfit.tracing.witness import Witness
 from snugfit.weights.stored_weight import StoredWeight
 
-_UNMEASURED = Usage(Cost(1.0, guessed=True), Cost(0.0), 0, 0, 0)
+_UNMEASURED = Usage(Cost(1.0, guessed=True), Cost(0.0), 0, 0, Headroom())
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,7 +149,7 @@ def _measured(whole: Whole, job: Job, tape: Tape, weights: list[torch.Tensor]) -
         finally:
             undo.restore()
         saved_bytes = used.saved_bytes if used else 0
-        usage = Usage(supervisor.cost, Cost(0.0), saved_bytes, 0, supervisor.headroom_bytes)
+        usage = Usage(supervisor.cost, Cost(0.0), saved_bytes, 0, supervisor.headroom)
         return Whole(whole.job, whole.autocast, usage, size_of(job.batch), used is not None)
     raise CaptureError(
         f"The step fails in plain PyTorch too: {summary_of(failure)}. Check the batch and the loss."
