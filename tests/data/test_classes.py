@@ -81,6 +81,25 @@ def test_a_total_below_the_numbers_is_pointed_out(tmp_path):
     assert "line 3 looks like a total" in read_labelled_texts(data, data.rows(), *tools).remarks
 
 
+def remarks_on_numbers(path, *numbers):
+    data = Data.at(write_table(path, ["an", *(("b", number) for number in numbers)]), Reading())
+    tools = (Columns("a", None, "n"), "regression", Texts(0, False), TOKENIZER, 9)
+    return read_labelled_texts(data, data.rows(), *tools).remarks
+
+
+def test_a_point_that_may_mark_thousands_is_never_taken_in_silence(tmp_path):
+    path = tmp_path / "t.csv"
+    assert "line 3) and its like are read with a decimal" in remarks_on_numbers(path, 9, "1.250")
+    assert "Warning" not in remarks_on_numbers(path, "1.250", "0.500")
+    with pytest.raises(SnugfitError, match=r"line 2: 'n' is 12\.000, which could be 12000, since"):
+        remarks_on_numbers(path, "12.000", "3,5")
+
+
+def test_a_spreadsheets_error_is_no_class(tmp_path):
+    with pytest.raises(SnugfitError, match="line 3: 'label' is #N/A, a spreadsheet's error"):
+        read(write_table(tmp_path / "t.csv", [("text", "label"), "ab", ("c", "#N/A")]))
+
+
 def test_labels_that_may_be_slips_are_pointed_out(tmp_path):
     labels = ["3", "3.0", "Spam", "Spam", "spam.", "spam.", "Total"]
     found, examples = read(

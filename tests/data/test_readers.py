@@ -94,6 +94,10 @@ FILES = {
     "hinted.csv": "sep=;\r\n" + table(delimiter=";"),
     "empty_column.csv": table([(*row, "") for row in (HEADER, *CELLS)]),
     "joined.csv": table([HEADER, CELLS[0], HEADER, *CELLS[1:]]),
+    "joined_exports.csv": "\ufeff".join(
+        [table([HEADER, CELLS[0]]), table(TITLED[2:3] + CELLS[1:])]
+    ),
+    "joined_exports.jsonl": "".join("\ufeff" + jsonl([row]) for row in ROWS),
     "packed.jsonl.gz": gzip.compress(jsonl().encode()),
     "packed.csv.bz2": bz2.compress(table().encode("utf-16")),
     "packed.json.xz": lzma.compress(json.dumps(ROWS).encode()),

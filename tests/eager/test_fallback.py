@@ -433,3 +433,16 @@ def test_an_operation_whose_result_is_wrongly_predicted_makes_the_step_eager():
     plan = assert_like_eager(model, noise(3, 4), optimizer=adamw)
     assert is_whole(plan)
     assert "another shape or type than PyTorch predicts" in str(plan)
+
+
+def test_a_factorisation_that_fails_on_a_later_batch_is_caught_as_in_eager():
+    def forward(m, x):
+        try:
+            scale = torch.linalg.cholesky(x[:1, :1]).sum()
+        except RuntimeError:
+            scale = 3.0
+        return m.a(x) * scale
+
+    batches = [x.abs() * sign for x, sign in zip(noise(3, 4, count=3), (1, -1, 1), strict=True)]
+    plan = assert_like_eager(linear(forward), batches, optimizer=adamw)
+    assert "eagerly, because linear algebra in the model or its loss failed" in str(plan)

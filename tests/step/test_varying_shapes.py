@@ -177,6 +177,29 @@ def test_code_that_cannot_share_a_trace_is_right_and_says_why_it_is_slow(reason)
     assert "eagerly" not in str(plan)
 
 
+def looked_up(n):
+    try:
+        return {7: True}.get(n)
+    except TypeError:
+        return False
+
+
+PICKS_OUT_SEVEN = {
+    "text": lambda n: str(n) == "7",
+    "formatted": lambda n: f"{n}" == "7",
+    "shape as text": lambda n: "[7]" in repr(torch.Size([n])),
+    "fraction as text": lambda n: str(n / 2) == "3.5",
+    "key": looked_up,
+    "type": lambda n: isinstance(n, int) and n == 7,
+}
+
+
+@pytest.mark.parametrize("way", PICKS_OUT_SEVEN)
+def test_a_size_that_python_picks_out_takes_its_own_branch(way):
+    model = linear(lambda m, x: m.a(x) * (2 if PICKS_OUT_SEVEN[way](x.shape[1]) else 3))
+    assert_like_eager(model, sequences([5, 8, 7, 6]))
+
+
 def test_a_varying_size_is_never_left_in_the_model():
     def forward(m, x):
         m.longest = max(m.longest, x.shape[1])

@@ -223,7 +223,11 @@ def job_settings(
         ),
     ] = None,
     eval_limit: Annotated[
-        int | None, option("Evaluate on only the first so many examples.", default="all")
+        int | None,
+        option(
+            "Evaluate on only so many examples: the first, or for a classifier evenly spaced ones.",
+            default="all",
+        ),
     ] = None,
     holdout: Annotated[
         float | None,

@@ -165,7 +165,8 @@ def lines(path: Path, reading: Reading, span: Span | None = None) -> Iterator[tu
     with open_text(path, reading, span) as text:
         number = span.line if span else 1
         while line := text.readline(LONGEST_ROW + 2):
-            yield number, line
+            # Files that were joined each bring their byte-order mark.
+            yield number, line.removeprefix("\ufeff")
             while line and not line.endswith("\n"):
                 line = text.readline(_HEAD_CHARACTERS)
             number += 1

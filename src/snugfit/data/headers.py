@@ -42,7 +42,7 @@ def header_index(head: Sequence[Cells], reading: Reading) -> int:
 
 @dataclass(frozen=True)
 class Header:
-    """`title` is the first text above it."""
+    """`title` is the first row above it that has any text."""
 
     number: int
     names: list[str]
@@ -61,12 +61,12 @@ class Header:
         counts = Counter(name.lower() for name in names if name)
         if twice := [name for name, count in counts.items() if count > 1]:
             raise UsageError(f"{path} has two columns called {twice[0]!r}. Rename one of them.")
-        above = (text.strip() for cells in head[:index] for text in cells.texts)
+        above = (", ".join(filter(None, map(str.strip, cells.texts))) for cells in head[:index])
         return cls(head[index].number, names, next(filter(None, above), ""))
 
     def rows(self, path: Path, found: Iterable[Cells], unit: str, advice: str) -> Iterator[Row]:
         """Empty rows are passed over, and so is the header where it comes again."""
-        names, width = self.names, len(self.names)
+        names, width, repeated = self.names, len(self.names), [*map(plain, self.names)]
         for number, texts, nbytes, fault in found:
             if number <= self.number or not (fault or any(map(str.strip, texts))):
                 continue
@@ -78,7 +78,7 @@ class Header:
                     f"this row has {counted(len(texts), 'cell')}, and the header names {width}. "
                     f"{advice}"
                 )
-            elif width > 1 and all(map(str.__eq__, map(str.strip, texts), names)):
+            elif width > 1 and all(map(str.__eq__, map(plain, texts), repeated)):
                 continue
             else:
                 content = {name: text for name, text in zip(names, texts, strict=False) if name}

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from snugfit.data.columns import Columns, cell_of
-from snugfit.data.rows import RowError, as_text
+from snugfit.data.rows import Place, Row, RowError, as_text
+from snugfit.errors import UsageError
 from snugfit.names import TaskName
 
 Label = str | tuple[str, ...] | float
@@ -17,6 +18,8 @@ _YES, _NO = ("1", "true", "yes", "x"), ("0", "false", "no", "")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _NUMERIC = re.compile(r"\W{0,3}\d+([,.\s]\d{3})*([.,]\d+)?\W{0,3}")
 _WITH_A_COMMA = re.compile(r"[-+]?\d+,\d+")
+_LIKE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
+_SHEET_ERRORS = ("#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")
 _LONGEST_LIST = 10_000
 
 
@@ -59,10 +62,47 @@ def read_label(row: Mapping[str, Any], columns: Columns, task: TaskName) -> Labe
     return _number(label, names[0]) if task == "regression" else label
 
 
+class DecimalMarks:
+    """Watches a column of numbers, for `1.250` is 1250 to those who write a decimal comma."""
+
+    def __init__(self, column: str) -> None:
+        self._column, self._has_decimal_point = column, False
+        self._comma: tuple[Place, str] | None = None
+        self._doubtful: tuple[Place, str] | None = None
+
+    def note(self, row: Row) -> None:
+        cell = cell_of(row.fields, self._column)
+        text = cell.strip() if isinstance(cell, str) else ""
+        if _WITH_A_COMMA.fullmatch(text):
+            self._comma = self._comma or (row.place, text)
+        elif _LIKE_THOUSANDS.fullmatch(text):
+            self._doubtful = self._doubtful or (row.place, text)
+        elif "." in text:
+            self._has_decimal_point = True
+        if self._comma and self._doubtful:
+            (place, pointed), (_, with_comma) = self._doubtful, self._comma
+            raise UsageError(
+                f"{place}: {self._column!r} is {pointed}, which could be "
+                f"{pointed.replace('.', '')}, since another is {with_comma}. Write numbers with "
+                "one kind of decimal mark, and no other mark."
+            )
+
+    def remarks(self) -> str:
+        if self._has_decimal_point or not self._doubtful:
+            return ""
+        place, text = self._doubtful
+        return (
+            f"\n  Warning: {text} ({place}) and its like are read with a decimal point. If the "
+            "points mark thousands, remove them."
+        )
+
+
 def _name(cell: Any, column: str) -> str:
     if cell is None or isinstance(cell, bool):
         return "" if cell is None else str(cell).lower()
     label = as_text(cell, repr(column)).strip()
+    if label in _SHEET_ERRORS:
+        raise RowError(f"{column!r} is {label}, a spreadsheet's error. Mend the formula.")
     # A spreadsheet may write 3 as 3.0, and true as TRUE.
     return label.lower() if label in ("TRUE", "FALSE") else re.sub(r"^(-?\d+)\.0+$", r"\1", label)
 

@@ -60,7 +60,7 @@ def as_text(content: Any, what: str) -> str:
     if type(content) is int or (type(content) is float and math.isfinite(content)):
         return str(content)
     if not isinstance(content, str):
-        kinds = {type(None): "null", float: str(content), dict: "an object"}
+        kinds = {type(None): "null", float: str(content), dict: "an object", bytes: "binary"}
         found = kinds.get(type(content), f"a {type(content).__name__}")
         raise RowError(f"{what} must be text, but it is {found}.")
     if not is_unicode(content):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from snugfit.data.batches import Batch
 from snugfit.data.classes import Labelled
 from snugfit.data.columns import Columns, read_texts
-from snugfit.data.labels import read_label
+from snugfit.data.labels import DecimalMarks, read_label
 from snugfit.data.rows import Row, plain
 from snugfit.data.sources import Data
 from snugfit.data.spools import Tokens
@@ -91,10 +91,12 @@ def read_labelled_texts(
     """Fills the empty `texts`."""
     layout, ledger = "text pairs" if columns.pair else "texts", data.ledger()
     found = Labelled(texts, layout, columns.describe())
-    total = None
+    total, marks = None, DecimalMarks(columns.labels[0])
     for row in rows:
         with ledger.guarding(row.place):
             parts, label = read_texts(row.fields, columns), read_label(row.fields, columns, task)
+            if task == "regression":
+                marks.note(row)
             if any(parts) and texts.add(parts, tokenizer, max_length):
                 found.add(label, row.place)
                 total = row.place if plain(parts[0]).rstrip(":") in _TOTALS else None
@@ -103,7 +105,7 @@ def read_labelled_texts(
     found.left_out = ledger.remarks("no text")
     found.remarks = (
         f"\n  {texts.lengths().sum():,} tokens; {counted(texts.cut_count, 'row')} cut short at "
-        f"{max_length}.{found.left_out}"
+        f"{max_length}.{found.left_out}{marks.remarks()}"
     )
     if total and task == "regression":
         found.remarks += f"\n  Warning: {total} looks like a total, and counts as an example."

@@ -19,7 +19,7 @@ from snugfit.planner.plan import Plan, Step
 from snugfit.planner.prefixes import spared_by_cache
 from snugfit.runtime import prefetching
 from snugfit.runtime.arena import Arena
-from snugfit.runtime.calls import Call, Thunk, in_turn, make_call, window
+from snugfit.runtime.calls import Call, Mispredicted, Thunk, in_turn, make_call, window
 from snugfit.runtime.effects import HANDLED, Effects
 from snugfit.runtime.kernels import follows_operands, kernel_named
 from snugfit.runtime.meter import Meter
@@ -96,6 +96,10 @@ class Program:
             operation = self._plan.steps[position].operation
             if operation.name in ops.OPAQUE:
                 raise
+            if isinstance(error, torch.linalg.LinAlgError):  # type: ignore[attr-defined]
+                # Code that factors a matrix often catches this, and tries another way.
+                where = operation.source or "the model or its loss"
+                raise Mispredicted(f"linear algebra in {where} failed on a batch") from error
             outcome = "Some weights or gradients had" if self._around.effects.changed else "Nothing"
             raise UsageError(
                 f"{operation.kind} failed in {operation.source or 'the model or its loss'}: "

@@ -18,9 +18,9 @@ from snugfit.graph.symbols import named
 from snugfit.graph.template import Template
 from snugfit.graph.values import View
 from snugfit.tracing.calling import hooks_replaced
+from snugfit.tracing.disguise import sizes_disguised
 from snugfit.tracing.nests import Structure, first_floats, flatten, unflatten
 from snugfit.tracing.python_state import Key, PythonState
-from snugfit.tracing.ranges import ranges_by_turns
 from snugfit.tracing.recorder import Recorder
 from snugfit.tracing.refusals import Refusal, Stack, Untraceable, summary_of
 from snugfit.tracing.varying import Varying
@@ -201,7 +201,7 @@ def _record(
             stack.enter_context(aid(Recording(job, recorder, witness, [*inputs.values()], state)))
             stack.enter_context(witness.watching())
             if varying:
-                stack.enter_context(ranges_by_turns())
+                stack.enter_context(sizes_disguised())
             mode = stack.enter_context(private_torch.fake_tensors(symbolic=varying is not None))
             fakes = _fake_inputs(inputs, varying, mode, recorder)
             weight = torch.empty((), dtype=torch.float64)

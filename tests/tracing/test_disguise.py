@@ -5,12 +5,12 @@ import torch
 
 from snugfit import private_torch
 from snugfit.graph.symbols import evaluate
-from snugfit.tracing.ranges import ranges_by_turns
+from snugfit.tracing.disguise import sizes_disguised
 
 
 @pytest.mark.parametrize(("start", "step"), list(itertools.product([0, 3, 30], [1, 4, -4, 64])))
 def test_a_range_holds_for_exactly_the_sizes_that_give_its_values(start, step):
-    with private_torch.fake_tensors(symbolic=True) as mode, ranges_by_turns():
+    with private_torch.fake_tensors(symbolic=True) as mode, sizes_disguised():
         size, symbol = private_torch.symbolic_size(mode, "n", 13)
         found = range(start, size, step)
         guards = private_torch.size_guards(mode, {symbol: "n"})
@@ -21,6 +21,14 @@ def test_a_range_holds_for_exactly_the_sizes_that_give_its_values(start, step):
 
 def test_a_modules_own_range_is_left_alone(monkeypatch):
     monkeypatch.setitem(globals(), "range", torch.arange)
-    with ranges_by_turns():
+    with sizes_disguised():
         assert range is torch.arange
     assert range is torch.arange
+
+
+def test_nothing_of_the_disguise_stays_behind():
+    before = [dict(vars(kind)) for kind in (torch.SymInt, torch.SymFloat, torch.SymBool)]
+    with pytest.raises(KeyError), sizes_disguised():
+        raise KeyError
+    assert [dict(vars(kind)) for kind in (torch.SymInt, torch.SymFloat, torch.SymBool)] == before
+    assert not {"range", "isinstance"} & {*globals()}
