@@ -20,11 +20,11 @@ from pathlib import Path
 
 from snugfit.cli import app, libraries
 
-libraries.quieten()
-import snugfit.training.loop  # noqa: E402, F401
+with libraries.loading():
+    import snugfit.training.loop  # noqa: F401
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import tiny_hub  # noqa: E402
+import tiny_hub
 
 STEPS_FOR_EACH_KILL = 4
 

@@ -1,4 +1,5 @@
 import gc
+import signal
 
 import pytest
 import torch
@@ -10,7 +11,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
+# A shell's background job starts out ignoring Ctrl-C, which several tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def imports_frozen():
     """Each plan under a budget collects garbage, and would go through all that tests import."""
     gc.collect()
     gc.freeze()

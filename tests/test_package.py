@@ -23,6 +23,15 @@ def test_the_command_loads_without_pytorch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+def test_the_collector_runs_again_once_a_command_has_loaded_its_libraries():
+    code = (
+        "import gc; from snugfit.cli import libraries; libraries.quieten = gc.isenabled\n"
+        "with libraries.loading(): assert not gc.isenabled()\n"
+        "assert gc.isenabled() and gc.get_freeze_count()"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
 def test_a_budget_error_crosses_a_process_boundary():
     error = pickle.loads(pickle.dumps(snugfit.BudgetError("too small", 7)))
     assert (str(error), error.minimum_bytes) == ("too small", 7)

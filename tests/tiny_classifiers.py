@@ -22,9 +22,9 @@ def save_encoder(folder, kind=transformers.BertModel, **changes):
     return folder
 
 
-def save_resnet(folder):
+def save_resnet(folder, labels=3):
     torch.manual_seed(0)
-    sizes = {"embedding_size": 8, "hidden_sizes": [16, 16], "depths": [1, 1], "num_labels": 3}
+    sizes = {"embedding_size": 8, "hidden_sizes": [16, 16], "depths": [1, 1], "num_labels": labels}
     model = transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes))
     model.save_pretrained(folder)
     transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(folder)

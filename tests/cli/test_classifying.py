@@ -52,6 +52,12 @@ def test_a_text_classifier_learns_and_plain_transformers_gives_the_same_answers(
         torch.testing.assert_close(scores_of(opened, texts), scores, atol=1e-4, rtol=0)
 
 
+def test_an_image_model_with_one_score_is_not_taken_for_a_classifier():
+    save_resnet(Path("resnet"), labels=1)
+    with pytest.raises(snugfit.SnugfitError, match="scores of a kind that the command cannot try"):
+        invoke("predict", "resnet", str(write_images(Path("photos"), 1)))
+
+
 def test_an_image_classifier_gets_a_new_head_even_for_as_many_classes():
     old = snugfit.load(save_resnet(Path("resnet"))).classifier[1].weight
     write_images(Path("photos/train")), write_images(Path("photos/val"), 2)

@@ -72,9 +72,9 @@ def train(
 
     check_out(out, resumable=True)
 
-    libraries.quieten()
-    from snugfit.cli.console import ConsoleReporter
-    from snugfit.training import loop
+    with libraries.loading():
+        from snugfit.cli.console import ConsoleReporter
+        from snugfit.training import loop
 
     with closing(ConsoleReporter(sys.stdout)) as reporter:
         libraries.show_warnings(reporter.say)
@@ -98,9 +98,9 @@ def plan(
     """Say what train would cost in memory, time and disk. It needs only the model's config.json."""
     settings = job_settings(_folder_of(model), data, out, **options)
 
-    libraries.quieten()
-    from snugfit.cli import forecasts
-    from snugfit.training.forecast import forecast
+    with libraries.loading():
+        from snugfit.cli import forecasts
+        from snugfit.training.forecast import forecast
 
     say = partial(print, file=sys.stderr if as_json else sys.stdout, flush=True)
     libraries.show_warnings(say)
@@ -138,10 +138,10 @@ def summary(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Show a model's layers, parameters and bytes. It needs only the model's config.json."""
-    libraries.quieten()
-    from snugfit.models import inspection
-    from snugfit.models.sources import TRUSTS_REMOTE_CODE, Source
-    from snugfit.summary.model_summary import ModelSummary
+    with libraries.loading():
+        from snugfit.models import inspection
+        from snugfit.models.sources import TRUSTS_REMOTE_CODE, Source
+        from snugfit.summary.model_summary import ModelSummary
 
     libraries.show_warnings(partial(print, file=sys.stderr))
     TRUSTS_REMOTE_CODE.set(trust_remote_code)

@@ -1,9 +1,11 @@
-"""Keeps the libraries' notices out of a command's output, and snugfit's own in it."""
+"""Loads the large libraries for a command: their notices stay out of its output."""
 
+import gc
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from snugfit.errors import SnugfitWarning
 
@@ -14,6 +16,22 @@ def say_aside(text: str) -> None:
 
 def show_warnings(say: Callable[[str], None]) -> None:
     warnings.showwarning = lambda message, *_args, **_kwargs: say(f"Warning: {message}")
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """Around a command's imports. What they make lasts, so the collector is spared scanning it."""
+    is_first = gc.isenabled() and "torch" not in sys.modules
+    if is_first:
+        gc.disable()
+    try:
+        quieten()
+        yield
+    finally:
+        if is_first:
+            gc.collect()
+            gc.freeze()
+            gc.enable()
 
 
 def quieten() -> None:

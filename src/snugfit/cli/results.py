@@ -44,11 +44,11 @@ def export(
     budget_bytes = budget_in_bytes(budget)
     check_out(out, resumable=False)
 
-    libraries.quieten()
-    import torch
+    with libraries.loading():
+        import torch
 
-    from snugfit.models import exporting, references, sources
-    from snugfit.models.tasks import Task
+        from snugfit.models import exporting, references, sources
+        from snugfit.models.tasks import Task
 
     libraries.show_warnings(print)
     sources.TRUSTS_REMOTE_CODE.set(trust_remote_code)
@@ -90,9 +90,9 @@ def verify(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Check a run, a checkpoint or an export, and its base, for damage."""
-    libraries.quieten()
-    from snugfit.models.sources import TRUSTS_REMOTE_CODE
-    from snugfit.training import verification
+    with libraries.loading():
+        from snugfit.models.sources import TRUSTS_REMOTE_CODE
+        from snugfit.training import verification
 
     TRUSTS_REMOTE_CODE.set(trust_remote_code)
     findings = []

@@ -61,10 +61,10 @@ def evaluate(
     trial = trial_settings(model, **options)
     check_data(data := located(data, dataset_config, split, hub.HELD_OUT), trial.reading)
 
-    libraries.quieten()
-    from snugfit.cli.console import ConsoleReporter
-    from snugfit.runtime import system
-    from snugfit.training import classifying, trials
+    with libraries.loading():
+        from snugfit.cli.console import ConsoleReporter
+        from snugfit.runtime import system
+        from snugfit.training import classifying, trials
 
     with closing(ConsoleReporter(sys.stderr if as_json else sys.stdout)) as reporter:
         libraries.show_warnings(reporter.say)
@@ -171,9 +171,9 @@ def predict(
     if not (inputs or file or is_piped()):
         raise UsageError("There is nothing to answer. Give a prompt, or --file, or pipe some in.")
 
-    libraries.quieten()
-    from snugfit.models.generation import Sampling
-    from snugfit.training import classifying, trials
+    with libraries.loading():
+        from snugfit.models.generation import Sampling
+        from snugfit.training import classifying, trials
 
     libraries.show_warnings(libraries.say_aside)
     subject = trials.Subject.of(trial, libraries.say_aside)

@@ -51,10 +51,11 @@ class Subject:
         if task.name == "generation":
             sources.require_causal(reference.whole, config)
         elif (task.name == "regression" and len(task.labels) > 1) or (
-            task.name == "image-classification" and config.problem_type not in (None, _ONE_LABEL)
+            task.name == "image-classification"
+            and (len(task.labels) < 2 or config.problem_type not in (None, _ONE_LABEL))
         ):
             raise UsageError(
-                f"{trial.model} gives several scores for an input, and the command cannot try it. "
+                f"{trial.model} gives scores of a kind that the command cannot try. "
                 "Use the library from Python."
             )
         trial.require_suits(task.name)
