@@ -1,6 +1,8 @@
 """Forward passes that a graph cannot repeat, each with the cause that a trace gives."""
 
+import copy
 import itertools
+import pickle
 import random
 
 import numpy as np
@@ -95,6 +97,8 @@ UNFAITHFUL = {
         lambda m, x: x.sum().backward(retain_graph=True) or x,
         r"calls backward\(\)",
     ),
+    "deep copy": (lambda m, x: x * copy.deepcopy(torch.tensor(2.0)), "with copy or pickle"),
+    "pickle": (lambda m, x: x * pickle.loads(pickle.dumps(x.detach())), "with copy or pickle"),
     "sparse": (lambda m, x: x + torch.eye(3, 4).to_sparse(), "Cannot capture"),
 }
 

@@ -1,8 +1,10 @@
 """Traces the forward and backward passes of a step, or refuses with the cause and the place."""
 
+import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -30,7 +32,10 @@ LossFunction = Callable[[Any, Any], Any]
 Observers = Mapping[torch.nn.Module, Callable[[torch.Tensor], None] | None]
 """For each module whose output the graph marks, what is to be shown it."""
 
-_OWN_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+_NOT_THE_USERS = (
+    *(str(Path(torch.__file__).parent), str(Path(__file__).parents[1])),
+    *(inspect.getfile(ExitStack), inspect.getfile(deepcopy)),
+)
 
 # By a file or function in the traceback.
 _KNOWN_REMEDIES = {
@@ -391,7 +396,7 @@ def _explained(error: BaseException, witness: Witness) -> Untraceable:
     remedy = next((known for sign, known in _KNOWN_REMEDIES.items() if sign in trail), remedy)
     line = ""
     for frame in reversed(frames):
-        if not frame.filename.startswith(_OWN_FOLDERS) and "contextlib" not in frame.filename:
+        if not frame.filename.startswith(_NOT_THE_USERS):
             line = f"{frame.filename}:{frame.lineno}"
             break
     return Untraceable(cause, remedy, causes={stack: cause}, place=witness.place(stack), line=line)

@@ -16,6 +16,8 @@ _READS_VALUES = {
     torch.Tensor.numpy: ".numpy()",
     torch.Tensor.__array__: "NumPy",
 }
+# They would copy all that a fake tensor refers to, and PyTorch would then free some of it twice.
+_COPIES_OBJECT = (torch.Tensor.__deepcopy__, torch.Tensor.__reduce_ex__)
 _SETS_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _SETS_REQUIRES_GRAD = (
     torch.Tensor.requires_grad_,
@@ -190,6 +192,8 @@ class Witness(TorchFunctionMode):
             return self.read(args[0], "a list")
         if function in _READS_VALUES:
             raise Refusal(f"it reads a tensor's values with {_READS_VALUES[function]}", USE_TENSORS)
+        if function in _COPIES_OBJECT:
+            raise Refusal("it copies a tensor with copy or pickle", "Use .clone()")
         if function in _SETS_REQUIRES_GRAD and not private_torch.is_fake(args[0]):
             wanted = args[1] if args[1:] else (kwargs or {}).get("requires_grad", True)
             if wanted != args[0].requires_grad:
