@@ -75,16 +75,16 @@ def test_rows_are_cut_padded_and_filled_and_empty_ones_are_reported(tmp_path):
     assert pieces[1]["attention_mask"][:, 0].tolist() == [1, 1]
 
 
-def test_a_total_below_the_numbers_is_pointed_out(tmp_path):
-    data = Data.at(write_table(tmp_path / "t.csv", ["an", "b1", ("Total:", 1)]), Reading())
-    tools = (Columns("a", None, "n"), "regression", Texts(0, False), TOKENIZER, 9)
-    assert "line 3 looks like a total" in read_labelled_texts(data, data.rows(), *tools).remarks
-
-
-def remarks_on_numbers(path, *numbers):
-    data = Data.at(write_table(path, ["an", *(("b", number) for number in numbers)]), Reading())
+def remarks_on_numbers(path, *numbers, last_text="b"):
+    rows = [*(("b", number) for number in numbers[:-1]), (last_text, numbers[-1])]
+    data = Data.at(write_table(path, ["an", *rows]), Reading())
     tools = (Columns("a", None, "n"), "regression", Texts(0, False), TOKENIZER, 9)
     return read_labelled_texts(data, data.rows(), *tools).remarks
+
+
+def test_a_total_below_the_numbers_is_pointed_out(tmp_path):
+    remarks = remarks_on_numbers(tmp_path / "t.csv", 1, 1, last_text="Total:")
+    assert "line 3 looks like a total" in remarks
 
 
 def test_a_point_that_may_mark_thousands_is_never_taken_in_silence(tmp_path):

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from snugfit.collector import collector_paused
 from snugfit.errors import SnugfitWarning
 
 
@@ -21,17 +22,13 @@ def show_warnings(say: Callable[[str], None]) -> None:
 @contextmanager
 def loading() -> Iterator[None]:
     """Around a command's imports. What they make lasts, so the collector is spared scanning it."""
-    is_first = gc.isenabled() and "torch" not in sys.modules
-    if is_first:
-        gc.disable()
-    try:
+    is_first = "torch" not in sys.modules
+    with collector_paused():
         quieten()
         yield
-    finally:
         if is_first:
             gc.collect()
             gc.freeze()
-            gc.enable()
 
 
 def quieten() -> None:

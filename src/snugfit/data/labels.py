@@ -67,24 +67,24 @@ class DecimalMarks:
 
     def __init__(self, column: str) -> None:
         self._column, self._has_decimal_point = column, False
-        self._comma: tuple[Place, str] | None = None
+        self._with_comma = ""
         self._doubtful: tuple[Place, str] | None = None
 
     def note(self, row: Row) -> None:
         cell = cell_of(row.fields, self._column)
         text = cell.strip() if isinstance(cell, str) else ""
         if _WITH_A_COMMA.fullmatch(text):
-            self._comma = self._comma or (row.place, text)
+            self._with_comma = self._with_comma or text
         elif _LIKE_THOUSANDS.fullmatch(text):
             self._doubtful = self._doubtful or (row.place, text)
         elif "." in text:
             self._has_decimal_point = True
-        if self._comma and self._doubtful:
-            (place, pointed), (_, with_comma) = self._doubtful, self._comma
+        if self._with_comma and self._doubtful:
+            place, pointed = self._doubtful
             raise UsageError(
                 f"{place}: {self._column!r} is {pointed}, which could be "
-                f"{pointed.replace('.', '')}, since another is {with_comma}. Write numbers with "
-                "one kind of decimal mark, and no other mark."
+                f"{pointed.replace('.', '')}, since another is {self._with_comma}. Write numbers "
+                "with one kind of decimal mark, and no other mark."
             )
 
     def remarks(self) -> str:

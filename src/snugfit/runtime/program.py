@@ -96,13 +96,13 @@ class Program:
             operation = self._plan.steps[position].operation
             if operation.name in ops.OPAQUE:
                 raise
+            where = operation.source or "the model or its loss"
             if isinstance(error, torch.linalg.LinAlgError):  # type: ignore[attr-defined]
                 # Code that factors a matrix often catches this, and tries another way.
-                where = operation.source or "the model or its loss"
                 raise Mispredicted(f"linear algebra in {where} failed on a batch") from error
             outcome = "Some weights or gradients had" if self._around.effects.changed else "Nothing"
             raise UsageError(
-                f"{operation.kind} failed in {operation.source or 'the model or its loss'}: "
+                f"{operation.kind} failed in {where}: "
                 f"{str(error).splitlines()[0].rstrip('.')}. {outcome} changed. Check the batch, "
                 "for example that its token ids and labels are within the model's range."
             ) from error

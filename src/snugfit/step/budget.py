@@ -1,8 +1,7 @@
 """Turns a budget for the whole process into a limit for the arena, and a plan into a promise."""
 
 import gc
-from collections.abc import Callable, Iterator, Set
-from contextlib import contextmanager
+from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
 
 from snugfit.errors import BudgetError
@@ -93,18 +92,6 @@ class Shortfall(BudgetError):
 def room_within(free_bytes: int) -> int:
     """What a plan may take of the memory that is free."""
     return max(free_bytes - min(LEFT_FREE_BYTES, free_bytes // 4), 0)
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Planning makes a million small objects, and scanning them again and again frees nothing."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def held_bytes(arena: Arena, written_bytes: int = 0) -> int:

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from snugfit.collector import collector_paused
 from snugfit.errors import BudgetError
 from snugfit.planner.plan import Plan
 from snugfit.sizes import MIB, round_up
-from snugfit.step.budget import LEFT_FREE_BYTES, collector_paused, room_within
+from snugfit.step.budget import LEFT_FREE_BYTES, room_within
 from snugfit.step.capturing import can_update
 from snugfit.step.planning import Planning
 from snugfit.step.repertoire import Repertoire

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from snugfit.collector import collector_paused
 from snugfit.eager.departures import Departure
 from snugfit.errors import BudgetError, SnugfitWarning
 from snugfit.graph.symbols import Sizes
@@ -17,7 +18,7 @@ from snugfit.runtime.meter import Meter
 from snugfit.runtime.optimizers import parameters_of
 from snugfit.sizes import Limit, format_size
 from snugfit.step import shapes
-from snugfit.step.budget import MARGIN_BYTES, collector_paused
+from snugfit.step.budget import MARGIN_BYTES
 from snugfit.step.capturing import can_update
 from snugfit.step.choices import digest
 from snugfit.step.planned_step import PlannedStep
