@@ -29,7 +29,7 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/race.py
 	$(BIN)/python benchmarks/paging.py
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml src/snugfit/runtime/twister.c
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)"
 	$(BIN)/pip install --quiet --editable .

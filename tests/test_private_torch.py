@@ -130,11 +130,13 @@ def test_the_fused_kernel_makes_the_optimizers_own_update(decoupled):
     theirs = weight.clone().requires_grad_()
     options = {"weight_decay": 0.3, "decoupled_weight_decay": decoupled, "amsgrad": decoupled}
     optimizer = torch.optim.Adam([theirs], torch.tensor(0.1), fused=True, **options)
-    parts = [weight, *torch.zeros(2 + decoupled, 50), gradient]
-    for step in (1.0, 2.0):
+    parts = [[part] for part in (weight, *torch.zeros(2 + decoupled, 50), gradient)]
+    steps = [torch.zeros(())]
+    for _ in range(2):
         theirs.grad = gradient.clone()
         optimizer.step()
-        private_torch.fused_adam(parts, torch.tensor(step), optimizer.param_groups[0])
+        private_torch.count_step(steps)
+        private_torch.fused_adam(parts, steps, optimizer.param_groups[0])
     assert torch.equal(weight, theirs)
 
 
@@ -311,3 +313,45 @@ def test_calls_of_modules_can_be_diverted_and_still_be_made_with_their_hooks():
     ):
         assert module(1) == 20
     assert module(1) == 2
+
+
+def test_a_fake_can_be_made_without_its_mode():
+    with private_torch.fake_tensors(symbolic=True) as mode:
+        size, _ = private_torch.symbolic_size(mode, "n", 6)
+        base = torch.empty(size, 4)
+        layout = private_torch.layout_of_fake(base.T[1:])
+        view, fresh = (private_torch.new_fake(base, layout, is_view) for is_view in (True, False))
+        assert private_torch.device_of_fake(view) == view.device == torch.device("cpu")
+        assert view.untyped_storage() is base.untyped_storage() is not fresh.untyped_storage()
+        assert (view.stride(), view.storage_offset()) == ((1, 4), 1)
+        keys = [private_torch.size_key(n) for n in (view.shape[1], size, 2 * size)]
+        assert keys[0] == keys[1] != keys[2]
+        assert private_torch.layout_of_fake(torch.tensor(2.0)) is None
+    assert private_torch.layout_of_fake(torch.ones(2)) is None
+
+
+@pytest.mark.parametrize("draws", [0, 1, 623, 624, 1000])
+def test_the_generators_words_can_be_taken_and_put_back(draws):
+    torch.rand(draws)
+    words, used = private_torch.twister_state()
+    assert used == (draws - 1) % 624 + 1
+    expected = torch.rand(700)
+    private_torch.set_twister_state(words, used)
+    assert torch.equal(torch.rand(700), expected)
+
+
+def test_softmax_goes_backward_in_place():
+    scores, gradient = torch.randn(3, 37, requires_grad=True), torch.randn(3, 37)
+    softmax = scores.softmax(-1)
+    softmax.backward(gradient)
+    private_torch.softmax_backward_in_place(gradient, softmax.detach())
+    assert torch.equal(gradient, scores.grad)
+
+
+def test_a_layer_is_bare_until_it_has_a_hook():
+    layer = torch.nn.Linear(2, 2)
+    assert private_torch.is_bare_layer(layer)
+    assert not private_torch.is_bare_layer(torch.nn.Sequential(layer))
+    for register in (layer.register_forward_hook, layer.register_forward_pre_hook):
+        with register(print):
+            assert not private_torch.is_bare_layer(layer)

@@ -5,13 +5,15 @@ import inspect
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 import torch.utils.checkpoint
+from numpy.typing import NDArray
 from torch._dispatch.python import enable_python_dispatcher
 from torch._prims_common import suggest_memory_format
 from torch._subclasses import fake_tensor
@@ -31,6 +33,7 @@ VALUE_DEPENDENT = (
 )
 """What fake tensors raise when a number, or a shape, depends on their values."""
 
+_META = torch.device("meta")
 _T = TypeVar("_T", bound=torch.Tensor)
 
 
@@ -91,6 +94,11 @@ def onednn_linear() -> Callable[..., torch.Tensor] | None:
     return lambda x, weight, bias=None: linear(x, weight, bias, "none", [], "")
 
 
+def softmax_backward_in_place(gradient: torch.Tensor, softmax: torch.Tensor) -> None:
+    """Along the last dimension."""
+    torch._softmax_backward_data(gradient, softmax, -1, softmax.dtype, grad_input=gradient)
+
+
 def memory_format_like(tensor: torch.Tensor) -> torch.memory_format:
     """Contiguous or channels last: what a kernel that knows only those two gives for `tensor`."""
     return suggest_memory_format(tensor)
@@ -117,6 +125,34 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return tensor._indices(), tensor._values()
 
 
+# The random generator
+
+_TWISTER_WORDS = 624
+# `left` is one more than the words that remain, and `next` is the next word's position.
+_TWISTER = np.dtype(
+    [
+        ("seed", "u8"),
+        ("left", "i4"),
+        ("seeded", "i4"),
+        ("next", "u8"),
+        ("words", "u8", _TWISTER_WORDS),
+    ]
+)
+
+
+def twister_state() -> tuple[NDArray[np.uint32], int]:
+    """The global generator's words, and how many of them it has used."""
+    record = np.frombuffer(torch.get_rng_state().numpy(), _TWISTER, 1)[0]
+    return record["words"].astype(np.uint32), _TWISTER_WORDS + 1 - int(record["left"])
+
+
+def set_twister_state(words: NDArray[np.uint32], used: int) -> None:
+    state = torch.get_rng_state()
+    record = np.frombuffer(state.numpy(), _TWISTER, 1)
+    record["words"], record["left"], record["next"] = words, _TWISTER_WORDS + 1 - used, used
+    torch.set_rng_state(state)
+
+
 # Storages
 
 
@@ -136,6 +172,50 @@ def has_other_users(tensor: torch.Tensor) -> bool:
 
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
+
+
+def device_of_fake(fake: Any) -> torch.device:
+    """PyTorch asks this of each fake several times, by way of every dispatch mode."""
+    return _META if fake.fake_mode.in_kernel_invocation else fake.fake_device
+
+
+class FakeLayout(NamedTuple):
+    """Its numbers may be symbolic."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
+def layout_of_fake(item: Any) -> FakeLayout | None:
+    """None unless that is all that there is to know of it. Some fakes know their values."""
+    if (
+        type(item) is not fake_tensor.FakeTensor
+        or item.constant is not None
+        or item.fake_device.type != "cpu"
+        or item.layout is not torch.strided
+        or item.is_conj()
+        or item.is_neg()
+    ):
+        return None
+    offset: Any = item.storage_offset()
+    return FakeLayout(item.dtype, tuple(item.shape), item.stride(), offset)
+
+
+def new_fake(beside: Any, layout: FakeLayout, is_view: bool) -> torch.Tensor:
+    """In the same mode as `beside`, and on its storage if it `is_view`. No mode is asked."""
+    mode, (dtype, shape, strides, offset) = beside.fake_mode, layout
+    with without_dispatch(), mode.shape_env.suppress_guards() if mode.shape_env else nullcontext():
+        meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        if is_view:
+            meta.set_(beside.untyped_storage(), offset, shape, strides)
+    return fake_tensor.FakeTensor(mode, meta, beside.fake_device)
+
+
+def size_key(size: torch.SymInt) -> Hashable:
+    """Equal for symbolic sizes with the same formula, and without noting a guard."""
+    return (torch.SymInt, size.node._expr)
 
 
 @contextmanager
@@ -375,6 +455,12 @@ def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     return unwrapped(module.module) if isinstance(module, parallel) else module
 
 
+def is_bare_layer(module: torch.nn.Module) -> bool:
+    """Whether it is one of PyTorch's own, with no children and no forward hooks."""
+    is_own = type(module).__module__.startswith("torch.nn.modules.")
+    return is_own and not (module._modules or module._forward_hooks or module._forward_pre_hooks)
+
+
 def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
     """Its parameters and its buffers, Nones included, and the buffers that are not persistent."""
     return module._parameters, module._buffers, module._non_persistent_buffers_set
@@ -404,19 +490,23 @@ def has_custom_step(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
-def fused_adam(parts: Sequence[torch.Tensor], step: torch.Tensor, group: Mapping[str, Any]) -> None:
-    """`parts` are a weight, its moments and its gradient, and `step` counts this one already.
+def count_step(steps: list[torch.Tensor]) -> None:
+    torch._foreach_add_(steps, torch.ones((), dtype=torch.float32), alpha=1)
+
+
+def fused_adam(
+    parts: Sequence[list[torch.Tensor]], steps: list[torch.Tensor], group: Mapping[str, Any]
+) -> None:
+    """`parts` are weights, each of their moments, and their gradients. `steps` count this one.
 
     For a small weight, the public function takes longer to reach this kernel than it runs.
     """
-    weight, first, second, *largest, gradient = parts
+    weights, first, second, *largest, gradients = parts
     kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     beta1, beta2 = map(float, group["betas"])
     settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
-    kernel(
-        [weight], [gradient], [first], [second], largest, [step],
-        beta1=beta1, beta2=beta2, **settings,
-    )  # fmt: skip
+    moments = (first, second, largest[0] if largest else [])
+    kernel(weights, gradients, *moments, steps, beta1=beta1, beta2=beta2, **settings)
 
 
 def scale_of_calling_scaler() -> float | None:

@@ -11,6 +11,7 @@ aten = torch.ops.aten
 
 BINARY = {
     **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div")},
+    "addcmul": lambda x, y: torch.addcmul(x, x, y, value=2),
     "where": lambda x, y: torch.where(y > 1, x, y),
     "threshold_backward": lambda x, y: aten.threshold_backward(x, y, 1),
     "leaky_relu_backward": lambda x, y: aten.leaky_relu_backward(x, y - 1, 0.1, False),

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from oracle import assert_like_eager
+from oracle import SMALLEST, assert_like_eager
 from tiny import language_model, next_word_loss, word_batches
 from torch.nn import functional as F
 
@@ -75,7 +75,7 @@ def test_extras_may_use_the_logits_row_by_row_or_whole():
             logits = model(batch["ids"])
             return entropy(logits, batch["labels"]), summarise(logits)
 
-        step = snugfit.TrainStep(model, loss_fn=loss_fn)
+        step = snugfit.TrainStep(model, loss_fn=loss_fn, config=SMALLEST)
         step(batch)
         torch.testing.assert_close(step.extras, loss_fn(model, batch)[1])
         assert ("among the extras" not in str(step.plan(batch))) == tiled

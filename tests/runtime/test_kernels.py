@@ -3,12 +3,12 @@
 import pytest
 import torch
 from oracle import assert_like_eager
-from tiny import Function, language_model, next_word_loss, noise, word_batches
+from tiny import Adapted, Function, language_model, next_word_loss, noise, word_batches
 from torch import nn
 
 import snugfit
 from snugfit import private_torch
-from snugfit.runtime import convolutions, kernels, products, timing
+from snugfit.runtime import convolutions, flash, kernels, masks, products, subnormals, timing
 
 
 @pytest.fixture
@@ -18,6 +18,10 @@ def force(monkeypatch):
     monkeypatch.setattr(products, "_SMALLEST_FLOPS", 0)
     monkeypatch.setattr(products, "_SMALLEST_BATCHED_FLOPS", 0)
     monkeypatch.setattr(convolutions, "_PIECE_BYTES", 1024)
+    monkeypatch.setattr(convolutions, "_SMALLEST_FLOPS", 1)
+    monkeypatch.setattr(convolutions, "_SMALLEST_POOL", 0)
+    monkeypatch.setattr(flash, "_SHORTEST", 2)
+    monkeypatch.setattr(masks, "_FEWEST_DRAWS", 0)
 
     def choose(name):
         def names(operation, _choose):
@@ -51,6 +55,9 @@ def test_products_in_blocks_agree_to_rounding(force, name):
     model = language_model(width=24)
     plan = assert_like_eager(model, word_batches(), next_word_loss, exact=False, tolerance=1e-5)
     assert ("add_product", name) in kernels_of(plan)
+    model = nn.Sequential(Adapted(150, 20), nn.Tanh(), Adapted(20, 20, bias=False))
+    plan = assert_like_eager(model, noise(2, 133, 150), exact=False, tolerance=1e-5)
+    assert ("product_sum", name) in kernels_of(plan)
 
 
 @pytest.mark.skipif(private_torch.onednn_linear() is None, reason="this build has no oneDNN")
@@ -91,9 +98,10 @@ def test_where_bfloat16_is_emulated_it_is_multiplied_in_float32(force, monkeypat
 @pytest.mark.parametrize("name", convolutions.KERNELS)
 def test_convolutions_and_norms_in_pieces_agree_to_rounding(force, name):
     force(name)
-    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Tanh(), nn.Conv2d(8, 4, 3, 2, bias=False)
-    batches = [x + 2 for x in noise(7, 3, 12, 12)]
-    plan = assert_like_eager(nn.Sequential(*layers), batches, exact=False, tolerance=1e-5)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Tanh(), nn.MaxPool2d(3, 1))
+    model.extend(nn.Conv2d(8, 8, *sizes, bias=False) for sizes in [(1, 1), (1, (2, 3)), (3, 2)])
+    batches = [x + 2 for x in noise(7, 3, 13, 14)]
+    plan = assert_like_eager(model, batches, exact=False, tolerance=1e-5)
     assert name in {kernel for _, kernel in kernels_of(plan)}
 
 
@@ -121,3 +129,83 @@ def test_kernels_that_there_is_no_room_to_try_are_reported(force, monkeypatch):
     model = nn.Sequential(nn.Conv2d(2, 4, 1), nn.ReflectionPad2d(1), nn.Conv2d(4, 2, 3))
     plan = assert_like_eager(model, noise(3, 2, 5, 5))
     assert "estimated, not measured" in str(plan)
+
+
+@pytest.mark.parametrize("length", [16, 37])
+def test_causal_attention_goes_backward_in_halves(force, length):
+    def forward(m, x):
+        query, key, value = m.a(x).view(2, length, 8, 4).transpose(1, 2).split([4, 2, 2], 1)
+        options = {"is_causal": True, "enable_gqa": True, "scale": 0.7}
+        return nn.functional.scaled_dot_product_attention(query, key, value, **options)
+
+    force("in halves")
+    model = Function(forward, a=nn.Linear(8, 32))
+    plan = assert_like_eager(model, noise(2, length, 8), exact=False, tolerance=1e-5)
+    assert "in halves" in {kernel for _, kernel in kernels_of(plan)}
+
+
+needs_twister = pytest.mark.skipif(masks.obstacle() is not None, reason=str(masks.obstacle()))
+
+
+@needs_twister
+@pytest.mark.parametrize("earlier", [0, 1, 623, 624])
+@pytest.mark.parametrize("probability", [0.0, 0.1, 0.5, 0.9, 1.0])
+def test_the_vectorised_draws_are_pytorchs(earlier, probability):
+    def drawn(draw):
+        torch.manual_seed(3)
+        torch.rand(earlier)
+        found = [torch.empty(count, dtype=torch.uint8) for count in (0, 1, 311, 312, 5000)]
+        for mask in found:
+            draw(mask, probability)
+        return torch.cat(found).tolist(), torch.rand(3).tolist()
+
+    assert drawn(masks._by_twister) == drawn(torch.Tensor.bernoulli_)
+
+
+@needs_twister
+def test_a_vectorised_draw_has_all_53_bits():
+    def drawn(probability):
+        torch.manual_seed(5)
+        masks._by_twister(mask := torch.empty(1, dtype=torch.uint8), probability)
+        return mask.item()
+
+    torch.manual_seed(5)
+    uniform = torch.rand((), dtype=torch.float64).item()
+    assert (drawn(uniform), drawn(uniform + 2**-53)) == (0, 1)
+
+
+@needs_twister
+def test_dropout_by_the_vectorised_kernel_is_eagers(force):
+    force(masks.VECTORISED)
+    plan = assert_like_eager(language_model(), word_batches(), next_word_loss, exact=False)
+    assert ("bernoulli_", masks.VECTORISED) in kernels_of(plan)
+
+
+def test_without_the_compiled_kernel_the_plan_says_so(force, monkeypatch):
+    monkeypatch.setattr(masks, "_twister", None)
+    plan = assert_like_eager(language_model(), word_batches(1), next_word_loss, exact=False)
+    assert "built without a C compiler" in str(plan)
+
+
+@pytest.mark.skipif(subnormals._library() is None, reason="this build has another OpenMP")
+def test_every_thread_flushes_subnormals_and_then_keeps_them_again():
+    def fail():
+        found.append(int((tiny * 2).view(torch.int32).count_nonzero()))
+        raise ValueError("on purpose")
+
+    tiny, found, threads = torch.full((2**18,), 1e-40), [], torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        for thunk in (fail, subnormals.flushing(fail), fail):
+            with pytest.raises(ValueError, match="on purpose"):
+                thunk()
+    finally:
+        torch.set_num_threads(threads)
+    assert found == [2**18, 0, 2**18]
+
+
+def test_an_exact_step_keeps_subnormals_in_products(monkeypatch):
+    monkeypatch.setattr(subnormals, "_SMALLEST_FLOPS", 1)
+    model = nn.Linear(8, 8, bias=False)
+    assert_like_eager(model, [x * 1e-40 for x in noise(8, 8)], lambda m, x: m(x).sum())
+    assert model.weight.grad.all()

@@ -77,7 +77,7 @@ def test_a_random_model_at_a_random_limit_trains_as_in_eager(seed):
     optimizer = choices.choice([None, adamw if exact else momentum])
     clip_norm = choices.choice([None, 0.1]) if optimizer else None
     levers = {lever: choices.random() < 0.85 for lever in LEVERS} | (
-        {"tile": False} if exact else {}
+        {"tile": False, "fuse": False} if exact else {}
     )
 
     graph = snugfit.capture(

@@ -66,9 +66,9 @@ class Fallback:
             except Untraceable as error:
                 self.give_way(error)
             else:
-                return _with_notes(traced, list(self._notes(traced)))
+                return traced.with_notes(*self._notes(traced))
         traced = as_whole(job, self._is_reversible and not lazy, self._folder)
-        return _with_notes(traced, list(self._notes(traced)))
+        return traced.with_notes(*self._notes(traced))
 
     def trace_varying(self, job: Job, varying: Varying, state: PythonState | None) -> Trace:
         """Raises `Untraceable`, and makes nothing opaque."""
@@ -179,9 +179,3 @@ class Fallback:
 
 def _pattern(path: str) -> str:
     return re.sub(r"(?<![^.])\d+\b", "*", path)
-
-
-def _with_notes(traced: Trace, notes: list[str]) -> Trace:
-    graph = traced.template.graph
-    template = replace(traced.template, graph=replace(graph, notes=(*graph.notes, *notes)))
-    return replace(traced, template=template)

@@ -6,7 +6,11 @@ from dataclasses import dataclass
 
 from snugfit.graph.operations import (
     ADD_PRODUCT,
+    ATTENTION,
+    ATTENTION_BACKWARD,
+    DRAW_BITS,
     EMPTY,
+    PRODUCT_SUM,
     READ,
     READ_ROWS,
     STREAMED,
@@ -58,6 +62,8 @@ def arithmetic(operation: Operation) -> int:
     if kind in ("mm", "bmm", "addmm", "baddbmm") or operation.name == ADD_PRODUCT:
         left, right = args[-2:]
         return int(2 * left.numel * right.shape[-1])
+    if operation.name == PRODUCT_SUM:
+        return int(2 * args[1].numel * args[2].shape[1])
     if operation.name == STREAMED:
         return int(2 * args[1].shape[0] * math.prod(args[2].decoded_shape))
     if kind == "convolution":
@@ -65,7 +71,7 @@ def arithmetic(operation: Operation) -> int:
     if kind == "convolution_backward":
         wanted = sum(view is not None for view in operation.outputs[:2])
         return int(2 * wanted * args[0].numel * math.prod(args[2].shape[1:]))
-    if "scaled_dot_product" in kind:
+    if "scaled_dot_product" in kind or operation.name in (ATTENTION, ATTENTION_BACKWARD):
         backward = kind.endswith("backward")
         query, key = args[1:3] if backward else args[:2]
         return int((10 if backward else 4) * query.numel * key.shape[-2])
@@ -84,7 +90,8 @@ def estimate(operation: Operation) -> Cost:
     if operation.name == UPDATE:
         seconds += _UPDATE_SECONDS
     if operation.random:
-        seconds += max((view.numel for view in views), default=0) / _DRAWS_PER_SECOND
+        draws = max((view.numel for view in views), default=0)
+        seconds += draws * (8 if operation.name == DRAW_BITS else 1) / _DRAWS_PER_SECOND
     return Cost(_CALL_SECONDS + seconds)
 
 

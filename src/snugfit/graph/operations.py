@@ -1,6 +1,6 @@
 """Operations: PyTorch's own, by name, and the few that snugfit adds."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
@@ -31,6 +31,10 @@ HOOK = "snugfit.hook"  # (hooks, gradient, weight) -> what the weight's hooks ma
 LOOP = "snugfit.loop"  # (*tensors), run tile by tile; see `graph.loops`
 LABEL_WEIGHT = "snugfit.label_weight"  # (labels, class weights, ignored) -> a mean's divisor
 ADD_PRODUCT = "snugfit.add_product"  # (total, a, b): total += a @ b
+PRODUCT_SUM = "snugfit.product_sum"  # (c, a, b, number) -> c + number * a @ b
+DRAW_BITS = "snugfit.draw_bits"  # (probability, columns) -> a dropout mask, eight to a byte
+ATTENTION = "snugfit.attention"  # (q, k, v, mask, those bits, probability, causal, scale) -> result
+ATTENTION_BACKWARD = "snugfit.attention_backward"  # (gradient, the same) -> those of q, k and v
 ADD_ROWS = "snugfit.add_rows"  # (total, rows, indices, padding): adds an embedding's gradient
 
 OPAQUE = frozenset({OPAQUE_FORWARD, OPAQUE_BACKWARD, HOOK})
@@ -101,13 +105,13 @@ class Operation:
     writes: tuple[int, ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        reads = dict.fromkeys(view.value for view in self.inputs())
+        reads = dict.fromkeys([view.value for view in self.inputs()])
         made = [view.value for view in self.outputs if view is not None]
         object.__setattr__(self, "reads", tuple(reads))
         object.__setattr__(self, "writes", (*made, *(new for _, new in self.overwrites)))
 
-    def inputs(self) -> Iterator[View]:
-        return views_in((self.args, self.kwargs))
+    def inputs(self) -> list[View]:
+        return views_in((self.args, self.kwargs) if self.kwargs else self.args)
 
     @property
     def output(self) -> View:
@@ -146,12 +150,14 @@ class Operation:
         return (self.name, map_views(nest, lambda view: (view.dtype, view.shape, view.strides)))
 
 
-def views_in(nest: Any) -> Iterator[View]:
+def views_in(nest: Any) -> list[View]:
+    found = []
     for item in nest:
         if type(item) is View:
-            yield item
+            found.append(item)
         elif type(item) is tuple:
-            yield from views_in(item)
+            found += views_in(item)
+    return found
 
 
 def map_views(nest: Any, change: Callable[[View], Any]) -> Any:

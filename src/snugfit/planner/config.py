@@ -27,6 +27,7 @@ class MemoryOptimizationConfig:
     page: bool = True
     early_update: bool = True
     choose_kernels: bool = True
+    fuse: bool = True
 
     def __post_init__(self) -> None:
         if self.max_memory_usage is not None:

@@ -7,6 +7,7 @@ from snugfit.graph.step_graph import Graph
 ELEMENT_WISE = frozenset(
     {
         *("add", "sub", "rsub", "mul", "div", "neg", "pow", "reciprocal", "abs", "clamp", "where"),
+        "addcmul",
         *("sqrt", "rsqrt", "exp", "log", "sin", "cos", "erf"),
         *("relu", "leaky_relu", "gelu", "silu", "sigmoid", "tanh", "hardtanh", "hardswish"),
         *("threshold_backward", "leaky_relu_backward", "gelu_backward", "silu_backward"),
@@ -34,10 +35,19 @@ def overwritable_inputs(graph: Graph, operation: Operation) -> list[int]:
         dim = operation.args[ROW_WISE[kind]]
         if dim % len(result.shape) != len(result.shape) - 1 or result.strides[-1] != 1:
             return []
+    elif operation.name == ops.PRODUCT_SUM:
+        if operation.args[0].value in (view.value for view in operation.args[1:3]):
+            return []
+        return [v for v in _alike(graph, operation) if v == operation.args[0].value]
     elif operation.name != ops.COPY and not (
         kind in ELEMENT_WISE and operation.name.startswith("aten.")
     ):
         return []
+    return _alike(graph, operation)
+
+
+def _alike(graph: Graph, operation: Operation) -> list[int]:
+    result = operation.output
     layout = (result.dtype, result.layout)
     unfit = {view.value for view in operation.inputs() if (view.dtype, view.layout) != layout}
     nbytes = graph.values[result.value].nbytes

@@ -1,25 +1,30 @@
 """The planner from end to end: the passes in their order, then the search, then the verifier."""
 
 import math
-from collections.abc import Iterator, Set
+from collections.abc import Hashable, Iterator, Set
 from dataclasses import replace
 
 from snugfit.errors import BudgetError
 from snugfit.graph import operations as ops
-from snugfit.graph.costs import Costs
+from snugfit.graph.costs import Cost, Costs
 from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.transfers import block_product
-from snugfit.planner import paging, rewrites
+from snugfit.graph.values import Role
+from snugfit.planner import fusion, paging, rewrites
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.lifetimes import lay_out
 from snugfit.planner.ordering import frugal_order, permuted
 from snugfit.planner.plan import Plan, Recipe
-from snugfit.planner.problem import formulate
+from snugfit.planner.problem import unpriced
 from snugfit.planner.search import Search
 from snugfit.planner.tiling import tile_heads
 from snugfit.planner.verifier import verify
-from snugfit.sizes import Limit, format_size
+from snugfit.sizes import MIB, Limit, format_size
+
+# A row's time in a tile, against that in the next smaller, at the most.
+_LARGER_TILE = 0.99
+_GATHERED_BYTES, _UNTILED_BYTES = 16 * MIB, MIB
 
 
 def unplanned_bytes(graph: Graph) -> int:
@@ -31,7 +36,8 @@ class Planner:
     """The part of planning that needs no costs, done once, so that they can be measured next.
 
     The graph's paged values stay in their files, but the `keepable` slots only for lack of room.
-    `tiles` fixes the size of tile, as a `Recipe` numbers it.
+    `tiles` fixes the size of tile, as a `Recipe` numbers it. Where memory is known to be
+    `ample`, what would save little of it and cost calls is left out.
     """
 
     def __init__(
@@ -40,7 +46,11 @@ class Planner:
         config: MemoryOptimizationConfig,
         keepable: Set[int] = frozenset(),
         tiles: int | None = None,
+        ample: bool = False,
     ) -> None:
+        if ample and graph.bytes_of(Role.TRAINABLE) <= _GATHERED_BYTES:
+            # Updates that come together are one call.
+            config = replace(config, early_update=False)
         self.config, self.keepable, self.tiles = config, keepable, tiles
         self._unplanned_bytes = unplanned_bytes(graph)
         if not config.page:
@@ -50,7 +60,11 @@ class Planner:
             graph = rewrites.narrow_masks(graph)
         graph = rewrites.drop_unused(graph)
         if config.tile:
-            graph = tile_heads(graph)
+            graph = tile_heads(graph, _UNTILED_BYTES * ample)
+        self._fused = 0
+        if config.fuse:
+            count, graph = len(graph.operations), fusion.fuse(graph)
+            self._fused = max(count - len(graph.operations), 0)
         if config.in_place:
             graph = rewrites.add_rows_in_place(graph)
         self._moved = 0
@@ -75,6 +89,21 @@ class Planner:
                     yield graph, block_product(operation), around
                 elif operation.name not in (ops.READ, ops.READ_ROWS):
                     yield graph, operation, around
+
+    def evened(self, costs: Costs) -> dict[Hashable, Cost]:
+        """A row costs less in a larger tile, whatever noise in the timings says."""
+        found = dict(costs)
+        for loop in (operation.body for operation in self.graph.operations if operation.body):
+            choices = sorted(loop.tile_choices)
+            for family in zip(*(loop.tile(rows).operations for rows in choices), strict=True):
+                row_seconds = math.inf
+                for rows, operation in zip(map(int, choices), family, strict=True):
+                    is_streamed = operation.name == ops.STREAMED
+                    key = (block_product(operation) if is_streamed else operation).signature()
+                    if key in found:
+                        row_seconds = min(row_seconds * _LARGER_TILE, found[key].seconds / rows)
+                        found[key] = replace(found[key], seconds=row_seconds * rows)
+        return found
 
     def search(self, costs: Costs, timed: bool = True) -> Search:
         timed = timed or not costs
@@ -110,7 +139,7 @@ class Planner:
 
     def _finished(self, plan: Plan) -> Plan:
         verify(plan)
-        counts = {**plan.counts, "reorder": self._moved}
+        counts = {**plan.counts, "reorder": self._moved, "fuse": self._fused}
         return replace(plan, counts=counts, unplanned_bytes=self._unplanned_bytes)
 
 
@@ -124,5 +153,5 @@ def require_within(plan: Plan, limit: Limit | None) -> None:
 
 
 def _live_bytes(graph: Graph, config: MemoryOptimizationConfig) -> int:
-    problem = formulate(graph, {}, config)
+    problem = unpriced(graph, config)
     return int(lay_out(problem, problem.base_order).live_bytes.max())

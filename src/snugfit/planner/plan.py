@@ -169,6 +169,7 @@ class Plan:
         choices += self._unpacking() + self._paging()
         texts = {
             "early_update": "Updates {} weights during the backward pass.",
+            "fuse": "Fuses {} operations into their neighbours.",
             "in_place": "Does {} operations in place.",
             "reorder": "Moves {} operations to shorten lifetimes.",
             "choose_kernels": "Runs {} operations on kernels that beat PyTorch's usual ones here.",

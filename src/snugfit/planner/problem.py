@@ -71,12 +71,39 @@ class Problem:
         return steps
 
 
+def unpriced(graph: Graph, config: MemoryOptimizationConfig) -> Problem:
+    """Enough to find lifetimes: all is free, and nothing may be recomputed."""
+    operations = graph.operations
+    own, count = [value.temporary for value in graph.values], len(operations)
+    before = dependencies(graph)
+    shares = [[pair for pair in op.overwrites if own[pair[0]]] for op in operations]
+    if config.in_place:
+        for pairs, operation in zip(shares, operations, strict=True):
+            pairs += [(v, operation.output.value) for v in overwritable_inputs(graph, operation)]
+    return Problem(
+        graph=graph,
+        size=[round_up(int(value.nbytes), ALIGNMENT_BYTES) for value in graph.values],
+        producer=graph.producers(),
+        reads=[tuple([v for v in op.reads if own[v]]) for op in operations],
+        makes=[tuple([v for v in op.writes if own[v]]) for op in operations],
+        shares=shares,
+        costs=[Cost(0)] * count,
+        traffic=[NO_TRAFFIC] * count,
+        rates={},
+        nanoseconds=[0] * count,
+        workspace=[0] * count,
+        repeatable=[False] * count,
+        base_order=[i for i, op in enumerate(operations) if op.name not in ops.CONSUMERS],
+        consumers={i: before[i] for i, op in enumerate(operations) if op.name in ops.CONSUMERS},
+        early_update=config.early_update,
+    )
+
+
 def formulate(
     graph: Graph, costs: Costs, config: MemoryOptimizationConfig, timed: bool = True
 ) -> Problem:
     """Unless `timed`, choices follow estimated times, which are the same in every process."""
     operations = graph.operations
-    own = [value.temporary for value in graph.values]
     traffic = [traffic_of(graph, operation) for operation in operations]
 
     def priced_by(known: Costs) -> list[Cost]:
@@ -86,26 +113,16 @@ def formulate(
         ]
 
     priced = priced_by(costs)
-    before = dependencies(graph)
     # Updates wait for recomputation. Any other change to a caller's tensor does not.
     fleeting = {
         old
         for operation in operations
         if operation.name not in ops.CONSUMERS
         for old, _ in operation.overwrites
-        if not own[old]
+        if not graph.values[old].temporary
     }
-    shares = [[pair for pair in op.overwrites if own[pair[0]]] for op in operations]
-    if config.in_place:
-        for pairs, operation in zip(shares, operations, strict=True):
-            pairs += [(v, operation.output.value) for v in overwritable_inputs(graph, operation)]
-    return Problem(
-        graph=graph,
-        size=[round_up(int(value.nbytes), ALIGNMENT_BYTES) for value in graph.values],
-        producer=graph.producers(),
-        reads=[tuple(v for v in op.reads if own[v]) for op in operations],
-        makes=[tuple(v for v in op.writes if own[v]) for op in operations],
-        shares=shares,
+    return replace(
+        unpriced(graph, config),
         costs=priced,
         traffic=traffic,
         rates=costs,
@@ -115,9 +132,6 @@ def formulate(
             not (op.effect or op.name == ops.LOOP or fleeting.intersection(op.repeated().reads))
             for op in operations
         ],
-        base_order=[i for i, op in enumerate(operations) if op.name not in ops.CONSUMERS],
-        consumers={i: before[i] for i, op in enumerate(operations) if op.name in ops.CONSUMERS},
-        early_update=config.early_update,
     )
 
 

@@ -27,7 +27,7 @@ _FEWEST_ROWS_IN_LARGEST_TILE = 128
 _KEEPS_ZEROS = frozenset({"copy", "neg", "div", "sum", "mul", "mul_", "div_"})
 
 
-def tile_heads(graph: Graph) -> Graph:
+def tile_heads(graph: Graph, least_bytes: int = 0) -> Graph:
     for loss in [
         op
         for op in graph.operations
@@ -38,6 +38,7 @@ def tile_heads(graph: Graph) -> Graph:
             len(scores.shape) < 2
             or scores.shape[1] < _NARROWEST_HEAD
             or scores.numel < 2 * scores.shape[1]
+            or scores.nbytes < least_bytes
         ):
             continue
         try:

@@ -129,7 +129,10 @@ def _may_overwrite(step: Step, old: int, new: int) -> bool:
     operation = step.operation
     if (old, new) in operation.overwrites:
         return True
-    if operation.name != ops.COPY and operation.kind not in (*ELEMENT_WISE, *ROW_WISE):
+    if operation.name == ops.PRODUCT_SUM:
+        if any(factor.value == old for factor in operation.args[1:3]):
+            return False
+    elif operation.name != ops.COPY and operation.kind not in (*ELEMENT_WISE, *ROW_WISE):
         return False
     layout = operation.output.layout
     return new >= 0 and all(v.layout == layout for v in operation.inputs() if v.value == old)

@@ -51,6 +51,10 @@ Kernel = Callable[[Call], Thunk]
 """Prepares a call once, and returns what runs it."""
 
 
+def nothing() -> None:
+    pass
+
+
 def in_turn(thunks: list[Thunk]) -> Thunk:
     def run() -> None:
         for thunk in thunks:

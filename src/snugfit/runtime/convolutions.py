@@ -2,12 +2,16 @@
 
 import torch
 
-from snugfit.graph.operations import Operation
+from snugfit.graph.costs import arithmetic
+from snugfit.graph.operations import Operation, views_in
 from snugfit.graph.template import varies
 from snugfit.runtime.calls import Call, Kernel, Thunk
 from snugfit.sizes import MIB
 
 _PIECE_BYTES = 8 * MIB
+_SMALLEST_POOL = 2**15
+# For each example.
+_SMALLEST_FLOPS = 2**22
 
 
 def _examples_in_a_piece(*views: torch.Tensor) -> int:
@@ -49,6 +53,59 @@ def _backward_by_examples(call: Call) -> Thunk:
     return run
 
 
+def _forward_as_products(call: Call) -> Thunk:
+    """A filter of one pixel is a matrix, and a product needs no copies in oneDNN's layouts."""
+    images, weight, _, (down, across) = call.args[:4]
+    matrix, pairs = (
+        weight.flatten(1),
+        list(zip(images[..., ::down, ::across], call.out, strict=True)),
+    )
+
+    def run() -> None:
+        for image, out in pairs:
+            torch.mm(matrix, image.flatten(1), out=out.flatten(1))
+
+    return run
+
+
+def _backward_as_products(call: Call) -> Thunk:
+    gradient, images, weight, _, (down, across) = call.args[:5]
+    for_images, for_weight, _ = call.outs
+    matrix, is_strided = weight.flatten(1).T, down * across > 1
+
+    def run() -> None:
+        if for_images is not None and is_strided:
+            for_images.zero_()
+        for number, given in enumerate(gradient.flatten(2)):
+            if for_weight is not None:
+                image = images[number, :, ::down, ::across].flatten(1)
+                for_weight.flatten(1).addmm_(given, image.T, beta=min(number, 1))
+            if for_images is not None:
+                out = for_images[number, :, ::down, ::across]
+                if is_strided:
+                    out.copy_(torch.mm(matrix, given).view(out.shape))
+                else:
+                    torch.mm(matrix, given, out=out.flatten(1))
+
+    return run
+
+
+def _pool_channels_last(call: Call) -> Thunk:
+    """PyTorch's kernel is vectorised only over channels. It picks the same elements."""
+    images, *rest = call.args
+    pieces = _pieces(images, *call.outs)
+
+    def run() -> None:
+        for piece, *outs in pieces:
+            turned = piece.contiguous(memory_format=torch.channels_last)
+            results = torch.ops.aten.max_pool2d_with_indices.default(turned, *rest)
+            for out, result in zip(outs, results, strict=True):
+                out.copy_(result)
+            del turned, results, result
+
+    return run
+
+
 def _batch_norm_backward(call: Call) -> Thunk:
     """PyTorch's kernel does the two sums. The input's gradient is then linear in what is known."""
     gradient, source, weight, _, _, mean, inverse_deviation, _, _, _ = call.args
@@ -72,13 +129,45 @@ def _batch_norm_backward(call: Call) -> Thunk:
 KERNELS: dict[str, Kernel] = {
     "by examples": _forward_by_examples,
     "backward by examples": _backward_by_examples,
+    "as products": _forward_as_products,
+    "backward as products": _backward_as_products,
+    "channels last": _pool_channels_last,
     "in two passes": _batch_norm_backward,
 }
 
 
 def alternatives(operation: Operation) -> list[str]:
+    if operation.kind == "max_pool2d_with_indices":
+        images = operation.args[0]
+        is_large = len(images.shape) == 4 and images.numel >= _SMALLEST_POOL
+        return ["channels last"] if is_large and images.is_contiguous else []
     if operation.kind not in ("convolution", "convolution_backward", "native_batch_norm_backward"):
         return []
+    if not _is_a_product(operation):
+        return _in_pieces(operation)
+    if operation.kind == "convolution_backward":
+        return ["backward as products"]
+    return [*["as products"] * (not varies(operation.args[0])), *_in_pieces(operation)]
+
+
+def _is_a_product(operation: Operation) -> bool:
+    if operation.kind == "convolution":
+        _, weight, bias, strides, padding, _, is_transposed, _, groups = operation.args
+    elif operation.kind == "convolution_backward":
+        _, _, weight, _, strides, padding, _, is_transposed, _, groups, _ = operation.args
+        bias = operation.outputs[2]
+    else:
+        return False
+    views = (*operation.inputs(), *views_in(operation.outputs))
+    return (
+        (weight.shape[2:], len(strides), groups) == ((1, 1), 2, 1)
+        and not (bias or is_transposed or any(padding))
+        and all(view.dtype == "float32" and view.is_contiguous for view in views)
+        and arithmetic(operation) >= _SMALLEST_FLOPS * operation.args[0].shape[0] > 0
+    )
+
+
+def _in_pieces(operation: Operation) -> list[str]:
     first, second = operation.args[:2]
     other = operation.output if operation.kind == "convolution" else second
     if first.nbytes + other.nbytes < 2 * _PIECE_BYTES:

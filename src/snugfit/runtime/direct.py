@@ -9,12 +9,8 @@ import torch
 from snugfit import private_torch
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Operation
-from snugfit.runtime.calls import Call, Kernel, Thunk, by_copy, ordinary
+from snugfit.runtime.calls import Call, Kernel, Thunk, by_copy, nothing, ordinary
 from snugfit.weights.storage import read_into, read_rows
-
-
-def _nothing() -> None:
-    pass
 
 
 def _copy(call: Call) -> Thunk:
@@ -127,7 +123,7 @@ def passes_on(operation: Operation) -> bool:
 
 
 _WITHOUT_VIEWS: dict[str, Kernel] = {
-    ops.EMPTY: lambda call: _nothing,
+    ops.EMPTY: lambda call: nothing,
     ops.FILL: lambda call: partial(call.out.fill_, call.args[0]),
     **{f"aten.{name}.Scalar": _with_number(name) for name in ("add", "sub", "mul", "div")},
     "aten.relu.default": lambda call: partial(torch.clamp_min, call.args[0], 0, out=call.out),

@@ -82,6 +82,22 @@ class Effects:
             return partial(self._update, self._parameters[args[0]], args[3], args[5])
         return partial(self._accumulate, self._parameters[args[0]], args[2])
 
+    def bind_updates(self, calls: Sequence[Call]) -> Thunk:
+        """Updates that follow one another, and need no scratch."""
+        parameters = [self._parameters[call.args[0]] for call in calls]
+        gradients, factor = [call.args[3] for call in calls], calls[0].args[5]
+
+        def run() -> None:
+            assert self._updater is not None
+            if self._stage or not self._updater.can_update_together(parameters):
+                for parameter, gradient in zip(parameters, gradients, strict=True):
+                    self._update(parameter, gradient, factor)
+            else:
+                self.changed = True
+                self._updater.update_together(parameters, gradients, factor)
+
+        return run
+
     def paged_operands(self, operation: Operation) -> list[FileBytes]:
         """What an update or an accumulation will read from files."""
         parameter = self._parameters[operation.args[0]]

@@ -9,20 +9,28 @@ from snugfit.graph.operations import Operation
 from snugfit.graph.transfers import block_product
 from snugfit.graph.values import View
 from snugfit.planner.problem import LARGEST_HEAP_SCRATCH_BYTES
-from snugfit.runtime import convolutions, products
-from snugfit.runtime.calls import Kernel, ordinary, writes_directly
+from snugfit.runtime import attention, convolutions, flash, masks, products, subnormals
+from snugfit.runtime.calls import Kernel, Thunk, ordinary, writes_directly
 from snugfit.runtime.direct import BY_COPY, DIRECT, passes_on
 from snugfit.runtime.streaming import streamed
 
-_OWN = {**DIRECT, **BY_COPY, ops.ADD_PRODUCT: products.add_product}
-_ALTERNATIVES = products.KERNELS | convolutions.KERNELS
+_IN_PIECES: dict[str, Kernel] = {
+    ops.ADD_PRODUCT: products.add_product,
+    ops.PRODUCT_SUM: products.product_sum,
+    ops.DRAW_BITS: masks.draw_bits,
+    ops.ATTENTION: attention.forward,
+    ops.ATTENTION_BACKWARD: attention.backward,
+}
+_OWN = DIRECT | BY_COPY | _IN_PIECES
+_ALTERNATIVES = products.KERNELS | convolutions.KERNELS | flash.KERNELS | masks.KERNELS
 NAMES = frozenset({PLAIN_KERNEL, *_ALTERNATIVES})
-_PRODUCTS = ("mm", "addmm", "bmm", "add_product")
+_PRODUCTS = ("mm", "addmm", "bmm", "add_product", "product_sum")
 
 
 def alternatives(operation: Operation) -> list[str]:
     """Kernels that agree with the plain one to rounding, and may be faster or smaller."""
-    return products.alternatives(operation) or convolutions.alternatives(operation)
+    families = (products, convolutions, flash, masks)
+    return [name for family in families for name in family.alternatives(operation)]
 
 
 def kernel_named(operation: Operation, name: str) -> Kernel:
@@ -33,6 +41,12 @@ def kernel_named(operation: Operation, name: str) -> Kernel:
     return _ALTERNATIVES[name]
 
 
+def as_run(operation: Operation, thunk: Thunk, is_exact: bool) -> Thunk:
+    """A prepared kernel as a step runs it."""
+    is_flushed = not is_exact and subnormals.is_worthwhile(operation)
+    return subnormals.flushing(thunk) if is_flushed else thunk
+
+
 def follows_operands(operation: Operation, name: str) -> bool:
     """Whether the prepared kernel still works once its tensors are given other shapes in place."""
     is_ordinary = operation.name not in _OWN and operation.name.partition(".")[0] != "snugfit"
@@ -41,6 +55,8 @@ def follows_operands(operation: Operation, name: str) -> bool:
 
 def leanest(operation: Operation, names: list[str]) -> str:
     """Of these kernels, the one that needs the least scratch."""
+    # One must first be held against the plain kernel's bits, and the other only saves time.
+    names = [name for name in names if name not in ("as products", "channels last")] or names
     return names[0] if operation.kind in _PRODUCTS else names[-1]
 
 
@@ -66,7 +82,7 @@ def least_scratch_bytes(operation: Operation, kernel: str) -> int:
 def certain_scratch_bytes(operation: Operation, kernel: str) -> int:
     """What a kernel is sure to allocate: its results, if it cannot write them in place."""
     guess_bytes = guess_scratch_bytes(operation, kernel)
-    if kernel != PLAIN_KERNEL or operation.kind in _PRODUCTS:
+    if _works_in_pieces(operation, kernel):
         return guess_bytes // 3
     made = _total_bytes(ops.views_in(operation.outputs))
     return max(min(made, guess_bytes), least_scratch_bytes(operation, kernel))
@@ -76,11 +92,16 @@ def guess_scratch_bytes(operation: Operation, kernel: str) -> int:
     """A generous figure, for a kernel that cannot be measured."""
     made = _total_bytes(ops.views_in(operation.outputs))
     copies = 2 * made + _total_bytes(operation.inputs())
-    if kernel != PLAIN_KERNEL or operation.kind in _PRODUCTS:
+    if _works_in_pieces(operation, kernel):
         return min(copies, LARGEST_HEAP_SCRATCH_BYTES)
     if operation.name in BY_COPY:
         return copies
     return 0 if operation.name in DIRECT or writes_directly(operation) else copies
+
+
+def _works_in_pieces(operation: Operation, kernel: str) -> bool:
+    is_lean = kernel != PLAIN_KERNEL and kernel not in flash.KERNELS
+    return is_lean or operation.kind in _PRODUCTS or operation.name in _IN_PIECES
 
 
 def _total_bytes(views: Iterable[View]) -> int:

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from snugfit import private_torch
 from snugfit.graph.costs import PIECE_BYTES
 from snugfit.runtime.pieces import staged
-from snugfit.weights.scratch import locate
+from snugfit.weights.scratch import has_mappings, locate
 
 # An unknown optimizer is taken to make this many temporary copies of the weight that it is on.
 _UNKNOWN_TEMPORARIES = 4
@@ -58,6 +58,10 @@ def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
     """Whether its step takes the loss and the gradients itself, as often as it likes."""
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
+
+
+def _moment_names(group: dict[str, Any]) -> list[str]:
+    return ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
 
 
 def _tensors_in(state: Any) -> list[torch.Tensor]:
@@ -197,6 +201,39 @@ class Updater:
         torch.autograd.graph.increment_version(parameter)
         private_torch.mark_stepped(self.optimizer)
 
+    def can_update_together(self, parameters: Sequence[torch.Tensor]) -> bool:
+        """Whether the fused kernel can take these just as they are."""
+        if not self._is_adam or has_mappings() or (self._watcher and self._watcher.is_sampling):
+            return False
+        states = self.optimizer.state
+        return all(
+            (state := states.get(parameter))
+            and self._is_fused(parameter, self._groups[id(parameter)])
+            and all(tensor.is_contiguous() for tensor in (parameter, *state.values()))
+            for parameter in parameters
+        )
+
+    def update_together(
+        self,
+        parameters: Sequence[torch.Tensor],
+        gradients: Sequence[torch.Tensor],
+        factor: torch.Tensor | None,
+    ) -> None:
+        """The same bits as `update` gives, in one call for each group and type."""
+        batches: dict[object, list[list[torch.Tensor]]] = {}
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            group, state = self._groups[id(parameter)], self.optimizer.state[parameter]
+            if factor is not None:
+                gradient.mul_(factor)
+            row = [parameter, *map(state.get, _moment_names(group)), gradient, state["step"]]
+            batches.setdefault((id(group), parameter.dtype), []).append(row)
+        for rows in batches.values():
+            *columns, steps = map(list, zip(*rows, strict=True))
+            private_torch.count_step(steps)
+            private_torch.fused_adam(columns, steps, self._groups[id(rows[0][0])])
+        torch.autograd.graph.increment_version(parameters)
+        private_torch.mark_stepped(self.optimizer)
+
     def _zeros(self, parameter: torch.Tensor, count: int) -> list[torch.Tensor]:
         reserved = self.reserved.pop(id(parameter), [])[:count]
         return reserved + [torch.zeros_like(parameter) for _ in range(count - len(reserved))]
@@ -211,7 +248,7 @@ class Updater:
 
     def _adam(self, parameter: torch.Tensor, parts: _Parts, group: dict[str, Any]) -> None:
         state = self.optimizer.state[parameter]
-        names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
+        names = _moment_names(group)
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32)
             state.update(zip(names, self._zeros(parameter, len(names)), strict=True))
@@ -222,7 +259,7 @@ class Updater:
             if self._is_fused(parameter, group) and (
                 group["fused"] or all(t.is_contiguous() for t in (gradient, *moments))
             ):
-                private_torch.fused_adam(found, state["step"], group)
+                private_torch.fused_adam([[part] for part in found], [state["step"]], group)
                 continue
             adam(
                 [weight],

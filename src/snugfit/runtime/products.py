@@ -9,8 +9,9 @@ where sizes vary, it is given blocks of one shape, and PyTorch multiplies what i
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -19,7 +20,7 @@ from snugfit.graph import operations as ops
 from snugfit.graph.costs import arithmetic
 from snugfit.graph.operations import Operation
 from snugfit.graph.symbols import Size
-from snugfit.runtime.calls import Call, Kernel, Thunk
+from snugfit.runtime.calls import Call, Kernel, Thunk, in_turn
 from snugfit.sizes import MIB, round_up
 
 Multiply = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
@@ -30,7 +31,8 @@ _SMALLEST_BATCHED_FLOPS = 2**24
 _SKINNY = 32
 _STEADY_PIECES, _LEAST_STEADY = 4, 128
 _HALVES = ("bfloat16", "float16")
-_NAMES = ("aten.mm.default", "aten.addmm.default", "aten.bmm.default", ops.ADD_PRODUCT)
+_SUMS = (ops.ADD_PRODUCT, ops.PRODUCT_SUM)
+_NAMES = ("aten.mm.default", "aten.addmm.default", "aten.bmm.default", *_SUMS)
 
 WIDENED = "widened"
 _LINEAR = private_torch.onednn_linear()
@@ -71,9 +73,15 @@ def _block_shape(rows: int, inner: int, columns: int) -> tuple[int, int, int]:
         pieces[sizes.index(longest)] += 1
 
 
+def _factors(name: str, args: Sequence[Any]) -> tuple[Any, Any, Any]:
+    """What is added to the product, if anything, and its two sides."""
+    *first, left, right = args[:3] if name == ops.PRODUCT_SUM else args
+    return first[0] if first else None, left, right
+
+
 def _steady_sizes(operation: Operation, sizes: tuple[int, ...]) -> list[int]:
     """Each size as it is, unless it is short of the plan's. Then a fixed share of that."""
-    *_, left, right = operation.args
+    left, right = _factors(operation.name, operation.args)[1:]
     planned = (*left.shape[-2:], right.shape[-1])
     return [
         max(round_up(int(top) // _STEADY_PIECES, 64), _LEAST_STEADY)
@@ -85,11 +93,13 @@ def _steady_sizes(operation: Operation, sizes: tuple[int, ...]) -> list[int]:
 
 def _in_blocks(multiply: Multiply, call: Call, odd: Multiply | None = None) -> Thunk:
     """With `odd`, that takes the blocks whose shapes differ from one batch to the next."""
-    *first, left, right = call.args
-    adding = call.operation.name == ops.ADD_PRODUCT
-    out = first[0] if adding else call.out
-    bias = first[0] if first and not adding else None
-    store = torch.Tensor.add_ if adding else torch.Tensor.copy_
+    name = call.operation.name
+    first, left, right = _factors(name, call.args)
+    out = first if name == ops.ADD_PRODUCT else call.out
+    bias = None if name in _SUMS else first
+    store: Callable[..., object] = torch.Tensor.copy_
+    if name in _SUMS:
+        store = partial(torch.Tensor.add_, alpha=call.args[3] if name == ops.PRODUCT_SUM else 1)
     matrices = list(zip(out, left, right, strict=True)) if out.dim() == 3 else [(out, left, right)]
     rows, _, columns = sizes = (*left.shape[-2:], right.shape[-1])
     steady = _steady_sizes(call.operation, sizes) if odd else sizes
@@ -119,7 +129,17 @@ def _in_blocks(multiply: Multiply, call: Call, odd: Multiply | None = None) -> T
             store(target, total)
             del total
 
-    return run
+    return _from_base(call, run) if name == ops.PRODUCT_SUM else run
+
+
+def _from_base(call: Call, add: Thunk) -> Thunk:
+    base, out = call.args[0], call.out
+    return add if base.data_ptr() == out.data_ptr() else in_turn([partial(out.copy_, base), add])
+
+
+def product_sum(call: Call) -> Thunk:
+    _, left, right, factor = call.args
+    return _from_base(call, partial(call.out.addmm_, left, right, alpha=factor))
 
 
 def add_product(call: Call) -> Thunk:
@@ -140,9 +160,9 @@ KERNELS: dict[str, Kernel] = {
 def alternatives(operation: Operation) -> list[str]:
     if operation.name not in _NAMES or operation.kwargs or arithmetic(operation) < _SMALLEST_FLOPS:
         return []
-    *first, left, right = operation.args
+    first, left, right = _factors(operation.name, operation.args)
     biased = operation.kind == "addmm"
-    if biased and first[0].shape != right.shape[-1:]:
+    if biased and first.shape != right.shape[-1:]:
         return []
     if left.dtype != "float32":
         return [WIDENED] if left.dtype in _HALVES and not is_native(left.dtype) else []

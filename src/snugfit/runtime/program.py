@@ -1,9 +1,9 @@
 """Runs a plan. Views and kernels are bound once, so that a step is a flat list of calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 import torch
@@ -14,14 +14,14 @@ from snugfit.graph.loops import ROWS
 from snugfit.graph.operations import Operation, map_views
 from snugfit.graph.symbols import Size, Sizes, resolved
 from snugfit.graph.template import varies
-from snugfit.graph.values import Role, Tier, View
+from snugfit.graph.values import ITEM_BYTES, Role, Tier, View
 from snugfit.planner.plan import Plan, Step
 from snugfit.planner.prefixes import spared_by_cache
 from snugfit.runtime import prefetching
 from snugfit.runtime.arena import Arena
-from snugfit.runtime.calls import Call, Mispredicted, Thunk, in_turn, make_call, window
+from snugfit.runtime.calls import Call, Mispredicted, Thunk, in_turn, make_call, nothing, window
 from snugfit.runtime.effects import HANDLED, Effects
-from snugfit.runtime.kernels import follows_operands, kernel_named
+from snugfit.runtime.kernels import as_run, follows_operands, kernel_named
 from snugfit.runtime.meter import Meter
 from snugfit.weights.storage import File, FileBytes, PackedBytes
 
@@ -35,6 +35,7 @@ class Surroundings:
     meter: Meter
     effects: Effects
     spill_file: File | None = None
+    is_exact: bool = True
 
 
 class Program:
@@ -56,11 +57,13 @@ class Program:
         self._inputs: Sequence[Any] = ()
         self._allocated: dict[int, torch.Tensor] = {}
         self._views: dict[tuple[object, View], torch.Tensor] = {}
+        self._input_windows: dict[View, torch.Tensor] = {}
         self._take_sizes(sizes or {})
         self._random_states: dict[int, torch.Tensor] = {}
         self._redrawn = {step.index for step in plan.steps if step.repeat and step.operation.random}
         self._announcements = prefetching.announcements(plan.steps)
         self._thunks = [*map(self._thunk_at, range(len(plan.steps)))]
+        self._gather_updates()
         self._forget_views()
         operations = [step.operation for step in plan.steps]
         caches = [surroundings.slots[op.args[0].slot] for op in operations if op.name == ops.CACHE]
@@ -88,6 +91,8 @@ class Program:
         self._inputs, position = inputs, 0
         thunks = self._after_a_hit if self._cache and self._cache.look_up(inputs) else self._thunks
         try:
+            for view, tensor in self._input_windows.items():
+                tensor.set_(*self._place_of_input(view))
             for position, thunk in enumerate(islice(thunks, steps)):  # noqa: B007
                 thunk()
         except SnugfitError:
@@ -108,6 +113,8 @@ class Program:
             ) from error
         finally:
             self._inputs = ()
+            for tensor in self._input_windows.values():
+                tensor.set_()  # type: ignore[call-overload]
             self._allocated.clear()
             self._forget_views()
             self._random_states.clear()
@@ -130,8 +137,13 @@ class Program:
             for position, step in enumerate(self._plan.steps)
             for op in [step.operation]
             for nest in [(op.args, op.kwargs, op.outputs)]
-            if varies(
-                map_views(nest, lambda _: None) if follows_operands(op, step.cost.kernel) else nest
+            if (
+                op.name != ops.UPDATE
+                and varies(
+                    map_views(nest, lambda _: None)
+                    if follows_operands(op, step.cost.kernel)
+                    else nest
+                )
             )
             or (op.body and type(op.body.rows) is Size)
         ]
@@ -142,14 +154,42 @@ class Program:
 
     def _thunk_at(self, position: int) -> Thunk:
         plan, step = self._plan, self._plan.steps[position]
-        roles = [plan.graph.values[value].role for value in step.operation.reads]
-        is_late = Role.INPUT in roles or not plan.pooled
+        inputs = self._inputs_of(step.operation)
+        is_late = not plan.pooled or (inputs and not _takes_moving_windows(step.operation, inputs))
         thunk = partial(self._bind_and_run, step) if is_late else self._bind(step)
         announce = [self._announcer(plan.steps[i]) for i in self._announcements.get(position, ())]
         return in_turn([*announce, thunk]) if announce else thunk
 
+    def _gather_updates(self) -> None:
+        """The first of a run of plain updates makes them all."""
+
+        def is_plain(position: int) -> bool:
+            step = self._plan.steps[position]
+            is_busy = (
+                step.cost.scratch_bytes or step.traffic.calls or position in self._announcements
+            )
+            return step.operation.name == ops.UPDATE and self._plan.pooled and not is_busy
+
+        for are_plain, run in groupby(range(len(self._thunks)), is_plain):
+            first, *rest = run
+            if are_plain and rest:
+                steps = (self._plan.steps[position] for position in (first, *rest))
+                calls = [self._call(step.operation, step.offsets, False) for step in steps]
+                together = self._around.effects.bind_updates(calls)
+                self._thunks[first : rest[-1] + 1] = [together, *[nothing] * len(rest)]
+
+    def _inputs_of(self, operation: Operation) -> list[View]:
+        values = self._plan.graph.values
+        return [view for view in operation.inputs() if values[view.value].role is Role.INPUT]
+
+    def _place_of_input(self, view: View) -> tuple[Any, ...]:
+        given = self._inputs[self._plan.graph.values[view.value].slot]
+        shape, strides, offset = self._layout_of(view.shape, view.strides, view.offset)
+        base = given.storage_offset() * given.element_size() // ITEM_BYTES[view.dtype]
+        return given.untyped_storage(), base + offset, shape, strides
+
     def _bind_and_run(self, step: Step) -> None:
-        self._bind(step)()
+        self._bind(step, is_late=True)()
         self._forget_views()
         self._free(step)
 
@@ -164,13 +204,19 @@ class Program:
             self._allocated[offset] = torch.zeros(nbytes, dtype=torch.uint8)
         return self._allocated[offset]
 
-    def _operand(self, operation: Operation, offsets: dict[int, int], view: View) -> Any:
+    def _operand(
+        self, operation: Operation, offsets: Mapping[int, int], is_late: bool, view: View
+    ) -> Any:
+        if not is_late and self._plan.graph.values[view.value].role is Role.INPUT:
+            # It is put on each batch in turn.
+            blank = torch.empty(0, dtype=getattr(torch, view.dtype))
+            return self._input_windows.setdefault(view, blank)
         found = self._tensor(offsets, view)
         # A loop hands the bytes on to its body.
         packing = None if operation.body else view.packing
         return PackedBytes.matrix(found, packing) if packing else found
 
-    def _tensor(self, offsets: dict[int, int], view: View) -> Any:
+    def _tensor(self, offsets: Mapping[int, int], view: View) -> Any:
         value = self._plan.graph.values[view.value]
         if value.role is Role.INPUT:
             given, view = self._inputs[value.slot], self._present(view)
@@ -196,7 +242,7 @@ class Program:
         flags = (view.conjugated, view.negated, view.packing)
         return View(view.value, view.dtype, shape, strides, offset, *flags)
 
-    def _bind(self, step: Step) -> Thunk:
+    def _bind(self, step: Step, is_late: bool = False) -> Thunk:
         operation, offsets = step.operation, dict(step.offsets)
         copies: list[Thunk] = []
         for old, new in operation.overwrites:
@@ -206,8 +252,7 @@ class Program:
                 source = self._tensor(offsets, whole)
                 copies.append(partial(self._tensor(offsets, whole.on(new)).copy_, source))
                 offsets[old] = offsets[new]
-        operand = partial(self._operand, operation, offsets)
-        call = make_call(operation, operand, self._around.slots.__getitem__, self._number_of)
+        call = self._call(operation, offsets, is_late)
         if step.tiling:
             thunk = self._loop(step, call)
         elif operation.name == ops.SPILL:
@@ -217,10 +262,21 @@ class Program:
         elif operation.name in HANDLED:
             thunk = self._with_scratch(step, self._around.effects.bind(call))
         else:
-            thunk = self._with_scratch(step, kernel_named(operation, step.cost.kernel)(call))
+            thunk = self._with_scratch(step, self._kernel(step, call, is_late))
         if step.index in self._redrawn:
             thunk = partial(self._redraw if step.repeat else self._draw, step.index, thunk)
         return in_turn([*copies, thunk]) if copies else thunk
+
+    def _call(self, operation: Operation, offsets: Mapping[int, int], is_late: bool) -> Call:
+        operand = partial(self._operand, operation, offsets, is_late)
+        return make_call(operation, operand, self._around.slots.__getitem__, self._number_of)
+
+    def _kernel(self, step: Step, call: Call, is_late: bool) -> Thunk:
+        operation, name = step.operation, step.cost.kernel
+        kernel = kernel_named(operation, name)
+        if is_late or follows_operands(operation, name) or not self._inputs_of(operation):
+            return as_run(operation, kernel(call), self._around.is_exact)
+        return as_run(operation, lambda: kernel(call)(), self._around.is_exact)
 
     def _spilled(self, operation: Operation) -> FileBytes:
         assert self._around.spill_file is not None
@@ -302,6 +358,13 @@ class Program:
                     tile.run([*call.args, indices], tile.observing_steps)
 
         return run
+
+
+def _takes_moving_windows(operation: Operation, inputs: list[View]) -> bool:
+    """Not if other code might keep one of its tensors, or an input might be no plain tensor."""
+    is_plain = not any(view.packing or view.conjugated or view.negated for view in inputs)
+    reaches_files = operation.name in ops.STORED_ARGUMENTS
+    return is_plain and not (operation.effect or reaches_files)
 
 
 def _in_file(stored: FileBytes, view: View) -> FileBytes:

@@ -30,14 +30,14 @@ _PRESENT_BIT, _FILE_BIT = 63, 61
 
 
 @functools.cache
-def _statm(pid: int) -> int:
-    return os.open(f"/proc/{pid}/statm", os.O_RDONLY)
+def _opened(pid: int, name: str) -> int:
+    return os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
 
 
 def resident_bytes() -> int:
     """This process's resident memory now. Quick enough to call between kernels."""
     if _LINUX:
-        return int(os.pread(_statm(os.getpid()), 64, 0).split(None, 2)[1]) * PAGE_BYTES
+        return int(os.pread(_opened(os.getpid(), "statm"), 64, 0).split(None, 2)[1]) * PAGE_BYTES
     return int(psutil.Process().memory_info().rss)
 
 
@@ -51,7 +51,18 @@ def _field_bytes(path: Path, name: str) -> int:
 
 def high_water_bytes() -> int:
     """The most that this process has ever had resident."""
-    return _field_bytes(Path("/proc/self/status"), "VmHWM:") or resident_bytes()
+    status = os.pread(_opened(os.getpid(), "status"), 16 * KIB, 0) if _LINUX else b""
+    words = status.partition(b"VmHWM:")[2].split(None, 1)
+    return int(words[0]) * KIB if words else resident_bytes()
+
+
+def _has_children() -> bool:
+    """Far quicker than listing them, and it reaps none."""
+    if _LINUX:
+        with suppress(ChildProcessError):
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            return True
+    return False
 
 
 def _descendants(pid: int) -> Iterator[int]:
@@ -67,7 +78,8 @@ def children_bytes(about_to_write_bytes: int = 0) -> int:
 
     A page that is shared since a fork counts once, until this process writes to it.
     """
-    members = [Path(f"/proc/{pid}/smaps_rollup") for pid in _descendants(os.getpid())]
+    pids = _descendants(os.getpid()) if _has_children() else ()
+    members = [Path(f"/proc/{pid}/smaps_rollup") for pid in pids]
     if not members:
         return 0
     own = Path("/proc/self/smaps_rollup")

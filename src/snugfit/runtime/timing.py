@@ -79,9 +79,8 @@ def measure(
                 names, known, key = [name], None, (key, name)
                 cost, is_settled = _measured.get(key, (None, False))
             if not is_settled and not operation.effect:
-                trial = _Trial(
-                    operation, _weights(graph, operation, loop, outer, slots), slots, arena
-                )
+                weights = _weights(graph, operation, loop, outer, slots)
+                trial = _Trial(operation, weights, slots, arena, is_exact=not choose)
                 if known:
                     cost, is_settled = trial.warm_up(known, ceiling_bytes), True
                 elif fresh := trial.best(names, ceiling_bytes):
@@ -144,7 +143,9 @@ class _Trial:
         weights: dict[View, Any],
         slots: Sequence[Any],
         arena: Arena,
+        is_exact: bool,
     ) -> None:
+        self._is_exact = is_exact
         self._operation, self._weights, self._slots, self._arena = operation, weights, slots, arena
         views = [
             v for v in (*operation.inputs(), *ops.views_in(operation.outputs)) if v not in weights
@@ -182,7 +183,7 @@ class _Trial:
         if spare_bytes >= 0:
             self._take_arena(spare_bytes - LARGEST_HEAP_SCRATCH_BYTES)
             with suppress(RuntimeError, IndexError, ValueError):
-                thunk = kernels.kernel_named(self._operation, cost.kernel)(self._call(0))
+                thunk = self._thunk(self._call(0), cost.kernel)
                 seconds = _seconds(thunk) * _IN_A_STEP
                 if seconds + _NOISE_SECONDS < cost.seconds * _CLEARLY_FASTER:
                     return replace(cost, seconds=seconds)
@@ -217,10 +218,14 @@ class _Trial:
 
         return make_call(self._operation, tensor_of, self._slots.__getitem__)
 
+    def _thunk(self, call: Call, name: str) -> Thunk:
+        kernel = kernels.kernel_named(self._operation, name)
+        return kernels.as_run(self._operation, kernel(call), self._is_exact)
+
     def _run_all(self, call: Call, names: list[str]) -> list[Cost]:
         costs, reference = [], None
         for name in names:
-            thunk = kernels.kernel_named(self._operation, name)(call)
+            thunk = self._thunk(call, name)
             cost = self._run(thunk, kernels.least_scratch_bytes(self._operation, name))
             if len(names) > 1 and kernels.must_match_bits(self._operation):
                 whole = torch.empty(0, dtype=torch.uint8).set_(call.out.untyped_storage())

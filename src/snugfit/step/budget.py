@@ -136,7 +136,7 @@ class Fitter:
             plan = self._closest(request, own_limit, room_bytes)
             require_within(plan, own_limit)
             # Planning itself leaves the process a little larger.
-            footprint = self.footprint(plan, named)
+            footprint = self.footprint(plan, named, is_again=True)
             spare_bytes = budget - footprint.around(plan, 0).peak_bytes
             if spare_bytes >= 0:
                 slack_bytes = min(MARGIN_BYTES + self._heap_scratch_bytes(plan), COMFORT_BYTES)
@@ -156,11 +156,13 @@ class Fitter:
         scratch = (cost.scratch_bytes for cost in costs)
         return max((n for n in scratch if n <= LARGEST_HEAP_SCRATCH_BYTES), default=0)
 
-    def footprint(self, plan: Plan | None, precise: bool = True) -> Footprint:
-        """Before there is a plan, all that can be paged is."""
+    def footprint(
+        self, plan: Plan | None, precise: bool = True, is_again: bool = False
+    ) -> Footprint:
+        """Before there is a plan, all that can be paged is. A second look collects new garbage."""
         steps = len(plan.steps if plan else self.planner.graph.operations)
         if precise:
-            gc.collect()
+            gc.collect(1 if is_again else 2)
         system.trim_heap()
         needs = self.needs(paged_slots(plan.graph if plan else self.planner.graph))
         held = (

@@ -34,7 +34,8 @@ def capture(
     """
     check_arguments(model, optimizer, loss_fn, clip_norm)
     trained = parameters_of(optimizer) if optimizer else None
-    traced = Fallback(lambda: None).trace(Job(model, batch, loss_fn or default_loss, trained))
+    job = Job(model, batch, loss_fn or default_loss, trained, fuse=True)
+    traced = Fallback(lambda: None).trace(job)
     updater = Updater(optimizer) if optimizer else None
     return finished(traced, updater, can_update(traced, updater), clip_norm).graph
 

@@ -155,6 +155,8 @@ def _twins(whole: Graph, fewer: Graph) -> dict[int, Operation]:
 
 
 def _runs_along_examples(operation: Operation, twin: Operation) -> bool:
+    if operation.name == ops.ATTENTION or "scaled_dot_product" in operation.kind:
+        return bool(operation.args[1].shape[-2] != twin.args[1].shape[-2])
     if operation.kind not in _ALONG:
         return False
     position, (shape, fewer) = (

@@ -31,6 +31,7 @@ FORMAT_VERSION = 1
 
 _FILES_KEPT = 200
 _RECIPES_KEPT = 8
+_NOISE_SHARE = 0.3
 # The same job finds a little more or less room in each process, and more if it times no kernels.
 _LESS_ROOM_BYTES, _MORE_ROOM_BYTES = 8 * MIB, 24 * MIB
 # Variables with which PyTorch and its libraries pick other kernels.
@@ -46,7 +47,9 @@ def installation() -> str:
     sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
     variables = sorted(pair for pair in os.environ.items() if pair[0].startswith(_KERNEL_VARIABLES))
     processor = (system.processor_name(), torch.backends.cpu.get_cpu_capability())
-    return digest((FORMAT_VERSION, sources, torch.__version__, processor, variables))
+    return digest(
+        (FORMAT_VERSION, sources, torch.__version__, processor, variables, sorted(kernels.NAMES))
+    )
 
 
 def _key(planner: Planner) -> str:
@@ -101,9 +104,12 @@ class PlanCache:
         return None
 
     def add_costs(self, costs: Costs, signatures: Set[Hashable]) -> None:
-        """Decisions that were made at other prices are dropped."""
+        """Decisions that were made at other prices are dropped, unless the change is only noise."""
         fresh = {digest(signature): costs[signature] for signature in signatures}
-        if any(self._costs.get(key, cost) != cost for key, cost in fresh.items()):
+        pairs = [(self._costs.get(key, cost), cost) for key, cost in fresh.items()]
+        drift = sum(abs(old.seconds - new.seconds) for old, new in pairs)
+        is_alike = all(replace(old, seconds=new.seconds) == new for old, new in pairs)
+        if not is_alike or drift > _NOISE_SHARE * sum(old.seconds for old, _ in pairs):
             self._recipes = []
         self._costs |= fresh
 

@@ -21,7 +21,7 @@ from snugfit.step.planning import Planning
 from snugfit.step.setting import Setting
 from snugfit.tracing.nests import unflatten
 from snugfit.tracing.tracer import Trace
-from snugfit.weights.scratch import locate
+from snugfit.weights.scratch import has_mappings, locate
 
 
 class PlannedStep:
@@ -47,6 +47,7 @@ class PlannedStep:
         self.is_settled = False
         self._program: Program | None = None
         self._bound_to: object = None
+        self._needs: budgets.Needs | None = None
 
     def closing_bytes(self) -> int:
         return self._holdings.closing_bytes(self._paged)
@@ -61,7 +62,10 @@ class PlannedStep:
 
     def peak_bytes_now(self) -> int:
         """What the step would need, given what the process holds at this moment."""
-        needs = self._holdings.needs(self._paged, mapped=self._bound_to is None)
+        needs = self._needs or self._holdings.needs(self._paged, mapped=self._bound_to is None)
+        if self._setting.budget is None and self.updating and self._bound_to is not None:
+            # With nothing promised, a brief step is spared going through all its tensors again.
+            self._needs = needs
         outside = budgets.held_bytes(self._setting.arena, needs.written_bytes) + needs.coming_bytes
         return outside + self._reserve_bytes + max(self.plan.arena_bytes, needs.closing_bytes)
 
@@ -69,7 +73,9 @@ class PlannedStep:
         """Page what the plan pages, and bring in what it keeps."""
         arena = self._setting.arena
         arena.occupy(min(self._arena_bytes, arena.resident_bytes))
-        self._setting.pager.settle(self._holdings.lasting, self._paged, self._spill_bytes)
+        pager = self._setting.pager
+        if not self.is_settled or self._paged or self._spill_bytes or pager.paged or has_mappings():
+            pager.settle(self._holdings.lasting, self._paged, self._spill_bytes)
         self.is_settled = True
 
     def run(
@@ -140,8 +146,9 @@ class PlannedStep:
         if self._program is None or self._bound_to != bound_to:
             self._program = None
             slots = pager.resolved(self.trace.slots, self._paged)
+            is_exact = not setting.config.choose_kernels
             surroundings = Surroundings(
-                slots, arena, setting.meter, self._effects, pager.spill_file
+                slots, arena, setting.meter, self._effects, pager.spill_file, is_exact
             )
             self._program, self._bound_to = Program(self.plan, surroundings, sizes), bound_to
         self._program.resize(sizes)

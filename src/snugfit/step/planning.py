@@ -14,7 +14,7 @@ from snugfit.planner.paging import paged_slots, with_paged
 from snugfit.planner.pipeline import Planner, unplanned_bytes
 from snugfit.planner.plan import Plan
 from snugfit.planner.problem import LARGEST_HEAP_SCRATCH_BYTES
-from snugfit.runtime import kernels, system, timing
+from snugfit.runtime import kernels, masks, system, timing
 from snugfit.sizes import MIB, Limit, counted, format_size
 from snugfit.step import budget as budgets
 from snugfit.step.budget import Fitter
@@ -60,8 +60,9 @@ class Planning:
         self.holdings = Holdings(trace, graph, updating, setting)
         self._pressed = self._choices.pressed or (tiles is None and self._is_pressed(graph))
         paged, keepable = self.holdings.offer(self._pressed)
-        self.planner = planner = Planner(with_paged(graph, paged), setting.config, keepable, tiles)
-        self._cache = PlanCache(planner)
+        ample = not self._pressed and setting.config.limit is None
+        planner = Planner(with_paged(graph, paged), setting.config, keepable, tiles, ample)
+        self.planner, self._cache = planner, PlanCache(planner)
         self.costs = self._measure(trace)
         outside = (self.holdings.needs, self.holdings.passing_bytes, extra_bytes)
         self.fitter = Fitter(planner, self.costs, setting.arena, *outside, self._cache)
@@ -143,6 +144,7 @@ class Planning:
             required=self._choices.kernel,
         )
         self._cache.add_costs(costs, settled)
+        costs = planner.evened(costs)
         for operation in planner.graph.operations:
             if operation.name in ops.OPAQUE:
                 costs[operation.signature()] = stage.cost_of(trace, operation)
@@ -189,6 +191,9 @@ class Planning:
                 f"PyTorch mispredicts the layout that {', '.join(relaid)} gives, so results may "
                 "match eager's only to rounding."
             )
+        has_masks = any(masks.is_large_mask(step.operation) for step in steps)
+        if has_masks and setting.config.choose_kernels and (obstacle := masks.obstacle()):
+            yield f"Dropout's masks come from PyTorch's slower kernel, for {obstacle}."
         if setting.updater and setting.updater.obstacle:
             yield (
                 f"{setting.updater.obstacle}, so it takes its ordinary step after the backward "

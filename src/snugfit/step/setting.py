@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -44,10 +45,15 @@ class Setting:
     choices: Choices = field(default_factory=Choices)
 
     def current_choices(self) -> Choices:
+        threads = {"the number of threads": str(torch.get_num_threads())}
+        self.choices.require(self._conditions | threads)
+        return self.choices
+
+    @cached_property
+    def _conditions(self) -> dict[str, str]:
         conditions = {
             "the processor": system.processor_name(),
             "its instruction set": torch.backends.cpu.get_cpu_capability(),
-            "the number of threads": str(torch.get_num_threads()),
             "PyTorch": str(torch.__version__),
             "snugfit": VERSION,
         }
@@ -56,8 +62,7 @@ class Setting:
             conditions["max_memory_usage"] = _limit_name(self.config.limit)
         off = [lever for lever in LEVERS if not getattr(self.config, lever)]
         conditions["what is switched off"] = ", ".join(off) or "nothing"
-        self.choices.require(conditions)
-        return self.choices
+        return conditions
 
     def tape_folder(self) -> Path | None:
         """Where what eager code saves for its backward pass may wait."""
@@ -87,7 +92,7 @@ def make_setting(
 ) -> Setting:
     config = checked_config(config)
     if exact:
-        config = replace(config, tile=False, choose_kernels=False)
+        config = replace(config, tile=False, fuse=False, choose_kernels=False)
     updater = Updater(optimizer, config.choose_kernels, config.tile, watch) if optimizer else None
     limit = None if budget is None else parse_size(budget)
     shared = (shared_arena(), Meter(), Pager(scratch, updater))

@@ -5,6 +5,7 @@ are those of the top, so all that is decided here is kept among the step's `Choi
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 from snugfit.graph.template import Template
 from snugfit.sizes import round_up
@@ -22,10 +23,12 @@ _REACH = 8
 # Into how many steps a doubling is cut, for each try at a top.
 _ROOMY_STEPS, _TIGHT_STEPS = (1, 4), (8,)
 
+_family_of = lru_cache(digest)
+
 
 def varying_for(outline: Outline, choices: Choices) -> Varying | None:
     """None if the batch is to have a trace of its own. A new shape is remembered."""
-    family, numbers = digest(outline.kinds), list(outline.numbers)
+    family, numbers = _family_of(outline.kinds), list(outline.numbers)
     seen, lone = choices.shapes.get(family, []), choices.lone.get(family, [])
     if numbers in lone or family in choices.obstacles:
         return None

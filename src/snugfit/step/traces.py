@@ -235,7 +235,8 @@ class Traces:
         system.trim_heap()
         trained = parameters_of(updater.optimizer) if updater else None
         observers = observers_for(self._model, setting)
-        return Job(self._model, batch, self._loss_fn, trained, setting.forward_only, observers)
+        options = (setting.forward_only, observers, setting.config.fuse)
+        return Job(self._model, batch, self._loss_fn, trained, *options)
 
     def _trace(self, batch: Any) -> Trace:
         traced = self._fallback.trace(self._job(batch), self._state)

@@ -7,6 +7,7 @@ tensor is swapped for a fake only on its way into a kernel, and so is never read
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,9 +21,13 @@ from snugfit.graph.values import ITEM_BYTES, Role, Tier, Value, View
 from snugfit.tracing import schemas
 from snugfit.tracing.nests import tensors_in
 from snugfit.tracing.refusals import Refusal
+from snugfit.tracing.repeats import Repeats
 from snugfit.tracing.witness import USE_TENSORS, Witness
 from snugfit.weights.storage import FileBytes, PackedBytes, plain_bytes
 from snugfit.weights.stored_weight import StoredWeight
+
+_DEVICE = private_torch.operator_named("prim.device.default")
+_NEW_EMPTY, _AS_STRIDED = torch.ops.aten.new_empty.default, torch.ops.aten.as_strided.default
 
 
 def type_name(dtype: object) -> str:
@@ -30,7 +35,10 @@ def type_name(dtype: object) -> str:
 
 
 class Recorder(private_torch.DispatchMode):
-    """`slots` collects the caller's objects that the graph names, and `seen` each real tensor."""
+    """`slots` collects the caller's objects that the graph names, and `seen` each real tensor.
+
+    `changes` counts those made in place.
+    """
 
     def __init__(self, witness: Witness, names: Mapping[int, str], forward_only: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -41,10 +49,12 @@ class Recorder(private_torch.DispatchMode):
         self.sizes: dict[str, int] = {}
         self._numbers: dict[Formula, int] = {}
         self.phase = Phase.FORWARD
+        self.changes = 0
         self._witness = witness
         self._names = names
         self._forward_only = forward_only
         self._paused = False
+        self._repeats = Repeats()
         self._fakes: dict[int, torch.Tensor] = {}
         # Storages are held so that their ids stay theirs.
         self._current: dict[int, tuple[torch.UntypedStorage, int]] = {}
@@ -70,20 +80,29 @@ class Recorder(private_torch.DispatchMode):
 
     def record(self, name: str, args: Sequence[Any], results: Sequence[Any], **flags: Any) -> None:
         """Add an operation on tensors, whose `results` are new fake tensors."""
-        with self.paused():
+        with self.paused(), private_torch.without_function_modes():
             self._add(name, self._encode(self._fake(args)), results, **flags)
 
+    def record_draw(self, name: str, args: Sequence[Any], results: Sequence[Any]) -> None:
+        self._witness.note_draw(None)
+        self.record(name, args, results, random=True)
+
     def view_of(self, tensor: torch.Tensor) -> View:
-        with self.paused():
+        with self.paused(), private_torch.without_function_modes():
             return self._view(self._fake(tensor))
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if not self.symbols:
-            return self._dispatch(operator, args, kwargs or {})
-        with private_torch.symbolic_kernels():
-            return self._dispatch(operator, args, kwargs or {})
+        if operator is _DEVICE and private_torch.is_fake(args[0]):
+            return private_torch.device_of_fake(args[0])
+        self._witness.follow_backward()
+        # The witness would otherwise be shown each look at a shape.
+        with private_torch.without_function_modes():
+            if not self.symbols:
+                return self._dispatch(operator, args, kwargs or {})
+            with private_torch.symbolic_kernels():
+                return self._dispatch(operator, args, kwargs or {})
 
     def _dispatch(self, operator: Any, args: Sequence[Any], kwargs: Any) -> Any:
         if self._paused or operator.namespace in ("prim", "profiler"):
@@ -103,7 +122,11 @@ class Recorder(private_torch.DispatchMode):
 
         written = self._written(operator, args, kwargs)
         try:
-            result = schemas.FAKE_KERNELS.get(kind, operator)(*fake_args, **fake_kwargs)
+            kernel = schemas.FAKE_KERNELS.get(kind, operator)
+            if written or operator.namespace != "aten":
+                result = kernel(*fake_args, **fake_kwargs)
+            else:
+                result = self._repeats.call(kernel, fake_args, fake_kwargs)
         except private_torch.VALUE_DEPENDENT:
             if kind not in schemas.READERS:
                 cause = f"a shape depends on a tensor's values ({kind})"
@@ -126,7 +149,7 @@ class Recorder(private_torch.DispatchMode):
         return result
 
     def _view_by(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        result = operator(*args, **kwargs)
+        result = self._repeats.call(operator, args, kwargs)
         if any(id(t.untyped_storage()) not in self._current for t in tensors_in(result)):
             self._record_call(operator, args, kwargs, tensors_in(result), [])
         return result
@@ -134,6 +157,7 @@ class Recorder(private_torch.DispatchMode):
     def _reshape_in_place(self, operator: Any, target: torch.Tensor, args: Any, kwargs: Any) -> Any:
         if not private_torch.is_fake(target):
             raise Refusal(f"{operator} reshapes {self._name(target)} in place", "Use a view of it")
+        self.changes += 1
         result = operator(*args, **kwargs)
         self._follow_growth(target)
         return result
@@ -201,6 +225,7 @@ class Recorder(private_torch.DispatchMode):
         keywords = tuple((key, self._encode(item)) for key, item in kwargs.items())
         targets = {self._value(t): t for t in (*written, *(args[i] for i in skipped))}
         overwrites = tuple((old, self.builder.next_version(old)) for old in targets)
+        self.changes += len(overwrites)
         for old, new in overwrites:
             self._assign(targets[old], new)
         return self._add(
@@ -290,6 +315,10 @@ class Recorder(private_torch.DispatchMode):
             self.seen[id(item)] = item
         return self._fakes[id(item)]
 
+    @cached_property
+    def _blank(self) -> torch.Tensor:
+        return torch.empty(0)
+
     def _stand_in(self, real: torch.Tensor, name: str) -> torch.Tensor:
         _check_supported(real, name)
         if type(real).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -298,7 +327,8 @@ class Recorder(private_torch.DispatchMode):
             raise _computed_outside(name)
         storage = real.untyped_storage()
         if id(storage) not in self._stand_ins:
-            whole = torch.empty(storage.nbytes() // real.element_size(), dtype=real.dtype)
+            count = storage.nbytes() // real.element_size()
+            whole = self._repeats.call(_NEW_EMPTY, [self._blank, [count]], {"dtype": real.dtype})
             role = Role.TRAINABLE if real.requires_grad and not self._forward_only else Role.FROZEN
             value = Value(storage.nbytes(), role, slot=self.slot_for(real), name=name)
             self._assign(whole, self.builder.add_value(value))
@@ -306,7 +336,8 @@ class Recorder(private_torch.DispatchMode):
         whole = self._stand_ins[id(storage)][1]
         if whole.dtype != real.dtype:
             whole = whole.view(real.dtype)
-        fake = whole.as_strided(real.shape, real.stride(), real.storage_offset())
+        layout = [list(real.shape), real.stride(), real.storage_offset()]
+        fake: torch.Tensor = self._repeats.call(_AS_STRIDED, [whole, *layout], {})
         return fake.conj() if real.is_conj() else fake
 
     def _decode(self, stored: StoredWeight) -> torch.Tensor:

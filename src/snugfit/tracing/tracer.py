@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from snugfit.graph.template import Template
 from snugfit.graph.values import View
 from snugfit.tracing.calling import hooks_replaced
 from snugfit.tracing.disguise import sizes_disguised
+from snugfit.tracing.idioms import Idioms, TakeLiterally
 from snugfit.tracing.nests import Structure, first_floats, flatten, unflatten
 from snugfit.tracing.python_state import Key, PythonState
 from snugfit.tracing.recorder import Recorder
@@ -75,10 +76,14 @@ class Trace:
     tensors: tuple[torch.Tensor, ...]
     state: PythonState
 
+    def with_notes(self, *notes: str) -> "Trace":
+        graph = replace(self.template.graph, notes=(*self.template.graph.notes, *notes))
+        return replace(self, template=replace(self.template, graph=graph))
+
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """What is traced. `trained` limits the tensors that get gradients."""
+    """What is traced. `trained` limits the tensors that get gradients. `fuse` shortens idioms."""
 
     model: torch.nn.Module
     batch: Any
@@ -86,6 +91,7 @@ class Job:
     trained: Sequence[torch.Tensor] | None = None
     forward_only: bool = False
     observers: Observers = field(default_factory=dict)
+    fuse: bool = False
 
     def names(self) -> dict[int, str]:
         model = self.model
@@ -150,6 +156,10 @@ def trace(
     before = state or snapshot(job)
     try:
         first = record(before)
+    except TakeLiterally as reason:
+        before.restore()
+        literal = trace(replace(job, fuse=False), varying=varying, state=before, aid=aid)
+        return literal.with_notes(f"Norms, activations and attention are not fused, for {reason}.")
     except BaseException:
         before.restore()
         raise
@@ -199,6 +209,8 @@ def _record(
     witness = Witness(job.model, state.generators)
     recorder = Recorder(witness, names, forward_only)
     witness.at_boundary = at_boundary
+    if job.fuse:
+        witness.apply = Idioms(recorder)
     witness.after_call = partial(_record_output, recorder, job.observers)
     try:
         with ExitStack() as stack:

@@ -42,9 +42,9 @@ def _refuse_reading(_tensor: torch.Tensor, how: str) -> Any:
 
 
 class Witness(TorchFunctionMode):
-    """Its owner may set `call(module, args, kwargs)`, which makes each call of a module, and
-    `read(tensor, how)`, which gives a tensor's values. `at_boundary` is told of each entry and
-    exit, and `after_call` of each result.
+    """Its owner may set `call(module, args, kwargs)`, which makes each call of a module, `apply`,
+    which does so for PyTorch's functions, and `read(tensor, how)`, which gives a tensor's values.
+    `at_boundary` is told of each entry and exit, and `after_call` of each result.
     """
 
     def __init__(self, model: torch.nn.Module, generators: Sequence[torch.Generator]) -> None:
@@ -58,6 +58,7 @@ class Witness(TorchFunctionMode):
         self._latest_backward: Stack = ()
         self._is_away, self._is_inside = False, False
         self.call: Callable[[torch.nn.Module, Any, Any], Any] = _call_plainly
+        self.apply: Callable[[Any, Any, Any], Any] = lambda f, args, kwargs: f(*args, **kwargs)
         self.read: Callable[[torch.Tensor, str], Any] = _refuse_reading
         self.at_boundary: Callable[[Stack], None] = lambda _: None
         self.after_call: Callable[[torch.nn.Module, Any], None] = lambda *_: None
@@ -108,6 +109,11 @@ class Witness(TorchFunctionMode):
         self._stacks.setdefault(private_torch.latest_node_number(), stack := tuple(self._stack))
         return stack
 
+    def follow_backward(self) -> None:
+        """So that a failure there can be put down to its module."""
+        if private_torch.running_node_number() is not None:
+            self.stack()
+
     def stack_at(self, error: BaseException) -> Stack:
         return self._failure[1] if self._failure[0] is error else self._latest_backward
 
@@ -156,9 +162,10 @@ class Witness(TorchFunctionMode):
                 "Draw them with torch, or outside the step as part of the batch",
             )
 
-    def _cross_boundary(self) -> None:
-        self._check_python_random()
-        self._check_torch_random()
+    def _cross_boundary(self, may_draw: bool = True) -> None:
+        if may_draw:
+            self._check_python_random()
+            self._check_torch_random()
         # A node that dispatches nothing in its forward pass, as a hook's does, has a module too.
         latest, stack = private_torch.latest_node_number(), tuple(self._stack)
         for number in range(self._last_number + 1, latest + 1):
@@ -169,11 +176,13 @@ class Witness(TorchFunctionMode):
     def _follow(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         if self._is_away:
             return _call_plainly(module, args, kwargs)
-        self._cross_boundary()
+        # Generators are slow to compare, and what PyTorch's own layers draw is seen as operations.
+        may_draw = not private_torch.is_bare_layer(module)
+        self._cross_boundary(may_draw)
         self._stack.append(module)
         try:
             result = self.call(module, args, kwargs)
-            self._cross_boundary()
+            self._cross_boundary(may_draw)
             self.after_call(module, result)
         except BaseException as error:
             if self._failure[0] is not error:
@@ -186,8 +195,7 @@ class Witness(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if private_torch.running_node_number() is not None:
-            self.stack()
+        self.follow_backward()
         if function is torch.Tensor.tolist:
             return self.read(args[0], "a list")
         if function in _READS_VALUES:
@@ -204,4 +212,4 @@ class Witness(TorchFunctionMode):
             raise Refusal("it reads a parameter's .grad", "Use torch.autograd.grad")
         if function in (torch.Tensor.backward, torch.autograd.backward):
             raise Refusal("it calls backward() itself", "Return the loss instead")
-        return function(*args, **(kwargs or {}))
+        return self.apply(function, args, kwargs or {})

@@ -129,6 +129,11 @@ def _live_mappings() -> list[Mapping]:
     return [found for known in list(_mappings.values()) if (found := known()) is not None]
 
 
+def has_mappings() -> bool:
+    """If not, no tensor is in a scratch file."""
+    return bool(_mappings)
+
+
 def locate(tensor: torch.Tensor) -> FileBytes | None:
     """Where the tensor's whole storage is, as bytes, if that is in a scratch file."""
     for mapping in _live_mappings() if _mappings else ():
