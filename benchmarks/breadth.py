@@ -10,16 +10,18 @@ import os
 import statistics
 import tempfile
 
-from race import WARM_UP_STEPS, Contestant
+from processes import Contestant
 from workloads import BREADTH
 
 from snugfit.runtime.system import processor_name
+
+WARM_UP_STEPS = 2
 
 
 def eager_peak_mib(workload: str) -> float:
     """For `lengths`, that at the longest."""
     name = "smollm2" if workload == "lengths" else workload
-    alone = Contestant("eager", ["contestant.py", name, "eager"])
+    alone = Contestant("eager", ["contestant.py", name, "default"])
     for _ in range(2):
         alone.step()
     return alone.finish()
@@ -28,8 +30,8 @@ def eager_peak_mib(workload: str) -> float:
 def compare(workload: str, steps: int) -> None:
     budget_mib = int(eager_peak_mib(workload) / 2)
     eager, ours = (
-        Contestant(name, ["contestant.py", workload, name, str(budget_mib)])
-        for name in ("eager", "snugfit")
+        Contestant(name, ["contestant.py", workload, name, f"{budget_mib}MiB"])
+        for name in ("default", "snugfit")
     )
     for _ in range(100 if workload == "lengths" else WARM_UP_STEPS + steps):
         eager.step()

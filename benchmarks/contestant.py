@@ -1,51 +1,47 @@
-"""One contestant of the race. It takes a step for each line that it reads, and answers in JSON."""
+"""One contestant of the race. It takes a step for each line that it reads, and answers in JSON.
 
-import json
+It is a set-up of `peers`, or else "snugfit", with "-" before each lever that is to be off.
+"""
+
 import sys
 import time
-import warnings
+from collections.abc import Callable
+from typing import Any
 
+import peers
+import psutil
 import torch
 import transformers
-from workloads import WORKLOADS, adamw, build, of_many_lengths
+from processes import answer
+from workloads import adamw, build, import_for, of_many_lengths
 
 
-def answer(**facts: object) -> None:
-    print(json.dumps(facts), flush=True)
-
-
-def main(workload: str, contestant: str, budget_mib: str = "") -> None:
+def main(workload: str, contestant: str, budget: str = "", precision: str = "float32") -> None:
+    import_for(workload)
+    name, *off = contestant.split("-")
+    if name == "snugfit":
+        from snugfit import MemoryOptimizationConfig, TrainStep
+    imports_mib, start = psutil.Process().memory_info().rss / 2**20, time.perf_counter()
     model, batch = build(workload)
     batches = of_many_lengths(batch) if workload == "lengths" else [batch]
-    optimizer = adamw(model)
-
-    def eager_step(batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        loss = model(**batch).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    step, start = eager_step, time.perf_counter()
-    if contestant == "checkpointing":
-        if not model.supports_gradient_checkpointing:
-            answer(unsupported=True)
-            return
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            model.gradient_checkpointing_enable()
-    elif contestant.startswith("snugfit"):
-        import snugfit
-
-        config = snugfit.MemoryOptimizationConfig(choose_kernels=contestant == "snugfit")
-        budget = f"{budget_mib or WORKLOADS[workload].budget_mib}MiB"
-        step = snugfit.TrainStep(model, optimizer, budget=budget, config=config)
-        step.plan(batches[0])
-    answer(ready_seconds=time.perf_counter() - start)
+    autocast = torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16")
+    loaded = time.perf_counter()
+    step: Callable[[Any], torch.Tensor]
+    if name == "snugfit":
+        config = MemoryOptimizationConfig(**dict.fromkeys(off, False))
+        step = TrainStep(model, adamw(model), budget=budget or None, config=config)
+        with autocast:
+            step.plan(batches[0])
+    else:
+        step = peers.make_step(model, contestant)
+    ready = time.perf_counter()
+    answer(imports_mib=imports_mib, load_seconds=loaded - start, ready_seconds=ready - loaded)
     for number, _ in enumerate(sys.stdin):
         # So that each draws the same masks, and drops the same layers.
         transformers.set_seed(number)
         start = time.perf_counter()
-        loss = step(batches[number % len(batches)]).item()
+        with autocast:
+            loss = step(batches[number % len(batches)]).item()
         answer(seconds=time.perf_counter() - start, loss=loss)
 
 

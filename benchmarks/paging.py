@@ -17,7 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from race import Contestant
+from processes import Contestant
 from workloads import write_words
 
 from snugfit.runtime.system import processor_name

@@ -5,7 +5,7 @@ import sys
 import time
 from weakref import WeakSet
 
-from contestant import answer
+from processes import answer
 
 
 def eager(name: str, method: str) -> None:

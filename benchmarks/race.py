@@ -1,114 +1,127 @@
-"""Peak memory and step time of snugfit, beside eager PyTorch and gradient checkpointing.
+"""Peak memory and step time of snugfit, and of the other ways to save memory or time.
 
-Each contestant has its own process, whose peak is read from the kernel when it ends. They take
-their steps in turn, so that a change in the machine's speed falls on all alike. All are alive at
-once, which takes up to 14 GiB.
+Each contestant has its own process, whose peak is read from the kernel when it ends. Those of one
+heat take their steps in turn, so that a change in the machine's speed falls on all alike. Eager
+PyTorch is in every heat, and so is snugfit, under the lowest peak of that heat's peers. A heat
+takes up to 20 GiB. Results go to a file, and a heat that is already there is not run again.
 """
 
 import argparse
 import json
 import os
-import statistics
-import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
+import peers
+import standings
+from processes import Contestant
 from workloads import WORKLOADS
 
 from snugfit.runtime.system import processor_name
 
-CONTESTANTS = {
-    "eager": "eager PyTorch",
-    "checkpointing": "gradient checkpointing",
-    "snugfit": "snugfit",
-    "snugfit-plain": "snugfit, no kernel choice",
+_FAST = ("tcmalloc", "compile=1+tcmalloc")
+_COMPILED = ("compile=0.5+tcmalloc", "compile=0.2+tcmalloc")
+_WITH_ADAPTERS = (
+    ("default", *_FAST, "chunked+tcmalloc"),
+    (*_COMPILED, "checkpointing", "micro+chunked+tcmalloc"),
+    ("checkpointing+chunked+tcmalloc", "checkpointing+chunked+micro+backward+trimmed"),
+)
+# Micro-batches would change what BatchNorm computes, and resnet-50 has no checkpointing.
+HEATS = {
+    "smollm2": _WITH_ADAPTERS,
+    "gpt2": (
+        _FAST,
+        (*_COMPILED, "checkpointing"),
+        ("micro+chunked+tcmalloc", "backward+chunked+tcmalloc"),
+        ("checkpointing+chunked+backward+tcmalloc", "checkpointing+chunked+backward+trimmed"),
+    ),
+    "distilbert": (
+        ("default", *_FAST, "backward+tcmalloc"),
+        (*_COMPILED, "checkpointing", "micro+tcmalloc"),
+        ("checkpointing+backward+tcmalloc", "checkpointing+backward+trimmed"),
+    ),
+    "resnet": (
+        ("default", "tcmalloc", "nhwc+tcmalloc", "compile=1+nhwc+tcmalloc"),
+        ("compile=0.5+nhwc+tcmalloc", "compile=0.2+nhwc+tcmalloc", "backward+nhwc+trimmed"),
+    ),
+    "long": (
+        _FAST,
+        (*_COMPILED, "chunked+tcmalloc"),
+        ("checkpointing", "checkpointing+chunked+tcmalloc", "checkpointing+chunked+trimmed"),
+    ),
 }
-WARM_UP_STEPS = 2
+PLANNING_ALONE = "snugfit-choose_kernels-fuse"
 
 
-class Contestant:
-    def __init__(self, name: str, arguments: list[str]) -> None:
-        """The first of the `arguments` is a script beside this one."""
-        self.name, self.seconds, self.loss = name, [], 0.0
-        command = [sys.executable, str(Path(__file__).with_name(arguments[0])), *arguments[1:]]
-        self.process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        )
-        self.opening = self.listen()
+def run_heat(
+    workload: str, rivals: tuple[str, ...], eager: Contestant, steps: int, precision: str
+) -> dict[str, Any]:
+    """With no `rivals`, snugfit runs at budgets of its own, beside the limit."""
 
-    def listen(self) -> dict[str, Any]:
-        line = self.process.stdout.readline()
-        if not line:
-            sys.exit(f"The contestant {self.name} failed; its error is above.")
-        return json.loads(line)
+    def warm(name: str, set_up: str, budget: str = "") -> Contestant:
+        arguments = ["contestant.py", workload, set_up, budget, precision]
+        contestant = Contestant(name, arguments, peers.variables(set_up))
+        contestant.step()
+        return contestant
 
-    def step(self) -> None:
-        print(file=self.process.stdin, flush=True)
-        facts = self.listen()
-        self.seconds.append(facts["seconds"])
-        self.loss = facts["loss"]
+    field = [warm(set_up, set_up) for set_up in rivals]
+    if rivals:
+        budgets = {"matched": f"{min(c.peak_mib() for c in (eager, *field)):.0f}MiB"}
+    else:
+        share = f"{standings.SHARE * eager.peak_mib():.0f}MiB"
+        budgets = {"free": "", "share": share, "planning": share, "least": "min"}
+    for name, budget in budgets.items():
+        field.append(warm(name, PLANNING_ALONE if name == "planning" else "snugfit", budget))
+    if not rivals:
+        field.append(Contestant("limit", ["limit.py", workload, precision]))
+    for _ in range(steps):
+        for contestant in (eager, *field):
+            contestant.step()
+    return {
+        c.name: {
+            "peak_mib": c.peak_mib() if c is eager else c.finish(),
+            "budget": budgets.get(c.name),
+            "seconds": c.seconds[-steps:],
+            "first_seconds": c.seconds[0],
+            "losses": c.losses,
+            **c.opening,
+        }
+        for c in (eager, *field)
+    }
 
-    def finish(self) -> float:
-        """The peak resident memory, in MiB."""
-        self.process.stdin.close()
-        usage = os.wait4(self.process.pid, 0)[2]
-        return usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
-
-def race(workload: str, names: list[str], steps: int) -> bool:
-    """Prints a table, and returns whether snugfit kept its budget."""
-    everyone = [
-        Contestant(name, ["contestant.py", workload, name])
-        for name in dict.fromkeys(["eager", *names])
-    ]
-    for _ in range(WARM_UP_STEPS + steps):
-        for contestant in everyone:
-            if "unsupported" not in contestant.opening:
-                contestant.step()
-    budget_mib, kept = WORKLOADS[workload].budget_mib, True
-    print(f"\n{WORKLOADS[workload].title}; budget {budget_mib} MiB")
-    print(
-        f"  {'':26}{'peak MiB':>9}{'step s':>8}  {'against eager':<20}"
-        f"{'ready s':>8}{'last loss':>11}"
-    )
-    for contestant in everyone:
-        peak_mib, title = contestant.finish(), CONTESTANTS[contestant.name]
-        if not contestant.seconds:
-            print(f"  {title:26} not supported by this model")
-            continue
-        seconds, eager = contestant.seconds[WARM_UP_STEPS:], everyone[0].seconds[WARM_UP_STEPS:]
-        ratios = [ours / theirs for ours, theirs in zip(seconds, eager, strict=True)]
-        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(
-            f"  {title:26}{peak_mib:9.0f}{statistics.median(seconds):8.2f}  {ratio:<20}"
-            f"{contestant.opening['ready_seconds']:8.1f}{contestant.loss:11.4f}",
-            flush=True,
-        )
-        kept &= peak_mib <= budget_mib or not contestant.name.startswith("snugfit")
-    return kept
+def race(workload: str, log: Path, steps: int, precision: str) -> None:
+    done = [tuple(heat["rivals"]) for heat in standings.read(log).get(workload, [])]
+    waiting = [rivals for rivals in ((), *HEATS[workload]) if rivals not in done]
+    if not waiting:
+        return
+    eager = Contestant("eager", ["contestant.py", workload, "eager", "", precision])
+    for _ in range(2):
+        eager.step()
+    for rivals in waiting:
+        results = run_heat(workload, rivals, eager, steps, precision)
+        machine = f"{processor_name()}, {os.cpu_count()} cores, {precision}"
+        heat = {"workload": workload, "rivals": rivals, "machine": machine, "results": results}
+        with log.open("a") as file:
+            print(json.dumps(heat), file=file)
+    eager.finish()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("log", type=Path, help="the file of results")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--steps", type=int, default=5, help="timed steps for each contestant")
-    parser.add_argument(
-        "--against",
-        nargs="+",
-        choices=CONTESTANTS,
-        default=list(CONTESTANTS),
-        help="who races eager PyTorch",
-    )
+    parser.add_argument("--steps", type=int, default=3, help="timed steps for each contestant")
+    parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--plot", type=Path, help="a picture to draw, with matplotlib")
     arguments = parser.parse_args()
-    print(f"{processor_name()}, {os.cpu_count()} cores; medians of {arguments.steps} steps")
-    over = [
-        workload
-        for workload in arguments.only
-        if not race(workload, arguments.against, arguments.steps)
-    ]
-    if over:
-        sys.exit(f"Over budget: {', '.join(over)}")
+    for workload in arguments.only:
+        race(workload, arguments.log, arguments.steps, arguments.precision)
+    heats = standings.read(arguments.log)
+    standings.show(heats)
+    if arguments.plot:
+        standings.plot(heats, arguments.plot)
+    standings.require_budgets_kept(heats)
 
 
 if __name__ == "__main__":

@@ -10,20 +10,17 @@ from typing import Any
 class Workload:
     title: str
     model: str
-    budget_mib: int = 0
 
 
 WORKLOADS = {
-    "smollm2": Workload("SmolLM2-135M, LoRA, 2 x 512", "HuggingFaceTB/SmolLM2-135M-Instruct", 1280),
-    "gpt2": Workload("gpt2, full, 2 x 512", "openai-community/gpt2", 2560),
-    "distilbert": Workload(
-        "distilbert, full, 16 x 128", "distilbert/distilbert-base-uncased", 1600
-    ),
-    "resnet": Workload("resnet-50, full, 16 x 224 x 224", "microsoft/resnet-50", 1500),
+    "smollm2": Workload("SmolLM2-135M, LoRA, 2 x 512", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "gpt2": Workload("gpt2, full, 2 x 512", "openai-community/gpt2"),
+    "distilbert": Workload("distilbert, full, 16 x 128", "distilbert/distilbert-base-uncased"),
+    "resnet": Workload("resnet-50, full, 16 x 224 x 224", "microsoft/resnet-50"),
+    "long": Workload("SmolLM2-135M, LoRA, 1 x 2048", "HuggingFaceTB/SmolLM2-135M-Instruct"),
 }
+_WITH_ADAPTERS = ("smollm2", "long", "lengths")
 
-
-# These have no budget of their own: they get half of what eager PyTorch takes.
 BREADTH = {
     "bert": Workload("bert-base, 16 x 256", "google-bert/bert-base-uncased"),
     "t5": Workload("t5-small, 16 x 256 in and out", "google-t5/t5-small"),
@@ -32,6 +29,16 @@ BREADTH = {
     "wav2vec2": Workload("wav2vec2-base, 4 x 10 s", "facebook/wav2vec2-base-960h"),
     "lengths": Workload("SmolLM2-135M, LoRA, 2 x 32 to 512", WORKLOADS["smollm2"].model),
 }
+
+
+def import_for(name: str) -> None:
+    """All that `build` would import."""
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained((WORKLOADS | BREADTH)[name].model)
+    transformers.MODEL_MAPPING[type(config)]
+    if name in _WITH_ADAPTERS:
+        import peft  # noqa: F401
 
 
 def build(name: str) -> tuple[Any, dict[str, Any]]:
@@ -60,10 +67,10 @@ def build(name: str) -> tuple[Any, dict[str, Any]]:
         batch = {"input_values": torch.randn(4, 160_000), "labels": torch.randint(4, 32, (4, 100))}
     else:
         loader = transformers.AutoModelForCausalLM
-        ids = torch.randint(40000, (2, 512))
+        ids = torch.randint(40000, (1, 2048) if name == "long" else (2, 512))
         batch = {"input_ids": ids, "labels": ids}
     model = loader.from_pretrained((WORKLOADS | BREADTH)[name].model, dtype=torch.float32)
-    if name in ("smollm2", "lengths"):
+    if name in _WITH_ADAPTERS:
         import peft
 
         config = peft.LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear")
