@@ -20,7 +20,7 @@ def force(monkeypatch):
     monkeypatch.setattr(convolutions, "_PIECE_BYTES", 1024)
     monkeypatch.setattr(convolutions, "_SMALLEST_FLOPS", 1)
     monkeypatch.setattr(convolutions, "_SMALLEST_POOL", 0)
-    monkeypatch.setattr(flash, "_SHORTEST", 2)
+    monkeypatch.setattr(flash, "_SMALLEST_BLOCK", 4)
     monkeypatch.setattr(masks, "_FEWEST_DRAWS", 0)
 
     def choose(name):
@@ -131,17 +131,21 @@ def test_kernels_that_there_is_no_room_to_try_are_reported(force, monkeypatch):
     assert "estimated, not measured" in str(plan)
 
 
-@pytest.mark.parametrize("length", [16, 37])
-def test_causal_attention_goes_backward_in_halves(force, length):
+@pytest.mark.parametrize("length", [16, 37, 70])
+@pytest.mark.parametrize("fewer_keys", [0, 3])
+def test_causal_attention_runs_in_halves(force, length, fewer_keys):
     def forward(m, x):
         query, key, value = m.a(x).view(2, length, 8, 4).transpose(1, 2).split([4, 2, 2], 1)
+        key, value = key[:, :, fewer_keys:], value[:, :, fewer_keys:]
         options = {"is_causal": True, "enable_gqa": True, "scale": 0.7}
         return nn.functional.scaled_dot_product_attention(query, key, value, **options)
 
     force("in halves")
     model = Function(forward, a=nn.Linear(8, 32))
     plan = assert_like_eager(model, noise(2, length, 8), exact=False, tolerance=1e-5)
-    assert "in halves" in {kernel for _, kernel in kernels_of(plan)}
+    assert len({kind for kind, kernel in kernels_of(plan) if kernel == "in halves"}) == 2
+    batch = torch.randn(2, length, 8)
+    torch.testing.assert_close(snugfit.EvalStep(model, fn=Function.__call__)(batch), model(batch))
 
 
 needs_twister = pytest.mark.skipif(masks.obstacle() is not None, reason=str(masks.obstacle()))

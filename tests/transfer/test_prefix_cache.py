@@ -74,6 +74,21 @@ def test_examples_that_come_again_in_other_batches_skip_the_prefix_and_no_bit_ch
     assert "Caches on disk what 0.2 gives" in str(plan)
 
 
+def test_it_does_not_end_in_a_product_that_would_be_fused():
+    class Summed(nn.Sequential):
+        def forward(self, x):
+            return self[1](x) + self[2](self[0](x)).mul(0.3)
+
+    frozen = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 3, bias=False)
+    model = Summed(
+        frozen[0].requires_grad_(False), nn.Linear(WIDTH, 3), frozen[1].requires_grad_(False)
+    )
+    batches = epochs(2)
+    found, plan = trained(model, batches, cache_prefix=True)
+    assert_same(found, trained(model, batches)[0])
+    assert "what 2 gives" not in str(plan)
+
+
 def test_a_change_to_a_frozen_weight_empties_it(hits):
     def change(model, number):
         if number == 8:

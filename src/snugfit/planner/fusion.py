@@ -15,13 +15,21 @@ from snugfit.planner import paging
 from snugfit.planner.rewrites import drop_unused
 
 _SCALINGS = ("aten.mul.Tensor", "aten.mul.Scalar")
-_PRODUCT = "aten.mm.default"
+_PRODUCT, _SUM = "aten.mm.default", "aten.add.Tensor"
 # In a 16-bit type, another order of roundings would show.
 _TYPES = ("float32", "float64")
 
 
 def fuse(graph: Graph) -> Graph:
     return drop_unused(_join_sums(drop_unused(_move_factors(graph))))
+
+
+def may_vanish(graph: Graph, value: int) -> bool:
+    """Whether fusing might leave the value out, so that keeping it would change a rounding."""
+    maker = graph.operations[graph.producers()[value]].name
+    users = {user.name for user in _users(graph).get(value, ())}
+    takers = {_SUM, *_SCALINGS, *[_PRODUCT] * (maker in _SCALINGS)}
+    return maker in (_PRODUCT, *_SCALINGS) and not users.isdisjoint(takers)
 
 
 def _move_factors(graph: Graph) -> Graph:
@@ -105,7 +113,7 @@ def _join_sums(graph: Graph) -> Graph:
         )
 
     def fused(total: Operation) -> Operation:
-        if total.name != "aten.add.Tensor" or total.kwargs or len(total.reads) != 2:
+        if total.name != _SUM or total.kwargs or len(total.reads) != 2:
             return total
         if not all(_is_real(view, total.output.dtype) for view in total.args):
             return total

@@ -12,6 +12,7 @@ from snugfit.graph.costs import estimate
 from snugfit.graph.operations import Handle, Operation
 from snugfit.graph.step_graph import Graph, GraphBuilder
 from snugfit.graph.values import Role, View
+from snugfit.planner.fusion import may_vanish
 
 # A modest solid-state disk. A cut must save twice the time that reading it takes.
 _BYTES_PER_SECOND, _LEAST_GAIN = 1e9, 2
@@ -43,8 +44,12 @@ def find_prefix(graph: Graph) -> Prefix | None:
             cuts.append(index)
         elif not (operation.random or operation.effect):
             steady.update(operation.writes)
-    # A later cut saves more, but may be larger.
-    gains = {index: _gain_seconds(graph, index) for index in cuts[-4:]}
+    # A later cut saves more, but may be larger. A cache must change no bit.
+    gains = {
+        index: _gain_seconds(graph, index)
+        for index in cuts[-4:]
+        if not may_vanish(graph, graph.operations[index].args[1].value)
+    }
     end = max(reversed(gains), key=gains.__getitem__, default=None)
     if end is None or gains[end] <= 0:
         return None

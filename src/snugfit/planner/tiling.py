@@ -20,7 +20,7 @@ from snugfit.sizes import MIB
 
 _NARROWEST_HEAD = 8
 # Larger tiles are no faster, and skip ignored rows more coarsely.
-_LARGEST_TILE_BYTES = 64 * MIB
+_LARGEST_TILE_BYTES = 128 * MIB
 _FEWEST_ROWS_IN_LARGEST_TILE = 128
 
 # The result is zero wherever the first argument is.
@@ -52,7 +52,7 @@ def tile_heads(graph: Graph, least_bytes: int = 0) -> Graph:
 def tile_choices(rows: int, width: int) -> tuple[int, ...]:
     fitting = 1 << max(_LARGEST_TILE_BYTES // (4 * width), 1).bit_length() - 1
     largest = min(rows, max(fitting, _FEWEST_ROWS_IN_LARGEST_TILE))
-    return tuple(dict.fromkeys(-(-largest // divisor) for divisor in (1, 2, 4, 16)))
+    return tuple(dict.fromkeys(-(-largest // divisor) for divisor in (1, 2, 4, 8, 32)))
 
 
 def _tile(graph: Graph, loss: Operation) -> Graph:

@@ -1,48 +1,105 @@
-"""Runs the backward pass of PyTorch's causal attention on three quarters of the scores.
+"""Runs PyTorch's causal attention on little more than the half of the scores that count.
 
-That kernel takes 512 keys at a time, so on a short text its mask saves little or nothing. Given the
-whole rows' results and sums, it is right on any block of the scores.
+That kernel takes 512 keys at a time, so its mask saves little, and its backward pass gives each
+head of keys to one thread. So the triangle of scores is cut into a square and two triangles, again
+and again. The blocks of one size are one call's batch. The forward pass merges their results by
+their sums of exponentials. Given the whole rows' results and sums, the backward pass is right on
+any block.
 """
+
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 
 from snugfit import private_torch
 from snugfit.graph.operations import Operation
-from snugfit.graph.template import varies
 from snugfit.runtime.calls import Call, Kernel, Thunk
 
+_FORWARD = "aten._scaled_dot_product_flash_attention_for_cpu.default"
 _BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
-_SHORTEST, _LONGEST = 384, 640
+_SMALLEST_BLOCK = 64
+
+# From one example's tensor, by head and position, to a batch of its blocks.
+_Cut = Callable[[torch.Tensor], torch.Tensor]
+
+
+def _cut(start: int, size: int, step: int, count: int) -> _Cut:
+    def blocks(tensor: torch.Tensor) -> torch.Tensor:
+        shape = (count, len(tensor), size, *tensor.shape[2:])
+        offset = tensor.storage_offset() + start * tensor.stride(1)
+        return tensor.as_strided(shape, (step * tensor.stride(1), *tensor.stride()), offset)
+
+    return blocks
+
+
+def _blocks(length: int, keys: int) -> Iterator[tuple[_Cut, _Cut, bool]]:
+    """Rows, columns, and whether they are on the diagonal. Those come first, and cover all."""
+    halvings = (length // _SMALLEST_BLOCK).bit_length() - 1
+    if halvings < 2 or keys != length:
+        yield _cut(0, length, 0, 1), _cut(0, keys, 0, 1), True
+        return
+    size, count = length >> halvings, 1 << halvings
+    even, diagonal = size * count, _cut(0, size, size, count)
+    yield diagonal, diagonal, True
+    if even < length:
+        rest = _cut(even, length - even, 0, 1)
+        yield rest, rest, True
+        yield rest, _cut(0, even, 0, 1), False
+    while (count := count // 2) > 1:
+        yield _cut(size, size, 2 * size, count), _cut(0, size, 2 * size, count), False
+        size *= 2
+    # The largest square is two blocks with the same keys, so that two threads share it evenly.
+    yield _cut(size, size // 2, size // 2, 2), _cut(0, size, 0, 2), False
+
+
+def _forward(call: Call) -> None:
+    kernel = partial(private_torch.operator_named(_FORWARD), **call.kwargs)
+    for query, key, value, out, sums in zip(*call.args[:3], *call.outs, strict=True):
+        for rows, columns, is_diagonal in _blocks(query.shape[1], key.shape[1]):
+            result, own = kernel(rows(query), columns(key), columns(value), 0.0, is_diagonal)
+            if is_diagonal:
+                rows(out).copy_(result)
+                rows(sums).copy_(own)
+            else:
+                rows(out).lerp_(result, (own - rows(sums)).sigmoid_().unsqueeze(3))
+                rows(sums).copy_(rows(sums).logaddexp(own))
+            del result
+
+
+def _backward(call: Call) -> None:
+    kernel = partial(private_torch.operator_named(_BACKWARD), **call.kwargs)
+    for example in zip(*call.args[:6], *call.outs, strict=True):
+        gradient, query, key, value, out, sums, *totals = example
+        for rows, columns, is_diagonal in _blocks(query.shape[1], key.shape[1]):
+            operands = (rows(gradient), rows(query), columns(key), columns(value))
+            results = kernel(*operands, rows(out), rows(sums), 0.0, is_diagonal)
+            for total, cut, result in zip(totals, (rows, columns, columns), results, strict=True):
+                _store(cut(total), result, is_diagonal)
+            del results, result
+
+
+def _store(target: torch.Tensor, result: torch.Tensor, is_first: bool) -> None:
+    if is_first:
+        target.copy_(result)
+    elif target.stride(0):
+        target.add_(result)
+    else:
+        for block in result:
+            target[0].add_(block)
 
 
 def _in_halves(call: Call) -> Thunk:
-    gradient, query, key, value, out, sums = call.args[:6]
-    kernel, half = private_torch.operator_named(_BACKWARD), query.shape[2] // 2
-    early, late = slice(half), slice(half, None)
-
-    def run() -> None:
-        for rows, columns in ((early, early), (late, late), (late, early)):
-            g, q, o, s = (t[:, :, rows] for t in (gradient, query, out, sums))
-            k, v = key[:, :, columns], value[:, :, columns]
-            results = kernel(g, q, k, v, o, s, 0.0, rows == columns, **call.kwargs)
-            store = torch.Tensor.copy_ if rows == columns else torch.Tensor.add_
-            for total, part, result in zip(
-                call.outs, (rows, columns, columns), results, strict=True
-            ):
-                store(total[:, :, part], result)
-            del results, result
-
-    return run
+    return partial(_forward if call.operation.name == _FORWARD else _backward, call)
 
 
 KERNELS: dict[str, Kernel] = {"in halves": _in_halves}
 
 
 def alternatives(operation: Operation) -> list[str]:
-    if operation.name != _BACKWARD or dict(operation.kwargs).get("attn_mask"):
+    if operation.name not in (_FORWARD, _BACKWARD) or dict(operation.kwargs).get("attn_mask"):
         return []
-    query, key, is_causal = operation.args[1], operation.args[2], operation.args[7]
-    length = query.shape[2]
-    is_short = _SHORTEST <= length <= _LONGEST and not varies(length)
-    is_covered = is_causal and query.dtype == "float32" and key.shape[2] == length
-    return [*KERNELS] if is_short and is_covered else []
+    is_forward = operation.name == _FORWARD
+    query, flags = operation.args[0 if is_forward else 1], operation.args[4 if is_forward else 7 :]
+    is_covered = any(flags) and query.dtype == "float32"
+    return [*KERNELS] if is_covered and query.shape[2] >= 4 * _SMALLEST_BLOCK else []
