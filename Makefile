@@ -26,7 +26,9 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed
-	$(BIN)/python benchmarks/race.py
+	$(BIN)/pip install --quiet matplotlib
+	mkdir -p build
+	$(BIN)/python benchmarks/race.py build/race.jsonl --plot build/race.png
 	$(BIN)/python benchmarks/paging.py
 
 .venv/installed: pyproject.toml src/snugfit/runtime/twister.c

@@ -19,8 +19,12 @@ from workloads import adamw, build, import_for, of_many_lengths
 def main(workload: str, contestant: str, budget: str = "", precision: str = "float32") -> None:
     import_for(workload)
     name, *off = contestant.split("-")
+    if "twister" in off:
+        # As if there had been no compiler to build it with.
+        off.remove("twister")
+        sys.modules["snugfit.runtime.twister"] = None
     if name == "snugfit":
-        from snugfit import MemoryOptimizationConfig, TrainStep
+        from snugfit import BudgetError, MemoryOptimizationConfig, TrainStep
     imports_mib, start = psutil.Process().memory_info().rss / 2**20, time.perf_counter()
     model, batch = build(workload)
     batches = of_many_lengths(batch) if workload == "lengths" else [batch]
@@ -30,8 +34,11 @@ def main(workload: str, contestant: str, budget: str = "", precision: str = "flo
     if name == "snugfit":
         config = MemoryOptimizationConfig(**dict.fromkeys(off, False))
         step = TrainStep(model, adamw(model), budget=budget or None, config=config)
-        with autocast:
-            step.plan(batches[0])
+        try:
+            with autocast:
+                step.plan(batches[0])
+        except BudgetError as error:
+            return answer(refused=str(error))
     else:
         step = peers.make_step(model, contestant)
     ready = time.perf_counter()
@@ -43,6 +50,7 @@ def main(workload: str, contestant: str, budget: str = "", precision: str = "flo
         with autocast:
             loss = step(batches[number % len(batches)]).item()
         answer(seconds=time.perf_counter() - start, loss=loss)
+    return None
 
 
 if __name__ == "__main__":

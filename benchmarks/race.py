@@ -61,6 +61,8 @@ def run_heat(
     def warm(name: str, set_up: str, budget: str = "") -> Contestant:
         arguments = ["contestant.py", workload, set_up, budget, precision]
         contestant = Contestant(name, arguments, peers.variables(set_up))
+        if "refused" in contestant.opening:
+            raise SystemExit(contestant.opening["refused"])
         contestant.step()
         return contestant
 

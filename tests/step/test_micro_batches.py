@@ -94,6 +94,11 @@ def contrastive(model, x):
     return F.cross_entropy(out @ out.T, torch.arange(len(x)))
 
 
+def attending(_, x):
+    rows = x.view(1, 1, *x.shape)
+    return F.scaled_dot_product_attention(rows, rows, rows)[0, 0]
+
+
 @pytest.mark.parametrize(
     ("layer", "loss_fn", "reason"),
     [
@@ -102,6 +107,7 @@ def contrastive(model, x):
         (Function(lambda m, x: x - x.mean(0) * 2), squared, "mean in 1 pools the examples"),
         (nn.Identity(), lambda m, x: squared(m, x - x.mean(0)), "each then depends"),
         (Function(lambda m, x: x - x.roll(1, 0)), squared, "roll in 1 compares"),
+        (Function(attending), squared, "in 1 compares"),
         (Function(lambda m, x: x[1:] - x[:-1]), squared, "sub in 1 compares"),
         (Function(lambda m, x: x.log_softmax(0)), squared, "softmax in 1 compares"),
         (Function(lambda m, x: x + x[torch.randperm(len(x))]), squared, "at random"),
