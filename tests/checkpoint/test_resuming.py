@@ -130,7 +130,7 @@ def kernels_and_tiles(plan):
 def test_the_recorded_kernels_and_tiles_are_kept_whatever_timing_says(
     tmp_path, monkeypatch, step_comes_first
 ):
-    model, (batch,) = language_model(500, 64, 1), word_batches(1, (2, 128), 500)
+    model, (batch,) = language_model(1500, 64, 1), word_batches(1, (2, 128), 1500)
 
     def make_step(favourite, tiles):
         monkeypatch.setenv("SNUGFIT_CACHE", str(tmp_path / favourite))
@@ -146,7 +146,7 @@ def test_the_recorded_kernels_and_tiles_are_kept_whatever_timing_says(
 
     recorded = kernels_and_tiles(make_step("onednn", 3).plan(batch))
     snugfit.Checkpointer(tmp_path / "saved", model).save(1)
-    assert ("onednn" in recorded[0], recorded[1]) == (True, [16])
+    assert ("onednn" in recorded[0], recorded[1]) == (True, [32])
 
     step = make_step("plain", None)
     free = kernels_and_tiles(step.plan(batch))

@@ -82,7 +82,9 @@ def _forecast(job: Job, say: Callable[[str], None]) -> Forecast:
     whole = outlook(job.model, job.loss_function(), setting, batch, update)
     variations = _Variations(job, whole)
     plan, fits, minimum_bytes = whole.plan, whole.fits, variations.minimum_bytes()
-    wants_less = setting.budget == "min" or (not fits and (budget_bytes or 0) >= minimum_bytes)
+    # The minimum that another process found may be a little less than this one's, and yet work.
+    may_fit = (budget_bytes or 0) >= minimum_bytes - _SPLITTING_BYTES
+    wants_less = setting.budget == "min" or (not fits and may_fit)
     if (
         wants_less
         and minimum_bytes < whole.minimum_bytes
