@@ -1,6 +1,7 @@
 """One contestant of the race. It takes a step for each line that it reads, and answers in JSON.
 
 It is a set-up of `peers`, or else "snugfit", with "-" before each lever that is to be off.
+"snugfit+nhwc" is given the model and the images with channels last, as the peers with "nhwc" are.
 """
 
 import sys
@@ -18,7 +19,7 @@ from workloads import adamw, build, import_for, of_many_lengths
 
 def main(workload: str, contestant: str, budget: str = "", precision: str = "float32") -> None:
     import_for(workload)
-    name, *off = contestant.split("-")
+    name, *off = contestant.replace("snugfit+nhwc", "snugfit").split("-")
     if "twister" in off:
         # As if there had been no compiler to build it with.
         off.remove("twister")
@@ -27,6 +28,9 @@ def main(workload: str, contestant: str, budget: str = "", precision: str = "flo
         from snugfit import BudgetError, MemoryOptimizationConfig, TrainStep
     imports_mib, start = psutil.Process().memory_info().rss / 2**20, time.perf_counter()
     model, batch = build(workload)
+    if "nhwc" in contestant:
+        model.to(memory_format=torch.channels_last)
+        batch["pixel_values"] = batch["pixel_values"].contiguous(memory_format=torch.channels_last)
     batches = of_many_lengths(batch) if workload == "lengths" else [batch]
     autocast = torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16")
     loaded = time.perf_counter()

@@ -50,8 +50,6 @@ def make_step(model: Any, set_up: str) -> Callable[[dict[str, Any]], Any]:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if "default" not in tricks:
         model.config.use_cache = False
-    if "nhwc" in tricks:
-        model.to(memory_format=torch.channels_last)
     if "checkpointing" in tricks:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             model.gradient_checkpointing_enable()
@@ -75,9 +73,6 @@ def make_step(model: Any, set_up: str) -> Callable[[dict[str, Any]], Any]:
 
     def step(batch: dict[str, Any]) -> Any:
         nonlocal is_last
-        if "nhwc" in tricks:
-            images = batch["pixel_values"].contiguous(memory_format=torch.channels_last)
-            batch = batch | {"pixel_values": images}
         count = min(len(batch["labels"]), _MOST_MICRO_BATCHES) if "micro" in tricks else 1
         total = 0
         for number in range(count):

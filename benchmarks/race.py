@@ -50,7 +50,6 @@ HEATS = {
         ("checkpointing", "checkpointing+chunked+tcmalloc", "checkpointing+chunked+trimmed"),
     ),
 }
-PLANNING_ALONE = "snugfit-choose_kernels-fuse"
 
 
 def run_heat(
@@ -72,8 +71,11 @@ def run_heat(
     else:
         share = f"{standings.SHARE * eager.peak_mib():.0f}MiB"
         budgets = {"free": "", "share": share, "planning": share, "least": "min"}
+    ours = "snugfit+nhwc" if workload == "resnet" else "snugfit"
     for name, budget in budgets.items():
-        field.append(warm(name, PLANNING_ALONE if name == "planning" else "snugfit", budget))
+        field.append(warm(name, ours + "-choose_kernels-fuse" * (name == "planning"), budget))
+    if not rivals and ours != "snugfit":
+        field.append(warm("channels first", "snugfit"))
     if not rivals:
         field.append(Contestant("limit", ["limit.py", workload, precision]))
     for _ in range(steps):

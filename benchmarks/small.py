@@ -22,22 +22,22 @@ def jobs() -> dict[str, tuple]:
     layers = [nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 256), nn.ReLU(), nn.Linear(256, 10)]
     filters = [nn.Conv2d(1, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 16, 3), nn.ReLU()]
     config = transformers.LlamaConfig(
-        vocab_size=256, hidden_size=32, intermediate_size=64, num_hidden_layers=1,
+        vocab_size=256, hidden_size=32, intermediate_size=64, num_hidden_layers=2,
         num_attention_heads=2, use_cache=False,
     )  # fmt: skip
     ids = torch.randint(256, (2, 32))
     return {
-        "Three linear layers, 128 rows": (
+        "Three linear layers, 256 rows": (
             nn.Sequential(*layers),
-            (torch.randn(128, 784), torch.randint(10, (128,))),
+            (torch.randn(256, 784), torch.randint(10, (256,))),
             classified,
         ),
-        "Two convolutions, 16 images": (
+        "Two convolutions, 48 images": (
             nn.Sequential(*filters, nn.Flatten(), nn.Linear(16 * 11 * 11, 10)),
-            (torch.randn(16, 1, 28, 28), torch.randint(10, (16,))),
+            (torch.randn(48, 1, 28, 28), torch.randint(10, (48,))),
             classified,
         ),
-        "A Llama of one block, 2 x 32": (
+        "A Llama of two blocks, 2 x 32": (
             transformers.LlamaForCausalLM(config),
             {"input_ids": ids, "labels": ids},
             lambda model, batch: model(**batch).loss,

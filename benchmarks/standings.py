@@ -45,7 +45,7 @@ def _entries(heats: list[dict[str, Any]]) -> Iterator[tuple[str, Result, dict[st
 
 
 def _is_peer(name: str) -> bool:
-    return name not in (*_OURS, "planning", "limit")
+    return name not in (*_OURS, "planning", "channels first", "limit")
 
 
 def show(all_heats: Heats) -> None:
@@ -115,7 +115,7 @@ def plot(all_heats: Heats, path: Path) -> None:
             middle = statistics.median(ratios)
             if name == "limit":
                 floor = axes.axhline(middle, color="black", linestyle=":", label="the limit")
-            else:
+            elif name != "channels first":
                 spread = (middle - min(ratios), max(ratios) - middle)
                 points[_kind(name)].append((result["peak_mib"] / 1024, middle, *spread))
         for kind, found in points.items():

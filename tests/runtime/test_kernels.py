@@ -8,7 +8,7 @@ from torch import nn
 
 import snugfit
 from snugfit import private_torch
-from snugfit.runtime import convolutions, flash, kernels, masks, products, subnormals, timing
+from snugfit.runtime import calls, convolutions, flash, kernels, masks, products, subnormals, timing
 
 
 @pytest.fixture
@@ -96,13 +96,24 @@ def test_where_bfloat16_is_emulated_it_is_multiplied_in_float32(force, monkeypat
 
 
 @pytest.mark.parametrize("name", convolutions.KERNELS)
-def test_convolutions_and_norms_in_pieces_agree_to_rounding(force, name):
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_convolutions_and_norms_in_pieces_agree_to_rounding(force, name, layout):
     force(name)
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Tanh(), nn.MaxPool2d(3, 1))
     model.extend(nn.Conv2d(8, 8, *sizes, bias=False) for sizes in [(1, 1), (1, (2, 3)), (3, 2)])
-    batches = [x + 2 for x in noise(7, 3, 13, 14)]
-    plan = assert_like_eager(model, batches, exact=False, tolerance=1e-5)
-    assert name in {kernel for _, kernel in kernels_of(plan)}
+    batches = [x.contiguous(memory_format=layout) + 2 for x in noise(7, 3, 13, 14)]
+    plan = assert_like_eager(model.to(memory_format=layout), batches, exact=False, tolerance=1e-5)
+    is_needless = name == "channels last" and layout is torch.channels_last
+    assert (name in {kernel for _, kernel in kernels_of(plan)}) != is_needless
+
+
+def test_norms_and_pools_with_channels_last_write_eagers_bits_into_the_arena():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.MaxPool2d(3, 2), nn.Tanh())
+    batches = [x.contiguous(memory_format=torch.channels_last) for x in noise(7, 3, 13, 14)]
+    plan = assert_like_eager(model.to(memory_format=torch.channels_last), batches)
+    kinds = ("native_batch_norm", "max_pool2d_with_indices")
+    operations = [step.operation for step in plan.steps if step.operation.kind in kinds]
+    assert {*map(calls.writes_directly, operations)} == {True}
 
 
 def test_a_convolution_kernel_with_other_bits_is_never_chosen(force, monkeypatch):

@@ -101,6 +101,14 @@ class View:
     def is_contiguous(self) -> bool:
         return self.layout[2] == View.contiguous(self.value, self.dtype, self.shape).layout[2]
 
+    @property
+    def is_channels_last(self) -> bool:
+        """Whether it is a batch of images, dense, with each pixel's channels side by side."""
+        if len(self.shape) != 4 or self.is_contiguous:
+            return False
+        shape, strides = ((a, c, d, b) for a, b, c, d in (self.shape, self.strides))
+        return View(self.value, self.dtype, shape, strides, self.offset).is_contiguous
+
     def on(self, value: int) -> "View":
         """The same window on another value."""
         flags = (self.conjugated, self.negated, self.packing)

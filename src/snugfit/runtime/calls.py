@@ -16,13 +16,13 @@ from snugfit.graph.values import View
 Thunk = Callable[[], object]
 
 _ANY_LAYOUT = frozenset({"mm", "addmm", "bmm", "baddbmm", "cat", "sum", "mean", "index_select"})
-_CONTIGUOUS_ONLY = frozenset(
-    {
-        *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
-        *("nll_loss_backward", "native_batch_norm", "avg_pool2d", "avg_pool2d_backward"),
-        *("max_pool2d_with_indices", "max_pool2d_with_indices_backward"),
-    }
+_ALSO_CHANNELS_LAST = frozenset(
+    {"native_batch_norm", "max_pool2d_with_indices", "max_pool2d_with_indices_backward"}
 )
+_CONTIGUOUS_ONLY = _ALSO_CHANNELS_LAST | {
+    *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
+    *("nll_loss_backward", "avg_pool2d", "avg_pool2d_backward"),
+}
 
 
 class Mispredicted(CaptureError):
@@ -107,6 +107,8 @@ def writes_directly(operation: Operation) -> bool:
     if operation.pointwise or operation.kind in _ANY_LAYOUT:
         return True
     views = (*operation.inputs(), *views_in(operation.outputs))
+    if operation.kind in _ALSO_CHANNELS_LAST and operation.args[0].is_channels_last:
+        return all(v.is_channels_last if len(v.shape) > 1 else v.is_contiguous for v in views)
     return operation.kind in _CONTIGUOUS_ONLY and all(view.is_contiguous for view in views)
 
 

@@ -1,5 +1,8 @@
 """Kernels for convolutional networks that need a few megabytes of scratch, not a few hundred."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
 from snugfit.graph.costs import arithmetic
@@ -53,13 +56,19 @@ def _backward_by_examples(call: Call) -> Thunk:
     return run
 
 
+def _stacked(strides: list[int], *batches: Any) -> Sequence[Any]:
+    """With channels last, a batch is as good as one tall image, and so is one product."""
+    turned = [None if batch is None else batch.permute(0, 2, 3, 1) for batch in batches]
+    if max(strides) > 1 or not all(batch is None or batch.is_contiguous() for batch in turned):
+        return batches
+    return [None if b is None else b.flatten(0, 1).permute(2, 0, 1)[None] for b in turned]
+
+
 def _forward_as_products(call: Call) -> Thunk:
     """A filter of one pixel is a matrix, and a product needs no copies in oneDNN's layouts."""
     images, weight, _, (down, across) = call.args[:4]
-    matrix, pairs = (
-        weight.flatten(1),
-        list(zip(images[..., ::down, ::across], call.out, strict=True)),
-    )
+    images, outs = _stacked([down, across], images, call.out)
+    matrix, pairs = weight.flatten(1), list(zip(images[..., ::down, ::across], outs, strict=True))
 
     def run() -> None:
         for image, out in pairs:
@@ -71,6 +80,7 @@ def _forward_as_products(call: Call) -> Thunk:
 def _backward_as_products(call: Call) -> Thunk:
     gradient, images, weight, _, (down, across) = call.args[:5]
     for_images, for_weight, _ = call.outs
+    gradient, images, for_images = _stacked([down, across], gradient, images, for_images)
     matrix, is_strided = weight.flatten(1).T, down * across > 1
 
     def run() -> None:
@@ -162,7 +172,8 @@ def _is_a_product(operation: Operation) -> bool:
     return (
         (weight.shape[2:], len(strides), groups) == ((1, 1), 2, 1)
         and not (bias or is_transposed or any(padding))
-        and all(view.dtype == "float32" and view.is_contiguous for view in views)
+        and all(view.dtype == "float32" for view in views)
+        and all(view.is_contiguous or view.is_channels_last for view in views)
         and arithmetic(operation) >= _SMALLEST_FLOPS * operation.args[0].shape[0] > 0
     )
 
