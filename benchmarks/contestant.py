@@ -17,6 +17,12 @@ from processes import answer
 from workloads import adamw, build, import_for, of_many_lengths
 
 
+def is_too_small_to_load(workload: str, budget: str) -> bool:
+    """In the usual way. SmolLM2 is stored in 16 bits, and held in both types while it loads."""
+    is_widened = workload in ("smollm2", "long") and budget.endswith("MiB")
+    return budget == "min" or (is_widened and int(budget.removesuffix("MiB")) < 1280)
+
+
 def main(workload: str, contestant: str, budget: str = "", precision: str = "float32") -> None:
     import_for(workload)
     name, *off = contestant.replace("snugfit+nhwc", "snugfit").split("-")
@@ -27,8 +33,8 @@ def main(workload: str, contestant: str, budget: str = "", precision: str = "flo
     if name == "snugfit":
         from snugfit import BudgetError, MemoryOptimizationConfig, TrainStep
     imports_mib, start = psutil.Process().memory_info().rss / 2**20, time.perf_counter()
-    model, batch = build(workload)
-    if "nhwc" in contestant:
+    model, batch = build(workload, in_files=is_too_small_to_load(workload, budget))
+    if "nhwc" in contestant and budget != "min":
         model.to(memory_format=torch.channels_last)
         batch["pixel_values"] = batch["pixel_values"].contiguous(memory_format=torch.channels_last)
     batches = of_many_lengths(batch) if workload == "lengths" else [batch]

@@ -41,8 +41,8 @@ def import_for(name: str) -> None:
         import peft  # noqa: F401
 
 
-def build(name: str) -> tuple[Any, dict[str, Any]]:
-    """The model, loaded as any user would load it, and a batch."""
+def build(name: str, in_files: bool = False) -> tuple[Any, dict[str, Any]]:
+    """The model and a batch. It is loaded as any user would, or `in_files` by snugfit."""
     import torch
     import transformers
 
@@ -69,7 +69,13 @@ def build(name: str) -> tuple[Any, dict[str, Any]]:
         loader = transformers.AutoModelForCausalLM
         ids = torch.randint(40000, (1, 2048) if name == "long" else (2, 512))
         batch = {"input_ids": ids, "labels": ids}
-    model = loader.from_pretrained((WORKLOADS | BREADTH)[name].model, dtype=torch.float32)
+    source = (WORKLOADS | BREADTH)[name].model
+    if in_files:
+        import snugfit
+
+        model = snugfit.load(source, auto_class=loader).requires_grad_(name not in _WITH_ADAPTERS)
+    else:
+        model = loader.from_pretrained(source, dtype=torch.float32)
     if name in _WITH_ADAPTERS:
         import peft
 
