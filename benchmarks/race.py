@@ -2,8 +2,8 @@
 
 Each contestant has its own process, whose peak is read from the kernel when it ends. Those of one
 heat take their steps in turn, so that a change in the machine's speed falls on all alike. Eager
-PyTorch is in every heat, and so is snugfit, under the lowest peak of that heat's peers. A heat
-takes up to 20 GiB. Results go to a file, and a heat that is already there is not run again.
+PyTorch is in every heat, and so is snugfit, under the lowest peak that its peers have after their
+first step. A heat takes up to 20 GiB. Its results go to a file, and it is then not run again.
 """
 
 import argparse
@@ -44,11 +44,7 @@ HEATS = {
         ("default", "tcmalloc", "nhwc+tcmalloc", "compile=1+nhwc+tcmalloc"),
         ("compile=0.5+nhwc+tcmalloc", "compile=0.2+nhwc+tcmalloc", "backward+nhwc+trimmed"),
     ),
-    "long": (
-        _FAST,
-        (*_COMPILED, "chunked+tcmalloc"),
-        ("checkpointing", "checkpointing+chunked+tcmalloc", "checkpointing+chunked+trimmed"),
-    ),
+    "long": (_FAST, (*_COMPILED, "checkpointing", "checkpointing+chunked+tcmalloc")),
 }
 
 

@@ -105,7 +105,7 @@ def plot(all_heats: Heats, path: Path) -> None:
     """Times are against eager's in the same round, for the machine's speed drifts between heats."""
     import matplotlib.pyplot as plt
 
-    figure, grid = plt.subplots(2, 3, figsize=(11, 6), sharey=True, layout="constrained")
+    figure, grid = plt.subplots(2, 3, figsize=(11, 6), layout="constrained")
     for axes in grid.flat[len(all_heats) :]:
         axes.axis("off")
     for axes, (workload, heats) in zip(grid.flat, all_heats.items(), strict=False):
@@ -124,10 +124,11 @@ def plot(all_heats: Heats, path: Path) -> None:
                 style = {"linestyle": "", **_STYLES[kind]}
                 axes.errorbar(x, y, spread, label=kind, markersize=5, elinewidth=0.6, **style)
         axes.set(title=WORKLOADS[workload].title, xlabel="Peak memory, GiB", xlim=(0, None))
+        axes.set_ylim(bottom=0)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.2)
     for axes in grid[:, 0]:
-        axes.set(ylabel="Step time against eager", ylim=(0, None))
+        axes.set_ylabel("Step time against eager")
     handles = [*grid.flat[0].containers, floor]
     grid.flat[-1].legend(handles=handles, loc="center", frameon=False, title=heats[0]["machine"])
     figure.savefig(path, dpi=110)
