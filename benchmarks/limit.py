@@ -39,9 +39,9 @@ def necessary_flops(workload: str) -> int:
     return counter.get_total_flops()
 
 
-def best_rate(dtype: torch.dtype, sides: tuple[int, ...] = _SIDES) -> float:
+def best_rate(dtype: torch.dtype) -> float:
     rates = []
-    for side in sides:
+    for side in _SIDES:
         x, weight, out = torch.randn(3, side, side, dtype=dtype)
         kernels = [lambda x=x, weight=weight, out=out: torch.mm(x, weight.T, out=out)]
         if dtype is torch.float32 and torch.backends.mkldnn.is_available():
