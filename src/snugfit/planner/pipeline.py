@@ -11,7 +11,7 @@ from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.transfers import block_product
 from snugfit.graph.values import Role
-from snugfit.planner import fusion, paging, rewrites
+from snugfit.planner import fusion, paging, rewrites, thinning
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.lifetimes import lay_out
 from snugfit.planner.ordering import frugal_order, permuted
@@ -59,6 +59,7 @@ class Planner:
         if config.recompute:
             graph = rewrites.narrow_masks(graph)
         graph = rewrites.drop_unused(graph)
+        graph, self._thinned = thinning.thin(graph) if config.fuse else (graph, 0)
         if config.tile:
             graph = tile_heads(graph, _UNTILED_BYTES * ample)
         self._fused = 0
@@ -140,7 +141,9 @@ class Planner:
     def _finished(self, plan: Plan) -> Plan:
         verify(plan)
         counts = {**plan.counts, "reorder": self._moved, "fuse": self._fused}
-        return replace(plan, counts=counts, unplanned_bytes=self._unplanned_bytes)
+        return replace(
+            plan, counts=counts, unplanned_bytes=self._unplanned_bytes, thinned=self._thinned
+        )
 
 
 def require_within(plan: Plan, limit: Limit | None) -> None:

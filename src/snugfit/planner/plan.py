@@ -92,6 +92,8 @@ class Plan:
     # What opaque operations may keep in memory for their backward passes.
     tape_bytes: int = field(default=0, repr=False)
     unplanned_bytes: int = field(default=0, repr=False)
+    # How many operations leave out the positions that cannot reach the loss.
+    thinned: int = field(default=0, repr=False)
     outside: tuple[tuple[str, int], ...] = field(default=(), repr=False)
     budget_bytes: int | None = None
     notes: tuple[str, ...] = field(default=(), repr=False)
@@ -166,6 +168,9 @@ class Plan:
             for step in self.steps
             if step.operation.name == ops.CACHE
         ]
+        if self.thinned:
+            operations = counted(self.thinned, "operation")
+            choices.append(f"Runs {operations} on the one position that reaches the loss.")
         choices += self._unpacking() + self._paging()
         texts = {
             "early_update": "Updates {} weights during the backward pass.",

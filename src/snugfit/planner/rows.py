@@ -1,4 +1,4 @@
-"""Which operations on a matrix of logits can be done a few rows at a time, and how."""
+"""Which operations can be done on some of their rows alone, and how."""
 
 import math
 from collections.abc import Set
@@ -15,6 +15,11 @@ NO_REDUCTION, MEAN, SUM = 0, 1, 2
 _ROW_REDUCTIONS = frozenset(
     {"aten.sum.dim_IntList", "aten.mean.dim", "aten.amax.default", "aten.logsumexp.default"}
 )
+# The positions of the input, of its normalised shape, and of the arguments and results with rows.
+_NORMS = {
+    "native_layer_norm": (0, 1, (0,), (0, 1, 2)),
+    "native_layer_norm_backward": (1, 2, (0, 1, 3, 4), (0,)),
+}
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,23 @@ def row_form(operation: Operation, rows: int, width: int, wide: Set[int]) -> Row
     except _NotByRows:
         pass
     return None
+
+
+def norm_form(operation: Operation, rows: int) -> RowForm | None:
+    """For a layer norm over the last dimension, or its backward pass."""
+    if operation.kind not in _NORMS:
+        return None
+    source, shape, cut_args, cut_outputs = _NORMS[operation.kind]
+
+    def cut(items: tuple[Any, ...], positions: tuple[int, ...]) -> tuple[Any, ...]:
+        return tuple(_cut(v, lead) if v and i in positions else v for i, v in enumerate(items))
+
+    try:
+        _require(len(operation.args[shape]) == 1)
+        lead = _lead(operation.args[source], rows, operation.args[shape][0])
+        return RowForm(cut(operation.args, cut_args), cut(operation.outputs, cut_outputs))
+    except _NotByRows:
+        return None
 
 
 def _require(condition: object) -> None:
