@@ -8,7 +8,17 @@ from torch import nn
 
 import snugfit
 from snugfit import private_torch
-from snugfit.runtime import calls, convolutions, flash, kernels, masks, products, subnormals, timing
+from snugfit.runtime import (
+    calls,
+    convolutions,
+    flash,
+    kernels,
+    masks,
+    patches,
+    products,
+    subnormals,
+    timing,
+)
 
 
 @pytest.fixture
@@ -20,6 +30,9 @@ def force(monkeypatch):
     monkeypatch.setattr(convolutions, "_PIECE_BYTES", 1024)
     monkeypatch.setattr(convolutions, "_SMALLEST_FLOPS", 1)
     monkeypatch.setattr(convolutions, "_SMALLEST_POOL", 0)
+    monkeypatch.setattr(patches, "_PIECE_BYTES", 2048)
+    monkeypatch.setattr(patches, "_SMALLEST_FLOPS", 1)
+    monkeypatch.setattr(patches, "_FEWEST_CHANNELS", 1)
     monkeypatch.setattr(flash, "_SMALLEST_BLOCK", 4)
     monkeypatch.setattr(masks, "_FEWEST_DRAWS", 0)
 
@@ -105,6 +118,23 @@ def test_convolutions_and_norms_in_pieces_agree_to_rounding(force, name, layout)
     plan = assert_like_eager(model.to(memory_format=layout), batches, exact=False, tolerance=1e-5)
     is_needless = name == "channels last" and layout is torch.channels_last
     assert (name in {kernel for _, kernel in kernels_of(plan)}) != is_needless
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        *((patches.WINOGRAD, (3, 1, padding)) for padding in (0, 1, (2, 3))),
+        *((patches.BY_PATCHES, sizes) for sizes in [(3, 2, 1), (2, 3), ((1, 5), (3, 2), (0, 3))]),
+    ],
+)
+def test_a_convolutions_backward_pass_as_products_agrees_to_rounding(force, name, sizes, layout):
+    force(name)
+    first, second, frozen = (nn.Conv2d(*pair, *sizes) for pair in [(3, 7), (7, 5), (5, 4)])
+    model = nn.Sequential(first, nn.Tanh(), second, nn.Tanh(), frozen.requires_grad_(False))
+    batches = [x.contiguous(memory_format=layout) for x in noise(5, 3, 21, 18)]
+    plan = assert_like_eager(model.to(memory_format=layout), batches, exact=False, tolerance=1e-5)
+    assert sum(step.cost.kernel == name for step in plan.steps) == 3
 
 
 def test_norms_and_pools_with_channels_last_write_eagers_bits_into_the_arena():

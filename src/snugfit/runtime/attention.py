@@ -15,8 +15,9 @@ import torch
 
 from snugfit import private_torch
 from snugfit.runtime.calls import Call, Thunk
+from snugfit.runtime.room import Room
 
-_QUERIES, _BLOCK_ELEMENTS = 64, 2**19
+_QUERIES, _BLOCK_ELEMENTS = 128, 2**19
 
 _Index = tuple[slice, slice, slice]
 
@@ -33,27 +34,6 @@ class _Problem:
     probability: float
     is_causal: bool
     scale: float
-
-
-class _Room:
-    """One buffer for each purpose. Allocating for each block would scatter the heap."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
-        self._buffers: dict[str, torch.Tensor] = {}
-
-    def tensor(self, purpose: str, *shape: int) -> torch.Tensor:
-        count, buffer = math.prod(shape), self._buffers.get(purpose)
-        if buffer is None or len(buffer) < count:
-            buffer = self._buffers[purpose] = torch.empty(count, dtype=self._dtype)
-        return buffer[:count].view(shape)
-
-    def product(self, purpose: str, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-        return torch.bmm(left, right, out=self.tensor(purpose, *left.shape[:2], right.shape[2]))
-
-    def matrices(self, purpose: str, count: int, part: torch.Tensor, scale: float) -> torch.Tensor:
-        scaled = torch.mul(part, scale, out=self.tensor(purpose, *part.shape))
-        return scaled.view(count, -1, part.shape[3])
 
 
 @dataclass(frozen=True)
@@ -85,7 +65,7 @@ def _groups(problem: _Problem) -> Iterator[tuple[slice, slice, slice]]:
             yield slice(example, example + step), slice(head, head + size), own
 
 
-def _blocks(problem: _Problem, room: _Room) -> Iterator[_Block]:
+def _blocks(problem: _Problem, room: Room) -> Iterator[_Block]:
     triangle = torch.full((_QUERIES, _QUERIES), -math.inf, dtype=problem.key.dtype).triu(1)
     for examples, heads, own_heads in _groups(problem):
         key, value = (t[examples, heads].flatten(0, 1) for t in (problem.key, problem.value))
@@ -94,7 +74,7 @@ def _blocks(problem: _Problem, room: _Room) -> Iterator[_Block]:
             rows = (examples, own_heads, slice(start, start + _QUERIES))
             part = problem.query[rows]
             seen, bias, unseeing = _sight(problem, rows, triangle[: part.shape[2]])
-            query = room.matrices("query", len(key), part, problem.scale)
+            query = _matrices(room, "query", len(key), part, problem.scale)
             weights = room.product("weights", query, key[:, :seen].mT)
             by_head = weights.view(*part.shape[:3], seen)
             if bias is not None:
@@ -127,6 +107,13 @@ def _sight(
     return seen, bias[..., :seen], unseeing if unseeing.any() else None
 
 
+def _matrices(
+    room: Room, purpose: str, count: int, part: torch.Tensor, scale: float
+) -> torch.Tensor:
+    scaled = torch.mul(part, scale, out=room.tensor(purpose, *part.shape))
+    return scaled.view(count, -1, part.shape[3])
+
+
 def _put(target: torch.Tensor, matrices: torch.Tensor, scale: float) -> None:
     torch.mul(matrices.view(target.shape), scale, out=target)
 
@@ -136,20 +123,20 @@ def _add(target: torch.Tensor, matrices: torch.Tensor) -> None:
 
 
 def _forward(problem: _Problem, out: torch.Tensor) -> None:
-    room = _Room(out.dtype)
+    room = Room(out.dtype)
     for block in _blocks(problem, room):
         result = room.product("result", block.weights.mul_(block.kept), block.value)
         _put(out[block.rows], result, 1 / problem.probability)
 
 
 def _backward(problem: _Problem, gradient: torch.Tensor, outs: list[torch.Tensor | None]) -> None:
-    (for_query, for_key, for_value), room = outs, _Room(gradient.dtype)
+    (for_query, for_key, for_value), room = outs, Room(gradient.dtype)
     for total in (for_key, for_value):
         if total is not None:
             total.zero_()
     for block in _blocks(problem, room):
         part = gradient[block.rows]
-        given = room.matrices("given", len(block.key), part, 1 / problem.probability)
+        given = _matrices(room, "given", len(block.key), part, 1 / problem.probability)
         slopes = room.product("slopes", given, block.value.mT).mul_(block.kept)
         private_torch.softmax_backward_in_place(slopes, block.weights)
         if for_value is not None:

@@ -23,7 +23,7 @@ def _examples_in_a_piece(*views: torch.Tensor) -> int:
 
 
 def _pieces(*tensors: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
-    count = max(len(tensors[0]) // _examples_in_a_piece(*tensors[:2]), 1)
+    count = max(len(tensors[0]) // _examples_in_a_piece(*tensors[:2]), 2)
     return list(zip(*(tensor.tensor_split(count) for tensor in tensors), strict=True))
 
 
@@ -181,7 +181,7 @@ def _is_a_product(operation: Operation) -> bool:
 def _in_pieces(operation: Operation) -> list[str]:
     first, second = operation.args[:2]
     other = operation.output if operation.kind == "convolution" else second
-    if first.nbytes + other.nbytes < 2 * _PIECE_BYTES:
+    if first.nbytes + other.nbytes < 1.5 * _PIECE_BYTES:
         return []
     if operation.kind == "convolution":
         # Its bits are compared with the plain kernel's, which says nothing of other sizes.

@@ -9,7 +9,7 @@ from snugfit.graph.operations import Operation
 from snugfit.graph.transfers import block_product
 from snugfit.graph.values import View
 from snugfit.planner.problem import LARGEST_HEAP_SCRATCH_BYTES
-from snugfit.runtime import attention, convolutions, flash, masks, products, subnormals
+from snugfit.runtime import attention, convolutions, flash, masks, patches, products, subnormals
 from snugfit.runtime.calls import Kernel, Thunk, ordinary, writes_directly
 from snugfit.runtime.direct import BY_COPY, DIRECT, passes_on
 from snugfit.runtime.streaming import streamed
@@ -22,14 +22,16 @@ _IN_PIECES: dict[str, Kernel] = {
     ops.ATTENTION_BACKWARD: attention.backward,
 }
 _OWN = DIRECT | BY_COPY | _IN_PIECES
-_ALTERNATIVES = products.KERNELS | convolutions.KERNELS | flash.KERNELS | masks.KERNELS
+_ALTERNATIVES = (
+    products.KERNELS | convolutions.KERNELS | patches.KERNELS | flash.KERNELS | masks.KERNELS
+)
 NAMES = frozenset({PLAIN_KERNEL, *_ALTERNATIVES})
 _PRODUCTS = ("mm", "addmm", "bmm", "add_product", "product_sum")
 
 
 def alternatives(operation: Operation) -> list[str]:
     """Kernels that agree with the plain one to rounding, and may be faster or smaller."""
-    families = (products, convolutions, flash, masks)
+    families = (products, patches, convolutions, flash, masks)
     return [name for family in families for name in family.alternatives(operation)]
 
 
