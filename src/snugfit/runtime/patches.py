@@ -20,8 +20,8 @@ from snugfit.sizes import MIB
 
 BY_PATCHES, WINOGRAD = "backward by patches", "backward by Winograd's method"
 
-# Five buffers of this size at the most, so that they can stay on the heap between kernels.
-_PIECE_BYTES = 9 * MIB // 2
+# Two buffers for filters and four for images are little enough to stay on the heap.
+_FILTER_BYTES, _PIECE_BYTES = 9 * MIB // 2, 5 * MIB // 2
 _SMALLEST_FLOPS, _FEWEST_CHANNELS = 2**27, 32
 _TILE, _PATCH = 4, 6
 
@@ -79,8 +79,9 @@ class _Part:
     padding: _Pair
 
 
-def _evenly(count: int, each_bytes: int) -> Iterator[slice]:
-    size = -(-count // -(-count * each_bytes // _PIECE_BYTES))
+def _evenly(count: int, each_bytes: int, most_bytes: int) -> Iterator[slice]:
+    pieces = -(-count // max(most_bytes // each_bytes, 1))
+    size = -(-count // pieces)
     return (slice(start, start + size) for start in range(0, count, size))
 
 
@@ -99,7 +100,7 @@ def _by_channels(solve: Callable[[_Part, Room], None], points: int | None, call:
             tuple(strides),
             tuple(padding),
         )
-        for channels in _evenly(weight.shape[1], channel_bytes)
+        for channels in _evenly(weight.shape[1], channel_bytes, _FILTER_BYTES)
     ]
 
     def run() -> None:
@@ -117,7 +118,8 @@ def _by_patches(part: _Part, room: Room) -> None:
     grid = _Grid((down, across), (height, width), part.strides, part.padding)
     matrix = room.tensor("filters", *part.filters.shape).copy_(part.filters).flatten(1)
     total = room.tensor("total", *matrix.shape)
-    for piece in _evenly(len(part.images), down * across * max(matrix.shape) * matrix.itemsize):
+    example_bytes = down * across * max(matrix.shape) * matrix.itemsize
+    for piece in _evenly(len(part.images), example_bytes, 2 * _PIECE_BYTES):
         images, given = part.images[piece], part.gradient[piece].movedim(1, -1).flatten(0, 2)
         shape = (len(images), down, across, *part.filters.shape[1:])
         if part.for_filters is not None:
@@ -132,7 +134,7 @@ def _by_patches(part: _Part, room: Room) -> None:
 
 @cache
 def _transforms() -> list[torch.Tensor]:
-    """For a patch, a filter and a tile of the result: each to its values at 6 x 6 points."""
+    """For a patch, a filter and a tile of the result: from one side to its values at six points."""
     points = torch.tensor([0, 1, -1, 2, -0.5], dtype=torch.float64)
 
     def evaluation(terms: int) -> torch.Tensor:
@@ -140,23 +142,29 @@ def _transforms() -> list[torch.Tensor]:
         return torch.cat([points[:, None] ** torch.arange(terms), at_infinity])
 
     sides = (evaluation(_PATCH).inverse().T, evaluation(3), evaluation(_TILE))
-    return [torch.kron(side.contiguous(), side.contiguous()).float() for side in sides]
+    return [side.float().contiguous() for side in sides]
 
 
-def _at_points(
-    purpose: str, transform: torch.Tensor, squares: torch.Tensor, room: Room
-) -> torch.Tensor:
+def _both_ways(purpose: str, side: torch.Tensor, squares: torch.Tensor, room: Room) -> torch.Tensor:
+    """Along the first two dimensions. The result may take the place of the `squares`."""
+    down = room.product("halfway", side, squares.flatten(1)).view(len(side), len(squares), -1)
+    across = room.product(purpose, side.expand(len(side), -1, -1), down)
+    return across.view(len(side), len(side), *squares.shape[2:])
+
+
+def _at_points(purpose: str, side: torch.Tensor, squares: torch.Tensor, room: Room) -> torch.Tensor:
     """A matrix for each point, with a row for each square and a column for each channel."""
     by_place = squares.movedim((-3, -2), (0, 1))
-    flat = room.tensor("flat", *by_place.shape).copy_(by_place).view(transform.shape[1], -1)
-    return room.product(purpose, transform, flat).view(_PATCH**2, -1, squares.shape[-1])
+    whole = room.tensor(purpose, _PATCH**2 * by_place[0, 0].numel())
+    gathered = whole[: by_place.numel()].view(by_place.shape).copy_(by_place)
+    return _both_ways(purpose, side, gathered, room).view(_PATCH**2, -1, squares.shape[-1])
 
 
 def _from_points(
-    transform: torch.Tensor, values: torch.Tensor, shape: Sequence[int], room: Room
+    purpose: str, side: torch.Tensor, values: torch.Tensor, lead: Sequence[int], room: Room
 ) -> torch.Tensor:
-    flat = room.product("flat", transform.T, values.flatten(1))
-    return flat.view(*shape[-3:-1], *shape[:-3], shape[-1]).movedim((0, 1), (-3, -2))
+    by_place = values.view(_PATCH, _PATCH, *lead, -1)
+    return _both_ways(purpose, side.T, by_place, room).movedim((0, 1), (-3, -2))
 
 
 def _winograd(part: _Part, room: Room) -> None:
@@ -167,18 +175,18 @@ def _winograd(part: _Part, room: Room) -> None:
     filters = _at_points("filters", of_filter, part.filters, room)
     total = room.tensor("total", *filters.shape)
     example_bytes = down * across * _PATCH**2 * max(filters.shape[1:]) * filters.itemsize
-    for piece in _evenly(len(part.images), example_bytes):
+    for piece in _evenly(len(part.images), example_bytes, _PIECE_BYTES):
         images = part.images[piece]
         given = _at_points("given", of_tile, tiles.patches(part.gradient[piece], room), room)
         if part.for_filters is not None:
             seen = _at_points("seen", of_patch, grid.patches(images, room), room)
             total.baddbmm_(given.mT, seen, beta=min(piece.start, 1))
         if part.for_images is not None:
-            shape = (len(images), *grid.count, *grid.size, images.shape[1])
-            slopes = _from_points(of_patch, room.product("seen", given, filters), shape, room)
+            slopes = room.product("seen", given, filters)
+            slopes = _from_points("seen", of_patch, slopes, (len(images), down, across), room)
             grid.put_sums(part.for_images[piece], slopes, room)
     if part.for_filters is not None:
-        part.for_filters.copy_(_from_points(of_filter, total, part.filters.shape, room))
+        part.for_filters.copy_(_from_points("total", of_filter, total, total.shape[1:2], room))
 
 
 KERNELS: dict[str, Kernel] = {

@@ -139,7 +139,7 @@ class Fitter:
             footprint = self.footprint(plan, named, is_again=True)
             spare_bytes = budget - footprint.around(plan, 0).peak_bytes
             if spare_bytes >= 0:
-                slack_bytes = min(MARGIN_BYTES + self._heap_scratch_bytes(plan), COMFORT_BYTES)
+                slack_bytes = MARGIN_BYTES + 2 * self._heap_scratch_bytes(plan)
                 plan = footprint.around(plan, min(spare_bytes, slack_bytes))
                 return replace(plan, budget_bytes=budget if named else None)
             used_bytes = plan.arena_bytes + plan.kept_bytes
