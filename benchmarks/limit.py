@@ -1,6 +1,7 @@
 """A contestant that takes no step, but answers with the least time for a step's products.
 
-They are counted on an eager step, with a causal mask as half of attention and nothing recomputed.
+They are counted on an eager step, with a causal mask as half of attention, nothing recomputed, and
+without the positions that cannot reach the loss.
 The rate is the best that any kernel reaches on large square matrices, each time that it is asked.
 """
 
@@ -12,6 +13,10 @@ import torch
 from processes import answer
 from torch.utils.flop_counter import FlopCounterMode
 from workloads import build
+
+import snugfit
+from snugfit.graph.costs import arithmetic
+from snugfit.planner import rewrites, thinning
 
 _SIDES, _TRIES = (1024, 2048), 4
 
@@ -36,7 +41,10 @@ def necessary_flops(workload: str) -> int:
     with counter:
         # Without dropout, attention is one operation, which says whether it is causal.
         model.eval()(**batch).loss.backward()
-    return counter.get_total_flops()
+    model.zero_grad()
+    graph = rewrites.drop_unused(snugfit.capture(model, batch))
+    whole, thin = (sum(map(arithmetic, g.operations)) for g in (graph, thinning.thin(graph)[0]))
+    return counter.get_total_flops() - (whole - thin)
 
 
 def best_rate(dtype: torch.dtype) -> float:

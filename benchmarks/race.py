@@ -2,8 +2,8 @@
 
 Each contestant has its own process, whose peak is read from the kernel when it ends. Those of one
 heat take their steps in turn, so that a change in the machine's speed falls on all alike. Eager
-PyTorch is in every heat, and so is snugfit, under the lowest peak that its peers have after their
-first step. A heat takes up to 20 GiB. Its results go to a file, and it is then not run again.
+PyTorch is in every heat, and so is snugfit, under the lowest peak that its peers have after
+two steps. A heat takes up to 20 GiB. Its results go to a file, and it is then not run again.
 """
 
 import argparse
@@ -58,7 +58,9 @@ def run_heat(
         contestant = Contestant(name, arguments, peers.variables(set_up))
         if "refused" in contestant.opening:
             raise SystemExit(contestant.opening["refused"])
-        contestant.step()
+        # The first step makes the optimizer's state, so only the second has the whole peak.
+        for _ in range(2):
+            contestant.step()
         return contestant
 
     field = [warm(set_up, set_up) for set_up in rivals]

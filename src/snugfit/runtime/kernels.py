@@ -62,6 +62,13 @@ def leanest(operation: Operation, names: list[str]) -> str:
     return names[0] if operation.kind in _PRODUCTS else names[-1]
 
 
+def is_outdone(operation: Operation, names: list[str]) -> bool:
+    """Whether the plain kernel needs too much scratch, beside these, to be worth a trial."""
+    most_bytes = LARGEST_HEAP_SCRATCH_BYTES * (1 if "backward by examples" in names else 1.5)
+    is_hungry = least_scratch_bytes(operation, PLAIN_KERNEL) > most_bytes
+    return is_hungry and bool(names) and not must_match_bits(operation)
+
+
 def must_match_bits(operation: Operation) -> bool:
     """Whether an alternative may be used only if it gives the plain kernel's very bits.
 

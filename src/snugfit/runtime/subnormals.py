@@ -15,7 +15,7 @@ from snugfit.graph.costs import arithmetic
 from snugfit.graph.operations import Operation
 from snugfit.runtime.calls import Thunk
 
-_SMALLEST_FLOPS, _SMALLEST_NORM = 2**25, 2**18
+_SMALLEST_FLOPS, _SMALLEST_NORM = 2**28, 2**18
 # More than any system's `fenv_t`.
 _ENVIRONMENT_BYTES = 256
 

@@ -115,7 +115,8 @@ def _guess(operation: Operation, name: str) -> Cost:
 def _kernel_names(operation: Operation, choose: bool) -> list[str]:
     names = kernels.alternatives(operation) if choose else []
     # Where 16-bit products are emulated, even timing them would take minutes.
-    return names if products.WIDENED in names else [PLAIN_KERNEL, *names]
+    is_hopeless = products.WIDENED in names or kernels.is_outdone(operation, names)
+    return names if is_hopeless else [PLAIN_KERNEL, *names]
 
 
 def _weights(
@@ -242,6 +243,9 @@ class _Trial:
         if scratch_bytes and first_seconds < _BRIEF_SECONDS:
             # The first run also brought in code, which stays and is counted with the process.
             _, scratch_bytes = self._run_on_empty_heap(thunk)
+        if least_scratch_bytes > LARGEST_HEAP_SCRATCH_BYTES:
+            # No second run could show it to be lean.
+            return Cost(first_seconds, max(scratch_bytes, least_scratch_bytes))
         scratch_bytes = max(scratch_bytes, least_scratch_bytes)
         if scratch_bytes > LARGEST_HEAP_SCRATCH_BYTES:
             # This is how such a kernel runs in a step, page faults and all.
