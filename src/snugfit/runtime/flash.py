@@ -53,18 +53,36 @@ def _blocks(length: int, keys: int) -> Iterator[tuple[_Cut, _Cut, bool]]:
     yield _cut(size, size // 2, size // 2, 2), _cut(0, size, 0, 2), False
 
 
+def _queries(blocks: torch.Tensor, keys: torch.Tensor, is_diagonal: bool) -> torch.Tensor:
+    """Heads that share their keys become one longer head, which the kernel takes in larger blocks.
+
+    Not on the diagonal, where a row's number says what it sees.
+    """
+    if is_diagonal:
+        return blocks
+    return blocks.reshape(len(blocks), len(keys), -1, *blocks.shape[3:])
+
+
+def _like(target: torch.Tensor, result: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both in one shape, however many heads each of the result's stands for."""
+    target = target.unflatten(1, (result.shape[1], -1))
+    return target, result.unflatten(2, target.shape[2:4])
+
+
 def _forward(call: Call) -> None:
     kernel = partial(private_torch.operator_named(_FORWARD), **call.kwargs)
     for query, key, value, out, sums in zip(*call.args[:3], *call.outs, strict=True):
         for rows, columns, is_diagonal in _blocks(query.shape[1], key.shape[1]):
-            result, own = kernel(rows(query), columns(key), columns(value), 0.0, is_diagonal)
+            queries = _queries(rows(query), key, is_diagonal)
+            result, own = kernel(queries, columns(key), columns(value), 0.0, is_diagonal)
+            (target, result), (known, own) = _like(rows(out), result), _like(rows(sums), own)
             if is_diagonal:
-                rows(out).copy_(result)
-                rows(sums).copy_(own)
+                target.copy_(result)
+                known.copy_(own)
             else:
-                rows(out).lerp_(result, (own - rows(sums)).sigmoid_().unsqueeze(3))
-                rows(sums).copy_(rows(sums).logaddexp(own))
-            del result
+                target.lerp_(result, (own - known).sigmoid_().unsqueeze(4))
+                known.copy_(known.logaddexp(own))
+            del queries, result
 
 
 def _backward(call: Call) -> None:
@@ -72,11 +90,12 @@ def _backward(call: Call) -> None:
     for example in zip(*call.args[:6], *call.outs, strict=True):
         gradient, query, key, value, out, sums, *totals = example
         for rows, columns, is_diagonal in _blocks(query.shape[1], key.shape[1]):
-            operands = (rows(gradient), rows(query), columns(key), columns(value))
-            results = kernel(*operands, rows(out), rows(sums), 0.0, is_diagonal)
+            by_rows = [_queries(rows(t), key, is_diagonal) for t in (gradient, query, out, sums)]
+            operands = (*by_rows[:2], columns(key), columns(value), *by_rows[2:])
+            results = kernel(*operands, 0.0, is_diagonal)
             for total, cut, result in zip(totals, (rows, columns, columns), results, strict=True):
-                _store(cut(total), result, is_diagonal)
-            del results, result
+                _store(*_like(cut(total), result), is_diagonal)
+            del by_rows, operands, results, result
 
 
 def _store(target: torch.Tensor, result: torch.Tensor, is_first: bool) -> None:
