@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from launching import torchrun
 
 import snugfit
 
@@ -50,6 +51,14 @@ def test_the_example_of_checkpoints_runs(tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/checkpoints.md").read_text(), re.S)
     exec("\n".join(blocks), {})
     assert (tmp_path / "step-000006").is_dir()
+
+
+def test_the_example_of_workers_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/workers.md").read_text(), re.S)
+    Path("example.py").write_text(code)
+    finished = torchrun(2, "example.py")
+    assert Path("checkpoints/step-000004").is_dir(), finished.stderr
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snugfit import SnugfitError
-from snugfit.sizes import format_size, parse_size
+from snugfit.sizes import format_size, parse_rate, parse_size
 
 
 @pytest.mark.parametrize(
@@ -46,3 +46,14 @@ def test_bad_sizes_are_refused(given_size, message):
 @given(st.integers(1, 2**45))
 def test_a_printed_size_is_enough_as_a_budget(nbytes):
     assert nbytes <= parse_size(format_size(nbytes)) <= nbytes * 1.1
+
+
+def test_rates_are_read_in_bits_or_bytes():
+    rates = ("8bit", "100Mbit", "1 Gbps", "2.5Gb/s", "50MB/s", "2MiB/s")
+    assert [*map(parse_rate, rates)] == [1, 12.5e6, 125e6, 312.5e6, 50e6, 2**21]
+
+
+@pytest.mark.parametrize("rate", ["100", "100M", "0Mbit", "fast", "9" * 400 + "bit"])
+def test_bad_rates_are_refused(rate):
+    with pytest.raises(SnugfitError, match="is not a rate"):
+        parse_rate(rate)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         SnugfitError,
         SnugfitWarning,
         StorageError,
+        WorkerError,
     )
     from snugfit.graph.step_graph import Graph
     from snugfit.integrations.budgets import set_budget
@@ -71,6 +72,7 @@ __all__ = [
     "Strategy",
     "TrainStep",
     "TrainableParameterContract",
+    "WorkerError",
     "capture",
     "load",
     "quantize",

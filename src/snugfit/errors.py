@@ -50,6 +50,10 @@ class NonFiniteError(SnugfitError):
     """The loss, or the gradient norm used for clipping, is NaN or infinite. Nothing changed."""
 
 
+class WorkerError(SnugfitError):
+    """Workers disagree on their job, or one of them has failed or is lost."""
+
+
 class SnugfitWarning(UserWarning):
     """The step went on, but not in the way that was planned or expected."""
 

@@ -45,6 +45,18 @@ def parse_size(size: int | float | str) -> Limit:
     return int(nbytes)
 
 
+def parse_rate(rate: str) -> float:
+    """Read a network's rate, as bytes a second.
+
+    >>> parse_rate("100Mbit"), parse_rate("1 Gbps"), parse_rate("2MiB/s")
+    (12500000.0, 125000000.0, 2097152.0)
+    """
+    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([kKmMgG]i?|)(bit|bps|b/s|bit/s|B/s|B)\s*", rate)
+    if not match or not 0 < float(match[1]) < math.inf:
+        raise UsageError(f"{rate!r} is not a rate. Write it like 100Mbit, 1Gbit or 50MB/s.")
+    return float(match[1]) * _UNITS[f"{match[2].lower()}b"] / (1 if "B" in match[3] else 8)
+
+
 def format_size(nbytes: int) -> str:
     """Write a size, rounded up so that it can be used as a budget."""
     if nbytes >= 100 * GIB:

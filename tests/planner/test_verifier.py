@@ -110,3 +110,15 @@ def test_a_reload_of_what_was_never_spilled(plan):
 def test_a_paged_weight_that_is_used_without_being_read(plan):
     paged = with_paged(plan.graph, pageable_slots(plan.graph).keys())
     assert_rejected(replace(plan, graph=paged), plan.steps, "in file memory without bringing it in")
+
+
+def test_gradients_sent_out_of_the_workers_order(plan):
+    def sent(step):
+        operation = replace(step.operation, name=ops.SEND)
+        return replace(step, operation=operation) if step.operation.name == ops.UPDATE else step
+
+    # Updates run as their gradients come, which is not the graph's order.
+    steps = [sent(step) for step in plan.steps]
+    operations = {step.index: step.operation for step in steps if not step.repeat}
+    graph = replace(plan.graph, operations=tuple(operations[i] for i in sorted(operations)))
+    assert_rejected(replace(plan, graph=graph), steps, "not sent in the order")

@@ -73,7 +73,7 @@ def test_the_saved_result_is_what_was_trained(settings, tmp_path, full, precisio
     opener = transformers.AutoModelForCausalLM if full else peft.AutoPeftModelForCausalLM
     model = opener.from_pretrained(three.out, dtype="float32")
     job = prepare(three, print)
-    ((batch, _),) = job.weighted_batches(job.examples, [list(range(13))])
+    batch = job.examples.batch(range(13), job.batch_size, job.lengths)
     found = model(**batch).loss.item()
     assert found == pytest.approx(losses[3], abs=1e-5 if precision == "float32" else 1e-2)
     assert losses[2] - losses[3] > 0.02

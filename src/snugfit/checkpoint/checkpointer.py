@@ -7,23 +7,26 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import filelock
 import torch
 
-from snugfit.checkpoint import encoding, optimizer_state, records, series, stored
+from snugfit.checkpoint import encoding, optimizer_state, records, series, sharing, stored
 from snugfit.checkpoint.holders import holders_of, load_all_or_none
 from snugfit.checkpoint.model_state import Change, ModelState
 from snugfit.checkpoint.stored import OPTIMIZER, STATE, WEIGHTS, Checkpoint, Contents
 from snugfit.errors import CheckpointError, ContractError, DamageError, SnugfitWarning, UsageError
 from snugfit.folders import CHECKPOINTS_KEPT
+from snugfit.runtime.calls import in_turn
 from snugfit.step import attachments
 from snugfit.step.choices import Choices
 from snugfit.step.signals import uninterrupted
 from snugfit.weights import scratch
 from snugfit.weights.tensor_files import can_write
+from snugfit.workers.group import Group, workers_of
 
 
 class Checkpointer:
@@ -40,6 +43,8 @@ class Checkpointer:
         include: Names of frozen tensors or modules to store as well.
         state: Your own objects by name: each a `torch.Generator`, or with a `state_dict`.
         keep: How many of the latest checkpoints stay. The one with the lowest loss does too.
+        group: As for `TrainStep`. All the workers call `save` and `restore`. The first writes one
+            checkpoint for them all, which any number of workers can restore.
 
     Example:
         checkpoints = snugfit.Checkpointer("checkpoints", model, optimizer, scheduler)
@@ -59,6 +64,7 @@ class Checkpointer:
         include: Iterable[str] = (),
         state: Mapping[str, Any] | None = None,
         keep: int = CHECKPOINTS_KEPT,
+        group: Group = None,
     ) -> None:
         if not isinstance(directory, str | os.PathLike):
             raise UsageError(
@@ -69,7 +75,8 @@ class Checkpointer:
                 f"The optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}."
             )
         self._directory, self._keep = Path(directory).absolute(), _whole_number("keep", keep, 1)
-        self._model, self._optimizer = model, optimizer
+        self._model, self._optimizer, self._workers = model, optimizer, workers_of(group)
+        self._team = sharing.Team(self._workers, model, optimizer)
         self._tensors = ModelState(model, [include] if isinstance(include, str) else include or ())
         self._holders = holders_of(model, scheduler, state)
         self._passed_over: list[Path] = []
@@ -81,8 +88,13 @@ class Checkpointer:
 
     def save(self, step: int, *, loss: float | None = None) -> Path:
         """Returns the checkpoint's folder, once the disk has it. `loss` is for keeping the best."""
-        step, directory = _whole_number("step", step, 0), self._directory
-        contents, tensors = self._gather(step, _loss_of(loss))
+        write = partial(self._write, _whole_number("step", step, 0), _loss_of(loss))
+        name = self._team.with_others(self._own_part, write)
+        scratch.release()
+        return self._directory / name
+
+    def _write(self, step: int, loss: float | None, others: list[Any]) -> str:
+        (contents, tensors), directory = self._gather(step, loss, others), self._directory
         outcome = "Earlier checkpoints are whole. " * bool(series.entries(directory))
         with records.writing(directory, outcome), self._alone():
             contents, unwanted = self._meet_those_present(contents)
@@ -91,8 +103,7 @@ class Checkpointer:
                 series.set_aside(other)
             self._passed_over, self._own = [], path
             series.prune(directory, self._keep)
-        scratch.release()
-        return path
+        return path.name
 
     def restore(self, step: int | Literal["best"] | None = None) -> int:
         """Load the newest whole checkpoint, and return its step, or 0 if none was ever saved.
@@ -102,25 +113,41 @@ class Checkpointer:
         """
         if step is not None and step != "best":
             step = _whole_number("step", step, 0)
-        checkpoint = series.find(self._directory, step)
+        workers = self._workers
+        checkpoint = workers.own("restoring", lambda: series.find(self._directory, step))
+        self._team.require_same(checkpoint, self._directory)
         if checkpoint is None:
             return 0
         with torch.inference_mode(False), torch.no_grad():
-            try:
-                changes = self._tensors.changes(checkpoint)
-                with records.understanding(checkpoint.path / stored.RECORD_NAME):
-                    states, more = self._training_changes(checkpoint)
-            except ContractError as error:
-                raise ContractError(f"Cannot restore {checkpoint.path}. {error}") from None
+            changes = workers.own("restoring", partial(self._changes, checkpoint))
             with uninterrupted():
-                load_all_or_none(self._holders, states)
-                for change in (*changes, *more):
-                    change()
+                workers.own("restoring", in_turn(changes))
         scratch.release()
         paths = [entry.path for entry in series.entries(self._directory)]
         self._passed_over = paths[paths.index(checkpoint.path) + 1 :]
         self._own = checkpoint.path
         return checkpoint.contents.step
+
+    def _changes(self, checkpoint: Checkpoint) -> list[Change]:
+        try:
+            changes = self._tensors.changes(checkpoint)
+            with records.understanding(checkpoint.path / stored.RECORD_NAME):
+                states, more = self._training_changes(checkpoint)
+        except ContractError as error:
+            raise ContractError(f"Cannot restore {checkpoint.path}. {error}") from None
+        return [partial(load_all_or_none, self._holders, states), *changes, *more]
+
+    def _own_part(self) -> dict[str, Any]:
+        """What the leader cannot know of this worker."""
+        return {
+            "optimizer": self._optimizer and self._optimizer.state_dict(),
+            "objects": {name: holder.get() for name, holder in self._holders.items()},
+            "choices": self._choices(),
+        }
+
+    def _choices(self) -> dict[str, Any] | None:
+        choices = attachments.choices_of(self._model)
+        return choices.to_record() if choices and choices.conditions else None
 
     def _meet_those_present(self, contents: Contents) -> tuple[Contents, list[Path]]:
         """Returns what to save, and the checkpoints that it pushes aside."""
@@ -164,7 +191,7 @@ class Checkpointer:
             ) from None
 
     def _gather(
-        self, step: int, loss: float | None
+        self, step: int, loss: float | None, others: list[Any]
     ) -> tuple[Contents, dict[str, dict[str, torch.Tensor]]]:
         weights, fields = self._tensors.gather()
         if unfit := next((name for name in weights if not can_write(weights[name])), None):
@@ -173,23 +200,30 @@ class Checkpointer:
         named, optimizer = optimizer_state.named_parameters(self._model, self._optimizer), None
         if self._optimizer:
             tensors[OPTIMIZER] = {}
-            optimizer = optimizer_state.encode(self._optimizer, named, tensors[OPTIMIZER])
+            parts = [other["optimizer"] for other in others]
+            optimizer = optimizer_state.encode(self._optimizer, named, tensors[OPTIMIZER], parts)
         gradients = {n: p.grad for n, p in named.items() if p.is_leaf and p.grad is not None}
-        choices = attachments.choices_of(self._model)
-        state = {
-            "objects": {
-                n: encoding.encode(h.get(), n, tensors[STATE]) for n, h in self._holders.items()
-            },
+
+        def encoded(objects: Mapping[str, Any]) -> dict[str, Any]:
+            return {n: encoding.encode(found, n, tensors[STATE]) for n, found in objects.items()}
+
+        state: dict[str, Any] = {
+            "objects": encoded({name: holder.get() for name, holder in self._holders.items()}),
             "scheduler_kind": self._scheduler_kind,
             "gradients": encoding.encode(gradients, "the gradients", tensors[STATE]),
-            "choices": choices.to_record() if choices and choices.conditions else None,
+            "choices": self._choices(),
         }
+        if others:
+            own = [{"objects": encoded(o["objects"]), "choices": o["choices"]} for o in others]
+            state[sharing.WORKERS] = self._team.record(own, named)
         return Contents(step, loss, optimizer=optimizer, state=state, **fields), tensors
 
     def _training_changes(self, checkpoint: Checkpoint) -> tuple[dict[str, Any], list[Change]]:
         """The holders' states, and what would restore the optimizer, gradients and choices."""
         contents, tensors, model = checkpoint.contents, checkpoint.tensors, self._model
-        objects, changes = contents.state["objects"], list[Change]()
+        own, changes = self._team.own_part(contents.state)
+        objects = own["objects"]
+        named = optimizer_state.named_parameters(model, self._optimizer)
         lacking = [name for name in self._holders if name not in objects]
         if self._optimizer and contents.optimizer is None:
             lacking.insert(0, "the optimizer")
@@ -210,16 +244,18 @@ class Checkpointer:
                     SnugfitWarning,
                     stacklevel=3,
                 )
-            changes.append(
-                optimizer_state.optimizer_change(
-                    model, self._optimizer, contents.optimizer, tensors[OPTIMIZER]
-                )
+            saved = (
+                contents.optimizer,
+                tensors[OPTIMIZER],
+                partial(self._team.divide, contents.state, named),
             )
+            changes.append(optimizer_state.optimizer_change(model, self._optimizer, *saved))
         gradients = encoding.decode(contents.state["gradients"], tensors[STATE], lambda t: t)
-        named = optimizer_state.named_parameters(model, self._optimizer)
-        changes.append(optimizer_state.gradients_change(model, named, gradients))
-        if contents.state["choices"]:
-            choices = Choices.from_record(contents.state["choices"])
+        # The workers' gradients are added up, so only one may have them.
+        pending = gradients if self._workers.is_leader else {}
+        changes.append(optimizer_state.gradients_change(model, named, pending))
+        if own["choices"]:
+            choices = Choices.from_record(own["choices"])
             changes.append(lambda: attachments.restore_choices(model, choices))
         return {n: encoding.decode(objects[n], tensors[STATE]) for n in self._holders}, changes
 

@@ -12,7 +12,7 @@ from snugfit.checkpoint.inventory import tensors_of
 from snugfit.checkpoint.records import too_new
 from snugfit.errors import ContractError
 from snugfit.sizes import counted
-from snugfit.tracing.recorder import type_name
+from snugfit.weights.storage import type_name
 from snugfit.weights.stored_weight import packed_of
 
 FORMAT = "snugfit contract"

@@ -4,6 +4,7 @@ import base64
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
+from operator import methodcaller
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -12,9 +13,8 @@ import torch
 
 from snugfit import private_torch
 from snugfit.errors import UsageError
-from snugfit.tracing.recorder import type_name
-from snugfit.weights.storage import FileBytes
-from snugfit.weights.tensor_files import can_write
+from snugfit.weights.storage import FileBytes, type_name
+from snugfit.weights.tensor_files import Computed, can_write
 
 _SEQUENCES: dict[str, Any] = {
     "tuple": tuple,
@@ -24,15 +24,16 @@ _SEQUENCES: dict[str, Any] = {
 }
 _MAPPINGS: dict[str, Any] = {"pairs": dict, "counter": Counter, "ordered": OrderedDict}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+_READ = methodcaller("read")
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 
 
-def encode(item: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
+def encode(item: Any, path: str, tensors: dict[str, Any]) -> Any:
     """A JSON object has one key, which says what it stands for. Tensors are added to `tensors`."""
     kind = type(item)
     if item is None or kind in (bool, int, str) or (kind is float and math.isfinite(item)):
         return item
-    if isinstance(item, torch.Tensor) and can_write(item):
+    if isinstance(item, Computed) or (isinstance(item, torch.Tensor) and can_write(item)):
         tensors[key := str(len(tensors))] = item
         return {"tensor": key}
     if isinstance(item, torch.Tensor) and item.layout is torch.sparse_coo:
@@ -51,7 +52,7 @@ def encode(item: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
     return _encode_plain(item, path)
 
 
-def _encode_mapping(item: Mapping[Any, Any], path: str, tensors: dict[str, torch.Tensor]) -> Any:
+def _encode_mapping(item: Mapping[Any, Any], path: str, tensors: dict[str, Any]) -> Any:
     parts = [encode(part, f"{path}[{key!r}]", tensors) for key, part in item.items()]
     if type(item) is dict and all(type(key) is str for key in item):
         return {"dict": dict(zip(item, parts, strict=True))}
@@ -86,7 +87,7 @@ def _encode_plain(item: Any, path: str) -> Any:
 def decode(
     item: Any,
     tensors: Mapping[str, FileBytes],
-    make: Callable[[FileBytes], Any] = FileBytes.read,
+    make: Callable[[FileBytes], Any] = _READ,
 ) -> Any:
     """`make` gives what stands for a tensor."""
     if isinstance(item, list):

@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from snugfit.checkpoint import fingerprints, scales
+from snugfit.checkpoint import scales
 from snugfit.checkpoint.contract import TrainableParameterContract as Contract
-from snugfit.checkpoint.fingerprints import fingerprint
 from snugfit.checkpoint.inventory import Held, buffer_places, tensors_of
 from snugfit.checkpoint.stored import WEIGHTS, Checkpoint, Contents
 from snugfit.errors import ContractError, SnugfitWarning, UsageError
 from snugfit.graph.values import Role
 from snugfit.sizes import MIB
 from snugfit.step.attachments import make_rooms
-from snugfit.tracing.recorder import type_name
-from snugfit.weights.storage import FileBytes, PlainBytes
+from snugfit.weights import fingerprints
+from snugfit.weights.fingerprints import fingerprint
+from snugfit.weights.storage import FileBytes, PlainBytes, type_name
 from snugfit.weights.stored_weight import NEW_MARK, StoredWeight, replace_contents
 from snugfit.weights.tensor_files import can_write, fill, stored_bytes
 

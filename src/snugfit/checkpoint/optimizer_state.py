@@ -1,17 +1,20 @@
 """An optimizer's state and the pending gradients, by their parameters' names."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import compress
 from typing import Any
 
 import torch
 
-from snugfit.checkpoint import encoding, fingerprints
+from snugfit.checkpoint import encoding
 from snugfit.checkpoint.inventory import tensors_of
 from snugfit.checkpoint.model_state import Change, put_back
+from snugfit.checkpoint.sharing import joined_state
 from snugfit.errors import ContractError
 from snugfit.graph.values import Role
 from snugfit.runtime.optimizers import parameters_of
 from snugfit.step.attachments import make_rooms
+from snugfit.weights import fingerprints
 from snugfit.weights.storage import FileBytes
 from snugfit.weights.tensor_files import fill
 
@@ -39,12 +42,15 @@ def encode(
     optimizer: torch.optim.Optimizer,
     named: Mapping[str, torch.Tensor],
     tensors: dict[str, torch.Tensor],
+    others: list[Mapping[str, Any]],
 ) -> dict[str, Any]:
+    """`others` are the state dicts of the other workers."""
+    state = joined_state(optimizer.state_dict(), others)
     outside = {name: tensor for name, tensor in named.items() if name.startswith(_OUTSIDE)}
     return {
         "kind": type(optimizer).__name__,
         "names": _names_by_group(optimizer, named),
-        "state_dict": encoding.encode(optimizer.state_dict(), "optimizer.state_dict()", tensors),
+        "state_dict": encoding.encode(state, "optimizer.state_dict()", tensors),
         "outside": encoding.encode(outside, "a parameter of the optimizer", tensors),
     }
 
@@ -54,8 +60,12 @@ def optimizer_change(
     optimizer: torch.optim.Optimizer,
     record: Mapping[str, Any],
     tensors: Mapping[str, FileBytes],
+    is_own: Callable[[list[torch.Tensor]], list[bool]],
 ) -> Change:
-    """Checks the record against the optimizer, and takes the room for its state."""
+    """Checks the record against the optimizer, and takes the room for its state.
+
+    Of the parameters that have some, `is_own` tells those whose state this worker is to keep.
+    """
     named = named_parameters(model, optimizer)
     groups = _names_by_group(optimizer, named)
     # Groups that training added, as in gradual unfreezing, are added again.
@@ -73,6 +83,10 @@ def optimizer_change(
         )
     saved = encoding.decode(record["state_dict"], tensors, lambda source: source)
     states = _states_by_parameter(saved, record["names"], groups, named)
+    kept = dict(compress(states.items(), is_own(list(states))))
+    if len(kept) < len(states):
+        own, states = {*map(id, kept.values())}, kept
+        saved["state"] = {n: state for n, state in saved["state"].items() if id(state) in own}
     large = [
         (parameter, state, key)
         for parameter, state in states.items()

@@ -10,8 +10,8 @@ import torch
 
 from snugfit.checkpoint import records
 from snugfit.checkpoint.contract import TrainableParameterContract as Contract
-from snugfit.checkpoint.fingerprints import Fingerprint
 from snugfit.errors import ContractError, DamageError, StorageError
+from snugfit.weights.fingerprints import Fingerprint
 from snugfit.weights.storage import FileBytes
 from snugfit.weights.tensor_files import open_tensors, write_tensors
 

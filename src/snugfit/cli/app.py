@@ -3,9 +3,9 @@
 import errno
 import io
 import json
+import os
 import signal
 import sys
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -26,8 +26,8 @@ from snugfit.cli.options import (
     option,
     with_options_of,
 )
-from snugfit.errors import BudgetError, SnugfitError
-from snugfit.sizes import MIB, format_size
+from snugfit.errors import BudgetError, SnugfitError, UsageError
+from snugfit.sizes import MIB, format_size, parse_rate
 from snugfit.step.signals import TERMINATIONS
 from snugfit.training import settings as defaults
 
@@ -70,15 +70,14 @@ def train(
     settings = job_settings(model, data, out, **options)
     from snugfit.training.run_folder import check_out
 
-    check_out(out, resumable=True)
+    # Only the first of torchrun's workers writes there.
+    if os.environ.get("RANK", "0") == "0":
+        check_out(out, resumable=True)
 
     with libraries.loading():
-        from snugfit.cli.console import ConsoleReporter
-        from snugfit.training import loop
+        from snugfit.cli import training
 
-    with closing(ConsoleReporter(sys.stdout)) as reporter:
-        libraries.show_warnings(reporter.say)
-        loop.train(settings, reporter)
+    training.train(settings)
 
 
 @app.command()
@@ -92,19 +91,29 @@ def plan(
         ),
     ] = None,
     as_json: Json = False,
+    workers: Annotated[
+        int, option("Plan for one of so many, as under torchrun.", metavar="N", least=1)
+    ] = 1,
+    bandwidth: Annotated[
+        str | None,
+        option("Of each worker's link.", default=defaults.BANDWIDTH, metavar="RATE"),
+    ] = None,
     out: Annotated[Path | None, option("Accepted as train's, and not used.", metavar="DIR")] = None,
     **options: Any,
 ) -> None:
     """Say what train would cost in memory, time and disk. It needs only the model's config.json."""
     settings = job_settings(_folder_of(model), data, out, **options)
+    if bandwidth and workers == 1:
+        raise UsageError("--bandwidth is for the link between workers. Add --workers N.")
+    bytes_per_second = parse_rate(bandwidth or defaults.BANDWIDTH)
 
     with libraries.loading():
         from snugfit.cli import forecasts
-        from snugfit.training.forecast import forecast
+        from snugfit.training.forecast import Network, forecast
 
     say = partial(print, file=sys.stderr if as_json else sys.stdout, flush=True)
     libraries.show_warnings(say)
-    found = forecast(settings, say)
+    found = forecast(settings, say, Network(workers, bytes_per_second))
     print(json.dumps(forecasts.as_record(found), indent=2) if as_json else forecasts.as_text(found))
     if not found.fits:
         raise BudgetError(

@@ -21,6 +21,8 @@ def as_record(forecast: "Forecast") -> dict[str, Any]:
         "peak_bytes": plan.peak_bytes,
         "minimum_bytes": forecast.minimum_bytes,
         "step_seconds": plan.step_seconds,
+        "workers": forecast.network.workers,
+        "network_seconds": forecast.network_seconds,
         "steps": forecast.steps,
         "micro_batches": plan.micro_batches,
         "read_bytes": plan.read_bytes,
@@ -42,6 +44,12 @@ def as_text(forecast: "Forecast") -> str:
     ]
     if not plan.written_bytes:
         lines.append("A step writes nothing to disk.")
+    if (network := forecast.network).workers > 1:
+        lines.append(
+            f"That is for each of {network.workers} workers. At "
+            f"{8 * network.bytes_per_second / 1e6:,.0f} Mbit/s, "
+            f"{format_duration(forecast.network_seconds)} of a step goes to the network."
+        )
     if forecast.disk_trouble:
         lines.append(f"Warning: {forecast.disk_trouble}")
     if forecast.steps and forecast.fits:

@@ -277,6 +277,10 @@ def job_settings(
     exact: Annotated[
         bool, option("Match eager PyTorch bit for bit, in more time and memory.", "--exact")
     ] = False,
+    worker_timeout: Annotated[
+        float,
+        option("Under torchrun, give up on a worker that is silent this long.", metavar="SECONDS"),
+    ] = Settings.worker_timeout,
     base: Base = None,
     labels: Annotated[
         str | None, option("All the classes, in order.", default="the data's", metavar="NAMES")

@@ -24,6 +24,7 @@ CACHE = "snugfit.cache"  # (cache, bytes): keeps a frozen prefix's output, or el
 CLIP_FACTOR = "snugfit.clip_factor"  # (the gradients' norms, token) -> what to scale them by
 UPDATE = "snugfit.update"  # (index, weight, state, gradient, token, clip factor or None)
 ACCUMULATE = "snugfit.accumulate"  # (index, total, gradient, token): adds to `.grad`
+SEND = "snugfit.send"  # (the same): to its owner among the workers, whose `total` gets their sum
 OPAQUE_FORWARD = "snugfit.opaque_forward"  # (part, inputs, what it holds) -> a token, outputs
 OPAQUE_BACKWARD = "snugfit.opaque_backward"  # (part, gradients, what it holds, token) -> gradients
 ASSUME = "snugfit.assume"  # (assumption, tensor): stops the step unless it is as the trace found
@@ -41,7 +42,7 @@ OPAQUE = frozenset({OPAQUE_FORWARD, OPAQUE_BACKWARD, HOOK})
 """The operations that run the user's own code, on the model's own tensors."""
 BARRIERS = frozenset({OPAQUE_FORWARD, ASSUME})
 """What follows one of these in the graph may be valid only once it has run."""
-CONSUMERS = frozenset({UPDATE, ACCUMULATE})
+CONSUMERS = frozenset({UPDATE, ACCUMULATE, SEND})
 """The operations that end a gradient's life. The planner decides when they run."""
 
 STORED_ARGUMENTS = {
@@ -51,6 +52,7 @@ STORED_ARGUMENTS = {
     STREAMED: (2,),
     UPDATE: (1, 2),
     ACCUMULATE: (1,),
+    SEND: (1,),
 }
 """The positions of the arguments that may be in a file, or packed. Loops may pass theirs on."""
 REACHING_FILES = frozenset({*STORED_ARGUMENTS, LOOP})
@@ -144,7 +146,7 @@ class Operation:
 
     def signature(self) -> Hashable:
         """Equal for operations that cost the same: all but which values they touch."""
-        if self.name in (UPDATE, ACCUMULATE, RESULT, OBSERVE, CACHE):
+        if self.name in (*CONSUMERS, RESULT, OBSERVE, CACHE):
             return (self.name, *(view.nbytes for view in self.inputs()))
         nest = (self.args, self.kwargs, self.outputs)
         return (self.name, map_views(nest, lambda view: (view.dtype, view.shape, view.strides)))

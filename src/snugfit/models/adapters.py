@@ -9,13 +9,13 @@ import peft
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from snugfit.checkpoint.fingerprints import listed
 from snugfit.checkpoint.inventory import tensors_of
 from snugfit.checkpoint.model_state import put_back
 from snugfit.checkpoint.stored import WEIGHTS, Checkpoint
 from snugfit.errors import ContractError, UsageError
 from snugfit.models.loading import make_absent
 from snugfit.models.sources import Source, file_of, opening
+from snugfit.weights.fingerprints import listed
 from snugfit.weights.stored_weight import NEW_MARK
 from snugfit.weights.tensor_files import open_tensors
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.checkpoint import records
-from snugfit.checkpoint.fingerprints import digest_of, listed
 from snugfit.errors import ContractError, DamageError
 from snugfit.folders import SEAL_NAME
 from snugfit.models import sources
 from snugfit.models.quantized import origin_of
 from snugfit.models.sources import Source
+from snugfit.weights.fingerprints import digest_of, listed
 from snugfit.weights.tensor_files import open_tensors
 
 FORMAT = records.Format("snugfit result", 1)

@@ -8,7 +8,7 @@ import heapq
 from dataclasses import replace
 from itertools import pairwise
 
-from snugfit.graph.operations import BARRIERS, CONSUMERS
+from snugfit.graph.operations import BARRIERS, CONSUMERS, SEND
 from snugfit.graph.step_graph import Graph
 
 
@@ -16,7 +16,7 @@ def dependencies(graph: Graph) -> list[set[int]]:
     """For each operation, those that must come first."""
     producers, readers = graph.producers(), graph.readers()
     before: list[set[int]] = []
-    last_pinned = last_barrier = None
+    last_pinned = last_barrier = last_sent = None
     for index, operation in enumerate(graph.operations):
         earlier = {producers[value] for value in operation.reads if value in producers}
         for old, _ in operation.overwrites:
@@ -25,6 +25,10 @@ def dependencies(graph: Graph) -> list[set[int]]:
             if last_pinned is not None:
                 earlier.add(last_pinned)
             last_pinned = index
+        if operation.name == SEND:
+            if last_sent is not None:
+                earlier.add(last_sent)
+            last_sent = index
         if last_barrier is not None:
             earlier.add(last_barrier)
         if operation.name in BARRIERS:

@@ -61,6 +61,17 @@ class Recipe:
 
 
 @dataclass(frozen=True)
+class Sharing:
+    """Of the weights that `workers` train, this one owns some. So much can travel at once."""
+
+    workers: int
+    buckets: int
+    trained_bytes: int
+    owned_bytes: int
+    in_flight_bytes: int
+
+
+@dataclass(frozen=True)
 class Plan:
     """The planner's answer. Printed, it explains its choices.
 
@@ -95,6 +106,7 @@ class Plan:
     # How many operations leave out the positions that cannot reach the loss.
     thinned: int = field(default=0, repr=False)
     outside: tuple[tuple[str, int], ...] = field(default=(), repr=False)
+    sharing: Sharing | None = field(default=None, repr=False)
     budget_bytes: int | None = None
     notes: tuple[str, ...] = field(default=(), repr=False)
 
@@ -171,6 +183,12 @@ class Plan:
         if self.thinned:
             operations = counted(self.thinned, "operation")
             choices.append(f"Runs {operations} on the one position that reaches the loss.")
+        if sharing := self.sharing:
+            choices.append(
+                f"Sums {format_size(sharing.trained_bytes)} of gradients over {sharing.workers} "
+                f"workers in {counted(sharing.buckets, 'bucket')}, and updates "
+                f"{sharing.owned_bytes / max(sharing.trained_bytes, 1):.0%} of the weights here."
+            )
         choices += self._unpacking() + self._paging()
         texts = {
             "early_update": "Updates {} weights during the backward pass.",

@@ -39,6 +39,8 @@ def verify(plan: Plan) -> None:
         if (op := graph.operations[index]).random or (op.effect and op.name not in ops.CONSUMERS)
     ]
     _require(pinned == sorted(pinned), "random draws or effects are out of order")
+    sent = [index for index in first_runs if graph.operations[index].name == ops.SEND]
+    _require(sent == sorted(sent), "gradients are not sent in the order that all workers keep")
 
 
 def _require(condition: object, problem: str) -> None:

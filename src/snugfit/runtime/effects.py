@@ -31,6 +31,21 @@ class Stage(Protocol):
     def lacks(self, parameter: torch.Tensor) -> bool: ...
 
 
+class Courier(Protocol):
+    """Takes gradients to other workers. With none given, the one in `.grad` is final."""
+
+    def offer(self, parameter: torch.Tensor, gradient: torch.Tensor | None = None) -> None: ...
+
+
+def new_gradient(
+    rooms: Mapping[int, torch.Tensor], meter: Meter, parameter: torch.Tensor
+) -> torch.Tensor:
+    """Uninitialised, and in the room that the plan has for it if it is paged."""
+    room = rooms.get(id(parameter))
+    meter.make_room(parameter.nbytes if room is None else 0)
+    return torch.empty_like(parameter) if room is None else room.detach()
+
+
 def clip_factor(norms: Sequence[torch.Tensor], clip_norm: float) -> torch.Tensor:
     """What `clip_grad_norm_` would multiply gradients with these norms by."""
     norm = torch.nn.utils.get_total_norm(norms)
@@ -54,7 +69,9 @@ class Effects:
         gradient_rooms: Mapping[int, torch.Tensor] | None = None,
         watcher: Watcher | None = None,
         stage: Stage | None = None,
+        courier: Courier | None = None,
     ) -> None:
+        self._courier = courier
         self.results: dict[int, torch.Tensor] = {}
         self.changed = False
         self._parameters, self._updater, self._meter = parameters, updater, meter
@@ -80,7 +97,8 @@ class Effects:
             return partial(self._clip, args[0], call.out)
         if name == ops.UPDATE:
             return partial(self._update, self._parameters[args[0]], args[3], args[5])
-        return partial(self._accumulate, self._parameters[args[0]], args[2])
+        consume = self._send if name == ops.SEND else self._accumulate
+        return partial(consume, self._parameters[args[0]], args[2])
 
     def bind_updates(self, calls: Sequence[Call]) -> Thunk:
         """Updates that follow one another, and need no scratch."""
@@ -126,17 +144,25 @@ class Effects:
         self.changed = True
         self._updater.update(parameter, gradient, factor, self._meter.make_room)
 
+    def _send(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        assert self._courier is not None
+        self.changed = True
+        is_lacking = self._stage and self._stage.lacks(parameter)
+        self._courier.offer(parameter, None if is_lacking else gradient)
+
     def _accumulate(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
-        if self._stage and self._stage.lacks(parameter):
-            return
+        if not (self._stage and self._stage.lacks(parameter)):
+            self._add(parameter, gradient)
+        if self._courier:
+            self.changed = True
+            self._courier.offer(parameter)
+
+    def _add(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         self.changed = True
         total = parameter.grad
         add = torch.Tensor.copy_ if total is None else torch.Tensor.add_
         if total is None:
-            room = self._gradient_rooms.get(id(parameter))
-            self._meter.make_room(parameter.nbytes if room is None else 0)
-            total = torch.empty_like(parameter) if room is None else room.detach()
-            parameter.grad = total
+            parameter.grad = total = new_gradient(self._gradient_rooms, self._meter, parameter)
         # A sum has the same bits in pieces.
         for part, addend in staged([total], [gradient], in_pieces=locate(total) is not None):
             add(part, addend)

@@ -92,6 +92,7 @@ class Updater:
     is paged or needs scratch is updated a piece at a time. Both agree to rounding.
 
     `reserved` has zeros in a scratch file, for the state that a parameter does not have yet.
+    Among workers, this one keeps state only for the parameters that it `owns`.
     """
 
     def __init__(
@@ -100,7 +101,9 @@ class Updater:
         fuse: bool = False,
         in_pieces: bool = False,
         watcher: Watcher | None = None,
+        owns: Callable[[torch.Tensor], bool] | None = None,
     ) -> None:
+        self._owns = owns
         self.optimizer, self.in_pieces, self._watcher = optimizer, in_pieces, watcher
         self.reserved: dict[int, list[torch.Tensor]] = {}
         self._fuse, self.needs_closure = fuse, needs_closure(optimizer)
@@ -119,10 +122,13 @@ class Updater:
         """Changes when a plan made for the optimizer might no longer fit it."""
         flags = ("momentum", "amsgrad", "maximize", "weight_decay", "nesterov", "fused", "foreach")
         groups = (tuple(bool(g.get(flag)) for flag in flags) for g in self.optimizer.param_groups)
-        return (tuple(self._groups), self.obstacle, *groups)
+        owned = self._owns and tuple(map(self._owns, parameters_of(self.optimizer)))
+        return (tuple(self._groups), self.obstacle, owned, *groups)
 
     def state_bytes(self, parameter: torch.Tensor) -> int:
         """The state that the optimizer keeps for a weight once it has taken a step."""
+        if self._owns and not self._owns(parameter):
+            return 0
         if self.needs_closure:
             # L-BFGS keeps two vectors for each step that it remembers.
             history = int(self._groups[id(parameter)].get("history_size", 0))

@@ -17,9 +17,14 @@ def stretch_of(tensor: torch.Tensor) -> FileBytes | None:
     return found.window(tensor.dtype, int(tensor.storage_offset()), (last + 1,))
 
 
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """Its dimensions, from the one with the longest stride."""
+    return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+
+
 def flat_views(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
     """The tensors as vectors with their elements in one order, if their layouts allow it."""
-    order = sorted(range(tensors[0].dim()), key=tensors[0].stride, reverse=True)
+    order = memory_order(tensors[0])
     ordered = [tensor.permute(order) for tensor in tensors]
     return [t.view(-1) for t in ordered] if all(t.is_contiguous() for t in ordered) else None
 

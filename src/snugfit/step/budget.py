@@ -51,6 +51,7 @@ class Needs:
     coming_bytes: int
     closing_bytes: int
     written_bytes: int
+    exchange_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class Footprint:
             ("weights", needs.weight_bytes),
             ("optimizer state", needs.state_bytes),
             ("accumulated gradients", needs.gradient_bytes),
+            ("buffers for the workers", needs.exchange_bytes),
         ]
         rest = self.held_bytes + needs.coming_bytes - sum(nbytes for _, nbytes in named)
         spare_bytes += max(needs.closing_bytes - plan.arena_bytes, 0)
@@ -99,8 +101,8 @@ def held_bytes(arena: Arena, written_bytes: int = 0) -> int:
     return system.resident_bytes() - arena.resident_bytes + system.children_bytes(written_bytes)
 
 
-def available_budget() -> int:
-    return system.resident_bytes() + int(system.available_bytes() * _SHARE_OF_AVAILABLE)
+def available_budget(sharers: int = 1) -> int:
+    return system.resident_bytes() + int(system.available_bytes() * _SHARE_OF_AVAILABLE / sharers)
 
 
 @dataclass(frozen=True)

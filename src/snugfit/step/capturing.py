@@ -12,8 +12,9 @@ from snugfit.errors import UsageError
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.template import Template
 from snugfit.runtime.optimizers import Updater, parameters_of
-from snugfit.tracing.endings import with_accumulation, with_update
+from snugfit.tracing.endings import with_accumulation, with_sending, with_update
 from snugfit.tracing.tracer import Job, LossFunction, Trace, default_loss
+from snugfit.workers.shares import Shares
 
 
 def capture(
@@ -48,13 +49,21 @@ def can_update(traced: Trace, updater: Updater | None) -> bool:
 
 
 def finished(
-    traced: Trace, updater: Updater | None, updating: bool, clip_norm: float | None
+    traced: Trace,
+    updater: Updater | None,
+    updating: bool,
+    clip_norm: float | None,
+    shares: Shares | None = None,
 ) -> Template:
-    """With `updating` the graph updates the weights. Without, it adds to their `.grad`."""
+    """With `updating` the graph updates the weights, or sends their gradients to the workers who
+    have `shares` in them. Without, it adds to their `.grad`.
+    """
     if updater is None:
         return with_accumulation(traced)
     if not updating:
         return with_accumulation(traced, updater.state_bytes)
+    if shares:
+        return with_sending(traced, updater.state_bytes, shares.owns, shares.order)
     return with_update(traced, updater.state_bytes, clip_norm is not None)
 
 

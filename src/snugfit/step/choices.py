@@ -12,6 +12,9 @@ from typing import Any
 
 from snugfit.runtime import kernels
 
+WORKERS = "the number of workers"
+"""A condition that is left out where it is 1."""
+
 
 def digest(item: object) -> str:
     return hashlib.sha256(repr(item).encode()).hexdigest()[:32]
@@ -46,10 +49,11 @@ class Choices:
         """Under other conditions, everything is chosen afresh."""
         if conditions == self.conditions:
             return
+        then = self.conditions and {WORKERS: "1", **self.conditions}
         changes = [
-            f"{name} was {self.conditions[name]}, and is {now}"
-            for name, now in conditions.items()
-            if self.conditions.get(name, now) != now
+            f"{name} was {then[name]}, and is {now}"
+            for name, now in {WORKERS: "1", **conditions}.items()
+            if then.get(name, now) != now
         ]
         if changes:
             self.depart("; ".join(changes))

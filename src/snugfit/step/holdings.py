@@ -31,7 +31,8 @@ class Holdings:
     """With `updating` the graph updates the weights. Without, an update from `.grad` may follow."""
 
     def __init__(self, trace: Trace, graph: Graph, updating: bool, setting: Setting) -> None:
-        self._setting, self._updating = setting, updating
+        # Among workers, the graph only sends the gradients.
+        self._setting, self._updating = setting, updating and not setting.shares
         self.parameters = [found.parameter for found in trace.gradients]
         owners = dict(enumerate(trace.slots))
         self._slots_of_update = []
@@ -52,7 +53,7 @@ class Holdings:
             slot: item
             for slot in (pageable_slots(graph) if setting.config.page else ())
             for item in [self.lasting[slot]]
-            if item.can_move and item.role not in pinned
+            if item.can_move and item.role not in pinned and item.nbytes
         }
         changed = {
             graph.values[old]
@@ -104,13 +105,17 @@ class Holdings:
         for slot, item in self.lasting.items():
             held[item.role] += 0 if slot in paged else item.nbytes
         resident_bytes = self._setting.pager.resident_bytes(self.lasting.values(), mapped)
+        shares, exchange = self._setting.shares, self._setting.exchange
+        exchange_bytes = shares.buffer_bytes if shares else 0
+        resident_bytes += min(exchange.resident_bytes, exchange_bytes) if exchange else 0
         return Needs(
             weight_bytes=held[Role.TRAINABLE] + held[Role.FROZEN],
             state_bytes=held[Role.OPTIMIZER_STATE],
             gradient_bytes=held[Role.GRADIENT],
-            coming_bytes=sum(held.values()) - resident_bytes,
+            coming_bytes=sum(held.values()) + exchange_bytes - resident_bytes,
             closing_bytes=max(self.closing_bytes(paged), self._setting.between_bytes),
             written_bytes=held[Role.TRAINABLE] + held[Role.OPTIMIZER_STATE],
+            exchange_bytes=exchange_bytes,
         )
 
     def scratch_bytes(self, paged: Set[int]) -> int:

@@ -39,7 +39,7 @@ class HostedStep(TrainStep):
     def __init__(
         self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, **options: Any
     ) -> None:
-        super().__init__(model, optimizer, **options)
+        super().__init__(model, optimizer, group=False, **options)
         self.optimizer = optimizer
         self._hidden: updating.Held = ()
         before, after = partial(self._before_step), partial(self._show_gradients)

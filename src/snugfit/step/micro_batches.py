@@ -16,7 +16,7 @@ from snugfit.step.budget import Shortfall
 from snugfit.step.choices import digest
 from snugfit.step.repertoire import Repertoire
 from snugfit.step.traces import kinds_of
-from snugfit.tracing.nests import flatten, unflatten
+from snugfit.tracing.nests import batch_tensors, flatten, unflatten
 
 Split = Callable[[Any, int], Iterable[tuple[Any, float]]]
 
@@ -29,12 +29,8 @@ class Piece(NamedTuple):
     weight: float
 
 
-def _tensors(batch: Any) -> list[torch.Tensor]:
-    return list(flatten(batch, "batch", lambda *_: None)[0].values())
-
-
 def _size(batch: Any) -> int:
-    return sum(tensor.numel() for tensor in _tensors(batch))
+    return sum(tensor.numel() for tensor in batch_tensors(batch))
 
 
 def is_worth_splitting(arena_bytes: int, peak_bytes: int) -> bool:
@@ -76,7 +72,7 @@ class Divider:
         return plan.update_of(1) if update else plan
 
     def _count(self, batch: Any, update: bool) -> int:
-        repertoire, key = self._repertoire, digest((kinds_of(_tensors(batch)), update))
+        repertoire, key = self._repertoire, digest((kinds_of(batch_tensors(batch)), update))
         choices, state = repertoire.setting.current_choices(), repertoire.current_state()
         count = choices.pieces.get(key)
         # A model that has changed, as by `train()`, is judged afresh.
@@ -119,7 +115,7 @@ class Divider:
 
     def _distinct(self, batch: Any, count: int) -> list[Any]:
         """One piece of each shape, the largest first."""
-        shapes = {kinds_of(_tensors(p.batch)): p.batch for p in self._cut(batch, count)}
+        shapes = {kinds_of(batch_tensors(p.batch)): p.batch for p in self._cut(batch, count)}
         return sorted(shapes.values(), key=_size, reverse=True)
 
     def _largest_plan(self, batch: Any, update: bool, count: int) -> Plan:
@@ -196,7 +192,9 @@ class Divider:
         whole = traced.template.graph
         if reason := interactions.unforeseeable(traced) or interactions.once_a_batch(whole):
             return reason
-        if (found := interactions.fewer_examples(_tensors(batch), _tensors(piece))) is None:
+        if (
+            found := interactions.fewer_examples(batch_tensors(batch), batch_tensors(piece))
+        ) is None:
             warnings.warn(
                 "The pieces that split gives are not the batch with fewer examples, so snugfit "
                 "cannot check that the examples do not interact. Make sure of that yourself.",

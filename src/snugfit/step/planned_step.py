@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from snugfit.runtime.effects import Effects
 from snugfit.runtime.pager import bring_in
 from snugfit.runtime.program import Program, Surroundings
 from snugfit.step import budget as budgets
+from snugfit.step.counting import LabelCounter, label_counter
 from snugfit.step.planning import Planning
 from snugfit.step.setting import Setting
 from snugfit.tracing.nests import unflatten
@@ -43,11 +45,16 @@ class PlannedStep:
             setting.pager.gradient_rooms,
             setting.watch,
             self._stage,
+            setting.exchange,
         )
         self.is_settled = False
         self._program: Program | None = None
         self._bound_to: object = None
         self._needs: budgets.Needs | None = None
+
+    @cached_property
+    def label_counter(self) -> LabelCounter | None:
+        return label_counter(self.trace)
 
     def closing_bytes(self) -> int:
         return self._holdings.closing_bytes(self._paged)

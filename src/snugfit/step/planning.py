@@ -55,12 +55,14 @@ class Planning:
         passes = (cost for usage in usages for cost in (usage.forward, usage.backward))
         self._eager_bytes = self._saved_bytes + max((c.scratch_bytes for c in passes), default=0)
         setting.release()
-        self.budget = setting.budget or budgets.available_budget()
-        graph = finished(trace, setting.updater, updating, setting.clip_norm).at(sizes or {})
+        self.budget = setting.budget or setting.available_budget()
+        ending = (setting.updater, updating, setting.clip_norm, setting.shares)
+        graph = finished(trace, *ending).at(sizes or {})
         self.holdings = Holdings(trace, graph, updating, setting)
         self._pressed = self._choices.pressed or (tiles is None and self._is_pressed(graph))
         paged, keepable = self.holdings.offer(self._pressed)
-        ample = not self._pressed and setting.config.limit is None
+        # Workers must send each gradient early, however small.
+        ample = not (self._pressed or setting.shares) and setting.config.limit is None
         planner = Planner(with_paged(graph, paged), setting.config, keepable, tiles, ample)
         self.planner, self._cache = planner, PlanCache(planner)
         self.costs = self._measure(trace)
@@ -100,6 +102,7 @@ class Planning:
             scratch_bytes=self.holdings.scratch_bytes(paged) + plan.spill_bytes,
             closing=self.holdings.closing_traffic(paged),
             notes=tuple(self._notes(plan)),
+            sharing=setting.shares.sharing() if setting.shares else None,
         )
         return self._with_tape(plan) if self._saved_bytes else plan
 

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -11,14 +11,19 @@ from snugfit.planner.config import LEVERS, MemoryOptimizationConfig
 from snugfit.planner.optimizer import checked_config
 from snugfit.runtime import system
 from snugfit.runtime.arena import Arena, shared_arena
+from snugfit.runtime.effects import new_gradient
 from snugfit.runtime.meter import Meter
 from snugfit.runtime.optimizers import Updater
 from snugfit.runtime.pager import Pager
 from snugfit.sizes import Limit, format_size, parse_size
-from snugfit.step.choices import Choices
+from snugfit.step.budget import available_budget
+from snugfit.step.choices import WORKERS, Choices
 from snugfit.transfer.watch import Watch
 from snugfit.version import VERSION
 from snugfit.weights.scratch import release as release_paged
+from snugfit.workers.exchange import Exchange
+from snugfit.workers.group import Workers
+from snugfit.workers.shares import Shares
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,8 @@ class Setting:
     """A step that is only forecast has `forecast_bytes`: what timing its kernels may take.
 
     One that `keeps_gradients` never pages them. `between_bytes` are needed between two steps, once
-    the arena has been released.
+    the arena has been released. One among workers has `shares`, and unless it is only forecast, an
+    `exchange`.
     """
 
     updater: Updater | None
@@ -42,6 +48,8 @@ class Setting:
     cache_prefix: bool = False
     keeps_gradients: bool = False
     between_bytes: int = 0
+    shares: Shares | None = None
+    exchange: Exchange | None = None
     choices: Choices = field(default_factory=Choices)
 
     def current_choices(self) -> Choices:
@@ -60,9 +68,15 @@ class Setting:
         if self.config.tile or self.config.choose_kernels:
             conditions["the budget"] = _limit_name(self.budget)
             conditions["max_memory_usage"] = _limit_name(self.config.limit)
+        if self.shares:
+            conditions[WORKERS] = str(self.shares.size)
         off = [lever for lever in LEVERS if not getattr(self.config, lever)]
         conditions["what is switched off"] = ", ".join(off) or "nothing"
         return conditions
+
+    def available_budget(self) -> int:
+        """Workers on one machine, which torchrun counts, have equal parts of what is free."""
+        return available_budget(int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if self.exchange else 1)
 
     def tape_folder(self) -> Path | None:
         """Where what eager code saves for its backward pass may wait."""
@@ -89,13 +103,19 @@ def make_setting(
     scratch: str | os.PathLike[str] | None = None,
     watch: Watch | None = None,
     cache_prefix: bool = False,
+    shares: Shares | None = None,
+    workers: Workers | None = None,
 ) -> Setting:
     config = checked_config(config)
     if exact:
         config = replace(config, tile=False, fuse=False, choose_kernels=False)
-    updater = Updater(optimizer, config.choose_kernels, config.tile, watch) if optimizer else None
+    options = (config.choose_kernels, config.tile, watch, shares.owns if shares else None)
+    updater = Updater(optimizer, *options) if optimizer else None
     limit = None if budget is None else parse_size(budget)
-    shared = (shared_arena(), Meter(), Pager(scratch, updater))
-    return Setting(
-        updater, clip_norm, limit, config, *shared, watch=watch, cache_prefix=cache_prefix
+    meter, pager, exchange = Meter(), Pager(scratch, updater), None
+    if shares and workers:
+        exchange = Exchange(workers, shares, partial(new_gradient, pager.gradient_rooms, meter))
+    setting = Setting(updater, clip_norm, limit, config, shared_arena(), meter, pager)
+    return replace(
+        setting, watch=watch, cache_prefix=cache_prefix, shares=shares, exchange=exchange
     )

@@ -9,17 +9,17 @@ TERMINATIONS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasat
 
 
 @contextmanager
-def uninterrupted() -> Iterator[None]:
-    """A signal that comes inside is delivered on the way out."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
+def uninterrupted() -> Iterator[dict[int, None]]:
+    """A signal that comes inside is delivered on the way out. Gives those that have come."""
     held: dict[int, None] = {}
+    if threading.current_thread() is not threading.main_thread():
+        yield held
+        return
     # A handler that was not set from Python could not be put back.
     numbers = [n for n in (signal.SIGINT, *TERMINATIONS) if signal.getsignal(n) is not None]
     handlers = {n: signal.signal(n, lambda number, _: held.setdefault(number)) for n in numbers}
     try:
-        yield
+        yield held
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

@@ -15,12 +15,16 @@ from snugfit.runtime.optimizers import parameters_of
 from snugfit.step import updating
 from snugfit.step.attachments import attach
 from snugfit.step.capturing import check_arguments
+from snugfit.step.counting import example_count, warn_of_ignored_labels
+from snugfit.step.joint import Joint
 from snugfit.step.micro_batches import Divider, Piece, Split, joined_extras
 from snugfit.step.repertoire import Prepared, Repertoire
 from snugfit.step.setting import Setting, make_setting
 from snugfit.step.signals import uninterrupted
 from snugfit.tracing.tracer import LossFunction, default_loss
 from snugfit.transfer.monitor import LayerMonitor, require_no_hooks, take_over
+from snugfit.workers.group import Group, workers_of
+from snugfit.workers.shares import shares_of
 
 
 class TrainStep:
@@ -45,6 +49,9 @@ class TrainStep:
             they are left out when it comes again. It changes no bit.
         dynamic: From the third shape of batch on, let one trace and a few plans serve all sizes.
             Without it, or with `cache_prefix`, each shape has its own.
+        group: The `torch.distributed` workers who take each step together, each on its own batch
+            and within its own budget. By default all, if a process group has been set up. With
+            False, this process trains alone.
 
     Attributes:
         extras: What `loss_fn` last returned beside the loss, detached.
@@ -72,6 +79,7 @@ class TrainStep:
         scratch: str | os.PathLike[str] | None = None,
         cache_prefix: bool = False,
         dynamic: bool = True,
+        group: Group = None,
     ) -> None:
         check_arguments(model, optimizer, loss_fn, clip_norm)
         if split is not None and not callable(split):
@@ -80,6 +88,9 @@ class TrainStep:
         self.peak_bytes = 0
         self._model, self._closing_bytes = model, 0
         self._hooks = None if monitor is None else take_over(monitor, model, optimizer)
+        workers, shares = workers_of(group), None
+        if optimizer and not workers.is_alone:
+            shares = shares_of(optimizer, workers.rank, workers.size)
         setting = make_setting(
             optimizer,
             budget=budget,
@@ -89,25 +100,38 @@ class TrainStep:
             scratch=scratch,
             watch=self._hooks.watch if self._hooks else None,
             cache_prefix=cache_prefix,
+            shares=shares,
+            workers=workers,
         )
         self._setting = self._adjusted(setting)
+        self._joint = None if workers.is_alone else Joint(model, self._setting, workers)
         attach(model, self._setting)
         self._repertoire = Repertoire(model, loss_fn or default_loss, self._setting)
         self._is_dynamic = dynamic = dynamic and not cache_prefix
         self._divider = Divider(self._repertoire, split, dynamic) if split and not exact else None
 
-    def __call__(self, batch: Any, *, update: bool = True, weight: float = 1.0) -> torch.Tensor:
+    def __call__(
+        self, batch: Any, *, update: bool = True, weight: float = 1.0, count: float | None = None
+    ) -> torch.Tensor:
         """Take a step, and return the detached loss.
 
         The gradient is multiplied by `weight`. With `update=False` it is only added to `.grad`,
         and the next update includes it.
+
+        Among workers, the loss and the gradient are those of their batches joined. Each batch
+        weighs by its `count`: by default its labelled tokens if the loss is a mean cross-entropy,
+        and otherwise its examples. A worker that has no examples passes None.
         """
         if not isinstance(weight, int | float) or not math.isfinite(weight):
             raise UsageError(f"weight must be a finite number, not {weight!r}.")
+        if count is not None and not (isinstance(count, int | float) and 0 <= count < math.inf):
+            raise UsageError(f"count must be a number from 0 up, not {count!r}.")
         updater = self._setting.updater
         with self._setting.arena.lock, self._watched(update):
             self.peak_bytes = 0
-            if updater and updater.needs_closure:
+            if self._joint:
+                loss = self._take_jointly(self._joint, batch, update, weight, count)
+            elif updater and updater.needs_closure:
                 loss = self._step_by_closure(updater.optimizer, batch, update, weight)
             else:
                 loss = self._take(batch, update, weight)
@@ -122,6 +146,8 @@ class TrainStep:
         """
         require_no_hooks(self._model)
         with self._setting.arena.lock:
+            if self._joint:
+                self._joint.follow()
             if self._divider and (plan := self._divider.plan(batch, update)):
                 return plan
             return self._repertoire.prepare(batch, update, dynamic=self._is_dynamic).planned.plan
@@ -163,6 +189,39 @@ class TrainStep:
             return self._run_in_turn(micro_batches, update, weight)
         return self._run(batch, weight, update, is_whole=True)
 
+    def _take_jointly(
+        self, joint: Joint, batch: Any, update: bool, weight: float, count: float | None
+    ) -> torch.Tensor:
+        share = joint.weigh(lambda: self._count(batch, update) if count is None else count, update)
+
+        def take() -> float:
+            if share:
+                return share * self._take(batch, update, weight * share).item()
+            self.extras = None
+            self.release()
+            self._setting.meter.start(0)
+            return 0.0
+
+        with uninterrupted():
+            loss, reports = joint.run(take, update)
+            if update:
+                self.peak_bytes = max(self.peak_bytes, joint.update(reports, self._closing_bytes))
+        return torch.tensor(loss)
+
+    def _count(self, batch: Any, update: bool) -> float:
+        if not (examples := example_count(batch)):
+            return 0
+        pieces = self._divider.pieces(batch, update) if self._divider else None
+        is_whole, total = pieces is None, 0.0
+        for piece, _ in pieces or [Piece(batch, 1)]:
+            dynamic = self._is_dynamic and is_whole
+            prepared = self._repertoire.prepare(piece, update and is_whole, dynamic=dynamic)
+            if (counter := prepared.planned.label_counter) is None:
+                warn_of_ignored_labels(batch)
+                return examples
+            total += counter(prepared.inputs, prepared.sizes)
+        return total
+
     def _step_by_closure(
         self, optimizer: torch.optim.Optimizer, batch: Any, update: bool, weight: float
     ) -> torch.Tensor:
@@ -192,20 +251,22 @@ class TrainStep:
 
     def _run(self, batch: Any, weight: float, update: bool, is_whole: bool) -> torch.Tensor:
         """Only for a batch that `is_whole` may the graph make the update itself."""
-        updater = self._setting.updater
+        updater, exchange = self._setting.updater, self._setting.exchange
 
         def run(prepared: Prepared) -> torch.Tensor:
             planned = prepared.planned
+            if exchange and update:
+                exchange.expect(found.parameter for found in planned.trace.gradients)
             with uninterrupted(), prepared.metered():
                 results = prepared.run(weight)
                 loss: torch.Tensor = results[0]
                 self.extras = results[1]
-                if updater and not planned.updating:
+                if updater and (exchange or not planned.updating):
                     self._closing_bytes = planned.closing_bytes()
-                    if update:
-                        held = updating.held_gradients(self._model, updater.optimizer)
-                        updating.update(self._setting, updater, held, self._closing_bytes)
-                        updater.optimizer.zero_grad()
+                if updater and update and not (exchange or planned.updating):
+                    held = updating.held_gradients(self._model, updater.optimizer)
+                    updating.update(self._setting, updater, held, self._closing_bytes)
+                    updater.optimizer.zero_grad()
             self.peak_bytes = max(self.peak_bytes, prepared.peak_bytes)
             return loss
 

@@ -34,13 +34,23 @@ def make_room(setting: Setting, updater: Updater, held: Held, closing_bytes: int
         setting.release()
 
 
-def update(setting: Setting, updater: Updater, held: Held, closing_bytes: int) -> None:
-    """If the gradients cannot be clipped, they are dropped."""
+def norms_of(updater: Updater, held: Held) -> list[torch.Tensor]:
+    dense = (g.coalesce().values() if g.is_sparse else g for _, g in held)
+    return [pieces.norm(gradient, updater.in_pieces) for gradient in dense]
+
+
+def update(
+    setting: Setting,
+    updater: Updater,
+    held: Held,
+    closing_bytes: int,
+    norms: Sequence[torch.Tensor] | None = None,
+) -> None:
+    """If the gradients cannot be clipped, they are dropped. Workers give all their `norms`."""
     make_room(setting, updater, held, closing_bytes)
     factor = None
     if setting.clip_norm is not None:
-        dense = (g.coalesce().values() if g.is_sparse else g for _, g in held)
-        norms = [pieces.norm(gradient, updater.in_pieces) for gradient in dense]
+        norms = norms_of(updater, held) if norms is None else norms
         try:
             factor = clip_factor(norms, setting.clip_norm)
         except NonFiniteError:

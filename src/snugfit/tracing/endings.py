@@ -1,8 +1,9 @@
-"""What becomes of the gradients: one trace can end in accumulation or in an update."""
+"""What becomes of the gradients: one trace can end in accumulation, an update, or sending them."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -38,18 +39,9 @@ def with_accumulation(
         total = _lasting(
             builder, found.parameter.nbytes, Role.GRADIENT, gradient_slot(trace, index)
         )
-        if found.gradient is None:
-            continue
-        builder.add(
-            Operation(
-                ops.ACCUMULATE,
-                (index, total, found.gradient, trace.token),
-                overwrites=((total.value, builder.next_version(total.value)),),
-                source=_owner(builder, found.weight),
-                phase=Phase.UPDATE,
-                effect=True,
-            )
-        )
+        if found.gradient is not None:
+            args = (index, total, found.gradient, trace.token)
+            builder.add(_onto_total(builder, ops.ACCUMULATE, args, found.weight))
     return replace(trace.template, graph=builder.build())
 
 
@@ -77,6 +69,32 @@ def with_update(trace: Trace, state_bytes: Callable[[torch.Tensor], int], clip: 
             )
         )
     return replace(trace.template, graph=builder.build())
+
+
+def with_sending(
+    trace: Trace,
+    state_bytes: Callable[[torch.Tensor], int],
+    owns: Callable[[torch.Tensor], bool],
+    order: Mapping[torch.Tensor, int],
+) -> Template:
+    """Each gradient goes to its owner among the workers, in `order`. Only there is it kept."""
+    builder = GraphBuilder(trace.template.graph)
+    builder.add(*trace.template.graph.operations)
+    gradients = _own_gradients(trace, builder)
+    for index, found in sorted(enumerate(trace.gradients), key=lambda p: order[p[1].parameter]):
+        parameter = found.parameter
+        _lasting(builder, state_bytes(parameter), Role.OPTIMIZER_STATE, state_slot(trace, index))
+        nbytes = parameter.nbytes * owns(parameter)
+        total = _lasting(builder, nbytes, Role.GRADIENT, gradient_slot(trace, index))
+        args = (index, total, gradients[index], trace.token)
+        builder.add(_onto_total(builder, ops.SEND, args, found.weight))
+    return replace(trace.template, graph=builder.build())
+
+
+def _onto_total(builder: GraphBuilder, name: str, args: tuple[Any, ...], weight: View) -> Operation:
+    pair = (args[1].value, builder.next_version(args[1].value))
+    source = _owner(builder, weight)
+    return Operation(name, args, overwrites=(pair,), source=source, phase=Phase.UPDATE, effect=True)
 
 
 def _lasting(builder: GraphBuilder, nbytes: int, role: Role, slot: int) -> View:

@@ -114,3 +114,8 @@ def first_floats(nest: Any) -> torch.Tensor | None:
         nest = [getattr(nest, field.name, None) for field in dataclasses.fields(nest)]
     found = map(first_floats, nest if isinstance(nest, list | tuple) else ())
     return next((tensor for tensor in found if tensor is not None), None)
+
+
+def batch_tensors(batch: Any) -> list[torch.Tensor]:
+    """Whatever else it holds is passed over."""
+    return list(flatten(batch, "batch", lambda *_: None)[0].values())

@@ -23,15 +23,11 @@ from snugfit.tracing.nests import tensors_in
 from snugfit.tracing.refusals import Refusal
 from snugfit.tracing.repeats import Repeats
 from snugfit.tracing.witness import USE_TENSORS, Witness
-from snugfit.weights.storage import FileBytes, PackedBytes, plain_bytes
+from snugfit.weights.storage import FileBytes, PackedBytes, plain_bytes, type_name
 from snugfit.weights.stored_weight import StoredWeight
 
 _DEVICE = private_torch.operator_named("prim.device.default")
 _NEW_EMPTY, _AS_STRIDED = torch.ops.aten.new_empty.default, torch.ops.aten.as_strided.default
-
-
-def type_name(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 class Recorder(private_torch.DispatchMode):

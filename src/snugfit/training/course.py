@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.checkpoint import encoding, records, series, stored
-from snugfit.checkpoint.fingerprints import listed
 from snugfit.errors import DamageError, UsageError
 from snugfit.models.seals import config_differences
 from snugfit.training.optimization import Rates
 from snugfit.training.settings import Settings
+from snugfit.weights.fingerprints import listed
 
 STATE_NAME = "course"
 LEARNING = "learning"
@@ -70,7 +70,7 @@ class Course:
     def _differences(self, then: "Course") -> Iterator[str]:
         changed = [name for name, now in self.settings.items() if then.settings.get(name) != now]
         for name in changed:
-            now, old = (_shown(course.settings.get(name)) for course in (self, then))
+            now, old = (shown(course.settings.get(name)) for course in (self, then))
             yield f"--{name.replace('_', '-')} is {now}, and was {old}"
         if self.rates.steps < then.rates.steps:
             yield f"it would take {self.rates.steps:,} steps, and was to take {then.rates.steps:,}"
@@ -102,10 +102,10 @@ def _data_differences(title: str, now: Mapping[str, Any], then: Mapping[str, Any
     yield f"{title}: {now['name']} gives {how}"
 
 
-def _shown(setting: Any) -> str:
+def shown(setting: Any) -> str:
     if isinstance(setting, bool):
         return "on" if setting else "off"
-    return "not set" if setting in (None, "") else str(setting)
+    return "not set" if setting in (None, "", ()) else str(setting)
 
 
 def _from_state(state: Mapping[str, Any]) -> Course:

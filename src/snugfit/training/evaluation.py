@@ -19,6 +19,7 @@ from snugfit.names import FIGURES
 from snugfit.sizes import MIB
 from snugfit.step.eval_step import EvalStep
 from snugfit.training import losses
+from snugfit.workers.group import ALONE, Workers
 
 Progress = Callable[[int, int], None]
 
@@ -67,7 +68,10 @@ class Evaluation:
 
 
 class Evaluator:
-    """A batch has rows of like length, and as many as make `batch_tokens`, or else one."""
+    """A batch has rows of like length, and as many as make `batch_tokens`, or else one.
+
+    Workers take the rows in turn, and each gets the figures for them all.
+    """
 
     def __init__(
         self,
@@ -79,8 +83,9 @@ class Evaluator:
         budget: str | None,
         scratch: Path | None,
         exact: bool = False,
+        workers: Workers = ALONE,
     ) -> None:
-        self._task = task
+        self._task, self._workers = task, workers
         self._examples, count, sizes = examples, len(examples), examples.lengths()
         fn = (
             losses.scores_in(precision)
@@ -94,8 +99,14 @@ class Evaluator:
         lengths = batches.choose_lengths(
             sizes, Order(count, 1, 1, 0), count, int(sizes.max()), most
         )
-        groups = np.searchsorted(lengths, sizes)
-        self._rows = {n: np.flatnonzero(groups == i).tolist() for i, n in enumerate(lengths)}
+        groups, is_own = (
+            np.searchsorted(lengths, sizes),
+            np.arange(count) % workers.size == workers.rank,
+        )
+        self._own_count = int(is_own.sum())
+        self._rows = {
+            n: np.flatnonzero(is_own & (groups == i)).tolist() for i, n in enumerate(lengths)
+        }
         self._heights = {
             length: max(min(batch_tokens // length, len(rows)), 1)
             for length, rows in self._rows.items()
@@ -107,6 +118,17 @@ class Evaluator:
             self._step.plan(self._examples.blank(height, length))
 
     def __call__(self, progress: Progress) -> Evaluation:
+        parts = self._workers.each("evaluating", lambda: self._own_part(progress))
+        total, tokens, done = (
+            sum(part[name] for part in parts) for name in ("loss", "tokens", "rows")
+        )
+        sums = torch.tensor([part["sums"] for part in parts], dtype=torch.float64).sum(0)
+        outcomes = Counter[tuple[str, str]]()
+        for part in parts:
+            outcomes.update({(true, found): count for (true, found), count in part["outcomes"]})
+        return Evaluation(total / tokens, done, tokens, outcomes, _figures(self._task, sums / done))
+
+    def _own_part(self, progress: Progress) -> dict[str, Any]:
         examples, outcomes = self._examples, Counter[tuple[str, str]]()
         total, tokens, done, sums = 0.0, 0, 0, torch.zeros(_SUMS, dtype=torch.float64)
         for rows, batch, result in self.results():
@@ -119,8 +141,9 @@ class Evaluator:
                     pairs = zip(labels.tolist(), scores.argmax(1).tolist(), strict=True)
                     outcomes.update((examples.names[a], examples.names[b]) for a, b in pairs)
             total, tokens, done = total + count * result.item(), tokens + count, done + len(rows)
-            progress(done, len(examples))
-        return Evaluation(total / tokens, done, tokens, outcomes, _figures(self._task, sums / done))
+            progress(len(examples) * done // self._own_count, len(examples))
+        totals = {"loss": total, "tokens": tokens, "rows": done}
+        return totals | {"sums": sums.tolist(), "outcomes": [*outcomes.items()]}
 
     def results(self) -> Iterator[tuple[list[int], Batch, torch.Tensor]]:
         """Each batch's rows, itself, and its loss or else its scores."""

@@ -10,13 +10,14 @@ from snugfit.training.evaluation import Evaluator
 from snugfit.training.isolation import require_isolation
 from snugfit.training.job import Job
 from snugfit.training.refusals import refusing
+from snugfit.workers.group import Workers
 
 # What one more planned length may add to the process: its graph, its plan and its kernels.
 _LENGTH_BYTES = 40 * MIB
 
 
 def fit(
-    job: Job, step: TrainStep, may_cut_lengths: bool, say: Callable[[str], None]
+    job: Job, step: TrainStep, may_cut_lengths: bool, say: Callable[[str], None], workers: Workers
 ) -> tuple[Plan, Evaluator | None]:
     """Plans the longest batch, for if that fits then all do."""
     settings, longest = job.settings, job.lengths[-1]
@@ -27,10 +28,14 @@ def fit(
         if settings.pack:
             _attempt(lambda: require_isolation(job), refusals)
         # Evaluation is planned first, since its plans take memory that training must leave.
-        evaluator = spare = job.evaluator(settings.budget)
-        if evaluator and not _attempt(evaluator.plan, refusals) and (spare := job.evaluator(None)):
+        evaluator = spare = job.evaluator(settings.budget, workers)
+        if (
+            evaluator
+            and not _attempt(evaluator.plan, refusals)
+            and (spare := job.evaluator(None, workers))
+        ):
             spare.plan()
-        batch = job.examples.blank(job.batch_size, longest)
+        batch = job.examples.blank(job.shard_size, longest)
         _attempt(lambda: step.plan(batch, update=update), refusals)
         if evaluator:
             _attempt(evaluator.plan, refusals)

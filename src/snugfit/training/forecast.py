@@ -1,5 +1,6 @@
 """What a job will cost, and what would lower that, without training or fetching any weight."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 
 from snugfit.data.batches import split_batch
 from snugfit.errors import BudgetError, StorageError
+from snugfit.planner import link
 from snugfit.planner.plan import Plan
 from snugfit.runtime import system
 from snugfit.sizes import MIB, round_up
@@ -21,6 +23,7 @@ from snugfit.training.refusals import LOADING_MARGIN_BYTES
 from snugfit.training.settings import Settings, budget_in_bytes
 from snugfit.training.twins import make_twin
 from snugfit.weights.scratch import require_space
+from snugfit.workers.shares import Shares
 
 # Kernels are timed only while the process stays under this. Larger ones are estimated.
 _MOST_BYTES = 896 * MIB
@@ -32,6 +35,14 @@ _QUANTIZING_NOTE = (
     "Quantizing comes first, and is not counted here. If it needs a larger budget, it says so "
     "before it starts."
 )
+
+
+@dataclass(frozen=True)
+class Network:
+    """Each of the `workers` sends and receives at this rate."""
+
+    workers: int = 1
+    bytes_per_second: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -48,7 +59,8 @@ class Forecast:
     """`plan` is for an update on the longest batches, at the budget if the job `fits` that.
 
     Batches that are not split need `unsplit_minimum_bytes`, and a job that does not fit has the
-    plan for that. `curve` pairs the budgets from there upwards with an update's seconds.
+    plan for that. `curve` pairs the budgets from there upwards with an update's seconds. Among
+    workers, all this is for one, and includes `network_seconds` of waiting for the others.
     """
 
     plan: Plan
@@ -60,19 +72,24 @@ class Forecast:
     curve: list[tuple[int, float]]
     alternatives: list[Alternative]
     disk_trouble: str | None
+    network: Network
+    network_seconds: float
 
 
-def forecast(settings: Settings, say: Callable[[str], None]) -> Forecast:
-    job = prepare(settings, say, fetch=False)
+def forecast(
+    settings: Settings, say: Callable[[str], None], network: Network | None = None
+) -> Forecast:
+    network = network or Network()
+    job = replace(prepare(settings, say, fetch=False), worker_count=network.workers)
     with job.at_its_heaviest():
-        return _forecast(job, say)
+        return _forecast(job, say, network)
 
 
-def _forecast(job: Job, say: Callable[[str], None]) -> Forecast:
-    settings, rows, length = job.settings, job.batch_size, job.lengths[-1]
+def _forecast(job: Job, say: Callable[[str], None], network: Network) -> Forecast:
+    settings, rows, length = job.settings, job.shard_size, job.lengths[-1]
     loading_bytes = system.high_water_bytes() + job.absent_bytes
     least_bytes = round_up(loading_bytes + LOADING_MARGIN_BYTES, MIB)
-    setting, update = _setting(job.model, settings, job.between_bytes), settings.accumulate == 1
+    setting, update = _setting(job.model, settings, job), settings.accumulate == 1
     budget_bytes = budget_in_bytes(settings.budget)
     say(f"Planning for batches of {job.largest_batch()}...")
     if evaluator := job.evaluator(None if settings.budget is None else str(available_budget())):
@@ -91,12 +108,14 @@ def _forecast(job: Job, say: Callable[[str], None]) -> Forecast:
         and (split := _divided(job, setting, length))
     ):
         plan, fits = split, True
+    waited = link.waiting_seconds(plan, network.bytes_per_second)
     plan = plan.update_of(settings.accumulate)
     alternatives = [
-        Alternative(option, max(nbytes, least_bytes), plan.step_seconds * ratio)
+        Alternative(option, max(nbytes, least_bytes), plan.step_seconds * ratio + waited)
         for option, (nbytes, ratio) in variations.others().items()
     ]
-    curve = {max(b, least_bytes): seconds * settings.accumulate for b, seconds in whole.curve}
+    curve = {max(b, least_bytes): s * settings.accumulate + waited for b, s in whole.curve}
+    plan = replace(plan, step_seconds=plan.step_seconds + waited)
     if settings.quantize:
         plan = replace(plan, notes=(*plan.notes, _QUANTIZING_NOTE))
     if settings.strategy in ("gradual", "auto"):
@@ -111,20 +130,27 @@ def _forecast(job: Job, say: Callable[[str], None]) -> Forecast:
         curve=list(curve.items()),
         alternatives=sorted(alternatives, key=lambda other: other.step_seconds),
         disk_trouble=_disk_trouble(setting, plan),
+        network=network,
+        network_seconds=waited,
     )
 
 
-def _setting(model: Any, settings: Settings, between_bytes: int = 0) -> Setting:
+def _setting(model: Any, settings: Settings, job: Job) -> Setting:
+    """The first worker owns the largest tensor, so its plan is the one that must fit."""
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
+    shares = Shares(0, job.worker_count) if job.worker_count > 1 else None
+    if shares:
+        shares.follow(model, optimizer)
     setting = make_setting(
-        torch.optim.AdamW([p for p in model.parameters() if p.requires_grad]),
+        optimizer,
         budget=settings.budget,
         clip_norm=settings.clip_norm or None,
         exact=settings.exact,
         scratch=settings.scratch,
+        shares=shares,
     )
-    return replace(
-        setting, forecast_bytes=min(_MOST_BYTES, available_budget()), between_bytes=between_bytes
-    )
+    most_bytes = min(_MOST_BYTES, available_budget())
+    return replace(setting, forecast_bytes=most_bytes, between_bytes=job.between_bytes)
 
 
 class _Variations:
@@ -136,16 +162,16 @@ class _Variations:
     def __init__(self, job: Job, whole: Outlook) -> None:
         self._job, self._whole = job, whole
         self._twin = make_twin(job.model, job.without_weights)
-        self._own = self._measure(job.settings, job.batch_size, job.lengths[-1])
+        self._own = self._measure(job.settings, job.shard_size, job.lengths[-1])
 
     def minimum_bytes(self) -> int:
         """With micro-batches of one row, if the job may have them."""
         job, whole, model = self._job, self._whole, self._twin.model
-        settings, rows, length = job.settings, job.batch_size, job.lengths[-1]
+        settings, rows, length = job.settings, job.shard_size, job.lengths[-1]
         worthwhile = is_worth_splitting(whole.least_arena_bytes, whole.minimum_bytes)
         if rows == 1 or settings.exact or not worthwhile:
             return whole.minimum_bytes
-        if _divider(model, job, _setting(model, settings)).interaction(
+        if _divider(model, job, _setting(model, settings, job)).interaction(
             job.examples.blank(rows, length), job.examples.blank(1, length)
         ):
             return whole.minimum_bytes
@@ -153,7 +179,7 @@ class _Variations:
 
     def others(self) -> dict[str, tuple[int, float]]:
         """By the option that would be added."""
-        settings, rows, length = self._job.settings, self._job.batch_size, self._job.lengths[-1]
+        settings, rows, length = self._job.settings, self._job.shard_size, self._job.lengths[-1]
         found = {}
         if settings.precision == "float32":
             narrow = replace(settings, precision="bfloat16")
@@ -170,8 +196,8 @@ class _Variations:
         return minimum_bytes, seconds / self._own[1]
 
     def _measure(self, settings: Settings, rows: int, length: int) -> tuple[int, float]:
-        model, update = self._twin.model, settings.accumulate == 1 and rows == self._job.batch_size
-        setting = _setting(model, replace(settings, budget=None), self._job.between_bytes)
+        model, update = self._twin.model, settings.accumulate == 1 and rows == self._job.shard_size
+        setting = _setting(model, replace(settings, budget=None), self._job)
         batch = self._job.examples.blank(rows, length)
         found = outlook(model, self._job.loss_function(settings.precision), setting, batch, update)
         return found.minimum_bytes - found.held_bytes, self._twin.full_seconds(found.plan)
@@ -184,7 +210,7 @@ def _divider(model: Any, job: Job, setting: Setting) -> Divider:
 def _divided(job: Job, setting: Setting, length: int) -> Plan | None:
     divider = _divider(job.model, job, setting)
     try:
-        batch = job.examples.blank(job.batch_size, length)
+        batch = job.examples.blank(job.shard_size, length)
         return divider.plan(batch, job.settings.accumulate == 1, settle=False)
     except BudgetError:
         return None

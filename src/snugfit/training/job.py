@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
 import torch
 
-from snugfit.checkpoint.fingerprints import fingerprint
 from snugfit.data import batches
-from snugfit.data.batches import Batch, Order
+from snugfit.data.batches import Order
 from snugfit.data.classes import Classified
 from snugfit.errors import UsageError
 from snugfit.models import loading, sources, tasks
@@ -31,11 +31,13 @@ from snugfit.training.course import Course
 from snugfit.training.evaluation import FREE_BYTES, Evaluator
 from snugfit.training.losses import loss_in
 from snugfit.training.material import Material, read_material
-from snugfit.training.quantizing import quantized_base
+from snugfit.training.quantizing import make_base, on_own_base
 from snugfit.training.settings import Settings
 from snugfit.training.streams import Dataset
 from snugfit.training.task_choice import choose_task
 from snugfit.transfer.strategy import Strategy
+from snugfit.weights.fingerprints import fingerprint
+from snugfit.workers.group import ALONE, Workers
 
 Update = list[list[int]]
 
@@ -45,7 +47,8 @@ class Job:
     """`settings` has every default filled in. Batches are padded to one of `lengths`.
 
     `absent_bytes` is what an adapter would take that has been given no numbers. `original` is the
-    whole model that was named, which --quantize replaces in the `reference`.
+    whole model that was named, which --quantize replaces in the `reference`. Each batch is divided
+    among `worker_count` workers.
     """
 
     settings: Settings
@@ -58,10 +61,16 @@ class Job:
     order: Order
     lengths: list[int]
     absent_bytes: int
+    worker_count: int = 1
 
     @property
     def batch_size(self) -> int:
         return self.order.batch_size
+
+    @property
+    def shard_size(self) -> int:
+        """The rows of a batch that one worker takes, at the most."""
+        return -(-self.batch_size // self.worker_count)
 
     @property
     def examples(self) -> Dataset:
@@ -72,9 +81,10 @@ class Job:
         return self.settings.task == "image-classification"
 
     def largest_batch(self) -> str:
+        where = f" on each of {self.worker_count} workers" * (self.worker_count > 1)
         if self.has_images:
-            return counted(self.batch_size, "image")
-        return f"{self.batch_size} x {self.lengths[-1]} tokens"
+            return counted(self.shard_size, "image") + where
+        return f"{self.shard_size} x {self.lengths[-1]} tokens{where}"
 
     @property
     def steps_per_epoch(self) -> int:
@@ -120,11 +130,6 @@ class Job:
         )
         return islice(every, done, self.steps)
 
-    def weighted_batches(self, examples: Dataset, update: Update) -> list[tuple[Batch, float]]:
-        """An update's batches, weighted so that its gradient is that of them all joined."""
-        made = [examples.batch(rows, self.batch_size, self.lengths) for rows in update]
-        return batches.weighted(made)
-
     def token_count(self, examples: Dataset, update: Update) -> int:
         return 0 if self.has_images else sum(map(examples.token_count, update))
 
@@ -134,14 +139,14 @@ class Job:
             precision or settings.precision, self.material.task, settings.label_smoothing
         )
 
-    def evaluator(self, budget: str | None) -> Evaluator | None:
+    def evaluator(self, budget: str | None, workers: Workers = ALONE) -> Evaluator | None:
         """Its batches are no larger than training's, so they fit where those do."""
         if (held_out := self.material.held_out) is None:
             return None
         settings, tokens = self.settings, self.lengths[-1]
         if isinstance(held_out, Classified):
-            tokens = self.batch_size * self.lengths[0]
-        options = (budget, settings.scratch, settings.exact)
+            tokens = self.shard_size * self.lengths[0]
+        options = (budget, settings.scratch, settings.exact, workers)
         return Evaluator(
             self.model, held_out, self.material.task, settings.precision, tokens, *options
         )
@@ -185,17 +190,36 @@ def prepare(
     fetch: bool = True,
     recorded: Course | None = None,
     progress: Progress = lambda _what, _share: None,
+    workers: Workers = ALONE,
 ) -> Job:
     """Everything that can be wrong with the data is found before any weight is fetched.
 
     Unless `fetch`, the job can only be planned: no weight is fetched, and no adapter is filled.
     A run that resumes takes its warm-up, and its model's commit, from what is `recorded`.
     """
+    read = partial(_read, settings, say, recorded)
+    settings, reference, material, order = workers.own("reading the data", read)
+    original = reference.whole
+    # A run that --quantize would change is refused, with no need to quantize first.
+    is_same = recorded is None or recorded.settings.get("quantize") == settings.quantize
+    if settings.quantize and fetch and is_same:
+        workers.led(partial(make_base, settings, reference, material, say, progress))
+        reference = on_own_base(settings, reference)
+        system.trim_heap()
+    arguments = (settings, reference, original, material, order, fetch, say)
+    return replace(
+        workers.own("opening the model", partial(_job, *arguments)), worker_count=workers.size
+    )
+
+
+def _read(
+    settings: Settings, say: Callable[[str], None], recorded: Course | None
+) -> tuple[Settings, Reference, Material, Order]:
     if settings.threads:
         torch.set_num_threads(settings.threads)
     sources.TRUSTS_REMOTE_CODE.set(settings.trust_remote_code)
     reference = _pinned_reference(settings, recorded)
-    config, original = sources.load_config(reference.whole), reference.whole
+    config = sources.load_config(reference.whole)
     settings = _fitted_to_model(settings, reference, config)
     if recorded and settings.warmup_steps is None:
         settings = replace(settings, warmup_steps=recorded.rates.warmup_steps)
@@ -204,13 +228,19 @@ def prepare(
     size = min(settings.batch_size, len(material.examples) or settings.batch_size)
     order = _order_of(material.examples, settings, size)
     settings = settings.for_data(_steps_per_epoch(order, material), len(material.held_out or ()))
-    assert settings.steps
+    return settings, reference, material, order
 
-    # A run that --quantize would change is refused, with no need to quantize first.
-    is_same = recorded is None or recorded.settings.get("quantize") == settings.quantize
-    if settings.quantize and fetch and is_same:
-        reference = quantized_base(settings, reference, material, say, progress)
-        system.trim_heap()
+
+def _job(
+    settings: Settings,
+    reference: Reference,
+    original: Source,
+    material: Material,
+    order: Order,
+    fetch: bool,
+    say: Callable[[str], None],
+) -> Job:
+    assert settings.steps
     model = _open(settings, reference, material, fetch)
     strategy = _strategy_for(model, settings, material.task)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from snugfit.training.optimization import Rates
 from snugfit.training.run_folder import RunFolder
 from snugfit.training.streams import Dataset
 from snugfit.version import VERSION
+from snugfit.workers.group import Workers
 
 _MOMENTS = 2
 _STEPS_DIGESTED = 100
@@ -48,7 +50,10 @@ class _State:
 
 
 class Keeper:
-    """`saved_step` is that of the newest checkpoint, and `best` the lowest loss with its step."""
+    """`saved_step` is that of the newest checkpoint, and `best` the lowest loss with its step.
+
+    All the workers call its methods, and the leader alone writes.
+    """
 
     def __init__(
         self,
@@ -56,7 +61,9 @@ class Keeper:
         job: Job,
         learning: Learning,
         say: Callable[[str], None],
+        workers: Workers,
     ) -> None:
+        self._workers = workers
         self._folder, self._job, self._learning, self._say = folder, job, learning, say
         settings, self._seal = job.settings, Seal(Base.of(job.reference.whole), usage=job.usage())
         self.course, self.metrics = _course_of(job), MetricsFile(folder.path)
@@ -71,14 +78,19 @@ class Keeper:
             include=[name for name, _ in tensors] if settings.full else (),
             state={STATE_NAME: _State(self.course, learning)},
             keep=settings.keep,
+            group=workers,
         )
 
     def resume(self, recorded: Course | None) -> int:
         """Returns the steps that have been taken."""
-        folder, job, course = self._folder, self._job, self.course
         if recorded:
-            course.require_same(recorded, folder.path)
+            check = partial(self.course.require_same, recorded, self._folder.path)
+            self._workers.each("resuming", check)
         self.saved_step = done = self._checkpointer.restore()
+        return self._workers.own("resuming", partial(self._take_up, done))
+
+    def _take_up(self, done: int) -> int:
+        folder, job, course = self._folder, self._job, self.course
         if not done:
             if folder.has_result():
                 raise UsageError(
@@ -117,8 +129,12 @@ class Keeper:
 
     def begin(self, done: int) -> None:
         """Nothing in the folder changes before this."""
+        self.course.lengths, self.saved_at = self._job.lengths, time.monotonic()
+        self._learning.start_at(done)
+        self._workers.led(partial(self._write_beginning, done))
+
+    def _write_beginning(self, done: int) -> None:
         folder, job = self._folder, self._job
-        self.course.lengths, self.saved_at = job.lengths, time.monotonic()
         if done < job.steps:
             self._require_disk()
         folder.describe(
@@ -129,23 +145,27 @@ class Keeper:
                 "torch": torch.__version__,
                 "processor": system.processor_name(),
                 "threads": torch.get_num_threads(),
+                "workers": job.worker_count,
             }
         )
         template = self._whole_seal(folder.path / TEMPLATE)
         if template is None or not self._is_current(template):
             self._publish(TEMPLATE, None)
-        self._learning.start_at(done)
+        self._learning.log.end_at(done)
         if missing := self.metrics.end_at(done):
             self._say(f"Warning: {self.metrics.path} has lost {counted(missing, 'line')}.")
 
     def save(self, done: int, loss: float | None = None) -> None:
         # A checkpoint must never be ahead of the metrics.
-        self.metrics.flush()
+        self._workers.led(self.metrics.flush)
         self._checkpointer.save(done, loss=loss)
         self.saved_step, self.saved_at, self._has_saved = done, time.monotonic(), True
 
     def write_result(self, done: int) -> bool:
         """False if one of a later step stands."""
+        return self._workers.led(partial(self._write_result, done))
+
+    def _write_result(self, done: int) -> bool:
         step = self._result_step()
         if step < done or (step == done and self._has_saved):
             self._publish("", done)

@@ -37,7 +37,8 @@ class Learning:
     def layer_names(self) -> list[str]:
         return list(self.monitor.statistics()) if self.monitor else []
 
-    def end_step(self, step: int) -> None:
+    def end_step(self, step: int) -> dict[str, Any]:
+        """Returns what there is to add to the `log`."""
         line: dict[str, Any] = {}
         if self.monitor:
             if sample := self.monitor.history.get(step):
@@ -47,8 +48,7 @@ class Learning:
         if change := self._strategy.step(self.optimizer, self.monitor):
             line["change"] = {"frozen": change.frozen, "unfrozen": change.unfrozen}
             self._say(str(change))
-        if line:
-            self.log.append({"step": step} | line)
+        return line and {"step": step} | line
 
     def state_dict(self) -> dict[str, Any]:
         """It has no tensors, so a checkpoint's record holds it all."""
@@ -65,7 +65,6 @@ class Learning:
 
     def start_at(self, step: int) -> None:
         """A monitor may be new to a run that resumes."""
-        self.log.end_at(step)
         if self.monitor:
             self.monitor.load_state_dict(self.monitor.state_dict() | {"steps": step})
             self._said = len(self.monitor.findings())

@@ -3,14 +3,17 @@
 import math
 import shlex
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 
+from snugfit.checkpoint.sharing import draw_apart
 from snugfit.data.batches import Batch, split_batch
-from snugfit.errors import CheckpointError, NonFiniteError, SnugfitError, UsageError
+from snugfit.errors import CheckpointError, NonFiniteError, SnugfitError, UsageError, WorkerError
 from snugfit.models import exporting
 from snugfit.runtime import system
 from snugfit.sizes import counted, format_size
@@ -18,7 +21,7 @@ from snugfit.step import attachments
 from snugfit.step.setting import Setting
 from snugfit.step.signals import uninterrupted
 from snugfit.step.train_step import TrainStep
-from snugfit.training import fitting, reporting
+from snugfit.training import fitting, reporting, team
 from snugfit.training.course import Course, recorded_course
 from snugfit.training.details import Details
 from snugfit.training.evaluation import FREE_BYTES, Evaluator
@@ -27,9 +30,10 @@ from snugfit.training.keeper import Keeper
 from snugfit.training.learning import Learning
 from snugfit.training.metrics import Metrics
 from snugfit.training.precedents import Precedent
-from snugfit.training.run_folder import RunFolder, holding, is_run
+from snugfit.training.run_folder import RunFolder, is_run
 from snugfit.training.settings import Settings, budget_in_bytes
 from snugfit.training.streams import Dataset
+from snugfit.workers.group import ALONE, Workers
 
 
 class Reporter(Protocol):
@@ -42,16 +46,16 @@ class Reporter(Protocol):
     def working(self, what: str, share: float) -> None: ...
 
 
-def train(settings: Settings, reporter: Reporter) -> None:
-    assert settings.out
-    with holding(settings.out) as folder:
+def train(settings: Settings, reporter: Reporter, workers: Workers = ALONE) -> None:
+    team.require_same_settings(settings, workers)
+    with team.shared_folder(settings, workers) as folder:
         recorded = recorded_course(folder.checkpoints)
-        was_empty = not is_run(settings.out)
+        was_empty = not is_run(folder.path)
         try:
-            job = prepare(settings, reporter.say, recorded=recorded, progress=reporter.working)
-            _Training(job, folder, reporter).run(recorded)
+            job = prepare(settings, reporter.say, True, recorded, reporter.working, workers)
+            _Training(job, folder, reporter, workers).run(recorded)
         except SnugfitError:
-            if was_empty and not folder.has_trained():
+            if workers.is_leader and was_empty and not folder.has_trained():
                 folder.discard()
             raise
 
@@ -66,8 +70,9 @@ class _Step(TrainStep):
 
 
 class _Training:
-    def __init__(self, job: Job, folder: RunFolder, reporter: Reporter) -> None:
+    def __init__(self, job: Job, folder: RunFolder, reporter: Reporter, workers: Workers) -> None:
         self._job, self._folder, self._reporter, settings = job, folder, reporter, job.settings
+        self._workers = workers
         self._learning = learning = Learning(job, folder.path, reporter.say)
         self._step = _Step(
             job.between_bytes,
@@ -82,8 +87,9 @@ class _Training:
             scratch=settings.scratch,
             cache_prefix=settings.cache and job.steps > job.steps_per_epoch,
             dynamic=False,
+            group=workers,
         )
-        self._keeper = Keeper(folder, job, learning, reporter.say)
+        self._keeper = Keeper(folder, job, learning, reporter.say, workers)
         self._details = Details(folder.path, job, learning.layer_names())
         self._evaluator: Evaluator | None = None
         self._precedent: Precedent | None = None
@@ -92,22 +98,27 @@ class _Training:
         self._is_whole, self._has_diverged = True, False
 
     def run(self, recorded: Course | None) -> None:
-        keeper, say = self._keeper, self._reporter.say
+        keeper, say, workers = self._keeper, self._reporter.say, self._workers
+        team.require_same_course(keeper.course, workers)
+        draw_apart(workers.rank)
         self._done = first = keeper.resume(recorded)
-        owes_evaluation = self._is_evaluated(first) and keeper.metrics.lacks_evaluation(first)
+        lacks_evaluation = partial(keeper.metrics.lacks_evaluation, first)
+        owes_evaluation = self._is_evaluated(first) and workers.led(lacks_evaluation)
         if first < self._job.steps or owes_evaluation:
-            self._plan()
+            for rank, line in enumerate(workers.each("planning", self._plan)[1:], start=1):
+                say(f"Worker {rank}: {line}")
         else:
             say("It has taken all its steps. To train on, raise --steps or --epochs.")
         start = time.monotonic()
         try:
-            keeper.begin(first)
-            self._details.begin(first)
-            if owes_evaluation:
-                self._evaluate()
-            self._take_steps(start)
-        except CheckpointError:
-            # The disk has refused one save, and the last good checkpoint stands.
+            with team.stopping_together(workers) as is_interrupted:
+                keeper.begin(first)
+                workers.led(partial(self._details.begin, first))
+                if owes_evaluation:
+                    self._evaluate()
+                self._take_steps(start, is_interrupted)
+        except (CheckpointError, WorkerError):
+            # The disk has refused one save, or a worker is gone. The last good checkpoint stands.
             self._is_whole = False
             raise
         except (KeyboardInterrupt, SystemExit):
@@ -117,11 +128,14 @@ class _Training:
             with uninterrupted():
                 self._close(first, time.monotonic() - start)
 
-    def _plan(self) -> None:
+    def _plan(self) -> str:
+        """Returns the first line of the plan."""
         job, say = self._job, self._reporter.say
-        self._precedent = None if self._done else Precedent(job, self._keeper.course)
+        self._precedent = (
+            None if self._done else Precedent(job, self._keeper.course, self._workers.rank)
+        )
         is_settled = self._precedent is None or self._precedent.follow()
-        plan, self._evaluator = fitting.fit(job, self._step, not is_settled, say)
+        plan, self._evaluator = fitting.fit(job, self._step, not is_settled, say, self._workers)
         self._notes.update(plan.notes)
         self._details.note_plan(plan)
         epochs = job.steps / job.steps_per_epoch
@@ -135,9 +149,10 @@ class _Training:
         if self._precedent:
             # So the first checkpoint already says how every length rounds.
             for length in reversed(job.lengths[:-1]):
-                batch = job.examples.blank(job.batch_size, length)
+                batch = job.examples.blank(job.shard_size, length)
                 self._plan_for(batch, job.settings.accumulate == 1)
             self._precedent.record()
+        return str(plan.update_of(job.settings.accumulate)).partition("\n")[0]
 
     def _plan_for(self, batch: Batch, update: bool) -> None:
         """Planning is done apart from the step, so that it is not timed and can be interrupted."""
@@ -147,27 +162,33 @@ class _Training:
             self._notes.add(choices.notice)
             self._reporter.say(f"Note: {choices.notice}")
 
-    def _take_steps(self, start: float) -> None:
+    def _take_steps(self, start: float, is_interrupted: Callable[[], bool]) -> None:
         job, keeper, settings = self._job, self._keeper, self._job.settings
         for update in job.updates(self._done, self._step.release, self._reporter.say):
             self._reporter.progress(self._take_step(*update), job.steps, self._budget_bytes)
+            if is_interrupted():
+                raise KeyboardInterrupt
             if self._is_evaluated(self._done):
                 self._evaluate()
-            is_due = time.monotonic() - keeper.saved_at > 60 * settings.save_minutes
+            is_due = self._has_passed(keeper.saved_at, settings.save_minutes)
             if is_due or (settings.save_every and not self._done % settings.save_every):
                 self._save()
-            if settings.max_minutes and time.monotonic() - start > 60 * settings.max_minutes:
+            if settings.max_minutes and self._has_passed(start, settings.max_minutes):
                 self._reporter.say(f"Reached --max-minutes {settings.max_minutes:g}.")
                 return
+
+    def _has_passed(self, since: float, minutes: float) -> bool:
+        """By the leader's clock."""
+        return bool(
+            self._workers.gather("telling the time", time.monotonic() - since)[0] > 60 * minutes
+        )
 
     def _take_step(self, examples: Dataset, update: Update) -> Metrics:
         job, random_state = self._job, torch.get_rng_state()
         if examples.making_bytes > FREE_BYTES:
             self._step.release()
-        batches, update_count = (
-            job.weighted_batches(examples, update),
-            self._learning.update_count(),
-        )
+        shards = team.shards_of(job, examples, update, self._workers)
+        update_count = self._learning.update_count()
         self._learning.set_rates(share := self._keeper.course.rates.share(self._done))
         counts = (
             (job.settings.lr or 0) * share,
@@ -175,15 +196,15 @@ class _Training:
             sum(map(len, update)),
         )
         try:
-            for batch in {(*(t.shape for t in b.values()),): b for b, _ in batches}.values():
-                self._plan_for(batch, len(batches) == 1)
+            self._workers.each("planning", partial(self._plan_shards, shards))
             with uninterrupted():
                 self._is_whole = False
-                measured = self._update(batches)
-                metrics = Metrics(self._done + 1, *measured, *counts)
-                self._learning.end_step(metrics.step)
-                self._keeper.metrics.append(asdict(metrics))
+                metrics = Metrics(self._done + 1, *self._update(shards), *counts)
+                layers = self._learning.end_step(metrics.step)
+                self._workers.led(partial(self._log, metrics, layers))
                 self._done, self._is_whole = metrics.step, True
+        except WorkerError:
+            raise
         except SnugfitError as error:
             self._take_back(random_state, update_count)
             if isinstance(error, NonFiniteError):
@@ -192,11 +213,21 @@ class _Training:
             raise UsageError(f"Step {self._done + 1}: {error}") from error
         return metrics
 
-    def _update(self, batches: list[tuple[Batch, float]]) -> tuple[float, float, int]:
+    def _plan_shards(self, shards: list[team.Shard]) -> None:
+        for batch in {(*(t.shape for t in b.values()),): b for b, _, _ in shards if b}.values():
+            self._plan_for(batch, len(shards) == 1)
+
+    def _log(self, metrics: Metrics, layers: dict[str, Any]) -> None:
+        if layers:
+            self._learning.log.append(layers)
+        self._keeper.metrics.append(asdict(metrics))
+
+    def _update(self, shards: list[team.Shard]) -> tuple[float, float, int]:
         """Returns the loss, the seconds taken and the peak in bytes."""
         step, start, loss, peak_bytes = self._step, time.perf_counter(), 0.0, 0
-        for index, (batch, weight) in enumerate(batches, start=1):
-            loss += weight * step(batch, update=index == len(batches), weight=weight).item()
+        for index, (batch, weight, count) in enumerate(shards, start=1):
+            is_last = index == len(shards)
+            loss += weight * step(batch, update=is_last, weight=weight, count=count).item()
             peak_bytes = max(peak_bytes, step.peak_bytes)
         return loss, time.perf_counter() - start, peak_bytes
 
@@ -204,7 +235,8 @@ class _Training:
         """A step that failed before any update leaves the run where the last one did."""
         self._learning.optimizer.zero_grad()
         torch.set_rng_state(random_state)
-        self._is_whole = self._learning.update_count() == update_count
+        is_unchanged = self._learning.update_count() == update_count
+        self._is_whole = all(self._workers.gather("taking a step back", is_unchanged))
 
     def _is_evaluated(self, step: int) -> bool:
         every = self._job.settings.eval_every
@@ -220,10 +252,10 @@ class _Training:
             if is_best:
                 self._save(found.loss)
                 keeper.best = found.loss, done
-            self._details.note_evaluation(found, done)
+            self._workers.led(partial(self._details.note_evaluation, found, done))
             figures = {"loss": found.loss, **found.figures}.items()
             line = {f"eval_{name}": x if math.isfinite(x) else None for name, x in figures}
-            keeper.metrics.end_at(done, **line)
+            self._workers.led(partial(keeper.metrics.end_at, done, **line))
         self._reporter.say(
             f"step {done}: evaluation loss {found.loss:.4f}, {found.quality()}"
             + " (the best so far)" * is_best
@@ -245,13 +277,14 @@ class _Training:
     def _close(self, first: int, seconds: float) -> None:
         keeper, say = self._keeper, self._reporter.say
         if not self._done:
-            self._folder.discard()
+            if self._workers.is_leader:
+                self._folder.discard()
         elif self._is_whole:
             self._save()
             if self._precedent:
                 self._precedent.record()
             if keeper.write_result(self._done):
-                report = self._write_report()
+                report = self._workers.led(self._write_report)
                 say(self._closing_words(first, seconds, report))
             else:
                 say("Saved a checkpoint. The folder's result is from a later step, and stays.")
@@ -270,15 +303,17 @@ class _Training:
     def _closing_words(self, first: int, seconds: float, report: str) -> str:
         job, out, best = self._job, str(self._folder.path), self._keeper.best
         what = "model" if job.settings.full else "adapter"
+        budget = f" of {format_size(self._budget_bytes)}" if self._budget_bytes else ""
+        peak, *others = self._workers.gather(
+            "ending", format_size(system.high_water_bytes()) + budget
+        )
+        peak += "".join(f", and {found} on worker {r}" for r, found in enumerate(others, start=1))
         lines = []
         if self._done > first:
-            budget = f" of {format_size(self._budget_bytes)}" if self._budget_bytes else ""
             goes_on = self._done < job.steps and not self._has_diverged
             lines.append(
                 f"Reached step {self._done:,} of {job.steps:,} in {seconds:.0f} s, at a peak of "
-                f"{format_size(system.high_water_bytes())}{budget}."
-                + " The same command goes on from here."
-                * goes_on
+                f"{peak}." + " The same command goes on from here." * goes_on
             )
         if best and best[1] != self._done:
             lines.append(

@@ -92,14 +92,14 @@ def quantize_model(
     return report
 
 
-def quantized_base(
+def make_base(
     settings: Settings,
     reference: Reference,
     material: Material,
     say: Callable[[str], None],
     progress: Progress,
-) -> Reference:
-    """The reference on the run's own quantized base, which is made unless the run has one."""
+) -> None:
+    """Quantizes the run's own base, unless the run has one."""
     assert settings.out
     assert settings.quantize
     folder, path = RunFolder(settings.out), settings.out.resolve() / QUANTIZED_BASE
@@ -132,6 +132,11 @@ def quantized_base(
         more = {"recipe": recipe, "report": report.to_dict()}
         origin = reference.whole
         folder.publish(lambda to: _write(to, model, files, Seal(), origin, **more), QUANTIZED_BASE)
+
+
+def on_own_base(settings: Settings, reference: Reference) -> Reference:
+    assert settings.out
+    path = settings.out.resolve() / QUANTIZED_BASE
     return replace(reference, whole=Source(str(path)), seal=replace(reference.seal, base=None))
 
 

@@ -99,6 +99,9 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoints = path, path / CHECKPOINTS
 
+    def is_held(self) -> bool:
+        return (self.path / _LOCK).exists()
+
     def has_result(self) -> bool:
         return any(self.path.glob("*model.safetensors"))
 

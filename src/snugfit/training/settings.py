@@ -38,6 +38,7 @@ HOLDOUT_SHARE, MOST_HELD_OUT = 0.1, 500
 MAX_LENGTH = 512
 WARMUP_SHARE = 0.05
 NEW_TOKENS = 256
+BANDWIDTH = "1Gbit"
 # By default a run is evaluated at most this often, and trains on at least so many times as many
 # examples in between, which keeps evaluation under about a fifth of its time.
 _EVALUATIONS, _TRAINED_FOR_EACH_EVALUATED = 10, 2
@@ -184,6 +185,7 @@ class Settings(Opening):
     pack: bool = False
     labels: tuple[str, ...] = ()
     image_size: int | None = None
+    worker_timeout: float = 600.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -213,6 +215,7 @@ class Settings(Opening):
             "threads",
             "head_lr",
             "image_size",
+            "worker_timeout",
         ):
             self._require(name, 0, math.inf, "above 0", low_allowed=False)
         for name in ("warmup_steps", "weight_decay", "clip_norm", "monitor_every"):

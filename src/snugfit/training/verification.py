@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from snugfit.checkpoint import series, stored
-from snugfit.checkpoint.fingerprints import listed
 from snugfit.checkpoint.stored import Checkpoint
 from snugfit.errors import ContractError, DamageError, SnugfitError, UsageError
 from snugfit.folders import CHECKPOINTS, QUANTIZED_BASE, SEAL_NAME, TEMPLATE
@@ -16,6 +15,7 @@ from snugfit.models.sources import Source
 from snugfit.sizes import counted
 from snugfit.training.metrics import MetricsFile
 from snugfit.training.run_folder import is_run, read_run
+from snugfit.weights.fingerprints import listed
 from snugfit.weights.tensor_files import open_tensors
 
 

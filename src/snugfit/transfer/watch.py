@@ -2,8 +2,11 @@
 
 import math
 import warnings
+import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import astuple
+from typing import Any
 
 import torch
 
@@ -90,6 +93,35 @@ class Watch:
     def _faults(self) -> list[tuple[str, torch.Tensor]]:
         """Minus infinity is how scores are masked, and is no fault."""
         return [(name, most) for name, most in self._maxima if not float(most) < math.inf]
+
+    def description(self) -> str:
+        """Equal for two that sample the same steps, of layers by the same names."""
+        names = zlib.crc32(" ".join(layer.name for layer in self.layers).encode())
+        what = f"{len(self.layers)} layers (checksum {names:08x})"
+        return f"at step {self.steps + 1} of {what}, with the interval {self._interval}"
+
+    def seen(self) -> dict[str, Any]:
+        """This worker's part of the step, in plain numbers."""
+        keys = [*map(id, self._trainable())] if self.is_sampling else []
+        return {
+            "faults": [name for name, _ in self._faults()[:1]],
+            "outputs": {name: astuple(moments) for name, moments in self._outputs.items()},
+            "gradients": [self._gradients.get(key, 0.0) for key in keys],
+            "changes": [self._changes.get(key, 0.0) for key in keys],
+        }
+
+    def adopt(self, parts: Sequence[Mapping[str, Any]]) -> None:
+        """What all the workers have `seen`. Each adds it up alike, and so gets the same bits."""
+        self._maxima = [(name, torch.tensor(math.nan)) for part in parts for name in part["faults"]]
+        for seen in (self._outputs, self._gradients, self._changes):
+            seen.clear()
+        for part in parts:
+            for name, figures in part["outputs"].items():
+                self._outputs[name] += Moments(*figures)
+            rows = zip(self._trainable(), part["gradients"], part["changes"], strict=False)
+            for parameter, gradient, change in rows:
+                self._gradients[id(parameter)] += gradient
+                self._changes[id(parameter)] += change
 
     def has_finite_gradients(self) -> bool:
         return math.isfinite(sum(self._gradients.values()))

@@ -194,6 +194,10 @@ class PackedBytes:
 StoredBytes = PlainBytes | PackedBytes
 
 
+def type_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def plain_bytes(stored: StoredBytes) -> PlainBytes:
     """What is really in memory, or in a file."""
     return stored.records if isinstance(stored, PackedBytes) else stored

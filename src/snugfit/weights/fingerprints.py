@@ -6,8 +6,14 @@ from typing import NamedTuple
 import torch
 import xxhash
 
-from snugfit.tracing.recorder import type_name
-from snugfit.weights.storage import FileBytes, StoredBytes, WeightsFile, bytes_of, read_in_pieces
+from snugfit.weights.storage import (
+    FileBytes,
+    StoredBytes,
+    WeightsFile,
+    bytes_of,
+    read_in_pieces,
+    type_name,
+)
 from snugfit.weights.stored_weight import packed_of
 from snugfit.weights.tensor_files import stored_bytes
 

@@ -1,0 +1,32 @@
+"""The time that workers spend on their network in an update, beyond that of their own steps.
+
+Gradients enter a queue as the plan makes them, and the link empties it at a steady rate. The step
+waits when the queue is fuller than the buffers. Linear in the plan.
+"""
+
+import math
+
+from snugfit.graph import operations as ops
+from snugfit.planner.plan import Plan
+
+# What TCP leaves of an Ethernet's rate.
+_PAYLOAD_SHARE = 0.95
+
+
+def waiting_seconds(plan: Plan, bytes_per_second: float) -> float:
+    """Each worker sends and receives at this rate, both at once."""
+    if (sharing := plan.sharing) is None:
+        return 0.0
+    rate, workers = bytes_per_second * _PAYLOAD_SHARE, sharing.workers
+    # A sum goes round a ring, and its parts then go to the owner.
+    summing_rate = rate / (1.5 * (workers - 1) / workers)
+    queued_bytes = waited = sent_bytes = 0.0
+    for step in plan.steps:
+        queued_bytes = max(queued_bytes - step.cost.seconds * summing_rate, 0)
+        if step.operation.name in (ops.SEND, ops.ACCUMULATE):
+            sent_bytes += (nbytes := step.operation.args[2].nbytes)
+            waited += max(queued_bytes + nbytes - sharing.in_flight_bytes, 0) / summing_rate
+            queued_bytes = min(queued_bytes + nbytes, sharing.in_flight_bytes)
+    waited += (queued_bytes + max(sharing.trained_bytes - sent_bytes, 0)) / summing_rate
+    # Weights go down a tree from their owner, two buckets at a time.
+    return waited + sharing.trained_bytes * math.ceil(math.log2(workers)) / 2 / rate
