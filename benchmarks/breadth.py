@@ -13,7 +13,7 @@ import tempfile
 from processes import Contestant
 from workloads import BREADTH
 
-from snugfit.runtime.system import processor_name
+from snugfit.system import processor_name
 
 WARM_UP_STEPS = 2
 

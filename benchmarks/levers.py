@@ -11,7 +11,7 @@ from standings import ratio
 from workloads import WORKLOADS
 
 from snugfit.planner.config import LEVERS
-from snugfit.runtime.system import processor_name
+from snugfit.system import processor_name
 
 # Each has room for its weights, so that it can run without paging.
 BUDGETS = {"smollm2": "1536MiB", "gpt2": "2560MiB", "distilbert": "1600MiB"}

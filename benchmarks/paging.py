@@ -20,7 +20,7 @@ from typing import Any
 from processes import Contestant
 from workloads import write_words
 
-from snugfit.runtime.system import processor_name
+from snugfit.system import processor_name
 
 JOBS = {
     "smollm2-135m": ("HuggingFaceTB/SmolLM2-135M-Instruct", "--lora=8", 768),

@@ -18,7 +18,7 @@ from typing import Any
 
 from workloads import adamw, write_words
 
-from snugfit.runtime.system import processor_name
+from snugfit.system import processor_name
 
 MIB = 2**20
 EXTRA_MIB = (0, 150, 800)

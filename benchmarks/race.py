@@ -17,7 +17,7 @@ import standings
 from processes import Contestant
 from workloads import WORKLOADS
 
-from snugfit.runtime.system import processor_name
+from snugfit.system import processor_name
 
 _FAST = ("tcmalloc", "compile=1+tcmalloc")
 _COMPILED = ("compile=0.5+tcmalloc", "compile=0.2+tcmalloc")

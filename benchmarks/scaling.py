@@ -11,7 +11,7 @@ import time
 from processes import Contestant, answer
 from workloads import WORKLOADS, adamw
 
-from snugfit.runtime.system import processor_name
+from snugfit.system import processor_name
 
 ROUNDS = 3
 # About 40% of eager PyTorch's peak.

@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 import snugfit
-from snugfit.runtime.system import processor_name
+from snugfit.system import processor_name
 
 ROUNDS, STEPS = 15, 20
 

@@ -19,7 +19,7 @@ from typing import Any
 
 from workloads import write_words
 
-from snugfit.runtime.system import processor_name
+from snugfit.system import processor_name
 
 STEPS, ROUNDS = 4, 3
 JOBS = {

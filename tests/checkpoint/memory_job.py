@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import snugfit
-from snugfit.runtime import system
+from snugfit import system
 from snugfit.weights.stored_weight import StoredWeight, Weight
 from snugfit.weights.tensor_files import Computed, open_tensors, write_tensors
 

@@ -203,7 +203,7 @@ def test_a_model_larger_than_the_room_is_evaluated_sampled_and_merged_within_a_b
     code = """if True:
         import snugfit.training.trials, transformers.models.llama.modeling_llama
         from snugfit.cli.app import app
-        from snugfit.runtime.system import resident_bytes
+        from snugfit.system import resident_bytes
         budget = resident_bytes() + 150 * 2**20
         for command in (
             "export adapter --out merged --format merged",

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from snugfit import system
 from snugfit.eager.supervision import Supervisor
-from snugfit.runtime import system
 from snugfit.runtime.meter import Meter
 from snugfit.sizes import MIB
 

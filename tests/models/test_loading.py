@@ -158,7 +158,7 @@ def test_a_misspelt_setting_is_refused(tmp_path):
 
 LIFE = """
 import sys, torch, peft, snugfit
-from snugfit.runtime import system
+from snugfit import system
 snugfit.load(sys.argv[1] + "/small")(torch.zeros(1, 4, dtype=torch.int64))
 print(system.high_water_bytes())
 model = snugfit.load(sys.argv[1] + "/large")

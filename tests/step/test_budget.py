@@ -9,7 +9,7 @@ from outside import run_measured
 from tiny import blocks
 
 import snugfit
-from snugfit.runtime import system
+from snugfit import system
 from snugfit.runtime.effects import Effects
 from snugfit.sizes import MIB
 

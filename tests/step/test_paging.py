@@ -28,10 +28,11 @@ from tiny import Adapted, blocks, language_model, next_word_loss, noise, word_ba
 from torch import nn
 
 import snugfit
+from snugfit import system
 from snugfit.graph import operations as ops
 from snugfit.graph.values import Role, Tier
 from snugfit.planner import paging
-from snugfit.runtime import pieces, system
+from snugfit.runtime import pieces
 from snugfit.sizes import MIB
 from snugfit.weights import scratch
 from snugfit.weights.storage import File

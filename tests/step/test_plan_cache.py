@@ -9,8 +9,9 @@ from oracle import SMALLEST, adamw, assert_like_eager, squared
 from tiny import blocks, noise
 
 import snugfit
+from snugfit import system
 from snugfit.planner.search import Search
-from snugfit.runtime import system, timing
+from snugfit.runtime import timing
 from snugfit.step import plan_cache
 
 

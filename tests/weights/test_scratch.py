@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from snugfit.runtime import system
+from snugfit import system
 from snugfit.sizes import MIB
 from snugfit.weights import scratch
 

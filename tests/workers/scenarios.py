@@ -241,6 +241,8 @@ def what_workers_cannot_share_is_refused(group, folder):
     model = nn.Embedding(5, 4, sparse=True)
     with pytest.raises(ValueError, match="needs the optimizer"):
         snugfit.TrainStep(model)
+    with pytest.raises(ValueError, match="without DistributedDataParallel"):
+        snugfit.TrainStep(nn.parallel.DistributedDataParallel(model), sgd(trainable(model)))
     with pytest.raises(ValueError, match="LBFGS needs all"):
         snugfit.TrainStep(model, torch.optim.LBFGS(model.parameters()))
     step = snugfit.TrainStep(model, torch.optim.SGD(model.parameters()), loss_fn=squared)

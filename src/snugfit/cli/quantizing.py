@@ -94,11 +94,11 @@ def quantize(
     check_out(out, resumable=False)
 
     with libraries.loading():
+        from snugfit import system
         from snugfit.cli.console import ConsoleReporter
         from snugfit.models.quantizing import size_in_bytes
         from snugfit.quantization.calibration import calibration_named
         from snugfit.quantization.scheme import Scheme
-        from snugfit.runtime import system
         from snugfit.training.quantizing import Samples, quantize_model
 
     scheme = Scheme(

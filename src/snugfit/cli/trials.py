@@ -62,8 +62,8 @@ def evaluate(
     check_data(data := located(data, dataset_config, split, hub.HELD_OUT), trial.reading)
 
     with libraries.loading():
+        from snugfit import system
         from snugfit.cli.console import ConsoleReporter
-        from snugfit.runtime import system
         from snugfit.training import classifying, trials
 
     with closing(ConsoleReporter(sys.stderr if as_json else sys.stdout)) as reporter:

@@ -13,13 +13,13 @@ import xxhash
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from snugfit import system
 from snugfit.data.batches import Batch
 from snugfit.data.classes import Labelled
 from snugfit.data.files import Reading
 from snugfit.data.sources import IMAGE_SUFFIXES, files_in, is_visible
 from snugfit.data.spools import Records
 from snugfit.errors import UsageError
-from snugfit.runtime import system
 from snugfit.sizes import MIB, counted, format_size, some
 
 # Whatever a file is called, it is read only as one of these. Others would run other programs.

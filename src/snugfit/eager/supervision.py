@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 
-from snugfit import private_torch
+from snugfit import private_torch, system
 from snugfit.eager.headroom import SPREAD, Headroom, call_of
 from snugfit.eager.tape import Tape
 from snugfit.eager.undo import Undo, is_plain
 from snugfit.graph.costs import Cost
-from snugfit.runtime import system
 from snugfit.runtime.meter import Meter
 from snugfit.sizes import KIB, MIB
 from snugfit.tracing import schemas

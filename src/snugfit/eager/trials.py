@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from snugfit import private_torch
+from snugfit import private_torch, system
 from snugfit.eager import samples
 from snugfit.eager.assumptions import assume
 from snugfit.eager.departures import Departure
@@ -26,7 +26,6 @@ from snugfit.eager.undo import Undo, is_plain
 from snugfit.errors import StorageError
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Handle, Phase
-from snugfit.runtime import system
 from snugfit.tracing.calling import autocast_type, kernel_switches
 from snugfit.tracing.python_state import Key, PythonState
 from snugfit.tracing.recorder import Recorder

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from snugfit import private_torch
+from snugfit import private_torch, system
 from snugfit.eager.headroom import Headroom
 from snugfit.eager.parts import Usage, observing
 from snugfit.eager.supervision import Supervisor
@@ -21,7 +21,6 @@ from snugfit.graph import operations as ops
 from snugfit.graph.costs import Cost
 from snugfit.graph.operations import Handle
 from snugfit.graph.template import Template
-from snugfit.runtime import system
 from snugfit.runtime.effects import require_finite
 from snugfit.tracing.calling import autocast_type
 from snugfit.tracing.nests import Structure, flatten, unflatten

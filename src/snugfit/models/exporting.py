@@ -14,6 +14,7 @@ from typing import Any
 import peft
 import torch
 
+from snugfit import system
 from snugfit.errors import BudgetError, StorageError, UsageError
 from snugfit.folders import SEAL_NAME
 from snugfit.models import loading, merging, saving, sources
@@ -22,7 +23,6 @@ from snugfit.models.references import Reference
 from snugfit.models.seals import Base, Seal, write_seal
 from snugfit.models.sources import Source
 from snugfit.models.tasks import Task
-from snugfit.runtime import system
 from snugfit.sizes import MIB, format_size, round_up
 from snugfit.weights.stored_weight import NEW_MARK, packed_of
 from snugfit.weights.tensor_files import Computed, in_pieces, write_tensors

@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
+from snugfit import system
 from snugfit.errors import CaptureError, NonFiniteError, SnugfitWarning
 from snugfit.graph import operations as ops
 from snugfit.models import key_values
 from snugfit.models.key_values import KeyValues
 from snugfit.models.sources import longest_input
-from snugfit.runtime import system
 from snugfit.sizes import MIB, parse_size, round_up
 from snugfit.step.eval_step import EvalStep
 from snugfit.tracing.calling import evaluating

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from snugfit import system
 from snugfit.errors import BudgetError, SnugfitError, UsageError
 from snugfit.graph.packing import PLANES
 from snugfit.quantization import sensitivity
@@ -22,7 +23,6 @@ from snugfit.quantization.shortcuts import Shortcuts
 from snugfit.quantization.statistics import Gathering, moment_bytes
 from snugfit.quantization.survey import Survey, survey
 from snugfit.quantization.targets import Target, find_targets, install, standing_in
-from snugfit.runtime import system
 from snugfit.sizes import Limit, counted, format_size
 from snugfit.tracing.calling import evaluating
 from snugfit.tracing.nests import flatten

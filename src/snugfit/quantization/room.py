@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
+from snugfit import system
 from snugfit.errors import BudgetError
 from snugfit.graph.packing import Packing
 from snugfit.quantization.targets import Target
-from snugfit.runtime import system
 from snugfit.sizes import MIB, Limit, format_breakdown, format_size, round_up
 from snugfit.weights import scratch
 from snugfit.weights.storage import FileBytes, PackedBytes, PlainBytes

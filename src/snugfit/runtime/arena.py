@@ -1,26 +1,37 @@
 """One block of memory for the values of every step in the process."""
 
+import gc
 import mmap
 import os
 import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 import torch
 
+from snugfit import system
 from snugfit.planner.problem import HUGE_PAGE_BYTES
-from snugfit.runtime import system
 from snugfit.sizes import round_up
 
 
+class User(Protocol):
+    def unbind(self) -> None: ...
+
+
 class Arena:
-    """`generation` changes when the block moves, and views of it must then be made again."""
+    """`generation` changes when the block moves, and views of it must then be made again.
+
+    Where the system cannot discard pages, the block shrinks by being replaced. The `users` are then
+    told to `unbind`, for their views would keep the old one.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.generation = 0
         self.resident_bytes = 0
+        self.users: weakref.WeakSet[User] = weakref.WeakSet()
         self._memory: mmap.mmap | None = None
         self._start = 0
         self._capacity_bytes = 0
@@ -31,6 +42,8 @@ class Arena:
         Touching it all now means that, in a step, only kernels' own scratch can add memory.
         """
         nbytes = round_up(nbytes, HUGE_PAGE_BYTES)
+        if nbytes < self.resident_bytes and not system.CAN_DISCARD_PAGES:
+            self._drop()
         if nbytes > self._capacity_bytes:
             self.occupy(0)
             self._memory = system.map_memory(nbytes + HUGE_PAGE_BYTES)
@@ -65,8 +78,20 @@ class Arena:
         """In a forked process, which has not inherited the block."""
         # Closing it would unmap whatever has since been put at its address.
         _never_closed.append(self._memory)
+        self._forget()
+
+    def _forget(self) -> None:
         self._memory, self.resident_bytes, self._capacity_bytes = None, 0, 0
         self.generation += 1
+
+    def _drop(self) -> None:
+        former = self._memory and weakref.ref(self._memory)
+        self._forget()
+        for user in list(self.users):
+            user.unbind()
+        if former and former():
+            # A program's calls refer back to it.
+            gc.collect()
 
     def _discard(self, start: int, stop: int) -> None:
         if self._memory is not None:

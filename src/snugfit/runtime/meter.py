@@ -1,6 +1,6 @@
 """Keeps a running step under its ceiling, and finds what its peak really was."""
 
-from snugfit.runtime import system
+from snugfit import system
 
 
 class Meter:

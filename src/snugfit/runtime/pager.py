@@ -17,10 +17,9 @@ from typing import Any
 
 import torch
 
-from snugfit import private_torch
+from snugfit import private_torch, system
 from snugfit.errors import StorageError
 from snugfit.graph.values import Role
-from snugfit.runtime import system
 from snugfit.runtime.optimizers import Updater
 from snugfit.runtime.pieces import flat_views
 from snugfit.weights import scratch

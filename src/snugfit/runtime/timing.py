@@ -14,13 +14,14 @@ from typing import Any
 
 import torch
 
+from snugfit import system
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import PLAIN_KERNEL, Cost, estimate
 from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.values import Role, View
 from snugfit.planner.problem import ALIGNMENT_BYTES, HUGE_PAGE_BYTES, LARGEST_HEAP_SCRATCH_BYTES
-from snugfit.runtime import kernels, products, system
+from snugfit.runtime import kernels, products
 from snugfit.runtime.arena import Arena
 from snugfit.runtime.calls import Call, Thunk, make_call, window
 from snugfit.runtime.effects import HANDLED

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
+from snugfit import system
 from snugfit.graph.values import Role
 from snugfit.private_torch import unwrapped
-from snugfit.runtime import system
 from snugfit.sizes import MIB
 from snugfit.step.choices import Choices
 from snugfit.step.setting import Setting

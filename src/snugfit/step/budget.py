@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
 
+from snugfit import system
 from snugfit.errors import BudgetError
 from snugfit.graph.costs import Costs
 from snugfit.graph.transfers import READ_RATE, WEAR_RATE
@@ -11,7 +12,6 @@ from snugfit.planner.paging import paged_slots
 from snugfit.planner.pipeline import Planner, require_within
 from snugfit.planner.plan import Plan
 from snugfit.planner.problem import HUGE_PAGE_BYTES, LARGEST_HEAP_SCRATCH_BYTES
-from snugfit.runtime import system
 from snugfit.runtime.arena import Arena
 from snugfit.sizes import KIB, MIB, Limit, format_breakdown, format_size, round_up
 from snugfit.step.plan_cache import PlanCache

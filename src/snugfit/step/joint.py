@@ -9,21 +9,28 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
+from snugfit import system
 from snugfit.errors import NonFiniteError, UsageError, WorkerError
-from snugfit.runtime import system
 from snugfit.runtime.pieces import memory_order
 from snugfit.step import updating
 from snugfit.step.setting import Setting
 from snugfit.workers import agreement
 from snugfit.workers.agreement import Facts
 from snugfit.workers.group import Workers
+from snugfit.workers.shares import Shares
 
 _STEPPING = "taking a step"
 
 
 class Joint:
     def __init__(self, model: torch.nn.Module, setting: Setting, workers: Workers) -> None:
+        if isinstance(model, DistributedDataParallel):
+            raise UsageError(
+                "TrainStep sums the workers' gradients itself. Pass the model without "
+                "DistributedDataParallel around it."
+            )
         if setting.updater is None:
             raise UsageError(
                 "In a process group, TrainStep needs the optimizer, whose state it divides among "
@@ -39,10 +46,15 @@ class Joint:
         self._model, self._setting, self._workers = model, setting, workers
         self._updater, self._shares = setting.updater, setting.shares
         self._exchange, self._has_met = setting.exchange, False
+        self._described: object = None
 
     def follow(self) -> None:
         """Catch up with what is trained now. It needs no other worker."""
-        self._shares.follow(self._model, self._updater.optimizer)
+        shares = self._shares
+        shares.follow(self._model, self._updater.optimizer)
+        if self._described is not shares.order:
+            self._described, self._layout = shares.order, _layout_of(self._model, shares)
+            self._layout_digest = agreement.digest_of(self._layout)
 
     def weigh(self, count: Callable[[], float], update: bool) -> float:
         """This worker's share of the loss, by the `count` of what its own is the mean over."""
@@ -51,13 +63,13 @@ class Joint:
             self._meet()
         self._drop_others_state()
         facts = self._facts(update)
-        digest = agreement.digest_of(facts)
+        digest = agreement.digest_of(facts) + self._layout_digest
         counts, digests = zip(
             *self._workers.each(_STEPPING, lambda: (count(), digest)), strict=True
         )
         if len(set(digests)) > 1:
             advice = "Give every worker the same settings, and change them alike."
-            agreement.require_same(self._workers, facts, "the step", advice)
+            agreement.require_same(self._workers, {**facts, **self._layout}, "the step", advice)
         if not sum(counts):
             raise NonFiniteError(
                 "No worker has an example with a label, so there is no loss, and no weight was "
@@ -157,8 +169,7 @@ class Joint:
 
     def _facts(self, update: bool) -> Facts:
         """What may change from one step to the next."""
-        optimizer, shares, watch = self._updater.optimizer, self._shares, self._setting.watch
-        names = {parameter: name for name, parameter in self._model.named_parameters()}
+        optimizer, watch = self._updater.optimizer, self._setting.watch
         found = {
             "update": str(update),
             "clip_norm": str(self._setting.clip_norm),
@@ -168,12 +179,19 @@ class Joint:
         for number, group in enumerate(optimizer.param_groups):
             settings = group.keys() - {"params", "param_names", "foreach", "fused"}
             found |= {f"{key} of group {number}": str(group[key]) for key in settings}
-        for parameter, place in shares.order.items():
-            name = names.get(parameter, f"parameter {place}")  # type: ignore[call-overload]
-            moving = [axis for axis in memory_order(parameter) if parameter.shape[axis] > 1]
-            layout = f"{tuple(parameter.shape)}, with its dimensions in the order {moving},"
-            found[name] = f"trained as {layout} by worker {shares.owners[parameter]}"
         return found
+
+
+def _layout_of(model: torch.nn.Module, shares: Shares) -> Facts:
+    """All that the buckets' contents follow from."""
+    names: dict[torch.Tensor, str] = {p: name for name, p in model.named_parameters()}
+    found = {}
+    for parameter, place in shares.order.items():
+        moving = [axis for axis in memory_order(parameter) if parameter.shape[axis] > 1]
+        form = f"{tuple(parameter.shape)}, with its dimensions in the order {moving},"
+        name = names.get(parameter, f"parameter {place} of the optimizer")
+        found[name] = f"trained as {form} by worker {shares.owners[parameter]}"
+    return found
 
 
 def _persistent_buffers(model: torch.nn.Module) -> list[torch.Tensor]:

@@ -18,12 +18,13 @@ from typing import Any
 
 import torch
 
+from snugfit import system
 from snugfit.errors import InvariantError, SnugfitWarning
 from snugfit.folders import cache_folder
 from snugfit.graph.costs import Cost, Costs
 from snugfit.planner.pipeline import Planner
 from snugfit.planner.plan import Plan, Recipe
-from snugfit.runtime import kernels, system
+from snugfit.runtime import kernels
 from snugfit.sizes import MIB
 from snugfit.step.choices import digest
 

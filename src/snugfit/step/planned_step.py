@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from snugfit import system
 from snugfit.eager.departures import Departure
 from snugfit.eager.stage import Stage, needs_stage, whole_of
 from snugfit.errors import CaptureError, UsageError
 from snugfit.graph.symbols import Sizes
 from snugfit.planner.paging import paged_slots
-from snugfit.runtime import system
 from snugfit.runtime.calls import Mispredicted
 from snugfit.runtime.effects import Effects
 from snugfit.runtime.pager import bring_in
@@ -51,6 +51,10 @@ class PlannedStep:
         self._program: Program | None = None
         self._bound_to: object = None
         self._needs: budgets.Needs | None = None
+        setting.arena.users.add(self)
+
+    def unbind(self) -> None:
+        self._program = None
 
     @cached_property
     def label_counter(self) -> LabelCounter | None:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
+from snugfit import system
 from snugfit.eager import stage
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import Cost, estimate
@@ -14,7 +15,7 @@ from snugfit.planner.paging import paged_slots, with_paged
 from snugfit.planner.pipeline import Planner, unplanned_bytes
 from snugfit.planner.plan import Plan
 from snugfit.planner.problem import LARGEST_HEAP_SCRATCH_BYTES
-from snugfit.runtime import kernels, masks, system, timing
+from snugfit.runtime import kernels, masks, timing
 from snugfit.sizes import MIB, Limit, counted, format_size
 from snugfit.step import budget as budgets
 from snugfit.step.budget import Fitter
@@ -209,4 +210,4 @@ class Planning:
             )
         if WEAR_RATE in self.costs:
             yield "There is little or no scratch space, so the plan writes as little as it can."
-        yield from filter(None, [self._cache.trouble, self._choices.notice])
+        yield from filter(None, [self._cache.trouble, self._choices.notice, system.shortcoming()])

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import torch
 
+from snugfit import system
 from snugfit.collector import collector_paused
 from snugfit.eager.departures import Departure
 from snugfit.errors import BudgetError, SnugfitWarning
 from snugfit.graph.symbols import Sizes
-from snugfit.runtime import system
 from snugfit.runtime.meter import Meter
 from snugfit.runtime.optimizers import parameters_of
 from snugfit.sizes import Limit, format_size

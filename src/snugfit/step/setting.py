@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
+from snugfit import system
 from snugfit.planner.config import LEVERS, MemoryOptimizationConfig
 from snugfit.planner.optimizer import checked_config
-from snugfit.runtime import system
 from snugfit.runtime.arena import Arena, shared_arena
 from snugfit.runtime.effects import new_gradient
 from snugfit.runtime.meter import Meter

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from snugfit import private_torch
+from snugfit import private_torch, system
 from snugfit.eager.departures import Departure
 from snugfit.eager.fallback import Fallback
 from snugfit.eager.stage import whole_of
@@ -17,7 +17,6 @@ from snugfit.eager.whole import size_of
 from snugfit.errors import SnugfitError, SnugfitWarning
 from snugfit.graph.likeness import first_difference
 from snugfit.graph.symbols import Sizes, named
-from snugfit.runtime import system
 from snugfit.runtime.optimizers import parameters_of
 from snugfit.step import shapes
 from snugfit.step.choices import digest

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from snugfit import system
 from snugfit.data.batches import split_batch
 from snugfit.errors import BudgetError, StorageError
 from snugfit.planner import link
 from snugfit.planner.plan import Plan
-from snugfit.runtime import system
 from snugfit.sizes import MIB, round_up
 from snugfit.step.budget import available_budget
 from snugfit.step.micro_batches import Divider, is_worth_splitting

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from snugfit import system
 from snugfit.data import batches
 from snugfit.data.batches import Order
 from snugfit.data.classes import Classified
@@ -23,7 +24,6 @@ from snugfit.models.tasks import Task
 from snugfit.names import LAYER_DECAY
 from snugfit.quantization.pipeline import Progress, quantize_shapes
 from snugfit.quantization.scheme import Scheme
-from snugfit.runtime import system
 from snugfit.sizes import counted
 from snugfit.step.choices import digest
 from snugfit.tracing.tracer import LossFunction

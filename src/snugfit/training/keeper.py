@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
+from snugfit import system
 from snugfit.checkpoint import series
 from snugfit.checkpoint.checkpointer import Checkpointer
 from snugfit.errors import DamageError, UsageError
 from snugfit.folders import TEMPLATE
 from snugfit.models import exporting, seals
 from snugfit.models.seals import Base, Seal
-from snugfit.runtime import system
 from snugfit.runtime.optimizers import parameters_of
 from snugfit.sizes import counted, format_size
 from snugfit.step.choices import digest

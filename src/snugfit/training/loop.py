@@ -11,11 +11,11 @@ from typing import Any, Protocol
 
 import torch
 
+from snugfit import system
 from snugfit.checkpoint.sharing import draw_apart
 from snugfit.data.batches import Batch, split_batch
 from snugfit.errors import CheckpointError, NonFiniteError, SnugfitError, UsageError, WorkerError
 from snugfit.models import exporting
-from snugfit.runtime import system
 from snugfit.sizes import counted, format_size
 from snugfit.step import attachments
 from snugfit.step.setting import Setting

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from snugfit import system
 from snugfit.data import classes, shards
 from snugfit.data.classes import Classified, Labelled
 from snugfit.data.examples import Examples, read_examples, require_some
@@ -23,7 +24,6 @@ from snugfit.models.references import Reference
 from snugfit.models.sources import Source
 from snugfit.models.tasks import Task
 from snugfit.names import WRITING
-from snugfit.runtime import system
 from snugfit.sizes import counted, some
 from snugfit.training.reader import Asked, Reader, require_folder, require_texts, summary_of
 from snugfit.training.settings import HOLDOUT_SHARE, MOST_HELD_OUT, Settings, budget_in_bytes

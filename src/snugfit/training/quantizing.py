@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from snugfit import system
 from snugfit.data.batches import Batch
 from snugfit.data.examples import Examples, read_examples
 from snugfit.data.sources import Data
@@ -24,7 +25,6 @@ from snugfit.models.sources import Source
 from snugfit.quantization.pipeline import Progress, choose_targets
 from snugfit.quantization.report import QuantizationReport
 from snugfit.quantization.scheme import Scheme
-from snugfit.runtime import system
 from snugfit.sizes import counted, format_size
 from snugfit.step.choices import digest
 from snugfit.training.material import Material

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from snugfit import system
 from snugfit.errors import BudgetError
-from snugfit.runtime import system
 from snugfit.sizes import MIB, format_size, round_up
 from snugfit.training.settings import budget_in_bytes
 

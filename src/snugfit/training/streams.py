@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
+from snugfit import system
 from snugfit.data.classes import Classified
 from snugfit.data.examples import Examples
 from snugfit.data.rows import Row
 from snugfit.data.shards import SHARD_BYTES, Shards
-from snugfit.runtime import system
 from snugfit.sizes import format_size
 
 Dataset = Examples | Classified

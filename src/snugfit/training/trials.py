@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from snugfit import system
 from snugfit.data.examples import read_examples
 from snugfit.data.layouts import Fields
 from snugfit.data.prompts import Prompt, encode_prompt, pieces_of_text, read_prompts
@@ -20,7 +21,6 @@ from snugfit.models.generation import Generation, Sampling, spare_bytes
 from snugfit.models.references import Reference, resolve
 from snugfit.models.sources import longest_input
 from snugfit.models.tasks import Task
-from snugfit.runtime import system
 from snugfit.training.evaluation import Evaluation, Evaluator, Progress
 from snugfit.training.material import no_examples
 from snugfit.training.refusals import refusing

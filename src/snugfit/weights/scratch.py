@@ -15,9 +15,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
 import torch
 
+from snugfit import system
 from snugfit.errors import StorageError
 from snugfit.folders import cache_folder
 from snugfit.sizes import format_size, round_up
@@ -25,18 +25,7 @@ from snugfit.weights.storage import File, FileBytes
 
 _ALIGNMENT_BYTES = 64
 _RELEASE_SECONDS = 0.005
-_MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
 _ADVICE = "Name a folder on a disk with --scratch, or in Python with scratch=."
-
-
-def lives_in_memory(folder: Path) -> bool:
-    folder = folder.resolve()
-    mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
-    # Of two mounts at one place, the later hides the earlier.
-    mount = max(reversed(mounts), key=lambda m: len(m.mountpoint), default=None)
-    return mount is not None and (
-        mount.fstype in _MEMORY_FILE_SYSTEMS or mount.device.startswith("/dev/zram")
-    )
 
 
 def _objection(folder: Path) -> str | None:
@@ -47,9 +36,9 @@ def _objection(folder: Path) -> str | None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         return f"{folder} cannot be written ({error.strerror})"
-    return (
-        f"{folder} lives in memory, so paging there saves none" if lives_in_memory(folder) else None
-    )
+    if system.lives_in_memory(folder):
+        return f"{folder} lives in memory, so paging there saves none"
+    return None
 
 
 def scratch_folder(named: str | os.PathLike[str] | None) -> Path:
@@ -88,9 +77,7 @@ class ScratchFile(File):
         try:
             with tempfile.TemporaryFile(dir=folder) as unnamed:
                 super().__init__(os.dup(unnamed.fileno()), f"the scratch file in {folder}")
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(self.descriptor, 0, nbytes)
-            os.ftruncate(self.descriptor, nbytes)
+            system.reserve_file(self.descriptor, nbytes)
         except OSError as error:
             raise StorageError(
                 f"Cannot make a scratch file of {format_size(nbytes)} in {folder}: "
@@ -147,7 +134,7 @@ def release() -> None:
     """Give back the memory that using paged tensors has taken. They keep their contents."""
     for mapping in _live_mappings():
         with suppress(OSError):
-            mapping.madvise(mmap.MADV_DONTNEED)
+            system.discard_pages(mapping, 0, len(mapping))
 
 
 @contextmanager

@@ -15,14 +15,11 @@ from pathlib import Path
 
 import torch
 
+from snugfit import system
 from snugfit.errors import StorageError
 from snugfit.graph.costs import PIECE_BYTES, UNPACKING_BYTES
 from snugfit.graph.packing import Packing
-from snugfit.sizes import MIB
 from snugfit.weights.codes import scratch_bytes_of_a_row, unpack
-
-# The kernel reads ahead only so much for one piece of advice.
-_ADVICE_BYTES = 2 * MIB
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
@@ -39,7 +36,7 @@ class File:
 
     def read(self, offset_bytes: int, target: memoryview) -> None:
         try:
-            while target and (count := os.preadv(self.descriptor, [target], offset_bytes)):
+            while target and (count := system.read_at(self.descriptor, offset_bytes, target)):
                 target, offset_bytes = target[count:], offset_bytes + count
         except OSError as error:
             raise StorageError(f"Cannot read {self.title}: {error.strerror}.") from None
@@ -49,7 +46,7 @@ class File:
     def write(self, offset_bytes: int, source: memoryview) -> None:
         try:
             while source:
-                count = os.pwrite(self.descriptor, source, offset_bytes)
+                count = system.write_at(self.descriptor, offset_bytes, source)
                 source, offset_bytes = source[count:], offset_bytes + count
         except OSError as error:
             raise StorageError(
@@ -58,13 +55,7 @@ class File:
             ) from None
 
     def prefetch(self, offset_bytes: int, nbytes: int) -> None:
-        """Have the system start to read these bytes into its cache."""
-        if hasattr(os, "posix_fadvise"):
-            for done in range(0, nbytes, _ADVICE_BYTES):
-                count = min(_ADVICE_BYTES, nbytes - done)
-                os.posix_fadvise(
-                    self.descriptor, offset_bytes + done, count, os.POSIX_FADV_WILLNEED
-                )
+        system.read_ahead(self.descriptor, offset_bytes, nbytes)
 
 
 class WeightsFile(File):
@@ -75,7 +66,7 @@ class WeightsFile(File):
 
     def __init__(self, path: Path) -> None:
         try:
-            super().__init__(os.open(path, os.O_RDONLY), str(path))
+            super().__init__(system.open_to_read(path), str(path))
         except OSError as error:
             raise StorageError(f"Cannot open {path}: {error.strerror}.") from None
         self.nbytes, self._modified = self._stamp()

@@ -136,15 +136,22 @@ class Workers:
             return self._waiter(dist.reduce(_real(vector), **options))
 
     def start_copy(self, vector: torch.Tensor, owner: int) -> Wait:
-        """Each worker's vector becomes the owner's."""
-        with self._minding():
-            options = {"group": self._group, "group_src": owner, "async_op": True}
-            return self._waiter(dist.broadcast(vector.view(torch.uint8), **options))
+        """Each worker's vector becomes the owner's.
 
-    def _waiter(self, work: Any) -> Wait:
+        gloo's broadcasts hardly use a link both ways at once, so they take up to twice as long.
+        """
+        sent, group = vector.view(torch.uint8), self._group
+        with self._minding():
+            if owner != self.rank:
+                return self._waiter(dist.irecv(sent, group=group, group_src=owner))
+            others = (rank for rank in range(self.size) if rank != owner)
+            return self._waiter(*(dist.isend(sent, group=group, group_dst=r) for r in others))
+
+    def _waiter(self, *works: Any) -> Wait:
         def wait() -> None:
             with self._minding():
-                work.wait()
+                for work in works:
+                    work.wait()
 
         return wait
 

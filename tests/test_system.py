@@ -3,11 +3,12 @@ import multiprocessing
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
-from snugfit.runtime import system
+from snugfit import system
 from snugfit.runtime.arena import Arena
 from snugfit.runtime.pager import bring_in
 from snugfit.sizes import MIB
@@ -99,3 +100,38 @@ def test_a_containers_limit_bounds_what_is_available(tmp_path, membership, folde
     assert system.available_bytes(tmp_path) == 600
     (group / limit).write_text("max\n")
     assert system.available_bytes(tmp_path) > MIB
+
+
+WITHOUT_LINUX = """
+import mmap, os, sys, torch
+from snugfit import system
+system._LINUX = system.CAN_STEER_HEAP = system.CAN_DISCARD_PAGES = False
+system._GLIBC = None
+for name in ("pread", "preadv", "pwrite", "posix_fadvise", "posix_fallocate", "waitid"):
+    delattr(os, name)
+for name in [name for name in vars(mmap) if name.startswith("MADV_")]:
+    delattr(mmap, name)
+system._opened = system._page_flags = lambda *_: open("/no/such/table")
+
+sys.path.append(sys.argv[1])
+import snugfit
+from oracle import adamw, assert_like_eager
+from tiny import noise
+
+model = torch.nn.Sequential(*(torch.nn.Linear(300, 300) for _ in range(3)))
+plan = assert_like_eager(model, noise(4, 300), optimizer=adamw, config=None, budget="min")
+assert plan.written_bytes and "not promised" in str(plan)
+
+step = snugfit.TrainStep(model, loss_fn=lambda model, x: model(x).sum())
+step(torch.ones(20_000, 300))
+arena_bytes, before = step.plan(torch.ones(20_000, 300)).arena_bytes, system.resident_bytes()
+step.release()
+assert before - system.resident_bytes() > 0.9 * arena_bytes > 2**25
+step(torch.ones(20_000, 300))
+"""
+
+
+def test_a_step_pages_and_gives_its_arena_back_without_linuxs_own_calls():
+    command = [sys.executable, "-c", WITHOUT_LINUX, str(Path(__file__).parent)]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr

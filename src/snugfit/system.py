@@ -1,15 +1,18 @@
-"""What the operating system and the C allocator say about memory, and how to steer them.
+"""What the operating system and the C allocator say about memory and files, and how to steer them.
 
-All that is particular to Linux or glibc is here. Elsewhere the meter falls back to psutil and the
-steering does nothing, which is untested.
+All that is particular to Linux or glibc is here. Elsewhere the meter falls back to psutil, files
+are read by seeking, and the steering does nothing. That has been tested only on Linux, with its own
+calls taken away.
 """
 
 import ctypes
 import functools
+import io
 import mmap
 import os
 import platform
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,10 +26,25 @@ from snugfit.sizes import KIB, MIB
 PAGE_BYTES = mmap.PAGESIZE
 _LINUX = sys.platform == "linux"
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-CAN_STEER_HEAP = _GLIBC is not None
+CAN_STEER_HEAP, CAN_DISCARD_PAGES = _GLIBC is not None, _LINUX
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _PRESENT_BIT, _FILE_BIT = 63, 61
+# The kernel reads ahead only so much for one piece of advice.
+_ADVICE_BYTES = 2 * MIB
+_MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
+
+_seeking = threading.Lock()
+
+
+def shortcoming() -> str | None:
+    """Why a budget might not hold on this system, if it might not."""
+    if CAN_STEER_HEAP and CAN_DISCARD_PAGES:
+        return None
+    return (
+        "Only on Linux with glibc can memory be given back during a step, so the budget is aimed "
+        "at here, and not promised. A step that goes over says so. This system is untested."
+    )
 
 
 @functools.cache
@@ -200,5 +218,51 @@ def map_memory(nbytes: int) -> mmap.mmap:
 
 
 def discard_pages(memory: mmap.mmap, start: int, stop: int) -> None:
-    if _LINUX and start < stop:
+    """Private memory becomes zeros, and a shared file keeps its contents."""
+    if CAN_DISCARD_PAGES and start < stop:
         memory.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+
+def open_to_read(path: Path) -> int:
+    return os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+
+
+def read_at(descriptor: int, offset_bytes: int, target: memoryview) -> int:
+    """Returns how many bytes it read, which may be fewer than were asked for."""
+    if hasattr(os, "preadv"):
+        return os.preadv(descriptor, [target], offset_bytes)
+    with _seeking, io.FileIO(descriptor, closefd=False) as file:
+        file.seek(offset_bytes)
+        return file.readinto(target) or 0
+
+
+def write_at(descriptor: int, offset_bytes: int, source: memoryview) -> int:
+    if hasattr(os, "pwrite"):
+        return os.pwrite(descriptor, source, offset_bytes)
+    with _seeking:
+        os.lseek(descriptor, offset_bytes, os.SEEK_SET)
+        return os.write(descriptor, source)
+
+
+def read_ahead(descriptor: int, offset_bytes: int, nbytes: int) -> None:
+    """Have the system start to read these bytes into its cache."""
+    for done in range(0, nbytes, _ADVICE_BYTES) if hasattr(os, "posix_fadvise") else ():
+        count = min(_ADVICE_BYTES, nbytes - done)
+        os.posix_fadvise(descriptor, offset_bytes + done, count, os.POSIX_FADV_WILLNEED)
+
+
+def reserve_file(descriptor: int, nbytes: int) -> None:
+    """Make it this long, and take its space now where that can be done."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(descriptor, 0, nbytes)
+    os.ftruncate(descriptor, nbytes)
+
+
+def lives_in_memory(folder: Path) -> bool:
+    folder = folder.resolve()
+    mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
+    # Of two mounts at one place, the later hides the earlier.
+    mount = max(reversed(mounts), key=lambda m: len(m.mountpoint), default=None)
+    return mount is not None and (
+        mount.fstype in _MEMORY_FILE_SYSTEMS or mount.device.startswith("/dev/zram")
+    )
