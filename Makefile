@@ -2,18 +2,32 @@ PYTHON ?= python3
 # The release that the tests and the published figures are for.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q \
+	-n logical --maxprocesses 4 --dist worksteal
+SIMULATED := "$(CURDIR)/tests/gpu/simulated"
+ON_GPU := HF_HUB_OFFLINE=1 PYTHONPATH="$(CURDIR)/src" $(PYTHON)
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test browser lint bench
+.PHONY: demo test gpu card browser lint bench
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 # Many tests start a process, and each would compile the package if it may not write bytecode.
 test:
-	$(MAKE) --jobs 2 lint browser
+	$(MAKE) --jobs 3 lint browser card
 	$(BIN)/python -m compileall -q src
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n logical --maxprocesses 4 --dist worksteal
+	$(PYTEST) --ignore tests/gpu
+	PYTHONPATH=$(SIMULATED) $(PYTEST) tests/gpu
+
+# With the Python that has your GPU's PyTorch, pytest and Hypothesis. It needs no network.
+gpu:
+	$(ON_GPU) -c "from snugfit.devices.choice import device_named; device_named('cuda')"
+	$(ON_GPU) -m pytest -q tests/gpu
+	$(ON_GPU) benchmarks/gpu.py
+
+card: .venv/installed
+	PYTHONPATH=$(SIMULATED) $(BIN)/python -c "import card; card.require()"
 
 browser:
 	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || \

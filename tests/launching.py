@@ -10,7 +10,8 @@ LAUNCHER = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0
 
 def torchrun(count, *arguments, restarts=0):
     options = [f"--nproc-per-node={count}", f"--max-restarts={restarts}"]
-    own = {"PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+    own = {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     command = [sys.executable, *LAUNCHER, *options, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=os.environ | own, **pipes) as process:

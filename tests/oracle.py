@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 import snugfit
+from snugfit.devices.choice import device_of
+from snugfit.devices.processor import PROCESSOR
 from snugfit.runtime.arena import shared_arena
 
 SMALLEST = snugfit.MemoryOptimizationConfig(max_memory_usage="min")
@@ -25,9 +27,9 @@ def trainable(model):
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def poison_arena():
+def poison_arena(device=PROCESSOR):
     """Fill the arena with NaN, so that reading anything stale or unwritten shows."""
-    arena = shared_arena()
+    arena = shared_arena(device)
     arena.window(0, arena.resident_bytes).fill_(255)
 
 
@@ -38,7 +40,8 @@ def seed_all(number):
 
 
 def next_draws():
-    return torch.rand(2).tolist(), random.random(), np.random.random()
+    on_card = torch.rand(2, device="cuda").tolist() if torch.cuda.is_initialized() else None
+    return on_card, torch.rand(2).tolist(), random.random(), np.random.random()
 
 
 def relative_error(found, expected):
@@ -65,7 +68,7 @@ def gradients(model):
 
 def optimizer_state(optimizer):
     state = optimizer.state_dict()["state"]
-    return {(i, k): torch.as_tensor(v) for i, held in state.items() for k, v in held.items()}
+    return {(i, k): torch.as_tensor(v).cpu() for i, held in state.items() for k, v in held.items()}
 
 
 def assert_like_eager(
@@ -103,7 +106,7 @@ def assert_like_eager(
         expected_draws = next_draws()
 
         seed_all(number)
-        poison_arena()
+        poison_arena(device_of(model))
         with context():
             loss = step(batch)
         assert next_draws() == expected_draws

@@ -84,9 +84,24 @@ def test_a_wrapper_tensor_has_the_layout_and_gives_plain_results():
         def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
             return torch.zeros(3, 2)
 
-    wrapper = private_torch.wrapper_tensor(Wrapper, torch.empty(2, 3, device="meta").T)
+    wrapper = private_torch.wrapper_tensor(
+        Wrapper, torch.empty(2, 3, device="meta").T, torch.device("cpu")
+    )
     assert (wrapper.shape, wrapper.stride(), wrapper.is_cpu) == ((3, 2), (1, 3), True)
     assert type(wrapper + 1) is torch.Tensor
+
+
+def test_a_scalers_count_of_clean_updates_can_be_read_and_set():
+    scaler, weight = (
+        torch.amp.GradScaler("cpu", 8.0, growth_interval=5),
+        torch.ones(1).requires_grad_(),
+    )
+    private_torch.set_scale(scaler, 4.0, 3)
+    for expected in [(4.0, 4), (8.0, 0)]:
+        scaler.scale(weight.sum()).backward()
+        scaler.step(torch.optim.SGD([weight]))
+        scaler.update()
+        assert (scaler.get_scale(), private_torch.clean_updates_of(scaler)) == expected
 
 
 def test_fake_tensors_have_no_values():

@@ -108,7 +108,7 @@ def negated_view(tensor: torch.Tensor) -> torch.Tensor:
     return torch._neg_view(tensor)
 
 
-def wrapper_tensor(cls: type[_T], like: torch.Tensor) -> _T:
+def wrapper_tensor(cls: type[_T], like: torch.Tensor, place: torch.device) -> _T:
     """An instance of a tensor subclass with the layout and type of `like`, and no storage."""
     return torch.Tensor._make_wrapper_subclass(
         cls,
@@ -116,7 +116,7 @@ def wrapper_tensor(cls: type[_T], like: torch.Tensor) -> _T:
         like.stride(),
         like.storage_offset(),
         dtype=like.dtype,
-        device=torch.device("cpu"),
+        device=place,
     )
 
 
@@ -186,6 +186,7 @@ class FakeLayout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
+    place: torch.device
 
 
 def layout_of_fake(item: Any) -> FakeLayout | None:
@@ -193,24 +194,23 @@ def layout_of_fake(item: Any) -> FakeLayout | None:
     if (
         type(item) is not fake_tensor.FakeTensor
         or item.constant is not None
-        or item.fake_device.type != "cpu"
         or item.layout is not torch.strided
         or item.is_conj()
         or item.is_neg()
     ):
         return None
     offset: Any = item.storage_offset()
-    return FakeLayout(item.dtype, tuple(item.shape), item.stride(), offset)
+    return FakeLayout(item.dtype, tuple(item.shape), item.stride(), offset, item.fake_device)
 
 
 def new_fake(beside: Any, layout: FakeLayout, is_view: bool) -> torch.Tensor:
     """In the same mode as `beside`, and on its storage if it `is_view`. No mode is asked."""
-    mode, (dtype, shape, strides, offset) = beside.fake_mode, layout
+    mode, (dtype, shape, strides, offset, place) = beside.fake_mode, layout
     with without_dispatch(), mode.shape_env.suppress_guards() if mode.shape_env else nullcontext():
         meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
         if is_view:
             meta.set_(beside.untyped_storage(), offset, shape, strides)
-    return fake_tensor.FakeTensor(mode, meta, beside.fake_device)
+    return fake_tensor.FakeTensor(mode, meta, place)
 
 
 def size_key(size: torch.SymInt) -> Hashable:
@@ -352,9 +352,11 @@ def gradients(
     loss: torch.Tensor, seed: torch.Tensor, inputs: Sequence[torch.Tensor]
 ) -> tuple[torch.Tensor | None, ...]:
     """`torch.autograd.grad`, but with function modes left on inside custom backward passes."""
-    return torch.autograd.graph._engine_run_backward(
-        (loss,), (seed,), False, False, tuple(inputs), True, accumulate_grad=False
-    )
+    # For a card, it would otherwise run in another thread.
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.graph._engine_run_backward(
+            (loss,), (seed,), False, False, tuple(inputs), True, accumulate_grad=False
+        )
 
 
 def after_backward(call: Callable[[], None]) -> None:
@@ -491,7 +493,10 @@ def has_custom_step(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def count_step(steps: list[torch.Tensor]) -> None:
-    torch._foreach_add_(steps, torch.ones((), dtype=torch.float32), alpha=1)
+    if steps[0].is_cpu:
+        torch._foreach_add_(steps, torch.ones((), dtype=torch.float32), alpha=1)
+    else:
+        torch._foreach_add_(steps, 1)
 
 
 def fused_adam(
@@ -502,6 +507,8 @@ def fused_adam(
     For a small weight, the public function takes longer to reach this kernel than it runs.
     """
     weights, first, second, *largest, gradients = parts
+    if steps[0].device != weights[0].device:
+        steps = list(torch.stack(steps).to(weights[0].device, non_blocking=True).unbind())
     kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     beta1, beta2 = map(float, group["betas"])
     settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
@@ -517,6 +524,15 @@ def scale_of_calling_scaler() -> float | None:
         if is_step and (scaler := frame.f_locals["self"]).is_enabled():
             return float(scaler.get_scale())
     return None
+
+
+def clean_updates_of(scaler: torch.amp.GradScaler) -> int:
+    """Those with no overflow since its scale last changed."""
+    return int(scaler.state_dict()["_growth_tracker"])
+
+
+def set_scale(scaler: torch.amp.GradScaler, scale: float, clean_updates: int) -> None:
+    scaler.load_state_dict(scaler.state_dict() | {"scale": scale, "_growth_tracker": clean_updates})
 
 
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:

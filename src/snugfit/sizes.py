@@ -10,6 +10,7 @@ from snugfit.errors import UsageError
 KIB = 2**10
 MIB = 2**20
 GIB = 2**30
+HUGE_PAGE_BYTES = 2 * MIB
 
 Limit = int | Literal["min"]
 

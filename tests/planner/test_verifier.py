@@ -10,7 +10,6 @@ from tiny import language_model, next_word_loss, word_batches
 import snugfit
 from snugfit.errors import InvariantError
 from snugfit.graph import operations as ops
-from snugfit.graph.values import Role, Tier
 from snugfit.planner import placement
 from snugfit.planner.paging import pageable_slots, with_paged
 from snugfit.planner.verifier import verify
@@ -89,17 +88,6 @@ def test_a_fault_in_the_planner_never_reaches_the_user(graph, monkeypatch):
     monkeypatch.setattr(placement.allocator, "place", lambda buffers, _: [0] * len(buffers))
     with pytest.raises(InvariantError):
         snugfit.MemoryOptimizer().optimize(graph)
-
-
-def test_a_graph_on_a_device_is_planned_alike_but_may_not_read_the_host(graph, plan):
-    def on_device(stays):
-        values = [v if stays(v) else replace(v, tier=Tier.DEVICE) for v in graph.values]
-        moved = replace(graph, values=tuple(values), tier=Tier.DEVICE)
-        return snugfit.MemoryOptimizer(SMALLEST).optimize(moved).plan
-
-    assert on_device(lambda value: False).arena_bytes == plan.arena_bytes
-    with pytest.raises(InvariantError, match="in host memory without bringing it in"):
-        on_device(lambda value: value.role is Role.TRAINABLE)
 
 
 def test_a_reload_of_what_was_never_spilled(plan):

@@ -10,6 +10,7 @@ from tiny import blocks, noise
 
 import snugfit
 from snugfit import system
+from snugfit.devices.processor import Processor
 from snugfit.planner.search import Search
 from snugfit.runtime import timing
 from snugfit.step import plan_cache
@@ -48,7 +49,7 @@ def test_the_same_job_takes_its_plan_from_the_cache_without_timing_or_searching(
 
 def test_times_that_were_taken_on_a_busy_machine_are_corrected(monkeypatch):
     def timed_at(seconds):
-        monkeypatch.setattr(timing, "_seconds", lambda thunk: (thunk(), seconds)[1])
+        monkeypatch.setattr(Processor, "seconds", lambda _, thunk: (thunk(), seconds)[1])
         return plan().step_seconds
 
     busy, idle = timed_at(2.0), timed_at(1.0)

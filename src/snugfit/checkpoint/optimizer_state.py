@@ -95,8 +95,9 @@ def optimizer_change(
     ]
     rooms = _rooms(model, Role.OPTIMIZER_STATE, [(p, state[key]) for p, state, key in large])
     sources = [state[key] for _, state, key in large]
-    for (_, state, key), room in zip(large, rooms, strict=True):
-        state[key] = room
+    for (parameter, state, key), room in zip(large, rooms, strict=True):
+        # One on disk is the host's, and loading would bring it to its parameter's card.
+        state[key] = room if room.device == parameter.device else room.new_empty(0)
     saved = _read_rest(saved)
 
     def load() -> None:
@@ -117,6 +118,9 @@ def optimizer_change(
             for key, held in state.items():
                 if torch.is_tensor(held) and key in loaded and loaded[key].dtype != held.dtype:
                     loaded[key] = held.to(parameter.device)
+        for (parameter, _, key), room in zip(large, rooms, strict=True):
+            if room.device != parameter.device:
+                optimizer.state[parameter][key] = room
 
     _rehearse(optimizer, load)
     return change

@@ -193,6 +193,13 @@ def main() -> None:
         app(prog_name="snugfit")
     except SnugfitError as error:
         sys.exit(f"Error: {error}")
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":
+            raise
+        sys.exit(
+            "Error: the GPU has run out of memory. Another program may be using it, and CUDA "
+            "takes some beside the budget. Give a --budget under what nvidia-smi shows as free."
+        )
     except OSError as error:
         if error.errno != errno.ENOSPC:
             raise

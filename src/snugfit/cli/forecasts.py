@@ -28,6 +28,7 @@ def as_record(forecast: "Forecast") -> dict[str, Any]:
         "read_bytes": plan.read_bytes,
         "written_bytes": plan.written_bytes,
         "scratch_bytes": plan.scratch_bytes,
+        "pinned_bytes": plan.pinned_bytes,
         "memory": dict(plan.parts()),
         "curve": [{"budget_bytes": b, "step_seconds": s} for b, s in forecast.curve],
         "alternatives": [asdict(alternative) for alternative in forecast.alternatives],
@@ -42,7 +43,7 @@ def as_text(forecast: "Forecast") -> str:
         if forecast.fits
         else f"It does not fit. This would, without micro-batches:\n{plan}"
     ]
-    if not plan.written_bytes:
+    if not plan.scratch_bytes:
         lines.append("A step writes nothing to disk.")
     if (network := forecast.network).workers > 1:
         lines.append(
@@ -53,7 +54,7 @@ def as_text(forecast: "Forecast") -> str:
     if forecast.disk_trouble:
         lines.append(f"Warning: {forecast.disk_trouble}")
     if forecast.steps and forecast.fits:
-        written = plan.written_bytes * forecast.steps
+        written = plan.written_bytes * forecast.steps * bool(plan.scratch_bytes)
         lines.append(
             f"{counted(forecast.steps, 'step')} will take up to about "
             f"{format_duration(seconds * forecast.steps)}"

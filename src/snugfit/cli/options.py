@@ -75,7 +75,31 @@ def _column(what: str) -> Any:
 
 def opening_options(
     *,
-    budget: Budget = None,
+    budget: Annotated[
+        str | None,
+        option(
+            "The most memory that the process may use: 768MiB, 2GB or min. On a GPU, it is the "
+            "GPU's memory.",
+            default="what is available",
+            metavar="SIZE",
+        ),
+    ] = None,
+    device: Annotated[
+        str | None,
+        option(
+            "cpu, cuda or cuda:1. The GPU path is untested.",
+            default="cuda if there is one",
+            metavar="NAME",
+        ),
+    ] = None,
+    host_budget: Annotated[
+        str | None,
+        option(
+            "On a GPU, the most host memory. What it has no room for is paged to disk.",
+            default="what is available",
+            metavar="SIZE",
+        ),
+    ] = None,
     threads: Threads = None,
     scratch: Scratch = None,
     revision: Revision = None,
@@ -272,7 +296,8 @@ def job_settings(
     ] = Settings.clip_norm,
     seed: Annotated[int, option("For the shuffle, the adapter and dropout.")] = Settings.seed,
     precision: Annotated[
-        Precision, option("bfloat16 is autocast: trained weights stay float32.")
+        Precision,
+        option("The 16-bit ones are autocast, and float16 scales the loss. Weights stay float32."),
     ] = Settings.precision,
     exact: Annotated[
         bool, option("Match eager PyTorch bit for bit, in more time and memory.", "--exact")
@@ -324,7 +349,7 @@ def trial_settings(
     best: Best = False,
     base: Base = None,
     precision: Annotated[
-        Precision | None, option("bfloat16 is autocast.", default="the run's, or float32")
+        Precision | None, option("The 16-bit ones are autocast.", default="the run's, or float32")
     ] = None,
     **opening: Any,
 ) -> Trial:

@@ -15,7 +15,7 @@ from snugfit.workers.joining import joined
 
 
 def train(settings: Settings) -> None:
-    with joined(settings.worker_timeout) as workers:
+    with joined(settings.worker_timeout, settings.device != "cpu") as workers:
         try:
             _take_part(settings, workers)
         except SnugfitError as error:

@@ -62,7 +62,6 @@ def evaluate(
     check_data(data := located(data, dataset_config, split, hub.HELD_OUT), trial.reading)
 
     with libraries.loading():
-        from snugfit import system
         from snugfit.cli.console import ConsoleReporter
         from snugfit.training import classifying, trials
 
@@ -71,7 +70,7 @@ def evaluate(
         subject, shown = trials.Subject.of(trial, reporter.say), (reporter.say, reporter.evaluating)
         measure = classifying.evaluate if subject.task.labels else trials.evaluate
         found = measure(subject, data, max_length, limit, *shown)
-    _show_evaluation(found, system.high_water_bytes(), as_json)
+    _show_evaluation(found, subject.device.high_water_bytes(), as_json)
     if not math.isfinite(found.loss):
         raise UsageError(f"The loss is {found.loss}. Check the model's weights and --precision.")
 

@@ -47,14 +47,15 @@ def assume(recording: Recording, tensor: torch.Tensor, how: str) -> Any:
     if recorder.phase is not Phase.FORWARD or tensor.numel() > _MOST_NUMBERS:
         raise Refusal(cause, USE_TENSORS)
     view, is_choice = recorder.view_of(tensor), tensor.dtype is torch.bool and tensor.numel() == 1
-    with witness.away(), torch.random.fork_rng(devices=[]):
+    with witness.away(), recording.job.device.random_state_kept():
         samples = Samples(recording, [view])
         if not (is_choice or (samples.known and not recorder.symbols)):
             raise Refusal(cause, USE_TENSORS)
         draws = min(max(_DRAWN_BYTES // max(samples.nbytes, 1), _LEAST_DRAWS), _MOST_DRAWS)
         draws = 1 if samples.known else draws
         # The same trace should come of the same step, whatever the generator's state.
-        torch.default_generator.manual_seed(0)
+        for generator in recording.job.device.generators:
+            generator.manual_seed(0)
         expected, *others = (samples.draw()[0].tolist() for _ in range(draws))
     if any(found != expected for found in others):
         raise Refusal(cause, USE_TENSORS)

@@ -18,7 +18,7 @@ from snugfit.eager.headroom import Headroom
 from snugfit.eager.supervision import Supervisor
 from snugfit.eager.undo import is_plain
 from snugfit.graph.costs import Cost
-from snugfit.tracing.calling import hooks_replaced
+from snugfit.tracing.calling import Autocast, autocasting, hooks_replaced
 from snugfit.tracing.nests import Structure, first_floats, flatten, unflatten
 from snugfit.tracing.refusals import Refusal, Stack
 from snugfit.tracing.tracer import Observers
@@ -28,18 +28,20 @@ class Layout(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    place: torch.device
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Layout":
-        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride())
+        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.device)
 
     def empty(self) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype)
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.place)
 
     def holds(self, other: "Layout") -> bool:
         """Whether the two put each element in the same place."""
         steps = zip(self.shape, self.strides, other.strides, strict=False)
-        return self[:2] == other[:2] and all(n < 2 or a == b for n, a, b in steps)
+        is_alike = (self[:2], self.place) == (other[:2], other.place)
+        return is_alike and all(n < 2 or a == b for n, a, b in steps)
 
 
 class Nest(NamedTuple):
@@ -92,7 +94,7 @@ class Request:
     arguments: Nest
     layouts: tuple[Layout, ...]
     needs_gradient: tuple[bool, ...]
-    autocast: torch.dtype | None
+    autocast: Autocast
     with_gradients: bool
 
 
@@ -264,7 +266,7 @@ def _scene(request: Request) -> Iterator[None]:
     try:
         with (
             torch.set_grad_enabled(request.with_gradients),
-            torch.autocast("cpu", request.autocast, enabled=request.autocast is not None),
+            autocasting(request.autocast),
             private_torch.checkpointing_off(),
         ):
             yield

@@ -10,13 +10,14 @@ from functools import partial
 
 import torch
 
-from snugfit.eager.undo import bytes_in
+from snugfit.devices.memory import bytes_in, new_storage
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import PLAIN_KERNEL, arithmetic
 from snugfit.graph.operations import Operation
-from snugfit.graph.values import Role, Tier, View
+from snugfit.graph.values import Role, View
 from snugfit.runtime.calls import make_call, window
 from snugfit.runtime.kernels import kernel_named
+from snugfit.tracing.calling import NO_AUTOCAST, autocasting
 from snugfit.tracing.tracer import Recording
 
 _MOST_ARITHMETIC = 10**7
@@ -43,6 +44,7 @@ class Samples:
         builder = recording.recorder.builder
         self._values, self._slots = builder.values, recording.recorder.slots
         self._inputs, self._views = recording.inputs, views
+        self._device = recording.job.device
         unknown, beyond = self._unknown_values(builder.operations)
         self._made_up: dict[int, str] = {}
         self._operations: list[Operation] = []
@@ -74,7 +76,7 @@ class Samples:
         beyond = {
             number
             for number, value in enumerate(self._values)
-            if value.role is Role.TRAINABLE or value.tier is Tier.FILE
+            if value.role is Role.TRAINABLE or value.tier.is_paged
         }
         unknown = set(beyond)
         for operation in operations:
@@ -94,14 +96,14 @@ class Samples:
         held: dict[int, tuple[torch.UntypedStorage, int]] = {}
         for value, name in self._made_up.items():
             dtype = getattr(torch, name)
-            flat = torch.zeros(self._values[value].nbytes // dtype.itemsize, dtype=dtype)
+            flat = bytes_in(self._storage_for(value)).zero_().view(dtype)
             if flat.is_floating_point() or flat.is_complex():
                 fill(flat)
             held[value] = (flat.untyped_storage(), 0)
         last_reader = {value: op for op in self._operations for value in op.reads}
         for view in self._views:
             last_reader.pop(view.value, None)
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with torch.no_grad(), autocasting(NO_AUTOCAST):
             for operation in self._operations:
                 self._run(operation, held)
                 for value in operation.reads:
@@ -109,9 +111,13 @@ class Samples:
                         held.pop(value, None)
         return [self._tensor(held, view) for view in self._views]
 
+    def _storage_for(self, number: int) -> torch.UntypedStorage:
+        value = self._values[number]
+        return new_storage(int(value.nbytes), self._device.place_of(value.tier))
+
     def _run(self, operation: Operation, held: dict[int, tuple[torch.UntypedStorage, int]]) -> None:
         for view in ops.views_in(operation.outputs):
-            held[view.value] = (torch.UntypedStorage(int(self._values[view.value].nbytes)), 0)
+            held[view.value] = (self._storage_for(view.value), 0)
         operands = dict(held)
         for old, new in operation.overwrites:
             storage, start = self._place(held, old)

@@ -44,7 +44,8 @@ def whole_of(trace: Trace) -> Whole | None:
 def cost_of(trace: Trace, operation: Operation) -> Cost:
     """That of an opaque operation."""
     if operation.name == ops.HOOK:
-        return Cost(estimate(operation).seconds, _HOOK_COPIES * operation.output.nbytes)
+        seconds = estimate(operation, trace.template.graph.tier).seconds
+        return Cost(seconds, _HOOK_COPIES * operation.output.nbytes)
     usage: Usage = trace.slots[operation.args[0].slot].usage
     return usage.forward if operation.name == ops.OPAQUE_FORWARD else usage.backward
 
@@ -94,7 +95,8 @@ class Stage:
         self._given, self._changed = (batch, weight), changed
         self._tape.start(room_bytes)
         states = [part_state(self._requests), self._trace.state] if self._requests else []
-        self._undo = undo = Undo(*states, generators=self._trace.state.generators)
+        generators = [*self._meter.device.generators, *self._trace.state.generators]
+        self._undo = undo = Undo(*states, generators=generators)
         undo.save(changed)
         try:
             yield

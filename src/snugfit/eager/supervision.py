@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
-from snugfit import private_torch, system
+from snugfit import private_torch
+from snugfit.devices.interface import Device
+from snugfit.devices.processor import PROCESSOR
 from snugfit.eager.headroom import SPREAD, Headroom, call_of
 from snugfit.eager.tape import Tape
 from snugfit.eager.undo import Undo, is_plain
@@ -35,13 +37,20 @@ class Supervisor(private_torch.DispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, tape: Tape | None, undo: Undo | None, meter: Meter | None = None) -> None:
+    def __init__(
+        self,
+        tape: Tape | None,
+        undo: Undo | None,
+        meter: Meter | None = None,
+        device: Device = PROCESSOR,
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.touched: set[torch.UntypedStorage] = set()
         self.written: set[torch.UntypedStorage] = set()
         self.headroom, self.excluded_bytes = Headroom(), 0
         self.cost = Cost(0.0)
-        self.is_trial, self._meter = meter is None, meter or Meter()
+        self.is_trial, self._meter = meter is None, meter or Meter(device)
+        self._device = self._meter.device
         self._tape, self._undo = tape, undo
         self._own = weakref.WeakSet[torch.UntypedStorage]()
         self._last_call: Hashable = None
@@ -50,8 +59,8 @@ class Supervisor(private_torch.DispatchMode):
     @contextmanager
     def watching(self) -> Iterator[None]:
         if self.is_trial:
-            system.trim_heap()
-        first_bytes, start = system.resident_bytes(), time.perf_counter()
+            self._device.trim()
+        first_bytes, start = self._device.held_bytes(), time.perf_counter()
         self._trimmed_bytes = self._last_bytes = self._peak_bytes = first_bytes
         self.excluded_bytes = 0
         with ExitStack() as stack:
@@ -61,6 +70,8 @@ class Supervisor(private_torch.DispatchMode):
             stack.enter_context(self)
             yield
         self.tend()
+        if self.is_trial:
+            self._device.synchronize()
         scratch_bytes = int((self._peak_bytes - first_bytes) * SPREAD)
         self.cost = Cost(time.perf_counter() - start, scratch_bytes)
 
@@ -87,8 +98,8 @@ class Supervisor(private_torch.DispatchMode):
         else:
             is_due = is_large and needed_bytes > _GROWTH_BYTES
         if is_near and (is_due or resident > self._trimmed_bytes + _GROWTH_BYTES):
-            system.trim_heap()
-            resident = self._trimmed_bytes = system.resident_bytes()
+            self._device.trim()
+            resident = self._trimmed_bytes = self._device.held_bytes()
         self._last_bytes, self._last_call = resident, call
 
     def _pack(self, tensor: torch.Tensor) -> object:

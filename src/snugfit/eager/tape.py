@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from snugfit import private_torch
-from snugfit.eager.undo import bytes_in
+from snugfit.devices.memory import bytes_in
 from snugfit.sizes import KIB, MIB
 from snugfit.weights.scratch import ScratchFile, space_for
 from snugfit.weights.storage import FileBytes
@@ -31,7 +31,7 @@ class _Contents:
         self.held: torch.Tensor | None = held
         self.filed: FileBytes | None = None
         self.reloaded: Callable[[], torch.UntypedStorage | None] = lambda: None
-        self.run = run
+        self.run, self.place = run, held.device
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +73,7 @@ class Tape:
             return _Saved(alias, version)
         if (contents := self._in_use.get(id(storage))) is None:
             self._in_use[id(storage)] = contents = _Contents(bytes_in(storage), self._run)
-        alias.data = torch.empty(0, dtype=tensor.dtype)
+        alias.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         layout = (int(tensor.storage_offset()), tensor.shape, tensor.stride())
         return _Saved(alias, version, contents, layout)
 
@@ -84,9 +84,8 @@ class Tape:
             )
         if saved.contents is None or saved.layout is None:
             return saved.alias
-        return torch.empty(0, dtype=saved.alias.dtype).set_(
-            self._storage(saved.contents), *saved.layout
-        )
+        blank = torch.empty(0, dtype=saved.alias.dtype, device=saved.contents.place)
+        return blank.set_(self._storage(saved.contents), *saved.layout)
 
     def sweep(self) -> None:
         """Decide on each storage that only the tape still holds."""
@@ -110,7 +109,7 @@ class Tape:
             raise RuntimeError("the backward pass reaches into an earlier step. Detach its tensors")
         if (storage := contents.reloaded()) is None:
             assert contents.filed is not None
-            storage = contents.filed.read().untyped_storage()
+            storage = contents.filed.read(contents.place).untyped_storage()
             contents.reloaded = weakref.ref(storage)
         return storage
 

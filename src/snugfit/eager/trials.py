@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from snugfit import private_torch, system
+from snugfit import private_torch
 from snugfit.eager import samples
 from snugfit.eager.assumptions import assume
 from snugfit.eager.departures import Departure
@@ -26,7 +26,7 @@ from snugfit.eager.undo import Undo, is_plain
 from snugfit.errors import StorageError
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Handle, Phase
-from snugfit.tracing.calling import autocast_type, kernel_switches
+from snugfit.tracing.calling import NO_AUTOCAST, autocast_types, autocasting, kernel_switches
 from snugfit.tracing.python_state import Key, PythonState
 from snugfit.tracing.recorder import Recorder
 from snugfit.tracing.refusals import Refusal, Stack, Untraceable, summary_of
@@ -89,7 +89,7 @@ class Trials:
         stack = witness.stack()
         nest, inputs = Nest.of(arguments, partial(_passed, recording.state, stack))
         needs_gradient = tuple(t.requires_grad for t in inputs)
-        layouts, modes = tuple(map(Layout.of, inputs)), (autocast_type(), torch.is_grad_enabled())
+        layouts, modes = tuple(map(Layout.of, inputs)), (autocast_types(), torch.is_grad_enabled())
         request = Request(stack, tuple(map(id, stack)), nest, layouts, needs_gradient, *modes)
         views = list(map(recorder.view_of, inputs))
         with witness.away():
@@ -111,9 +111,9 @@ class Trials:
         self, recording: Recording, request: Request, state: PythonState, given: samples.Samples
     ) -> Trial:
         for fill in (samples.normal, samples.fractions):
-            undo = Undo(state)
+            undo = Undo(state, generators=recording.job.device.generators)
             try:
-                with system.steady_heap():
+                with recording.job.device.steady():
                     return self._run(recording, request, state, undo, partial(given.draw, fill))
             except Departure as error:
                 raise Untraceable(error.cause, causes={error.stack: error.cause}) from None
@@ -135,7 +135,7 @@ class Trials:
         draw: Callable[[], list[torch.Tensor]],
     ) -> Trial:
         module, tape = request.stack[-1], Tape(self.folder())
-        supervisor = Supervisor(tape, undo)
+        supervisor = Supervisor(tape, undo, device=recording.job.device)
         run = Run(request, supervisor)
         outcome, outputs = run.forward(draw(), {})
         del outputs
@@ -151,7 +151,7 @@ class Trials:
         trainable = (t for t in known if t.requires_grad and t.is_leaf)
         weights = tuple(trainable) if any(outcome.has_gradient) else ()
         layouts = [*request.layouts, *map(Layout.of, weights)]
-        layouts = [Layout.of(torch.empty_like(_meta(layout))) for layout in layouts]
+        layouts = [*map(_dense, layouts)]
 
         def receive(number: int, gradient: torch.Tensor) -> None:
             if not is_plain(gradient):
@@ -161,9 +161,10 @@ class Trials:
 
         pairs = zip(outcome.layouts, outcome.has_gradient, strict=True)
         seeds = [
-            torch.ones(out.shape, dtype=out.dtype) if wanted else None for out, wanted in pairs
+            torch.ones(out.shape, dtype=out.dtype, device=out.place) if wanted else None
+            for out, wanted in pairs
         ]
-        with torch.autocast("cpu", enabled=False):
+        with autocasting(NO_AUTOCAST):
             run.backward(seeds, weights, receive)
         usage = Usage(forward, supervisor.cost, tape.saved_bytes, held_bytes, supervisor.headroom)
         inner = set(module.modules()) - {module}
@@ -185,8 +186,9 @@ def part_state(requests: Collection[Request]) -> PythonState:
     return PythonState({**roots, "an argument": passed, "global module hooks": hooks})
 
 
-def _meta(layout: Layout) -> torch.Tensor:
-    return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="meta")
+def _dense(layout: Layout) -> Layout:
+    meta = torch.empty_strided(layout.shape, layout.strides, device="meta")
+    return layout._replace(strides=torch.empty_like(meta).stride())
 
 
 def _passed(state: PythonState, stack: Stack, item: object, _path: str) -> object:
@@ -202,7 +204,7 @@ class _Recorded(torch.autograd.Function):
     def forward(context: Any, recorder: Recorder, trial: Trial, *tensors: torch.Tensor) -> Any:
         part, handle = trial.part, Handle(recorder.slot_for(trial.part))
         with recorder.paused():
-            token = torch.empty(0, dtype=torch.uint8)
+            token = torch.empty(0, dtype=torch.uint8, device=recorder.device.place)
             outputs = [layout.empty() for layout in part.outcome.layouts]
         args = (handle, tensors[: len(part.request.layouts)], trial.held)
         recorder.record(ops.OPAQUE_FORWARD, args, [token, *outputs], effect=True)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
+from snugfit.devices.memory import bytes_in
 from snugfit.sizes import MIB
 from snugfit.tracing.python_state import PythonState
 
@@ -13,23 +14,22 @@ _SMALL_BYTES = MIB
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether it is dense, and has a storage of its own on the CPU."""
+    """Whether it is dense, and has a storage of its own on the CPU or a card."""
     return (
         type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and not torch.nn.parameter.is_lazy(tensor)
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized)
-        and tensor.is_cpu
+        and (tensor.is_cpu or tensor.is_cuda)
     )
 
 
 class Undo:
     """It covers the `states`, the tensors in them, the generators, and whatever is `save`d."""
 
-    def __init__(self, *states: PythonState, generators: Sequence[torch.Generator] = ()) -> None:
+    def __init__(self, *states: PythonState, generators: Sequence[torch.Generator]) -> None:
         self._states = states
         generators = [*generators, *(g for state in states for g in state.generators)]
-        generators.append(torch.default_generator)
         self._generators = [(generator, generator.get_state()) for generator in generators]
         self._python, self._numpy = random.getstate(), np.random.get_state()
         self._contents: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
@@ -56,7 +56,7 @@ class Undo:
                 if tensor not in self._wrapped and not torch.nn.parameter.is_lazy(tensor):
                     self._wrapped[tensor] = tensor.detach().clone()
             elif (storage := tensor.untyped_storage()) not in self._contents:
-                self._contents[storage] = storage.clone()
+                self._contents[storage] = bytes_in(storage).clone().untyped_storage()
 
     def set_aside_gradient(self, leaf: torch.Tensor) -> None:
         if leaf not in self._gradients:
@@ -78,7 +78,7 @@ class Undo:
             for storage, copy in self._contents.items():
                 if storage.nbytes() != copy.nbytes():
                     storage.resize_(copy.nbytes())
-                storage.copy_(copy)
+                bytes_in(storage).copy_(bytes_in(copy))
             for tensor, contents in self._wrapped.items():
                 tensor.copy_(contents)
         for tensor, alias, requires_grad in self._aliases:
@@ -96,10 +96,6 @@ class Undo:
             generator.set_state(saved)
         random.setstate(self._python)
         np.random.set_state(self._numpy)
-
-
-def bytes_in(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8).set_(storage)
 
 
 def _are_equal(first: torch.UntypedStorage, second: torch.UntypedStorage) -> bool:

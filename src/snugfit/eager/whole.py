@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from snugfit import private_torch, system
+from snugfit import private_torch
 from snugfit.eager.headroom import Headroom
 from snugfit.eager.parts import Usage, observing
 from snugfit.eager.supervision import Supervisor
@@ -22,7 +22,7 @@ from snugfit.graph.costs import Cost
 from snugfit.graph.operations import Handle
 from snugfit.graph.template import Template
 from snugfit.runtime.effects import require_finite
-from snugfit.tracing.calling import autocast_type
+from snugfit.tracing.calling import NO_AUTOCAST, Autocast, autocast_types, autocasting
 from snugfit.tracing.nests import Structure, flatten, unflatten
 from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.recorder import Recorder
@@ -39,7 +39,7 @@ class Whole:
     """`job` has no batch. The `usage` is for batches of up to `size` numbers."""
 
     job: Job
-    autocast: torch.dtype | None
+    autocast: Autocast
     usage: Usage
     size: float
     with_tape: bool = True
@@ -53,7 +53,7 @@ class Whole:
         job = self.job
         with supervisor.watching(), torch.set_grad_enabled(not job.forward_only):
             with (
-                torch.autocast("cpu", self.autocast, enabled=self.autocast is not None),
+                autocasting(self.autocast),
                 observing({} if supervisor.is_trial else job.observers),
             ):
                 result = job.loss_fn(job.model, batch)
@@ -64,7 +64,7 @@ class Whole:
             loss, extras = loss_and_extras(result)
             if not supervisor.is_trial:
                 require_finite(loss)
-            with torch.autocast("cpu", enabled=False):
+            with autocasting(NO_AUTOCAST):
                 # A trial must not free the history of a tensor that comes from outside.
                 seed = torch.full_like(loss, weight)
                 torch.autograd.backward(loss, seed, retain_graph=supervisor.is_trial or None)
@@ -89,20 +89,20 @@ def size_of(batch: Any) -> int:
 def as_whole(job: Job, is_reversible: bool, folder: Folder) -> Trace:
     """A step that `is_reversible` is tried once, to measure it."""
     bare = Job(job.model, None, job.loss_fn, job.trained, job.forward_only, job.observers)
-    whole = Whole(bare, autocast_type(), _UNMEASURED, float("inf"))
+    whole = Whole(bare, autocast_types(), _UNMEASURED, float("inf"))
     held = dict.fromkeys((*job.model.parameters(), *job.model.buffers(), *(job.trained or ())))
     for tensor in held:
-        if not tensor.is_cpu:
+        if not (tensor.is_cpu or tensor.device == job.device.place):
             name = job.names().get(id(tensor), "a parameter of the optimizer")
             raise CaptureError(
-                f"Cannot capture the step: {name} is on {tensor.device}. Only the CPU is "
-                "supported: move it there."
+                f"Cannot capture the step: {name} is on {tensor.device}. Move it to "
+                f"{job.device.place}."
             )
     tensors = [t for t in held if is_plain(t) or (isinstance(t, StoredWeight) and t.requires_grad)]
     if is_reversible:
         tape = Tape(folder())
         whole = _measured(whole, job, tape, [tensor for tensor in tensors if tensor.requires_grad])
-    recorder = Recorder(Witness(job.model, ()), job.names(), job.forward_only)
+    recorder = Recorder(Witness(job.model, ()), job.names(), job.forward_only, job.device)
     with private_torch.fake_tensors():
         args = [Handle(recorder.slot_for(whole)), (), tensors]
         recorder.record(ops.OPAQUE_FORWARD, args, [], effect=True)
@@ -126,15 +126,17 @@ def as_whole(job: Job, is_reversible: bool, folder: Folder) -> Trace:
 def _measured(whole: Whole, job: Job, tape: Tape, weights: list[torch.Tensor]) -> Whole:
     # Some of PyTorch, such as `torch.func.grad`, refuses to have its saved tensors taken over.
     for used in (tape, None):
-        undo = Undo(snapshot(job), PythonState({"batch": job.batch}))
-        supervisor = Supervisor(used, undo)
+        undo = Undo(
+            snapshot(job), PythonState({"batch": job.batch}), generators=job.device.generators
+        )
+        supervisor = Supervisor(used, undo, device=job.device)
 
         def leave_out(weight: torch.Tensor, supervisor: Supervisor = supervisor) -> None:
             supervisor.excluded_bytes += weight.nbytes if is_plain(weight.grad) else 0  # type: ignore[arg-type]
 
         try:
             with ExitStack() as stack:
-                stack.enter_context(system.steady_heap())
+                stack.enter_context(job.device.steady())
                 for weight in weights:
                     undo.set_aside_gradient(weight)
                     # The plan counts the gradients apart.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from snugfit.graph.operations import (
     ADD_PRODUCT,
@@ -18,7 +19,7 @@ from snugfit.graph.operations import (
     Operation,
     views_in,
 )
-from snugfit.graph.values import ITEM_BYTES, View
+from snugfit.graph.values import ITEM_BYTES, Tier, View
 from snugfit.sizes import MIB
 
 PLAIN_KERNEL = "plain"
@@ -28,11 +29,21 @@ PIECE_BYTES = MIB
 UNPACKING_BYTES = 4 * MIB
 """The same for unpacking, which takes some twenty calls for each piece."""
 
-# A middling two-core processor. Only the ratios matter to the planner's choices.
-_FLOPS_PER_SECOND = 1.5e11
-_BYTES_PER_SECOND = 2.5e10
-_DRAWS_PER_SECOND = 1e8
-_UNPACKED_PER_SECOND = 1.2e9
+
+class _Speed(NamedTuple):
+    """In a second."""
+
+    flops: float
+    nbytes: float
+    draws: float
+    unpacked: float
+
+
+# A middling two-core processor, and a middling card. Only the ratios matter to the planner.
+_SPEEDS = {
+    Tier.HOST: _Speed(1.5e11, 2.5e10, 1e8, 1.2e9),
+    Tier.DEVICE: _Speed(3e13, 5e11, 5e10, 2e10),
+}
 _CALL_SECONDS = 5e-6
 _UPDATE_SECONDS = 1.5e-4
 
@@ -78,28 +89,31 @@ def arithmetic(operation: Operation) -> int:
     return 0
 
 
-def estimate(operation: Operation) -> Cost:
+def estimate(operation: Operation, tier: Tier = Tier.HOST) -> Cost:
     """A cost from shapes alone, the same on every machine."""
     if operation.name == EMPTY:
         return Cost(0.0)
     if operation.name in (READ, READ_ROWS):
-        return conversion(operation.args[0], operation.output, operation.output.numel)
+        return conversion(operation.args[0], operation.output, operation.output.numel, tier)
+    speed = _SPEEDS[tier]
     views = [*operation.inputs(), *views_in(operation.outputs)]
     moved_bytes = sum(view.nbytes for view in views) * (2 if operation.name == UPDATE else 1)
-    seconds = arithmetic(operation) / _FLOPS_PER_SECOND + moved_bytes / _BYTES_PER_SECOND
+    seconds = arithmetic(operation) / speed.flops + moved_bytes / speed.nbytes
     if operation.name == UPDATE:
         seconds += _UPDATE_SECONDS
     if operation.random:
         draws = max((view.numel for view in views), default=0)
-        seconds += draws * (8 if operation.name == DRAW_BITS else 1) / _DRAWS_PER_SECOND
+        seconds += draws * (8 if operation.name == DRAW_BITS else 1) / speed.draws
     return Cost(_CALL_SECONDS + seconds)
 
 
-def conversion(stored: View, result: View, count: int) -> Cost:
+def conversion(stored: View, result: View, count: int, tier: Tier) -> Cost:
     """Decoding `count` stored numbers, without the time that a file takes to give them."""
     if stored.packing:
-        return Cost(_CALL_SECONDS + count / _UNPACKED_PER_SECOND, UNPACKING_BYTES)
+        scratch_bytes = min(UNPACKING_BYTES * tier.grain, max(UNPACKING_BYTES, 16 * int(count)))
+        return Cost(_CALL_SECONDS + count / _SPEEDS[tier].unpacked, scratch_bytes)
     if stored.dtype == result.dtype:
         return Cost(_CALL_SECONDS)
     moved_bytes = count * (ITEM_BYTES[stored.dtype] + ITEM_BYTES[result.dtype])
-    return Cost(_CALL_SECONDS + moved_bytes / _BYTES_PER_SECOND, PIECE_BYTES)
+    scratch_bytes = min(PIECE_BYTES * tier.grain, max(PIECE_BYTES, int(moved_bytes)))
+    return Cost(_CALL_SECONDS + moved_bytes / _SPEEDS[tier].nbytes, scratch_bytes)

@@ -17,6 +17,7 @@ READ_ROWS = "snugfit.read_rows"  # (stored table, indices) -> those rows
 STREAMED = "snugfit.streamed"  # (bias, a, stored b, transposed) -> a @ b + bias, block, float32 sum
 SPILL = "snugfit.spill"  # (offset, bytes): writes them to the scratch file
 RELOAD = "snugfit.reload"  # (offset) -> the bytes that were spilled there
+AWAIT = "snugfit.await"  # (tensor): waits for the side stream to have copied it
 CHECK = "snugfit.check"  # (loss) -> a token; raises unless the loss is finite
 RESULT = "snugfit.result"  # (index, tensor): hands a copy to the caller
 OBSERVE = "snugfit.observe"  # (observer, a layer's output): shows it to a monitor
@@ -44,6 +45,9 @@ BARRIERS = frozenset({OPAQUE_FORWARD, ASSUME})
 """What follows one of these in the graph may be valid only once it has run."""
 CONSUMERS = frozenset({UPDATE, ACCUMULATE, SEND})
 """The operations that end a gradient's life. The planner decides when they run."""
+
+COPIES = frozenset({READ, SPILL, RELOAD})
+"""Those that a card can run on its side stream."""
 
 STORED_ARGUMENTS = {
     DECODE: (0,),

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from snugfit.graph.operations import Operation
+from snugfit.graph.operations import Operation, views_in
 from snugfit.graph.values import ITEM_BYTES, Role, Tier, Value, View
 from snugfit.sizes import format_size
 
@@ -37,6 +37,15 @@ class Graph:
         olds = (self.values[old] for op in self.operations for old, _ in op.overwrites)
         return {value.slot for value in olds if not value.temporary}
 
+    def is_on_host(self, view: View) -> bool:
+        """Whether it is there though the graph computes on a card."""
+        return self.tier is not Tier.HOST and self.values[view.value].tier is Tier.HOST
+
+    def works_on_host(self, operation: Operation) -> bool:
+        """The same for an operation, but for a single number that it takes from there."""
+        wide = (view for view in operation.inputs() if view.shape)
+        return any(map(self.is_on_host, (*wide, *views_in(operation.outputs))))
+
     def bytes_of(self, role: Role, tier: Tier | None = None) -> int:
         """What the caller's objects of one role take, each counted once. By default, in memory."""
         tier = tier or self.tier
@@ -51,18 +60,18 @@ class Graph:
 class GraphBuilder:
     """Collects values and operations. Given a graph, it keeps that graph's value numbers."""
 
-    def __init__(self, start: Graph | None = None) -> None:
+    def __init__(self, start: Graph | None = None, tier: Tier = Tier.HOST) -> None:
         self.values: list[Value] = list(start.values) if start else []
         self.operations: list[Operation] = []
-        self.tier = start.tier if start else Tier.HOST
+        self.tier = start.tier if start else tier
         self.notes: list[str] = list(start.notes) if start else []
 
     def add_value(self, value: Value) -> int:
         self.values.append(value)
         return len(self.values) - 1
 
-    def temporary(self, nbytes: int) -> int:
-        return self.add_value(Value(nbytes, tier=self.tier))
+    def temporary(self, nbytes: int, on_host: bool = False) -> int:
+        return self.add_value(Value(nbytes, tier=Tier.HOST if on_host else self.tier))
 
     def tensor(self, dtype: str, shape: tuple[int, ...]) -> View:
         """A contiguous view of a new temporary value."""
@@ -71,9 +80,9 @@ class GraphBuilder:
         return view
 
     def tensor_like(self, view: View, dtype: str | None = None) -> View:
-        """A view of a new temporary value, laid out like a dense `view`."""
-        dtype = dtype or view.dtype
-        value = self.temporary(view.numel * ITEM_BYTES[dtype])
+        """A view of a new temporary value, laid out like a dense `view` and in its memory."""
+        dtype, on_host = dtype or view.dtype, self.values[view.value].tier is Tier.HOST
+        value = self.temporary(view.numel * ITEM_BYTES[dtype], on_host)
         return View(value, dtype, view.shape, view.strides)
 
     def next_version(self, value: int) -> int:

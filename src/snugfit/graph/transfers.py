@@ -15,8 +15,8 @@ WEAR_RATE = "wearing the disk by a byte"
 """Keys of `Costs`."""
 
 # Through a warm page cache.
-_READ_SECONDS = 1 / 5e9
-_WRITE_SECONDS = 1 / 3e9
+READ_SECONDS = 1 / 5e9
+WRITE_SECONDS = 1 / 3e9
 _CALL_SECONDS = 1e-5
 
 
@@ -37,8 +37,8 @@ class Traffic:
         return Traffic(self.read_bytes * times, self.written_bytes * times, self.calls * times)
 
     def seconds(self, costs: Costs) -> float:
-        reading = costs[READ_RATE].seconds if READ_RATE in costs else _READ_SECONDS
-        writing = costs[WRITE_RATE].seconds if WRITE_RATE in costs else _WRITE_SECONDS
+        reading = costs[READ_RATE].seconds if READ_RATE in costs else READ_SECONDS
+        writing = costs[WRITE_RATE].seconds if WRITE_RATE in costs else WRITE_SECONDS
         return self.read_bytes * reading + self.written_bytes * writing + self.calls * _CALL_SECONDS
 
 
@@ -52,14 +52,15 @@ def traffic_by_slot(graph: Graph, operation: Operation) -> dict[int, Traffic]:
         return found
     for view in operation.inputs():
         value = graph.values[view.value]
-        if value.tier is not Tier.FILE:
+        if not value.tier.is_paged:
             continue
         traffic = Traffic(int(view.nbytes), 0, 1)
         if operation.name == ops.READ_ROWS:
             rows = int(operation.args[1].numel)
             traffic = Traffic(rows * view.shape[1] * ITEM_BYTES[view.dtype], 0, rows)
         elif operation.name in ops.CONSUMERS:
-            calls = 2 * -(-view.nbytes // PIECE_BYTES) * (1 + (value.role is Role.OPTIMIZER_STATE))
+            pieces = -(-view.nbytes // (PIECE_BYTES * graph.tier.grain))
+            calls = 2 * pieces * (1 + (value.role is Role.OPTIMIZER_STATE))
             traffic = Traffic(view.nbytes, view.nbytes, calls)
         elif operation.name == ops.LOOP:
             body, slot = operation.body.template.graph, operation.args.index(view)
@@ -92,13 +93,14 @@ def block_product(operation: Operation) -> Operation:
     return operation.beside("aten.addmm.default", (offsets, left, block.transposed()), columns)
 
 
-def cost_of(operation: Operation, costs: Costs) -> Cost:
+def cost_of(operation: Operation, costs: Costs, tier: Tier) -> Cost:
     """Measured if it was, and estimated if not. Either way without the time that files take."""
     if operation.name != ops.STREAMED:
-        return (costs.get(operation.signature()) if costs else None) or estimate(operation)
+        return (costs.get(operation.signature()) if costs else None) or estimate(operation, tier)
     matrix, block = operation.args[2], operation.outputs[1]
     assert block is not None
     count = math.prod(matrix.decoded_shape)
-    one, decoding = cost_of(block_product(operation), costs), conversion(matrix, block, count)
+    one = cost_of(block_product(operation), costs, tier)
+    decoding = conversion(matrix, block, count, tier)
     seconds = one.seconds * count / block.numel + decoding.seconds
     return replace(one, seconds=seconds, scratch_bytes=one.scratch_bytes + decoding.scratch_bytes)

@@ -20,11 +20,21 @@ ITEM_BYTES = {
 
 
 class Tier(Enum):
-    """The kind of memory that holds a value."""
+    """The kind of memory that holds a value. A card's graph may compute some on the host too."""
 
     HOST = "host"
     DEVICE = "device"
+    PINNED = "pinned"
     FILE = "file"
+
+    @property
+    def is_paged(self) -> bool:
+        return self in (Tier.PINNED, Tier.FILE)
+
+    @property
+    def grain(self) -> int:
+        """How much larger the pieces of work are. A call costs a card as much, and does more."""
+        return 16 if self is Tier.DEVICE else 1
 
 
 class Role(Enum):

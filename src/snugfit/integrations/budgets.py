@@ -27,6 +27,7 @@ def set_budget(
     exact: bool = False,
     config: MemoryOptimizationConfig | None = None,
     scratch: str | os.PathLike[str] | None = None,
+    host_budget: int | str | None = None,
 ) -> _T:
     """Make a trainer run its training and evaluation steps within `budget`, and return it.
 
@@ -38,16 +39,18 @@ def set_budget(
         snugfit.set_budget(trainer, "1GiB")
         trainer.train()
     """
-    if budget is not None:
-        parse_size(budget)
-    options = {"budget": budget, "exact": exact, "config": checked_config(config)}
+    for given in (budget, host_budget):
+        if given is not None:
+            parse_size(given)
+    options: dict[str, Any] = {"budget": budget, "exact": exact, "config": checked_config(config)}
+    options |= {"scratch": scratch, "host_budget": host_budget}
     for name, guest in _GUESTS.items():
         if name in sys.modules and isinstance(trainer, sys.modules[name].Trainer):
             if earlier := vars(trainer).get("snugfit_guest"):
                 earlier.close()
-                earlier.options = options | {"scratch": scratch}
+                earlier.options = options
             else:
-                vars(trainer)["snugfit_guest"] = guest(trainer, options | {"scratch": scratch})
+                vars(trainer)["snugfit_guest"] = guest(trainer, options)
             return trainer
     raise UsageError(
         f"set_budget takes a Trainer of transformers, TRL or Lightning, not a "

@@ -15,25 +15,30 @@ from transformers.modeling_outputs import BaseModelOutput
 from snugfit.errors import UsageError
 from snugfit.models.generation import Sampling
 from snugfit.step.eval_step import EvalStep
+from snugfit.tracing.calling import computing_in
 
 _SHORTEST, _GROWTH = 16, 4
 
 
-def _encode(bfloat16: bool, model: Any, batch: Any) -> Any:
-    with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+def _encode(precision: str, model: Any, batch: Any) -> Any:
+    with computing_in(precision, batch[0].device):
         return model.get_encoder()(input_ids=batch[0], attention_mask=batch[1])[0].float()
 
 
-def _decode(bfloat16: bool, model: Any, batch: Any) -> Any:
+def _decode(precision: str, model: Any, batch: Any) -> Any:
     states, mask, ids, last = batch
     given = {"encoder_outputs": BaseModelOutput(states), "attention_mask": mask}
-    with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+    with computing_in(precision, ids.device):
         logits = model(**given, decoder_input_ids=ids, use_cache=False).logits
     return logits[0].index_select(0, last)[0].float()
 
 
 def _padded(ids: Sequence[int], width: int) -> torch.Tensor:
     return torch.tensor([[*ids, *[0] * (width - len(ids))]])
+
+
+def _beside(states: torch.Tensor, *others: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return states, *(tensor.to(states.device) for tensor in others)
 
 
 class Decoding:
@@ -45,8 +50,9 @@ class Decoding:
         width: int,
         most: int,
         budget: str | None,
-        bfloat16: bool,
+        precision: str,
         scratch: str | os.PathLike[str] | None,
+        host_budget: str | None = None,
     ) -> None:
         settings, self._width = model.generation_config, width
         start = settings.decoder_start_token_id
@@ -60,12 +66,19 @@ class Decoding:
         while self._lengths[0] // _GROWTH >= _SHORTEST:
             self._lengths.insert(0, self._lengths[0] // _GROWTH)
         self._encoder, self._decoder = (
-            EvalStep(model, budget=budget, fn=partial(fn, bfloat16), scratch=scratch, dynamic=False)
+            EvalStep(
+                model,
+                budget=budget,
+                fn=partial(fn, precision),
+                scratch=scratch,
+                dynamic=False,
+                host_budget=host_budget,
+            )
             for fn in (_encode, _decode)
         )
         mask = _padded([1], width)
         states = self._encoder((_padded([], width), mask))
-        self._decoder.plan((states, mask, _padded([], most), torch.tensor([0])))
+        self._decoder.plan(_beside(states, mask, _padded([], most), torch.tensor([0])))
 
     def tokens(
         self,
@@ -81,7 +94,7 @@ class Decoding:
         for number in range(count):
             ids = _padded(text, next(length for length in self._lengths if length >= len(text)))
             if number or self._forced is None:
-                logits = self._decoder((states, mask, ids, torch.tensor([number])))
+                logits = self._decoder(_beside(states, mask, ids, torch.tensor([number])))
                 token = sampling.choose(logits, generator)
             else:
                 token = self._forced

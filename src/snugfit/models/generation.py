@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from snugfit import system
+from snugfit.devices.choice import device_of
+from snugfit.devices.interface import Device
 from snugfit.errors import CaptureError, NonFiniteError, SnugfitWarning
 from snugfit.graph import operations as ops
 from snugfit.models import key_values
@@ -21,11 +22,12 @@ from snugfit.models.key_values import KeyValues
 from snugfit.models.sources import longest_input
 from snugfit.sizes import MIB, parse_size, round_up
 from snugfit.step.eval_step import EvalStep
-from snugfit.tracing.calling import evaluating
+from snugfit.tracing.calling import computing_in, evaluating
+from snugfit.tracing.nests import moved_to
 from snugfit.tracing.tracer import Job, trace
 
 _CHUNK_TOKENS = 64
-_PROBE_TOKENS, _TOLERANCE, _BFLOAT16_TOLERANCE = 8, 3e-3, 0.3
+_PROBE_TOKENS, _TOLERANCE, _NARROW_TOLERANCE = 8, 3e-3, 0.3
 # Three traces, their plans and an arena.
 _PLANNING_BYTES = 192 * MIB
 
@@ -43,7 +45,7 @@ class Sampling:
             raise NonFiniteError("The model's scores are NaN. Check its weights and --precision.")
         if not self.temperature:
             return int(logits.argmax())
-        scores, tokens = logits.double().sort(descending=True, stable=True)
+        scores, tokens = logits.cpu().double().sort(descending=True, stable=True)
         chances = ((scores[: self.top_k] - scores[0]) / self.temperature).softmax(0)
         chances[1:][chances.cumsum(0)[:-1] >= self.top_p] = 0
         return int(tokens[torch.multinomial(chances, 1, generator=generator)])
@@ -52,7 +54,7 @@ class Sampling:
 class _Forward:
     """The function that is planned. With no `layers` there is no cache."""
 
-    def __init__(self, model: Any, length: int, bfloat16: bool, cached: bool) -> None:
+    def __init__(self, model: Any, length: int, precision: str, cached: bool) -> None:
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.accepted = frozenset(inspect.signature(base.forward).parameters)
         if base is not model and model.active_peft_config.is_prompt_learning:
@@ -64,23 +66,23 @@ class _Forward:
         shared = getattr(config, "num_kv_shared_layers", 0)
         self.layers = config.num_hidden_layers - shared if cached else 0
         self.last_position = (longest_input(config) or length) - 1
-        self.length, self.bfloat16 = length, bfloat16
+        self.length, self.precision = length, precision
         self.held: KeyValues = []
 
     def __call__(self, model: Any, batch: Any) -> tuple[torch.Tensor, KeyValues]:
         ids, start, last = batch
-        positions = start + torch.arange(ids.shape[1])
+        positions = start + torch.arange(ids.shape[1], device=ids.device)
         options: dict[str, Any] = {"use_cache": bool(self.layers)}
         if self.layers:
             cache = key_values.cache_for(self.held, self.layers, positions, self.length)
-            seen = torch.arange(self.length) <= positions[-1]
+            seen = torch.arange(self.length, device=ids.device) <= positions[-1]
             options |= {self.cache_name: cache, "attention_mask": seen[None].long()}
             if "position_ids" in self.accepted:
                 # The padding of a last chunk may lie beyond the model's last position.
                 options["position_ids"] = positions.clamp(max=self.last_position)[None]
         if "logits_to_keep" in self.accepted:
             options["logits_to_keep"] = last
-        with torch.autocast("cpu", torch.bfloat16, enabled=self.bfloat16):
+        with computing_in(self.precision, ids.device):
             logits = model(input_ids=ids, **options).logits[0]
         if "logits_to_keep" not in options:
             logits = logits.index_select(0, last + len(logits) - ids.shape[1])
@@ -105,11 +107,13 @@ class Generation:
         tokens: int,
         probe: Sequence[int],
         budget: str | None,
-        bfloat16: bool = False,
+        precision: str = "float32",
         scratch: str | os.PathLike[str] | None = None,
+        host_budget: str | None = None,
     ) -> None:
         self._model, self._budget, self._scratch = model, budget, scratch
-        self._use(_Forward(model, round_up(tokens, _CHUNK_TOKENS), bfloat16, cached=True))
+        self._device, self._host_budget = device_of(model), host_budget
+        self._use(_Forward(model, round_up(tokens, _CHUNK_TOKENS), precision, cached=True))
         if reason := self._try_the_cache(list(probe[:_PROBE_TOKENS])):
             warnings.warn(
                 f"This model cannot use a key-value cache of fixed size ({reason}), so each token "
@@ -117,7 +121,7 @@ class Generation:
                 SnugfitWarning,
                 stacklevel=2,
             )
-            self._use(_Forward(model, tokens, bfloat16, cached=False))
+            self._use(_Forward(model, tokens, precision, cached=False))
         self._plan()
 
     def _use(self, forward: _Forward) -> None:
@@ -125,7 +129,12 @@ class Generation:
 
     def _step_for(self, forward: _Forward) -> EvalStep:
         return EvalStep(
-            self._model, budget=self._budget, fn=forward, scratch=self._scratch, dynamic=False
+            self._model,
+            budget=self._budget,
+            fn=forward,
+            scratch=self._scratch,
+            dynamic=False,
+            host_budget=self._host_budget,
         )
 
     def _plan(self) -> None:
@@ -139,22 +148,24 @@ class Generation:
             return "it is recurrent, or has a learned prompt"
         try:
             likes = self._shapes(model)
-            forward.held = key_values.allocate(likes, spare_bytes(self._budget), self._scratch)
+            room_bytes = spare_bytes(self._budget, self._device)
+            forward.held = key_values.allocate(likes, room_bytes, self._scratch, self._device)
             self._plan()
         except CaptureError as error:
             return str(error).removeprefix("Cannot capture the step: ").splitlines()[0].rstrip(".")
         # Some models take the newest token to be the last in the cache, and then mask wrongly.
         self._read(text[:-1], 0)
         found = self._read(text, len(text) - 1)
-        plain = _Forward(model, len(text), forward.bfloat16, cached=False)
+        plain = _Forward(model, len(text), forward.precision, cached=False)
         wanted, _ = self._step_for(plain)(_batch(text, 0, len(text)))
-        tolerance = _BFLOAT16_TOLERANCE if forward.bfloat16 else _TOLERANCE
+        tolerance = _TOLERANCE if forward.precision == "float32" else _NARROW_TOLERANCE
         is_wrong = (found - wanted).std() > tolerance * wanted.std()
         return "its results with one differ" if is_wrong else None
 
     def _shapes(self, model: Any) -> list[torch.Tensor]:
         with evaluating(model):
-            traced = trace(Job(model, _batch([0], 0, 1), self._forward, forward_only=True))
+            batch = moved_to(self._device.place, _batch([0], 0, 1))
+            traced = trace(Job(model, batch, self._forward, forward_only=True))
         results = [op.args[1] for op in traced.template.graph.operations if op.name == ops.RESULT]
         return [
             torch.empty(
@@ -194,9 +205,9 @@ class Generation:
         return logits
 
 
-def spare_bytes(budget: str | None) -> float:
+def spare_bytes(budget: str | None, device: Device) -> float:
     """What may be filled before planning. With no budget, half of what is available."""
     limit = math.inf if budget is None else parse_size(budget)
     if limit == "min":
         return 0
-    return min(limit - system.resident_bytes() - _PLANNING_BYTES, system.available_bytes() / 2)
+    return min(limit - device.held_bytes() - _PLANNING_BYTES, device.available_bytes() / 2)

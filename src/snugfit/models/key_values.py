@@ -10,7 +10,10 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache, CacheLayerMixin
 
+from snugfit.devices.card import Card
+from snugfit.devices.interface import Device
 from snugfit.weights import scratch
+from snugfit.weights.pinned import PinnedFile
 
 KeyValues = list[tuple[torch.Tensor, torch.Tensor]]
 
@@ -67,14 +70,21 @@ def made_by(cache: Any) -> KeyValues:
 
 
 def allocate(
-    likes: list[torch.Tensor], room_bytes: float, folder: str | os.PathLike[str] | None
+    likes: list[torch.Tensor],
+    room_bytes: float,
+    folder: str | os.PathLike[str] | None,
+    device: Device,
 ) -> KeyValues:
-    """Zeros like each key and value in turn: in a scratch file, if they need more than the room."""
+    """Zeros like each key and value in turn: paged, if they need more than the room."""
     nbytes = sum(scratch.space_for(like.nbytes) for like in likes)
     if nbytes <= room_bytes:
-        tensors = [torch.zeros_like(like, device="cpu") for like in likes]
+        tensors = [torch.zeros_like(like, device=device.place) for like in likes]
     else:
-        mapping = scratch.Mapping(scratch.scratch_folder(folder), nbytes)
+        mapping: scratch.Home = (
+            PinnedFile(device, nbytes)
+            if isinstance(device, Card)
+            else scratch.Mapping(scratch.scratch_folder(folder), nbytes)
+        )
         tensors = [mapping.take(like.nbytes).view(like.dtype).view(like.shape) for like in likes]
     return list(zip(tensors[::2], tensors[1::2], strict=True))
 

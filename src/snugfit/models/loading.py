@@ -173,6 +173,8 @@ def open_model(
             dtype=dtype,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
+            # On a GPU it would fetch kernels from the hub, which no trace can see into.
+            use_kernels=False,
             **origin,
         )
     model.name_or_path = model.config.name_or_path = source.name

@@ -88,7 +88,8 @@ def _join_sums(graph: Graph) -> Graph:
             return None
         maker = graph.operations[producers[view.value]]
         is_plain = maker.name in (*_SCALINGS, _PRODUCT) and changed.isdisjoint(maker.reads)
-        return maker if is_plain and all(v.dtype == view.dtype for v in maker.inputs()) else None
+        is_alike = all(v.dtype == view.dtype and not graph.is_on_host(v) for v in maker.inputs())
+        return maker if is_plain and is_alike else None
 
     def joined(total: Operation, base: View, term: View) -> Operation | None:
         maker, factor, out = only_source(term), 1.0, total.output
@@ -100,7 +101,7 @@ def _join_sums(graph: Graph) -> Graph:
         if maker and maker.name == _PRODUCT and all(_is_like(v, out) for v in (base, term, out)):
             left, right = maker.args
             # A larger matrix may have to be taken a block at a time.
-            if right.nbytes <= paging.LARGEST_WHOLE_BYTES:
+            if right.nbytes <= paging.LARGEST_WHOLE_BYTES * graph.tier.grain:
                 base, out = (
                     replace(maker.output, value=v.value, offset=v.offset) for v in (base, out)
                 )
@@ -115,7 +116,7 @@ def _join_sums(graph: Graph) -> Graph:
     def fused(total: Operation) -> Operation:
         if total.name != _SUM or total.kwargs or len(total.reads) != 2:
             return total
-        if not all(_is_real(view, total.output.dtype) for view in total.args):
+        if not all(_is_real(v, total.output.dtype) and not graph.is_on_host(v) for v in total.args):
             return total
         # The later of the two, so that the other's inputs need not wait.
         first, second = sorted(total.args, key=lambda view: producers.get(view.value, -1))

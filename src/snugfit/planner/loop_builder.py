@@ -28,8 +28,7 @@ class LoopBuilder:
 
     def __init__(self, graph: Graph, rows: int, leaving: set[int], loss: Operation) -> None:
         self.outer = GraphBuilder(graph)
-        self._inner = GraphBuilder()
-        self._inner.tier = graph.tier
+        self._inner = GraphBuilder(tier=graph.tier)
         self._all_rows, self._rows = rows, named({ROWS: rows})[ROWS]
         self._leaving = leaving
         self._loss = loss
@@ -81,7 +80,9 @@ class LoopBuilder:
         """The body's name for a tensor of the graph around it."""
         if view not in self._arguments:
             inner = replace(view, offset=0)
-            value = Value(inner.span_bytes, Role.INPUT, self._inner.tier, len(self._arguments))
+            tier = self.outer.values[view.value].tier
+            tier = self._inner.tier if tier.is_paged else tier
+            value = Value(inner.span_bytes, Role.INPUT, tier, len(self._arguments))
             self._arguments[view] = inner.on(self._inner.add_value(value))
         return self._arguments[view]
 

@@ -36,13 +36,18 @@ def pageable_slots(graph: Graph) -> dict[int, int]:
         value.slot: value.nbytes
         for value in graph.values
         if value.role not in (Role.TEMPORARY, Role.INPUT)
+        and (value.tier is graph.tier or value.tier.is_paged)
         and value.nbytes
         and value.slot not in slots
     }
 
 
 def paged_slots(graph: Graph) -> frozenset[int]:
-    return frozenset(value.slot for value in graph.values if value.tier is Tier.FILE)
+    return frozenset(value.slot for value in graph.values if value.tier.is_paged)
+
+
+def pinned_slots(graph: Graph) -> frozenset[int]:
+    return frozenset(value.slot for value in graph.values if value.tier is Tier.PINNED)
 
 
 def with_paged(graph: Graph, slots: Set[int]) -> Graph:
@@ -50,7 +55,8 @@ def with_paged(graph: Graph, slots: Set[int]) -> Graph:
     values = (
         value if value.tier is tier else replace(value, tier=tier)
         for value in graph.values
-        for tier in [Tier.FILE if value.slot in slots else graph.tier]
+        for in_memory in [graph.tier if value.tier.is_paged else value.tier]
+        for tier in [Tier.FILE if value.slot in slots else in_memory]
     )
     return replace(graph, values=tuple(values))
 
@@ -107,7 +113,7 @@ def _origins(graph: Graph) -> dict[int, View | None]:
         old for op in graph.operations if op.name not in ops.CONSUMERS for old, _ in op.overwrites
     }
     origins: dict[int, View | None] = {
-        number: None for number, value in enumerate(graph.values) if value.tier is Tier.FILE
+        number: None for number, value in enumerate(graph.values) if value.tier.is_paged
     }
     for operation in graph.operations:
         if operation.name not in (ops.DECODE, ops.COPY) or operation.output.value in overwritten:
@@ -127,6 +133,7 @@ def _origins(graph: Graph) -> dict[int, View | None]:
 def _is_whole_conversion(graph: Graph, source: View, result: View) -> bool:
     return (
         "float" in source.dtype
+        and not graph.is_on_host(result)
         and "float" in result.dtype
         and source.layout[1:] == result.layout[1:]
         and source.nbytes == source.span_bytes == graph.values[source.value].nbytes
@@ -161,7 +168,7 @@ def _streamed(
     matrix = _stored_matrix(right.transposed() if transposed else right, origins)
     if (
         matrix is None
-        or right.nbytes <= LARGEST_WHOLE_BYTES
+        or right.nbytes <= LARGEST_WHOLE_BYTES * builder.tier.grain
         or "float" not in right.dtype
         or left.value == right.value
         or not out.is_contiguous
@@ -169,7 +176,7 @@ def _streamed(
     ):
         return None
     rows, columns = matrix.decoded_shape
-    height = max(BLOCK_BYTES // (columns * ITEM_BYTES[right.dtype]), 1)
+    height = max(BLOCK_BYTES * builder.tier.grain // (columns * ITEM_BYTES[right.dtype]), 1)
     if height > _BLOCK_ROWS_MULTIPLE:
         height -= height % _BLOCK_ROWS_MULTIPLE
     block, total = builder.tensor(right.dtype, (min(height, int(rows)), columns)), None
@@ -224,7 +231,7 @@ def _after_reads(
         item_bytes, origin = ITEM_BYTES[view.dtype], origins[view.value] or view
         record = origin.packing.columns if origin.packing else 1
         # A kernel may round differently at another alignment.
-        unit = math.lcm(ALIGNMENT_BYTES // item_bytes, record)
+        unit = math.lcm(ALIGNMENT_BYTES[builder.tier] // item_bytes, record)
         start = view.offset - view.offset % unit if view.numel else 0
         shape = (round_up(view.span_bytes // item_bytes, record) - start,)
         source, copy = origin.stretch(start, shape), builder.tensor(view.dtype, shape)

@@ -10,7 +10,7 @@ from snugfit.graph.costs import Cost, Costs
 from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.transfers import block_product
-from snugfit.graph.values import Role
+from snugfit.graph.values import Role, Tier
 from snugfit.planner import fusion, paging, rewrites, thinning
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.lifetimes import lay_out
@@ -48,7 +48,7 @@ class Planner:
         tiles: int | None = None,
         ample: bool = False,
     ) -> None:
-        if ample and graph.bytes_of(Role.TRAINABLE) <= _GATHERED_BYTES:
+        if ample and graph.bytes_of(Role.TRAINABLE) <= _GATHERED_BYTES * graph.tier.grain:
             # Updates that come together are one call.
             config = replace(config, early_update=False)
         self.config, self.keepable, self.tiles = config, keepable, tiles
@@ -56,7 +56,7 @@ class Planner:
         if not config.page:
             graph = paging.with_paged(graph, set())
         graph = rewrites.free_whole_copies(graph)
-        if config.recompute:
+        if config.recompute and graph.tier is Tier.HOST:
             graph = rewrites.narrow_masks(graph)
         graph = rewrites.drop_unused(graph)
         graph, self._thinned = thinning.thin(graph) if config.fuse else (graph, 0)
@@ -127,6 +127,8 @@ class Planner:
         plan = None
         if limit != "min" and room_bytes:
             plan = self.search(costs).fastest(limit or math.inf, room_bytes)
+            if plan and plan.pooled and self.graph.tier is Tier.DEVICE:
+                plan = self.search(costs).overlapped(plan, limit or math.inf, room_bytes)
         if plan is None:
             # Timings differ from run to run. A minimum must hold in the next, so it ignores them.
             steady = self.search(costs, timed=False)

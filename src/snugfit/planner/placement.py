@@ -46,7 +46,8 @@ def place_steps(
         offsets = allocator.place(buffers, live_bytes)
     else:
         # Without a pool an offset is only a name, so even empty buffers need one of their own.
-        spaced = [Buffer(max(b.nbytes, ALIGNMENT_BYTES), b.start, b.end) for b in buffers]
+        least_bytes = ALIGNMENT_BYTES[problem.graph.tier]
+        spaced = [Buffer(max(b.nbytes, least_bytes), b.start, b.end) for b in buffers]
         offsets = allocator.place_apart(spaced)
     arena_bytes = max((o + b.nbytes for o, b in zip(offsets, buffers, strict=True)), default=0)
     if config.reuse and not config.pool:
@@ -124,7 +125,7 @@ def _counts(
 ) -> dict[str, int]:
     names = [step.operation.name for step in steps]
     bodies = [step.tiling.body for step in steps if step.tiling]
-    closing = {*ops.CONSUMERS, ops.SPILL, ops.RELOAD}
+    closing = {*ops.CONSUMERS, ops.SPILL, ops.RELOAD, ops.AWAIT}
     last_computing = max((i for i, name in enumerate(names) if name not in closing), default=0)
     counts = dict.fromkeys(LEVERS, 0) | {
         "in_place": sum(

@@ -20,7 +20,8 @@ class Step:
 
     `offsets` place the temporary values that it reads and writes. `workspace` is an offset and a
     size: a loop's own arena, or the room for a kernel's scratch. Without a pool, the offsets in
-    `frees` are given back afterwards.
+    `frees` are given back afterwards. One that runs `aside` is a copy on a side stream, which is
+    over only at its `AWAIT`.
     """
 
     index: int
@@ -32,6 +33,7 @@ class Step:
     workspace: tuple[int, int] = (0, 0)
     frees: tuple[int, ...] = ()
     tiling: "Tiling | None" = None
+    aside: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ class Recipe:
     """The search's decisions, from which the same plan can be made again without it.
 
     `tiles` says which size of tile, and `kept` which pageable slots stay in memory. An arena of
-    `floor_bytes` is known to be possible without spills, though a smaller one may be.
+    `floor_bytes` is known to be possible without spills, though a smaller one may be. Copies of up
+    to `lead_bytes` run on a side stream.
     """
 
     order: tuple[int, ...] = ()
@@ -58,6 +61,7 @@ class Recipe:
     kept: tuple[int, ...] = ()
     spill_level: int | None = None
     floor_bytes: int = 0
+    lead_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,9 @@ class Plan:
     `read_bytes` from files, and writes `written_bytes` to `scratch_bytes` of scratch files.
     The batch runs as `micro_batches` pieces, each by these steps. A `cached` plan was
     made from the decisions of an earlier search.
+
+    On a card, the peak is of its memory. `pinned_bytes` are paged to the host's, and what a step
+    reads and writes there counts with the files.
     """
 
     graph: Graph = field(repr=False)
@@ -105,6 +112,7 @@ class Plan:
     unplanned_bytes: int = field(default=0, repr=False)
     # How many operations leave out the positions that cannot reach the loss.
     thinned: int = field(default=0, repr=False)
+    pins_spills: bool = field(default=False, repr=False)
     outside: tuple[tuple[str, int], ...] = field(default=(), repr=False)
     sharing: Sharing | None = field(default=None, repr=False)
     budget_bytes: int | None = None
@@ -119,6 +127,11 @@ class Plan:
         """The size of the file that temporary values are spilled to."""
         spills = (step.operation.args for step in self.steps if step.operation.name == ops.SPILL)
         return max((offset + int(view.nbytes) for offset, view in spills), default=0)
+
+    @property
+    def pinned_bytes(self) -> int:
+        lasting_bytes = sum(self.graph.bytes_of(role, Tier.PINNED) for role in _PAGED)
+        return lasting_bytes + self.spill_bytes * self.pins_spills
 
     def update_of(self, batches: int) -> "Plan":
         """With the time and the traffic of an update that accumulates this many batches."""
@@ -141,6 +154,7 @@ class Plan:
 
     def __str__(self) -> str:
         budget = f" of {format_size(self.budget_bytes)}" if self.budget_bytes else ""
+        budget += " of GPU memory" * (self.graph.tier is Tier.DEVICE)
         lines = [
             f"Plan: peak {format_size(self.peak_bytes)}{budget}, "
             f"about {format_duration(self.step_seconds)} a step{' (cached)' * self.cached}",
@@ -210,24 +224,32 @@ class Plan:
         return [f"Unpacks {weights} ({format_size(nbytes)}), each as it is used."]
 
     def _paging(self) -> list[str]:
-        paged = {label: self.graph.bytes_of(role, Tier.FILE) for role, label in _PAGED.items()}
-        paged[_ARENA_LABEL] = self.spill_bytes
-        listed = [f"{format_size(nbytes)} of {label}" for label, nbytes in paged.items() if nbytes]
-        if not listed:
+        disk = " to disk" * (self.graph.tier is Tier.DEVICE)
+        choices = [
+            f"Pages {listed}{where}."
+            for tier, where in ((Tier.PINNED, " to pinned host memory"), (Tier.FILE, disk))
+            if (listed := self._paged_in(tier))
+        ]
+        if not choices:
             return []
         writes = (
             f"writes {format_size(self.written_bytes)}" if self.written_bytes else "writes nothing"
         )
         space = f" Scratch files take {format_size(self.scratch_bytes)}." * bool(self.scratch_bytes)
-        choices = [
-            f"Pages {', '.join(listed)}.",
-            f"Reads {format_size(self.read_bytes)} and {writes} in a step.{space}",
-        ]
+        choices.append(f"Reads {format_size(self.read_bytes)} and {writes} in a step.{space}")
+        if aside := [step.traffic for step in self.steps if step.aside]:
+            nbytes = sum(traffic.read_bytes + traffic.written_bytes for traffic in aside)
+            choices.append(f"Copies {format_size(nbytes)} of that beside the computing.")
         if streamed := sum(step.operation.name == ops.STREAMED for step in self.all_steps()):
             choices.append(
                 f"Takes a large matrix a block at a time in {counted(streamed, 'product')}."
             )
         return choices
+
+    def _paged_in(self, tier: Tier) -> str:
+        paged = {label: self.graph.bytes_of(role, tier) for role, label in _PAGED.items()}
+        paged[_ARENA_LABEL] = self.spill_bytes * (self.pins_spills == (tier is Tier.PINNED))
+        return ", ".join(f"{format_size(n)} of {label}" for label, n in paged.items() if n)
 
 
 _ARENA_LABEL = "activations and gradients"

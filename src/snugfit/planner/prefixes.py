@@ -91,7 +91,7 @@ def spared_by_cache(graph: Graph, operations: Sequence[Operation]) -> set[int]:
         lasting = any(not graph.values[old].temporary for old, _ in operation.overwrites)
         is_fixed = operation.effect or operation.random or operation.name == ops.LOOP
         # A value that is spilled and then reloaded stays needed, from the reload back.
-        wanted = operation.reads if operation.name == ops.SPILL else operation.writes
+        wanted = operation.reads if operation.name in (ops.SPILL, ops.AWAIT) else operation.writes
         if is_fixed or lasting or needed.intersection(wanted):
             needed.update(operation.reads)
         else:
@@ -120,5 +120,5 @@ def _ancestors(graph: Graph, end: int) -> list[int]:
 
 
 def _gain_seconds(graph: Graph, end: int) -> float:
-    seconds = sum(estimate(graph.operations[index]).seconds for index in _ancestors(graph, end))
+    seconds = sum(estimate(graph.operations[i], graph.tier).seconds for i in _ancestors(graph, end))
     return float(seconds - _LEAST_GAIN * graph.operations[end].args[1].nbytes / _BYTES_PER_SECOND)

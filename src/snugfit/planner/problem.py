@@ -5,23 +5,26 @@ and each read sees the latest run of its value's producer. Orders leave out the 
 consume gradients; `Problem.with_consumers` puts each at the first safe place.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import PIECE_BYTES, Cost, Costs
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.transfers import NO_TRAFFIC, Traffic, cost_of, traffic_of
+from snugfit.graph.values import Tier
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.in_place import overwritable_inputs
 from snugfit.planner.ordering import dependencies
-from snugfit.sizes import MIB, round_up
+from snugfit.sizes import HUGE_PAGE_BYTES, MIB, round_up
 
-ALIGNMENT_BYTES = 64
-HUGE_PAGE_BYTES = 2 * MIB
+ALIGNMENT_BYTES = {Tier.HOST: 64, Tier.DEVICE: 256}
+"""Kernels may round differently, or be slower, at less."""
 
 LARGEST_HEAP_SCRATCH_BYTES = 24 * MIB
 """A kernel that allocates more than this is given room in the arena, which the runtime lends to
-the system while the kernel runs. So one hungry kernel does not raise the whole step's reserve."""
+the system while the kernel runs. So one hungry kernel does not raise the whole step's reserve. A
+card's arena cannot be lent."""
 
 # A piece of a weight, and of each of up to three moments.
 _STAGING_BYTES = 4 * PIECE_BYTES
@@ -54,6 +57,20 @@ class Problem:
     def time_of(self, order: list[int]) -> int:
         return sum(map(self.nanoseconds.__getitem__, (*order, *self.consumers)))
 
+    def extended(self, added: Sequence[tuple[ops.Operation, Traffic]]) -> "Problem":
+        """With more operations after the graph's own, which only move values or wait for them."""
+        operations = [operation for operation, _ in added]
+        return replace(
+            self,
+            graph=replace(self.graph, operations=(*self.graph.operations, *operations)),
+            reads=self.reads + [operation.reads for operation in operations],
+            makes=self.makes + [operation.writes for operation in operations],
+            shares=self.shares + [[] for _ in added],
+            costs=self.costs + [Cost(traffic.seconds(self.rates)) for _, traffic in added],
+            traffic=self.traffic + [traffic for _, traffic in added],
+            workspace=self.workspace + [0] * len(added),
+        )
+
     def with_consumers(self, order: list[int]) -> list[int]:
         """Add each update once its gradient exists and its weight is read for the last time."""
         if not self.early_update:
@@ -82,7 +99,7 @@ def unpriced(graph: Graph, config: MemoryOptimizationConfig) -> Problem:
             pairs += [(v, operation.output.value) for v in overwritable_inputs(graph, operation)]
     return Problem(
         graph=graph,
-        size=[round_up(int(value.nbytes), ALIGNMENT_BYTES) for value in graph.values],
+        size=[round_up(int(value.nbytes), ALIGNMENT_BYTES[graph.tier]) for value in graph.values],
         producer=graph.producers(),
         reads=[tuple([v for v in op.reads if own[v]]) for op in operations],
         makes=[tuple([v for v in op.writes if own[v]]) for op in operations],
@@ -103,13 +120,13 @@ def formulate(
     graph: Graph, costs: Costs, config: MemoryOptimizationConfig, timed: bool = True
 ) -> Problem:
     """Unless `timed`, choices follow estimated times, which are the same in every process."""
-    operations = graph.operations
+    operations, tier = graph.operations, graph.tier
     traffic = [traffic_of(graph, operation) for operation in operations]
 
     def priced_by(known: Costs) -> list[Cost]:
         return [
-            _with_traffic(operation, cost_of(operation, known), moved, costs, config.tile)
-            for operation, moved in zip(operations, traffic, strict=True)
+            _with_traffic(op, cost_of(op, known, tier), moved, costs, config.tile, tier)
+            for op, moved in zip(operations, traffic, strict=True)
         ]
 
     priced = priced_by(costs)
@@ -127,7 +144,7 @@ def formulate(
         traffic=traffic,
         rates=costs,
         nanoseconds=[round(cost.seconds * 1e9) for cost in (priced if timed else priced_by({}))],
-        workspace=[_workspace_bytes(cost) for cost in priced],
+        workspace=[_workspace_bytes(cost, tier) for cost in priced],
         repeatable=[
             not (op.effect or op.name == ops.LOOP or fleeting.intersection(op.repeated().reads))
             for op in operations
@@ -136,20 +153,31 @@ def formulate(
 
 
 def _with_traffic(
-    operation: ops.Operation, cost: Cost, traffic: Traffic, rates: Costs, in_pieces: bool
+    operation: ops.Operation,
+    cost: Cost,
+    traffic: Traffic,
+    rates: Costs,
+    in_pieces: bool,
+    tier: Tier,
 ) -> Cost:
     if traffic is NO_TRAFFIC:
         return cost
     staging_bytes = 0
     if operation.name in ops.CONSUMERS:
         whole = operation.name == ops.UPDATE and not in_pieces
-        staging_bytes = traffic.read_bytes if whole else min(traffic.read_bytes, _STAGING_BYTES)
+        most_bytes = traffic.read_bytes if whole else _STAGING_BYTES * tier.grain
+        staging_bytes = min(traffic.read_bytes, most_bytes)
     seconds = cost.seconds + traffic.seconds(rates)
     return replace(cost, seconds=seconds, scratch_bytes=cost.scratch_bytes + staging_bytes)
 
 
-def _workspace_bytes(cost: Cost) -> int:
-    if cost.scratch_bytes <= LARGEST_HEAP_SCRATCH_BYTES:
+def is_on_heap(scratch_bytes: int, tier: Tier) -> bool:
+    """Whether a kernel's scratch comes from the step's reserve, and not from its arena."""
+    return scratch_bytes <= LARGEST_HEAP_SCRATCH_BYTES or tier is Tier.DEVICE
+
+
+def _workspace_bytes(cost: Cost, tier: Tier) -> int:
+    if is_on_heap(cost.scratch_bytes, tier):
         return 0
     # Memory is lent in whole huge pages, wherever the room happens to start.
     return round_up(cost.scratch_bytes, HUGE_PAGE_BYTES) + HUGE_PAGE_BYTES

@@ -21,16 +21,19 @@ from functools import cached_property
 from snugfit.graph.costs import Costs
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.transfers import Traffic
-from snugfit.planner import paging, residency, spilling
+from snugfit.planner import overlap, paging, residency, spilling
 from snugfit.planner.candidates import Candidate, Candidates
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.lifetimes import lay_out
 from snugfit.planner.placement import place_steps
 from snugfit.planner.plan import Plan, Recipe
-from snugfit.planner.problem import HUGE_PAGE_BYTES, formulate
+from snugfit.planner.problem import formulate
 from snugfit.planner.residency import Resident
+from snugfit.sizes import HUGE_PAGE_BYTES
 
 _READING_TWICE = Traffic(read_bytes=2)
+# Of the room that is spared for copies, the rest goes to gaps between buffers.
+_SPARED_SHARES, _LEAD_SHARE = (1.5, 0.75, 0.25), 0.7
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,18 @@ class Search:
             if plan.arena_bytes <= min(arena_bytes, room_bytes - plan.kept_bytes):
                 return plan
         return None
+
+    def overlapped(self, plan: Plan, arena_bytes: float, room_bytes: float) -> Plan:
+        """Gives up some room to copies on a side stream, if the step is then faster."""
+        best, wanted_bytes = plan, overlap.wanted_lead_bytes(plan)
+        for spared_bytes in (int(wanted_bytes * share) for share in _SPARED_SHARES if wanted_bytes):
+            if leaner := self.fastest(arena_bytes - spared_bytes, room_bytes - spared_bytes):
+                lead_bytes = int(spared_bytes * _LEAD_SHARE)
+                found = self.follow(replace(leaner.recipe, lead_bytes=lead_bytes))
+                fits = found.arena_bytes <= min(arena_bytes, room_bytes - found.kept_bytes)
+                if fits and found.step_seconds < best.step_seconds:
+                    best = found
+        return best
 
     def seconds_within(self, room_bytes: int) -> float | None:
         """About the time of the fastest plan, found without placing its values."""
@@ -127,7 +142,11 @@ class Search:
                 if spills.level <= recipe.spill_level:
                     break
             problem, steps = spilling.with_spills(problem, timeline, spills)
+        aside: Set[int] = set()
+        if recipe.lead_bytes:
+            problem, steps, aside = overlap.with_overlap(problem, steps, recipe.lead_bytes)
         plan = place_steps(problem, steps, tilings, self._config)
+        plan = overlap.marked(plan, aside) if aside else plan
         sizes = {resident.slot: resident.nbytes for resident in self._written + self._frozen}
         return replace(plan, recipe=recipe, kept_bytes=sum(sizes[slot] for slot in recipe.kept))
 

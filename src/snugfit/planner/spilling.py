@@ -6,13 +6,12 @@ the peak is one operation and its operands. Linear in the schedule for each peak
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
 from snugfit.graph import operations as ops
-from snugfit.graph.costs import Cost
 from snugfit.graph.operations import Operation
 from snugfit.graph.transfers import Traffic
 from snugfit.graph.values import View
@@ -78,7 +77,8 @@ def descend(
 
 def _gaps(problem: Problem, timeline: Timeline) -> Iterator[tuple[int, int, int, int]]:
     for life, touches in enumerate(timeline.touches()):
-        if size := problem.size[timeline.value[life]]:
+        value = timeline.value[life]
+        if (size := problem.size[value]) and problem.graph.values[value].tier is problem.graph.tier:
             yield from ((life, a, b, size) for a, b in pairwise(touches) if b - a > 1)
 
 
@@ -109,20 +109,9 @@ def with_spills(problem: Problem, timeline: Timeline, spills: Spills) -> tuple[P
         reload = origin.beside(ops.RELOAD, (offsets[life],), whole)
         add(before, until, reload, Traffic(int(whole.nbytes), 0, 1))
 
-    costs = [Cost(traffic.seconds(problem.rates)) for _, traffic in added]
-    extended = replace(
-        problem,
-        graph=replace(problem.graph, operations=(*operations, *(op for op, _ in added))),
-        reads=problem.reads + [op.reads for op, _ in added],
-        makes=problem.makes + [op.writes for op, _ in added],
-        shares=problem.shares + [[] for _ in added],
-        costs=problem.costs + costs,
-        traffic=problem.traffic + [traffic for _, traffic in added],
-        workspace=problem.workspace + [0] * len(added),
-    )
     steps = [
         index
         for position, step in enumerate(timeline.steps)
         for index in (*before.get(position, ()), step, *after.get(position, ()))
     ]
-    return extended, steps
+    return problem.extended(added), steps

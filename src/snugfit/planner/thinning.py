@@ -51,7 +51,7 @@ def thin(graph: Graph) -> tuple[Graph, int]:
         return graph, 0
     (sequences, length, width), position = seed.output.shape, seed.args[3]
     choice = _Choice(sequences, length, position + length if position < 0 else position)
-    if not (width and sequences and _is_whole(graph, seed.output)):
+    if not (width and sequences and _is_whole(graph, seed.output)) or graph.works_on_host(seed):
         return graph, 0
     backward = _with_zero_rows(graph, choice, seed)
     forward = _with_unread_rows(graph, choice, backward)
@@ -77,7 +77,8 @@ def _is_whole(graph: Graph, view: View) -> bool:
 
 def _form(graph: Graph, operation: Operation, rows: int, known: View) -> RowForm | None:
     """By rows, given one of its tensors that is `known` to have them."""
-    if operation.effect or operation.overwrites or not _is_whole(graph, known):
+    is_fixed = operation.effect or operation.overwrites or graph.works_on_host(operation)
+    if is_fixed or not _is_whole(graph, known):
         return None
     form = norm_form(operation, rows)
     if form is None and not operation.kind.startswith("nll_loss"):
@@ -152,7 +153,7 @@ def _with_unread_rows(
 def _rows_behind(graph: Graph, choice: _Choice, reader: Operation, view: View) -> View | None:
     """The whole value as rows, if the view is just its chosen ones, or those transposed."""
     is_fixed = reader.effect or reader.overwrites or reader.name in ops.OPAQUE
-    if len(view.shape) != 2 or is_fixed:
+    if len(view.shape) != 2 or is_fixed or graph.is_on_host(view):
         return None
     for seen in (view, view.transposed()):
         rows = View.contiguous(view.value, view.dtype, (choice.rows, seen.shape[1]))

@@ -124,7 +124,8 @@ def _find_region(
             if index is None or index in region:
                 continue
             operation = graph.operations[index]
-            if (form := row_form(operation, rows, width, wide)) is None:
+            form = row_form(operation, rows, width, wide)
+            if form is None or graph.works_on_host(operation):
                 continue
             region[index] = form
             # A product's other side may be as wide by chance, but it is not the logits.

@@ -16,7 +16,7 @@ from snugfit.planner.plan import Plan, Step
 def verify(plan: Plan) -> None:
     """Raise `InvariantError` unless running the plan computes its graph inside its arena."""
     graph = plan.graph
-    memory, scratch = _Memory(), _Memory()
+    memory, scratch, side = _Memory(), _Memory(), _SideStream(graph)
     written = {value for operation in graph.operations for value in operation.writes}
     current = {i for i, v in enumerate(graph.values) if not v.temporary and i not in written}
     first_runs: dict[int, None] = {}
@@ -27,11 +27,13 @@ def verify(plan: Plan) -> None:
             _check_lasting_values(graph, step, current)
             _play(plan, step, memory)
             _play_scratch(step, scratch)
+            side.play(step)
         except InvariantError as error:
             raise InvariantError(f"Step {position}, {step.operation.name}: {error}") from None
         if step.tiling:
             _require(step.tiling.body.arena_bytes <= step.workspace[1], "a loop lacks room")
             verify(step.tiling.body)
+    _require(not side.flying, "a copy on the side stream is never awaited")
     _require(len(first_runs) == len(graph.operations), "an operation never runs")
     pinned = [
         index
@@ -63,7 +65,7 @@ def _check_views(graph: Graph, step: Step) -> None:
         value = graph.values[view.value]
         _require(view.span_bytes <= value.nbytes, "a view reaches outside its value")
         _require(
-            value.tier is graph.tier or _takes_from_file(operation, view),
+            not value.tier.is_paged or _takes_from_file(operation, view),
             f"it uses a value in {value.tier.value} memory without bringing it in",
         )
 
@@ -138,6 +140,41 @@ def _may_overwrite(step: Step, old: int, new: int) -> bool:
         return False
     layout = operation.output.layout
     return new >= 0 and all(v.layout == layout for v in operation.inputs() if v.value == old)
+
+
+class _SideStream:
+    """Its copies follow all earlier steps and one another. Any later step may overtake them."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.flying: dict[int, Step] = {}
+        self._graph = graph
+
+    def play(self, step: Step) -> None:
+        operation = step.operation
+        if operation.name == ops.AWAIT:
+            _require(self.flying.pop(operation.reads[0], None), "it awaits no copy")
+        elif step.aside:
+            _require(operation.name in ops.COPIES, "only copies may run on the side stream")
+            (value,) = step.offsets
+            _require(value not in self.flying, "its value is still being copied")
+            self.flying[value] = step
+        else:
+            for copy in self.flying.values():
+                self._check_apart(step, copy)
+
+    def _check_apart(self, step: Step, copy: Step) -> None:
+        operation, ((value, offset),) = step.operation, copy.offsets.items()
+        is_arriving = copy.operation.name != ops.SPILL
+        used = (*operation.writes, *operation.reads * is_arriving)
+        spans = [(step.offsets[v], self._graph.values[v].nbytes) for v in used if v in step.offsets]
+        end = offset + self._graph.values[value].nbytes
+        for start, nbytes in (*spans, step.workspace):
+            is_apart = not nbytes or start >= end or start + nbytes <= offset
+            _require(is_apart, f"it races with the copy of value {value}")
+        changed = {old for old, _ in operation.overwrites}
+        _require(changed.isdisjoint(copy.operation.reads), "it changes what is being copied")
+        if operation.name in (ops.SPILL, ops.RELOAD) and copy.operation.name != ops.READ:
+            _require(operation.args[0] != copy.operation.args[0], "it races in the scratch file")
 
 
 class _Memory:

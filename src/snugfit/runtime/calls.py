@@ -87,7 +87,7 @@ def make_call(
 
 def window(storage: torch.UntypedStorage, view: View, base: int = 0) -> torch.Tensor:
     """The tensor that `view` describes, starting `base` elements into `storage`."""
-    tensor = torch.empty(0, dtype=getattr(torch, view.dtype))
+    tensor = torch.empty(0, dtype=getattr(torch, view.dtype), device=storage.device)
     tensor.set_(storage, base + view.offset, view.shape, view.strides)
     if view.negated:
         tensor = private_torch.negated_view(tensor)
@@ -134,13 +134,18 @@ def by_copy(call: Call, compute: Callable[[], Any]) -> Thunk:
         found = compute()
         results = found if isinstance(found, list | tuple) else [found]
         for number, (out, result) in enumerate(zip(call.outs, results, strict=True)):
-            if out is None:
+            if out is None or (result is None and not out.numel()):
                 continue
             if result is None or (result.shape, result.dtype) != (out.shape, out.dtype):
                 raise Mispredicted(
                     f"{call.operation.name} in {call.operation.source or 'the model'} gives a "
                     f"result of another shape or type than PyTorch predicts ({tuple(out.shape)}, "
                     f"{out.dtype})"
+                )
+            if result.is_cpu != out.is_cpu and out.numel():
+                raise Mispredicted(
+                    f"{call.operation.name} in {call.operation.source or 'the model'} gives a "
+                    f"result on {result.device}, where PyTorch predicts {out.device}"
                 )
             if result.stride() != out.stride() and _moving_strides(result) != _moving_strides(out):
                 call.relaid.add(number)

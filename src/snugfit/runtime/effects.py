@@ -14,6 +14,7 @@ from snugfit.runtime.calls import Call, Thunk
 from snugfit.runtime.meter import Meter
 from snugfit.runtime.optimizers import Updater, Watcher
 from snugfit.runtime.pieces import staged, stretches_of
+from snugfit.runtime.scaling import LossScale
 from snugfit.weights.scratch import locate
 from snugfit.weights.storage import FileBytes
 
@@ -46,9 +47,14 @@ def new_gradient(
     return torch.empty_like(parameter) if room is None else room.detach()
 
 
-def clip_factor(norms: Sequence[torch.Tensor], clip_norm: float) -> torch.Tensor:
-    """What `clip_grad_norm_` would multiply gradients with these norms by."""
+def clip_factor(
+    norms: Sequence[torch.Tensor], clip_norm: float, scale: LossScale | None
+) -> torch.Tensor:
+    """What `clip_grad_norm_` would multiply gradients with these norms by, once unscaled."""
     norm = torch.nn.utils.get_total_norm(norms)
+    if scale:
+        scale.has_overflowed = not norm.isfinite()
+        norm = torch.zeros_like(norm) if scale.has_overflowed else norm / scale.value
     if not norm.isfinite():
         raise NonFiniteError(
             f"The gradients' norm is {norm.item()}, so they cannot be clipped, and no weight was "
@@ -129,11 +135,12 @@ class Effects:
 
     def _clip(self, norms: Sequence[torch.Tensor], out: torch.Tensor) -> None:
         assert self._clip_norm is not None
+        assert self._updater is not None
         if stage := self._stage:
             # Even a zero would change how the sum is rounded.
             pairs = zip(norms, self._parameters, strict=True)
             norms = [norm for norm, parameter in pairs if not stage.lacks(parameter)]
-        out.copy_(clip_factor(norms, self._clip_norm))
+        out.copy_(clip_factor(norms, self._clip_norm, self._updater.scale))
 
     def _update(
         self, parameter: torch.Tensor, gradient: torch.Tensor, factor: torch.Tensor | None

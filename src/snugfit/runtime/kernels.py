@@ -108,6 +108,11 @@ def guess_scratch_bytes(operation: Operation, kernel: str) -> int:
     return 0 if operation.name in DIRECT or writes_directly(operation) else copies
 
 
+def copies_results(operation: Operation) -> bool:
+    """Whether its plain kernel allocates them, and they are then copied to the arena."""
+    return operation.name not in DIRECT | _IN_PIECES and not writes_directly(operation)
+
+
 def _works_in_pieces(operation: Operation, kernel: str) -> bool:
     is_lean = kernel != PLAIN_KERNEL and kernel not in flash.KERNELS
     return is_lean or operation.kind in _PRODUCTS or operation.name in _IN_PIECES

@@ -12,8 +12,8 @@ from torch.optim.sgd import sgd
 from torch.overrides import TorchFunctionMode
 
 from snugfit import private_torch
-from snugfit.graph.costs import PIECE_BYTES
-from snugfit.runtime.pieces import staged
+from snugfit.runtime.pieces import piece_bytes, staged
+from snugfit.runtime.scaling import LossScale
 from snugfit.weights.scratch import has_mappings, locate
 
 # An unknown optimizer is taken to make this many temporary copies of the weight that it is on.
@@ -92,7 +92,8 @@ class Updater:
     is paged or needs scratch is updated a piece at a time. Both agree to rounding.
 
     `reserved` has zeros in a scratch file, for the state that a parameter does not have yet.
-    Among workers, this one keeps state only for the parameters that it `owns`.
+    Among workers, this one keeps state only for the parameters that it `owns`. Gradients come
+    multiplied by the `scale`, and if one has overflowed, nothing is updated.
     """
 
     def __init__(
@@ -102,8 +103,9 @@ class Updater:
         in_pieces: bool = False,
         watcher: Watcher | None = None,
         owns: Callable[[torch.Tensor], bool] | None = None,
+        scale: LossScale | None = None,
     ) -> None:
-        self._owns = owns
+        self._owns, self.scale = owns, scale
         self.optimizer, self.in_pieces, self._watcher = optimizer, in_pieces, watcher
         self.reserved: dict[int, list[torch.Tensor]] = {}
         self._fuse, self.needs_closure = fuse, needs_closure(optimizer)
@@ -156,21 +158,22 @@ class Updater:
     def scratch_bytes(self, parameter: torch.Tensor) -> int:
         """A watcher adds a copy of what is being updated, and a piece to work in."""
         is_cut = self.in_pieces and parameter.is_contiguous()
-        piece_bytes = min(parameter.nbytes, PIECE_BYTES)
-        watched_bytes = piece_bytes + (piece_bytes if is_cut else parameter.nbytes)
+        part_bytes = min(parameter.nbytes, piece_bytes(parameter))
+        watched_bytes = part_bytes + (part_bytes if is_cut else parameter.nbytes)
         return self._own_scratch_bytes(parameter) + (watched_bytes if self._watcher else 0)
 
     def _own_scratch_bytes(self, parameter: torch.Tensor) -> int:
         group = self._groups[id(parameter)]
         if self.obstacle:
-            together = group["params"] if group.get("foreach") else [parameter]
+            is_default = group.get("foreach", False) is None and not parameter.is_cpu
+            together = group["params"] if group.get("foreach") or is_default else [parameter]
             return _UNKNOWN_TEMPORARIES * sum(member.nbytes for member in together)
         if self._is_fused(parameter, group):
             return 0
         decays = bool(group["weight_decay"]) and not group.get("decoupled_weight_decay")
         copies = decays + group["maximize"] + (2 if self._is_adam else group["nesterov"])
         if self.in_pieces and parameter.is_contiguous():
-            return int((copies + 1) * min(parameter.nbytes, PIECE_BYTES))
+            return int((copies + 1) * min(parameter.nbytes, piece_bytes(parameter)))
         # SGD makes its first momentum in memory, even if it is then paged.
         return int((copies + bool(group.get("momentum"))) * parameter.nbytes)
 
@@ -182,6 +185,8 @@ class Updater:
         make_room: Callable[[int], None],
     ) -> None:
         """The gradient is multiplied by `factor`, and is of no use afterwards."""
+        if self.skips():
+            return
         group = self._groups[id(parameter)]
         if missing_bytes := self.missing_bytes([parameter]):
             make_room(missing_bytes + self.scratch_bytes(parameter))
@@ -193,6 +198,7 @@ class Updater:
             is_whole = self._is_fused(parameter, group) and watcher is None
             in_pieces = self.in_pieces and (not is_whole or any(map(locate, (*changed, gradient))))
             for found in staged(changed, [gradient], in_pieces):
+                self.unscale(found[-1])
                 if watcher:
                     watcher.see_gradient(parameter, found[-1])
                     before = found[0].clone()
@@ -206,6 +212,16 @@ class Updater:
         # A weight in a file is changed behind PyTorch's back.
         torch.autograd.graph.increment_version(parameter)
         private_torch.mark_stepped(self.optimizer)
+
+    def skips(self) -> bool:
+        """Whether this update is left out. To a scheduler it counts all the same."""
+        if is_skipped := self.scale is not None and self.scale.has_overflowed:
+            private_torch.mark_stepped(self.optimizer)
+        return is_skipped
+
+    def unscale(self, gradient: torch.Tensor) -> None:
+        if self.scale:
+            gradient.mul_(1 / self.scale.value)
 
     def can_update_together(self, parameters: Sequence[torch.Tensor]) -> bool:
         """Whether the fused kernel can take these just as they are."""
@@ -226,9 +242,12 @@ class Updater:
         factor: torch.Tensor | None,
     ) -> None:
         """The same bits as `update` gives, in one call for each group and type."""
+        if self.skips():
+            return
         batches: dict[object, list[list[torch.Tensor]]] = {}
         for parameter, gradient in zip(parameters, gradients, strict=True):
             group, state = self._groups[id(parameter)], self.optimizer.state[parameter]
+            self.unscale(gradient)
             if factor is not None:
                 gradient.mul_(factor)
             row = [parameter, *map(state.get, _moment_names(group)), gradient, state["step"]]
@@ -256,7 +275,8 @@ class Updater:
         state = self.optimizer.state[parameter]
         names = _moment_names(group)
         if not state:
-            state["step"] = torch.zeros((), dtype=torch.float32)
+            place = parameter.device if group["fused"] else "cpu"
+            state["step"] = torch.zeros((), dtype=torch.float32, device=place)
             state.update(zip(names, self._zeros(parameter, len(names)), strict=True))
         # Counted first, so that an update which fails part of the way shows.
         state["step"] += 1
@@ -274,7 +294,7 @@ class Updater:
                 moments[1:2],
                 moments[2:],
                 [state["step"] - 1],
-                foreach=bool(group["foreach"]),
+                foreach=not weight.is_cpu if group["foreach"] is None else group["foreach"],
                 fused=False,
                 has_complex=parameter.is_complex(),
                 beta1=group["betas"][0],

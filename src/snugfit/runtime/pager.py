@@ -1,16 +1,18 @@
 """Puts weights, optimizer state and accumulated gradients where a plan wants them.
 
-A tensor is paged by moving its storage into a scratch file's mapping. So it keeps its identity, its
-class and its views, and any code can use it between steps.
+A tensor is paged by moving its storage into a scratch file's mapping, or from a card into pinned
+memory. So it keeps its identity, its class and its views, and any code can use it between steps.
+A card cannot address a file, so optimizer state that goes on from there to disk is the host's.
 """
 
 import gc
 import math
 import os
 import shutil
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -18,12 +20,18 @@ from typing import Any
 import torch
 
 from snugfit import private_torch, system
+from snugfit.devices.card import Card
+from snugfit.devices.interface import Device
+from snugfit.devices.memory import bytes_in
 from snugfit.errors import StorageError
 from snugfit.graph.values import Role
+from snugfit.runtime.arena import Arena
+from snugfit.runtime.copies import copies_on
 from snugfit.runtime.optimizers import Updater
 from snugfit.runtime.pieces import flat_views
 from snugfit.weights import scratch
-from snugfit.weights.scratch import ScratchFile, locate
+from snugfit.weights.pinned import PinnedFile, is_pinned
+from snugfit.weights.scratch import Home, ScratchFile, locate
 from snugfit.weights.storage import FileBytes, plain_bytes
 from snugfit.weights.stored_weight import StoredWeight, replace_contents
 from snugfit.weights.tensor_files import fill
@@ -53,18 +61,44 @@ class Lasting:
         if self.has_own_file or isinstance(self.owner, StoredWeight):
             return True
         dense = self.role is Role.FROZEN or flat_views([self.owner.detach()]) is not None
-        return dense and not self.owner.is_shared()
+        return dense and not (self.owner.is_cpu and self.owner.is_shared())
+
+    @property
+    def needs_memory(self) -> bool:
+        """Whether, from a card, it can be paged only to pinned memory."""
+        return not (self.has_own_file or self.role is Role.OPTIMIZER_STATE)
+
+    def taken_bytes(self, device: Device) -> int:
+        count = (
+            self.nbytes // self.owner.nbytes if self.role in _OF_A_PARAMETER and self.nbytes else 1
+        )
+        if device.is_host or not count:
+            return self.nbytes
+        return count * device.taken_bytes(self.nbytes // count)
+
+
+@dataclass(frozen=True)
+class Places:
+    """The slots that are `paged`, and those of them that are `pinned`."""
+
+    paged: Set[int]
+    pinned: Set[int] = frozenset()
+    spill_bytes: int = 0
+    pins_spills: bool = False
 
 
 class Pager:
     """`paged` has, by key, all that the last `settle` of each value left in a file."""
 
-    def __init__(self, folder: str | os.PathLike[str] | None, updater: Updater | None) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str] | None, updater: Updater | None, arena: Arena
+    ) -> None:
         self.paged: dict[Hashable, Lasting] = {}
-        self.spill_file: ScratchFile | None = None
+        self.spill_file: ScratchFile | PinnedFile | None = None
         self.gradient_rooms: dict[int, torch.Tensor] = {}
         self._updater, self._has_settled = updater, False
-        self._copies: dict[FileBytes, torch.Tensor] = {}
+        self._arena, self._device = arena, arena.device
+        self._copies = copies_on(arena.device)
         if folder is not None:
             self.folder = scratch.scratch_folder(folder)
 
@@ -78,8 +112,23 @@ class Pager:
             free_bytes = shutil.disk_usage(self.folder).free
         except (StorageError, OSError):
             return 0
-        taken = (item.nbytes for item in self.paged.values() if not item.has_own_file)
-        return free_bytes + sum(taken) + (self.spill_file.nbytes if self.spill_file else 0)
+        filed = (i for i in self.paged.values() if not (i.has_own_file or self.is_pinned(i)))
+        spill_bytes = self.spill_file.nbytes if isinstance(self.spill_file, ScratchFile) else 0
+        return free_bytes + sum(item.nbytes for item in filed) + spill_bytes
+
+    def has_paged(self) -> bool:
+        return bool(self.paged or self._copies.evicted)
+
+    def is_pinned(self, item: Lasting) -> bool:
+        if self._device.is_host or item.has_own_file:
+            return item.has_own_file and item.owner in self._copies.pinned
+        return any(is_pinned(locate(tensor)) for tensor in self._tensors(item) or self._rooms(item))
+
+    def is_evicted(self, item: Lasting) -> bool:
+        """Whether a weight is out of memory now, by whoever's plan."""
+        if item.has_own_file:
+            return not self._device.is_host and item.owner in self._copies.evicted
+        return locate(item.owner) is not None
 
     def resident_bytes(self, items: Iterable[Lasting], mapped: bool) -> int:
         """What they hold of memory now. With `mapped`, pages that were never read are left out."""
@@ -87,27 +136,28 @@ class Pager:
             storage.data_ptr(): storage
             for item in items
             for tensor in self._tensors(item)
-            if locate(tensor) is None
+            if locate(tensor) is None and tensor.device == self._device.place
             for storage in [tensor.untyped_storage()]
         }
         ranges = [(address, storage.nbytes()) for address, storage in storages.items()]
-        absent_bytes = system.absent_bytes(ranges) if mapped else 0
-        return sum(nbytes for _, nbytes in ranges) - absent_bytes
+        absent_bytes = self._device.absent_bytes(ranges) if mapped else 0
+        return sum(self._device.taken_bytes(nbytes) for _, nbytes in ranges) - absent_bytes
 
     def resolved(self, slots: Sequence[Any], paged: Set[int] = frozenset()) -> list[Any]:
         """What a program finds in each slot: the paged as bytes in a file, the rest as tensors."""
+        copies = self._copies
         return [
-            (held if slot in paged else self._copies.get(held))
+            (copies.pinned.get(held, held) if slot in paged else copies.resident.get(held))
             if isinstance(held, FileBytes)
             else (locate(held) if slot in paged else held)
             for slot, held in enumerate(slots)
         ]
 
-    def settle(self, lasting: Mapping[int, Lasting], paged: Set[int], spill_bytes: int) -> None:
+    def settle(self, lasting: Mapping[int, Lasting], places: Places) -> None:
         """All that leaves memory does so before anything comes in."""
         self._has_settled = True
-        leaving = [item for slot, item in lasting.items() if slot in paged]
-        staying = [item for slot, item in lasting.items() if slot not in paged]
+        leaving = {i: slot in places.pinned for slot, i in lasting.items() if slot in places.paged}
+        staying = [item for slot, item in lasting.items() if slot not in places.paged]
         stored = {i.owner for i in lasting.values() if isinstance(i.owner, StoredWeight)}
         if stored:
             # What is left of the trace would stop them from being replaced.
@@ -115,17 +165,21 @@ class Pager:
         for parameter in stored:
             if parameter.weight.is_decoded:
                 replace_contents(parameter, parameter.decoded())
-        if self._page_out(leaving, spill_bytes):
-            system.trim_heap()
+        if self._page_out(leaving, places):
+            self._device.trim()
         for item in staying:
             self._page_in(item)
 
     def make_rooms(
-        self, role: Role, wanted: Sequence[tuple[torch.Tensor, torch.Tensor]], is_tight: bool
+        self,
+        role: Role,
+        wanted: Sequence[tuple[torch.Tensor, torch.Tensor]],
+        is_tight: bool,
+        pinnable_bytes: int = 0,
     ) -> list[torch.Tensor]:
         """For parameters' state or gradients, empty tensors like the given meta ones.
 
-        They are in a scratch file where a plan has them, or if memory `is_tight` before any plan.
+        They are paged where a plan has them so, or if memory `is_tight` before any plan.
         """
         filed = [
             bool(like.nbytes)
@@ -136,12 +190,14 @@ class Pager:
         if nbytes := sum(sizes):
             if role is Role.OPTIMIZER_STATE and self._updater:
                 self._updater.reserved.clear()
-            scratch.require_space(self.folder, nbytes)
-            mapping = scratch.Mapping(self.folder, nbytes)
+            can_pin = role is Role.GRADIENT or nbytes <= pinnable_bytes
+            if not (pins := can_pin and not self._device.is_host):
+                scratch.require_space(self.folder, nbytes)
+            mapping = self._home(nbytes, pins)
         return [
             _shaped(mapping.take(like.nbytes), like)
             if in_file
-            else torch.empty_like(like, device="cpu")
+            else torch.empty_like(like, device=self._device.place)
             for (_, like), in_file in zip(wanted, filed, strict=True)
         ]
 
@@ -154,8 +210,22 @@ class Pager:
         if isinstance(held, StoredWeight):
             held = plain_bytes(held.weight.stored)
         if isinstance(held, FileBytes):
-            held = self._copies.get(held)
+            held = self._copies.resident.get(held)
         return [] if held is None or held.is_sparse else [held]
+
+    def _rooms(self, item: Lasting) -> list[torch.Tensor]:
+        """Those that wait for a gradient, or for state, that it does not have yet."""
+        if item.role is Role.OPTIMIZER_STATE and self._updater:
+            return self._updater.reserved.get(id(item.owner), [])
+        room = self.gradient_rooms.get(id(item.owner)) if item.role is Role.GRADIENT else None
+        return [] if room is None else [room]
+
+    def _home(self, nbytes: int, pins: bool) -> Home:
+        return self._pinned_file(nbytes) if pins else scratch.Mapping(self.folder, nbytes)
+
+    def _pinned_file(self, nbytes: int) -> PinnedFile:
+        assert isinstance(self._device, Card)
+        return PinnedFile(self._device, nbytes)
 
     def _lacking(self, item: Lasting) -> list[int]:
         """The sizes of the stretches of scratch file that paging it would take."""
@@ -174,32 +244,44 @@ class Pager:
                 and not private_torch.has_other_users(room)
             )
             return [] if is_free else [item.nbytes]
-        assert self._updater is not None
-        count, rooms = (
-            item.nbytes // item.owner.nbytes,
-            self._updater.reserved.get(id(item.owner), []),
-        )
+        count, rooms = item.nbytes // item.owner.nbytes, self._rooms(item)
         is_reserved = len(rooms) == count and all(_suits(room, item.owner) for room in rooms)
         return [] if is_reserved else [item.owner.nbytes] * count
 
-    def _page_out(self, items: list[Lasting], spill_bytes: int) -> bool:
+    def _page_out(self, items: Mapping[Lasting, bool], places: Places) -> bool:
+        """Each item says whether it is to be pinned. Returns whether any memory was freed."""
         lacking = {item: sizes for item in items if (sizes := self._lacking(item))}
-        by_role = dict.fromkeys((item.role for item in lacking), 0)
-        for item, sizes in lacking.items():
-            by_role[item.role] += sum(map(scratch.space_for, sizes))
-        if self.spill_file and self.spill_file.nbytes >= spill_bytes:
-            spill_bytes = 0
-        if lacking or spill_bytes:
-            scratch.require_space(self.folder, sum(by_role.values()) + spill_bytes)
         # A file for each role, so that dropping the optimizer frees the space of its state.
-        mappings = {role: scratch.Mapping(self.folder, n) for role, n in by_role.items()}
-        if spill_bytes:
-            self.spill_file = ScratchFile(self.folder, spill_bytes)
+        wanted = Counter[tuple[Role, bool]]()
         for item, sizes in lacking.items():
-            self._move_out(item, [mappings[item.role].take(nbytes) for nbytes in sizes])
-        dropped = [self._copies.pop(i.owner, None) is not None for i in items if i.has_own_file]
+            wanted[item.role, items[item]] += sum(map(scratch.space_for, sizes))
+        has_spill_file = self.spill_file and self.spill_file.nbytes >= places.spill_bytes
+        spill_bytes = 0 if has_spill_file else places.spill_bytes
+        filed_bytes = sum(nbytes for (_, pins), nbytes in wanted.items() if not pins)
+        if filed_bytes := filed_bytes + spill_bytes * (not places.pins_spills):
+            scratch.require_space(self.folder, filed_bytes)
+        homes = {key: self._home(nbytes, key[1]) for key, nbytes in wanted.items()}
+        if spill_bytes:
+            make = self._pinned_file if places.pins_spills else partial(ScratchFile, self.folder)
+            self.spill_file = make(spill_bytes)
+        for item, sizes in lacking.items():
+            self._move_out(item, [*map(homes[item.role, items[item]].take, sizes)])
+        dropped = self._evict({i.owner: pins for i, pins in items.items() if i.has_own_file})
         self.paged.update((item.key, item) for item in items)
-        return bool(lacking) or any(dropped)
+        return bool(lacking) or dropped
+
+    def _evict(self, weights: Mapping[FileBytes, bool]) -> bool:
+        """The same for those with files of their own."""
+        copies = self._copies
+        if fresh := [held for held, pins in weights.items() if pins and held not in copies.pinned]:
+            file = self._pinned_file(sum(scratch.space_for(held.nbytes) for held in fresh))
+            copies.pinned.update((held, file.copy_of(held)) for held in fresh)
+        copies.evicted.update(weights)
+        dropped = [copies.resident.pop(held, None) is not None for held in weights]
+        if any(dropped) and not self._device.is_host:
+            # Another step's program may still be bound to them.
+            self._arena.let_go()
+        return any(dropped)
 
     def _move_out(self, item: Lasting, rooms: list[torch.Tensor]) -> None:
         owner = item.owner
@@ -210,7 +292,7 @@ class Pager:
             for tensor, room in zip(resident, rooms, strict=False):
                 stretch = locate(room)
                 assert stretch is not None
-                stretch.write(_whole(tensor))
+                stretch.write(bytes_in(tensor.untyped_storage()))
                 _rehouse(tensor, room)
         elif item.role is Role.GRADIENT:
             self.gradient_rooms[id(owner)] = _shaped(rooms[0], owner)
@@ -218,32 +300,29 @@ class Pager:
             self._updater.reserved[id(owner)] = [_shaped(room, owner) for room in rooms]
 
     def _page_in(self, item: Lasting) -> None:
-        owner = item.owner
+        owner, place = item.owner, self._device.place
         self.paged.pop(item.key, None)
         if item.has_own_file:
-            if owner not in self._copies:
-                self._copies[owner] = owner.read()
+            if owner not in (copies := self._copies).resident:
+                copies.resident[owner] = copies.pinned.get(owner, owner).read(place)
+                copies.evicted.discard(owner)
             return
         if item.role is Role.GRADIENT:
             self.gradient_rooms.pop(id(owner), None)
         elif item.role is Role.OPTIMIZER_STATE and self._updater:
             self._updater.reserved.pop(id(owner), None)
         elif isinstance(owner, StoredWeight):
-            _decode_into(owner, torch.empty(math.prod(owner.weight.shape), dtype=owner.dtype))
+            _decode_into(owner, owner.new_empty(math.prod(owner.weight.shape)))
         for tensor in self._tensors(item):
             if stretch := locate(tensor):
-                _rehouse(tensor, stretch.read())
+                _rehouse(tensor, stretch.read(place))
 
 
 def bring_in(tensors: Iterable[torch.Tensor]) -> None:
     """Make tensors resident, if they are mapped from a file that is not a scratch file."""
     for tensor in tensors:
-        if locate(tensor) is None:
-            _whole(tensor)[:: system.PAGE_BYTES].sum()
-
-
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        if tensor.is_cpu and locate(tensor) is None:
+            bytes_in(tensor.untyped_storage())[:: system.PAGE_BYTES].sum()
 
 
 def _suits(room: torch.Tensor, parameter: torch.Tensor) -> bool:
@@ -256,7 +335,7 @@ def _strides_like(parameter: torch.Tensor) -> tuple[int, ...]:
 
 
 def _shaped(room: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    empty = torch.empty(0, dtype=parameter.dtype)
+    empty = room.new_empty(0, dtype=parameter.dtype)
     return empty.set_(room.untyped_storage(), 0, parameter.shape, _strides_like(parameter))
 
 
@@ -271,6 +350,15 @@ def _decode_into(parameter: StoredWeight, vector: torch.Tensor) -> None:
 def _rehouse(tensor: torch.Tensor, room: torch.Tensor) -> None:
     """`room` holds a copy of the tensor's storage, and the two change places."""
     storage, former = tensor.untyped_storage(), room.untyped_storage()
+    if room.device != tensor.device:
+        layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
+        torch.utils.swap_tensors(
+            tensor, room.new_empty(0, dtype=tensor.dtype).set_(former, *layout)
+        )
+        return
+    if not tensor.is_cpu:
+        private_torch.swap_memory(storage, former)
+        return
     # A NumPy array holds a bare pointer, which must not be left to dangle.
     exported = not storage.resizable() and private_torch.has_other_users(tensor)
     private_torch.swap_memory(storage, former)

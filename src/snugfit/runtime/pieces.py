@@ -6,7 +6,11 @@ import torch
 
 from snugfit.graph.costs import PIECE_BYTES
 from snugfit.weights.scratch import locate
-from snugfit.weights.storage import FileBytes
+from snugfit.weights.storage import FileBytes, grain_of
+
+
+def piece_bytes(tensor: torch.Tensor) -> int:
+    return PIECE_BYTES * grain_of(tensor)
 
 
 def stretch_of(tensor: torch.Tensor) -> FileBytes | None:
@@ -32,20 +36,21 @@ def flat_views(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
 def staged(
     changed: Sequence[torch.Tensor], read: Sequence[torch.Tensor], in_pieces: bool
 ) -> Iterator[list[torch.Tensor]]:
-    """Matching parts of tensors of one shape, in memory. The `changed` are written back.
+    """Matching parts of tensors of one shape, in the first one's memory.
 
-    Unless `in_pieces`, there is one part, with the tensors' own layouts.
+    The `changed` are written back. Unless `in_pieces`, there is one part, in their own layouts.
     """
     tensors = [*changed, *read]
-    flat = flat_views(tensors) if in_pieces and tensors[0].nbytes > PIECE_BYTES else None
-    count = PIECE_BYTES // tensors[0].element_size()
+    first, most_bytes = tensors[0], piece_bytes(tensors[0])
+    flat = flat_views(tensors) if in_pieces and first.nbytes > most_bytes else None
+    count = most_bytes // first.element_size()
     buffers: dict[int, torch.Tensor] = {}
     for views in zip(*(vector.split(count) for vector in flat), strict=True) if flat else [tensors]:
         parts, stretches = list(views), [stretch_of(view) for view in views]
         for number, (view, stretch) in enumerate(zip(views, stretches, strict=True)):
             if stretch:
                 if number not in buffers:
-                    buffers[number] = torch.empty(stretch.shape, dtype=view.dtype)
+                    buffers[number] = first.new_empty(stretch.shape, dtype=view.dtype)
                 buffers[number] = stretch.read_into(buffers[number][: stretch.shape[0]])
                 parts[number] = buffers[number].as_strided(view.shape, view.stride())
         yield parts

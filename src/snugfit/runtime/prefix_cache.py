@@ -19,6 +19,8 @@ import torch
 import xxhash
 
 from snugfit import private_torch
+from snugfit.devices.choice import device_at
+from snugfit.devices.memory import as_bytes
 from snugfit.errors import SnugfitWarning, StorageError
 from snugfit.sizes import format_size
 
@@ -95,14 +97,17 @@ class PrefixCache:
         checksum = xxhash.xxh3_128()
         for slot, has_rows in self._inputs.items():
             part = inputs[slot][row] if has_rows else inputs[slot]
-            checksum.update(part.contiguous().view(-1).view(torch.uint8).numpy().data)
+            checksum.update(as_bytes(part.cpu().contiguous()).numpy().data)
         return checksum.digest()
 
     def _read(self, offset: int, row: torch.Tensor) -> torch.Tensor:
+        def read(_at: int, part: memoryview) -> None:
+            if file.readinto(part) != len(part):  # type: ignore[attr-defined]
+                raise StorageError("The cache of the frozen layers' outputs has been cut short.")
+
         assert self._file is not None
-        self._file.seek(offset)
-        if self._file.readinto(row.numpy().data) != row.nbytes:  # type: ignore[attr-defined]
-            raise StorageError("The cache of the frozen layers' outputs has been cut short.")
+        (file := self._file).seek(offset)
+        device_at(row.device).upload(read, row)
         return row
 
     def _compare(self, rows: torch.Tensor) -> None:
@@ -126,7 +131,7 @@ class PrefixCache:
                 room = format_size(self._room_bytes)
                 raise StorageError(f"they need more than {room}, half of the free scratch space")
             self._file.seek(self._used_bytes)
-            self._file.write(row.numpy().data)
+            self._file.write(row.cpu().numpy().data)
             entry = (key, self._used_bytes, self._batch, place)
             self._index.execute("INSERT OR IGNORE INTO examples VALUES (?, ?, ?, ?)", entry)
             self._used_bytes += row.nbytes

@@ -22,6 +22,7 @@ from snugfit.graph.operations import Operation
 from snugfit.graph.symbols import Size
 from snugfit.runtime.calls import Call, Kernel, Thunk, in_turn
 from snugfit.sizes import MIB, round_up
+from snugfit.weights.storage import grain_of
 
 Multiply = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 
@@ -59,7 +60,7 @@ def _widened(multiply: Multiply) -> Multiply:
     return lambda a, b, bias: multiply(a.float(), b.float(), None if bias is None else bias.float())
 
 
-def _block_shape(rows: int, inner: int, columns: int) -> tuple[int, int, int]:
+def _block_shape(rows: int, inner: int, columns: int, grain: int) -> tuple[int, int, int]:
     """The largest even blocks in which neither factor nor the result is over the limit."""
     whole, pieces = (rows, inner, columns), [1, 1, 1]
     while True:
@@ -68,7 +69,7 @@ def _block_shape(rows: int, inner: int, columns: int) -> tuple[int, int, int]:
             for n, count in zip(whole, pieces, strict=True)
         ]
         middle, longest = sorted(sizes)[1:]
-        if middle * longest <= _BLOCK_ELEMENTS:
+        if middle * longest <= _BLOCK_ELEMENTS * grain:
             return sizes[0], sizes[1], sizes[2]
         pieces[sizes.index(longest)] += 1
 
@@ -103,7 +104,7 @@ def _in_blocks(multiply: Multiply, call: Call, odd: Multiply | None = None) -> T
     matrices = list(zip(out, left, right, strict=True)) if out.dim() == 3 else [(out, left, right)]
     rows, _, columns = sizes = (*left.shape[-2:], right.shape[-1])
     steady = _steady_sizes(call.operation, sizes) if odd else sizes
-    height, depth, width = shape = _block_shape(*steady)
+    height, depth, width = shape = _block_shape(steady[0], steady[1], steady[2], grain_of(out))
 
     def product(a: torch.Tensor, b: torch.Tensor) -> Callable[..., torch.Tensor]:
         extents = zip((*a.shape, b.shape[1]), shape, sizes, steady, strict=True)

@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
+from snugfit.devices.interface import Work
+from snugfit.devices.memory import part_of
 from snugfit.errors import SnugfitError, UsageError
 from snugfit.graph import operations as ops
 from snugfit.graph.loops import ROWS
 from snugfit.graph.operations import Operation, map_views
 from snugfit.graph.symbols import Size, Sizes, resolved
 from snugfit.graph.template import varies
-from snugfit.graph.values import ITEM_BYTES, Role, Tier, View
+from snugfit.graph.values import ITEM_BYTES, Role, View
 from snugfit.planner.plan import Plan, Step
 from snugfit.planner.prefixes import spared_by_cache
 from snugfit.runtime import prefetching
@@ -55,11 +57,16 @@ class Program:
         self._plan, self._around, self._base = plan, surroundings, base if plan.pooled else None
         self._memory = memory or (surroundings.arena.window if plan.pooled else self._allocate)
         self._inputs: Sequence[Any] = ()
+        self._device = surroundings.arena.device
         self._allocated: dict[int, torch.Tensor] = {}
+        self._host_memory = cache(
+            lambda _offset, nbytes: torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+        )
+        self._flying: dict[int, Work] = {}
         self._views: dict[tuple[object, View], torch.Tensor] = {}
         self._input_windows: dict[View, torch.Tensor] = {}
         self._take_sizes(sizes or {})
-        self._random_states: dict[int, torch.Tensor] = {}
+        self._random_states: dict[int, list[torch.Tensor]] = {}
         self._redrawn = {step.index for step in plan.steps if step.repeat and step.operation.random}
         self._announcements = prefetching.announcements(plan.steps)
         self._thunks = [*map(self._thunk_at, range(len(plan.steps)))]
@@ -99,7 +106,7 @@ class Program:
             raise
         except (RuntimeError, IndexError) as error:
             operation = self._plan.steps[position].operation
-            if operation.name in ops.OPAQUE:
+            if operation.name in ops.OPAQUE or isinstance(error, torch.OutOfMemoryError):
                 raise
             where = operation.source or "the model or its loss"
             if isinstance(error, torch.linalg.LinAlgError):  # type: ignore[attr-defined]
@@ -113,6 +120,8 @@ class Program:
             ) from error
         finally:
             self._inputs = ()
+            for value in list(self._flying):
+                self._await(value)
             for tensor in self._input_windows.values():
                 tensor.set_()  # type: ignore[call-overload]
             self._allocated.clear()
@@ -157,8 +166,17 @@ class Program:
         inputs = self._inputs_of(step.operation)
         is_late = not plan.pooled or (inputs and not _takes_moving_windows(step.operation, inputs))
         thunk = partial(self._bind_and_run, step) if is_late else self._bind(step)
+        if step.aside:
+            thunk = partial(self._start_aside, next(iter(step.offsets)), thunk)
         announce = [self._announcer(plan.steps[i]) for i in self._announcements.get(position, ())]
         return in_turn([*announce, thunk]) if announce else thunk
+
+    def _start_aside(self, value: int, copy: Thunk) -> None:
+        self._flying[value] = self._device.start_aside(copy)
+
+    def _await(self, value: int) -> None:
+        """A cache of the frozen layers may have spared the copy."""
+        self._flying.pop(value, nothing)()
 
     def _gather_updates(self) -> None:
         """The first of a run of plain updates makes them all."""
@@ -201,15 +219,18 @@ class Program:
         if offset not in self._allocated:
             self._around.meter.make_room(nbytes)
             # Touched at once, so that the next allocation sees it in the meter.
-            self._allocated[offset] = torch.zeros(nbytes, dtype=torch.uint8)
+            self._allocated[offset] = torch.zeros(
+                nbytes, dtype=torch.uint8, device=self._device.place
+            )
         return self._allocated[offset]
 
     def _operand(
         self, operation: Operation, offsets: Mapping[int, int], is_late: bool, view: View
     ) -> Any:
-        if not is_late and self._plan.graph.values[view.value].role is Role.INPUT:
+        if not is_late and (value := self._plan.graph.values[view.value]).role is Role.INPUT:
             # It is put on each batch in turn.
-            blank = torch.empty(0, dtype=getattr(torch, view.dtype))
+            place = self._device.place_of(value.tier)
+            blank = torch.empty(0, dtype=getattr(torch, view.dtype), device=place)
             return self._input_windows.setdefault(view, blank)
         found = self._tensor(offsets, view)
         # A loop hands the bytes on to its body.
@@ -226,12 +247,15 @@ class Program:
             return window(given.untyped_storage(), view, int(given.storage_offset() * scale))
         if value.role in (Role.OPTIMIZER_STATE, Role.GRADIENT):
             return None
-        if value.tier is Tier.FILE:
+        if value.tier.is_paged:
             return _in_file(self._around.slots[value.slot], self._present(view))
         place = (offsets[view.value], int(value.nbytes)) if value.temporary else value.slot
-        key = (place, view.on(0))
+        # A card's plan gives offsets to its few values on the host too, but only as names.
+        on_host = self._plan.graph.is_on_host(view)
+        key = ((place, on_host), view.on(0))
         if key not in self._views:
-            held = self._memory(*place) if isinstance(place, tuple) else self._around.slots[place]
+            memory = self._host_memory if on_host else self._memory
+            held = memory(*place) if isinstance(place, tuple) else self._around.slots[place]
             self._views[key] = window(held.untyped_storage(), self._present(view))
         return self._views[key]
 
@@ -259,6 +283,8 @@ class Program:
             thunk = partial(self._spilled(operation).write, call.args[1])
         elif operation.name == ops.RELOAD:
             thunk = partial(self._spilled(operation).read_into, call.out)
+        elif operation.name == ops.AWAIT:
+            thunk = partial(self._await, operation.reads[0])
         elif operation.name in HANDLED:
             thunk = self._with_scratch(step, self._around.effects.bind(call))
         else:
@@ -290,7 +316,7 @@ class Program:
             return lambda: prefetching.announce(self._around.effects.paged_operands(operation))
         if operation.name == ops.RELOAD:
             return partial(prefetching.announce, [self._spilled(operation)])
-        filed = (view for view in operation.inputs() if values[view.value].tier is Tier.FILE)
+        filed = (view for view in operation.inputs() if values[view.value].tier.is_paged)
         return partial(prefetching.announce, [self._tensor({}, view) for view in filed])
 
     def _with_scratch(self, step: Step, thunk: Thunk) -> Thunk:
@@ -316,27 +342,20 @@ class Program:
         return on_loan
 
     def _draw(self, index: int, thunk: Thunk) -> None:
-        self._random_states[index] = torch.get_rng_state()
+        self._random_states[index] = self._device.random_state()
         thunk()
 
     def _redraw(self, index: int, thunk: Thunk) -> None:
-        present = torch.get_rng_state()
-        torch.set_rng_state(self._random_states[index])
-        try:
+        with self._device.random_state_kept():
+            self._device.set_random_state(self._random_states[index])
             thunk()
-        finally:
-            torch.set_rng_state(present)
 
     def _loop(self, step: Step, call: Call) -> Thunk:
         assert step.tiling is not None
         loop, rows, body = step.operation.body, step.tiling.rows, step.tiling.body
         offset, nbytes = step.workspace
-        whole = self._memory(offset, nbytes).numpy()
+        memory = partial(part_of, self._memory(offset, nbytes))
         base = None if self._base is None else self._base + offset
-
-        def memory(start: int, nbytes: int) -> torch.Tensor:
-            return torch.from_numpy(whole[start : start + nbytes])
-
         total = self._number_of(loop.rows)
         programs = {
             count: Program(body, self._around, {**self._sizes, ROWS: count}, base, memory)
@@ -344,7 +363,7 @@ class Program:
         }
 
         def run() -> None:
-            order, count = torch.arange(total), total
+            order, count = torch.arange(total, device=self._device.place), total
             if loop.labels is not None:
                 ignored = call.args[loop.labels] == loop.ignored
                 order, count = ignored.argsort(stable=True), count - int(ignored.sum())

@@ -4,7 +4,6 @@ An operation is measured once in a process, on made-up operands in the arena and
 weights, and only if that fits the budget.
 """
 
-import time
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
@@ -14,18 +13,18 @@ from typing import Any
 
 import torch
 
-from snugfit import system
+from snugfit.devices.memory import bytes_in
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import PLAIN_KERNEL, Cost, estimate
 from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph
-from snugfit.graph.values import Role, View
-from snugfit.planner.problem import ALIGNMENT_BYTES, HUGE_PAGE_BYTES, LARGEST_HEAP_SCRATCH_BYTES
+from snugfit.graph.values import Role, Tier, View
+from snugfit.planner.problem import ALIGNMENT_BYTES, LARGEST_HEAP_SCRATCH_BYTES, is_on_heap
 from snugfit.runtime import kernels, products
 from snugfit.runtime.arena import Arena
 from snugfit.runtime.calls import Call, Thunk, make_call, window
 from snugfit.runtime.effects import HANDLED
-from snugfit.sizes import KIB, round_up
+from snugfit.sizes import HUGE_PAGE_BYTES, KIB, round_up
 from snugfit.weights.scratch import locate
 from snugfit.weights.storage import FileBytes
 from snugfit.weights.stored_weight import StoredWeight
@@ -41,6 +40,12 @@ _IN_A_STEP = 1.1
 # An alternative must win clearly, or noise would choose differently from run to run.
 _PLAIN_ADVANTAGE = 0.9
 _HUNGRY_HANDICAP = 2.0
+# On a card, an index that fails a kernel's check ends the process. These take any that are zero.
+_TAKING_ZEROS = (
+    *("embedding", "nll_loss", "index", "gather", "scatter", "max_pool", "_scaled_dot_product"),
+    *("cat", "sum", "cumsum", "copy", "fill", "native_dropout", "masked_fill", "constant_pad"),
+    *("add_rows", "label_weight", "cudnn_batch_norm", "any", "all", "eq", "arg"),
+)
 
 # With whether every kernel was tried.
 _measured: dict[Hashable, tuple[Cost, bool]] = {}
@@ -65,13 +70,14 @@ def measure(
     """
     found: dict[Hashable, Cost] = {}
     settled: set[Hashable] = set()
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), system.steady_heap():
+    device = arena.device
+    with torch.no_grad(), device.random_state_kept(), device.steady():
         for graph, operation, loop in operations:
             signature = operation.signature()
             if signature in found or operation.name in HANDLED:
                 continue
             names, known = _kernel_names(operation, choose), recorded(signature)
-            key: Hashable = (signature, choose, torch.get_num_threads())
+            key: Hashable = (signature, choose, torch.get_num_threads(), device)
             cost, is_settled = _measured.get(key, (None, False))
             name, winner = required(signature), cost if is_settled else known
             is_forced = name is not None and (winner is None or winner.kernel != name)
@@ -79,20 +85,20 @@ def measure(
                 # This is no fair trial, so its result is kept apart.
                 names, known, key = [name], None, (key, name)
                 cost, is_settled = _measured.get(key, (None, False))
-            if not is_settled and not operation.effect:
+            if not is_settled and _can_be_tried(operation, graph.tier):
                 weights = _weights(graph, operation, loop, outer, slots)
-                trial = _Trial(operation, weights, slots, arena, is_exact=not choose)
+                trial = _Trial(graph, operation, weights, slots, arena, is_exact=not choose)
                 if known:
                     cost, is_settled = trial.warm_up(known, ceiling_bytes), True
                 elif fresh := trial.best(names, ceiling_bytes):
                     cost, is_settled = min(fresh, cost or fresh, key=_score), trial.tried_all
                 if cost:
                     _measured[key] = cost, is_settled
-            found[signature] = cost or _guess(operation, kernels.leanest(operation, names))
+            found[signature] = cost or _guess(operation, names, graph.tier)
             if is_settled and key in _measured and not is_forced:
                 settled.add(signature)
     arena.occupy(0)
-    system.trim_heap()
+    device.trim()
     return found, settled
 
 
@@ -108,9 +114,17 @@ def largest_trial_bytes(operations: Iterable[tuple[Graph, Operation, Operation |
     return max(sizes, default=0)
 
 
-def _guess(operation: Operation, name: str) -> Cost:
-    scratch_bytes = kernels.guess_scratch_bytes(operation, name)
-    return Cost(estimate(operation).seconds, scratch_bytes, name, guessed=not operation.effect)
+def _can_be_tried(operation: Operation, tier: Tier) -> bool:
+    has_integers = any("int" in view.dtype for view in operation.inputs())
+    is_safe = operation.pointwise or operation.kind.startswith(_TAKING_ZEROS) or not has_integers
+    return not operation.effect and (is_safe or tier is Tier.HOST)
+
+
+def _guess(operation: Operation, names: list[str], tier: Tier) -> Cost:
+    name, seconds = kernels.leanest(operation, names), estimate(operation, tier).seconds
+    return Cost(
+        seconds, kernels.guess_scratch_bytes(operation, name), name, guessed=not operation.effect
+    )
 
 
 def _kernel_names(operation: Operation, choose: bool) -> list[str]:
@@ -141,13 +155,14 @@ def _weights(
 class _Trial:
     def __init__(
         self,
+        graph: Graph,
         operation: Operation,
         weights: dict[View, Any],
         slots: Sequence[Any],
         arena: Arena,
         is_exact: bool,
     ) -> None:
-        self._is_exact = is_exact
+        self._is_exact, self._device = is_exact, arena.device
         self._operation, self._weights, self._slots, self._arena = operation, weights, slots, arena
         views = [
             v for v in (*operation.inputs(), *ops.views_in(operation.outputs)) if v not in weights
@@ -155,9 +170,10 @@ class _Trial:
         self.tried_all = False
         self._spans: dict[int, int] = {}
         for view in views:
-            nbytes = round_up(int(view.span_bytes), ALIGNMENT_BYTES)
+            nbytes = round_up(int(view.span_bytes), ALIGNMENT_BYTES[graph.tier])
             self._spans[view.value] = max(self._spans.get(view.value, 0), nbytes)
         self._types = {view.value: getattr(torch, view.dtype) for view in views}
+        self._on_host = {view.value for view in views if graph.is_on_host(view)}
         self._nbytes = sum(self._spans.values())
         operand_bytes = self._nbytes + sum(view.nbytes for view in weights)
         self._is_small = operand_bytes < _NEGLIGIBLE_BYTES
@@ -186,7 +202,7 @@ class _Trial:
             self._take_arena(spare_bytes - LARGEST_HEAP_SCRATCH_BYTES)
             with suppress(RuntimeError, IndexError, ValueError):
                 thunk = self._thunk(self._call(0), cost.kernel)
-                seconds = _seconds(thunk) * _IN_A_STEP
+                seconds = self._device.seconds(thunk) * _IN_A_STEP
                 if seconds + _NOISE_SECONDS < cost.seconds * _CLEARLY_FASTER:
                     return replace(cost, seconds=seconds)
         return cost
@@ -194,21 +210,27 @@ class _Trial:
     def _take_arena(self, spare_bytes: int) -> None:
         """Pages are slow to get back, so those of a larger trial stay while there is room."""
         kept_bytes = min(self._arena.resident_bytes, self._nbytes + spare_bytes - HUGE_PAGE_BYTES)
+        if kept_bytes < self._arena.resident_bytes and not self._arena.shrinks_in_place:
+            kept_bytes = 0
         self._arena.occupy(max(self._nbytes, kept_bytes))
 
     def _room_bytes(self, ceiling_bytes: int) -> int:
         """What is left for scratch once the operands are in memory."""
         if self._is_small:
             return LARGEST_HEAP_SCRATCH_BYTES
-        system.trim_heap()
+        device = self._device
+        device.trim()
         spans = {(t.untyped_storage().data_ptr(), v.span_bytes) for v, t in self._weights.items()}
-        others = system.absent_bytes(spans) + system.resident_bytes() - self._arena.resident_bytes
-        return ceiling_bytes - others - round_up(self._nbytes, HUGE_PAGE_BYTES)
+        others = device.absent_bytes(spans) + device.held_bytes() - self._arena.resident_bytes
+        return (
+            ceiling_bytes - others - device.granule_bytes - round_up(self._nbytes, HUGE_PAGE_BYTES)
+        )
 
     def _call(self, integer: int) -> Call:
         storages, offset = {}, 0
         for value, nbytes in self._spans.items():
             memory = self._arena.window(offset, nbytes)
+            memory = torch.empty_like(memory, device="cpu") if value in self._on_host else memory
             storages[value], offset = memory.untyped_storage(), offset + nbytes
             if nbytes:
                 _make_up(memory.view(self._types[value]), integer)
@@ -230,8 +252,7 @@ class _Trial:
             thunk = self._thunk(call, name)
             cost = self._run(thunk, kernels.least_scratch_bytes(self._operation, name))
             if len(names) > 1 and kernels.must_match_bits(self._operation):
-                whole = torch.empty(0, dtype=torch.uint8).set_(call.out.untyped_storage())
-                checksum = zlib.crc32(whole.numpy().data)
+                checksum = zlib.crc32(bytes_in(call.out.untyped_storage()).numpy().data)
                 reference = checksum if reference is None else reference
                 if checksum != reference:
                     continue
@@ -240,46 +261,44 @@ class _Trial:
         return costs
 
     def _run(self, thunk: Thunk, least_scratch_bytes: int) -> Cost:
+        device = self._device
         first_seconds, scratch_bytes = self._run_on_empty_heap(thunk)
-        if scratch_bytes and first_seconds < _BRIEF_SECONDS:
+        if not device.is_host:
+            # The first run loads the kernel, and may take a library's workspace for good.
+            first_seconds, scratch_bytes = self._run_on_empty_heap(thunk)
+            # Its results may have fallen in a gap that a step will not have.
+            least_scratch_bytes = kernels.certain_scratch_bytes(self._operation, PLAIN_KERNEL)
+            least_scratch_bytes *= kernels.copies_results(self._operation) and not self._is_small
+        elif scratch_bytes and first_seconds < _BRIEF_SECONDS:
             # The first run also brought in code, which stays and is counted with the process.
             _, scratch_bytes = self._run_on_empty_heap(thunk)
-        if least_scratch_bytes > LARGEST_HEAP_SCRATCH_BYTES:
+        if not is_on_heap(least_scratch_bytes, device.tier):
             # No second run could show it to be lean.
             return Cost(first_seconds, max(scratch_bytes, least_scratch_bytes))
         scratch_bytes = max(scratch_bytes, least_scratch_bytes)
-        if scratch_bytes > LARGEST_HEAP_SCRATCH_BYTES:
+        if not is_on_heap(scratch_bytes, device.tier):
             # This is how such a kernel runs in a step, page faults and all.
             seconds, again_bytes = self._run_on_empty_heap(thunk)
             return Cost(min(first_seconds, seconds), max(scratch_bytes, again_bytes))
-        runs = [first_seconds if first_seconds > _LONG_SECONDS else _seconds(thunk)]
+        runs = [first_seconds if first_seconds > _LONG_SECONDS else device.seconds(thunk)]
         while len(runs) < _MOST_RUNS and sum(runs) < _BRIEF_SECONDS:
-            runs.append(_seconds(thunk))
+            runs.append(device.seconds(thunk))
         return Cost(min(first_seconds, *runs), scratch_bytes)
 
     def _run_on_empty_heap(self, thunk: Thunk) -> tuple[float, int]:
+        device, taken = self._device, list[float]()
         if self._is_small:
-            return _seconds(thunk), 0
-        if not system.CAN_STEER_HEAP:
-            return _seconds(thunk), kernels.guess_scratch_bytes(self._operation, PLAIN_KERNEL)
-        system.trim_heap()
-        resident, faults = system.resident_bytes(), system.page_fault_bytes()
-        seconds = _seconds(thunk)
-        # Faults miss huge pages, and resident memory misses what other threads gave back.
-        nbytes = max(system.resident_bytes() - resident, system.page_fault_bytes() - faults)
-        return seconds, nbytes if nbytes >= _NEGLIGIBLE_BYTES else 0
+            return device.seconds(thunk), 0
+        nbytes = device.growth_bytes(lambda: taken.append(device.seconds(thunk)))
+        if nbytes is None:
+            return taken[0], kernels.guess_scratch_bytes(self._operation, PLAIN_KERNEL)
+        return taken[0], nbytes if nbytes >= _NEGLIGIBLE_BYTES else 0
 
 
 def _score(cost: Cost) -> float:
     advantage = _PLAIN_ADVANTAGE if cost.kernel == PLAIN_KERNEL else 1
     hunger = max(cost.scratch_bytes / LARGEST_HEAP_SCRATCH_BYTES, 1)
     return cost.seconds * advantage * min(hunger, _HUNGRY_HANDICAP)
-
-
-def _seconds(thunk: Thunk) -> float:
-    start = time.perf_counter()
-    thunk()
-    return time.perf_counter() - start
 
 
 def _make_up(flat: torch.Tensor, integer: int) -> None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 
-from snugfit import system
 from snugfit.graph.values import Role
 from snugfit.private_torch import unwrapped
 from snugfit.sizes import MIB
@@ -54,9 +53,12 @@ def make_rooms(
         return [torch.empty_like(like, device=parameter.device) for parameter, like in wanted]
     nbytes, budget = sum(like.nbytes for _, like in wanted), setting.budget
     is_tight = budget == "min" or (
-        budget is not None and system.resident_bytes() + nbytes + _COMING_BYTES > budget
+        budget is not None and setting.device.held_bytes() + nbytes + _COMING_BYTES > budget
     )
-    return setting.pager.make_rooms(role, wanted, is_tight and nbytes > _NEGLIGIBLE_BYTES)
+    is_tight = is_tight and nbytes > _NEGLIGIBLE_BYTES
+    return setting.pager.make_rooms(
+        role, wanted, is_tight, setting.host.room_bytes() if setting.host else 0
+    )
 
 
 def _setting_of(model: torch.nn.Module) -> Setting | None:

@@ -1,19 +1,22 @@
 """Turns a budget for the whole process into a limit for the arena, and a plan into a promise."""
 
 import gc
+import math
 from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
 
-from snugfit import system
+from snugfit.devices.interface import Device
+from snugfit.devices.processor import PROCESSOR
 from snugfit.errors import BudgetError
 from snugfit.graph.costs import Costs
 from snugfit.graph.transfers import READ_RATE, WEAR_RATE
+from snugfit.graph.values import Tier
 from snugfit.planner.paging import paged_slots
 from snugfit.planner.pipeline import Planner, require_within
 from snugfit.planner.plan import Plan
-from snugfit.planner.problem import HUGE_PAGE_BYTES, LARGEST_HEAP_SCRATCH_BYTES
+from snugfit.planner.problem import is_on_heap
 from snugfit.runtime.arena import Arena
-from snugfit.sizes import KIB, MIB, Limit, format_breakdown, format_size, round_up
+from snugfit.sizes import HUGE_PAGE_BYTES, KIB, MIB, Limit, format_breakdown, format_size, round_up
 from snugfit.step.plan_cache import PlanCache
 
 MARGIN_BYTES = 8 * MIB
@@ -35,6 +38,7 @@ _SCRATCH_SPREAD = 0.25
 # What running every kernel for the first time adds: their code, and their libraries' buffers.
 _KERNEL_CODE_BYTES = 48 * MIB
 _SHARE_OF_AVAILABLE = 0.9
+_THE_REST = {Tier.HOST: "Python and its libraries", Tier.DEVICE: "other tensors and workspaces"}
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ class Footprint:
         rest = self.held_bytes + needs.coming_bytes - sum(nbytes for _, nbytes in named)
         spare_bytes += max(needs.closing_bytes - plan.arena_bytes, 0)
         reserve = ("reserve for kernels", self.reserve_bytes + spare_bytes)
-        return replace(plan, outside=(("Python and its libraries", rest), *named, reserve))
+        return replace(plan, outside=((_THE_REST[plan.graph.tier], rest), *named, reserve))
 
 
 class Shortfall(BudgetError):
@@ -98,11 +102,12 @@ def room_within(free_bytes: int) -> int:
 
 def held_bytes(arena: Arena, written_bytes: int = 0) -> int:
     """All that the process tree holds but for the arena, once it has written to so much of it."""
-    return system.resident_bytes() - arena.resident_bytes + system.children_bytes(written_bytes)
+    device = arena.device
+    return device.held_bytes() - arena.resident_bytes + device.children_bytes(written_bytes)
 
 
-def available_budget(sharers: int = 1) -> int:
-    return system.resident_bytes() + int(system.available_bytes() * _SHARE_OF_AVAILABLE / sharers)
+def available_budget(device: Device = PROCESSOR, sharers: int = 1) -> int:
+    return device.held_bytes() + int(device.available_bytes() * _SHARE_OF_AVAILABLE / sharers)
 
 
 @dataclass(frozen=True)
@@ -124,11 +129,8 @@ class Fitter:
 
         The budget is `named` if the user gave it, and is otherwise what the machine has.
         """
-        request = (
-            budget if named else None,
-            own_limit,
-            [r in self.costs for r in (READ_RATE, WEAR_RATE)],
-        )
+        rates = (self.costs[r].seconds if r in self.costs else 0 for r in (READ_RATE, WEAR_RATE))
+        request = (budget if named else None, own_limit, [math.frexp(rate)[1] for rate in rates])
         if budget == "min":
             plan = self._closest(request, "min", 0)
             require_within(plan, own_limit)
@@ -150,13 +152,16 @@ class Fitter:
             room_bytes = room_within(min(used_bytes, room_bytes) + spare_bytes)
 
     def reserve_bytes(self, plan: Plan | None) -> int:
-        return self._heap_scratch_bytes(plan) + self.passing_bytes + MARGIN_BYTES + self.extra_bytes
+        device = self.arena.device
+        cached_bytes = self._heap_scratch_bytes(plan) * device.scratch_copies
+        margin_bytes = MARGIN_BYTES + 2 * device.granule_bytes
+        return cached_bytes + self.passing_bytes + margin_bytes + self.extra_bytes
 
     def _heap_scratch_bytes(self, plan: Plan | None) -> int:
         """Before there is a plan, any of the kernels might be used."""
         costs = [step.cost for step in plan.all_steps()] if plan else self.costs.values()
         scratch = (cost.scratch_bytes for cost in costs)
-        return max((n for n in scratch if n <= LARGEST_HEAP_SCRATCH_BYTES), default=0)
+        return max((n for n in scratch if is_on_heap(n, self.arena.device.tier)), default=0)
 
     def footprint(
         self, plan: Plan | None, precise: bool = True, is_again: bool = False
@@ -165,11 +170,11 @@ class Fitter:
         steps = len(plan.steps if plan else self.planner.graph.operations)
         if precise:
             gc.collect(1 if is_again else 2)
-        system.trim_heap()
+        self.arena.device.trim()
         needs = self.needs(paged_slots(plan.graph if plan else self.planner.graph))
         held = (
             held_bytes(self.arena, needs.written_bytes)
-            + steps * _PROGRAM_BYTES_PER_STEP
+            + steps * _PROGRAM_BYTES_PER_STEP * self.arena.device.is_host
             + HUGE_PAGE_BYTES
         )
         return Footprint(needs, held, self.reserve_bytes(plan))
@@ -183,7 +188,7 @@ class Fitter:
 
     def in_the_next_run(self, plan: Plan) -> Plan:
         """A process that finds this one's timings in the cache holds less than this one does."""
-        if self.cache.was_filled or self.cache.trouble:
+        if self.cache.was_filled or self.cache.trouble or not self.arena.device.is_host:
             return plan
         (label, nbytes), *rest = plan.outside
         return replace(plan, outside=((label, nbytes - _OTHER_KERNELS_BYTES), *rest))
@@ -194,9 +199,12 @@ class Fitter:
 
     def _refusal(self, budget: int, plan: Plan, footprint: Footprint, named: bool) -> BudgetError:
         minimum = self.minimum_bytes(plan, footprint)
-        opening = f"A budget of {format_size(budget)} is too small"
+        kind = "memory" if self.arena.device.is_host else "GPU memory"
+        opening = (
+            f"A budget of {format_size(budget)}{f' of {kind}' * (kind != 'memory')} is too small"
+        )
         if not named:
-            opening = f"Only {format_size(budget)} of memory is available"
+            opening = f"Only {format_size(budget)} of {kind} is available"
         return Shortfall(
             f"{opening}: this job needs at least {format_size(minimum)}.\n"
             f"{format_breakdown(footprint.around(plan, self._allowance_bytes(plan)).parts())}\n"

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from snugfit import private_torch
+from snugfit.devices.choice import device_of
 from snugfit.eager.fallback import Fallback
 from snugfit.eager.stage import whole_of
 from snugfit.errors import UsageError
@@ -13,6 +14,7 @@ from snugfit.graph.step_graph import Graph
 from snugfit.graph.template import Template
 from snugfit.runtime.optimizers import Updater, parameters_of
 from snugfit.tracing.endings import with_accumulation, with_sending, with_update
+from snugfit.tracing.nests import moved_to
 from snugfit.tracing.tracer import Job, LossFunction, Trace, default_loss
 from snugfit.workers.shares import Shares
 
@@ -35,6 +37,7 @@ def capture(
     """
     check_arguments(model, optimizer, loss_fn, clip_norm)
     trained = parameters_of(optimizer) if optimizer else None
+    batch = moved_to(device_of(model).place, batch)
     job = Job(model, batch, loss_fn or default_loss, trained, fuse=True)
     traced = Fallback(lambda: None).trace(job)
     updater = Updater(optimizer) if optimizer else None

@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
+from snugfit.devices.interface import Device
+from snugfit.devices.memory import new_storage
 from snugfit.errors import SnugfitWarning
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import PLAIN_KERNEL
 from snugfit.graph.step_graph import Graph, GraphBuilder
 from snugfit.graph.symbols import Sizes
 from snugfit.graph.template import Template
-from snugfit.graph.values import Role, Tier, View
+from snugfit.graph.values import Role, View
 from snugfit.planner.rows import MEAN
 from snugfit.runtime.calls import make_call, window
 from snugfit.runtime.kernels import kernel_named
@@ -48,6 +50,7 @@ class LabelCounter:
 
     template: Template
     slots: Sequence[Any]
+    device: Device
 
     def __call__(self, inputs: Sequence[torch.Tensor], sizes: Sizes) -> float:
         graph, made = self.template.with_sizes(sizes), dict[int, torch.UntypedStorage]()
@@ -60,7 +63,7 @@ class LabelCounter:
             if not value.temporary:
                 return window(self.slots[value.slot].untyped_storage(), view)
             if view.value not in made:
-                made[view.value] = torch.UntypedStorage(int(value.nbytes))
+                made[view.value] = new_storage(int(value.nbytes), self.device.place_of(value.tier))
             return window(made[view.value], view)
 
         with torch.no_grad():
@@ -71,7 +74,7 @@ class LabelCounter:
         return float(call.out)
 
 
-def label_counter(trace: Trace) -> LabelCounter | None:
+def label_counter(trace: Trace, device: Device) -> LabelCounter | None:
     """None unless the step takes a mean cross-entropy, over labels that follow from the batch."""
     graph = trace.template.graph
     losses = [operation for operation in graph.operations if operation.kind in _LIKELIHOODS]
@@ -88,7 +91,7 @@ def label_counter(trace: Trace) -> LabelCounter | None:
             found.append(operation)
     if any(_is_out_of_reach(graph, operation) for operation in found):
         return None
-    return LabelCounter(Template(builder.build(reversed(found))), trace.slots)
+    return LabelCounter(Template(builder.build(reversed(found))), trace.slots, device)
 
 
 def _is_out_of_reach(graph: Graph, operation: ops.Operation) -> bool:
@@ -96,6 +99,6 @@ def _is_out_of_reach(graph: Graph, operation: ops.Operation) -> bool:
     return (
         operation.effect
         or operation.random
-        or any(value.role is Role.TRAINABLE or value.tier is Tier.FILE for value in read)
+        or any(value.role is Role.TRAINABLE or value.tier.is_paged for value in read)
         or any(not graph.values[old].temporary for old, _ in operation.overwrites)
     )

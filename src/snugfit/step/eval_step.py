@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from snugfit.devices.choice import device_of
 from snugfit.errors import UsageError
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.plan import Plan
@@ -21,12 +22,13 @@ class EvalStep:
 
     Args:
         model: Any module. Each submodule's mode is put back after a call.
-        budget: The peak resident memory of the whole process, as for `TrainStep`.
+        budget: The peak memory of the process on the model's device, as for `TrainStep`.
         fn: Returns any nest of tensors. By default it is `model(**batch).loss`.
         exact: Give eager PyTorch's results bit for bit.
         config: The planner's switches.
         scratch: A folder on a disk, for what is paged.
         dynamic: Let batches of many shapes share a trace, as for `TrainStep`.
+        host_budget: For a model on a GPU, as for `TrainStep`.
 
     Attributes:
         peak_bytes: The measured peak of the process during the last call.
@@ -46,6 +48,7 @@ class EvalStep:
         config: MemoryOptimizationConfig | None = None,
         scratch: str | os.PathLike[str] | None = None,
         dynamic: bool = True,
+        host_budget: int | str | None = None,
     ) -> None:
         check_arguments(model, None, None, None)
         if fn is not None and not callable(fn):
@@ -53,7 +56,14 @@ class EvalStep:
         self.peak_bytes = 0
         self._model, self._is_dynamic = model, dynamic
         setting = make_setting(
-            None, budget=budget, clip_norm=None, exact=exact, config=config, scratch=scratch
+            device_of(model),
+            None,
+            budget=budget,
+            clip_norm=None,
+            exact=exact,
+            config=config,
+            scratch=scratch,
+            host_budget=host_budget,
         )
         self._setting = replace(setting, forward_only=True)
         self._repertoire = Repertoire(model, fn or default_loss, self._setting)

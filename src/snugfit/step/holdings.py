@@ -7,18 +7,20 @@ import torch
 
 from snugfit.eager.stage import usages_of, whole_of
 from snugfit.graph import operations as ops
-from snugfit.graph.costs import PIECE_BYTES
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.transfers import NO_TRAFFIC, Traffic
 from snugfit.graph.values import Role
 from snugfit.planner.paging import pageable_slots
+from snugfit.planner.pinning import HostRoom
 from snugfit.runtime.pager import Lasting
+from snugfit.runtime.pieces import piece_bytes
 from snugfit.sizes import MIB
 from snugfit.step.budget import Needs
 from snugfit.step.setting import Setting
 from snugfit.tracing.endings import gradient_slot, state_slot
 from snugfit.tracing.tracer import Trace
-from snugfit.weights.scratch import locate, space_for
+from snugfit.weights.pinned import PinnedFile
+from snugfit.weights.scratch import space_for
 
 # The smallest tensors are most of the reads and little of the memory, so they are never paged.
 _SMALL_TENSORS_BYTES = 8 * MIB
@@ -44,6 +46,7 @@ class Holdings:
             value.slot: Lasting(value.role, owners[value.slot], value.nbytes)
             for value in graph.values
             if value.role not in (Role.TEMPORARY, Role.INPUT)
+            and (value.tier is graph.tier or value.tier.is_paged)
         }
         # Other code than snugfit's goes through these, and would bring them all in.
         pinned = {Role.GRADIENT} if whole_of(trace) or setting.keeps_gradients else set()
@@ -81,10 +84,11 @@ class Holdings:
         paged, items = self._setting.pager.paged, self._pageable
         settled = {slot for slot, item in items.items() if item.key in paged}
         filed = {slot for slot, item in items.items() if item.has_own_file}
-        if self._setting.budget is None or self._setting.forward_only:
+        setting = self._setting
+        if setting.device.is_host and (setting.budget is None or setting.forward_only):
             # The page cache serves as well as a copy would, and gives way when it has to.
             settled |= filed
-        if self._setting.forward_only:
+        if setting.forward_only:
             # Evaluating brings in nothing that training has paged.
             settled |= self.in_scratch()
         by_size = sorted(items, key=lambda slot: items[slot].nbytes)
@@ -95,15 +99,22 @@ class Holdings:
         return frozenset(settled | keepable), frozenset(keepable)
 
     def in_scratch(self) -> set[int]:
-        """The slots of the weights that are in scratch files now, whoever put them there."""
-        items = self._pageable.items()
-        return {slot for slot, item in items if not item.has_own_file and locate(item.owner)}
+        """The slots of the weights that are paged now, whoever put them there."""
+        return {slot for slot, i in self._pageable.items() if self._setting.pager.is_evicted(i)}
+
+    def host_room(self, nbytes: int) -> HostRoom:
+        pager, items = self._setting.pager, self._pageable.items()
+        pinned = {slot for slot, item in items if pager.is_pinned(item)}
+        filed = {slot for slot, i in items if i.key in pager.paged and not i.has_own_file} - pinned
+        spill_bytes = pager.spill_file.nbytes if isinstance(pager.spill_file, PinnedFile) else 0
+        needing_memory = {slot for slot, item in items if item.needs_memory}
+        return HostRoom(nbytes, needing_memory, pinned, filed, spill_bytes)
 
     def needs(self, paged: Set[int], mapped: bool = True) -> Needs:
         """With these slots in files. `mapped` allows for weights whose pages were never read."""
         held = dict.fromkeys(Role, 0)
         for slot, item in self.lasting.items():
-            held[item.role] += 0 if slot in paged else item.nbytes
+            held[item.role] += 0 if slot in paged else item.taken_bytes(self._setting.device)
         resident_bytes = self._setting.pager.resident_bytes(self.lasting.values(), mapped)
         shares, exchange = self._setting.shares, self._setting.exchange
         exchange_bytes = shares.buffer_bytes if shares else 0
@@ -131,7 +142,7 @@ class Holdings:
         for parameter, slots in zip(self.parameters, self._slots_of_update, strict=True):
             staged_bytes = sum(self.lasting[slot].nbytes for slot in slots if slot in paged)
             if updater.in_pieces:
-                staged_bytes = min(staged_bytes, _STAGED_PIECES * PIECE_BYTES)
+                staged_bytes = min(staged_bytes, _STAGED_PIECES * piece_bytes(parameter))
             most = max(most, staged_bytes + updater.scratch_bytes(parameter))
         if updater.obstacle and self._setting.watch:
             # Its step changes all the weights at once, so they are compared with a copy.

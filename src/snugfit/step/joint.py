@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from snugfit import system
 from snugfit.errors import NonFiniteError, UsageError, WorkerError
 from snugfit.runtime.pieces import memory_order
 from snugfit.step import updating
@@ -134,7 +133,7 @@ class Joint:
         if setting.watch:
             setting.watch.adopt(seen)
         self._exchange.spread(_persistent_buffers(self._model))
-        return setting.meter.peak_bytes() + system.children_bytes()
+        return setting.meter.peak_bytes() + setting.device.children_bytes()
 
     def _report(self) -> dict[str, Any]:
         order = self._shares.order
@@ -173,6 +172,7 @@ class Joint:
         found = {
             "update": str(update),
             "clip_norm": str(self._setting.clip_norm),
+            "the loss's scale": str(self._updater.scale and self._updater.scale.value),
             "the optimizer": type(optimizer).__name__,
             "the monitor": watch.description() if watch else "absent",
         }

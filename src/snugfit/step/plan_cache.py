@@ -1,7 +1,7 @@
 """Keeps kernels' timings and the search's decisions on disk, as JSON with a checksum.
 
 A file is named by a digest of all that it depends on: the graph, the planner's switches, the
-processor, the threads, PyTorch and snugfit's own code. Nothing in it is trusted further than that:
+device, the threads, PyTorch and snugfit's own code. Nothing in it is trusted further than that:
 a plan made from a recipe is verified, and fitted to the budget, like any other.
 """
 
@@ -18,7 +18,8 @@ from typing import Any
 
 import torch
 
-from snugfit import system
+from snugfit.devices.interface import Device
+from snugfit.devices.processor import PROCESSOR
 from snugfit.errors import InvariantError, SnugfitWarning
 from snugfit.folders import cache_folder
 from snugfit.graph.costs import Cost, Costs
@@ -47,13 +48,13 @@ def folder() -> Path:
 def installation() -> str:
     sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
     variables = sorted(pair for pair in os.environ.items() if pair[0].startswith(_KERNEL_VARIABLES))
-    processor = (system.processor_name(), torch.backends.cpu.get_cpu_capability())
+    processor = PROCESSOR.conditions()
     return digest(
         (FORMAT_VERSION, sources, torch.__version__, processor, variables, sorted(kernels.NAMES))
     )
 
 
-def _key(planner: Planner) -> str:
+def _key(planner: Planner, device: Device) -> str:
     graph, numbers = planner.graph, dict[Hashable, int]()
     inside = (operation for _, operation, loop in planner.operations() if loop)
     structure = [
@@ -61,7 +62,7 @@ def _key(planner: Planner) -> str:
         for op in (*graph.operations, *inside)
     ]
     values = [(v.nbytes, v.role.value, v.tier.value, v.slot) for v in graph.values]
-    modes = (torch.get_num_threads(), torch.backends.mkldnn.enabled)
+    modes = (torch.get_num_threads(), torch.backends.mkldnn.enabled, device.conditions())
     switches = replace(planner.config, max_memory_usage=None)
     keepable = sorted(planner.keepable)
     return digest((installation(), modes, switches, keepable, list(numbers), structure, values))
@@ -70,10 +71,10 @@ def _key(planner: Planner) -> str:
 class PlanCache:
     """The file for one graph. `trouble` says why it could not be written, if it could not."""
 
-    def __init__(self, planner: Planner) -> None:
+    def __init__(self, planner: Planner, device: Device) -> None:
         self.trouble: str | None = None
         self._planner = planner
-        self._path = folder() / f"{_key(planner)}.json"
+        self._path = folder() / f"{_key(planner, device)}.json"
         self._costs: dict[str, Cost] = {}
         self._recipes: list[tuple[str, int, Recipe]] = []
         self._written: object = None

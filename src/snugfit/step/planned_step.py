@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from snugfit import system
+from snugfit.devices.memory import bytes_in
 from snugfit.eager.departures import Departure
 from snugfit.eager.stage import Stage, needs_stage, whole_of
 from snugfit.errors import CaptureError, UsageError
 from snugfit.graph.symbols import Sizes
-from snugfit.planner.paging import paged_slots
+from snugfit.planner.paging import paged_slots, pinned_slots
 from snugfit.runtime.calls import Mispredicted
 from snugfit.runtime.effects import Effects
-from snugfit.runtime.pager import bring_in
+from snugfit.runtime.pager import Places, bring_in
 from snugfit.runtime.program import Program, Surroundings
 from snugfit.step import budget as budgets
 from snugfit.step.counting import LabelCounter, label_counter
@@ -32,7 +32,9 @@ class PlannedStep:
     def __init__(self, trace: Trace, updating: bool, setting: Setting, planning: Planning) -> None:
         self.trace, self.updating, self._setting = trace, updating, setting
         self.plan, self._holdings = planning.plan(), planning.holdings
-        self._paged, self._spill_bytes = paged_slots(self.plan.graph), self.plan.spill_bytes
+        self._paged, pinned = paged_slots(self.plan.graph), pinned_slots(self.plan.graph)
+        self._places = Places(self._paged, pinned, self.plan.spill_bytes, self.plan.pins_spills)
+        self._arena_bytes = self.plan.arena_bytes if self.plan.pooled else 0
         self._reserve_bytes = planning.fitter.reserve_bytes(self.plan) + self.plan.tape_bytes
         self._stage = (
             Stage(trace, setting.meter, setting.tape_folder) if needs_stage(trace) else None
@@ -58,7 +60,7 @@ class PlannedStep:
 
     @cached_property
     def label_counter(self) -> LabelCounter | None:
-        return label_counter(self.trace)
+        return label_counter(self.trace, self._setting.device)
 
     def closing_bytes(self) -> int:
         return self._holdings.closing_bytes(self._paged)
@@ -78,15 +80,25 @@ class PlannedStep:
             # With nothing promised, a brief step is spared going through all its tensors again.
             self._needs = needs
         outside = budgets.held_bytes(self._setting.arena, needs.written_bytes) + needs.coming_bytes
-        return outside + self._reserve_bytes + max(self.plan.arena_bytes, needs.closing_bytes)
+        outside, arena = outside + self._reserve_bytes, self._setting.arena
+        if self.plan.pooled:
+            # Replacing a block that cannot shrink would have every program bound again.
+            is_kept = not arena.shrinks_in_place and self._fits(outside + arena.resident_bytes)
+            self._arena_bytes = max(self.plan.arena_bytes, arena.resident_bytes * is_kept)
+        return outside + max(self.plan.arena_bytes, self._arena_bytes, needs.closing_bytes)
+
+    def _fits(self, nbytes: int) -> bool:
+        budget = self._setting.budget or self._setting.available_budget()
+        return budget != "min" and nbytes <= budget
 
     def settle(self) -> None:
         """Page what the plan pages, and bring in what it keeps."""
         arena = self._setting.arena
         arena.occupy(min(self._arena_bytes, arena.resident_bytes))
         pager = self._setting.pager
-        if not self.is_settled or self._paged or self._spill_bytes or pager.paged or has_mappings():
-            pager.settle(self._holdings.lasting, self._paged, self._spill_bytes)
+        pages = self._paged or self._places.spill_bytes
+        if not self.is_settled or pages or pager.has_paged() or has_mappings():
+            pager.settle(self._holdings.lasting, self._places)
         self.is_settled = True
 
     def run(
@@ -98,7 +110,10 @@ class PlannedStep:
         """
         self._check_aliases(inputs)
         if not self._setting.forward_only:
-            inputs = [*inputs, torch.tensor(weight, dtype=torch.float64)]
+            inputs = [
+                *inputs,
+                torch.full((), weight, dtype=torch.float64, device=self._setting.device.place),
+            ]
         holdings, stage = self._holdings, self._stage
         changed = [*holdings.changed_buffers, *(inputs[slot] for slot in holdings.changed_inputs)]
         with (
@@ -113,15 +128,14 @@ class PlannedStep:
     def _run(self, inputs: Sequence[torch.Tensor], sizes: Sizes) -> list[torch.Tensor]:
         program, effects = self._ready(sizes), self._effects
         self._setting.meter.make_room(self._holdings.passing_bytes)
-        saved = [
-            (held.untyped_storage(), held.untyped_storage().clone())
-            for held in self._holdings.changed_buffers
-        ]
+        device = self._setting.device
+        wholes = (bytes_in(held.untyped_storage()) for held in self._holdings.changed_buffers)
+        saved = [(whole, whole.clone()) for whole in wholes]
         own = (held for held in self.trace.slots if isinstance(held, torch.Generator))
-        drawn = [(source, source.get_state()) for source in (torch.default_generator, *own)]
+        drawn = [(source, source.get_state()) for source in (*device.generators, *own)]
         effects.changed = False
         try:
-            with system.steady_heap():
+            with device.steady():
                 program.run(inputs)
                 self._setting.meter.read()
             return [effects.results[index] for index in range(len(effects.results))]
@@ -131,8 +145,8 @@ class PlannedStep:
                     f"The step cannot go on, because {error.cause}, which its trial did not. Some "
                     "weights or gradients have changed. Take that call out of the backward pass."
                 ) from error
-            for storage, contents in () if effects.changed else saved:
-                storage.copy_(contents)
+            for whole, contents in () if effects.changed else saved:
+                whole.copy_(contents)
             is_undone = not (effects.changed or self._holdings.changed_inputs)
             if isinstance(error, Mispredicted) and is_undone:
                 for source, state in drawn:
@@ -142,22 +156,18 @@ class PlannedStep:
         finally:
             effects.results.clear()
 
-    @property
-    def _arena_bytes(self) -> int:
-        return self.plan.arena_bytes if self.plan.pooled else 0
-
     def _ready(self, sizes: Sizes) -> Program:
         setting, arena, pager = self._setting, self._setting.arena, self._setting.pager
         tensors = [held for held in pager.resolved(self.trace.slots) if torch.is_tensor(held)]
         if self._bound_to is None or self._arena_bytes > arena.resident_bytes:
-            system.trim_heap()
+            setting.device.trim()
             bring_in(tensors)
         arena.occupy(self._arena_bytes)
         bound_to = (arena.generation, pager.spill_file, [_place_of(t) for t in tensors])
         if self._program is None or self._bound_to != bound_to:
             self._program = None
             slots = pager.resolved(self.trace.slots, self._paged)
-            is_exact = not setting.config.choose_kernels
+            is_exact = not setting.chooses_kernels
             surroundings = Surroundings(
                 slots, arena, setting.meter, self._effects, pager.spill_file, is_exact
             )

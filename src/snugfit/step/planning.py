@@ -9,13 +9,15 @@ from snugfit.graph import operations as ops
 from snugfit.graph.costs import Cost, estimate
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.symbols import Sizes
-from snugfit.graph.transfers import READ_RATE, WEAR_RATE
+from snugfit.graph.transfers import READ_RATE, READ_SECONDS, WEAR_RATE
 from snugfit.graph.values import Role, Tier
-from snugfit.planner.paging import paged_slots, with_paged
+from snugfit.planner.paging import paged_slots, pinned_slots, with_paged
+from snugfit.planner.pinning import with_pinning
 from snugfit.planner.pipeline import Planner, unplanned_bytes
 from snugfit.planner.plan import Plan
 from snugfit.planner.problem import LARGEST_HEAP_SCRATCH_BYTES
 from snugfit.runtime import kernels, masks, timing
+from snugfit.runtime.pager import Places
 from snugfit.sizes import MIB, Limit, counted, format_size
 from snugfit.step import budget as budgets
 from snugfit.step.budget import Fitter
@@ -51,6 +53,7 @@ class Planning:
         sizes: Sizes | None = None,
     ) -> None:
         self._setting, self._choices = setting, setting.current_choices()
+        self._is_uncached = self._lacks_space = False
         usages = list(stage.usages_of(trace))
         self._saved_bytes = sum(usage.saved_bytes for usage in usages)
         passes = (cost for usage in usages for cost in (usage.forward, usage.backward))
@@ -65,7 +68,7 @@ class Planning:
         # Workers must send each gradient early, however small.
         ample = not (self._pressed or setting.shares) and setting.config.limit is None
         planner = Planner(with_paged(graph, paged), setting.config, keepable, tiles, ample)
-        self.planner, self._cache = planner, PlanCache(planner)
+        self.planner, self._cache = planner, PlanCache(planner, setting.device)
         self.costs = self._measure(trace)
         outside = (self.holdings.needs, self.holdings.passing_bytes, extra_bytes)
         self.fitter = Fitter(planner, self.costs, setting.arena, *outside, self._cache)
@@ -74,7 +77,7 @@ class Planning:
         plan = self._fitted()
         if plan.scratch_bytes and plan.scratch_bytes > self._setting.pager.space_bytes():
             # Recomputing may be slower, but it needs no disk.
-            self.costs = {**self.costs, WEAR_RATE: Cost(1.0)}
+            self.costs, self._lacks_space = {**self.costs, WEAR_RATE: Cost(1.0)}, True
             self.fitter = replace(self.fitter, costs=self.costs)
             plan = self._fitted()
         self._remember()
@@ -85,7 +88,7 @@ class Planning:
         if self._pressed and not choices.pressed:
             choices.pressed = True
             choices.generation += bool(choices.tiles)
-        if self._setting.config.choose_kernels:
+        if self._setting.chooses_kernels:
             for _, operation, _ in self.planner.operations():
                 if kernels.alternatives(operation):
                     signature = operation.signature()
@@ -97,10 +100,14 @@ class Planning:
             plan = self.fitter.fit(self.budget, setting.config.limit, setting.budget is not None)
         finally:
             self._cache.save()
+        if host := setting.host:
+            plan, added_bytes = with_pinning(plan, self.holdings.host_room(host.room_bytes()))
+            host.require(added_bytes)
         paged = paged_slots(plan.graph)
+        lasting_bytes = self.holdings.scratch_bytes(paged - pinned_slots(plan.graph))
         plan = replace(
             plan,
-            scratch_bytes=self.holdings.scratch_bytes(paged) + plan.spill_bytes,
+            scratch_bytes=lasting_bytes + plan.spill_bytes * (not plan.pins_spills),
             closing=self.holdings.closing_traffic(paged),
             notes=tuple(self._notes(plan)),
             sharing=setting.shares.sharing() if setting.shares else None,
@@ -142,10 +149,10 @@ class Planning:
             planner.graph,
             trace.slots,
             setting.arena,
-            choose=setting.config.choose_kernels,
-            ceiling_bytes=self._trial_ceiling_bytes(self.budget) - system.children_bytes(),
+            choose=setting.chooses_kernels,
+            ceiling_bytes=self._trial_ceiling_bytes(self.budget) - setting.device.children_bytes(),
             recorded=self._cache.cost,
-            required=self._choices.kernel,
+            required=self._choices.kernel if setting.device.is_host else lambda _: None,
         )
         self._cache.add_costs(costs, settled)
         costs = planner.evened(costs)
@@ -155,10 +162,17 @@ class Planning:
             if operation.name == ops.UPDATE and setting.updater:
                 nbytes = setting.updater.scratch_bytes(self.holdings.parameters[operation.args[0]])
                 known = costs.get(operation.signature(), Cost(0)).scratch_bytes
-                costs[operation.signature()] = Cost(estimate(operation).seconds, max(nbytes, known))
-        if sum(planner.graph.bytes_of(role, Tier.FILE) for role in Role) > system.available_bytes():
-            costs[READ_RATE] = Cost(1 / _UNCACHED_BYTES_PER_SECOND)
-        return costs
+                seconds = estimate(operation, planner.graph.tier).seconds
+                costs[operation.signature()] = Cost(seconds, max(nbytes, known))
+        return costs | self._rates()
+
+    def _rates(self) -> dict[Hashable, Cost]:
+        paged_bytes = sum(self.planner.graph.bytes_of(role, Tier.FILE) for role in Role)
+        self._is_uncached = paged_bytes > system.available_bytes()
+        seconds = 1 / _UNCACHED_BYTES_PER_SECOND if self._is_uncached else READ_SECONDS
+        if host := self._setting.host:
+            return host.rates(paged_bytes, seconds)
+        return {READ_RATE: Cost(seconds)} if self._is_uncached else {}
 
     def _trial_ceiling_bytes(self, budget: Limit) -> int:
         """How large the process may grow while kernels are timed."""
@@ -168,11 +182,17 @@ class Planning:
             return setting.forecast_bytes
         if budget != "min" and budget <= held_bytes:
             # A budget that is already broken cannot be kept, but its refusal can be precise.
-            return budgets.available_budget()
+            return budgets.available_budget(setting.device)
         coming_bytes = self.holdings.needs(paged).coming_bytes
         if budget == "min":
             least_bytes = self.planner.closest_plan("min", {}, 0).arena_bytes
-            return held_bytes + least_bytes + max(coming_bytes, 0) + budgets.MARGIN_BYTES
+            return (
+                held_bytes
+                + least_bytes
+                + max(coming_bytes, 0)
+                + budgets.MARGIN_BYTES
+                + 2 * setting.device.granule_bytes
+            )
         largest_bytes = timing.largest_trial_bytes(self.planner.operations())
         wanted_bytes = held_bytes + largest_bytes + LARGEST_HEAP_SCRATCH_BYTES
         if wanted_bytes + _PLANNING_BYTES // 2 > budget and -coming_bytes > budgets.COMFORT_BYTES:
@@ -182,7 +202,10 @@ class Planning:
                 for slot, item in self.holdings.lasting.items()
                 if slot in self.planner.keepable and item.role in (Role.FROZEN, Role.TRAINABLE)
             }
-            setting.pager.settle(weights, paged, 0)
+            pinned = {slot for slot, item in weights.items() if item.needs_memory and setting.host}
+            if setting.host:
+                setting.host.require(sum(weights[slot].nbytes for slot in pinned))
+            setting.pager.settle(weights, Places(paged, pinned))
         return budget - 2 * budgets.MARGIN_BYTES
 
     def _notes(self, plan: Plan) -> Iterator[str]:
@@ -196,18 +219,20 @@ class Planning:
                 "match eager's only to rounding."
             )
         has_masks = any(masks.is_large_mask(step.operation) for step in steps)
-        if has_masks and setting.config.choose_kernels and (obstacle := masks.obstacle()):
+        if has_masks and setting.chooses_kernels and (obstacle := masks.obstacle()):
             yield f"Dropout's masks come from PyTorch's slower kernel, for {obstacle}."
         if setting.updater and setting.updater.obstacle:
             yield (
                 f"{setting.updater.obstacle}, so it takes its ordinary step after the backward "
                 "pass. All gradients are held until then, and only frozen weights can be paged."
             )
-        if READ_RATE in self.costs and plan.read_bytes:
+        if self._is_uncached and any(v.tier is Tier.FILE for v in plan.graph.values):
             yield (
                 "What is paged is more than the system can cache, so the time is for a disk that "
                 f"reads {_UNCACHED_BYTES_PER_SECOND / 1e9:g} GB a second."
             )
-        if WEAR_RATE in self.costs:
+        if self._lacks_space:
             yield "There is little or no scratch space, so the plan writes as little as it can."
-        yield from filter(None, [self._cache.trouble, self._choices.notice, system.shortcoming()])
+        yield from filter(
+            None, [self._cache.trouble, self._choices.notice, setting.device.caveat()]
+        )

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from snugfit import system
 from snugfit.collector import collector_paused
 from snugfit.eager.departures import Departure
 from snugfit.errors import BudgetError, SnugfitWarning
@@ -26,6 +25,8 @@ from snugfit.step.planning import Planning
 from snugfit.step.setting import Setting
 from snugfit.step.shapes import Top
 from snugfit.step.traces import Entry, Traces
+from snugfit.tracing.calling import NO_AUTOCAST, autocasting
+from snugfit.tracing.nests import moved_to
 from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.tracer import LossFunction, Trace
 from snugfit.tracing.varying import Varying
@@ -53,7 +54,7 @@ class Prepared:
     @contextmanager
     def metered(self) -> Iterator[None]:
         """The place to run it. Afterwards, `peak_bytes` is that of the process and its children."""
-        others_bytes = system.children_bytes()
+        others_bytes = self.meter.device.children_bytes()
         # The heap may keep freed scratch up to the plan's peak, but well short of it if it can.
         allowed_bytes = max(self.needed_bytes, self.planned.plan.peak_bytes - MARGIN_BYTES)
         if self.needed_bytes > self.planned.plan.peak_bytes - MARGIN_BYTES and self.budget != "min":
@@ -61,7 +62,7 @@ class Prepared:
             most_bytes = math.inf if self.budget is None else self.budget - MARGIN_BYTES
             allowed_bytes += int(max(min(most_bytes - allowed_bytes, MARGIN_BYTES), 0))
         self.meter.start(allowed_bytes - others_bytes - MARGIN_BYTES)
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with torch.no_grad(), autocasting(NO_AUTOCAST):
             yield
         self.peak_bytes = self.meter.peak_bytes() + others_bytes
 
@@ -98,6 +99,7 @@ class Repertoire:
         """With `settle`, the weights and the optimizer's state are then where the plan has them."""
         scratch.release()
         self._follow_choices()
+        batch = self._moved(batch)
         entry, inputs, varying = self._traces.entry_for(batch, departed, dynamic)
         updating, setting = update and self._is_updating(entry), self.setting
         if setting.forward_only:
@@ -138,7 +140,7 @@ class Repertoire:
         for _ in range(2):
             if planned := entry.planned.get(key):
                 if (needed_bytes := planned.peak_bytes_now()) > planned.plan.peak_bytes:
-                    system.trim_heap()
+                    self.setting.device.trim()
                     needed_bytes = planned.peak_bytes_now()
                 if not isinstance(budget, int) or needed_bytes <= budget:
                     if settle:
@@ -153,13 +155,16 @@ class Repertoire:
 
     @collector_paused()
     def trace_of(self, batch: Any) -> Trace:
-        return self._traces.entry_for(batch).entry.trace
+        return self._traces.entry_for(self._moved(batch)).entry.trace
 
     def current_state(self) -> PythonState | None:
         return self._traces.current_state()
 
     def forget(self, batch: Any) -> None:
-        self._traces.forget(batch)
+        self._traces.forget(self._moved(batch))
+
+    def _moved(self, batch: Any) -> Any:
+        return moved_to(self.setting.device.place, batch)
 
     def _is_updating(self, entry: Entry) -> bool:
         """Whether the graph can make the update itself."""
@@ -170,6 +175,8 @@ class Repertoire:
 
     def check_peak(self, peak_bytes: int) -> None:
         budget = self.setting.budget
+        if self.setting.host:
+            self.setting.host.check()
         if isinstance(budget, int) and peak_bytes > budget:
             self._extra_reserve_bytes += peak_bytes - budget + MARGIN_BYTES
             self._forget_plans()

@@ -1,5 +1,6 @@
 """What all the plans of one `TrainStep` or `EvalStep` share."""
 
+import math
 import os
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -7,7 +8,9 @@ from pathlib import Path
 
 import torch
 
-from snugfit import system
+from snugfit.devices.card import Card
+from snugfit.devices.interface import Device
+from snugfit.errors import UsageError
 from snugfit.planner.config import LEVERS, MemoryOptimizationConfig
 from snugfit.planner.optimizer import checked_config
 from snugfit.runtime.arena import Arena, shared_arena
@@ -15,9 +18,11 @@ from snugfit.runtime.effects import new_gradient
 from snugfit.runtime.meter import Meter
 from snugfit.runtime.optimizers import Updater
 from snugfit.runtime.pager import Pager
+from snugfit.runtime.scaling import scale_for
 from snugfit.sizes import Limit, format_size, parse_size
 from snugfit.step.budget import available_budget
 from snugfit.step.choices import WORKERS, Choices
+from snugfit.step.host_memory import HostMemory
 from snugfit.transfer.watch import Watch
 from snugfit.version import VERSION
 from snugfit.weights.scratch import release as release_paged
@@ -32,7 +37,7 @@ class Setting:
 
     One that `keeps_gradients` never pages them. `between_bytes` are needed between two steps, once
     the arena has been released. One among workers has `shares`, and unless it is only forecast, an
-    `exchange`.
+    `exchange`. One on a card has the `host`'s memory too.
     """
 
     updater: Updater | None
@@ -50,7 +55,17 @@ class Setting:
     between_bytes: int = 0
     shares: Shares | None = None
     exchange: Exchange | None = None
+    host: HostMemory | None = None
     choices: Choices = field(default_factory=Choices)
+
+    @property
+    def device(self) -> Device:
+        return self.arena.device
+
+    @property
+    def chooses_kernels(self) -> bool:
+        """The other kernels are all the processor's."""
+        return self.config.choose_kernels and self.device.is_host
 
     def current_choices(self) -> Choices:
         threads = {"the number of threads": str(torch.get_num_threads())}
@@ -60,8 +75,7 @@ class Setting:
     @cached_property
     def _conditions(self) -> dict[str, str]:
         conditions = {
-            "the processor": system.processor_name(),
-            "its instruction set": torch.backends.cpu.get_cpu_capability(),
+            **self.device.conditions(),
             "PyTorch": str(torch.__version__),
             "snugfit": VERSION,
         }
@@ -76,7 +90,9 @@ class Setting:
 
     def available_budget(self) -> int:
         """Workers on one machine, which torchrun counts, have equal parts of what is free."""
-        return available_budget(int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if self.exchange else 1)
+        is_shared = self.exchange and self.device.is_host
+        sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if is_shared else 1
+        return available_budget(self.device, sharers)
 
     def tape_folder(self) -> Path | None:
         """Where what eager code saves for its backward pass may wait."""
@@ -86,14 +102,26 @@ class Setting:
         with self.arena.lock:
             self.arena.occupy(0)
             release_paged()
-            system.trim_heap()
+            self.device.trim()
 
 
 def _limit_name(limit: Limit | None) -> str:
     return format_size(limit) if isinstance(limit, int) else limit or "not set"
 
 
+def _host_memory(device: Device, budget: int | str | None) -> HostMemory | None:
+    if isinstance(device, Card):
+        return HostMemory(device, None if budget is None else parse_size(budget))
+    if budget is not None:
+        raise UsageError(
+            "A host budget is for a model on a GPU. This one is on the CPU, where the budget is "
+            "already the host's. Leave it out."
+        )
+    return None
+
+
 def make_setting(
+    device: Device,
     optimizer: torch.optim.Optimizer | None,
     *,
     budget: int | str | None,
@@ -105,17 +133,27 @@ def make_setting(
     cache_prefix: bool = False,
     shares: Shares | None = None,
     workers: Workers | None = None,
+    host_budget: int | str | None = None,
+    scaler: torch.amp.GradScaler | None = None,
 ) -> Setting:
     config = checked_config(config)
     if exact:
         config = replace(config, tile=False, fuse=False, choose_kernels=False)
     options = (config.choose_kernels, config.tile, watch, shares.owns if shares else None)
-    updater = Updater(optimizer, *options) if optimizer else None
+    scale = scale_for(scaler, optimizer)
+    updater = Updater(optimizer, *options, scale) if optimizer else None
+    if scale and updater and updater.needs_closure:
+        raise UsageError(f"{type(optimizer).__name__} cannot be used with a scaler. Leave it out.")
+    if scale and clip_norm is None:
+        # An overflow shows in the norm, so no weight may change until that is known.
+        clip_norm = math.inf
     limit = None if budget is None else parse_size(budget)
-    meter, pager, exchange = Meter(), Pager(scratch, updater), None
+    host, arena = _host_memory(device, host_budget), shared_arena(device)
+    meter, pager, exchange = Meter(device), Pager(scratch, updater, arena), None
     if shares and workers:
-        exchange = Exchange(workers, shares, partial(new_gradient, pager.gradient_rooms, meter))
-    setting = Setting(updater, clip_norm, limit, config, shared_arena(), meter, pager)
+        make = partial(new_gradient, pager.gradient_rooms, meter)
+        exchange = Exchange(workers, shares, make, workers.carrier_for(device.place))
+    setting = Setting(updater, clip_norm, limit, config, arena, meter, pager, host=host)
     return replace(
         setting, watch=watch, cache_prefix=cache_prefix, shares=shares, exchange=exchange
     )

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from snugfit import private_torch, system
+from snugfit import private_torch
 from snugfit.eager.departures import Departure
 from snugfit.eager.fallback import Fallback
 from snugfit.eager.stage import whole_of
 from snugfit.eager.whole import size_of
-from snugfit.errors import SnugfitError, SnugfitWarning
+from snugfit.errors import SnugfitError, SnugfitWarning, UsageError
 from snugfit.graph.likeness import first_difference
 from snugfit.graph.symbols import Sizes, named
 from snugfit.runtime.optimizers import parameters_of
@@ -24,7 +24,7 @@ from snugfit.step.observing import observers_for, with_cached_prefix
 from snugfit.step.planned_step import PlannedStep
 from snugfit.step.setting import Setting
 from snugfit.step.shapes import Top
-from snugfit.tracing.calling import autocast_type, kernel_switches
+from snugfit.tracing.calling import autocast_types, kernel_switches
 from snugfit.tracing.nests import Structure, flatten
 from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.refusals import Untraceable
@@ -214,7 +214,7 @@ class Traces:
     def _key(self, batch: Any) -> tuple[Key, list[torch.Tensor]]:
         if updater := self._setting.updater:
             updater.refresh()
-        conditions = (autocast_type(), kernel_switches(), updater and updater.fingerprint())
+        conditions = (autocast_types(), kernel_switches(), updater and updater.fingerprint())
         if not self._fallback.is_whole:
             try:
                 tensors, structure = flatten(batch, "batch")
@@ -231,11 +231,17 @@ class Traces:
         # As after a layer is frozen, the others may be out of date too, and take memory.
         self.entries = [entry for entry in self.entries if entry.is_current()]
         setting.arena.occupy(0)
-        system.trim_heap()
+        setting.device.trim()
         trained = parameters_of(updater.optimizer) if updater else None
         observers = observers_for(self._model, setting)
         options = (setting.forward_only, observers, setting.config.fuse)
-        return Job(self._model, batch, self._loss_fn, trained, *options)
+        job = Job(self._model, batch, self._loss_fn, trained, *options)
+        if job.device is not setting.device:
+            raise UsageError(
+                f"The model is on {job.device.place}, but was on {setting.device.place} when the "
+                "step was made. Move it first."
+            )
+        return job
 
     def _trace(self, batch: Any) -> Trace:
         traced = self._fallback.trace(self._job(batch), self._state)
@@ -268,9 +274,7 @@ def _is_of(entry: Entry, pattern: Pattern) -> bool:
 def _outline_of(tensors: Sequence[torch.Tensor]) -> Outline | None:
     """None for a batch that could not be traced."""
     is_plain = all(
-        t.layout is torch.strided
-        and t.is_cpu
-        and not (t.is_nested or t.is_conj() or t.requires_grad)
+        t.layout is torch.strided and not (t.is_nested or t.is_conj() or t.requires_grad)
         for t in tensors
     )
     return Outline.of(tensors) if tensors and is_plain else None
@@ -289,7 +293,7 @@ def _layouts_of(tensors: Sequence[torch.Tensor]) -> list[Hashable]:
             (tensor.weight, id(tensor.weight.stored))
             if isinstance(tensor, StoredWeight)
             else sharing.setdefault(id(tensor.untyped_storage()), index),
-            (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_cpu),
+            (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.device),
             tensor.requires_grad,
             private_torch.has_gradient_hooks(tensor),
         )

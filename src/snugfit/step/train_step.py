@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from snugfit.devices.choice import device_of
 from snugfit.errors import NonFiniteError, UsageError
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.plan import Plan
@@ -31,11 +32,13 @@ class TrainStep:
     """Forward, loss, backward, clipping and update, as one call that stays within `budget`.
 
     Args:
-        model: Any module. Between steps it is an ordinary model.
+        model: Any module, on the CPU or on one GPU. Between steps it is an ordinary model. A batch
+            that is all on the CPU is moved to it.
         optimizer: With one, a step updates the weights and leaves no gradients. With none, it
             adds to `.grad`, as `backward()` does.
         budget: The peak resident memory of the whole process: bytes, a size such as "1GiB", or
-            "min". By default, what the machine or the container has available.
+            "min". By default, what the machine or the container has available. On a GPU, it is
+            the memory that PyTorch reserves there.
         loss_fn: `loss_fn(model, batch)` returns the loss, or `(loss, extras)`. By default it is
             `model(**batch).loss`.
         clip_norm: Clip the gradients by their global norm, as `clip_grad_norm_` does.
@@ -52,10 +55,15 @@ class TrainStep:
         group: The `torch.distributed` workers who take each step together, each on its own batch
             and within its own budget. By default all, if a process group has been set up. With
             False, this process trains alone.
+        host_budget: For a model on a GPU, the resident memory of the process. What is paged goes
+            to pinned memory as far as this allows, and then to disk.
+        scaler: For float16 under autocast. The step scales the loss, unscales the gradients, and
+            updates the scaler. If a gradient overflows, it changes no weight.
 
     Attributes:
         extras: What `loss_fn` last returned beside the loss, detached.
         peak_bytes: The measured peak of the process during the last step.
+        skipped: Whether the last update was left out, because a scaled gradient overflowed.
 
     Example:
         step = snugfit.TrainStep(model, optimizer, budget="1GiB")
@@ -80,18 +88,21 @@ class TrainStep:
         cache_prefix: bool = False,
         dynamic: bool = True,
         group: Group = None,
+        host_budget: int | str | None = None,
+        scaler: torch.amp.GradScaler | None = None,
     ) -> None:
         check_arguments(model, optimizer, loss_fn, clip_norm)
         if split is not None and not callable(split):
             raise UsageError("split must be a function of (batch, n) that gives (piece, weight).")
         self.extras: Any = None
-        self.peak_bytes = 0
+        self.peak_bytes, self.skipped = 0, False
         self._model, self._closing_bytes = model, 0
         self._hooks = None if monitor is None else take_over(monitor, model, optimizer)
         workers, shares = workers_of(group), None
         if optimizer and not workers.is_alone:
             shares = shares_of(optimizer, workers.rank, workers.size)
         setting = make_setting(
+            device_of(model),
             optimizer,
             budget=budget,
             clip_norm=clip_norm,
@@ -102,6 +113,8 @@ class TrainStep:
             cache_prefix=cache_prefix,
             shares=shares,
             workers=workers,
+            host_budget=host_budget,
+            scaler=scaler,
         )
         self._setting = self._adjusted(setting)
         self._joint = None if workers.is_alone else Joint(model, self._setting, workers)
@@ -129,12 +142,18 @@ class TrainStep:
         updater = self._setting.updater
         with self._setting.arena.lock, self._watched(update):
             self.peak_bytes = 0
+            if scale := updater and updater.scale:
+                scale.begin()
+                weight *= scale.value
             if self._joint:
                 loss = self._take_jointly(self._joint, batch, update, weight, count)
             elif updater and updater.needs_closure:
                 loss = self._step_by_closure(updater.optimizer, batch, update, weight)
             else:
                 loss = self._take(batch, update, weight)
+            if scale and update:
+                self.skipped = scale.has_overflowed
+                scale.end_update()
             self._repertoire.check_peak(self.peak_bytes)
         return loss
 
@@ -182,7 +201,7 @@ class TrainStep:
             # The user's own optimizer ends the step.
             self._hooks.see_gradients()
         elif update:
-            watch.end_step()
+            watch.end_step(is_skipped=self.skipped)
 
     def _take(self, batch: Any, update: bool, weight: float) -> torch.Tensor:
         if micro_batches := self._divider.pieces(batch, update) if self._divider else None:
@@ -206,7 +225,7 @@ class TrainStep:
             loss, reports = joint.run(take, update)
             if update:
                 self.peak_bytes = max(self.peak_bytes, joint.update(reports, self._closing_bytes))
-        return torch.tensor(loss)
+        return torch.tensor(loss, device=self._setting.device.place)
 
     def _count(self, batch: Any, update: bool) -> float:
         if not (examples := example_count(batch)):

@@ -52,10 +52,12 @@ def update(
     if setting.clip_norm is not None:
         norms = norms_of(updater, held) if norms is None else norms
         try:
-            factor = clip_factor(norms, setting.clip_norm)
+            factor = clip_factor(norms, setting.clip_norm, updater.scale)
         except NonFiniteError:
             updater.optimizer.zero_grad()
             raise
+    if updater.skips():
+        return
     if not needs_ordinary_step(updater, held):
         parameters, gradients = [p for p, _ in held], [g for _, g in held]
         if updater.can_update_together(parameters) and all(g.is_contiguous() for g in gradients):
@@ -65,6 +67,8 @@ def update(
             setting.meter.make_room(closing_bytes)
             updater.update(parameter, gradient, factor, setting.meter.make_room)
         return
+    for _, gradient in held:
+        updater.unscale(gradient)
     if setting.watch:
         setting.watch.see_held_gradients()
         setting.watch.copy_weights()

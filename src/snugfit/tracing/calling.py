@@ -1,7 +1,7 @@
 """Calls a model on a batch in the usual way, and sets the scene for such a call."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -49,14 +49,40 @@ def hooks_replaced(
             table.update(saved[tensor])
 
 
-def autocast_type() -> torch.dtype | None:
-    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+Autocast = tuple[torch.dtype | None, ...]
+"""The type that it casts to on each kind of device, where it is on."""
+
+_KINDS = ("cpu", "cuda")
+NO_AUTOCAST: Autocast = (None, None)
+
+
+def autocast_types() -> Autocast:
+    on = torch.is_autocast_enabled
+    return tuple([torch.get_autocast_dtype(kind) if on(kind) else None for kind in _KINDS])
+
+
+@contextmanager
+def autocasting(types: Autocast) -> Iterator[None]:
+    with ExitStack() as stack:
+        for kind, dtype, present in zip(_KINDS, types, autocast_types(), strict=True):
+            if dtype or present:
+                stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+        yield
+
+
+def computing_in(precision: str, place: torch.device) -> torch.autocast:
+    """float32 means no autocast."""
+    is_narrow = precision != "float32"
+    return torch.autocast(place.type, getattr(torch, precision) if is_narrow else None, is_narrow)
 
 
 def kernel_switches() -> Hashable:
     """Beside autocast, the global switches that decide which operations PyTorch dispatches."""
-    return (
-        torch.get_default_dtype(),
-        torch.backends.mkldnn.enabled,
-        torch.backends.cuda.flash_sdp_enabled(),
+    cuda = torch.backends.cuda
+    attention = (
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
     )
+    libraries = (torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled)
+    return (torch.get_default_dtype(), *libraries, *attention)

@@ -87,12 +87,13 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor | None:
-    """With dropout, PyTorch keeps three floats for each score. This keeps one bit."""
+    """With dropout, the CPU's kernel keeps three floats for each score. This keeps one bit."""
     tensors = (query, key, value)
     if (
         type(dropout_p) is not float
         or not 0 < dropout_p < 1
         or torch.is_autocast_enabled("cpu")
+        or not query.is_cpu
         or not all(is_ordinary(t) and t.dim() == 4 and t.dtype == query.dtype for t in tensors)
         or type(width := query.shape[3]) is not int
         or type(scale) not in (float, type(None))

@@ -98,7 +98,9 @@ def _onto_total(builder: GraphBuilder, name: str, args: tuple[Any, ...], weight:
 
 
 def _lasting(builder: GraphBuilder, nbytes: int, role: Role, slot: int) -> View:
-    return View.contiguous(builder.add_value(Value(nbytes, role, slot=slot)), "uint8", (nbytes,))
+    return View.contiguous(
+        builder.add_value(Value(nbytes, role, builder.tier, slot)), "uint8", (nbytes,)
+    )
 
 
 def _clip_factor(builder: GraphBuilder, gradients: list[View], token: View | None) -> View:

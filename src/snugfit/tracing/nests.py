@@ -102,6 +102,16 @@ def _rebuild(structure: Structure, tensors: Iterator[torch.Tensor]) -> Any:
     return instance
 
 
+def moved_to(place: torch.device, batch: Any) -> Any:
+    """A batch that is all on the host goes to a card. Any other is left as it is."""
+    if place.type == "cpu":
+        return batch
+    tensors, structure = flatten(batch, "batch", lambda item, _: item)
+    if not (tensors and all(tensor.is_cpu for tensor in tensors.values())):
+        return batch
+    return unflatten(structure, [tensor.to(place) for tensor in tensors.values()])
+
+
 def first_floats(nest: Any) -> torch.Tensor | None:
     """The first dense tensor of real numbers in what a module returned."""
     if isinstance(nest, torch.Tensor):

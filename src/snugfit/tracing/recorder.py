@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from snugfit import private_torch
+from snugfit.devices.interface import Device
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Handle, Operation, Phase, TorchName
 from snugfit.graph.step_graph import GraphBuilder
@@ -36,9 +37,11 @@ class Recorder(private_torch.DispatchMode):
     `changes` counts those made in place.
     """
 
-    def __init__(self, witness: Witness, names: Mapping[int, str], forward_only: bool) -> None:
+    def __init__(
+        self, witness: Witness, names: Mapping[int, str], forward_only: bool, device: Device
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.builder = GraphBuilder()
+        self.device, self.builder = device, GraphBuilder(tier=device.tier)
         self.slots: list[Any] = []
         self.seen: dict[int, torch.Tensor] = {}
         self.symbols: dict[str, str] = {}
@@ -71,7 +74,7 @@ class Recorder(private_torch.DispatchMode):
     def add_input(self, fake: torch.Tensor, name: str) -> None:
         """Give `fake` the next slot, which each step fills with a tensor of its batch."""
         nbytes = self._number(fake.untyped_storage().nbytes())
-        value = Value(nbytes, Role.INPUT, slot=self.slot_for(None), name=name)
+        value = Value(nbytes, Role.INPUT, self._tier_of(fake), self.slot_for(None), name)
         self._assign(fake, self.builder.add_value(value))
 
     def record(self, name: str, args: Sequence[Any], results: Sequence[Any], **flags: Any) -> None:
@@ -171,7 +174,7 @@ class Recorder(private_torch.DispatchMode):
         written = schemas.written_by(operator, args, kwargs)
         for tensor in written:
             value = self.builder.values[self._value(self._fake(tensor))]
-            if isinstance(tensor, StoredWeight) or value.tier is Tier.FILE:
+            if isinstance(tensor, StoredWeight) or value.tier.is_paged:
                 raise Refusal(f"{operator} changes a stored weight", "Change a copy of it")
             if (
                 value.role is Role.FROZEN
@@ -213,7 +216,7 @@ class Recorder(private_torch.DispatchMode):
         given = (*args, *kwargs.values())
         generator = next((arg for arg in given if isinstance(arg, torch.Generator)), None)
         own_generator = generator is not None
-        random = schemas.is_random(operator) and not own_generator
+        random = schemas.is_random(operator, args) and not own_generator
         if random or own_generator:
             self._witness.note_draw(generator)
         skipped = schemas.hidden_writes(kind, args)
@@ -247,13 +250,17 @@ class Recorder(private_torch.DispatchMode):
     def _result(self, name: str, fake: Any) -> View | None:
         if not isinstance(fake, torch.Tensor):
             return None
-        _check_supported(fake, f"the result of {name}")
+        _check_supported(fake, f"the result of {name}", self.device)
         if id(fake.untyped_storage()) in self._current:
             raise Refusal(
                 f"{name} returns a view that its schema does not declare", "Use another operation"
             )
-        self._assign(fake, self.builder.temporary(self._number(fake.untyped_storage().nbytes())))
+        nbytes = self._number(fake.untyped_storage().nbytes())
+        self._assign(fake, self.builder.temporary(nbytes, fake.is_cpu))
         return self._view(fake)
+
+    def _tier_of(self, tensor: torch.Tensor) -> Tier:
+        return Tier.HOST if tensor.is_cpu else self.device.tier
 
     def _assign(self, fake: torch.Tensor, value: int) -> None:
         storage = fake.untyped_storage()
@@ -316,7 +323,7 @@ class Recorder(private_torch.DispatchMode):
         return torch.empty(0)
 
     def _stand_in(self, real: torch.Tensor, name: str) -> torch.Tensor:
-        _check_supported(real, name)
+        _check_supported(real, name, self.device)
         if type(real).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise Refusal(f"{name} is a {type(real).__name__}", "Use a plain tensor")
         if real.grad_fn is not None and not self._forward_only:
@@ -324,9 +331,10 @@ class Recorder(private_torch.DispatchMode):
         storage = real.untyped_storage()
         if id(storage) not in self._stand_ins:
             count = storage.nbytes() // real.element_size()
-            whole = self._repeats.call(_NEW_EMPTY, [self._blank, [count]], {"dtype": real.dtype})
+            options = {"dtype": real.dtype, "device": real.device}
+            whole = self._repeats.call(_NEW_EMPTY, [self._blank, [count]], options)
             role = Role.TRAINABLE if real.requires_grad and not self._forward_only else Role.FROZEN
-            value = Value(storage.nbytes(), role, slot=self.slot_for(real), name=name)
+            value = Value(storage.nbytes(), role, self._tier_of(real), self.slot_for(real), name)
             self._assign(whole, self.builder.add_value(value))
             self._stand_ins[id(storage)] = (storage, whole)
         whole = self._stand_ins[id(storage)][1]
@@ -340,6 +348,8 @@ class Recorder(private_torch.DispatchMode):
         """A frozen weight is decoded afresh at each use. A trainable one will be a plain tensor."""
         name, weight = self._name(stored), stored.weight
         self.seen[id(stored)] = stored
+        if stored.device != self.device.place:
+            raise _elsewhere(name, stored, self.device)
         if stored.requires_grad and not self._forward_only:
             if not stored.is_leaf:
                 raise _computed_outside(name)
@@ -349,7 +359,7 @@ class Recorder(private_torch.DispatchMode):
         else:
             whole = self._stand_in(plain, name)
         if whole.dtype != weight.dtype:
-            source, whole = self._view(whole), torch.empty(weight.shape, dtype=weight.dtype)
+            source, whole = self._view(whole), whole.new_empty(weight.shape, dtype=weight.dtype)
             if isinstance(weight.stored, PackedBytes):
                 source = replace(source, packing=weight.stored.packing)
             self._add(ops.DECODE, (source,), [whole])
@@ -359,7 +369,9 @@ class Recorder(private_torch.DispatchMode):
         self, held: FileBytes | StoredWeight, shape: tuple[int, ...], name: str, role: Role
     ) -> torch.Tensor:
         if id(held) not in self._fakes:
-            self._fakes[id(held)] = fake = torch.empty(shape, dtype=held.dtype)
+            self._fakes[id(held)] = fake = torch.empty(
+                shape, dtype=held.dtype, device=self.device.place
+            )
             value = Value(fake.nbytes, role, Tier.FILE, self.slot_for(held), name)
             self._assign(fake, self.builder.add_value(value))
         return self._fakes[id(held)]
@@ -372,9 +384,13 @@ def _computed_outside(name: str) -> Refusal:
     )
 
 
-def _check_supported(tensor: torch.Tensor, name: str) -> None:
-    if tensor.device.type != "cpu":
-        raise Refusal(f"{name} is on {tensor.device}", "Only the CPU is supported: move it there")
+def _elsewhere(name: str, tensor: torch.Tensor, device: Device) -> Refusal:
+    return Refusal(f"{name} is on {tensor.device}", f"Move it to {device.place}, with the model")
+
+
+def _check_supported(tensor: torch.Tensor, name: str, device: Device) -> None:
+    if tensor.device.type != "cpu" and tensor.device != device.place:
+        raise _elsewhere(name, tensor, device)
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise Refusal(f"{name} is sparse or nested", "Use dense tensors (as with sparse=False)")
     if type_name(tensor.dtype) not in ITEM_BYTES:

@@ -23,11 +23,13 @@ FILL_ARGUMENTS = {"scalar_tensor": 0, "full": 1, "full_like": 1, "new_full": 2}
 
 # Batch normalisation updates its running statistics in training. Its results do not depend on
 # them then, so a recomputation leaves them out.
-_RUNNING_STATISTICS = {"native_batch_norm": (3, 4)}
+_RUNNING_STATISTICS = dict.fromkeys(
+    ["native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"], (3, 4)
+)
 _TRAINING_FLAG = 5
 
 # Given a 16-bit input and float32 parameters (at these positions), a norm's statistics and its
-# parameters' gradients are float32. Fake tensors predict the input's type.
+# parameters' gradients are float32 on the CPU. Fake tensors predict the input's type.
 _NORM_PARAMETERS = {
     "native_batch_norm": (1, 2, 3),
     "native_batch_norm_backward": (2, 3, 5),
@@ -55,8 +57,8 @@ UNUSED_OUTPUTS = {"mkldnn_rnn_layer": 3}
 
 UNUSED_ARGUMENTS = {"mkldnn_rnn_layer_backward": 22}
 
-# Tagged as random, but its CPU kernel refuses dropout.
-_NEVER_RANDOM = frozenset({"_scaled_dot_product_flash_attention_for_cpu"})
+# This one gives its seed and its offset on the host, where its backward kernel reads them.
+_RESULTS_ON_HOST = {"_scaled_dot_product_efficient_attention": (2, 3)}
 
 
 READERS: dict[str, Callable[..., torch.Tensor]] = {
@@ -76,7 +78,7 @@ def _grouped_product(
     dtype = out_dtype or a.dtype
     # Its rows start at multiples of 16 bytes.
     row = shape[-1] + -shape[-1] % (16 // dtype.itemsize)
-    return torch.empty_strided(shape, [shape[-2] * row, row, 1][-len(shape) :], dtype=dtype)
+    return a.new_empty_strided(shape, [shape[-2] * row, row, 1][-len(shape) :], dtype=dtype)
 
 
 FAKE_KERNELS: dict[str, Callable[..., Any]] = {"_grouped_mm": _grouped_product}
@@ -103,13 +105,15 @@ def hidden_writes(kind: str, args: tuple[Any, ...]) -> tuple[int, ...]:
 
 
 def corrected(kind: str, args: Sequence[Any], predicted: Any) -> Any:
-    """An operation's fake results, as its CPU kernel really gives them."""
+    """An operation's fake results, as its kernel really gives them."""
     several = isinstance(predicted, tuple)
     results = list(predicted) if several else [predicted]
     for i, result in enumerate(results):
         if not isinstance(result, torch.Tensor):
             continue
-        if not i and kind in _LAID_OUT_LIKE:
+        if i in _RESULTS_ON_HOST.get(kind, ()):
+            results[i] = torch.empty_like(result, device="cpu")
+        elif not i and kind in _LAID_OUT_LIKE and result.is_cpu:
             source = _LAID_OUT_LIKE[kind]
             order = torch.contiguous_format
             if source is not None:
@@ -117,13 +121,19 @@ def corrected(kind: str, args: Sequence[Any], predicted: Any) -> Any:
             results[i] = torch.empty_like(result, memory_format=order)
         elif any(result is earlier for earlier in results[:i]):
             results[i] = torch.empty_like(result)
-        elif i and kind in _NORM_PARAMETERS:
+        elif i and kind in _NORM_PARAMETERS and result.is_cpu:
             given = [args[at] for at in _NORM_PARAMETERS[kind] if args[at] is not None]
             if given and given[0].dtype != result.dtype:
                 results[i] = torch.empty_like(result, dtype=given[0].dtype)
     return tuple(results) if several else results[0]
 
 
-def is_random(operator: private_torch.Operator) -> bool:
-    tagged = torch.Tag.nondeterministic_seeded in operator.tags
-    return tagged and operator.overloadpacket.__name__ not in _NEVER_RANDOM
+def is_random(operator: private_torch.Operator, args: Sequence[Any]) -> bool:
+    """Attention is tagged so, but draws only in its forward pass, and only with dropout."""
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    kind = operator.overloadpacket.__name__
+    if not kind.startswith("_scaled_dot_product"):
+        return True
+    given = zip(private_torch.parameters_of(operator), args, strict=False)
+    return "backward" not in kind and any(name == "dropout_p" and p for (name, _), p in given)

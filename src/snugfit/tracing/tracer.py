@@ -6,20 +6,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from snugfit import private_torch
+from snugfit.devices.choice import device_of
+from snugfit.devices.interface import Device
 from snugfit.errors import SnugfitError, UsageError
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Handle, Phase
 from snugfit.graph.symbols import named
 from snugfit.graph.template import Template
 from snugfit.graph.values import View
-from snugfit.tracing.calling import hooks_replaced
+from snugfit.tracing.calling import NO_AUTOCAST, autocasting, hooks_replaced
 from snugfit.tracing.disguise import sizes_disguised
 from snugfit.tracing.idioms import Idioms, TakeLiterally
 from snugfit.tracing.nests import Structure, first_floats, flatten, unflatten
@@ -92,6 +94,10 @@ class Job:
     forward_only: bool = False
     observers: Observers = field(default_factory=dict)
     fuse: bool = False
+
+    @cached_property
+    def device(self) -> Device:
+        return device_of(self.model)
 
     def names(self) -> dict[int, str]:
         model = self.model
@@ -206,8 +212,8 @@ def _record(
 ) -> Trace:
     names, forward_only = job.names(), job.forward_only
     inputs, structure = flatten(job.batch, "batch")
-    witness = Witness(job.model, state.generators)
-    recorder = Recorder(witness, names, forward_only)
+    witness = Witness(job.model, [*job.device.generators, *state.generators])
+    recorder = Recorder(witness, names, forward_only, job.device)
     witness.at_boundary = at_boundary
     if job.fuse:
         witness.apply = Idioms(recorder)
@@ -221,7 +227,7 @@ def _record(
                 stack.enter_context(sizes_disguised())
             mode = stack.enter_context(private_torch.fake_tensors(symbolic=varying is not None))
             fakes = _fake_inputs(inputs, varying, mode, recorder)
-            weight = torch.empty((), dtype=torch.float64)
+            weight = torch.empty((), dtype=torch.float64, device=job.device.place)
             if not forward_only:
                 recorder.add_input(weight, "weight")
             stack.enter_context(recorder)
@@ -281,13 +287,15 @@ def _fake_inputs(
     for path, real in inputs.items():
         if real.requires_grad and torch.is_grad_enabled():
             raise Refusal(f"{path} needs a gradient", "Detach it")
-        if real.device.type != "cpu":
-            raise UsageError(f"{path} must be on the CPU.")
+        if not (real.is_cpu or real.device == recorder.device.place):
+            raise UsageError(
+                f"{path} is on {real.device}, and the model on {recorder.device.place}. Move it."
+            )
         is_plain = type(real) in (torch.Tensor, torch.nn.Parameter) and not real.is_nested
         if real.layout is not torch.strided or real.is_conj() or not is_plain:
             raise Refusal(f"{path} is not an ordinary dense tensor", "Use one that is")
         shape, strides = next(layouts) if layouts else (real.shape, real.stride())
-        fakes[path] = torch.empty_strided(shape, strides, dtype=real.dtype)
+        fakes[path] = torch.empty_strided(shape, strides, dtype=real.dtype, device=real.device)
     for path, fake in fakes.items():
         recorder.add_input(fake, path)
     return list(fakes.values())
@@ -331,7 +339,7 @@ def _record_output(
 
 def _record_check(recorder: Recorder, loss: torch.Tensor) -> View:
     with recorder.paused():
-        token = torch.empty(0, dtype=torch.uint8)
+        token = torch.empty(0, dtype=torch.uint8, device=recorder.device.place)
     recorder.record(ops.CHECK, [loss], [token], effect=True)
     return recorder.view_of(token)
 
@@ -377,8 +385,9 @@ def _record_backward(
     parameters = [used[key] for key in order]
     recorder.phase = Phase.BACKWARD
     hooks = {p: partial(_record_hooks, recorder, p) for p in parameters}
-    with torch.autocast("cpu", enabled=False), hooks_replaced(hooks, only_hooked=True):
-        found = private_torch.gradients(loss, weight.to(loss.dtype).view(loss.shape), parameters)
+    with autocasting(NO_AUTOCAST), hooks_replaced(hooks, only_hooked=True):
+        seed = weight.to(loss.device, loss.dtype).view(loss.shape)
+        found = private_torch.gradients(loss, seed, parameters)
     return tuple(
         Gradient(parameter, recorder.view_of(parameter), recorder.view_of(gradient))
         for parameter, gradient in zip(parameters, found, strict=True)

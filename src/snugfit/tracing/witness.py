@@ -49,7 +49,7 @@ class Witness(TorchFunctionMode):
 
     def __init__(self, model: torch.nn.Module, generators: Sequence[torch.Generator]) -> None:
         super().__init__()
-        self._generators = [torch.default_generator, *generators]
+        self._generators = list(dict.fromkeys(generators))
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._stack: list[torch.nn.Module] = []
         self._stacks: dict[int, Stack] = {}
@@ -144,7 +144,7 @@ class Witness(TorchFunctionMode):
     def _advance(self) -> None:
         with private_torch.without_dispatch_modes():
             for generator in self._generators:
-                torch.rand(1, generator=generator)
+                torch.rand(1, generator=generator, device=generator.device)
         self._torch_random = self._torch_random_states()
 
     def _torch_random_states(self) -> list[bytes]:

@@ -94,7 +94,7 @@ def classify(
 
 def _reader(subject: Subject, max_length: int | None) -> Reader:
     trial, reference, length = subject.trial, subject.reference, subject.max_length(max_length)
-    asked = Asked(trial.columns, trial.reading, length, budget_in_bytes(trial.budget))
+    asked = Asked(trial.columns, trial.reading, length, budget_in_bytes(trial.process_budget))
     return Reader(
         subject.task.name, reference.tokenizer, subject.config, asked, reference.seal.usage
     )

@@ -84,6 +84,7 @@ class Evaluator:
         scratch: Path | None,
         exact: bool = False,
         workers: Workers = ALONE,
+        host_budget: str | None = None,
     ) -> None:
         self._task, self._workers = task, workers
         self._examples, count, sizes = examples, len(examples), examples.lengths()
@@ -93,7 +94,13 @@ class Evaluator:
             else losses.loss_in(precision, task)
         )
         self._step = EvalStep(
-            model, budget=budget, fn=fn, exact=exact, scratch=scratch, dynamic=False
+            model,
+            budget=budget,
+            fn=fn,
+            exact=exact,
+            scratch=scratch,
+            dynamic=False,
+            host_budget=host_budget,
         )
         most = math.inf if budget is None else _LENGTHS_UNDER_A_BUDGET
         lengths = batches.choose_lengths(
@@ -155,7 +162,7 @@ class Evaluator:
                 batch = self._examples.batch(
                     chosen := rows[start : start + height], height, [length]
                 )
-                yield chosen, batch, self._step(batch)
+                yield chosen, batch, self._step(batch).cpu()
 
 
 def _sums(task: Task, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:

@@ -24,7 +24,7 @@ def fit(
     update, refusals = settings.accumulate == 1, list[BudgetError]()
     say(f"Planning for batches of {job.largest_batch()}...")
     lever = f"--batch-size or {'--image-size' if job.has_images else '--max-length'}"
-    with refusing(settings.budget, lever), job.at_its_heaviest():
+    with refusing(settings.budget, lever, job.device), job.at_its_heaviest():
         if settings.pack:
             _attempt(lambda: require_isolation(job), refusals)
         # Evaluation is planned first, since its plans take memory that training must leave.
@@ -46,6 +46,7 @@ def fit(
     if (
         may_cut_lengths
         and settings.budget
+        and not settings.is_on_card
         and (room := _affordable_lengths(plan)) < len(job.lengths)
     ):
         say(f"The budget has room to plan {room} of {len(job.lengths)} batch lengths.")

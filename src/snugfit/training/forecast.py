@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from snugfit import system
 from snugfit.data.batches import split_batch
 from snugfit.errors import BudgetError, StorageError
 from snugfit.planner import link
@@ -19,6 +18,7 @@ from snugfit.step.outlook import Outlook, outlook
 from snugfit.step.repertoire import Repertoire
 from snugfit.step.setting import Setting, make_setting
 from snugfit.training.job import Job, prepare
+from snugfit.training.placing import placed_job, precision_on
 from snugfit.training.refusals import LOADING_MARGIN_BYTES
 from snugfit.training.settings import Settings, budget_in_bytes
 from snugfit.training.twins import make_twin
@@ -80,19 +80,23 @@ def forecast(
     settings: Settings, say: Callable[[str], None], network: Network | None = None
 ) -> Forecast:
     network = network or Network()
-    job = replace(prepare(settings, say, fetch=False), worker_count=network.workers)
+    job = replace(
+        prepare(placed_job(settings, say), say, fetch=False), worker_count=network.workers
+    )
     with job.at_its_heaviest():
         return _forecast(job, say, network)
 
 
 def _forecast(job: Job, say: Callable[[str], None], network: Network) -> Forecast:
     settings, rows, length = job.settings, job.shard_size, job.lengths[-1]
-    loading_bytes = system.high_water_bytes() + job.absent_bytes
+    loading_bytes = job.device.high_water_bytes() + job.absent_bytes
     least_bytes = round_up(loading_bytes + LOADING_MARGIN_BYTES, MIB)
     setting, update = _setting(job.model, settings, job), settings.accumulate == 1
     budget_bytes = budget_in_bytes(settings.budget)
     say(f"Planning for batches of {job.largest_batch()}...")
-    if evaluator := job.evaluator(None if settings.budget is None else str(available_budget())):
+    if evaluator := job.evaluator(
+        None if settings.budget is None else str(available_budget(job.device))
+    ):
         # Its plans take memory that training must leave.
         evaluator.plan()
     batch = job.examples.blank(rows, length)
@@ -142,14 +146,17 @@ def _setting(model: Any, settings: Settings, job: Job) -> Setting:
     if shares:
         shares.follow(model, optimizer)
     setting = make_setting(
+        job.device,
         optimizer,
         budget=settings.budget,
         clip_norm=settings.clip_norm or None,
         exact=settings.exact,
         scratch=settings.scratch,
         shares=shares,
+        host_budget=settings.host_budget,
+        scaler=torch.amp.GradScaler("cpu") if settings.precision == "float16" else None,
     )
-    most_bytes = min(_MOST_BYTES, available_budget())
+    most_bytes = min(_MOST_BYTES * job.device.tier.grain, available_budget(job.device))
     return replace(setting, forecast_bytes=most_bytes, between_bytes=job.between_bytes)
 
 
@@ -182,8 +189,8 @@ class _Variations:
         settings, rows, length = self._job.settings, self._job.shard_size, self._job.lengths[-1]
         found = {}
         if settings.precision == "float32":
-            narrow = replace(settings, precision="bfloat16")
-            found["--precision bfloat16"] = self._vary(narrow, rows, length)
+            narrow = replace(settings, precision=precision_on(settings.device, "bfloat16", str))
+            found[f"--precision {narrow.precision}"] = self._vary(narrow, rows, length)
         if length // 2 >= _SHORTEST_ADVISED:
             nbytes, ratio = self._vary(settings, rows, length // 2)
             found[f"--max-length {length // 2}"] = min(nbytes, self._whole.minimum_bytes), ratio

@@ -26,7 +26,13 @@ def require_isolation(job: Job) -> None:
         "input_ids": torch.stack([torch.cat([before, own]), torch.cat([own, before])]),
         "position_ids": torch.stack([torch.cat(counts), torch.cat(counts[::-1])]),
     }
-    step = EvalStep(job.model, budget=settings.budget, fn=_scores, scratch=settings.scratch)
+    step = EvalStep(
+        job.model,
+        budget=settings.budget,
+        fn=_scores,
+        scratch=settings.scratch,
+        host_budget=settings.host_budget,
+    )
     found, wanted = step(batch)
     if (found - wanted).std() > _TOLERANCE * wanted.std():
         raise UsageError(

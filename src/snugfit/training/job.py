@@ -15,6 +15,8 @@ from snugfit import system
 from snugfit.data import batches
 from snugfit.data.batches import Order
 from snugfit.data.classes import Classified
+from snugfit.devices.choice import device_named
+from snugfit.devices.interface import Device
 from snugfit.errors import UsageError
 from snugfit.models import loading, sources, tasks
 from snugfit.models.adapters import add_lora, trained_whole, with_same_adapter
@@ -62,6 +64,10 @@ class Job:
     lengths: list[int]
     absent_bytes: int
     worker_count: int = 1
+
+    @property
+    def device(self) -> Device:
+        return device_named(self.settings.device)
 
     @property
     def batch_size(self) -> int:
@@ -146,7 +152,7 @@ class Job:
         settings, tokens = self.settings, self.lengths[-1]
         if isinstance(held_out, Classified):
             tokens = self.shard_size * self.lengths[0]
-        options = (budget, settings.scratch, settings.exact, workers)
+        options = (budget, settings.scratch, settings.exact, workers, settings.host_budget)
         return Evaluator(
             self.model, held_out, self.material.task, settings.precision, tokens, *options
         )
@@ -166,8 +172,8 @@ class Job:
         task = self.material.task
         model = loading.without_weights(self.reference.whole, config, task.auto_class)
         if self.reference.adapter:
-            return with_same_adapter(model, self.model).train()
-        model = _made_trainable(model, self.settings, task, filled=False)
+            return with_same_adapter(model, self.model).to(self.device.place).train()
+        model = _made_trainable(model, self.settings, task, filled=False).to(self.device.place)
         if self.settings.strategy == "head":
             _strategy_for(model, replace(self.settings, freeze=()), task)
         return model
@@ -241,7 +247,7 @@ def _job(
     say: Callable[[str], None],
 ) -> Job:
     assert settings.steps
-    model = _open(settings, reference, material, fetch)
+    model = _open(settings, reference, material, fetch).to(device_named(settings.device).place)
     strategy = _strategy_for(model, settings, material.task)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     say(

@@ -144,6 +144,7 @@ class Keeper:
                 "snugfit": VERSION,
                 "torch": torch.__version__,
                 "processor": system.processor_name(),
+                "gpu": job.device.conditions().get("the GPU"),
                 "threads": torch.get_num_threads(),
                 "workers": job.worker_count,
             }

@@ -21,6 +21,8 @@ class Learning:
         self.optimizer = make_optimizer(settings, job.strategy, job.material.task.spread)
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.log, self.monitor, self._said = MetricsFile(run, LAYERS_NAME), None, 0
+        # Its state is plain numbers, so the kind of device that it is made for does not matter.
+        self.scaler = torch.amp.GradScaler("cpu") if settings.precision == "float16" else None
         if (every := settings.monitor_every) != 0:
             self.monitor = LayerMonitor(
                 job.model, self.optimizer, interval=every, keep=SAMPLES_USED
@@ -55,10 +57,13 @@ class Learning:
         watched = self.monitor and self.monitor.state_dict()
         if watched:
             watched["figures"] = watched["figures"].tolist()
-        return {"strategy": self._strategy.state_dict(), "monitor": watched}
+        scaling = {"scaler": self.scaler.state_dict()} if self.scaler else {}
+        return {"strategy": self._strategy.state_dict(), "monitor": watched, **scaling}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._strategy.load_state_dict(state["strategy"])
+        if self.scaler:
+            self.scaler.load_state_dict(state["scaler"])
         if self.monitor and (watched := state["monitor"]):
             figures = torch.tensor(watched["figures"], dtype=torch.float64)
             self.monitor.load_state_dict(watched | {"figures": figures})

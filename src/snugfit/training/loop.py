@@ -11,7 +11,6 @@ from typing import Any, Protocol
 
 import torch
 
-from snugfit import system
 from snugfit.checkpoint.sharing import draw_apart
 from snugfit.data.batches import Batch, split_batch
 from snugfit.errors import CheckpointError, NonFiniteError, SnugfitError, UsageError, WorkerError
@@ -29,6 +28,7 @@ from snugfit.training.job import Job, Update, prepare
 from snugfit.training.keeper import Keeper
 from snugfit.training.learning import Learning
 from snugfit.training.metrics import Metrics
+from snugfit.training.placing import placed_job
 from snugfit.training.precedents import Precedent
 from snugfit.training.run_folder import RunFolder, is_run
 from snugfit.training.settings import Settings, budget_in_bytes
@@ -47,6 +47,7 @@ class Reporter(Protocol):
 
 
 def train(settings: Settings, reporter: Reporter, workers: Workers = ALONE) -> None:
+    settings = workers.own("finding the device", partial(placed_job, settings, reporter.say))
     team.require_same_settings(settings, workers)
     with team.shared_folder(settings, workers) as folder:
         recorded = recorded_course(folder.checkpoints)
@@ -88,6 +89,8 @@ class _Training:
             cache_prefix=settings.cache and job.steps > job.steps_per_epoch,
             dynamic=False,
             group=workers,
+            host_budget=settings.host_budget,
+            scaler=learning.scaler,
         )
         self._keeper = Keeper(folder, job, learning, reporter.say, workers)
         self._details = Details(folder.path, job, learning.layer_names())
@@ -184,7 +187,7 @@ class _Training:
         )
 
     def _take_step(self, examples: Dataset, update: Update) -> Metrics:
-        job, random_state = self._job, torch.get_rng_state()
+        job, random_state = self._job, self._job.device.random_state()
         if examples.making_bytes > FREE_BYTES:
             self._step.release()
         shards = team.shards_of(job, examples, update, self._workers)
@@ -229,12 +232,17 @@ class _Training:
             is_last = index == len(shards)
             loss += weight * step(batch, update=is_last, weight=weight, count=count).item()
             peak_bytes = max(peak_bytes, step.peak_bytes)
+        if step.skipped and (scaler := self._learning.scaler):
+            self._reporter.say(
+                f"step {self._done + 1}: a gradient overflowed float16, so the update was left "
+                f"out. The loss's scale is now {scaler.get_scale():g}."
+            )
         return loss, time.perf_counter() - start, peak_bytes
 
-    def _take_back(self, random_state: torch.Tensor, update_count: float) -> None:
+    def _take_back(self, random_state: list[torch.Tensor], update_count: float) -> None:
         """A step that failed before any update leaves the run where the last one did."""
         self._learning.optimizer.zero_grad()
-        torch.set_rng_state(random_state)
+        self._job.device.set_random_state(random_state)
         is_unchanged = self._learning.update_count() == update_count
         self._is_whole = all(self._workers.gather("taking a step back", is_unchanged))
 
@@ -304,8 +312,9 @@ class _Training:
         job, out, best = self._job, str(self._folder.path), self._keeper.best
         what = "model" if job.settings.full else "adapter"
         budget = f" of {format_size(self._budget_bytes)}" if self._budget_bytes else ""
+        budget += " of GPU memory" * job.settings.is_on_card
         peak, *others = self._workers.gather(
-            "ending", format_size(system.high_water_bytes()) + budget
+            "ending", format_size(job.device.high_water_bytes()) + budget
         )
         peak += "".join(f", and {found} on worker {r}" for r, found in enumerate(others, start=1))
         lines = []

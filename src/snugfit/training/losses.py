@@ -1,4 +1,4 @@
-"""What the command's steps compute from a batch, in either precision."""
+"""What the command's steps compute from a batch, in any precision."""
 
 from functools import partial
 from typing import Any
@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from snugfit.data.batches import Batch
 from snugfit.models.tasks import Task
+from snugfit.tracing.calling import computing_in
 from snugfit.tracing.tracer import LossFunction, default_loss
 
 
@@ -37,11 +38,11 @@ def scores_in(precision: str) -> LossFunction:
 
 
 def _in(precision: str, function: LossFunction) -> LossFunction:
-    return function if precision == "float32" else partial(_in_bfloat16, function)
+    return function if precision == "float32" else partial(_narrowed, precision, function)
 
 
-def _in_bfloat16(function: LossFunction, model: Any, batch: Batch) -> Any:
-    with torch.autocast("cpu", torch.bfloat16):
+def _narrowed(precision: str, function: LossFunction, model: Any, batch: Batch) -> Any:
+    with computing_in(precision, next(iter(batch.values())).device):
         return function(model, batch)
 
 

@@ -68,7 +68,7 @@ def _read_labelled(settings: Settings, reference: Reference, config: Any, say: S
     name, usage, budget_bytes = (
         settings.task,
         reference.seal.usage,
-        budget_in_bytes(settings.budget),
+        budget_in_bytes(settings.process_budget),
     )
     assert name
     own, reading = Task.of(config, usage), settings.reading

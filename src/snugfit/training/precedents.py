@@ -23,7 +23,12 @@ class Precedent:
     def __init__(self, job: Job, course: Course, rank: int) -> None:
         inputs = [course.model[part] for part in ("config", "weights", "adapter")]
         inputs += [data and data["digest"] for data in (course.data, course.evaluation)]
-        conditions = (plan_cache.installation(), job.settings.budget, torch.get_num_threads())
+        conditions = (
+            plan_cache.installation(),
+            job.settings.budget,
+            torch.get_num_threads(),
+            job.device.conditions(),
+        )
         key = digest((course.settings, job.steps, inputs, conditions, rank, job.worker_count))
         self._job, self._path = job, plan_cache.folder() / f"job-{key}.json"
 

@@ -118,13 +118,14 @@ def make_base(
         if examples.layout == "images":
             rows = _evenly(rows, _IMAGES)
         say(f"Quantizing to {scheme.bits} bits, on {counted(len(rows), 'example')} of the data...")
-        with refusing(settings.budget, "--max-length"):
+        option = "--host-budget" if settings.is_on_card else "--budget"
+        with refusing(settings.process_budget, "--max-length", option=option):
             report = quantize_on(
                 model,
                 scheme,
                 _inputs(examples, rows),
                 [],
-                budget=settings.budget,
+                budget=settings.process_budget,
                 scratch=settings.scratch,
                 progress=progress,
             )

@@ -14,7 +14,7 @@ from snugfit.graph.packing import check_bits
 from snugfit.names import TEXT_LABELLING, WRITING, StrategyName, TaskName, spoken
 from snugfit.sizes import MIB, Limit, parse_size
 
-Precision = Literal["float32", "bfloat16"]
+Precision = Literal["float32", "bfloat16", "float16"]
 Schedule = Literal["cosine", "linear", "constant"]
 
 LORA_RANK = 8
@@ -57,12 +57,12 @@ _FOR_SOME_TASKS: dict[str, tuple[str, ...]] = {
 }
 
 
-def parse_budget(budget: str | None) -> Limit | None:
+def parse_budget(budget: str | None, option: str = "--budget") -> Limit | None:
     if budget is None:
         return None
     nbytes = parse_size(budget)
     if budget.strip().isdigit() and nbytes != "min" and nbytes < MIB:
-        raise UsageError(f"--budget {nbytes} is {nbytes} bytes. Did you mean {nbytes}MiB?")
+        raise UsageError(f"{option} {nbytes} is {nbytes} bytes. Did you mean {nbytes}MiB?")
     return nbytes
 
 
@@ -84,7 +84,9 @@ class Opening:
     """How any command opens a model and reads its data."""
 
     model: str
+    device: str | None = None
     budget: str | None = None
+    host_budget: str | None = None
     base: str | None = None
     threads: int | None = None
     scratch: Path | None = None
@@ -103,7 +105,18 @@ class Opening:
 
     def __post_init__(self) -> None:
         parse_budget(self.budget)
+        parse_budget(self.host_budget, "--host-budget")
         _ = self.reading
+
+    @property
+    def is_on_card(self) -> bool:
+        """Once the device is settled."""
+        return self.device not in (None, "cpu")
+
+    @property
+    def process_budget(self) -> str | None:
+        """For the work that is always the host's, such as reading the data."""
+        return self.host_budget if self.is_on_card else self.budget
 
     @property
     def fields(self) -> Fields:

@@ -20,10 +20,19 @@ from snugfit.workers.group import Workers
 
 # Each worker's own. The model and the data are compared by their contents instead.
 _OWN = frozenset(
-    {"budget", "threads", "scratch", "worker_timeout", "cache", "trust_remote_code"}
+    {
+        "budget",
+        "host_budget",
+        "device",
+        "threads",
+        "scratch",
+        "worker_timeout",
+        "cache",
+        "trust_remote_code",
+    }
     | {"model", "base", "revision", "data", "eval", "out"}
 )
-_SAME_COMMAND = "Give every worker the same command. Only --budget, --threads and paths may differ."
+_SAME_COMMAND = "Give every worker the same command. Only budgets, --threads and paths may differ."
 
 Shard = tuple[Batch | None, float, int]
 """This worker's rows of a batch, the whole batch's weight in its update, and its own labels."""
@@ -52,6 +61,7 @@ def require_same_settings(settings: Settings, workers: Workers) -> None:
     given = {name: found for name, found in asdict(settings).items() if name not in _OWN}
     facts = {f"--{name.replace('_', '-')}": shown(found) for name, found in given.items()}
     facts |= {"--eval": "given" if settings.eval else "not set", "snugfit": VERSION}
+    facts["--device"] = "cuda" if settings.is_on_card else "cpu"
     require_same(workers, facts, "the settings", _SAME_COMMAND)
 
 

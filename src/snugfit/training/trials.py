@@ -1,7 +1,7 @@
 """Trying a model: the jobs behind `snugfit eval` and `snugfit predict`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ from snugfit.data.layouts import Fields
 from snugfit.data.prompts import Prompt, encode_prompt, pieces_of_text, read_prompts
 from snugfit.data.rows import plain
 from snugfit.data.sources import Data
+from snugfit.devices.choice import device_named
+from snugfit.devices.interface import Device
 from snugfit.errors import UsageError
 from snugfit.models import loading, sources
 from snugfit.models.decoding import Decoding
@@ -23,6 +25,7 @@ from snugfit.models.sources import longest_input
 from snugfit.models.tasks import Task
 from snugfit.training.evaluation import Evaluation, Evaluator, Progress
 from snugfit.training.material import no_examples
+from snugfit.training.placing import placed, precision_on
 from snugfit.training.refusals import refusing
 from snugfit.training.settings import Trial, fitted_length
 from snugfit.training.streams import Dataset
@@ -42,6 +45,7 @@ class Subject:
 
     @classmethod
     def of(cls, trial: Trial, say: Callable[[str], None]) -> "Subject":
+        trial = placed(trial, say)
         if trial.threads:
             torch.set_num_threads(trial.threads)
         sources.TRUSTS_REMOTE_CODE.set(trial.trust_remote_code)
@@ -61,11 +65,17 @@ class Subject:
         trial.require_suits(task.name)
         if reference.seal.step is not None:
             say(f"Model: step {reference.seal.step:,} of {trial.model}.")
+        asked = trial.precision or reference.seal.usage.get("precision", "float32")
+        trial = replace(trial, precision=precision_on(trial.device, asked, say))
         return cls(trial, reference, config, task)
 
     @property
     def precision(self) -> str:
-        return self.trial.precision or str(self.reference.seal.usage.get("precision", "float32"))
+        return str(self.trial.precision)
+
+    @property
+    def device(self) -> Device:
+        return device_named(self.trial.device)
 
     def max_length(self, asked: int | None) -> int:
         asked = asked or self.reference.seal.usage.get("max_length")
@@ -75,7 +85,7 @@ class Subject:
         model = loading.open_reference(self.reference, self.task.auto_class, **self.task.changes())
         loading.require_whole(model, self.reference)
         loading.require_known_ids(model, highest_id, self.trial.model)
-        return model
+        return model.to(self.device.place)
 
     def evaluator(self, examples: Dataset, batch_tokens: int) -> Evaluator:
         """Planned. Under a budget its batches are half as large."""
@@ -83,9 +93,17 @@ class Subject:
         trial, model = self.trial, self.open(examples.highest_id())
         tokens = batch_tokens if trial.budget is None else batch_tokens // 2
         evaluator = Evaluator(
-            model, examples, self.task, self.precision, tokens, trial.budget, trial.scratch
+            model,
+            examples,
+            self.task,
+            self.precision,
+            tokens,
+            trial.budget,
+            trial.scratch,
+            host_budget=trial.host_budget,
         )
-        with refusing(trial.budget, "model" if examples.layout == "images" else "--max-length"):
+        lever = "model" if examples.layout == "images" else "--max-length"
+        with refusing(trial.budget, lever, self.device):
             evaluator.plan()
             # Later plans make the process larger, and the earlier ones must still fit.
             evaluator.plan()
@@ -178,11 +196,11 @@ def predict(
     tokens = width * is_causal + request.max_new_tokens
     tokens = min(tokens, longest or tokens)
     probe = tokenizer("The river runs past the old mill and on to the sea.")["input_ids"]
-    bfloat16 = subject.precision == "bfloat16"
-    # Each token uses every weight, so reading them is most of its time.
-    loading.read_into_memory(model, spare_bytes(trial.budget))
-    with refusing(trial.budget, "--max-new-tokens"):
-        options = (trial.budget, bfloat16, trial.scratch)
+    if not trial.is_on_card:
+        # Each token uses every weight, so reading them is most of its time.
+        loading.read_into_memory(model, spare_bytes(trial.budget, subject.device))
+    with refusing(trial.budget, "--max-new-tokens", subject.device):
+        options = (trial.budget, subject.precision, trial.scratch, trial.host_budget)
         generation = (
             Generation(model, tokens, probe, *options)
             if is_causal

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from snugfit.graph.costs import PIECE_BYTES
+from snugfit.weights.storage import grain_of
 
 _PIECE_ITEMS = PIECE_BYTES // 4
 
@@ -64,11 +65,12 @@ def _widened(piece: torch.Tensor) -> torch.Tensor:
 
 
 def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """They follow from its shape alone."""
-    if tensor.numel() <= _PIECE_ITEMS or not tensor.is_cpu:
+    """They follow from its shape and its device alone."""
+    most = _PIECE_ITEMS * grain_of(tensor)
+    if tensor.numel() <= most:
         yield from [tensor] * bool(tensor.numel())
-    elif (row_items := tensor.numel() // len(tensor)) > _PIECE_ITEMS:
+    elif (row_items := tensor.numel() // len(tensor)) > most:
         for row in tensor:
             yield from _pieces(row)
     else:
-        yield from tensor.split(_PIECE_ITEMS // row_items)
+        yield from tensor.split(most // row_items)

@@ -73,8 +73,7 @@ class Watch:
         for parameter in self._trainable() if self.is_sampling else ():
             if (gradient := parameter.grad) is None:
                 continue
-            is_plain = gradient.is_cpu and not gradient.is_sparse
-            for (part,) in staged([], [gradient], in_pieces=True) if is_plain else [[gradient]]:
+            for (part,) in [[gradient]] if gradient.is_sparse else staged([], [gradient], True):
                 self.see_gradient(parameter, part.detach())
 
     def copy_weights(self) -> None:
@@ -126,10 +125,11 @@ class Watch:
     def has_finite_gradients(self) -> bool:
         return math.isfinite(sum(self._gradients.values()))
 
-    def end_step(self, loss_scale: float = 1.0) -> None:
+    def end_step(self, loss_scale: float = 1.0, is_skipped: bool = False) -> None:
+        """One whose update `is_skipped` counts, and is no sample."""
         said = len(self.findings)
         self.first_fault()
-        is_sampled, self.steps = self.is_sampling, self.steps + 1
+        is_sampled, self.steps = self.is_sampling and not is_skipped, self.steps + 1
         if is_sampled:
             for parameter, before in self._copies:
                 self.see_change(parameter, before, parameter.detach())

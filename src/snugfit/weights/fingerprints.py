@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 import xxhash
 
+from snugfit.devices.memory import bytes_of
 from snugfit.weights.storage import (
     FileBytes,
     StoredBytes,
     WeightsFile,
-    bytes_of,
     read_in_pieces,
     type_name,
 )

@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Protocol
 
 import torch
 
@@ -23,7 +24,7 @@ from snugfit.folders import cache_folder
 from snugfit.sizes import format_size, round_up
 from snugfit.weights.storage import File, FileBytes
 
-_ALIGNMENT_BYTES = 64
+_ALIGNMENT_BYTES = 256
 _RELEASE_SECONDS = 0.005
 _ADVICE = "Name a folder on a disk with --scratch, or in Python with scratch=."
 
@@ -85,20 +86,32 @@ class ScratchFile(File):
             ) from None
 
 
+class Home(Protocol):
+    """A file whose bytes have addresses, so that tensors can live in it."""
+
+    address: int
+    nbytes: int
+
+    @property
+    def file(self) -> File: ...
+
+    def take(self, nbytes: int) -> torch.Tensor: ...
+
+
 class Mapping(mmap.mmap):
     """A scratch file as memory, for as long as some tensor lives in it."""
 
     file: ScratchFile
     address: int
+    nbytes: int
     used_bytes: int
 
     def __new__(cls, folder: Path, nbytes: int) -> "Mapping":
         file = ScratchFile(folder, nbytes)
         mapping = super().__new__(cls, file.descriptor, nbytes)
-        mapping.file, mapping.used_bytes = file, 0
+        mapping.file, mapping.nbytes, mapping.used_bytes = file, nbytes, 0
         mapping.address = torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()
-        key = id(mapping)
-        _mappings[key] = weakref.ref(mapping, lambda _: _mappings.pop(key))
+        register(mapping)
         return mapping
 
     def take(self, nbytes: int) -> torch.Tensor:
@@ -109,10 +122,16 @@ class Mapping(mmap.mmap):
 
 
 # Asked about for every weight in every step, and a `WeakValueDictionary` is slow to go through.
-_mappings: dict[int, weakref.ref[Mapping]] = {}
+_mappings: dict[int, weakref.ref[Home]] = {}
 
 
-def _live_mappings() -> list[Mapping]:
+def register(home: Home) -> None:
+    """So that `locate` finds the tensors in it."""
+    if (key := id(home)) not in _mappings:
+        _mappings[key] = weakref.ref(home, lambda _: _mappings.pop(key))
+
+
+def _live_mappings() -> list[Home]:
     return [found for known in list(_mappings.values()) if (found := known()) is not None]
 
 
@@ -122,10 +141,10 @@ def has_mappings() -> bool:
 
 
 def locate(tensor: torch.Tensor) -> FileBytes | None:
-    """Where the tensor's whole storage is, as bytes, if that is in a scratch file."""
+    """Where the tensor's whole storage is, as bytes, if that is in a scratch file or is pinned."""
     for mapping in _live_mappings() if _mappings else ():
         storage = tensor.untyped_storage()
-        if 0 <= (offset := storage.data_ptr() - mapping.address) < len(mapping):
+        if 0 <= (offset := storage.data_ptr() - mapping.address) < mapping.nbytes:
             return FileBytes(mapping.file, offset, torch.uint8, (storage.nbytes(),))
     return None
 
@@ -133,8 +152,9 @@ def locate(tensor: torch.Tensor) -> FileBytes | None:
 def release() -> None:
     """Give back the memory that using paged tensors has taken. They keep their contents."""
     for mapping in _live_mappings():
-        with suppress(OSError):
-            system.discard_pages(mapping, 0, len(mapping))
+        if isinstance(mapping, Mapping):
+            with suppress(OSError):
+                system.discard_pages(mapping, 0, len(mapping))
 
 
 @contextmanager

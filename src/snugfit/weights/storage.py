@@ -5,7 +5,6 @@ cache's and not the process's, and a file that shrinks or a disk that fills give
 of a bus fault.
 """
 
-import ctypes
 import math
 import os
 import weakref
@@ -16,15 +15,13 @@ from pathlib import Path
 import torch
 
 from snugfit import system
+from snugfit.devices.choice import device_at
+from snugfit.devices.memory import bytes_of
 from snugfit.errors import StorageError
 from snugfit.graph.costs import PIECE_BYTES, UNPACKING_BYTES
 from snugfit.graph.packing import Packing
+from snugfit.graph.values import Tier
 from snugfit.weights.codes import scratch_bytes_of_a_row, unpack
-
-
-def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """A contiguous tensor's memory. Unlike `.numpy()`, this leaves its storage resizable."""
-    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
 class File:
@@ -53,6 +50,14 @@ class File:
                 f"Cannot write to {self.title}: {error.strerror}. "
                 "Make room, or choose another scratch folder."
             ) from None
+
+    def load(self, offset_bytes: int, out: torch.Tensor) -> None:
+        """Into a contiguous tensor, on any device."""
+        device_at(out.device).upload(lambda at, part: self.read(offset_bytes + at, part), out)
+
+    def store(self, offset_bytes: int, source: torch.Tensor) -> None:
+        device = device_at(source.device)
+        device.download(lambda at, part: self.write(offset_bytes + at, part), source)
 
     def prefetch(self, offset_bytes: int, nbytes: int) -> None:
         system.read_ahead(self.descriptor, offset_bytes, nbytes)
@@ -118,24 +123,24 @@ class FileBytes:
         rest = self.shape[1:]
         return self.window(self.dtype, start * math.prod(rest), (stop - start, *rest))
 
-    def read(self) -> torch.Tensor:
-        return self.read_into(torch.empty(self.shape, dtype=self.dtype))
+    def read(self, place: torch.device | None = None) -> torch.Tensor:
+        return self.read_into(torch.empty(self.shape, dtype=self.dtype, device=place or "cpu"))
 
     def read_into(self, out: torch.Tensor) -> torch.Tensor:
         """`out` is contiguous. If it has another type, a piece at a time is read and converted."""
         if out.dtype == self.dtype:
-            self.file.read(self.offset_bytes, bytes_of(out))
+            self.file.load(self.offset_bytes, out)
             return out
-        flat, count = out.view(-1), PIECE_BYTES // self.dtype.itemsize
-        staging = torch.empty(min(count, len(flat)), dtype=self.dtype)
+        flat, count = out.view(-1), PIECE_BYTES * grain_of(out) // self.dtype.itemsize
+        staging = out.new_empty(min(count, len(flat)), dtype=self.dtype)
         for start in range(0, len(flat), count):
             piece = staging[: len(flat) - start]
-            self.file.read(self.offset_bytes + start * self.dtype.itemsize, bytes_of(piece))
+            self.file.load(self.offset_bytes + start * self.dtype.itemsize, piece)
             flat[start : start + count].copy_(piece)
         return out
 
     def write(self, source: torch.Tensor) -> None:
-        self.file.write(self.offset_bytes, bytes_of(source))
+        self.file.store(self.offset_bytes, source)
 
     def prefetch(self) -> None:
         self.file.prefetch(self.offset_bytes, self.nbytes)
@@ -169,20 +174,25 @@ class PackedBytes:
     def read_into(self, out: torch.Tensor) -> torch.Tensor:
         rows = out.view(-1, self.packing.columns)
         wide_bytes = self.packing.columns * self.dtype.itemsize * (out.dtype is not self.dtype)
-        height = max(UNPACKING_BYTES // (scratch_bytes_of_a_row(self.packing) + wide_bytes), 1)
+        row_bytes = scratch_bytes_of_a_row(self.packing) + wide_bytes
+        height = max(UNPACKING_BYTES * grain_of(out) // row_bytes, 1)
         for start in range(0, len(rows), height):
             records, target = self.records[start : start + height], rows[start : start + height]
-            if isinstance(records, FileBytes):
-                records = records.read()
+            bring = records.read if isinstance(records, FileBytes) else records.to
+            records = bring(out.device)
             if out.dtype is self.dtype:
                 unpack(records, self.packing, target)
             else:
-                wide = torch.empty(target.shape, dtype=self.dtype)
+                wide = target.new_empty(target.shape, dtype=self.dtype)
                 target.copy_(unpack(records, self.packing, wide))
         return out
 
 
 StoredBytes = PlainBytes | PackedBytes
+
+
+def grain_of(tensor: torch.Tensor) -> int:
+    return (Tier.HOST if tensor.is_cpu else Tier.DEVICE).grain
 
 
 def type_name(dtype: object) -> str:
@@ -206,8 +216,16 @@ def flattened(stored: PlainBytes) -> PlainBytes:
     return stored.view(-1)
 
 
+def moved(stored: StoredBytes, place: torch.device) -> StoredBytes:
+    """What is in a file stays there."""
+    if isinstance(plain := plain_bytes(stored), FileBytes) or plain.device == place:
+        return stored
+    there = plain.to(place)
+    return replace(stored, records=there) if isinstance(stored, PackedBytes) else there
+
+
 def read_in_pieces(stored: StoredBytes, dtype: torch.dtype) -> Iterator[torch.Tensor]:
-    """The numbers in order, a short vector at a time. The cuts depend only on `dtype`."""
+    """The numbers in order, in short vectors on the host. The cuts depend only on `dtype`."""
     count = PIECE_BYTES // dtype.itemsize
     for start in range(0, math.prod(stored.shape), count):
         part: StoredBytes
@@ -223,9 +241,11 @@ def read_in_pieces(stored: StoredBytes, dtype: torch.dtype) -> Iterator[torch.Te
 def read_rows(table: StoredBytes, indices: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     """An embedding, which reads only the rows that it needs. `out` is contiguous."""
     rows, indices = out.view(-1, table.shape[1]), indices.reshape(-1)
+    if isinstance(plain_bytes(table), FileBytes):
+        indices = indices.cpu()
     if len(indices) and not 0 <= indices.min() <= indices.max() < table.shape[0]:
         raise IndexError("index out of range in self")
-    height = _rows_in_a_piece(table.shape[1] * table.dtype.itemsize)
+    height = max(PIECE_BYTES * grain_of(out) // (table.shape[1] * table.dtype.itemsize), 1)
     for start in range(0, len(indices), height):
         found: StoredBytes = _select(plain_bytes(table), indices[start : start + height])
         if isinstance(table, PackedBytes):
@@ -237,13 +257,9 @@ def read_rows(table: StoredBytes, indices: torch.Tensor, out: torch.Tensor) -> t
 def _select(table: PlainBytes, indices: torch.Tensor) -> torch.Tensor:
     if not isinstance(table, FileBytes):
         return table.index_select(0, indices)
-    found = torch.empty((len(indices), table.shape[1]), dtype=table.dtype)
+    found = indices.new_empty((len(indices), table.shape[1]), dtype=table.dtype)
     target, row_bytes = bytes_of(found), table.shape[1] * table.dtype.itemsize
     for place, row in enumerate(indices.tolist()):
         piece = target[place * row_bytes : (place + 1) * row_bytes]
         table.file.read(table.offset_bytes + row * row_bytes, piece)
     return found
-
-
-def _rows_in_a_piece(row_bytes: int) -> int:
-    return max(PIECE_BYTES // row_bytes, 1)

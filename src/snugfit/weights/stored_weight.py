@@ -10,19 +10,21 @@ from typing import Any
 import torch
 
 from snugfit import private_torch
+from snugfit.devices.choice import device_at
 from snugfit.errors import UsageError
 from snugfit.weights.storage import (
     AbsentFile,
     FileBytes,
     PackedBytes,
     StoredBytes,
+    moved,
     plain_bytes,
     read_in_pieces,
     read_into,
     read_rows,
 )
 
-_aten = torch.ops.aten
+_aten, _CPU = torch.ops.aten, torch.device("cpu")
 
 
 NEW_MARK = "snugfit_is_new"
@@ -36,11 +38,13 @@ It is True if they were made at random, and False if an adapter brought them.
 class Weight:
     """Contiguous `stored` bytes, which are decoded by any unpacking and converting to `dtype`.
 
-    A write never reaches a file: it makes the weight a decoded copy in memory first.
+    A write never reaches a file: it makes the weight a decoded copy in memory first. Bytes that
+    are in memory are on its `device`.
     """
 
     stored: StoredBytes
     dtype: torch.dtype
+    device: torch.device = _CPU
     _lent: "weakref.ref[torch.Tensor] | None" = None
 
     def lent(self) -> torch.Tensor:
@@ -66,7 +70,7 @@ class Weight:
     def decoded(self) -> torch.Tensor:
         if isinstance(self.stored, torch.Tensor) and self.is_decoded:
             return self.stored
-        return read_into(self.stored, torch.empty(self.shape, dtype=self.dtype))
+        return read_into(self.stored, torch.empty(self.shape, dtype=self.dtype, device=self.device))
 
 
 class StoredWeight(torch.Tensor):
@@ -79,7 +83,7 @@ class StoredWeight(torch.Tensor):
     def __new__(cls, weight: Weight, layout: torch.Tensor | None = None) -> "StoredWeight":
         if layout is None:
             layout = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
-        tensor = private_torch.wrapper_tensor(cls, layout)
+        tensor = private_torch.wrapper_tensor(cls, layout, weight.device)
         tensor.weight = weight
         return tensor
 
@@ -109,8 +113,8 @@ class StoredWeight(torch.Tensor):
             replace_contents(self, contents)
         elif isinstance(contents, StoredWeight):
             self.weight = contents.weight
-        elif self.is_whole and contents.is_cpu:
-            self.weight = Weight(contents.detach(), contents.dtype)
+        elif self.is_whole:
+            self.weight = Weight(contents.detach(), contents.dtype, contents.device)
         else:
             replace_contents(self, contents)
 
@@ -147,7 +151,7 @@ class StoredWeight(torch.Tensor):
         if id(self.weight) not in memo:
             stored = self.weight.stored
             own = copy.deepcopy(stored, memo) if isinstance(stored, torch.Tensor) else stored
-            memo[id(self.weight)] = Weight(own, self.dtype)
+            memo[id(self.weight)] = Weight(own, self.dtype, self.device)
         twin = StoredWeight(memo[id(self.weight)], self.layout_only())
         vars(twin).update(_attributes_of(self))
         return twin.requires_grad_(self.requires_grad)
@@ -193,26 +197,36 @@ def _without_decoding(operator: Any, tensor: StoredWeight, args: Any, kwargs: An
         device = kwargs.get("device") or tensor.device
         return operator(tensor.layout_only(), *args, **kwargs | {"device": device})
     if operator is _aten.embedding.default and tensor.is_whole and tensor.dim() == 2:
-        out = torch.empty((*args[0].shape, tensor.shape[1]), dtype=tensor.dtype)
+        out = tensor.new_empty((*args[0].shape, tensor.shape[1]))
         return read_rows(weight.stored, args[0], out)
     if operator is _aten.equal.default and _are_alike(tensor, args[0]):
         # As transformers asks of two weights that might be tied.
         return all(map(torch.equal, pieces_of(tensor), pieces_of(args[0])))
     if operator is _aten._to_copy.default and _only_converts(kwargs):  # noqa: SLF001
-        # As in `model.to(dtype)`, after which a quantized weight is still quantized.
-        dtype = kwargs.get("dtype") or weight.dtype
-        if packed_of(tensor) and dtype.is_floating_point:
-            return StoredWeight(Weight(weight.stored, dtype), tensor.layout_only().to(dtype))
-        # One conversion must give what the two would.
-        lossless = torch.promote_types(weight.stored.dtype, weight.dtype) == weight.dtype
-        if lossless and tensor.is_whole and isinstance(weight.stored, FileBytes):
-            return StoredWeight(Weight(weight.stored, dtype))
+        return _converted(tensor, kwargs.get("dtype"), kwargs.get("device"))
     # As in `load_state_dict`, from a model that is quantized alike.
     packed = operator is _aten.copy_.default and packed_of(args[0])
     if packed and packed.shape == weight.shape and _layout(args[0]) == _layout(tensor):
-        weight.stored = packed
+        weight.stored = moved(packed, weight.device)
         return tensor
     return None
+
+
+def _converted(
+    tensor: StoredWeight, dtype: torch.dtype | None, place: torch.device | None
+) -> StoredWeight | None:
+    """As in `model.to(...)`, after which a weight is still quantized, or still in its file."""
+    weight, dtype = tensor.weight, dtype or tensor.dtype
+    place, stored = device_at(place or tensor.device).place, weight.stored
+    # One conversion must give what the two would.
+    lossless = torch.promote_types(stored.dtype, weight.dtype) == weight.dtype
+    is_lazy = isinstance(stored, FileBytes) or (place != weight.device and not weight.is_decoded)
+    if packed_of(tensor):
+        if not dtype.is_floating_point:
+            return None
+    elif not (is_lazy and _covers(tensor) and (lossless or dtype == weight.dtype)):
+        return None
+    return StoredWeight(Weight(moved(stored, place), dtype, place), tensor.layout_only().to(dtype))
 
 
 def _covers(tensor: StoredWeight) -> bool:
@@ -247,8 +261,8 @@ def pieces_of(tensor: StoredWeight) -> Iterator[torch.Tensor]:
 
 
 def _only_converts(options: dict[str, Any]) -> bool:
-    on_cpu = (options.get("device") or torch.device("cpu")).type == "cpu"
-    return on_cpu and options.get("memory_format") in (None, torch.preserve_format)
+    is_supported = (options.get("device") or _CPU).type in ("cpu", "cuda")
+    return is_supported and options.get("memory_format") in (None, torch.preserve_format)
 
 
 def _decoded(item: Any) -> Any:
@@ -258,7 +272,7 @@ def _decoded(item: Any) -> Any:
 
 
 def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+    return tensor.device, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
@@ -285,7 +299,7 @@ def replace_contents(tensor: torch.Tensor, contents: torch.Tensor) -> torch.Tens
         ) from error
     private_torch.rearm_gradient_hooks(tensor)
     if gradient is not None:
-        tensor.grad = gradient.to(tensor.dtype)
+        tensor.grad = gradient.to(tensor.device, tensor.dtype)
     return fresh
 
 

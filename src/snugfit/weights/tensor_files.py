@@ -12,13 +12,13 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
+from snugfit.devices.memory import bytes_of
 from snugfit.errors import StorageError
 from snugfit.weights.scratch import locate
 from snugfit.weights.storage import (
     FileBytes,
     StoredBytes,
     WeightsFile,
-    bytes_of,
     flattened,
     read_in_pieces,
     read_into,
@@ -94,7 +94,7 @@ def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor | Computed]) ->
         for name in ordered:
             tensor = tensors[name]
             for piece in tensor.pieces() if isinstance(tensor, Computed) else in_pieces(tensor):
-                converted = piece.to(likes[name].dtype).contiguous()
+                converted = piece.to("cpu", likes[name].dtype).contiguous()
                 file.write(bytes_of(converted))
 
 

@@ -49,6 +49,7 @@ class _Ring:
 
 class Exchange:
     """`new_gradient` gives the tensor in which a weight that has no `.grad` is to have one.
+    The buffers are on the `carrier`.
 
     `used` are the weights for which this worker had a gradient in the last exchange.
     """
@@ -58,10 +59,11 @@ class Exchange:
         workers: Workers,
         shares: Shares,
         new_gradient: Callable[[torch.Tensor], torch.Tensor],
+        carrier: torch.device,
     ) -> None:
         self.used: set[torch.Tensor] = set()
         self._workers, self._shares, self._new_gradient = workers, shares, new_gradient
-        self._memory = torch.empty((BUCKETS_IN_FLIGHT, 0), dtype=torch.uint8)
+        self._memory = torch.empty((BUCKETS_IN_FLIGHT, 0), dtype=torch.uint8, device=carrier)
         self._awaited: set[torch.Tensor] | None = None
         self._start_over()
 
@@ -101,7 +103,7 @@ class Exchange:
         slot_bytes = self._shares.slot_bytes
         if slot_bytes != self._memory.shape[1]:
             self._memory = self._memory[:, :0].clone()
-            self._memory = torch.zeros((BUCKETS_IN_FLIGHT, slot_bytes), dtype=torch.uint8)
+            self._memory = self._memory.new_zeros((BUCKETS_IN_FLIGHT, slot_bytes))
         self._start_over()
         for bucket in self._shares.buckets:
             self._waiting += ((bucket, stretch, start) for stretch, start in _placed(bucket))

@@ -28,6 +28,7 @@ Wait = Callable[[], None]
 _FIRST_BYTES, _LENGTH_BYTES = 512, 4
 _HEARTBEAT_SECONDS = 1.0
 _LEADING = "waiting for worker 0"
+_HOST = torch.device("cpu")
 
 
 class Workers:
@@ -43,6 +44,7 @@ class Workers:
         self.rank, self.size, self.have_failed = 0, 1, False
         if is_given or (group is None and dist.is_available() and dist.is_initialized()):
             self.rank, self.size = dist.get_rank(self._group), dist.get_world_size(self._group)
+        self._backend = "" if self.is_alone else str(dist.get_backend(self._group))
         self._loss: str | None = None
         self._speaking = threading.RLock()
 
@@ -53,6 +55,13 @@ class Workers:
     @property
     def is_leader(self) -> bool:
         return self.rank == 0
+
+    def carrier_for(self, place: torch.device) -> torch.device:
+        """Where a tensor from there has to be, to travel. gloo sends the host's, NCCL a card's."""
+        if place.type == "cuda":
+            return place if "nccl" in self._backend else _HOST
+        has_only_nccl = self._backend in ("nccl", "cuda:nccl")
+        return torch.device("cuda", torch.cuda.current_device()) if has_only_nccl else place
 
     def gather(self, doing: str, item: Any) -> list[Any]:
         """Each worker's `item`, which is what JSON can hold. `doing` is like "taking a step"."""
@@ -122,12 +131,13 @@ class Workers:
         with self._speaking:
             self.gather(_LEADING, {"request": request})
             with self._minding():
-                dist.recv(answer, group=self._group, group_src=sender)
-        return answer
+                carried = answer.to(self.carrier_for(answer.device))
+                dist.recv(carried, group=self._group, group_src=sender)
+        return carried.to(answer.device)
 
     def send(self, answer: torch.Tensor) -> None:
         with self._minding():
-            dist.send(answer, group=self._group, group_dst=0)
+            dist.send(answer.to(self.carrier_for(_HOST)), group=self._group, group_dst=0)
 
     def start_sum(self, vector: torch.Tensor, owner: int) -> Wait:
         """The owner's vector becomes the sum of them all. The others' are spoilt."""
@@ -142,6 +152,9 @@ class Workers:
         """
         sent, group = vector.view(torch.uint8), self._group
         with self._minding():
+            if sent.is_cuda:
+                options = {"group": group, "group_src": owner, "async_op": True}
+                return self._waiter(dist.broadcast(sent, **options))
             if owner != self.rank:
                 return self._waiter(dist.irecv(sent, group=group, group_src=owner))
             others = (rank for rank in range(self.size) if rank != owner)
@@ -157,10 +170,11 @@ class Workers:
 
     def _all_bytes(self, own: bytes, count: int) -> list[bytes]:
         sent = torch.frombuffer(bytearray(own.ljust(count, b"\0")), dtype=torch.uint8)
+        sent = sent.to(self.carrier_for(_HOST))
         received = [torch.empty_like(sent) for _ in range(self.size)]
         with self._minding():
             dist.all_gather(received, sent, group=self._group)
-        return [part.numpy().tobytes() for part in received]
+        return [part.cpu().numpy().tobytes() for part in received]
 
     @contextmanager
     def _minding(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
@@ -13,7 +14,7 @@ from snugfit.workers.group import Workers
 
 
 @contextmanager
-def joined(timeout_seconds: float) -> Iterator[Workers]:
+def joined(timeout_seconds: float, may_use_cards: bool = False) -> Iterator[Workers]:
     """No worker then waits longer than this for another."""
     if os.environ.get("WORLD_SIZE", "1") == "1" or (dist.is_available() and dist.is_initialized()):
         yield Workers()
@@ -26,7 +27,9 @@ def joined(timeout_seconds: float) -> Iterator[Workers]:
         # The store outlives a restart, and still has the addresses of the workers that ended.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         store = dist.PrefixStore(attempt, store)  # type: ignore[attr-defined]
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+        has_nccl = may_use_cards and torch.cuda.is_available() and dist.is_nccl_available()
+        backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     except ValueError as error:
         raise UsageError(
             f"WORLD_SIZE is set, but the workers cannot meet: {error}. Start the command with "

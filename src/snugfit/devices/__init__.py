@@ -1,0 +1,1 @@
+"""All that differs between the processor and a graphics card, behind one interface."""
