@@ -34,6 +34,7 @@ from snugfit.sizes import HUGE_PAGE_BYTES
 _READING_TWICE = Traffic(read_bytes=2)
 # Of the room that is spared for copies, the rest goes to gaps between buffers.
 _SPARED_SHARES, _LEAD_SHARE = (1.5, 0.75, 0.25), 0.7
+_MOST_SPARED_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ class Search:
 
     def overlapped(self, plan: Plan, arena_bytes: float, room_bytes: float) -> Plan:
         """Gives up some room to copies on a side stream, if the step is then faster."""
-        best, wanted_bytes = plan, overlap.wanted_lead_bytes(plan)
+        most_bytes = min(arena_bytes, room_bytes) * _MOST_SPARED_SHARE
+        best, wanted_bytes = plan, min(overlap.wanted_lead_bytes(plan), most_bytes)
         for spared_bytes in (int(wanted_bytes * share) for share in _SPARED_SHARES if wanted_bytes):
             if leaner := self.fastest(arena_bytes - spared_bytes, room_bytes - spared_bytes):
                 lead_bytes = int(spared_bytes * _LEAD_SHARE)
