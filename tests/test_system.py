@@ -10,8 +10,8 @@ import torch
 
 from snugfit import system
 from snugfit.runtime.arena import Arena
-from snugfit.runtime.pager import bring_in
 from snugfit.sizes import MIB
+from snugfit.weights.rehousing import bring_in
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these read /proc")
 

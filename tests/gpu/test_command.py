@@ -63,6 +63,13 @@ def test_a_card_without_bfloat16_scales_its_loss_and_resumes(job, monkeypatch):
     assert "_growth_tracker" in Path("whole/checkpoints/step-000004/checkpoint.json").read_text()
 
 
+def test_a_run_goes_on_on_another_device_and_says_so(job):
+    job = (*job, "--schedule", "constant")
+    invoke(*job, "--out", "run", "--steps", "2", "--device", "cpu")
+    assert "to rounding, not bit for bit: the GPU was none, and is" in invoke(*job, "--out", "run")
+    assert ", and is none" in invoke(*job, "--out", "run", "--steps", "5", "--device", "cpu")
+
+
 def test_classifiers_train_and_answer(tmp_path):
     save_resnet(tmp_path / "resnet")
     write_images(tmp_path / "images")

@@ -1,18 +1,16 @@
 """Updates one weight at a time, with the optimizer's own state and its settings of the moment."""
 
-import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any, Protocol
 
 import torch
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
-from torch.overrides import TorchFunctionMode
 
 from snugfit import private_torch
 from snugfit.runtime.pieces import piece_bytes, staged
+from snugfit.runtime.rehearsal import bytes_held, state_bytes_of, tensors_of
 from snugfit.runtime.scaling import LossScale
 from snugfit.weights.scratch import has_mappings, locate
 
@@ -62,29 +60,6 @@ def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
 
 def _moment_names(group: dict[str, Any]) -> list[str]:
     return ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
-
-
-def _tensors_in(state: Any) -> list[torch.Tensor]:
-    if isinstance(state, dict):
-        state = list(state.values())
-    if isinstance(state, list | tuple):
-        return [tensor for part in state for tensor in _tensors_in(part)]
-    return [state] if isinstance(state, torch.Tensor) else []
-
-
-def _bytes_in(state: Any) -> int:
-    return sum(tensor.numel() * tensor.itemsize for tensor in _tensors_in(state))
-
-
-class _AnyNumber(TorchFunctionMode):
-    """Lets an optimizer read a number from a meta tensor, which has none."""
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function is torch.Tensor.item and args[0].is_meta:
-            return 1.0
-        return function(*args, **(kwargs or {}))
 
 
 class Updater:
@@ -137,8 +112,8 @@ class Updater:
             return (2 * history + _LINE_SEARCH_VECTORS) * parameter.nbytes
         if self.obstacle:
             if id(parameter) not in self._rehearsed:
-                self._rehearsed = self._rehearse()
-            return max(self._rehearsed[id(parameter)], _bytes_in(self.state_tensors(parameter)))
+                self._rehearsed = state_bytes_of(self.optimizer)
+            return max(self._rehearsed[id(parameter)], bytes_held(self.state_tensors(parameter)))
         group = self._groups[id(parameter)]
         copies = 2 + group["amsgrad"] if self._is_adam else bool(group["momentum"])
         return int(copies * parameter.nbytes)
@@ -146,9 +121,7 @@ class Updater:
     def state_tensors(self, parameter: torch.Tensor) -> list[torch.Tensor]:
         """The state that it has now. Adam's count of steps is too small to count, or to page."""
         state = self.optimizer.state.get(parameter, {})
-        return _tensors_in(
-            [part for name, part in state.items() if self.obstacle or name != "step"]
-        )
+        return tensors_of([part for name, part in state.items() if self.obstacle or name != "step"])
 
     def missing_bytes(self, parameters: Iterable[torch.Tensor]) -> int:
         """The memory that their first update will add."""
@@ -312,23 +285,6 @@ class Updater:
             sgd([weight], [gradient], buffers, **{name: group[name] for name in _SGD_SETTINGS})
             if is_first:
                 momentum[0].copy_(buffers.pop())
-
-    def _rehearse(self) -> dict[int, int]:
-        """Step a copy of the optimizer on meta tensors, to learn how much state it makes."""
-        parameters = parameters_of(self.optimizer)
-        twins = {id(p): torch.empty_like(p, device="meta").requires_grad_() for p in parameters}
-        for twin in twins.values():
-            twin.grad = torch.empty_like(twin)
-        # An optimizer may do anything; one that cannot be rehearsed is taken to be like Adam.
-        with suppress(Exception), torch.random.fork_rng(devices=[]), _AnyNumber():
-            double = object.__new__(type(self.optimizer))
-            fresh = {id(self.optimizer.state): type(self.optimizer.state)(dict)}
-            vars(double).update(
-                copy.deepcopy(private_torch.without_hooks(self.optimizer), twins | fresh)
-            )
-            private_torch.unhooked_step(double)
-            return {key: _bytes_in(double.state.get(twin)) for key, twin in twins.items()}
-        return {id(p): 2 * p.nbytes for p in parameters}
 
 
 _ADAM_SETTINGS = ("lr", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")

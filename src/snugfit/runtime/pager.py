@@ -11,7 +11,6 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import compress
 from pathlib import Path
@@ -19,72 +18,21 @@ from typing import Any
 
 import torch
 
-from snugfit import private_torch, system
+from snugfit import private_torch
 from snugfit.devices.card import Card
-from snugfit.devices.interface import Device
 from snugfit.devices.memory import bytes_in
 from snugfit.errors import StorageError
 from snugfit.graph.values import Role
 from snugfit.runtime.arena import Arena
 from snugfit.runtime.copies import copies_on
+from snugfit.runtime.lasting import Lasting, Places
 from snugfit.runtime.optimizers import Updater
-from snugfit.runtime.pieces import flat_views
 from snugfit.weights import scratch
 from snugfit.weights.pinned import PinnedFile, is_pinned
+from snugfit.weights.rehousing import decode_into, rehouse, shaped, suits
 from snugfit.weights.scratch import Home, ScratchFile, locate
 from snugfit.weights.storage import FileBytes, plain_bytes
 from snugfit.weights.stored_weight import StoredWeight, replace_contents
-from snugfit.weights.tensor_files import fill
-
-_OF_A_PARAMETER = (Role.OPTIMIZER_STATE, Role.GRADIENT)
-
-
-@dataclass(frozen=True, eq=False)
-class Lasting:
-    """A value that outlives the step. State and gradients have their parameter as `owner`."""
-
-    role: Role
-    owner: Any
-    nbytes: int
-
-    @property
-    def key(self) -> Hashable:
-        return (self.role in _OF_A_PARAMETER and self.role, id(self.owner))
-
-    @property
-    def has_own_file(self) -> bool:
-        return isinstance(self.owner, FileBytes)
-
-    @property
-    def can_move(self) -> bool:
-        """Not if other processes share it, or an update could not take it in pieces."""
-        if self.has_own_file or isinstance(self.owner, StoredWeight):
-            return True
-        dense = self.role is Role.FROZEN or flat_views([self.owner.detach()]) is not None
-        return dense and not (self.owner.is_cpu and self.owner.is_shared())
-
-    @property
-    def needs_memory(self) -> bool:
-        """Whether, from a card, it can be paged only to pinned memory."""
-        return not (self.has_own_file or self.role is Role.OPTIMIZER_STATE)
-
-    def taken_bytes(self, device: Device) -> int:
-        count = (
-            self.nbytes // self.owner.nbytes if self.role in _OF_A_PARAMETER and self.nbytes else 1
-        )
-        if device.is_host or not count:
-            return self.nbytes
-        return count * device.taken_bytes(self.nbytes // count)
-
-
-@dataclass(frozen=True)
-class Places:
-    """The slots that are `paged`, and those of them that are `pinned`."""
-
-    paged: Set[int]
-    pinned: Set[int] = frozenset()
-    spill_bytes: int = 0
-    pins_spills: bool = False
 
 
 class Pager:
@@ -195,7 +143,7 @@ class Pager:
                 scratch.require_space(self.folder, nbytes)
             mapping = self._home(nbytes, pins)
         return [
-            _shaped(mapping.take(like.nbytes), like)
+            shaped(mapping.take(like.nbytes), like)
             if in_file
             else torch.empty_like(like, device=self._device.place)
             for (_, like), in_file in zip(wanted, filed, strict=True)
@@ -240,12 +188,12 @@ class Pager:
             # The user may still hold the last gradient that was there.
             is_free = (
                 room is not None
-                and _suits(room, item.owner)
+                and suits(room, item.owner)
                 and not private_torch.has_other_users(room)
             )
             return [] if is_free else [item.nbytes]
         count, rooms = item.nbytes // item.owner.nbytes, self._rooms(item)
-        is_reserved = len(rooms) == count and all(_suits(room, item.owner) for room in rooms)
+        is_reserved = len(rooms) == count and all(suits(room, item.owner) for room in rooms)
         return [] if is_reserved else [item.owner.nbytes] * count
 
     def _page_out(self, items: Mapping[Lasting, bool], places: Places) -> bool:
@@ -286,18 +234,18 @@ class Pager:
     def _move_out(self, item: Lasting, rooms: list[torch.Tensor]) -> None:
         owner = item.owner
         if item.role is Role.TRAINABLE and isinstance(owner, StoredWeight):
-            _decode_into(owner, rooms[0].view(owner.dtype))
+            decode_into(owner, rooms[0].view(owner.dtype))
         elif tensors := self._tensors(item):
             resident = [tensor for tensor in tensors if locate(tensor) is None]
             for tensor, room in zip(resident, rooms, strict=False):
                 stretch = locate(room)
                 assert stretch is not None
                 stretch.write(bytes_in(tensor.untyped_storage()))
-                _rehouse(tensor, room)
+                rehouse(tensor, room)
         elif item.role is Role.GRADIENT:
-            self.gradient_rooms[id(owner)] = _shaped(rooms[0], owner)
+            self.gradient_rooms[id(owner)] = shaped(rooms[0], owner)
         elif self._updater:
-            self._updater.reserved[id(owner)] = [_shaped(room, owner) for room in rooms]
+            self._updater.reserved[id(owner)] = [shaped(room, owner) for room in rooms]
 
     def _page_in(self, item: Lasting) -> None:
         owner, place = item.owner, self._device.place
@@ -312,56 +260,7 @@ class Pager:
         elif item.role is Role.OPTIMIZER_STATE and self._updater:
             self._updater.reserved.pop(id(owner), None)
         elif isinstance(owner, StoredWeight):
-            _decode_into(owner, owner.new_empty(math.prod(owner.weight.shape)))
+            decode_into(owner, owner.new_empty(math.prod(owner.weight.shape)))
         for tensor in self._tensors(item):
             if stretch := locate(tensor):
-                _rehouse(tensor, stretch.read(place))
-
-
-def bring_in(tensors: Iterable[torch.Tensor]) -> None:
-    """Make tensors resident, if they are mapped from a file that is not a scratch file."""
-    for tensor in tensors:
-        if tensor.is_cpu and locate(tensor) is None:
-            bytes_in(tensor.untyped_storage())[:: system.PAGE_BYTES].sum()
-
-
-def _suits(room: torch.Tensor, parameter: torch.Tensor) -> bool:
-    wanted = (parameter.dtype, parameter.shape, _strides_like(parameter))
-    return (room.dtype, room.shape, room.stride()) == wanted
-
-
-def _strides_like(parameter: torch.Tensor) -> tuple[int, ...]:
-    return torch.empty_like(parameter, device="meta").stride()
-
-
-def _shaped(room: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    empty = room.new_empty(0, dtype=parameter.dtype)
-    return empty.set_(room.untyped_storage(), 0, parameter.shape, _strides_like(parameter))
-
-
-def _decode_into(parameter: StoredWeight, vector: torch.Tensor) -> None:
-    """The parameter becomes a plain tensor over `vector`."""
-    fill(vector, parameter.weight.stored)
-    # Views that were taken earlier, as by `state_dict`, go on following it.
-    parameter.weight.stored = vector.view(parameter.weight.shape)
-    replace_contents(parameter, parameter.decoded())
-
-
-def _rehouse(tensor: torch.Tensor, room: torch.Tensor) -> None:
-    """`room` holds a copy of the tensor's storage, and the two change places."""
-    storage, former = tensor.untyped_storage(), room.untyped_storage()
-    if room.device != tensor.device:
-        layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
-        torch.utils.swap_tensors(
-            tensor, room.new_empty(0, dtype=tensor.dtype).set_(former, *layout)
-        )
-        return
-    if not tensor.is_cpu:
-        private_torch.swap_memory(storage, former)
-        return
-    # A NumPy array holds a bare pointer, which must not be left to dangle.
-    exported = not storage.resizable() and private_torch.has_other_users(tensor)
-    private_torch.swap_memory(storage, former)
-    system.drop_file_pages(former.data_ptr(), former.nbytes())
-    if exported:
-        vars(storage).setdefault("former_memory", []).append(former)
+                rehouse(tensor, stretch.read(place))

@@ -1,8 +1,8 @@
 """Runs a plan. Views and kernels are bound once, so that a step is a flat list of calls."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import groupby, islice
 from typing import Any
 
@@ -14,18 +14,19 @@ from snugfit.errors import SnugfitError, UsageError
 from snugfit.graph import operations as ops
 from snugfit.graph.loops import ROWS
 from snugfit.graph.operations import Operation, map_views
-from snugfit.graph.symbols import Size, Sizes, resolved
+from snugfit.graph.symbols import Size, Sizes
 from snugfit.graph.template import varies
-from snugfit.graph.values import ITEM_BYTES, Role, View
+from snugfit.graph.values import View
 from snugfit.planner.plan import Plan, Step
 from snugfit.planner.prefixes import spared_by_cache
 from snugfit.runtime import prefetching
 from snugfit.runtime.arena import Arena
-from snugfit.runtime.calls import Call, Mispredicted, Thunk, in_turn, make_call, nothing, window
+from snugfit.runtime.calls import Call, Mispredicted, Thunk, in_turn, nothing
 from snugfit.runtime.effects import HANDLED, Effects
 from snugfit.runtime.kernels import as_run, follows_operands, kernel_named
 from snugfit.runtime.meter import Meter
-from snugfit.weights.storage import File, FileBytes, PackedBytes
+from snugfit.runtime.operands import Memory, Operands
+from snugfit.weights.storage import File, FileBytes
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Surroundings:
 
 
 class Program:
-    """`memory(offset, nbytes)` gives the bytes behind an offset. By default that is the arena.
+    """By default its `memory` is the arena.
 
     The graph's varying numbers are taken at `sizes`, where no value is larger than in the plan.
     """
@@ -52,54 +53,46 @@ class Program:
         surroundings: Surroundings,
         sizes: Sizes | None = None,
         base: int | None = 0,
-        memory: Callable[[int, int], torch.Tensor] | None = None,
+        memory: Memory | None = None,
     ) -> None:
         self._plan, self._around, self._base = plan, surroundings, base if plan.pooled else None
-        self._memory = memory or (surroundings.arena.window if plan.pooled else self._allocate)
-        self._inputs: Sequence[Any] = ()
+        memory = memory or (surroundings.arena.window if plan.pooled else None)
+        self._operands = Operands(plan, surroundings.slots, surroundings.meter, sizes or {}, memory)
         self._device = surroundings.arena.device
-        self._allocated: dict[int, torch.Tensor] = {}
-        self._host_memory = cache(
-            lambda _offset, nbytes: torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-        )
         self._flying: dict[int, Work] = {}
-        self._views: dict[tuple[object, View], torch.Tensor] = {}
-        self._input_windows: dict[View, torch.Tensor] = {}
-        self._take_sizes(sizes or {})
         self._random_states: dict[int, list[torch.Tensor]] = {}
         self._redrawn = {step.index for step in plan.steps if step.repeat and step.operation.random}
         self._announcements = prefetching.announcements(plan.steps)
         self._thunks = [*map(self._thunk_at, range(len(plan.steps)))]
         self._gather_updates()
-        self._forget_views()
+        self._operands.forget_views()
         operations = [step.operation for step in plan.steps]
         caches = [surroundings.slots[op.args[0].slot] for op in operations if op.name == ops.CACHE]
         self._cache = caches[0] if caches else None
         spared = spared_by_cache(plan.graph, operations) if caches else set()
         self._after_a_hit = [
-            partial(self._free, plan.steps[position]) if position in spared else thunk
+            partial(self._operands.free, plan.steps[position].frees)
+            if position in spared
+            else thunk
             for position, thunk in enumerate(self._thunks)
         ] * bool(caches)
         observed = (i for i, op in enumerate(operations, start=1) if op.name == ops.OBSERVE)
         self.observing_steps = max(observed, default=0)
 
     def resize(self, sizes: Sizes) -> None:
-        """Each tensor takes its new shape in place, so that few calls need be bound again."""
-        if sizes == self._sizes:
+        """Few calls need be bound again."""
+        if sizes == self._operands.sizes:
             return
-        self._take_sizes(sizes)
-        for (_, view), tensor in self._views.items():
-            tensor.as_strided_(*self._layout_of(view.shape, view.strides, view.offset))
+        self._operands.resize(sizes)
         for position in self._bound_to_sizes:
             self._thunks[position] = self._thunk_at(position)
 
     def run(self, inputs: Sequence[Any], steps: int | None = None) -> None:
         """All of it, or only its first `steps`."""
-        self._inputs, position = inputs, 0
+        position = 0
         thunks = self._after_a_hit if self._cache and self._cache.look_up(inputs) else self._thunks
         try:
-            for view, tensor in self._input_windows.items():
-                tensor.set_(*self._place_of_input(view))
+            self._operands.begin(inputs)
             for position, thunk in enumerate(islice(thunks, steps)):  # noqa: B007
                 thunk()
         except SnugfitError:
@@ -119,25 +112,10 @@ class Program:
                 "for example that its token ids and labels are within the model's range."
             ) from error
         finally:
-            self._inputs = ()
             for value in list(self._flying):
                 self._await(value)
-            for tensor in self._input_windows.values():
-                tensor.set_()  # type: ignore[call-overload]
-            self._allocated.clear()
-            self._forget_views()
+            self._operands.end()
             self._random_states.clear()
-
-    def _take_sizes(self, sizes: Sizes) -> None:
-        self._sizes = sizes
-        self._number_of = number = cache(partial(resolved, sizes=sizes))
-        self._layout_of = cache(
-            lambda shape, strides, offset: (
-                tuple(map(number, shape)),
-                tuple(map(number, strides)),
-                number(offset),
-            )
-        )
 
     @cached_property
     def _bound_to_sizes(self) -> list[int]:
@@ -157,13 +135,9 @@ class Program:
             or (op.body and type(op.body.rows) is Size)
         ]
 
-    def _forget_views(self) -> None:
-        if not (self._sizes and self._plan.pooled):
-            self._views.clear()
-
     def _thunk_at(self, position: int) -> Thunk:
         plan, step = self._plan, self._plan.steps[position]
-        inputs = self._inputs_of(step.operation)
+        inputs = self._operands.inputs_of(step.operation)
         is_late = not plan.pooled or (inputs and not _takes_moving_windows(step.operation, inputs))
         thunk = partial(self._bind_and_run, step) if is_late else self._bind(step)
         if step.aside:
@@ -192,79 +166,14 @@ class Program:
             first, *rest = run
             if are_plain and rest:
                 steps = (self._plan.steps[position] for position in (first, *rest))
-                calls = [self._call(step.operation, step.offsets, False) for step in steps]
+                calls = [self._operands.call(step.operation, step.offsets, False) for step in steps]
                 together = self._around.effects.bind_updates(calls)
                 self._thunks[first : rest[-1] + 1] = [together, *[nothing] * len(rest)]
 
-    def _inputs_of(self, operation: Operation) -> list[View]:
-        values = self._plan.graph.values
-        return [view for view in operation.inputs() if values[view.value].role is Role.INPUT]
-
-    def _place_of_input(self, view: View) -> tuple[Any, ...]:
-        given = self._inputs[self._plan.graph.values[view.value].slot]
-        shape, strides, offset = self._layout_of(view.shape, view.strides, view.offset)
-        base = given.storage_offset() * given.element_size() // ITEM_BYTES[view.dtype]
-        return given.untyped_storage(), base + offset, shape, strides
-
     def _bind_and_run(self, step: Step) -> None:
         self._bind(step, is_late=True)()
-        self._forget_views()
-        self._free(step)
-
-    def _free(self, step: Step) -> None:
-        for offset in step.frees:
-            self._allocated.pop(offset, None)
-
-    def _allocate(self, offset: int, nbytes: int) -> torch.Tensor:
-        if offset not in self._allocated:
-            self._around.meter.make_room(nbytes)
-            # Touched at once, so that the next allocation sees it in the meter.
-            self._allocated[offset] = torch.zeros(
-                nbytes, dtype=torch.uint8, device=self._device.place
-            )
-        return self._allocated[offset]
-
-    def _operand(
-        self, operation: Operation, offsets: Mapping[int, int], is_late: bool, view: View
-    ) -> Any:
-        if not is_late and (value := self._plan.graph.values[view.value]).role is Role.INPUT:
-            # It is put on each batch in turn.
-            place = self._device.place_of(value.tier)
-            blank = torch.empty(0, dtype=getattr(torch, view.dtype), device=place)
-            return self._input_windows.setdefault(view, blank)
-        found = self._tensor(offsets, view)
-        # A loop hands the bytes on to its body.
-        packing = None if operation.body else view.packing
-        return PackedBytes.matrix(found, packing) if packing else found
-
-    def _tensor(self, offsets: Mapping[int, int], view: View) -> Any:
-        value = self._plan.graph.values[view.value]
-        if value.role is Role.INPUT:
-            given, view = self._inputs[value.slot], self._present(view)
-            if isinstance(given, FileBytes):
-                return _in_file(given, view)
-            scale = given.element_size() / getattr(torch, view.dtype).itemsize
-            return window(given.untyped_storage(), view, int(given.storage_offset() * scale))
-        if value.role in (Role.OPTIMIZER_STATE, Role.GRADIENT):
-            return None
-        if value.tier.is_paged:
-            return _in_file(self._around.slots[value.slot], self._present(view))
-        place = (offsets[view.value], int(value.nbytes)) if value.temporary else value.slot
-        # A card's plan gives offsets to its few values on the host too, but only as names.
-        on_host = self._plan.graph.is_on_host(view)
-        key = ((place, on_host), view.on(0))
-        if key not in self._views:
-            memory = self._host_memory if on_host else self._memory
-            held = memory(*place) if isinstance(place, tuple) else self._around.slots[place]
-            self._views[key] = window(held.untyped_storage(), self._present(view))
-        return self._views[key]
-
-    def _present(self, view: View) -> View:
-        if not self._sizes:
-            return view
-        shape, strides, offset = self._layout_of(view.shape, view.strides, view.offset)
-        flags = (view.conjugated, view.negated, view.packing)
-        return View(view.value, view.dtype, shape, strides, offset, *flags)
+        self._operands.forget_views()
+        self._operands.free(step.frees)
 
     def _bind(self, step: Step, is_late: bool = False) -> Thunk:
         operation, offsets = step.operation, dict(step.offsets)
@@ -273,10 +182,10 @@ class Program:
             # The old contents are still needed elsewhere, so the change is made to a copy.
             if old in offsets and offsets[old] != offsets[new]:
                 whole = View.contiguous(old, "uint8", (self._plan.graph.values[old].nbytes,))
-                source = self._tensor(offsets, whole)
-                copies.append(partial(self._tensor(offsets, whole.on(new)).copy_, source))
+                source = self._operands.tensor(offsets, whole)
+                copies.append(partial(self._operands.tensor(offsets, whole.on(new)).copy_, source))
                 offsets[old] = offsets[new]
-        call = self._call(operation, offsets, is_late)
+        call = self._operands.call(operation, offsets, is_late)
         if step.tiling:
             thunk = self._loop(step, call)
         elif operation.name == ops.SPILL:
@@ -293,21 +202,17 @@ class Program:
             thunk = partial(self._redraw if step.repeat else self._draw, step.index, thunk)
         return in_turn([*copies, thunk]) if copies else thunk
 
-    def _call(self, operation: Operation, offsets: Mapping[int, int], is_late: bool) -> Call:
-        operand = partial(self._operand, operation, offsets, is_late)
-        return make_call(operation, operand, self._around.slots.__getitem__, self._number_of)
-
     def _kernel(self, step: Step, call: Call, is_late: bool) -> Thunk:
         operation, name = step.operation, step.cost.kernel
         kernel = kernel_named(operation, name)
-        if is_late or follows_operands(operation, name) or not self._inputs_of(operation):
+        if is_late or follows_operands(operation, name) or not self._operands.inputs_of(operation):
             return as_run(operation, kernel(call), self._around.is_exact)
         return as_run(operation, lambda: kernel(call)(), self._around.is_exact)
 
     def _spilled(self, operation: Operation) -> FileBytes:
         assert self._around.spill_file is not None
         view = operation.args[1] if operation.name == ops.SPILL else operation.output
-        shape = self._present(view).shape
+        shape = self._operands.present(view).shape
         return FileBytes(self._around.spill_file, operation.args[0], torch.uint8, shape)
 
     def _announcer(self, step: Step) -> Thunk:
@@ -317,7 +222,7 @@ class Program:
         if operation.name == ops.RELOAD:
             return partial(prefetching.announce, [self._spilled(operation)])
         filed = (view for view in operation.inputs() if values[view.value].tier.is_paged)
-        return partial(prefetching.announce, [self._tensor({}, view) for view in filed])
+        return partial(prefetching.announce, [self._operands.tensor({}, view) for view in filed])
 
     def _with_scratch(self, step: Step, thunk: Thunk) -> Thunk:
         meter, nbytes = self._around.meter, step.cost.scratch_bytes
@@ -354,11 +259,11 @@ class Program:
         assert step.tiling is not None
         loop, rows, body = step.operation.body, step.tiling.rows, step.tiling.body
         offset, nbytes = step.workspace
-        memory = partial(part_of, self._memory(offset, nbytes))
+        memory = partial(part_of, self._operands.memory(offset, nbytes))
         base = None if self._base is None else self._base + offset
-        total = self._number_of(loop.rows)
+        total = self._operands.number_of(loop.rows)
         programs = {
-            count: Program(body, self._around, {**self._sizes, ROWS: count}, base, memory)
+            count: Program(body, self._around, {**self._operands.sizes, ROWS: count}, base, memory)
             for count in {min(rows, total), total % rows} - {0}
         }
 
@@ -384,7 +289,3 @@ def _takes_moving_windows(operation: Operation, inputs: list[View]) -> bool:
     is_plain = not any(view.packing or view.conjugated or view.negated for view in inputs)
     reaches_files = operation.name in ops.STORED_ARGUMENTS
     return is_plain and not (operation.effect or reaches_files)
-
-
-def _in_file(stored: FileBytes, view: View) -> FileBytes:
-    return stored.window(getattr(torch, view.dtype), view.offset, view.shape)

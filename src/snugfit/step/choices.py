@@ -13,7 +13,8 @@ from typing import Any
 from snugfit.runtime import kernels
 
 WORKERS = "the number of workers"
-"""A condition that is left out where it is 1."""
+# What a condition is, where it is left out.
+_UNSTATED = {WORKERS: "1", "the GPU": "none"}
 
 
 def digest(item: object) -> str:
@@ -49,10 +50,10 @@ class Choices:
         """Under other conditions, everything is chosen afresh."""
         if conditions == self.conditions:
             return
-        then = self.conditions and {WORKERS: "1", **self.conditions}
+        then = self.conditions and _UNSTATED | self.conditions
         changes = [
             f"{name} was {then[name]}, and is {now}"
-            for name, now in {WORKERS: "1", **conditions}.items()
+            for name, now in {**_UNSTATED, **conditions}.items()
             if then.get(name, now) != now
         ]
         if changes:

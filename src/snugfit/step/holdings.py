@@ -12,7 +12,7 @@ from snugfit.graph.transfers import NO_TRAFFIC, Traffic
 from snugfit.graph.values import Role
 from snugfit.planner.paging import pageable_slots
 from snugfit.planner.pinning import HostRoom
-from snugfit.runtime.pager import Lasting
+from snugfit.runtime.lasting import Lasting
 from snugfit.runtime.pieces import piece_bytes
 from snugfit.sizes import MIB
 from snugfit.step.budget import Needs

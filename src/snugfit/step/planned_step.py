@@ -15,7 +15,7 @@ from snugfit.graph.symbols import Sizes
 from snugfit.planner.paging import paged_slots, pinned_slots
 from snugfit.runtime.calls import Mispredicted
 from snugfit.runtime.effects import Effects
-from snugfit.runtime.pager import Places, bring_in
+from snugfit.runtime.lasting import Places
 from snugfit.runtime.program import Program, Surroundings
 from snugfit.step import budget as budgets
 from snugfit.step.counting import LabelCounter, label_counter
@@ -23,6 +23,7 @@ from snugfit.step.planning import Planning
 from snugfit.step.setting import Setting
 from snugfit.tracing.nests import unflatten
 from snugfit.tracing.tracer import Trace
+from snugfit.weights.rehousing import bring_in
 from snugfit.weights.scratch import has_mappings, locate
 
 

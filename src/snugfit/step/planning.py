@@ -17,7 +17,7 @@ from snugfit.planner.pipeline import Planner, unplanned_bytes
 from snugfit.planner.plan import Plan
 from snugfit.planner.problem import LARGEST_HEAP_SCRATCH_BYTES
 from snugfit.runtime import kernels, masks, timing
-from snugfit.runtime.pager import Places
+from snugfit.runtime.lasting import Places
 from snugfit.sizes import MIB, Limit, counted, format_size
 from snugfit.step import budget as budgets
 from snugfit.step.budget import Fitter
