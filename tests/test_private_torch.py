@@ -1,6 +1,9 @@
 """When a new PyTorch changes a private interface, one of these says which."""
 
 import logging
+import subprocess
+import sys
+import textwrap
 
 import pytest
 import torch
@@ -229,6 +232,16 @@ def test_storages_swap_their_memory_under_every_view():
     assert (view.tolist(), second.tolist()) == ([1, 1], [0] * 4)
 
 
+def test_a_varying_size_does_not_import_the_exporter():
+    code = """
+        with private_torch.fake_tensors(symbolic=True) as mode:
+            assert private_torch.symbolic_size(mode, "n", 5)[0] < 9
+        assert "torch.export._trace" not in sys.modules
+    """
+    opening = "import sys\nfrom snugfit import private_torch\n"
+    subprocess.run([sys.executable, "-c", opening + textwrap.dedent(code)], check=True)
+
+
 def test_fake_tensors_can_be_kept_from_logging():
     logger = logging.getLogger(private_torch.FakeMode.__module__)
     with private_torch.without_fake_logs():
@@ -257,7 +270,8 @@ def test_a_module_lists_all_of_its_own_members():
 
 
 def test_a_sparse_tensor_gives_its_parts_with_their_repeats():
-    sparse = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (4,), check_invariants=True)
+    with torch.sparse.check_sparse_tensor_invariants():
+        sparse = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (4,))
     assert [part.tolist() for part in private_torch.sparse_parts(sparse)] == [[[1, 1]], [2, 3]]
 
 

@@ -1,5 +1,6 @@
 """Every use of PyTorch's private interfaces. Each name here has a test of its own."""
 
+import ctypes
 import functools
 import inspect
 import logging
@@ -18,6 +19,8 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._prims_common import suggest_memory_format
 from torch._subclasses import fake_tensor
 from torch.utils import _python_dispatch
+
+from snugfit.errors import StorageError
 
 Operator = torch._ops.OpOverload
 DispatchMode = _python_dispatch.TorchDispatchMode
@@ -158,7 +161,16 @@ def set_twister_state(words: NDArray[np.uint32], used: int) -> None:
 
 def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
     """Two storages of one size exchange their memory. Every tensor on either follows it."""
-    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
+    if hasattr(first, "_swap_data_ptr_"):
+        first._swap_data_ptr_(second)
+        return
+    # PyTorch 2.11 has no call for it. These seven words of its `StorageImpl` are the pointer, its
+    # owner, its deleter, the device, the size, some flags and the allocator.
+    ours, theirs = ((ctypes.c_uint64 * 7).from_address(s._cdata + 16) for s in (first, second))
+    for words, storage in ((ours, first), (theirs, second)):
+        if (words[0], words[4]) != (storage.data_ptr(), storage.nbytes()):
+            raise StorageError(f"PyTorch {torch.__version__} cannot page tensors. Install 2.13.")
+    ours[:], theirs[:] = [*theirs], [*ours]
 
 
 def has_other_users(tensor: torch.Tensor) -> bool:
@@ -227,6 +239,8 @@ def fake_tensors(symbolic: bool = False) -> Iterator[FakeMode]:
             from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
             shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+            # To name a line in its logs, it would import 400 modules in the middle of a run.
+            shapes._get_user_frame = lambda: None  # type: ignore[method-assign]
             stack.enter_context(_arithmetic_remembered(shapes))
         # A fallback would run the real kernel on zeros, outside any budget.
         yield stack.enter_context(FakeMode(shape_env=shapes, allow_fallback_kernels=False))
@@ -414,12 +428,14 @@ def checkpointing_off() -> Iterator[None]:
     def idle(*_args: Any, **_kwargs: Any) -> Iterator[None]:
         yield
 
-    saved = module.CheckpointFunction, module._checkpoint_without_reentrant_generator
-    module.CheckpointFunction, module._checkpoint_without_reentrant_generator = Direct, idle
+    # Later releases call a second generator, whose name begins alike.
+    names = [n for n in vars(module) if n.startswith("_checkpoint_without_reentrant_generator")]
+    saved = {name: vars(module)[name] for name in ("CheckpointFunction", *names)}
+    vars(module).update(dict.fromkeys(names, idle), CheckpointFunction=Direct)
     try:
         yield
     finally:
-        module.CheckpointFunction, module._checkpoint_without_reentrant_generator = saved
+        vars(module).update(saved)
 
 
 # Modules

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from snugfit.devices.memory import part_of
 from snugfit.graph.operations import Operation
 from snugfit.graph.symbols import Sizes, resolved
 from snugfit.graph.values import ITEM_BYTES, Role, View
@@ -130,7 +131,9 @@ class Operands:
             # Touched at once, so that the next allocation sees it in the meter.
             place = self._meter.device.place
             self._allocated[offset] = torch.zeros(nbytes, dtype=torch.uint8, device=place)
-        return self._allocated[offset]
+        # As in the arena, each view has a storage of its own. PyTorch would otherwise take two
+        # views that differ only in the stride of a size of 1 to overlap in part, and refuse them.
+        return part_of(self._allocated[offset], 0, nbytes)
 
 
 def _start_of(given: torch.Tensor, view: View) -> int:

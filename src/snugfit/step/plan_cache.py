@@ -34,6 +34,7 @@ FORMAT_VERSION = 1
 _FILES_KEPT = 200
 _RECIPES_KEPT = 8
 _NOISE_SHARE = 0.3
+_MOST = 2**40
 # The same job finds a little more or less room in each process, and more if it times no kernels.
 _LESS_ROOM_BYTES, _MORE_ROOM_BYTES = 8 * MIB, 24 * MIB
 # Variables with which PyTorch and its libraries pick other kernels.
@@ -68,6 +69,11 @@ def _key(planner: Planner, device: Device) -> str:
     return digest((installation(), modes, switches, keepable, list(numbers), structure, values))
 
 
+def _is_possible(cost: Cost) -> bool:
+    is_size = type(cost.scratch_bytes) is int and 0 <= cost.scratch_bytes < _MOST
+    return is_size and 0 <= cost.seconds < _MOST and cost.kernel in kernels.NAMES
+
+
 class PlanCache:
     """The file for one graph. `trouble` says why it could not be written, if it could not."""
 
@@ -83,7 +89,7 @@ class PlanCache:
             self._path.touch()
         except OSError:
             pass
-        except (ValueError, TypeError, KeyError, RecursionError):
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
             self._discard()
         self.was_filled = bool(self._costs)
 
@@ -148,8 +154,8 @@ class PlanCache:
         if record["checksum"] != digest(json.dumps(contents)):
             raise ValueError("wrong checksum")
         self._costs = {key: Cost(*fields) for key, fields in dict(contents["costs"]).items()}
-        if not kernels.NAMES.issuperset(cost.kernel for cost in self._costs.values()):
-            raise ValueError("unknown kernel")
+        if not all(map(_is_possible, self._costs.values())):
+            raise ValueError("an impossible cost")
         self._recipes = [
             (key, int(room), Recipe(**f | {"order": tuple(f["order"]), "kept": tuple(f["kept"])}))
             for key, room, f in contents["recipes"]
