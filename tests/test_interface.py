@@ -2,10 +2,12 @@
 
 import dataclasses
 import enum
+import functools
 import inspect
 from pathlib import Path
 
 import typer
+from typer.testing import CliRunner
 
 import snugfit
 from snugfit.cli.app import app
@@ -51,3 +53,16 @@ def commands():
 def test_the_public_names_and_the_commands_flags_are_those_that_are_kept():
     kept = Path(__file__).with_name("interface.txt").read_text().splitlines()
     assert sorted([*library(), *commands()]) == kept
+
+
+@functools.cache
+def help_of(*command):
+    return CliRunner().invoke(app, [*command, "--help"]).stdout
+
+
+def test_help_shows_every_option_whole():
+    listing = help_of()
+    assert "...\n" not in listing.partition("Commands:")[2]
+    for line in commands():
+        _, name, flag, *_ = line.split()
+        assert flag in help_of(name) or not flag.startswith("-")

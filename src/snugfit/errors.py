@@ -46,6 +46,11 @@ class BudgetError(OptimizationError):
         return type(self), (str(self), self.minimum_bytes)
 
 
+def without_traceback(error: BudgetError) -> BudgetError:
+    """A copy to keep for later. The traceback holds the whole planner."""
+    return BudgetError(str(error), error.minimum_bytes)
+
+
 class NonFiniteError(SnugfitError):
     """The loss, or the gradient norm used for clipping, is NaN or infinite. Nothing changed."""
 

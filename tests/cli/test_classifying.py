@@ -17,6 +17,7 @@ from tiny_hub import byte_tokenizer, save_model, write_rows
 
 import snugfit
 from snugfit.runtime.prefix_cache import PrefixCache
+from snugfit.training.preparing import prepare
 
 
 def lines(path):
@@ -189,3 +190,40 @@ def test_bad_input_is_named_and_leaves_no_folder(options, message):
     with pytest.raises(snugfit.SnugfitError, match=message):
         run(job(**options))
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(("model", "data"), [("encoder", "words.csv"), ("resnet", "photos")])
+def test_a_step_that_fails_in_its_second_batch_leaves_no_trace(model, data, monkeypatch):
+    save_resnet(Path("resnet")), write_images(Path("photos"))
+    options = {"steps": 2, "batch_size": 4, "accumulate": 2, "holdout": 0, "full": True}
+    run(job(model, data, "unbroken", **options))
+    take, calls = snugfit.TrainStep.__call__, []
+
+    def failing(*arguments, **given):
+        calls.append(None)
+        if len(calls) == 4:
+            raise snugfit.StorageError("The disk has gone.")
+        return take(*arguments, **given)
+
+    monkeypatch.setattr(snugfit.TrainStep, "__call__", failing)
+    with pytest.raises(snugfit.SnugfitError, match="Step 2: The disk has gone"):
+        run(job(model, data, **options))
+    run(job(model, data, **options))
+    found, expected = (Path(out, "model.safetensors").read_bytes() for out in ("run", "unbroken"))
+    assert found == expected
+
+
+def test_a_tight_budget_pads_to_no_longer_a_batch_than_it_planned():
+    short, long = ([("a" * length, str(n % 2)) for n in range(800)] for length in (5, 33))
+    write_table(Path("words.csv"), [("text", "label"), *short, *long])
+    ready = prepare(job(holdout=0), print)
+    assert len(ready.lengths) == 2
+    assert ready.choose_lengths(1) == ready.lengths[-1:]
+
+
+def test_a_plan_leaves_room_to_decode_the_largest_image():
+    save_resnet(Path("resnet")), write_images(Path("photos"))
+    Image.new("RGB", (5000, 5000)).save("photos/red/large.png")
+    nbytes = prepare(job("resnet", "photos"), print).between_bytes
+    parts = json.loads(invoke("plan", "resnet", "photos", "--json"))["memory"]
+    assert parts["reserve for kernels"] + parts["activations and gradients"] > nbytes > 70e6

@@ -13,7 +13,7 @@ from tiny_classifiers import words, write_table
 from tiny_hub import byte_tokenizer, save_model, sums, tiny_decoder, write_rows
 
 import snugfit
-from snugfit.training.job import prepare
+from snugfit.training.preparing import prepare
 
 
 def save_translator(kind):

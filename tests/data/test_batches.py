@@ -2,6 +2,7 @@ import random
 
 from snugfit.data.batches import Order, choose_lengths, split_batch
 from snugfit.data.examples import Examples
+from snugfit.data.packing import Packed
 
 
 def examples_of(lengths):
@@ -50,3 +51,11 @@ def test_a_longer_run_pays_for_more_lengths_but_never_many():
     assert (200 < middle < 350, longest) == (True, 500)
     needed = max(examples.lengths()[rows].max() for (rows,) in order.updates(3))
     assert needed <= short[0] < needed + 16
+
+
+def test_no_packed_text_is_asked_to_predict_the_start_of_the_next():
+    examples = Examples()
+    for ids in ([1, 2, 3], [1, 4]):
+        examples.tokens.add(ids, [True] * len(ids))
+    batch = Packed(examples, 8, 0).batch([0], 1, [8])
+    assert sorted(batch["labels"][batch["labels"] > 0].tolist()) == [2, 3, 4]

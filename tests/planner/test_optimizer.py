@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 from oracle import SMALLEST, adamw, assert_like_eager, squared
-from tiny import Function, blocks, language_model, next_word_loss, word_batches
+from tiny import Function, blocks, language_model, next_word_loss, noise, word_batches
 from torch import nn
 
 import snugfit
@@ -160,3 +160,17 @@ def test_a_tied_embeddings_gradient_needs_no_second_table():
     model = language_model(words=20_000)
     graph = captured(model, word_batches(1)[0], next_word_loss)
     assert optimize(graph, max_memory_usage="min").peak_bytes_after < 1.6 * model[0].weight.nbytes
+
+
+def test_a_tied_embedding_may_scale_its_gradient_by_frequency():
+    model = language_model(words=10)
+    model[0].scale_grad_by_freq = True
+    assert_like_eager(model, word_batches(words=10), next_word_loss)
+
+
+def test_with_no_pool_a_result_takes_over_an_operand_whose_unused_strides_differ():
+    def masked(m, x):
+        return torch.where(x[:, None] > 0, m.net(x)[None].transpose(0, 1), -1.0)
+
+    config = MemoryOptimizationConfig(pool=False)
+    assert_like_eager(Function(masked, net=nn.Linear(6, 6)), noise(4, 6), config=config)

@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -106,3 +107,17 @@ def test_with_no_budget_what_is_available_is_the_limit(monkeypatch):
     monkeypatch.setattr(system, "available_bytes", lambda: MIB)
     with pytest.raises(snugfit.BudgetError, match="of memory is available"):
         snugfit.TrainStep(blocks(), loss_fn=squared)(torch.ones(8, 16))
+
+
+def test_the_memory_of_child_processes_is_counted(tight_step):
+    step, batch = tight_step
+    step(batch)
+    code = "held = bytes(range(256)) * 2**20; print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as child:
+        try:
+            child.stdout.readline()
+            with pytest.raises(snugfit.BudgetError, match="too small"):
+                step(batch)
+        finally:
+            child.kill()

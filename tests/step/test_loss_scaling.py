@@ -77,3 +77,16 @@ def test_what_a_scaler_cannot_serve_is_refused():
         snugfit.TrainStep(model, torch.optim.LBFGS(model.parameters()), scaler=scaler)
     with pytest.raises(UsageError, match="trainable weights cannot be float16"):
         snugfit.TrainStep(model.half(), torch.optim.SGD(model.parameters()), scaler=scaler)
+
+
+def test_updates_that_are_made_together_are_unscaled_too():
+    def moments(scaler):
+        torch.manual_seed(0)
+        model = blocks(2).eval()
+        optimizer = torch.optim.AdamW(model.parameters())
+        step = snugfit.TrainStep(model, optimizer, loss_fn=squared, scaler=scaler)
+        for batch in noise(8, 16, count=3):
+            step(batch)
+        return {key: t for key, t in optimizer_state(optimizer).items() if key[1] == "exp_avg"}
+
+    assert_same(moments(torch.amp.GradScaler("cpu", 64.0)), moments(None), 1e-4)

@@ -341,3 +341,16 @@ def test_a_forked_process_can_go_on_stepping():
     child.start()
     child.join()
     assert child.exitcode == 0
+
+
+def test_a_change_of_the_default_type_is_followed():
+    def loss_fn(model, batch):
+        return squared(model, batch) + torch.ones(1)
+
+    step = snugfit.TrainStep(blocks(1), loss_fn=loss_fn)
+    assert step(torch.ones(2, 16)).dtype == torch.float32
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert step(torch.ones(2, 16, dtype=torch.float32)).dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -14,8 +14,8 @@ from tiny_hub import save_model, tiny_decoder
 
 from snugfit import NonFiniteError, SnugfitError
 from snugfit.step.micro_batches import Divider
-from snugfit.training.job import prepare
 from snugfit.training.optimization import Rates
+from snugfit.training.preparing import prepare
 from snugfit.training.run_folder import read_run
 
 ROOT = Path(__file__).parents[2]
@@ -175,3 +175,8 @@ def test_a_run_folder_of_format_1_opens():
     assert {"loss", "step_seconds", "peak_bytes"} <= lines[0].keys()
     model = peft.PeftModel.from_pretrained(tiny_decoder(), folder)
     assert all(p.any() for name, p in model.named_parameters() if "lora_B" in name)
+
+
+def test_a_share_of_an_epoch_is_not_rounded_up_by_its_last_bit(settings):
+    job = settings(task="generation", epochs=1.1, batch_size=1)
+    assert job.for_data(100, 0).steps == 110

@@ -3,7 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 import peft
@@ -15,9 +15,11 @@ from tiny_hub import save_model, sums, tiny_decoder, write_rows
 import snugfit
 from snugfit import SnugfitError, SnugfitWarning
 from snugfit.checkpoint import stored
+from snugfit.models import seals
 from snugfit.runtime import timing
 from snugfit.runtime.optimizers import Updater
 from snugfit.step import plan_cache
+from snugfit.training.course import fixed_settings
 from snugfit.training.optimization import Rates
 from snugfit.training.verification import verify
 
@@ -266,3 +268,31 @@ def test_a_peft_adapter_is_trained_further(settings, tmp_path):
     ):
         with pytest.raises(SnugfitError, match=message):
             run(replace(job, out=tmp_path / "refused", **wrong))
+
+
+def test_a_result_is_on_the_disk_before_it_is_sealed(tmp_path, monkeypatch):
+    (tmp_path / "weights").touch()
+    flushed = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.append(os.fstat(descriptor).st_ino))
+    seals.write_seal(tmp_path, seals.Seal())
+    assert flushed[0] == (tmp_path / "weights").stat().st_ino
+
+
+def test_a_setting_may_change_on_resuming_only_if_it_is_known_to_be_harmless(settings):
+    of_the_machine = "device budget host_budget threads scratch cache worker_timeout"
+    of_the_course = "out steps epochs max_minutes save_every save_minutes keep monitor_every"
+    of_the_course += " eval_every"
+    # What these lead to is compared instead.
+    of_the_inputs = "model base revision trust_remote_code task data eval eval_limit"
+    of_the_inputs += " encoding separator sheet skip_bad_rows"
+    free = {field.name for field in fields(settings())} - fixed_settings(settings()).keys()
+    known = f"{of_the_machine} {of_the_course} {of_the_inputs}".split()
+    assert {name for name in free if not name.endswith("_field")} == {*known}
+
+
+def test_the_scale_of_the_loss_is_resumed(settings):
+    options = {"precision": "float16", "steps": 3}
+    interrupt(job := settings(**options), 2)
+    run(job)
+    record = (job.out / "checkpoints/step-000003/checkpoint.json").read_text()
+    assert '"_growth_tracker":3' in record

@@ -14,7 +14,7 @@ from snugfit import SnugfitError
 from snugfit.data import readers, shards
 from snugfit.data.files import Reading
 from snugfit.data.sources import Data
-from snugfit.training.job import prepare
+from snugfit.training.preparing import prepare
 
 
 @pytest.fixture(autouse=True)

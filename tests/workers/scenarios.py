@@ -312,6 +312,18 @@ def any_number_of_workers_resume_what_any_number_saved(group, folder):
 
 
 @scenario
+def gradients_that_one_process_saved_are_restored_to_one_worker(group, folder):
+    if not dist.get_rank():
+        *_, step, checkpoints = job(folder, False)
+        step(word_batches(1)[0], update=False)
+        checkpoints.save(1)
+    dist.barrier()
+    model, *_, checkpoints = job(folder, group)
+    assert checkpoints.restore() == 1
+    assert any(p.grad is not None for p in model.parameters()) == (not dist.get_rank())
+
+
+@scenario
 def checkpoints_that_are_not_shared_are_noticed(group, folder):
     checkpoints = job(folder / str(dist.get_rank()), group)[-1]
     checkpoints.save(1)

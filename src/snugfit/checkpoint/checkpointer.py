@@ -14,6 +14,7 @@ from typing import Any, Literal
 import filelock
 import torch
 
+from snugfit.arguments import require_optimizer
 from snugfit.checkpoint import encoding, optimizer_state, records, series, sharing, stored
 from snugfit.checkpoint.holders import holders_of, load_all_or_none
 from snugfit.checkpoint.model_state import Change, ModelState
@@ -70,10 +71,8 @@ class Checkpointer:
             raise UsageError(
                 f"The directory comes first: a path, not a {type(directory).__name__}."
             )
-        if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
-            raise UsageError(
-                f"The optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}."
-            )
+        if optimizer is not None:
+            require_optimizer(optimizer)
         self._directory, self._keep = Path(directory).absolute(), _whole_number("keep", keep, 1)
         self._model, self._optimizer, self._workers = model, optimizer, workers_of(group)
         self._team = sharing.Team(self._workers, model, optimizer)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from snugfit import private_torch
+from snugfit.arguments import require_module
 from snugfit.errors import UsageError
 
 
@@ -29,8 +30,7 @@ def modules_of(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str,
 
 def tensors_of(model: torch.nn.Module) -> dict[str, Held]:
     """A tied tensor is listed once."""
-    if not isinstance(model, torch.nn.Module):
-        raise UsageError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+    require_module(model)
     found: dict[int, Held] = {}
     for prefix, module in modules_of(model):
         parameters, buffers, passing = private_torch.own_tensors(module)

@@ -26,6 +26,7 @@ from snugfit.cli.options import (
     option,
     with_options_of,
 )
+from snugfit.cli.sections import InSections
 from snugfit.errors import BudgetError, SnugfitError, UsageError
 from snugfit.sizes import MIB, format_size, parse_rate
 from snugfit.step.signals import TERMINATIONS
@@ -56,7 +57,7 @@ def _snugfit(
     """Fine-tune a model inside the memory that you name."""
 
 
-@app.command()
+@app.command(cls=InSections)
 @with_options_of(opening_options, job_settings)
 def train(
     model: Model,
@@ -80,7 +81,7 @@ def train(
     training.train(settings)
 
 
-@app.command()
+@app.command(cls=InSections)
 @with_options_of(opening_options, job_settings)
 def plan(
     model: Model,

@@ -65,6 +65,8 @@ def export(
         f"Wrote the {'model' if merge else 'adapter'}{step} to {out}: {format_size(nbytes)} in "
         f"{dtype}. Open it with\n{opener}"
     )
+    if kind is None and not merge:
+        print("For a whole model, which opens without PEFT or the base, add --format merged.")
 
 
 def report(
@@ -89,7 +91,7 @@ def verify(
     as_json: Json = False,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Check a run, a checkpoint or an export, and its base, for damage."""
+    """Check a run, a checkpoint or an export for damage. Its base is checked too."""
     with libraries.loading():
         from snugfit.models.sources import TRUSTS_REMOTE_CODE
         from snugfit.training import verification

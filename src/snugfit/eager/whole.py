@@ -22,12 +22,18 @@ from snugfit.graph.costs import Cost
 from snugfit.graph.operations import Handle
 from snugfit.graph.template import Template
 from snugfit.runtime.effects import require_finite
-from snugfit.tracing.calling import NO_AUTOCAST, Autocast, autocast_types, autocasting
+from snugfit.tracing.calling import (
+    NO_AUTOCAST,
+    Autocast,
+    autocast_types,
+    autocasting,
+    loss_and_extras,
+)
 from snugfit.tracing.nests import Structure, flatten, unflatten
 from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.recorder import Recorder
 from snugfit.tracing.refusals import summary_of
-from snugfit.tracing.tracer import Gradient, Job, Trace, loss_and_extras, snapshot
+from snugfit.tracing.tracer import Gradient, Job, Trace, snapshot
 from snugfit.tracing.witness import Witness
 from snugfit.weights.stored_weight import StoredWeight
 

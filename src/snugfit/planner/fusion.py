@@ -63,7 +63,8 @@ def _move_factors(graph: Graph) -> Graph:
                 _SCALINGS[0], (unscaled, factor), operation.output, pointwise=True
             )
             builder.add(replace(operation, outputs=(unscaled,)), scaling)
-        elif (
+            continue
+        if (
             _is_scaling(operation)
             and (source := operation.args[0]).on(0) == (scaled := operation.output).on(0)
             and _is_whole(graph, source)
@@ -72,9 +73,7 @@ def _move_factors(graph: Graph) -> Graph:
             and (operation.args[1] == 1 or is_worth_moving(scaled))
         ):
             moved[scaled.value] = (source.value, operation.args[1])
-            builder.add(operation)
-        else:
-            builder.add(operation)
+        builder.add(operation)
     return builder.build()
 
 

@@ -1,9 +1,9 @@
 """The planner's public face."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from snugfit.errors import OptimizationError, UsageError
 from snugfit.graph.step_graph import Graph
@@ -12,9 +12,6 @@ from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.pipeline import Planner
 from snugfit.planner.plan import Plan
 from snugfit.sizes import format_size
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The planner from end to end: the passes in their order, then the search, then the verifier."""
+"""The planner from end to end: the passes, then the search, then the verifier."""
 
 import math
 from collections.abc import Hashable, Iterator, Set
@@ -11,25 +11,16 @@ from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.transfers import block_product
 from snugfit.graph.values import Role, Tier
-from snugfit.planner import fusion, paging, rewrites, thinning
 from snugfit.planner.config import MemoryOptimizationConfig
-from snugfit.planner.lifetimes import lay_out
-from snugfit.planner.ordering import frugal_order, permuted
+from snugfit.planner.passes import run_passes, unplanned_bytes
 from snugfit.planner.plan import Plan, Recipe
-from snugfit.planner.problem import unpriced
 from snugfit.planner.search import Search
-from snugfit.planner.tiling import tile_heads
 from snugfit.planner.verifier import verify
 from snugfit.sizes import MIB, Limit, format_size
 
 # A row's time in a tile, against that in the next smaller, at the most.
 _LARGER_TILE = 0.99
 _GATHERED_BYTES, _UNTILED_BYTES = 16 * MIB, MIB
-
-
-def unplanned_bytes(graph: Graph) -> int:
-    """The peak of the graph's own values as eager PyTorch holds them."""
-    return _live_bytes(graph, MemoryOptimizationConfig(in_place=False, early_update=False))
 
 
 class Planner:
@@ -53,29 +44,8 @@ class Planner:
             config = replace(config, early_update=False)
         self.config, self.keepable, self.tiles = config, keepable, tiles
         self._unplanned_bytes = unplanned_bytes(graph)
-        if not config.page:
-            graph = paging.with_paged(graph, set())
-        graph = rewrites.free_whole_copies(graph)
-        if config.recompute and graph.tier is Tier.HOST:
-            graph = rewrites.narrow_masks(graph)
-        graph = rewrites.drop_unused(graph)
-        graph, self._thinned = thinning.thin(graph) if config.fuse else (graph, 0)
-        if config.tile:
-            graph = tile_heads(graph, _UNTILED_BYTES * ample)
-        self._fused = 0
-        if config.fuse:
-            count, graph = len(graph.operations), fusion.fuse(graph)
-            self._fused = max(count - len(graph.operations), 0)
-        if config.in_place:
-            graph = rewrites.add_rows_in_place(graph)
-        self._moved = 0
-        if config.reorder:
-            order, moved = frugal_order(graph, config.early_update)
-            if _live_bytes(reordered := permuted(graph, order), config) <= _live_bytes(
-                graph, config
-            ):
-                graph, self._moved = reordered, moved
-        self.graph = paging.read_on_use(graph, config.tile)
+        self._passed = run_passes(graph, config, _UNTILED_BYTES * ample)
+        self.graph = self._passed.graph
         self._searches: dict[bool, tuple[Costs, Search]] = {}
 
     def operations(self) -> Iterator[tuple[Graph, Operation, Operation | None]]:
@@ -142,9 +112,9 @@ class Planner:
 
     def _finished(self, plan: Plan) -> Plan:
         verify(plan)
-        counts = {**plan.counts, "reorder": self._moved, "fuse": self._fused}
+        counts = {**plan.counts, "reorder": self._passed.moved, "fuse": self._passed.fused}
         return replace(
-            plan, counts=counts, unplanned_bytes=self._unplanned_bytes, thinned=self._thinned
+            plan, counts=counts, unplanned_bytes=self._unplanned_bytes, thinned=self._passed.thinned
         )
 
 
@@ -155,8 +125,3 @@ def require_within(plan: Plan, limit: Limit | None) -> None:
             f"least {format_size(plan.arena_bytes)}. Try max_memory_usage={plan.arena_bytes}.",
             plan.arena_bytes,
         )
-
-
-def _live_bytes(graph: Graph, config: MemoryOptimizationConfig) -> int:
-    problem = unpriced(graph, config)
-    return int(lay_out(problem, problem.base_order).live_bytes.max())

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from snugfit import system
-from snugfit.errors import BudgetError, SnugfitError, UsageError
+from snugfit.errors import BudgetError, SnugfitError, UsageError, without_traceback
 from snugfit.graph.packing import PLANES
 from snugfit.quantization import sensitivity
 from snugfit.quantization.calibration import Calibration, require_finite
@@ -163,8 +163,7 @@ class _Job:
         try:
             loss = means.held_out_loss()
         except BudgetError as error:
-            # A copy, for the traceback holds the whole planner.
-            refusals.append(BudgetError(str(error), error.minimum_bytes))
+            refusals.append(without_traceback(error))
         weights = [*self._model.parameters(), *self._model.buffers()]
         try:
             room = find_room(self._needs(sizes), weights, means.budget, means.scratch)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from snugfit import private_torch
+from snugfit.arguments import require_module, require_optimizer
 from snugfit.devices.choice import device_of
 from snugfit.eager.fallback import Fallback
 from snugfit.eager.stage import whole_of
@@ -13,9 +14,10 @@ from snugfit.errors import UsageError
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.template import Template
 from snugfit.runtime.optimizers import Updater, parameters_of
+from snugfit.tracing.calling import LossFunction, default_loss
 from snugfit.tracing.endings import with_accumulation, with_sending, with_update
 from snugfit.tracing.nests import moved_to
-from snugfit.tracing.tracer import Job, LossFunction, Trace, default_loss
+from snugfit.tracing.tracer import Job, Trace
 from snugfit.workers.shares import Shares
 
 
@@ -71,12 +73,9 @@ def finished(
 
 
 def check_arguments(model: object, optimizer: object, loss_fn: object, clip_norm: object) -> None:
-    if not isinstance(model, torch.nn.Module):
-        raise UsageError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
-        raise UsageError(
-            f"The optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}."
-        )
+    require_module(model)
+    if optimizer is not None:
+        require_optimizer(optimizer)
     if loss_fn is not None and not callable(loss_fn):
         raise UsageError("loss_fn must be a function of (model, batch) that returns the loss.")
     if clip_norm is None:

@@ -13,8 +13,7 @@ from snugfit.planner.plan import Plan
 from snugfit.step.capturing import check_arguments
 from snugfit.step.repertoire import Prepared, Repertoire
 from snugfit.step.setting import make_setting
-from snugfit.tracing.calling import evaluating
-from snugfit.tracing.tracer import LossFunction, default_loss
+from snugfit.tracing.calling import LossFunction, default_loss, evaluating
 
 
 class EvalStep:

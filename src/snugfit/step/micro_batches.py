@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from snugfit.errors import BudgetError, NonFiniteError, SnugfitWarning, UsageError
+from snugfit.errors import (
+    BudgetError,
+    NonFiniteError,
+    SnugfitWarning,
+    UsageError,
+    without_traceback,
+)
 from snugfit.planner.plan import Plan
 from snugfit.step import interactions
 from snugfit.step.budget import Shortfall
@@ -136,8 +142,7 @@ class Divider:
                 best, last_bytes, factor = count, plan.arena_bytes, self._factor_to_minimum(plan)
             except BudgetError as error:
                 if refusal is None or error.minimum_bytes < refusal.minimum_bytes:
-                    # A copy, for the traceback holds the whole planner.
-                    refusal = BudgetError(str(error), error.minimum_bytes)
+                    refusal = without_traceback(error)
                 factor = 1 if best else self._factor_to_fit(error)
             if factor <= 1:
                 break

@@ -14,7 +14,7 @@ from snugfit.step.capturing import can_update
 from snugfit.step.planning import Planning
 from snugfit.step.repertoire import Repertoire
 from snugfit.step.setting import Setting
-from snugfit.tracing.tracer import LossFunction
+from snugfit.tracing.calling import LossFunction
 
 _POINTS = 8
 _POINT_MULTIPLE_BYTES = 16 * MIB

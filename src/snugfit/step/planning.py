@@ -12,8 +12,9 @@ from snugfit.graph.symbols import Sizes
 from snugfit.graph.transfers import READ_RATE, READ_SECONDS, WEAR_RATE
 from snugfit.graph.values import Role, Tier
 from snugfit.planner.paging import paged_slots, pinned_slots, with_paged
+from snugfit.planner.passes import unplanned_bytes
 from snugfit.planner.pinning import with_pinning
-from snugfit.planner.pipeline import Planner, unplanned_bytes
+from snugfit.planner.pipeline import Planner
 from snugfit.planner.plan import Plan
 from snugfit.planner.problem import LARGEST_HEAP_SCRATCH_BYTES
 from snugfit.runtime import kernels, masks, timing

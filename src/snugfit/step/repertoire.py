@@ -25,10 +25,10 @@ from snugfit.step.planning import Planning
 from snugfit.step.setting import Setting
 from snugfit.step.shapes import Top
 from snugfit.step.traces import Entry, Traces
-from snugfit.tracing.calling import NO_AUTOCAST, autocasting
+from snugfit.tracing.calling import NO_AUTOCAST, LossFunction, autocasting
 from snugfit.tracing.nests import moved_to
 from snugfit.tracing.python_state import PythonState
-from snugfit.tracing.tracer import LossFunction, Trace
+from snugfit.tracing.tracer import Trace
 from snugfit.tracing.varying import Varying
 from snugfit.weights import scratch
 

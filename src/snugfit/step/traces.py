@@ -24,11 +24,11 @@ from snugfit.step.observing import observers_for, with_cached_prefix
 from snugfit.step.planned_step import PlannedStep
 from snugfit.step.setting import Setting
 from snugfit.step.shapes import Top
-from snugfit.tracing.calling import autocast_types, kernel_switches
+from snugfit.tracing.calling import LossFunction, autocast_types, kernel_switches
 from snugfit.tracing.nests import Structure, flatten
 from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.refusals import Untraceable
-from snugfit.tracing.tracer import Job, LossFunction, Trace
+from snugfit.tracing.tracer import Job, Trace
 from snugfit.tracing.varying import Outline, Pattern, Varying
 from snugfit.weights.stored_weight import StoredWeight
 

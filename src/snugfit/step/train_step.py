@@ -22,7 +22,7 @@ from snugfit.step.micro_batches import Divider, Piece, Split, joined_extras
 from snugfit.step.repertoire import Prepared, Repertoire
 from snugfit.step.setting import Setting, make_setting
 from snugfit.step.signals import uninterrupted
-from snugfit.tracing.tracer import LossFunction, default_loss
+from snugfit.tracing.calling import LossFunction, default_loss
 from snugfit.transfer.monitor import LayerMonitor, require_no_hooks, take_over
 from snugfit.workers.group import Group, workers_of
 from snugfit.workers.shares import shares_of

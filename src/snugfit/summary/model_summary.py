@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 
+from snugfit.arguments import require_module, require_optimizer
 from snugfit.errors import UsageError
 from snugfit.runtime.optimizers import Updater, parameters_of
 from snugfit.sizes import format_size
@@ -69,10 +70,9 @@ class ModelSummary:
 
         By default a dict is the model's keyword arguments, and a tuple its positional ones.
         """
-        if not isinstance(model, torch.nn.Module):
-            raise UsageError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-        if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
-            raise UsageError(f"The optimizer must be a torch.optim.Optimizer, not {optimizer!r}.")
+        require_module(model)
+        if optimizer is not None:
+            require_optimizer(optimizer)
         if lazy := [n for n, p in model.named_parameters() if torch.nn.parameter.is_lazy(p)]:
             raise UsageError(f"{lazy[0]} has no shape until the model has run. Run it once first.")
         layers = _layers(model, None if batch is None else dry_run(model, batch, fn))

@@ -1,4 +1,4 @@
-"""Calls a model on a batch in the usual way, and sets the scene for such a call."""
+"""Calls a model on a batch for its output or its loss, and sets the scene for such a call."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -7,6 +7,9 @@ from typing import Any
 import torch
 
 from snugfit import private_torch
+from snugfit.errors import UsageError
+
+LossFunction = Callable[[Any, Any], Any]
 
 
 def call_on(model: Any, batch: Any) -> Any:
@@ -14,6 +17,45 @@ def call_on(model: Any, batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return model(**batch)
     return model(*batch) if isinstance(batch, tuple | list) else model(batch)
+
+
+def default_loss(model: Any, batch: Any) -> Any:
+    if not isinstance(batch, Mapping):
+        found = "Tensor" if isinstance(batch, torch.Tensor) else type(batch).__name__
+        raise UsageError(
+            f"With no {_argument_name()} the step calls model(**batch).loss, but the batch is a "
+            f"{found}. Pass a dict, or {_argument_name()}=lambda model, batch: ..."
+        )
+    output = model(**batch)
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if loss is None:
+        raise UsageError(
+            "model(**batch) gave no .loss. Put the labels in the batch, or pass "
+            f"{_argument_name()}=lambda model, batch: ..."
+        )
+    return loss
+
+
+def _argument_name() -> str:
+    return "loss_fn" if torch.is_grad_enabled() else "fn"
+
+
+def loss_and_extras(result: Any) -> tuple[torch.Tensor, Any]:
+    loss, extras = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+        found = type(loss).__name__
+        if isinstance(loss, torch.Tensor):
+            found = f"{loss.dtype} tensor of shape {tuple(loss.shape)}"
+        raise UsageError(
+            f"The loss must be one floating-point number in a tensor, but it is a {found}. "
+            "Return `loss` or `(loss, extras)`, and reduce it with .mean() if need be."
+        )
+    if not loss.requires_grad:
+        raise UsageError(
+            "The loss depends on no trainable parameter. Check requires_grad, and look for a "
+            ".detach() or torch.no_grad() on the way."
+        )
+    return loss, extras
 
 
 @contextmanager

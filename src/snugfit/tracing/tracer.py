@@ -21,7 +21,13 @@ from snugfit.graph.operations import Handle, Phase
 from snugfit.graph.symbols import named
 from snugfit.graph.template import Template
 from snugfit.graph.values import View
-from snugfit.tracing.calling import NO_AUTOCAST, autocasting, hooks_replaced
+from snugfit.tracing.calling import (
+    NO_AUTOCAST,
+    LossFunction,
+    autocasting,
+    hooks_replaced,
+    loss_and_extras,
+)
 from snugfit.tracing.disguise import sizes_disguised
 from snugfit.tracing.idioms import Idioms, TakeLiterally
 from snugfit.tracing.nests import Structure, first_floats, flatten, unflatten
@@ -31,7 +37,6 @@ from snugfit.tracing.refusals import Refusal, Stack, Untraceable, summary_of
 from snugfit.tracing.varying import Varying
 from snugfit.tracing.witness import Witness
 
-LossFunction = Callable[[Any, Any], Any]
 Observers = Mapping[torch.nn.Module, Callable[[torch.Tensor], None] | None]
 """For each module whose output the graph marks, what is to be shown it."""
 
@@ -117,27 +122,6 @@ class Recording:
 
 Aid = Callable[[Recording], AbstractContextManager[object]]
 """Is around a trace, and takes over some of what it would refuse."""
-
-
-def default_loss(model: Any, batch: Any) -> Any:
-    if not isinstance(batch, Mapping):
-        found = "Tensor" if isinstance(batch, torch.Tensor) else type(batch).__name__
-        raise UsageError(
-            f"With no {_argument_name()} the step calls model(**batch).loss, but the batch is a "
-            f"{found}. Pass a dict, or {_argument_name()}=lambda model, batch: ..."
-        )
-    output = model(**batch)
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    if loss is None:
-        raise UsageError(
-            "model(**batch) gave no .loss. Put the labels in the batch, or pass "
-            f"{_argument_name()}=lambda model, batch: ..."
-        )
-    return loss
-
-
-def _argument_name() -> str:
-    return "loss_fn" if torch.is_grad_enabled() else "fn"
 
 
 def snapshot(job: Job, private: Mapping[int, Set[str]] | None = None) -> PythonState:
@@ -309,24 +293,6 @@ def _symbolic_layouts(
         sizes[name], symbol = private_torch.symbolic_size(mode, name, traced)
         recorder.symbols[symbol] = name
     return varying.pattern.layouts(sizes)
-
-
-def loss_and_extras(result: Any) -> tuple[torch.Tensor, Any]:
-    loss, extras = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-    if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
-        found = type(loss).__name__
-        if isinstance(loss, torch.Tensor):
-            found = f"{loss.dtype} tensor of shape {tuple(loss.shape)}"
-        raise UsageError(
-            f"The loss must be one floating-point number in a tensor, but it is a {found}. "
-            "Return `loss` or `(loss, extras)`, and reduce it with .mean() if need be."
-        )
-    if not loss.requires_grad:
-        raise UsageError(
-            "The loss depends on no trainable parameter. Check requires_grad, and look for a "
-            ".detach() or torch.no_grad() on the way."
-        )
-    return loss, extras
 
 
 def _record_output(

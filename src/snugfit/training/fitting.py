@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from snugfit.errors import BudgetError
+from snugfit.errors import BudgetError, without_traceback
 from snugfit.planner.plan import Plan
 from snugfit.sizes import MIB
 from snugfit.step.train_step import TrainStep
@@ -58,8 +58,7 @@ def _attempt(plan: Callable[[], object], refusals: list[BudgetError]) -> bool:
     try:
         plan()
     except BudgetError as error:
-        # A copy, for the traceback holds the whole planner.
-        refusals.append(BudgetError(str(error), error.minimum_bytes))
+        refusals.append(without_traceback(error))
         return False
     return True
 

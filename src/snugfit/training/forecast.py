@@ -17,8 +17,9 @@ from snugfit.step.micro_batches import Divider, is_worth_splitting
 from snugfit.step.outlook import Outlook, outlook
 from snugfit.step.repertoire import Repertoire
 from snugfit.step.setting import Setting, make_setting
-from snugfit.training.job import Job, prepare
+from snugfit.training.job import Job
 from snugfit.training.placing import placed_job, precision_on
+from snugfit.training.preparing import prepare
 from snugfit.training.refusals import LOADING_MARGIN_BYTES
 from snugfit.training.settings import Settings, budget_in_bytes
 from snugfit.training.twins import make_twin

@@ -16,7 +16,7 @@ from snugfit.data.batches import Batch, split_batch
 from snugfit.errors import CheckpointError, NonFiniteError, SnugfitError, UsageError, WorkerError
 from snugfit.models import exporting
 from snugfit.sizes import counted, format_size
-from snugfit.step import attachments
+from snugfit.step.choices import Choices
 from snugfit.step.setting import Setting
 from snugfit.step.signals import uninterrupted
 from snugfit.step.train_step import TrainStep
@@ -24,12 +24,13 @@ from snugfit.training import fitting, reporting, team
 from snugfit.training.course import Course, recorded_course
 from snugfit.training.details import Details
 from snugfit.training.evaluation import FREE_BYTES, Evaluator
-from snugfit.training.job import Job, Update, prepare
+from snugfit.training.job import Job, Update
 from snugfit.training.keeper import Keeper
 from snugfit.training.learning import Learning
 from snugfit.training.metrics import Metrics
 from snugfit.training.placing import placed_job
 from snugfit.training.precedents import Precedent
+from snugfit.training.preparing import prepare
 from snugfit.training.run_folder import RunFolder, is_run
 from snugfit.training.settings import Settings, budget_in_bytes
 from snugfit.training.streams import Dataset
@@ -68,6 +69,10 @@ class _Step(TrainStep):
 
     def _adjusted(self, setting: Setting) -> Setting:
         return replace(setting, between_bytes=self._between_bytes)
+
+    @property
+    def choices(self) -> Choices:
+        return self._setting.choices
 
 
 class _Training:
@@ -137,7 +142,7 @@ class _Training:
         self._precedent = (
             None if self._done else Precedent(job, self._keeper.course, self._workers.rank)
         )
-        is_settled = self._precedent is None or self._precedent.follow()
+        is_settled = self._precedent is None or self._precedent.follow(self._step.choices)
         plan, self._evaluator = fitting.fit(job, self._step, not is_settled, say, self._workers)
         self._notes.update(plan.notes)
         self._details.note_plan(plan)
@@ -154,16 +159,15 @@ class _Training:
             for length in reversed(job.lengths[:-1]):
                 batch = job.examples.blank(job.shard_size, length)
                 self._plan_for(batch, job.settings.accumulate == 1)
-            self._precedent.record()
+            self._precedent.record(self._step.choices)
         return str(plan.update_of(job.settings.accumulate)).partition("\n")[0]
 
     def _plan_for(self, batch: Batch, update: bool) -> None:
         """Planning is done apart from the step, so that it is not timed and can be interrupted."""
         self._step.plan(batch, update=update)
-        choices = attachments.choices_of(self._job.model)
-        if choices and choices.notice and choices.notice not in self._notes:
-            self._notes.add(choices.notice)
-            self._reporter.say(f"Note: {choices.notice}")
+        if (notice := self._step.choices.notice) and notice not in self._notes:
+            self._notes.add(notice)
+            self._reporter.say(f"Note: {notice}")
 
     def _take_steps(self, start: float, is_interrupted: Callable[[], bool]) -> None:
         job, keeper, settings = self._job, self._keeper, self._job.settings
@@ -188,6 +192,8 @@ class _Training:
 
     def _take_step(self, examples: Dataset, update: Update) -> Metrics:
         job, random_state = self._job, self._job.device.random_state()
+        # Each batch changes them, and a later one of the step may fail.
+        statistics = {b: b.clone() for b in _running_statistics(job.model)}
         if examples.making_bytes > FREE_BYTES:
             self._step.release()
         shards = team.shards_of(job, examples, update, self._workers)
@@ -209,7 +215,7 @@ class _Training:
         except WorkerError:
             raise
         except SnugfitError as error:
-            self._take_back(random_state, update_count)
+            self._take_back(random_state, statistics, update_count)
             if isinstance(error, NonFiniteError):
                 self._has_diverged = True
                 raise NonFiniteError(_not_finite(error, self._done, job.settings)) from error
@@ -239,10 +245,17 @@ class _Training:
             )
         return loss, time.perf_counter() - start, peak_bytes
 
-    def _take_back(self, random_state: list[torch.Tensor], update_count: float) -> None:
+    def _take_back(
+        self,
+        random_state: list[torch.Tensor],
+        statistics: dict[torch.Tensor, torch.Tensor],
+        update_count: float,
+    ) -> None:
         """A step that failed before any update leaves the run where the last one did."""
         self._learning.optimizer.zero_grad()
         self._job.device.set_random_state(random_state)
+        for buffer, before in statistics.items():
+            buffer.copy_(before)
         is_unchanged = self._learning.update_count() == update_count
         self._is_whole = all(self._workers.gather("taking a step back", is_unchanged))
 
@@ -290,7 +303,7 @@ class _Training:
         elif self._is_whole:
             self._save()
             if self._precedent:
-                self._precedent.record()
+                self._precedent.record(self._step.choices)
             if keeper.write_result(self._done):
                 report = self._workers.led(self._write_report)
                 say(self._closing_words(first, seconds, report))
@@ -336,6 +349,11 @@ class _Training:
             exporting.how_to_open(out, *opened),
         ]
         return "\n".join(lines)
+
+
+def _running_statistics(model: torch.nn.Module) -> list[torch.Tensor]:
+    norms = (m for m in model.modules() if m.training and getattr(m, "track_running_stats", False))
+    return [buffer for norm in norms for buffer in norm.buffers()]
 
 
 def _not_finite(error: NonFiniteError, done: int, settings: Settings) -> str:

@@ -11,7 +11,7 @@ import torch
 
 from snugfit.checkpoint import records
 from snugfit.errors import CheckpointError, SnugfitWarning
-from snugfit.step import attachments, plan_cache
+from snugfit.step import plan_cache
 from snugfit.step.choices import Choices, digest
 from snugfit.training.course import Course
 from snugfit.training.job import Job
@@ -32,7 +32,7 @@ class Precedent:
         key = digest((course.settings, job.steps, inputs, conditions, rank, job.worker_count))
         self._job, self._path = job, plan_cache.folder() / f"job-{key}.json"
 
-    def follow(self) -> bool:
+    def follow(self, present: Choices) -> bool:
         """Whether there was one. It settles the job's lengths too."""
         if not self._path.exists():
             return False
@@ -43,13 +43,11 @@ class Precedent:
         except CheckpointError as error:
             warnings.warn(f"{error}, so it is made again.", SnugfitWarning, stacklevel=2)
             return False
-        if present := attachments.choices_of(self._job.model):
-            present.follow(choices, is_restored=False)
+        present.follow(choices, is_restored=False)
         self._job.lengths = lengths
         return True
 
-    def record(self) -> None:
+    def record(self, choices: Choices) -> None:
         # The plan already says so if the cache cannot be written.
         with suppress(OSError):
-            if choices := attachments.choices_of(self._job.model):
-                _FORMAT.write(self._path, choices.to_record() | {"lengths": self._job.lengths})
+            _FORMAT.write(self._path, choices.to_record() | {"lengths": self._job.lengths})

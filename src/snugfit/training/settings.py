@@ -299,7 +299,7 @@ class Settings(Opening):
         assert self.batch_size
         classifies = self.task not in WRITING
         epochs = self.epochs or (CLASSIFIER_EPOCHS if classifies else 1)
-        steps = self.steps or math.ceil(epochs * steps_per_epoch)
+        steps = self.steps or math.ceil(round(epochs * steps_per_epoch, 9)) or 1
         warmup = round(steps * WARMUP_SHARE) if self.warmup_steps is None else self.warmup_steps
         between = _TRAINED_FOR_EACH_EVALUATED * eval_examples / (self.batch_size * self.accumulate)
         between = max(between, steps_per_epoch * classifies)

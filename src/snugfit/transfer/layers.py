@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from snugfit.arguments import require_module
 from snugfit.errors import UsageError
 from snugfit.names import matches
 from snugfit.private_torch import unwrapped
@@ -24,8 +25,7 @@ class Layer:
 
 def find_layers(model: nn.Module, patterns: Iterable[str] | None = None) -> list[Layer]:
     """In the model's order. By default: each repeated block, and each other holder of weights."""
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+    require_module(model)
     model = unwrapped(model)
     if patterns is None:
         found = list(_usual_layers(model, ""))

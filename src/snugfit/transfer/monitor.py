@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 
+from snugfit.arguments import require_optimizer
 from snugfit.errors import UsageError
 from snugfit.private_torch import unwrapped
 from snugfit.transfer.findings import Finding
@@ -58,10 +59,7 @@ class LayerMonitor:
         loss_scale: float | None = None,
     ) -> None:
         found = find_layers(model, layers)
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            raise UsageError(
-                f"The optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}."
-            )
+        require_optimizer(optimizer)
         for name, number in {"interval": 1 if interval is None else interval, "keep": keep}.items():
             if type(number) is not int or number < 1:
                 raise UsageError(f"{name} must be a whole number from 1 up, not {number!r}.")

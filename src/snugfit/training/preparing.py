@@ -1,0 +1,181 @@
+"""Reads a job's data and opens its model."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from snugfit import system
+from snugfit.data.batches import Order
+from snugfit.data.classes import Classified
+from snugfit.devices.choice import device_named
+from snugfit.errors import UsageError
+from snugfit.models import loading, sources, tasks
+from snugfit.models.references import Reference, resolve
+from snugfit.models.sources import Source
+from snugfit.quantization.pipeline import Progress, quantize_shapes
+from snugfit.quantization.scheme import Scheme
+from snugfit.training.course import Course
+from snugfit.training.job import Job, made_trainable, order_of, steps_in_an_epoch, strategy_for
+from snugfit.training.material import Material, read_material
+from snugfit.training.quantizing import make_base, on_own_base
+from snugfit.training.settings import Settings
+from snugfit.training.task_choice import choose_task
+from snugfit.workers.group import ALONE, Workers
+
+
+def prepare(
+    settings: Settings,
+    say: Callable[[str], None],
+    fetch: bool = True,
+    recorded: Course | None = None,
+    progress: Progress = lambda _what, _share: None,
+    workers: Workers = ALONE,
+) -> Job:
+    """Everything that can be wrong with the data is found before any weight is fetched.
+
+    Unless `fetch`, the job can only be planned: no weight is fetched, and no adapter is filled.
+    A run that resumes takes its warm-up, and its model's commit, from what is `recorded`.
+    """
+    read = partial(_read, settings, say, recorded)
+    settings, reference, material, order = workers.own("reading the data", read)
+    original = reference.whole
+    # A run that --quantize would change is refused, with no need to quantize first.
+    is_same = recorded is None or recorded.settings.get("quantize") == settings.quantize
+    if settings.quantize and fetch and is_same:
+        workers.led(partial(make_base, settings, reference, material, say, progress))
+        reference = on_own_base(settings, reference)
+        system.trim_heap()
+    arguments = (settings, reference, original, material, order, fetch, say)
+    return replace(
+        workers.own("opening the model", partial(_job, *arguments)), worker_count=workers.size
+    )
+
+
+def _read(
+    settings: Settings, say: Callable[[str], None], recorded: Course | None
+) -> tuple[Settings, Reference, Material, Order]:
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    sources.TRUSTS_REMOTE_CODE.set(settings.trust_remote_code)
+    reference = _pinned_reference(settings, recorded)
+    config = sources.load_config(reference.whole)
+    settings = _fitted_to_model(settings, reference, config)
+    if recorded and settings.warmup_steps is None:
+        settings = replace(settings, warmup_steps=recorded.rates.warmup_steps)
+    material = read_material(settings, reference, config, say)
+    assert settings.batch_size
+    size = min(settings.batch_size, len(material.examples) or settings.batch_size)
+    order = order_of(material.examples, settings, size)
+    settings = settings.for_data(steps_in_an_epoch(order, material), len(material.held_out or ()))
+    return settings, reference, material, order
+
+
+def _job(
+    settings: Settings,
+    reference: Reference,
+    original: Source,
+    material: Material,
+    order: Order,
+    fetch: bool,
+    say: Callable[[str], None],
+) -> Job:
+    assert settings.steps
+    model = _open(settings, reference, material, fetch).to(device_named(settings.device).place)
+    strategy = strategy_for(model, settings, material.task)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    say(
+        f"Model: {settings.model} {_method(settings, material)}, in {settings.precision}. Training "
+        f"{sum(p.numel() for p in trained):,} of {sum(p.numel() for p in model.parameters()):,} "
+        f"parameters{' at first' * (settings.strategy in ('gradual', 'auto'))}."
+    )
+    job = Job(
+        settings=settings,
+        reference=reference,
+        original=original,
+        steps=settings.steps,
+        model=model,
+        strategy=strategy,
+        material=material,
+        order=order,
+        lengths=[],
+        absent_bytes=sum(p.nbytes for p in trained) if settings.lora and not fetch else 0,
+    )
+    job.lengths = job.choose_lengths()
+    return job
+
+
+def _pinned_reference(settings: Settings, recorded: Course | None) -> Reference:
+    reference = resolve(settings.model, settings.revision, base=settings.base)
+    if reference.checkpoint and not reference.adapter:
+        raise UsageError(
+            f"{settings.model} stands for a checkpoint, which may be removed as its run goes on. "
+            "Make a model of it with `snugfit export`, and train that."
+        )
+    whole = reference.whole
+    if recorded and (recorded.model["base"], recorded.model["asked_revision"]) == (
+        whole.name,
+        settings.revision,
+    ):
+        whole = Source(whole.name, recorded.model["revision"])
+    whole = sources.pinned(whole)
+    tokenizer = whole if reference.tokenizer == reference.whole else reference.tokenizer
+    return replace(reference, whole=whole, tokenizer=tokenizer)
+
+
+def _fitted_to_model(settings: Settings, reference: Reference, config: Any) -> Settings:
+    settings = replace(settings, task=choose_task(settings, reference, config))
+    is_quantized = sources.is_quantized(reference.whole)
+    if is_quantized and (settings.full or settings.quantize):
+        raise UsageError(
+            f"{reference.whole.name} is already quantized, so its weights stay as they are. Leave "
+            f"out {'--full' if settings.full else '--quantize'}, or start from the original model."
+        )
+    width, has_adapter = sources.width_of(config), reference.adapter is not None
+    return settings.for_model(sources.longest_input(config), width, has_adapter, is_quantized)
+
+
+def _open(settings: Settings, reference: Reference, material: Material, fetch: bool) -> Any:
+    task = material.task
+    torch.manual_seed(settings.seed)
+    model = loading.open_reference(
+        reference, task.auto_class, fetch=fetch, trainable=True, **task.changes()
+    )
+    if not material.keeps_head:
+        tasks.renew_head(model)
+        if fetch:
+            _start_head(model, material)
+    loading.require_whole(model, reference, may_lack_head=bool(task.labels))
+    if settings.quantize and not fetch:
+        quantize_shapes(model, Scheme(bits=settings.quantize))
+    torch.manual_seed(settings.seed)
+    model = model.train() if reference.adapter else made_trainable(model, settings, task, fetch)
+    for read in filter(None, (material.examples, material.held_out)):
+        loading.require_known_ids(model, read.highest_id(), settings.model)
+    return model
+
+
+def _start_head(model: Any, material: Material) -> None:
+    """At the labels' mean, or at each class's odds, which would take many steps to learn."""
+    examples, task = material.examples, material.task
+    if isinstance(examples, Classified) and examples.classes.ndim > 1:
+        means = torch.from_numpy(examples.classes.mean(0, dtype=np.float64))
+        offsets = means if task.name == "regression" else means.logit(1 / (len(examples) + 2))
+        tasks.start_head(model, offsets, task.spread)
+
+
+def _method(settings: Settings, material: Material) -> str:
+    method = f"with LoRA of rank {settings.lora}" if settings.lora else "with its own adapter"
+    if settings.full:
+        method = "in part" if settings.freeze or settings.strategy == "head" else "in full"
+    if settings.strategy:
+        method += f", by the strategy {settings.strategy!r}"
+    if labels := material.task.labels:
+        whose = "its own" if material.keeps_head else "a new"
+        what = "a number" if settings.task == "regression" else f"{len(labels):,} classes"
+        several = ", several at a time" * (settings.task == "multi-label-classification")
+        method += f", with {whose} head for {what}{several}"
+    return method
