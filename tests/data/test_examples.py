@@ -85,6 +85,16 @@ def test_a_template_that_rewrites_earlier_turns(tmp_path):
     assert marked(examples) == ["-x y</s>-[y</s>]-z</s>*[z</s>]"]
 
 
+def test_a_templates_own_mark_ends_every_answer(tmp_path):
+    tokenizer = byte_tokenizer(
+        "{% for m in messages %}{{ m.content }}<end> {% endfor %}"
+        "{% if not add_generation_prompt %}</s>{% endif %}"
+    )
+    tokenizer.add_tokens("<end>", special_tokens=True)
+    examples = read(tmp_path, [turns("a", "b", "c", "d")], tokenizer)
+    assert marked(examples, tokenizer) == ["a<end> [b<end>] c<end> [d<end> </s>]"]
+
+
 def test_an_input_counts_even_if_the_first_row_has_none(tmp_path):
     rows = [{"instruction": "q", "output": "a"}, {"instruction": "q", "input": "i", "output": "a"}]
     examples = read(tmp_path, rows)

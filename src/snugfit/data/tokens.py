@@ -95,12 +95,14 @@ def _by_template(messages: list[Message], tokenizer: Any) -> tuple[str, list[Spa
             if not index:
                 # The template may put a system prompt of its own first.
                 cursor = max(through.rfind(messages[0]["content"].strip()), 0)
-            spans.append(_find_answer(text, messages[: index + 1], cursor, tokenizer.eos_token))
+            start, end = _find_answer(text, messages[: index + 1], cursor)
+            ending = through.rpartition(text[start:end])[2]
+            spans.append((start, _end_of_turn(text, end, ending, tokenizer)))
         cursor = spans[-1][1]
     return text, spans
 
 
-def _find_answer(text: str, messages: list[Message], cursor: int, end_mark: str | None) -> Span:
+def _find_answer(text: str, messages: list[Message], cursor: int) -> Span:
     """For a template that writes a turn differently once more turns follow."""
     if len(messages) > 1 and messages[-2]["role"] != "assistant":
         question = messages[-2]["content"].strip()
@@ -112,7 +114,16 @@ def _find_answer(text: str, messages: list[Message], cursor: int, end_mark: str 
         raise RowError(
             f"the chat template rewrites message {len(messages)}, so it cannot be found."
         )
-    end = start + len(answer)
-    if end_mark and text[end:].lstrip().startswith(end_mark):
-        end = text.index(end_mark, end) + len(end_mark)
-    return start, end
+    return start, start + len(answer)
+
+
+def _end_of_turn(text: str, end: int, ending: str, tokenizer: Any) -> int:
+    """Just past the mark that follows an answer.
+
+    Many templates have a mark of their own: the first token of the `ending` of a last turn.
+    """
+    ids = tokenizer(ending.strip(), add_special_tokens=False)["input_ids"][:1]
+    for mark in filter(None, (tokenizer.eos_token, *tokenizer.convert_ids_to_tokens(ids))):
+        if text[end:].lstrip().startswith(mark):
+            return text.index(mark, end) + len(mark)
+    return end
