@@ -1,4 +1,8 @@
+import shutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from tiny_classifiers import words, write_images, write_table
@@ -35,6 +39,17 @@ def test_images_are_fetched_into_a_folder_for_each_class():
         {(p.parent.name, p.read_bytes()) for p in f.glob("*/*")} for f in (folder, photos)
     )
     assert found == wanted
+
+
+def test_a_process_that_fetches_beside_another_takes_the_first_result(tmp_path, monkeypatch):
+    def write(rows, folder):
+        (folder / "rows.parquet").touch()
+        shutil.copytree(folder, folder.with_name("set-train-0"))
+
+    rows = SimpleNamespace(_fingerprint="0")
+    monkeypatch.setitem(sys.modules, "datasets", Mock(load_dataset=Mock(return_value=rows)))
+    monkeypatch.setattr(hub, "_write", write)
+    assert [hub._fetch("set", "", "train", tmp_path)] == list(tmp_path.iterdir())
 
 
 def test_a_name_that_cannot_be_fetched_gives_one_message(capfd):

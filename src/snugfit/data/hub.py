@@ -69,6 +69,10 @@ def _fetch(name: str, config: str, split: str, home: Path) -> Path:
         try:
             _write(rows, staging)
             staging.replace(folder)
+        except OSError:
+            # Workers on one machine fetch side by side, and the first to finish wins.
+            if not folder.exists():
+                raise
         finally:
             shutil.rmtree(staging, ignore_errors=True)
     return folder
