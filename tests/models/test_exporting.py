@@ -106,6 +106,8 @@ def test_a_refused_export_leaves_nothing(tmp_path):
         exported(tmp_path, merge=True, budget_bytes=2**20)
     with pytest.raises(snugfit.SnugfitError, match=r"has no adapter\. Use --format merged"):
         exported(tmp_path, merge=False, source="base")
+    with pytest.raises(snugfit.SnugfitError, match="misspelt does not exist"):
+        exported(tmp_path, merge=True, source="misspelt")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["adapter", "base"]
 
 

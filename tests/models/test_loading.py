@@ -4,6 +4,7 @@ import sys
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from oracle import adamw, assert_like_eager, assert_same
@@ -14,7 +15,7 @@ from snugfit import SnugfitError, SnugfitWarning, load
 from snugfit.models.adapters import add_lora
 from snugfit.models.loading import new_parameters
 from snugfit.models.sources import Source, load_tokenizer
-from snugfit.training.job import prepare
+from snugfit.training.preparing import prepare
 from snugfit.training.settings import Settings
 from snugfit.weights.stored_weight import StoredWeight
 
@@ -43,6 +44,43 @@ def test_float32_weights_are_never_rounded_whatever_the_configuration_says(tmp_p
     assert torch.equal(load(tmp_path).lm_head.weight, original.lm_head.weight)
 
 
+def configure(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(("shard", "end"), [("1GB", ""), ("8KB", ".index.json")])
+def test_the_weights_that_the_configuration_names_come_before_the_usual_ones(tmp_path, shard, end):
+    save_model(tmp_path, max_shard_size=shard)
+    (tmp_path / f"model.safetensors{end}").rename(tmp_path / f"own.safetensors{end}")
+    safetensors.torch.save_file({"other": torch.zeros(1)}, tmp_path / "model.safetensors")
+    configure(tmp_path, transformers_weights=f"own.safetensors{end}")
+    assert_same(load(tmp_path).state_dict(), plainly(tmp_path).state_dict())
+    configure(tmp_path, transformers_weights="../own.safetensors")
+    with pytest.raises(SnugfitError, match="outside its folder"):
+        load(tmp_path)
+
+
+def test_weights_that_an_architecture_keeps_in_a_further_file_are_read(tmp_path, monkeypatch):
+    names = ("head.safetensors", "absent.safetensors")
+    monkeypatch.setattr(transformers.LlamaConfig, "extra_files", names, raising=False)
+    original = tiny_decoder(tie_word_embeddings=False)
+    tensors = original.state_dict()
+    head = {"lm_head.weight": tensors.pop("lm_head.weight")}
+    save_model(tmp_path, original, state_dict=tensors)
+    safetensors.torch.save_file(head, tmp_path / names[0])
+    assert_same(load(tmp_path).state_dict(), original.state_dict())
+
+
+def test_generation_settings_come_from_an_older_configuration_and_bad_ones_are_refused(tmp_path):
+    (settings := save_model(tmp_path) / "generation_config.json").unlink()
+    configure(tmp_path, forced_bos_token_id=7)
+    assert load(tmp_path).generation_config.forced_bos_token_id == 7
+    settings.write_text('{"max_new_tokens": -1}')
+    with pytest.raises(SnugfitError, match=r"generation settings of .*max_new_tokens"):
+        load(tmp_path)
+
+
 def cut_weights(folder):
     weights = folder / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:5000])
@@ -55,8 +93,7 @@ def lose_a_shard(folder):
 
 
 def widen(folder):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": 40}))
+    configure(folder, intermediate_size=40)
 
 
 def deepen(folder):

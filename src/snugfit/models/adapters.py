@@ -1,12 +1,16 @@
 """Adapters, through PEFT: a new LoRA, or any that was saved."""
 
 import copy
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import peft
 import torch
+from peft.utils.transformers_weight_conversion import (
+    convert_peft_adapter_state_dict_for_transformers,
+)
 from transformers.pytorch_utils import Conv1D
 
 from snugfit.checkpoint.inventory import tensors_of
@@ -20,6 +24,9 @@ from snugfit.weights.stored_weight import NEW_MARK
 from snugfit.weights.tensor_files import open_tensors
 
 WEIGHTS_NAME = "adapter_model.safetensors"
+
+_WRAPPERS = r"((base_layer|original_module|token_adapter|modules_to_save\.default)\.)*"
+_WRAPPED = re.compile(r"\.(modules_to_save|trainable_tokens_delta)\.default")
 
 
 def add_lora(
@@ -46,14 +53,14 @@ def add_lora(
         r=rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # type: ignore[arg-type]
         lora_dropout=dropout,
-        target_modules=list(targets) or (_backbone_layers(model, head) if head else "all-linear"),
+        target_modules=list(targets) or _backbone_layers(model, head),
         modules_to_save=list(head) or None,
     )
     try:
         with warnings.catch_warnings():
             # PEFT sets this itself for gpt2's transposed layers, and then warns that it did.
             warnings.filterwarnings("ignore", "fan_in_fan_out")
-            adapted = peft.get_peft_model(model, config, low_cpu_mem_usage=not filled)
+            adapted = _adapted(model, config, filled)
     except ValueError as error:
         reason = " ".join(str(error).split()).split(". ")[0]
         raise UsageError(
@@ -61,6 +68,16 @@ def add_lora(
         ) from error
     make_absent(adapted, torch.float32, "The adapter")
     _forget_replaced(adapted)
+    return adapted
+
+
+def _adapted(model: Any, config: Any, filled: bool) -> Any:
+    targets = copy.copy(getattr(config, "target_modules", None))
+    has_stacks = any(p.dim() == 3 and "experts" in name for name, p in model.named_parameters())
+    adapted: Any = peft.get_peft_model(model, config, low_cpu_mem_usage=not filled)
+    if has_stacks and isinstance(targets, set) and not getattr(config, "target_parameters", None):
+        # PEFT shortens the names, and would next read "down_proj" as meaning the experts too.
+        adapted.active_peft_config.target_modules = targets
     return adapted
 
 
@@ -77,7 +94,13 @@ def _task_type(model: Any, classifies: bool) -> str | None:
 
 
 def _backbone_layers(model: Any, head: Sequence[str]) -> list[str]:
-    layers = {name: module for name, module in model.named_modules() if name not in head}
+    """PEFT's "all-linear" takes in a mixture's experts too, which cannot be traced or merged."""
+    last = model.get_output_embeddings()
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if name not in head and module is not last
+    }
     linear = [name for name, layer in layers.items() if isinstance(layer, torch.nn.Linear | Conv1D)]
     return linear or [
         name
@@ -104,7 +127,7 @@ def _forget_replaced(adapted: Any) -> None:
 def with_same_adapter(model: Any, adapted: Any) -> Any:
     """One of the same kind, with shapes and no numbers."""
     config = copy.deepcopy(adapted.active_peft_config)
-    twin = peft.get_peft_model(model, config, low_cpu_mem_usage=True)
+    twin = _adapted(model, config, filled=False)
     make_absent(twin, torch.float32, "The adapter")
     return twin
 
@@ -115,13 +138,22 @@ def with_adapter(model: Any, source: Source, checkpoint: Checkpoint | None, trai
         # PEFT only warns of tensors that do not fit, and those are refused below.
         warnings.filterwarnings("ignore", module="peft")
         config = peft.PeftConfig.from_pretrained(source.name, revision=source.revision)
-        config.inference_mode, config.base_model_name_or_path = False, model.name_or_path
-        adapted: Any = peft.get_peft_model(model, config)
+        if trainable and _has_prompt_encoder(config):
+            raise UsageError(
+                f"{source.name} is a learned prompt, which PEFT saves without the encoder that "
+                "made it, so it cannot be trained further. Train a new adapter on its base."
+            )
+        config.inference_mode = config.is_prompt_learning and not trainable
+        config.base_model_name_or_path = model.name_or_path
+        given = {} if checkpoint else _read_file(source)
+        shapes = checkpoint.tensors[WEIGHTS] if checkpoint else given
+        _take_vocabulary(model, {name: tuple(found.shape) for name, found in shapes.items()})
+        adapted = _adapted(model, config, filled=True)
         _forget_replaced(adapted)
         if checkpoint:
             _take_checkpoint(adapted, checkpoint)
         else:
-            _take_file(adapted, source)
+            _take_file(adapted, source, given)
     if not trainable:
         adapted.active_peft_config.inference_mode = True
         for parameter in adapted.parameters():
@@ -129,6 +161,28 @@ def with_adapter(model: Any, source: Source, checkpoint: Checkpoint | None, trai
                 parameter.requires_grad and getattr(parameter, NEW_MARK, False)
             )
     return adapted.eval()
+
+
+def _has_prompt_encoder(config: Any) -> bool:
+    return isinstance(config, peft.PromptEncoderConfig) or getattr(
+        config, "prefix_projection", False
+    )
+
+
+def _take_vocabulary(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """An adapter that was trained with added tokens brings whole embeddings of the new size."""
+    if model.main_input_name != "input_ids":
+        return
+    tables = [model.get_input_embeddings(), model.get_output_embeddings()]
+    sizes: dict[torch.Tensor, int] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        if any(module is table for table in tables) and hasattr(module, "weight"):
+            rows = sizes.setdefault(module.weight, len(module.weight))
+            pattern = rf"base_model\.model\.{re.escape(path)}\.{_WRAPPERS}weight"
+            found = (shape[0] for name, shape in shapes.items() if re.fullmatch(pattern, name))
+            sizes[module.weight] = next(found, rows)
+    if len(set(sizes.values())) == 1 and all(len(old) != new for old, new in sizes.items()):
+        model.resize_token_embeddings(max(sizes.values()), mean_resizing=False)
 
 
 def _take_checkpoint(adapted: Any, checkpoint: Checkpoint) -> None:
@@ -142,15 +196,25 @@ def _take_checkpoint(adapted: Any, checkpoint: Checkpoint) -> None:
             setattr(held[name], NEW_MARK, False)
 
 
-def _take_file(adapted: Any, source: Source) -> None:
+def _read_file(source: Source) -> dict[str, torch.Tensor]:
     if path := file_of(source, WEIGHTS_NAME, fetch=True):
-        given = {name: stored.read() for name, stored in open_tensors(path).items()}
-    elif not file_of(source, "adapter_model.bin", fetch=True):
-        raise UsageError(f"{source.name} lacks {WEIGHTS_NAME}. Fetch it, or export it again.")
-    else:
-        given = peft.load_peft_weights(source.name, device="cpu", revision=source.revision)
+        return {name: stored.read() for name, stored in open_tensors(path).items()}
+    if path := file_of(source, "adapter_model.bin", fetch=True):
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
+    raise UsageError(f"{source.name} lacks {WEIGHTS_NAME}. Fetch it, or export it again.")
+
+
+def _take_file(adapted: Any, source: Source, given: dict[str, torch.Tensor]) -> None:
     needed = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
     held = adapted.state_dict(keep_vars=True)
+    if needed.keys() - given.keys():
+        # transformers has renamed and fused layers since some adapters were saved.
+        given = convert_peft_adapter_state_dict_for_transformers(
+            adapted, adapted.active_peft_config, given
+        )
+    # With the embeddings, PEFT saves second copies of what it trained, and never reads them.
+    copies = {n.replace(".default", "") for n in held if _WRAPPED.search(n)} - needed.keys()
+    given = {name: tensor for name, tensor in given.items() if name not in copies}
     _require_fit(f"The adapter {source.name}", given, held | needed, list(needed))
     peft.set_peft_model_state_dict(adapted, given)
     for name in given.keys() - needed.keys():

@@ -118,6 +118,8 @@ def export(
     reference: Reference, folder: Path, merge: bool, dtype: torch.dtype, budget_bytes: int | None
 ) -> int:
     """Fills an empty folder, and returns the bytes of the weights."""
+    # It says what is wrong with a name that stands for nothing.
+    sources.load_config(reference.whole)
     if not merge and reference.adapter is None:
         raise UsageError(f"{reference.name} has no adapter. Use --format merged.")
     source = reference.tokenizer

@@ -1,11 +1,11 @@
 """Opens a Hugging Face model without reading its weights into memory."""
 
 import copy
+import json
 import os
 import re
 import warnings
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from snugfit.models.saving import save_pretrained
 from snugfit.models.sources import (
     TRUSTS_REMOTE_CODE,
     Source,
+    file_of,
     has_class,
     is_causal,
     is_quantized,
@@ -43,6 +44,11 @@ from snugfit.weights.stored_weight import (
 from snugfit.weights.tensor_files import open_tensors
 
 _NOTABLE_BYTES = MIB
+_HEADS = {
+    "SEQ_CLS": "SequenceClassification",
+    "TOKEN_CLS": "TokenClassification",
+    "QUESTION_ANS": "QuestionAnswering",
+}
 _IN_A_BACKBONE = re.compile(r"embed|\.\d+\..+\.")
 
 
@@ -105,6 +111,8 @@ def open_reference(
         task = Task.of(None, reference.seal.usage)
         auto_class, options = auto_class or task.auto_class, task.changes() | options
     config = load_config(source, **options)
+    if auto_class is None and reference.adapter:
+        auto_class = _class_for_adapter(reference.adapter, config)
     if auto_class is None and options.keys() & {"num_labels", "id2label"}:
         sees = has_class(config, transformers.AutoModelForImageClassification)
         auto_class = getattr(
@@ -120,6 +128,16 @@ def open_reference(
 
     model = open_model(source, config, auto_class, dtype, fetch)
     return with_adapter(model, reference.adapter, checkpoint, trainable)
+
+
+def _class_for_adapter(adapter: Source, config: Any) -> Any:
+    """The base was seldom saved with the head that its adapter was trained through."""
+    with opening(adapter, "adapter"):
+        path = file_of(adapter, "adapter_config.json", fetch=False)
+        head = path and _HEADS.get(json.loads(path.read_bytes()).get("task_type"))
+    if not head or has_class(config, transformers.AutoModelForImageClassification):
+        return None
+    return getattr(transformers, f"AutoModelFor{head}")
 
 
 def require_whole(model: Any, reference: Reference, may_lack_head: bool = False) -> None:
@@ -258,11 +276,17 @@ def _set(model: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
 
 
 def _load_generation_config(model: Any, source: Source) -> None:
-    # Many models have none, and then keep what follows from their configuration.
-    with suppress(OSError):
-        model.generation_config = transformers.GenerationConfig.from_pretrained(
-            source.name, revision=source.revision or "main"
-        )
+    read = partial(
+        transformers.GenerationConfig.from_pretrained,
+        source.name,
+        revision=source.revision or "main",
+    )
+    with opening(source, "generation settings"):
+        try:
+            model.generation_config = read()
+        except OSError:
+            # Older models keep them in config.json, and their configuration drops them.
+            model.generation_config = read("config.json", _from_model_config=True)
 
 
 def _refuse_misfits(model: Any, source: Source, mismatches: Any) -> None:

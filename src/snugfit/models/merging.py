@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from peft.tuners import lora
-from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 
 from snugfit.errors import UsageError
@@ -27,6 +27,8 @@ def merged(adapted: Any) -> tuple[Any, dict[str, Computed], int]:
     """
     if adapted.active_peft_config.is_prompt_learning:
         raise UsageError("This adapter is a learned prompt, which has no weights to merge into.")
+    if not isinstance(adapted.base_model, BaseTuner):
+        raise UsageError("This adapter adds layers, so it cannot be merged. Use --format peft.")
     replacements, most_bytes, base = {}, 0, adapted.get_base_model()
     for path, layer in list(base.named_modules()):
         if isinstance(layer, AuxiliaryTrainingWrapper):

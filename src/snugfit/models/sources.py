@@ -3,21 +3,24 @@
 import copy
 import json
 import re
+import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import transformers
-from huggingface_hub import hf_hub_download
+from huggingface_hub import file_exists, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
-from snugfit.errors import SnugfitError, UsageError
+from snugfit.errors import SnugfitError, SnugfitWarning, UsageError
 from snugfit.folders import QUANTIZED_WEIGHTS_NAME
 
 _ADAPTER, _WEIGHTS = "adapter_config.json", "model.safetensors"
+_PICKLE, _INDEX = "pytorch_model.bin", ".index.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _IMPLEMENTATIONS = {"attn_implementation", "experts_implementation"}
 _MAPPINGS = {
@@ -120,15 +123,23 @@ def adapter_base(source: Source, moved_to: str | None = None) -> Source | None:
     if not Path(source.name).is_dir() and not _HUB_NAME.fullmatch(source.name):
         return None
     try:
-        if file_of(source, "config.json", fetch=False) or file_of(
-            source, "config.json", fetch=True
-        ):
-            return None
-        path = file_of(source, _ADAPTER, fetch=True)
+        is_whole = _has_weights(source, fetch=False)
+        path = file_of(source, _ADAPTER, fetch=not is_whole)
+        # Many adapters are saved with their base's config.json.
+        if path and not is_whole and file_of(source, "config.json", fetch=True):
+            is_whole = _has_weights(source, fetch=True)
     except (OSError, ValueError, HfHubHTTPError):
         # Opening it as a whole model says what is wrong with the name.
         return None
     if path is None:
+        return None
+    if is_whole:
+        warnings.warn(
+            f"{source.name} holds a whole model, so the adapter beside it is left out. To use "
+            "the adapter, put its files in a folder of their own.",
+            SnugfitWarning,
+            stacklevel=2,
+        )
         return None
     with opening(source, "adapter"):
         record = json.loads(path.read_bytes())
@@ -140,6 +151,17 @@ def adapter_base(source: Source, moved_to: str | None = None) -> Source | None:
     if not isinstance(name, str) or not name or Path(name, _ADAPTER).exists():
         raise UsageError(f"{path} names no whole model as its base. Name one with --base.")
     return Source(name, record.get("revision"))
+
+
+def _has_weights(source: Source, fetch: bool) -> bool:
+    """Of a whole model. With `fetch` the hub is asked, but nothing is downloaded."""
+    names = [name + end for name in (_WEIGHTS, _PICKLE) for end in ("", _INDEX)]
+    names.append(QUANTIZED_WEIGHTS_NAME)
+    if fetch and not Path(source.name).is_dir():
+        # Where the hub cannot be reached, only what is on this machine can be opened.
+        with suppress(Exception):
+            return any(file_exists(source.name, name, revision=source.revision) for name in names)
+    return any(file_of(source, name, fetch=False) for name in names)
 
 
 def has_tokenizer(source: Source) -> bool:
@@ -216,17 +238,21 @@ def is_quantized(source: Source) -> bool:
 
 
 def weight_files(source: Source, fetch: bool, single: str = _WEIGHTS) -> list[Path]:
-    """That file, or else its shards, or else a quantized model's.
+    """That file or its shards, and any that the configuration names, or else a quantized model's.
 
     Unless `fetch`, there are none if they are not all on this machine.
     """
     with opening(source, "weights"):
-        if path := file_of(source, single, fetch):
-            return [path]
-        if not (index := file_of(source, f"{single}.index.json", fetch)):
+        named, extras = _named_weights(source, fetch) if single == _WEIGHTS else (None, ())
+        first = named.removesuffix(_INDEX) if named else single
+        if first == (named or single) and file_of(source, first, fetch):
+            names = [first]
+        elif index := file_of(source, first + _INDEX, fetch):
+            names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        else:
             packed = single == _WEIGHTS and file_of(source, QUANTIZED_WEIGHTS_NAME, fetch)
             return [packed] if packed else []
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        names += [name for name in extras if name not in names and file_of(source, name, fetch)]
         shards = [file_of(source, name, fetch) for name in names]
     if None in shards and fetch:
         raise UsageError(
@@ -235,9 +261,31 @@ def weight_files(source: Source, fetch: bool, single: str = _WEIGHTS) -> list[Pa
     return [] if None in shards else list(filter(None, shards))
 
 
+def _named_weights(source: Source, fetch: bool) -> tuple[str | None, tuple[str, ...]]:
+    """What transformers reads in place of the usual file, and what it reads beside that."""
+    path = file_of(source, "config.json", fetch=False) or file_of(source, "config.json", fetch)
+    raw = json.loads(path.read_bytes()) if path else {}
+    named, kind = raw.get("transformers_weights"), str(raw.get("model_type"))
+    if named and (Path(named).is_absolute() or ".." in Path(named).parts):
+        raise ValueError(f"transformers_weights names {named!r}, which is outside its folder")
+    if kind not in transformers.CONFIG_MAPPING:
+        return named, ()
+    return named, getattr(transformers.CONFIG_MAPPING[kind], "extra_files", ())
+
+
+def _is_known_absent(source: Source, name: str) -> bool:
+    """With no connection, asking the hub again would be retried for half a minute."""
+    cached = partial(try_to_load_from_cache, source.name, revision=source.revision)
+    # Fetching a configuration is what notices that a branch has moved on.
+    is_opened = any(isinstance(cached(own), str) for own in ("config.json", _ADAPTER))
+    return is_opened and not isinstance(cached(name), str | None)
+
+
 def file_of(source: Source, name: str, fetch: bool) -> Path | None:
     if Path(source.name).is_dir():
         return Path(source.name, name) if Path(source.name, name).is_file() else None
+    if fetch and _is_known_absent(source, name):
+        return None
     try:
         return Path(
             hf_hub_download(source.name, name, revision=source.revision, local_files_only=not fetch)
