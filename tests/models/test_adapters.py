@@ -139,3 +139,14 @@ def test_a_new_adapter_on_a_mixture_takes_dropout_opens_again_and_merges(tmp_pat
     again = exported(adapter, merge=False)
     assert_alike(peft.AutoPeftModelForCausalLM.from_pretrained(again), model)
     assert_alike(CAUSAL.from_pretrained(exported(adapter, merge=True)), model)
+
+
+def test_pefts_own_adapter_on_stacked_experts_runs_on_stored_weights(tmp_path):
+    base = save_model(tmp_path / "base", tiny_decoder("mixtral", num_local_experts=2))
+
+    def adapted(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+        return peft.get_peft_model(model, config)
+
+    assert_alike(adapted(snugfit.load(base)), adapted(CAUSAL.from_pretrained(base)))

@@ -190,6 +190,9 @@ def _without_decoding(operator: Any, tensor: StoredWeight, args: Any, kwargs: An
         if not isinstance(views, torch.Tensor):
             return [StoredWeight(weight, view) for view in views]
         return StoredWeight(weight, views) if views.dtype == weight.dtype else None
+    if operator is _aten.set_.source_Tensor and args[0] is tensor:
+        # As `torch.nn.utils.parametrize` does, to keep a parameter that it has not changed.
+        return tensor
     if torch.Tag.inplace_view in operator.tags:
         raise UsageError(f"{operator} reshapes a stored weight in place. Use a view of it.")
     name = operator.overloadpacket.__name__
