@@ -135,3 +135,14 @@ def test_a_step_pages_and_gives_its_arena_back_without_linuxs_own_calls():
     command = [sys.executable, "-c", WITHOUT_LINUX, str(Path(__file__).parent)]
     finished = subprocess.run(command, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
+
+
+@pytest.mark.skipif(not system.CAN_STEER_HEAP, reason="it needs glibc")
+def test_the_libraries_pages_are_given_back_and_the_libraries_still_work():
+    code = (
+        "import torch; from snugfit import system\n"
+        "before = system.resident_bytes(); system.drop_library_pages()\n"
+        "assert before - system.resident_bytes() > 30 * 2**20\n"
+        "assert (torch.ones(3, 3) @ torch.ones(3)).sum() == 9"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -152,6 +152,16 @@ def drop_file_pages(address: int, nbytes: int) -> None:
             _GLIBC.madvise(first, ctypes.c_size_t((stop - start) * PAGE_BYTES), mmap.MADV_DONTNEED)
 
 
+def drop_library_pages() -> None:
+    """Give back the pages of the libraries' code and constants. They return as they are used."""
+    with suppress(OSError):
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            span, rights, *_, name = line.split()
+            if b".so" in name and b"w" not in rights:
+                start, stop = (int(address, 16) for address in span.split(b"-"))
+                drop_file_pages(start, stop - start)
+
+
 def available_bytes(root: Path = Path("/")) -> int:
     """How much more this process could take, minding the limits of its container."""
     room = [int(psutil.virtual_memory().available)]

@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+import torch
 import transformers
 from outside import run_measured
 from tiny_hub import save_model, sums, tiny_decoder, write_rows
@@ -57,7 +58,8 @@ def test_a_summary_of_70_billion_parameters_needs_only_their_configuration(tmp_p
     finished = measured("summary", "large/config.json", "--json")
     summary = json.loads(finished.stdout)
     assert (summary["total_params"], summary["actual_bytes"]) == (68_976_648_192, 137_953_296_384)
-    assert finished.peak_bytes < 600 * MIB
+    # Importing a build for CUDA takes that much more.
+    assert finished.peak_bytes < (600 + 300 * bool(torch.version.cuda)) * MIB
 
 
 def test_a_configuration_alone_is_planned_as_the_whole_model_is(tmp_path):

@@ -322,6 +322,7 @@ def test_the_last_resort_is_the_whole_step(name, optimizer):
     assert is_whole(plan)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_torchscript_cannot_be_tried_so_the_budget_is_not_promised():
     reference = nn.Sequential(nn.Linear(4, 4))

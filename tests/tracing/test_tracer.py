@@ -104,7 +104,7 @@ def test_a_generator_of_the_models_own_draws_as_in_eager():
         (lambda m, b: m(b), torch.ones(4), r"float32 tensor of shape \(4,\)"),
         (lambda m, b: m(b).sum().detach(), torch.ones(4), "depends on no trainable"),
         (squared, {"x": np.ones(4)}, "fails in plain PyTorch too: TypeError"),
-        (squared, torch.ones(5), "fails in plain PyTorch too: RuntimeError: mat1 and mat2"),
+        (squared, torch.ones(5), "fails in plain PyTorch too: RuntimeError: .*mat1 and mat2"),
         (squared, torch.ones(4, device="meta"), "batch is on meta, and the model on cpu"),
     ],
 )

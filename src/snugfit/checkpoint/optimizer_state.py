@@ -1,5 +1,6 @@
 """An optimizer's state and the pending gradients, by their parameters' names."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from itertools import compress
 from typing import Any
@@ -103,7 +104,10 @@ def optimizer_change(
     def load() -> None:
         for group in added:
             optimizer.add_param_group({"params": [named[name] for name in group]})
-        optimizer.load_state_dict(saved)
+        with warnings.catch_warnings():
+            # Later releases warn of the conversion that is undone below.
+            warnings.filterwarnings("ignore", ".* casts non-step state", FutureWarning)
+            optimizer.load_state_dict(saved)
 
     def change() -> None:
         optimizer.state.clear()

@@ -1,5 +1,6 @@
 """Loads the large libraries for a command: their notices stay out of its output."""
 
+import atexit
 import gc
 import os
 import sys
@@ -29,6 +30,9 @@ def loading() -> Iterator[None]:
         if is_first:
             gc.collect()
             gc.freeze()
+            if "triton" in sys.modules:
+                # It would list its objects as leaks, if they were never collected.
+                atexit.register(gc.unfreeze)
 
 
 def quieten() -> None:

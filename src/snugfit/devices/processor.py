@@ -1,5 +1,6 @@
 """The processor, whose memory is the resident memory of the process and its children."""
 
+import atexit
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 
@@ -10,6 +11,10 @@ from snugfit.devices.interface import Device, Mover, Work
 from snugfit.devices.memory import bytes_of
 from snugfit.graph.values import Tier
 from snugfit.sizes import HUGE_PAGE_BYTES
+
+if torch.version.cuda:
+    # As CUDA's libraries are unloaded they read 110 MiB of themselves in, even with no card.
+    atexit.register(system.drop_library_pages)
 
 
 class _Pages:

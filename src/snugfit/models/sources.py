@@ -1,6 +1,7 @@
 """Finds a model's configuration, tokenizer and weights files, on the hub or in a folder."""
 
 import copy
+import errno
 import json
 import re
 import warnings
@@ -18,10 +19,12 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntr
 
 from snugfit.errors import SnugfitError, SnugfitWarning, UsageError
 from snugfit.folders import QUANTIZED_WEIGHTS_NAME
+from snugfit.models import connection
 
 _ADAPTER, _WEIGHTS = "adapter_config.json", "model.safetensors"
 _PICKLE, _INDEX = "pytorch_model.bin", ".index.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 _IMPLEMENTATIONS = {"attn_implementation", "experts_implementation"}
 _MAPPINGS = {
     "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
@@ -48,7 +51,14 @@ class Source:
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"revision": self.revision, "trust_remote_code": TRUSTS_REMOTE_CODE.get()}
+        return {
+            "revision": self.revision,
+            "trust_remote_code": TRUSTS_REMOTE_CODE.get(),
+            "local_files_only": not (Path(self.name).is_dir() or self.can_fetch()),
+        }
+
+    def can_fetch(self) -> bool:
+        return not Path(self.name).is_dir() and connection.reaches_hub()
 
 
 @contextmanager
@@ -66,6 +76,8 @@ def opening(source: Source, what: str) -> Iterator[None]:
         # The libraries raise errors of every kind for a file that is not what they expect.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         advice = "Check the name, your connection and, for a gated model, `hf auth login`."
+        if isinstance(error, OSError) and error.errno in _CANNOT_WRITE:
+            advice = "Downloads need a folder with room that you may write to: name one in HF_HOME."
         if Path(source.name).exists():
             kind = "adapter" if what == "adapter" else "model"
             advice = f"The folder must hold a whole {kind}, as save_pretrained writes it."
@@ -157,8 +169,8 @@ def _has_weights(source: Source, fetch: bool) -> bool:
     """Of a whole model. With `fetch` the hub is asked, but nothing is downloaded."""
     names = [name + end for name in (_WEIGHTS, _PICKLE) for end in ("", _INDEX)]
     names.append(QUANTIZED_WEIGHTS_NAME)
-    if fetch and not Path(source.name).is_dir():
-        # Where the hub cannot be reached, only what is on this machine can be opened.
+    if fetch and source.can_fetch():
+        # Where the hub refuses, only what is on this machine can be opened.
         with suppress(Exception):
             return any(file_exists(source.name, name, revision=source.revision) for name in names)
     return any(file_of(source, name, fetch=False) for name in names)
@@ -274,7 +286,7 @@ def _named_weights(source: Source, fetch: bool) -> tuple[str | None, tuple[str, 
 
 
 def _is_known_absent(source: Source, name: str) -> bool:
-    """With no connection, asking the hub again would be retried for half a minute."""
+    """By the cache, which saves asking the hub again."""
     cached = partial(try_to_load_from_cache, source.name, revision=source.revision)
     # Fetching a configuration is what notices that a branch has moved on.
     is_opened = any(isinstance(cached(own), str) for own in ("config.json", _ADAPTER))
@@ -286,6 +298,7 @@ def file_of(source: Source, name: str, fetch: bool) -> Path | None:
         return Path(source.name, name) if Path(source.name, name).is_file() else None
     if fetch and _is_known_absent(source, name):
         return None
+    fetch = fetch and source.can_fetch()
     try:
         return Path(
             hf_hub_download(source.name, name, revision=source.revision, local_files_only=not fetch)
