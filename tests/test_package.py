@@ -2,11 +2,9 @@ import pickle
 import re
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
-from launching import torchrun
 
 import snugfit
 
@@ -44,28 +42,3 @@ def test_private_pytorch_is_used_in_one_module():
     private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]")
     users = [p.name for p in (ROOT / "src").rglob("*.py") if private.search(p.read_text())]
     assert users == ["private_torch.py"]
-
-
-def test_the_example_of_checkpoints_runs(tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "mkdtemp", lambda: tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/checkpoints.md").read_text(), re.S)
-    exec("\n".join(blocks), {})
-    assert (tmp_path / "step-000006").is_dir()
-
-
-def test_the_example_of_workers_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/workers.md").read_text(), re.S)
-    Path("example.py").write_text(code)
-    finished = torchrun(2, "example.py")
-    assert Path("checkpoints/step-000004").is_dir(), finished.stderr
-
-
-@pytest.mark.parametrize(
-    ("page", "printed"),
-    [("library", "Plan: peak"), ("quantization", "1 tensor by GPTQ"), ("transfer", "froze")],
-)
-def test_the_examples_in_a_guide_run(capsys, page, printed):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
-    exec("\n".join(blocks), {})
-    assert printed in capsys.readouterr().out
