@@ -3,12 +3,14 @@ import signal
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
 )
-settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=2000)
+settings.register_profile(
+    "thorough", settings.get_profile("seeded"), max_examples=2000, phases=[Phase.generate]
+)
 settings.load_profile("seeded")
 
 

@@ -11,12 +11,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from commands import invoke
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import SMALLEST, squared
 from tiny import blocks
 from tiny_hub import byte_tokenizer
+from torch import nn
 
 import snugfit
 from snugfit.checkpoint import records
@@ -24,6 +26,8 @@ from snugfit.cli import libraries
 from snugfit.data.examples import read_examples
 from snugfit.data.files import Reading
 from snugfit.data.sources import Data
+from snugfit.models import seals
+from snugfit.models.tasks import Task
 from snugfit.runtime import timing
 from snugfit.sizes import parse_rate, parse_size
 from snugfit.step import plan_cache
@@ -155,6 +159,28 @@ def test_a_runs_folder(copy_of, data, name, command):
     spoil_file(data, Path("run", name))
     with suppress(snugfit.SnugfitError):
         assert isinstance(invoke(*command), str)
+
+
+@given(st.data())
+def test_a_checkpoint_that_is_restored(copy_of, data):
+    copy_of("workers-checkpoint-format-1")
+    spoil_file(data, Path("step-000004/checkpoint.json"))
+    model = nn.Sequential(nn.Linear(8, 4), nn.GELU(), nn.Linear(4, 3))
+    with suppress(snugfit.SnugfitError):
+        snugfit.Checkpointer(".", model, torch.optim.AdamW(model.parameters())).restore()
+        assert model(torch.ones(8)).isfinite().all()
+
+
+@given(st.data())
+def test_a_results_record_of_its_task(copy_of, data):
+    copy_of("classifier-format-1")
+    record = seals.FORMAT.read(path := Path("run/snugfit.json"))
+    spoil(data, record["usage"])
+    seals.FORMAT.write(path, record)
+    with suppress(snugfit.SnugfitError):
+        task = Task.of(transformers.BertConfig(), seals.read_seal(Path("run")).usage)
+        assert transformers.BertConfig(**task.changes()).num_labels == (len(task.labels) or 2)
+        assert task.auto_class
 
 
 def small_loss():

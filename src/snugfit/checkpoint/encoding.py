@@ -102,7 +102,8 @@ def decode(
         return array if tag == "array" else array[()]
     if tag == "sparse":
         *parts, is_coalesced = decode(body, tensors)
-        return torch.sparse_coo_tensor(*parts, is_coalesced=is_coalesced, check_invariants=True)
+        with torch.sparse.check_sparse_tensor_invariants():
+            return torch.sparse_coo_tensor(*parts, is_coalesced=is_coalesced)
     if tag == "dict":
         return {key: decode(part, tensors, make) for key, part in body.items()}
     body = decode(body, tensors, make)

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
 from snugfit.checkpoint import records
 from snugfit.errors import ContractError, DamageError
@@ -11,10 +12,17 @@ from snugfit.folders import SEAL_NAME
 from snugfit.models import sources
 from snugfit.models.quantized import origin_of
 from snugfit.models.sources import Source
+from snugfit.names import WRITING, TaskName
 from snugfit.weights.fingerprints import digest_of, listed
 from snugfit.weights.tensor_files import open_tensors
 
 FORMAT = records.Format("snugfit result", 1)
+_USAGE: dict[str, Any] = {
+    **dict.fromkeys(["layout", "precision", "task"], str | None),
+    **dict.fromkeys(["max_length", "pad_id"], int | None),
+    "labels": list,
+    "spread": int | float,
+}
 
 # These say nothing of what a model computes.
 _INCIDENTAL = {"transformers_version", "use_cache", "dtype", "torch_dtype", "architectures"}
@@ -116,7 +124,19 @@ def read_seal(folder: Path) -> Seal | None:
             name: {"bytes": int(f["bytes"]), "checksum": f["checksum"]}
             for name, f in record["files"].items()
         }
-        return Seal(base, step, dict(record["usage"]), files)
+        return Seal(base, step, _checked(dict(record["usage"])), files)
+
+
+def _checked(usage: dict[str, Any]) -> dict[str, Any]:
+    for key, given in usage.items():
+        kinds = (str, NoneType) if key.endswith("_field") else _USAGE.get(key, object)
+        if not isinstance(given, kinds) or (key in _USAGE and isinstance(given, bool)):
+            raise TypeError(f"its {key} is {given!r}")
+    if labels := usage.get("labels"):
+        is_task = usage["task"] in get_args(TaskName) and usage["task"] not in WRITING
+        if not (is_task and "pad_id" in usage and all(isinstance(name, str) for name in labels)):
+            raise ValueError("its task and labels are not a classifier's")
+    return usage
 
 
 def damage_in(folder: Path, seal: Seal) -> dict[str, str]:

@@ -72,7 +72,8 @@ def _key(planner: Planner, device: Device) -> str:
 
 def _is_possible(cost: Cost) -> bool:
     is_size = type(cost.scratch_bytes) is int and 0 <= cost.scratch_bytes < _MOST
-    return is_size and 0 <= cost.seconds < _MOST and cost.kernel in kernels.NAMES
+    are_flags = type(cost.relaid) is type(cost.guessed) is bool
+    return is_size and are_flags and 0 <= cost.seconds < _MOST and cost.kernel in kernels.NAMES
 
 
 class PlanCache:

@@ -45,7 +45,8 @@ def write_report(run: Path, say: Callable[[str], None], out: Path | None = None)
         if "change" in line or "findings" in line:
             events.append({key: line[key] for key in line.keys() - set(_COLUMNS)})
     totals = (metrics.lines(), seconds, int(peak_bytes), samples.lines(), events, gaps)
-    page = render(Records(run.resolve().name, described, details, *totals))
+    with records.understanding(run / DETAILS_NAME):
+        page = render(Records(run.resolve().name, described, details, *totals))
     with (
         records.understanding(run / "run.json"),
         records.writing(out),
@@ -81,7 +82,9 @@ class _Thinned:
 
 def _details(run: Path, gaps: list[str]) -> dict[str, Any]:
     try:
-        return DETAILS.read(run / DETAILS_NAME)
+        details = DETAILS.read(path := run / DETAILS_NAME)
+        with records.understanding(path):
+            return details | {"layers": [*map(str, details["layers"])]}
     except DamageError as error:
         gaps.append(f"{error}, so the model, its layers and its plan are left out.")
         return {}
