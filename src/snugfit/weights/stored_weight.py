@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from snugfit import private_torch
@@ -25,6 +26,7 @@ from snugfit.weights.storage import (
 )
 
 _aten, _CPU = torch.ops.aten, torch.device("cpu")
+_ALIGNMENT_BYTES = 64
 
 
 NEW_MARK = "snugfit_is_new"
@@ -71,6 +73,18 @@ class Weight:
         if isinstance(self.stored, torch.Tensor) and self.is_decoded:
             return self.stored
         return read_into(self.stored, torch.empty(self.shape, dtype=self.dtype, device=self.device))
+
+    def decoded_briefly(self) -> torch.Tensor:
+        """For one operation.
+
+        glibc may not reuse a freed block for an aligned one of the same size, which is what PyTorch
+        asks for. A forward pass would then leave a copy of each weight on the heap.
+        """
+        if self.is_decoded or self.device.type != "cpu" or not self.nbytes:
+            return self.decoded()
+        block = np.empty(self.nbytes + _ALIGNMENT_BYTES, np.uint8)
+        aligned = block[-block.ctypes.data % _ALIGNMENT_BYTES :][: self.nbytes]
+        return read_into(self.stored, torch.from_numpy(aligned).view(self.dtype).view(self.shape))
 
 
 class StoredWeight(torch.Tensor):
@@ -271,7 +285,7 @@ def _only_converts(options: dict[str, Any]) -> bool:
 def _decoded(item: Any) -> Any:
     if isinstance(item, list | tuple):
         return [_decoded(part) for part in item]
-    return item.decoded() if isinstance(item, StoredWeight) else item
+    return item.window(item.weight.decoded_briefly()) if isinstance(item, StoredWeight) else item
 
 
 def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
