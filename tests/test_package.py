@@ -42,3 +42,11 @@ def test_private_pytorch_is_used_in_one_module():
     private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]")
     users = [p.name for p in (ROOT / "src").rglob("*.py") if private.search(p.read_text())]
     assert users == ["private_torch.py"]
+
+
+def test_a_commands_help_is_plain_and_imports_nothing_large():
+    command = [sys.executable, "-X", "importtime", "-m", "snugfit", "train", "-h"]
+    finished = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert finished.stdout.startswith("Usage: snugfit train [OPTIONS]")
+    assert "\x1b" not in finished.stdout
+    assert not re.search(r"\| +(torch|numpy|pydantic)$", finished.stderr, re.M)

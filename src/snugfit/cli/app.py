@@ -32,12 +32,14 @@ from snugfit.sizes import MIB, format_size, parse_rate
 from snugfit.step.signals import TERMINATIONS
 from snugfit.training import settings as defaults
 
+_HELP_FLAGS = ["-h", "--help"]
+
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    context_settings={"help_option_names": _HELP_FLAGS, "max_content_width": 100},
 )
 
 
@@ -182,6 +184,15 @@ def _folder_of(model: str) -> str:
     return str(path.parent.absolute()) if path.name == "config.json" and path.is_file() else model
 
 
+def _run(arguments: list[str]) -> None:
+    if len(arguments) == 2 and arguments[1] in _HELP_FLAGS:
+        # Reading the group's own options would import Typer's validators, and double the wait.
+        group: Any = typer.main.get_command(app)
+        if command := group.commands.get(arguments[0]):
+            command.main(arguments[1:], f"snugfit {command.name}", **group.context_settings)
+    app(arguments, prog_name="snugfit")
+
+
 def main() -> None:
     # As for Ctrl-C, the step ends and what has been trained is saved.
     for ending in TERMINATIONS:
@@ -191,7 +202,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
-        app(prog_name="snugfit")
+        _run(sys.argv[1:])
     except SnugfitError as error:
         sys.exit(f"Error: {error}")
     except RuntimeError as error:
