@@ -12,7 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -58,12 +58,34 @@ def train(job: str, folder: Path, count: int, hosts: Sequence[str] = ()) -> dict
         endings = [os.wait4(process.pid, 0) for process in started]
         if any(status for _, status, _ in endings):
             sys.exit(f"{job} failed; its error is above.")
-        lines = [*map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())]
+        lines = metrics_of(Path(out))
     return {
-        "seconds": statistics.median(line["step_seconds"] for line in lines[1:]),
+        "seconds": seconds_of(lines),
         "losses": [line["loss"] for line in lines],
         "peaks_mib": [round(usage.ru_maxrss / 2**10) for _, _, usage in endings],
     }
+
+
+def train_apart(job: str, folder: Path) -> float:
+    """Two jobs side by side, each on half of the batch. No workers could be faster than that."""
+    half = f"--batch-size={int(JOBS[job][-1].partition('=')[2]) // 2}"
+    with tempfile.TemporaryDirectory(dir=folder) as out:
+        command = [sys.executable, "-m", "snugfit", "train", *arguments_of(job, folder), half]
+        runs = [Path(out, name) for name in "ab"]
+        started = [
+            subprocess.Popen([*command, f"--out={r}"], stdout=subprocess.DEVNULL) for r in runs
+        ]
+        if any([process.wait() for process in started]):  # noqa: C419
+            sys.exit(f"{job} failed; its error is above.")
+        return max(map(seconds_of, map(metrics_of, runs)))
+
+
+def metrics_of(run: Path) -> list[dict[str, Any]]:
+    return [*map(json.loads, (run / "metrics.jsonl").read_text().splitlines())]
+
+
+def seconds_of(lines: list[dict[str, Any]]) -> float:
+    return statistics.median(line["step_seconds"] for line in lines[1:])
 
 
 def plan(job: str, folder: Path, *options: str) -> dict[str, Any]:
@@ -71,19 +93,27 @@ def plan(job: str, folder: Path, *options: str) -> dict[str, Any]:
     return json.loads(subprocess.run([*command, "--json"], capture_output=True, check=True).stdout)
 
 
-def throughput(folder: Path) -> None:
-    print("| Job | One worker, s | Two, s | Throughput | Peaks, MiB | Losses differ by |")
-    for job in JOBS:
-        rounds = [(train(job, folder, 1), train(job, folder, 2)) for _ in range(ROUNDS)]
-        low, middle, high = sorted(one["seconds"] / two["seconds"] for one, two in rounds)
+def spread(ratios: Iterable[float]) -> str:
+    low, middle, high = sorted(ratios)
+    return f"{middle:.2f} ({low:.2f} to {high:.2f})"
+
+
+def throughput(folder: Path, jobs: Iterable[str]) -> None:
+    print("| Job | One worker, s | Two, s | Throughput | Apart | Peaks, MiB | Losses differ by |")
+    for job in jobs:
+        rounds, apart = [], []
+        for _ in range(ROUNDS):
+            rounds.append((train(job, folder, 1), train(job, folder, 2)))
+            apart.append(rounds[-1][0]["seconds"] / train_apart(job, folder))
+        together = spread(one["seconds"] / two["seconds"] for one, two in rounds)
         seconds = (
             statistics.median(r["seconds"] for r in runs) for runs in zip(*rounds, strict=True)
         )
         one, two = rounds[-1]
         gap = max(abs(a - b) for a, b in zip(one["losses"], two["losses"], strict=True))
         print(
-            f"| {job} | {' | '.join(f'{s:.2f}' for s in seconds)} | {middle:.2f} ({low:.2f} to "
-            f"{high:.2f}) | {one['peaks_mib']}; {two['peaks_mib']} | {gap:.0e} |",
+            f"| {job} | {' | '.join(f'{s:.2f}' for s in seconds)} | {together} | "
+            f"{spread(apart)} | {one['peaks_mib']}; {two['peaks_mib']} | {gap:.0e} |",
             flush=True,
         )
 
@@ -110,10 +140,10 @@ def linked_hosts(mbit: int) -> Iterator[list[str]]:
             subprocess.run(["ip", "netns", "delete", host], check=False)
 
 
-def link(folder: Path) -> None:
+def link(folder: Path, jobs: Iterable[str]) -> None:
     print("| Job | Mbit/s | Forecast, s | Of that, waiting | Measured, s | Error |")
-    for job, rates in MBITS.items():
-        for mbit in rates:
+    for job in jobs:
+        for mbit in MBITS[job]:
             facts = plan(job, folder, "--workers=2", f"--bandwidth={mbit}Mbit")
             with linked_hosts(mbit) as hosts:
                 seconds = train(job, folder, 2, hosts)["seconds"]
@@ -128,7 +158,8 @@ def main() -> None:
     parts = {"throughput": throughput, "link": link}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    chosen = parser.parse_args().only
+    parser.add_argument("--job", default="", help="only those whose names have this")
+    arguments = parser.parse_args()
     print(f"{processor_name()}, {os.cpu_count()} cores")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["SNUGFIT_CACHE"] = folder
@@ -137,8 +168,8 @@ def main() -> None:
             # The workers have no way to the hub.
             command = ["-m", "snugfit", "predict", model, "Hello", "--max-new-tokens=1"]
             subprocess.run([sys.executable, *command], check=True, capture_output=True)
-        for name in chosen:
-            parts[name](Path(folder))
+        for name in arguments.only:
+            parts[name](Path(folder), [job for job in JOBS if arguments.job in job])
 
 
 if __name__ == "__main__":
