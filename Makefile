@@ -8,7 +8,7 @@ SIMULATED := "$(CURDIR)/tests/gpu/simulated"
 ON_GPU := HF_HUB_OFFLINE=1 PYTHONPATH="$(CURDIR)/src" $(PYTHON)
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test gpu card browser lint bench
+.PHONY: demo test slow gpu card browser lint bench
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -17,8 +17,12 @@ demo: .venv/installed
 test:
 	$(MAKE) --jobs 3 lint browser card
 	$(BIN)/python -m compileall -q src
-	$(PYTEST) --ignore tests/gpu
+	$(PYTEST) --ignore tests/gpu -m "not slow"
 	PYTHONPATH=$(SIMULATED) $(PYTEST) tests/gpu
+
+slow: .venv/installed-dev
+	$(BIN)/python -m compileall -q src
+	$(PYTEST) --ignore tests/gpu -m slow
 
 # With the Python that has your GPU's PyTorch, pytest and Hypothesis. It needs no network.
 gpu:

@@ -45,7 +45,13 @@ def refusal_here(*arguments):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the meter is tested on Linux")
-@pytest.mark.parametrize("options", [["--eval", "sums.jsonl"], ["--full", "--accumulate", "2"]])
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--eval", "sums.jsonl"],
+        pytest.param(["--full", "--accumulate", "2"], marks=pytest.mark.slow),
+    ],
+)
 def test_the_budget_that_a_refusal_names_holds_through_loading_training_and_saving(
     tmp_path, options
 ):

@@ -36,6 +36,7 @@ def measured(*arguments):
 
 
 @linux_only
+@pytest.mark.slow
 def test_the_minimum_that_plan_reports_runs_in_micro_batches_at_the_predicted_peak(tmp_path):
     sizes = {"intermediate_size": 20_000, "num_hidden_layers": 3}
     save_model(tmp_path / "model", tiny_decoder(**sizes))
@@ -51,6 +52,7 @@ def test_the_minimum_that_plan_reports_runs_in_micro_batches_at_the_predicted_pe
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_summary_of_70_billion_parameters_needs_only_their_configuration(tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
     heads = {"num_attention_heads": 64, "num_key_value_heads": 8}

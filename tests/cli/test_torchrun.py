@@ -60,6 +60,7 @@ def test_a_killed_worker_is_restarted_and_the_run_is_that_of_one(job, tmp_path):
     assert "ok       step-000012" in invoke("verify", "two")
 
 
+@pytest.mark.slow
 def test_an_interrupted_pair_saves_and_one_goes_on_freezing_as_it_would_have(tmp_path):
     save_encoder(tmp_path / "still", hidden_dropout_prob=0, attention_probs_dropout_prob=0)
     job = ("still", "words.csv", "--strategy", "auto", "--batch-size", "7", "--steps", "60")
@@ -128,6 +129,7 @@ def test_a_plan_for_workers_divides_the_batch_and_the_state_and_counts_the_link(
     assert least < slow["network_seconds"] < min(2 * least, slow["step_seconds"])
 
 
+@pytest.mark.slow
 def test_workers_keep_to_the_smallest_budget_that_is_planned_for_them(job, tmp_path):
     save_model(tmp_path / "large", tiny_decoder(hidden_size=512, intermediate_size=4096))
     job = ("large", "sums.jsonl", "--full", "--steps", "3", "--batch-size", "2")

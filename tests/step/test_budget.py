@@ -30,7 +30,15 @@ def minimum_of(job):
 
 
 @pytest.mark.parametrize(
-    "job", ["words, exact", "words, accumulating", "convolutions", "convolutions, exact"]
+    "job",
+    [
+        "words, exact",
+        "convolutions",
+        *(
+            pytest.param(job, marks=pytest.mark.slow)
+            for job in ("words, accumulating", "convolutions, exact")
+        ),
+    ],
 )
 def test_the_minimum_that_a_refusal_names_holds_in_a_new_process(job):
     minimum = minimum_of(job)
@@ -40,6 +48,7 @@ def test_the_minimum_that_a_refusal_names_holds_in_a_new_process(job):
     assert facts["recomputed"] > 0
 
 
+@pytest.mark.slow
 def test_state_is_paged_to_make_room_for_a_part_that_runs_eagerly():
     minimum = minimum_of("eager")
     peak_bytes, (facts,) = run("eager", minimum)
@@ -47,6 +56,7 @@ def test_state_is_paged_to_make_room_for_a_part_that_runs_eagerly():
     assert peak_bytes <= minimum
 
 
+@pytest.mark.slow
 def test_every_budget_from_the_minimum_to_plenty_holds_and_more_is_never_slower():
     minimum = minimum_of("words")
     budgets = [minimum + extra * MIB for extra in (0, 80, 400)]
@@ -63,6 +73,7 @@ def test_every_budget_from_the_minimum_to_plenty_holds_and_more_is_never_slower(
     assert sweep[0]["recomputed"] > sweep[-1]["recomputed"] == 0
 
 
+@pytest.mark.slow
 def test_a_budget_of_min_keeps_to_its_own_plan():
     peak_bytes, (facts,) = run("words", "min")
     assert peak_bytes <= facts["planned"]

@@ -48,6 +48,7 @@ def losses(metrics):
     return [(m["step"], m["loss"], m["learning_rate"], m.get("eval_loss")) for m in metrics]
 
 
+@pytest.mark.slow
 def test_killed_a_few_times_a_run_ends_as_an_unbroken_one():
     finished = subprocess.run(
         [sys.executable, ROOT / "benchmarks/kills.py", "--kills", "3"],
