@@ -12,6 +12,7 @@ TEMPLATE = "template"
 QUANTIZED_BASE = "quantized-base"
 """The model that a run with --quantize trains on."""
 QUANTIZATION_NAME, QUANTIZED_WEIGHTS_NAME = "quantization.json", "quantized.safetensors"
+ADAPTER_NAME = "adapter_config.json"
 
 
 def has_run_layout(folder: Path) -> bool:

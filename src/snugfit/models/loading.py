@@ -17,6 +17,7 @@ from transformers.models.auto.auto_factory import add_generation_mixin_to_remote
 
 from snugfit.checkpoint.stored import WEIGHTS
 from snugfit.errors import SnugfitWarning, UsageError
+from snugfit.folders import ADAPTER_NAME
 from snugfit.models.quantized import packed_weights
 from snugfit.models.references import Reference, resolve
 from snugfit.models.saving import save_pretrained
@@ -133,7 +134,7 @@ def open_reference(
 def _class_for_adapter(adapter: Source, config: Any) -> Any:
     """The base was seldom saved with the head that its adapter was trained through."""
     with opening(adapter, "adapter"):
-        path = file_of(adapter, "adapter_config.json", fetch=False)
+        path = file_of(adapter, ADAPTER_NAME, fetch=False)
         head = path and _HEADS.get(json.loads(path.read_bytes()).get("task_type"))
     if not head or has_class(config, transformers.AutoModelForImageClassification):
         return None

@@ -18,10 +18,10 @@ from huggingface_hub import file_exists, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
 from snugfit.errors import SnugfitError, SnugfitWarning, UsageError
-from snugfit.folders import QUANTIZED_WEIGHTS_NAME
+from snugfit.folders import ADAPTER_NAME, QUANTIZED_WEIGHTS_NAME
 from snugfit.models import connection
 
-_ADAPTER, _WEIGHTS = "adapter_config.json", "model.safetensors"
+_WEIGHTS = "model.safetensors"
 _PICKLE, _INDEX = "pytorch_model.bin", ".index.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
@@ -54,7 +54,7 @@ class Source:
         return {
             "revision": self.revision,
             "trust_remote_code": TRUSTS_REMOTE_CODE.get(),
-            "local_files_only": not (Path(self.name).is_dir() or self.can_fetch()),
+            "local_files_only": not (Path(self.name).is_dir() or connection.reaches_hub()),
         }
 
     def can_fetch(self) -> bool:
@@ -91,7 +91,9 @@ def load_config(source: Source, **changes: Any) -> Any:
     if not path.exists() and (source.name.startswith((".", "/", "~")) or len(path.parts) > 2):
         raise UsageError(f"The model folder {path} does not exist. Check the path.")
     if path.is_dir() and not (path / "config.json").exists():
-        held = "an adapter, not a whole model" if (path / _ADAPTER).exists() else "no config.json"
+        held = (
+            "an adapter, not a whole model" if (path / ADAPTER_NAME).exists() else "no config.json"
+        )
         raise UsageError(f"{path} holds {held}. Give a hub name, or a whole model's folder.")
     with opening(source, "configuration"):
         config, unused = transformers.AutoConfig.from_pretrained(
@@ -136,7 +138,7 @@ def adapter_base(source: Source, moved_to: str | None = None) -> Source | None:
         return None
     try:
         is_whole = _has_weights(source, fetch=False)
-        path = file_of(source, _ADAPTER, fetch=not is_whole)
+        path = file_of(source, ADAPTER_NAME, fetch=not is_whole)
         # Many adapters are saved with their base's config.json.
         if path and not is_whole and file_of(source, "config.json", fetch=True):
             is_whole = _has_weights(source, fetch=True)
@@ -160,7 +162,7 @@ def adapter_base(source: Source, moved_to: str | None = None) -> Source | None:
         raise UsageError(f"{path} has a megatron_config, with which PEFT would import other code.")
     if moved_to is not None:
         return Source(moved_to)
-    if not isinstance(name, str) or not name or Path(name, _ADAPTER).exists():
+    if not isinstance(name, str) or not name or Path(name, ADAPTER_NAME).exists():
         raise UsageError(f"{path} names no whole model as its base. Name one with --base.")
     return Source(name, record.get("revision"))
 
@@ -289,7 +291,7 @@ def _is_known_absent(source: Source, name: str) -> bool:
     """By the cache, which saves asking the hub again."""
     cached = partial(try_to_load_from_cache, source.name, revision=source.revision)
     # Fetching a configuration is what notices that a branch has moved on.
-    is_opened = any(isinstance(cached(own), str) for own in ("config.json", _ADAPTER))
+    is_opened = any(isinstance(cached(own), str) for own in ("config.json", ADAPTER_NAME))
     return is_opened and not isinstance(cached(name), str | None)
 
 

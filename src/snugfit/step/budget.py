@@ -199,12 +199,11 @@ class Fitter:
 
     def _refusal(self, budget: int, plan: Plan, footprint: Footprint, named: bool) -> BudgetError:
         minimum = self.minimum_bytes(plan, footprint)
-        kind = "memory" if self.arena.device.is_host else "GPU memory"
-        opening = (
-            f"A budget of {format_size(budget)}{f' of {kind}' * (kind != 'memory')} is too small"
-        )
+        size, is_host = format_size(budget), self.arena.device.is_host
+        amount = f"{size} of {'memory' if is_host else 'GPU memory'}"
+        opening = f"A budget of {size if is_host else amount} is too small"
         if not named:
-            opening = f"Only {format_size(budget)} of {kind} is available"
+            opening = f"Only {amount} is available"
         return Shortfall(
             f"{opening}: this job needs at least {format_size(minimum)}.\n"
             f"{format_breakdown(footprint.around(plan, self._allowance_bytes(plan)).parts())}\n"

@@ -18,6 +18,7 @@ from snugfit.step.outlook import Outlook, outlook
 from snugfit.step.repertoire import Repertoire
 from snugfit.step.setting import Setting, make_setting
 from snugfit.training.job import Job
+from snugfit.training.optimization import make_scaler
 from snugfit.training.placing import placed_job, precision_on
 from snugfit.training.preparing import prepare
 from snugfit.training.refusals import LOADING_MARGIN_BYTES
@@ -155,7 +156,7 @@ def _setting(model: Any, settings: Settings, job: Job) -> Setting:
         scratch=settings.scratch,
         shares=shares,
         host_budget=settings.host_budget,
-        scaler=torch.amp.GradScaler("cpu") if settings.precision == "float16" else None,
+        scaler=make_scaler(settings),
     )
     most_bytes = min(_MOST_BYTES * job.device.tier.grain, available_budget(job.device))
     return replace(setting, forecast_bytes=most_bytes, between_bytes=job.between_bytes)

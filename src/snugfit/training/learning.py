@@ -9,7 +9,7 @@ import torch
 
 from snugfit.training.job import Job
 from snugfit.training.metrics import LAYERS_NAME, MetricsFile
-from snugfit.training.optimization import make_optimizer
+from snugfit.training.optimization import make_optimizer, make_scaler
 from snugfit.transfer.findings import SAMPLES_USED
 from snugfit.transfer.monitor import LayerMonitor
 from snugfit.transfer.statistics import Sample
@@ -21,8 +21,7 @@ class Learning:
         self.optimizer = make_optimizer(settings, job.strategy, job.material.task.spread)
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.log, self.monitor, self._said = MetricsFile(run, LAYERS_NAME), None, 0
-        # Its state is plain numbers, so the kind of device that it is made for does not matter.
-        self.scaler = torch.amp.GradScaler("cpu") if settings.precision == "float16" else None
+        self.scaler = make_scaler(settings)
         if (every := settings.monitor_every) != 0:
             self.monitor = LayerMonitor(
                 job.model, self.optimizer, interval=every, keep=SAMPLES_USED

@@ -47,3 +47,8 @@ def make_optimizer(settings: Settings, strategy: Strategy, spread: float) -> tor
     assert settings.lr is not None
     rates = (settings.lr, (settings.head_lr or settings.lr) * spread)
     return torch.optim.AdamW(strategy.parameter_groups(*rates, settings.weight_decay), settings.lr)
+
+
+def make_scaler(settings: Settings) -> torch.amp.GradScaler | None:
+    """Its state is plain numbers, so the kind of device that it is made for does not matter."""
+    return torch.amp.GradScaler("cpu") if settings.precision == "float16" else None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from snugfit.checkpoint import series, stored
 from snugfit.checkpoint.stored import Checkpoint
 from snugfit.errors import ContractError, DamageError, SnugfitError, UsageError
-from snugfit.folders import CHECKPOINTS, QUANTIZED_BASE, SEAL_NAME, TEMPLATE
+from snugfit.folders import ADAPTER_NAME, CHECKPOINTS, QUANTIZED_BASE, SEAL_NAME, TEMPLATE
 from snugfit.models import seals, sources
 from snugfit.models.seals import Base, Seal
 from snugfit.models.sources import Source
@@ -45,10 +45,10 @@ def verify(path: Path, base: str | None) -> Iterator[Finding]:
     elif (path / SEAL_NAME).exists():
         yield _checked("files", partial(_sealed, path))
         yield from _base_of([], _seal_or_none(path), base)
-    elif any((path / name).exists() for name in ("config.json", "adapter_config.json")):
+    elif any((path / name).exists() for name in ("config.json", ADAPTER_NAME)):
         yield _checked("weights", partial(_unsealed, path))
         yield Finding("note", "checksums", "none were recorded, so changed numbers cannot be seen")
-        if (path / "adapter_config.json").exists():
+        if (path / ADAPTER_NAME).exists():
             yield Finding("note", "base", "not checked, for the adapter has no fingerprint of it")
     else:
         raise UsageError(f"{path} holds no run, checkpoint or model. Check the path.")
