@@ -1,5 +1,7 @@
 """The errors meant for users, and the one that means a fault in snugfit."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -65,3 +67,16 @@ class SnugfitWarning(UserWarning):
 
 class InvariantError(AssertionError):
     """snugfit broke one of its own rules. Never the user's doing."""
+
+
+@contextmanager
+def needing(package: str, users: str) -> Iterator[None]:
+    """Around an import that only some work needs. `users` is a plural, such as "The charts"."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name != package:
+            raise
+        raise UsageError(
+            f"{users} need {package}, which is not installed. Run `pip install {package}`."
+        ) from None

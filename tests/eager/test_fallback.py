@@ -16,6 +16,7 @@ from untraceable import UNFAITHFUL, module_of
 
 import snugfit
 from snugfit.graph import operations as ops
+from snugfit.tracing import schemas
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*eagerly:snugfit.SnugfitWarning")
 
@@ -434,6 +435,23 @@ def test_an_operation_whose_result_is_wrongly_predicted_makes_the_step_eager():
     plan = assert_like_eager(model, noise(3, 4), optimizer=adamw)
     assert is_whole(plan)
     assert "another shape or type than PyTorch predicts" in str(plan)
+
+
+def test_a_wrong_prediction_in_a_step_costs_only_its_module():
+    inner = linear(lambda m, x: m.b(y := F.dropout(m.a(x))) * positives(y.detach()).mean())
+    plan = assert_like_eager(between_blocks(inner), noise(3, 4), optimizer=adamw)
+    assert not is_whole(plan)
+    assert "1 (Function) runs eagerly, because tests.positives.default gives a" in str(plan)
+
+
+@pytest.mark.parametrize("kind", [snugfit.TrainStep, snugfit.EvalStep])
+def test_a_wrong_prediction_in_a_trial_costs_only_its_module(kind, monkeypatch):
+    monkeypatch.setitem(schemas.FAKE_KERNELS, "cummax", lambda x, dim: (x + 0, x.int()))
+    model = between_blocks(linear(lambda m, x: m.a(x) * x.detach().cummax(0)[0])).eval()
+    batch, name = torch.randn(3, 4), "fn" if kind is snugfit.EvalStep else "loss_fn"
+    step = kind(model, exact=True, **{name: squared})
+    assert "1 (Function) runs eagerly, because aten.cummax.default" in str(step.plan(batch))
+    assert step(batch).equal(squared(model, batch))
 
 
 def test_a_factorisation_that_fails_on_a_later_batch_is_caught_as_in_eager():

@@ -21,6 +21,7 @@ from snugfit.tracing.nests import moved_to
 CARD = torch.device("cuda")
 # Some of a card's kernels sum in an order that changes from run to run.
 ROUNDING = 1e-5
+# Heads of width 16 are ones that every kernel for attention takes.
 SHAPE = {"vocab_size": 300, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 
 

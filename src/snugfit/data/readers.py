@@ -10,6 +10,7 @@ from typing import NamedTuple
 from snugfit.data import files, json_rows, tables
 from snugfit.data.files import Reading, Span
 from snugfit.data.rows import Place, Row
+from snugfit.errors import needing
 from snugfit.sizes import KIB
 
 TEXT, GOES_ON = "text", "goes on"
@@ -46,7 +47,8 @@ class FileReader:
             self.rows = partial(read, path, reading)
         elif self.kind == "excel":
             # These two libraries take memory that other files do not need.
-            from snugfit.data.sheets import Sheet
+            with needing("openpyxl", "Excel workbooks"):
+                from snugfit.data.sheets import Sheet
 
             sheet = Sheet(path, reading)
             self.rows, self.title, self._keeps_to_lines = sheet.rows, sheet.header.title, False

@@ -1,6 +1,9 @@
 """What stops a step when the model does not do as its trace foresaw."""
 
+import torch
+
 from snugfit.errors import SnugfitError
+from snugfit.runtime.calls import Mispredicted
 from snugfit.tracing.refusals import Stack
 
 
@@ -14,3 +17,12 @@ class Departure(SnugfitError):
     def __init__(self, cause: str, stack: Stack = (), is_branch: bool = False) -> None:
         super().__init__(cause)
         self.cause, self.stack, self.is_branch = cause, stack, is_branch
+
+
+def departure_for(error: Mispredicted, model: torch.nn.Module) -> Departure:
+    """In the module that called the kernel, or else in the step as a whole."""
+    modules, names = dict(model.named_modules()), error.source.split(".")
+    if not error.source or error.source not in modules:
+        return Departure(error.cause)
+    paths = (".".join(names[:depth]) for depth in range(len(names) + 1))
+    return Departure(error.cause, tuple(modules[path] for path in paths if path in modules))

@@ -20,7 +20,7 @@ from snugfit.graph import operations as ops
 from snugfit.graph.costs import Cost, estimate
 from snugfit.graph.operations import Operation, Phase
 from snugfit.graph.values import Role
-from snugfit.runtime.calls import Call, Thunk
+from snugfit.runtime.calls import Call, Mispredicted, Thunk
 from snugfit.runtime.meter import Meter
 from snugfit.tracing.tracer import Trace
 
@@ -100,7 +100,7 @@ class Stage:
         undo.save(changed)
         try:
             yield
-        except Departure:
+        except (Departure, Mispredicted):
             undo.restore()
             raise
         except NonFiniteError:

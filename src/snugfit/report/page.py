@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import PurePath
 from typing import Any
 
 import jinja2
 
+from snugfit.errors import needing
 from snugfit.names import FIGURES, listed_layers
 from snugfit.report import figures
 from snugfit.report.figures import Line
@@ -59,7 +61,11 @@ def render(records: Records) -> Iterator[str]:
 
 def plotly_script() -> Iterator[str]:
     """A piece at a time, since a run writes its report within its budget."""
-    script = resources.files("plotly").joinpath("package_data", "plotly.min.js")
+    with needing("plotly", "The report's charts"):
+        return _pieces_of(resources.files("plotly").joinpath("package_data", "plotly.min.js"))
+
+
+def _pieces_of(script: Traversable) -> Iterator[str]:
     with script.open(encoding="utf-8") as file:
         while piece := file.read(64 * KIB):
             yield piece

@@ -26,9 +26,11 @@ _CONTIGUOUS_ONLY = _ALSO_CHANNELS_LAST | {
 
 
 class Mispredicted(CaptureError):
-    def __init__(self, cause: str) -> None:
+    """A kernel did not do as its fake did. The module at the path `source` must run eagerly."""
+
+    def __init__(self, cause: str, source: str = "") -> None:
         super().__init__(f"Cannot capture the step: {cause}. Use another operation.")
-        self.cause = cause
+        self.cause, self.source = cause, source
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,24 +131,28 @@ def _moving_strides(tensor: torch.Tensor) -> list[int]:
     return [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
+def _surprise(result: torch.Tensor | None, out: torch.Tensor) -> str | None:
+    """How a kernel's result differs from its fake's, if it does in more than its strides."""
+    if result is None or (result.shape, result.dtype) != (out.shape, out.dtype):
+        return f"of another shape or type than PyTorch predicts ({tuple(out.shape)}, {out.dtype})"
+    if result.is_cpu != out.is_cpu and out.numel():
+        return f"on {result.device}, where PyTorch predicts {out.device}"
+    return None
+
+
 def by_copy(call: Call, compute: Callable[[], Any]) -> Thunk:
+    name, source = call.operation.name, call.operation.source
+
     def run() -> None:
         found = compute()
         results = found if isinstance(found, list | tuple) else [found]
+        if len(results) != len(call.outs):
+            raise Mispredicted(f"{name} gives more or fewer results than PyTorch predicts", source)
         for number, (out, result) in enumerate(zip(call.outs, results, strict=True)):
             if out is None or (result is None and not out.numel()):
                 continue
-            if result is None or (result.shape, result.dtype) != (out.shape, out.dtype):
-                raise Mispredicted(
-                    f"{call.operation.name} in {call.operation.source or 'the model'} gives a "
-                    f"result of another shape or type than PyTorch predicts ({tuple(out.shape)}, "
-                    f"{out.dtype})"
-                )
-            if result.is_cpu != out.is_cpu and out.numel():
-                raise Mispredicted(
-                    f"{call.operation.name} in {call.operation.source or 'the model'} gives a "
-                    f"result on {result.device}, where PyTorch predicts {out.device}"
-                )
+            if surprise := _surprise(result, out):
+                raise Mispredicted(f"{name} gives a result {surprise}", source)
             if result.stride() != out.stride() and _moving_strides(result) != _moving_strides(out):
                 call.relaid.add(number)
             out.copy_(result)

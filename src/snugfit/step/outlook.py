@@ -44,8 +44,13 @@ def outlook(
     batch: Any,
     update: bool,
 ) -> Outlook:
-    traced = Repertoire(model, loss_fn, setting).trace_of(batch)
-    planning = Planning(traced, update and can_update(traced, setting.updater), setting, 0)
+    repertoire = Repertoire(model, loss_fn, setting)
+
+    def measured() -> Planning:
+        traced = repertoire.trace_of(batch)
+        return Planning(traced, update and can_update(traced, setting.updater), setting, 0)
+
+    planning = repertoire.with_fallback(measured)
     fitter, planner = planning.fitter, planning.planner
     try:
         plan, fits = planning.plan(), True

@@ -148,11 +148,11 @@ class PlannedStep:
                 ) from error
             for whole, contents in () if effects.changed else saved:
                 whole.copy_(contents)
-            is_undone = not (effects.changed or self._holdings.changed_inputs)
-            if isinstance(error, Mispredicted) and is_undone:
+            if isinstance(error, Mispredicted):
+                if effects.changed or self._holdings.changed_inputs:
+                    raise CaptureError(str(error)) from None
                 for source, state in drawn:
                     source.set_state(state)
-                raise Departure(error.cause) from None
             raise
         finally:
             effects.results.clear()

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ from snugfit.collector import collector_paused
 from snugfit.eager.departures import Departure
 from snugfit.errors import BudgetError, SnugfitWarning
 from snugfit.graph.symbols import Sizes
+from snugfit.runtime.calls import Mispredicted
 from snugfit.runtime.meter import Meter
 from snugfit.runtime.optimizers import parameters_of
 from snugfit.sizes import Limit, format_size
@@ -79,13 +81,21 @@ class Repertoire:
         while True:
             try:
                 result = run(self.prepare(batch, update, departed=departed, dynamic=dynamic))
-            except Departure as departure:
+            except (Departure, Mispredicted) as departure:
                 departed.append(self._traces.entries[-1])
                 self._traces.give_way(departure, departed)
                 rewind()
             else:
                 self._traces.after_step()
                 return result
+
+    def with_fallback(self, plan: Callable[[], _T]) -> _T:
+        """Traces and plans again for as long as a kernel's trial contradicts the trace."""
+        while True:
+            try:
+                return plan()
+            except Mispredicted as error:
+                self._traces.give_way(error, ())
 
     @collector_paused()
     def prepare(
@@ -99,7 +109,12 @@ class Repertoire:
         """With `settle`, the weights and the optimizer's state are then where the plan has them."""
         scratch.release()
         self._follow_choices()
-        batch = self._moved(batch)
+        arguments = (self._moved(batch), update, settle, departed, dynamic)
+        return self.with_fallback(partial(self._prepared, *arguments))
+
+    def _prepared(
+        self, batch: Any, update: bool, settle: bool, departed: Sequence[Entry], dynamic: bool
+    ) -> Prepared:
         entry, inputs, varying = self._traces.entry_for(batch, departed, dynamic)
         updating, setting = update and self._is_updating(entry), self.setting
         if setting.forward_only:

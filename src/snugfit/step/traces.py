@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import torch
 
 from snugfit import private_torch
-from snugfit.eager.departures import Departure
+from snugfit.eager.departures import Departure, departure_for
 from snugfit.eager.fallback import Fallback
 from snugfit.eager.stage import whole_of
 from snugfit.eager.whole import size_of
 from snugfit.errors import SnugfitError, SnugfitWarning, UsageError
 from snugfit.graph.likeness import first_difference
 from snugfit.graph.symbols import Sizes, named
+from snugfit.runtime.calls import Mispredicted
 from snugfit.runtime.optimizers import parameters_of
 from snugfit.step import shapes
 from snugfit.step.choices import digest
@@ -202,8 +203,10 @@ class Traces:
         key = self._key(batch)[0]
         self.entries = [entry for entry in self.entries if entry.key != key]
 
-    def give_way(self, departure: Departure, departed: Sequence[Entry]) -> None:
+    def give_way(self, departure: Departure | Mispredicted, departed: Sequence[Entry]) -> None:
         """The batch has left each of these traces, and the last by `departure`."""
+        if isinstance(departure, Mispredicted):
+            departure = departure_for(departure, self._model)
         if not departure.is_branch or len(departed) >= _BRANCHES_KEPT:
             self._fallback.give_way(departure)
 

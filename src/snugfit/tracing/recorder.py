@@ -205,12 +205,16 @@ class Recorder(private_torch.DispatchMode):
                 )
         if kind in schemas.UNUSED_OUTPUTS:
             results[schemas.UNUSED_OUTPUTS[kind]] = None
+        if (optional := schemas.OPTIONAL_OUTPUTS.get(kind)) and not args[optional[1]]:
+            results[optional[0]] = None
         if kind in schemas.MASKED_OUTPUTS:
             results = [
                 item if wanted else None for item, wanted in zip(results, args[-1], strict=True)
             ]
         if kind in schemas.UNUSED_ARGUMENTS:
             args[schemas.UNUSED_ARGUMENTS[kind]] = None
+        if kind in schemas.PRODUCTS and isinstance(args[-1], torch.dtype):
+            args, kwargs = args[:-1], {**kwargs, "out_dtype": args[-1]}
         for tensor in written:
             self._follow_growth(tensor)
         given = (*args, *kwargs.values())

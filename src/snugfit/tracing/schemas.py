@@ -13,6 +13,9 @@ HIDDEN_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_siz
 
 COPIES = frozenset({"clone", "_to_copy", "lift_fresh", "lift_fresh_copy"})
 
+PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm"})
+"""The planner takes their last two arguments for the factors, so `out_dtype` becomes a keyword."""
+
 # These take a tensor only for its shape, so they must not keep it alive.
 EMPTIES = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
 FIXED_FILLS = {
@@ -54,6 +57,9 @@ MASKED_OUTPUTS = frozenset({"native_batch_norm_backward"})
 
 UNUSED_OUTPUTS = {"mkldnn_rnn_layer": 3}
 """The LSTM's workspace has a size that no shape gives. Its backward kernel makes it again."""
+
+OPTIONAL_OUTPUTS = {"_scaled_dot_product_cudnn_attention": (1, 4)}
+"""A result, and the argument that asks for it. The fake kernel gives it even when not asked."""
 
 UNUSED_ARGUMENTS = {"mkldnn_rnn_layer_backward": 22}
 

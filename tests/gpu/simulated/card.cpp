@@ -1,6 +1,7 @@
 // A stand-in for a CUDA card, for a build of PyTorch that has none. `card.py` says what it checks.
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
@@ -335,12 +336,18 @@ void run_as_it_is(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.callBoxedForDispatchKey(c10::DispatchKey::CPU, *stack);
 }
 
-// As a card chooses: flash attention for 16-bit types with no mask, and else the efficient kernel.
+int64_t capability = 0;
+
+// As a card chooses. In 16-bit types an H100 takes cuDNN, and others flash attention if there is no
+// mask. The rest goes to the efficient kernel, or with shared keys is not fused.
 int64_t choose_attention(
     const Tensor& query, const Tensor&, const Tensor&, const std::optional<Tensor>& mask, double, bool,
     std::optional<double>, bool shares_keys) {
   if (query.dim() != 4 || query.itemsize() > 4 || (mask && mask->requires_grad())) return 0;
-  return query.itemsize() == 2 && !mask ? 1 : shares_keys ? 0 : 2;
+  auto& allowed = at::globalContext();
+  bool is_narrow = query.itemsize() == 2;
+  if (is_narrow && capability >= 9 && allowed.userEnabledCuDNNSDP() && query.sym_size(3) % 8 == 0) return 3;
+  return is_narrow && !mask && allowed.userEnabledFlashSDP() ? 1 : shares_keys ? 0 : 2;
 }
 
 struct Guard : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
@@ -398,6 +405,7 @@ int64_t card_do(const char* verb, int64_t a, int64_t b) try {
   if (is == "reserved") return reserved;
   if (is == "peak") return peak;
   if (is == "capacity") return capacity = a ? a : capacity;
+  if (is == "capability") return capability = a ? a : capability;
   if (is == "copied aside") return copied_aside_bytes;
   if (is == "current stream") return stream;
   if (is == "record") return events.push_back(known[a]), events.size() - 1;

@@ -140,7 +140,8 @@ def on_stream(stream):
 
 
 def _replace_torch_cuda(torch, generator):
-    major = int(os.environ.get("SIMULATED_CAPABILITY", 8))
+    do("capability", 9)
+    properties = types.SimpleNamespace(memory_clock_rate=2_619_000, memory_bus_width=5120)
     runtime = types.SimpleNamespace(
         cudaHostRegister=lambda address, nbytes, flags: do("pin", address, nbytes),
         cudaHostUnregister=lambda address: do("unpin", address),
@@ -157,7 +158,8 @@ def _replace_torch_cuda(torch, generator):
         "device_count": lambda: 1,
         "current_device": lambda: 0,
         "get_device_name": lambda: NAME,
-        "get_device_capability": lambda: (major, 0),
+        "get_device_capability": lambda: (do("capability"), 0),
+        "get_device_properties": lambda: properties,
         "cudart": lambda: runtime,
         "synchronize": lambda: do("synchronize"),
         "empty_cache": lambda: do("empty cache"),

@@ -72,6 +72,29 @@ def _flash_backward(gradient, query, key, value, *rest, scale=None):
     return tuple(map(torch.Tensor.copy_, map(torch.empty_like, (query, key, value)), found))
 
 
+def _cudnn(query, key, value, bias, with_sums, dropout_p=0.0, is_causal=False, *_, scale=None):
+    result, sums, seed = _forward(query, key, value, bias, dropout_p, is_causal, scale)
+    state = (query.new_full((), number, dtype=torch.int64) for number in (seed, 0))
+    sums, lengths = sums[..., None] if with_sums else None, (query.shape[2], key.shape[2])
+    return torch.empty_like(query).copy_(result), sums, None, None, *lengths, *state, None
+
+
+def _cudnn_backward(gradient, query, key, value, _result, _sums, seed, *rest, scale=None):
+    _, bias, *_, probability, is_causal = rest
+    options = (probability, is_causal, scale, int(seed) if probability else 0)
+    found = _backward(gradient, query, key, value, bias, *options)
+    return tuple(map(torch.Tensor.copy_, map(torch.empty_like, (query, key, value)), found))
+
+
+def _widened_product(left, right, out_dtype):
+    return left.to(out_dtype) @ right.to(out_dtype)
+
+
+def _histogram(tensor, *bins):
+    """The CPU's takes no integers."""
+    return aten.histc(tensor.cpu().double(), *bins).to(tensor.device, tensor.dtype)
+
+
 def _on_host(operator, widens):
     """These take float16 and give float32, or the reverse, in one kernel."""
 
@@ -94,6 +117,10 @@ def register():
         "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
         "_scaled_dot_product_flash_attention": _flash,
         "_scaled_dot_product_flash_attention_backward": _flash_backward,
+        "_scaled_dot_product_cudnn_attention": _cudnn,
+        "_scaled_dot_product_cudnn_attention_backward": _cudnn_backward,
+        "histc": _histogram,
+        "mm.dtype": _widened_product,
     }
     for name in ("_softmax", "_log_softmax"):
         for kind in (name, f"{name}_backward_data"):
