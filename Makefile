@@ -7,8 +7,11 @@ PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q \
 SIMULATED := "$(CURDIR)/tests/gpu/simulated"
 ON_GPU := HF_HUB_OFFLINE=1 PYTHONPATH="$(CURDIR)/src" $(PYTHON)
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
+# The most telling first.
+GPU_TESTS := $(addprefix gpu-test-,steps kernels graphs paging tasks quantized command)
+GPU_RACES := $(addprefix gpu-,dense quantized mixture)
 
-.PHONY: demo test slow gpu card browser lint bench
+.PHONY: demo test slow gpu gpu-tests $(GPU_TESTS) $(GPU_RACES) card browser lint bench
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -25,10 +28,18 @@ slow: .venv/installed-dev
 	$(PYTEST) --ignore tests/gpu -m slow
 
 # With the Python that has your GPU's PyTorch, pytest and Hypothesis. It needs no network.
+# Each part has a process of its own, since one failed kernel ends all of a process's GPU work.
 gpu:
 	$(ON_GPU) -c "from snugfit.devices.choice import device_named; device_named('cuda')"
-	$(ON_GPU) -m pytest -q tests/gpu
-	$(ON_GPU) benchmarks/gpu.py
+	$(MAKE) --keep-going --jobs 1 gpu-tests $(GPU_RACES)
+
+gpu-tests: $(GPU_TESTS)
+
+$(GPU_TESTS): gpu-test-%:
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(ON_GPU) -m pytest -q --tb=short tests/gpu/test_$*.py
+
+$(GPU_RACES): gpu-%:
+	$(ON_GPU) benchmarks/gpu.py $*
 
 card: .venv/installed
 	PYTHONPATH=$(SIMULATED) $(BIN)/python -c "import card; card.require()"

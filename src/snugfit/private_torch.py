@@ -97,6 +97,22 @@ def onednn_linear() -> Callable[..., torch.Tensor] | None:
     return lambda x, weight, bias=None: linear(x, weight, bias, "none", [], "")
 
 
+def compiled_cuda_kernel(source: str, name: str) -> Callable[..., None]:
+    """For the current GPU. PyTorch would look for a toolkit's headers, which this must not need."""
+    from unittest import mock
+
+    from torch.utils import cpp_extension
+
+    with mock.patch.object(cpp_extension, "include_paths", return_value=[]):
+        kernel: Callable[..., None] = torch.cuda._compile_kernel(source, name)
+    return kernel
+
+
+def multiply_each(tensors: Sequence[torch.Tensor], factor: torch.Tensor | float) -> None:
+    """In place, with a few kernels for them all."""
+    torch._foreach_mul_(list(tensors), factor)
+
+
 def softmax_backward_in_place(gradient: torch.Tensor, softmax: torch.Tensor) -> None:
     """Along the last dimension."""
     torch._softmax_backward_data(gradient, softmax, -1, softmax.dtype, grad_input=gradient)
@@ -331,7 +347,12 @@ def _formula(expression: Any, names: Mapping[str, str]) -> Any:
         return int(expression)
     if expression.is_Symbol:
         return names[str(expression)]
-    function = _SYMPY_FUNCTIONS.get(type(expression).__name__)
+    kinds = [type(part).__name__ for part in (expression, *expression.args)]
+    if kinds == ["CeilToInt", "IntTrueDiv"]:
+        # As the fake kernels of attention round up, by way of a float.
+        top, bottom = (_formula(part, names) for part in expression.args[0].args)
+        return ("floordiv", ("add", top, bottom, -1), bottom)
+    function = _SYMPY_FUNCTIONS.get(kinds[0])
     if function is None:
         raise ValueError(f"a size follows the formula {expression}, which is not in whole numbers")
     return (function, *(_formula(part, names) for part in expression.args))

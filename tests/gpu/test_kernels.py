@@ -44,8 +44,11 @@ def test_attention_runs_with_and_without_gradients(backend):
     assert f"_scaled_dot_product_{backend.name.lower()}" in kinds
 
 
-def test_grouped_keys_in_float32_train():
-    assert_like_eager(decoder(), tokens(), None, tolerance=1e-5)
+@pytest.mark.parametrize("exact", [True, False])
+def test_grouped_keys_in_float32_get_a_fused_kernel_unless_exact(exact):
+    plan = assert_like_eager(decoder(), tokens(), None, exact=exact, tolerance=1e-5)
+    kinds = {step.operation.kind for step in plan.steps}
+    assert ("_scaled_dot_product_efficient_attention" in kinds) != exact
 
 
 def test_a_product_may_widen_its_result():

@@ -5,6 +5,9 @@ from tiny import Adapted, noise
 from torch import nn
 
 import snugfit
+from snugfit.graph.packing import Packing
+from snugfit.weights import gpu_unpacking
+from snugfit.weights.storage import PackedBytes
 
 
 def frozen_layers():
@@ -45,3 +48,30 @@ def test_a_quantized_model_trains_as_in_eager_pytorch(budget):
     plan = assert_like_eager(model.cuda(), batches, optimizer=adamw, budget=budget)
     assert "Unpacks 2 quantized weights" in str(plan)
     assert bool(plan.pinned_bytes) == bool(budget)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("bits", [2, 3, 4, 6, 8])
+def test_the_gpus_own_kernel_unpacks_the_same_bits(bits, dtype):
+    for columns, group_size, symmetric in ((1280, 32, False), (192, 192, True), (1031, 20, False)):
+        packing = Packing(bits, columns, group_size, symmetric)
+        records = torch.randint(256, (5, packing.row_bytes), dtype=torch.uint8)
+        records[:, -1] = torch.tensor([16, 90, 100, 110, 118])
+        expected = torch.empty(5, columns, dtype=dtype)
+        PackedBytes.matrix(records, packing).read_into(expected)
+        found = torch.empty(5, columns, dtype=dtype, device="cuda")
+        assert gpu_unpacking.try_unpacking(records.cuda(), packing, found)
+        assert torch.equal(found.cpu(), expected)
+
+
+def test_without_nvrtc_pytorch_unpacks_and_the_plan_says_so(monkeypatch):
+    def missing(*_):
+        raise OSError("Could not find any NVRTC library")
+
+    monkeypatch.setattr(torch.cuda, "_compile_kernel", missing)
+    monkeypatch.setattr(gpu_unpacking, "_failures", [])
+    monkeypatch.setattr(gpu_unpacking, "_kernel", gpu_unpacking._kernel.__wrapped__)
+    model = nn.Sequential(Adapted(64, 96), nn.GELU(), Adapted(96, 8))
+    snugfit.quantize(model, 4)
+    plan = assert_like_eager(model.cuda(), [batch.cuda() for batch in noise(4, 64, count=3)])
+    assert "slower kernels, for NVRTC failed: Could not find any NVRTC library." in str(plan)

@@ -305,10 +305,13 @@ def test_the_first_layer_to_give_a_nan_is_named_even_between_samples(is_planned)
 @given(st.lists(st.integers(1, 90), min_size=3, max_size=3), st.sampled_from([0, 1e4]))
 def test_sums_in_pieces_are_those_of_the_whole(shape, offset):
     tensor = (torch.randn(shape).relu() + offset).permute(2, 0, 1)
-    found, whole = reductions.moments_of(tensor), tensor.double()
+    readings, moments, sums = reductions.Readings(), [], []
+    readings.moments(tensor, moments.append)
+    readings.absolute_sum(-tensor, sums.append)
+    found, whole = sum(moments, reductions.Moments()), tensor.double()
     assert found.squares / found.count == pytest.approx(whole.var(correction=0).item(), rel=1e-5)
     assert found.zeros == (tensor == 0).sum()
-    assert reductions.absolute_sum(-tensor) == pytest.approx(whole.sum().item(), rel=1e-5)
+    assert sum(sums) == pytest.approx(whole.sum().item(), rel=1e-5)
 
 
 @pytest.mark.parametrize(

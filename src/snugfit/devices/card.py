@@ -4,14 +4,15 @@ import mmap
 import os
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from snugfit import system
+from snugfit.devices.graph_pool import GraphPool
 from snugfit.devices.interface import Device, Mover, Work
 from snugfit.devices.memory import as_bytes, bytes_of, part_of
 from snugfit.errors import StorageError
@@ -29,7 +30,7 @@ _LEAST_BYTES, _SMALL_BYTES, _MIDDLING_BYTES = 512, MIB, 10 * MIB
 _SHARED_SEGMENT_BYTES, _SEGMENT_UNIT_BYTES = 20 * MIB, 2 * MIB
 _PORTABLE_AND_MAPPED = 3
 _FIRST_WITH_BFLOAT16 = 8
-_PROBE_BYTES, _PROBES = MIB, 8
+_PROBE_BYTES, _PROBES = 8 * MIB, 4
 
 
 class _Allocation:
@@ -106,10 +107,16 @@ class Card(Device):
         return UNTESTED
 
     def held_bytes(self) -> int:
-        return torch.cuda.memory_reserved(self.place)
+        return int(self._statistics()["reserved_bytes"]["all"]["current"])
+
+    def cached_bytes(self) -> int:
+        """Whole segments that are free."""
+        found, names = self._statistics(), ("reserved", "active", "inactive_split")
+        reserved, active, gaps = (int(found[f"{name}_bytes"]["all"]["current"]) for name in names)
+        return reserved - active - gaps
 
     def high_water_bytes(self) -> int:
-        return torch.cuda.max_memory_reserved(self.place)
+        return int(self._statistics()["reserved_bytes"]["all"]["peak"])
 
     def children_bytes(self, about_to_write_bytes: int = 0) -> int:
         return 0
@@ -168,8 +175,32 @@ class Card(Device):
         done = side.record_event()
         return lambda: main.wait_event(done)
 
+    def read_later(self, number: torch.Tensor) -> Callable[[], float]:
+        if number.is_cpu:
+            return partial(float, number.item())
+        copy = self._mailbox.on_host[: number.nbytes].view(number.dtype)
+        copy.copy_(number.reshape(1), non_blocking=True)
+        arrival = torch.cuda.current_stream(self.place).record_event()
+
+        def read() -> float:
+            arrival.synchronize()
+            return copy.item()
+
+        return read
+
+    def new_graph_pool(self) -> GraphPool:
+        return GraphPool(self.place)
+
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.place)
+
+    def _statistics(self) -> dict[str, Any]:
+        """`memory_reserved` would flatten and sort them all, which takes five times as long."""
+        return torch.cuda.memory_stats_as_nested_dict(self.place)
+
+    @cached_property
+    def _mailbox(self) -> Pinned:
+        return self.pinned(system.PAGE_BYTES)
 
     @cached_property
     def bus_seconds_per_byte(self) -> float:

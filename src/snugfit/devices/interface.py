@@ -8,6 +8,7 @@ from typing import Protocol
 
 import torch
 
+from snugfit.devices.graph_pool import GraphPool
 from snugfit.graph.values import Tier
 
 Work = Callable[[], object]
@@ -64,6 +65,10 @@ class Device(ABC):
         """By this process, now. Quick enough to ask between kernels."""
 
     @abstractmethod
+    def cached_bytes(self) -> int:
+        """The part of that which the allocator is known to keep only for the next kernels."""
+
+    @abstractmethod
     def high_water_bytes(self) -> int: ...
 
     @abstractmethod
@@ -105,6 +110,13 @@ class Device(ABC):
     @abstractmethod
     def start_aside(self, work: Work) -> Work:
         """It follows all earlier work, and runs beside what comes before the result is called."""
+
+    @abstractmethod
+    def read_later(self, number: torch.Tensor) -> Callable[[], float]:
+        """Takes the number as it is now. Only calling the result waits for it, and for no more."""
+
+    @abstractmethod
+    def new_graph_pool(self) -> GraphPool | None: ...
 
     @abstractmethod
     def synchronize(self) -> None: ...

@@ -1,8 +1,9 @@
 """The processor, whose memory is the resident memory of the process and its children."""
 
 import atexit
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 
@@ -52,6 +53,9 @@ class Processor(Device):
     def held_bytes(self) -> int:
         return system.resident_bytes()
 
+    def cached_bytes(self) -> int:
+        return 0
+
     def high_water_bytes(self) -> int:
         return system.high_water_bytes()
 
@@ -95,6 +99,12 @@ class Processor(Device):
     def start_aside(self, work: Work) -> Work:
         work()
         return self.synchronize
+
+    def read_later(self, number: torch.Tensor) -> Callable[[], float]:
+        return partial(float, number.item())
+
+    def new_graph_pool(self) -> None:
+        return None
 
     def synchronize(self) -> None:
         """Its work is done by the time that a call returns."""

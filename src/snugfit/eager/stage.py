@@ -68,6 +68,7 @@ class Stage:
         self._runs: dict[int, Run] = {}
         self._absent: set[int] = set()
         graph = trace.template.graph
+        self.has_eager_code = any(op.name in ops.OPAQUE for op in graph.operations)
         self._origins = _origins(trace) if self._requests else {}
         self._gradients = {f.parameter: f.gradient.value for f in trace.gradients if f.gradient}
         self._overwritten = {old for op in graph.operations for old, _ in op.overwrites}

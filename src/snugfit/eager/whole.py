@@ -69,7 +69,7 @@ class Whole:
                 return [result]
             loss, extras = loss_and_extras(result)
             if not supervisor.is_trial:
-                require_finite(loss)
+                require_finite(loss.item())
             with autocasting(NO_AUTOCAST):
                 # A trial must not free the history of a tensor that comes from outside.
                 seed = torch.full_like(loss, weight)

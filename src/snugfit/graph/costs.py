@@ -45,7 +45,8 @@ _SPEEDS = {
     Tier.DEVICE: _Speed(3e13, 5e11, 5e10, 2e10),
 }
 _CALL_SECONDS = 5e-6
-_UPDATE_SECONDS = 1.5e-4
+# The host's work on an update. A GPU computes meanwhile.
+_UPDATE_SECONDS = {Tier.HOST: 1.5e-4, Tier.DEVICE: 1e-5}
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +101,7 @@ def estimate(operation: Operation, tier: Tier = Tier.HOST) -> Cost:
     moved_bytes = sum(view.nbytes for view in views) * (2 if operation.name == UPDATE else 1)
     seconds = arithmetic(operation) / speed.flops + moved_bytes / speed.nbytes
     if operation.name == UPDATE:
-        seconds += _UPDATE_SECONDS
+        seconds += _UPDATE_SECONDS[tier]
     if operation.random:
         draws = max((view.numel for view in views), default=0)
         seconds += draws * (8 if operation.name == DRAW_BITS else 1) / speed.draws

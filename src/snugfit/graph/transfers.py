@@ -57,7 +57,8 @@ def traffic_by_slot(graph: Graph, operation: Operation) -> dict[int, Traffic]:
         traffic = Traffic(int(view.nbytes), 0, 1)
         if operation.name == ops.READ_ROWS:
             rows = int(operation.args[1].numel)
-            traffic = Traffic(rows * view.shape[1] * ITEM_BYTES[view.dtype], 0, rows)
+            calls = rows if graph.tier is Tier.HOST else 1
+            traffic = Traffic(rows * view.shape[1] * ITEM_BYTES[view.dtype], 0, calls)
         elif operation.name in ops.CONSUMERS:
             pieces = -(-view.nbytes // (PIECE_BYTES * graph.tier.grain))
             calls = 2 * pieces * (1 + (value.role is Role.OPTIMIZER_STATE))
@@ -93,6 +94,19 @@ def block_product(operation: Operation) -> Operation:
     return operation.beside("aten.addmm.default", (offsets, left, block.transposed()), columns)
 
 
+def block_read(operation: Operation) -> Operation:
+    """How a `STREAMED` product reads one whole block."""
+    matrix, block = operation.args[2], operation.outputs[1]
+    assert block is not None
+    rows = replace(matrix, shape=(block.shape[0], *matrix.shape[1:]))
+    return operation.beside(ops.READ, (rows,), block)
+
+
+def decodes(operation: Operation) -> bool:
+    """Whether it is a read that unpacks or converts."""
+    return operation.name == ops.READ and operation.args[0].dtype != operation.output.dtype
+
+
 def cost_of(operation: Operation, costs: Costs, tier: Tier) -> Cost:
     """Measured if it was, and estimated if not. Either way without the time that files take."""
     if operation.name != ops.STREAMED:
@@ -102,5 +116,7 @@ def cost_of(operation: Operation, costs: Costs, tier: Tier) -> Cost:
     count = math.prod(matrix.decoded_shape)
     one = cost_of(block_product(operation), costs, tier)
     decoding = conversion(matrix, block, count, tier)
+    if measured := costs.get(block_read(operation).signature()):
+        decoding = replace(decoding, seconds=measured.seconds * count / block.numel)
     seconds = one.seconds * count / block.numel + decoding.seconds
     return replace(one, seconds=seconds, scratch_bytes=one.scratch_bytes + decoding.scratch_bytes)

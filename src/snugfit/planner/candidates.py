@@ -92,7 +92,7 @@ class _Remembered:
 class Candidates:
     """`tilings` has, for each size of tile, how each of the graph's loops runs.
 
-    Given `tiles`, only that size is used.
+    `sizes` are those that may be used: given `tiles`, only that one.
     """
 
     def __init__(
@@ -109,7 +109,7 @@ class Candidates:
         for index in loops:
             problem.nanoseconds[index] = 0
         depth = max((len(loop.tile_choices) for loop in loops.values()), default=1)
-        self._sizes = list(range(depth)) if tiles is None else [min(tiles, depth - 1)]
+        self.sizes = list(range(depth)) if tiles is None else [min(tiles, depth - 1)]
         self.tilings = [
             {
                 index: self._tiling(loop.tile(rows), rows, costs)
@@ -125,10 +125,10 @@ class Candidates:
         self._plain = lay_out(problem, problem.base_order)
         base = Schedule(problem, problem.time_of(problem.base_order), 0, problem.base_order.copy)
         self._base = base.measure(self._plain)
-        self.floor_bytes = base.live_bytes(self.tilings[self._sizes[-1]])
+        self.floor_bytes = base.live_bytes(self.tilings[self.sizes[-1]])
         # Where no memory is used twice, recomputing and spilling can only add to it.
         self._recomputes = config.recompute and config.reuse
-        self._spills = config.page and config.reuse
+        self.may_spill = config.page and config.reuse
         self._in_memory = _Remembered(self._with_tiles())
         self.spilling = _Remembered(self._spilling())
 
@@ -147,7 +147,7 @@ class Candidates:
             yield candidate
 
     def unspilled(self) -> Iterator[Candidate]:
-        return self.cheaper_than(Traffic(1, 1, 2) if self._spills else None)
+        return self.cheaper_than(Traffic(1, 1, 2) if self.may_spill else None)
 
     def smallest(self, candidates: Iterator[Candidate]) -> Candidate:
         best = None
@@ -169,8 +169,8 @@ class Candidates:
         price = seconds * 1e9 / typical_bytes
         cuts = [(c.nanoseconds, c.kept_bytes) for c in self._corners] if self._recomputes else []
         tiles = [
-            (self._loop_nanoseconds[size], sum(self._workspaces(size).values()))
-            for size in self._sizes
+            (self._loop_nanoseconds[size], sum(self.workspaces(size).values()))
+            for size in self.sizes
         ]
         return self._base.nanoseconds + sum(
             min(choices, key=lambda pair: pair[0] + price * pair[1], default=(0, 0))[0]
@@ -187,27 +187,27 @@ class Candidates:
             extra = self._loop_nanoseconds[tiles]
             return (Candidate(found.nanoseconds + extra, found, tiles) for found in schedules)
 
-        copies = itertools.tee(self._schedules(), len(self._sizes))
-        yield from heapq.merge(*map(with_tiles, self._sizes, copies), key=_time)
+        copies = itertools.tee(self._schedules(), len(self.sizes))
+        yield from heapq.merge(*map(with_tiles, self.sizes, copies), key=_time)
 
     def _spilling(self) -> Iterator[Candidate]:
-        if not self._spills:
+        if not self.may_spill:
             return
         start = self.smallest(self.unspilled())
         timeline = lay_out(self.problem, start.schedule.order)
 
         def descent(tiles: int) -> Iterator[Candidate]:
             fixed = start.schedule.nanoseconds + self._loop_nanoseconds[tiles]
-            for spills in spilling.descend(self.problem, timeline, self._workspaces(tiles)):
+            for spills in spilling.descend(self.problem, timeline, self.workspaces(tiles)):
                 nanoseconds = fixed + spills.nanoseconds
                 if nanoseconds >= start.nanoseconds:
                     yield Candidate(
                         nanoseconds, start.schedule, tiles, (spills.level, spills.peak_bytes)
                     )
 
-        yield from heapq.merge(*map(descent, self._sizes), key=_time)
+        yield from heapq.merge(*map(descent, self.sizes), key=_time)
 
-    def _workspaces(self, tiles: int) -> dict[int, int]:
+    def workspaces(self, tiles: int) -> dict[int, int]:
         return {op: tiling.body.arena_bytes for op, tiling in self.tilings[tiles].items()}
 
     @cached_property
@@ -231,11 +231,11 @@ class Candidates:
             )
             for cut in (*corners, *cutter.blends(corners))
         }
-        smallest_tiles = self.tilings[self._sizes[-1]]
+        smallest_tiles = self.tilings[self.sizes[-1]]
         cheap = [cut for cut in corners if cut.nanoseconds <= base * _CHEAP_SHARE][-1]
         lowest = min(corners, key=lambda cut: schedules[cut].live_bytes(smallest_tiles))
         self.floor_bytes = schedules[lowest].live_bytes(smallest_tiles)
-        workspaces = self._workspaces(self._sizes[-1])
+        workspaces = self.workspaces(self.sizes[-1])
         starts = (schedules[cut].order for cut in dict.fromkeys((cheap, lowest)))
         descents = [eviction.descend(problem, order, workspaces) for order in starts]
         descents.append(eviction.explore(problem, problem.base_order, workspaces))

@@ -16,16 +16,6 @@ from snugfit.graph.values import View
 from snugfit.planner.plan import Plan
 from snugfit.planner.problem import Problem
 
-# One is being used, one is arriving, and one is next.
-_LARGEST_AHEAD = 3
-
-
-def wanted_lead_bytes(plan: Plan) -> int:
-    """Beyond this, there is little to gain. It is 0 if nothing could be copied aside."""
-    moved = [s.operation for s in plan.steps if s.traffic.calls and s.operation.name in ops.COPIES]
-    sizes = [plan.graph.values[_carried(operation).value].nbytes for operation in moved]
-    return int(max(sizes, default=0) * _LARGEST_AHEAD * (2 if plan.spill_bytes else 1))
-
 
 def with_overlap(
     problem: Problem, steps: Sequence[int], lead_bytes: int

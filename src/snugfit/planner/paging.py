@@ -235,6 +235,13 @@ def _after_reads(
         start = view.offset - view.offset % unit if view.numel else 0
         shape = (round_up(view.span_bytes // item_bytes, record) - start,)
         source, copy = origin.stretch(start, shape), builder.tensor(view.dtype, shape)
+        assert source is not None
+        crosses_bus = builder.tier is Tier.DEVICE and builder.values[source.value].tier.is_paged
+        if crosses_bus and source.dtype != copy.dtype:
+            # The bytes can then cross the bus beside the computing, which decodes them.
+            arrived = builder.tensor(source.dtype, source.shape)
+            builder.add(operation.beside(ops.READ, (replace(source, packing=None),), arrived))
+            source = replace(arrived, packing=source.packing)
         builder.add(operation.beside(ops.READ, (source,), copy))
         found[view] = replace(view, value=copy.value, offset=view.offset - start)
     return operation.with_inputs(

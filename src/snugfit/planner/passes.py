@@ -26,7 +26,7 @@ def run_passes(graph: Graph, config: MemoryOptimizationConfig, untiled_bytes: in
     thinned = fused = moved = 0
     if not config.page:
         graph = paging.with_paged(graph, set())
-    graph = rewrites.free_whole_copies(graph)
+    graph = rewrites.skip_round_trips(rewrites.free_whole_copies(graph))
     if config.recompute and graph.tier is Tier.HOST:
         graph = rewrites.narrow_masks(graph)
     graph = rewrites.drop_unused(graph)

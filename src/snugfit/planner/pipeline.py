@@ -9,7 +9,7 @@ from snugfit.graph import operations as ops
 from snugfit.graph.costs import Cost, Costs
 from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph
-from snugfit.graph.transfers import block_product
+from snugfit.graph.transfers import block_product, block_read, decodes
 from snugfit.graph.values import Role, Tier
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.passes import run_passes, unplanned_bytes
@@ -56,10 +56,13 @@ class Planner:
             inside = [(body, inner) for body in bodies for inner in body.operations]
             around = outer if loop else None
             for graph, operation in inside or [(self.graph, outer)]:
-                if operation.name == ops.STREAMED:
-                    yield graph, block_product(operation), around
-                elif operation.name not in (ops.READ, ops.READ_ROWS):
-                    yield graph, operation, around
+                is_streamed = operation.name == ops.STREAMED
+                parts = [block_product(operation), block_read(operation)] if is_streamed else []
+                for part in parts or [operation]:
+                    # No estimate of decoding would be near the mark on every GPU.
+                    is_timed = graph.tier is Tier.DEVICE and decodes(part)
+                    if is_timed or part.name not in (ops.READ, ops.READ_ROWS):
+                        yield graph, part, around
 
     def evened(self, costs: Costs) -> dict[Hashable, Cost]:
         """A row costs less in a larger tile, whatever noise in the timings says."""
@@ -96,9 +99,8 @@ class Planner:
         """
         plan = None
         if limit != "min" and room_bytes:
-            plan = self.search(costs).fastest(limit or math.inf, room_bytes)
-            if plan and plan.pooled and self.graph.tier is Tier.DEVICE:
-                plan = self.search(costs).overlapped(plan, limit or math.inf, room_bytes)
+            search, limits = self.search(costs), (limit or math.inf, room_bytes)
+            plan = search.overlapped(*limits) or search.fastest(*limits)
         if plan is None:
             # Timings differ from run to run. A minimum must hold in the next, so it ignores them.
             steady = self.search(costs, timed=False)

@@ -113,6 +113,8 @@ class Plan:
     # How many operations leave out the positions that cannot reach the loss.
     thinned: int = field(default=0, repr=False)
     pins_spills: bool = field(default=False, repr=False)
+    # The runs of steps that a GPU replays as CUDA graphs.
+    segments: tuple[range, ...] = field(default=(), repr=False)
     outside: tuple[tuple[str, int], ...] = field(default=(), repr=False)
     sharing: Sharing | None = field(default=None, repr=False)
     budget_bytes: int | None = None
@@ -132,6 +134,11 @@ class Plan:
     def pinned_bytes(self) -> int:
         lasting_bytes = sum(self.graph.bytes_of(role, Tier.PINNED) for role in _PAGED)
         return lasting_bytes + self.spill_bytes * self.pins_spills
+
+    def uses_disk(self, step: Step) -> bool:
+        if step.operation.name in (ops.SPILL, ops.RELOAD):
+            return not self.pins_spills
+        return any(self.graph.values[value].tier is Tier.FILE for value in step.operation.reads)
 
     def update_of(self, batches: int) -> "Plan":
         """With the time and the traffic of an update that accumulates this many batches."""
@@ -204,6 +211,11 @@ class Plan:
                 f"{sharing.owned_bytes / max(sharing.trained_bytes, 1):.0%} of the weights here."
             )
         choices += self._unpacking() + self._paging()
+        if self.segments:
+            choices.append(
+                f"Replays {sum(map(len, self.segments)):,} of {len(self.steps):,} operations as "
+                f"{counted(len(self.segments), 'CUDA graph')}, from a shape's second step on."
+            )
         texts = {
             "early_update": "Updates {} weights during the backward pass.",
             "fuse": "Fuses {} operations into their neighbours.",
@@ -216,7 +228,10 @@ class Plan:
         ]
 
     def _unpacking(self) -> list[str]:
-        packed = {v.value for step in self.steps for v in step.operation.inputs() if v.packing}
+        operations = [step.operation for step in self.steps]
+        sources = {op.output.value: op.args[0].value for op in operations if op.name == ops.READ}
+        views = (view for operation in operations for view in operation.inputs())
+        packed = {sources.get(view.value, view.value) for view in views if view.packing}
         if not packed:
             return []
         nbytes = sum(self.graph.values[value].nbytes for value in packed)

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from snugfit.graph.transfers import traffic_by_slot
-from snugfit.graph.values import Role
+from snugfit.graph.values import Role, Tier
 from snugfit.planner.problem import Problem
+
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @dataclass(frozen=True)
@@ -19,18 +21,28 @@ class Resident:
 
 
 def ranked(problem: Problem, keepable: Set[int]) -> tuple[list[Resident], list[Resident]]:
-    """Those that a step writes, and those that it only reads: each with the most useful first."""
-    graph, seconds = problem.graph, dict.fromkeys(keepable, 0.0)
+    """Those that are dear to page, and the rest: each with the most useful first.
+
+    Dear are those that a step writes, and on a GPU those that a loop reads for each of its tiles,
+    while nothing else is computed. Any first few of equal ones are spread over the whole step, so
+    that reading the others can keep pace with it.
+    """
+    graph, seconds, looped = problem.graph, dict.fromkeys(keepable, 0.0), set[int]()
     for operation in graph.operations if keepable else ():
         for slot, traffic in traffic_by_slot(graph, operation).items():
             if slot in keepable:
+                if (loop := operation.body) and graph.tier is Tier.DEVICE:
+                    looped.add(slot)
+                    traffic *= -(-int(loop.rows) // max(loop.tile_choices))
                 seconds[slot] += traffic.seconds(problem.rates)
     written, frozen = list[Resident](), list[Resident]()
     for slot, value in {v.slot: v for v in graph.values if v.slot in keepable}.items():
         resident = Resident(slot, value.nbytes, round(seconds[slot] * 1e9))
-        (frozen if value.role is Role.FROZEN else written).append(resident)
+        (frozen if value.role is Role.FROZEN and slot not in looped else written).append(resident)
     for residents in (written, frozen):
-        residents.sort(key=lambda r: (-r.nanoseconds / r.nbytes, r.nbytes, r.slot))
+        residents.sort(key=lambda r: (r.nbytes, r.slot))
+        spread = {r.slot: number * _GOLDEN_RATIO % 1 for number, r in enumerate(residents)}
+        residents.sort(key=lambda r: (-r.nanoseconds / r.nbytes, r.nbytes, spread[r.slot]))
     return written, frozen
 
 

@@ -35,6 +35,47 @@ def free_whole_copies(graph: Graph) -> Graph:
     return replace(graph, operations=tuple(map(freed, graph.operations)))
 
 
+def skip_round_trips(graph: Graph) -> Graph:
+    """A 16-bit tensor that is widened and narrowed again is the tensor itself.
+
+    Under autocast, that befalls the input of each float32 adapter, and its gradient.
+    """
+    changed = {old for operation in graph.operations for old, _ in operation.overwrites}
+    handed_over = {v for operation in graph.operations if operation.effect for v in operation.reads}
+    widened: dict[int, View] = {}
+    originals: dict[int, int] = {}
+    operations = []
+    for operation in graph.operations:
+        if not originals.keys().isdisjoint(operation.reads):
+            operation = operation.with_inputs(lambda v: v.on(originals.get(v.value, v.value)))
+        operations.append(operation)
+        if not _converts_whole(graph, operation):
+            continue
+        (source,), result = operation.args, operation.output
+        if not changed.isdisjoint((source.value, result.value)):
+            continue
+        if source.dtype in ("bfloat16", "float16") and result.dtype == "float32":
+            widened[result.value] = source
+        first = widened.get(source.value) if source.dtype == "float32" else None
+        if first and first.dtype == result.dtype and result.value not in handed_over:
+            originals[result.value] = first.value
+    return replace(graph, operations=tuple(operations))
+
+
+def _converts_whole(graph: Graph, operation: Operation) -> bool:
+    """Whether it copies one temporary value to another, with each number in the same place."""
+    if operation.name != ops.COPY:
+        return False
+    views = (operation.args[0], operation.output)
+    values = [graph.values[view.value] for view in views]
+    return (
+        views[0].layout[1:] == views[1].layout[1:]
+        and values[0].tier is values[1].tier
+        and all(value.temporary for value in values)
+        and all(v.nbytes == v.span_bytes == x.nbytes for v, x in zip(views, values, strict=True))
+    )
+
+
 def add_rows_in_place(graph: Graph) -> Graph:
     """A tied embedding's gradient goes straight into the other use's, with no table of its own."""
     producers, readers = graph.producers(), graph.readers()

@@ -21,7 +21,9 @@ from functools import cached_property
 from snugfit.graph.costs import Costs
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.transfers import Traffic
+from snugfit.graph.values import Tier
 from snugfit.planner import overlap, paging, residency, spilling
+from snugfit.planner.balance import Balance
 from snugfit.planner.candidates import Candidate, Candidates
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.lifetimes import lay_out
@@ -32,9 +34,7 @@ from snugfit.planner.residency import Resident
 from snugfit.sizes import HUGE_PAGE_BYTES
 
 _READING_TWICE = Traffic(read_bytes=2)
-# Of the room that is spared for copies, the rest goes to gaps between buffers.
-_SPARED_SHARES, _LEAD_SHARE = (1.5, 0.75, 0.25), 0.7
-_MOST_SPARED_SHARE = 0.25
+_MOST_PLACEMENTS = 4
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,7 @@ class Search:
         self._costs, self._config, self._timed = costs, config, timed
         self._candidates = Candidates(graph, costs, config, timed, tiles)
         self._written, self._frozen = residency.ranked(self._candidates.problem, keepable)
+        self._balance = Balance(self._candidates, self._written + self._frozen)
         self._latest: Plan | None = None
         self._arenas: dict[Candidate, int] = {}
 
@@ -80,22 +81,42 @@ class Search:
                 return plan
         return None
 
-    def overlapped(self, plan: Plan, arena_bytes: float, room_bytes: float) -> Plan:
-        """Gives up some room to copies on a side stream, if the step is then faster."""
-        most_bytes = min(arena_bytes, room_bytes) * _MOST_SPARED_SHARE
-        best, wanted_bytes = plan, min(overlap.wanted_lead_bytes(plan), most_bytes)
-        for spared_bytes in (int(wanted_bytes * share) for share in _SPARED_SHARES if wanted_bytes):
-            if leaner := self.fastest(arena_bytes - spared_bytes, room_bytes - spared_bytes):
-                lead_bytes = int(spared_bytes * _LEAD_SHARE)
-                found = self.follow(replace(leaner.recipe, lead_bytes=lead_bytes))
-                fits = found.arena_bytes <= min(arena_bytes, room_bytes - found.kept_bytes)
-                if fits and found.step_seconds < best.step_seconds:
-                    best = found
-        return best
+    def overlapped(self, arena_bytes: float, room_bytes: float) -> Plan | None:
+        """A GPU's fastest with copies on a side stream, unless the ladder has one as fast."""
+        gap_bytes = 0.0
+        for _ in range(_MOST_PLACEMENTS):
+            if (found := self._balanced(arena_bytes - gap_bytes, room_bytes - gap_bytes)) is None:
+                break
+            plan = self.follow(found[1])
+            over_bytes = plan.arena_bytes - min(arena_bytes, room_bytes - plan.kept_bytes)
+            if over_bytes <= 0:
+                return plan
+            # The values did not pack as tightly as they might have.
+            gap_bytes = 2 * gap_bytes + over_bytes
+        return None
 
     def seconds_within(self, room_bytes: int) -> float | None:
         """About the time of the fastest plan, found without placing its values."""
-        for rung, kept in self._fitting(math.inf, room_bytes):
+        found = self._balanced(math.inf, room_bytes)
+        return found[0] if found else self._ladder_seconds(math.inf, room_bytes)
+
+    def _balanced(self, arena_bytes: float, room_bytes: float) -> tuple[float, Recipe] | None:
+        has_streams = self._candidates.problem.graph.tier is Tier.DEVICE and self._config.pool
+        if not has_streams or self._has_room_for_all(arena_bytes, room_bytes):
+            return None
+        found = self._balance.fastest(arena_bytes, room_bytes)
+        on_ladder = self._ladder_seconds(arena_bytes, room_bytes)
+        return found if found and (on_ladder is None or found[0] < on_ladder) else None
+
+    def _has_room_for_all(self, arena_bytes: float, room_bytes: float) -> bool:
+        """And nothing is paged already."""
+        graph, residents = self._candidates.problem.graph, self._written + self._frozen
+        spare_bytes = min(arena_bytes, room_bytes - residency.total_bytes(residents))
+        live_bytes = self._candidates.live_bytes(next(self._candidates.unspilled()))
+        return live_bytes <= spare_bytes and len(paging.paged_slots(graph)) == len(residents)
+
+    def _ladder_seconds(self, arena_bytes: float, room_bytes: float) -> float | None:
+        for rung, kept in self._fitting(arena_bytes, room_bytes):
             return (rung.candidate.nanoseconds - sum(r.nanoseconds for r in kept)) / 1e9
         return None
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph, GraphBuilder
-from snugfit.graph.values import View
+from snugfit.graph.values import Tier, View
 from snugfit.planner.loop_builder import CannotTile, LoopBuilder, describe
 from snugfit.planner.ordering import in_dependency_order
 from snugfit.planner.rows import MEAN, SUM, RowForm, Rows, row_form
@@ -20,7 +20,7 @@ from snugfit.sizes import MIB
 
 _NARROWEST_HEAD = 8
 # Larger tiles are no faster, and skip ignored rows more coarsely.
-_LARGEST_TILE_BYTES = 128 * MIB
+_LARGEST_TILE_BYTES = {Tier.HOST: 128 * MIB, Tier.DEVICE: 256 * MIB}
 _FEWEST_ROWS_IN_LARGEST_TILE = 128
 
 # The result is zero wherever the first argument is.
@@ -49,8 +49,8 @@ def tile_heads(graph: Graph, least_bytes: int = 0) -> Graph:
     return graph
 
 
-def tile_choices(rows: int, width: int) -> tuple[int, ...]:
-    fitting = 1 << max(_LARGEST_TILE_BYTES // (4 * width), 1).bit_length() - 1
+def tile_choices(rows: int, width: int, tier: Tier) -> tuple[int, ...]:
+    fitting = 1 << max(_LARGEST_TILE_BYTES[tier] // (4 * width), 1).bit_length() - 1
     largest = min(rows, max(fitting, _FEWEST_ROWS_IN_LARGEST_TILE))
     return tuple(dict.fromkeys(-(-largest // divisor) for divisor in (1, 2, 4, 8, 32)))
 
@@ -76,9 +76,9 @@ def _tile(graph: Graph, loss: Operation) -> Graph:
     body = LoopBuilder(graph, rows, set(leaving), loss)
     for index in sorted(region):
         body.add(graph.operations[index], region[index])
-    inserted = body.finish(
-        tile_choices(int(rows), int(width)), _only_zeros(graph, region, loss, leaving)
-    )
+    # To count the rows that have labels, the host would have to wait for a GPU.
+    may_skip = graph.tier is Tier.HOST and _only_zeros(graph, region, loss, leaving)
+    inserted = body.finish(tile_choices(int(rows), int(width), graph.tier), may_skip)
     operations: list[Operation] = []
     for index, operation in enumerate(graph.operations):
         if operation is loss:

@@ -23,12 +23,12 @@ class Arena:
     """`generation` changes when the block moves, and views of it must then be made again.
 
     A block that cannot discard pages shrinks by being replaced. The `users` are then told to
-    `unbind`, for their views would keep the old one.
+    `unbind`, for their views would keep the old one. On a GPU, `graphs` are those over the block.
     """
 
     def __init__(self, device: Device = PROCESSOR) -> None:
         self.device, self.lock = device, threading.RLock()
-        self.generation = 0
+        self.generation, self.graphs = 0, device.new_graph_pool()
         self.resident_bytes = 0
         self.users: weakref.WeakSet[User] = weakref.WeakSet()
         self._block: Block | None = None
@@ -45,9 +45,10 @@ class Arena:
         """
         nbytes = round_up(nbytes, HUGE_PAGE_BYTES)
         if nbytes < self.resident_bytes and not self.shrinks_in_place:
-            dropped_bytes, before_bytes = self.resident_bytes, self.device.held_bytes()
+            used_bytes = self.device.held_bytes() - self.device.cached_bytes()
+            expected_bytes = used_bytes - self.resident_bytes // 2
             self._forget()
-            self.let_go(before_bytes - dropped_bytes // 2)
+            self.let_go(expected_bytes)
         if nbytes > self._capacity_bytes:
             self.occupy(0)
             self._block, self._capacity_bytes = self.device.block(nbytes), nbytes
@@ -80,11 +81,16 @@ class Arena:
         """Unbind the users, so that memory which only they hold is freed, to `expected_bytes`."""
         for user in list(self.users):
             user.unbind()
+        self.drop_graphs()
         self.device.trim()
         if self.device.held_bytes() > expected_bytes:
             # A program's calls refer back to it.
             gc.collect()
             self.device.trim()
+
+    def drop_graphs(self) -> None:
+        if self.graphs is not None:
+            self.graphs.clear()
 
     def start_afresh(self) -> None:
         """In a forked process, which has not inherited the block."""

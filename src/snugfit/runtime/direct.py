@@ -51,9 +51,18 @@ def _embedding(call: Call) -> Thunk:
     return lambda: torch.index_select(table, 0, indices.reshape(-1), out=rows)
 
 
+def _ranked(indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `unique` gives them, but with the repeats left in, since counting would wait for a GPU.
+
+    Each index is renamed to the first place that has it, so the later places get sums of zero.
+    """
+    ordered = indices.flatten().sort().values
+    return ordered, torch.searchsorted(ordered, indices.contiguous())
+
+
 def _summed_rows(rows: torch.Tensor, indices: torch.Tensor, padding: int) -> tuple[Any, Any]:
     """PyTorch's kernel on only the rows that are used, so that it sums in its own order."""
-    used, renamed = indices.unique(return_inverse=True)
+    used, renamed = indices.unique(return_inverse=True) if rows.is_cpu else _ranked(indices)
     sums = torch.ops.aten.embedding_dense_backward(rows, renamed, len(used), -1, False)
     return used.long(), sums.masked_fill_((used == padding)[:, None], 0)
 
@@ -62,7 +71,7 @@ def _embedding_backward(call: Call) -> Thunk:
     rows, indices, _count, padding, by_frequency = call.args
     if by_frequency:
         return ordinary(call)
-    return lambda: call.out.zero_().index_copy_(0, *_summed_rows(rows, indices, padding))
+    return lambda: call.out.zero_().index_add_(0, *_summed_rows(rows, indices, padding))
 
 
 def _add_rows(call: Call) -> Thunk:
@@ -78,7 +87,8 @@ def _safe_softmax(call: Call) -> Thunk:
     def run() -> None:
         masked = scores.amax(dim, keepdim=True).isneginf()
         torch.softmax(scores, dim, out=call.out)
-        if masked.any():
+        # Asking would wait for a GPU.
+        if not masked.is_cpu or masked.any():
             call.out.masked_fill_(masked, 0)
 
     return run
@@ -89,7 +99,8 @@ def _label_weight(call: Call) -> Thunk:
 
     def run() -> None:
         counted = labels != ignored
-        call.out.copy_(counted.sum() if weights is None else weights[labels[counted]].sum())
+        terms = counted if weights is None else weights[labels * counted] * counted
+        call.out.copy_(terms.sum())
 
     return run
 

@@ -1,7 +1,7 @@
 """The operations that reach outside the graph: checks, results, gradients and updates."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -26,6 +26,8 @@ HANDLED = frozenset(
 
 class Stage(Protocol):
     """Runs what a trace could not follow, and knows which gradients that has left out."""
+
+    has_eager_code: bool
 
     def bind(self, call: Call) -> Thunk: ...
 
@@ -52,19 +54,24 @@ def clip_factor(
 ) -> torch.Tensor:
     """What `clip_grad_norm_` would multiply gradients with these norms by, once unscaled."""
     norm = torch.nn.utils.get_total_norm(norms)
+    is_finite = math.isfinite(found := norm.item())
     if scale:
-        scale.has_overflowed = not norm.isfinite()
-        norm = torch.zeros_like(norm) if scale.has_overflowed else norm / scale.value
-    if not norm.isfinite():
+        scale.has_overflowed = not is_finite
+        norm = norm / scale.value if is_finite else torch.zeros_like(norm)
+    elif not is_finite:
         raise NonFiniteError(
-            f"The gradients' norm is {norm.item()}, so they cannot be clipped, and no weight was "
+            f"The gradients' norm is {found}, so they cannot be clipped, and no weight was "
             "changed. Lower the learning rate, or look for a square root or a division at zero."
         )
     return torch.clamp(clip_norm / (norm + 1e-6), max=1.0)
 
 
 class Effects:
-    """`results` are those of the last run. `changed` says whether it has touched a weight yet."""
+    """`results` are those of the last run. `changed` says whether it has touched a weight yet.
+
+    A GPU is not kept waiting while its loss is checked: the check is finished only before the first
+    change, by when later work has been launched.
+    """
 
     def __init__(
         self,
@@ -80,6 +87,7 @@ class Effects:
         self._courier = courier
         self.results: dict[int, torch.Tensor] = {}
         self.changed = False
+        self._read_loss: Callable[[], float] | None = None
         self._parameters, self._updater, self._meter = parameters, updater, meter
         self._clip_norm, self._watcher, self._stage = clip_norm, watcher, stage
         self._gradient_rooms = {} if gradient_rooms is None else gradient_rooms
@@ -88,13 +96,27 @@ class Effects:
     def is_sampling(self) -> bool:
         return self._watcher is not None and self._watcher.is_sampling
 
+    @property
+    def is_predictable(self) -> bool:
+        """Whether this run makes only the plan's own calls, with no eager code and no monitor."""
+        return not (self.is_sampling or (self._stage and self._stage.has_eager_code))
+
+    def begin(self) -> None:
+        self.changed, self._read_loss = False, None
+
+    def finish_check(self) -> None:
+        """Raises `NonFiniteError` unless the loss is finite."""
+        if read := self._read_loss:
+            self._read_loss = None
+            require_finite(read())
+
     def bind(self, call: Call) -> Thunk:
         name, args = call.operation.name, call.args
         if name in _STAGED:
             assert self._stage is not None
             return self._stage.bind(call)
         if name == ops.CHECK:
-            return partial(require_finite, args[0])
+            return partial(self._start_check, args[0])
         if name == ops.RESULT:
             return partial(self._result, *args)
         if name in (ops.OBSERVE, ops.CACHE):
@@ -108,17 +130,17 @@ class Effects:
 
     def bind_updates(self, calls: Sequence[Call]) -> Thunk:
         """Updates that follow one another, and need no scratch."""
-        parameters = [self._parameters[call.args[0]] for call in calls]
-        gradients, factor = [call.args[3] for call in calls], calls[0].args[5]
+        pairs = [(self._parameters[call.args[0]], call.args[3]) for call in calls]
+        factor = calls[0].args[5]
 
         def run() -> None:
             assert self._updater is not None
-            if self._stage or not self._updater.can_update_together(parameters):
-                for parameter, gradient in zip(parameters, gradients, strict=True):
-                    self._update(parameter, gradient, factor)
-            else:
-                self.changed = True
-                self._updater.update_together(parameters, gradients, factor)
+            left = pairs
+            if not (self._stage and self._stage.has_eager_code):
+                self._begin_change()
+                left = self._updater.update_together(pairs, factor)
+            for parameter, gradient in left:
+                self._update(parameter, gradient, factor)
 
         return run
 
@@ -129,6 +151,16 @@ class Effects:
             return stretches_of([parameter, *self._updater.state_tensors(parameter)])
         return stretches_of([parameter.grad])
 
+    def _start_check(self, loss: torch.Tensor) -> None:
+        device = self._meter.device
+        self._read_loss = device.read_later(loss)
+        if device.is_host or not self.is_predictable:
+            self.finish_check()
+
+    def _begin_change(self) -> None:
+        self.finish_check()
+        self.changed = True
+
     def _result(self, index: int, tensor: torch.Tensor) -> None:
         self._meter.make_room(tensor.nbytes)
         self.results[index] = tensor.clone()
@@ -136,6 +168,7 @@ class Effects:
     def _clip(self, norms: Sequence[torch.Tensor], out: torch.Tensor) -> None:
         assert self._clip_norm is not None
         assert self._updater is not None
+        self.finish_check()
         if stage := self._stage:
             # Even a zero would change how the sum is rounded.
             pairs = zip(norms, self._parameters, strict=True)
@@ -148,12 +181,12 @@ class Effects:
         assert self._updater is not None
         if self._stage and self._stage.lacks(parameter):
             return
-        self.changed = True
+        self._begin_change()
         self._updater.update(parameter, gradient, factor, self._meter.make_room)
 
     def _send(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         assert self._courier is not None
-        self.changed = True
+        self._begin_change()
         is_lacking = self._stage and self._stage.lacks(parameter)
         self._courier.offer(parameter, None if is_lacking else gradient)
 
@@ -161,11 +194,11 @@ class Effects:
         if not (self._stage and self._stage.lacks(parameter)):
             self._add(parameter, gradient)
         if self._courier:
-            self.changed = True
+            self._begin_change()
             self._courier.offer(parameter)
 
     def _add(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
-        self.changed = True
+        self._begin_change()
         total = parameter.grad
         add = torch.Tensor.copy_ if total is None else torch.Tensor.add_
         if total is None:
@@ -175,9 +208,9 @@ class Effects:
             add(part, addend)
 
 
-def require_finite(loss: torch.Tensor) -> None:
-    if not math.isfinite(found := loss.item()):
+def require_finite(loss: float) -> None:
+    if not math.isfinite(loss):
         raise NonFiniteError(
-            f"The loss is {found}, so no weight was changed. Lower the learning rate, and check "
+            f"The loss is {loss}, so no weight was changed. Lower the learning rate, and check "
             "that the batch has finite inputs and at least one label."
         )

@@ -1,7 +1,7 @@
 """Updates one weight at a time, with the optimizer's own state and its settings of the moment."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -196,41 +196,46 @@ class Updater:
         if self.scale:
             gradient.mul_(1 / self.scale.value)
 
-    def can_update_together(self, parameters: Sequence[torch.Tensor]) -> bool:
+    def _takes_whole(self, parameter: torch.Tensor, gradient: torch.Tensor) -> bool:
         """Whether the fused kernel can take these just as they are."""
-        if not self._is_adam or has_mappings() or (self._watcher and self._watcher.is_sampling):
+        if not self._is_adam or (self._watcher and self._watcher.is_sampling):
             return False
-        states = self.optimizer.state
-        return all(
-            (state := states.get(parameter))
-            and self._is_fused(parameter, self._groups[id(parameter)])
-            and all(tensor.is_contiguous() for tensor in (parameter, *state.values()))
-            for parameter in parameters
-        )
+        state = self.optimizer.state.get(parameter)
+        if not (state and self._is_fused(parameter, self._groups[id(parameter)])):
+            return False
+        tensors = (parameter, gradient, *state.values())
+        is_paged = has_mappings() and any(map(locate, tensors))
+        return not is_paged and all(map(torch.Tensor.is_contiguous, tensors))
 
     def update_together(
-        self,
-        parameters: Sequence[torch.Tensor],
-        gradients: Sequence[torch.Tensor],
-        factor: torch.Tensor | None,
-    ) -> None:
-        """The same bits as `update` gives, in one call for each group and type."""
+        self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], factor: torch.Tensor | None
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """The same bits as `update` gives, in one call for each group and type.
+
+        Returns the parameters and gradients that it could not take, and which are left to `update`.
+        """
         if self.skips():
-            return
+            return []
         batches: dict[object, list[list[torch.Tensor]]] = {}
-        for parameter, gradient in zip(parameters, gradients, strict=True):
+        left = []
+        for parameter, gradient in pairs:
+            if not self._takes_whole(parameter, gradient):
+                left.append((parameter, gradient))
+                continue
             group, state = self._groups[id(parameter)], self.optimizer.state[parameter]
-            self.unscale(gradient)
-            if factor is not None:
-                gradient.mul_(factor)
             row = [parameter, *map(state.get, _moment_names(group)), gradient, state["step"]]
             batches.setdefault((id(group), parameter.dtype), []).append(row)
         for rows in batches.values():
             *columns, steps = map(list, zip(*rows, strict=True))
+            if self.scale:
+                private_torch.multiply_each(columns[-1], 1 / self.scale.value)
+            if factor is not None:
+                private_torch.multiply_each(columns[-1], factor)
             private_torch.count_step(steps)
             private_torch.fused_adam(columns, steps, self._groups[id(rows[0][0])])
-        torch.autograd.graph.increment_version(parameters)
-        private_torch.mark_stepped(self.optimizer)
+            torch.autograd.graph.increment_version(columns[0])
+            private_torch.mark_stepped(self.optimizer)
+        return left
 
     def _zeros(self, parameter: torch.Tensor, count: int) -> list[torch.Tensor]:
         reserved = self.reserved.pop(id(parameter), [])[:count]

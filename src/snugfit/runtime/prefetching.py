@@ -3,10 +3,10 @@
 The bytes go to the page cache, which is the system's own memory and not the budget's.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from snugfit.graph import operations as ops
-from snugfit.planner.plan import Step
+from snugfit.planner.plan import Plan
 from snugfit.sizes import MIB
 from snugfit.weights.storage import FileBytes
 
@@ -14,12 +14,13 @@ WINDOW_BYTES = 128 * MIB
 """How far ahead of the reads the advice runs."""
 
 
-def announcements(steps: Sequence[Step]) -> dict[int, list[int]]:
+def announcements(plan: Plan) -> dict[int, list[int]]:
     """For a position, the steps whose reads are to start just before it."""
+    steps = plan.steps
     reading = [
         (position, min(step.traffic.read_bytes, WINDOW_BYTES))
         for position, step in enumerate(steps)
-        if step.traffic.read_bytes and step.operation.name != ops.READ_ROWS
+        if step.traffic.read_bytes and step.operation.name != ops.READ_ROWS and plan.uses_disk(step)
     ]
     spilled_at = {
         s.operation.args[0]: p for p, s in enumerate(steps) if s.operation.name == ops.SPILL

@@ -1,6 +1,6 @@
 """Runs a plan. Views and kernels are bound once, so that a step is a flat list of calls."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import groupby, islice
@@ -22,6 +22,7 @@ from snugfit.planner.prefixes import spared_by_cache
 from snugfit.runtime import prefetching
 from snugfit.runtime.arena import Arena
 from snugfit.runtime.calls import Call, Mispredicted, Thunk, in_turn, nothing
+from snugfit.runtime.cuda_graphs import Replayer
 from snugfit.runtime.effects import HANDLED, Effects
 from snugfit.runtime.kernels import as_run, follows_operands, kernel_named
 from snugfit.runtime.meter import Meter
@@ -62,7 +63,7 @@ class Program:
         self._flying: dict[int, Work] = {}
         self._random_states: dict[int, list[torch.Tensor]] = {}
         self._redrawn = {step.index for step in plan.steps if step.repeat and step.operation.random}
-        self._announcements = prefetching.announcements(plan.steps)
+        self._announcements = prefetching.announcements(plan)
         self._thunks = [*map(self._thunk_at, range(len(plan.steps)))]
         self._gather_updates()
         self._operands.forget_views()
@@ -78,6 +79,9 @@ class Program:
         ] * bool(caches)
         observed = (i for i, op in enumerate(operations, start=1) if op.name == ops.OBSERVE)
         self.observing_steps = max(observed, default=0)
+        self.identity, self._replayer = object(), None
+        if plan.segments and (pool := surroundings.arena.graphs) is not None:
+            self._replayer = Replayer(self._thunks, plan.segments, pool, surroundings.meter)
 
     def resize(self, sizes: Sizes) -> None:
         """Few calls need be bound again."""
@@ -90,10 +94,14 @@ class Program:
     def run(self, inputs: Sequence[Any], steps: int | None = None) -> None:
         """All of it, or only its first `steps`."""
         position = 0
-        thunks = self._after_a_hit if self._cache and self._cache.look_up(inputs) else self._thunks
+        calls: Iterable[tuple[int, Thunk]] = enumerate(self._thunks)
+        if self._cache and self._cache.look_up(inputs):
+            calls = enumerate(self._after_a_hit)
+        elif self._replayer:
+            calls = self._replayer.calls(self._operands.sizes)
         try:
             self._operands.begin(inputs)
-            for position, thunk in enumerate(islice(thunks, steps)):  # noqa: B007
+            for position, thunk in islice(calls, steps):  # noqa: B007
                 thunk()
         except SnugfitError:
             raise

@@ -22,11 +22,11 @@ from snugfit.graph.values import Role, Tier, View
 from snugfit.planner.problem import ALIGNMENT_BYTES, LARGEST_HEAP_SCRATCH_BYTES, is_on_heap
 from snugfit.runtime import kernels, products
 from snugfit.runtime.arena import Arena
-from snugfit.runtime.calls import Call, Thunk, make_call, window
+from snugfit.runtime.calls import Call, Thunk, in_turn, make_call, window
 from snugfit.runtime.effects import HANDLED
 from snugfit.sizes import HUGE_PAGE_BYTES, KIB, round_up
 from snugfit.weights.scratch import locate
-from snugfit.weights.storage import FileBytes
+from snugfit.weights.storage import FileBytes, PackedBytes
 from snugfit.weights.stored_weight import StoredWeight
 
 _NEGLIGIBLE_BYTES = 64 * KIB
@@ -45,7 +45,10 @@ _TAKING_ZEROS = (
     *("embedding", "nll_loss", "index", "gather", "scatter", "max_pool", "_scaled_dot_product"),
     *("cat", "sum", "cumsum", "copy", "fill", "native_dropout", "masked_fill", "constant_pad"),
     *("add_rows", "label_weight", "cudnn_batch_norm", "any", "all", "eq", "arg"),
+    *("read", "_grouped_mm", "sort", "histc", "floor_divide"),
 )
+# So many launches in a row, if they take no longer than this, hide the cost of waiting for a GPU.
+_MOST_LAUNCHES, _LAUNCHES_SECONDS = 16, 2e-3
 
 # With whether every kernel was tried.
 _measured: dict[Hashable, tuple[Cost, bool]] = {}
@@ -121,10 +124,9 @@ def _can_be_tried(operation: Operation, tier: Tier) -> bool:
 
 
 def _guess(operation: Operation, names: list[str], tier: Tier) -> Cost:
-    name, seconds = kernels.leanest(operation, names), estimate(operation, tier).seconds
-    return Cost(
-        seconds, kernels.guess_scratch_bytes(operation, name), name, guessed=not operation.effect
-    )
+    name, cost = kernels.leanest(operation, names), estimate(operation, tier)
+    scratch_bytes = max(cost.scratch_bytes, kernels.guess_scratch_bytes(operation, name))
+    return Cost(cost.seconds, scratch_bytes, name, guessed=not operation.effect)
 
 
 def _kernel_names(operation: Operation, choose: bool) -> list[str]:
@@ -236,11 +238,13 @@ class _Trial:
                 _make_up(memory.view(self._types[value]), integer)
 
         def tensor_of(view: View) -> Any:
-            return (
-                self._weights[view] if view in self._weights else window(storages[view.value], view)
-            )
+            found = self._weights.get(view)
+            found = window(storages[view.value], view) if found is None else found
+            return PackedBytes.matrix(found, view.packing) if view.packing else found
 
-        return make_call(self._operation, tensor_of, self._slots.__getitem__)
+        call = make_call(self._operation, tensor_of, self._slots.__getitem__)
+        _spread_indices(call)
+        return call
 
     def _thunk(self, call: Call, name: str) -> Thunk:
         kernel = kernels.kernel_named(self._operation, name)
@@ -280,6 +284,10 @@ class _Trial:
             # This is how such a kernel runs in a step, page faults and all.
             seconds, again_bytes = self._run_on_empty_heap(thunk)
             return Cost(min(first_seconds, seconds), max(scratch_bytes, again_bytes))
+        if not device.is_host:
+            count = max(min(int(_LAUNCHES_SECONDS / first_seconds), _MOST_LAUNCHES), 1)
+            runs = [device.seconds(in_turn([thunk] * count)) / count for _ in range(2)]
+            return Cost(min(first_seconds, *runs), scratch_bytes)
         runs = [first_seconds if first_seconds > _LONG_SECONDS else device.seconds(thunk)]
         while len(runs) < _MOST_RUNS and sum(runs) < _BRIEF_SECONDS:
             runs.append(device.seconds(thunk))
@@ -301,12 +309,25 @@ def _score(cost: Cost) -> float:
     return cost.seconds * advantage * min(hunger, _HUNGRY_HANDICAP)
 
 
+def _spread_indices(call: Call) -> None:
+    """With zeros, a grouped product would do nothing, and a GPU would add rows one at a time."""
+    kind, first = call.operation.kind, next(iter(call.args), None)
+    if kind == "_grouped_mm" and call.args[2:] and (ends := call.args[2]) is not None:
+        left, right = call.args[:2]
+        if (left.dim(), right.dim()) == (2, 3):
+            ends.copy_(torch.arange(1, len(ends) + 1) * len(left) // len(ends))
+    elif kind.startswith("index_put") and first is not None and not first.is_cpu:
+        for indices in call.args[1]:
+            if indices is not None and indices.dtype is torch.int64 and indices.is_contiguous():
+                indices.view(-1).copy_(torch.arange(indices.numel()) % max(min(first.shape), 1))
+
+
 def _make_up(flat: torch.Tensor, integer: int) -> None:
     """Numbers between 0 and 1 that show a change in the order of a sum, written quickly."""
     if not (flat.is_floating_point() or flat.is_complex()):
         flat.fill_(integer)
         return
-    pattern = (torch.rand(min(len(flat), 4099)) * 0.8 + 0.1).to(flat.dtype)
+    pattern = (torch.rand(min(len(flat), 4099)) * 0.8 + 0.1).to(flat.device, flat.dtype)
     whole = len(flat) // len(pattern) * len(pattern)
     flat[:whole].view(-1, len(pattern)).copy_(pattern)
     flat[whole:].copy_(pattern[: len(flat) - whole])

@@ -103,7 +103,8 @@ def room_within(free_bytes: int) -> int:
 def held_bytes(arena: Arena, written_bytes: int = 0) -> int:
     """All that the process tree holds but for the arena, once it has written to so much of it."""
     device = arena.device
-    return device.held_bytes() - arena.resident_bytes + device.children_bytes(written_bytes)
+    own_bytes = device.held_bytes() - device.cached_bytes() - arena.resident_bytes
+    return own_bytes + device.children_bytes(written_bytes)
 
 
 def available_budget(device: Device = PROCESSOR, sharers: int = 1) -> int:

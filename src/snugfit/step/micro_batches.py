@@ -39,6 +39,10 @@ def _size(batch: Any) -> int:
     return sum(tensor.numel() for tensor in batch_tensors(batch))
 
 
+def _key_of(batch: Any, update: bool) -> str:
+    return digest((kinds_of(batch_tensors(batch)), update))
+
+
 def is_worth_splitting(arena_bytes: int, peak_bytes: int) -> bool:
     return arena_bytes / 2 >= _LEAST_GAIN * peak_bytes
 
@@ -49,6 +53,12 @@ class Divider:
     def __init__(self, repertoire: Repertoire, split: Split, dynamic: bool = False) -> None:
         self._repertoire, self._split, self._is_dynamic = repertoire, split, dynamic
         self._judged: dict[str, object] = {}
+
+    def has_fitted_whole(self, batch: Any, update: bool) -> bool:
+        """Whether such a batch has, and there is no cause to split it while it still does."""
+        setting, key = self._repertoire.setting, _key_of(batch, update)
+        is_whole = key in self._judged and setting.current_choices().pieces.get(key) == 1
+        return is_whole and "min" not in (setting.budget, setting.config.limit)
 
     def pieces(self, batch: Any, update: bool) -> list[Piece] | None:
         """None if the batch runs whole. Either way, all that is to run has been planned."""
@@ -78,7 +88,7 @@ class Divider:
         return plan.update_of(1) if update else plan
 
     def _count(self, batch: Any, update: bool) -> int:
-        repertoire, key = self._repertoire, digest((kinds_of(batch_tensors(batch)), update))
+        repertoire, key = self._repertoire, _key_of(batch, update)
         choices, state = repertoire.setting.current_choices(), repertoire.current_state()
         count = choices.pieces.get(key)
         # A model that has changed, as by `train()`, is judged afresh.

@@ -47,7 +47,7 @@ def folder() -> Path:
 
 @functools.cache
 def installation() -> str:
-    paths = (path for kind in ("*.py", "*.c") for path in Path(__file__).parents[1].rglob(kind))
+    paths = (path for kind in ("*.py", "*.c*") for path in Path(__file__).parents[1].rglob(kind))
     sources = [path.read_bytes() for path in sorted(paths)]
     variables = sorted(pair for pair in os.environ.items() if pair[0].startswith(_KERNEL_VARIABLES))
     processor = PROCESSOR.conditions()

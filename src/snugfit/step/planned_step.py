@@ -26,6 +26,8 @@ from snugfit.tracing.tracer import Trace
 from snugfit.weights.rehousing import bring_in
 from snugfit.weights.scratch import has_mappings, locate
 
+_NEEDS_KEPT = 4
+
 
 class PlannedStep:
     """With `updating` the graph updates the weights, and otherwise it adds to their `.grad`."""
@@ -53,7 +55,7 @@ class PlannedStep:
         self.is_settled = False
         self._program: Program | None = None
         self._bound_to: object = None
-        self._needs: budgets.Needs | None = None
+        self._needs: dict[object, budgets.Needs] = {}
         setting.arena.users.add(self)
 
     def unbind(self) -> None:
@@ -63,6 +65,7 @@ class PlannedStep:
     def label_counter(self) -> LabelCounter | None:
         return label_counter(self.trace, self._setting.device)
 
+    @cached_property
     def closing_bytes(self) -> int:
         return self._holdings.closing_bytes(self._paged)
 
@@ -76,10 +79,7 @@ class PlannedStep:
 
     def peak_bytes_now(self) -> int:
         """What the step would need, given what the process holds at this moment."""
-        needs = self._needs or self._holdings.needs(self._paged, mapped=self._bound_to is None)
-        if self._setting.budget is None and self.updating and self._bound_to is not None:
-            # With nothing promised, a brief step is spared going through all its tensors again.
-            self._needs = needs
+        needs = self._needs_now()
         outside = budgets.held_bytes(self._setting.arena, needs.written_bytes) + needs.coming_bytes
         outside, arena = outside + self._reserve_bytes, self._setting.arena
         if self.plan.pooled:
@@ -87,6 +87,23 @@ class PlannedStep:
             is_kept = not arena.shrinks_in_place and self._fits(outside + arena.resident_bytes)
             self._arena_bytes = max(self.plan.arena_bytes, arena.resident_bytes * is_kept)
         return outside + max(self.plan.arena_bytes, self._arena_bytes, needs.closing_bytes)
+
+    def _needs_now(self) -> budgets.Needs:
+        """A brief step is spared going through all its tensors again, where that is safe."""
+        setting, state = self._setting, None
+        if self._bound_to is None:
+            return self._holdings.needs(self._paged)
+        if not setting.device.is_host:
+            # Nothing can have come or gone on a GPU without one of these changing.
+            lacking = tuple(parameter.grad is None for parameter in self._holdings.parameters)
+            with_state = len(setting.updater.optimizer.state) if setting.updater else 0
+            state = (budgets.held_bytes(setting.arena), lacking, with_state)
+        elif setting.budget is not None or not self.updating:
+            return self._holdings.needs(self._paged, mapped=False)
+        if state not in self._needs:
+            self._needs = dict([*self._needs.items()][-_NEEDS_KEPT:])
+            self._needs[state] = self._holdings.needs(self._paged, mapped=False)
+        return self._needs[state]
 
     def _fits(self, nbytes: int) -> bool:
         budget = self._setting.budget or self._setting.available_budget()
@@ -128,17 +145,20 @@ class PlannedStep:
 
     def _run(self, inputs: Sequence[torch.Tensor], sizes: Sizes) -> list[torch.Tensor]:
         program, effects = self._ready(sizes), self._effects
-        self._setting.meter.make_room(self._holdings.passing_bytes)
-        device = self._setting.device
+        meter, device = self._setting.meter, self._setting.device
+        meter.make_room(self._holdings.passing_bytes)
         wholes = (bytes_in(held.untyped_storage()) for held in self._holdings.changed_buffers)
         saved = [(whole, whole.clone()) for whole in wholes]
         own = (held for held in self.trace.slots if isinstance(held, torch.Generator))
         drawn = [(source, source.get_state()) for source in (*device.generators, *own)]
-        effects.changed = False
+        effects.begin()
+        repeats = effects.is_predictable and not device.is_host
+        work = (program.identity, *sizes.values())
         try:
-            with device.steady():
+            with device.steady(), meter.repeating(work) if repeats else nullcontext():
                 program.run(inputs)
-                self._setting.meter.read()
+                effects.finish_check()
+                meter.read()
             return [effects.results[index] for index in range(len(effects.results))]
         except Exception as error:
             if isinstance(error, Departure) and effects.changed:
@@ -166,6 +186,8 @@ class PlannedStep:
         arena.occupy(self._arena_bytes)
         bound_to = (arena.generation, pager.spill_file, [_place_of(t) for t in tensors])
         if self._program is None or self._bound_to != bound_to:
+            if self._program:
+                arena.drop_graphs()
             self._program = None
             slots = pager.resolved(self.trace.slots, self._paged)
             is_exact = not setting.chooses_kernels

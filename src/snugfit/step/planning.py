@@ -17,6 +17,7 @@ from snugfit.planner.pinning import with_pinning
 from snugfit.planner.pipeline import Planner
 from snugfit.planner.plan import Plan
 from snugfit.planner.problem import LARGEST_HEAP_SCRATCH_BYTES
+from snugfit.planner.segments import graph_segments
 from snugfit.runtime import kernels, masks, timing
 from snugfit.runtime.lasting import Places
 from snugfit.sizes import MIB, Limit, counted, format_size
@@ -28,6 +29,7 @@ from snugfit.step.holdings import Holdings
 from snugfit.step.plan_cache import PlanCache
 from snugfit.step.setting import Setting
 from snugfit.tracing.tracer import Trace
+from snugfit.weights import gpu_unpacking
 
 # A modest solid-state disk.
 _UNCACHED_BYTES_PER_SECOND = 1e9
@@ -106,12 +108,14 @@ class Planning:
             host.require(added_bytes)
         paged = paged_slots(plan.graph)
         lasting_bytes = self.holdings.scratch_bytes(paged - pinned_slots(plan.graph))
+        has_graphs = setting.config.cuda_graphs and self.budget != "min"
         plan = replace(
             plan,
             scratch_bytes=lasting_bytes + plan.spill_bytes * (not plan.pins_spills),
             closing=self.holdings.closing_traffic(paged),
             notes=tuple(self._notes(plan)),
             sharing=setting.shares.sharing() if setting.shares else None,
+            segments=graph_segments(plan) if has_graphs else (),
         )
         return self._with_tape(plan) if self._saved_bytes else plan
 
@@ -222,6 +226,8 @@ class Planning:
         has_masks = any(masks.is_large_mask(step.operation) for step in steps)
         if has_masks and setting.chooses_kernels and (obstacle := masks.obstacle()):
             yield f"Dropout's masks come from PyTorch's slower kernel, for {obstacle}."
+        if not setting.device.is_host and (obstacle := gpu_unpacking.obstacle()):
+            yield f"Quantized weights are unpacked by slower kernels, for NVRTC failed: {obstacle}."
         if setting.updater and setting.updater.obstacle:
             yield (
                 f"{setting.updater.obstacle}, so it takes its ordinary step after the backward "

@@ -154,7 +154,9 @@ class Repertoire:
         key, budget = (updating, top), self.setting.budget
         for _ in range(2):
             if planned := entry.planned.get(key):
-                if (needed_bytes := planned.peak_bytes_now()) > planned.plan.peak_bytes:
+                needed_bytes = planned.peak_bytes_now()
+                # What a GPU's allocator has cached is left out already.
+                if needed_bytes > planned.plan.peak_bytes and self.setting.device.is_host:
                     self.setting.device.trim()
                     needed_bytes = planned.peak_bytes_now()
                 if not isinstance(budget, int) or needed_bytes <= budget:

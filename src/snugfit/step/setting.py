@@ -101,6 +101,7 @@ class Setting:
     def release(self) -> None:
         with self.arena.lock:
             self.arena.occupy(0)
+            self.arena.drop_graphs()
             release_paged()
             self.device.trim()
 
@@ -149,7 +150,7 @@ def make_setting(
         clip_norm = math.inf
     limit = None if budget is None else parse_size(budget)
     host, arena = _host_memory(device, host_budget), shared_arena(device)
-    meter, pager, exchange = Meter(device), Pager(scratch, updater, arena), None
+    meter, pager, exchange = Meter(device, arena.graphs), Pager(scratch, updater, arena), None
     if shares and workers:
         make = partial(new_gradient, pager.gradient_rooms, meter)
         exchange = Exchange(workers, shares, make, workers.carrier_for(device.place))

@@ -3,13 +3,13 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
 from snugfit.devices.choice import device_of
-from snugfit.errors import NonFiniteError, UsageError
+from snugfit.errors import BudgetError, NonFiniteError, UsageError
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.plan import Plan
 from snugfit.runtime.optimizers import parameters_of
@@ -204,6 +204,10 @@ class TrainStep:
             watch.end_step(is_skipped=self.skipped)
 
     def _take(self, batch: Any, update: bool, weight: float) -> torch.Tensor:
+        if self._divider and self._divider.has_fitted_whole(batch, update):
+            # Asking again would prepare the batch twice. A refusal comes before any change.
+            with suppress(BudgetError):
+                return self._run(batch, weight, update, is_whole=True)
         if micro_batches := self._divider.pieces(batch, update) if self._divider else None:
             return self._run_in_turn(micro_batches, update, weight)
         return self._run(batch, weight, update, is_whole=True)
@@ -281,7 +285,7 @@ class TrainStep:
                 loss: torch.Tensor = results[0]
                 self.extras = results[1]
                 if updater and (exchange or not planned.updating):
-                    self._closing_bytes = planned.closing_bytes()
+                    self._closing_bytes = planned.closing_bytes
                 if updater and update and not (exchange or planned.updating):
                     held = updating.held_gradients(self._model, updater.optimizer)
                     updating.update(self._setting, updater, held, self._closing_bytes)

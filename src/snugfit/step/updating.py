@@ -59,11 +59,7 @@ def update(
     if updater.skips():
         return
     if not needs_ordinary_step(updater, held):
-        parameters, gradients = [p for p, _ in held], [g for _, g in held]
-        if updater.can_update_together(parameters) and all(g.is_contiguous() for g in gradients):
-            updater.update_together(parameters, gradients, factor)
-            return
-        for parameter, gradient in held:
+        for parameter, gradient in updater.update_together(held, factor):
             setting.meter.make_room(closing_bytes)
             updater.update(parameter, gradient, factor, setting.meter.make_room)
         return

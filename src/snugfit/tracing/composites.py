@@ -3,11 +3,13 @@
 A function gives None for a case that it does not cover.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from snugfit import private_torch
+from snugfit.devices.choice import device_at
 from snugfit.graph import operations as ops
 from snugfit.tracing.recorder import Recorder
 
@@ -73,6 +75,25 @@ def _rotated(x: torch.Tensor, cos: torch.Tensor, sines: Any, sign: int) -> torch
     front.addcmul_(halves[1], sines[0], value=sign)
     back.addcmul_(halves[0], sines[1], value=-sign)
     return result
+
+
+def with_own_keys(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **kwargs: Any
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Attention's arguments, with keys for each head where shared ones would leave it unfused."""
+    has_dropout = kwargs.get("dropout_p") or any(args[1:2])
+    if kwargs.get("enable_gqa") and not has_dropout and _lacks_grouped_kernel(query):
+        key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+        del kwargs["enable_gqa"]
+    return (query, key, value, *args), kwargs
+
+
+def _lacks_grouped_kernel(query: torch.Tensor) -> bool:
+    """A GPU's fused attention shares keys only in 16-bit types, and only from Ampere on."""
+    if not query.is_cuda:
+        return False
+    is_narrow = torch.is_autocast_enabled("cuda") or query.element_size() == 2
+    return not (is_narrow and device_at(query.device).has_bfloat16)
 
 
 def attention(

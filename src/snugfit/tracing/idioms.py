@@ -73,6 +73,8 @@ class Idioms:
             raise TakeLiterally(_INTO_AUTOGRAD[function])
         if function in _INTO_AUTOGRAD or function in _CHANGES_AUTOGRAD:
             self._terms.clear()
+        if function is torch.nn.functional.scaled_dot_product_attention:
+            args, kwargs = composites.with_own_keys(*args, **kwargs)
         if not torch.is_grad_enabled():
             return function(*args, **kwargs)
         if function is torch.nn.functional.scaled_dot_product_attention:

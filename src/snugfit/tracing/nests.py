@@ -109,7 +109,9 @@ def moved_to(place: torch.device, batch: Any) -> Any:
     tensors, structure = flatten(batch, "batch", lambda item, _: item)
     if not (tensors and all(tensor.is_cpu for tensor in tensors.values())):
         return batch
-    return unflatten(structure, [tensor.to(place) for tensor in tensors.values()])
+    # Ordinary memory is staged before the call returns, so only pinned memory must be waited for.
+    moved = [tensor.to(place, non_blocking=not tensor.is_pinned()) for tensor in tensors.values()]
+    return unflatten(structure, moved)
 
 
 def first_floats(nest: Any) -> torch.Tensor | None:

@@ -102,7 +102,7 @@ class _Training:
         self._evaluator: Evaluator | None = None
         self._precedent: Precedent | None = None
         self._budget_bytes = budget_in_bytes(settings.budget)
-        self._done, self._notes = 0, set[str]()
+        self._done, self._notes, self._planned = 0, set[str](), set[object]()
         self._is_whole, self._has_diverged = True, False
 
     def run(self, recorded: Course | None) -> None:
@@ -165,6 +165,9 @@ class _Training:
     def _plan_for(self, batch: Batch, update: bool) -> None:
         """Planning is done apart from the step, so that it is not timed and can be interrupted."""
         self._step.plan(batch, update=update)
+        self._say_notice()
+
+    def _say_notice(self) -> None:
         if (notice := self._step.choices.notice) and notice not in self._notes:
             self._notes.add(notice)
             self._reporter.say(f"Note: {notice}")
@@ -210,6 +213,8 @@ class _Training:
                 self._is_whole = False
                 metrics = Metrics(self._done + 1, *self._update(shards), *counts)
                 layers = self._learning.end_step(metrics.step)
+                if "change" in layers:
+                    self._planned.clear()
                 self._workers.led(partial(self._log, metrics, layers))
                 self._done, self._is_whole = metrics.step, True
         except WorkerError:
@@ -223,8 +228,12 @@ class _Training:
         return metrics
 
     def _plan_shards(self, shards: list[team.Shard]) -> None:
-        for batch in {(*(t.shape for t in b.values()),): b for b, _, _ in shards if b}.values():
-            self._plan_for(batch, len(shards) == 1)
+        for batch in filter(None, (batch for batch, _, _ in shards)):
+            if (
+                kind := (len(shards) == 1, *(t.shape for t in batch.values()))
+            ) not in self._planned:
+                self._plan_for(batch, len(shards) == 1)
+                self._planned.add(kind)
 
     def _log(self, metrics: Metrics, layers: dict[str, Any]) -> None:
         if layers:
@@ -233,11 +242,14 @@ class _Training:
 
     def _update(self, shards: list[team.Shard]) -> tuple[float, float, int]:
         """Returns the loss, the seconds taken and the peak in bytes."""
-        step, start, loss, peak_bytes = self._step, time.perf_counter(), 0.0, 0
+        step, start, losses, peak_bytes = self._step, time.perf_counter(), [], 0
         for index, (batch, weight, count) in enumerate(shards, start=1):
             is_last = index == len(shards)
-            loss += weight * step(batch, update=is_last, weight=weight, count=count).item()
+            losses.append((weight, step(batch, update=is_last, weight=weight, count=count)))
             peak_bytes = max(peak_bytes, step.peak_bytes)
+        # They are read last, so that a GPU computes one batch while the host prepares the next.
+        loss = sum(weight * found.item() for weight, found in losses)
+        self._say_notice()
         if step.skipped and (scaler := self._learning.scaler):
             self._reporter.say(
                 f"step {self._done + 1}: a gradient overflowed float16, so the update was left "

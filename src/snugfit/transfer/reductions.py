@@ -3,14 +3,17 @@
 Pieces are summed in float32 or wider, and their sums in float64.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 
 import torch
 
 from snugfit.graph.costs import PIECE_BYTES
 from snugfit.weights.storage import grain_of
 
+MOST_UNREAD = 2048
 _PIECE_ITEMS = PIECE_BYTES // 4
 
 
@@ -32,32 +35,58 @@ class Moments:
         return Moments(count, mean, squares, self.zeros + other.zeros)
 
 
-def moments_of(tensor: torch.Tensor) -> Moments:
-    total = Moments()
-    for piece in _pieces(tensor):
-        count, wide = piece.numel(), _widened(piece)
-        # The mean that is subtracted must be exactly a number of the piece's type.
-        mean = wide.mean()
-        work = wide - mean
-        rest, squares = float(work.sum()), float(work.square_().sum())
-        zeros = int(torch.eq(wide, 0, out=work).sum())
-        total += Moments(count, float(mean) + rest / count, squares - rest * rest / count, zeros)
-    return total
+class Readings:
+    """Hands each piece's sums to `add`: from a CPU at once, and from a GPU only at `settle`.
+
+    So a GPU is waited for once, and not for each sum.
+    """
+
+    def __init__(self) -> None:
+        self.unread: list[tuple[list[torch.Tensor], Callable[..., None]]] = []
+
+    def moments(self, tensor: torch.Tensor, add: Callable[[Moments], None]) -> None:
+        def add_piece(count: int, mean: float, rest: float, squares: float, zeros: float) -> None:
+            add(Moments(count, mean + rest / count, squares - rest * rest / count, int(zeros)))
+
+        for piece in map(_widened, _pieces(tensor)):
+            # The mean that is subtracted must be exactly a number of the piece's type.
+            mean = piece.mean()
+            work = piece - mean
+            sums = [mean, work.sum(), work.square_().sum(), torch.eq(piece, 0, out=work).sum()]
+            self._read(sums, partial(add_piece, piece.numel()))
+
+    def absolute_sum(self, tensor: torch.Tensor, add: Callable[[float], None]) -> None:
+        for piece in _pieces(tensor.coalesce().values() if tensor.is_sparse else tensor):
+            self._read([_widened(piece).abs().sum()], add)
+
+    def distance(
+        self, before: torch.Tensor, after: torch.Tensor, add: Callable[[float], None]
+    ) -> None:
+        """The sum of the absolute changes. `before` is overwritten."""
+        for old, new in zip(_pieces(before), _pieces(after), strict=True):
+            change = _widened(old).sub_(new)
+            self._read([(change.abs() if change.is_complex() else change.abs_()).sum()], add)
+
+    def settle(self) -> None:
+        unread, self.unread = self.unread, []
+        numbers = iter(read_together([total for sums, _ in unread for total in sums]))
+        for sums, add in unread:
+            add(*islice(numbers, len(sums)))
+
+    def _read(self, sums: list[torch.Tensor], add: Callable[..., None]) -> None:
+        if sums[0].is_cpu:
+            add(*map(float, sums))
+        else:
+            self.unread.append((sums, add))
+        if len(self.unread) >= MOST_UNREAD:
+            self.settle()
 
 
-def absolute_sum(tensor: torch.Tensor) -> float:
-    if tensor.is_sparse:
-        tensor = tensor.coalesce().values()
-    return sum(float(_widened(piece).abs().sum()) for piece in _pieces(tensor))
-
-
-def distance(before: torch.Tensor, after: torch.Tensor) -> float:
-    """The sum of the absolute changes. `before` is overwritten."""
-    total = 0.0
-    for old, new in zip(_pieces(before), _pieces(after), strict=True):
-        change = _widened(old).sub_(new)
-        total += float((change.abs() if change.is_complex() else change.abs_()).sum())
-    return total
+def read_together(numbers: Sequence[torch.Tensor]) -> list[float]:
+    """Those on a GPU cross the bus in one copy."""
+    distant = [number for number in numbers if not number.is_cpu]
+    arrived = iter(torch.stack(distant).tolist() if distant else ())
+    return [float(number if number.is_cpu else next(arrived)) for number in numbers]
 
 
 def _widened(piece: torch.Tensor) -> torch.Tensor:

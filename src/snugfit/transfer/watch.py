@@ -6,6 +6,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import astuple
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,15 +14,14 @@ import torch
 from snugfit.errors import SnugfitWarning
 from snugfit.runtime.optimizers import parameters_of
 from snugfit.runtime.pieces import staged
-from snugfit.transfer import findings, reductions
+from snugfit.transfer import findings
 from snugfit.transfer.findings import Finding
 from snugfit.transfer.layers import Layer
-from snugfit.transfer.reductions import Moments
+from snugfit.transfer.reductions import MOST_UNREAD, Moments, Readings, read_together
 from snugfit.transfer.statistics import LayerStatistics
 
 # By default: trouble shows soonest, and most changes, at the start.
 FIRST_STEPS, INTERVAL = 20, 10
-_MOST_UNREAD = 4096
 
 
 class Watch:
@@ -38,6 +38,7 @@ class Watch:
         self.history: dict[int, dict[str, LayerStatistics]] = {}
         self.findings: list[Finding] = []
         self._interval, self._keep = interval, keep
+        self._readings = Readings()
         self._outputs: dict[str, Moments] = defaultdict(Moments)
         # They are read together, so that a GPU is not waited for at each layer.
         self._maxima: list[tuple[str, torch.Tensor]] = []
@@ -54,21 +55,22 @@ class Watch:
     def see_output(self, name: str, output: torch.Tensor) -> None:
         """Every step's are checked, for the first NaN spreads to all the weights at once."""
         self._maxima += [(name, output.amax())] if output.numel() else []
-        if len(self._maxima) > _MOST_UNREAD:
+        if len(self._maxima) > MOST_UNREAD:
             self._maxima = self._faults()[:1]
         if self.is_sampling:
-            self._outputs[name] += reductions.moments_of(output)
+            self._readings.moments(output, partial(_add, self._outputs, name))
 
     def see_gradient(self, parameter: torch.Tensor, part: torch.Tensor) -> None:
-        self._gradients[id(parameter)] += reductions.absolute_sum(part)
+        self._readings.absolute_sum(part, partial(_add, self._gradients, id(parameter)))
 
     def see_change(
         self, parameter: torch.Tensor, before: torch.Tensor, after: torch.Tensor
     ) -> None:
-        self._changes[id(parameter)] += reductions.distance(before, after)
+        self._readings.distance(before, after, partial(_add, self._changes, id(parameter)))
 
     def see_held_gradients(self) -> None:
         """Those in `.grad`, in place of any that were seen earlier in the step."""
+        self._readings.settle()
         self._gradients.clear()
         for parameter in self._trainable() if self.is_sampling else ():
             if (gradient := parameter.grad) is None:
@@ -91,7 +93,8 @@ class Watch:
 
     def _faults(self) -> list[tuple[str, torch.Tensor]]:
         """Minus infinity is how scores are masked, and is no fault."""
-        return [(name, most) for name, most in self._maxima if not float(most) < math.inf]
+        numbers = read_together([most for _, most in self._maxima])
+        return [seen for seen, n in zip(self._maxima, numbers, strict=True) if not n < math.inf]
 
     def description(self) -> str:
         """Equal for two that sample the same steps, of layers by the same names."""
@@ -101,6 +104,7 @@ class Watch:
 
     def seen(self) -> dict[str, Any]:
         """This worker's part of the step, in plain numbers."""
+        self._readings.settle()
         keys = [*map(id, self._trainable())] if self.is_sampling else []
         return {
             "faults": [name for name, _ in self._faults()[:1]],
@@ -123,6 +127,7 @@ class Watch:
                 self._changes[id(parameter)] += change
 
     def has_finite_gradients(self) -> bool:
+        self._readings.settle()
         return math.isfinite(sum(self._gradients.values()))
 
     def end_step(self, loss_scale: float = 1.0, is_skipped: bool = False) -> None:
@@ -153,18 +158,22 @@ class Watch:
 
     def bookmark(self) -> Callable[[], None]:
         """What it returns forgets the outputs seen since, for a pass that starts again."""
+        self._readings.settle()
         outputs, maxima = self._outputs.copy(), self._maxima.copy()
 
         def rewind() -> None:
+            self._readings.settle()
             self._outputs, self._maxima = outputs.copy(), maxima.copy()
 
         return rewind
 
     def forget_step(self) -> None:
+        self._readings.unread.clear()
         for seen in (self._outputs, self._maxima, self._gradients, self._changes, self._copies):
             seen.clear()
 
     def sample(self, loss_scale: float = 1.0) -> dict[str, LayerStatistics]:
+        self._readings.settle()
         return {layer.name: self._figures(layer, loss_scale) for layer in self.layers}
 
     def _figures(self, layer: Layer, loss_scale: float) -> LayerStatistics:
@@ -193,3 +202,7 @@ class Watch:
             found.kind == kind and (kind == "not-finite" or name in found.layers)
             for found in self.findings
         )
+
+
+def _add(totals: dict[Any, Any], key: object, term: Moments | float) -> None:
+    totals[key] += term

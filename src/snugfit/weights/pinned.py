@@ -57,6 +57,10 @@ class PinnedFile(File):
         else:
             self._part(offset_bytes, source.nbytes).copy_(as_bytes(source), non_blocking=True)
 
+    def view(self, offset_bytes: int, nbytes: int, place: torch.device) -> torch.Tensor | None:
+        is_addressable = place == self._card.place
+        return self._memory.on_card(offset_bytes, nbytes, self) if is_addressable else None
+
     def prefetch(self, offset_bytes: int, nbytes: int) -> None:
         """It is in memory already."""
 

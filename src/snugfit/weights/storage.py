@@ -22,6 +22,7 @@ from snugfit.graph.costs import PIECE_BYTES, UNPACKING_BYTES
 from snugfit.graph.packing import Packing
 from snugfit.graph.values import Tier
 from snugfit.weights.codes import scratch_bytes_of_a_row, unpack
+from snugfit.weights.gpu_unpacking import try_unpacking
 
 
 class File:
@@ -58,6 +59,10 @@ class File:
     def store(self, offset_bytes: int, source: torch.Tensor) -> None:
         device = device_at(source.device)
         device.download(lambda at, part: self.write(offset_bytes + at, part), source)
+
+    def view(self, offset_bytes: int, nbytes: int, place: torch.device) -> torch.Tensor | None:
+        """These bytes as a tensor there, if that device can address them."""
+        return None
 
     def prefetch(self, offset_bytes: int, nbytes: int) -> None:
         system.read_ahead(self.descriptor, offset_bytes, nbytes)
@@ -172,14 +177,17 @@ class PackedBytes:
         return PackedBytes.matrix(self.records[rows], self.packing)
 
     def read_into(self, out: torch.Tensor) -> torch.Tensor:
-        rows = out.view(-1, self.packing.columns)
+        rows, records = out.view(-1, self.packing.columns), self.records
+        if isinstance(records, torch.Tensor) and try_unpacking(records, self.packing, rows):
+            return out
         wide_bytes = self.packing.columns * self.dtype.itemsize * (out.dtype is not self.dtype)
         row_bytes = scratch_bytes_of_a_row(self.packing) + wide_bytes
         height = max(UNPACKING_BYTES * grain_of(out) // row_bytes, 1)
         for start in range(0, len(rows), height):
             records, target = self.records[start : start + height], rows[start : start + height]
             bring = records.read if isinstance(records, FileBytes) else records.to
-            records = bring(out.device)
+            if try_unpacking(records := bring(out.device), self.packing, target):
+                continue
             if out.dtype is self.dtype:
                 unpack(records, self.packing, target)
             else:
@@ -241,17 +249,26 @@ def read_in_pieces(stored: StoredBytes, dtype: torch.dtype) -> Iterator[torch.Te
 def read_rows(table: StoredBytes, indices: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     """An embedding, which reads only the rows that it needs. `out` is contiguous."""
     rows, indices = out.view(-1, table.shape[1]), indices.reshape(-1)
-    if isinstance(plain_bytes(table), FileBytes):
+    if isinstance(plain := _addressed(plain_bytes(table), out.device), FileBytes):
         indices = indices.cpu()
-    if len(indices) and not 0 <= indices.min() <= indices.max() < table.shape[0]:
+    # A GPU checks them itself, as it does in eager PyTorch.
+    if indices.is_cpu and len(indices) and not 0 <= indices.min() <= indices.max() < table.shape[0]:
         raise IndexError("index out of range in self")
     height = max(PIECE_BYTES * grain_of(out) // (table.shape[1] * table.dtype.itemsize), 1)
     for start in range(0, len(indices), height):
-        found: StoredBytes = _select(plain_bytes(table), indices[start : start + height])
+        found: StoredBytes = _select(plain, indices[start : start + height])
         if isinstance(table, PackedBytes):
             found = PackedBytes.matrix(plain_bytes(found), table.packing)
         read_into(found, rows[start : start + height])
     return out
+
+
+def _addressed(stored: PlainBytes, place: torch.device) -> PlainBytes:
+    """As a tensor, if the device can reach it where it is."""
+    if isinstance(stored, FileBytes):
+        found = stored.file.view(stored.offset_bytes, stored.nbytes, place)
+        return stored if found is None else found.view(stored.dtype).view(stored.shape)
+    return stored
 
 
 def _select(table: PlainBytes, indices: torch.Tensor) -> torch.Tensor:

@@ -91,7 +91,16 @@ void learn(int who, const Clock& clock) {
   land([](Flight& f) { return f.access.tick <= known[HOST][f.stream]; });
 }
 
+// As under `torch.cuda.set_sync_debug_mode("error")`, or in a capture.
+bool forbids_waiting = false;
+
+void wait_for_stream() {
+  TORCH_CHECK(!forbids_waiting, "called a synchronizing CUDA operation");
+  learn(HOST, known[stream]);
+}
+
 void synchronize() {
+  TORCH_CHECK(!forbids_waiting, "called a synchronizing CUDA operation");
   for (int s = 0; s < STREAMS; ++s) learn(HOST, known[s]);
 }
 
@@ -117,6 +126,10 @@ struct Block {
 };
 auto& blocks = *new std::map<char*, Block>;
 auto& segments = *new std::map<char*, size_t>;
+// Graphs have a pool of their own, which is kept for as long as any of them lives.
+// What the simulation allocates for itself is in another, which does not count.
+constexpr int OWN_POOL = -2, GRAPH_POOL = 2 * STREAMS;
+int64_t live_graphs = 0, forced_pool = 0;
 int64_t reserved = 0, peak = 0, capacity = int64_t(8) << 30;
 
 size_t round_up(size_t nbytes, size_t unit) { return (nbytes + unit - 1) / unit * unit; }
@@ -125,9 +138,10 @@ void empty_cache() {
   std::erase_if(segments, [](auto& segment) {
     auto& [start, nbytes] = segment;
     if (!blocks[start].is_free || blocks[start].nbytes != nbytes) return false;
+    if (live_graphs && blocks[start].pool >= GRAPH_POOL) return false;
     synchronize();
     madvise(start + SPACE, nbytes, MADV_DONTNEED);
-    reserved -= nbytes;
+    reserved -= blocks[start].pool < 0 ? 0 : nbytes;
     return blocks.erase(start) > 0;
   });
 }
@@ -143,7 +157,7 @@ char* new_segment(size_t nbytes, int pool) {
   }
   segments[start] = nbytes;
   blocks[start] = {nbytes, start, pool, true};
-  peak = std::max(peak, reserved += nbytes);
+  peak = std::max(peak, reserved += pool < 0 ? 0 : nbytes);
   return start;
 }
 
@@ -167,7 +181,7 @@ struct Caching : c10::Allocator {
     LOCKED;
     if (!nbytes) return {nullptr, CARD};
     nbytes = round_up(nbytes, 512);
-    int pool = 2 * stream + (nbytes <= MIB);
+    int pool = (forced_pool ? forced_pool : 2 * stream) + (nbytes <= MIB);
     char* best = nullptr;
     for (auto& [start, b] : blocks)
       if (b.is_free && b.pool == pool && b.nbytes >= nbytes)
@@ -252,7 +266,8 @@ Tensor& copy(Tensor& target, const Tensor& source, bool is_async) {
       Access access = touch(*tensor, tensor == &target);
       if (tensor->is_cpu()) seen = access;
     }
-  if (other.is_cpu() && !flies) learn(HOST, known[stream]);
+  // A copy from ordinary memory is staged at once, so it need not wait.
+  if (other.is_cpu() && !flies && !(is_async && target.is_cuda())) wait_for_stream();
   (target.is_cuda() ? on_host(target) : target).copy_(source.is_cuda() ? on_host(source) : source);
   if (flies) {
     flights.push_back({seen, stream, std::string(seen.start, seen.stop)});
@@ -275,6 +290,10 @@ void map_tensors(c10::IValue& item, Change change) {
     }
     item = list;
   }
+}
+
+bool shape_depends_on_values(const c10::OperatorHandle& op) {
+  return op.hasTag(at::Tag::dynamic_output_shape) && !op.schema().name().starts_with("aten::index");
 }
 
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -320,7 +339,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       tensor.unsafeGetTensorImpl()->set_sizes_and_strides(alias.sizes(), alias.strides());
   }
   for (auto result = stack->end() - schema.returns().size(); result != stack->end(); ++result) {
-    if (result->isScalar()) learn(HOST, known[stream]);
+    if (result->isScalar() || shape_depends_on_values(op)) wait_for_stream();
     map_tensors(*result, [&](const Tensor& found) {
       for (auto& [tensor, alias] : aliases)
         if (alias.is_same(found)) return tensor;
@@ -404,6 +423,17 @@ int64_t card_do(const char* verb, int64_t a, int64_t b) try {
   std::string_view is(verb);
   if (is == "reserved") return reserved;
   if (is == "peak") return peak;
+  if (is == "in free segments") {
+    int64_t nbytes = 0;
+    for (auto& [start, size] : segments)
+      if (auto& block = blocks[start]; block.is_free && block.nbytes == size && block.pool >= 0) nbytes += size;
+    return nbytes;
+  }
+  if (is == "host address") return (int64_t)bytes_at((char*)a);
+  if (is == "forbid waiting") return std::exchange(forbids_waiting, a);
+  if (is == "capture") forced_pool = a ? GRAPH_POOL : 0;
+  if (is == "unaccounted") forced_pool = a ? OWN_POOL : 0;
+  if (is == "count graph") live_graphs += a;
   if (is == "capacity") return capacity = a ? a : capacity;
   if (is == "capability") return capability = a ? a : capability;
   if (is == "copied aside") return copied_aside_bytes;

@@ -4,7 +4,7 @@ PyTorch takes it for `cuda:0`, and follows its CUDA paths: autocast, dropout, at
 `foreach` optimizers and a thread for the backward pass. Kernels are the processor's. Like a card,
 it refuses tensors of two devices in one call, its memory cannot be read from the host, and its
 allocator reserves whole segments. Unlike one, it raises an error for a race between two streams,
-or between a copy and the host.
+or between a copy and the host. CUDA graphs are in `card_graphs`, and NVRTC in `card_nvrtc`.
 
 It says nothing of speed, of cuBLAS, cuDNN or NCCL, or of the driver.
 """
@@ -33,18 +33,17 @@ def _home():
     return Path(importlib.util.find_spec("torch").origin).parent
 
 
-def build():
-    home = _home()
-    key = hashlib.sha256(SOURCE.read_bytes() + (home / "version.py").read_bytes() + bytes(home))
+def library_of(source, *flags):
+    """C++ text, compiled once for each build of PyTorch."""
+    key = hashlib.sha256(repr((source, flags, (_home() / "version.py").read_text())).encode())
     built = Path(tempfile.gettempdir(), f"snugfit-card-{os.getuid()}-{key.hexdigest()[:16]}.so")
     with FileLock(built.with_suffix(".lock")):
         if not built.exists():
-            paths = [f"-I{home}/include", f"-L{home}/lib", f"-Wl,-rpath,{home}/lib"]
-            command = ["c++", "-std=c++20", "-O1", "-shared", "-fPIC", SOURCE, *paths]
             partial = built.with_suffix(".part")
-            subprocess.run([*command, "-lc10", "-ltorch_cpu", "-o", partial], check=True)
+            command = ["c++", "-std=c++20", "-O1", "-shared", "-fPIC", "-x", "c++", "-", *flags]
+            subprocess.run([*command, "-o", partial], input=source, text=True, check=True)
             partial.rename(built)
-    return built
+    return ctypes.CDLL(str(built))
 
 
 def do(verb, a=0, b=0):
@@ -52,6 +51,25 @@ def do(verb, a=0, b=0):
     if found < 0:
         raise RuntimeError(f"race: the host touched pinned memory under a copy, seen at {verb}")
     return found
+
+
+@contextlib.contextmanager
+def may_wait(allowed=True):
+    """The simulation's own copies to the host are none that a real GPU would make."""
+    before = do("forbid waiting", not allowed)
+    try:
+        yield
+    finally:
+        do("forbid waiting", before)
+
+
+@contextlib.contextmanager
+def unaccounted():
+    do("unaccounted", 1)
+    try:
+        yield
+    finally:
+        do("unaccounted", 0)
 
 
 def _has_own_cuda():
@@ -72,7 +90,8 @@ def install():
     if _has_own_cuda():
         return
     # PyTorch looks for CUDA once, as it is imported.
-    _library = ctypes.CDLL(str(build()))
+    paths = [f"-I{_home()}/include", f"-L{_home()}/lib", f"-Wl,-rpath,{_home()}/lib"]
+    _library = library_of(SOURCE.read_text(), *paths, "-lc10", "-ltorch_cpu")
     _library.card_do.restype = ctypes.c_int64
     import card_kernels
     import torch
@@ -139,7 +158,16 @@ def on_stream(stream):
         do("use stream", before)
 
 
+def _statistics():
+    reserved = do("reserved")
+    sizes = {"reserved": reserved, "active": reserved - do("in free segments"), "inactive_split": 0}
+    return {f"{k}_bytes": {"all": {"current": n, "peak": do("peak")}} for k, n in sizes.items()}
+
+
 def _replace_torch_cuda(torch, generator):
+    import card_graphs
+    import card_nvrtc
+
     do("capability", 9)
     properties = types.SimpleNamespace(memory_clock_rate=2_619_000, memory_bus_width=5120)
     runtime = types.SimpleNamespace(
@@ -164,6 +192,7 @@ def _replace_torch_cuda(torch, generator):
         "synchronize": lambda: do("synchronize"),
         "empty_cache": lambda: do("empty cache"),
         "memory_reserved": lambda: do("reserved"),
+        "memory_stats_as_nested_dict": _statistics,
         "max_memory_reserved": lambda: do("peak"),
         "reset_peak_memory_stats": lambda: do("reset peak"),
         "mem_get_info": lambda: (do("capacity") - do("reserved"), do("capacity")),
@@ -178,6 +207,9 @@ def _replace_torch_cuda(torch, generator):
         manual_seed_all=generator.manual_seed,
         set_rng_state=lambda state, device=None: generator.set_state(state),
         set_rng_state_all=lambda states: [*map(generator.set_state, states)],
+        set_sync_debug_mode=lambda mode: do("forbid waiting", mode == "error"),
+        _compile_kernel=card_nvrtc.compile_kernel,
+        CUDAGraph=card_graphs.Graph,
         Event=Event,
         Stream=Stream,
         current_stream=current_stream,

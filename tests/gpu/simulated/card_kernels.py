@@ -1,5 +1,6 @@
 """The kernels that only a card has, with the layouts and the devices of their results there."""
 
+import card
 import torch
 from torch.nn import functional as F
 
@@ -126,5 +127,5 @@ def register():
         for kind in (name, f"{name}_backward_data"):
             kernels[kind] = kernels[f"{kind}.out"] = _on_host(getattr(aten, kind), kind == name)
     for name, kernel in kernels.items():
-        _library.impl(name, kernel, "CUDA")
+        _library.impl(name, card.may_wait()(kernel), "CUDA")
     return set(kernels)
