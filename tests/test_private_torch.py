@@ -1,6 +1,8 @@
 """When a new PyTorch changes a private interface, one of these says which."""
 
+import inspect
 import logging
+import math
 import subprocess
 import sys
 import textwrap
@@ -11,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from snugfit import private_torch
+from snugfit.graph.symbols import evaluate
 
 aten = torch.ops.aten
 
@@ -128,6 +131,34 @@ def test_symbolic_sizes_give_formulas_and_guards():
         ]
         with private_torch.symbolic_kernels():
             assert isinstance(torch.empty(size, 2).tril().shape[0], torch.SymInt)
+
+
+def test_a_size_that_is_rounded_up_through_a_float_is_a_formula_in_whole_numbers():
+    with private_torch.fake_tensors(symbolic=True) as mode:
+        size, symbol = private_torch.symbolic_size(mode, "n", 7)
+        formula = private_torch.size_formula(math.ceil(size / 32), {symbol: "n"})
+    assert [evaluate(formula, {"n": n}) for n in (2, 32, 33)] == [1, 1, 2]
+
+
+def test_many_tensors_are_multiplied_in_place():
+    tensors = [torch.ones(2), torch.full((3,), 2.0)]
+    private_torch.multiply_each(tensors, torch.tensor(0.5))
+    private_torch.multiply_each(tensors, 3.0)
+    assert [tensor.tolist() for tensor in tensors] == [[1.5] * 2, [3.0] * 3]
+
+
+def test_a_cuda_kernel_is_compiled_without_looking_for_a_toolkit(monkeypatch):
+    assert [*inspect.signature(torch.cuda._compile_kernel).parameters][:2] == [
+        "kernel_source",
+        "kernel_name",
+    ]
+    assert "import include_paths" in inspect.getsource(torch.cuda._utils._nvrtc_compile)
+
+    def compile_kernel(source, name):
+        return source, name, torch.utils.cpp_extension.include_paths("cuda")
+
+    monkeypatch.setattr(torch.cuda, "_compile_kernel", compile_kernel)
+    assert private_torch.compiled_cuda_kernel("text", "name") == ("text", "name", [])
 
 
 def test_arithmetic_on_sizes_is_worked_out_once_in_each_trace():

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 from outside import run_measured
+from runs import run, settings_in
 from tiny_hub import save_model, sums, tiny_decoder, write_rows
 from typer.testing import CliRunner
 
@@ -153,3 +154,10 @@ def test_a_terminal_gets_a_progress_bar():
     assert process.returncode == 0
     assert "━" in shown.decode(errors="ignore")
     assert b"evaluating 13/13" in shown
+
+
+def test_without_plotly_a_run_ends_well_and_says_why_it_has_no_report(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "plotly", None)
+    _, said = run(settings_in(tmp_path)(steps=1))
+    assert "no report. The report's charts need plotly, which is not installed." in said
+    assert [*(tmp_path / "run").glob("*report*")] == []

@@ -102,3 +102,17 @@ def test_small_updates_are_one_call_with_the_bits_of_many(clip_norm, monkeypatch
     together, count = train(AMPLE)
     assert count == 2
     assert_same(together, train(snugfit.MemoryOptimizationConfig(pool=False))[0])
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_round_trip_through_float32_is_skipped_unless_either_end_changes(is_changed):
+    def forward(m, x):
+        narrow = m.linear(x).bfloat16()
+        again = narrow.float().bfloat16()
+        return (again.mul_(2) if is_changed else again).tanh() * narrow
+
+    model = Function(forward, linear=nn.Linear(8, 8))
+    plan = assert_like_eager(model, noise(4, 8), config=None)
+    copies = [s.operation for s in plan.steps if s.operation.kind == "copy"]
+    widenings = [op for op in copies if (op.phase.value, op.output.dtype) == ("forward", "float32")]
+    assert len(widenings) == is_changed

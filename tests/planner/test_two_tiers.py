@@ -18,6 +18,7 @@ from snugfit.graph.values import Role, Tier
 from snugfit.planner.paging import pageable_slots, paged_slots, pinned_slots, with_paged
 from snugfit.planner.pinning import HostRoom, with_pinning
 from snugfit.planner.pipeline import Planner
+from snugfit.planner.segments import graph_segments
 from snugfit.planner.verifier import verify
 from snugfit.sizes import MIB
 
@@ -87,6 +88,36 @@ def test_room_is_given_to_the_side_stream_where_that_is_faster(planner, smallest
     assert found.arena_bytes + found.kept_bytes <= room_bytes
     assert found.step_seconds < planner.search(BUS).fastest(room_bytes=room_bytes).step_seconds
     assert not planner.closest_plan(None, BUS, 1000 * MIB).read_bytes
+
+
+def test_a_fast_bus_is_used_where_a_slow_one_gives_way_to_recomputing(planner):
+    slow = {**BUS, READ_RATE: Cost(1e-9), WRITE_RATE: Cost(1e-9)}
+    room_bytes = planner.search(BUS).ample_bytes() * 2 // 3
+    found = [planner.closest_plan(None, rates, room_bytes) for rates in (BUS, slow)]
+    assert found[0].read_bytes > found[1].read_bytes
+    assert found[0].counts["recompute"] < found[1].counts["recompute"]
+
+
+def test_the_estimate_of_two_streams_is_near_their_plans_time(planner, smallest):
+    for share in (0.3, 0.5, 0.8):
+        room_bytes = int(smallest.arena_bytes + planner.search(BUS).ample_bytes() * share)
+        seconds = planner.closest_plan(None, BUS, room_bytes).step_seconds
+        assert planner.search(BUS).seconds_within(room_bytes) == pytest.approx(seconds, rel=0.3)
+
+
+def test_graphs_end_at_the_batch_the_side_stream_the_disk_and_effects(planner, smallest):
+    for room_bytes, has_reads in ((0, False), (1000 * MIB, True)):
+        pinned = with_pinning(smallest, HostRoom(room_bytes))[0]
+        inside = [pinned.steps[p] for segment in graph_segments(pinned) for p in segment]
+        assert any(step.traffic.calls for step in inside) == has_reads
+    plan = planner.closest_plan(None, BUS, planner.search(BUS).ample_bytes() * 2 // 3)
+    assert any(step.aside for step in plan.steps)
+    pinned = with_pinning(plan, HostRoom(1000 * MIB))[0]
+    inside = [pinned.steps[p] for segment in graph_segments(pinned) for p in segment]
+    roles = {plan.graph.values[value].role for step in inside for value in step.operation.reads}
+    assert Role.TEMPORARY in roles
+    assert Role.INPUT not in roles
+    assert not any(s.aside or s.operation.effect or s.operation.name == ops.AWAIT for s in inside)
 
 
 @pytest.mark.parametrize("name", [ops.READ, ops.RELOAD])

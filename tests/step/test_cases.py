@@ -47,7 +47,7 @@ def test_adapters_behind_a_frozen_embedding_get_gradients_when_recomputed():
 
 @pytest.mark.parametrize("ignored", [[], [2], [0, 1, 2, 4, 6]])
 def test_a_capped_adapted_head_in_tiles_of_three_equals_the_untiled_one(monkeypatch, ignored):
-    monkeypatch.setattr(tiling, "tile_choices", lambda rows, width: (3,))
+    monkeypatch.setattr(tiling, "tile_choices", lambda rows, width, tier: (3,))
     head = Adapted(6, 11).requires_grad_()
     model = Function(
         lambda m, x: 5 * torch.tanh(m.head(m.body(x)) / 8 / 5), body=Block(6), head=head

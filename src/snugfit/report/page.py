@@ -41,7 +41,8 @@ class Records:
     gaps: Sequence[str]
 
 
-def render(records: Records) -> Iterator[str]:
+def render(records: Records, plotly: Iterator[str]) -> Iterator[str]:
+    """`plotly` is what `plotly_script` gives."""
     text = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"size": format_size, "last_name": lambda path: PurePath(path).name}
@@ -54,7 +55,7 @@ def render(records: Records) -> Iterator[str]:
         happenings=list(_happenings(records.events)),
         figures={name: figure for name, figure in _figures(records).items() if figure},
         heat_titles={key: title for key, (title, _) in _HEAT_MAPS.items()},
-        plotly=plotly_script(),
+        plotly=plotly,
         version=VERSION,
     )
 

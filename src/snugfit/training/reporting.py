@@ -8,7 +8,7 @@ from typing import Any
 from snugfit.checkpoint import records
 from snugfit.errors import DamageError, UsageError
 from snugfit.folders import DETAILS_NAME, REPORT_NAME
-from snugfit.report.page import Records, render
+from snugfit.report.page import Records, plotly_script, render
 from snugfit.sizes import counted
 from snugfit.training.metrics import LAYERS_NAME, MetricsFile
 from snugfit.training.run_folder import is_run, read_run
@@ -27,7 +27,7 @@ def write_report(run: Path, say: Callable[[str], None], out: Path | None = None)
     out = out or run / REPORT_NAME
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UsageError(f"--out names the page itself, such as {REPORT_NAME}, and not {out}.")
-    gaps: list[str] = []
+    plotly, gaps = plotly_script(), list[str]()
     described, details = read_run(run), _details(run, gaps)
     if described is None or not isinstance(described.get("settings"), dict):
         described = {}
@@ -46,7 +46,7 @@ def write_report(run: Path, say: Callable[[str], None], out: Path | None = None)
             events.append({key: line[key] for key in line.keys() - set(_COLUMNS)})
     totals = (metrics.lines(), seconds, int(peak_bytes), samples.lines(), events, gaps)
     with records.understanding(run / DETAILS_NAME):
-        page = render(Records(run.resolve().name, described, details, *totals))
+        page = render(Records(run.resolve().name, described, details, *totals), plotly)
     with (
         records.understanding(run / "run.json"),
         records.writing(out),
