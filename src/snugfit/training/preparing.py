@@ -16,11 +16,14 @@ from snugfit.errors import UsageError
 from snugfit.models import loading, sources, tasks
 from snugfit.models.references import Reference, resolve
 from snugfit.models.sources import Source
+from snugfit.names import WRITING
 from snugfit.quantization.pipeline import Progress, quantize_shapes
 from snugfit.quantization.scheme import Scheme
+from snugfit.training.classification_data import read_labelled
 from snugfit.training.course import Course
 from snugfit.training.job import Job, made_trainable, order_of, steps_in_an_epoch, strategy_for
-from snugfit.training.material import Material, read_material
+from snugfit.training.language_data import read_language
+from snugfit.training.material import Material, Say
 from snugfit.training.quantizing import make_base, on_own_base
 from snugfit.training.settings import Settings
 from snugfit.training.task_choice import choose_task
@@ -66,12 +69,25 @@ def _read(
     settings = _fitted_to_model(settings, reference, config)
     if recorded and settings.warmup_steps is None:
         settings = replace(settings, warmup_steps=recorded.rates.warmup_steps)
-    material = read_material(settings, reference, config, say)
+    material = _read_material(settings, reference, config, say)
     assert settings.batch_size
     size = min(settings.batch_size, len(material.examples) or settings.batch_size)
     order = order_of(material.examples, settings, size)
     settings = settings.for_data(steps_in_an_epoch(order, material), len(material.held_out or ()))
     return settings, reference, material, order
+
+
+def _read_material(settings: Settings, reference: Reference, config: Any, say: Say) -> Material:
+    if settings.task in WRITING:
+        material = read_language(settings, reference.tokenizer, say)
+    else:
+        material = read_labelled(settings, reference, config, say)
+    system.trim_heap()
+    if material.stream is None:
+        return material
+    # Nothing before this has taken as much as the tokenizer and a shard did.
+    reading_bytes = max(system.high_water_bytes() - system.resident_bytes(), 0)
+    return replace(material, stream=replace(material.stream, reading_bytes=reading_bytes))
 
 
 def _job(

@@ -24,7 +24,7 @@ from snugfit.models.references import Reference, resolve
 from snugfit.models.sources import longest_input
 from snugfit.models.tasks import Task
 from snugfit.training.evaluation import Evaluation, Evaluator, Progress
-from snugfit.training.material import no_examples
+from snugfit.training.language_data import no_examples
 from snugfit.training.placing import placed, precision_on
 from snugfit.training.refusals import refusing
 from snugfit.training.settings import Trial, fitted_length
