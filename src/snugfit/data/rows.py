@@ -15,10 +15,15 @@ LONGEST_ROW = 8 * MIB
 """In characters."""
 TOO_LONG = f"this row has more than {LONGEST_ROW:,} characters. Cut it into several."
 _PLACES_SHOWN = 5
+_SKIP_ADVICE = " --skip-bad-rows leaves such rows out."
 
 
 class RowError(Exception):
     """What is wrong with a row. The reader adds the file and the line."""
+
+
+class UnusableRow(RowError):
+    """A valid row that this model or these options cannot take. The message has the remedy."""
 
 
 class Place(NamedTuple):
@@ -108,9 +113,8 @@ class Ledger:
             yield
         except RowError as error:
             if not self._skips:
-                raise UsageError(
-                    f"{place}: {error} --skip-bad-rows leaves such rows out."
-                ) from None
+                advice = "" if isinstance(error, UnusableRow) else _SKIP_ADVICE
+                raise UsageError(f"{place}: {error}{advice}") from None
             self._skipped.add(place)
             self._first_fault = self._first_fault or str(error)
 
