@@ -13,12 +13,22 @@ QUANTIZED_BASE = "quantized-base"
 """The model that a run with --quantize trains on."""
 QUANTIZATION_NAME, QUANTIZED_WEIGHTS_NAME = "quantization.json", "quantized.safetensors"
 ADAPTER_NAME = "adapter_config.json"
+SET_ASIDE = "set-aside-"
+"""Begins the name of what was in the way, and is kept for its owner to look at."""
 
 
 def has_run_layout(folder: Path) -> bool:
     """Even if one of its parts is damaged or missing."""
     marks = (f"{TEMPLATE}/{SEAL_NAME}", "run.json", f"{CHECKPOINTS}/step-*/checkpoint.json")
     return sum(any(folder.glob(mark)) for mark in marks) > 1
+
+
+def set_aside(path: Path) -> Path:
+    """Renames it, and returns where it is now. A link is renamed, and not what it leads to."""
+    target = path.with_name(SET_ASIDE + path.name)
+    while os.path.lexists(target):
+        target = target.with_name(f"{target.name}_")
+    return path.rename(target)
 
 
 def cache_folder() -> Path:

@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import shutil
+import time
 from pathlib import Path
 
 import filelock
@@ -15,7 +16,7 @@ from oracle import adamw, squared
 from torch import nn
 
 from snugfit import Checkpointer, CheckpointError, SnugfitError, SnugfitWarning
-from snugfit.checkpoint import stored
+from snugfit.checkpoint import pruning, stored
 
 
 class Job:
@@ -196,6 +197,58 @@ def test_damage_to_the_best_is_named(job):
     os.truncate(best / "checkpoint.json", 9)
     with pytest.warns(SnugfitWarning, match=r"step-000003.*Using step 4"):
         job.restore("best")
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_damaged_best_does_not_displace_the_next_best(tmp_path, message):
+    job = Job(tmp_path / "checkpoints", keep=2)
+    best, *_ = job.save(3, loss=0.5), job.save(4, loss=0.51), job.save(5, loss=0.9)
+    DAMAGE[message](best)
+    with pytest.warns(SnugfitWarning, match="is now set-aside-step-000003"):
+        job.save(6, loss=1)
+    job.save(7, loss=1)
+    assert job.names() == ["set-aside-step-000003", "step-000004", "step-000006", "step-000007"]
+    assert job.restore("best") == 4
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_damaged_checkpoints_do_not_count_among_the_latest(job, message):
+    job.save(3)
+    time.sleep(0.03)
+    job.save(4)
+    DAMAGE[message](job.folder / "step-000003")
+    with pytest.warns(SnugfitWarning, match="is now set-aside-step-000003"):
+        job.save(5)
+    assert job.names() == ["set-aside-step-000003", "step-000002", "step-000004", "step-000005"]
+
+
+def test_the_best_is_read_again_though_its_files_look_unchanged(tmp_path, monkeypatch):
+    monkeypatch.setattr(pruning, "_stamp_of", lambda _: [])
+    job = Job(tmp_path, keep=2)
+    best, *_ = job.save(3, loss=0.5), job.save(4, loss=0.51), job.save(5, loss=0.9)
+    zero_16_kib(best / "weights.safetensors")
+    with pytest.warns(SnugfitWarning, match="does not match its checksum"):
+        job.save(6)
+    assert job.restore("best") == 4
+
+
+def test_a_save_does_not_read_all_that_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(pruning, "_TICK_NS", 0)
+    monkeypatch.setattr(pruning, "_SLOW_TICK_NS", 0)
+    job, read, names = Job(tmp_path, keep=5), stored.read, []
+    for step in range(3, 9):
+        job.save(step, loss=step)
+    monkeypatch.setattr(stored, "read", lambda folder: names.append(folder.name) or read(folder))
+    job.save(9, loss=9)
+    assert names == ["step-000008", "step-000003"]
+
+
+def test_pruning_leaves_what_the_user_put_in_a_checkpoint(tmp_path):
+    job = Job(tmp_path, keep=2)
+    (job.first / "notes.txt").write_text("mine")
+    job.save(3)
+    job.save(4)
+    assert [path.name for path in job.first.iterdir()] == ["notes.txt"]
 
 
 def test_a_save_never_destroys_what_it_does_not_know(job):

@@ -18,9 +18,10 @@ from snugfit.arguments import require_optimizer
 from snugfit.checkpoint import encoding, optimizer_state, records, series, sharing, stored
 from snugfit.checkpoint.holders import holders_of, load_all_or_none
 from snugfit.checkpoint.model_state import Change, ModelState
+from snugfit.checkpoint.pruning import Pruner
 from snugfit.checkpoint.stored import OPTIMIZER, STATE, WEIGHTS, Checkpoint, Contents
 from snugfit.errors import CheckpointError, ContractError, DamageError, SnugfitWarning, UsageError
-from snugfit.folders import CHECKPOINTS_KEPT
+from snugfit.folders import CHECKPOINTS_KEPT, set_aside
 from snugfit.runtime.calls import in_turn
 from snugfit.step import attachments
 from snugfit.step.choices import Choices
@@ -43,7 +44,7 @@ class Checkpointer:
         scheduler: Any with a `state_dict`.
         include: Names of frozen tensors or modules to store as well.
         state: Your own objects by name: each a `torch.Generator`, or with a `state_dict`.
-        keep: How many of the latest checkpoints stay. The one with the lowest loss does too.
+        keep: How many of the latest whole checkpoints stay. That with the lowest loss does too.
         group: As for `TrainStep`. All the workers call `save` and `restore`. The first writes one
             checkpoint for them all, which any number of workers can restore.
 
@@ -73,7 +74,8 @@ class Checkpointer:
             )
         if optimizer is not None:
             require_optimizer(optimizer)
-        self._directory, self._keep = Path(directory).absolute(), _whole_number("keep", keep, 1)
+        self._directory = Path(directory).absolute()
+        self._pruner = Pruner(self._directory, _whole_number("keep", keep, 1))
         self._model, self._optimizer, self._workers = model, optimizer, workers_of(group)
         self._team = sharing.Team(self._workers, model, optimizer)
         self._tensors = ModelState(model, [include] if isinstance(include, str) else include or ())
@@ -99,9 +101,9 @@ class Checkpointer:
             contents, unwanted = self._meet_those_present(contents)
             path = series.add(directory, step, lambda to: stored.write(to, contents, tensors))
             for other in unwanted:
-                series.set_aside(other)
+                set_aside(other)
             self._passed_over, self._own = [], path
-            series.prune(directory, self._keep)
+            self._pruner.prune(path)
         return path.name
 
     def restore(self, step: int | Literal["best"] | None = None) -> int:

@@ -143,6 +143,8 @@ def replacing(path: Path) -> Iterator[Path]:
     """Gives a file to write, which then takes the place of `path` whole or not at all."""
     partial = path.with_name(f".{path.name}.partial")
     try:
+        # A link of that name would be written through.
+        partial.unlink(missing_ok=True)
         yield partial
         flush(partial)
         partial.replace(path)

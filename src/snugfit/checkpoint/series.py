@@ -8,6 +8,7 @@ import re
 import shutil
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from snugfit.checkpoint.stored import Checkpoint
 from snugfit.errors import CheckpointError, DamageError, SnugfitWarning
 
 _NAME = re.compile(r"step-(\d{6,})(?:\.(\d+))?")
-_SAVING, _REMOVING, _SET_ASIDE = ".saving-", ".removing-", "set-aside-"
+_SAVING, REMOVING = ".saving-", ".removing-"
 # As transformers' Trainer, Lightning and torch.save users name theirs.
 _FOREIGN = re.compile(r"(checkpoint|step)-\d+|.*\.(ckpt|pth?)")
 
@@ -76,6 +77,15 @@ def read_entry(entry: Entry) -> Checkpoint:
     return checkpoint
 
 
+def best_whole(directory: Path, last_step: int) -> tuple[float, int] | None:
+    """The lowest loss of a whole checkpoint up to `last_step`, and its step."""
+    for loss, entry in by_loss(entry for entry in entries(directory) if entry.step <= last_step):
+        with suppress(DamageError):
+            read_entry(entry)
+            return loss, entry.step
+    return None
+
+
 def find(directory: Path, step: int | str | None = None) -> Checkpoint | None:
     """The newest whole checkpoint, the "best" or that of a `step`. None if there never was one.
 
@@ -130,7 +140,7 @@ def _refuse_foreign(directory: Path) -> None:
 def add(directory: Path, step: int, write: Callable[[Path], None]) -> Path:
     """`write` fills a folder, and flushes it."""
     for path in _paths_in(directory):
-        if path.name.startswith((_SAVING, _REMOVING)):
+        if path.name.startswith((_SAVING, REMOVING)):
             shutil.rmtree(path, ignore_errors=True)
     matches = filter(None, (_NAME.fullmatch(path.name) for path in _paths_in(directory)))
     repeats = [int(match[2] or 0) + 1 for match in matches if int(match[1]) == step]
@@ -144,27 +154,3 @@ def add(directory: Path, step: int, write: Callable[[Path], None]) -> Path:
         shutil.rmtree(staging, ignore_errors=True)
     records.flush(directory)
     return directory / name
-
-
-def set_aside(path: Path) -> None:
-    """It is no longer one of the series, and is kept for its owner to look at."""
-    target = path.with_name(_SET_ASIDE + path.name)
-    while target.exists():
-        target = target.with_name(f"{target.name}_")
-    path.rename(target)
-
-
-def prune(directory: Path, keep: int) -> None:
-    """The last `keep` steps stay, and so does the one with the lowest loss."""
-    listed = entries(directory)
-    latest = list({entry.step: entry for entry in listed}.values())
-    kept = set(latest[-keep:])
-    if len(latest) > keep:
-        kept.update(entry for _, entry in by_loss(latest)[:1])
-    for path in (entry.path for entry in listed if entry not in kept):
-        # A folder that is half removed must not look like a damaged checkpoint.
-        doomed = path.rename(path.with_name(_REMOVING + path.name))
-        if doomed.is_symlink():
-            doomed.unlink()
-        else:
-            shutil.rmtree(doomed)
