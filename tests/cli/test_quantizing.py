@@ -4,20 +4,25 @@ import json
 import os
 import re
 import shutil
+from dataclasses import asdict, replace
 from pathlib import Path
 
+import huggingface_hub
 import peft
 import pytest
 import torch
 import transformers
 from runs import contents, run, settings_in
 from safetensors.torch import load_file
-from tiny_hub import save_model, tiny_decoder
+from tiny_hub import save_model, sums, tiny_decoder, write_rows
 from typer.testing import CliRunner
 
 import snugfit
+from snugfit.checkpoint import records
 from snugfit.cli import app, libraries
-from snugfit.models import quantized
+from snugfit.models import quantized, seals
+from snugfit.models.sources import Source
+from snugfit.training import fitting, forecast
 from snugfit.weights.stored_weight import packed_of
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/quantized-format-1"
@@ -120,9 +125,6 @@ def test_a_merged_export_is_the_unpacked_base_plus_the_update(tmp_path, settings
             assert torch.allclose(merged[f"{name}.weight"], base + update, atol=1e-8, rtol=1e-6)
     invoke("export run --out adapter")
     assert torch.equal(logits("adapter"), logits("run"))
-    assert peft.PeftConfig.from_pretrained("adapter").base_model_name_or_path == str(
-        tmp_path / kind
-    )
     with pytest.raises(snugfit.ContractError, match="has other values"):
         snugfit.load("run", base=kind)
 
@@ -149,6 +151,156 @@ def test_a_run_keeps_its_own_base_resumes_on_it_and_moves_with_it(tmp_path, sett
     assert torch.equal(logits("again"), logits("whole"))
     assert torch.equal(logits("again/checkpoints/step-000004"), logits("whole"))
     assert "ok       quantized-base" in invoke("verify again")
+
+
+@pytest.mark.parametrize("options", [{"quantize": 4}, {"model": "small"}])
+def test_plain_peft_is_sent_to_the_original_base_only_on_request(settings, options):
+    invoke("quantize model --out small")
+    _, said = run(settings(steps=2, lr=0.01, **options))
+    assert "Plain PEFT cannot open it" in said
+    assert "--original-base" in invoke("export run --out adapter")
+    for folder in ("run", "adapter"):
+        with pytest.raises(OSError, match=r"model\.safetensors"):
+            peft.AutoPeftModelForCausalLM.from_pretrained(folder)
+    assert "its results differ" in invoke("export run --out plain --original-base")
+    original = transformers.AutoModelForCausalLM.from_pretrained("model", dtype="float32")
+    expected = logits(peft.PeftModel.from_pretrained(original, "run"))
+    plain = peft.AutoPeftModelForCausalLM.from_pretrained("plain", dtype="float32")
+    assert torch.equal(logits(plain), expected)
+    assert torch.allclose(logits("plain"), expected, atol=1e-6)
+    assert not torch.allclose(logits("run"), expected, atol=1e-4)
+
+    Path("model").rename("gone")
+    for line, message in (
+        ("export run --format merged", "cannot go with --format merged"),
+        ("export small", "has no adapter"),
+        ("export plain --base gone", "is not quantized"),
+        ("export run", "is no longer there"),
+    ):
+        with pytest.raises(snugfit.SnugfitError, match=message):
+            invoke(f"{line} --out new --original-base")
+    assert not Path("new").exists()
+
+
+def test_a_result_that_names_the_original_opens_on_its_base_and_is_put_right(tmp_path, settings):
+    run(job := settings(quantize=4, steps=1, lr=0.01))
+    expected, before = logits("run"), contents(job.out)
+    path, seal = Path("run/adapter_config.json"), seals.read_seal(job.out)
+    path.write_text(path.read_text().replace("run/quantized-base", "model"))
+    files = seal.files | {path.name: records.describe_file(path)}
+    seals.FORMAT.write(job.out / "snugfit.json", asdict(replace(seal, files=files)))
+    assert torch.equal(logits("run"), expected)
+    run(job)
+    assert contents(job.out) == before
+
+
+def test_an_adapter_names_a_relative_base_from_any_directory(tmp_path, settings):
+    run(settings(model="model", steps=1))
+    invoke("export run --out adapter --base model")
+    config = peft.LoraConfig(target_modules=["q_proj"])
+    peft.get_peft_model(snugfit.load("model"), config).save_pretrained("own")
+    for folder in ("run", "adapter", "own"):
+        named = peft.PeftConfig.from_pretrained(folder).base_model_name_or_path
+        assert named == str(tmp_path / "model")
+
+
+def test_a_hub_base_is_named_by_the_commit_that_was_used(tmp_path, settings, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    repository, commit = tmp_path / "hub/models--some--model", "a" * 40
+    shutil.copytree("model", repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/v1").write_text(commit)
+    job = settings(model="some/model", revision="v1", steps=1)
+    run(job)
+    invoke("export run --out adapter")
+    snugfit.quantize(model := snugfit.load("some/model", revision="v1"))
+    model.save_pretrained("small")
+    assert quantized.origin_of(Source("small")) == Source("some/model", commit)
+    run(replace(job, quantize=4, out=tmp_path / "packed"))
+    invoke("export packed --out plain --original-base")
+    for folder in ("run", "adapter", "plain"):
+        config = peft.PeftConfig.from_pretrained(folder)
+        assert (config.base_model_name_or_path, config.revision) == ("some/model", commit)
+
+
+def fail_after_quantizing(job):
+    def refuse(*_):
+        raise snugfit.BudgetError("Too small.", 1)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fitting, "fit", refuse)
+        with pytest.raises(snugfit.BudgetError):
+            run(job)
+    return contents(job.out / "quantized-base")
+
+
+def test_a_base_outlives_a_refusal_and_the_same_job_uses_it(settings):
+    base = fail_after_quantizing(job := settings(quantize=4, steps=1))
+    assert [path.name for path in job.out.iterdir()] == ["quantized-base"]
+    assert "Quantizing" not in run(replace(job, lr=0.1))[1]
+    assert contents(job.out / "quantized-base") == base
+
+
+@pytest.mark.parametrize("change", ["bits", "data", "weights", "configuration", "damage"])
+def test_a_base_that_was_made_otherwise_is_set_aside(tmp_path, settings, change):
+    fail_after_quantizing(job := settings(quantize=4, steps=1))
+    if change == "bits":
+        job = replace(job, quantize=8)
+    elif change == "data":
+        write_rows(job.data, sums()[:8])
+    elif change == "weights":
+        other = transformers.AutoModelForCausalLM.from_pretrained("model")
+        other.model.norm.weight.data *= 2
+        job = replace(job, model=str(save_model(tmp_path / "other", other)))
+    elif change == "configuration":
+        config = json.loads(Path("model/config.json").read_text())
+        Path("model/config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5}))
+    else:
+        os.truncate("run/quantized-base/quantized.safetensors", 999)
+    base = contents(job.out / "quantized-base")
+    assert "is now" in run(job)[1]
+    assert contents(job.out / "set-aside-quantized-base") == base
+    assert contents(job.out / "quantized-base") != base
+
+
+def test_a_base_that_was_left_is_no_part_of_a_run_on_another(tmp_path, settings):
+    fail_after_quantizing(settings(quantize=2, steps=1))
+    run(settings(quantize=4, steps=1, out=tmp_path / "first"))
+    run(settings(model="first/quantized-base", steps=1))
+    assert snugfit.load("run").name_or_path == str(tmp_path / "first/quantized-base")
+    assert "damaged" not in invoke("verify run")
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_a_users_own_quantized_base_is_never_deleted_or_overwritten(is_link):
+    invoke("quantize model --out " + ("small" if is_link else "run/quantized-base"))
+    if is_link:
+        Path("run").mkdir()
+        Path("run/quantized-base").symlink_to("../small")
+    before = contents(Path("run/quantized-base"))
+    for line, message in (
+        ("run/quantized-base sums.jsonl --prompt-field typo", "typo"),
+        ("model sums.jsonl --quantize 8", "Move it, or choose another --out"),
+    ):
+        with pytest.raises(snugfit.SnugfitError, match=message):
+            invoke(f"train {line} --out run")
+        assert contents(Path("run/quantized-base")) == before
+
+
+def test_the_budget_that_quantizing_asks_for_is_enough_for_training_too(settings):
+    job = settings(quantize=4, steps=1, budget="50MiB")
+    with pytest.raises(snugfit.BudgetError, match="Training after that needs") as caught:
+        run(job)
+    assert not job.out.exists()
+    assert f"Try --budget {caught.value.minimum_bytes // 2**20}MiB" in str(caught.value)
+    run(replace(job, budget=f"{caught.value.minimum_bytes // 2**20}MiB"))
+
+
+def test_that_budget_is_trainings_where_training_needs_more(settings, monkeypatch):
+    monkeypatch.setattr(forecast, "smallest_budget", lambda *_: 2**36)
+    with pytest.raises(snugfit.BudgetError, match="Try --budget 65568MiB"):
+        run(settings(quantize=4, budget="50MiB"))
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,12 @@ import snugfit
 from snugfit import SnugfitError, SnugfitWarning
 from snugfit.checkpoint import stored
 from snugfit.models import seals
+from snugfit.models.references import resolve
 from snugfit.runtime import timing
 from snugfit.runtime.optimizers import Updater
 from snugfit.step import plan_cache
 from snugfit.training.course import fixed_settings
+from snugfit.training.evaluation import Evaluator
 from snugfit.training.optimization import Rates
 from snugfit.training.verification import verify
 
@@ -251,6 +253,61 @@ def test_the_best_checkpoint_by_evaluation_loss_is_kept(settings, tmp_path):
     )
     assert torch.equal(first.lm_head.weight, second.lm_head.weight)
     assert not torch.equal(first.lm_head.weight, snugfit.load(job.out).lm_head.weight)
+
+
+def test_a_later_step_takes_the_place_of_a_damaged_best(settings, tmp_path, monkeypatch):
+    job = settings(steps=4, eval=tmp_path / "sums.jsonl", eval_every=1, keep=1)
+    evaluate, scripted = Evaluator.__call__, iter([0.1, 0.5, 0.6, 0.7])
+    monkeypatch.setattr(
+        Evaluator, "__call__", lambda *given: replace(evaluate(*given), loss=next(scripted))
+    )
+
+    def damage(metrics, *_):
+        if metrics.step == 2:
+            os.truncate(job.out / "checkpoints/step-000001/weights.safetensors", 0)
+
+    with pytest.warns(SnugfitWarning, match="set-aside-step-000001"):
+        _, said = run(job, damage)
+    assert "Step 2 had the lowest" in said
+    assert resolve(str(job.out), best=True).seal.step == 2
+
+
+def test_the_users_files_in_a_run_are_set_aside_and_not_overwritten(settings):
+    run(job := settings(steps=1))
+    for name in ("chat_template.jinja", "template/tokenizer.json", "report.html"):
+        (job.out / name).write_text("mine")
+    _, said = run(replace(job, steps=2))
+    for name in ("set-aside-chat_template.jinja", "template/set-aside-tokenizer.json"):
+        assert (job.out / name).read_text() == "mine"
+        assert name in said
+    assert len(list(job.out.rglob("set-aside-*"))) == 2
+    assert (job.out / "report.html").read_text() == "mine"
+    assert "is not a report of snugfit's" in said
+
+
+def test_a_failed_first_step_deletes_only_what_its_command_made(settings, tmp_path):
+    run(job := settings(steps=1))
+    (folder := tmp_path / "own/template").mkdir(parents=True)
+    (folder / "notes.txt").write_text("mine")
+    shutil.copy(job.out / "run.json", folder.parent)
+    broken = tiny_decoder()
+    torch.nn.init.constant_(broken.model.norm.weight, torch.nan)
+    model = save_model(folder / "model", broken)
+    before = contents(folder)
+    with pytest.raises(SnugfitError, match="The loss is nan"):
+        run(replace(job, model=str(model), out=folder.parent))
+    assert before.items() <= contents(folder).items()
+    assert sorted(path.name for path in folder.parent.glob("[a-z]*")) == ["run.json", "template"]
+
+
+@pytest.mark.parametrize("name", ["template/a", "checkpoints/a", "config.json", ".lock", ".saving"])
+def test_a_folder_with_the_users_files_under_a_runs_names_is_refused(settings, name):
+    path = (job := settings(steps=1)).out / name
+    path.parent.mkdir(parents=True)
+    path.write_text("mine")
+    with pytest.raises(SnugfitError, match="already holds other files"):
+        run(job)
+    assert path.read_text() == "mine"
 
 
 def test_a_peft_adapter_is_trained_further(settings, tmp_path):

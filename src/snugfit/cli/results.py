@@ -15,7 +15,7 @@ from snugfit.cli.options import (
     TrustRemoteCode,
     option,
 )
-from snugfit.errors import CheckpointError
+from snugfit.errors import CheckpointError, UsageError
 from snugfit.folders import REPORT_NAME
 from snugfit.sizes import format_size
 from snugfit.training.settings import budget_in_bytes
@@ -33,14 +33,27 @@ def export(
     dtype: Annotated[
         Literal["float32", "bfloat16", "float16"], option("The 16-bit types round the weights.")
     ] = "float32",
+    original_base: Annotated[
+        bool,
+        option(
+            "Write an adapter that was trained on a quantized base for the unquantized model. "
+            "Plain PEFT then opens it, and its results differ.",
+            "--original-base",
+        ),
+    ] = False,
     best: Best = False,
     base: Base = None,
     budget: Budget = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Write an adapter or a merged model. Plain PEFT and transformers open them."""
+    """Write an adapter for PEFT, or a merged model for transformers."""
     from snugfit.training.run_folder import check_out, holding
 
+    if original_base and kind == "merged":
+        raise UsageError(
+            "--original-base is for an adapter, so it cannot go with --format merged. To merge "
+            "into the original, export with --original-base, and then export that as merged."
+        )
     budget_bytes = budget_in_bytes(budget)
     check_out(out, resumable=False)
 
@@ -54,18 +67,23 @@ def export(
     sources.TRUSTS_REMOTE_CODE.set(trust_remote_code)
     reference = references.resolve(run, best=best, base=base)
     merge = kind == "merged" or (kind is None and reference.adapter is None)
+    original = exporting.original_base(reference) if original_base else None
     with holding(out, resumable=False) as folder:
         nbytes = folder.publish(
-            lambda to: exporting.export(reference, to, merge, getattr(torch, dtype), budget_bytes)
+            lambda to: exporting.export(
+                reference, to, merge, getattr(torch, dtype), budget_bytes, for_base=original
+            )
         )
     step = "" if reference.seal.step is None else f" of step {reference.seal.step:,}"
     task = Task.of(sources.load_config(reference.whole), reference.seal.usage)
-    opener = exporting.how_to_open(str(out), merge, dtype, reference.whole, task)
+    opener = exporting.how_to_open(str(out), merge, dtype, original or reference.whole, task)
     print(
         f"Wrote the {'model' if merge else 'adapter'}{step} to {out}: {format_size(nbytes)} in "
         f"{dtype}. Open it with\n{opener}"
     )
-    if kind is None and not merge:
+    if original:
+        print(f"It is for {original.name}, on which its results differ from those of training.")
+    elif kind is None and not merge:
         print("For a whole model, which opens without PEFT or the base, add --format merged.")
 
 
@@ -79,7 +97,10 @@ def report(
 ) -> None:
     """Write one HTML page about a run. It opens in any browser, with no network."""
     from snugfit.training.reporting import write_report
+    from snugfit.training.run_folder import check_report
 
+    if (page := out or run / REPORT_NAME).suffix.lower() in (".html", ".htm"):
+        check_report(page)
     print(f"Wrote {write_report(run, libraries.say_aside, out)}.")
 
 

@@ -1,6 +1,7 @@
 """Writes a result that plain transformers and PEFT open: an adapter or a whole model, sealed."""
 
 import copy
+import json
 import shutil
 import tempfile
 import zlib
@@ -16,8 +17,8 @@ import torch
 
 from snugfit import system
 from snugfit.errors import BudgetError, StorageError, UsageError
-from snugfit.folders import SEAL_NAME
-from snugfit.models import loading, merging, saving, sources
+from snugfit.folders import ADAPTER_NAME, SEAL_NAME
+from snugfit.models import loading, merging, quantized, saving, sources
 from snugfit.models.adapters import WEIGHTS_NAME as ADAPTER_WEIGHTS_NAME
 from snugfit.models.references import Reference
 from snugfit.models.seals import Base, Seal, write_seal
@@ -84,9 +85,8 @@ def write_result(
     if is_adapter:
         assert seal.base is not None
         config = copy.copy(model.active_peft_config)
-        # PEFT cannot open a quantized base, so it is sent to the original.
-        base = seal.base.origin or seal.base.source
-        config.base_model_name_or_path, config.revision = base.name, base.revision
+        # Even a quantized one, which PEFT refuses: on any other, its results would be wrong.
+        config.base_model_name_or_path, config.revision = seal.base.name, seal.base.revision
         config.inference_mode = True
         if config.task_type is None and model.can_generate() and sources.is_causal(model.config):
             config.task_type = "CAUSAL_LM"
@@ -102,6 +102,12 @@ def write_result(
     write_seal(folder, seal if is_adapter else replace(seal, base=None))
 
 
+def names_base(folder: Path, base: Base) -> bool:
+    """Whether the whole result in the folder sends plain PEFT to that base."""
+    config = json.loads((folder / ADAPTER_NAME).read_bytes())
+    return Source(config["base_model_name_or_path"], config.get("revision")) == base.source
+
+
 def result_tensors(model: Any) -> Mapping[str, torch.Tensor]:
     """Under the names that PEFT or transformers expects."""
     if not isinstance(model, peft.PeftModel):
@@ -114,10 +120,42 @@ def result_tensors(model: Any) -> Mapping[str, torch.Tensor]:
     return found
 
 
+def original_base(reference: Reference) -> Source:
+    """The model that an adapter's quantized base was made from."""
+    sources.load_config(reference.whole)
+    if reference.adapter is None:
+        raise UsageError(f"{reference.name} has no adapter. Leave out --original-base.")
+    sources.weight_files(reference.whole, fetch=True)
+    if not sources.is_quantized(reference.whole):
+        raise UsageError(
+            f"The base of {reference.name} is not quantized, so it is the original. Leave out "
+            "--original-base."
+        )
+    if (origin := quantized.origin_of(reference.whole)) is None:
+        raise UsageError(
+            f"{reference.whole.name} does not say which model it was made from. Use --format "
+            "merged in place of --original-base."
+        )
+    if Path(origin.name).is_absolute() and not Path(origin.name).exists():
+        raise UsageError(
+            f"The original base of {reference.name}, {origin.name}, is no longer there. Put it "
+            "back, or use --format merged in place of --original-base."
+        )
+    return origin
+
+
 def export(
-    reference: Reference, folder: Path, merge: bool, dtype: torch.dtype, budget_bytes: int | None
+    reference: Reference,
+    folder: Path,
+    merge: bool,
+    dtype: torch.dtype,
+    budget_bytes: int | None,
+    for_base: Source | None = None,
 ) -> int:
-    """Fills an empty folder, and returns the bytes of the weights."""
+    """Fills an empty folder, and returns the bytes of the weights.
+
+    An adapter names the base that it was trained on, unless it is to be `for_base`.
+    """
     # It says what is wrong with a name that stands for nothing.
     sources.load_config(reference.whole)
     if not merge and reference.adapter is None:
@@ -137,7 +175,7 @@ def export(
     if merge:
         model.config.dtype = dtype
     else:
-        seal = replace(seal, base=Base.of(sources.pinned(reference.whole)))
+        seal = replace(seal, base=Base.of(sources.pinned(for_base or reference.whole)))
     tensors = {name: _converted(name, tensor, dtype) for name, tensor in tensors.items()}
     nbytes = sum((t.like if isinstance(t, Computed) else t).nbytes for t in tensors.values())
     # One that is packed as its transpose is unpacked whole, and then turned.
@@ -155,8 +193,10 @@ def export(
 def how_to_open(folder: str, is_whole: bool, dtype: str, base: Source, task: Task) -> str:
     if not is_whole and sources.is_quantized(base):
         return (
-            f"  snugfit.load({folder!r})\nIts base is quantized, and plain PEFT would put it on "
-            "the original. For other tools, use `snugfit export --format merged`."
+            f"  snugfit.load({folder!r})\nIt was trained on the quantized model {base.name}, and "
+            "needs that. Plain PEFT cannot open it. For other tools, `snugfit export --format "
+            "merged` gives the same results, and `snugfit export --original-base` an adapter for "
+            "the unquantized model, on which they differ."
         )
     if task.labels and not is_whole:
         return (

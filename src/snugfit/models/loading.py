@@ -20,7 +20,7 @@ from snugfit.errors import SnugfitWarning, UsageError
 from snugfit.folders import ADAPTER_NAME
 from snugfit.models.quantized import packed_weights
 from snugfit.models.references import Reference, resolve
-from snugfit.models.saving import save_pretrained
+from snugfit.models.saving import SOURCE_MARK, save_pretrained
 from snugfit.models.sources import (
     TRUSTS_REMOTE_CODE,
     Source,
@@ -30,6 +30,7 @@ from snugfit.models.sources import (
     is_quantized,
     load_config,
     opening,
+    pinned,
     weight_files,
 )
 from snugfit.models.tasks import Task
@@ -196,7 +197,10 @@ def open_model(
             use_kernels=False,
             **origin,
         )
-    model.name_or_path = model.config.name_or_path = source.name
+    # PEFT saves this name with an adapter, and a relative one would depend on the directory.
+    found_at = pinned(source)
+    model.name_or_path = model.config.name_or_path = found_at.name
+    setattr(model, SOURCE_MARK, found_at)
     if tensors and model.can_generate():
         _load_generation_config(model, source)
     made = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}

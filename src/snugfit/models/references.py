@@ -6,7 +6,7 @@ from pathlib import Path
 
 from snugfit.checkpoint import series, stored
 from snugfit.checkpoint.stored import Checkpoint
-from snugfit.errors import CheckpointError, DamageError, SnugfitWarning, UsageError
+from snugfit.errors import CheckpointError, DamageError, SnugfitError, SnugfitWarning, UsageError
 from snugfit.folders import CHECKPOINTS, QUANTIZED_BASE, SEAL_NAME, TEMPLATE, has_run_layout
 from snugfit.models import seals, sources
 from snugfit.models.seals import Base, Seal
@@ -108,15 +108,27 @@ def _of_files(source: Source, base: str | None, is_checked: bool) -> Reference:
     if (whole := sources.adapter_base(source, base)) is None:
         return Reference(source.name, source, source, seal=seal)
     if base is None and seal.base:
-        whole = _quantized_base(folder, seal.base) or whole
+        whole = quantized_base(folder, seal.base) or whole
     has_own = sources.has_tokenizer(source) or sources.has_image_processor(source)
     tokenizer = source if has_own else whole
     return Reference(source.name, whole, tokenizer, source, seal=seal)
 
 
-def _quantized_base(folder: Path, base: Base) -> Source | None:
-    """PEFT's configuration names the original instead. A run's own base moves with the run."""
+def quantized_base(folder: Path, base: Base) -> Source | None:
+    """Where a result's base is, if it is a quantized one. A run's own base moves with the run."""
     own = (folder.resolve().parent if folder.name == TEMPLATE else folder) / QUANTIZED_BASE
     if Path(base.name).name == QUANTIZED_BASE and own.is_dir():
-        return Source(str(own.resolve()))
+        source = Source(str(own.resolve()))
+        # An earlier command may have left one there, while this run is on another run's.
+        is_only = source.name == base.name or not Path(base.name).is_dir()
+        if is_only or _has_weights_of(source, base):
+            return source
+    # The seal is believed, for the adapter_config.json of an older result names the original.
     return base.source if base.origin else None
+
+
+def _has_weights_of(source: Source, base: Base) -> bool:
+    try:
+        return Base.of(source).tensors == base.tensors
+    except SnugfitError:
+        return False

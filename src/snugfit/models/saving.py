@@ -19,6 +19,8 @@ from snugfit.weights.stored_weight import StoredWeight, packed_of
 from snugfit.weights.tensor_files import write_tensors
 
 WEIGHTS_NAME = "model.safetensors"
+SOURCE_MARK = "_snugfit_source"
+"""The attribute of a loaded model that has its source, with the hub's commit."""
 
 
 def save_pretrained(model: Any, save_directory: str | os.PathLike[str], **options: Any) -> None:
@@ -64,7 +66,9 @@ def save_configuration(model: Any, folder: Path) -> None:
 def _origin(model: Any) -> Source | None:
     if not (name := model.name_or_path):
         return None
-    source = Source(str(Path(name).resolve()) if Path(name).is_dir() else name)
+    source = getattr(model, SOURCE_MARK, None)
+    if source is None or source.name != name:
+        source = Source(str(Path(name).resolve()) if Path(name).is_dir() else name)
     return origin_of(source) if Path(name, QUANTIZATION_NAME).exists() else source
 
 

@@ -1,6 +1,7 @@
 """What a job will cost, and what would lower that, without training or fetching any weight."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +18,7 @@ from snugfit.step.micro_batches import Divider, is_worth_splitting
 from snugfit.step.outlook import Outlook, outlook
 from snugfit.step.repertoire import Repertoire
 from snugfit.step.setting import Setting, make_setting
+from snugfit.training.course import Course
 from snugfit.training.job import Job
 from snugfit.training.optimization import make_scaler
 from snugfit.training.placing import placed_job, precision_on
@@ -89,20 +91,36 @@ def forecast(
         return _forecast(job, say, network)
 
 
-def _forecast(job: Job, say: Callable[[str], None], network: Network) -> Forecast:
-    settings, rows, length = job.settings, job.shard_size, job.lengths[-1]
-    loading_bytes = job.device.high_water_bytes() + job.absent_bytes
-    least_bytes = round_up(loading_bytes + LOADING_MARGIN_BYTES, MIB)
-    setting, update = _setting(job.model, settings, job), settings.accumulate == 1
-    budget_bytes = budget_in_bytes(settings.budget)
-    say(f"Planning for batches of {job.largest_batch()}...")
+def smallest_budget(settings: Settings, recorded: Course | None, worker_count: int) -> int:
+    """A forecast's minimum alone, for a job that has already said all that it has to."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        job = prepare(settings, lambda _text: None, fetch=False, recorded=recorded)
+        job = replace(job, worker_count=worker_count)
+        least_bytes = job.device.high_water_bytes() + job.absent_bytes + LOADING_MARGIN_BYTES
+        with job.at_its_heaviest():
+            whole = _outlook(job, _setting(job.model, job.settings, job))
+            return max(_Variations(job, whole).minimum_bytes(), round_up(least_bytes, MIB))
+
+
+def _outlook(job: Job, setting: Setting) -> Outlook:
+    settings = job.settings
     if evaluator := job.evaluator(
         None if settings.budget is None else str(available_budget(job.device))
     ):
         # Its plans take memory that training must leave.
         evaluator.plan()
-    batch = job.examples.blank(rows, length)
-    whole = outlook(job.model, job.loss_function(), setting, batch, update)
+    batch = job.examples.blank(job.shard_size, job.lengths[-1])
+    return outlook(job.model, job.loss_function(), setting, batch, settings.accumulate == 1)
+
+
+def _forecast(job: Job, say: Callable[[str], None], network: Network) -> Forecast:
+    settings, length = job.settings, job.lengths[-1]
+    loading_bytes = job.device.high_water_bytes() + job.absent_bytes
+    least_bytes = round_up(loading_bytes + LOADING_MARGIN_BYTES, MIB)
+    setting, budget_bytes = _setting(job.model, settings, job), budget_in_bytes(settings.budget)
+    say(f"Planning for batches of {job.largest_batch()}...")
+    whole = _outlook(job, setting)
     variations = _Variations(job, whole)
     plan, fits, minimum_bytes = whole.plan, whole.fits, variations.minimum_bytes()
     # The minimum that another process found may be a little less than this one's, and yet work.

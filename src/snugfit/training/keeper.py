@@ -92,11 +92,6 @@ class Keeper:
     def _take_up(self, done: int) -> int:
         folder, job, course = self._folder, self._job, self.course
         if not done:
-            if folder.has_result():
-                raise UsageError(
-                    f"{folder.path} holds a result but no checkpoint, so it cannot be resumed. "
-                    "To train it further, give it as MODEL, with another --out."
-                )
             if self.metrics.path.exists():
                 self._say(f"{folder.path} has no checkpoint yet, so the run starts again.")
             return 0
@@ -111,8 +106,7 @@ class Keeper:
         job.lengths = course.lengths
         if job.steps > course.rates.steps:
             self._stretch(done)
-        earlier = (entry for entry in series.entries(folder.checkpoints) if entry.step <= done)
-        self.best = next(((loss, entry.step) for loss, entry in series.by_loss(earlier)), None)
+        self.best = series.best_whole(folder.checkpoints, done)
         return done
 
     def _stretch(self, done: int) -> None:
@@ -150,7 +144,7 @@ class Keeper:
             }
         )
         template = self._whole_seal(folder.path / TEMPLATE)
-        if template is None or not self._is_current(template):
+        if template is None or not self._is_current(template, folder.path / TEMPLATE):
             self._publish(TEMPLATE, None)
         self._learning.log.end_at(done)
         if missing := self.metrics.end_at(done):
@@ -161,6 +155,12 @@ class Keeper:
         self._workers.led(self.metrics.flush)
         self._checkpointer.save(done, loss=loss)
         self.saved_step, self.saved_at, self._has_saved = done, time.monotonic(), True
+
+    def check_best(self, done: int) -> None:
+        """The best checkpoint may have been damaged since it was saved."""
+        if self.best:
+            found = self._workers.led(partial(series.best_whole, self._folder.checkpoints, done))
+            self.best = (found[0], found[1]) if found else None
 
     def write_result(self, done: int) -> bool:
         """False if one of a later step stands."""
@@ -177,7 +177,7 @@ class Keeper:
         seal = self._whole_seal(self._folder.path)
         if seal and (seal.step or 0) > self.saved_step:
             return seal.step or 0
-        return (seal.step or 0) if seal and self._is_current(seal) else 0
+        return (seal.step or 0) if seal and self._is_current(seal, self._folder.path) else 0
 
     def _whole_seal(self, folder: Path) -> Seal | None:
         with suppress(DamageError):
@@ -185,9 +185,11 @@ class Keeper:
                 return seal
         return None
 
-    def _is_current(self, seal: Seal) -> bool:
+    def _is_current(self, seal: Seal, folder: Path) -> bool:
         base = None if self._job.settings.full else self._seal.base
-        return (seal.base, seal.usage) == (base, self._seal.usage)
+        if (seal.base, seal.usage) != (base, self._seal.usage):
+            return False
+        return base is None or exporting.names_base(folder, base)
 
     def _publish(self, inside: str, step: int | None) -> None:
         job = self._job
@@ -197,7 +199,7 @@ class Keeper:
             seal = replace(self._seal, step=step)
             exporting.write_result(staging, job.model, job.material.files, seal, tensors)
 
-        self._folder.publish(write, inside)
+        self._folder.publish(write, inside, self._say)
 
     def _require_disk(self) -> None:
         path, job = self._folder.path, self._job
@@ -223,6 +225,14 @@ class Keeper:
                 f"disk at once, and it has {format_size(free_bytes)} free. Make room, or lower "
                 "--keep."
             )
+
+
+def require_resumable(folder: RunFolder) -> None:
+    if folder.has_result() and not series.entries(folder.checkpoints):
+        raise UsageError(
+            f"{folder.path} holds a result but no checkpoint, so it cannot be resumed. "
+            "To train it further, give it as MODEL, with another --out."
+        )
 
 
 def _course_of(job: Job) -> Course:

@@ -13,25 +13,35 @@ import torch
 
 from snugfit.checkpoint.sharing import draw_apart
 from snugfit.data.batches import Batch, split_batch
-from snugfit.errors import CheckpointError, NonFiniteError, SnugfitError, UsageError, WorkerError
+from snugfit.errors import (
+    BudgetError,
+    CheckpointError,
+    NonFiniteError,
+    SnugfitError,
+    UsageError,
+    WorkerError,
+    without_traceback,
+)
+from snugfit.folders import REPORT_NAME
 from snugfit.models import exporting
 from snugfit.sizes import counted, format_size
 from snugfit.step.choices import Choices
 from snugfit.step.setting import Setting
 from snugfit.step.signals import uninterrupted
 from snugfit.step.train_step import TrainStep
-from snugfit.training import fitting, reporting, team
+from snugfit.training import fitting, forecast, reporting, team
 from snugfit.training.course import Course, recorded_course
 from snugfit.training.details import Details
 from snugfit.training.evaluation import FREE_BYTES, Evaluator
 from snugfit.training.job import Job, Update
-from snugfit.training.keeper import Keeper
+from snugfit.training.keeper import Keeper, require_resumable
 from snugfit.training.learning import Learning
 from snugfit.training.metrics import Metrics
 from snugfit.training.placing import placed_job
 from snugfit.training.precedents import Precedent
 from snugfit.training.preparing import prepare
-from snugfit.training.run_folder import RunFolder, is_run
+from snugfit.training.refusals import QuantizingRefusal, for_whole_job
+from snugfit.training.run_folder import RunFolder, check_report
 from snugfit.training.settings import Settings, budget_in_bytes
 from snugfit.training.streams import Dataset
 from snugfit.workers.group import ALONE, Workers
@@ -52,14 +62,30 @@ def train(settings: Settings, reporter: Reporter, workers: Workers = ALONE) -> N
     team.require_same_settings(settings, workers)
     with team.shared_folder(settings, workers) as folder:
         recorded = recorded_course(folder.checkpoints)
-        was_empty = not is_run(folder.path)
+        workers.led(partial(require_resumable, folder))
         try:
-            job = prepare(settings, reporter.say, True, recorded, reporter.working, workers)
+            job = _prepared(settings, reporter, recorded, workers)
             _Training(job, folder, reporter, workers).run(recorded)
         except SnugfitError:
-            if workers.is_leader and was_empty and not folder.has_trained():
+            if workers.is_leader and not folder.has_trained():
                 folder.discard()
             raise
+
+
+def _prepared(
+    settings: Settings, reporter: Reporter, recorded: Course | None, workers: Workers
+) -> Job:
+    """If quantizing refuses the budget, the one that is named is enough for training too."""
+    refusal: BudgetError
+    try:
+        return prepare(settings, reporter.say, True, recorded, reporter.working, workers)
+    except QuantizingRefusal as error:
+        # With a GPU, quantizing has the host's budget and training the GPU's.
+        if settings.is_on_card or not workers.is_leader:
+            raise
+        refusal = without_traceback(error)
+    reporter.say("The budget is too small to quantize in. Finding one that suits training too...")
+    raise for_whole_job(refusal, forecast.smallest_budget(settings, recorded, workers.size))
 
 
 class _Step(TrainStep):
@@ -104,6 +130,7 @@ class _Training:
         self._budget_bytes = budget_in_bytes(settings.budget)
         self._done, self._notes, self._planned = 0, set[str](), set[object]()
         self._is_whole, self._has_diverged = True, False
+        self._evaluation_losses: dict[int, float] = {}
 
     def run(self, recorded: Course | None) -> None:
         keeper, say, workers = self._keeper, self._reporter.say, self._workers
@@ -279,11 +306,14 @@ class _Training:
         assert self._evaluator is not None
         keeper, done = self._keeper, self._done
         found = self._evaluator(self._reporter.evaluating)
+        self._evaluation_losses = {done: found.loss}
+        if keeper.best and not found.loss < keeper.best[0]:
+            keeper.check_best(done)
         is_best = found.loss < (keeper.best[0] if keeper.best else math.inf)
         with uninterrupted():
             # The line comes last, for a resume evaluates again until that has the loss.
             if is_best:
-                self._save(found.loss)
+                self._save(again=True)
                 keeper.best = found.loss, done
             self._workers.led(partial(self._details.note_evaluation, found, done))
             figures = {"loss": found.loss, **found.figures}.items()
@@ -294,12 +324,13 @@ class _Training:
             + " (the best so far)" * is_best
         )
 
-    def _save(self, loss: float | None = None) -> None:
-        if self._done > self._keeper.saved_step or loss is not None:
+    def _save(self, again: bool = False) -> None:
+        """A step that was evaluated has its loss, so that it can stand in for a damaged best."""
+        if self._done > self._keeper.saved_step or again:
             with uninterrupted():
                 self._step.release()
                 try:
-                    self._keeper.save(self._done, loss)
+                    self._keeper.save(self._done, self._evaluation_losses.get(self._done))
                 except CheckpointError:
                     # The weights alone take a third of the room.
                     with suppress(CheckpointError):
@@ -318,6 +349,7 @@ class _Training:
                 self._precedent.record(self._step.choices)
             if keeper.write_result(self._done):
                 report = self._workers.led(self._write_report)
+                keeper.check_best(self._done)
                 say(self._closing_words(first, seconds, report))
             else:
                 say("Saved a checkpoint. The folder's result is from a later step, and stays.")
@@ -327,6 +359,7 @@ class _Training:
     def _write_report(self) -> str:
         self._step.release()
         try:
+            check_report(self._folder.path / REPORT_NAME)
             return (
                 f"The report is in {reporting.write_report(self._folder.path, self._reporter.say)}."
             )

@@ -1,5 +1,7 @@
 """The job behind `snugfit quantize`, and the quantized base that `train --quantize` makes."""
 
+import json
+import os
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,21 +16,23 @@ from snugfit import system
 from snugfit.data.batches import Batch
 from snugfit.data.examples import Examples, read_examples
 from snugfit.data.sources import Data
-from snugfit.errors import CheckpointError, UsageError
-from snugfit.folders import QUANTIZED_BASE, SEAL_NAME
-from snugfit.models import exporting, loading, quantized, saving, sources
+from snugfit.errors import BudgetError, CheckpointError, DamageError, UsageError
+from snugfit.folders import QUANTIZATION_NAME, QUANTIZED_BASE, TEMPLATE
+from snugfit.models import exporting, loading, quantized, saving, seals, sources
 from snugfit.models.exporting import TokenizerFiles
 from snugfit.models.quantizing import quantize_on
 from snugfit.models.references import Reference, resolve
 from snugfit.models.seals import Base, Seal
 from snugfit.models.sources import Source
+from snugfit.models.tasks import Task
 from snugfit.quantization.pipeline import Progress, choose_targets
 from snugfit.quantization.report import QuantizationReport
 from snugfit.quantization.scheme import Scheme
 from snugfit.sizes import counted, format_size
 from snugfit.step.choices import digest
+from snugfit.training.job import made_trainable, strategy_for
 from snugfit.training.material import Material
-from snugfit.training.refusals import refusing
+from snugfit.training.refusals import QuantizingRefusal, refusing
 from snugfit.training.run_folder import RunFolder, holding
 from snugfit.training.settings import Settings, Trial, fitted_length
 from snugfit.training.streams import Dataset
@@ -76,7 +80,8 @@ def quantize_model(
         for examples in filter(None, read):
             loading.require_known_ids(model, examples.highest_id(), trial.model)
         batches, held_out = _choose(model, scheme, *read, data.samples, say)
-        with refusing(trial.budget, "--max-length"):
+        _require_disk(out, _least_bytes(model, scheme))
+        with refusing(trial.budget, "--max-length") as check_loading:
             report = quantize_on(
                 model,
                 scheme,
@@ -84,11 +89,12 @@ def quantize_model(
                 held_out,
                 budget=trial.budget,
                 scratch=trial.scratch,
-                progress=progress,
+                progress=_checking(progress, check_loading),
             )
         origin = None if reference.checkpoint else sources.pinned(reference.whole)
         seal = Seal(usage=reference.seal.usage)
-        folder.publish(lambda to: _write(to, model, files, seal, origin, report=report.to_dict()))
+        record = report.to_dict()
+        folder.publish(lambda to: _write(to, model, files, seal, origin, report=record), say=say)
     return report
 
 
@@ -103,36 +109,79 @@ def make_base(
     assert settings.out
     assert settings.quantize
     folder, path = RunFolder(settings.out), settings.out.resolve() / QUANTIZED_BASE
-    examples, files = material.examples, material.files
     if reference.seal.base:
         reference.seal.base.require(reference.whole, reference.name)
-    weights = sorted(Base.of(reference.whole).tensors.items())
-    recipe = digest((weights, settings.quantize, examples.digest()))
-    known = _recipe_in(path)
-    # A run that has trained keeps its base. If it is another run's, resuming refuses it.
-    if known != recipe and not (known and folder.has_trained()):
-        model = _open(replace(reference, adapter=None, checkpoint=None))
-        scheme = Scheme(bits=settings.quantize).for_data(True)
-        loading.require_known_ids(model, examples.highest_id(), settings.model)
-        rows = _spread(examples, range(len(examples)), _tokens_for(model, scheme))
-        if examples.layout == "images":
-            rows = _evenly(rows, _IMAGES)
-        say(f"Quantizing to {scheme.bits} bits, on {counted(len(rows), 'example')} of the data...")
-        option = "--host-budget" if settings.is_on_card else "--budget"
-        with refusing(settings.process_budget, "--max-length", option=option):
-            report = quantize_on(
+    recipe = _recipe(reference.whole, settings.quantize, material.examples)
+    if _is_usable(path, recipe, folder):
+        say(f"Using the quantized base in {settings.out / QUANTIZED_BASE}.")
+        return
+    if os.path.lexists(path) and not (_recipe_in(path) or folder.has_trained()):
+        raise UsageError(
+            f"{settings.out / QUANTIZED_BASE} is where --quantize puts its model, and what is "
+            "there is not from an earlier `train --quantize`. Move it, or choose another --out."
+        )
+    _check_layer_names(settings, reference, material.task)
+    model = _open(replace(reference, adapter=None, checkpoint=None))
+    report = _quantize_base(model, settings, material.examples, say, progress)
+    say(report.summary())
+    more = {"recipe": recipe, "report": report.to_dict()}
+    folder.publish(
+        lambda to: _write(to, model, material.files, Seal(), reference.whole, **more),
+        QUANTIZED_BASE,
+        say,
+    )
+    say(f"Saved it in {settings.out / QUANTIZED_BASE}, where it stays even if training fails.")
+
+
+def _quantize_base(
+    model: Any,
+    settings: Settings,
+    examples: Dataset,
+    say: Callable[[str], None],
+    progress: Progress,
+) -> QuantizationReport:
+    assert settings.out
+    assert settings.quantize
+    scheme = Scheme(bits=settings.quantize).for_data(True)
+    loading.require_known_ids(model, examples.highest_id(), settings.model)
+    _require_disk(settings.out, _least_bytes(model, scheme))
+    rows = _spread(examples, range(len(examples)), _tokens_for(model, scheme))
+    if examples.layout == "images":
+        rows = _evenly(rows, _IMAGES)
+    say(f"Quantizing to {scheme.bits} bits, on {counted(len(rows), 'example')} of the data...")
+    option = "--host-budget" if settings.is_on_card else "--budget"
+    try:
+        with refusing(settings.process_budget, "--max-length", option=option) as check_loading:
+            return quantize_on(
                 model,
                 scheme,
                 _inputs(examples, rows),
                 [],
                 budget=settings.process_budget,
                 scratch=settings.scratch,
-                progress=progress,
+                progress=_checking(progress, check_loading),
             )
-        say(report.summary())
-        more = {"recipe": recipe, "report": report.to_dict()}
-        origin = reference.whole
-        folder.publish(lambda to: _write(to, model, files, Seal(), origin, **more), QUANTIZED_BASE)
+    except BudgetError as error:
+        raise QuantizingRefusal(str(error), error.minimum_bytes) from None
+
+
+def _checking(progress: Progress, check: Callable[[], None]) -> Progress:
+    """Checks as soon as work has been done, by when quantizing has found its own room."""
+
+    def checked(what: str, share: float) -> None:
+        if share:
+            check()
+        progress(what, share)
+
+    return checked
+
+
+def _check_layer_names(settings: Settings, reference: Reference, task: Task) -> None:
+    """On a model without weights, so that a misspelt name is found before the long wait."""
+    if reference.adapter is None:
+        config = sources.load_config(reference.whole, **task.changes())
+        model = loading.without_weights(reference.whole, config, task.auto_class)
+        strategy_for(made_trainable(model, settings, task, filled=False), settings, task)
 
 
 def on_own_base(settings: Settings, reference: Reference) -> Reference:
@@ -141,12 +190,36 @@ def on_own_base(settings: Settings, reference: Reference) -> Reference:
     return replace(reference, whole=Source(str(path)), seal=replace(reference.seal, base=None))
 
 
+def _recipe(source: Source, bits: int, examples: Dataset) -> str:
+    """A digest of all that a run's base is made from."""
+    base = Base.of(source)
+    with sources.opening(source, "generation settings"):
+        path = sources.file_of(source, "generation_config.json", fetch=True)
+        generation = path and path.read_bytes()
+    model = (sorted(base.tensors.items()), json.dumps(base.config, sort_keys=True), generation)
+    return digest((model, bits, examples.digest()))
+
+
 def _recipe_in(path: Path) -> str | None:
-    """None unless the folder holds a quantized base that is whole."""
+    """None unless `train --quantize` made the folder."""
     with suppress(CheckpointError):
-        if (path / SEAL_NAME).exists():
-            return quantized.read_record(resolve(str(path)).whole).get("recipe")
+        return quantized.FORMAT.read(path / QUANTIZATION_NAME).get("recipe")
     return None
+
+
+def _is_usable(path: Path, recipe: str, folder: RunFolder) -> bool:
+    """A run that has trained keeps the base that it did so on. Resuming checks all else."""
+    with suppress(DamageError):
+        known, seal = _recipe_in(path), seals.read_seal(path)
+        if not known or seal is None or seals.damage_in(path, seal):
+            return False
+        if known == recipe or not folder.has_trained():
+            return known == recipe
+        with suppress(DamageError):
+            if (template := seals.read_seal(folder.path / TEMPLATE)) and template.base:
+                return template.base.tensors == Base.of(Source(str(path))).tensors
+        return True
+    return False
 
 
 def _refuse_quantized(source: Source) -> None:
@@ -255,11 +328,20 @@ def _write(
     folder: Path, model: Any, files: TokenizerFiles, seal: Seal, origin: Source | None, **more: Any
 ) -> None:
     tensors = saving.as_saved(model, model.state_dict(keep_vars=True))
-    nbytes = more["report"]["bytes_after"]
-    if (free_bytes := shutil.disk_usage(folder).free) < nbytes:
-        raise UsageError(
-            f"The quantized model needs {format_size(nbytes)}, but its disk has only "
-            f"{format_size(free_bytes)} free. Make room, or choose another --out."
-        )
+    _require_disk(folder, more["report"]["bytes_after"])
     quantized.write_quantized(folder, tensors, origin, **more)
     exporting.write_result(folder, model, files, seal, None)
+
+
+def _least_bytes(model: Any, scheme: Scheme) -> int:
+    """Of the packed weights. With --size their bits are not known beforehand."""
+    targets = [] if scheme.size_bytes else choose_targets(model, scheme)[0]
+    return sum(scheme.packed_bytes(target, scheme.bits_of(target)) for target in targets)
+
+
+def _require_disk(folder: Path, nbytes: int) -> None:
+    if (free_bytes := shutil.disk_usage(folder).free) < nbytes:
+        raise UsageError(
+            f"The quantized model needs at least {format_size(nbytes)}, but its disk has only "
+            f"{format_size(free_bytes)} free. Make room, or choose another --out."
+        )

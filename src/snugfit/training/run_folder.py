@@ -1,6 +1,8 @@
 """The folder that a job writes, which one command has at a time."""
 
+import filecmp
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -11,14 +13,16 @@ from typing import Any, TypeVar
 import filelock
 
 from snugfit.checkpoint import records
-from snugfit.errors import CheckpointError, UsageError
+from snugfit.errors import CheckpointError, DamageError, UsageError
 from snugfit.folders import (
     CHECKPOINTS,
     DETAILS_NAME,
     QUANTIZED_BASE,
     SEAL_NAME,
+    SET_ASIDE,
     TEMPLATE,
     has_run_layout,
+    set_aside,
 )
 from snugfit.training.metrics import LAYERS_NAME
 
@@ -30,6 +34,8 @@ FORMAT_VERSION = 1
 _LOCK, _STAGING = ".lock", ".saving"
 # What a command that was killed at its very start may leave.
 _LEFTOVERS = (_LOCK, _STAGING, ".run.json.partial")
+_RECORDS = ("metrics.jsonl", LAYERS_NAME, DETAILS_NAME, f"{CHECKPOINTS}/{_LOCK}", "run.json")
+_REPORT_MARK, _REPORT_HEAD_BYTES = b"default-src 'none'; script-src 'unsafe-inline';", 1024
 
 
 def read_run(folder: Path) -> dict[str, Any] | None:
@@ -56,8 +62,7 @@ def check_out(folder: Path, resumable: bool) -> None:
         if not existing.is_dir():
             raise UsageError(f"{existing} is a file, not a folder. Choose another --out.")
         if existing == folder and not (resumable and is_run(folder)):
-            harmless = (*_LEFTOVERS, *[QUANTIZED_BASE] * resumable)
-            held = sorted(path.name for path in folder.iterdir() if path.name not in harmless)
+            held = sorted(p.name for p in folder.iterdir() if not _is_harmless(p, resumable))
             if held:
                 what = "a run" if is_run(folder) else f"other files, such as {held[0]}"
                 raise UsageError(
@@ -65,6 +70,30 @@ def check_out(folder: Path, resumable: bool) -> None:
                     "Choose another --out."
                 )
         tempfile.TemporaryFile(dir=existing).close()
+
+
+def _is_harmless(path: Path, resumable: bool) -> bool:
+    """Whether a command can start beside it, and lose nothing of the user's."""
+    if path.name.removeprefix(SET_ASIDE).rstrip("_") == QUANTIZED_BASE:
+        return resumable
+    if path.name not in _LEFTOVERS or path.is_symlink():
+        return False
+    return path.is_dir() == (path.name == _STAGING) and not (
+        path.name == _LOCK and path.stat().st_size
+    )
+
+
+def check_report(path: Path) -> None:
+    """Refuse to write a report over a file that is not an earlier one."""
+    if not path.is_file():
+        return
+    with records.writing(path), path.open("rb") as file:
+        head = file.read(_REPORT_HEAD_BYTES)
+    if head and _REPORT_MARK not in head:
+        raise UsageError(
+            f"{path} is not a report of snugfit's, and is never overwritten. Move it, or give "
+            "`snugfit report` another --out."
+        )
 
 
 @contextmanager
@@ -90,14 +119,18 @@ def holding(folder: Path, resumable: bool = True) -> Iterator["RunFolder"]:
                 (folder / _LOCK).unlink()
                 for path in made:
                     path.rmdir()
-            elif not resumable:
+            elif not (resumable and is_run(folder)):
                 (folder / _LOCK).unlink()
         lock.release()
 
 
 class RunFolder:
+    """Make it before the command writes, for it notes what was there already."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoints = path, path / CHECKPOINTS
+        names = (*_RECORDS, TEMPLATE, CHECKPOINTS)
+        self._absent = {name for name in names if not os.path.lexists(path / name)}
 
     def is_held(self) -> bool:
         return (self.path / _LOCK).exists()
@@ -115,9 +148,14 @@ class RunFolder:
             records.write_whole(self.path / "run.json", text.encode())
             records.flush(self.path.absolute().parent)
 
-    def publish(self, write: Callable[[Path], _T], inside: str = "") -> _T:
-        """`write` fills a hidden folder with a result, which is then moved to its place."""
-        staging = self.path / _STAGING
+    def publish(
+        self, write: Callable[[Path], _T], inside: str = "", say: Callable[[str], None] = print
+    ) -> _T:
+        """`write` fills a hidden folder with a result, which is then moved to its place.
+
+        It replaces an earlier result. Whatever else is in its way is renamed, and `say` is told.
+        """
+        staging, folder = self.path / _STAGING, self.path / inside
         shutil.rmtree(staging, ignore_errors=True)
         try:
             with records.writing(
@@ -125,28 +163,84 @@ class RunFolder:
             ):
                 staging.mkdir()
                 written = write(staging)
-                _move_result(staging, self.path / inside)
+                for path in self._in_the_way(staging, inside):
+                    say(f"Warning: {path} was in the way, and is now {set_aside(path)}.")
+                if folder.exists():
+                    _move_result(staging, folder)
+                else:
+                    staging.rename(folder)
+                    records.flush(self.path)
                 return written
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
+    def _in_the_way(self, staging: Path, inside: str) -> list[Path]:
+        folder = self.path / inside
+        if inside and os.path.lexists(folder):
+            # Other runs may have been trained on a base, so it is never changed.
+            is_kept_whole = inside == QUANTIZED_BASE or folder.is_symlink()
+            if is_kept_whole or not folder.is_dir():
+                return [folder]
+        sealed, found = _sealed_files(folder), []
+        for name in _files_in(staging):
+            path = folder / name
+            # A kill can leave a run's weights with no seal.
+            is_own = name.name == SEAL_NAME or (name.suffix == ".safetensors" and is_run(folder))
+            if is_own or not os.path.lexists(path) or _is_as_sealed(folder, name, sealed):
+                continue
+            if not (path.is_file() and filecmp.cmp(path, staging / name, shallow=False)):
+                found.append(path)
+        return found
+
     def discard(self) -> None:
-        """Take back a run that has nothing to resume from."""
-        for name in (TEMPLATE, QUANTIZED_BASE):
-            shutil.rmtree(self.path / name, ignore_errors=True)
-        with suppress(OSError):
-            for name in ("metrics.jsonl", LAYERS_NAME, DETAILS_NAME, f"{CHECKPOINTS}/{_LOCK}"):
-                (self.path / name).unlink(missing_ok=True)
-            if self.checkpoints.exists():
+        """Take back what this command wrote of a run that has nothing to resume from.
+
+        A quantized base stays, for the next command can use it.
+        """
+        if TEMPLATE in self._absent:
+            _remove_result(self.path / TEMPLATE)
+        for name in filter(self._absent.__contains__, _RECORDS):
+            with suppress(OSError):
+                (self.path / name).unlink()
+        if CHECKPOINTS in self._absent:
+            with suppress(OSError):
                 self.checkpoints.rmdir()
-            (self.path / "run.json").unlink()
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
+
+
+def _sealed_files(folder: Path) -> Mapping[str, Mapping[str, Any]]:
+    # It imports PyTorch, which checking --out must not wait for.
+    from snugfit.models.seals import read_seal
+
+    with suppress(DamageError):
+        if seal := read_seal(folder):
+            return seal.files
+    return {}
+
+
+def _is_as_sealed(folder: Path, name: Path, sealed: Mapping[str, Mapping[str, Any]]) -> bool:
+    with suppress(DamageError, KeyError):
+        records.check_file(folder / name, sealed[name.as_posix()])
+        return True
+    return False
+
+
+def _remove_result(folder: Path) -> None:
+    """Only the files that its seal lists, and the folders that this empties."""
+    if names := list(_sealed_files(folder)):
+        for path in (folder / name for name in (*names, SEAL_NAME)):
+            with suppress(OSError):
+                path.unlink()
+                path.parent.rmdir()
 
 
 def _move_result(staging: Path, folder: Path) -> None:
     """The configuration marks a model as present, and the seal as whole, so they come last."""
-    folder.mkdir(exist_ok=True)
     (folder / SEAL_NAME).unlink(missing_ok=True)
-    files = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
+    files = _files_in(staging)
     for name in sorted(files, key=lambda p: (p.name == SEAL_NAME, p.name.endswith("config.json"))):
         (folder / name).parent.mkdir(exist_ok=True)
         (staging / name).replace(folder / name)

@@ -10,6 +10,7 @@ from snugfit.checkpoint.stored import Checkpoint
 from snugfit.errors import ContractError, DamageError, SnugfitError, UsageError
 from snugfit.folders import ADAPTER_NAME, CHECKPOINTS, QUANTIZED_BASE, SEAL_NAME, TEMPLATE
 from snugfit.models import seals, sources
+from snugfit.models.references import quantized_base
 from snugfit.models.seals import Base, Seal
 from snugfit.models.sources import Source
 from snugfit.sizes import counted
@@ -80,10 +81,13 @@ def _run(run: Path, base: str | None) -> Iterator[Finding]:
     elif any(run.glob("*model.safetensors")):
         yield _checked("result", partial(_unsealed, run))
         yield Finding("note", "result", "it has no checksums")
-    if (own := run / QUANTIZED_BASE).exists():
+    seal, own = template or result, run / QUANTIZED_BASE
+    used = quantized_base(run, seal.base) if seal and seal.base else None
+    # One that the run was not trained on is no part of it.
+    if own.exists() and (seal is None or used == Source(str(own.resolve()))):
         yield _checked(QUANTIZED_BASE, partial(_sealed, own))
         base = base or str(own)
-    yield from _base_of(found, template or result, base)
+    yield from _base_of(found, seal, base)
 
 
 def _series(directory: Path, found: list[Checkpoint]) -> Iterator[Finding]:
