@@ -5,6 +5,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -227,3 +228,92 @@ def test_a_plan_leaves_room_to_decode_the_largest_image():
     nbytes = prepare(job("resnet", "photos"), print).between_bytes
     parts = json.loads(invoke("plan", "resnet", "photos", "--json"))["memory"]
     assert parts["reserve for kernels"] + parts["activations and gradients"] > nbytes > 70e6
+
+
+def prepared(rows, **options):
+    write_table(Path("t.csv"), [("text", "label"), *rows])
+    said = []
+    return prepare(job(data="t.csv", **options), said.append).material, "\n".join(said)
+
+
+def numbered(labels):
+    return [(f"note {n}", label) for n, label in enumerate(labels)]
+
+
+def test_the_task_follows_from_all_the_labels():
+    rows = numbered([1.0] * 300 + [1.5] * 5)
+    assert [prepared(found)[0].task.name for found in (rows, rows[::-1])] == ["regression"] * 2
+
+
+def test_the_columns_follow_from_most_rows():
+    rows = [{"text": text, "label": label} for text, label in words()[1:]]
+    rows[0]["topic"] = "other"
+    ready = prepare(job(data=write_rows(Path("t.jsonl"), rows)), print)
+    assert ready.material.usage["label_field"] == "label"
+
+
+def test_a_rare_minus_one_is_no_class_unless_it_is_listed():
+    rows = numbered([0, 1, 2] * 20 + [-1])
+    material, said = prepared(rows, holdout=0, eval=Path("t.csv"))
+    assert material.task.labels == ("0", "1", "2")
+    assert len(material.examples) == len(material.held_out) == 60
+    assert "Dropped 1 row with -1 for no label: line 62." in said
+    assert "-1" in prepared(rows, labels=("-1", "0", "1", "2"))[0].task.labels
+
+
+def test_minus_one_on_a_scale_is_a_class_or_else_a_question():
+    for labels in ([-1, 0, 1] * 9, [1] * 60 + [-1]):
+        assert "-1" in prepared(numbered(labels))[0].task.labels
+    with pytest.raises(snugfit.SnugfitError, match=r"\(line 62\).* --labels=-1,0,1 to learn it"):
+        prepared(rows := numbered([0, 1] * 30 + [-1]))
+    assert len(prepared(rows, labels=("0", "1"), holdout=0)[0].examples) == 60
+
+
+def test_copies_of_a_text_or_an_image_are_held_out_together():
+    rows = numbered("ab" * 20)
+    material, said = prepared([*rows, *((text.upper(), label) for text, label in rows)])
+    assert sorted(np.unique(material.held_out.rows % 40, return_counts=True)[1]) == [2] * 4
+    assert "Copies of an input stay on one side, and the data has 40." in said
+    save_resnet(Path("resnet"))
+    for path in sorted(write_images(Path("photos")).glob("*/*")):
+        with Image.open(path) as image:
+            image.save(path.with_suffix(".bmp"))
+    held = prepare(job("resnet", "photos", holdout=0.34), print).material.held_out
+    assert sorted(np.unique(held.rows // 2, return_counts=True)[1]) == [2] * 6
+
+
+@pytest.mark.parametrize(
+    ("model", "out"), [("encoder", "run"), ("resnet", "run"), ("resnet", "red/runs/test")]
+)
+def test_a_run_inside_its_data_resumes(model, out):
+    save_resnet(Path("resnet"))
+    if model == "resnet":
+        write_images(Path("data"))
+    else:
+        Path("data").mkdir()
+        shutil.copy("words.csv", "data")
+    run(job(model, "data", f"data/{out}", steps=1))
+    invoke("export", f"data/{out}", "--out", "data/whole", "--format", "merged")
+    _, said = run(job(model, "data", f"data/{out}", steps=2))
+    assert "Left out 2 folders with a run or a model" in said
+    assert "from step 1" in said
+
+
+def test_an_image_that_changes_stops_the_run_until_it_is_put_back():
+    save_resnet(Path("resnet"))
+    before = (path := write_images(Path("photos")) / "red/0.PNG").read_bytes()
+    settings = job("resnet", "photos", steps=7, holdout=0)
+    with pytest.raises(snugfit.SnugfitError, match=r"red/0\.PNG has changed"):
+        run(settings, lambda *_: shutil.copy("photos/blue/0.PNG", path))
+    path.write_bytes(before)
+    assert "Resuming" in run(settings)[1]
+
+
+def test_labels_and_paths_are_shown_as_text_on_one_line():
+    save_resnet(Path("resnet"))
+    write_images(Path("photos"), 1).joinpath("red").rename("photos/\x1b[31mr\ned")
+    said = invoke("train", "resnet", "photos", "--out", "run", "--steps", "1")
+    shown = invoke("predict", "run", "photos", "--top-k", "3")
+    assert [len(line.split("\t")) for line in shown.splitlines()] == [4] * 3
+    assert shown.count(r"\x1b[31mr\ned") == 4
+    assert "\x1b" not in said + shown

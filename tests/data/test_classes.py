@@ -82,7 +82,10 @@ def remarks_on_numbers(path, *numbers, last_text="b"):
     return read_labelled_texts(data, data.rows(), *tools).remarks
 
 
-def test_a_total_below_the_numbers_is_pointed_out(tmp_path):
+def test_a_total_is_left_out_and_a_doubtful_one_pointed_out(tmp_path):
+    remarks = remarks_on_numbers(tmp_path / "t.csv", 1, 2, 3, last_text="Total:")
+    assert "2 tokens" in remarks
+    assert "Dropped 1 row with a total or an average of the others: line 4." in remarks
     remarks = remarks_on_numbers(tmp_path / "t.csv", 1, 1, last_text="Total:")
     assert "line 3 looks like a total" in remarks
 
@@ -160,3 +163,15 @@ def test_a_text_cut_before_it_is_tokenized_counts_as_cut():
     texts = Texts(0, False)
     texts.add(["a" + " " * 999 + "b"], lambda text, **_: {"input_ids": [1] * len(text.split())}, 4)
     assert (texts.lengths().tolist(), texts.cut_count) == ([1], 1)
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 2)), min_size=2, max_size=200))
+def test_copies_stay_on_one_side_and_every_class_is_trained_on(pairs):
+    keys, labels = np.array(pairs).T
+    whole = classes.Classified(None, np.arange(len(labels)), labels, "abc", "")
+    rest, held = whole.divided(0.3, 0, keys)
+    assert sorted([*rest.rows, *held.rows]) == whole.rows.tolist()
+    assert not {*keys[rest.rows]} & {*keys[held.rows]}
+    assert {*rest.classes} == {*labels}
+    apart = whole.divided(0.3, 0, whole.rows)
+    assert apart[1].rows.tolist() == whole.divided(0.3, 0)[1].rows.tolist()

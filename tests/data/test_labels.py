@@ -1,10 +1,17 @@
 import pytest
 
 from snugfit.data.columns import Columns
-from snugfit.data.labels import read_label, task_of
+from snugfit.data.labels import LabelForms, read_label
 from snugfit.data.rows import RowError
 
 COLUMNS, SEVERAL = Columns("text", None, "label"), "multi-label-classification"
+
+
+def task_of(cells):
+    forms = LabelForms()
+    for cell in cells:
+        forms.add(str(cell))
+    return forms.task()
 
 
 @pytest.mark.parametrize(
@@ -22,12 +29,12 @@ COLUMNS, SEVERAL = Columns("text", None, "label"), "multi-label-classification"
     ],
 )
 def test_the_labels_show_the_task(cells, task):
-    assert task_of([{"label": cell} for cell in cells], COLUMNS) == task
+    assert task_of(cells) == task_of(cells[::-1]) == task
 
 
 def test_a_comma_between_digits_is_not_guessed():
     with pytest.raises(RowError, match="could be one number or two classes"):
-        task_of([{"label": "1,5"}], COLUMNS)
+        task_of(["1,5"])
 
 
 @pytest.mark.parametrize(

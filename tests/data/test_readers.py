@@ -251,3 +251,50 @@ def test_the_pieces_of_a_file_hold_its_rows_with_their_lines(
     found = [row for number in range(len(sizes)) for row in rows_of(number)]
     assert found == list(reader.rows())
     assert len(found) == len(texts)
+
+
+def reviews(first, last):
+    lines = [f"phone {n},{'pos' if n % 2 else 'neg'}" for n in range(20)]
+    lines[first], lines[last] = '"Best ever,neg', 'A screen of 6.1",pos'
+    return lines
+
+
+@pytest.mark.parametrize("last", [5, 15])
+def test_rows_between_stray_quotes_are_read_and_the_quote_is_named(tmp_path, last):
+    lines = reviews(4, last)
+    path = saved(tmp_path, "t.csv", "\n".join(["text,label", *lines]))
+    assert [f"{row['text']},{row['label']}" for row in read(path)] == lines
+    assert "would swallow the rows after it: line 6." in Data.at(path, Reading()).remarks()
+    saved(tmp_path, "t.csv", path.read_text().replace('",pos', '","pos"'))
+    assert len(read(path)) == 20 - (last - 4)
+
+
+def test_a_cell_with_a_comma_on_each_line_stays_whole(tmp_path):
+    rows = [HEADER, *[("a", "pos"), ("b", "neg")] * 3, ("Well, pos\nor not", "neg")]
+    data = Data.at(path := saved(tmp_path, "t.csv", table(rows)), Reading())
+    assert (read(path)[-1]["text"], data.remarks()) == (rows[-1][0], "")
+
+
+def test_lines_that_may_be_rows_are_named(tmp_path):
+    path = saved(tmp_path, "t.csv", 'question,answer\n"Why,So\nHow,Thus\nIs it 6",Yes\n')
+    assert "lines that look like rows: line 2." in Data.at(path, Reading()).remarks()
+
+
+def test_a_line_break_in_a_cell_is_found_at_the_end_of_a_long_tsv(tmp_path):
+    rows = [HEADER, *[("a", "x")] * 100_000, ("two\nlines", "y")]
+    assert read(saved(tmp_path, "t.tsv", table(rows, delimiter="\t")))[-1]["text"] == "two\nlines"
+
+
+def test_nested_parquet_reads_as_the_json_that_it_was_made_from(tmp_path):
+    rows = [{"calls": [{"arguments": given}]} for given in ({"a": {"b": 1}}, {"a": {"c": "d"}}, {})]
+    assert read(saved(tmp_path, "t.parquet", parquet(rows))) == rows
+    maps = pa.array([[[("a", 1)], []]], pa.list_(pa.map_(pa.string(), pa.int64())))
+    pq.write_table(pa.table({"maps": maps}), path := tmp_path / "maps.parquet")
+    assert read(path) == [{"maps": [{"a": 1}, {}]}]
+
+
+def test_skipping_is_advised_only_for_a_bad_row(tmp_path):
+    for content, is_bad in (("text,label\né,x\n".encode("cp1252"), False), ("a,b\nc\n", True)):
+        with pytest.raises(SnugfitError) as caught:
+            read(saved(tmp_path, "t.csv", content))
+        assert ("--skip-bad-rows" in str(caught.value)) == is_bad

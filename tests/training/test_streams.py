@@ -2,8 +2,10 @@
 
 import gzip
 import json
+import os
 import signal
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from runs import run, settings_in
@@ -14,6 +16,7 @@ from snugfit import SnugfitError
 from snugfit.data import readers, shards
 from snugfit.data.files import Reading
 from snugfit.data.sources import Data
+from snugfit.training import classification_data
 from snugfit.training.preparing import prepare
 
 
@@ -24,12 +27,12 @@ def small_shards(monkeypatch):
     monkeypatch.setattr(readers, "_LEAST_SPAN_BYTES", 40)
 
 
-@pytest.mark.parametrize("is_surveyed", [True, False])
+@pytest.mark.parametrize("is_spooled", [True, False])
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.json", "rows.jsonl.gz"])
 def test_shards_hold_every_row_once_and_are_mixed_where_they_can_be(
-    tmp_path, monkeypatch, name, is_surveyed
+    tmp_path, monkeypatch, name, is_spooled
 ):
-    monkeypatch.setattr(shards, "SURVEYED_BYTES", 10**6 * is_surveyed)
+    monkeypatch.setattr(shards, "SPOOLED_BYTES", 10**6 * is_spooled)
     rows = [{"n": n} for n in range(200)]
     content = write_rows(path := tmp_path / name, rows).read_bytes()
     content = json.dumps(rows).encode() if name.endswith("json") else content
@@ -38,7 +41,7 @@ def test_shards_hold_every_row_once_and_are_mixed_where_they_can_be(
     found = [[row.fields["n"] for row in shard] for shard in parts]
     assert sorted(n for shard in found for n in shard) == list(range(200))
     assert len(found) > 4
-    assert parts.is_mixed == (max(found[0]) > 100) == (is_surveyed or name == "rows.jsonl")
+    assert parts.is_mixed == (max(found[0]) > 100) == (is_spooled or name == "rows.jsonl")
 
 
 def test_an_epoch_sees_every_example_once(tmp_path):
@@ -77,13 +80,63 @@ def test_a_bad_row_in_a_later_shard_stops_the_run_and_it_can_go_on(tmp_path):
     assert "Skipped 1 bad row: line 21" in said
 
 
-def test_a_class_that_the_first_shard_lacks_is_found_or_else_named(tmp_path, monkeypatch):
-    data = write_table(tmp_path / "words.csv", [*words(60), ("dd", "dd")])
-    given = {"model": str(save_encoder(tmp_path / "encoder")), "data": data, "epochs": 1.5}
-    settings = settings_in(tmp_path)
-    assert prepare(settings(**given), print).material.task.labels == ("aa", "bb", "cc", "dd")
-    monkeypatch.setattr(shards, "SURVEYED_BYTES", 0)
-    with pytest.raises(SnugfitError, match=r"line 182: the label 'dd' .*--labels can list them"):
-        run(settings(**given))
-    _, said = run(settings(**given, labels=("dd", "cc", "bb", "aa"), out=tmp_path / "listed"))
-    assert "Saved the adapter" in said
+def classifying(folder, rows):
+    data = write_table(folder / "words.csv", rows)
+    given = {"model": str(save_encoder(folder / "encoder")), "data": data, "epochs": 1.5}
+    return settings_in(folder)(**given)
+
+
+def test_a_class_that_the_first_shard_lacks_is_found_before_training(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "SPOOLED_BYTES", 0)
+    settings = classifying(tmp_path, [*words(60), ("dd", "dd")])
+    assert prepare(settings, print).material.task.labels == ("aa", "bb", "cc", "dd")
+    with pytest.raises(SnugfitError, match="line 182: the label 'dd' was never seen in --labels"):
+        prepare(replace(settings, labels=("aa", "bb", "cc")), print)
+
+
+def test_a_run_whose_head_lacks_a_late_class_goes_on_without_it(tmp_path, monkeypatch):
+    def first_shard_alone(reader, data, parts, _settings):
+        return reader.read_rows(data, next(iter(parts)))
+
+    settings = classifying(tmp_path, [*words(60), ("dd", "dd")])
+    with monkeypatch.context() as patch:
+        patch.setattr(classification_data, "_first_shard", first_shard_alone)
+        with pytest.raises(SnugfitError, match="the label 'dd'"):
+            run(settings)
+    _, said = run(settings)
+    assert "Dropped 1 row with a class that this run's head lacks: 'dd'" in said
+    assert "Resuming" in said
+
+
+def test_no_later_shard_has_a_copy_of_a_held_out_text(tmp_path):
+    def texts(examples):
+        return {tuple(examples.inputs_of(n)["input_ids"][0].tolist()) for n in range(len(examples))}
+
+    material = prepare(classifying(tmp_path, words(8) + words(8)[1:] * 7), print).material
+    trained = [material.examples, *material.stream.later(lambda: None, print)]
+    assert len(material.held_out)
+    assert all(texts(shard).isdisjoint(texts(material.held_out)) for shard in trained)
+
+
+@pytest.mark.parametrize("how", ["replaced", "appended", "rewritten", "emptied", "removed"])
+def test_data_that_changes_stops_the_run_until_it_is_put_back(tmp_path, how):
+    settings = settings_in(tmp_path)(steps=7, batch_size=2)
+    path, before, times = settings.data, settings.data.read_bytes(), settings.data.stat()
+    other = before.replace(b"is", b"IS")
+
+    def change(metrics, *_):
+        if metrics.step > 1:
+            return
+        if how in ("replaced", "removed"):
+            path.unlink()
+        if how != "removed":
+            path.write_bytes({"appended": before * 2, "emptied": b""}.get(how, other))
+            os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+
+    with pytest.raises(SnugfitError, match=r"sums\.jsonl has changed .* Put it back"):
+        run(settings, change)
+    path.write_bytes(before)
+    resumed, said = run(settings, lambda *_: path.touch())
+    expected, _ = run(replace(settings, out=tmp_path / "unbroken"))
+    assert "Resuming" in said
+    assert [line["loss"] for line in resumed] == [line["loss"] for line in expected]

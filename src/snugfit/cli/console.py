@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TextIO
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from snugfit.data.escapes import escaped
 from snugfit.sizes import MIB, format_size
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ class ConsoleReporter:
         self._bar: Progress | None = None
 
     def say(self, text: str) -> None:
-        self._said_at = time.monotonic()
+        self._said_at, text = time.monotonic(), escaped(text, keep="\n")
         # A reader that has gone, such as `head` or a closed terminal, is no reason to lose a run.
         with suppress(OSError):
             if self._bar:

@@ -22,6 +22,7 @@ from snugfit.cli.options import (
     with_options_of,
 )
 from snugfit.data import hub
+from snugfit.data.escapes import escaped
 from snugfit.data.sources import check_data
 from snugfit.errors import UsageError
 from snugfit.names import TaskName, spoken
@@ -111,10 +112,13 @@ def _show_verdict(
         chosen = {name: part for name, part in verdict.ranking if part >= threshold}
         line, record = ", ".join(chosen), {"labels": [*chosen], "probabilities": [*chosen.values()]}
     if as_json:
-        line = json.dumps({"input": verdict.given} | record | ({"top": dict(top)} if top else {}))
-    elif top:
-        line = "\t".join(f"{name} ({part:.1%})" for name, part in top)
-    print(line, *[verdict.given] * (verdict.is_found and not as_json), sep="\t", flush=True)
+        record = {"input": verdict.given} | record | ({"top": dict(top)} if top else {})
+        print(json.dumps(record), flush=True)
+        return
+    cells = [f"{name} ({part:.1%})" for name, part in top] or [line]
+    if verdict.is_found:
+        cells.append(str(verdict.given))
+    print(*map(escaped, cells), sep="\t", flush=True)
 
 
 @with_options_of(opening_options, trial_settings)
@@ -212,7 +216,8 @@ def predict(
             continue
         print(end="\n" * bool(number))
         for piece in answer:
-            print(piece, end="", flush=True)
+            shown = escaped(piece, keep="\n\t") if sys.stdout.isatty() else piece
+            print(shown, end="", flush=True)
         print(flush=True)
         if answer.is_cut:
             limit = (

@@ -3,8 +3,9 @@
 import re
 import sys
 import unicodedata
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -15,9 +16,13 @@ from numpy.typing import NDArray
 
 from snugfit.data.batches import Batch, fitting_length, no_label
 from snugfit.data.labels import Label
+from snugfit.data.rows import Place, Tally
 from snugfit.errors import UsageError
 from snugfit.names import TaskName
 from snugfit.sizes import counted, some
+
+UNLABELLED = "-1"
+"""What many data sets give a row that has no label."""
 
 _FEWEST_TO_JUDGE, _MOST_CLASSES = 50, 100_000
 
@@ -44,7 +49,8 @@ class Inputs(Protocol):
 class Labelled:
     """What a reader found. `places` says where each class first occurs, and `counts` how often.
 
-    `left_out` is the part of the `remarks` that tells of dropped rows.
+    `left_out` is the part of the `remarks` that tells of dropped rows. Copies of an input have
+    equal `keys`. Examples with a label that is `ignored` are read, but not used.
     """
 
     inputs: Inputs
@@ -56,14 +62,36 @@ class Labelled:
     places: dict[str, str] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
     label_count: int = 0
+    keys: "array[int]" = field(default_factory=lambda: array("Q"))
+    minus_ones: Tally = field(default_factory=Tally)
+    ignored: set[str] = field(default_factory=set)
 
-    def add(self, label: Label, place: object) -> None:
+    def add(self, label: Label, place: object, key: int) -> None:
         self.labels.append(sys.intern(label) if isinstance(label, str) else label)
+        self.keys.append(key)
         self.note(label, place)
+
+    def ignore(self, names: Collection[str], remark: str) -> None:
+        self.ignored.update(names)
+        self.left_out += remark
+        self.remarks += remark
+        for name in names:
+            del self.places[name], self.counts[name]
+
+    def used_rows(self) -> NDArray[np.int64]:
+        if not self.ignored:
+            return np.arange(len(self.labels))
+        return np.flatnonzero([self.ignored.isdisjoint(_classes(x)) for x in self.labels])
+
+    def forget_counts(self) -> None:
+        """Before all the data is noted, of which these examples are a part."""
+        self.counts, self.label_count, self.minus_ones = Counter(), 0, Tally()
 
     def note(self, label: Label, place: object) -> None:
         """Counts it, as for an example that is read later."""
-        names = [label] if isinstance(label, str) else label if isinstance(label, tuple) else ()
+        names = _classes(label)
+        if label in (UNLABELLED, -1) and isinstance(place, Place):
+            self.minus_ones.add(place)
         self.label_count += max(len(names), 1)
         for name in names:
             self.counts[name] += 1
@@ -74,6 +102,10 @@ class Labelled:
                     f"{place}: there are more than {_MOST_CLASSES:,} labels, so these are not "
                     "classes. Check --label-field, or for numbers give --task regression."
                 )
+
+
+def _classes(label: Label) -> tuple[str, ...]:
+    return (label,) if isinstance(label, str) else label if isinstance(label, tuple) else ()
 
 
 @dataclass(frozen=True)
@@ -140,8 +172,13 @@ class Classified:
     def only(self, rows: NDArray[np.int64]) -> "Classified":
         return replace(self, rows=self.rows[rows], classes=self.classes[rows])
 
-    def divided(self, share: float, seed: int) -> tuple["Classified", "Classified"]:
-        """The rest, and about `share` of each class. Every class keeps an example in the rest."""
+    def divided(
+        self, share: float, seed: int, keys: NDArray[np.uint64] | None = None
+    ) -> tuple["Classified", "Classified"]:
+        """The rest, and about `share` of each class. Every class keeps an example in the rest.
+
+        Examples with equal `keys` stay on one side.
+        """
         shuffled = np.random.default_rng([seed, len(self)]).permutation(len(self))
         is_held, owed = np.zeros(len(self), dtype=bool), 0.0
         strata = self.classes if self.classes.ndim == 1 else np.zeros(len(self))
@@ -150,6 +187,8 @@ class Classified:
             # What rounding leaves of a small class goes to the next.
             count = max(min(round(wanted := len(members) * share + owed), len(members) - 1), 0)
             is_held[members[:count]], owed = True, min(wanted - count, 0.5)
+        if keys is not None and len(np.unique(keys)) < len(keys):
+            is_held = _whole_groups(is_held, strata.astype(np.int64), keys, shuffled)
         return self.only(np.flatnonzero(~is_held)), self.only(np.flatnonzero(is_held))
 
     def spread(self, count: int | None) -> "Classified":
@@ -157,6 +196,31 @@ class Classified:
         if count is None or count >= len(self):
             return self
         return self.only(np.linspace(0, len(self) - 1, count, dtype=np.int64))
+
+
+def _whole_groups(
+    wanted: NDArray[np.bool_],
+    strata: NDArray[np.int64],
+    keys: NDArray[np.uint64],
+    shuffled: NDArray[np.int64],
+) -> NDArray[np.bool_]:
+    """Holds out groups of copies, with about as many examples of each stratum as were `wanted`."""
+    _, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    members, ends = np.argsort(groups, kind="stable"), np.cumsum(sizes)
+    left = np.bincount(strata)
+    owed, is_held = np.bincount(strata[wanted], minlength=len(left)), np.zeros_like(wanted)
+    # A group has one turn, or the larger ones would be held out more often.
+    for row in shuffled[members[ends[groups[shuffled]] - 1] == shuffled]:
+        group = groups[row]
+        if owed[strata[row]] <= 0:
+            continue
+        rows = members[ends[group] - sizes[group] : ends[group]]
+        own, counts = np.unique(strata[rows], return_counts=True)
+        if (counts < left[own]).all() and len(rows) <= 2 * owed[own].sum():
+            is_held[rows] = True
+            left[own] -= counts
+            owed[own] -= counts
+    return is_held
 
 
 def label_names(found: Labelled, title: object) -> list[str]:
@@ -208,12 +272,13 @@ def classified(found: Labelled, names: Sequence[str], task: TaskName, owner: str
             f"has {some(list(names))}.{others} Correct the label, or train on examples of it."
         )
     examples = Classified.unlabelled(found.inputs, names, task)
-    for row, label in enumerate(found.labels):
+    for row in (used := found.used_rows()):
+        label = found.labels[row]
         if isinstance(label, tuple):
             examples.classes[row, [numbers[name] for name in label]] = True
         else:
             examples.classes[row] = numbers[label] if isinstance(label, str) else label
-    return replace(examples, layout=found.layout)
+    return replace(examples.only(used), layout=found.layout)
 
 
 def _natural(name: str) -> tuple[list[tuple[int, str]], str]:

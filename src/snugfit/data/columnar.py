@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from snugfit.data.rows import LONGEST_ROW, TOO_LONG, Place, Row, RowError
+from snugfit.data.rows import LONGEST_ROW, TOO_LONG, Place, Row, UnusableRow
 from snugfit.errors import UsageError
 from snugfit.sizes import KIB, MIB
 
@@ -67,17 +67,19 @@ def arrow_rows(path: Path) -> Iterator[Row]:
 
 
 def _rows(path: Path, batches: Iterable[Any], schema: Any, number: int) -> Iterator[Row]:
-    classes = _class_names(schema)
+    classes, types = _class_names(schema), {field.name: field.type for field in schema}
     for batch in batches:
         nbytes = batch.nbytes // max(len(batch), 1) + 1
         for record in batch.to_pylist():
             fields = {
-                name: _plain(cell, classes.get(name))
+                name: _named(_as_json(cell, types[name]), classes.get(name))
                 for name, cell in record.items()
                 if not name.startswith("__index_level_")
             }
             is_long = sum(len(cell) for cell in fields.values() if type(cell) is str) > LONGEST_ROW
-            yield Row(Place(path, number, "row"), RowError(TOO_LONG) if is_long else fields, nbytes)
+            yield Row(
+                Place(path, number, "row"), UnusableRow(TOO_LONG) if is_long else fields, nbytes
+            )
             number += 1
 
 
@@ -92,10 +94,26 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
     return {}
 
 
-def _plain(cell: Any, names: list[str] | None) -> Any:
+def _named(cell: Any, names: list[str] | None) -> Any:
     if names and isinstance(cell, list):
-        return [_plain(part, names) for part in cell]
+        return [_named(part, names) for part in cell]
     if names and isinstance(cell, int):
         # A test split marks its rows -1.
         return names[cell] if 0 <= cell < len(names) else None
+    return cell
+
+
+def _as_json(cell: Any, kind: Any) -> Any:
+    """A struct has the keys of every row, with null for those that this one never had."""
+    if isinstance(cell, dict) and pa.types.is_struct(kind):
+        given = (field for field in kind if cell[field.name] is not None)
+        return {field.name: _as_json(cell[field.name], field.type) for field in given}
+    if isinstance(cell, list) and pa.types.is_map(kind):
+        return {str(key): _as_json(part, kind.item_type) for key, part in cell}
+    if isinstance(cell, list) and hasattr(kind, "value_type"):
+        inner = kind.value_type
+        return [_as_json(part, inner) for part in cell]
+    if isinstance(cell, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
     return str(cell) if isinstance(cell, datetime.date | decimal.Decimal) else cell

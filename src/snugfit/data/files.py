@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
-from snugfit.data.rows import LONGEST_ROW, TOO_LONG, RowError, is_unicode
+from snugfit.data.escapes import escaped
+from snugfit.data.rows import LONGEST_ROW, TOO_LONG, RowError, UnusableRow, is_unicode
 from snugfit.errors import UsageError
 from snugfit.sizes import KIB
 
@@ -97,6 +98,22 @@ def kind_of(path: Path, reading: Reading) -> Kind:
     return "table" if kind == "text" and reading.separator else kind
 
 
+def stamp_of(path: Path) -> tuple[int, ...] | None:
+    """It changes whenever the file does, even if its time of modification is put back."""
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+def changed(path: object) -> UsageError:
+    return UsageError(
+        f"{escaped(path)} has changed since this command first read it. Put it back as it was, and "
+        "the same command goes on. To train on the data as it is now, choose another --out."
+    )
+
+
 def head_of(path: Path, reading: Reading) -> str:
     with open_text(path, reading) as text:
         return text.read(_HEAD_CHARACTERS)
@@ -174,11 +191,11 @@ def lines(path: Path, reading: Reading, span: Span | None = None) -> Iterator[tu
 
 def fault_in(text: str, reading: Reading) -> RowError | None:
     if len(text) > LONGEST_ROW + 1:
-        return RowError(TOO_LONG)
+        return UnusableRow(TOO_LONG)
     if "\0" in text:
-        return RowError("it holds a NUL. Remove that, or for UTF-16 give --encoding utf-16-le.")
+        return UnusableRow("it holds a NUL. Remove that, or for UTF-16 give --encoding utf-16-le.")
     if not is_unicode(text):
-        return RowError(
+        return UnusableRow(
             f"this is not {reading.encoding or 'UTF-8'} text. Save the file as UTF-8, or name its "
             "encoding, as in --encoding cp1252."
         )

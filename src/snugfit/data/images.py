@@ -4,6 +4,8 @@ import hashlib
 import os
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,13 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from snugfit import system
+from snugfit.data import files
 from snugfit.data.batches import Batch
 from snugfit.data.classes import Labelled
+from snugfit.data.escapes import escaped
 from snugfit.data.files import Reading
-from snugfit.data.sources import IMAGE_SUFFIXES, files_in, is_visible
+from snugfit.data.pixels import in_8_bits
+from snugfit.data.sources import IMAGE_SUFFIXES, files_in, is_output, is_visible, on_outputs
 from snugfit.data.spools import Records
 from snugfit.errors import UsageError
 from snugfit.sizes import MIB, counted, format_size, some
@@ -30,6 +35,11 @@ _OVERSAMPLING = 3
 _BYTES_FOR_EACH_PIXEL = 12
 # A JPEG is decoded at as little as an eighth of its size, and counts as that.
 MOST_PIXELS = 2**26
+_DIGEST_BYTES = hashlib.sha1().digest_size
+
+
+class _TooLargeError(UsageError):
+    """The image is sound."""
 
 
 class Images:
@@ -54,14 +64,17 @@ class Images:
         return len(self._paths)
 
     def path_of(self, row: int) -> str:
-        return os.fsdecode(self._paths[row])
+        return os.fsdecode(self._paths[row][_DIGEST_BYTES:])
 
-    def add(self, path: Path) -> None:
-        """It is decoded once now, so that a bad one is found before any work is done."""
-        self._open(path)
-        with path.open("rb") as file:
-            self._checksum.update(hashlib.file_digest(file, "sha1").digest())
-        self._paths.add(os.fsencode(path))
+    def add(self, path: Path) -> int:
+        """It is decoded once now, so that a bad one is found before any work is done.
+
+        Returns a hash of its pixels, which its copies share.
+        """
+        image = self._open(path)
+        self._checksum.update(digest := _digest_of(path))
+        self._paths.add(digest + os.fsencode(path))
+        return xxhash.xxh3_64_intdigest(image.tobytes(), seed=image.width)
 
     def lengths(self) -> NDArray[np.int64]:
         return np.ones(len(self), dtype=np.int64)
@@ -78,8 +91,16 @@ class Images:
     def tensors(self, rows: Sequence[int], length: int) -> Batch:
         batch = self.blank(len(rows), length)
         for target, row in zip(batch["pixel_values"], rows, strict=True):
-            target.copy_(self._pixels(self._open(Path(self.path_of(row)))))
+            target.copy_(self._pixels(self._open_again(row)))
         return batch
+
+    def _open_again(self, row: int) -> Image.Image:
+        path = Path(self.path_of(row))
+        try:
+            return self._open(path)
+        finally:
+            if _digest_of(path) != self._paths[row][:_DIGEST_BYTES]:
+                raise files.changed(path)
 
     def _pixels(self, image: Image.Image) -> torch.Tensor:
         pixels: torch.Tensor = self._processor(image, return_tensors="pt")["pixel_values"][0]
@@ -88,20 +109,23 @@ class Images:
     def _open(self, path: Path) -> Image.Image:
         side = _OVERSAMPLING * max(self.shape[1:])
         formats = [name for name in _FORMATS if name in Image.registered_extensions().values()]
+        open_image = partial(Image.open, path, formats=formats)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                with Image.open(path, formats=formats) as image:
+                with open_image() as image:
                     image.draft(None, (side, side))
                     self._require_room(image.width, image.height)
-                    upright = _as_rgb(ImageOps.exif_transpose(image))
+                    upright = _as_rgb(ImageOps.exif_transpose(in_8_bits(image, open_image)))
         except Exception as error:
             # Pillow raises errors of every kind for a damaged file.
             reason = getattr(error, "strerror", None) or str(error).rstrip(".")
             if isinstance(error, UnidentifiedImageError):
                 reason = "it is not in a format that is known"
-            advice = "Make it smaller" if "pixels" in reason else "Remove it, or save it again"
-            raise UsageError(f"Cannot read the image {path}: {reason}. {advice}.") from None
+            problem = f"Cannot read the image {escaped(path)}: {reason}."
+            if "pixels" in reason:
+                raise _TooLargeError(f"{problem} Make it smaller.") from None
+            raise UsageError(f"{problem} Remove it, or save it again.") from None
         return upright.reduce(factor) if (factor := min(upright.size) // side) > 1 else upright
 
     def _require_room(self, width: int, height: int) -> None:
@@ -118,19 +142,24 @@ class Images:
         self.making_bytes = nbytes
 
 
+def _digest_of(path: Path) -> bytes:
+    """Empty if it cannot be read."""
+    with suppress(OSError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha1").digest()
+    return b""
+
+
 def _as_rgb(image: Image.Image) -> Image.Image:
-    """What is transparent becomes white, and 16 bits become 8."""
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    """What is transparent becomes white."""
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def images_in(folder: Path, strays: list[str]) -> Iterator[Path]:
+def images_in(folder: Path, strays: list[str], outputs: list[Path]) -> Iterator[Path]:
     """At any depth, in order. Other files are added to `strays`, and hidden ones passed over."""
-    for path in files_in(folder):
+    for path in files_in(folder, outputs):
         if path.suffix.lower() in IMAGE_SUFFIXES:
             yield path
         else:
@@ -146,16 +175,19 @@ def read_labelled_images(folder: Path, images: Images, reading: Reading) -> Labe
     except OSError as error:
         raise UsageError(f"Cannot read {folder}: {error.strerror}.") from None
     strays = [str(path) for path in entries if not path.is_dir()]
-    for own in filter(Path.is_dir, entries):
-        for path in images_in(own, strays):
+    outputs = [path for path in entries if path.is_dir() and is_output(path)]
+    for own in [path for path in entries if path.is_dir() and path not in outputs]:
+        for path in images_in(own, strays, outputs):
             try:
-                images.add(path)
+                key = images.add(path)
             except UsageError as error:
                 if not reading.skip_bad_rows:
+                    if isinstance(error, _TooLargeError):
+                        raise
                     raise UsageError(f"{error} --skip-bad-rows leaves such images out.") from None
                 faults.append(str(path))
             else:
-                found.add(own.name, own)
+                found.add(own.name, escaped(own), key)
         empty += [own.name] * (own.name not in found.places)
     if not found.labels:
         raise UsageError(
@@ -168,5 +200,5 @@ def read_labelled_images(folder: Path, images: Images, reading: Reading) -> Labe
         remarks += f"\n  Left out {what} not named as an image of a class: {some(strays)}."
     if empty:
         remarks += f"\n  Left out {counted(len(empty), 'folder')} with no image: {some(empty)}."
-    found.remarks = remarks
+    found.remarks = remarks + on_outputs(outputs)
     return found

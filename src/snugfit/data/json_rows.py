@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from snugfit.data import files
 from snugfit.data.files import Reading, Span
-from snugfit.data.rows import LONGEST_ROW, TOO_LONG, Place, Row, RowError
+from snugfit.data.rows import LONGEST_ROW, TOO_LONG, Place, Row, RowError, UnusableRow
 from snugfit.errors import UsageError
 from snugfit.sizes import KIB
 
@@ -39,7 +39,7 @@ def line_rows(path: Path, reading: Reading, span: Span | None = None) -> Iterato
 
 def _parsed(line: str) -> Any:
     if _has_too_many(line):
-        return RowError(_TOO_MANY)
+        return UnusableRow(_TOO_MANY)
     try:
         found = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -66,7 +66,7 @@ def _checked(found: Any, text: str) -> Any:
         parts = (held.values() if isinstance(held, dict) else held for held in level)
         if not (level := [x for part in parts for x in part if isinstance(x, dict | list)]):
             return found
-    return RowError(_TOO_DEEP)
+    return UnusableRow(_TOO_DEEP)
 
 
 def flowing_rows(path: Path, reading: Reading) -> Iterator[Row]:

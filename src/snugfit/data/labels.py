@@ -4,57 +4,80 @@ import ast
 import math
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from snugfit.data.columns import Columns, cell_of
-from snugfit.data.rows import Place, Row, RowError, as_text
+from snugfit.data.rows import Place, Row, RowError, UnusableRow, as_text
 from snugfit.errors import UsageError
 from snugfit.names import TaskName
 
 Label = str | tuple[str, ...] | float
 
 _YES, _NO = ("1", "true", "yes", "x"), ("0", "false", "no", "")
+_NO_NUMBER = ("nan", "n/a", "na", "null", "none", "-", "?", "inf", "-inf")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _NUMERIC = re.compile(r"\W{0,3}\d+([,.\s]\d{3})*([.,]\d+)?\W{0,3}")
 _WITH_A_COMMA = re.compile(r"[-+]?\d+,\d+")
 _LIKE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 _SHEET_ERRORS = ("#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")
-_LONGEST_LIST = 10_000
+_LONGEST_LIST, _LONGEST_NUMBER = 10_000, 100
 
 
-def task_of(rows: Sequence[Mapping[str, Any]], columns: Columns) -> TaskName:
-    """Going by the first rows."""
-    if len(columns.labels) > 1:
-        return "multi-label-classification"
-    cells = [cell for row in rows for cell in [cell_of(row, columns.labels[0], "")] if cell != ""]
-    texts = [str(cell).strip() for cell in cells if cell is not None]
-    if texts and all(re.fullmatch(r"\[.*\]", text, re.DOTALL) for text in texts):
-        return "multi-label-classification"
-    # One that is written oddly must not turn all the numbers into classes.
-    texts, count = [t for t in texts if _NUMBER.fullmatch(t) or _NUMERIC.fullmatch(t)], len(texts)
-    if 2 * len(texts) < count:
-        return "text-classification"
-    if found := next(filter(_WITH_A_COMMA.fullmatch, texts), None):
-        raise RowError(
-            f"a label such as {found!r} could be one number or two classes. Say which, with "
-            "--task regression or --task multi-label-classification."
-        )
-    parts = (float(t) % 1 if _NUMBER.fullmatch(t) else re.search(r"\d[.,]\d", t) for t in texts)
-    return "regression" if any(parts) else "text-classification"
+class LabelForms:
+    """How many labels are written in each way. Their order makes no difference."""
+
+    def __init__(self) -> None:
+        self._counts, self._with_comma = Counter[str](), ""
+
+    def add(self, text: str, count: int = 1) -> None:
+        if not text:
+            return
+        is_list = text.startswith("[") and text.endswith("]")
+        self._counts[form := "list" if is_list else _form_of(text[:_LONGEST_NUMBER])] += count
+        if form == "comma":
+            self._with_comma = self._with_comma or text
+
+    def task(self) -> TaskName:
+        """Most labels decide, so that one that is written oddly is refused by its line."""
+        counts = self._counts
+        if 2 * counts["list"] > counts.total():
+            return "multi-label-classification"
+        if 2 * (counts["name"] + counts["list"]) > counts.total():
+            return "text-classification"
+        if counts["comma"]:
+            raise UnusableRow(
+                f"a label such as {self._with_comma!r} could be one number or two classes. Say "
+                "which, with --task regression or --task multi-label-classification."
+            )
+        return "regression" if counts["fraction"] else "text-classification"
+
+
+@lru_cache(maxsize=1024)
+def _form_of(text: str) -> str:
+    text = text.replace("\N{MINUS SIGN}", "-")
+    if _NUMBER.fullmatch(text):
+        return "fraction" if float(text) % 1 else "whole"
+    if not _NUMERIC.fullmatch(text):
+        return "name"
+    if _WITH_A_COMMA.fullmatch(text):
+        return "comma"
+    return "fraction" if re.search(r"\d[.,]\d", text) else "whole"
 
 
 def read_label(row: Mapping[str, Any], columns: Columns, task: TaskName) -> Label:
     names = columns.labels
     if len(names) > 1:
         if task != "multi-label-classification":
-            raise RowError("several columns of labels need --task multi-label-classification.")
+            raise UnusableRow("several columns of labels need --task multi-label-classification.")
         return tuple(name for name in names if _is_set(cell_of(row, name), name))
     cell = cell_of(row, names[0])
     if task == "multi-label-classification":
         return _classes(cell, names[0])
     if isinstance(cell, list):
-        raise RowError(
+        raise UnusableRow(
             f"{names[0]!r} is a list. For several labels, use --task multi-label-classification."
         )
     if not (label := _name(cell, names[0])):
@@ -139,14 +162,15 @@ def _listed(text: str, column: str) -> list[Any]:
 
 def _number(text: str, column: str) -> float:
     if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
-        raise RowError(
+        raise UnusableRow(
             f"{column!r} is {text}, which could be {text.replace(',', '')} or "
             f"{text.replace(',', '.')}. Write numbers with a decimal point, and no other mark."
         )
     written = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
     written = written.replace(",", ".") if _WITH_A_COMMA.fullmatch(written) else written
     if not _NUMBER.fullmatch(written) or not abs(number := float(written)) < math.ldexp(1, 60):
-        raise RowError(
+        is_missing = text.lower() in _NO_NUMBER
+        raise (RowError if is_missing else UnusableRow)(
             f"{column!r} must be a plain number, such as 3.5, but it is {text[:40]!r}. If these "
             "are classes, give --task text-classification."
         )

@@ -36,11 +36,12 @@ class FileReader:
         self.path, self._reading = path, reading
         self.kind, self.title = files.kind_of(path, reading), ""
         self._keeps_to_lines, self._has_quotes = True, False
+        self.stray_quotes: Callable[[], tuple[list[Place], list[Place]]] = lambda: ([], [])
         self.rows: Callable[..., Iterator[Row]] = partial(_chunks, path, reading)
         if self.kind == "table" or (self.kind == "text" and tables.is_tabbed(path, reading)):
             table = tables.Table(path, reading)
             self.kind, self.rows, self.title = "table", table.rows, table.header.title
-            self._has_quotes = not table.is_bare
+            self._has_quotes, self.stray_quotes = not table.is_bare, table.stray_quotes
         elif self.kind == "json":
             self._keeps_to_lines = json_rows.has_a_row_a_line(path, reading)
             read = json_rows.line_rows if self._keeps_to_lines else json_rows.flowing_rows

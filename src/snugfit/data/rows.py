@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from snugfit.data.escapes import escaped
 from snugfit.errors import UsageError
 from snugfit.sizes import MIB, counted
 
@@ -32,7 +33,7 @@ class Place(NamedTuple):
     unit: str = "line"
 
     def __str__(self) -> str:
-        return f"{self.path}, {self.unit} {self.number}"
+        return f"{escaped(self.path)}, {self.unit} {self.number}"
 
 
 class Row(NamedTuple):
@@ -82,8 +83,10 @@ def _on_separators(row: Row) -> str:
 class Tally:
     """How many rows, and where the first few were."""
 
-    def __init__(self) -> None:
+    def __init__(self, places: Iterable[Place] = ()) -> None:
         self.count, self._places = 0, list[Place]()
+        for place in places:
+            self.add(place)
 
     def add(self, place: Place) -> None:
         self.count += 1
@@ -94,7 +97,7 @@ class Tally:
         """A file is mentioned unless it is the one that was `named`."""
         texts, last = [], None
         for path, number, unit in self._places:
-            file = f"{path.name}, " * (path != named)
+            file = f"{escaped(path.name)}, " * (path != named)
             texts.append(f"{file}{unit} {number}" if path != last else str(number))
             last = path
         return ", ".join(texts) + ", ..." * (self.count > len(texts))

@@ -7,7 +7,9 @@ file can only be read from its start, a shard has the rows that come next.
 import pickle
 from bisect import bisect_right
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import accumulate, chain
+from pathlib import Path
 
 import numpy as np
 import xxhash
@@ -17,12 +19,13 @@ from snugfit.data.readers import GOES_ON, FileReader, Pieces
 from snugfit.data.rows import Row
 from snugfit.data.sources import Data
 from snugfit.data.spools import Records
+from snugfit.errors import UsageError
 from snugfit.sizes import KIB, MIB
 
 WHOLE_BYTES = 8 * MIB
 """Up to here, data is read and tokenized before training."""
-SURVEYED_BYTES = 96 * MIB
-"""Up to here, it is parsed once before training, so any file can be read in any order."""
+SPOOLED_BYTES = 96 * MIB
+"""Up to here, a file that can only be read in order is copied to scratch, where it can be mixed."""
 SHARD_BYTES = 2 * MIB
 
 _PIECE_BYTES = 32 * KIB
@@ -36,14 +39,17 @@ class Shards:
     """They follow from the data and the seed. `is_mixed` unless most rows come in their order."""
 
     def __init__(self, data: Data, seed: int) -> None:
+        self._stamps = {path: files.stamp_of(path) for path in data.files}
+        whole = xxhash.xxh3_128()
+        self._checksums = {path: _checksum(path, whole) for path in data.files}
         self.nbytes = sum(reader.nbytes() for reader in data.readers)
-        self.is_surveyed = self.nbytes <= SURVEYED_BYTES
+        may_spool = self.nbytes <= SPOOLED_BYTES
         self._files = [
-            _spooled(reader, data) if self.is_surveyed and not reader.has_spans else reader.pieces()
+            _spooled(reader, data) if may_spool and not reader.has_spans else reader.pieces()
             for reader in data.readers
         ]
         sizes = np.concatenate([np.array(pieces.sizes, np.int64) for pieces in self._files])
-        self.nbytes, self.digest = int(sizes.sum()), _checksum(data)
+        self.nbytes, self.digest = int(sizes.sum()), whole.hexdigest()
         self.is_mixed = bool(2 * sizes[sizes > SHARD_BYTES].sum() < self.nbytes)
         self._order = np.random.default_rng([seed, len(sizes)]).permutation(len(sizes))
         self._firsts = [*accumulate((len(pieces.sizes) for pieces in self._files), initial=0)]
@@ -56,6 +62,28 @@ class Shards:
             yield (shard := self._shard(chain([first], rows), is_first=not number))
             for _ in shard:
                 pass
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Around the reading of a shard. A change to a file explains any other error."""
+        self._require_unchanged()
+        try:
+            yield
+        except UsageError:
+            self._require_unchanged()
+            raise
+        self._require_unchanged()
+
+    def _require_unchanged(self) -> None:
+        for path, known in self._stamps.items():
+            if (stamp := files.stamp_of(path)) == known:
+                continue
+            # A file that was only touched, or written again as it was, is the same data.
+            with suppress(UsageError):
+                if _checksum(path) == self._checksums[path]:
+                    self._stamps[path] = stamp
+                    continue
+            raise files.changed(path)
 
     def _piece(self, number: int) -> Iterator[Row]:
         file = bisect_right(self._firsts, number) - 1
@@ -91,10 +119,12 @@ def _spooled(reader: FileReader, data: Data) -> Pieces:
     return Pieces(sizes, rows)
 
 
-def _checksum(data: Data) -> str:
+def _checksum(path: Path, whole: xxhash.xxh3_128 | None = None) -> bytes:
+    """The file is also added to the checksum of the `whole`."""
     checksum = xxhash.xxh3_128()
-    for path in data.files:
-        with files.readable(path), path.open("rb") as file:
-            while block := file.read(256 * KIB):
-                checksum.update(block)
-    return checksum.hexdigest()
+    with files.readable(path), path.open("rb") as file:
+        while block := file.read(256 * KIB):
+            checksum.update(block)
+            if whole is not None:
+                whole.update(block)
+    return checksum.digest()

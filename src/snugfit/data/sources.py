@@ -2,9 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -12,8 +14,15 @@ from typing import Any
 from snugfit.data import files
 from snugfit.data.files import Reading
 from snugfit.data.readers import FileReader
-from snugfit.data.rows import Ledger, Row, RowError
+from snugfit.data.rows import Ledger, Row, RowError, Tally, plain
 from snugfit.errors import UsageError
+from snugfit.folders import (
+    ADAPTER_NAME,
+    QUANTIZATION_NAME,
+    SEAL_NAME,
+    cache_folder,
+    has_run_layout,
+)
 from snugfit.sizes import counted, some
 
 IMAGE_SUFFIXES = frozenset(
@@ -26,17 +35,21 @@ HELD_OUT_PARTS = ("val", "valid", "validation", "dev", "eval", "test")
 _ABOUT_THE_DATA = re.compile(
     r"readme|licen[cs]e|changelog|(dataset_(infos?|dict)|state)\.json$", re.IGNORECASE
 )
-_HEAD_ROWS = 200
+_HEAD_ROWS, _MOST_FIELDS = 200, 1000
 
 
 @dataclass(frozen=True)
 class Data:
-    """The `files` of what was named as `path`. Those that are `left_out` lie beside them."""
+    """The `files` of what was named as `path`. Those that are `left_out` lie beside them.
+
+    So do the `outputs`, which are folders of runs and models.
+    """
 
     path: Path
     files: tuple[Path, ...]
     reading: Reading
     left_out: tuple[Path, ...] = ()
+    outputs: tuple[Path, ...] = ()
 
     @classmethod
     def at(cls, path: Path, reading: Reading, held_out: bool = False) -> "Data":
@@ -79,6 +92,24 @@ class Data:
         readable = (row.content for row in self.head if not isinstance(row.content, RowError))
         return {} if self.is_text else next(readable, {})
 
+    @cached_property
+    def usual_fields(self) -> Mapping[str, Any]:
+        """The fields that most rows have, and those that options name. Their values mean nothing.
+
+        Only JSON can have other fields in each row, so only that is read through.
+        """
+        if all(reader.kind != "json" for reader in self.readers):
+            return self.first_fields
+        return _usual_fields(self, tuple(map(files.stamp_of, self.files)))
+
+    @property
+    def usual_head(self) -> list[Row]:
+        """The `head`, with the `usual_fields` in each row that could be read."""
+        return [
+            row if isinstance(row.content, RowError) else row._replace(content=self.usual_fields)
+            for row in self.head
+        ]
+
     def ledger(self) -> Ledger:
         return Ledger(self.path, self.reading.skip_bad_rows)
 
@@ -90,9 +121,52 @@ class Data:
         if self.left_out:
             names = [str(path.relative_to(self.path)) for path in self.left_out]
             text += f"\n  Left out {counted(len(names), 'other file')}: {some(names)}."
+        text += on_outputs(self.outputs)
         if titles := [reader.title[:60] for reader in self.readers if reader.title]:
             text += f"\n  Passed over what stands above the header: {titles[0]!r}."
+        return text + self._on_quotes()
+
+    def _on_quotes(self) -> str:
+        kinds = zip(*(reader.stray_quotes() for reader in self.readers), strict=True)
+        parted, doubtful = (Tally(chain.from_iterable(places)) for places in kinds)
+        text = ""
+        if parted.count:
+            text += (
+                f"\n  Warning: a stray quote would swallow the rows after it: "
+                f"{parted.places(self.path)}. They are read as rows, with the quote as text. If "
+                "they are one cell, put every cell of its row in quotes."
+            )
+        if doubtful.count:
+            text += (
+                f"\n  Warning: a quoted cell holds lines that look like rows: "
+                f"{doubtful.places(self.path)}. They are read as one cell. If they are rows, "
+                "remove the stray quote."
+            )
         return text
+
+
+# The task is chosen before the data is read, and both need them.
+@lru_cache(maxsize=2)
+def _usual_fields(data: Data, _stamps: object) -> Mapping[str, Any]:
+    counts, spellings, total = Counter[str](), dict[str, str](), 0
+    for row in data.rows():
+        if isinstance(row.content, RowError):
+            continue
+        total += 1
+        for name in row.content:
+            if (key := plain(name)) in counts or len(counts) < _MOST_FIELDS:
+                counts[key] += 1
+                spellings.setdefault(key, name)
+    named = {*map(plain, data.reading.names)}
+    usual = (key for key, count in counts.items() if 2 * count >= total or key in named)
+    return {spellings[key]: "" for key in usual}
+
+
+def on_outputs(outputs: Sequence[Path]) -> str:
+    if not outputs:
+        return ""
+    names = some([*map(str, outputs)])
+    return f"\n  Left out {counted(len(outputs), 'folder')} with a run or a model: {names}."
 
 
 def check_data(path: Path, reading: Reading) -> None:
@@ -105,21 +179,40 @@ def is_visible(name: str) -> bool:
     return not name.startswith((".", "__MACOSX", "~$"))
 
 
-def files_in(folder: Path) -> Iterator[Path]:
-    """At any depth, in order, but for hidden ones."""
+def is_output(folder: Path) -> bool:
+    """Whether it is a run, a model or snugfit's cache, and so holds no data."""
+    with suppress(OSError):
+        names = {path.name for path in folder.iterdir()}
+        has_weights = any(name.endswith(".safetensors") for name in names)
+        if names & {SEAL_NAME, ADAPTER_NAME, QUANTIZATION_NAME} or names == {".lock"}:
+            return True
+        if (has_weights and "config.json" in names) or folder.resolve() == cache_folder().resolve():
+            return True
+        if "run.json" in names:
+            with (folder / "run.json").open("rb") as file:
+                return b'"snugfit run"' in file.read(64) or has_run_layout(folder)
+        return ".lock" in names and has_run_layout(folder)
+    return False
+
+
+def files_in(folder: Path, outputs: list[Path] | None = None) -> Iterator[Path]:
+    """At any depth, in order, but for hidden ones. Runs and models are added to `outputs`."""
 
     def refuse(error: OSError) -> None:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.")
 
     for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = sorted(filter(is_visible, folders))
+        visible = sorted(filter(is_visible, folders))
+        folders[:] = [name for name in visible if not is_output(Path(parent, name))]
+        if outputs is not None and len(folders) < len(visible):
+            outputs += [Path(parent, name) for name in sorted({*visible} - {*folders})]
         yield from (Path(parent, name) for name in sorted(filter(is_visible, names)))
 
 
 def has_images(path: Path) -> bool:
-    """Whether it is a folder, and they outnumber the data files among its first."""
-    found = [*islice(files_in(path), 100)] if path.is_dir() else []
-    return sum(p.suffix.lower() in IMAGE_SUFFIXES for p in found) > sum(map(_is_data, found))
+    """Whether it is a folder, and they outnumber its data files."""
+    found = files_in(path) if path.is_dir() else ()
+    return sum((p.suffix.lower() in IMAGE_SUFFIXES) - _is_data(p) for p in found) > 0
 
 
 def _is_data(path: Path) -> bool:
@@ -132,7 +225,8 @@ def parts_of(path: Path, reading: Reading) -> tuple[Data, Data | None]:
         raise UsageError(f"The data file {path} does not exist. Check the path.")
     if not path.is_dir():
         return Data(path, (path,), reading), None
-    everything = list(files_in(path))
+    outputs: list[Path] = []
+    everything = list(files_in(path, outputs))
     words = {
         found: set(re.findall("[a-z]+", str(found.relative_to(path)).lower()))
         for found in filter(_is_data, everything)
@@ -141,7 +235,8 @@ def parts_of(path: Path, reading: Reading) -> tuple[Data, Data | None]:
         raise UsageError(f"{path} has no data file. {files.ACCEPTED}")
 
     def data(chosen: list[Path]) -> Data:
-        return Data(path, tuple(chosen), reading, tuple(sorted({*everything} - {*chosen})))
+        others = tuple(sorted({*everything} - {*chosen}))
+        return Data(path, tuple(chosen), reading, others, tuple(outputs))
 
     held = [[p for p in words if part in words[p]] for part in HELD_OUT_PARTS]
     tested = {found for some_held in held for found in some_held}
@@ -151,12 +246,24 @@ def parts_of(path: Path, reading: Reading) -> tuple[Data, Data | None]:
     return data(trained), data(next(filter(None, held)))
 
 
+def _data_folders(path: Path) -> Iterator[Path]:
+    """Not those that are runs or models, or that hold nothing else."""
+    for found in path.iterdir():
+        outputs: list[Path] = []
+        if (
+            found.is_dir()
+            and not is_output(found)
+            and (any(files_in(found, outputs)) or not outputs)
+        ):
+            yield found
+
+
 def image_parts_of(path: Path) -> tuple[Path, Path | None]:
     """A folder of images may hold one folder to train on, and one to evaluate on."""
     with files.readable(path):
-        inside = {p.name.lower(): p for p in path.iterdir() if p.is_dir()} if path.is_dir() else {}
+        inside = {p.name.lower(): p for p in _data_folders(path)} if path.is_dir() else {}
         for name in inside.keys() & TRAINING_PARTS:
             # A class may be called "train" too.
-            if any(found.is_dir() for found in inside[name].iterdir()):
+            if any(_data_folders(inside[name])):
                 return inside[name], next(filter(None, map(inside.get, HELD_OUT_PARTS)), None)
     return path, None

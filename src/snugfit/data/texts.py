@@ -1,25 +1,29 @@
 """Texts to classify, alone or in pairs, as token ids."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 
 from snugfit.data.batches import Batch
 from snugfit.data.classes import Labelled
 from snugfit.data.columns import Columns, read_texts
 from snugfit.data.labels import DecimalMarks, read_label
-from snugfit.data.rows import Row, plain
+from snugfit.data.rows import Row, Tally, plain
 from snugfit.data.sources import Data
 from snugfit.data.spools import Tokens
+from snugfit.data.survey import survey_of
 from snugfit.data.tokens import cut_for
 from snugfit.names import TaskName
 from snugfit.sizes import counted, some
 
-_TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
+# A long text is hashed in pieces, for a list of its words takes many times its size.
+_KEY_CHARACTERS = 2**16
 
 
 class Texts:
@@ -79,6 +83,17 @@ class Texts:
         return batch
 
 
+def _key_of(parts: Sequence[str]) -> int:
+    """Copies share it, whatever their letter case and spacing."""
+    checksum = xxhash.xxh3_64()
+    for part in parts:
+        for start in range(0, len(part), _KEY_CHARACTERS):
+            piece = unicodedata.normalize("NFKC", part[start : start + _KEY_CHARACTERS])
+            checksum.update(" ".join(piece.casefold().split()).encode())
+        checksum.update(b"\0")
+    return checksum.intdigest()
+
+
 def read_labelled_texts(
     data: Data,
     rows: Iterable[Row],
@@ -91,15 +106,17 @@ def read_labelled_texts(
     """Fills the empty `texts`."""
     layout, ledger = "text pairs" if columns.pair else "texts", data.ledger()
     found = Labelled(texts, layout, columns.describe())
-    total, marks = None, DecimalMarks(columns.labels[0])
-    for row in rows:
+    survey, marks = survey_of(data, columns), DecimalMarks(columns.labels[0])
+    for row in survey.examples_among(rows):
         with ledger.guarding(row.place):
-            parts, label = read_texts(row.fields, columns), read_label(row.fields, columns, task)
+            if not any(parts := read_texts(row.fields, columns)):
+                ledger.dropped.add(row.place)
+                continue
+            label = read_label(row.fields, columns, task)
             if task == "regression":
                 marks.note(row)
-            if any(parts) and texts.add(parts, tokenizer, max_length):
-                found.add(label, row.place)
-                total = row.place if plain(parts[0]).rstrip(":") in _TOTALS else None
+            if texts.add(parts, tokenizer, max_length):
+                found.add(label, row.place, _key_of(parts))
             else:
                 ledger.dropped.add(row.place)
     found.left_out = ledger.remarks("no text")
@@ -107,8 +124,14 @@ def read_labelled_texts(
         f"\n  {texts.lengths().sum():,} tokens; {counted(texts.cut_count, 'row')} cut short at "
         f"{max_length}.{found.left_out}{marks.remarks()}"
     )
-    if total and task == "regression":
-        found.remarks += f"\n  Warning: {total} looks like a total, and counts as an example."
-    if unused := [name for name in data.first_fields if plain(name) not in columns.names]:
+    if (totals := Tally(survey.totals)).count:
+        found.remarks += (
+            f"\n  Dropped {counted(totals.count, 'row')} with a total or an average of the "
+            f"others: {totals.places(data.path)}."
+        )
+    if survey.doubtful_totals and task == "regression":
+        place = survey.doubtful_totals[0]
+        found.remarks += f"\n  Warning: {place} looks like a total, and counts as an example."
+    if unused := [name for name in data.usual_fields if plain(name) not in columns.names]:
         found.remarks += f"\n  Columns that are not used: {some(unused)}."
     return found

@@ -6,19 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from snugfit.data import classes, shards
+from snugfit.data import classes, shards, unlabelled
 from snugfit.data.classes import Classified, Labelled
-from snugfit.data.labels import read_label
+from snugfit.data.columns import read_texts
+from snugfit.data.labels import DecimalMarks, read_label
 from snugfit.data.rows import Row
 from snugfit.data.shards import Shards
 from snugfit.data.sources import Data, image_parts_of, parts_of
+from snugfit.data.survey import survey_of
 from snugfit.errors import UsageError
 from snugfit.models.references import Reference
 from snugfit.models.tasks import Task
 from snugfit.sizes import counted, some
 from snugfit.training.material import Material, Say
 from snugfit.training.reader import Asked, Reader, require_folder, require_texts, summary_of
+from snugfit.training.resumed_task import resumed_task
 from snugfit.training.settings import HOLDOUT_SHARE, MOST_HELD_OUT, Settings, budget_in_bytes
 from snugfit.training.streams import Dataset, Stream
 
@@ -54,27 +58,40 @@ def read_labelled(settings: Settings, reference: Reference, config: Any, say: Sa
     def read_shard(rows: Iterable[Row]) -> tuple[Dataset, str]:
         assert isinstance(data, Data)
         later = open_reader().read_rows(data, rows)
-        owner = "--labels" if settings.labels else "the first shard (--labels can list them all)"
-        return classes.classified(later, task.labels, name, owner), later.left_out
+        # These were reported before training, for all the data.
+        later.ignore(ignored & later.places.keys(), "")
+        shard = classes.classified(later, task.labels, name, owner)
+        is_copy = np.isin(_keys_of(shard, later), held_keys)
+        if count := int(is_copy.sum()):
+            later.left_out += f"\n  Dropped {counted(count, 'row')} with a text that is held out."
+        return shard.only(np.flatnonzero(~is_copy)), later.left_out
 
     stream = None
     if isinstance(data, Data) and shards.is_large(data):
         stream = Stream(Shards(data, settings.seed), read_shard)
-        found = _first_shard(reader, data, stream.shards, settings)
+        with stream.shards.unchanged():
+            found = _first_shard(reader, data, stream.shards, settings)
         found.remarks += data.remarks() + stream.summary(len(found.labels))
     else:
         found = reader.read(data)
+    listed = _listed_classes(settings, found, stream is not None, title)
     say(f"Data: {summary_of(found, data, settings.data)}{classes.doubts_about(found)}")
-    fields = asdict(reader.used)
-    task, keeps_head = _task_for(settings, reference, own, found, reader, title)
+    fields, ignored = asdict(reader.used), found.ignored
+    task, keeps_head = _task_for(settings, listed, reference, own, found, reader, title)
     owner = "--labels" if settings.labels else str(title)
     examples, held_out = classes.classified(found, task.labels, name, owner), None
+    held_keys = np.zeros(0, np.uint64)
     if settings.eval or (beside and settings.holdout is None):
         given = reader.held_out_of(settings.eval or settings.data)
-        say(f"Evaluation: {summary_of(found := reader.read(given), given, settings.eval)}")
-        held_out = classes.classified(found, task.labels, name, f"the training data, {title}")
+        tested = reader.read(given)
+        unlabelled.leave_out_unless_listed(tested, task.labels, settings.eval or settings.data)
+        if count := int(np.isin(tested.keys, found.keys).sum()):
+            tested.remarks += f"\n  Warning: the training data has copies of {count:,} of them."
+        say(f"Evaluation: {summary_of(tested, given, settings.eval)}")
+        held_out = classes.classified(tested, task.labels, name, f"the training data, {title}")
     elif settings.holdout != 0:
-        examples, held_out = _hold_out(examples, settings, say)
+        examples, held_out = _hold_out(examples, _keys_of(examples, found), settings, say)
+        held_keys = _keys_of(held_out, found)
     held_out = held_out.spread(settings.eval_limit) if held_out else None
     used = {"layout": examples.layout} | {
         f"{part}_field": column for part, column in fields.items()
@@ -83,21 +100,58 @@ def read_labelled(settings: Settings, reference: Reference, config: Any, say: Sa
 
 
 def _first_shard(reader: Reader, data: Data, parts: Shards, settings: Settings) -> Labelled:
-    """Its classes are those of all the data, if that is not too large to look through."""
+    """Its classes are those of all the data, so that no later label can stop the run."""
     assert settings.task
     found = reader.read_rows(data, next(iter(parts)))
-    require_texts(found, data, reader.used)
-    if parts.is_surveyed and settings.task != "regression":
-        found.counts.clear()
-        ledger = data.ledger()
-        for row in data.rows():
-            with ledger.guarding(row.place):
-                found.note(read_label(row.fields, reader.used, settings.task), row.place)
+    require_texts(found, data, columns := reader.used)
+    found.forget_counts()
+    ledger, marks = data.ledger(), DecimalMarks(columns.labels[0])
+    for row in survey_of(data, columns).examples_among(data.rows()):
+        with ledger.guarding(row.place):
+            if not any(read_texts(row.fields, columns)):
+                continue
+            found.note(read_label(row.fields, columns, settings.task), row.place)
+            if settings.task == "regression":
+                marks.note(row)
     return found
+
+
+def _listed_classes(
+    settings: Settings, found: Labelled, is_stream: bool, title: Path
+) -> tuple[str, ...]:
+    """The classes that are settled before the data has its say, if any. Others may be left out."""
+    if settings.task == "regression":
+        found.remarks += unlabelled.doubt_among_numbers(found, title)
+        return ()
+    listed, resumed = settings.labels, resumed_task(settings.out)
+    # A head that has been trained cannot gain or lose a class.
+    if resumed and resumed.name == settings.task:
+        others = [name for name in found.places if name not in resumed.labels]
+        if is_stream or others in ([], [classes.UNLABELLED]):
+            listed = listed or resumed.labels
+            unlabelled.leave_out_unless_listed(found, listed, title)
+            others = [name for name in others if name in found.places]
+        if is_stream and 0 < len(others) < len(found.places):
+            rows = counted(sum(found.counts[name] for name in others), "row")
+            found.ignore(
+                others,
+                f"\n  Dropped {rows} with a class that this run's head lacks: {some(others)}. A "
+                "new run, with another --out, can learn them.",
+            )
+    if listed:
+        unlabelled.leave_out_unless_listed(found, listed, title)
+    else:
+        unlabelled.leave_out_if_rare(found, title)
+    return listed
+
+
+def _keys_of(examples: Classified, found: Labelled) -> NDArray[np.uint64]:
+    return np.asarray(found.keys, np.uint64)[examples.rows]
 
 
 def _task_for(
     settings: Settings,
+    listed: tuple[str, ...],
     reference: Reference,
     own: Task,
     found: Labelled,
@@ -114,7 +168,7 @@ def _task_for(
         task = Task(name, tuple(reader.used.labels), reader.pad_id, spread)
         return replace(own, pad_id=reader.pad_id) if keeps_head and is_run else task, keeps_head
     columns = reader.used.labels if len(reader.used.labels) > 1 else ()
-    names = settings.labels or columns or classes.label_names(found, title)
+    names = listed or columns or classes.label_names(found, title)
     # A run that is trained on keeps its classes, even if some have no new examples.
     is_known = set(names) <= set(own.labels) and (is_run or len(names) == len(own.labels))
     keeps_head = own.name == name and is_known
@@ -126,15 +180,19 @@ def _task_for(
     return Task(name, own.labels if keeps_head else tuple(names), reader.pad_id), keeps_head
 
 
-def _hold_out(examples: Classified, settings: Settings, say: Say) -> tuple[Classified, Classified]:
+def _hold_out(
+    examples: Classified, keys: NDArray[np.uint64], settings: Settings, say: Say
+) -> tuple[Classified, Classified]:
     share = settings.holdout or min(HOLDOUT_SHARE, MOST_HELD_OUT / len(examples))
-    rest, held = examples.divided(share, settings.seed)
+    rest, held = examples.divided(share, settings.seed, keys)
     if held:
         how = ", a like share of each class" * (examples.classes.ndim == 1)
+        if count := len(keys) - len(np.unique(keys)):
+            how += f". Copies of an input stay on one side, and the data has {count:,}"
         say(
             f"Evaluation: {counted(len(held), 'example')} held out of the data{how}. "
             "--holdout 0 trains on them too."
         )
     else:
-        say("Evaluation: none, for there are too few examples to hold any out.")
+        say("Evaluation: none, for there are too few different examples to hold any out.")
     return rest, held

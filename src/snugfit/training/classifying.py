@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from snugfit.data import classes, prompts
+from snugfit.data import classes, prompts, unlabelled
 from snugfit.data.classes import Classified, Inputs
 from snugfit.data.columns import read_texts
+from snugfit.data.escapes import escaped
 from snugfit.data.images import images_in
 from snugfit.data.layouts import Fields
 from snugfit.data.rows import RowError
-from snugfit.data.sources import Data
+from snugfit.data.sources import Data, on_outputs
 from snugfit.errors import UsageError
 from snugfit.sizes import counted, some
 from snugfit.training.evaluation import Evaluation, Evaluator, Progress
@@ -46,6 +47,7 @@ def evaluate(
 ) -> Evaluation:
     reader, task = _reader(subject, max_length), subject.task
     found = reader.read(given := reader.held_out_of(path))
+    unlabelled.leave_out_unless_listed(found, task.labels, path)
     say(f"Data: {summary_of(found, given, path)}")
     owner = f"the training of {subject.trial.model}"
     examples = classes.classified(found, task.labels, task.name, owner).spread(limit)
@@ -112,15 +114,19 @@ def _lines(
 
 
 def _image_paths(names: Sequence[str], say: Say) -> list[Path]:
-    paths, strays = list[Path](), list[str]()
+    paths, strays, outputs = list[Path](), list[str](), list[Path]()
     for path in map(Path, names):
         if not path.exists():
-            raise UsageError(f"{path} does not exist. This model takes the paths of images.")
-        paths += images_in(path, strays) if path.is_dir() else [path]
+            raise UsageError(
+                f"{escaped(path)} does not exist. This model takes the paths of images."
+            )
+        paths += images_in(path, strays, outputs) if path.is_dir() else [path]
     if not paths:
         raise UsageError(f"There is no image in {names[0]}. Check the path.")
     if strays:
         say(f"Left out {counted(len(strays), 'file')} not named as an image: {some(strays)}.")
+    if outputs:
+        say(on_outputs(outputs).strip())
     return paths
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from snugfit.data.classes import Labelled
 from snugfit.data.columns import Columns, detect_columns
+from snugfit.data.escapes import escaped
 from snugfit.data.files import Reading
 from snugfit.data.images import Images, read_labelled_images
 from snugfit.data.rows import Row, plain
@@ -69,10 +70,10 @@ class Reader:
             )
         named = self._asked.columns
         asked, used = (c if labelled else replace(c, label=None) for c in (named, self.used))
-        if not asked.names and {*used.names} <= {*map(plain, data.first_fields)}:
+        if not asked.names and {*used.names} <= {*map(plain, data.usual_fields)}:
             asked = used
         detect = partial(detect_columns, asked=asked, labelled=labelled)
-        columns = data.ledger().detected(data.head, detect)
+        columns = data.ledger().detected(data.usual_head, detect)
         if self.used.text and bool(columns.pair) != bool(self.used.pair) and not named.names:
             kinds = ["single texts", "pairs of texts"]
             raise UsageError(
@@ -125,6 +126,6 @@ def require_texts(found: Labelled, data: Data, columns: Columns) -> None:
 
 def summary_of(found: Labelled, given: Data | Path, named: Path | None) -> str:
     classes = f" in {len(found.places):,} classes" if found.places else " with a number each"
-    where = f"{given} has " if isinstance(given, Path) and given != named else ""
-    count = counted(len(found.labels), "example")
+    where = f"{escaped(given)} has " if isinstance(given, Path) and given != named else ""
+    count = counted(len(found.used_rows()), "example")
     return f"{where}{count}{classes}: {found.description}.{found.remarks}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count
 
 from snugfit import system
 from snugfit.data.classes import Classified
@@ -32,9 +32,15 @@ class Stream:
 
     def later(self, make_room: Callable[[], None], say: Callable[[str], None]) -> Iterator[Dataset]:
         """All shards but the first."""
-        for number, rows in islice(enumerate(self.shards, start=1), 1, None):
-            make_room()
-            examples, remarks = self.read(rows)
+        shards = iter(self.shards)
+        with self.shards.unchanged():
+            next(shards, None)
+        for number in count(2):
+            with self.shards.unchanged():
+                if (rows := next(shards, None)) is None:
+                    return
+                make_room()
+                examples, remarks = self.read(rows)
             system.trim_heap()
             if remarks:
                 say(f"Data: in shard {number:,}:{remarks}")

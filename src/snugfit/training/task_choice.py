@@ -3,16 +3,18 @@
 from functools import partial
 from typing import Any
 
-from snugfit.data import labels
+from snugfit.data import shards
 from snugfit.data.columns import LABELS, detect_columns
 from snugfit.data.layouts import has_answers
 from snugfit.data.rows import RowError, plain
 from snugfit.data.sources import Data, has_images
+from snugfit.data.survey import survey_of
 from snugfit.errors import UsageError
 from snugfit.models import sources, tasks
 from snugfit.models.references import Reference
 from snugfit.models.tasks import Task
 from snugfit.names import TEXT_LABELLING, TaskName, spoken
+from snugfit.training.resumed_task import resumed_task
 from snugfit.training.settings import Settings
 
 
@@ -59,10 +61,14 @@ def _detected(settings: Settings, config: Any, own: TaskName, is_run: bool) -> T
         return own
     if data is None or data.is_text or not reads:
         return "text-classification"
-    columns = data.ledger().detected(data.head, partial(detect_columns, asked=settings.columns))
+    if (resumed := resumed_task(settings.out)) and resumed.name in TEXT_LABELLING:
+        return resumed.name
+    detect = partial(detect_columns, asked=settings.columns)
+    columns = data.ledger().detected(data.usual_head, detect)
+    if len(columns.labels) > 1:
+        return "multi-label-classification"
     try:
-        rows = [row.content for row in data.head if not isinstance(row.content, RowError)]
-        return labels.task_of(rows, columns)
+        return survey_of(data, columns).forms.task()
     except RowError as error:
         raise UsageError(f"{data.path}: {error}") from None
 
@@ -72,8 +78,13 @@ def _looks_labelled(settings: Settings, data: Data | None) -> bool:
         return True
     if data is None or settings.prompt_field or settings.answer_field or settings.messages_field:
         return False
-    names = {*map(plain, data.first_fields)}
-    if has_answers(data.first_fields) or len(names) < 2:
+    if has_answers(data.first_fields):
+        return False
+    # A corpus for a model that writes may be far too large to parse before training.
+    is_corpus = sum(reader.nbytes() for reader in data.readers) > shards.SPOOLED_BYTES
+    fields = data.first_fields if is_corpus else data.usual_fields
+    names = {*map(plain, fields)}
+    if has_answers(fields) or len(names) < 2:
         return False
     is_table = data.readers[0].kind in ("table", "excel")
     return bool(names & {*LABELS}) if is_table else bool(names & {"label", "labels"})
