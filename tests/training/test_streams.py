@@ -74,9 +74,9 @@ def test_a_bad_row_in_a_later_shard_stops_the_run_and_it_can_go_on(tmp_path):
     settings = settings_in(tmp_path)
     write_rows(settings().data, [*sums(20), {"question": "?"}])
     with pytest.raises(SnugfitError, match="line 21: it has no field 'answer'"):
-        run(settings(epochs=2))
+        run(settings(epochs=2, max_length=64))
     assert (settings().out / "adapter_model.safetensors").exists()
-    _, said = run(settings(epochs=2, skip_bad_rows=True))
+    _, said = run(settings(epochs=2, max_length=64, skip_bad_rows=True))
     assert "Skipped 1 bad row: line 21" in said
 
 
