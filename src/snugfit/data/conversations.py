@@ -1,36 +1,126 @@
-"""Turns a conversation in OpenAI's or ShareGPT's layout into what a chat template takes."""
+"""Reads a conversation in any of the usual layouts: OpenAI's, ShareGPT's and Anthropic's."""
 
 import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from snugfit.data.rows import RowError, as_text, plain
-
-Message = dict[str, Any]
-
-TOOLS = "(tools)"
-"""The key under which a conversation's first turn carries the tools that may be called."""
+from snugfit.data.rows import RowError, UnusableRow, as_text, plain
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_CALLING_ROLES = ("function_call", "tool_call")
 _OTHER_ROLES = {
     "human": "user",
-    **dict.fromkeys(
-        ["gpt", "chatgpt", "bard", "bing", "model", "bot", "function_call"], "assistant"
-    ),
-    **dict.fromkeys(["function", "observation"], "tool"),
+    **dict.fromkeys(["gpt", "chatgpt", "bard", "bing", "model", "bot"], "assistant"),
+    **dict.fromkeys(_CALLING_ROLES, "assistant"),
+    **dict.fromkeys(["function", "observation", "tool_response", "ipython"], "tool"),
 }
 _OTHER_KEYS = {"from": "role", "value": "content"}
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+# OpenAI's, axolotl's, ms-swift's and LLaMA-Factory's.
+_LOSS_FLAGS = ("weight", "train", "training", "loss", "loss_weight", "loss_scale")
+_OWN_KEYS = frozenset(
+    {"role", "content", "tool_calls", "function_call", *REASONING_KEYS, *_LOSS_FLAGS}
+)
+_SWITCHES = {"true": 1, "false": 0, "1": 1, "0": 0}
+# Some models' own output lacks the opening tag, which was part of their prompt.
+_THINKING = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*", re.DOTALL)
+
+NO_MEDIA = (
+    "which the command cannot train on yet. As text alone, it would teach the model to answer "
+    "without looking. Use rows that have only text."
+)
 
 
-def read_messages(given: Any, field: str, tools: Any = None) -> list[Message]:
-    if not isinstance(given := _unquoted(given, repr(field)), list):
-        raise RowError(f"{field!r} must be a list of objects with a 'role' and a 'content'.")
-    messages = [_message(found, f"message {n}") for n, found in enumerate(given, start=1)]
-    if messages and tools and (tools := _unquoted(tools, "'tools'")):
-        messages[0][TOOLS] = tools
+@dataclass(frozen=True)
+class Call:
+    """`written` is the arguments as JSON, as the row had them if it did."""
+
+    name: str
+    arguments: Any
+    written: str
+    id: str | None = None
+
+
+@dataclass(frozen=True)
+class Message:
+    """`inline` is the `reasoning` with its tags, if it stood at the start of the content.
+
+    `extras` are any other keys, which a template gets as they are.
+    """
+
+    role: str
+    content: str = ""
+    reasoning: str = ""
+    inline: str = ""
+    calls: tuple[Call, ...] = ()
+    is_learned: bool = True
+    extras: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_answer(self) -> bool:
+        """Whether it gets the loss."""
+        says = self.content.strip() or self.reasoning.strip() or self.calls
+        return self.role == "assistant" and self.is_learned and bool(says)
+
+    @property
+    def text(self) -> str:
+        """With any reasoning between tags."""
+        if self.inline or not self.reasoning:
+            return self.inline + self.content
+        return f"<think>\n{self.reasoning.strip()}\n</think>\n\n{self.content}"
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """`options` are the row's own for the chat template."""
+
+    messages: tuple[Message, ...]
+    tools: tuple[Any, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def with_messages(self, messages: Sequence[Message]) -> "Conversation":
+        return replace(self, messages=tuple(messages))
+
+
+def read_messages(given: Any, name: str) -> list[Message]:
+    if not isinstance(given := unquoted(given, repr(name)), list):
+        raise RowError(f"{name!r} must be a list of objects with a 'role' and a 'content'.")
+    messages: list[Message] = []
+    for number, found in enumerate(given, start=1):
+        for message, goes_on in _messages(found, f"message {number}"):
+            last = messages[-1] if messages else None
+            if (
+                goes_on
+                and last
+                and (last.role, last.is_learned) == ("assistant", message.is_learned)
+            ):
+                messages[-1] = replace(last, calls=last.calls + message.calls)
+            else:
+                messages.append(message)
     return messages
 
 
-def _unquoted(content: Any, what: str) -> Any:
+def read_tools(given: Any) -> tuple[Any, ...]:
+    """ShareGPT and OpenAI's older layout list bare functions."""
+    tools = unquoted(given, "'tools'") or []
+    tools = [tools] if isinstance(tools, dict) else tools
+    tools = [unquoted(tool, "'tools'") for tool in tools] if isinstance(tools, list) else [None]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise RowError("'tools' must be a list of objects, each a function's JSON schema.")
+    return tuple({"type": "function", "function": t} if "name" in t else t for t in tools)
+
+
+def answer_of(text: str, **fields: Any) -> Message:
+    if found := _THINKING.match(text):
+        fields["reasoning"] = "\n".join(filter(None, (fields.get("reasoning"), found[1].strip())))
+        is_alone = fields["reasoning"] == found[1].strip()
+        return Message("assistant", text[found.end() :], inline=found[0] * is_alone, **fields)
+    return Message("assistant", text, **fields)
+
+
+def unquoted(content: Any, what: str) -> Any:
     """A table's cell holds it as JSON."""
     try:
         return json.loads(content) if isinstance(content, str) else content
@@ -38,39 +128,114 @@ def _unquoted(content: Any, what: str) -> Any:
         raise RowError(f"{what} is text that is not valid JSON.") from None
 
 
-def _message(given: Any, what: str) -> Message:
-    # Parquet gives every message every key.
+def as_switch(given: Any) -> Any:
+    """1 or 0 for the ways of writing yes and no. Anything else is left as it is."""
+    return _SWITCHES.get(given.strip().lower(), given) if isinstance(given, str) else given
+
+
+def _messages(given: Any, what: str) -> Iterator[tuple[Message, bool]]:
+    """Each with whether it only adds calls to the turn before it."""
     pairs = given.items() if isinstance(given, dict) else ()
-    message = {_OTHER_KEYS.get(plain(k), plain(k)): v for k, v in pairs if v is not None}
-    if "function_call" in message:
-        message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
-    if not isinstance(message.get("role"), str) or not message.keys() & {"content", "tool_calls"}:
+    keys = {_OTHER_KEYS.get(plain(k), plain(k)): v for k, v in pairs if v is not None}
+    said = keys.keys() & {"content", "tool_calls", "function_call", *REASONING_KEYS}
+    if not isinstance(keys.get("role"), str) or not said:
         raise RowError(f"{what} must be an object with a 'role' and a 'content'.")
-    name = plain(message["role"])
+    name = plain(keys["role"])
     if (role := _OTHER_ROLES.get(name, name)) not in _ROLES:
         raise RowError(f"{what} has the role {name!r}. Use {', '.join(_ROLES)}.")
-    if "tool_calls" in message:
-        message["tool_calls"] = _calls(message["tool_calls"], what)
-    return message | {"role": role, "content": _content(message.get("content", ""), what)}
+    extras = {key: found for key, found in keys.items() if key not in _OWN_KEYS}
+    content = keys.get("content", "")
+    if (role == "tool" or name in _CALLING_ROLES) and not _is_text_or_parts(content):
+        content = _as_json(content)
+    parts = _Parts(content, what)
+    for result in parts.results:
+        yield result, False
+    if role != "assistant":
+        if parts.text or not parts.results:
+            yield Message(role, parts.text, extras=extras), False
+        return
+    reasons = (
+        as_text(keys[key], f"the reasoning of {what}") for key in REASONING_KEYS if key in keys
+    )
+    reasoning = next(filter(str.strip, (*reasons, parts.reasoning)), "")
+    message = answer_of(
+        parts.text, reasoning=reasoning, is_learned=_is_learned(keys, what), extras=extras
+    )
+    calls = [*parts.calls, *_calls(keys.get("tool_calls", keys.get("function_call", [])), what)]
+    if name in _CALLING_ROLES and not calls:
+        calls, message = _calls(message.content, what), replace(message, content="")
+    goes_on = name in _CALLING_ROLES and not message.text
+    yield replace(message, calls=tuple(calls)), goes_on
 
 
-def _content(content: Any, what: str) -> str:
-    if not isinstance(content, list):
-        return as_text(content, f"the content of {what}")
-    if not all(isinstance(part, dict) and part.get("text") is not None for part in content):
-        raise RowError(f"{what} has a part that is not text, such as an image.")
-    return "".join(as_text(part["text"], f"a part of {what}") for part in content)
+def _is_learned(keys: Mapping[str, Any], what: str) -> bool:
+    flags = {name: as_switch(keys[name]) for name in _LOSS_FLAGS if name in keys}
+    for name, flag in flags.items():
+        if flag not in (0, 1):
+            raise UnusableRow(
+                f"{what} has the {name!r} {flag!r}, and a turn can only be learned or not. "
+                "Make it 1 or 0."
+            )
+    if keys.get("train_detail"):
+        raise UnusableRow(
+            f"{what} has a 'train_detail', and a turn can only be learned whole. Remove that key."
+        )
+    return all(flags.values())
 
 
-def _calls(calls: Any, what: str) -> list[dict[str, Any]]:
-    """OpenAI writes a call's arguments as JSON, and templates take them parsed."""
+def _is_text_or_parts(content: Any) -> bool:
+    if isinstance(content, list):
+        return all(isinstance(part, dict) and {"type", "text"} <= part.keys() for part in content)
+    return isinstance(content, str)
+
+
+class _Parts:
+    """A message's content, which is text or a list of typed parts."""
+
+    def __init__(self, content: Any, what: str) -> None:
+        self.text = self.reasoning = ""
+        self.calls: list[Call] = []
+        self.results: list[Message] = []
+        for part in content if isinstance(content, list) else [content]:
+            if isinstance(part, dict) and isinstance(content, list):
+                self._add(part, what)
+            else:
+                self.text += as_text(part, f"the content of {what}")
+
+    def _add(self, part: Mapping[str, Any], what: str) -> None:
+        kind, text = part.get("type") or "text", part.get("text", part.get("value"))
+        if kind in REASONING_KEYS:
+            self.reasoning += _Parts(part.get(kind) or text or "", what).text
+        elif kind == "tool_use":
+            self.calls += _calls({**part, "arguments": part.get("input")}, what)
+        elif kind == "tool_result":
+            extras = {"tool_call_id": part["tool_use_id"]} if "tool_use_id" in part else {}
+            result = _Parts(part.get("content") or "", what).text
+            self.results.append(Message("tool", result, extras=extras))
+        elif text is not None and str(kind).endswith("text"):
+            self.text += as_text(text, f"a part of {what}")
+        else:
+            raise UnusableRow(f"{what} has a part that is not text, such as an image, {NO_MEDIA}")
+
+
+def _calls(given: Any, what: str) -> list[Call]:
+    calls = unquoted(given, f"a call in {what}")
     try:
-        functions = [call["function"] for call in calls]
-        names = [as_text(function["name"], f"a tool's name in {what}") for function in functions]
-        arguments = [_unquoted(f.get("arguments") or {}, f"a call in {what}") for f in functions]
-    except (TypeError, KeyError):
+        return [_call(call, what) for call in ([calls] if isinstance(calls, dict) else calls)]
+    except (TypeError, KeyError, AttributeError):
         raise RowError(f"each tool call of {what} must have a 'function' with a 'name'.") from None
-    return [
-        call | {"function": {"name": name, "arguments": given}}
-        for call, name, given in zip(calls, names, arguments, strict=True)
-    ]
+
+
+def _call(call: Mapping[str, Any], what: str) -> Call:
+    function = call.get("function") or call
+    name = as_text(function["name"], f"a tool's name in {what}")
+    given = function.get("arguments") or function.get("parameters") or {}
+    identity = None if call.get("id") is None else as_text(call["id"], f"a call's id in {what}")
+    if not isinstance(given, str):
+        return Call(name, given, _as_json(given), identity)
+    return Call(name, unquoted(given, f"a call in {what}"), given, identity)
+
+
+def _as_json(content: Any) -> str:
+    """Parquet has dates and decimals, which JSON writes as text."""
+    return json.dumps(content, ensure_ascii=False, default=str)

@@ -1,7 +1,8 @@
 """Examples for a model that writes: token ids, with those marked that the loss is taken on."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +11,33 @@ import torch
 from numpy.typing import NDArray
 
 from snugfit.data.batches import IGNORED, Batch, fitting_length
+from snugfit.data.chat.settings import Chat, give_standard_template
+from snugfit.data.conversations import Conversation
 from snugfit.data.layouts import Fields, Layout, detect, read_row
 from snugfit.data.readers import GOES_ON, TEXT
-from snugfit.data.rows import Ledger, Row, plain
+from snugfit.data.rows import Ledger, Row, RowError, plain
 from snugfit.data.sources import Data
 from snugfit.data.spools import Tokens
-from snugfit.data.tokens import tokenize
+from snugfit.data.tokens import Encoder
 from snugfit.errors import UsageError
 from snugfit.sizes import counted, some
 
 
 class Examples:
-    """For a causal model. Of its `remarks`, `left_out` tells of the rows that were dropped."""
+    """For a causal model. Of its `remarks`, `left_out` tells of rows that were dropped or changed.
+
+    The examples come of `row_count` rows. Their answers end with `stops`, and the model is to be
+    asked with the `template_options`.
+    """
 
     making_bytes = 0
 
     def __init__(self, scratch: Path | None = None) -> None:
         self.description, self.layout, self.cut_count = "", "text", 0
         self.remarks = self.left_out = ""
+        self.row_count = self.split_count = 0
+        self.stops, self.learned_ids = set[int](), set[int]()
+        self.template_options: dict[str, Any] = {}
         self.tokens = Tokens(scratch)
 
     def __len__(self) -> int:
@@ -73,28 +83,33 @@ class Examples:
             f"{counted(self.cut_count, 'row')} cut short at {max_length}.{self.remarks}"
         )
 
-    def how_read(self, data: Data, layout: Layout, tokenizer: Any) -> str:
-        """Raises `UsageError` unless rows of this layout can be added."""
+    def encoder_for(
+        self, data: Data, layout: Layout, tokenizer: Any, max_length: int, chat: Chat
+    ) -> tuple[Encoder, str]:
+        """With how it reads rows of this layout. Raises `UsageError` if they cannot be added."""
         if layout.kind == "text":
-            return ", with the loss on every token"
-        if layout.kind == "messages" and not tokenizer.chat_template:
-            raise UsageError(
-                f"{data.path} holds conversations, but this model has no chat template to write "
-                "them with. Use an instruction-tuned model, or rows with a prompt and an answer."
-            )
-        how = ", by the chat template" if tokenizer.chat_template else ""
-        return f"{how}, with the loss on the answers alone"
+            return Encoder(tokenizer, max_length), ", with the loss on every token"
+        how = ", by the chat template" * bool(tokenizer.chat_template)
+        rows = (row.content for row in data.head if not isinstance(row.content, RowError))
+        if not how and layout.has_conversations(next(rows)):
+            give_standard_template(tokenizer)
+            how = ", by a standard chat template since the model has none"
+        encoder = Encoder(tokenizer, max_length, chat.writer(tokenizer))
+        return encoder, f"{how}, with the loss on the answers alone"
 
-    def add_row(self, content: Any, tokenizer: Any, max_length: int) -> bool:
-        """False if nothing is left to take a loss on."""
-        templated = not isinstance(content, str) and bool(tokenizer.chat_template)
-        ids, labelled = tokenize(content, tokenizer, templated, max_length)
+    def add_row(self, content: str | Conversation, encoder: Encoder) -> bool:
+        """False if nothing is left to take a loss on. A row that is refused adds nothing."""
+        most, found = encoder.max_length, list(encoder.examples(content))
         # The first token is never predicted.
-        if not any(labelled[1:max_length]):
-            return False
-        self.tokens.add(ids[:max_length], labelled[:max_length])
-        self.cut_count += len(ids) > max_length
-        return True
+        kept = [(ids, labelled) for ids, labelled in found if any(labelled[1:most])]
+        for ids, labelled in kept:
+            self.tokens.add(ids[:most], labelled[:most])
+            self.learned_ids.update(compress(ids[:most], labelled))
+        self.cut_count += bool(kept) and any(
+            len(ids) > most or not marks[-1] for ids, marks in found
+        )
+        self.split_count += len(kept) > 1
+        return bool(kept)
 
 
 def read_examples(
@@ -105,43 +120,88 @@ def read_examples(
     limit: int | None = None,
     rows: Iterable[Row] | None = None,
     into: Examples | None = None,
+    chat: Chat | None = None,
 ) -> Examples:
-    """All the data's rows, or only these `rows`, which may leave none. At most `limit` are kept."""
+    """All the data's rows, or only these `rows`, which may leave none. Reading stops at `limit`.
+
+    A tokenizer that needs a chat template, and has none, is given the standard one.
+    """
     examples, ledger = Examples(data.reading.scratch) if into is None else into, data.ledger()
     given = data.rows() if rows is None else rows
     if data.is_text and fields:
         raise UsageError(f"{data.path} is plain text, so it has no fields to name.")
+    layout = Layout("text", (TEXT,))
+    if not data.is_text:
+        layout = ledger.detected(data.head, partial(detect, asked=fields or Fields()))
+    encoder, how = examples.encoder_for(data, layout, tokenizer, max_length, chat or Chat())
+    unused: list[str] = []
     if data.is_text:
-        how = examples.how_read(data, Layout("text", (TEXT,)), tokenizer)
         examples.description = f"plain text in windows of {max_length}{how}"
-        _read_text(given, examples.tokens, ledger, tokenizer, max_length, limit)
+        _read_text(given, examples.tokens, ledger, encoder, limit)
     else:
-        layout, seen = ledger.detected(data.head, partial(detect, asked=fields or Fields())), {}
-        how = examples.how_read(data, layout, tokenizer)
-        for row in given:
-            with ledger.guarding(row.place):
-                seen.update(dict.fromkeys(map(plain, row.fields)))
-                content = read_row(row.fields, layout)
-                is_unasked = layout.kind == "pairs" and _lacks_a_prompt(content)
-                if is_unasked or not examples.add_row(content, tokenizer, max_length):
-                    ledger.dropped.add(row.place)
-            if len(examples) == limit:
-                break
+        seen = _read_rows(given, examples, ledger, encoder, layout, limit)
         examples.layout, examples.description = layout.kind, layout.describe(seen) + how
-        if unused := layout.unused(seen):
-            examples.remarks = f"\n  Fields that are not used: {some(unused)}."
+        unused = layout.unused(seen)
     examples.left_out = ledger.remarks(
-        f"no prompt, or no answer or text within {max_length} tokens"
+        f"no prompt, or no answer or text to learn within {max_length} tokens"
+    ) + "".join(f"\n  {remark}" for remark in _remarks_on(encoder, examples))
+    examples.remarks = examples.left_out + f"\n  Fields that are not used: {some(unused)}." * bool(
+        unused
     )
-    examples.remarks = examples.left_out + examples.remarks
+    if writer := encoder.writer:
+        examples.stops, examples.template_options = writer.taught_stops, dict(writer.usual_options)
     if rows is None:
         require_some(examples, data, max_length)
         examples.remarks += data.remarks()
     return examples
 
 
-def _lacks_a_prompt(messages: Any) -> bool:
-    return not any(m["content"].strip() for m in messages if m["role"] != "assistant")
+def _read_rows(
+    rows: Iterable[Row],
+    examples: Examples,
+    ledger: Ledger,
+    encoder: Encoder,
+    layout: Layout,
+    limit: int | None,
+) -> dict[str, None]:
+    """Returns the names of their fields."""
+    seen: dict[str, None] = {}
+    for row in rows:
+        with ledger.guarding(row.place):
+            seen.update(dict.fromkeys(map(plain, row.fields)))
+            content = read_row(row.fields, layout)
+            is_unasked = layout.kind == "pairs" and _lacks_a_prompt(content)
+            if is_unasked or not examples.add_row(content, encoder):
+                ledger.dropped.add(row.place)
+            else:
+                examples.row_count += 1
+        if limit and len(examples) >= limit:
+            break
+    return seen
+
+
+def _remarks_on(encoder: Encoder, examples: Examples) -> Iterator[str]:
+    if examples.split_count:
+        yield (
+            f"{counted(examples.split_count, 'conversation')} became several examples, since the "
+            "template writes an answer differently once another turn follows."
+        )
+    for change, count in sorted(encoder.writer.changes.items()) if encoder.writer else ():
+        yield f"In {counted(count, 'row')}: {change}."
+    if lost := encoder.unknown:
+        texts, places = (
+            some([text for text, _ in lost.most_common()]),
+            counted(lost.total(), "place"),
+        )
+        yield (
+            f"Warning: the model's vocabulary lacks {texts}, so {encoder.tokenizer.unk_token} is "
+            f"learned in {places}, and it can never write them. Replace them, or choose another "
+            "model."
+        )
+
+
+def _lacks_a_prompt(talk: Any) -> bool:
+    return not any(m.content.strip() for m in talk.messages if m.role != "assistant")
 
 
 def require_some(examples: Examples, data: Data, max_length: int) -> None:
@@ -154,28 +214,30 @@ def require_some(examples: Examples, data: Data, max_length: int) -> None:
 
 
 def _read_text(
-    rows: Iterable[Row],
-    tokens: Tokens,
-    ledger: Ledger,
-    tokenizer: Any,
-    max_length: int,
-    limit: int | None,
+    rows: Iterable[Row], tokens: Tokens, ledger: Ledger, encoder: Encoder, limit: int | None
 ) -> None:
-    waiting: list[int] = []
+    """Each window starts as the tokenizer starts a text."""
+    leading, waiting = encoder.leading[: encoder.max_length - 1], list[int]()
+    room = encoder.max_length - len(leading)
 
     def keep(least: int) -> None:
         while len(waiting) >= least and len(tokens) != limit:
-            tokens.add(window := waiting[:max_length], [True] * len(window))
-            del waiting[:max_length]
+            tokens.add(window := leading + waiting[:room], [True] * len(window))
+            del waiting[:room]
 
+    shortest = 1 if leading else 2
     for row in rows:
         with ledger.guarding(row.place):
-            if is_first := not row.fields[GOES_ON]:
-                keep(2)
+            ids = encoder.tokenizer(
+                row.fields[TEXT], add_special_tokens=False, verbose=False
+            ).input_ids
+            encoder.note_unknown(row.fields[TEXT], ids)
+            if not row.fields[GOES_ON]:
+                keep(shortest)
                 waiting.clear()
-            encoded = tokenizer(row.fields[TEXT], add_special_tokens=is_first, verbose=False)
-            waiting += encoded["input_ids"]
-        keep(max_length)
+                ids = encoder.without_leading(ids)
+            waiting += ids
+        keep(room)
         if len(tokens) == limit:
             return
-    keep(2)
+    keep(shortest)

@@ -12,11 +12,13 @@ import torch
 from numpy.typing import NDArray
 
 from snugfit.data.batches import IGNORED, Batch, fitting_length
-from snugfit.data.conversations import Message
+from snugfit.data.chat.settings import Chat
+from snugfit.data.conversations import Conversation, Message
 from snugfit.data.examples import Examples
 from snugfit.data.layouts import Layout
+from snugfit.data.rows import UnusableRow
 from snugfit.data.sources import Data
-from snugfit.data.tokens import cut_for
+from snugfit.data.tokens import Encoder, cut_for
 from snugfit.errors import UsageError
 
 
@@ -88,21 +90,32 @@ class Exchanges(Examples):
         ids, count = self.tokens[row][0], self._sources[row]
         return ids[:count], ids[count:]
 
-    def how_read(self, data: Data, layout: Layout, tokenizer: Any) -> str:
+    def encoder_for(
+        self, data: Data, layout: Layout, tokenizer: Any, max_length: int, chat: Chat
+    ) -> tuple[Encoder, str]:
         if layout.kind == "text":
             raise UsageError(
                 f"{data.path} has texts alone, and this model learns from an input and its answer. "
                 "Give rows with both, and name them with --prompt-field and --answer-field."
             )
-        return ", for an encoder and a decoder"
+        return Encoder(tokenizer, max_length), ", for an encoder and a decoder"
 
-    def add_row(self, content: Any, tokenizer: Any, max_length: int) -> bool:
-        """Of a conversation, the last answer is learned."""
-        answers = [n for n, message in enumerate(content) if message["role"] == "assistant"]
-        texts = (
-            [source_of(content[: answers[-1]]), content[answers[-1]]["content"]] if answers else []
-        )
-        if not texts or not all(map(str.strip, texts)):
+    def add_row(self, content: str | Conversation, encoder: Encoder) -> bool:
+        """Each answer of a conversation is an example, whose source is all that comes before it."""
+        assert isinstance(content, Conversation)
+        messages = content.messages
+        if content.tools or any(message.calls for message in messages):
+            raise UnusableRow(
+                "it has tools, and an encoder and a decoder have no way to write them. Choose a "
+                "model with a chat template."
+            )
+        answers = (number for number, message in enumerate(messages) if message.is_answer)
+        added = [self._add([source_of(messages[:n]), messages[n].text], encoder) for n in answers]
+        return any(added)
+
+    def _add(self, texts: list[str], encoder: Encoder) -> bool:
+        tokenizer, max_length = encoder.tokenizer, encoder.max_length
+        if not all(map(str.strip, texts)):
             return False
         found, is_cut = [], False
         for key, text in zip(("text", "text_target"), texts, strict=True):
@@ -119,6 +132,7 @@ class Exchanges(Examples):
             return False
         if tokenizer.eos_token_id not in (None, *target[-2:]) and len(target) < max_length:
             target.append(tokenizer.eos_token_id)
+        encoder.note_unknown(texts[1], target)
         self.tokens.add([*source, *target], [False] * len(source) + [True] * len(target))
         self._sources.append(len(source))
         self.cut_count += is_cut
@@ -126,4 +140,4 @@ class Exchanges(Examples):
 
 
 def source_of(messages: Sequence[Message]) -> str:
-    return "\n".join(message["content"] for message in messages)
+    return "\n".join(message.text for message in messages)

@@ -1,12 +1,24 @@
 """Recognises what a file's fields mean, and turns each row into text or a conversation."""
 
+import json
 import math
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from snugfit.data.conversations import Message, read_messages
-from snugfit.data.rows import RowError, as_text, plain
+from snugfit.data.conversations import (
+    NO_MEDIA,
+    Conversation,
+    Message,
+    answer_of,
+    as_switch,
+    read_messages,
+    read_tools,
+    unquoted,
+)
+from snugfit.data.rows import RowError, UnusableRow, as_text, plain
 
 PROMPTS = ("prompt", "question", "instruction", "query", "problem")
 ANSWERS = ("completion", "answer", "response", "output", "solution", "target")
@@ -16,6 +28,15 @@ CONTEXTS = ("input", "context")
 SOURCES = ("input", "source", "article", "document", "dialogue", "text")
 SUMMARIES = ("summary", "highlights")
 _BLANK = "(no answer)"
+_OF_ANY_CONVERSATION = ("system", "tools", "functions", "chat_template_kwargs")
+_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_MEDIA_MARKS = ("<image>", "<video>", "<audio>")
+_VERDICTS = ("label", "kto_tag")
+_MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:')
+# Arguments of transformers' own, which are no variables of a template.
+_NOT_OPTIONS = frozenset(
+    {"tokenize", "add_generation_prompt", "chat_template", "conversation", "strftime_now"}
+)
 
 
 @dataclass(frozen=True)
@@ -38,16 +59,28 @@ class Fields:
 
 @dataclass(frozen=True)
 class Layout:
-    """`kind` is text, messages or pairs. A pair's `fields` are its prompt and its answer."""
+    """`kind` is text, messages or pairs. A pair's `fields` are its prompt and its answer.
+
+    If it `is_named`, the user has chosen them.
+    """
 
     kind: str
     fields: tuple[str, ...]
+    is_named: bool = field(default=False, compare=False)
 
     @property
     def optional(self) -> list[str]:
         """The fields that join the others in the rows that have them."""
-        names = {"pairs": ("system", *CONTEXTS), "messages": ("system", "tools")}.get(self.kind, ())
+        own = (*CONTEXTS, "history") if self.kind == "pairs" else ()
+        names = () if self.kind == "text" else (*_OF_ANY_CONVERSATION, *own)
         return [name for name in names if name not in self.fields]
+
+    def has_conversations(self, row: Mapping[str, Any]) -> bool:
+        """Whether a file that begins with this row needs a chat template."""
+        if self.kind != "pairs":
+            return self.kind == "messages"
+        has_turns = any(isinstance(_as_turns(_field(row, name)), list) for name in self.fields)
+        return has_turns or any(plain(name) in ("history", "tools") for name in row)
 
     def describe(self, seen: Mapping[str, None]) -> str:
         """How rows were read, given the `plain` names of all the fields that they had."""
@@ -63,7 +96,7 @@ class Layout:
 
 
 def has_answers(row: Mapping[str, Any]) -> bool:
-    return any(plain(name) in (*ANSWERS, *CONVERSATIONS) for name in row)
+    return any(plain(name) in (*ANSWERS, *CONVERSATIONS, "chosen") for name in row)
 
 
 def detect(row: Mapping[str, Any], asked: Fields) -> Layout:
@@ -76,17 +109,20 @@ def detect(row: Mapping[str, Any], asked: Fields) -> Layout:
         )
     if named := asked.text or asked.messages:
         _field(row, plain(named))
-        return Layout("text" if asked.text else "messages", (plain(named),))
+        return Layout("text" if asked.text else "messages", (plain(named),), True)
     if prompt and prompt == answer:
         raise RowError(f"{prompt!r} cannot be both the prompt and the answer.")
     if not (prompt or answer):
+        if not names.intersection((*ANSWERS, *CONVERSATIONS)) and (reason := _preference_in(row)):
+            raise UnusableRow(reason)
         if talk := next((name for name in CONVERSATIONS if name in names), None):
             return Layout("messages", (talk,))
         if "text" in names and not names.intersection(ANSWERS + SUMMARIES):
             return Layout("text", ("text",))
     free = names - {prompt, answer}
     # Beside an answer, a text may well be both of them joined.
-    sources = SOURCES if answer or names.intersection(SUMMARIES) else SOURCES[:-1]
+    sources: tuple[str, ...] = SOURCES if names.intersection(SUMMARIES) else SOURCES[:-1]
+    sources = (*CONVERSATIONS, *SOURCES) if answer else sources
     prompts = [n for n in PROMPTS if n in free] or [n for n in sources if n in free][:1]
     answers = [n for n in ANSWERS if n in free] or [n for n in SUMMARIES if n in free]
     found = {"prompt": [prompt] if prompt else prompts, "answer": [answer] if answer else answers}
@@ -98,7 +134,7 @@ def detect(row: Mapping[str, Any], asked: Fields) -> Layout:
         )
     for name in filter(None, (prompt, answer)):
         _field(row, name)
-    return Layout("pairs", (*found["prompt"], *found["answer"]))
+    return Layout("pairs", (*found["prompt"], *found["answer"]), bool(prompt or answer))
 
 
 def _field(row: Mapping[str, Any], wanted: str) -> Any:
@@ -112,32 +148,116 @@ def _field(row: Mapping[str, Any], wanted: str) -> Any:
     return fields[wanted]
 
 
-def read_row(row: Mapping[str, Any], layout: Layout) -> str | list[Message]:
+def read_row(row: Mapping[str, Any], layout: Layout) -> str | Conversation:
+    # Where pandas has no value, it writes NaN.
+    given = {plain(k): v for k, v in row.items() if not (type(v) is float and math.isnan(v))}
+    given = {name: content for name, content in given.items() if content not in (None, "", [])}
+    _require_plain_kind(given, layout)
     contents = [_field(row, name) for name in layout.fields]
     if layout.kind == "text":
         return as_text(contents[0], repr(layout.fields[0]))
-    # Where pandas has no value, it writes NaN.
-    given = {plain(k): v for k, v in row.items() if not (type(v) is float and math.isnan(v))}
-    extras = {name: given[name] for name in layout.optional if given.get(name) not in (None, "")}
-    system = as_text(extras.pop("system", ""), "'system'")
+    extras = {name: given[name] for name in layout.optional if name in given}
     if layout.kind == "messages":
-        messages = read_messages(contents[0], layout.fields[0], extras.get("tools"))
-    elif all(isinstance(content, list) for content in contents):
-        asked, answered = map(read_messages, contents, layout.fields)
-        messages = [*(message | {"weight": 0} for message in asked), *answered]
+        messages = read_messages(contents[0], layout.fields[0])
     else:
-        prompt, answer = (as_text(c, repr(n)) for c, n in zip(contents, layout.fields, strict=True))
-        parts = [prompt, *(as_text(content, repr(name)) for name, content in extras.items())]
-        messages = [
-            {"role": "user", "content": "\n\n".join(filter(None, parts))},
-            {"role": "assistant", "content": answer},
+        messages = _history(extras.get("history", [])) + _exchange(contents, layout, extras)
+    system = as_text(extras.get("system", ""), "'system'")
+    if system and not any(m.role == "system" and system in m.content for m in messages):
+        messages.insert(0, Message("system", system))
+    if _verdict(given) is False:
+        messages = [replace(message, is_learned=False) for message in messages]
+    tools = read_tools(extras.get("tools", extras.get("functions")))
+    return Conversation(tuple(messages), tools, _template_options(extras))
+
+
+def _exchange(contents: list[Any], layout: Layout, extras: Mapping[str, Any]) -> list[Message]:
+    """Either side may be text, a message or a list of messages."""
+    (prompt, answer), names = map(_as_turns, contents), layout.fields
+    if isinstance(prompt, list):
+        asked = read_messages(prompt, names[0])
+    else:
+        contexts = (as_text(extras[name], repr(name)) for name in CONTEXTS if name in extras)
+        asked = [
+            Message("user", "\n\n".join(filter(None, (as_text(prompt, repr(names[0])), *contexts))))
         ]
-    if system and not any(message["role"] == "system" for message in messages):
-        messages.insert(0, {"role": "system", "content": system})
-    return messages
+    answered = (
+        read_messages(answer, names[1])
+        if isinstance(answer, list)
+        else [answer_of(as_text(answer, repr(names[1])))]
+    )
+    # Preference data often repeats the prompt in each answer.
+    last = [(message.role, message.content) for message in asked[-1:]]
+    repeats = [n for n, m in enumerate(answered[:-1], start=1) if [(m.role, m.content)] == last]
+    if repeats and answered[0].role != "assistant":
+        asked, answered = answered[: repeats[-1]], answered[repeats[-1] :]
+    return [*(replace(message, is_learned=False) for message in asked), *answered]
 
 
-def read_question(row: Mapping[str, Any], asked: Fields) -> list[Message]:
+def _as_turns(content: Any) -> Any:
+    """A table's cell holds messages as JSON."""
+    if isinstance(content, str) and _MESSAGES_AS_TEXT.match(content):
+        with suppress(ValueError, RecursionError):
+            return json.loads(content)
+    return [content] if isinstance(content, dict) and content.keys() & {"role", "from"} else content
+
+
+def _history(given: Any) -> list[Message]:
+    """Alpaca's earlier exchanges, whose answers are learned too."""
+    pairs = unquoted(given, "'history'")
+    if isinstance(pairs, list) and all(isinstance(pair, dict) for pair in pairs):
+        return read_messages(pairs, "history")
+    if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
+        raise RowError("'history' must be a list of [prompt, answer] pairs.")
+    texts = ([as_text(text, "'history'") for text in pair] for pair in pairs)
+    return [m for prompt, answer in texts for m in (Message("user", prompt), answer_of(answer))]
+
+
+def _template_options(extras: Mapping[str, Any]) -> dict[str, Any]:
+    options = unquoted(extras.get("chat_template_kwargs", {}), "'chat_template_kwargs'")
+    if not isinstance(options, dict) or options.keys() & _NOT_OPTIONS:
+        raise RowError("'chat_template_kwargs' must be an object of the chat template's variables.")
+    return options
+
+
+def _require_plain_kind(given: Mapping[str, Any], layout: Layout) -> None:
+    """Unless its fields were named, a row of another kind of training is not taken for text."""
+    if media := next((name for name in _MEDIA if name in given), None):
+        is_shown = any(mark in str(given[name]) for name in given for mark in _MEDIA_MARKS)
+        if is_shown or not layout.is_named:
+            remedy = "" if is_shown else " If its text stands alone, name the fields to use."
+            raise UnusableRow(f"it has {media!r}, {NO_MEDIA}{remedy}")
+    if not layout.is_named and (reason := _preference_in(given, layout)):
+        raise UnusableRow(reason)
+
+
+def _preference_in(given: Mapping[str, Any], layout: Layout | None = None) -> str | None:
+    """What to say of a row that compares answers, or judges one."""
+    opening = "it is preference data, which the command cannot train on yet."
+    names = {plain(name) for name in given}
+    if any(name.startswith("rejected") for name in names):
+        chosen = next((name for name in sorted(names) if name.startswith("chosen")), None)
+        better = chosen or (layout.fields[-1] if layout else "NAME")
+        has_prompt = names & {*PROMPTS, *CONVERSATIONS} - {better}
+        option = "--answer-field" if has_prompt else "--messages-field"
+        return f"{opening} To learn its better answers alone, add {option} {better}."
+    if layout and layout.kind != "text" and _verdict(given) is not None:
+        option = "--messages-field" if layout.kind == "messages" else "--answer-field"
+        return f"{opening} To learn its desirable answers alone, add {option} {layout.fields[-1]}."
+    return None
+
+
+def _verdict(given: Mapping[str, Any]) -> bool | None:
+    """Whether the answer is a desirable one, if the row says."""
+    for name in _VERDICTS:
+        found = given.get(name)
+        if isinstance(found, bool) or (
+            isinstance(found, str) and plain(found) in ("true", "false")
+        ):
+            return bool(as_switch(found))
+    return None
+
+
+def read_question(row: Mapping[str, Any], asked: Fields) -> Conversation:
     """The conversation up to where the model is to answer. Any answer in the row is left out."""
     wanted = asked.prompt and plain(asked.prompt)
     row = {
@@ -150,10 +270,11 @@ def read_question(row: Mapping[str, Any], asked: Fields) -> list[Message]:
     else:
         layout = detect(row | {_BLANK: ""}, Fields(wanted, _BLANK))
         row |= {_BLANK: [] if isinstance(_field(row, layout.fields[0]), list) else ""}
-    found = read_row(row, layout)
-    messages = [{"role": "user", "content": found}] if isinstance(found, str) else found
-    while messages and messages[-1]["role"] == "assistant":
+    found = read_row(row, replace(layout, is_named=True))
+    talk = Conversation((Message("user", found),)) if isinstance(found, str) else found
+    messages = list(talk.messages)
+    while messages and messages[-1].role == "assistant":
         messages.pop()
-    if not messages or not messages[-1]["content"].strip():
+    if not messages or not messages[-1].content.strip():
         raise RowError("it has no prompt.")
-    return messages
+    return talk.with_messages(messages)

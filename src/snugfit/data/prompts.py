@@ -3,17 +3,17 @@
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from snugfit.data import files, layouts
-from snugfit.data.conversations import Message
+from snugfit.data.conversations import Conversation, Message
 from snugfit.data.exchanges import source_of
 from snugfit.data.files import Reading
 from snugfit.data.rows import Place, RowError, is_unicode
 from snugfit.data.sources import Data
-from snugfit.data.tokens import render
+from snugfit.data.tokens import Encoder
 from snugfit.errors import UsageError
 
 FieldsOf = Callable[[Data], layouts.Fields]
@@ -29,11 +29,11 @@ class Prompt:
     """`place` says where it came from. Its last message is the one to answer."""
 
     place: str
-    messages: list[Message]
+    talk: Conversation
 
     @property
     def text(self) -> str:
-        return str(self.messages[-1]["content"])
+        return self.talk.messages[-1].content
 
 
 def read_prompts(
@@ -57,7 +57,7 @@ def read_prompts(
                 found = _of_data(Data.at(copy, reading), fields_of, say) if given.strip() else []
             except UsageError as error:
                 raise UsageError(str(error).replace(str(copy), _PIPE)) from None
-            prompts += [Prompt(p.place.replace(str(copy), _PIPE), p.messages) for p in found]
+            prompts += [Prompt(p.place.replace(str(copy), _PIPE), p.talk) for p in found]
     if not prompts:
         raise UsageError("There is nothing to answer. Give a prompt, or --file, or pipe some in.")
     return prompts
@@ -98,33 +98,33 @@ def _asked(place: str, text: str) -> Prompt:
         raise UsageError(f"{place} is empty. Give some text to answer or to continue.")
     if not is_unicode(text):
         raise UsageError(f"{place} is not UTF-8 text. Convert it to that.")
-    return Prompt(place, [{"role": "user", "content": text}])
+    return Prompt(place, Conversation((Message("user", text),)))
+
+
+def with_system(prompt: Prompt, system: str | None) -> Prompt:
+    """In place of any of its own."""
+    if system is None:
+        return prompt
+    if not is_unicode(system):
+        raise UsageError("--system is not UTF-8 text. Convert it to that.")
+    others = (message for message in prompt.talk.messages if message.role != "system")
+    return replace(prompt, talk=prompt.talk.with_messages([Message("system", system), *others]))
 
 
 def encode_prompt(
-    prompt: Prompt, tokenizer: Any, system: str | None, chat: bool | None, layout: str | None
+    prompt: Prompt, encoder: Encoder, chat: bool | None, layout: str | None
 ) -> list[int]:
     """Written as training writes a row, for data of the `layout` that the model was trained on."""
-    messages = prompt.messages
-    if system is not None:
-        if not is_unicode(system):
-            raise UsageError("--system is not UTF-8 text. Convert it to that.")
-        messages = [
-            {"role": "system", "content": system},
-            *(m for m in messages if m["role"] != "system"),
-        ]
-    if chat and not tokenizer.chat_template:
+    if chat and not encoder.writer:
         raise UsageError("This model has no chat template. Leave out --chat.")
-    templated = chat or (chat is None and tokenizer.chat_template and layout != "text")
-    if templated:
+    if encoder.writer and (chat or (chat is None and layout != "text")):
         try:
-            text = render(messages, tokenizer, asking=True)
+            ids = encoder.ids_of(encoder.writer.question(prompt.talk))
         except RowError as error:
             raise UsageError(f"{prompt.place}: {error}") from None
     else:
-        text = source_of(messages)
-        text += "\n" * (chat is None and layout == "pairs")
-    ids: list[int] = tokenizer(text, add_special_tokens=not templated, verbose=False)["input_ids"]
+        text = source_of(prompt.talk.messages) + "\n" * (chat is None and layout == "pairs")
+        ids = encoder.started(encoder.ids_of(text))
     if not ids:
         raise UsageError(f"{prompt.place} gives no tokens. Give some text.")
     return ids

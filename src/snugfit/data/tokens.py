@@ -1,16 +1,24 @@
 """Tokenizes one row, and marks the tokens that the loss is taken on."""
 
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import takewhile
+from typing import Any, NamedTuple
 
-import jinja2
-
-from snugfit.data.conversations import TOOLS, Message
-from snugfit.data.rows import RowError
-from snugfit.errors import UsageError
-
-Span = tuple[int, int]
+from snugfit.data.chat.turns import Turn
+from snugfit.data.chat.writer import ChatWriter
+from snugfit.data.conversations import Conversation
+from snugfit.data.rows import UnusableRow
 
 _CHARACTERS_PER_TOKEN, _MOST_CHARACTERS_PER_TOKEN = 16, 64
+
+
+class Example(NamedTuple):
+    """One that is longer than the limit may lack its end."""
+
+    ids: list[int]
+    labelled: list[bool]
 
 
 def cut_for(text: str, max_length: int) -> str:
@@ -18,112 +26,121 @@ def cut_for(text: str, max_length: int) -> str:
     return text[: max_length * _MOST_CHARACTERS_PER_TOKEN]
 
 
-def tokenize(
-    content: str | list[Message], tokenizer: Any, templated: bool, max_length: int
-) -> tuple[list[int], list[bool]]:
-    """The ids and their marks. Of a row longer than `max_length`, the end may be missing."""
-    if isinstance(content, str):
-        text, spans = content, [(0, len(content))] if content.strip() else []
-    elif templated:
-        text, spans = _by_template(content, tokenizer)
-    else:
-        text, answer = "\n".join(message["content"] for message in content), content[-1]["content"]
-        spans = [(len(text) - len(answer), len(text))] if answer.strip() else []
-    if not spans:
-        return [], []
-    ids, offsets = _encode(text, tokenizer, not templated, max_length)
-    labelled = [any(a < end and start < b for a, b in spans) for start, end in offsets]
-    if templated or tokenizer.eos_token_id is None:
-        return ids, labelled
-    if ids[-1:] == [tokenizer.eos_token_id]:
-        return ids, [*labelled[:-1], True]
-    return [*ids, tokenizer.eos_token_id], [*labelled, True]
+class Encoder:
+    """With no `writer`, a prompt and its answer are joined by a line break.
 
-
-def _encode(
-    text: str, tokenizer: Any, special: bool, max_length: int
-) -> tuple[list[int], list[Span]]:
-    """A tokenizer takes a hundred times the memory of its text, so it gets little to spare."""
-    characters = max_length * _CHARACTERS_PER_TOKEN
-    while True:
-        encoded = tokenizer(
-            text[:characters],
-            add_special_tokens=special,
-            return_offsets_mapping=True,
-            verbose=False,
-        )
-        if "offset_mapping" not in encoded:
-            raise UsageError("This tokenizer cannot say where tokens lie. Use a fast tokenizer.")
-        if characters >= len(text) or len(encoded["input_ids"]) > 2 * max_length:
-            return encoded["input_ids"], encoded["offset_mapping"]
-        characters *= 2
-
-
-def render(messages: list[Message], tokenizer: Any, asking: bool = False) -> str:
-    tools = next((message[TOOLS] for message in messages if TOOLS in message), None)
-    try:
-        text = tokenizer.apply_chat_template(
-            messages, tools=tools, tokenize=False, add_generation_prompt=asking
-        )
-    except (jinja2.TemplateError, TypeError, ValueError) as error:
-        raise RowError(f"the model's chat template refuses it: {error}".rstrip(".") + ".") from None
-    if any(message.get("tool_calls") for message in messages):
-        bare = [{k: v for k, v in message.items() if k != "tool_calls"} for message in messages]
-        if text == render(bare, tokenizer, asking):
-            raise RowError("it has tool calls, which the model's chat template leaves out.")
-    return str(text)
-
-
-def _by_template(messages: list[Message], tokenizer: Any) -> tuple[str, list[Span]]:
-    """The conversation as text, and where each answer lies, with the mark that ends its turn."""
-    answers = [
-        index
-        for index, message in enumerate(messages)
-        if message["role"] == "assistant"
-        and (message["content"].strip() or message.get("tool_calls"))
-        and message.get("weight", 1)
-    ]
-    if not answers:
-        return "", []
-    text, spans, cursor = render(messages, tokenizer), [], 0
-    for index in answers:
-        before = render(messages[:index], tokenizer, asking=True) if index else ""
-        through = text if index == len(messages) - 1 else render(messages[: index + 1], tokenizer)
-        if index and text.startswith(through) and through.startswith(before):
-            spans.append((len(before), len(through)))
-        else:
-            if not index:
-                # The template may put a system prompt of its own first.
-                cursor = max(through.rfind(messages[0]["content"].strip()), 0)
-            start, end = _find_answer(text, messages[: index + 1], cursor)
-            ending = through.rpartition(text[start:end])[2]
-            spans.append((start, _end_of_turn(text, end, ending, tokenizer)))
-        cursor = spans[-1][1]
-    return text, spans
-
-
-def _find_answer(text: str, messages: list[Message], cursor: int) -> Span:
-    """For a template that writes a turn differently once more turns follow."""
-    if len(messages) > 1 and messages[-2]["role"] != "assistant":
-        question = messages[-2]["content"].strip()
-        if (asked := text.find(question, cursor)) >= 0:
-            cursor = asked + len(question)
-    answer = messages[-1]["content"].strip()
-    start = text.find(answer, cursor)
-    if start < 0 or not answer:
-        raise RowError(
-            f"the chat template rewrites message {len(messages)}, so it cannot be found."
-        )
-    return start, start + len(answer)
-
-
-def _end_of_turn(text: str, end: int, ending: str, tokenizer: Any) -> int:
-    """Just past the mark that follows an answer.
-
-    Many templates have a mark of their own: the first token of the `ending` of a last turn.
+    `unknown` counts the stretches of learned text that the tokenizer has no token for.
     """
-    ids = tokenizer(ending.strip(), add_special_tokens=False)["input_ids"][:1]
-    for mark in filter(None, (tokenizer.eos_token, *tokenizer.convert_ids_to_tokens(ids))):
-        if text[end:].lstrip().startswith(mark):
-            return text.index(mark, end) + len(mark)
-    return end
+
+    def __init__(self, tokenizer: Any, max_length: int, writer: ChatWriter | None = None) -> None:
+        self.tokenizer, self.max_length, self.writer = tokenizer, max_length, writer
+        self.unknown = Counter[str]()
+
+    @cached_property
+    def leading(self) -> list[int]:
+        """What the tokenizer puts before each text, such as a BOS."""
+        whole, (first, *_) = self.tokenizer("a")["input_ids"], self.ids_of("a")
+        return list(takewhile(lambda token: token != first, whole)) if first in whole else []
+
+    def ids_of(self, text: str) -> list[int]:
+        """A tokenizer takes a hundred times the memory of its text, so it gets little to spare."""
+        characters = self.max_length * _CHARACTERS_PER_TOKEN
+        while True:
+            found = self.tokenizer(text[:characters], add_special_tokens=False, verbose=False)
+            if characters >= len(text) or len(found["input_ids"]) > 2 * self.max_length:
+                return list(found["input_ids"])
+            characters *= 2
+
+    def without_leading(self, ids: list[int]) -> list[int]:
+        """A text that a chat template has written may start with them already."""
+        while self.leading and ids[: len(self.leading)] == self.leading:
+            ids = ids[len(self.leading) :]
+        return ids
+
+    def started(self, ids: list[int]) -> list[int]:
+        return [*self.leading, *self.without_leading(ids)]
+
+    def examples(self, content: str | Conversation) -> Iterator[Example]:
+        if isinstance(content, str):
+            return self._of_document(content)
+        if self.writer:
+            return self._of_turns(self.writer.answers(content))
+        return self._of_pair(content)
+
+    def note_unknown(self, text: str, ids: Iterable[int]) -> None:
+        unknown = self.tokenizer.unk_token_id
+        if unknown in (None, self.tokenizer.eos_token_id) or unknown not in ids:
+            return
+        text = cut_for(text, self.max_length)
+        found = self.tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        spans = zip(found["input_ids"], found.get("offset_mapping", ()), strict=False)
+        lost = (text[start:end].strip() for token, (start, end) in spans if token == unknown)
+        self.unknown.update(part for part in lost if part not in ("", self.tokenizer.unk_token))
+
+    def _of_document(self, text: str) -> Iterator[Example]:
+        if text.strip():
+            ids = self._ended(self.without_leading(self.ids_of(text)))
+            self.note_unknown(text, ids)
+            yield Example([*self.leading, *ids], [False] * len(self.leading) + [True] * len(ids))
+
+    def _of_pair(self, talk: Conversation) -> Iterator[Example]:
+        *asked, answer = talk.messages
+        if talk.tools or answer.calls or any(message.role == "assistant" for message in asked):
+            raise UnusableRow(
+                "it is a conversation, and the model has no chat template. Add --chat-template "
+                "standard."
+            )
+        if answer.is_answer:
+            turn = Turn("".join(f"{message.content}\n" for message in asked), answer.text)
+            context, target = self._encoded(turn)
+            context, target = self.started(context), self._ended(target)
+            yield Example(context + target, [False] * len(context) + [True] * len(target))
+
+    def _of_turns(self, turns: Iterable[Turn]) -> Iterator[Example]:
+        """An example goes on for as long as each turn's context begins with its tokens."""
+        ids, labelled = list[int](), list[bool]()
+        for turn in turns:
+            context, target = self._encoded(turn)
+            if context[: len(ids)] != ids:
+                yield Example(ids, labelled)
+                labelled = []
+            labelled += [False] * (len(context) - len(labelled)) + [True] * len(target)
+            ids = context + target
+            if len(context) >= self.max_length:
+                break
+        if ids:
+            yield Example(ids, labelled)
+
+    def _encoded(self, turn: Turn) -> tuple[list[int], list[int]]:
+        """The context has the tokens that it will have when the model is asked."""
+        context, whole = self.ids_of(turn.context), self.ids_of(turn.context + turn.target)
+        if whole[: len(context)] != context and len(context) < self.max_length:
+            context, whole = self._kept_apart(turn, context, whole)
+        self.note_unknown(turn.target, target := whole[len(context) :])
+        bos = [self.tokenizer.bos_token_id]
+        while context[:2] == bos * 2:
+            context = context[1:]
+        return context, target
+
+    def _kept_apart(
+        self, turn: Turn, context: list[int], whole: list[int]
+    ) -> tuple[list[int], list[int]]:
+        """For a token that spans both. Some tokenizers add a space to a text that stands alone."""
+        spelled = self.tokenizer.decode(whole)
+        for anchor in ("", "\n", "."):
+            before, found = self.ids_of(anchor), self.ids_of(anchor + turn.target)
+            apart = context + found[len(before) :]
+            text = self.tokenizer.decode(apart)
+            is_cut = len(apart) > self.max_length
+            if text == spelled or (
+                is_cut and text[: self.max_length] == spelled[: self.max_length]
+            ):
+                return context, apart
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(context, whole, strict=False))
+        return context[: len([*shared])], whole
+
+    def _ended(self, ids: list[int]) -> list[int]:
+        end = self.tokenizer.eos_token_id
+        return ids if end is None or ids[-1:] == [end] else [*ids, end]

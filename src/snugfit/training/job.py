@@ -150,7 +150,7 @@ class Job:
 
     def usage(self) -> dict[str, Any]:
         own = {name: getattr(self.settings, name) for name in ("max_length", "precision")}
-        return dict(self.material.usage) | own | self.material.task.usage()
+        return own | dict(self.material.usage) | self.material.task.usage()
 
     def adapter_digest(self) -> str | None:
         """Of the adapter that the job starts from, if it does, before any training."""

@@ -1,6 +1,8 @@
 """Reads the data of a job whose model writes."""
 
+import heapq
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,20 @@ from snugfit.data.rows import Row
 from snugfit.data.shards import Shards
 from snugfit.data.sources import Data
 from snugfit.models import exporting, sources
-from snugfit.models.sources import Source
+from snugfit.models.references import Reference
 from snugfit.models.tasks import Task
+from snugfit.sizes import MIB, round_up
+from snugfit.training.chat_choice import chat_for
 from snugfit.training.material import Material, Say
-from snugfit.training.settings import Settings
+from snugfit.training.settings import MAX_LENGTH, Settings
 from snugfit.training.streams import Dataset, Stream
+
+_LENGTH_MULTIPLE = 64
+# For a model whose configuration and tokenizer name no limit.
+_ENDLESS_CONTEXT = 2**17
+# A stream's longest example is sought among so many of its largest rows, and is given some room.
+_SURVEYED_BYTES = 512 * MIB
+_LARGEST_ROWS, _SURVEYED_ROOM, _UNSURVEYED_ROOM = 64, 1.25, 2
 
 
 def no_examples(task: Task, max_length: int, scratch: Path | None) -> Examples:
@@ -25,46 +36,97 @@ def no_examples(task: Task, max_length: int, scratch: Path | None) -> Examples:
     return Examples(scratch) if is_causal else Exchanges(max_length, scratch)
 
 
-def read_language(settings: Settings, source: Source, say: Say) -> Material:
-    length, fields, reading = settings.max_length, settings.fields, settings.reading
+def default_length(data: Data | None, config: Any, tokenizer: Any) -> int:
+    """Rows are cut only at the model's context. Plain text has no rows, and goes in windows."""
+    named = getattr(tokenizer, "model_max_length", _ENDLESS_CONTEXT)
+    limit = sources.longest_input(config) or int(min(named, _ENDLESS_CONTEXT))
+    return min(limit, MAX_LENGTH) if data is None or data.is_text else limit
+
+
+def read_language(
+    settings: Settings, reference: Reference, config: Any, say: Say, recorded_length: int | None
+) -> Material:
+    """A run that resumes keeps its `recorded_length`, unless another is asked for."""
     assert settings.task
-    assert length
-    task = Task(settings.task)
+    task, source, chat = (
+        Task(settings.task),
+        reference.tokenizer,
+        chat_for(settings, reference, config),
+    )
 
     def read(data: Data, tokenizer: Any, **which: Any) -> Examples:
         into = no_examples(task, length, settings.scratch)
-        return read_examples(data, tokenizer, length, fields, into=into, **which)
+        return read_examples(
+            data, tokenizer, length, settings.fields, into=into, chat=chat, **which
+        )
 
     def packed(examples: Examples) -> Examples:
         return Packed(examples, length, settings.seed) if settings.pack else examples
 
     def read_shard(rows: Iterable[Row]) -> tuple[Dataset, str]:
-        later = read(data, sources.load_tokenizer(source), rows=rows)
+        assert data is not None
+        later = read(data, chat.installed_in(sources.load_tokenizer(source)), rows=rows)
         if isinstance(later, Exchanges) and isinstance(examples, Exchanges):
             later.sides = examples.sides
         return packed(later), later.left_out
 
-    examples, held_out, stream = no_examples(task, length, settings.scratch), None, None
-    if settings.data is None and settings.eval is None:
-        return Material(task, packed(examples), None)
-    tokenizer, remarks = sources.load_tokenizer(source), ""
-    if settings.data and shards.is_large(data := Data.at(settings.data, reading)):
+    data = Data.at(settings.data, settings.reading) if settings.data else None
+    has_rows = data is not None or settings.eval is not None
+    tokenizer: Any = chat.installed_in(sources.load_tokenizer(source)) if has_rows else None
+    given_length = settings.max_length or recorded_length
+    length = given_length or default_length(data, config, tokenizer)
+    examples, held_out, stream, remarks = (
+        no_examples(task, length, settings.scratch),
+        None,
+        None,
+        "",
+    )
+    if not has_rows:
+        return Material(task, packed(examples), None, max_length=length)
+    if data and shards.is_large(data):
         stream = Stream(Shards(data, settings.seed), read_shard)
-        require_some(
-            examples := read(data, tokenizer, rows=next(iter(stream.shards))), data, length
-        )
+        if not (given_length or data.is_text):
+            # Each batch must have a plan, so the length is settled before most rows are read.
+            largest, room = _largest_rows(data, stream.shards)
+            length = _length_for(read(data, tokenizer, rows=largest), room, length)
+        examples = read(data, tokenizer, rows=next(iter(stream.shards)))
+        require_some(examples, data, length)
         remarks = data.remarks() + stream.summary(len(examples))
         if isinstance(examples, Exchanges):
             examples.sides = Sides(examples.settled_sides().shares, (length, length))
-    elif settings.data:
+    elif data:
         examples = read(data, tokenizer)
+        if settings.pack and not given_length:
+            length = _length_for(examples, 1, length)
     examples = packed(examples)
-    if settings.data:
+    if data:
         say(f"Data: {examples.summary(length)}{remarks}")
+    files = exporting.pack_tokenizer(tokenizer, source)
     if settings.eval:
-        given = Data.at(settings.eval, reading, held_out=True)
+        given = Data.at(settings.eval, settings.reading, held_out=True)
         held_out = read(given, tokenizer, limit=settings.eval_limit)
         say(f"Evaluation: {held_out.summary(length)}")
-    usage = {"layout": examples.layout} | fields.usage()
-    files = exporting.pack_tokenizer(tokenizer, source)
-    return Material(task, examples, held_out, files, usage, stream=stream)
+    material = Material(task, examples, held_out, files, stream=stream, max_length=length)
+    marks = {number: str(token) for number, token in tokenizer.added_tokens_decoder.items()}
+    return replace(material, usage=_usage(settings, examples, reference), marks=marks)
+
+
+def _usage(settings: Settings, examples: Examples, reference: Reference) -> dict[str, Any]:
+    """A run that is trained on keeps the stops that it was taught."""
+    stops = sorted({*examples.stops, *reference.seal.usage.get("stops", ())})
+    taught = {"stops": stops, "template_options": examples.template_options}
+    usage = {"layout": examples.layout, "max_length": settings.max_length} | settings.fields.usage()
+    return usage | {name: found for name, found in taught.items() if found}
+
+
+def _largest_rows(data: Data, parts: Shards) -> tuple[list[Row], float]:
+    """Of all the data if it can be looked through, with how much longer another might be."""
+    is_surveyed = parts.nbytes <= _SURVEYED_BYTES
+    rows = data.rows() if is_surveyed else next(iter(parts))
+    largest = heapq.nlargest(_LARGEST_ROWS, rows, key=lambda row: len(str(row.content)))
+    return largest, _SURVEYED_ROOM if is_surveyed else _UNSURVEYED_ROOM
+
+
+def _length_for(examples: Examples, room: float, limit: int) -> int:
+    longest = int(examples.tokens.lengths().max(initial=0) * room)
+    return min(max(round_up(longest, _LENGTH_MULTIPLE), MAX_LENGTH), limit)

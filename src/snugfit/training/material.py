@@ -15,7 +15,8 @@ Say = Callable[[str], None]
 class Material:
     """`files` prepare the model's inputs. `usage` says how the data was read.
 
-    With a `stream`, the `examples` are its first shard.
+    With a `stream`, the `examples` are its first shard. For a model that writes, they were read
+    with the `max_length`, and `marks` are the names of the tokenizer's added tokens.
     """
 
     task: Task
@@ -25,6 +26,8 @@ class Material:
     usage: Mapping[str, Any] = field(default_factory=dict)
     keeps_head: bool = True
     stream: Stream | None = None
+    max_length: int | None = None
+    marks: Mapping[int, str] = field(default_factory=dict)
 
     def digest(self) -> str:
         return self.examples.digest() + (self.stream.shards.digest if self.stream else "")

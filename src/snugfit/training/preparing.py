@@ -69,7 +69,8 @@ def _read(
     settings = _fitted_to_model(settings, reference, config)
     if recorded and settings.warmup_steps is None:
         settings = replace(settings, warmup_steps=recorded.rates.warmup_steps)
-    material = _read_material(settings, reference, config, say)
+    material = _read_material(settings, reference, config, say, recorded)
+    settings = replace(settings, max_length=material.max_length or settings.max_length)
     assert settings.batch_size
     size = min(settings.batch_size, len(material.examples) or settings.batch_size)
     order = order_of(material.examples, settings, size)
@@ -77,9 +78,12 @@ def _read(
     return settings, reference, material, order
 
 
-def _read_material(settings: Settings, reference: Reference, config: Any, say: Say) -> Material:
+def _read_material(
+    settings: Settings, reference: Reference, config: Any, say: Say, recorded: Course | None
+) -> Material:
     if settings.task in WRITING:
-        material = read_language(settings, reference.tokenizer, say)
+        length = recorded.settings["max_length"] if recorded else None
+        material = read_language(settings, reference, config, say, length)
     else:
         material = read_labelled(settings, reference, config, say)
     system.trim_heap()

@@ -36,6 +36,8 @@ _CLASSIFIER_RATE, _CLASSIFIER_LORA_RATE, _HEAD_RATE = 2e-4, 1e-3, 1e-2
 _CONVOLUTION_RATE = 2e-3
 HOLDOUT_SHARE, MOST_HELD_OUT = 0.1, 500
 MAX_LENGTH = 512
+"""For a classifier, for windows of plain text, and where there are no rows to go by."""
+OMITTABLE = ("reasoning", "tools")
 WARMUP_SHARE = 0.05
 NEW_TOKENS = 256
 BANDWIDTH = "1Gbit"
@@ -48,7 +50,7 @@ _FOR_SOME_TASKS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(["prompt_field", "answer_field", "messages_field"], WRITING),
     **dict.fromkeys(["pair_field", "label_field"], TEXT_LABELLING),
     "text_field": ("generation", *TEXT_LABELLING),
-    "pack": ("generation",),
+    **dict.fromkeys(["pack", "chat_template", "template_option", "omit"], ("generation",)),
     "max_length": (*WRITING, *TEXT_LABELLING),
     "image_size": ("image-classification",),
     "holdout": (*TEXT_LABELLING, "image-classification"),
@@ -102,8 +104,13 @@ class Opening:
     text_field: str | None = None
     pair_field: str | None = None
     label_field: str | None = None
+    chat_template: str | None = None
+    template_option: tuple[str, ...] = ()
+    omit: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        if unknown := [part for part in self.omit if part not in OMITTABLE]:
+            raise UsageError(f"--omit takes {' and '.join(OMITTABLE)}, not {unknown[0]!r}.")
         parse_budget(self.budget)
         parse_budget(self.host_budget, "--host-budget")
         _ = self.reading
@@ -274,9 +281,13 @@ class Settings(Opening):
         rank = None if full or has_adapter else self.lora or LORA_RANK
         lr, head_lr = _rates(self.task, full, width)
         smoothing = LABEL_SMOOTHING if self.task in _ONE_LABEL else None
+        # For a model that writes, the default depends on the data.
+        is_open = sees or (self.task in WRITING and not self.max_length)
         return replace(
             self,
-            max_length=None if sees else fitted_length(self.max_length, longest_input, self.model),
+            max_length=None
+            if is_open
+            else fitted_length(self.max_length, longest_input, self.model),
             batch_size=self.batch_size or BATCH_SIZES[self.task],
             full=full,
             lora=rank,

@@ -1,5 +1,6 @@
 """Trying a model: the jobs behind `snugfit eval` and `snugfit predict`."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,11 +10,14 @@ from typing import Any
 import torch
 
 from snugfit import system
+from snugfit.data.chat.settings import Chat
 from snugfit.data.examples import read_examples
+from snugfit.data.exchanges import source_of
 from snugfit.data.layouts import Fields
-from snugfit.data.prompts import Prompt, encode_prompt, pieces_of_text, read_prompts
+from snugfit.data.prompts import Prompt, encode_prompt, pieces_of_text, read_prompts, with_system
 from snugfit.data.rows import plain
 from snugfit.data.sources import Data
+from snugfit.data.tokens import Encoder
 from snugfit.devices.choice import device_named
 from snugfit.devices.interface import Device
 from snugfit.errors import UsageError
@@ -22,9 +26,11 @@ from snugfit.models.decoding import Decoding
 from snugfit.models.generation import Generation, Sampling, spare_bytes
 from snugfit.models.references import Reference, resolve
 from snugfit.models.sources import longest_input
+from snugfit.models.stopping import listed
 from snugfit.models.tasks import Task
+from snugfit.training.chat_choice import chat_for
 from snugfit.training.evaluation import Evaluation, Evaluator, Progress
-from snugfit.training.language_data import no_examples
+from snugfit.training.language_data import default_length, no_examples
 from snugfit.training.placing import placed, precision_on
 from snugfit.training.refusals import refusing
 from snugfit.training.settings import Trial, fitted_length
@@ -121,6 +127,11 @@ def _fields_for(subject: Subject, data: Data) -> Fields:
     return subject.trial.fields or Fields(*found)
 
 
+def _chat_and_tokenizer(subject: Subject) -> tuple[Chat, Any]:
+    chat = chat_for(subject.trial, subject.reference, subject.config)
+    return chat, chat.installed_in(sources.load_tokenizer(subject.reference.tokenizer))
+
+
 def evaluate(
     subject: Subject,
     path: Path,
@@ -130,10 +141,19 @@ def evaluate(
     progress: Progress,
 ) -> Evaluation:
     """Of a model that writes text."""
-    data, length = Data.at(path, subject.trial.reading, True), subject.max_length(max_length)
-    tokenizer = sources.load_tokenizer(subject.reference.tokenizer)
+    data, (chat, tokenizer) = (
+        Data.at(path, subject.trial.reading, True),
+        _chat_and_tokenizer(subject),
+    )
+    is_set = max_length or subject.reference.seal.usage.get("max_length")
+    length = (
+        subject.max_length(max_length)
+        if is_set
+        else default_length(data, subject.config, tokenizer)
+    )
     into = no_examples(subject.task, length, subject.trial.scratch)
-    examples = read_examples(data, tokenizer, length, _fields_for(subject, data), limit, into=into)
+    fields = _fields_for(subject, data)
+    examples = read_examples(data, tokenizer, length, fields, limit, into=into, chat=chat)
     say(f"Data: {examples.summary(length)}")
     del tokenizer
     return subject.evaluator(examples, _BATCH_TOKENS)(progress)
@@ -172,19 +192,29 @@ class Answer:
             yield token
 
 
+def _encoded(
+    subject: Subject, prompts: list[Prompt], chat: Chat, tokenizer: Any, as_chat: bool | None
+) -> list[list[int]]:
+    if subject.task.name != "generation":
+        return [tokenizer(source_of(p.talk.messages), verbose=False).input_ids for p in prompts]
+    usage, writer = subject.reference.seal.usage, chat.writer(tokenizer)
+    encoder = Encoder(tokenizer, longest_input(subject.config) or sys.maxsize, writer)
+    usual = {k: v for k, v in usage.get("template_options", {}).items() if k not in chat.options}
+    asked = (replace(p, talk=replace(p.talk, options={**usual, **p.talk.options})) for p in prompts)
+    return [encode_prompt(prompt, encoder, as_chat, usage.get("layout")) for prompt in asked]
+
+
 def predict(
     subject: Subject, request: Request, say: Callable[[str], None]
 ) -> Iterator[tuple[Prompt, Answer]]:
     """Every prompt is checked, and the budget, before the first answer."""
-    trial, reference = subject.trial, subject.reference
-    usage, longest = reference.seal.usage, longest_input(subject.config)
+    trial, longest = subject.trial, longest_input(subject.config)
     prompts = read_prompts(
         request.inputs, request.file, trial.reading, partial(_fields_for, subject), say
     )
-    tokenizer = sources.load_tokenizer(reference.tokenizer)
-    is_causal = subject.task.name == "generation"
-    style = (request.chat, usage.get("layout")) if is_causal else (False, None)
-    encoded = [encode_prompt(prompt, tokenizer, request.system, *style) for prompt in prompts]
+    prompts = [with_system(prompt, request.system) for prompt in prompts]
+    (chat, tokenizer), is_causal = _chat_and_tokenizer(subject), subject.task.name == "generation"
+    encoded = _encoded(subject, prompts, chat, tokenizer, request.chat)
     for prompt, ids in zip(prompts, encoded, strict=True):
         if longest and len(ids) >= longest:
             raise UsageError(
@@ -206,8 +236,7 @@ def predict(
             if is_causal
             else Decoding(model, width, tokens, *options)
         )
-    ends = model.generation_config.eos_token_id
-    stops = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+    stops = {tokenizer.eos_token_id, *chat.stops, *listed(model.generation_config.eos_token_id)}
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if request.seed is None else request.seed)
     for prompt, ids in zip(prompts, encoded, strict=True):

@@ -1,0 +1,91 @@
+"""Finds the token with which a model ends its turn, so that labels go up to it and no further."""
+
+from collections.abc import Set
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from snugfit.data.chat import dialect as trials
+from snugfit.data.chat.dialect import Dialect
+from snugfit.data.chat.templates import Unrendered
+from snugfit.data.chat.turns import written_turn
+from snugfit.data.conversations import Conversation, Message
+from snugfit.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Ending:
+    """The template writes a `surplus` after the token `stop`, or lacks it, as the `addition`."""
+
+    stop: int
+    surplus: str = ""
+    addition: str = ""
+    is_written: bool = True
+
+    def ended(self, target: str) -> str:
+        if self.surplus and not target.endswith(self.surplus):
+            return target.rstrip() + self.addition
+        return target.removesuffix(self.surplus) + self.addition
+
+
+def ending_of_text(dialect: Dialect, stops: Set[int]) -> Ending:
+    """`stops` are those at which the model's generation ends already."""
+    return _ending(dialect, trials.ANSWERED, trials.ANSWER, trials.ASKED, stops, True)
+
+
+def ending_of_calls(dialect: Dialect, stops: Set[int], usual: Ending) -> Ending:
+    """If the template marks no turn's end, a call's last token only closes that one call."""
+    parts = (trials.CALLED, trials.ARGUMENT, trials.RETURNED)
+    return _ending(dialect, *parts, stops | {usual.stop}, usual.is_written)
+
+
+def _ending(
+    dialect: Dialect, turn: Message, word: str, follower: Message, stops: Set[int], has_marks: bool
+) -> Ending:
+    tokenizer, talk = dialect.tokenizer, Conversation((trials.ASKED, turn))
+    written = following = ""
+    with suppress(Unrendered):
+        written = written_turn(dialect, talk).target.rpartition(word)[2]
+        later = dialect.render(talk.with_messages([*talk.messages, follower]), True)
+        following = later.rpartition(word)[2].removeprefix(written)
+    marks = _marks_in(written, tokenizer, stops)
+    for token, end in marks:
+        if token in stops:
+            return Ending(token, written[end:])
+    # Some have no mark for a turn's end, and the model stops at the next role's.
+    for token, end in _marks_in(following, tokenizer, stops)[:1]:
+        is_next = following[:end].strip() == tokenizer.convert_ids_to_tokens(token)
+        if token in stops and is_next and not (marks and has_marks):
+            return Ending(token, addition=following[:end], is_written=False)
+    own = written.removesuffix(_request(dialect)).rstrip()
+    for token, end in marks if has_marks else ():
+        if end == len(own):
+            return Ending(token, written[end:])
+    if tokenizer.eos_token_id is None:
+        raise UsageError(
+            "The chat template marks no answer's end, and the tokenizer has no end-of-text token, "
+            "so the model could not learn to stop. Give another template with --chat-template."
+        )
+    return Ending(tokenizer.eos_token_id, written[len(own) :], tokenizer.eos_token, False)
+
+
+def _marks_in(text: str, tokenizer: Any, stops: Set[int]) -> list[tuple[int, int]]:
+    """Its tokens that are no ordinary text, each with where it ends."""
+    added, found, start = tokenizer.added_tokens_decoder.keys() | stops, [], 0
+    for token in tokenizer(text, add_special_tokens=False)["input_ids"]:
+        name = tokenizer.convert_ids_to_tokens(token) if token in added else ""
+        if name.strip() and (position := text.find(name, start)) >= 0:
+            found.append((token, start := position + len(name)))
+    return found
+
+
+def _request(dialect: Dialect) -> str:
+    """What a template that always asks for another turn has after every conversation."""
+    with suppress(Unrendered):
+        talk = Conversation((trials.ASKED, trials.ANSWERED))
+        if (text := dialect.render(talk, False)) == dialect.render(talk, True):
+            between, _, after = text.rpartition(trials.QUESTION)[2].partition(trials.ANSWER)
+            # Both end a turn and then ask, and the request begins at the second tag.
+            second = between.find("<", between.find(">"))
+            return between[second:] if second > 0 and after.endswith(between[second:]) else ""
+    return ""

@@ -1,0 +1,61 @@
+"""The tokens that end a model's generation, and those of its marks that it cannot yet write."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+from snugfit.models import sources
+from snugfit.models.sources import Source
+
+GENERATION_NAME = "generation_config.json"
+
+# Rows that training never told apart stay nearly the same, or nearly nothing.
+_LEAST_DISTANCE, _LEAST_NORM_SHARE = 0.1, 0.01
+_COMPARED_ROWS = 256
+
+
+def listed(ids: Any) -> list[int]:
+    """A configuration has one, several or none."""
+    return [n for n in (ids if isinstance(ids, list | tuple) else [ids]) if type(n) is int]
+
+
+def stops_of(source: Source, config: Any) -> set[int]:
+    with sources.opening(source, "generation settings"):
+        path = sources.file_of(source, GENERATION_NAME, fetch=True)
+        own = json.loads(path.read_bytes()).get("eos_token_id") if path else None
+    return set(listed(own) or listed(getattr(config.get_text_config(), "eos_token_id", None)))
+
+
+def add_stops(generation_config: Any, stops: Iterable[int]) -> None:
+    known = listed(generation_config.eos_token_id)
+    if added := [stop for stop in stops if stop not in known]:
+        generation_config.eos_token_id = [*known, *added]
+
+
+def untrained(head: torch.Tensor, marks: Sequence[int], reserved: Sequence[int]) -> list[int]:
+    """Those of the `marks` whose rows of the output head cannot be told from a `reserved` token's.
+
+    No hidden state gives one of those a higher score than its twins, so an adapter on the layers
+    before the head cannot teach it. The head's last rows, which often pad it, count as reserved.
+    """
+    count = len(head)
+    others = [
+        *[n for n in reserved if n < count][-_COMPARED_ROWS:],
+        *range(max(count - 8, 0), count),
+    ]
+    usual = list(range(0, count, max(count // _COMPARED_ROWS, 1)))
+    own, rest, ordinary = (_rows(head, ids) for ids in (marks, others, usual))
+    norms, typical = own.norm(dim=1), ordinary.norm(dim=1).median()
+    distances = torch.cdist(own, rest, compute_mode="donot_use_mm_for_euclid_dist")
+    distances[torch.tensor(marks)[:, None] == torch.tensor(others)] = torch.inf
+    is_alike = distances.amin(1) <= _LEAST_DISTANCE * typical
+    is_empty = norms <= _LEAST_NORM_SHARE * typical
+    return [mark for mark, is_lost in zip(marks, is_alike | is_empty, strict=True) if is_lost]
+
+
+def _rows(table: torch.Tensor, ids: Sequence[int]) -> torch.Tensor:
+    """A stored weight reads only these."""
+    return F.embedding(torch.tensor(ids), table.detach()).float()
