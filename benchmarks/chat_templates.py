@@ -29,7 +29,11 @@ _ENDING = re.compile(r"(.*?)((?:<[^<>]*>)?)", re.DOTALL)
 # As the models' generation_config.json has them, where the template does not show it.
 _STOPS = {"glm": ("<|user|>", "<|observation|>"), "phi": ("<|end|>",)}
 _SCHEMA = {"type": "object", "properties": {"port": {"type": "string", "description": "Which"}}}
-_FUNCTION = {"name": "tide", "description": "Levels", "parameters": _SCHEMA | {"required": ["port"]}}
+_FUNCTION = {
+    "name": "tide",
+    "description": "Levels",
+    "parameters": _SCHEMA | {"required": ["port"]},
+}
 
 
 def turn(role, content, **more):
@@ -75,7 +79,9 @@ def tokenizer_for(name):
     core.decoder = tokenizers.decoders.ByteLevel()
     core.add_special_tokens(["<BOS>", "<EOS>", *sorted(set(_TAGS.findall(template)))])
     ends = {"bos_token": "<BOS>", "eos_token": "<EOS>", "name_or_path": name}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **ends)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, chat_template=template, **ends
+    )
 
 
 def spans(tokenizer, ids, marks):

@@ -22,7 +22,9 @@ def plainly(tokenizer, messages, tools, asking):
 
 def said_in(answer):
     calls = [call["function"] for call in answer.get("tool_calls", ())]
-    texts = re.split(r"</?think>", answer.get("reasoning_content", "") + "<think>" + answer["content"])
+    texts = re.split(
+        r"</?think>", answer.get("reasoning_content", "") + "<think>" + answer["content"]
+    )
     words = [word for call in calls for word in (call["name"], call["arguments"]["port"])]
     return [text.strip() for text in texts if text.strip()] + words
 
@@ -36,9 +38,14 @@ def test_each_answer_is_learned_whole_after_its_request_and_up_to_a_stop(name):
             found = labelled(encoder, row)
         except UnusableRow as error:
             whole = plainly(tokenizer, messages, tools, False) or ""
-            needed = ("north", "Ebbing", *["south"] * (kind == "text and calls"), *["Levels"] * bool(tools))
+            needed = (
+                "north",
+                "Ebbing",
+                *["south"] * (kind == "text and calls"),
+                *["Levels"] * bool(tools),
+            )
             assert "call" in kind or kind == "tools"
-            assert not all(word in whole for word in needed), error
+            assert not all(word in whole for word in needed), kind
             assert "--chat-template" in str(error)  # noqa: PT017
             continue
         numbers = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
@@ -50,7 +57,9 @@ def test_each_answer_is_learned_whole_after_its_request_and_up_to_a_stop(name):
             assert sum(map(target.count, stops)) == 1, (kind, target)
             assert all(text in context for text in GIVEN if text in str([messages[:number], tools]))
             asked = plainly(tokenizer, messages[:number], tools, True)
-            is_whole = asked and all(t in asked for t in GIVEN if t in str([messages[:number], tools]))
+            is_whole = asked and all(
+                t in asked for t in GIVEN if t in str([messages[:number], tools])
+            )
             if is_whole and kind in ("plain", "system", "turns"):
                 assert DATE.sub("", context) == asked, kind
 

@@ -6,14 +6,13 @@ import json
 import os
 import signal
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from snugfit import __version__
-from snugfit.cli import libraries, quantizing, results, trials
+from snugfit.cli import libraries, previewing, quantizing, results, trials
 from snugfit.cli.options import (
     DATA_HELP,
     Json,
@@ -27,6 +26,7 @@ from snugfit.cli.options import (
     with_options_of,
 )
 from snugfit.cli.sections import InSections
+from snugfit.data.escapes import escaped
 from snugfit.errors import BudgetError, SnugfitError, UsageError
 from snugfit.sizes import MIB, format_size, parse_rate
 from snugfit.step.signals import TERMINATIONS
@@ -114,7 +114,7 @@ def plan(
         from snugfit.cli import forecasts
         from snugfit.training.forecast import Network, forecast
 
-    say = partial(print, file=sys.stderr if as_json else sys.stdout, flush=True)
+    say = libraries.say_aside if as_json else libraries.say
     libraries.show_warnings(say)
     found = forecast(settings, say, Network(workers, bytes_per_second))
     print(json.dumps(forecasts.as_record(found), indent=2) if as_json else forecasts.as_text(found))
@@ -155,7 +155,7 @@ def summary(
         from snugfit.models.sources import TRUSTS_REMOTE_CODE, Source
         from snugfit.summary.model_summary import ModelSummary
 
-    libraries.show_warnings(partial(print, file=sys.stderr))
+    libraries.show_warnings(libraries.say_aside)
     TRUSTS_REMOTE_CODE.set(trust_remote_code)
     targets = layer_names(lora_targets)
     rank = lora or (defaults.LORA_RANK if lora_targets else None)
@@ -167,6 +167,7 @@ def summary(
     print(json.dumps(found.to_dict()) if as_json else found.table(depth))
 
 
+app.command(cls=InSections)(previewing.preview)
 app.command("eval")(trials.evaluate)
 for _command in (
     trials.predict,
@@ -204,7 +205,7 @@ def main() -> None:
     try:
         _run(sys.argv[1:])
     except SnugfitError as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(escaped(f"Error: {error}", keep="\n"))
     except RuntimeError as error:
         if type(error).__name__ != "OutOfMemoryError":
             raise

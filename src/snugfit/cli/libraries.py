@@ -9,11 +9,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from snugfit.collector import collector_paused
+from snugfit.data.escapes import escaped
 from snugfit.errors import SnugfitWarning
 
 
+def say(text: str) -> None:
+    print(escaped(text, keep="\n"), flush=True)
+
+
 def say_aside(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(escaped(text, keep="\n"), file=sys.stderr, flush=True)
 
 
 def show_warnings(say: Callable[[str], None]) -> None:

@@ -110,6 +110,25 @@ def opening_options(
     text_field: Annotated[str | None, _column("texts")] = None,
     pair_field: Annotated[str | None, _column("second texts")] = None,
     label_field: Annotated[str | None, _column("labels, or several of 0 and 1: a,b,c")] = None,
+    chat_template: Annotated[
+        str | None,
+        option(
+            "A Jinja file, another model's name, or 'standard'.",
+            default="the model's",
+            metavar="SOURCE",
+        ),
+    ] = None,
+    template_option: Annotated[
+        list[str] | None,
+        option("A variable of the template, such as enable_thinking=false.", metavar="NAME=VALUE"),
+    ] = None,
+    omit: Annotated[
+        list[str] | None,
+        option(
+            f"Leave this out of every conversation: {' or '.join(defaults.OMITTABLE)}.",
+            metavar="PART",
+        ),
+    ] = None,
     skip_bad_rows: Annotated[
         bool,
         option("Leave out rows and images that cannot be read, and count them.", "--skip-bad-rows"),
@@ -126,6 +145,10 @@ def opening_options(
     ] = None,
 ) -> None:
     """Those of `Opening`, for `with_options_of`."""
+
+
+def _frozen(opening: dict[str, Any]) -> dict[str, Any]:
+    return opening | {name: tuple(opening.get(name) or ()) for name in ("template_option", "omit")}
 
 
 def located(path: Path, config: str | None, split: str | None, usual: str) -> Path:
@@ -212,7 +235,11 @@ def job_settings(
         int, option("Batches in an update.", "--accumulate", "--gradient-accumulation-steps")
     ] = Settings.accumulate,
     max_length: Annotated[
-        int | None, option("Longer rows are cut to this many tokens.", default=defaults.MAX_LENGTH)
+        int | None,
+        option(
+            "Longer rows are cut to this many tokens.",
+            default=f"the model's context; for plain text and classifiers, {defaults.MAX_LENGTH}",
+        ),
     ] = None,
     pack: Annotated[
         bool, option("Fill rows with several examples, which do not see each other.", "--pack")
@@ -330,7 +357,7 @@ def job_settings(
     given["freeze"] = layer_names(",".join(freeze or ()))
     given["labels"] = tuple(filter(None, map(str.strip, (labels or "").split(","))))
     given["eval"] = eval or (data if eval_split else None)
-    settings = Settings(**given, **opening)
+    settings = Settings(**given, **_frozen(opening))
     if dataset_config and not any(map(hub.is_name, filter(None, (data, eval)))):
         raise UsageError("--dataset-config is for a Hugging Face data set, and none is named.")
     settings = replace(
@@ -353,7 +380,7 @@ def trial_settings(
     ] = None,
     **opening: Any,
 ) -> Trial:
-    return Trial(model=model, best=best, base=base, precision=precision, **opening)
+    return Trial(model=model, best=best, base=base, precision=precision, **_frozen(opening))
 
 
 def with_options_of(*sources: Callable[..., Any]) -> Callable[[_Command], _Command]:

@@ -19,6 +19,7 @@ from snugfit.cli.options import (
     located,
     opening_options,
     option,
+    trial_settings,
     with_options_of,
 )
 from snugfit.data import hub
@@ -26,7 +27,7 @@ from snugfit.data.sources import check_data
 from snugfit.errors import UsageError
 from snugfit.graph.packing import check_bits
 from snugfit.sizes import format_size
-from snugfit.training.settings import MAX_LENGTH, Trial
+from snugfit.training.settings import MAX_LENGTH
 
 _METHODS = "gptq, activation-aware, mse, percentile, abs-mean or min-max."
 
@@ -75,7 +76,7 @@ def quantize(
 ) -> None:
     """Pack a model's weights into a few bits each. Every other command takes the result."""
     start = time.monotonic()
-    trial = Trial(model=model, best=best, **options)
+    trial = trial_settings(model, best=best, **options)
     if bits is not None and size is not None:
         raise UsageError("Give --bits or --size, not both.")
     for name, given in (("--bits", bits), ("--embedding-bits", embedding_bits)):

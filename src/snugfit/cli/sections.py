@@ -12,6 +12,7 @@ _SECTIONS = {
     "adapt_norms monitor_every",
     "Data": "max_length pack prompt_field answer_field messages_field text_field pair_field "
     "label_field labels image_size skip_bad_rows encoding separator sheet dataset_config split",
+    "Conversations": "chat_template template_option omit",
     "Optimization": "steps epochs max_minutes batch_size accumulate lr head_lr warmup_steps "
     "schedule weight_decay clip_norm label_smoothing seed",
     "Evaluation and saving": "eval eval_split eval_every eval_limit holdout save_every "

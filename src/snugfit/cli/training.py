@@ -37,7 +37,5 @@ def _take_part(settings: Settings, workers: Workers) -> None:
         if workers.is_leader:
             libraries.show_warnings(reporter.say)
         else:
-            libraries.show_warnings(
-                lambda text: print(f"Worker {workers.rank}: {text}", flush=True)
-            )
+            libraries.show_warnings(lambda text: libraries.say(f"Worker {workers.rank}: {text}"))
         loop.train(settings, reporter, workers)

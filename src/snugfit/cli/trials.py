@@ -45,7 +45,7 @@ def evaluate(
         int | None,
         option(
             "Longer rows are cut to this many tokens.",
-            default=f"the run's, or {defaults.MAX_LENGTH}",
+            default="the run's, or as for train",
             least=2,
         ),
     ] = None,

@@ -59,7 +59,7 @@ class Exchanges(Examples):
 
     def batch(self, rows: Sequence[int], size: int, lengths: Sequence[int]) -> Batch:
         """A short one is filled with repeats that have no labels."""
-        shares, chosen = self.settled_sides().shares, [*map(self._parts, np.resize(rows, size))]
+        shares, chosen = self.settled_sides().shares, [*map(self.parts, np.resize(rows, size))]
         needed = (
             len(ids) / share for pair in chosen for ids, share in zip(pair, shares, strict=True)
         )
@@ -83,10 +83,10 @@ class Exchanges(Examples):
         return {name: torch.zeros((size, n), dtype=torch.int64) for name, n in widths.items()}
 
     def inputs_of(self, row: int) -> Batch:
-        source, target = self._parts(row)
+        source, target = self.parts(row)
         return {"input_ids": torch.tensor([source]), "labels": torch.tensor([target])}
 
-    def _parts(self, row: int) -> tuple[list[int], list[int]]:
+    def parts(self, row: int) -> tuple[list[int], list[int]]:
         ids, count = self.tokens[row][0], self._sources[row]
         return ids[:count], ids[count:]
 

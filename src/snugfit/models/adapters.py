@@ -37,29 +37,33 @@ def add_lora(
     targets: Sequence[str],
     filled: bool = True,
     head: Sequence[str] = (),
+    output: bool | None = False,
 ) -> Any:
     """With no `targets`, every linear layer but the head is adapted, or else every convolution.
 
-    The modules of a classifier's `head` are trained whole. Unless `filled`, the adapter has shapes
-    and no numbers.
+    The modules of a classifier's `head` are trained whole, and a writer's `output` layer can be
+    adapted too. Unless `filled`, the adapter has shapes and no numbers.
     """
     names = [name for name, module in model.named_modules() if hasattr(module, "weight")]
     for target in targets:
         if not any(name == target or name.endswith(f".{target}") for name in names):
             known = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
             raise UsageError(f"--lora-targets: no layer is called {target!r}. There are: {known}.")
+    last = [n for n, m in model.named_modules() if output and m is model.get_output_embeddings()]
     config = peft.LoraConfig(
         task_type=_task_type(model, bool(head)),
         r=rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # type: ignore[arg-type]
         lora_dropout=dropout,
-        target_modules=list(targets) or _backbone_layers(model, head),
+        target_modules=[*(targets or _backbone_layers(model, head)), *last],
         modules_to_save=list(head) or None,
     )
     try:
         with warnings.catch_warnings():
             # PEFT sets this itself for gpt2's transposed layers, and then warns that it did.
             warnings.filterwarnings("ignore", "fan_in_fan_out")
+            # An export unties the head from the embeddings when it merges them.
+            warnings.filterwarnings("ignore", ".*tie_word_embeddings")
             adapted = _adapted(model, config, filled)
     except ValueError as error:
         reason = " ".join(str(error).split()).split(". ")[0]

@@ -33,6 +33,7 @@ from snugfit.models.sources import (
     pinned,
     weight_files,
 )
+from snugfit.models.stopping import add_stops
 from snugfit.models.tasks import Task
 from snugfit.sizes import MIB, counted, format_size
 from snugfit.weights.storage import FileBytes
@@ -122,13 +123,16 @@ def open_reference(
         )
     if reference.adapter is None:
         tensors = checkpoint.tensors[WEIGHTS] if checkpoint else None
-        return open_model(source, config, auto_class, dtype, fetch, tensors)
+        model = open_model(source, config, auto_class, dtype, fetch, tensors)
+        add_stops(model, reference.seal.usage)
+        return model
     if fetch and reference.seal.base:
         reference.seal.base.require(source, reference.name)
     # PEFT is slow to import, and a whole model does not need it.
     from snugfit.models.adapters import with_adapter
 
     model = open_model(source, config, auto_class, dtype, fetch)
+    add_stops(model, reference.seal.usage)
     return with_adapter(model, reference.adapter, checkpoint, trainable)
 
 

@@ -20,7 +20,8 @@ FORMAT = records.Format("snugfit result", 1)
 _USAGE: dict[str, Any] = {
     **dict.fromkeys(["layout", "precision", "task"], str | None),
     **dict.fromkeys(["max_length", "pad_id"], int | None),
-    "labels": list,
+    **dict.fromkeys(["labels", "stops"], list),
+    "template_options": dict,
     "spread": int | float,
 }
 

@@ -1,7 +1,7 @@
 """The tokens that end a model's generation, and those of its marks that it cannot yet write."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,10 +29,13 @@ def stops_of(source: Source, config: Any) -> set[int]:
     return set(listed(own) or listed(getattr(config.get_text_config(), "eos_token_id", None)))
 
 
-def add_stops(generation_config: Any, stops: Iterable[int]) -> None:
-    known = listed(generation_config.eos_token_id)
-    if added := [stop for stop in stops if stop not in known]:
-        generation_config.eos_token_id = [*known, *added]
+def add_stops(model: Any, usage: Mapping[str, Any]) -> bool:
+    """Those that a run taught beside its base's own. False if there are none."""
+    stops, settings = listed(usage.get("stops")), getattr(model, "generation_config", None)
+    if not stops or settings is None:
+        return False
+    settings.eos_token_id = list(dict.fromkeys([*listed(settings.eos_token_id), *stops]))
+    return True
 
 
 def untrained(head: torch.Tensor, marks: Sequence[int], reserved: Sequence[int]) -> list[int]:

@@ -17,6 +17,9 @@ STATE_NAME = "course"
 LEARNING = "learning"
 """Beside a course in its state: where the strategy and the monitor have got to."""
 
+READING = 2
+"""Goes up whenever the same rows come to give other examples. A record without one has 1."""
+
 # All other settings may change between two commands.
 _FIXED = (
     *("full", "lora", "lora_alpha", "lora_dropout", "lora_targets", "batch_size", "accumulate"),
@@ -35,6 +38,9 @@ def fixed_settings(settings: Settings) -> dict[str, Any]:
         "adapt_norms": settings.adapt_norms or None,
         "pack": settings.pack or None,
         "labels": ",".join(settings.labels) or None,
+        "adapts_head": settings.adapts_head or None,
+        "template_option": ",".join(sorted(settings.template_option)) or None,
+        "omit": ",".join(sorted(settings.omit)) or None,
     }
 
 
@@ -60,15 +66,32 @@ class Course:
         self.lengths, self.rates = recorded.lengths, recorded.rates
         self.evaluation = self.evaluation or recorded.evaluation
 
-    def require_same(self, recorded: "Course", run: Path) -> None:
-        if lines := list(self._differences(recorded)):
+    @property
+    def is_read_as_now(self) -> bool:
+        return bool(self.data.get("reading", 1) == READING)
+
+    def has_lost_examples(self, count: int) -> bool:
+        """Whether it was read in an earlier way, which gave more than `count`."""
+        return not self.is_read_as_now and count < self.data["examples"]
+
+    def is_relabelled_since(self, then: "Course") -> bool:
+        pairs = ((self.data, then.data), (self.evaluation, then.evaluation))
+        differs = any(now and old and now["digest"] != old["digest"] for now, old in pairs)
+        return differs and not then.is_read_as_now
+
+    def require_same(self, recorded: "Course", run: Path, is_data_edited: bool = False) -> None:
+        """Digests cannot vouch for data that was read in an earlier way, so the caller does."""
+        if lines := list(self._differences(recorded, is_data_edited)):
             raise UsageError(
                 f"{run} holds a run that this command would change:\n{listed(lines)}"
                 "To resume it, put these back. To start another run, choose another --out."
             )
 
-    def _differences(self, then: "Course") -> Iterator[str]:
+    def _differences(self, then: "Course", is_data_edited: bool = False) -> Iterator[str]:
         changed = [name for name, now in self.settings.items() if then.settings.get(name) != now]
+        if not then.is_read_as_now:
+            # A template may now refuse rows until one of these is given.
+            changed = [name for name in changed if name not in ("template_option", "omit")]
         for name in changed:
             now, old = (shown(course.settings.get(name)) for course in (self, then))
             yield f"--{name.replace('_', '-')} is {now}, and was {old}"
@@ -81,6 +104,8 @@ class Course:
             if self.model[part] != then.model[part]:
                 what = "other weights" if part == "weights" else "another adapter"
                 yield f"MODEL: {self.model['name']} has {what} than {then.model['name']} had"
+        if self.is_relabelled_since(then) and not is_data_edited:
+            return
         if not {"max_length", "holdout", "image_size", "pack", "labels"} & set(changed):
             yield from _data_differences("DATA", self.data, then.data)
             if self.evaluation and then.evaluation:

@@ -199,7 +199,7 @@ def made_trainable(model: Any, settings: Settings, task: Task, filled: bool) -> 
     if not (settings.lora and settings.lora_alpha):
         return model
     options = (settings.lora, settings.lora_alpha, settings.lora_dropout, settings.lora_targets)
-    return add_lora(model, *options, filled=filled, head=head)
+    return add_lora(model, *options, filled=filled, head=head, output=settings.adapts_head)
 
 
 def strategy_for(model: Any, settings: Settings, task: Task) -> Strategy:

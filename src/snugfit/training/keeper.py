@@ -21,7 +21,7 @@ from snugfit.models.seals import Base, Seal
 from snugfit.runtime.optimizers import parameters_of
 from snugfit.sizes import counted, format_size
 from snugfit.step.choices import digest
-from snugfit.training.course import LEARNING, STATE_NAME, Course, fixed_settings
+from snugfit.training.course import LEARNING, READING, STATE_NAME, Course, fixed_settings
 from snugfit.training.job import Job
 from snugfit.training.learning import Learning
 from snugfit.training.metrics import MetricsFile
@@ -84,10 +84,29 @@ class Keeper:
     def resume(self, recorded: Course | None) -> int:
         """Returns the steps that have been taken."""
         if recorded:
-            check = partial(self.course.require_same, recorded, self._folder.path)
+            is_relabelled = self.course.is_relabelled_since(recorded)
+            is_edited = is_relabelled and self._workers.led(partial(self._is_edited, recorded))
+            check = partial(self.course.require_same, recorded, self._folder.path, is_edited)
             self._workers.each("resuming", check)
+            if is_relabelled:
+                self._say(
+                    "Warning: the release that began this run made other examples of its data. "
+                    "It goes on with the right labels, so its loss may jump. `snugfit preview` "
+                    "shows them."
+                )
         self.saved_step = done = self._checkpointer.restore()
         return self._workers.own("resuming", partial(self._take_up, done))
+
+    def _is_edited(self, recorded: Course) -> bool:
+        """Whether the data has another count of rows, and was written after the last checkpoint."""
+        examples, data = self._job.examples, self._job.settings.data
+        assert data
+        if recorded.data["examples"] in (len(examples), getattr(examples, "row_count", None)):
+            return False
+        saved_at = series.entries(self._folder.checkpoints)[-1].path.stat().st_mtime
+        run = self._folder.path.resolve()
+        files = (p for p in (data, *data.rglob("*")) if p.is_file())
+        return any(p.stat().st_mtime > saved_at for p in files if run not in p.resolve().parents)
 
     def _take_up(self, done: int) -> int:
         folder, job, course = self._folder, self._job, self.course
@@ -252,7 +271,7 @@ def _course_of(job: Job) -> Course:
         settings=fixed_settings(settings),
         model=model,
         data=_described(settings.data, job.examples)
-        | {"digest": job.material.digest(), "order": order},
+        | {"digest": job.material.digest(), "order": order, "reading": READING},
         evaluation=_described(settings.eval or settings.data, held_out) if held_out else None,
         lengths=job.lengths,
         rates=Rates(settings.schedule, job.steps, settings.warmup_steps),

@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from snugfit.data import shards
+from snugfit.data import shards, showing
 from snugfit.data.examples import Examples, read_examples, require_some
 from snugfit.data.exchanges import Exchanges, Sides
 from snugfit.data.packing import Packed
 from snugfit.data.rows import Row
 from snugfit.data.shards import Shards
 from snugfit.data.sources import Data
-from snugfit.models import exporting, sources
+from snugfit.models import exporting, sources, stopping
 from snugfit.models.references import Reference
 from snugfit.models.tasks import Task
 from snugfit.sizes import MIB, round_up
@@ -48,11 +48,8 @@ def read_language(
 ) -> Material:
     """A run that resumes keeps its `recorded_length`, unless another is asked for."""
     assert settings.task
-    task, source, chat = (
-        Task(settings.task),
-        reference.tokenizer,
-        chat_for(settings, reference, config),
-    )
+    task, source = Task(settings.task), reference.tokenizer
+    chat = chat_for(settings, reference, config)
 
     def read(data: Data, tokenizer: Any, **which: Any) -> Examples:
         into = no_examples(task, length, settings.scratch)
@@ -75,21 +72,18 @@ def read_language(
     tokenizer: Any = chat.installed_in(sources.load_tokenizer(source)) if has_rows else None
     given_length = settings.max_length or recorded_length
     length = given_length or default_length(data, config, tokenizer)
-    examples, held_out, stream, remarks = (
-        no_examples(task, length, settings.scratch),
-        None,
-        None,
-        "",
-    )
+    examples = no_examples(task, length, settings.scratch)
+    held_out, stream, remarks = None, None, ""
     if not has_rows:
         return Material(task, packed(examples), None, max_length=length)
     if data and shards.is_large(data):
         stream = Stream(Shards(data, settings.seed), read_shard)
-        if not (given_length or data.is_text):
-            # Each batch must have a plan, so the length is settled before most rows are read.
-            largest, room = _largest_rows(data, stream.shards)
-            length = _length_for(read(data, tokenizer, rows=largest), room, length)
-        examples = read(data, tokenizer, rows=next(iter(stream.shards)))
+        with stream.shards.unchanged():
+            if not (given_length or data.is_text):
+                # Each batch must have a plan, so the length is settled before most rows are read.
+                largest, room = _largest_rows(data, stream.shards)
+                length = _length_for(read(data, tokenizer, rows=largest), room, length)
+            examples = read(data, tokenizer, rows=next(iter(stream.shards)))
         require_some(examples, data, length)
         remarks = data.remarks() + stream.summary(len(examples))
         if isinstance(examples, Exchanges):
@@ -108,12 +102,17 @@ def read_language(
         say(f"Evaluation: {held_out.summary(length)}")
     material = Material(task, examples, held_out, files, stream=stream, max_length=length)
     marks = {number: str(token) for number, token in tokenizer.added_tokens_decoder.items()}
-    return replace(material, usage=_usage(settings, examples, reference), marks=marks)
+    sample = showing.on_one_line(tokenizer, *examples.tokens[0]) if data else ""
+    usage = _usage(settings, examples, reference, config)
+    return replace(material, usage=usage, marks=marks, sample=sample)
 
 
-def _usage(settings: Settings, examples: Examples, reference: Reference) -> dict[str, Any]:
+def _usage(
+    settings: Settings, examples: Examples, reference: Reference, config: Any
+) -> dict[str, Any]:
     """A run that is trained on keeps the stops that it was taught."""
-    stops = sorted({*examples.stops, *reference.seal.usage.get("stops", ())})
+    new = examples.stops - stopping.stops_of(reference.whole, config)
+    stops = sorted({*new, *reference.seal.usage.get("stops", ())})
     taught = {"stops": stops, "template_options": examples.template_options}
     usage = {"layout": examples.layout, "max_length": settings.max_length} | settings.fields.usage()
     return usage | {name: found for name, found in taught.items() if found}

@@ -16,7 +16,8 @@ class Material:
     """`files` prepare the model's inputs. `usage` says how the data was read.
 
     With a `stream`, the `examples` are its first shard. For a model that writes, they were read
-    with the `max_length`, and `marks` are the names of the tokenizer's added tokens.
+    with the `max_length`, and `marks` are the names of the tokenizer's added tokens. The `sample`
+    shows the first example.
     """
 
     task: Task
@@ -28,6 +29,7 @@ class Material:
     stream: Stream | None = None
     max_length: int | None = None
     marks: Mapping[int, str] = field(default_factory=dict)
+    sample: str = ""
 
     def digest(self) -> str:
         return self.examples.digest() + (self.stream.shards.digest if self.stream else "")

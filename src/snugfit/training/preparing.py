@@ -11,14 +11,17 @@ import torch
 from snugfit import system
 from snugfit.data.batches import Order
 from snugfit.data.classes import Classified
+from snugfit.data.examples import Examples
+from snugfit.data.showing import LEGEND
 from snugfit.devices.choice import device_named
 from snugfit.errors import UsageError
-from snugfit.models import loading, sources, tasks
+from snugfit.models import loading, sources, stopping, tasks
 from snugfit.models.references import Reference, resolve
 from snugfit.models.sources import Source
 from snugfit.names import WRITING
 from snugfit.quantization.pipeline import Progress, quantize_shapes
 from snugfit.quantization.scheme import Scheme
+from snugfit.sizes import some
 from snugfit.training.classification_data import read_labelled
 from snugfit.training.course import Course
 from snugfit.training.job import Job, made_trainable, order_of, steps_in_an_epoch, strategy_for
@@ -43,9 +46,11 @@ def prepare(
     Unless `fetch`, the job can only be planned: no weight is fetched, and no adapter is filled.
     A run that resumes takes its warm-up, and its model's commit, from what is `recorded`.
     """
-    read = partial(_read, settings, say, recorded)
+    read = partial(read_job, settings, say, recorded)
     settings, reference, material, order = workers.own("reading the data", read)
     original = reference.whole
+    if fetch and material.sample:
+        say(f"  The first example ({LEGEND}):\n    {material.sample}")
     # A run that --quantize would change is refused, with no need to quantize first.
     is_same = recorded is None or recorded.settings.get("quantize") == settings.quantize
     if settings.quantize and fetch and is_same:
@@ -58,7 +63,7 @@ def prepare(
     )
 
 
-def _read(
+def read_job(
     settings: Settings, say: Callable[[str], None], recorded: Course | None
 ) -> tuple[Settings, Reference, Material, Order]:
     if settings.threads:
@@ -69,13 +74,18 @@ def _read(
     settings = _fitted_to_model(settings, reference, config)
     if recorded and settings.warmup_steps is None:
         settings = replace(settings, warmup_steps=recorded.rates.warmup_steps)
+    if recorded:
+        settings = replace(settings, adapts_head=bool(recorded.settings.get("adapts_head")))
     material = _read_material(settings, reference, config, say, recorded)
     settings = replace(settings, max_length=material.max_length or settings.max_length)
     assert settings.batch_size
     size = min(settings.batch_size, len(material.examples) or settings.batch_size)
     order = order_of(material.examples, settings, size)
-    settings = settings.for_data(steps_in_an_epoch(order, material), len(material.held_out or ()))
-    return settings, reference, material, order
+    sizes = (steps_in_an_epoch(order, material), len(material.held_out or ()))
+    if recorded and recorded.has_lost_examples(len(material.examples)) and not settings.steps:
+        steps = max(recorded.rates.steps, settings.for_data(*sizes).steps or 0)
+        settings = replace(settings, steps=steps, epochs=None)
+    return settings.for_data(*sizes), reference, material, order
 
 
 def _read_material(
@@ -103,8 +113,13 @@ def _job(
     fetch: bool,
     say: Callable[[str], None],
 ) -> Job:
+    model = _open_base(settings, reference, material, fetch)
+    if settings.adapts_head is None and (lost := _unwritable(model, settings, reference, material)):
+        settings = replace(settings, adapts_head=True)
+        say(f"The model was never taught to write {some(lost)}, so its output head is adapted too.")
+    model = _ready(model, settings, reference, material, fetch)
+    model = model.to(device_named(settings.device).place)
     assert settings.steps
-    model = _open(settings, reference, material, fetch).to(device_named(settings.device).place)
     strategy = strategy_for(model, settings, material.task)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     say(
@@ -158,7 +173,7 @@ def _fitted_to_model(settings: Settings, reference: Reference, config: Any) -> S
     return settings.for_model(sources.longest_input(config), width, has_adapter, is_quantized)
 
 
-def _open(settings: Settings, reference: Reference, material: Material, fetch: bool) -> Any:
+def _open_base(settings: Settings, reference: Reference, material: Material, fetch: bool) -> Any:
     task = material.task
     torch.manual_seed(settings.seed)
     model = loading.open_reference(
@@ -169,6 +184,28 @@ def _open(settings: Settings, reference: Reference, material: Material, fetch: b
         if fetch:
             _start_head(model, material)
     loading.require_whole(model, reference, may_lack_head=bool(task.labels))
+    return model
+
+
+def _unwritable(
+    model: Any, settings: Settings, reference: Reference, material: Material
+) -> list[str]:
+    """The marks in the answers that a new adapter could not teach without the output head."""
+    examples, marks = material.examples, material.marks
+    if not (settings.lora and material.task.name == "generation"):
+        return []
+    assert isinstance(examples, Examples)
+    learned, head = sorted(examples.learned_ids & marks.keys()), model.get_output_embeddings()
+    has_weights = head is not None and sources.weight_files(reference.whole, fetch=False)
+    if not (learned and has_weights and learned[-1] < len(head.weight)):
+        return []
+    return [marks[token] for token in stopping.untrained(head.weight, learned, sorted(marks))]
+
+
+def _ready(
+    model: Any, settings: Settings, reference: Reference, material: Material, fetch: bool
+) -> Any:
+    task = material.task
     if settings.quantize and not fetch:
         quantize_shapes(model, Scheme(bits=settings.quantize))
     torch.manual_seed(settings.seed)

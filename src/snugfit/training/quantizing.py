@@ -30,6 +30,7 @@ from snugfit.quantization.report import QuantizationReport
 from snugfit.quantization.scheme import Scheme
 from snugfit.sizes import counted, format_size
 from snugfit.step.choices import digest
+from snugfit.training.chat_choice import chat_for
 from snugfit.training.job import made_trainable, strategy_for
 from snugfit.training.material import Material
 from snugfit.training.refusals import QuantizingRefusal, refusing
@@ -256,18 +257,23 @@ def _read(
         )
     if data.held_out and not sources.is_causal(config):
         raise UsageError(f"--eval needs a causal language model, and {reference.name} is not one.")
-    tokenizer, found = sources.load_tokenizer(source), list[Examples | None]()
+    chat, found = chat_for(trial, reference, config), list[Examples | None]()
+    tokenizer = sources.load_tokenizer(source)
+    # The model keeps its own template, whichever the data is read with.
+    files = {**exporting.pack_processor(source), **exporting.pack_tokenizer(tokenizer, source)}
+    chat.installed_in(tokenizer)
     length = fitted_length(data.max_length, sources.longest_input(config), reference.name)
     for title, path in zip(("Data", "Evaluation"), paths, strict=True):
         limit = max(_EXAMPLES_READ, 2 * (data.samples or 0))
         given = path and Data.at(path, trial.reading, held_out=title == "Evaluation")
         found.append(
-            read_examples(given, tokenizer, length, trial.fields, limit) if given else None
+            read_examples(given, tokenizer, length, trial.fields, limit, chat=chat)
+            if given
+            else None
         )
         if examples := found[-1]:
             first = "the first " * (len(examples) == limit)
             say(f"{title}: {first}{examples.summary(length)}")
-    files = {**exporting.pack_processor(source), **exporting.pack_tokenizer(tokenizer, source)}
     return (found[0], found[1]), files
 
 

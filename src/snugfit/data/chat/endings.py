@@ -24,8 +24,8 @@ class Ending:
 
     def ended(self, target: str) -> str:
         if self.surplus and not target.endswith(self.surplus):
-            return target.rstrip() + self.addition
-        return target.removesuffix(self.surplus) + self.addition
+            target = target.rstrip()
+        return target.removesuffix(self.surplus).removesuffix(self.addition) + self.addition
 
 
 def ending_of_text(dialect: Dialect, stops: Set[int]) -> Ending:

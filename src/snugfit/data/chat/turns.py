@@ -96,7 +96,11 @@ def with_text(dialect: Dialect, talk: Conversation, turn: Turn) -> Turn:
     both = "\n\n".join(filter(None, (answer.reasoning, answer.content.strip())))
     as_reasoning = replace(answer, content="", reasoning=both, inline="")
     found = written_turn(dialect, talk.with_messages([*earlier, as_reasoning]))
-    if dialect.reasoning_tags and holds(found.target, both) and not shuts_out_reasoning(dialect, turn):
+    if (
+        dialect.reasoning_tags
+        and holds(found.target, both)
+        and not shuts_out_reasoning(dialect, turn)
+    ):
         return Turn(turn.context, found.target)
     return Turn(turn.context, f"{answer.content.strip()}\n{turn.target}")
 
