@@ -1,43 +1,14 @@
 import json
 
 import pytest
-from tiny_hub import byte_tokenizer, write_rows
+from marking import CHAT, USUAL, marked, read, read_file, turns
+from tiny_hub import byte_tokenizer
 
 from snugfit import SnugfitError
+from snugfit.data.chat.settings import Chat
 from snugfit.data.examples import read_examples
 from snugfit.data.files import Reading
-from snugfit.data.layouts import Fields
 from snugfit.data.sources import Data
-
-CHAT, PLAIN = byte_tokenizer(), byte_tokenizer(template=None)
-USUAL = Reading()
-
-
-def marked(examples, tokenizer=CHAT):
-    """Each example as text, with brackets around what the loss is taken on."""
-    texts = []
-    for index in range(len(examples)):
-        pieces = (
-            f"[{tokenizer.decode(i)}]" if on else tokenizer.decode(i)
-            for i, on in zip(*examples.tokens[index], strict=True)
-        )
-        texts.append("".join(pieces).replace("][", ""))
-    return texts
-
-
-def read_file(path, tokenizer=CHAT, max_length=100, reading=USUAL, **fields):
-    return read_examples(Data.at(path, reading), tokenizer, max_length, Fields(**fields))
-
-
-def read(tmp_path, rows, tokenizer=CHAT, max_length=100, **fields):
-    return read_file(write_rows(tmp_path / "data.jsonl", rows), tokenizer, max_length, **fields)
-
-
-def turns(*contents, **last):
-    messages = [
-        {"role": ("user", "assistant")[i % 2], "content": c} for i, c in enumerate(contents)
-    ]
-    return {"messages": [*messages[:-1], messages[-1] | last]}
 
 
 @pytest.mark.parametrize(
@@ -55,7 +26,7 @@ def turns(*contents, **last):
         (turns("q", "a", "a", "b"), "<user>q</s><assistant>[a</s>]<user>a</s><assistant>[b</s>]"),
         (
             turns("q", "a", "r", "b", weight=0),
-            "<user>q</s><assistant>[a</s>]<user>r</s><assistant>b</s>",
+            "<user>q</s><assistant>[a</s>]",
         ),
         (
             {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]},
@@ -71,10 +42,12 @@ def test_the_loss_is_on_the_answers_alone(tmp_path, row, expected):
     assert marked(read(tmp_path, [row])) == [expected]
 
 
-def test_without_a_chat_template_a_pair_is_two_lines_and_a_conversation_is_refused(tmp_path):
-    assert marked(read(tmp_path, [{"prompt": "q", "answer": "a"}], PLAIN)) == ["q\n[a</s>]"]
-    with pytest.raises(SnugfitError, match="no chat template"):
-        read(tmp_path, [turns("q", "a")], PLAIN)
+def test_without_a_chat_template_a_pair_is_two_lines_and_a_conversation_gets_one(tmp_path):
+    plain = byte_tokenizer(None)
+    assert marked(read(tmp_path, [{"prompt": "q", "answer": "a"}], plain)) == ["q\n[a</s>]"]
+    examples = read(tmp_path, [turns("q", "a")], plain)
+    assert marked(examples)[0].endswith("[a</s>]")
+    assert "by a standard chat template" in examples.description
 
 
 def test_a_template_that_rewrites_earlier_turns(tmp_path):
@@ -82,17 +55,20 @@ def test_a_template_that_rewrites_earlier_turns(tmp_path):
         "{% for m in messages %}{{ '*' if loop.last else '-' }}{{ m.content }}</s>{% endfor %}"
     )
     examples = read(tmp_path, [turns("x y", "y", "z", "z")], byte_tokenizer(template))
-    assert marked(examples) == ["-x y</s>-[y</s>]-z</s>*[z</s>]"]
+    assert marked(examples) == ["*x y</s>[*y</s>]", "-x y</s>-y</s>*z</s>[*z</s>]"]
 
 
-def test_a_templates_own_mark_ends_every_answer(tmp_path):
+def test_an_answer_is_learned_up_to_the_first_token_that_stops(tmp_path):
     tokenizer = byte_tokenizer(
         "{% for m in messages %}{{ m.content }}<end> {% endfor %}"
         "{% if not add_generation_prompt %}</s>{% endif %}"
     )
     tokenizer.add_tokens("<end>", special_tokens=True)
     examples = read(tmp_path, [turns("a", "b", "c", "d")], tokenizer)
-    assert marked(examples, tokenizer) == ["a<end> [b<end>] c<end> [d<end> </s>]"]
+    assert marked(examples, tokenizer)[0] == "a<end> [b<end> </s>]"
+    chat = Chat(stops=frozenset({tokenizer.convert_tokens_to_ids("<end>")}))
+    examples = read_examples(Data.at(tmp_path / "data.jsonl", USUAL), tokenizer, 100, chat=chat)
+    assert marked(examples, tokenizer) == ["a<end> [b<end>] c<end> [d<end>]"]
 
 
 def test_an_input_counts_even_if_the_first_row_has_none(tmp_path):
@@ -197,8 +173,9 @@ def test_a_call_of_a_tool_is_learned_or_else_refused(tmp_path):
     row = turns("q", None, tool_calls=[call]) | {"tools": [{"name": "add"}]}
     template = (
         "{{ tools[0].name }}:{% for m in messages %}{{ m.content }}"
-        "{% for c in m.tool_calls or [] %}{{ c.function.arguments.a }}{% endfor %}</s>{% endfor %}"
+        "{% for c in m.tool_calls or [] %}{{ c.function.name }} {{ c.function.arguments.a }}"
+        "{% endfor %}</s>{% endfor %}"
     )
-    assert marked(read(tmp_path, [row], byte_tokenizer(template))) == ["add:q</s>[1</s>]"]
-    with pytest.raises(SnugfitError, match="line 1: it has tool calls, which the model's chat"):
+    assert marked(read(tmp_path, [row], byte_tokenizer(template))) == ["add:q</s>[add 1</s>]"]
+    with pytest.raises(SnugfitError, match=r"line 1: .* leaves out .*--chat-template"):
         read(tmp_path, [row])

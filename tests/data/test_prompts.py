@@ -5,9 +5,11 @@ import pytest
 from tiny_hub import byte_tokenizer, write_rows
 
 from snugfit import SnugfitError
+from snugfit.data.chat.settings import Chat
 from snugfit.data.files import Reading
 from snugfit.data.layouts import Fields
-from snugfit.data.prompts import encode_prompt, pieces_of_text, read_prompts
+from snugfit.data.prompts import encode_prompt, pieces_of_text, read_prompts, with_system
+from snugfit.data.tokens import Encoder
 
 
 def pipe(monkeypatch, data):
@@ -74,7 +76,9 @@ def test_bad_prompts_are_named(monkeypatch, inputs, data, message):
 def test_a_prompt_is_written_as_training_wrote_its_rows(has_template, options, expected):
     tokenizer = byte_tokenizer() if has_template else byte_tokenizer(None)
     (prompt,) = read_prompts(["Hi"], None, Reading(), None, print)
-    assert tokenizer.decode(encode_prompt(prompt, tokenizer, *options)) == expected
+    (system, chat, layout), encoder = options, Encoder(tokenizer, 100, Chat().writer(tokenizer))
+    ids = encode_prompt(with_system(prompt, system), encoder, chat, layout)
+    assert tokenizer.decode(ids) == expected
 
 
 def test_a_character_of_several_tokens_comes_whole():

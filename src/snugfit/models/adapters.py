@@ -37,7 +37,7 @@ def add_lora(
     targets: Sequence[str],
     filled: bool = True,
     head: Sequence[str] = (),
-    output: bool | None = False,
+    output: bool = False,
 ) -> Any:
     """With no `targets`, every linear layer but the head is adapted, or else every convolution.
 

@@ -57,7 +57,7 @@ def prepare(
         workers.led(partial(make_base, settings, reference, material, say, progress))
         reference = on_own_base(settings, reference)
         system.trim_heap()
-    arguments = (settings, reference, original, material, order, fetch, say)
+    arguments = (settings, reference, original, material, order, fetch, say, recorded is None)
     return replace(
         workers.own("opening the model", partial(_job, *arguments)), worker_count=workers.size
     )
@@ -112,9 +112,10 @@ def _job(
     order: Order,
     fetch: bool,
     say: Callable[[str], None],
+    is_new: bool,
 ) -> Job:
     model = _open_base(settings, reference, material, fetch)
-    if settings.adapts_head is None and (lost := _unwritable(model, settings, reference, material)):
+    if is_new and (lost := _unwritable(model, settings, reference, material)):
         settings = replace(settings, adapts_head=True)
         say(f"The model was never taught to write {some(lost)}, so its output head is adapted too.")
     model = _ready(model, settings, reference, material, fetch)

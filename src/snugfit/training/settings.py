@@ -206,7 +206,7 @@ class Settings(Opening):
     labels: tuple[str, ...] = ()
     image_size: int | None = None
     worker_timeout: float = 600.0
-    adapts_head: bool | None = None
+    adapts_head: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

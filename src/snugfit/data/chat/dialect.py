@@ -43,6 +43,7 @@ class Form:
     no_content_is_none: bool = False
     text_hides_calls: bool = False
     tools_in: str = "tools"
+    bare_tools: bool = False
     reasoning_inline: bool = False
 
 
@@ -61,14 +62,17 @@ class Dialect:
                 messages.insert(0, {"role": "system", "content": ""})
             messages[0]["tools"] = json.dumps(talk.tools, ensure_ascii=False, default=str)
         elif talk.tools:
-            variables[form.tools_in] = list(talk.tools)
+            variables[form.tools_in] = [
+                tool.get("function", tool) if form.bare_tools else tool for tool in talk.tools
+            ]
         return templates.render(self.tokenizer, messages, asking, **variables)
 
     def form_for(self, talk: Conversation) -> Form:
         has_calls = any(message.calls or message.role == "tool" for message in talk.messages)
         form = self._with_calls if has_calls else self._plain
         if talk.tools:
-            form = replace(form, tools_in=self._tools_in)
+            offering = self._with_tools
+            form = replace(form, tools_in=offering.tools_in, bare_tools=offering.bare_tools)
         if any(message.reasoning or message.inline for message in talk.messages):
             form = replace(form, reasoning_inline=self._takes_reasoning_inline)
         return form
@@ -142,12 +146,13 @@ class Dialect:
         return replace(form, text_hides_calls=ARGUMENT not in with_text)
 
     @cached_property
-    def _tools_in(self) -> str:
-        """A variable, or else a key of the system message."""
-        for place in ("tools", "xml_tools", "system"):
-            if _TOOL in self._trial([ASKED], replace(self._plain, tools_in=place), True, _TOOLS):
-                return place
-        return "tools"
+    def _with_tools(self) -> Form:
+        """They go in a variable, or else in a key of the system message."""
+        for place, bare in product(("tools", "xml_tools", "system"), (False, True)):
+            form = replace(self._plain, tools_in=place, bare_tools=bare)
+            if _TOOL in self._trial([ASKED], form, True, _TOOLS):
+                return form
+        return self._plain
 
     @cached_property
     def _takes_reasoning_inline(self) -> bool:

@@ -1,0 +1,107 @@
+import datetime as dt
+import json
+
+import pytest
+from marking import USUAL, marked, read, read_file, turns
+from tiny_hub import TEMPLATE, byte_tokenizer, write_rows
+from tokenizers.processors import TemplateProcessing
+
+from snugfit import SnugfitError
+from snugfit.data.chat.settings import Chat
+from snugfit.data.examples import read_examples
+from snugfit.data.sources import Data
+
+WITH_CALLS = TEMPLATE.replace(
+    "{{ m.content }}",
+    "{{ m.content }}{% for c in m.tool_calls or [] %}"
+    "{{ c.function.name }}({{ c.function.arguments | tojson }}){% endfor %}",
+)
+FORGETFUL = TEMPLATE.replace(
+    "{{ m.content }}", "{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
+)
+
+
+def with_bos(template):
+    tokenizer = byte_tokenizer(template)
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", tokenizer.bos_token_id)]
+    )
+    return Chat().installed_in(tokenizer)
+
+
+def test_an_answer_that_is_part_of_its_marker_is_learned_where_it_stands(tmp_path):
+    assert marked(read(tmp_path, [turns("q", "a")])) == ["<user>q</s><assistant>[a</s>]"]
+
+
+def test_each_turns_reasoning_is_learned_where_later_turns_hide_it(tmp_path):
+    row = turns("q", "<think>x</think>a", "r", "<think>y</think>b")
+    assert marked(read(tmp_path, [row], byte_tokenizer(FORGETFUL))) == [
+        "<user>q</s><assistant>[<think>x</think>a</s>]",
+        "<user>q</s><assistant>a</s><user>r</s><assistant>[<think>y</think>b</s>]",
+    ]
+
+
+def test_sharegpts_function_turns_are_calls_and_results(tmp_path):
+    said = [
+        ("human", "q"),
+        ("function_call", json.dumps({"name": "f", "arguments": {"x": 1}})),
+        ("observation", "2"),
+        ("gpt", "a"),
+    ]
+    row = {"conversations": [{"from": who, "value": text} for who, text in said]}
+    assert marked(read(tmp_path, [row], byte_tokenizer(WITH_CALLS))) == [
+        '<user>q</s><assistant>[f({"x": 1})</s>]<tool>2</s><assistant>[a</s>]'
+    ]
+
+
+def test_alpacas_history_comes_first_and_is_learned(tmp_path):
+    row = {"instruction": "r", "output": "b", "history": [["q", "a"]]}
+    assert marked(read(tmp_path, [row])) == [
+        "<user>q</s><assistant>[a</s>]<user>r</s><assistant>[b</s>]"
+    ]
+
+
+@pytest.mark.parametrize("flag", [{"weight": 0}, {"train": False}, {"loss": False}])
+def test_a_flag_switches_off_a_turns_loss(tmp_path, flag):
+    row = turns("q", "a", "r", "b")
+    row["messages"][1] |= flag
+    assert marked(read(tmp_path, [row])) == [
+        "<user>q</s><assistant>a</s><user>r</s><assistant>[b</s>]"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "q", "chosen": "a", "rejected": "b"}, "--answer-field chosen"),
+        ({"prompt": "q", "completion": "a", "label": False}, "preference data"),
+        (turns("<image>q", "a") | {"images": ["a.png"]}, "'images'"),
+    ],
+)
+def test_a_row_for_another_kind_of_training_is_refused_and_not_called_bad(tmp_path, row, message):
+    with pytest.raises(SnugfitError, match=message) as caught:
+        read(tmp_path, [row])
+    assert "--skip-bad-rows" not in str(caught.value)
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, "{{ bos_token }}" + TEMPLATE, None])
+@pytest.mark.parametrize("row", [turns("q", "a"), {"text": "<s>a"}, {"text": "a"}])
+def test_an_example_has_one_bos(tmp_path, template, row):
+    tokenizer = with_bos(template)
+    ids, _ = read(tmp_path, [row], tokenizer).tokens[0]
+    assert (ids[0], ids.count(tokenizer.bos_token_id)) == (tokenizer.bos_token_id, 1)
+
+
+def test_every_window_has_one_bos(tmp_path):
+    (tmp_path / "book.txt").write_text("abcdefg")
+    tokenizer = with_bos(None)
+    windows = read_file(tmp_path / "book.txt", tokenizer, 4)
+    assert marked(windows, tokenizer) == ["[<s>abc]", "[<s>def]", "[<s>g]"]
+
+
+def test_a_template_sees_the_same_date_on_any_day(tmp_path):
+    tokenizer = byte_tokenizer("{{ strftime_now('%Y-%m-%d') }}" + TEMPLATE)
+    data = Data.at(write_rows(tmp_path / "data.jsonl", [turns("q", "a")]), USUAL)
+    [text] = marked(read_examples(data, Chat().installed_in(tokenizer), 100))
+    assert dt.date.fromisoformat(text[:10]) == dt.date(2024, 7, 26)
