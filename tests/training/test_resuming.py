@@ -342,7 +342,7 @@ def test_a_setting_may_change_on_resuming_only_if_it_is_known_to_be_harmless(set
     of_the_course += " eval_every"
     # What these lead to is compared instead.
     of_the_inputs = "model base revision trust_remote_code task data eval eval_limit"
-    of_the_inputs += " encoding separator sheet skip_bad_rows"
+    of_the_inputs += " encoding separator sheet skip_bad_rows chat_template"
     free = {field.name for field in fields(settings())} - fixed_settings(settings()).keys()
     known = f"{of_the_machine} {of_the_course} {of_the_inputs}".split()
     assert {name for name in free if not name.endswith("_field")} == {*known}

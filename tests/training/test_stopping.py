@@ -32,7 +32,7 @@ def with_own_end(folder, is_trained):
 def test_a_result_and_its_export_stop_at_an_end_that_is_not_the_eos(tmp_path, full):
     settings = settings_in(tmp_path)(model=with_own_end(tmp_path / "own", True), steps=1, full=full)
     _, said = run(settings)
-    assert "output head" not in said
+    assert "never taught" not in said
     (merged := tmp_path / "merged").mkdir()
     exporting.export(resolve(str(settings.out), None), merged, True, torch.float32, None)
     assert snugfit.load(settings.out).generation_config.eos_token_id == [0, END]
@@ -52,6 +52,15 @@ def test_an_end_that_was_never_trained_is_learned_through_the_head(tmp_path):
     whole, ids = transformers.AutoModelForCausalLM.from_pretrained(merged), torch.tensor([[5, 6]])
     assert not torch.equal(*whole.lm_head.weight[END:])
     torch.testing.assert_close(whole(ids).logits, snugfit.load(settings.out)(ids).logits)
+
+
+def test_such_an_end_starts_with_the_score_of_the_eos(tmp_path):
+    base = with_own_end(tmp_path / "own", False)
+    settings, ids = settings_in(tmp_path)(model=base, steps=1, lr=1e-12), torch.tensor([[5, 6]])
+    run(settings)
+    expected = snugfit.load(base)(ids).logits
+    expected[..., END] = expected[..., 0]
+    torch.testing.assert_close(snugfit.load(settings.out)(ids).logits, expected)
 
 
 def test_only_rows_like_a_reserved_one_count_as_untrained():

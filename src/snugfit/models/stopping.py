@@ -1,7 +1,7 @@
 """The tokens that end a model's generation, and those of its marks that it cannot yet write."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -57,6 +57,24 @@ def untrained(head: torch.Tensor, marks: Sequence[int], reserved: Sequence[int])
     is_alike = distances.amin(1) <= _LEAST_DISTANCE * typical
     is_empty = norms <= _LEAST_NORM_SHARE * typical
     return [mark for mark, is_lost in zip(marks, is_alike | is_empty, strict=True) if is_lost]
+
+
+def start_like(adapted_head: Any, ends: Sequence[int], known: Set[int]) -> None:
+    """Sets a new LoRA on the output head so that `ends` score as a `known` stop does.
+
+    The model then knows from the first step where an answer may end, which would take hundreds.
+    Each of them takes one of the adapter's ranks, and no other token's score changes.
+    """
+    table = adapted_head.get_base_layer().weight
+    if not (ends and known and min(known) < len(table)):
+        return
+    (down,), (up,) = adapted_head.lora_A.values(), adapted_head.lora_B.values()
+    (scale,), gaps = adapted_head.scaling.values(), _rows(table, [min(known)]) - _rows(table, ends)
+    with torch.no_grad():
+        for rank, (row, end, gap) in enumerate(zip(down.weight, ends, gaps, strict=False)):
+            if (share := gap.norm() / row.norm()) > 0:
+                row.copy_(gap / share)
+                up.weight[end, rank] = share / scale
 
 
 def _rows(table: torch.Tensor, ids: Sequence[int]) -> torch.Tensor:

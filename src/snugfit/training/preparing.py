@@ -115,10 +115,14 @@ def _job(
     is_new: bool,
 ) -> Job:
     model = _open_base(settings, reference, material, fetch)
-    if is_new and (lost := _unwritable(model, settings, reference, material)):
-        settings = replace(settings, adapts_head=True)
-        say(f"The model was never taught to write {some(lost)}, so its output head is adapted too.")
+    if lost := _unwritable(model, settings, reference, material) if is_new else []:
+        settings, names = replace(settings, adapts_head=True), [material.marks[n] for n in lost]
+        say(f"The model was never taught to write {some(names)}, so its head is adapted too.")
     model = _ready(model, settings, reference, material, fetch)
+    if lost and fetch and isinstance(material.examples, Examples):
+        known = stopping.stops_of(reference.whole, model.config) - {*lost}
+        ends = sorted(material.examples.stops.intersection(lost))
+        stopping.start_like(model.get_output_embeddings(), ends, known)
     model = model.to(device_named(settings.device).place)
     assert settings.steps
     strategy = strategy_for(model, settings, material.task)
@@ -190,7 +194,7 @@ def _open_base(settings: Settings, reference: Reference, material: Material, fet
 
 def _unwritable(
     model: Any, settings: Settings, reference: Reference, material: Material
-) -> list[str]:
+) -> list[int]:
     """The marks in the answers that a new adapter could not teach without the output head."""
     examples, marks = material.examples, material.marks
     if not (settings.lora and material.task.name == "generation"):
@@ -200,7 +204,7 @@ def _unwritable(
     has_weights = head is not None and sources.weight_files(reference.whole, fetch=False)
     if not (learned and has_weights and learned[-1] < len(head.weight)):
         return []
-    return [marks[token] for token in stopping.untrained(head.weight, learned, sorted(marks))]
+    return stopping.untrained(head.weight, learned, sorted(marks))
 
 
 def _ready(
