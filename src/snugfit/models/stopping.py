@@ -62,7 +62,7 @@ def untrained(head: torch.Tensor, marks: Sequence[int], reserved: Sequence[int])
 def start_like(adapted_head: Any, ends: Sequence[int], known: Set[int]) -> None:
     """Sets a new LoRA on the output head so that `ends` score as a `known` stop does.
 
-    The model then knows from the first step where an answer may end, which would take hundreds.
+    The model then brings to them what it knows of where a text may end.
     Each of them takes one of the adapter's ranks, and no other token's score changes.
     """
     table = adapted_head.get_base_layer().weight
