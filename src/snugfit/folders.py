@@ -12,7 +12,7 @@ TEMPLATE = "template"
 QUANTIZED_BASE = "quantized-base"
 """The model that a run with --quantize trains on."""
 QUANTIZATION_NAME, QUANTIZED_WEIGHTS_NAME = "quantization.json", "quantized.safetensors"
-ADAPTER_NAME = "adapter_config.json"
+ADAPTER_NAME, GENERATION_NAME = "adapter_config.json", "generation_config.json"
 SET_ASIDE = "set-aside-"
 """Begins the name of what was in the way, and is kept for its owner to look at."""
 

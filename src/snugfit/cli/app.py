@@ -19,6 +19,7 @@ from snugfit.cli.options import (
     Model,
     Revision,
     TrustRemoteCode,
+    UnusedOut,
     job_settings,
     layer_names,
     opening_options,
@@ -101,7 +102,7 @@ def plan(
         str | None,
         option("Of each worker's link.", default=defaults.BANDWIDTH, metavar="RATE"),
     ] = None,
-    out: Annotated[Path | None, option("Accepted as train's, and not used.", metavar="DIR")] = None,
+    out: UnusedOut = None,
     **options: Any,
 ) -> None:
     """Say what train would cost in memory, time and disk. It needs only the model's config.json."""

@@ -43,6 +43,7 @@ Model = Annotated[
     ),
 ]
 Json = Annotated[bool, option("Write JSON instead.", "--json")]
+UnusedOut = Annotated[Path | None, option("Accepted as train's, and not used.", metavar="DIR")]
 Budget = Annotated[
     str | None,
     option(

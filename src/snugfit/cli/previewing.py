@@ -10,6 +10,7 @@ from snugfit.cli import libraries
 from snugfit.cli.options import (
     DATA_HELP,
     Model,
+    UnusedOut,
     job_settings,
     opening_options,
     option,
@@ -28,7 +29,7 @@ def preview(
         bool, option("Write a line for every example, with its input_ids and labels.", "--json")
     ] = False,
     rows: Annotated[int, option("The examples to show as text.", least=0)] = 3,
-    out: Annotated[Path | None, option("Accepted as train's, and not used.", metavar="DIR")] = None,
+    out: UnusedOut = None,
     **options: Any,
 ) -> None:
     """Show examples as the model will see them, and what it learns. It takes train's options."""

@@ -17,7 +17,7 @@ import torch
 
 from snugfit import system
 from snugfit.errors import BudgetError, StorageError, UsageError
-from snugfit.folders import ADAPTER_NAME, SEAL_NAME
+from snugfit.folders import ADAPTER_NAME, GENERATION_NAME, SEAL_NAME
 from snugfit.models import loading, merging, quantized, saving, sources, stopping
 from snugfit.models.adapters import WEIGHTS_NAME as ADAPTER_WEIGHTS_NAME
 from snugfit.models.references import Reference
@@ -83,7 +83,7 @@ def write_result(
             folder / (ADAPTER_WEIGHTS_NAME if is_adapter else saving.WEIGHTS_NAME), tensors
         )
     if stopping.add_stops(model, seal.usage) and is_adapter:
-        model.generation_config.to_json_file(folder / stopping.GENERATION_NAME)
+        model.generation_config.to_json_file(folder / GENERATION_NAME)
     if is_adapter:
         assert seal.base is not None
         config = copy.copy(model.active_peft_config)

@@ -11,7 +11,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from snugfit.checkpoint import records
 from snugfit.errors import SnugfitWarning, UsageError
-from snugfit.folders import QUANTIZATION_NAME, QUANTIZED_WEIGHTS_NAME
+from snugfit.folders import GENERATION_NAME, QUANTIZATION_NAME, QUANTIZED_WEIGHTS_NAME
 from snugfit.models.quantized import origin_of, write_quantized
 from snugfit.models.sources import Source
 from snugfit.weights.storage import FileBytes, WeightsFile, plain_bytes
@@ -56,7 +56,7 @@ def save_pretrained(model: Any, save_directory: str | os.PathLike[str], **option
 def save_configuration(model: Any, folder: Path) -> None:
     if model.can_generate():
         # Its own method refuses settings that many published models have.
-        model.generation_config.to_json_file(folder / "generation_config.json")
+        model.generation_config.to_json_file(folder / GENERATION_NAME)
     model.config.architectures = [type(model).__name__]
     if model.is_remote_code():
         custom_object_save(model, folder, config=model.config)

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
+from snugfit.folders import GENERATION_NAME
 from snugfit.models import sources
 from snugfit.models.sources import Source
-
-GENERATION_NAME = "generation_config.json"
 
 # Rows that training never told apart stay nearly the same, or nearly nothing.
 _LEAST_DISTANCE, _LEAST_NORM_SHARE = 0.1, 0.01

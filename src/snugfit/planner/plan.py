@@ -135,6 +135,10 @@ class Plan:
         lasting_bytes = sum(self.graph.bytes_of(role, Tier.PINNED) for role in _PAGED)
         return lasting_bytes + self.spill_bytes * self.pins_spills
 
+    def redrawn(self) -> set[int]:
+        """The random operations that are repeated, and so save and restore the generator."""
+        return {step.index for step in self.steps if step.repeat and step.operation.random}
+
     def uses_disk(self, step: Step) -> bool:
         if step.operation.name in (ops.SPILL, ops.RELOAD):
             return not self.pins_spills

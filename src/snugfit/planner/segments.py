@@ -44,8 +44,8 @@ def graph_segments(plan: Plan) -> tuple[range, ...]:
     """Positions in the plan's steps."""
     if plan.graph.tier is not Tier.DEVICE or not plan.pooled:
         return ()
-    # These save and restore the generator's state, which a capture hides.
-    redrawn = {step.index for step in plan.steps if step.repeat and step.operation.random}
+    # A capture hides the generator's state.
+    redrawn = plan.redrawn()
     allowed = [step.index not in redrawn and _is_capturable(plan, step) for step in plan.steps]
     runs = (list(run) for can, run in groupby(range(len(allowed)), allowed.__getitem__) if can)
     return tuple(

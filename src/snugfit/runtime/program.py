@@ -62,7 +62,7 @@ class Program:
         self._device = surroundings.arena.device
         self._flying: dict[int, Work] = {}
         self._random_states: dict[int, list[torch.Tensor]] = {}
-        self._redrawn = {step.index for step in plan.steps if step.repeat and step.operation.random}
+        self._redrawn = plan.redrawn()
         self._announcements = prefetching.announcements(plan)
         self._thunks = [*map(self._thunk_at, range(len(plan.steps)))]
         self._gather_updates()

@@ -2,18 +2,18 @@
 
 import heapq
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from snugfit.data import shards, showing
+from snugfit.data.chat.settings import Chat
 from snugfit.data.examples import Examples, read_examples, require_some
 from snugfit.data.exchanges import Exchanges, Sides
 from snugfit.data.packing import Packed
 from snugfit.data.rows import Row
 from snugfit.data.shards import Shards
 from snugfit.data.sources import Data
-from snugfit.models import exporting, sources, stopping
+from snugfit.models import exporting, sources
 from snugfit.models.references import Reference
 from snugfit.models.tasks import Task
 from snugfit.sizes import MIB, round_up
@@ -100,18 +100,27 @@ def read_language(
         given = Data.at(settings.eval, settings.reading, held_out=True)
         held_out = read(given, tokenizer, limit=settings.eval_limit)
         say(f"Evaluation: {held_out.summary(length)}")
-    material = Material(task, examples, held_out, files, stream=stream, max_length=length)
     marks = {number: str(token) for number, token in tokenizer.added_tokens_decoder.items()}
     sample = showing.on_one_line(tokenizer, *examples.tokens[0]) if data else ""
-    usage = _usage(settings, examples, reference, config)
-    return replace(material, usage=usage, marks=marks, sample=sample)
+    usage = _usage(settings, examples, reference, chat)
+    return Material(
+        task,
+        examples,
+        held_out,
+        files,
+        usage,
+        stream=stream,
+        max_length=length,
+        marks=marks,
+        sample=sample,
+    )
 
 
 def _usage(
-    settings: Settings, examples: Examples, reference: Reference, config: Any
+    settings: Settings, examples: Examples, reference: Reference, chat: Chat
 ) -> dict[str, Any]:
     """A run that is trained on keeps the stops that it was taught."""
-    new = examples.stops - stopping.stops_of(reference.whole, config)
+    new = examples.stops - chat.stops
     stops = sorted({*new, *reference.seal.usage.get("stops", ())})
     taught = {"stops": stops, "template_options": examples.template_options}
     usage = {"layout": examples.layout, "max_length": settings.max_length} | settings.fields.usage()

@@ -17,7 +17,7 @@ from snugfit.data.batches import Batch
 from snugfit.data.examples import Examples, read_examples
 from snugfit.data.sources import Data
 from snugfit.errors import BudgetError, CheckpointError, DamageError, UsageError
-from snugfit.folders import QUANTIZATION_NAME, QUANTIZED_BASE, TEMPLATE
+from snugfit.folders import GENERATION_NAME, QUANTIZATION_NAME, QUANTIZED_BASE, TEMPLATE
 from snugfit.models import exporting, loading, quantized, saving, seals, sources
 from snugfit.models.exporting import TokenizerFiles
 from snugfit.models.quantizing import quantize_on
@@ -195,7 +195,7 @@ def _recipe(source: Source, bits: int, examples: Dataset) -> str:
     """A digest of all that a run's base is made from."""
     base = Base.of(source)
     with sources.opening(source, "generation settings"):
-        path = sources.file_of(source, "generation_config.json", fetch=True)
+        path = sources.file_of(source, GENERATION_NAME, fetch=True)
         generation = path and path.read_bytes()
     model = (sorted(base.tensors.items()), json.dumps(base.config, sort_keys=True), generation)
     return digest((model, bits, examples.digest()))
