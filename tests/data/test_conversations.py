@@ -55,6 +55,18 @@ def test_sharegpts_function_turns_are_calls_and_results(tmp_path):
     ]
 
 
+def test_a_mark_that_closes_each_call_is_not_taught_as_a_stop(tmp_path):
+    template = WITH_CALLS.replace(
+        "){% endfor %}</s>", ")<done>{% endfor %}{{ '' if m.tool_calls else '</s>' }}"
+    )
+    tokenizer = byte_tokenizer(template)
+    tokenizer.add_tokens(["<done>"], special_tokens=True)
+    calls = [{"function": {"name": name, "arguments": {}}} for name in "fg"]
+    examples = read(tmp_path, [turns("q", "", tool_calls=calls)], tokenizer)
+    assert marked(examples, tokenizer) == ["<user>q</s><assistant>[f({})<done>g({})<done></s>]"]
+    assert examples.stops == {tokenizer.eos_token_id}
+
+
 def test_alpacas_history_comes_first_and_is_learned(tmp_path):
     row = {"instruction": "r", "output": "b", "history": [["q", "a"]]}
     assert marked(read(tmp_path, [row])) == [

@@ -2,7 +2,7 @@ import json
 
 import pytest
 from marking import CHAT, USUAL, marked, read, read_file, turns
-from tiny_hub import byte_tokenizer
+from tiny_hub import byte_tokenizer, write_rows
 
 from snugfit import SnugfitError
 from snugfit.data.chat.settings import Chat
@@ -179,3 +179,24 @@ def test_a_call_of_a_tool_is_learned_or_else_refused(tmp_path):
     assert marked(read(tmp_path, [row], byte_tokenizer(template))) == ["add:q</s>[add 1</s>]"]
     with pytest.raises(SnugfitError, match=r"line 1: .* leaves out .*--chat-template"):
         read(tmp_path, [row])
+
+
+@pytest.mark.parametrize("position", [0, 1, 300])
+def test_the_layout_is_that_of_most_rows_in_any_order(tmp_path, position):
+    rows = [{"prompt": "q", "completion": "a", "text": "q a"}] * 300
+    rows.insert(position, {"text": "alone"})
+    path = write_rows(tmp_path / "data.jsonl", rows)
+    with pytest.raises(SnugfitError, match=f"line {position + 1}: it has no field 'prompt'"):
+        read_file(path)
+    examples = read_file(path, reading=Reading(skip_bad_rows=True))
+    assert marked(examples) == ["<user>q</s><assistant>[a</s>]"] * 300
+
+
+@pytest.mark.parametrize("position", [0, 300])
+def test_one_conversation_anywhere_gives_a_base_model_a_template(tmp_path, position):
+    rows = [{"instruction": "q", "output": "a", "history": []}] * 300
+    assert marked(read(tmp_path, rows, byte_tokenizer(None)), CHAT)[0] == "q\n[a</s>]"
+    rows.insert(position, rows[0] | {"history": [["r", "b"]]})
+    examples = read(tmp_path, rows, byte_tokenizer(None))
+    assert len(examples) == 301
+    assert "standard chat template" in examples.description

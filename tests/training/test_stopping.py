@@ -36,6 +36,8 @@ def test_a_result_and_its_export_stop_at_an_end_that_is_not_the_eos(tmp_path, fu
     (merged := tmp_path / "merged").mkdir()
     exporting.export(resolve(str(settings.out), None), merged, True, torch.float32, None)
     assert snugfit.load(settings.out).generation_config.eos_token_id == [0, END]
+    assert transformers.AutoConfig.from_pretrained(merged).eos_token_id == [0, END]
+    assert ("generation_config=" in said) != full
     for folder in (settings.out, merged):
         assert transformers.GenerationConfig.from_pretrained(folder).eos_token_id == [0, END]
 
@@ -61,6 +63,18 @@ def test_such_an_end_starts_with_the_score_of_the_eos(tmp_path):
     expected = snugfit.load(base)(ids).logits
     expected[..., END] = expected[..., 0]
     torch.testing.assert_close(snugfit.load(settings.out)(ids).logits, expected)
+
+
+def test_such_an_end_is_refused_where_the_head_stays_frozen(tmp_path):
+    base, make = with_own_end(tmp_path / "own", False), settings_in(tmp_path)
+    with pytest.raises(snugfit.SnugfitError, match=r"write '<end>'.*out of --freeze"):
+        run(make(model=base, steps=1, full=True, freeze=("lm_head",)))
+    (tmp_path / "plain.jinja").write_text(TEMPLATE)
+    run(first := make(model=base, steps=1, chat_template=str(tmp_path / "plain.jinja")))
+    further = {"model": str(first.out), "out": tmp_path / "further", "steps": 1}
+    with pytest.raises(snugfit.SnugfitError, match="--format merged"):
+        run(make(**further, chat_template=f"{base}/chat_template.jinja"))
+    assert "never taught" not in run(make(**further))[1]
 
 
 def test_only_rows_like_a_reserved_one_count_as_untrained():

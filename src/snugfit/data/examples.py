@@ -1,6 +1,8 @@
 """Examples for a model that writes: token ids, with those marked that the loss is taken on."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -16,7 +18,7 @@ from snugfit.data.conversations import Conversation
 from snugfit.data.layouts import Fields, Layout, detect, read_row
 from snugfit.data.readers import GOES_ON, TEXT
 from snugfit.data.rows import Ledger, Row, RowError, plain
-from snugfit.data.sources import Data
+from snugfit.data.sources import Data, until_changed
 from snugfit.data.spools import Tokens
 from snugfit.data.tokens import Encoder
 from snugfit.errors import UsageError
@@ -90,8 +92,7 @@ class Examples:
         if layout.kind == "text":
             return Encoder(tokenizer, max_length), ", with the loss on every token"
         how = ", by the chat template" * bool(tokenizer.chat_template)
-        rows = (row.content for row in data.head if not isinstance(row.content, RowError))
-        if not how and layout.has_conversations(next(rows)):
+        if not how and _has_conversations(data, layout):
             give_standard_template(tokenizer)
             how = ", by a standard chat template since the model has none"
         encoder = Encoder(tokenizer, max_length, chat.writer(tokenizer))
@@ -130,9 +131,7 @@ def read_examples(
     given = data.rows() if rows is None else rows
     if data.is_text and fields:
         raise UsageError(f"{data.path} is plain text, so it has no fields to name.")
-    layout = Layout("text", (TEXT,))
-    if not data.is_text:
-        layout = ledger.detected(data.head, partial(detect, asked=fields or Fields()))
+    layout = Layout("text", (TEXT,)) if data.is_text else _usual_layout(data, fields or Fields())
     encoder, how = examples.encoder_for(data, layout, tokenizer, max_length, chat or Chat())
     unused: list[str] = []
     if data.is_text:
@@ -154,6 +153,22 @@ def read_examples(
         require_some(examples, data, max_length)
         examples.remarks += data.remarks()
     return examples
+
+
+def _usual_layout(data: Data, asked: Fields) -> Layout:
+    """The layout that most rows show, so that their order does not matter."""
+    votes = Counter[Layout]()
+    for fields, count in data.field_sets:
+        with suppress(RowError):
+            votes[detect(fields, asked)] += count
+    if not votes:
+        return data.ledger().detected(data.head, partial(detect, asked=asked))
+    return max(votes, key=lambda layout: (votes[layout], layout.kind, layout.fields))
+
+
+@until_changed
+def _has_conversations(data: Data, layout: Layout) -> bool:
+    return layout.kind == "messages" or any(map(layout.has_turns, data.surveyed_rows()))
 
 
 def _read_rows(

@@ -75,12 +75,15 @@ class Layout:
         names = () if self.kind == "text" else (*_OF_ANY_CONVERSATION, *own)
         return [name for name in names if name not in self.fields]
 
-    def has_conversations(self, row: Mapping[str, Any]) -> bool:
-        """Whether a file that begins with this row needs a chat template."""
-        if self.kind != "pairs":
-            return self.kind == "messages"
-        has_turns = any(isinstance(_as_turns(_field(row, name)), list) for name in self.fields)
-        return has_turns or any(plain(name) in ("history", "tools") for name in row)
+    def has_turns(self, row: Mapping[str, Any]) -> bool:
+        """Whether a row of pairs is more than two texts, and so needs a chat template."""
+        with suppress(RowError):
+            talk = read_row(row, self)
+            assert isinstance(talk, Conversation)
+            sides = (_as_turns(_field(row, name)) for name in self.fields)
+            has_history = any(message.role == "assistant" for message in talk.messages[:-1])
+            return bool(talk.tools) or has_history or any(isinstance(s, list) for s in sides)
+        return False
 
     def describe(self, seen: Mapping[str, None]) -> str:
         """How rows were read, given the `plain` names of all the fields that they had."""
@@ -100,7 +103,7 @@ def has_answers(row: Mapping[str, Any]) -> bool:
 
 
 def detect(row: Mapping[str, Any], asked: Fields) -> Layout:
-    """The layout of a file, from its first row."""
+    """The layout that the names of a row's fields show."""
     names = {plain(name) for name in row}
     prompt, answer = (name and plain(name) for name in (asked.prompt, asked.answer))
     if sum(map(bool, (prompt or answer, asked.text, asked.messages))) > 1:

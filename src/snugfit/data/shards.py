@@ -32,7 +32,7 @@ _PIECE_BYTES = 32 * KIB
 
 
 def is_large(data: Data) -> bool:
-    return sum(reader.nbytes() for reader in data.readers) > WHOLE_BYTES
+    return data.nbytes > WHOLE_BYTES
 
 
 class Shards:
@@ -42,7 +42,7 @@ class Shards:
         self._stamps = {path: files.stamp_of(path) for path in data.files}
         whole = xxhash.xxh3_128()
         self._checksums = {path: _checksum(path, whole) for path in data.files}
-        self.nbytes = sum(reader.nbytes() for reader in data.readers)
+        self.nbytes = data.nbytes
         may_spool = self.nbytes <= SPOOLED_BYTES
         self._files = [
             _spooled(reader, data) if may_spool and not reader.has_spans else reader.pieces()

@@ -3,13 +3,13 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from snugfit.data import files
 from snugfit.data.files import Reading
@@ -23,7 +23,7 @@ from snugfit.folders import (
     cache_folder,
     has_run_layout,
 )
-from snugfit.sizes import counted, some
+from snugfit.sizes import MIB, counted, some
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".avif"}
@@ -31,11 +31,15 @@ IMAGE_SUFFIXES = frozenset(
 )
 TRAINING_PARTS = ("train", "training")
 HELD_OUT_PARTS = ("val", "valid", "validation", "dev", "eval", "test")
+SURVEYED_BYTES = 512 * MIB
+"""Up to here, all the data is looked through before training. Larger data is a corpus."""
 
 _ABOUT_THE_DATA = re.compile(
     r"readme|licen[cs]e|changelog|(dataset_(infos?|dict)|state)\.json$", re.IGNORECASE
 )
-_HEAD_ROWS, _MOST_FIELDS = 200, 1000
+_HEAD_ROWS, _MOST_FIELD_SETS = 200, 1000
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -87,20 +91,31 @@ class Data:
                 break
         return found
 
-    @property
-    def first_fields(self) -> Mapping[str, Any]:
-        readable = (row.content for row in self.head if not isinstance(row.content, RowError))
-        return {} if self.is_text else next(readable, {})
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(reader.nbytes() for reader in self.readers)
+
+    def surveyed_rows(self) -> Iterator[Mapping[str, Any]]:
+        """The readable rows on which a guess rests: all of them, unless the data is a corpus."""
+        rows = self.rows() if self.nbytes <= SURVEYED_BYTES else self.head
+        return (row.content for row in rows if not isinstance(row.content, RowError))
+
+    @cached_property
+    def field_sets(self) -> list[tuple[Mapping[str, Any], int]]:
+        """Each set of fields that rows have, without their values, and how many rows have it."""
+        return [] if self.is_text else _field_sets(self)
 
     @cached_property
     def usual_fields(self) -> Mapping[str, Any]:
-        """The fields that most rows have, and those that options name. Their values mean nothing.
-
-        Only JSON can have other fields in each row, so only that is read through.
-        """
-        if all(reader.kind != "json" for reader in self.readers):
-            return self.first_fields
-        return _usual_fields(self, tuple(map(files.stamp_of, self.files)))
+        """The fields that most rows have, and those that options name, without their values."""
+        counts, spellings = Counter[str](), dict[str, str]()
+        for fields, count in self.field_sets:
+            for name in fields:
+                counts[plain(name)] += count
+                spellings.setdefault(plain(name), name)
+        total, named = sum(n for _, n in self.field_sets), {*map(plain, self.reading.names)}
+        usual = (key for key, count in counts.items() if 2 * count >= total or key in named)
+        return {spellings[key]: "" for key in usual}
 
     @property
     def usual_head(self) -> list[Row]:
@@ -145,21 +160,42 @@ class Data:
         return text
 
 
-# The task is chosen before the data is read, and both need them.
-@lru_cache(maxsize=2)
-def _usual_fields(data: Data, _stamps: object) -> Mapping[str, Any]:
-    counts, spellings, total = Counter[str](), dict[str, str](), 0
-    for row in data.rows():
-        if isinstance(row.content, RowError):
-            continue
-        total += 1
-        for name in row.content:
-            if (key := plain(name)) in counts or len(counts) < _MOST_FIELDS:
-                counts[key] += 1
-                spellings.setdefault(key, name)
-    named = {*map(plain, data.reading.names)}
-    usual = (key for key, count in counts.items() if 2 * count >= total or key in named)
-    return {spellings[key]: "" for key in usual}
+def until_changed(
+    survey: Callable[Concatenate[Data, _P], _T],
+) -> Callable[Concatenate[Data, _P], _T]:
+    """Caches what a pass over the data found, until one of its files changes."""
+
+    @lru_cache(maxsize=2)
+    def cached(_stamps: object, data: Data, args: Any, kwargs: Any) -> _T:
+        return survey(data, *args, **dict(kwargs))
+
+    def current(data: Data, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return cached(tuple(map(files.stamp_of, data.files)), data, args, tuple(kwargs.items()))
+
+    return current
+
+
+@until_changed
+def _field_sets(data: Data) -> list[tuple[Mapping[str, Any], int]]:
+    """Only JSON can have other fields in each row, so other formats are not read through."""
+    rows: Iterable[Mapping[str, Any]] = data.surveyed_rows()
+    if all(reader.kind != "json" for reader in data.readers):
+        rows = [row.content for row in data.head if not isinstance(row.content, RowError)][:1]
+    counts, samples = Counter[frozenset[str]](), dict[frozenset[str], Mapping[str, Any]]()
+    for row in rows:
+        names = frozenset(row)
+        if names not in samples and len(samples) < _MOST_FIELD_SETS:
+            samples[names] = _without_values(row)
+        if names in samples:
+            counts[names] += 1
+    return [(samples[names], count) for names, count in counts.items()]
+
+
+def _without_values(row: Mapping[str, Any], depth: int = 8) -> dict[str, Any]:
+    return {
+        name: _without_values(cell, depth - 1) if depth and isinstance(cell, Mapping) else ""
+        for name, cell in row.items()
+    }
 
 
 def on_outputs(outputs: Sequence[Path]) -> str:

@@ -2,14 +2,12 @@
 
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
-from snugfit.data import files
 from snugfit.data.columns import Columns
 from snugfit.data.labels import LabelForms
 from snugfit.data.rows import Place, Row, RowError, plain
-from snugfit.data.sources import Data
+from snugfit.data.sources import Data, until_changed
 from snugfit.data.totals import Totals
 
 
@@ -26,13 +24,8 @@ class Survey:
         return (row for row in rows if row.place not in totals)
 
 
+@until_changed
 def survey_of(data: Data, columns: Columns) -> Survey:
-    return _survey(data, columns, tuple(map(files.stamp_of, data.files)))
-
-
-# The task is chosen before the data is read, and both need it.
-@lru_cache(maxsize=2)
-def _survey(data: Data, columns: Columns, _stamps: object) -> Survey:
     forms, found, doubtful = LabelForms(), list[Place](), list[Place]()
     label_name, text_names = columns.labels[0], {columns.text, columns.pair}
     for reader in data.readers:

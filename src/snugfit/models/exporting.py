@@ -211,7 +211,13 @@ def how_to_open(folder: str, is_whole: bool, dtype: str, base: Source, task: Tas
         if is_whole
         else f"peft.{task.class_name.replace('Auto', 'AutoPeft')}"
     )
-    return f"  {opener}.from_pretrained({folder!r}, dtype={dtype!r})"
+    text = f"  {opener}.from_pretrained({folder!r}, dtype={dtype!r})"
+    if not is_whole and Path(folder, GENERATION_NAME).exists():
+        text += (
+            "\nPEFT stops only where the base does, so give `generate` this as well:\n"
+            f"  generation_config=transformers.GenerationConfig.from_pretrained({folder!r})"
+        )
+    return text
 
 
 def _untied(model: Any, replacements: Mapping[str, Computed]) -> dict[str, torch.Tensor | Computed]:

@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassFieldValidationError
 from torch.nn import functional as F
 
 from snugfit.folders import GENERATION_NAME
@@ -34,6 +36,9 @@ def add_stops(model: Any, usage: Mapping[str, Any]) -> bool:
     if not stops or settings is None:
         return False
     settings.eos_token_id = list(dict.fromkeys([*listed(settings.eos_token_id), *stops]))
+    # Some tools read the model's configuration alone. A few of those can hold only one token.
+    with suppress(StrictDataclassFieldValidationError):
+        model.config.get_text_config().eos_token_id = settings.eos_token_id
     return True
 
 

@@ -12,11 +12,11 @@ from snugfit.data.exchanges import Exchanges, Sides
 from snugfit.data.packing import Packed
 from snugfit.data.rows import Row
 from snugfit.data.shards import Shards
-from snugfit.data.sources import Data
+from snugfit.data.sources import SURVEYED_BYTES, Data
 from snugfit.models import exporting, sources
 from snugfit.models.references import Reference
 from snugfit.models.tasks import Task
-from snugfit.sizes import MIB, round_up
+from snugfit.sizes import round_up
 from snugfit.training.chat_choice import chat_for
 from snugfit.training.material import Material, Say
 from snugfit.training.settings import MAX_LENGTH, Settings
@@ -26,7 +26,6 @@ _LENGTH_MULTIPLE = 64
 # For a model whose configuration and tokenizer name no limit.
 _ENDLESS_CONTEXT = 2**17
 # A stream's longest example is sought among so many of its largest rows, and is given some room.
-_SURVEYED_BYTES = 512 * MIB
 _LARGEST_ROWS, _SURVEYED_ROOM, _UNSURVEYED_ROOM = 64, 1.25, 2
 
 
@@ -129,7 +128,7 @@ def _usage(
 
 def _largest_rows(data: Data, parts: Shards) -> tuple[list[Row], float]:
     """Of all the data if it can be looked through, with how much longer another might be."""
-    is_surveyed = parts.nbytes <= _SURVEYED_BYTES
+    is_surveyed = parts.nbytes <= SURVEYED_BYTES
     rows = data.rows() if is_surveyed else next(iter(parts))
     largest = heapq.nlargest(_LARGEST_ROWS, rows, key=lambda row: len(str(row.content)))
     return largest, _SURVEYED_ROOM if is_surveyed else _UNSURVEYED_ROOM

@@ -115,17 +115,21 @@ def _job(
     is_new: bool,
 ) -> Job:
     model = _open_base(settings, reference, material, fetch)
-    if lost := _unwritable(model, settings, reference, material) if is_new else []:
-        settings, names = replace(settings, adapts_head=True), [material.marks[n] for n in lost]
-        say(f"The model was never taught to write {some(names)}, so its head is adapted too.")
+    lost = _unwritable(model, reference, material) if is_new else []
+    names = some([material.marks[mark] for mark in lost]) if lost else ""
+    if lost and settings.lora:
+        settings = replace(settings, adapts_head=True)
+        say(f"The model was never taught to write {names}, so its head is adapted too.")
     model = _ready(model, settings, reference, material, fetch)
-    if lost and fetch and isinstance(material.examples, Examples):
+    if lost and settings.lora and fetch and isinstance(material.examples, Examples):
         known = stopping.stops_of(reference.whole, model.config) - {*lost}
         ends = sorted(material.examples.stops.intersection(lost))
         stopping.start_like(model.get_output_embeddings(), ends, known)
     model = model.to(device_named(settings.device).place)
     assert settings.steps
     strategy = strategy_for(model, settings, material.task)
+    if lost:
+        _require_trained_head(model, settings, names)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     say(
         f"Model: {settings.model} {_method(settings, material)}, in {settings.precision}. Training "
@@ -192,12 +196,24 @@ def _open_base(settings: Settings, reference: Reference, material: Material, fet
     return model
 
 
-def _unwritable(
-    model: Any, settings: Settings, reference: Reference, material: Material
-) -> list[int]:
-    """The marks in the answers that a new adapter could not teach without the output head."""
+def _require_trained_head(model: Any, settings: Settings, lost: str) -> None:
+    if any(parameter.requires_grad for parameter in model.get_output_embeddings().parameters()):
+        return
+    remedy = (
+        "Leave the head and the embeddings out of --freeze"
+        if settings.full
+        else "Make a whole model with `snugfit export --format merged` and train that"
+    )
+    raise UsageError(
+        f"{settings.model} was never taught to write {lost}, and cannot learn to while its output "
+        f"head is frozen. {remedy}, or give another --chat-template."
+    )
+
+
+def _unwritable(model: Any, reference: Reference, material: Material) -> list[int]:
+    """The marks in the answers that cannot be learned unless the output head is trained."""
     examples, marks = material.examples, material.marks
-    if not (settings.lora and material.task.name == "generation"):
+    if material.task.name != "generation":
         return []
     assert isinstance(examples, Examples)
     learned, head = sorted(examples.learned_ids & marks.keys()), model.get_output_embeddings()

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-from snugfit.data import shards
 from snugfit.data.columns import LABELS, detect_columns
 from snugfit.data.layouts import has_answers
 from snugfit.data.rows import RowError, plain
@@ -78,13 +77,8 @@ def _looks_labelled(settings: Settings, data: Data | None) -> bool:
         return True
     if data is None or settings.prompt_field or settings.answer_field or settings.messages_field:
         return False
-    if has_answers(data.first_fields):
-        return False
-    # A corpus for a model that writes may be far too large to parse before training.
-    is_corpus = sum(reader.nbytes() for reader in data.readers) > shards.SPOOLED_BYTES
-    fields = data.first_fields if is_corpus else data.usual_fields
-    names = {*map(plain, fields)}
-    if has_answers(fields) or len(names) < 2:
+    names = {*map(plain, data.usual_fields)}
+    if has_answers(data.usual_fields) or len(names) < 2:
         return False
     is_table = data.readers[0].kind in ("table", "excel")
     return bool(names & {*LABELS}) if is_table else bool(names & {"label", "labels"})

@@ -118,7 +118,7 @@ class Subject:
 
 def _fields_for(subject: Subject, data: Data) -> Fields:
     """The user's, or else those of the run's that the data has."""
-    usage, names = subject.reference.seal.usage, {*map(plain, data.first_fields)}
+    usage, names = subject.reference.seal.usage, {*map(plain, data.usual_fields)}
     own = (usage.get(f"{part}_field") for part in vars(Fields()))
     found = (
         name if name and names & {plain(name), plain(name).partition(".")[0]} else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Set
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from snugfit.data.chat import dialect as trials
@@ -34,9 +34,20 @@ def ending_of_text(dialect: Dialect, stops: Set[int]) -> Ending:
 
 
 def ending_of_calls(dialect: Dialect, stops: Set[int], usual: Ending) -> Ending:
-    """If the template marks no turn's end, a call's last token only closes that one call."""
-    parts = (trials.CALLED, trials.ARGUMENT, trials.RETURNED)
-    return _ending(dialect, *parts, stops | {usual.stop}, usual.is_written)
+    """A token that only closes one call is no stop, for another call may follow it."""
+    parts, stops = (trials.CALLED, trials.ARGUMENT, trials.RETURNED), stops | {usual.stop}
+    ending = _ending(dialect, *parts, stops, usual.is_written)
+    if ending.stop not in stops and _closes_each_call(dialect, ending.stop):
+        return _ending(dialect, *parts, stops, has_marks=False)
+    return ending
+
+
+def _closes_each_call(dialect: Dialect, token: int) -> bool:
+    with suppress(Unrendered):
+        twice = replace(trials.CALLED, calls=trials.CALLED.calls * 2)
+        written = written_turn(dialect, Conversation((trials.ASKED, twice))).target
+        return written.count(dialect.tokenizer.convert_ids_to_tokens(token)) > 1
+    return False
 
 
 def _ending(
