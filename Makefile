@@ -11,14 +11,14 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 GPU_TESTS := $(addprefix gpu-test-,steps kernels graphs paging tasks quantized command)
 GPU_RACES := $(addprefix gpu-,dense quantized mixture)
 
-.PHONY: demo test slow gpu gpu-tests $(GPU_TESTS) $(GPU_RACES) card browser lint bench
+.PHONY: demo test slow gpu gpu-tests $(GPU_TESTS) $(GPU_RACES) simulator browser lint bench
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 # Many tests start a process, and each would compile the package if it may not write bytecode.
 test:
-	$(MAKE) --jobs 3 lint browser card
+	$(MAKE) --jobs 3 lint browser simulator
 	$(BIN)/python -m compileall -q src
 	$(PYTEST) --ignore tests/gpu -m "not slow"
 	PYTHONPATH=$(SIMULATED) $(PYTEST) tests/gpu
@@ -30,7 +30,7 @@ slow: .venv/installed-dev
 # With the Python that has your GPU's PyTorch, pytest and Hypothesis. It needs no network.
 # Each part has a process of its own, since one failed kernel ends all of a process's GPU work.
 gpu:
-	$(ON_GPU) -c "from snugfit.devices.choice import device_named; device_named('cuda')"
+	$(ON_GPU) -c "from snugfit.devices.registry import device_named; device_named('cuda')"
 	$(MAKE) --keep-going --jobs 1 gpu-tests $(GPU_RACES)
 
 gpu-tests: $(GPU_TESTS)
@@ -41,8 +41,8 @@ $(GPU_TESTS): gpu-test-%:
 $(GPU_RACES): gpu-%:
 	$(ON_GPU) benchmarks/gpu.py $*
 
-card: .venv/installed
-	PYTHONPATH=$(SIMULATED) $(BIN)/python -c "import card; card.require()"
+simulator: .venv/installed
+	PYTHONPATH=$(SIMULATED) $(BIN)/python -c "import simulator; simulator.require()"
 
 browser:
 	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || \
@@ -60,7 +60,7 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/race.py build/race.jsonl --plot build/race.png
 	$(BIN)/python benchmarks/paging.py
 
-.venv/installed: pyproject.toml src/snugfit/runtime/twister.c
+.venv/installed: pyproject.toml src/snugfit/kernels/twister.c
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)"
 	$(BIN)/pip install --quiet --editable .

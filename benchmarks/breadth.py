@@ -13,7 +13,7 @@ import tempfile
 from processes import Contestant
 from workloads import BREADTH
 
-from snugfit.system import processor_name
+from snugfit.system import cpu_name
 
 WARM_UP_STEPS = 2
 
@@ -57,7 +57,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=BREADTH, default=list(BREADTH))
     parser.add_argument("--steps", type=int, default=3)
     given = parser.parse_args()
-    print(f"{processor_name()}, {os.cpu_count()} cores")
+    print(f"{cpu_name()}, {os.cpu_count()} cores")
     print("| Job | Eager, MiB | snugfit, MiB | Eager, s | snugfit, s | Ratio | Ready, s | Losses |")
     with tempfile.TemporaryDirectory() as os.environ["SNUGFIT_CACHE"]:
         for name in given.only:

@@ -16,10 +16,10 @@ import tokenizers
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from snugfit.data.chat.settings import Chat
-from snugfit.data.layouts import Layout, read_row
+from snugfit.data.chat.options import ChatOptions
+from snugfit.data.field_detection import RowLayout, read_row
 from snugfit.data.rows import UnusableRow
-from snugfit.data.tokens import Encoder
+from snugfit.data.tokenization import RowEncoder
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 NAMES = sorted(p.stem for p in FOLDER.glob("*.jinja") if not p.stem.endswith("_training"))
@@ -98,12 +98,12 @@ def spans(tokenizer, ids, marks):
 def encoder_for(tokenizer):
     names = _STOPS.get(tokenizer.name_or_path[:3], ())
     stops = frozenset(filter(None, map(tokenizer.get_vocab().get, names)))
-    return Encoder(tokenizer, 10**6, Chat(stops=stops).writer(tokenizer))
+    return RowEncoder(tokenizer, 10**6, ChatOptions(stops=stops).writer(tokenizer))
 
 
 def labelled(encoder, row):
     """Raises `UnusableRow`."""
-    examples = encoder.examples(read_row(row, Layout("messages", ("messages",))))
+    examples = encoder.examples(read_row(row, RowLayout("messages", ("messages",))))
     return [span for example in examples for span in spans(encoder.tokenizer, *example)]
 
 

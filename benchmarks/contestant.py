@@ -29,7 +29,7 @@ def main(workload: str, contestant: str, budget: str = "", precision: str = "flo
     if "twister" in off:
         # As if there had been no compiler to build it with.
         off.remove("twister")
-        sys.modules["snugfit.runtime.twister"] = None
+        sys.modules["snugfit.kernels.twister"] = None
     if name == "snugfit":
         from snugfit import BudgetError, MemoryOptimizationConfig, TrainStep
     imports_mib, start = psutil.Process().memory_info().rss / 2**20, time.perf_counter()

@@ -56,7 +56,7 @@ def library(folder: Path) -> None:
                 checkpoints.save(number, loss=evaluate(batch()).item())
 
 
-def watch(name: str, command: list[str], log: Path) -> None:
+def collector(name: str, command: list[str], log: Path) -> None:
     process, peaks = psutil.Popen(command, stdout=subprocess.DEVNULL), [0] * PARTS
     while process.poll() is None:
         done = log.read_bytes().count(b"\n") if log.exists() else 0
@@ -78,11 +78,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         prepare(folder := Path(name))
         print(f"MiB in each {STEPS // PARTS} steps, under a budget of {BUDGET}")
-        watch("library", [sys.executable, __file__, "--library", name], folder / "library.jsonl")
+        collector(
+            "library", [sys.executable, __file__, "--library", name], folder / "library.jsonl"
+        )
         options = [f"--eval={folder}/eval.jsonl", f"--out={folder}/run", f"--budget={BUDGET}"]
         options += [f"--steps={STEPS}", f"--eval-every={EVERY}", f"--save-every={EVERY}"]
         command = ["-m", "snugfit", "train", f"{folder}/model", f"{folder}/train.jsonl", *options]
-        watch("command", [sys.executable, *command, "--batch-size=2"], folder / "run/metrics.jsonl")
+        collector(
+            "command", [sys.executable, *command, "--batch-size=2"], folder / "run/metrics.jsonl"
+        )
 
 
 if __name__ == "__main__":

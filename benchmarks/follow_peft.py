@@ -14,11 +14,11 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from snugfit.data.batches import Order
-from snugfit.data.examples import read_examples
-from snugfit.data.files import Reading
-from snugfit.data.layouts import Fields
-from snugfit.data.sources import Data
+from snugfit.data.batches import BatchOrder
+from snugfit.data.causal_examples import read_examples
+from snugfit.data.dataset_files import DataFiles
+from snugfit.data.field_detection import Fields
+from snugfit.data.formats.files import ReadOptions
 
 TOLERANCE = 1e-3
 
@@ -29,9 +29,12 @@ def loss_differences(run: Path) -> list[float]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model)
     fields = settings.prompt_field, settings.answer_field
     examples = read_examples(
-        Data.at(Path(settings.data), Reading()), tokenizer, settings.max_length, Fields(*fields)
+        DataFiles.at(Path(settings.data), ReadOptions()),
+        tokenizer,
+        settings.max_length,
+        Fields(*fields),
     )
-    order = Order(len(examples), settings.batch_size, settings.accumulate, settings.seed)
+    order = BatchOrder(len(examples), settings.batch_size, settings.accumulate, settings.seed)
 
     model = transformers.AutoModelForCausalLM.from_pretrained(settings.model, dtype=torch.float32)
     torch.manual_seed(settings.seed)

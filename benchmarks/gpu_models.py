@@ -7,12 +7,12 @@ from functools import partial
 import torch
 import transformers
 
-from snugfit.folders import QUANTIZATION_NAME, QUANTIZED_WEIGHTS_NAME
-from snugfit.graph.packing import Packing
-from snugfit.models import quantized
+from snugfit.graph.quantized_layout import Packing
+from snugfit.models import quantized_files
+from snugfit.paths import QUANTIZATION_NAME, QUANTIZED_WEIGHTS_NAME
 from snugfit.quantization.scheme import LEAST_EMBEDDING_BITS, Scheme
-from snugfit.weights import codes
-from snugfit.weights.tensor_files import Computed, write_tensors
+from snugfit.weights import bit_packing
+from snugfit.weights.safetensors_io import Computed, write_tensors
 
 SPREAD = 0.02
 _ROWS_AT_ONCE = 2**14
@@ -59,7 +59,9 @@ def write_model(config, folder, in_4_bits=False):
         layouts[name] = {"shape": like.shape, "transposed": False, **asdict(packing)}
     write_tensors(folder / (QUANTIZED_WEIGHTS_NAME if in_4_bits else "model.safetensors"), tensors)
     if in_4_bits:
-        quantized.FORMAT.write(folder / QUANTIZATION_NAME, {"origin": None, "tensors": layouts})
+        quantized_files.FORMAT.write(
+            folder / QUANTIZATION_NAME, {"origin": None, "tensors": layouts}
+        )
     torch.cuda.empty_cache()
     return model.num_parameters()
 
@@ -77,5 +79,5 @@ def _records(rows, packing):
         count = min(rows - start, _ROWS_AT_ONCE)
         drawn = torch.randint(levels, (count, packing.columns), dtype=torch.uint8, device="cuda")
         ones = torch.ones(count, packing.groups, device="cuda")
-        scales = codes.storable_scales(ones * SPREAD * math.sqrt(12) / levels)
-        yield codes.pack(drawn, scales, ones * (levels - 1) / 2, packing)
+        scales = bit_packing.storable_scales(ones * SPREAD * math.sqrt(12) / levels)
+        yield bit_packing.pack(drawn, scales, ones * (levels - 1) / 2, packing)

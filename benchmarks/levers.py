@@ -11,7 +11,7 @@ from standings import ratio
 from workloads import WORKLOADS
 
 from snugfit.planner.config import LEVERS
-from snugfit.system import processor_name
+from snugfit.system import cpu_name
 
 # Each has room for its weights, so that it can run without paging.
 BUDGETS = {"smollm2": "1536MiB", "gpt2": "2560MiB", "distilbert": "1600MiB"}
@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("--levers", nargs="+", choices=choices, default=choices)
     parser.add_argument("--steps", type=int, default=3, help="timed steps for each contestant")
     arguments = parser.parse_args()
-    print(processor_name())
+    print(cpu_name())
     for workload in arguments.only:
         compare(workload, arguments.levers, arguments.steps)
 

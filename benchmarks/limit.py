@@ -16,7 +16,7 @@ from workloads import build
 
 import snugfit
 from snugfit.graph.costs import arithmetic
-from snugfit.planner import rewrites, thinning
+from snugfit.planner.passes import position_pruning, rewrites
 
 _SIDES, _TRIES = (1024, 2048), 4
 
@@ -43,7 +43,9 @@ def necessary_flops(workload: str) -> int:
         model.eval()(**batch).loss.backward()
     model.zero_grad()
     graph = rewrites.drop_unused(snugfit.capture(model, batch))
-    whole, thin = (sum(map(arithmetic, g.operations)) for g in (graph, thinning.thin(graph)[0]))
+    whole, thin = (
+        sum(map(arithmetic, g.operations)) for g in (graph, position_pruning.thin(graph)[0])
+    )
     return counter.get_total_flops() - (whole - thin)
 
 

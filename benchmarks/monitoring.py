@@ -15,7 +15,7 @@ import torch
 from workloads import WORKLOADS, adamw, build
 
 import snugfit
-from snugfit.transfer import watch
+from snugfit.transfer import statistics_collector
 
 inside = {"seconds": 0.0, "depth": 0}
 
@@ -52,7 +52,11 @@ def stepper(name: str, is_planned: bool, is_monitored: bool) -> tuple[Any, Any]:
 def compare(name: str, is_planned: bool, rounds: int) -> None:
     (bare, _), (watched, monitor) = (stepper(name, is_planned, on) for on in (False, True))
     # Where the monitor stands decides whether the next step is sampled.
-    kinds = {"none": (bare, 0), "sampled": (watched, 0), "between": (watched, watch.FIRST_STEPS)}
+    kinds = {
+        "none": (bare, 0),
+        "sampled": (watched, 0),
+        "between": (watched, statistics_collector.FIRST_STEPS),
+    }
     seconds, shares = ({kind: [] for kind in kinds} for _ in range(2))
     bare(), watched()
     for number in range(rounds):
@@ -64,7 +68,7 @@ def compare(name: str, is_planned: bool, rounds: int) -> None:
             seconds[kind].append(total := time.perf_counter() - start)
             shares[kind].append(inside["seconds"] / (total - inside["seconds"]))
     sampled, between = (statistics.median(shares[kind]) for kind in ("sampled", "between"))
-    usual = between + (sampled - between) / watch.INTERVAL
+    usual = between + (sampled - between) / statistics_collector.INTERVAL
     ratios = [a / b for a, b in zip(seconds["sampled"], seconds["none"], strict=True)]
     print(
         f"| {WORKLOADS[name].title} | {'TrainStep' if is_planned else 'plain loop'} | "
@@ -90,7 +94,11 @@ if __name__ == "__main__":
         "copy_weights",
         "end_step",
     ):
-        setattr(watch.Watch, method, timed(getattr(watch.Watch, method)))
+        setattr(
+            statistics_collector.StatisticsCollector,
+            method,
+            timed(getattr(statistics_collector.StatisticsCollector, method)),
+        )
     print("| Workload | Step | Seconds | Every step | Default interval | Whole steps' ratio |")
     for workload in given.workloads:
         compare(workload, not given.plain, given.rounds)

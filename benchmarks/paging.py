@@ -20,7 +20,7 @@ from typing import Any
 from processes import Contestant
 from workloads import write_words
 
-from snugfit.system import processor_name
+from snugfit.system import cpu_name
 
 JOBS = {
     "smollm2-135m": ("HuggingFaceTB/SmolLM2-135M-Instruct", "--lora=8", 768),
@@ -159,7 +159,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="timed steps for each contestant")
     parser.add_argument("--large", action="store_true")
     arguments = parser.parse_args()
-    print(f"{processor_name()}, {os.cpu_count()} cores")
+    print(f"{cpu_name()}, {os.cpu_count()} cores")
     with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
         folder = Path(name)
         (folder / "llama").mkdir()

@@ -18,7 +18,7 @@ from typing import Any
 
 from workloads import adamw, write_words
 
-from snugfit.system import processor_name
+from snugfit.system import cpu_name
 
 MIB = 2**20
 EXTRA_MIB = (0, 150, 800)
@@ -105,7 +105,7 @@ def main() -> None:
     if arguments.child:
         print(json.dumps(child(*arguments.child)))
         return
-    print(f"{processor_name()}, {os.cpu_count()} cores; MiB and seconds")
+    print(f"{cpu_name()}, {os.cpu_count()} cores; MiB and seconds")
     print(f"{'':11} budget{' predicted measured  error' * 2}")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["SNUGFIT_CACHE"] = folder

@@ -17,7 +17,7 @@ import standings
 from processes import Contestant
 from workloads import WORKLOADS
 
-from snugfit.system import processor_name
+from snugfit.system import cpu_name
 
 _FAST = ("tcmalloc", "compile=1+tcmalloc")
 _COMPILED = ("compile=0.5+tcmalloc", "compile=0.2+tcmalloc")
@@ -102,7 +102,7 @@ def race(workload: str, log: Path, steps: int, precision: str) -> None:
         eager.step()
     for rivals in waiting:
         results = run_heat(workload, rivals, eager, steps, precision)
-        machine = f"{processor_name()}, {os.cpu_count()} cores, {precision}"
+        machine = f"{cpu_name()}, {os.cpu_count()} cores, {precision}"
         heat = {"workload": workload, "rivals": rivals, "machine": machine, "results": results}
         with log.open("a") as file:
             print(json.dumps(heat), file=file)

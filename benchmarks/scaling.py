@@ -11,7 +11,7 @@ import time
 from processes import Contestant, answer
 from workloads import WORKLOADS, adamw
 
-from snugfit.system import processor_name
+from snugfit.system import cpu_name
 
 ROUNDS = 3
 # About 40% of eager PyTorch's peak.
@@ -62,7 +62,7 @@ def measured(kind: str, layers: int, length: int) -> dict[str, float]:
 
 
 def main() -> None:
-    print(f"{processor_name()}\n\n| Workload | Loading, s | New, s | Repeated, s |")
+    print(f"{cpu_name()}\n\n| Workload | Loading, s | New, s | Repeated, s |")
     for name, workload in WORKLOADS.items():
         rounds = zip(*(start_seconds(name) for _ in range(ROUNDS)), strict=True)
         figures = " | ".join(f"{statistics.median(seconds):.1f}" for seconds in rounds)

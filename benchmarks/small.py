@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 import snugfit
-from snugfit.system import processor_name
+from snugfit.system import cpu_name
 
 ROUNDS, STEPS = 15, 20
 
@@ -68,6 +68,6 @@ def compare(title: str, model: nn.Module, batch: object, loss_fn: object) -> Non
 
 
 if __name__ == "__main__":
-    print(f"{processor_name()}\n| Model | Eager, ms | snugfit against it, with quartiles |")
+    print(f"{cpu_name()}\n| Model | Eager, ms | snugfit against it, with quartiles |")
     for title, job in jobs().items():
         compare(title, *job)

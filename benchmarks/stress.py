@@ -27,7 +27,7 @@ from stress_jobs import IN_FILES, STEPS, Job
 
 import snugfit
 from snugfit.sizes import MIB
-from snugfit.weights.tensor_files import write_tensors
+from snugfit.weights.safetensors_io import write_tensors
 
 FORK = multiprocessing.get_context("fork")
 # The relative error of the losses, and of the gradients or the optimizer's averages of them.

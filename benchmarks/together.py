@@ -19,7 +19,7 @@ from typing import Any
 
 from workloads import write_words
 
-from snugfit.system import processor_name
+from snugfit.system import cpu_name
 
 STEPS, ROUNDS = 4, 3
 JOBS = {
@@ -160,7 +160,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--job", default="", help="only those whose names have this")
     arguments = parser.parse_args()
-    print(f"{processor_name()}, {os.cpu_count()} cores")
+    print(f"{cpu_name()}, {os.cpu_count()} cores")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["SNUGFIT_CACHE"] = folder
         write_words(Path(folder, "words.txt"))

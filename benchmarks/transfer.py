@@ -3,7 +3,7 @@
 The texts are Banking77 (Casanueva et al., 2020), as `train.csv` and `test.csv`. The images are
 the Sign Language Digits photographs (Mavi and Dikle), as `train/` and `val/`. A time is that of the
 whole `train` command, from its imports to its report, with an empty plan cache. With `--threads=1
---clock=processor`, runs can share a machine.
+--clock=cpu`, runs can share a machine.
 """
 
 import argparse
@@ -63,7 +63,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--ways", nargs="+", default=["full", "auto", "2", "3"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--clock", choices=["wall", "processor"], default="wall")
+    parser.add_argument("--clock", choices=["wall", "cpu"], default="wall")
     given, more = parser.parse_known_args()
     results = {way: [] for way in given.ways}
     for seed in given.seeds:

@@ -21,15 +21,15 @@ QUESTION = "Please find us 4 seats to Nairobi this Thursday."
 
 
 def write_data(path: Path, count: int = 96) -> None:
-    choices = random.Random(0)
+    numerics = random.Random(0)
     with path.open("w") as file:
         for _ in range(count):
             trip = {
-                "city": choices.choice(CITIES),
-                "day": choices.choice(DAYS),
-                "seats": choices.randint(2, 9),
+                "city": numerics.choice(CITIES),
+                "day": numerics.choice(DAYS),
+                "seats": numerics.randint(2, 9),
             }
-            row = {"prompt": choices.choice(REQUESTS).format(**trip), "answer": json.dumps(trip)}
+            row = {"prompt": numerics.choice(REQUESTS).format(**trip), "answer": json.dumps(trip)}
             print(json.dumps(row), file=file)
 
 

@@ -2,13 +2,13 @@
 
 from tiny_hub import byte_tokenizer, write_rows
 
-from snugfit.data.examples import read_examples
-from snugfit.data.files import Reading
-from snugfit.data.layouts import Fields
-from snugfit.data.sources import Data
+from snugfit.data.causal_examples import read_examples
+from snugfit.data.dataset_files import DataFiles
+from snugfit.data.field_detection import Fields
+from snugfit.data.formats.files import ReadOptions
 
 CHAT = byte_tokenizer()
-USUAL = Reading()
+USUAL = ReadOptions()
 
 
 def marked(examples, tokenizer=CHAT):
@@ -24,7 +24,7 @@ def marked(examples, tokenizer=CHAT):
 
 
 def read_file(path, tokenizer=CHAT, max_length=100, reading=USUAL, **fields):
-    return read_examples(Data.at(path, reading), tokenizer, max_length, Fields(**fields))
+    return read_examples(DataFiles.at(path, reading), tokenizer, max_length, Fields(**fields))
 
 
 def read(tmp_path, rows, tokenizer=CHAT, max_length=100, **fields):

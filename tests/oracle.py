@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 import snugfit
-from snugfit.devices.choice import device_of
-from snugfit.devices.processor import PROCESSOR
+from snugfit.devices.cpu import CPU
+from snugfit.devices.registry import device_of
 from snugfit.runtime.arena import shared_arena
 
 SMALLEST = snugfit.MemoryOptimizationConfig(max_memory_usage="min")
@@ -27,7 +27,7 @@ def trainable(model):
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def poison_arena(device=PROCESSOR):
+def poison_arena(device=CPU):
     """Fill the arena with NaN, so that reading anything stale or unwritten shows."""
     arena = shared_arena(device)
     arena.window(0, arena.resident_bytes).fill_(255)
@@ -40,8 +40,8 @@ def seed_all(number):
 
 
 def next_draws():
-    on_card = torch.rand(2, device="cuda").tolist() if torch.cuda.is_initialized() else None
-    return on_card, torch.rand(2).tolist(), random.random(), np.random.random()
+    on_gpu = torch.rand(2, device="cuda").tolist() if torch.cuda.is_initialized() else None
+    return on_gpu, torch.rand(2).tolist(), random.random(), np.random.random()
 
 
 def relative_error(found, expected):

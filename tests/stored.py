@@ -1,7 +1,7 @@
 """Moves parameters into a file, as `snugfit.load` would find them."""
 
+from snugfit.weights.safetensors_io import open_tensors, write_tensors
 from snugfit.weights.stored_weight import StoredWeight, Weight, replace_contents
-from snugfit.weights.tensor_files import open_tensors, write_tensors
 
 
 def store(parameters, folder, dtype=None):

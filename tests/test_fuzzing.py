@@ -21,16 +21,15 @@ from tiny_hub import byte_tokenizer
 from torch import nn
 
 import snugfit
-from snugfit.checkpoint import records
+from snugfit.checkpoint import versioned_json
 from snugfit.cli import libraries
-from snugfit.data.examples import read_examples
-from snugfit.data.files import Reading
-from snugfit.data.sources import Data
-from snugfit.models import seals
+from snugfit.compiler import autotuning, disk_cache
+from snugfit.data.causal_examples import read_examples
+from snugfit.data.dataset_files import DataFiles
+from snugfit.data.formats.files import ReadOptions
+from snugfit.models import manifests
 from snugfit.models.tasks import Task
-from snugfit.runtime import timing
 from snugfit.sizes import parse_rate, parse_size
-from snugfit.step import plan_cache
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -58,8 +57,8 @@ def spoil(data, record):
     while True:
         keys = list(holder) if isinstance(holder, dict) else range(len(holder))
         key = data.draw(st.sampled_from(keys))
-        is_nest = isinstance(holder[key], dict | list) and holder[key]
-        if not (is_nest and data.draw(st.integers(0, 4))):
+        is_tree = isinstance(holder[key], dict | list) and holder[key]
+        if not (is_tree and data.draw(st.integers(0, 4))):
             break
         holder = holder[key]
     if data.draw(st.integers(0, 3)):
@@ -75,7 +74,7 @@ def spoil_file(data, path):
     is_signed = record.pop("checksum", None)
     spoil(data, record)
     if is_signed:
-        record["checksum"] = records._checksum_of(record)
+        record["checksum"] = versioned_json._checksum_of(record)
     path.write_text("".join(json.dumps(record) + "\n" for record in found))
 
 
@@ -106,7 +105,7 @@ def test_sizes_and_rates(text):
 
 def assert_read_or_refused(path, tokenizer, skips):
     with suppress(snugfit.SnugfitError):
-        data = Data.at(path, Reading(None, None, None, skips, (), None), True)
+        data = DataFiles.at(path, ReadOptions(None, None, None, skips, (), None), True)
         assert 0 < read_examples(data, tokenizer, 64).lengths().max() <= 64
 
 
@@ -174,17 +173,17 @@ def test_a_checkpoint_that_is_restored(copy_of, data):
 @given(st.data())
 def test_a_results_record_of_its_task(copy_of, data):
     copy_of("classifier-format-1")
-    record = seals.FORMAT.read(path := Path("run/snugfit.json"))
+    record = manifests.FORMAT.read(path := Path("run/snugfit.json"))
     spoil(data, record["usage"])
-    seals.FORMAT.write(path, record)
+    manifests.FORMAT.write(path, record)
     with suppress(snugfit.SnugfitError):
-        task = Task.of(transformers.BertConfig(), seals.read_seal(Path("run")).usage)
+        task = Task.of(transformers.BertConfig(), manifests.read_manifest(Path("run")).usage)
         assert transformers.BertConfig(**task.changes()).num_labels == (len(task.labels) or 2)
         assert task.auto_class
 
 
 def small_loss():
-    timing._measured.clear()
+    autotuning._measured.clear()
     torch.manual_seed(0)
     step = snugfit.TrainStep(blocks(1), loss_fn=squared, config=SMALLEST, exact=True)
     return step(torch.ones(8, 16))
@@ -192,7 +191,7 @@ def small_loss():
 
 @pytest.fixture
 def cached():
-    loss, (path,) = small_loss(), plan_cache.folder().iterdir()
+    loss, (path,) = small_loss(), disk_cache.folder().iterdir()
     return loss, path, path.read_text()
 
 
@@ -202,6 +201,6 @@ def test_a_cached_plan_never_changes_a_result(cached, data):
     expected, path, text = cached
     record = json.loads(text)
     spoil(data, record["contents"])
-    record["checksum"] = plan_cache.digest(json.dumps(record["contents"]))
+    record["checksum"] = disk_cache.digest(json.dumps(record["contents"]))
     path.write_text(json.dumps(record))
     assert small_loss() == expected

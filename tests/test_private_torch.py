@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from snugfit import private_torch
-from snugfit.graph.symbols import evaluate
+from snugfit.graph.symbolic_sizes import evaluate
 
 aten = torch.ops.aten
 

@@ -11,7 +11,7 @@ import torch
 from snugfit import system
 from snugfit.runtime.arena import Arena
 from snugfit.sizes import MIB
-from snugfit.weights.rehousing import bring_in
+from snugfit.weights.storage_swap import bring_in
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these read /proc")
 

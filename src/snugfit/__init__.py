@@ -12,6 +12,7 @@ from snugfit.version import VERSION
 if TYPE_CHECKING:
     from snugfit.checkpoint.checkpointer import Checkpointer
     from snugfit.checkpoint.contract import TrainableParameterContract
+    from snugfit.compiler.capture import capture
     from snugfit.errors import (
         BudgetError,
         CaptureError,
@@ -25,17 +26,16 @@ if TYPE_CHECKING:
         WorkerError,
     )
     from snugfit.graph.step_graph import Graph
-    from snugfit.integrations.budgets import set_budget
+    from snugfit.integrations.set_budget import set_budget
     from snugfit.models.loading import load
-    from snugfit.models.quantizing import quantize
+    from snugfit.models.quantize import quantize
     from snugfit.planner.analysis import MemoryAnalysis
     from snugfit.planner.config import MemoryOptimizationConfig
-    from snugfit.planner.optimizer import MemoryOptimizationReport, MemoryOptimizer
+    from snugfit.planner.memory_optimizer import MemoryOptimizationReport, MemoryOptimizer
     from snugfit.planner.plan import Plan
     from snugfit.quantization.calibration import Calibration
+    from snugfit.quantization.quantized_tensor import QuantizedTensor, quantize_tensor
     from snugfit.quantization.report import QuantizationReport
-    from snugfit.quantization.tensors import QuantizedTensor, quantize_tensor
-    from snugfit.step.capturing import capture
     from snugfit.step.eval_step import EvalStep
     from snugfit.step.train_step import TrainStep
     from snugfit.summary.model_summary import ModelSummary
@@ -89,20 +89,20 @@ _MODULES = {
     "LayerStatistics": "transfer.statistics",
     "MemoryAnalysis": "planner.analysis",
     "MemoryOptimizationConfig": "planner.config",
-    "MemoryOptimizationReport": "planner.optimizer",
-    "MemoryOptimizer": "planner.optimizer",
+    "MemoryOptimizationReport": "planner.memory_optimizer",
+    "MemoryOptimizer": "planner.memory_optimizer",
     "ModelSummary": "summary.model_summary",
     "Plan": "planner.plan",
     "QuantizationReport": "quantization.report",
-    "QuantizedTensor": "quantization.tensors",
+    "QuantizedTensor": "quantization.quantized_tensor",
     "Strategy": "transfer.strategy",
     "TrainStep": "step.train_step",
     "TrainableParameterContract": "checkpoint.contract",
-    "capture": "step.capturing",
+    "capture": "compiler.capture",
     "load": "models.loading",
-    "quantize": "models.quantizing",
-    "quantize_tensor": "quantization.tensors",
-    "set_budget": "integrations.budgets",
+    "quantize": "models.quantize",
+    "quantize_tensor": "quantization.quantized_tensor",
+    "set_budget": "integrations.set_budget",
 }
 
 

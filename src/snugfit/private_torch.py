@@ -387,7 +387,7 @@ def gradients(
     loss: torch.Tensor, seed: torch.Tensor, inputs: Sequence[torch.Tensor]
 ) -> tuple[torch.Tensor | None, ...]:
     """`torch.autograd.grad`, but with function modes left on inside custom backward passes."""
-    # For a card, it would otherwise run in another thread.
+    # For a GPU, it would otherwise run in another thread.
     with torch.autograd.set_multithreading_enabled(False):
         return torch.autograd.graph._engine_run_backward(
             (loss,), (seed,), False, False, tuple(inputs), True, accumulate_grad=False

@@ -182,7 +182,7 @@ def available_bytes(root: Path = Path("/")) -> int:
 
 
 @functools.cache
-def processor_name() -> str:
+def cpu_name() -> str:
     with suppress(OSError, KeyError):
         lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
         facts = {key.strip(): text.strip() for key, _, text in (x.partition(":") for x in lines)}

@@ -9,8 +9,8 @@ from torch import nn
 
 import snugfit
 from snugfit import system
+from snugfit.weights.safetensors_io import Computed, open_tensors, write_tensors
 from snugfit.weights.stored_weight import StoredWeight, Weight
-from snugfit.weights.tensor_files import Computed, open_tensors, write_tensors
 
 warnings.simplefilter("error", snugfit.SnugfitWarning)
 folder, like = Path(sys.argv[1]), torch.empty(1024, 1024, device="meta")

@@ -15,9 +15,9 @@ from torch import nn
 from torch.optim import lr_scheduler as schedulers
 
 import snugfit
-from snugfit.checkpoint import stored
-from snugfit.runtime import timing
-from snugfit.step.attachments import choices_of
+from snugfit.checkpoint import save_load
+from snugfit.compiler import autotuning
+from snugfit.step.attachments import numerics_of
 from snugfit.weights.scratch import locate
 
 HERE = Path(__file__).parent
@@ -134,14 +134,14 @@ def test_the_recorded_kernels_and_tiles_are_kept_whatever_timing_says(
 
     def make_step(favourite, tiles):
         monkeypatch.setenv("SNUGFIT_CACHE", str(tmp_path / favourite))
-        monkeypatch.setattr(timing, "_measured", {})
-        monkeypatch.setattr(timing, "_score", lambda cost: cost.kernel != favourite)
+        monkeypatch.setattr(autotuning, "_measured", {})
+        monkeypatch.setattr(autotuning, "_score", lambda cost: cost.kernel != favourite)
         step = snugfit.TrainStep(model, loss_fn=next_word_loss)
-        step._setting.current_choices()
+        step._setting.current_numerics()
         if tiles:
             step.plan(batch)
-            choices = choices_of(model)
-            choices.tiles, choices.generation = dict.fromkeys(choices.tiles, tiles), 1
+            numerics = numerics_of(model)
+            numerics.tiles, numerics.generation = dict.fromkeys(numerics.tiles, tiles), 1
         return step
 
     recorded = kernels_and_tiles(make_step("onednn", 3).plan(batch))
@@ -171,7 +171,7 @@ def test_restored_micro_batches_are_kept_and_still_reported_and_checked(tmp_path
         return step.plan(batch)
 
     assert restored(squared).micro_batches == 1
-    choices_of(model).pieces = dict.fromkeys(choices_of(model).pieces, 4)
+    numerics_of(model).pieces = dict.fromkeys(numerics_of(model).pieces, 4)
     snugfit.Checkpointer(tmp_path, model).save(1)
     with pytest.warns(snugfit.SnugfitWarning, match="other dropout masks"):
         assert restored(squared).micro_batches == 4
@@ -182,9 +182,9 @@ def test_another_budget_or_processor_is_reported(tmp_path):
     model, batch = blocks(1), torch.ones(2, 16)
     snugfit.TrainStep(model, budget="64GiB", loss_fn=squared)(batch)
     path = snugfit.Checkpointer(tmp_path, model).save(1) / "checkpoint.json"
-    record = stored.FORMAT.read(path)
+    record = save_load.FORMAT.read(path)
     record["state"]["choices"]["conditions"]["the processor"] = "an abacus"
-    stored.FORMAT.write(path, json.loads(json.dumps(record)))
+    save_load.FORMAT.write(path, json.loads(json.dumps(record)))
     step = snugfit.TrainStep(model, budget="32GiB", loss_fn=squared)
     snugfit.Checkpointer(tmp_path, model).restore()
     shown = str(step.plan(batch))

@@ -18,10 +18,10 @@ from tiny_hub import save_model, sums, tiny_decoder, write_rows
 from typer.testing import CliRunner
 
 import snugfit
-from snugfit.checkpoint import records
+from snugfit.checkpoint import versioned_json
 from snugfit.cli import app, libraries
-from snugfit.models import quantized, seals
-from snugfit.models.sources import Source
+from snugfit.models import manifests, quantized_files
+from snugfit.models.model_files import Source
 from snugfit.training import fitting, forecast
 from snugfit.weights.stored_weight import packed_of
 
@@ -185,10 +185,10 @@ def test_plain_peft_is_sent_to_the_original_base_only_on_request(settings, optio
 def test_a_result_that_names_the_original_opens_on_its_base_and_is_put_right(tmp_path, settings):
     run(job := settings(quantize=4, steps=1, lr=0.01))
     expected, before = logits("run"), contents(job.out)
-    path, seal = Path("run/adapter_config.json"), seals.read_seal(job.out)
+    path, manifest = Path("run/adapter_config.json"), manifests.read_manifest(job.out)
     path.write_text(path.read_text().replace("run/quantized-base", "model"))
-    files = seal.files | {path.name: records.describe_file(path)}
-    seals.FORMAT.write(job.out / "snugfit.json", asdict(replace(seal, files=files)))
+    files = manifest.files | {path.name: versioned_json.describe_file(path)}
+    manifest.FORMAT.write(job.out / "snugfit.json", asdict(replace(manifest, files=files)))
     assert torch.equal(logits("run"), expected)
     run(job)
     assert contents(job.out) == before
@@ -216,7 +216,7 @@ def test_a_hub_base_is_named_by_the_commit_that_was_used(tmp_path, settings, mon
     invoke("export run --out adapter")
     snugfit.quantize(model := snugfit.load("some/model", revision="v1"))
     model.save_pretrained("small")
-    assert quantized.origin_of(Source("small")) == Source("some/model", commit)
+    assert quantized_files.origin_of(Source("small")) == Source("some/model", commit)
     run(replace(job, quantize=4, out=tmp_path / "packed"))
     invoke("export packed --out plain --original-base")
     for folder in ("run", "adapter", "plain"):
@@ -334,9 +334,9 @@ def test_bad_input_leaves_no_folder(tmp_path, line, message):
 
 def rewritten(change):
     def damage(folder):
-        record = quantized.FORMAT.read(folder / "quantization.json")
+        record = quantized_files.FORMAT.read(folder / "quantization.json")
         change(record, next(iter(record["tensors"].values())))
-        quantized.FORMAT.write(folder / "quantization.json", record)
+        quantized_files.FORMAT.write(folder / "quantization.json", record)
 
     return damage
 

@@ -1,19 +1,19 @@
 import random
 
-from snugfit.data.batches import Order, choose_lengths, split_batch
-from snugfit.data.examples import Examples
-from snugfit.data.packing import Packed
+from snugfit.data.batches import BatchOrder, choose_lengths, split_batch
+from snugfit.data.causal_examples import CausalExamples
+from snugfit.data.packing import PackedExamples
 
 
 def examples_of(lengths):
-    examples = Examples()
+    examples = CausalExamples()
     for length in lengths:
         examples.tokens.add(list(range(1, length + 1)), [i >= 1 for i in range(length)])
     return examples
 
 
 def test_each_epoch_sees_every_example_once_in_another_order():
-    order = Order(example_count=11, batch_size=2, accumulate=2, seed=0)
+    order = BatchOrder(example_count=11, batch_size=2, accumulate=2, seed=0)
     updates = list(order.updates(6))
     epochs = [
         [row for update in updates[i : i + 3] for rows in update for row in rows] for i in (0, 3)
@@ -21,7 +21,7 @@ def test_each_epoch_sees_every_example_once_in_another_order():
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(11))
     assert epochs[0] != epochs[1]
     assert [len(rows) for rows in updates[2]] == [2, 1]
-    assert updates == list(order.updates(6)) != list(Order(11, 2, 2, seed=1).updates(6))
+    assert updates == list(order.updates(6)) != list(BatchOrder(11, 2, 2, seed=1).updates(6))
 
 
 def test_a_batch_is_padded_on_the_right_and_filled_to_its_size():
@@ -40,9 +40,9 @@ def test_micro_batches_have_one_shape_and_are_weighted_by_their_labelled_tokens(
 
 
 def test_a_longer_run_pays_for_more_lengths_but_never_many():
-    choices = random.Random(0)
-    examples = examples_of([choices.randint(10, 500) for _ in range(2000)])
-    order = Order(2000, 2, 1, 0)
+    numerics = random.Random(0)
+    examples = examples_of([numerics.randint(10, 500) for _ in range(2000)])
+    order = BatchOrder(2000, 2, 1, 0)
     short, long = (choose_lengths(examples.lengths(), order, steps, 500) for steps in (3, 10**6))
     assert len(short) == 1
     assert 4 <= len(long) <= 10
@@ -54,8 +54,8 @@ def test_a_longer_run_pays_for_more_lengths_but_never_many():
 
 
 def test_no_packed_text_is_asked_to_predict_the_start_of_the_next():
-    examples = Examples()
+    examples = CausalExamples()
     for ids in ([1, 2, 3], [1, 4]):
         examples.tokens.add(ids, [True] * len(ids))
-    batch = Packed(examples, 8, 0).batch([0], 1, [8])
+    batch = PackedExamples(examples, 8, 0).batch([0], 1, [8])
     assert sorted(batch["labels"][batch["labels"] > 0].tolist()) == [2, 3, 4]

@@ -7,9 +7,9 @@ from tiny_hub import TEMPLATE, byte_tokenizer, write_rows
 from tokenizers.processors import TemplateProcessing
 
 from snugfit import SnugfitError
-from snugfit.data.chat.settings import Chat
-from snugfit.data.examples import read_examples
-from snugfit.data.sources import Data
+from snugfit.data.causal_examples import read_examples
+from snugfit.data.chat.options import ChatOptions
+from snugfit.data.dataset_files import DataFiles
 
 WITH_CALLS = TEMPLATE.replace(
     "{{ m.content }}",
@@ -27,7 +27,7 @@ def with_bos(template):
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
         single="<s> $A", special_tokens=[("<s>", tokenizer.bos_token_id)]
     )
-    return Chat().installed_in(tokenizer)
+    return ChatOptions().installed_in(tokenizer)
 
 
 def test_an_answer_that_is_part_of_its_marker_is_learned_where_it_stands(tmp_path):
@@ -114,6 +114,6 @@ def test_every_window_has_one_bos(tmp_path):
 
 def test_a_template_sees_the_same_date_on_any_day(tmp_path):
     tokenizer = byte_tokenizer("{{ strftime_now('%Y-%m-%d') }}" + TEMPLATE)
-    data = Data.at(write_rows(tmp_path / "data.jsonl", [turns("q", "a")]), USUAL)
-    [text] = marked(read_examples(data, Chat().installed_in(tokenizer), 100))
+    data = DataFiles.at(write_rows(tmp_path / "data.jsonl", [turns("q", "a")]), USUAL)
+    [text] = marked(read_examples(data, ChatOptions().installed_in(tokenizer), 100))
     assert dt.date.fromisoformat(text[:10]) == dt.date(2024, 7, 26)

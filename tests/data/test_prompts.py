@@ -5,11 +5,11 @@ import pytest
 from tiny_hub import byte_tokenizer, write_rows
 
 from snugfit import SnugfitError
-from snugfit.data.chat.settings import Chat
-from snugfit.data.files import Reading
-from snugfit.data.layouts import Fields
+from snugfit.data.chat.options import ChatOptions
+from snugfit.data.field_detection import Fields
+from snugfit.data.formats.files import ReadOptions
 from snugfit.data.prompts import encode_prompt, pieces_of_text, read_prompts, with_system
-from snugfit.data.tokens import Encoder
+from snugfit.data.tokenization import RowEncoder
 
 
 def pipe(monkeypatch, data):
@@ -19,7 +19,7 @@ def pipe(monkeypatch, data):
 def texts(inputs, file, field):
     return [
         prompt.text
-        for prompt in read_prompts(inputs, file, Reading(), lambda _: Fields(field), print)
+        for prompt in read_prompts(inputs, file, ReadOptions(), lambda _: Fields(field), print)
     ]
 
 
@@ -75,8 +75,11 @@ def test_bad_prompts_are_named(monkeypatch, inputs, data, message):
 )
 def test_a_prompt_is_written_as_training_wrote_its_rows(has_template, options, expected):
     tokenizer = byte_tokenizer() if has_template else byte_tokenizer(None)
-    (prompt,) = read_prompts(["Hi"], None, Reading(), None, print)
-    (system, chat, layout), encoder = options, Encoder(tokenizer, 100, Chat().writer(tokenizer))
+    (prompt,) = read_prompts(["Hi"], None, ReadOptions(), None, print)
+    (system, chat, layout), encoder = (
+        options,
+        RowEncoder(tokenizer, 100, ChatOptions().writer(tokenizer)),
+    )
     ids = encode_prompt(with_system(prompt, system), encoder, chat, layout)
     assert tokenizer.decode(ids) == expected
 

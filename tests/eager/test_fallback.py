@@ -16,7 +16,7 @@ from untraceable import UNFAITHFUL, module_of
 
 import snugfit
 from snugfit.graph import operations as ops
-from snugfit.tracing import schemas
+from snugfit.tracing import op_schemas
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*eagerly:snugfit.SnugfitWarning")
 
@@ -446,7 +446,7 @@ def test_a_wrong_prediction_in_a_step_costs_only_its_module():
 
 @pytest.mark.parametrize("kind", [snugfit.TrainStep, snugfit.EvalStep])
 def test_a_wrong_prediction_in_a_trial_costs_only_its_module(kind, monkeypatch):
-    monkeypatch.setitem(schemas.FAKE_KERNELS, "cummax", lambda x, dim: (x + 0, x.int()))
+    monkeypatch.setitem(op_schemas.FAKE_KERNELS, "cummax", lambda x, dim: (x + 0, x.int()))
     model = between_blocks(linear(lambda m, x: m.a(x) * x.detach().cummax(0)[0])).eval()
     batch, name = torch.randn(3, 4), "fn" if kind is snugfit.EvalStep else "loss_fn"
     step = kind(model, exact=True, **{name: squared})

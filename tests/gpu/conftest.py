@@ -1,4 +1,4 @@
-"""These run on a card, or on the simulated one: see `make gpu` and `make test`."""
+"""These run on a GPU, or on the simulated one: see `make gpu` and `make test`."""
 
 import gc
 
@@ -7,7 +7,7 @@ import torch
 
 
 @pytest.fixture(autouse=True)
-def empty_card():
+def empty_gpu():
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     gc.collect()

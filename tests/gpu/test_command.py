@@ -1,4 +1,4 @@
-"""The command on a card, against the same command on the processor."""
+"""The command on a GPU, against the same command on the CPU."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,7 @@ from launching import torchrun
 from tiny_classifiers import save_resnet, write_images
 from tiny_hub import save_model, sums, write_rows
 
-from snugfit.devices.choice import device_named
+from snugfit.devices.registry import device_named
 from snugfit.errors import UsageError
 
 pytestmark = pytest.mark.filterwarnings("ignore::snugfit.SnugfitWarning")
@@ -37,22 +37,22 @@ def job(tmp_path):
         ("--quantize", "8"),
     ],
 )
-def test_a_card_is_the_default_and_learns_what_the_processor_does(job, options):
-    said = invoke(*job, *options, "--out", "card")
+def test_a_gpu_is_the_default_and_learns_what_the_processor_does(job, options):
+    said = invoke(*job, *options, "--out", "gpu")
     assert "--budget is the memory that PyTorch reserves on it" in said
     assert "The GPU path is untested" in said
     assert "of GPU memory" in said
     invoke(*job, *options, "--out", "host", "--device", "cpu")
     for name in ("loss", "eval_loss"):
-        assert losses("card", name) == pytest.approx(losses("host", name), rel=2e-3)
+        assert losses("gpu", name) == pytest.approx(losses("host", name), rel=2e-3)
     answers = [
-        invoke("predict", "card", "1 + 2", "--max-new-tokens", "4", "--device", device)
+        invoke("predict", "gpu", "1 + 2", "--max-new-tokens", "4", "--device", device)
         for device in ("cuda", "cpu")
     ]
     assert answers[0] == answers[1]
 
 
-def test_a_card_without_bfloat16_scales_its_loss_and_resumes(job, monkeypatch):
+def test_a_gpu_without_bfloat16_scales_its_loss_and_resumes(job, monkeypatch):
     monkeypatch.setattr(device_named("cuda"), "has_bfloat16", False)
     job = (*job, "--precision", "bfloat16", "--lora-dropout", "0.1", "--schedule", "constant")
     said = invoke(*job, "--out", "whole")
@@ -92,20 +92,20 @@ def test_an_encoder_and_a_decoder_answer(job, tmp_path):
     assert invoke(*asked, "cuda") == invoke(*asked, "cpu")
 
 
-def test_a_plan_is_for_the_cards_memory(job):
+def test_a_plan_is_for_the_gpus_memory(job):
     found = json.loads(invoke("plan", *job[1:], "--json"))
     assert "other tensors and workspaces" in found["memory"]
     invoke(*job, "--out", "run", "--budget", f"{found['minimum_bytes']}")
     assert max(losses("run", "peak_bytes")) <= found["minimum_bytes"]
 
 
-def test_a_missing_card_is_named(job):
+def test_a_missing_gpu_is_named(job):
     with pytest.raises(UsageError, match=r"There is no cuda:99: this machine has cuda:0"):
         invoke(*job, "--out", "run", "--device", "cuda:99")
 
 
 def test_two_workers_give_the_losses_of_one(job):
-    """With one card they share it, which NCCL refuses, so their tensors go by gloo."""
+    """With one GPU they share it, which NCCL refuses, so their tensors go by gloo."""
     Path("shared.py").write_text(
         "import torch\nfrom snugfit.cli import app\n"
         "torch.distributed.is_nccl_available = lambda: False\napp.main()"

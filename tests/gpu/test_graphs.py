@@ -14,11 +14,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import snugfit
-from snugfit.devices.choice import device_at
-from snugfit.devices.graph_pool import GraphPool
+from snugfit.devices.cuda_graphs import GraphPool
+from snugfit.devices.registry import device_at
 from snugfit.runtime.arena import shared_arena
 from snugfit.runtime.program import Program
-from snugfit.tracing.nests import moved_to
+from snugfit.tracing.pytree import moved_to
 
 GPU = torch.device("cuda")
 

@@ -63,7 +63,7 @@ def test_a_product_may_widen_its_result():
 @pytest.mark.filterwarnings("ignore:.*eagerly", "ignore:RNN module weights")
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_recurrent_layers_train(kind):
-    if torch.cuda.get_device_name() == "Simulated card":
+    if torch.cuda.get_device_name() == "Simulated GPU":
         pytest.skip("needs cuDNN")
     members = {"first": nn.Linear(8, 8), "recurrent": kind(8, 16, 2), "last": nn.Linear(16, 4)}
     model = Function(lambda m, x: m.last(m.recurrent(m.first(x))[0]), **members).cuda()

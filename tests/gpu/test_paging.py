@@ -1,4 +1,4 @@
-"""A card's budget, and its two tiers of paging."""
+"""A GPU's budget, and its two tiers of paging."""
 
 import copy
 
@@ -54,7 +54,7 @@ def words():
 def test_all_is_paged_to_pinned_memory_and_stays_usable():
     model, batches = blocks(6, 64).cuda(), [x.cuda() for x in noise(4, 32, 64, count=3)]
     model[0].requires_grad_(False)
-    # The oracle reads each weight and its state with the card's own kernels.
+    # The oracle reads each weight and its state with the GPU's own kernels.
     plan = assert_like_eager(model, batches, optimizer=adamw, budget="min", config=None)
     assert paged(plan, Tier.PINNED) >= {Role.FROZEN, Role.TRAINABLE, Role.OPTIMIZER_STATE}
     assert not paged(plan, Tier.FILE)
@@ -95,8 +95,8 @@ def test_a_budget_holds_and_copies_run_beside_the_computing():
 
 
 def base_bytes():
-    """What a real card's libraries keep."""
-    return 0 if torch.cuda.get_device_name() == "Simulated card" else 64 * MIB
+    """What a real GPU's libraries keep."""
+    return 0 if torch.cuda.get_device_name() == "Simulated GPU" else 64 * MIB
 
 
 def test_a_refusal_names_a_budget_that_works():
@@ -141,7 +141,7 @@ def test_a_loaded_model_moves_without_being_read_and_trains_from_its_file(folder
     assert (plan.graph.bytes_of(Role.FROZEN, Tier.PINNED) > MIB) == (host_mib != 0)
 
 
-def test_training_and_evaluation_share_the_weights_that_are_on_the_card(folder):
+def test_training_and_evaluation_share_the_weights_that_are_on_the_gpu(folder):
     model, batch = adapted(snugfit.load(folder)).cuda(), words()
     evaluate = snugfit.EvalStep(model)
     first = evaluate(batch)

@@ -5,8 +5,8 @@ from tiny import Adapted, noise
 from torch import nn
 
 import snugfit
-from snugfit.graph.packing import Packing
-from snugfit.weights import gpu_unpacking
+from snugfit.devices import cuda_unpack
+from snugfit.graph.quantized_layout import Packing
 from snugfit.weights.storage import PackedBytes
 
 
@@ -60,7 +60,7 @@ def test_the_gpus_own_kernel_unpacks_the_same_bits(bits, dtype):
         expected = torch.empty(5, columns, dtype=dtype)
         PackedBytes.matrix(records, packing).read_into(expected)
         found = torch.empty(5, columns, dtype=dtype, device="cuda")
-        assert gpu_unpacking.try_unpacking(records.cuda(), packing, found)
+        assert cuda_unpack.try_unpacking(records.cuda(), packing, found)
         assert torch.equal(found.cpu(), expected)
 
 
@@ -69,8 +69,8 @@ def test_without_nvrtc_pytorch_unpacks_and_the_plan_says_so(monkeypatch):
         raise OSError("Could not find any NVRTC library")
 
     monkeypatch.setattr(torch.cuda, "_compile_kernel", missing)
-    monkeypatch.setattr(gpu_unpacking, "_failures", [])
-    monkeypatch.setattr(gpu_unpacking, "_kernel", gpu_unpacking._kernel.__wrapped__)
+    monkeypatch.setattr(cuda_unpack, "_failures", [])
+    monkeypatch.setattr(cuda_unpack, "_kernel", cuda_unpack._kernel.__wrapped__)
     model = nn.Sequential(Adapted(64, 96), nn.GELU(), Adapted(96, 8))
     snugfit.quantize(model, 4)
     plan = assert_like_eager(model.cuda(), [batch.cuda() for batch in noise(4, 64, count=3)])

@@ -1,4 +1,4 @@
-"""The simulated card must catch what a real one would get wrong only now and then."""
+"""The simulated GPU must catch what a real one would get wrong only now and then."""
 
 import pytest
 import torch
@@ -6,14 +6,14 @@ from oracle import squared
 from tiny import blocks
 
 import snugfit
-from snugfit.devices.choice import device_named
+from snugfit.devices.registry import device_named
 from snugfit.runtime.program import Program
 
 
 @pytest.fixture(autouse=True)
-def only_simulated(empty_card):
-    if torch.cuda.get_device_name() != "Simulated card":
-        pytest.skip("is for the simulated card")
+def only_simulated(empty_gpu):
+    if torch.cuda.get_device_name() != "Simulated GPU":
+        pytest.skip("is for the simulated GPU")
 
 
 def test_tensors_of_two_devices_are_refused():

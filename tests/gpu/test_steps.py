@@ -1,4 +1,4 @@
-"""Steps on a card, against eager PyTorch there."""
+"""Steps on a GPU, against eager PyTorch there."""
 
 import copy
 import warnings
@@ -16,17 +16,17 @@ from torch.nn import functional as F
 import snugfit
 from snugfit.errors import UsageError
 from snugfit.graph.values import Tier
-from snugfit.tracing.nests import moved_to
+from snugfit.tracing.pytree import moved_to
 
-CARD = torch.device("cuda")
-# Some of a card's kernels sum in an order that changes from run to run.
+GPU = torch.device("cuda")
+# Some of a GPU's kernels sum in an order that changes from run to run.
 ROUNDING = 1e-5
 # Heads of width 16 are ones that every kernel for attention takes.
 SHAPE = {"vocab_size": 300, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 
 
-def on_card(batches):
-    return [moved_to(CARD, batch) for batch in batches]
+def on_gpu(batches):
+    return [moved_to(GPU, batch) for batch in batches]
 
 
 def sgd(parameters):
@@ -55,24 +55,24 @@ def tokens(model, length=24, padded=False):
     classifies = isinstance(model, transformers.BertForSequenceClassification)
     batch = {"input_ids": ids, "labels": torch.tensor([0, 1]) if classifies else ids}
     mask = (torch.arange(length) < torch.tensor([[length], [length - 5]])).long()
-    return moved_to(CARD, batch | ({"attention_mask": mask} if padded else {}))
+    return moved_to(GPU, batch | ({"attention_mask": mask} if padded else {}))
 
 
 @pytest.mark.parametrize("optimizer", [None, sgd, adamw, partial(torch.optim.Adam, fused=True)])
 @pytest.mark.parametrize("config", [None, SMALLEST])
 def test_a_step_is_eagers_bit_for_bit(optimizer, config):
-    batches = on_card(noise(2, 8, 16, count=3))
+    batches = on_gpu(noise(2, 8, 16, count=3))
     plan = assert_like_eager(blocks().cuda(), batches, optimizer=optimizer, config=config)
     assert plan.graph.tier is Tier.DEVICE
     assert "of GPU memory" in str(plan)
     assert "The GPU path is untested" in str(plan)
 
 
-def test_dropout_is_recomputed_with_the_cards_own_masks():
+def test_dropout_is_recomputed_with_the_gpus_own_masks():
     config = snugfit.MemoryOptimizationConfig(max_memory_usage="min", page=False)
     scales = nn.Parameter(torch.rand(8, 16))
     model = Function(lambda m, x: sum(F.dropout(x) * scale for scale in m.scales), scales=scales)
-    plan = assert_like_eager(model.cuda(), on_card(noise(128, 16)), config=config)
+    plan = assert_like_eager(model.cuda(), on_gpu(noise(128, 16)), config=config)
     assert "native_dropout" in repeated_kinds(plan)
 
 
@@ -80,7 +80,7 @@ def test_dropout_is_recomputed_with_the_cards_own_masks():
 def test_each_lever_can_be_switched_off(lever):
     config = snugfit.MemoryOptimizationConfig(max_memory_usage="min", **{lever: False})
     options = {"optimizer": sgd, "clip_norm": 0.5, "exact": False, "config": config}
-    assert_like_eager(language_model().cuda(), on_card(word_batches()), next_word_loss, **options)
+    assert_like_eager(language_model().cuda(), on_gpu(word_batches()), next_word_loss, **options)
 
 
 @pytest.mark.parametrize("make", [llama, gpt2, bert])
@@ -109,7 +109,7 @@ def test_batches_of_many_lengths_share_a_trace():
 
 def test_a_convolutional_network_keeps_its_statistics():
     layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 4, 3)]
-    batches = on_card(noise(4, 3, 12, 12))
+    batches = on_gpu(noise(4, 3, 12, 12))
     assert_like_eager(nn.Sequential(*layers).cuda(), batches, optimizer=sgd, tolerance=1e-3)
 
 
@@ -122,7 +122,7 @@ def uses_the_host(m, x):
 def test_a_step_may_compute_some_values_on_the_host(exact):
     model = Function(uses_the_host, linear=nn.Linear(16, 16)).cuda()
     model.on_host = torch.rand(3)
-    assert_like_eager(model, on_card(noise(8, 16)), optimizer=sgd, exact=exact)
+    assert_like_eager(model, on_gpu(noise(8, 16)), optimizer=sgd, exact=exact)
 
 
 def routed(m, x):
@@ -140,7 +140,7 @@ def test_what_cannot_be_traced_runs_eagerly(is_whole):
 
     with pytest.warns(snugfit.SnugfitWarning, match="eagerly"):
         plan = assert_like_eager(
-            model.cuda(), on_card(noise(64, 256)), loss_fn, optimizer=sgd, tolerance=ROUNDING
+            model.cuda(), on_gpu(noise(64, 256)), loss_fn, optimizer=sgd, tolerance=ROUNDING
         )
     assert "waits in a scratch file" in str(plan)
 
@@ -187,7 +187,7 @@ def test_float16_is_scaled_as_by_a_grad_scaler():
     ours, theirs = (sgd(m.parameters()) for m in (model, reference))
     own, scaler = (torch.amp.GradScaler("cuda", 2.0**27, growth_interval=2) for _ in range(2))
     step, skipped = snugfit.TrainStep(model, ours, loss_fn=squared, scaler=own, exact=True), []
-    for number, batch in enumerate(on_card(noise(8, 16, count=14))):
+    for number, batch in enumerate(on_gpu(noise(8, 16, count=14))):
         with torch.autocast("cuda", torch.float16):
             torch.manual_seed(number)
             step(batch)

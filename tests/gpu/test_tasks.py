@@ -15,8 +15,8 @@ from tiny_classifiers import save_resnet, write_images
 from tiny_hub import save_model, sums, tiny_decoder, write_rows
 
 import snugfit
-from snugfit.runtime.optimizers import parameters_of
-from snugfit.tracing.nests import moved_to
+from snugfit.runtime.optimizers.updater import parameters_of
+from snugfit.tracing.pytree import moved_to
 
 pytestmark = pytest.mark.filterwarnings("ignore::snugfit.SnugfitWarning")
 
@@ -24,7 +24,7 @@ COMMON = ("--steps", "6", "--batch-size", "4", "--lr", "3e-3")
 KILLED_AFTER_STEP_5 = """
 import os, signal
 from snugfit.cli import app
-from snugfit.training.learning import Learning
+from snugfit.training.train_state import Learning
 
 end_step = Learning.end_step
 Learning.end_step = lambda self, step: (
@@ -36,7 +36,7 @@ app.main()
 AS_ONE_OF_SEVERAL = """
 import os, sys, torch
 from snugfit.cli import app
-from snugfit.workers.group import Workers
+from snugfit.distributed.process_group import Workers
 
 torch.distributed.init_process_group(sys.argv.pop(1))
 begin, start_sum = Workers.__init__, Workers.start_sum

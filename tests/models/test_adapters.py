@@ -9,9 +9,9 @@ from tiny_hub import save_model, tiny_decoder
 
 import snugfit
 from snugfit.models.adapters import add_lora
-from snugfit.models.exporting import export
+from snugfit.models.export import export
 from snugfit.models.loading import open_reference
-from snugfit.models.references import resolve
+from snugfit.models.model_reference import resolve
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

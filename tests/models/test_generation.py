@@ -4,7 +4,7 @@ import torch
 from tiny_hub import tiny_decoder
 
 from snugfit import SnugfitWarning
-from snugfit.models.generation import Generation, Sampling
+from snugfit.models.generation.causal import Generation, Sampling
 from snugfit.weights.scratch import locate
 
 PROBE = range(1, 9)

@@ -14,7 +14,7 @@ from tiny_hub import save_model, tiny_decoder
 from snugfit import SnugfitError, SnugfitWarning, load
 from snugfit.models.adapters import add_lora
 from snugfit.models.loading import new_parameters
-from snugfit.models.sources import Source, load_tokenizer
+from snugfit.models.model_files import Source, load_tokenizer
 from snugfit.training.preparing import prepare
 from snugfit.training.settings import Settings
 from snugfit.weights.stored_weight import StoredWeight

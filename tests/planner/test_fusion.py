@@ -95,7 +95,7 @@ def test_small_updates_are_one_call_with_the_bits_of_many(clip_norm, monkeypatch
         return dict(model.named_parameters()), len(calls)
 
     # Other tests may have left paged tensors in this process.
-    monkeypatch.setattr("snugfit.runtime.optimizers.has_mappings", lambda: False)
+    monkeypatch.setattr("snugfit.runtime.optimizers.updater.has_mappings", lambda: False)
     calls, fused = [], torch._fused_adamw_
     monkeypatch.setattr(torch, "_fused_adamw_", lambda *a, **k: calls.append(fused(*a, **k)))
     start, batches = nn.Sequential(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 3)), noise(5, 4)

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import snugfit
 from snugfit.planner.pipeline import Planner
-from snugfit.planner.problem import formulate
+from snugfit.planner.search.problem import formulate
 
 
 def chain(widths, activation):

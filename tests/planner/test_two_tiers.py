@@ -1,4 +1,4 @@
-"""Plans for a card, which need none: its side stream, and its paging to the host and the disk."""
+"""Plans for a GPU, which need none: its side stream, and its paging to the host and the disk."""
 
 from dataclasses import replace
 
@@ -13,12 +13,12 @@ import snugfit
 from snugfit.errors import InvariantError
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import Cost
-from snugfit.graph.transfers import READ_RATE, WEAR_RATE, WRITE_RATE
+from snugfit.graph.io_traffic import READ_RATE, WEAR_RATE, WRITE_RATE
 from snugfit.graph.values import Role, Tier
-from snugfit.planner.paging import pageable_slots, paged_slots, pinned_slots, with_paged
-from snugfit.planner.pinning import HostRoom, with_pinning
+from snugfit.planner.passes.paging import pageable_slots, paged_slots, pinned_slots, with_paged
+from snugfit.planner.pinned_memory import HostRoom, with_pinning
 from snugfit.planner.pipeline import Planner
-from snugfit.planner.segments import graph_segments
+from snugfit.planner.replay_segments import graph_segments
 from snugfit.planner.verifier import verify
 from snugfit.sizes import MIB
 

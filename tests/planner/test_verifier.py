@@ -11,7 +11,7 @@ import snugfit
 from snugfit.errors import InvariantError
 from snugfit.graph import operations as ops
 from snugfit.planner import placement
-from snugfit.planner.paging import pageable_slots, with_paged
+from snugfit.planner.passes.paging import pageable_slots, with_paged
 from snugfit.planner.verifier import verify
 
 

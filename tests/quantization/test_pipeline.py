@@ -11,9 +11,9 @@ from torch.nn import functional as F
 
 import snugfit
 from snugfit import Calibration
-from snugfit.quantization import gptq, pipeline, products, rounding
-from snugfit.quantization.grids import Lattice, grouped
-from snugfit.quantization.statistics import Moments
+from snugfit.quantization import gptq, matmul_observer, pipeline, rounding
+from snugfit.quantization.input_moments import InputMoments
+from snugfit.quantization.range_search import Lattice, grouped
 from snugfit.weights.storage import FileBytes
 from snugfit.weights.stored_weight import packed_of
 
@@ -274,8 +274,8 @@ def test_moments_are_the_original_models_however_its_blocks_are_joined(moments, 
 
 
 def test_the_budget_changes_no_bit_and_results_then_wait_in_a_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(products, "LARGEST_WHOLE_BYTES", 5000)
-    monkeypatch.setattr(products, "BLOCK_BYTES", 3000)
+    monkeypatch.setattr(matmul_observer, "LARGEST_WHOLE_BYTES", 5000)
+    monkeypatch.setattr(matmul_observer, "BLOCK_BYTES", 3000)
     monkeypatch.setattr(rounding, "_NUMBERS_IN_A_BLOCK", 100)
     monkeypatch.setattr(rounding, "_FEWEST_ROWS", 50)
     folder, data = save_model(tmp_path, tiny_decoder("gpt2")), tokens(*[40] * 8)
@@ -373,7 +373,7 @@ def test_an_overrun_is_reported(monkeypatch):
 
 
 def test_moments_in_bands_are_the_whole_product():
-    inputs, moments = torch.randn(20, 500), Moments(500, is_full=True)
+    inputs, moments = torch.randn(20, 500), InputMoments(500, is_full=True)
     moments.add(inputs)
     moments.complete()
     assert torch.allclose(moments.sums, inputs.T @ inputs, atol=1e-4)

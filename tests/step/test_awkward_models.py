@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
-from snugfit.tracing import schemas
+from snugfit.tracing import op_schemas
 
 
 class Cubed(torch.autograd.Function):
@@ -233,7 +233,7 @@ def test_clipped_updates_are_eagers(name):
 @pytest.mark.parametrize("in_the_table", [True, False])
 def test_a_layout_that_pytorch_predicts_wrongly_is_corrected_or_reported(monkeypatch, in_the_table):
     if not in_the_table:
-        monkeypatch.setattr(schemas, "_LAID_OUT_LIKE", {})
+        monkeypatch.setattr(op_schemas, "_LAID_OUT_LIKE", {})
     model = images(nn.Conv2d(2, 4, 1), nn.ReflectionPad2d(1), nn.ZeroPad2d(1), nn.Conv2d(4, 2, 3))
     model.to(memory_format=torch.channels_last)
     plan = assert_like_eager(model, noise(4, 6, 8), tolerance=0 if in_the_table else 1e-6)

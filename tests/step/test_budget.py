@@ -11,7 +11,7 @@ from tiny import blocks
 
 import snugfit
 from snugfit import system
-from snugfit.runtime.effects import Effects
+from snugfit.runtime.side_effects import SideEffects
 from snugfit.sizes import MIB
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the meter is tested on Linux")
@@ -104,10 +104,10 @@ def test_when_the_process_grows_the_step_is_planned_again_or_refused(tight_step)
 
 def test_an_overrun_is_reported_and_the_next_plan_leaves_more_room(tight_step, monkeypatch):
     step, batch = tight_step
-    before, result = step.plan(batch), Effects._result
+    before, result = step.plan(batch), SideEffects._result
     with monkeypatch.context() as patch:
         hungry = lambda *a: (torch.ones(70 * MIB, dtype=torch.uint8), result(*a))  # noqa: E731
-        patch.setattr(Effects, "_result", hungry)
+        patch.setattr(SideEffects, "_result", hungry)
         with pytest.warns(snugfit.SnugfitWarning, match="over the budget"):
             step(batch)
     assert step.peak_bytes > before.budget_bytes

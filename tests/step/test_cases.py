@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import snugfit
 from snugfit.graph import operations as ops
-from snugfit.planner import tiling
+from snugfit.planner.passes import tiling
 
 
 def test_recomputed_batch_norm_updates_its_statistics_once():

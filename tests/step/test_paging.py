@@ -31,8 +31,8 @@ import snugfit
 from snugfit import system
 from snugfit.graph import operations as ops
 from snugfit.graph.values import Role, Tier
-from snugfit.planner import paging
-from snugfit.runtime import pieces
+from snugfit.planner.passes import paging
+from snugfit.runtime import chunking
 from snugfit.sizes import MIB
 from snugfit.weights import scratch
 from snugfit.weights.storage import File
@@ -58,7 +58,7 @@ def smallest_step(model, optimizer=None, loss_fn=squared, **options):
 @pytest.fixture
 def small_pieces(monkeypatch):
     """So that a tiny model's tensors are updated in pieces, and its matrices taken in blocks."""
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(chunking, "PIECE_BYTES", 1000)
     monkeypatch.setattr(paging, "LARGEST_WHOLE_BYTES", 2000)
     monkeypatch.setattr(paging, "BLOCK_BYTES", 1500)
 
@@ -70,8 +70,8 @@ def test_paging_everything_gives_eagers_results(small_pieces, optimizer, exact):
     model[1][0].requires_grad_(False)
     options = {"optimizer": make, "clip_norm": make and 0.5, "exact": exact, "budget": "min"}
     plan = assert_like_eager(model, word_batches(3), next_word_loss, **options)
-    lasting = {"none": {Role.GRADIENT}, "sgd": set()}.get(optimizer, {Role.OPTIMIZER_STATE})
-    assert paged_roles(plan) == {Role.FROZEN, Role.TRAINABLE, *lasting}
+    persistent = {"none": {Role.GRADIENT}, "sgd": set()}.get(optimizer, {Role.OPTIMIZER_STATE})
+    assert paged_roles(plan) == {Role.FROZEN, Role.TRAINABLE, *persistent}
     assert plan.spill_bytes > 0
     assert any(step.operation.name == ops.STREAMED for step in plan.all_steps()) != exact
 

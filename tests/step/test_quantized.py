@@ -14,7 +14,7 @@ from torch import nn
 import snugfit
 from snugfit.graph import operations as ops
 from snugfit.graph.values import Role, Tier
-from snugfit.planner import paging
+from snugfit.planner.passes import paging
 from snugfit.weights.stored_weight import packed_of, replace_contents
 
 

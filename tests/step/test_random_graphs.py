@@ -43,18 +43,18 @@ JOINS = [
 class RandomModel(nn.Module):
     """Each node reads any earlier ones, and layers are shared between nodes."""
 
-    def __init__(self, choices):
+    def __init__(self, numerics):
         super().__init__()
         self.first, self.head = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 50)
-        self.layers = nn.ModuleList(choices.choice(LAYERS)() for _ in range(8))
+        self.layers = nn.ModuleList(numerics.choice(LAYERS)() for _ in range(8))
         self.nodes = [
             (
-                choices.randrange(8),
-                choices.choice(JOINS),
-                max(0, i - choices.randrange(2)),
-                choices.randint(0, i),
+                numerics.randrange(8),
+                numerics.choice(JOINS),
+                max(0, i - numerics.randrange(2)),
+                numerics.randint(0, i),
             )
-            for i in range(choices.randint(3, 18))
+            for i in range(numerics.randint(3, 18))
         ]
 
     def forward(self, x):
@@ -70,13 +70,13 @@ def loss_fn(model, batch):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_a_random_model_at_a_random_limit_trains_as_in_eager(seed):
-    choices = random.Random(seed)
-    model, rows, exact = RandomModel(choices), choices.choice([5, 32]), seed % 3 > 0
+    numerics = random.Random(seed)
+    model, rows, exact = RandomModel(numerics), numerics.choice([5, 32]), seed % 3 > 0
     batches = [(torch.randn(rows, WIDTH), torch.randint(50, (rows,))) for _ in range(2)]
     momentum = lambda parameters: torch.optim.SGD(parameters, lr=0.01, momentum=0.9)  # noqa: E731
-    optimizer = choices.choice([None, adamw if exact else momentum])
-    clip_norm = choices.choice([None, 0.1]) if optimizer else None
-    levers = {lever: choices.random() < 0.85 for lever in LEVERS} | (
+    optimizer = numerics.choice([None, adamw if exact else momentum])
+    clip_norm = numerics.choice([None, 0.1]) if optimizer else None
+    levers = {lever: numerics.random() < 0.85 for lever in LEVERS} | (
         {"tile": False, "fuse": False} if exact else {}
     )
 
@@ -93,7 +93,7 @@ def test_a_random_model_at_a_random_limit_trains_as_in_eager(seed):
         .peak_bytes_after
         for limit in ("min", None)
     )
-    limit = least + int((most - least) * choices.random() ** 2)
+    limit = least + int((most - least) * numerics.random() ** 2)
     config = snugfit.MemoryOptimizationConfig(max_memory_usage=limit, **levers)
     plan = assert_like_eager(
         model,

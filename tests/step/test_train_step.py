@@ -23,7 +23,7 @@ from torch import nn, optim
 import snugfit
 from snugfit.eager import fallback
 from snugfit.runtime.arena import shared_arena
-from snugfit.runtime.optimizers import Updater
+from snugfit.runtime.optimizers.updater import Updater
 
 KINDS = {name for name in optim.__all__ if isinstance(getattr(optim, name), type)}
 OPTIMIZERS = {
@@ -214,7 +214,7 @@ def test_a_number_that_keeps_changing_is_followed_with_a_warning():
         pair.take({"x": torch.randn(8, 16), "scale": 4})
 
 
-def test_a_batch_is_any_nest_and_its_tensors_may_be_slices(traces):
+def test_a_batch_is_any_tree_and_its_tensors_may_be_slices(traces):
     Point = namedtuple("Point", "x shift")
 
     @dataclasses.dataclass

@@ -12,7 +12,7 @@ from untraceable import UNFAITHFUL, module_of
 
 import snugfit
 from snugfit.graph.operations import Phase
-from snugfit.tracing.tracer import Job, trace
+from snugfit.tracing.tracer import TraceRequest, trace
 
 
 def test_each_operation_knows_its_module_forward_and_backward():
@@ -54,7 +54,7 @@ def test_what_a_graph_cannot_repeat_is_refused_and_leaves_no_mark(name):
     model, calls = nn.Sequential(nn.Linear(4, 4), part := module_of(name)), untraceable.CALLS
 
     with pytest.raises(snugfit.CaptureError, match=UNFAITHFUL[name][1]):
-        trace(Job(model, torch.randn(3, 4), squared))
+        trace(TraceRequest(model, torch.randn(3, 4), squared))
 
     assert (part.calls, part.log, untraceable.CALLS, hasattr(part, "cache")) == (
         0,
@@ -70,7 +70,7 @@ def test_a_refusal_gives_the_module_and_the_line():
     model = nn.Sequential(nn.Linear(4, 4), Function(UNFAITHFUL["branch"][0]))
     line = UNFAITHFUL["branch"][0].__code__.co_firstlineno
     with pytest.raises(snugfit.CaptureError, match=rf"In 1 \(Function\), .*untraceable.py:{line}"):
-        trace(Job(model, torch.randn(3, 4), squared))
+        trace(TraceRequest(model, torch.randn(3, 4), squared))
 
 
 def test_a_setting_that_settles_on_the_first_call_is_accepted():

@@ -13,7 +13,7 @@ from runs import run, settings_in
 from tiny_hub import save_model, tiny_decoder
 
 from snugfit import NonFiniteError, SnugfitError
-from snugfit.step.micro_batches import Divider
+from snugfit.step.micro_batches import MicroBatcher
 from snugfit.training.optimization import Rates
 from snugfit.training.preparing import prepare
 from snugfit.training.run_folder import read_run
@@ -39,7 +39,7 @@ def test_the_losses_are_those_of_a_plain_peft_loop(settings, options):
 
 def test_paging_and_micro_batches_change_no_loss(settings, monkeypatch):
     # In so small a model, no piece saves enough to be chosen.
-    monkeypatch.setattr(Divider, "_fewest", lambda *_: 4)
+    monkeypatch.setattr(MicroBatcher, "_fewest", lambda *_: 4)
     job = settings(epochs=2, lr=0.02, batch_size=5, budget="min")
     _, said = run(job)
     assert "into 3 micro-batches" in said

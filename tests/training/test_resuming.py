@@ -14,15 +14,14 @@ from tiny_hub import save_model, sums, tiny_decoder, write_rows
 
 import snugfit
 from snugfit import SnugfitError, SnugfitWarning
-from snugfit.checkpoint import stored
-from snugfit.models import seals
-from snugfit.models.references import resolve
-from snugfit.runtime import timing
-from snugfit.runtime.optimizers import Updater
-from snugfit.step import plan_cache
-from snugfit.training.course import fixed_settings
+from snugfit.checkpoint import save_load
+from snugfit.compiler import autotuning, disk_cache
+from snugfit.models import manifests
+from snugfit.models.model_reference import resolve
+from snugfit.runtime.optimizers.updater import Updater
 from snugfit.training.evaluation import Evaluator
 from snugfit.training.optimization import Rates
+from snugfit.training.run_identity import fixed_settings
 from snugfit.training.verification import verify
 
 ROOT = Path(__file__).parents[2]
@@ -81,20 +80,20 @@ def test_interrupted_and_moved_a_run_goes_on_bit_for_bit(settings, tmp_path, opt
     assert {finding.verdict for finding in verify(broken.out, None)} == {"ok"}
 
 
-def test_the_same_job_repeats_its_choices_whatever_timing_says(settings, tmp_path, monkeypatch):
+def test_the_same_job_repeats_its_numerics_whatever_timing_says(settings, tmp_path, monkeypatch):
     model = str(save_model(tmp_path / "wide", tiny_decoder(hidden_size=128, num_hidden_layers=1)))
 
     def kernels(name, favourite):
-        for path in plan_cache.folder().glob("[0-9a-f]*.json"):
+        for path in disk_cache.folder().glob("[0-9a-f]*.json"):
             path.unlink()
-        monkeypatch.setattr(timing, "_measured", {})
-        monkeypatch.setattr(timing, "_score", lambda cost: cost.kernel != favourite)
+        monkeypatch.setattr(autotuning, "_measured", {})
+        monkeypatch.setattr(autotuning, "_score", lambda cost: cost.kernel != favourite)
         run(job := settings(model=model, steps=1, out=tmp_path / name))
-        choices = stored.read_contents(job.out / "checkpoints/step-000001").state["choices"]
-        return set(choices["kernels"].values())
+        numerics = save_load.read_contents(job.out / "checkpoints/step-000001").state["choices"]
+        return set(numerics["kernels"].values())
 
     assert kernels("first", "onednn") == kernels("second", "plain") == {"onednn"}
-    next(plan_cache.folder().glob("job-*")).write_text("{")
+    next(disk_cache.folder().glob("job-*")).write_text("{")
     with pytest.warns(SnugfitWarning, match="so it is made again"):
         assert kernels("third", "plain") == {"plain"}
 
@@ -269,7 +268,7 @@ def test_a_later_step_takes_the_place_of_a_damaged_best(settings, tmp_path, monk
     with pytest.warns(SnugfitWarning, match="set-aside-step-000001"):
         _, said = run(job, damage)
     assert "Step 2 had the lowest" in said
-    assert resolve(str(job.out), best=True).seal.step == 2
+    assert resolve(str(job.out), best=True).manifest.step == 2
 
 
 def test_the_users_files_in_a_run_are_set_aside_and_not_overwritten(settings):
@@ -332,19 +331,19 @@ def test_a_result_is_on_the_disk_before_it_is_sealed(tmp_path, monkeypatch):
     (tmp_path / "weights").touch()
     flushed = []
     monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.append(os.fstat(descriptor).st_ino))
-    seals.write_seal(tmp_path, seals.Seal())
+    manifests.write_manifest(tmp_path, manifests.Manifest())
     assert flushed[0] == (tmp_path / "weights").stat().st_ino
 
 
 def test_a_setting_may_change_on_resuming_only_if_it_is_known_to_be_harmless(settings):
     of_the_machine = "device budget host_budget threads scratch cache worker_timeout"
-    of_the_course = "out steps epochs max_minutes save_every save_minutes keep monitor_every"
-    of_the_course += " eval_every"
+    of_the_identity = "out steps epochs max_minutes save_every save_minutes keep monitor_every"
+    of_the_identity += " eval_every"
     # What these lead to is compared instead.
     of_the_inputs = "model base revision trust_remote_code task data eval eval_limit"
     of_the_inputs += " encoding separator sheet skip_bad_rows chat_template"
     free = {field.name for field in fields(settings())} - fixed_settings(settings()).keys()
-    known = f"{of_the_machine} {of_the_course} {of_the_inputs}".split()
+    known = f"{of_the_machine} {of_the_identity} {of_the_inputs}".split()
     assert {name for name in free if not name.endswith("_field")} == {*known}
 
 

@@ -10,9 +10,9 @@ from runs import run, settings_in
 from tiny_hub import TEMPLATE, byte_tokenizer, sums, tiny_decoder, write_rows
 
 import snugfit
-from snugfit.models import exporting, stopping
-from snugfit.models.references import resolve
-from snugfit.training import keeper
+from snugfit.models import export, stop_tokens
+from snugfit.models.model_reference import resolve
+from snugfit.training import checkpoint_manager
 
 END = 257
 
@@ -34,7 +34,7 @@ def test_a_result_and_its_export_stop_at_an_end_that_is_not_the_eos(tmp_path, fu
     _, said = run(settings)
     assert "never taught" not in said
     (merged := tmp_path / "merged").mkdir()
-    exporting.export(resolve(str(settings.out), None), merged, True, torch.float32, None)
+    export.export(resolve(str(settings.out), None), merged, True, torch.float32, None)
     assert snugfit.load(settings.out).generation_config.eos_token_id == [0, END]
     assert transformers.AutoConfig.from_pretrained(merged).eos_token_id == [0, END]
     assert ("generation_config=" in said) != full
@@ -50,7 +50,7 @@ def test_an_end_that_was_never_trained_is_learned_through_the_head(tmp_path):
     _, said = run(settings := make(model=model, steps=3, lr=0.01))
     assert "Resuming" in said
     (merged := tmp_path / "merged").mkdir()
-    exporting.export(resolve(str(settings.out), None), merged, True, torch.float32, None)
+    export.export(resolve(str(settings.out), None), merged, True, torch.float32, None)
     whole, ids = transformers.AutoModelForCausalLM.from_pretrained(merged), torch.tensor([[5, 6]])
     assert not torch.equal(*whole.lm_head.weight[END:])
     torch.testing.assert_close(whole(ids).logits, snugfit.load(settings.out)(ids).logits)
@@ -80,7 +80,7 @@ def test_such_an_end_is_refused_where_the_head_stays_frozen(tmp_path):
 def test_only_rows_like_a_reserved_one_count_as_untrained():
     head = torch.randn(300, 16)
     head[11], head[12] = head[13], 0
-    assert stopping.untrained(head, [10, 11, 12], [10, 11, 12, 13]) == [11, 12]
+    assert stop_tokens.untrained(head, [10, 11, 12], [10, 11, 12, 13]) == [11, 12]
 
 
 def test_a_base_model_gets_a_template_that_is_saved_with_the_result(tmp_path):
@@ -103,16 +103,16 @@ def test_by_default_an_answer_is_cut_only_at_the_models_context(tmp_path):
 
 @pytest.fixture
 def begun_earlier(tmp_path, monkeypatch):
-    make, course_of = settings_in(tmp_path), keeper._course_of
+    make, identity_of = settings_in(tmp_path), checkpoint_manager._identity_of
 
     def as_recorded_then(job):
-        course = course_of(job)
-        del course.data["reading"]
-        course.data["digest"] = "of other labels"
-        return course
+        identity = identity_of(job)
+        del identity.data["reading"]
+        identity.data["digest"] = "of other labels"
+        return identity
 
     with monkeypatch.context() as patch:
-        patch.setattr(keeper, "_course_of", as_recorded_then)
+        patch.setattr(checkpoint_manager, "_course_of", as_recorded_then)
         run(make(steps=2))
     return make
 

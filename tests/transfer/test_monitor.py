@@ -308,7 +308,7 @@ def test_sums_in_pieces_are_those_of_the_whole(shape, offset):
     readings, moments, sums = reductions.Readings(), [], []
     readings.moments(tensor, moments.append)
     readings.absolute_sum(-tensor, sums.append)
-    found, whole = sum(moments, reductions.Moments()), tensor.double()
+    found, whole = sum(moments, reductions.RunningMoments()), tensor.double()
     assert found.squares / found.count == pytest.approx(whole.var(correction=0).item(), rel=1e-5)
     assert found.zeros == (tensor == 0).sum()
     assert sum(sums) == pytest.approx(whole.sum().item(), rel=1e-5)

@@ -10,9 +10,9 @@ from tiny_hub import save_model, tiny_decoder
 from torch import nn
 
 import snugfit
-from snugfit.planner import paging
-from snugfit.transfer.levels import Level
-from snugfit.transfer.settling import settled
+from snugfit.planner.passes import paging
+from snugfit.transfer.auto_freeze import settled
+from snugfit.transfer.layer_groups import Level
 
 
 def stack(count=4):

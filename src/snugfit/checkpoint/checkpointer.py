@@ -14,21 +14,28 @@ from typing import Any, Literal
 import filelock
 import torch
 
-from snugfit.arguments import require_optimizer
-from snugfit.checkpoint import encoding, optimizer_state, records, series, sharing, stored
-from snugfit.checkpoint.holders import holders_of, load_all_or_none
+from snugfit.argument_checks import require_optimizer
+from snugfit.checkpoint import (
+    checkpoint_folder,
+    distributed,
+    optimizer_state,
+    save_load,
+    state_encoding,
+    versioned_json,
+)
 from snugfit.checkpoint.model_state import Change, ModelState
-from snugfit.checkpoint.pruning import Pruner
-from snugfit.checkpoint.stored import OPTIMIZER, STATE, WEIGHTS, Checkpoint, Contents
+from snugfit.checkpoint.retention import Pruner
+from snugfit.checkpoint.save_load import OPTIMIZER, STATE, WEIGHTS, Checkpoint, Contents
+from snugfit.checkpoint.stateful_objects import holders_of, load_all_or_none
+from snugfit.compiler.numerics import Numerics
+from snugfit.distributed.process_group import Group, workers_of
 from snugfit.errors import CheckpointError, ContractError, DamageError, SnugfitWarning, UsageError
-from snugfit.folders import CHECKPOINTS_KEPT, set_aside
-from snugfit.runtime.calls import in_turn
+from snugfit.interrupts import uninterrupted
+from snugfit.kernels.calls import in_turn
+from snugfit.paths import CHECKPOINTS_KEPT, set_aside
 from snugfit.step import attachments
-from snugfit.step.choices import Choices
-from snugfit.step.signals import uninterrupted
 from snugfit.weights import scratch
-from snugfit.weights.tensor_files import can_write
-from snugfit.workers.group import Group, workers_of
+from snugfit.weights.safetensors_io import can_write
 
 
 class Checkpointer:
@@ -77,7 +84,7 @@ class Checkpointer:
         self._directory = Path(directory).absolute()
         self._pruner = Pruner(self._directory, _whole_number("keep", keep, 1))
         self._model, self._optimizer, self._workers = model, optimizer, workers_of(group)
-        self._team = sharing.Team(self._workers, model, optimizer)
+        self._team = distributed.DistributedCheckpoint(self._workers, model, optimizer)
         self._tensors = ModelState(model, [include] if isinstance(include, str) else include or ())
         self._holders = holders_of(model, scheduler, state)
         self._passed_over: list[Path] = []
@@ -85,7 +92,7 @@ class Checkpointer:
         self._scheduler_kind = None if scheduler is None else type(scheduler).__name__
         if scheduler is not None:
             # What cannot be stored is better found now than after hours of training.
-            encoding.encode(scheduler.state_dict(), "scheduler", {})
+            state_encoding.encode(scheduler.state_dict(), "scheduler", {})
 
     def save(self, step: int, *, loss: float | None = None) -> Path:
         """Returns the checkpoint's folder, once the disk has it. `loss` is for keeping the best."""
@@ -96,10 +103,12 @@ class Checkpointer:
 
     def _write(self, step: int, loss: float | None, others: list[Any]) -> str:
         (contents, tensors), directory = self._gather(step, loss, others), self._directory
-        outcome = "Earlier checkpoints are whole. " * bool(series.entries(directory))
-        with records.writing(directory, outcome), self._alone():
+        outcome = "Earlier checkpoints are whole. " * bool(checkpoint_folder.entries(directory))
+        with versioned_json.writing(directory, outcome), self._alone():
             contents, unwanted = self._meet_those_present(contents)
-            path = series.add(directory, step, lambda to: stored.write(to, contents, tensors))
+            path = checkpoint_folder.add(
+                directory, step, lambda to: save_load.write(to, contents, tensors)
+            )
             for other in unwanted:
                 set_aside(other)
             self._passed_over, self._own = [], path
@@ -115,7 +124,7 @@ class Checkpointer:
         if step is not None and step != "best":
             step = _whole_number("step", step, 0)
         workers = self._workers
-        checkpoint = workers.own("restoring", lambda: series.find(self._directory, step))
+        checkpoint = workers.own("restoring", lambda: checkpoint_folder.find(self._directory, step))
         self._team.require_same(checkpoint, self._directory)
         if checkpoint is None:
             return 0
@@ -124,7 +133,7 @@ class Checkpointer:
             with uninterrupted():
                 workers.own("restoring", in_turn(changes))
         scratch.release()
-        paths = [entry.path for entry in series.entries(self._directory)]
+        paths = [entry.path for entry in checkpoint_folder.entries(self._directory)]
         self._passed_over = paths[paths.index(checkpoint.path) + 1 :]
         self._own = checkpoint.path
         return checkpoint.contents.step
@@ -132,7 +141,7 @@ class Checkpointer:
     def _changes(self, checkpoint: Checkpoint) -> list[Change]:
         try:
             changes = self._tensors.changes(checkpoint)
-            with records.understanding(checkpoint.path / stored.RECORD_NAME):
+            with versioned_json.understanding(checkpoint.path / save_load.RECORD_NAME):
                 states, more = self._training_changes(checkpoint)
         except ContractError as error:
             raise ContractError(f"Cannot restore {checkpoint.path}. {error}") from None
@@ -143,16 +152,16 @@ class Checkpointer:
         return {
             "optimizer": self._optimizer and self._optimizer.state_dict(),
             "objects": {name: holder.get() for name, holder in self._holders.items()},
-            "choices": self._choices(),
+            "choices": self._numerics(),
         }
 
-    def _choices(self) -> dict[str, Any] | None:
-        choices = attachments.choices_of(self._model)
-        return choices.to_record() if choices and choices.conditions else None
+    def _numerics(self) -> dict[str, Any] | None:
+        numerics = attachments.numerics_of(self._model)
+        return numerics.to_record() if numerics and numerics.conditions else None
 
     def _meet_those_present(self, contents: Contents) -> tuple[Contents, list[Path]]:
         """Returns what to save, and the checkpoints that it pushes aside."""
-        listed = series.entries(self._directory)
+        listed = checkpoint_folder.entries(self._directory)
         unwanted = [entry.path for entry in listed if entry.path in self._passed_over]
         newest = next((entry for entry in reversed(listed) if entry.path not in unwanted), None)
         if newest is None or (newest.path == self._own and newest.step < contents.step):
@@ -163,7 +172,7 @@ class Checkpointer:
                 f"{contents.step}. Call restore() to go on from it, or use another folder."
             )
         try:
-            earlier = stored.read_contents(newest.path)
+            earlier = save_load.read_contents(newest.path)
         except DamageError:
             return contents, [*unwanted, newest.path]
         if newest.path == self._own:
@@ -182,7 +191,7 @@ class Checkpointer:
     def _alone(self) -> Iterator[None]:
         if not self._directory.is_dir():
             self._directory.mkdir(parents=True, exist_ok=True)
-            records.flush(self._directory.parent)
+            versioned_json.flush(self._directory.parent)
         try:
             with filelock.FileLock(self._directory / ".lock", timeout=0):
                 yield
@@ -206,17 +215,19 @@ class Checkpointer:
         gradients = {n: p.grad for n, p in named.items() if p.is_leaf and p.grad is not None}
 
         def encoded(objects: Mapping[str, Any]) -> dict[str, Any]:
-            return {n: encoding.encode(found, n, tensors[STATE]) for n, found in objects.items()}
+            return {
+                n: state_encoding.encode(found, n, tensors[STATE]) for n, found in objects.items()
+            }
 
         state: dict[str, Any] = {
             "objects": encoded({name: holder.get() for name, holder in self._holders.items()}),
             "scheduler_kind": self._scheduler_kind,
-            "gradients": encoding.encode(gradients, "the gradients", tensors[STATE]),
-            "choices": self._choices(),
+            "gradients": state_encoding.encode(gradients, "the gradients", tensors[STATE]),
+            "choices": self._numerics(),
         }
         if others:
             own = [{"objects": encoded(o["objects"]), "choices": o["choices"]} for o in others]
-            state[sharing.WORKERS] = self._team.record(own, named)
+            state[distributed.WORKERS] = self._team.record(own, named)
         return Contents(step, loss, optimizer=optimizer, state=state, **fields), tensors
 
     def _training_changes(self, checkpoint: Checkpoint) -> tuple[dict[str, Any], list[Change]]:
@@ -251,14 +262,16 @@ class Checkpointer:
                 partial(self._team.divide, contents.state, named),
             )
             changes.append(optimizer_state.optimizer_change(model, self._optimizer, *saved))
-        gradients = encoding.decode(contents.state["gradients"], tensors[STATE], lambda t: t)
+        gradients = state_encoding.decode(contents.state["gradients"], tensors[STATE], lambda t: t)
         # The workers' gradients are added up, so only one may have them.
         pending = gradients if self._workers.is_leader else {}
         changes.append(optimizer_state.gradients_change(model, named, pending))
         if own["choices"]:
-            choices = Choices.from_record(own["choices"])
-            changes.append(lambda: attachments.restore_choices(model, choices))
-        return {n: encoding.decode(objects[n], tensors[STATE]) for n in self._holders}, changes
+            numerics = Numerics.from_record(own["choices"])
+            changes.append(lambda: attachments.restore_numerics(model, numerics))
+        return {
+            n: state_encoding.decode(objects[n], tensors[STATE]) for n in self._holders
+        }, changes
 
 
 def _loss_of(given: Any) -> float | None:

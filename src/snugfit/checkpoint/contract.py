@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from snugfit.checkpoint.inventory import tensors_of
-from snugfit.checkpoint.records import too_new
+from snugfit.checkpoint.named_tensors import tensors_of
+from snugfit.checkpoint.versioned_json import too_new
 from snugfit.errors import ContractError
 from snugfit.sizes import counted
 from snugfit.weights.storage import type_name

@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
-from snugfit.checkpoint import scales
+from snugfit.checkpoint import adapter_scales
 from snugfit.checkpoint.contract import TrainableParameterContract as Contract
-from snugfit.checkpoint.inventory import Held, buffer_places, tensors_of
-from snugfit.checkpoint.stored import WEIGHTS, Checkpoint, Contents
+from snugfit.checkpoint.named_tensors import NamedTensor, buffer_places, tensors_of
+from snugfit.checkpoint.save_load import WEIGHTS, Checkpoint, Contents
 from snugfit.errors import ContractError, SnugfitWarning, UsageError
 from snugfit.graph.values import Role
 from snugfit.sizes import MIB
 from snugfit.step.attachments import make_rooms
 from snugfit.weights import fingerprints
 from snugfit.weights.fingerprints import fingerprint
+from snugfit.weights.safetensors_io import can_write, fill, stored_bytes
 from snugfit.weights.storage import FileBytes, PlainBytes, type_name
 from snugfit.weights.stored_weight import NEW_MARK, StoredWeight, replace_contents
-from snugfit.weights.tensor_files import can_write, fill, stored_bytes
 
 Change = Callable[[], object]
 _Places = Mapping[str, tuple[torch.nn.Module, str]]
@@ -36,7 +36,10 @@ class ModelState:
         self._model, held = model, tensors_of(model)
         if meta := next((name for name in held if held[name].tensor.is_meta), None):
             raise UsageError(f"{meta} is on the meta device. Load the model's weights first.")
-        self._first_contract, self._first_scales = Contract.capture(model), scales.scales_of(model)
+        self._first_contract, self._first_scales = (
+            Contract.capture(model),
+            adapter_scales.scales_of(model),
+        )
         self._stored = {name for wanted in include for name in _named(wanted, held)}
         self._stored.update(name for name in held if _is_always_stored(held[name]))
         frozen = {name: found for name, found in held.items() if name not in self._stored}
@@ -61,7 +64,7 @@ class ModelState:
             "base": {name: self._first[name] for name in rest if held[name].is_persistent},
             "scales": {
                 name: (self._first_scales.get(name, number), number)
-                for name, number in scales.scales_of(self._model).items()
+                for name, number in adapter_scales.scales_of(self._model).items()
             },
             "magnitudes": self._magnitudes,
             "rebound": list(self._rebound_buffers()),
@@ -85,7 +88,7 @@ class ModelState:
         rest = {n: found for n, found in held.items() if n not in weights and n not in rebound}
         changes = self._changes_to_base(contents, rest, places)
         changes += [partial(_set_buffer, *places[name], weights.get(name)) for name in rebound]
-        problems = scales.differences(contents.scales, self._first_scales, self._model)
+        problems = adapter_scales.differences(contents.scales, self._first_scales, self._model)
         for name in (name for name in weights if name not in rebound):
             tensor, source = held[name].tensor if name in held else None, weights[name]
             if tensor is None:
@@ -107,7 +110,7 @@ class ModelState:
                 for name, found in held.items()
                 if not found.is_buffer and found.tensor.requires_grad != (name in trainable)
             ),
-            partial(scales.put_back, contents.scales, self._model),
+            partial(adapter_scales.put_back, contents.scales, self._model),
             partial(self._stored.update, weights),
         ]
 
@@ -120,7 +123,7 @@ class ModelState:
             replace_contents(tensor, room)
 
     def _changes_to_base(
-        self, contents: Contents, rest: Mapping[str, Held], places: _Places
+        self, contents: Contents, rest: Mapping[str, NamedTensor], places: _Places
     ) -> list[Change]:
         """For the tensors that the checkpoint does not store, which must be as they first were."""
         found, changes = {name: fingerprint(h.tensor) for name, h in rest.items()}, list[Change]()
@@ -159,7 +162,7 @@ def _refuse_base(problems: list[str]) -> None:
         )
 
 
-def _first_values(frozen: Mapping[str, Held]) -> dict[str, PlainBytes]:
+def _first_values(frozen: Mapping[str, NamedTensor]) -> dict[str, PlainBytes]:
     """Those that cost little to keep, for going back to a step from before they changed."""
     found: dict[str, PlainBytes] = {}
     for name, held in frozen.items():
@@ -172,8 +175,8 @@ def _first_values(frozen: Mapping[str, Held]) -> dict[str, PlainBytes]:
     return found
 
 
-def _magnitudes(frozen: Mapping[str, Held]) -> dict[str, float]:
-    """Buffers that are not persistent are computed, and round differently on another processor."""
+def _magnitudes(frozen: Mapping[str, NamedTensor]) -> dict[str, float]:
+    """Buffers that are not persistent are computed, and round differently on another CPU."""
     sizes = {
         f"{name} {tuple(held.tensor.shape)}": float(torch.linalg.vector_norm(held.tensor, 1))
         for name, held in frozen.items()
@@ -182,11 +185,11 @@ def _magnitudes(frozen: Mapping[str, Held]) -> dict[str, float]:
     return {title: size for title, size in sizes.items() if math.isfinite(size)}
 
 
-def _is_always_stored(held: Held) -> bool:
+def _is_always_stored(held: NamedTensor) -> bool:
     return not held.is_buffer and (held.tensor.requires_grad or hasattr(held.tensor, NEW_MARK))
 
 
-def _named(wanted: str, held: Mapping[str, Held]) -> list[str]:
+def _named(wanted: str, held: Mapping[str, NamedTensor]) -> list[str]:
     """The tensor of that name, or all those in the module of that name."""
     found = [
         name
@@ -217,7 +220,7 @@ def _set_buffer(module: torch.nn.Module, name: str, source: FileBytes | None) ->
     setattr(module, name, source and source.read().to("cpu" if old is None else old.device))
 
 
-def _go_back(held: Held, places: _Places, first: PlainBytes) -> None:
+def _go_back(held: NamedTensor, places: _Places, first: PlainBytes) -> None:
     if isinstance(first, FileBytes):
         put_back(held.tensor, first)
     elif (held.tensor.shape, held.tensor.dtype) == (first.shape, first.dtype):

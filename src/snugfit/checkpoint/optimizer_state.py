@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from snugfit.checkpoint import encoding
-from snugfit.checkpoint.inventory import tensors_of
+from snugfit.checkpoint import state_encoding
+from snugfit.checkpoint.distributed import joined_state
 from snugfit.checkpoint.model_state import Change, put_back
-from snugfit.checkpoint.sharing import joined_state
+from snugfit.checkpoint.named_tensors import tensors_of
 from snugfit.errors import ContractError
 from snugfit.graph.values import Role
-from snugfit.runtime.optimizers import parameters_of
+from snugfit.runtime.optimizers.updater import parameters_of
 from snugfit.step.attachments import make_rooms
 from snugfit.weights import fingerprints
+from snugfit.weights.safetensors_io import fill
 from snugfit.weights.storage import FileBytes
-from snugfit.weights.tensor_files import fill
 
 _OUTSIDE = "(outside the model) "
 
@@ -51,8 +51,8 @@ def encode(
     return {
         "kind": type(optimizer).__name__,
         "names": _names_by_group(optimizer, named),
-        "state_dict": encoding.encode(state, "optimizer.state_dict()", tensors),
-        "outside": encoding.encode(outside, "a parameter of the optimizer", tensors),
+        "state_dict": state_encoding.encode(state, "optimizer.state_dict()", tensors),
+        "outside": state_encoding.encode(outside, "a parameter of the optimizer", tensors),
     }
 
 
@@ -73,7 +73,7 @@ def optimizer_change(
     free = named.keys() - {name for group in groups for name in group}
     added = [group for group in record["names"][len(groups) :] if free.issuperset(group)]
     groups += added
-    outside = encoding.decode(record["outside"], tensors, lambda source: source)
+    outside = state_encoding.decode(record["outside"], tensors, lambda source: source)
     if problems := _differences(optimizer, groups, record) or [
         f"{name} had the shape {source.shape}"
         for name, source in outside.items()
@@ -82,7 +82,7 @@ def optimizer_change(
         raise ContractError(
             f"The optimizer differs:\n{fingerprints.listed(problems)}Make it as it was."
         )
-    saved = encoding.decode(record["state_dict"], tensors, lambda source: source)
+    saved = state_encoding.decode(record["state_dict"], tensors, lambda source: source)
     states = _states_by_parameter(saved, record["names"], groups, named)
     kept = dict(compress(states.items(), is_own(list(states))))
     if len(kept) < len(states):
@@ -97,7 +97,7 @@ def optimizer_change(
     rooms = _rooms(model, Role.OPTIMIZER_STATE, [(p, state[key]) for p, state, key in large])
     sources = [state[key] for _, state, key in large]
     for (parameter, state, key), room in zip(large, rooms, strict=True):
-        # One on disk is the host's, and loading would bring it to its parameter's card.
+        # One on disk is the host's, and loading would bring it to its parameter's GPU.
         state[key] = room if room.device == parameter.device else room.new_empty(0)
     saved = _read_rest(saved)
 

@@ -27,10 +27,10 @@ from snugfit.cli.options import (
     with_options_of,
 )
 from snugfit.cli.sections import InSections
-from snugfit.data.escapes import escaped
+from snugfit.data.terminal_escaping import escaped
 from snugfit.errors import BudgetError, SnugfitError, UsageError
+from snugfit.interrupts import TERMINATIONS
 from snugfit.sizes import MIB, format_size, parse_rate
-from snugfit.step.signals import TERMINATIONS
 from snugfit.training import settings as defaults
 
 _HELP_FLAGS = ["-h", "--help"]
@@ -152,18 +152,18 @@ def summary(
 ) -> None:
     """Show a model's layers, parameters and bytes. It needs only the model's config.json."""
     with libraries.loading():
-        from snugfit.models import inspection
-        from snugfit.models.sources import TRUSTS_REMOTE_CODE, Source
+        from snugfit.models import meta_model
+        from snugfit.models.model_files import TRUSTS_REMOTE_CODE, Source
         from snugfit.summary.model_summary import ModelSummary
 
     libraries.show_warnings(libraries.say_aside)
     TRUSTS_REMOTE_CODE.set(trust_remote_code)
     targets = layer_names(lora_targets)
     rank = lora or (defaults.LORA_RANK if lora_targets else None)
-    opened = inspection.open_to_inspect(Source(_folder_of(model), revision), rank, targets)
+    opened = meta_model.open_to_inspect(Source(_folder_of(model), revision), rank, targets)
     batch = None
     if batch_size or max_length:
-        batch = inspection.sample_batch(opened, batch_size or 1, max_length, defaults.MAX_LENGTH)
+        batch = meta_model.sample_batch(opened, batch_size or 1, max_length, defaults.MAX_LENGTH)
     found = ModelSummary.from_module(opened, batch)
     print(json.dumps(found.to_dict()) if as_json else found.table(depth))
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TextIO
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from snugfit.data.escapes import escaped
+from snugfit.data.terminal_escaping import escaped
 from snugfit.sizes import MIB, format_size
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from snugfit.collector import collector_paused
-from snugfit.data.escapes import escaped
+from snugfit.data.terminal_escaping import escaped
 from snugfit.errors import SnugfitWarning
+from snugfit.garbage_collection import collector_paused
 
 
 def say(text: str) -> None:

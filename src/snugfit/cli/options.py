@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from snugfit.data import hub
-from snugfit.data.sources import check_data
+from snugfit.data import hub_datasets
+from snugfit.data.dataset_files import check_data
 from snugfit.errors import UsageError
 from snugfit.names import LAYER_DECAY, StrategyName, TaskName
 from snugfit.training import settings as defaults
@@ -154,8 +154,8 @@ def _frozen(opening: dict[str, Any]) -> dict[str, Any]:
 
 def located(path: Path, config: str | None, split: str | None, usual: str) -> Path:
     """The path itself, or the folder that a Hugging Face data set has been fetched to."""
-    if hub.is_name(path):
-        return hub.fetched(path.as_posix(), config, split or usual)
+    if hub_datasets.is_name(path):
+        return hub_datasets.fetched(path.as_posix(), config, split or usual)
     if split:
         raise UsageError(f"A split is for a Hugging Face data set, and {path} is not one.")
     return path
@@ -359,12 +359,13 @@ def job_settings(
     given["labels"] = tuple(filter(None, map(str.strip, (labels or "").split(","))))
     given["eval"] = eval or (data if eval_split else None)
     settings = Settings(**given, **_frozen(opening))
-    if dataset_config and not any(map(hub.is_name, filter(None, (data, eval)))):
+    if dataset_config and not any(map(hub_datasets.is_name, filter(None, (data, eval)))):
         raise UsageError("--dataset-config is for a Hugging Face data set, and none is named.")
     settings = replace(
         settings,
-        data=data and located(data, dataset_config, split, hub.TRAINING),
-        eval=settings.eval and located(settings.eval, dataset_config, eval_split, hub.HELD_OUT),
+        data=data and located(data, dataset_config, split, hub_datasets.TRAINING),
+        eval=settings.eval
+        and located(settings.eval, dataset_config, eval_split, hub_datasets.HELD_OUT),
     )
     for path in filter(None, (settings.data, settings.eval)):
         check_data(path, settings.reading)

@@ -16,8 +16,8 @@ from snugfit.cli.options import (
     option,
     with_options_of,
 )
-from snugfit.data.escapes import escaped
-from snugfit.data.showing import LEGEND
+from snugfit.data.example_display import LEGEND
+from snugfit.data.terminal_escaping import escaped
 from snugfit.sizes import counted
 
 

@@ -22,10 +22,10 @@ from snugfit.cli.options import (
     trial_settings,
     with_options_of,
 )
-from snugfit.data import hub
-from snugfit.data.sources import check_data
+from snugfit.data import hub_datasets
+from snugfit.data.dataset_files import check_data
 from snugfit.errors import UsageError
-from snugfit.graph.packing import check_bits
+from snugfit.graph.quantized_layout import check_bits
 from snugfit.sizes import format_size
 from snugfit.training.settings import MAX_LENGTH
 
@@ -86,8 +86,8 @@ def quantize(
         raise UsageError("--samples needs a file to take them from: --data FILE.")
     groups = _group_size(group_size)
     trial.require_suits("generation")
-    data = data and located(data, dataset_config, None, hub.TRAINING)
-    eval = eval and located(eval, dataset_config, None, hub.HELD_OUT)
+    data = data and located(data, dataset_config, None, hub_datasets.TRAINING)
+    eval = eval and located(eval, dataset_config, None, hub_datasets.HELD_OUT)
     for path in filter(None, (data, eval)):
         check_data(path, trial.reading)
     from snugfit.training.run_folder import check_out
@@ -97,7 +97,7 @@ def quantize(
     with libraries.loading():
         from snugfit import system
         from snugfit.cli.console import ConsoleReporter
-        from snugfit.models.quantizing import size_in_bytes
+        from snugfit.models.quantize import size_in_bytes
         from snugfit.quantization.calibration import calibration_named
         from snugfit.quantization.scheme import Scheme
         from snugfit.training.quantizing import Samples, quantize_model

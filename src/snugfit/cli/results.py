@@ -16,7 +16,7 @@ from snugfit.cli.options import (
     option,
 )
 from snugfit.errors import CheckpointError, UsageError
-from snugfit.folders import REPORT_NAME
+from snugfit.paths import REPORT_NAME
 from snugfit.sizes import format_size
 from snugfit.training.settings import budget_in_bytes
 
@@ -60,23 +60,23 @@ def export(
     with libraries.loading():
         import torch
 
-        from snugfit.models import exporting, references, sources
+        from snugfit.models import export, model_files, model_reference
         from snugfit.models.tasks import Task
 
     libraries.show_warnings(print)
-    sources.TRUSTS_REMOTE_CODE.set(trust_remote_code)
-    reference = references.resolve(run, best=best, base=base)
+    model_files.TRUSTS_REMOTE_CODE.set(trust_remote_code)
+    reference = model_reference.resolve(run, best=best, base=base)
     merge = kind == "merged" or (kind is None and reference.adapter is None)
-    original = exporting.original_base(reference) if original_base else None
+    original = export.original_base(reference) if original_base else None
     with holding(out, resumable=False) as folder:
         nbytes = folder.publish(
-            lambda to: exporting.export(
+            lambda to: export.export(
                 reference, to, merge, getattr(torch, dtype), budget_bytes, for_base=original
             )
         )
-    step = "" if reference.seal.step is None else f" of step {reference.seal.step:,}"
-    task = Task.of(sources.load_config(reference.whole), reference.seal.usage)
-    opener = exporting.how_to_open(str(out), merge, dtype, original or reference.whole, task)
+    step = "" if reference.manifest.step is None else f" of step {reference.manifest.step:,}"
+    task = Task.of(model_files.load_config(reference.whole), reference.manifest.usage)
+    opener = export.how_to_open(str(out), merge, dtype, original or reference.whole, task)
     print(
         f"Wrote the {'model' if merge else 'adapter'}{step} to {out}: {format_size(nbytes)} in "
         f"{dtype}. Open it with\n{opener}"
@@ -114,7 +114,7 @@ def verify(
 ) -> None:
     """Check a run, a checkpoint or an export for damage. Its base is checked too."""
     with libraries.loading():
-        from snugfit.models.sources import TRUSTS_REMOTE_CODE
+        from snugfit.models.model_files import TRUSTS_REMOTE_CODE
         from snugfit.training import verification
 
     TRUSTS_REMOTE_CODE.set(trust_remote_code)

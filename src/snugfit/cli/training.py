@@ -7,11 +7,11 @@ from pathlib import Path
 
 from snugfit.cli import libraries
 from snugfit.cli.console import ConsoleReporter
+from snugfit.distributed.process_group import Workers
+from snugfit.distributed.torchrun import joined
 from snugfit.errors import SnugfitError, WorkerError
 from snugfit.training import loop
 from snugfit.training.settings import Settings
-from snugfit.workers.group import Workers
-from snugfit.workers.joining import joined
 
 
 def train(settings: Settings) -> None:

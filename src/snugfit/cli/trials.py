@@ -21,9 +21,9 @@ from snugfit.cli.options import (
     trial_settings,
     with_options_of,
 )
-from snugfit.data import hub
-from snugfit.data.escapes import escaped
-from snugfit.data.sources import check_data
+from snugfit.data import hub_datasets
+from snugfit.data.dataset_files import check_data
+from snugfit.data.terminal_escaping import escaped
 from snugfit.errors import UsageError
 from snugfit.names import TaskName, spoken
 from snugfit.sizes import counted, format_size
@@ -60,7 +60,7 @@ def evaluate(
 ) -> None:
     """Measure a model's loss, and its perplexity, accuracy or error."""
     trial = trial_settings(model, **options)
-    check_data(data := located(data, dataset_config, split, hub.HELD_OUT), trial.reading)
+    check_data(data := located(data, dataset_config, split, hub_datasets.HELD_OUT), trial.reading)
 
     with libraries.loading():
         from snugfit.cli.console import ConsoleReporter
@@ -175,7 +175,7 @@ def predict(
         raise UsageError("There is nothing to answer. Give a prompt, or --file, or pipe some in.")
 
     with libraries.loading():
-        from snugfit.models.generation import Sampling
+        from snugfit.models.generation.causal import Sampling
         from snugfit.training import classifying, trials
 
     libraries.show_warnings(libraries.say_aside)

@@ -24,7 +24,7 @@ _GROUP_MULTIPLE, _GROUP_TOKENS, _GROUP_SAVING, _MOST_GROUPS = 4, 8000, 0.08, 4
 
 
 @dataclass(frozen=True, eq=False)
-class Order:
+class BatchOrder:
     """Which examples go in which update. Each epoch's shuffle follows from the seed alone.
 
     With `groups`, a batch has examples of one group, and a group's batches are of like size.
@@ -78,7 +78,11 @@ def group_by_length(
 
 
 def choose_lengths(
-    lengths: NDArray[np.int64], order: Order, steps: int, max_length: int, most: float = math.inf
+    lengths: NDArray[np.int64],
+    order: BatchOrder,
+    steps: int,
+    max_length: int,
+    most: float = math.inf,
 ) -> list[int]:
     """The lengths to pad to: those with the least padding, at a price for each one more."""
     sampled_steps = min(steps, order.steps_per_epoch)

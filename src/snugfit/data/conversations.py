@@ -34,7 +34,7 @@ NO_MEDIA = (
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     """`written` is the arguments as JSON, as the row had them if it did."""
 
     name: str
@@ -54,7 +54,7 @@ class Message:
     content: str = ""
     reasoning: str = ""
     inline: str = ""
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ToolCall, ...] = ()
     is_learned: bool = True
     extras: Mapping[str, Any] = field(default_factory=dict)
 
@@ -194,7 +194,7 @@ class _Parts:
 
     def __init__(self, content: Any, what: str) -> None:
         self.text = self.reasoning = ""
-        self.calls: list[Call] = []
+        self.calls: list[ToolCall] = []
         self.results: list[Message] = []
         for part in content if isinstance(content, list) else [content]:
             if isinstance(part, dict) and isinstance(content, list):
@@ -218,7 +218,7 @@ class _Parts:
             raise UnusableRow(f"{what} has a part that is not text, such as an image, {NO_MEDIA}")
 
 
-def _calls(given: Any, what: str) -> list[Call]:
+def _calls(given: Any, what: str) -> list[ToolCall]:
     calls = unquoted(given, f"a call in {what}")
     try:
         return [_call(call, what) for call in ([calls] if isinstance(calls, dict) else calls)]
@@ -226,14 +226,14 @@ def _calls(given: Any, what: str) -> list[Call]:
         raise RowError(f"each tool call of {what} must have a 'function' with a 'name'.") from None
 
 
-def _call(call: Mapping[str, Any], what: str) -> Call:
+def _call(call: Mapping[str, Any], what: str) -> ToolCall:
     function = call.get("function") or call
     name = as_text(function["name"], f"a tool's name in {what}")
     given = function.get("arguments") or function.get("parameters") or {}
     identity = None if call.get("id") is None else as_text(call["id"], f"a call's id in {what}")
     if not isinstance(given, str):
-        return Call(name, given, _as_json(given), identity)
-    return Call(name, unquoted(given, f"a call in {what}"), given, identity)
+        return ToolCall(name, given, _as_json(given), identity)
+    return ToolCall(name, unquoted(given, f"a call in {what}"), given, identity)
 
 
 def _as_json(content: Any) -> str:

@@ -11,11 +11,11 @@ import torch
 from numpy.typing import NDArray
 
 from snugfit.data.batches import IGNORED, Batch, fitting_length
-from snugfit.data.examples import Examples
+from snugfit.data.causal_examples import CausalExamples
 
 
-class Packed(Examples):
-    def __init__(self, examples: Examples, max_length: int, seed: int) -> None:
+class PackedExamples(CausalExamples):
+    def __init__(self, examples: CausalExamples, max_length: int, seed: int) -> None:
         vars(self).update(vars(examples))
         sizes = examples.lengths()
         owners, rooms, count = np.zeros(len(sizes), np.int64), list[tuple[int, int]](), 0

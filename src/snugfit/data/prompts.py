@@ -7,16 +7,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from snugfit.data import files, layouts
+from snugfit.data import field_detection
 from snugfit.data.conversations import Conversation, Message
-from snugfit.data.exchanges import source_of
-from snugfit.data.files import Reading
+from snugfit.data.dataset_files import DataFiles
+from snugfit.data.formats import files
+from snugfit.data.formats.files import ReadOptions
 from snugfit.data.rows import Place, RowError, is_unicode
-from snugfit.data.sources import Data
-from snugfit.data.tokens import Encoder
+from snugfit.data.seq2seq_examples import source_of
+from snugfit.data.tokenization import RowEncoder
 from snugfit.errors import UsageError
 
-FieldsOf = Callable[[Data], layouts.Fields]
+FieldsOf = Callable[[DataFiles], field_detection.Fields]
 """Gives the fields that are not to be detected."""
 
 _STANDARD_INPUT, _PIPE = "-", "The standard input"
@@ -39,7 +40,7 @@ class Prompt:
 def read_prompts(
     inputs: Sequence[str],
     file: Path | None,
-    reading: Reading,
+    reading: ReadOptions,
     fields_of: FieldsOf,
     say: Callable[[str], None],
 ) -> list[Prompt]:
@@ -49,12 +50,14 @@ def read_prompts(
         for number, text in enumerate(inputs, start=1)
     ]
     if file is not None and str(file) != _STANDARD_INPUT:
-        prompts += _of_data(Data.at(file, reading, held_out=True), fields_of, say)
+        prompts += _of_data(DataFiles.at(file, reading, held_out=True), fields_of, say)
     elif file is not None or (not inputs and is_piped()):
         with tempfile.TemporaryDirectory() as folder:
             (copy := Path(folder, "input")).write_bytes(given := _standard_bytes())
             try:
-                found = _of_data(Data.at(copy, reading), fields_of, say) if given.strip() else []
+                found = (
+                    _of_data(DataFiles.at(copy, reading), fields_of, say) if given.strip() else []
+                )
             except UsageError as error:
                 raise UsageError(str(error).replace(str(copy), _PIPE)) from None
             prompts += [Prompt(p.place.replace(str(copy), _PIPE), p.talk) for p in found]
@@ -75,20 +78,20 @@ def _standard_input() -> str:
     return _standard_bytes().decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
 
 
-def _of_data(data: Data, fields_of: FieldsOf, say: Callable[[str], None]) -> list[Prompt]:
-    fields, ledger, found = fields_of(data), data.ledger(), []
+def _of_data(data: DataFiles, fields_of: FieldsOf, say: Callable[[str], None]) -> list[Prompt]:
+    fields, row_log, found = fields_of(data), data.row_log(), []
     if data.is_text and fields:
         raise UsageError(f"{data.path} is plain text, so it has no fields to name.")
     for path in data.files if data.is_text else ():
         for number, line in files.lines(path, data.reading):
-            with ledger.guarding(place := Place(path, number)):
+            with row_log.guarding(place := Place(path, number)):
                 if fault := files.fault_in(line, data.reading):
                     raise fault
                 found += [_asked(str(place), line.rstrip("\n"))] if line.strip() else []
     for row in () if data.is_text else data.rows():
-        with ledger.guarding(row.place):
-            found.append(Prompt(str(row.place), layouts.read_question(row.fields, fields)))
-    if remarks := ledger.remarks("") + data.remarks():
+        with row_log.guarding(row.place):
+            found.append(Prompt(str(row.place), field_detection.read_question(row.fields, fields)))
+    if remarks := row_log.remarks("") + data.remarks():
         say(f"Inputs:{remarks}")
     return found
 
@@ -112,7 +115,7 @@ def with_system(prompt: Prompt, system: str | None) -> Prompt:
 
 
 def encode_prompt(
-    prompt: Prompt, encoder: Encoder, chat: bool | None, layout: str | None
+    prompt: Prompt, encoder: RowEncoder, chat: bool | None, layout: str | None
 ) -> list[int]:
     """Written as training writes a row, for data of the `layout` that the model was trained on."""
     if chat and not encoder.writer:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from snugfit.data.escapes import escaped
+from snugfit.data.terminal_escaping import escaped
 from snugfit.errors import UsageError
 from snugfit.sizes import MIB, counted
 
@@ -80,7 +80,7 @@ def _on_separators(row: Row) -> str:
     return " If that is several columns, give --separator." * is_joined
 
 
-class Tally:
+class PlaceCount:
     """How many rows, and where the first few were."""
 
     def __init__(self, places: Iterable[Place] = ()) -> None:
@@ -103,12 +103,12 @@ class Tally:
         return ", ".join(texts) + ", ..." * (self.count > len(texts))
 
 
-class Ledger:
+class RowLog:
     """A bad row stops the command, unless it `skips` them."""
 
     def __init__(self, named: Path, skips: bool) -> None:
         self._named, self._skips = named, skips
-        self.dropped, self._skipped, self._first_fault = Tally(), Tally(), ""
+        self.dropped, self._skipped, self._first_fault = PlaceCount(), PlaceCount(), ""
 
     @contextmanager
     def guarding(self, place: Place) -> Iterator[None]:

@@ -1,1 +1,1 @@
-"""All that differs between the processor and a graphics card, behind one interface."""
+"""All that differs between the CPU and a GPU, behind one interface."""

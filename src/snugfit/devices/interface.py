@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from snugfit.devices.graph_pool import GraphPool
+from snugfit.devices.cuda_graphs import GraphPool
 from snugfit.graph.values import Tier
 
 Work = Callable[[], object]
@@ -16,7 +16,7 @@ Mover = Callable[[int, memoryview], None]
 """Fills these bytes, or takes them, at an offset."""
 
 
-class Block(Protocol):
+class MemoryBlock(Protocol):
     """The memory of an arena. Unless it `can_discard`, it is freed only as a whole."""
 
     can_discard: bool
@@ -98,7 +98,7 @@ class Device(ABC):
         """Inside, memory falls only by `trim`."""
 
     @abstractmethod
-    def block(self, nbytes: int) -> Block: ...
+    def block(self, nbytes: int) -> MemoryBlock: ...
 
     @abstractmethod
     def upload(self, read: Mover, out: torch.Tensor) -> None:

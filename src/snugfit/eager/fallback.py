@@ -12,16 +12,16 @@ from pathlib import Path
 
 import torch
 
-from snugfit.eager.departures import Departure
-from snugfit.eager.parts import Part, departure
-from snugfit.eager.tape import Folder
-from snugfit.eager.trials import Trials
-from snugfit.eager.whole import Whole, as_whole
+from snugfit.eager.guard_failures import GuardFailure
+from snugfit.eager.opaque_modules import OpaqueModule, failure
+from snugfit.eager.saved_tensors import Folder
+from snugfit.eager.trial_runs import TrialRunner
+from snugfit.eager.whole_step import EagerStep, as_whole
 from snugfit.sizes import counted
+from snugfit.tracing.dynamic_shapes import DynamicShape
+from snugfit.tracing.graph_breaks import Stack, Untraceable
 from snugfit.tracing.python_state import PythonState
-from snugfit.tracing.refusals import Stack, Untraceable
-from snugfit.tracing.tracer import Job, Trace, snapshot, trace
-from snugfit.tracing.varying import Varying
+from snugfit.tracing.tracer import Trace, TraceRequest, snapshot, trace
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,12 @@ class Fallback:
     def is_whole(self) -> bool:
         return self._whole is not None
 
-    def trace(self, job: Job, state: PythonState | None = None) -> Trace:
+    def trace(self, job: TraceRequest, state: PythonState | None = None) -> Trace:
         """`state` is a current snapshot from an earlier trace, if there is one."""
         held = (*job.model.parameters(), *job.model.buffers())
         if lazy := any(map(torch.nn.parameter.is_lazy, held)):
             self._whole = _Reason("a lazy module has yet to make its weights", may_settle=True)
-        trials = Trials(self._modules, self._reads, self._folder)
+        trials = TrialRunner(self._modules, self._reads, self._folder)
         while not self._whole:
             try:
                 before = state if state and not self._opaque else snapshot(job)
@@ -70,15 +70,17 @@ class Fallback:
         traced = as_whole(job, self._is_reversible and not lazy, self._folder)
         return traced.with_notes(*self._notes(traced))
 
-    def trace_varying(self, job: Job, varying: Varying, state: PythonState | None) -> Trace:
+    def trace_varying(
+        self, job: TraceRequest, varying: DynamicShape, state: PythonState | None
+    ) -> Trace:
         """Raises `Untraceable`, and makes nothing opaque."""
         if self._opaque:
             raise Untraceable("a part of the step runs eagerly")
-        trials = Trials(self._modules, self._reads, self._folder)
+        trials = TrialRunner(self._modules, self._reads, self._folder)
         return trace(job, varying=varying, state=state, aid=trials)
 
-    def give_way(self, error: Untraceable | Departure) -> None:
-        if isinstance(error, Departure):
+    def give_way(self, error: Untraceable | GuardFailure) -> None:
+        if isinstance(error, GuardFailure):
             error = Untraceable(error.cause, causes={error.stack: error.cause})
         self.generation += 1
         self._reads.clear()
@@ -127,15 +129,15 @@ class Fallback:
     def _family(self, module: torch.nn.Module) -> tuple[type, str]:
         return type(module), _pattern(self._paths.get(id(module), ""))
 
-    def _apart(self, job: Job, traced: Trace, trials: Trials) -> Trace:
+    def _apart(self, job: TraceRequest, traced: Trace, trials: TrialRunner) -> Trace:
         """The trace, holding for as long as the state that traced code can reach does."""
         if not self._opaque:
             return traced
         inside = (inner for module in self._modules.values() for inner in module.modules())
         outside = snapshot(job, {id(module): self._reads[id(module)] for module in inside})
-        used = {held for held in traced.slots if isinstance(held, Part)}
+        used = {held for held in traced.slots if isinstance(held, OpaqueModule)}
         causes = {
-            request.stack: departure(request, f"changes {path}, which is used outside it").cause
+            request.stack: failure(request, f"changes {path}, which is used outside it").cause
             for trial in trials.done
             for request in [trial.part.request]
             for key, path in trial.changes.items()
@@ -147,7 +149,7 @@ class Fallback:
 
     def _notes(self, traced: Trace) -> Iterator[str]:
         if self._whole:
-            (whole,) = (held for held in traced.slots if isinstance(held, Whole))
+            (whole,) = (held for held in traced.slots if isinstance(held, EagerStep))
             yield (
                 f"The whole {'first ' * self._whole.may_settle}step runs eagerly, because "
                 f"{self._whole.text}."
@@ -156,7 +158,9 @@ class Fallback:
                 yield "It cannot be tried beforehand, so the budget is not promised."
                 return
         groups: dict[tuple[_Reason, str, str], dict[str, None]] = defaultdict(dict)
-        for module in (held.request.stack[-1] for held in traced.slots if isinstance(held, Part)):
+        for module in (
+            held.request.stack[-1] for held in traced.slots if isinstance(held, OpaqueModule)
+        ):
             path = self._paths[id(module)].removeprefix("model.")
             groups[self._opaque[id(module)], type(module).__name__, _pattern(path)][path] = None
         for (reason, kind, pattern), paths in groups.items():

@@ -39,7 +39,7 @@ class _Speed(NamedTuple):
     unpacked: float
 
 
-# A middling two-core processor, and a middling card. Only the ratios matter to the planner.
+# A middling two-core CPU, and a middling GPU. Only the ratios matter to the planner.
 _SPEEDS = {
     Tier.HOST: _Speed(1.5e11, 2.5e10, 1e8, 1.2e9),
     Tier.DEVICE: _Speed(3e13, 5e11, 5e10, 2e10),

@@ -47,7 +47,7 @@ CONSUMERS = frozenset({UPDATE, ACCUMULATE, SEND})
 """The operations that end a gradient's life. The planner decides when they run."""
 
 COPIES = frozenset({READ, SPILL, RELOAD})
-"""Those that a card can run on its side stream."""
+"""Those that a GPU can run on its side stream."""
 
 STORED_ARGUMENTS = {
     DECODE: (0,),
@@ -152,13 +152,13 @@ class Operation:
         """Equal for operations that cost the same: all but which values they touch."""
         if self.name in (*CONSUMERS, RESULT, OBSERVE, CACHE):
             return (self.name, *(view.nbytes for view in self.inputs()))
-        nest = (self.args, self.kwargs, self.outputs)
-        return (self.name, map_views(nest, lambda view: (view.dtype, view.shape, view.strides)))
+        tree = (self.args, self.kwargs, self.outputs)
+        return (self.name, map_views(tree, lambda view: (view.dtype, view.shape, view.strides)))
 
 
-def views_in(nest: Any) -> list[View]:
+def views_in(tree: Any) -> list[View]:
     found = []
-    for item in nest:
+    for item in tree:
         if type(item) is View:
             found.append(item)
         elif type(item) is tuple:
@@ -166,9 +166,9 @@ def views_in(nest: Any) -> list[View]:
     return found
 
 
-def map_views(nest: Any, change: Callable[[View], Any]) -> Any:
-    if type(nest) is View:
-        return change(nest)
-    if type(nest) is tuple:
-        return tuple([map_views(item, change) for item in nest])
-    return nest
+def map_views(tree: Any, change: Callable[[View], Any]) -> Any:
+    if type(tree) is View:
+        return change(tree)
+    if type(tree) is tuple:
+        return tuple([map_views(item, change) for item in tree])
+    return tree

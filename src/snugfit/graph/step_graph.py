@@ -38,7 +38,7 @@ class Graph:
         return {value.slot for value in olds if not value.temporary}
 
     def is_on_host(self, view: View) -> bool:
-        """Whether it is there though the graph computes on a card."""
+        """Whether it is there though the graph computes on a GPU."""
         return self.tier is not Tier.HOST and self.values[view.value].tier is Tier.HOST
 
     def works_on_host(self, operation: Operation) -> bool:

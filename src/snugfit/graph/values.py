@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from snugfit.graph.packing import Packing
+from snugfit.graph.quantized_layout import Packing
 
 ITEM_BYTES = {
     **dict.fromkeys(["bool", "uint8", "int8", "float8_e4m3fn", "float8_e5m2"], 1),
@@ -20,7 +20,7 @@ ITEM_BYTES = {
 
 
 class Tier(Enum):
-    """The kind of memory that holds a value. A card's graph may compute some on the host too."""
+    """The kind of memory that holds a value. A GPU's graph may compute some on the host too."""
 
     HOST = "host"
     DEVICE = "device"
@@ -33,7 +33,7 @@ class Tier(Enum):
 
     @property
     def grain(self) -> int:
-        """How much larger the pieces of work are. A call costs a card as much, and does more."""
+        """How much larger the pieces of work are. A call costs a GPU as much, and does more."""
         return 16 if self is Tier.DEVICE else 1
 
 

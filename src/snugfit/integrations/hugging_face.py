@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from snugfit.errors import UsageError
 from snugfit.step.eval_step import EvalStep
-from snugfit.step.hosted import HostedStep
-from snugfit.tracing.code import names_reached
+from snugfit.step.trainer_step import TrainerStep
+from snugfit.tracing.bytecode import names_reached
 from snugfit.tracing.python_state import Inert, Named
 from snugfit.weights import scratch
 
@@ -25,12 +25,12 @@ _LOADERS = frozenset({"_dataloader_references_ref"})
 _SAVING = ("save_model", "_save_optimizer_and_scheduler")
 
 
-class HuggingFaceGuest(Inert):
+class HuggingFaceIntegration(Inert):
     """It takes the place of a few of the trainer's methods, and calls them from inside a step."""
 
     def __init__(self, trainer: Any, options: dict[str, Any]) -> None:
         self.options, self._trainer = options, trainer
-        self._step: HostedStep | None = None
+        self._step: TrainerStep | None = None
         self._evaluation: tuple[torch.nn.Module, EvalStep] | None = None
         self._training = _Method(trainer, "compute_loss")
         self._predicting = _Method(trainer, "prediction_step")
@@ -61,7 +61,7 @@ class HuggingFaceGuest(Inert):
         optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
         if self._step is None or self._step.optimizer is not optimizer:
             self.close()
-            self._step = HostedStep(
+            self._step = TrainerStep(
                 model, optimizer, loss_fn=self._training.for_a_step(), **self.options
             )
         weight = self._weight(kwargs.get("num_items_in_batch"))

@@ -10,10 +10,10 @@ import torch
 from snugfit import private_torch
 from snugfit.errors import SnugfitError, UsageError
 from snugfit.step.eval_step import EvalStep
-from snugfit.step.hosted import HostedStep
-from snugfit.tracing.nests import CONSTANTS
+from snugfit.step.trainer_step import TrainerStep
+from snugfit.tracing.graph_breaks import GraphBreak
 from snugfit.tracing.python_state import Inert
-from snugfit.tracing.refusals import Refusal
+from snugfit.tracing.pytree import CONSTANTS
 
 _EVALUATIONS = ("validation_step", "test_step", "predict_step")
 
@@ -22,12 +22,12 @@ class _Skipped(SnugfitError):
     """`training_step` has returned None."""
 
 
-class LightningGuest(Inert):
+class LightningIntegration(Inert):
     """It takes the place of the methods by which the trainer's strategy calls the module."""
 
     def __init__(self, trainer: Any, options: dict[str, Any]) -> None:
         self.options, self._trainer, self._view = options, trainer, _TrainerView(trainer)
-        self._step: HostedStep | None = None
+        self._step: TrainerStep | None = None
         self._evaluations: dict[str, EvalStep] = {}
         strategy = trainer.strategy
         strategy.training_step = self._train
@@ -51,7 +51,7 @@ class LightningGuest(Inert):
                 "hand, call a snugfit.TrainStep for each optimizer from training_step instead."
             )
         call = _Call(module.training_step, self._view)
-        self._step = HostedStep(module, trainer.optimizers[0], loss_fn=call.train, **self.options)
+        self._step = TrainerStep(module, trainer.optimizers[0], loss_fn=call.train, **self.options)
 
     def _train(self, batch: Any, *numbers: int) -> Any:
         trainer, step = self._trainer, self._step
@@ -118,13 +118,13 @@ class _TrainerView(Inert):
         value = getattr(self._trainer, name)
         if self.is_tracing:
             if not isinstance(value, CONSTANTS):
-                raise Refusal(f"it uses trainer.{name}", "Use it in another hook")
+                raise GraphBreak(f"it uses trainer.{name}", "Use it in another hook")
             self._read[name] = None
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self.is_tracing:
-            raise Refusal(f"it sets trainer.{name}", "Set it in another hook")
+            raise GraphBreak(f"it sets trainer.{name}", "Set it in another hook")
         setattr(self._trainer, name, value)
 
 
@@ -138,7 +138,7 @@ class _Call:
         result, logs, _ = self.evaluate(module, batch)
         if result is None:
             is_tracing = private_torch.is_fake(torch.empty(0))
-            raise Refusal("it skips a batch", "") if is_tracing else _Skipped()
+            raise GraphBreak("it skips a batch", "") if is_tracing else _Skipped()
         if not isinstance(result, Mapping):
             return result, (None, logs)
         return result.get("loss"), ({k: v for k, v in result.items() if k != "loss"}, logs)

@@ -13,15 +13,15 @@ from peft.utils.transformers_weight_conversion import (
 )
 from transformers.pytorch_utils import Conv1D
 
-from snugfit.checkpoint.inventory import tensors_of
 from snugfit.checkpoint.model_state import put_back
-from snugfit.checkpoint.stored import WEIGHTS, Checkpoint
+from snugfit.checkpoint.named_tensors import tensors_of
+from snugfit.checkpoint.save_load import WEIGHTS, Checkpoint
 from snugfit.errors import ContractError, UsageError
 from snugfit.models.loading import make_absent
-from snugfit.models.sources import Source, file_of, opening
+from snugfit.models.model_files import Source, file_of, opening
 from snugfit.weights.fingerprints import listed
+from snugfit.weights.safetensors_io import open_tensors
 from snugfit.weights.stored_weight import NEW_MARK
-from snugfit.weights.tensor_files import open_tensors
 
 WEIGHTS_NAME = "adapter_model.safetensors"
 

@@ -15,13 +15,9 @@ from accelerate import init_empty_weights
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
-from snugfit.checkpoint.stored import WEIGHTS
+from snugfit.checkpoint.save_load import WEIGHTS
 from snugfit.errors import SnugfitWarning, UsageError
-from snugfit.folders import ADAPTER_NAME
-from snugfit.models.quantized import packed_weights
-from snugfit.models.references import Reference, resolve
-from snugfit.models.saving import SOURCE_MARK, save_pretrained
-from snugfit.models.sources import (
+from snugfit.models.model_files import (
     TRUSTS_REMOTE_CODE,
     Source,
     file_of,
@@ -33,9 +29,14 @@ from snugfit.models.sources import (
     pinned,
     weight_files,
 )
-from snugfit.models.stopping import add_stops
+from snugfit.models.model_reference import ModelReference, resolve
+from snugfit.models.quantized_files import packed_weights
+from snugfit.models.saving import SOURCE_MARK, save_pretrained
+from snugfit.models.stop_tokens import add_stops
 from snugfit.models.tasks import Task
+from snugfit.paths import ADAPTER_NAME
 from snugfit.sizes import MIB, counted, format_size
+from snugfit.weights.safetensors_io import open_tensors
 from snugfit.weights.storage import FileBytes
 from snugfit.weights.stored_weight import (
     NEW_MARK,
@@ -44,7 +45,6 @@ from snugfit.weights.stored_weight import (
     absent_weight,
     replace_contents,
 )
-from snugfit.weights.tensor_files import open_tensors
 
 _NOTABLE_BYTES = MIB
 _HEADS = {
@@ -100,7 +100,7 @@ def load(
 
 
 def open_reference(
-    reference: Reference,
+    reference: ModelReference,
     auto_class: Any = None,
     dtype: torch.dtype = torch.float32,
     *,
@@ -110,8 +110,8 @@ def open_reference(
 ) -> Any:
     """`trainable` is for its adapter. Unless `fetch`, the base is not checked."""
     source, checkpoint = reference.whole, reference.checkpoint
-    if reference.adapter and reference.seal.usage.get("labels") and "num_labels" not in options:
-        task = Task.of(None, reference.seal.usage)
+    if reference.adapter and reference.manifest.usage.get("labels") and "num_labels" not in options:
+        task = Task.of(None, reference.manifest.usage)
         auto_class, options = auto_class or task.auto_class, task.changes() | options
     config = load_config(source, **options)
     if auto_class is None and reference.adapter:
@@ -124,15 +124,15 @@ def open_reference(
     if reference.adapter is None:
         tensors = checkpoint.tensors[WEIGHTS] if checkpoint else None
         model = open_model(source, config, auto_class, dtype, fetch, tensors)
-        add_stops(model, reference.seal.usage)
+        add_stops(model, reference.manifest.usage)
         return model
-    if fetch and reference.seal.base:
-        reference.seal.base.require(source, reference.name)
+    if fetch and reference.manifest.base:
+        reference.manifest.base.require(source, reference.name)
     # PEFT is slow to import, and a whole model does not need it.
     from snugfit.models.adapters import with_adapter
 
     model = open_model(source, config, auto_class, dtype, fetch)
-    add_stops(model, reference.seal.usage)
+    add_stops(model, reference.manifest.usage)
     return with_adapter(model, reference.adapter, checkpoint, trainable)
 
 
@@ -146,7 +146,7 @@ def _class_for_adapter(adapter: Source, config: Any) -> Any:
     return getattr(transformers, f"AutoModelFor{head}")
 
 
-def require_whole(model: Any, reference: Reference, may_lack_head: bool = False) -> None:
+def require_whole(model: Any, reference: ModelReference, may_lack_head: bool = False) -> None:
     """Whatever is outside the blocks and the embeddings, such as a pooler, counts as the head."""
     missing = new_parameters(model)
     if may_lack_head:

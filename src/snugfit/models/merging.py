@@ -12,9 +12,9 @@ from peft.utils.other import AuxiliaryTrainingWrapper
 
 from snugfit.errors import UsageError
 from snugfit.graph.costs import PIECE_BYTES
+from snugfit.weights.safetensors_io import Computed, stored_bytes
 from snugfit.weights.storage import read_into
 from snugfit.weights.stored_weight import StoredWeight, replace_contents
-from snugfit.weights.tensor_files import Computed, stored_bytes
 
 # PEFT holds the weight, its change and their sum, and for some methods a copy more.
 _COPIES_IN_A_MERGE = 4

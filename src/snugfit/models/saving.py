@@ -9,14 +9,14 @@ import torch
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
-from snugfit.checkpoint import records
+from snugfit.checkpoint import versioned_json
 from snugfit.errors import SnugfitWarning, UsageError
-from snugfit.folders import GENERATION_NAME, QUANTIZATION_NAME, QUANTIZED_WEIGHTS_NAME
-from snugfit.models.quantized import origin_of, write_quantized
-from snugfit.models.sources import Source
+from snugfit.models.model_files import Source
+from snugfit.models.quantized_files import origin_of, write_quantized
+from snugfit.paths import GENERATION_NAME, QUANTIZATION_NAME, QUANTIZED_WEIGHTS_NAME
+from snugfit.weights.safetensors_io import write_tensors
 from snugfit.weights.storage import FileBytes, WeightsFile, plain_bytes
 from snugfit.weights.stored_weight import StoredWeight, packed_of
-from snugfit.weights.tensor_files import write_tensors
 
 WEIGHTS_NAME = "model.safetensors"
 SOURCE_MARK = "_snugfit_source"
@@ -47,7 +47,7 @@ def save_pretrained(model: Any, save_directory: str | os.PathLike[str], **option
     if is_packed:
         write_quantized(folder, as_saved(model, tensors), _origin(model))
     else:
-        with records.replacing(folder / WEIGHTS_NAME) as partial:
+        with versioned_json.replacing(folder / WEIGHTS_NAME) as partial:
             write_tensors(partial, as_saved(model, tensors))
     model.config.dtype = model.dtype
     save_configuration(model, folder)

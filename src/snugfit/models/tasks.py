@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from snugfit.models.sources import has_class
+from snugfit.models.model_files import has_class
 from snugfit.names import TEXT_LABELLING, TaskName
 from snugfit.weights.stored_weight import NEW_MARK
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.planner.problem import Problem
+from snugfit.planner.search.problem import Problem
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from dataclasses import replace
 from snugfit.errors import BudgetError
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import Cost, Costs
+from snugfit.graph.io_traffic import block_product, block_read, decodes
 from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph
-from snugfit.graph.transfers import block_product, block_read, decodes
 from snugfit.graph.values import Role, Tier
 from snugfit.planner.config import MemoryOptimizationConfig
-from snugfit.planner.passes import run_passes, unplanned_bytes
+from snugfit.planner.passes.sequence import run_passes, unplanned_bytes
 from snugfit.planner.plan import Plan, Recipe
-from snugfit.planner.search import Search
+from snugfit.planner.search.budget_search import Search
 from snugfit.planner.verifier import verify
 from snugfit.sizes import MIB, Limit, format_size
 
@@ -68,10 +68,10 @@ class Planner:
         """A row costs less in a larger tile, whatever noise in the timings says."""
         found = dict(costs)
         for loop in (operation.body for operation in self.graph.operations if operation.body):
-            choices = sorted(loop.tile_choices)
-            for family in zip(*(loop.tile(rows).operations for rows in choices), strict=True):
+            numerics = sorted(loop.tile_choices)
+            for family in zip(*(loop.tile(rows).operations for rows in numerics), strict=True):
                 row_seconds = math.inf
-                for rows, operation in zip(map(int, choices), family, strict=True):
+                for rows, operation in zip(map(int, numerics), family, strict=True):
                     is_streamed = operation.name == ops.STREAMED
                     key = (block_product(operation) if is_streamed else operation).signature()
                     if key in found:
@@ -116,7 +116,7 @@ class Planner:
         verify(plan)
         counts = {**plan.counts, "reorder": self._passed.moved, "fuse": self._passed.fused}
         return replace(
-            plan, counts=counts, unplanned_bytes=self._unplanned_bytes, thinned=self._passed.thinned
+            plan, counts=counts, unplanned_bytes=self._unplanned_bytes, pruned=self._passed.pruned
         )
 
 

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import PLAIN_KERNEL, Cost
-from snugfit.graph.transfers import Traffic
+from snugfit.graph.io_traffic import Traffic
 from snugfit.planner import allocator
 from snugfit.planner.allocator import Buffer
 from snugfit.planner.config import LEVERS, MemoryOptimizationConfig
 from snugfit.planner.lifetimes import Timeline, lay_out_steps
-from snugfit.planner.plan import Plan, Step, Tiling
-from snugfit.planner.problem import ALIGNMENT_BYTES, Problem
+from snugfit.planner.plan import Instruction, Plan, Tiling
+from snugfit.planner.search.problem import ALIGNMENT_BYTES, Problem
 
 
 def loop_seconds(problem: Problem, index: int, tiling: Tiling) -> float:
@@ -62,7 +62,7 @@ def place_steps(
         room = workspace_at.get(position)
         tiling = tilings.get(index)
         steps.append(
-            Step(
+            Instruction(
                 index=index,
                 operation=operation.repeated() if index in seen else operation,
                 offsets={timeline.value[life]: offsets[buffer_of[life]] for life in lives},
@@ -119,7 +119,7 @@ def _reused(buffers: list[Buffer], offsets: list[int], config: MemoryOptimizatio
 def _counts(
     problem: Problem,
     timeline: Timeline,
-    steps: list[Step],
+    steps: list[Instruction],
     config: MemoryOptimizationConfig,
     reused: int,
 ) -> dict[str, int]:

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import Cost
+from snugfit.graph.io_traffic import NO_TRAFFIC, Traffic
 from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph
-from snugfit.graph.transfers import NO_TRAFFIC, Traffic
 from snugfit.graph.values import Role, Tier
 from snugfit.sizes import counted, format_breakdown, format_duration, format_size
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class Instruction:
     """One run of the graph's operation number `index`.
 
     `offsets` place the temporary values that it reads and writes. `workspace` is an offset and a
@@ -85,12 +85,12 @@ class Plan:
     The batch runs as `micro_batches` pieces, each by these steps. A `cached` plan was
     made from the decisions of an earlier search.
 
-    On a card, the peak is of its memory. `pinned_bytes` are paged to the host's, and what a step
+    On a GPU, the peak is of its memory. `pinned_bytes` are paged to the host's, and what a step
     reads and writes there counts with the files.
     """
 
     graph: Graph = field(repr=False)
-    steps: tuple[Step, ...] = field(repr=False)
+    steps: tuple[Instruction, ...] = field(repr=False)
     arena_bytes: int
     step_seconds: float
     pooled: bool = field(repr=False)
@@ -111,7 +111,7 @@ class Plan:
     tape_bytes: int = field(default=0, repr=False)
     unplanned_bytes: int = field(default=0, repr=False)
     # How many operations leave out the positions that cannot reach the loss.
-    thinned: int = field(default=0, repr=False)
+    pruned: int = field(default=0, repr=False)
     pins_spills: bool = field(default=False, repr=False)
     # The runs of steps that a GPU replays as CUDA graphs.
     segments: tuple[range, ...] = field(default=(), repr=False)
@@ -132,14 +132,14 @@ class Plan:
 
     @property
     def pinned_bytes(self) -> int:
-        lasting_bytes = sum(self.graph.bytes_of(role, Tier.PINNED) for role in _PAGED)
-        return lasting_bytes + self.spill_bytes * self.pins_spills
+        persistent_bytes = sum(self.graph.bytes_of(role, Tier.PINNED) for role in _PAGED)
+        return persistent_bytes + self.spill_bytes * self.pins_spills
 
     def redrawn(self) -> set[int]:
         """The random operations that are repeated, and so save and restore the generator."""
         return {step.index for step in self.steps if step.repeat and step.operation.random}
 
-    def uses_disk(self, step: Step) -> bool:
+    def uses_disk(self, step: Instruction) -> bool:
         if step.operation.name in (ops.SPILL, ops.RELOAD):
             return not self.pins_spills
         return any(self.graph.values[value].tier is Tier.FILE for value in step.operation.reads)
@@ -158,7 +158,7 @@ class Plan:
         """Where the memory goes."""
         return [*self.outside, (_ARENA_LABEL, self.arena_bytes)]
 
-    def all_steps(self) -> list[Step]:
+    def all_steps(self) -> list[Instruction]:
         """The steps, and those of the loops' bodies."""
         inner = [s for step in self.steps if step.tiling for s in step.tiling.body.steps]
         return [*self.steps, *inner]
@@ -171,52 +171,52 @@ class Plan:
             f"about {format_duration(self.step_seconds)} a step{' (cached)' * self.cached}",
             format_breakdown(self.parts()),
             f"Unplanned, activations and gradients would take {format_size(self.unplanned_bytes)}.",
-            *(f"  {choice}" for choice in self._choices()),
+            *(f"  {choice}" for choice in self._numerics()),
             *(f"Note: {note}" for note in (*self.graph.notes, *self.notes)),
         ]
         return "\n".join(lines)
 
-    def _choices(self) -> list[str]:
-        choices = []
+    def _numerics(self) -> list[str]:
+        numerics = []
         if self.micro_batches > 1:
-            choices.append(f"Splits the batch into {self.micro_batches} micro-batches.")
+            numerics.append(f"Splits the batch into {self.micro_batches} micro-batches.")
         if repeats := [step for step in self.steps if step.repeat]:
             seconds: dict[str, float] = defaultdict(float)
             for step in repeats:
                 seconds[_part_name(step.operation.source)] += step.cost.seconds
             dearest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:3]
-            choices.append(
+            numerics.append(
                 f"Recomputes {counted(len(repeats), 'operation')} in "
                 f"{format_duration(sum(seconds.values()))}, most of it in {', '.join(dearest)}."
             )
         else:
-            choices.append("Recomputes nothing.")
+            numerics.append("Recomputes nothing.")
         for step in self.steps:
             loop = step.operation.body
             if step.tiling and step.tiling.rows < loop.rows:
                 skips = ", and skips rows with no label" if loop.labels is not None else ""
-                choices.append(
+                numerics.append(
                     f"Runs {_part_name(step.operation.source)} and its loss {step.tiling.rows} of "
                     f"{loop.rows} rows at a time{skips}."
                 )
-        choices += [
+        numerics += [
             f"Caches on disk what {step.operation.source} gives for each example, and then leaves "
             "out the frozen layers up to there."
             for step in self.steps
             if step.operation.name == ops.CACHE
         ]
-        if self.thinned:
-            operations = counted(self.thinned, "operation")
-            choices.append(f"Runs {operations} on the one position that reaches the loss.")
+        if self.pruned:
+            operations = counted(self.pruned, "operation")
+            numerics.append(f"Runs {operations} on the one position that reaches the loss.")
         if sharing := self.sharing:
-            choices.append(
+            numerics.append(
                 f"Sums {format_size(sharing.trained_bytes)} of gradients over {sharing.workers} "
                 f"workers in {counted(sharing.buckets, 'bucket')}, and updates "
                 f"{sharing.owned_bytes / max(sharing.trained_bytes, 1):.0%} of the weights here."
             )
-        choices += self._unpacking() + self._paging()
+        numerics += self._unpacking() + self._paging()
         if self.segments:
-            choices.append(
+            numerics.append(
                 f"Replays {sum(map(len, self.segments)):,} of {len(self.steps):,} operations as "
                 f"{counted(len(self.segments), 'CUDA graph')}, from a shape's second step on."
             )
@@ -227,7 +227,7 @@ class Plan:
             "reorder": "Moves {} operations to shorten lifetimes.",
             "choose_kernels": "Runs {} operations on kernels that beat PyTorch's usual ones here.",
         }
-        return choices + [
+        return numerics + [
             text.format(self.counts[k]) for k, text in texts.items() if self.counts[k]
         ]
 
@@ -244,26 +244,26 @@ class Plan:
 
     def _paging(self) -> list[str]:
         disk = " to disk" * (self.graph.tier is Tier.DEVICE)
-        choices = [
+        numerics = [
             f"Pages {listed}{where}."
             for tier, where in ((Tier.PINNED, " to pinned host memory"), (Tier.FILE, disk))
             if (listed := self._paged_in(tier))
         ]
-        if not choices:
+        if not numerics:
             return []
         writes = (
             f"writes {format_size(self.written_bytes)}" if self.written_bytes else "writes nothing"
         )
         space = f" Scratch files take {format_size(self.scratch_bytes)}." * bool(self.scratch_bytes)
-        choices.append(f"Reads {format_size(self.read_bytes)} and {writes} in a step.{space}")
+        numerics.append(f"Reads {format_size(self.read_bytes)} and {writes} in a step.{space}")
         if aside := [step.traffic for step in self.steps if step.aside]:
             nbytes = sum(traffic.read_bytes + traffic.written_bytes for traffic in aside)
-            choices.append(f"Copies {format_size(nbytes)} of that beside the computing.")
+            numerics.append(f"Copies {format_size(nbytes)} of that beside the computing.")
         if streamed := sum(step.operation.name == ops.STREAMED for step in self.all_steps()):
-            choices.append(
+            numerics.append(
                 f"Takes a large matrix a block at a time in {counted(streamed, 'product')}."
             )
-        return choices
+        return numerics
 
     def _paged_in(self, tier: Tier) -> str:
         paged = {label: self.graph.bytes_of(role, tier) for role, label in _PAGED.items()}

@@ -10,7 +10,7 @@ from snugfit.graph import operations as ops
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.values import View
 from snugfit.planner.in_place import ELEMENT_WISE, ROW_WISE
-from snugfit.planner.plan import Plan, Step
+from snugfit.planner.plan import Instruction, Plan
 
 
 def verify(plan: Plan) -> None:
@@ -24,7 +24,7 @@ def verify(plan: Plan) -> None:
         try:
             _check_turn(graph, step, first_runs)
             _check_views(graph, step)
-            _check_lasting_values(graph, step, current)
+            _check_persistent_values(graph, step, current)
             _play(plan, step, memory)
             _play_scratch(step, scratch)
             side.play(step)
@@ -50,7 +50,7 @@ def _require(condition: object, problem: str) -> None:
         raise InvariantError(problem)
 
 
-def _check_turn(graph: Graph, step: Step, first_runs: dict[int, None]) -> None:
+def _check_turn(graph: Graph, step: Instruction, first_runs: dict[int, None]) -> None:
     original = graph.operations[step.index]
     _require(step.repeat == (step.index in first_runs), "it is wrongly marked as repeated or not")
     expected = original.repeated() if step.repeat else original
@@ -59,7 +59,7 @@ def _check_turn(graph: Graph, step: Step, first_runs: dict[int, None]) -> None:
     first_runs[step.index] = None
 
 
-def _check_views(graph: Graph, step: Step) -> None:
+def _check_views(graph: Graph, step: Instruction) -> None:
     operation = step.operation
     for view in (*operation.inputs(), *ops.views_in(operation.outputs)):
         value = graph.values[view.value]
@@ -73,7 +73,7 @@ def _check_views(graph: Graph, step: Step) -> None:
 def _takes_from_file(operation: ops.Operation, view: View) -> bool:
     if operation.body is None:
         return any(operation.args[i] is view for i in ops.STORED_ARGUMENTS.get(operation.name, ()))
-    body = operation.body.template.graph
+    body = operation.body.symbolic.graph
     return all(
         _takes_from_file(inner, used)
         for inner in body.operations
@@ -82,7 +82,7 @@ def _takes_from_file(operation: ops.Operation, view: View) -> bool:
     )
 
 
-def _play_scratch(step: Step, scratch: "_Memory") -> None:
+def _play_scratch(step: Instruction, scratch: "_Memory") -> None:
     operation = step.operation
     if operation.name == ops.SPILL:
         offset, view = operation.args
@@ -92,17 +92,19 @@ def _play_scratch(step: Step, scratch: "_Memory") -> None:
         _require(found, "it reloads what is not in the scratch file")
 
 
-def _check_lasting_values(graph: Graph, step: Step, current: set[int]) -> None:
+def _check_persistent_values(graph: Graph, step: Instruction, current: set[int]) -> None:
     for value in step.operation.reads:
-        lasting = not graph.values[value].temporary
-        _require(not lasting or value in current, "it reads a weight or buffer of another moment")
+        persistent = not graph.values[value].temporary
+        _require(
+            not persistent or value in current, "it reads a weight or buffer of another moment"
+        )
     for old, new in step.operation.overwrites:
         if not graph.values[old].temporary:
             current.remove(old)
             current.add(new)
 
 
-def _play(plan: Plan, step: Step, memory: "_Memory") -> None:
+def _play(plan: Plan, step: Instruction, memory: "_Memory") -> None:
     values, operation = plan.graph.values, step.operation
     reads = [value for value in operation.reads if values[value].temporary]
     for value in reads:
@@ -129,7 +131,7 @@ def _play(plan: Plan, step: Step, memory: "_Memory") -> None:
         memory.write(-1, offset, 1, keep=False)
 
 
-def _may_overwrite(step: Step, old: int, new: int) -> bool:
+def _may_overwrite(step: Instruction, old: int, new: int) -> bool:
     operation = step.operation
     if (old, new) in operation.overwrites:
         return True
@@ -146,10 +148,10 @@ class _SideStream:
     """Its copies follow all earlier steps and one another. Any later step may overtake them."""
 
     def __init__(self, graph: Graph) -> None:
-        self.flying: dict[int, Step] = {}
+        self.flying: dict[int, Instruction] = {}
         self._graph = graph
 
-    def play(self, step: Step) -> None:
+    def play(self, step: Instruction) -> None:
         operation = step.operation
         if operation.name == ops.AWAIT:
             _require(self.flying.pop(operation.reads[0], None), "it awaits no copy")
@@ -162,7 +164,7 @@ class _SideStream:
             for copy in self.flying.values():
                 self._check_apart(step, copy)
 
-    def _check_apart(self, step: Step, copy: Step) -> None:
+    def _check_apart(self, step: Instruction, copy: Instruction) -> None:
         operation, ((value, offset),) = step.operation, copy.offsets.items()
         is_arriving = copy.operation.name != ops.SPILL
         used = (*operation.writes, *operation.reads * is_arriving)

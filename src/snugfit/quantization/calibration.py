@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from snugfit.errors import UsageError
-from snugfit.graph.packing import check_bits
-from snugfit.quantization.grids import Grid, Lattice, grouped
+from snugfit.graph.quantized_layout import check_bits
+from snugfit.quantization.range_search import Grid, Lattice, grouped
 
 PERCENTILE = 99.9
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from snugfit.quantization.grids import Grid, Lattice
+from snugfit.quantization.range_search import Grid, Lattice
 
 _COLUMNS_IN_A_BLOCK = 64
 # As a share of the mean of the diagonal, which it is added to.

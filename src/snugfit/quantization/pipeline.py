@@ -10,24 +10,24 @@ import torch
 
 from snugfit import system
 from snugfit.errors import BudgetError, SnugfitError, UsageError, without_traceback
-from snugfit.graph.packing import PLANES
+from snugfit.graph.quantized_layout import PLANES
 from snugfit.quantization import sensitivity
+from snugfit.quantization.block_replay import BlockReplay
 from snugfit.quantization.calibration import Calibration, require_finite
-from snugfit.quantization.examples import Example
+from snugfit.quantization.calibration_examples import CalibrationExample
 from snugfit.quantization.gptq import feedback_for
+from snugfit.quantization.input_moments import MomentCollector, moment_bytes
+from snugfit.quantization.memory_budget import MemoryBudget, MemoryNeeds, find_room
+from snugfit.quantization.model_probe import ModelProbe, survey
 from snugfit.quantization.report import QuantizationReport, TensorReport
-from snugfit.quantization.room import Needs, Room, find_room
 from snugfit.quantization.rounding import Rounding, workspace_bytes
 from snugfit.quantization.scheme import Scheme
-from snugfit.quantization.shortcuts import Shortcuts
-from snugfit.quantization.statistics import Gathering, moment_bytes
-from snugfit.quantization.survey import Survey, survey
 from snugfit.quantization.targets import Target, find_targets, install, standing_in
 from snugfit.sizes import Limit, counted, format_size
-from snugfit.tracing.calling import evaluating
-from snugfit.tracing.nests import flatten
+from snugfit.tracing.model_call import evaluating
+from snugfit.tracing.pytree import flatten
+from snugfit.weights.safetensors_io import in_pieces, stored_nbytes
 from snugfit.weights.storage import AbsentFile, FileBytes, PackedBytes
-from snugfit.weights.tensor_files import in_pieces, stored_nbytes
 
 Progress = Callable[[str, float], None]
 """Takes what is being done, and the share of it that is."""
@@ -43,7 +43,7 @@ class Means:
     `held_out_loss` measures the model as it is then, and gives None if it has no loss.
     """
 
-    examples: Sequence[Example] = ()
+    examples: Sequence[CalibrationExample] = ()
     fn: Callable[[Any, Any], Any]
     held_out_loss: Callable[[], float | None] = lambda: None
     budget: Limit | None = None
@@ -90,7 +90,7 @@ class _Job:
         self._skipped_bytes = sum(stored_nbytes(held[name]) for name in self._skipped)
         self._notes: list[str] = []
         self._sensitivities: dict[Target, float] = {}
-        self._survey = Survey(Example(None))
+        self._survey = ModelProbe(CalibrationExample(None))
 
     def run(self) -> QuantizationReport:
         scheme, means, high_water_bytes = self._scheme, self._means, system.high_water_bytes()
@@ -127,7 +127,7 @@ class _Job:
             notes=list(dict.fromkeys(self._notes)),
         )
 
-    def _run_example(self, example: Example) -> Any:
+    def _run_example(self, example: CalibrationExample) -> Any:
         try:
             return self._means.fn(self._model, example.batch)
         except SnugfitError:
@@ -156,7 +156,7 @@ class _Job:
             )
         return sizes
 
-    def _begin(self, sizes: sensitivity.Sizes) -> tuple[float | None, Room]:
+    def _begin(self, sizes: sensitivity.Sizes) -> tuple[float | None, MemoryBudget]:
         """The loss so far, and the room. A refusal names a budget that is enough for both."""
         means, loss, refusals = self._means, None, []
         means.progress("measuring the loss", 0)
@@ -173,7 +173,7 @@ class _Job:
             raise max(refusals, key=lambda error: error.minimum_bytes)
         return loss, room
 
-    def _needs(self, sizes: sensitivity.Sizes) -> Needs:
+    def _needs(self, sizes: sensitivity.Sizes) -> MemoryNeeds:
         found, method, is_full = self._survey, self._scheme.method, self._is_gptq
         by_stage: dict[object, int] = {}
         largest_bytes = 0
@@ -188,7 +188,7 @@ class _Job:
         rounding_bytes = max(map(workspace_bytes, self._targets)) + largest_bytes * is_full
         output_bytes = found.block_bytes * sum(example.size for example in self._means.examples)
         result_bytes = sum(max(each.values()) for each in sizes.values())
-        return Needs(
+        return MemoryNeeds(
             working_bytes=max(int(running_bytes * _HEAP_FACTOR), rounding_bytes),
             moment_bytes=largest_bytes,
             block_moment_bytes=max(by_stage.values(), default=0),
@@ -203,7 +203,7 @@ class _Job:
         """A table that is only looked up has no inputs."""
         return not target.is_table or target in self._survey.checksums
 
-    def _ticker(self, what: str, total: float, room: Room) -> Callable[[float], None]:
+    def _ticker(self, what: str, total: float, room: MemoryBudget) -> Callable[[float], None]:
         done = 0.0
 
         def tick(amount: float) -> None:
@@ -214,15 +214,15 @@ class _Job:
 
         return tick
 
-    def _round(self, bits: Mapping[Target, int], room: Room) -> dict[Target, Rounding]:
+    def _round(self, bits: Mapping[Target, int], room: MemoryBudget) -> dict[Target, Rounding]:
         scheme = self._scheme
         records = room.records_for({t: scheme.packing(t, bits[t]) for t in bits})
         by_tensor = scheme.group_size is None
         roundings = {t: Rounding(t, records[t], scheme.method, by_tensor) for t in bits}
         watched = [t for t in bits if scheme.method.needs_data and self._is_watched(t)]
         tick = self._ticker("quantizing", sum(t.parameter.numel() for t in (*bits, *watched)), room)
-        shortcuts = Shortcuts(self._survey.blocks, self._run_example, room.folder)
-        gathering = Gathering(
+        shortcuts = BlockReplay(self._survey.blocks, self._run_example, room.folder)
+        gathering = MomentCollector(
             self._survey, shortcuts, self._means.examples, self._is_gptq, room.moment_bytes, tick
         )
         for matrices, moments in gathering(watched):
@@ -243,14 +243,14 @@ class _Job:
         return roundings
 
     def _round_to_size(
-        self, sizes: sensitivity.Sizes, room_bytes: int, room: Room
+        self, sizes: sensitivity.Sizes, room_bytes: int, room: MemoryBudget
     ) -> dict[Target, Rounding]:
         first = sensitivity.nearest_bits(sizes, room_bytes)
         roundings = self._round(first, room)
         self._sensitivities = sensitivity.measure(
             {target: roundings[target].packed for target in first},
             self._survey,
-            Shortcuts(self._survey.blocks, self._run_example, room.folder),
+            BlockReplay(self._survey.blocks, self._run_example, room.folder),
             sensitivity.sample_of(self._means.examples),
             self._ticker("measuring each tensor's effect", len(first), room),
         )

@@ -11,10 +11,10 @@ import torch
 from snugfit.graph.costs import PIECE_BYTES
 from snugfit.quantization.calibration import Calibration, grid_for
 from snugfit.quantization.gptq import Feedback, round_with_feedback
-from snugfit.quantization.grids import Grid, Lattice, grouped
-from snugfit.quantization.statistics import Moments
+from snugfit.quantization.input_moments import InputMoments
+from snugfit.quantization.range_search import Grid, Lattice, grouped
 from snugfit.quantization.targets import Target
-from snugfit.weights import codes as records
+from snugfit.weights import bit_packing as records
 from snugfit.weights.storage import FileBytes, PackedBytes
 
 _NUMBERS_IN_A_BLOCK, _FEWEST_ROWS = 2**21, 256
@@ -63,7 +63,7 @@ class Rounding:
     def output_error(self) -> float | None:
         return self._outputs.root if self._outputs.whole else None
 
-    def round(self, matrix: int, moments: Moments | None, feedback: Feedback | None) -> None:
+    def round(self, matrix: int, moments: InputMoments | None, feedback: Feedback | None) -> None:
         target, packing = self.target, self.packed.packing
         self.unseen += moments is None
         importance = None
@@ -111,7 +111,9 @@ class Rounding:
         repeated = None if importance is None else importance.repeat(len(sample))
         return grid_for(sample.view(1, -1), sample.numel(), self._lattice, self._method, repeated)
 
-    def _measure(self, block: torch.Tensor, change: torch.Tensor, moments: Moments | None) -> None:
+    def _measure(
+        self, block: torch.Tensor, change: torch.Tensor, moments: InputMoments | None
+    ) -> None:
         self._weights.change += _squared(change)
         self._weights.whole += _squared(block)
         if moments is not None:
@@ -123,7 +125,7 @@ def _squared(rows: torch.Tensor) -> float:
     return float(torch.linalg.vector_norm(rows, dim=1).double().square().sum())
 
 
-def _through(rows: torch.Tensor, moments: Moments) -> float:
+def _through(rows: torch.Tensor, moments: InputMoments) -> float:
     """The sum of the squared outputs. From a diagonal, it takes the inputs to be unrelated."""
     if not moments.is_full:
         return _squared(rows * moments.sums.sqrt())

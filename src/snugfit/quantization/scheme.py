@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from snugfit.errors import UsageError
-from snugfit.graph.packing import Packing, check_bits
+from snugfit.graph.quantized_layout import Packing, check_bits
 from snugfit.quantization.calibration import (
     Calibration,
     check_group_size,

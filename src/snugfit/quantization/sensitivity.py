@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from snugfit.errors import UsageError
-from snugfit.graph.packing import PLANES
-from snugfit.quantization.examples import Example
-from snugfit.quantization.products import Watch
-from snugfit.quantization.shortcuts import Shortcuts
-from snugfit.quantization.survey import Block, Survey
+from snugfit.graph.quantized_layout import PLANES
+from snugfit.quantization.block_replay import BlockReplay
+from snugfit.quantization.calibration_examples import CalibrationExample
+from snugfit.quantization.matmul_observer import MatmulObserver
+from snugfit.quantization.model_probe import ModelBlock, ModelProbe
 from snugfit.quantization.targets import Target, standing_in
 from snugfit.weights.storage import PackedBytes
 
@@ -29,7 +29,7 @@ Sizes = Mapping[Target, Mapping[int, int]]
 """The bytes of each target, at each number of bits that it may have."""
 
 
-def sample_of(examples: Sequence[Example]) -> list[Example]:
+def sample_of(examples: Sequence[CalibrationExample]) -> list[CalibrationExample]:
     """About `TOKENS` tokens, or one batch of anything else."""
     chosen, left = [], TOKENS
     for example in examples[:_MOST_EXAMPLES]:
@@ -41,15 +41,15 @@ def sample_of(examples: Sequence[Example]) -> list[Example]:
 
 def measure(
     results: Mapping[Target, PackedBytes],
-    survey: Survey,
-    shortcuts: Shortcuts,
-    examples: Sequence[Example],
+    survey: ModelProbe,
+    shortcuts: BlockReplay,
+    examples: Sequence[CalibrationExample],
     tick: Callable[[float], None],
 ) -> dict[Target, float]:
     """For each target, how far the output moves when it alone is quantized."""
 
-    def output(example: Example, until: Block | None, skip: bool) -> Any:
-        with Watch([], lambda _: None):
+    def output(example: CalibrationExample, until: ModelBlock | None, skip: bool) -> Any:
+        with MatmulObserver([], lambda _: None):
             return shortcuts.run(example, until, skip, advance=until is not None)
 
     def change(skip: bool) -> float:

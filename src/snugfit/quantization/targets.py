@@ -12,9 +12,9 @@ from torch import nn
 from snugfit.errors import UsageError
 from snugfit.graph.costs import PIECE_BYTES
 from snugfit.names import matches
+from snugfit.weights.safetensors_io import stored_bytes, stored_nbytes
 from snugfit.weights.storage import FileBytes, PackedBytes, StoredBytes, plain_bytes, read_into
 from snugfit.weights.stored_weight import packed_of, packed_weight, replace_contents
-from snugfit.weights.tensor_files import stored_bytes, stored_nbytes
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

@@ -6,7 +6,7 @@ import numpy as np
 
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Phase
-from snugfit.planner.plan import Plan, Step
+from snugfit.planner.plan import Instruction, Plan
 
 KINDS = ("kept", "recomputed", "paged in", "gradients", "tiles and scratch")
 
@@ -35,11 +35,11 @@ def memory_record(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _seconds(step: Step) -> float:
+def _seconds(step: Instruction) -> float:
     return step.tiling.seconds(step.operation.body.rows) if step.tiling else step.cost.seconds
 
 
-def _is_backward(step: Step) -> bool:
+def _is_backward(step: Instruction) -> bool:
     """Cheap work, such as the loss's first gradient, may be moved far ahead."""
     return step.operation.phase is Phase.BACKWARD and bool(step.operation.source)
 
@@ -63,7 +63,7 @@ def _held_bytes(plan: Plan) -> Any:
     return held
 
 
-def _kind(step: Step) -> int:
+def _kind(step: Instruction) -> int:
     if step.operation.name in _FROM_FILES:
         return KINDS.index("paged in")
     if step.repeat:

@@ -24,7 +24,7 @@ _HEAT_MAPS = {
 
 
 @dataclass(frozen=True)
-class Records:
+class ReportData:
     """A long run's `metrics` and `samples` are thinned, but `seconds` and `peak_bytes` are of all.
 
     `events` are the lines with a change or a finding. `gaps` say what could not be read.
@@ -41,7 +41,7 @@ class Records:
     gaps: Sequence[str]
 
 
-def render(records: Records, plotly: Iterator[str]) -> Iterator[str]:
+def render(records: ReportData, plotly: Iterator[str]) -> Iterator[str]:
     """`plotly` is what `plotly_script` gives."""
     text = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
@@ -72,7 +72,7 @@ def _pieces_of(script: Traversable) -> Iterator[str]:
             yield piece
 
 
-def _figures(records: Records) -> dict[str, figures.Figure | None]:
+def _figures(records: ReportData) -> dict[str, figures.Figure | None]:
     metrics, events, details = records.metrics, records.events, records.details
     budget_bytes, names = details.get("budget_bytes"), details.get("layers", [])
     found = {
@@ -90,7 +90,7 @@ def _figures(records: Records) -> dict[str, figures.Figure | None]:
     return found
 
 
-def _facts(records: Records, settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _facts(records: ReportData, settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     metrics, budget_bytes = records.metrics, records.details.get("budget_bytes")
     planned = f" of {settings['steps']:,}" if settings.get("steps") else ""
     yield "Steps", f"{metrics[-1]['step']:,}{planned}"

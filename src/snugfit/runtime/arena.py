@@ -10,8 +10,8 @@ from typing import Protocol
 
 import torch
 
-from snugfit.devices.interface import Block, Device
-from snugfit.devices.processor import PROCESSOR
+from snugfit.devices.cpu import CPU
+from snugfit.devices.interface import Device, MemoryBlock
 from snugfit.sizes import HUGE_PAGE_BYTES, round_up
 
 
@@ -26,12 +26,12 @@ class Arena:
     `unbind`, for their views would keep the old one. On a GPU, `graphs` are those over the block.
     """
 
-    def __init__(self, device: Device = PROCESSOR) -> None:
+    def __init__(self, device: Device = CPU) -> None:
         self.device, self.lock = device, threading.RLock()
         self.generation, self.graphs = 0, device.new_graph_pool()
         self.resident_bytes = 0
         self.users: weakref.WeakSet[User] = weakref.WeakSet()
-        self._block: Block | None = None
+        self._block: MemoryBlock | None = None
         self._capacity_bytes = 0
 
     @property
@@ -104,7 +104,7 @@ class Arena:
 
 
 _shared: "weakref.WeakValueDictionary[Device, Arena]" = weakref.WeakValueDictionary()
-_never_closed: list[Block | None] = []
+_never_closed: list[MemoryBlock | None] = []
 
 
 def _after_fork() -> None:
@@ -116,6 +116,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def shared_arena(device: Device = PROCESSOR) -> Arena:
+def shared_arena(device: Device = CPU) -> Arena:
     """The process's arena there, which lasts for as long as some step holds it."""
     return _shared.setdefault(device, Arena(device))

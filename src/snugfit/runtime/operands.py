@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from snugfit.devices.memory import part_of
+from snugfit.devices.raw_bytes import part_of
 from snugfit.graph.operations import Operation
-from snugfit.graph.symbols import Sizes, resolved
+from snugfit.graph.symbolic_sizes import Sizes, resolved
 from snugfit.graph.values import ITEM_BYTES, Role, View
+from snugfit.kernels.calls import Call, make_call, window
 from snugfit.planner.plan import Plan
-from snugfit.runtime.calls import Call, make_call, window
-from snugfit.runtime.meter import Meter
+from snugfit.runtime.memory_meter import MemoryMeter
 from snugfit.weights.storage import FileBytes, PackedBytes
 
 Memory = Callable[[int, int], torch.Tensor]
@@ -27,7 +27,12 @@ class Operands:
     """
 
     def __init__(
-        self, plan: Plan, slots: Sequence[Any], meter: Meter, sizes: Sizes, memory: Memory | None
+        self,
+        plan: Plan,
+        slots: Sequence[Any],
+        meter: MemoryMeter,
+        sizes: Sizes,
+        memory: Memory | None,
     ) -> None:
         self.memory = memory or self._allocate
         self._graph, self._slots, self._meter = plan.graph, slots, meter
@@ -36,7 +41,7 @@ class Operands:
         self._allocated: dict[int, torch.Tensor] = {}
         self._views: dict[tuple[object, View], torch.Tensor] = {}
         self._input_windows: dict[View, torch.Tensor] = {}
-        # A card's plan gives offsets to its few values on the host too, but only as names.
+        # A GPU's plan gives offsets to its few values on the host too, but only as names.
         self._host_memory = cache(lambda _, n: torch.empty(n, dtype=torch.uint8, device="cpu"))
         self.resize(sizes)
 

@@ -1,8 +1,8 @@
 """Puts weights, optimizer state and accumulated gradients where a plan wants them.
 
-A tensor is paged by moving its storage into a scratch file's mapping, or from a card into pinned
+A tensor is paged by moving its storage into a scratch file's mapping, or from a GPU into pinned
 memory. So it keeps its identity, its class and its views, and any code can use it between steps.
-A card cannot address a file, so optimizer state that goes on from there to disk is the host's.
+A GPU cannot address a file, so optimizer state that goes on from there to disk is the host's.
 """
 
 import gc
@@ -19,19 +19,19 @@ from typing import Any
 import torch
 
 from snugfit import private_torch
-from snugfit.devices.card import Card
-from snugfit.devices.memory import bytes_in
+from snugfit.devices.cuda import CudaDevice
+from snugfit.devices.raw_bytes import bytes_in
 from snugfit.errors import StorageError
 from snugfit.graph.values import Role
 from snugfit.runtime.arena import Arena
-from snugfit.runtime.copies import copies_on
-from snugfit.runtime.lasting import Lasting, Places
-from snugfit.runtime.optimizers import Updater
+from snugfit.runtime.optimizers.updater import Updater
+from snugfit.runtime.persistent_tensors import PersistentTensor, Places
+from snugfit.runtime.weight_copies import copies_on
 from snugfit.weights import scratch
-from snugfit.weights.pinned import PinnedFile, is_pinned
-from snugfit.weights.rehousing import decode_into, rehouse, shaped, suits
+from snugfit.weights.pinned_file import PinnedFile, is_pinned
 from snugfit.weights.scratch import Home, ScratchFile, locate
 from snugfit.weights.storage import FileBytes, plain_bytes
+from snugfit.weights.storage_swap import decode_into, shaped, suits, swap_storage
 from snugfit.weights.stored_weight import StoredWeight, replace_contents
 
 
@@ -41,7 +41,7 @@ class Pager:
     def __init__(
         self, folder: str | os.PathLike[str] | None, updater: Updater | None, arena: Arena
     ) -> None:
-        self.paged: dict[Hashable, Lasting] = {}
+        self.paged: dict[Hashable, PersistentTensor] = {}
         self.spill_file: ScratchFile | PinnedFile | None = None
         self.gradient_rooms: dict[int, torch.Tensor] = {}
         self._updater, self._has_settled = updater, False
@@ -67,18 +67,18 @@ class Pager:
     def has_paged(self) -> bool:
         return bool(self.paged or self._copies.evicted)
 
-    def is_pinned(self, item: Lasting) -> bool:
+    def is_pinned(self, item: PersistentTensor) -> bool:
         if self._device.is_host or item.has_own_file:
             return item.has_own_file and item.owner in self._copies.pinned
         return any(is_pinned(locate(tensor)) for tensor in self._tensors(item) or self._rooms(item))
 
-    def is_evicted(self, item: Lasting) -> bool:
+    def is_evicted(self, item: PersistentTensor) -> bool:
         """Whether a weight is out of memory now, by whoever's plan."""
         if item.has_own_file:
             return not self._device.is_host and item.owner in self._copies.evicted
         return locate(item.owner) is not None
 
-    def resident_bytes(self, items: Iterable[Lasting], mapped: bool) -> int:
+    def resident_bytes(self, items: Iterable[PersistentTensor], mapped: bool) -> int:
         """What they hold of memory now. With `mapped`, pages that were never read are left out."""
         storages = {
             storage.data_ptr(): storage
@@ -101,12 +101,14 @@ class Pager:
             for slot, held in enumerate(slots)
         ]
 
-    def settle(self, lasting: Mapping[int, Lasting], places: Places) -> None:
+    def settle(self, persistent: Mapping[int, PersistentTensor], places: Places) -> None:
         """All that leaves memory does so before anything comes in."""
         self._has_settled = True
-        leaving = {i: slot in places.pinned for slot, i in lasting.items() if slot in places.paged}
-        staying = [item for slot, item in lasting.items() if slot not in places.paged]
-        stored = {i.owner for i in lasting.values() if isinstance(i.owner, StoredWeight)}
+        leaving = {
+            i: slot in places.pinned for slot, i in persistent.items() if slot in places.paged
+        }
+        staying = [item for slot, item in persistent.items() if slot not in places.paged]
+        stored = {i.owner for i in persistent.values() if isinstance(i.owner, StoredWeight)}
         if stored:
             # What is left of the trace would stop them from being replaced.
             gc.collect()
@@ -149,7 +151,7 @@ class Pager:
             for (_, like), in_file in zip(wanted, filed, strict=True)
         ]
 
-    def _tensors(self, item: Lasting) -> list[torch.Tensor]:
+    def _tensors(self, item: PersistentTensor) -> list[torch.Tensor]:
         """The plain tensors that hold it now."""
         if item.role is Role.OPTIMIZER_STATE:
             state = self._updater.state_tensors(item.owner) if self._updater else []
@@ -161,7 +163,7 @@ class Pager:
             held = self._copies.resident.get(held)
         return [] if held is None or held.is_sparse else [held]
 
-    def _rooms(self, item: Lasting) -> list[torch.Tensor]:
+    def _rooms(self, item: PersistentTensor) -> list[torch.Tensor]:
         """Those that wait for a gradient, or for state, that it does not have yet."""
         if item.role is Role.OPTIMIZER_STATE and self._updater:
             return self._updater.reserved.get(id(item.owner), [])
@@ -172,10 +174,10 @@ class Pager:
         return self._pinned_file(nbytes) if pins else scratch.Mapping(self.folder, nbytes)
 
     def _pinned_file(self, nbytes: int) -> PinnedFile:
-        assert isinstance(self._device, Card)
+        assert isinstance(self._device, CudaDevice)
         return PinnedFile(self._device, nbytes)
 
-    def _lacking(self, item: Lasting) -> list[int]:
+    def _lacking(self, item: PersistentTensor) -> list[int]:
         """The sizes of the stretches of scratch file that paging it would take."""
         if item.has_own_file:
             return []
@@ -196,7 +198,7 @@ class Pager:
         is_reserved = len(rooms) == count and all(suits(room, item.owner) for room in rooms)
         return [] if is_reserved else [item.owner.nbytes] * count
 
-    def _page_out(self, items: Mapping[Lasting, bool], places: Places) -> bool:
+    def _page_out(self, items: Mapping[PersistentTensor, bool], places: Places) -> bool:
         """Each item says whether it is to be pinned. Returns whether any memory was freed."""
         lacking = {item: sizes for item in items if (sizes := self._lacking(item))}
         # A file for each role, so that dropping the optimizer frees the space of its state.
@@ -231,7 +233,7 @@ class Pager:
             self._arena.let_go()
         return any(dropped)
 
-    def _move_out(self, item: Lasting, rooms: list[torch.Tensor]) -> None:
+    def _move_out(self, item: PersistentTensor, rooms: list[torch.Tensor]) -> None:
         owner = item.owner
         if item.role is Role.TRAINABLE and isinstance(owner, StoredWeight):
             decode_into(owner, rooms[0].view(owner.dtype))
@@ -241,13 +243,13 @@ class Pager:
                 stretch = locate(room)
                 assert stretch is not None
                 stretch.write(bytes_in(tensor.untyped_storage()))
-                rehouse(tensor, room)
+                swap_storage(tensor, room)
         elif item.role is Role.GRADIENT:
             self.gradient_rooms[id(owner)] = shaped(rooms[0], owner)
         elif self._updater:
             self._updater.reserved[id(owner)] = [shaped(room, owner) for room in rooms]
 
-    def _page_in(self, item: Lasting) -> None:
+    def _page_in(self, item: PersistentTensor) -> None:
         owner, place = item.owner, self._device.place
         self.paged.pop(item.key, None)
         if item.has_own_file:
@@ -263,4 +265,4 @@ class Pager:
             decode_into(owner, owner.new_empty(math.prod(owner.weight.shape)))
         for tensor in self._tensors(item):
             if stretch := locate(tensor):
-                rehouse(tensor, stretch.read(place))
+                swap_storage(tensor, stretch.read(place))

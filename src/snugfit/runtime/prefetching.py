@@ -1,4 +1,4 @@
-"""When to tell the system what a step will read, so that the disk works beside the processor.
+"""When to tell the system what a step will read, so that the disk works beside the CPU.
 
 The bytes go to the page cache, which is the system's own memory and not the budget's.
 """
@@ -7,18 +7,14 @@ from collections.abc import Iterable
 
 from snugfit.graph import operations as ops
 from snugfit.planner.plan import Plan
-from snugfit.sizes import MIB
-from snugfit.weights.storage import FileBytes
-
-WINDOW_BYTES = 128 * MIB
-"""How far ahead of the reads the advice runs."""
+from snugfit.weights.storage import PREFETCH_BYTES, FileBytes
 
 
 def announcements(plan: Plan) -> dict[int, list[int]]:
     """For a position, the steps whose reads are to start just before it."""
     steps = plan.steps
     reading = [
-        (position, min(step.traffic.read_bytes, WINDOW_BYTES))
+        (position, min(step.traffic.read_bytes, PREFETCH_BYTES))
         for position, step in enumerate(steps)
         if step.traffic.read_bytes and step.operation.name != ops.READ_ROWS and plan.uses_disk(step)
     ]
@@ -28,7 +24,7 @@ def announcements(plan: Plan) -> dict[int, list[int]]:
     found: dict[int, list[int]] = {}
     first = ahead_bytes = start = 0
     for position, nbytes in reading:
-        while ahead_bytes + nbytes > WINDOW_BYTES and reading[first][0] < position:
+        while ahead_bytes + nbytes > PREFETCH_BYTES and reading[first][0] < position:
             start, ahead_bytes = reading[first][0] + 1, ahead_bytes - reading[first][1]
             first += 1
         ahead_bytes += nbytes
@@ -41,4 +37,4 @@ def announcements(plan: Plan) -> dict[int, list[int]]:
 
 def announce(stretches: Iterable[FileBytes]) -> None:
     for stretch in stretches:
-        stretch.file.prefetch(stretch.offset_bytes, min(stretch.nbytes, WINDOW_BYTES))
+        stretch.file.prefetch(stretch.offset_bytes, min(stretch.nbytes, PREFETCH_BYTES))

@@ -19,8 +19,8 @@ import torch
 import xxhash
 
 from snugfit import private_torch
-from snugfit.devices.choice import device_at
-from snugfit.devices.memory import as_bytes
+from snugfit.devices.raw_bytes import as_bytes
+from snugfit.devices.registry import device_at
 from snugfit.errors import SnugfitWarning, StorageError
 from snugfit.sizes import format_size
 

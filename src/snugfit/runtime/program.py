@@ -9,35 +9,35 @@ from typing import Any
 import torch
 
 from snugfit.devices.interface import Work
-from snugfit.devices.memory import part_of
+from snugfit.devices.raw_bytes import part_of
 from snugfit.errors import SnugfitError, UsageError
 from snugfit.graph import operations as ops
 from snugfit.graph.loops import ROWS
 from snugfit.graph.operations import Operation, map_views
-from snugfit.graph.symbols import Size, Sizes
-from snugfit.graph.template import varies
+from snugfit.graph.symbolic_graph import varies
+from snugfit.graph.symbolic_sizes import Size, Sizes
 from snugfit.graph.values import View
-from snugfit.planner.plan import Plan, Step
-from snugfit.planner.prefixes import spared_by_cache
+from snugfit.kernels.calls import Call, Mispredicted, Thunk, in_turn, nothing
+from snugfit.kernels.registry import as_run, follows_operands, kernel_named
+from snugfit.planner.passes.frozen_prefix import spared_by_cache
+from snugfit.planner.plan import Instruction, Plan
 from snugfit.runtime import prefetching
 from snugfit.runtime.arena import Arena
-from snugfit.runtime.calls import Call, Mispredicted, Thunk, in_turn, nothing
-from snugfit.runtime.cuda_graphs import Replayer
-from snugfit.runtime.effects import HANDLED, Effects
-from snugfit.runtime.kernels import as_run, follows_operands, kernel_named
-from snugfit.runtime.meter import Meter
+from snugfit.runtime.graph_replay import Replayer
+from snugfit.runtime.memory_meter import MemoryMeter
 from snugfit.runtime.operands import Memory, Operands
+from snugfit.runtime.side_effects import HANDLED, SideEffects
 from snugfit.weights.storage import File, FileBytes
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class RuntimeContext:
     """What a program works with, beyond its plan. A paged one of the `slots` is `FileBytes`."""
 
     slots: Sequence[Any]
     arena: Arena
-    meter: Meter
-    effects: Effects
+    meter: MemoryMeter
+    effects: SideEffects
     spill_file: File | None = None
     is_exact: bool = True
 
@@ -51,15 +51,15 @@ class Program:
     def __init__(
         self,
         plan: Plan,
-        surroundings: Surroundings,
+        context: RuntimeContext,
         sizes: Sizes | None = None,
         base: int | None = 0,
         memory: Memory | None = None,
     ) -> None:
-        self._plan, self._around, self._base = plan, surroundings, base if plan.pooled else None
-        memory = memory or (surroundings.arena.window if plan.pooled else None)
-        self._operands = Operands(plan, surroundings.slots, surroundings.meter, sizes or {}, memory)
-        self._device = surroundings.arena.device
+        self._plan, self._around, self._base = plan, context, base if plan.pooled else None
+        memory = memory or (context.arena.window if plan.pooled else None)
+        self._operands = Operands(plan, context.slots, context.meter, sizes or {}, memory)
+        self._device = context.arena.device
         self._flying: dict[int, Work] = {}
         self._random_states: dict[int, list[torch.Tensor]] = {}
         self._redrawn = plan.redrawn()
@@ -68,7 +68,7 @@ class Program:
         self._gather_updates()
         self._operands.forget_views()
         operations = [step.operation for step in plan.steps]
-        caches = [surroundings.slots[op.args[0].slot] for op in operations if op.name == ops.CACHE]
+        caches = [context.slots[op.args[0].slot] for op in operations if op.name == ops.CACHE]
         self._cache = caches[0] if caches else None
         spared = spared_by_cache(plan.graph, operations) if caches else set()
         self._after_a_hit = [
@@ -80,8 +80,8 @@ class Program:
         observed = (i for i, op in enumerate(operations, start=1) if op.name == ops.OBSERVE)
         self.observing_steps = max(observed, default=0)
         self.identity, self._replayer = object(), None
-        if plan.segments and (pool := surroundings.arena.graphs) is not None:
-            self._replayer = Replayer(self._thunks, plan.segments, pool, surroundings.meter)
+        if plan.segments and (pool := context.arena.graphs) is not None:
+            self._replayer = Replayer(self._thunks, plan.segments, pool, context.meter)
 
     def resize(self, sizes: Sizes) -> None:
         """Few calls need be bound again."""
@@ -131,13 +131,13 @@ class Program:
             position
             for position, step in enumerate(self._plan.steps)
             for op in [step.operation]
-            for nest in [(op.args, op.kwargs, op.outputs)]
+            for tree in [(op.args, op.kwargs, op.outputs)]
             if (
                 op.name != ops.UPDATE
                 and varies(
-                    map_views(nest, lambda _: None)
+                    map_views(tree, lambda _: None)
                     if follows_operands(op, step.cost.kernel)
-                    else nest
+                    else tree
                 )
             )
             or (op.body and type(op.body.rows) is Size)
@@ -178,12 +178,12 @@ class Program:
                 together = self._around.effects.bind_updates(calls)
                 self._thunks[first : rest[-1] + 1] = [together, *[nothing] * len(rest)]
 
-    def _bind_and_run(self, step: Step) -> None:
+    def _bind_and_run(self, step: Instruction) -> None:
         self._bind(step, is_late=True)()
         self._operands.forget_views()
         self._operands.free(step.frees)
 
-    def _bind(self, step: Step, is_late: bool = False) -> Thunk:
+    def _bind(self, step: Instruction, is_late: bool = False) -> Thunk:
         operation, offsets = step.operation, dict(step.offsets)
         copies: list[Thunk] = []
         for old, new in operation.overwrites:
@@ -210,7 +210,7 @@ class Program:
             thunk = partial(self._redraw if step.repeat else self._draw, step.index, thunk)
         return in_turn([*copies, thunk]) if copies else thunk
 
-    def _kernel(self, step: Step, call: Call, is_late: bool) -> Thunk:
+    def _kernel(self, step: Instruction, call: Call, is_late: bool) -> Thunk:
         operation, name = step.operation, step.cost.kernel
         kernel = kernel_named(operation, name)
         if is_late or follows_operands(operation, name) or not self._operands.inputs_of(operation):
@@ -223,7 +223,7 @@ class Program:
         shape = self._operands.present(view).shape
         return FileBytes(self._around.spill_file, operation.args[0], torch.uint8, shape)
 
-    def _announcer(self, step: Step) -> Thunk:
+    def _announcer(self, step: Instruction) -> Thunk:
         operation, values = step.operation, self._plan.graph.values
         if operation.name in ops.CONSUMERS:
             return lambda: prefetching.announce(self._around.effects.paged_operands(operation))
@@ -232,7 +232,7 @@ class Program:
         filed = (view for view in operation.inputs() if values[view.value].tier.is_paged)
         return partial(prefetching.announce, [self._operands.tensor({}, view) for view in filed])
 
-    def _with_scratch(self, step: Step, thunk: Thunk) -> Thunk:
+    def _with_scratch(self, step: Instruction, thunk: Thunk) -> Thunk:
         meter, nbytes = self._around.meter, step.cost.scratch_bytes
         if not nbytes:
             return thunk
@@ -263,7 +263,7 @@ class Program:
             self._device.set_random_state(self._random_states[index])
             thunk()
 
-    def _loop(self, step: Step, call: Call) -> Thunk:
+    def _loop(self, step: Instruction, call: Call) -> Thunk:
         assert step.tiling is not None
         loop, rows, body = step.operation.body, step.tiling.rows, step.tiling.body
         offset, nbytes = step.workspace

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
+from snugfit.compiler.numerics import Numerics
+from snugfit.compiler.resources import Setting
 from snugfit.graph.values import Role
 from snugfit.private_torch import unwrapped
 from snugfit.sizes import MIB
-from snugfit.step.choices import Choices
-from snugfit.step.setting import Setting
 
 # Tracing, planning and a first arena.
 _COMING_BYTES = 256 * MIB
@@ -19,7 +19,7 @@ _NEGLIGIBLE_BYTES = MIB
 
 @dataclass
 class _Attachment:
-    choices: Choices
+    numerics: Numerics
     setting: "weakref.ref[Setting] | None" = None
 
 
@@ -29,19 +29,19 @@ _attached: "weakref.WeakKeyDictionary[torch.nn.Module, _Attachment]" = weakref.W
 def attach(model: torch.nn.Module, setting: Setting) -> None:
     """A step takes over the choices that were restored before it was made."""
     if (found := _attached.get(unwrapped(model))) and found.setting is None:
-        setting.choices.follow(found.choices)
-    _attached[unwrapped(model)] = _Attachment(setting.choices, weakref.ref(setting))
+        setting.numerics.follow(found.numerics)
+    _attached[unwrapped(model)] = _Attachment(setting.numerics, weakref.ref(setting))
 
 
-def choices_of(model: torch.nn.Module) -> Choices | None:
-    return found.choices if (found := _attached.get(unwrapped(model))) else None
+def numerics_of(model: torch.nn.Module) -> Numerics | None:
+    return found.numerics if (found := _attached.get(unwrapped(model))) else None
 
 
-def restore_choices(model: torch.nn.Module, choices: Choices) -> None:
+def restore_numerics(model: torch.nn.Module, numerics: Numerics) -> None:
     if setting := _setting_of(model):
-        setting.choices.follow(choices)
+        setting.numerics.follow(numerics)
     else:
-        _attached[unwrapped(model)] = _Attachment(choices)
+        _attached[unwrapped(model)] = _Attachment(numerics)
 
 
 def make_rooms(

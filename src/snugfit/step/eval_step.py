@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from snugfit.devices.choice import device_of
+from snugfit.compiler.capture import check_arguments
+from snugfit.compiler.resources import make_setting
+from snugfit.compiler.step_compiler import Prepared, Repertoire
+from snugfit.devices.registry import device_of
 from snugfit.errors import UsageError
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.plan import Plan
-from snugfit.step.capturing import check_arguments
-from snugfit.step.repertoire import Prepared, Repertoire
-from snugfit.step.setting import make_setting
-from snugfit.tracing.calling import LossFunction, default_loss, evaluating
+from snugfit.tracing.model_call import LossFunction, default_loss, evaluating
 
 
 class EvalStep:

@@ -9,6 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from snugfit.compiler.budget import Shortfall
+from snugfit.compiler.numerics import digest
+from snugfit.compiler.step_compiler import Repertoire
+from snugfit.compiler.trace_cache import kinds_of
 from snugfit.errors import (
     BudgetError,
     NonFiniteError,
@@ -17,12 +21,8 @@ from snugfit.errors import (
     without_traceback,
 )
 from snugfit.planner.plan import Plan
-from snugfit.step import interactions
-from snugfit.step.budget import Shortfall
-from snugfit.step.choices import digest
-from snugfit.step.repertoire import Repertoire
-from snugfit.step.traces import kinds_of
-from snugfit.tracing.nests import batch_tensors, flatten, unflatten
+from snugfit.step import example_mixing
+from snugfit.tracing.pytree import batch_tensors, flatten, unflatten
 
 Split = Callable[[Any, int], Iterable[tuple[Any, float]]]
 
@@ -30,7 +30,7 @@ Split = Callable[[Any, int], Iterable[tuple[Any, float]]]
 _LEAST_GAIN = 0.03
 
 
-class Piece(NamedTuple):
+class MicroBatch(NamedTuple):
     batch: Any
     weight: float
 
@@ -47,7 +47,7 @@ def is_worth_splitting(arena_bytes: int, peak_bytes: int) -> bool:
     return arena_bytes / 2 >= _LEAST_GAIN * peak_bytes
 
 
-class Divider:
+class MicroBatcher:
     """Finds into how few pieces each shape of batch has to go, and remembers."""
 
     def __init__(self, repertoire: Repertoire, split: Split, dynamic: bool = False) -> None:
@@ -57,10 +57,10 @@ class Divider:
     def has_fitted_whole(self, batch: Any, update: bool) -> bool:
         """Whether such a batch has, and there is no cause to split it while it still does."""
         setting, key = self._repertoire.setting, _key_of(batch, update)
-        is_whole = key in self._judged and setting.current_choices().pieces.get(key) == 1
+        is_whole = key in self._judged and setting.current_numerics().pieces.get(key) == 1
         return is_whole and "min" not in (setting.budget, setting.config.limit)
 
-    def pieces(self, batch: Any, update: bool) -> list[Piece] | None:
+    def pieces(self, batch: Any, update: bool) -> list[MicroBatch] | None:
         """None if the batch runs whole. Either way, all that is to run has been planned."""
         if (count := self._count(batch, update)) == 1:
             return None
@@ -89,8 +89,8 @@ class Divider:
 
     def _count(self, batch: Any, update: bool) -> int:
         repertoire, key = self._repertoire, _key_of(batch, update)
-        choices, state = repertoire.setting.current_choices(), repertoire.current_state()
-        count = choices.pieces.get(key)
+        numerics, state = repertoire.setting.current_numerics(), repertoire.current_state()
+        count = numerics.pieces.get(key)
         # A model that has changed, as by `train()`, is judged afresh.
         is_known = self._judged[key] is state if key in self._judged else self._may(batch, count)
         if count and is_known:
@@ -100,9 +100,9 @@ class Divider:
                     self._warn_of_masks(self._distinct(batch, count)[0], count)
                 self._judged[key] = repertoire.current_state()
                 return count
-        choices.pieces[key] = fewest = self._fewest(batch, update)
+        numerics.pieces[key] = fewest = self._fewest(batch, update)
         if count not in (None, fewest):
-            choices.depart(f"a batch ran as {count} micro-batches, and now runs as {fewest}")
+            numerics.depart(f"a batch ran as {count} micro-batches, and now runs as {fewest}")
         self._judged[key] = repertoire.current_state()
         return fewest
 
@@ -114,12 +114,12 @@ class Divider:
         self._repertoire.forget(batch)
         return allowed
 
-    def _cut(self, batch: Any, count: int) -> list[Piece]:
+    def _cut(self, batch: Any, count: int) -> list[MicroBatch]:
         if count == 1:
-            return [Piece(batch, 1.0)]
+            return [MicroBatch(batch, 1.0)]
         given = self._split(batch, count)
         try:
-            pieces = [Piece(piece, float(weight)) for piece, weight in given]
+            pieces = [MicroBatch(piece, float(weight)) for piece, weight in given]
         except (TypeError, ValueError):
             pieces = []
         if not pieces or not all(math.isfinite(piece.weight) for piece in pieces):
@@ -204,11 +204,11 @@ class Divider:
     def interaction(self, batch: Any, piece: Any) -> str | None:
         """Why the batch may not be split into such pieces, if it may not."""
         traced = self._repertoire.trace_of(batch)
-        whole = traced.template.graph
-        if reason := interactions.unforeseeable(traced) or interactions.once_a_batch(whole):
+        whole = traced.symbolic.graph
+        if reason := example_mixing.unforeseeable(traced) or example_mixing.once_a_batch(whole):
             return reason
         if (
-            found := interactions.fewer_examples(batch_tensors(batch), batch_tensors(piece))
+            found := example_mixing.fewer_examples(batch_tensors(batch), batch_tensors(piece))
         ) is None:
             warnings.warn(
                 "The pieces that split gives are not the batch with fewer examples, so snugfit "
@@ -218,10 +218,12 @@ class Divider:
             )
             return None
         probe = unflatten(flatten(batch, "batch")[1], found[0])
-        return interactions.mixing(whole, self._repertoire.trace_of(probe).template.graph, found[1])
+        return example_mixing.mixing(
+            whole, self._repertoire.trace_of(probe).symbolic.graph, found[1]
+        )
 
     def _warn_of_masks(self, piece: Any, count: int) -> None:
-        if any(op.random for op in self._repertoire.trace_of(piece).template.graph.operations):
+        if any(op.random for op in self._repertoire.trace_of(piece).symbolic.graph.operations):
             warnings.warn(
                 f"To fit, the batch runs as up to {count} micro-batches. They draw other dropout "
                 "masks than the whole batch would. A larger budget avoids that.",
@@ -232,9 +234,9 @@ class Divider:
 
 def joined_extras(extras: Sequence[Any], weights: Sequence[float]) -> Any:
     """Tensors are joined along their first dimension. Scalars add up, by weight unless integers."""
-    nests = [flatten(nest, "extras") for nest in extras]
+    trees = [flatten(tree, "extras") for tree in extras]
     joined: list[Any] = []
-    for parts in zip(*(tensors.values() for tensors, _ in nests), strict=True):
+    for parts in zip(*(tensors.values() for tensors, _ in trees), strict=True):
         if parts[0].dim() and len({part.shape[1:] for part in parts}) > 1:
             joined.append(list(parts))
         elif parts[0].dim():
@@ -243,4 +245,4 @@ def joined_extras(extras: Sequence[Any], weights: Sequence[float]) -> Any:
             joined.append(sum(part * weight for part, weight in zip(parts, weights, strict=True)))
         else:
             joined.append(sum(parts))
-    return unflatten(nests[0][1], joined)
+    return unflatten(trees[0][1], joined)

@@ -8,24 +8,24 @@ from typing import Any
 
 import torch
 
-from snugfit.devices.choice import device_of
+from snugfit.compiler.capture import check_arguments
+from snugfit.compiler.label_count import example_count, warn_of_ignored_labels
+from snugfit.compiler.resources import Setting, make_setting
+from snugfit.compiler.step_compiler import Prepared, Repertoire
+from snugfit.devices.registry import device_of
+from snugfit.distributed.process_group import Group, workers_of
+from snugfit.distributed.sharding import shares_of
 from snugfit.errors import BudgetError, NonFiniteError, UsageError
+from snugfit.interrupts import uninterrupted
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.plan import Plan
-from snugfit.runtime.optimizers import parameters_of
+from snugfit.runtime.optimizers.updater import parameters_of
 from snugfit.step import updating
 from snugfit.step.attachments import attach
-from snugfit.step.capturing import check_arguments
-from snugfit.step.counting import example_count, warn_of_ignored_labels
-from snugfit.step.joint import Joint
-from snugfit.step.micro_batches import Divider, Piece, Split, joined_extras
-from snugfit.step.repertoire import Prepared, Repertoire
-from snugfit.step.setting import Setting, make_setting
-from snugfit.step.signals import uninterrupted
-from snugfit.tracing.calling import LossFunction, default_loss
+from snugfit.step.data_parallel import DataParallel
+from snugfit.step.micro_batches import MicroBatch, MicroBatcher, Split, joined_extras
+from snugfit.tracing.model_call import LossFunction, default_loss
 from snugfit.transfer.monitor import LayerMonitor, require_no_hooks, take_over
-from snugfit.workers.group import Group, workers_of
-from snugfit.workers.shares import shares_of
 
 
 class TrainStep:
@@ -109,7 +109,7 @@ class TrainStep:
             exact=exact,
             config=config,
             scratch=scratch,
-            watch=self._hooks.watch if self._hooks else None,
+            collector=self._hooks.collector if self._hooks else None,
             cache_prefix=cache_prefix,
             shares=shares,
             workers=workers,
@@ -117,11 +117,13 @@ class TrainStep:
             scaler=scaler,
         )
         self._setting = self._adjusted(setting)
-        self._joint = None if workers.is_alone else Joint(model, self._setting, workers)
+        self._parallel = None if workers.is_alone else DataParallel(model, self._setting, workers)
         attach(model, self._setting)
         self._repertoire = Repertoire(model, loss_fn or default_loss, self._setting)
         self._is_dynamic = dynamic = dynamic and not cache_prefix
-        self._divider = Divider(self._repertoire, split, dynamic) if split and not exact else None
+        self._divider = (
+            MicroBatcher(self._repertoire, split, dynamic) if split and not exact else None
+        )
 
     def __call__(
         self, batch: Any, *, update: bool = True, weight: float = 1.0, count: float | None = None
@@ -145,8 +147,8 @@ class TrainStep:
             if scale := updater and updater.scale:
                 scale.begin()
                 weight *= scale.value
-            if self._joint:
-                loss = self._take_jointly(self._joint, batch, update, weight, count)
+            if self._parallel:
+                loss = self._take_jointly(self._parallel, batch, update, weight, count)
             elif updater and updater.needs_closure:
                 loss = self._step_by_closure(updater.optimizer, batch, update, weight)
             else:
@@ -165,8 +167,8 @@ class TrainStep:
         """
         require_no_hooks(self._model)
         with self._setting.arena.lock:
-            if self._joint:
-                self._joint.follow()
+            if self._parallel:
+                self._parallel.follow()
             if self._divider and (plan := self._divider.plan(batch, update)):
                 return plan
             return self._repertoire.prepare(batch, update, dynamic=self._is_dynamic).planned.plan
@@ -188,12 +190,12 @@ class TrainStep:
         if self._hooks is None:
             yield
             return
-        watch = self._hooks.watch
+        collector = self._hooks.collector
         try:
             yield
         except Exception as error:
-            fault = watch.first_fault()
-            watch.forget_step()
+            fault = collector.first_fault()
+            collector.forget_step()
             if fault and isinstance(error, NonFiniteError):
                 raise NonFiniteError(f"{error}\n{fault}") from None
             raise
@@ -201,7 +203,7 @@ class TrainStep:
             # The user's own optimizer ends the step.
             self._hooks.see_gradients()
         elif update:
-            watch.end_step(is_skipped=self.skipped)
+            collector.end_step(is_skipped=self.skipped)
 
     def _take(self, batch: Any, update: bool, weight: float) -> torch.Tensor:
         if self._divider and self._divider.has_fitted_whole(batch, update):
@@ -213,9 +215,11 @@ class TrainStep:
         return self._run(batch, weight, update, is_whole=True)
 
     def _take_jointly(
-        self, joint: Joint, batch: Any, update: bool, weight: float, count: float | None
+        self, parallel: DataParallel, batch: Any, update: bool, weight: float, count: float | None
     ) -> torch.Tensor:
-        share = joint.weigh(lambda: self._count(batch, update) if count is None else count, update)
+        share = parallel.weigh(
+            lambda: self._count(batch, update) if count is None else count, update
+        )
 
         def take() -> float:
             if share:
@@ -226,9 +230,11 @@ class TrainStep:
             return 0.0
 
         with uninterrupted():
-            loss, reports = joint.run(take, update)
+            loss, reports = parallel.run(take, update)
             if update:
-                self.peak_bytes = max(self.peak_bytes, joint.update(reports, self._closing_bytes))
+                self.peak_bytes = max(
+                    self.peak_bytes, parallel.update(reports, self._closing_bytes)
+                )
         return torch.tensor(loss, device=self._setting.device.place)
 
     def _count(self, batch: Any, update: bool) -> float:
@@ -236,7 +242,7 @@ class TrainStep:
             return 0
         pieces = self._divider.pieces(batch, update) if self._divider else None
         is_whole, total = pieces is None, 0.0
-        for piece, _ in pieces or [Piece(batch, 1)]:
+        for piece, _ in pieces or [MicroBatch(batch, 1)]:
             dynamic = self._is_dynamic and is_whole
             prepared = self._repertoire.prepare(piece, update and is_whole, dynamic=dynamic)
             if (counter := prepared.planned.label_counter) is None:
@@ -255,14 +261,14 @@ class TrainStep:
                 "cannot be accumulated. Leave update=False out, or pass split."
             )
         losses: list[torch.Tensor] = []
-        watch, clip_norm = self._setting.watch, self._setting.clip_norm
+        collector, clip_norm = self._setting.collector, self._setting.clip_norm
 
         def closure() -> Any:
             optimizer.zero_grad()
             losses.append(self._take(batch, False, weight))
-            if watch and len(losses) == 1:
-                watch.see_held_gradients()
-                watch.copy_weights()
+            if collector and len(losses) == 1:
+                collector.see_held_gradients()
+                collector.copy_weights()
             if clip_norm is not None:
                 torch.nn.utils.clip_grad_norm_(parameters_of(optimizer), clip_norm)
             return losses[-1] * weight
@@ -297,7 +303,9 @@ class TrainStep:
             batch, update and is_whole, run, self._is_dynamic and is_whole
         )
 
-    def _run_in_turn(self, micro_batches: list[Piece], update: bool, weight: float) -> torch.Tensor:
+    def _run_in_turn(
+        self, micro_batches: list[MicroBatch], update: bool, weight: float
+    ) -> torch.Tensor:
         """If one fails, gradients that only the earlier ones made are dropped."""
         bare = [parameter for parameter in self._model.parameters() if parameter.grad is None]
         losses, extras = [], []

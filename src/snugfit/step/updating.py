@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
+from snugfit.compiler.budget import COMFORT_BYTES
+from snugfit.compiler.resources import Setting
 from snugfit.errors import NonFiniteError
-from snugfit.runtime import pieces
-from snugfit.runtime.effects import clip_factor
-from snugfit.runtime.optimizers import Updater, parameters_of
-from snugfit.step.budget import COMFORT_BYTES
-from snugfit.step.setting import Setting
+from snugfit.runtime import chunking
+from snugfit.runtime.optimizers.updater import Updater, parameters_of
+from snugfit.runtime.side_effects import clip_factor
 
 Held = Sequence[tuple[torch.Tensor, torch.Tensor]]
 
@@ -36,7 +36,7 @@ def make_room(setting: Setting, updater: Updater, held: Held, closing_bytes: int
 
 def norms_of(updater: Updater, held: Held) -> list[torch.Tensor]:
     dense = (g.coalesce().values() if g.is_sparse else g for _, g in held)
-    return [pieces.norm(gradient, updater.in_pieces) for gradient in dense]
+    return [chunking.norm(gradient, updater.in_pieces) for gradient in dense]
 
 
 def update(
@@ -65,9 +65,9 @@ def update(
         return
     for _, gradient in held:
         updater.unscale(gradient)
-    if setting.watch:
-        setting.watch.see_held_gradients()
-        setting.watch.copy_weights()
+    if setting.collector:
+        setting.collector.see_held_gradients()
+        setting.collector.copy_weights()
     if factor is not None:
         for _, gradient in held:
             gradient.mul_(factor)

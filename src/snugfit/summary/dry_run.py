@@ -12,9 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from snugfit import private_torch
 from snugfit.errors import CaptureError
-from snugfit.tracing.calling import call_on
-from snugfit.tracing.nests import flatten, unflatten
+from snugfit.tracing.model_call import call_on
 from snugfit.tracing.python_state import PythonState
+from snugfit.tracing.pytree import flatten, unflatten
 
 
 @dataclass

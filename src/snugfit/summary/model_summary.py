@@ -6,15 +6,15 @@ from typing import Any, Self
 
 import torch
 
-from snugfit.arguments import require_module, require_optimizer
+from snugfit.argument_checks import require_module, require_optimizer
 from snugfit.errors import UsageError
-from snugfit.runtime.optimizers import Updater, parameters_of
+from snugfit.runtime.optimizers.updater import Updater, parameters_of
 from snugfit.sizes import format_size
 from snugfit.summary.dry_run import Activity, dry_run
 from snugfit.summary.layers import LayerSummary
 from snugfit.summary.table import format_table
+from snugfit.weights.safetensors_io import stored_nbytes
 from snugfit.weights.stored_weight import packed_of
-from snugfit.weights.tensor_files import stored_nbytes
 
 _FLOAT32_BYTES = 4
 _ADAM_MOMENTS = 2

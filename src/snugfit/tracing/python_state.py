@@ -28,9 +28,15 @@ import torch
 
 from snugfit import private_torch
 from snugfit.sizes import MIB
-from snugfit.tracing.code import global_names, is_users, mentioned_names, methods_of, names_reached
-from snugfit.tracing.nests import CONSTANTS
-from snugfit.tracing.refusals import Untraceable
+from snugfit.tracing.bytecode import (
+    global_names,
+    is_users,
+    mentioned_names,
+    methods_of,
+    names_reached,
+)
+from snugfit.tracing.graph_breaks import Untraceable
+from snugfit.tracing.pytree import CONSTANTS
 
 
 class Inert:
@@ -199,7 +205,7 @@ class PythonState:
         self._probes.append(_Probe(key, path, read, write, same, read()))
         return self._probes[-1].saved
 
-    def _watch(self, container: Any, path: str) -> None:
+    def _collector(self, container: Any, path: str) -> None:
         if container:
             self._filled.append((path, container, _contents(container)))
         else:
@@ -250,7 +256,7 @@ class PythonState:
         for name in ("_modules", "_parameters", "_buffers"):
             members = vars(module)[name]
             self._seen[id(members)] = members
-            self._watch(members, f"{path}.")
+            self._collector(members, f"{path}.")
         for name, child in module.named_children():
             self._walk(child, f"{path}.{name}", _OBJECT_DEPTH, whole=True)
         self._walk_attributes(module, path, _OBJECT_DEPTH)
@@ -289,7 +295,7 @@ class PythonState:
         self._probe((id(table), _ABSENT), holder.path, lambda: absent.isdisjoint(table), remove)
 
     def _walk_attributes(self, item: Any, path: str, depth: int) -> None:
-        self._watch(vars(item), f"{path}.")
+        self._collector(vars(item), f"{path}.")
         for name, member in vars(item).items():
             self._walk(member, f"{path}.{name}", depth, whole=True)
 
@@ -299,7 +305,7 @@ class PythonState:
             self._probe((id(container), None), path, container.__len__, truncate)
             return
         if not isinstance(container, tuple):
-            self._watch(container, path)
+            self._collector(container, path)
         pairs = container.items() if isinstance(container, dict) else enumerate(container)
         for key, child in pairs:
             if not isinstance(child, _UNWATCHED):

@@ -17,13 +17,13 @@ from snugfit.devices.interface import Device
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Handle, Operation, Phase, TorchName
 from snugfit.graph.step_graph import GraphBuilder
-from snugfit.graph.symbols import Formula, evaluate
+from snugfit.graph.symbolic_sizes import Formula, evaluate
 from snugfit.graph.values import ITEM_BYTES, Role, Tier, Value, View
-from snugfit.tracing import schemas
-from snugfit.tracing.nests import tensors_in
-from snugfit.tracing.refusals import Refusal
-from snugfit.tracing.repeats import Repeats
-from snugfit.tracing.witness import USE_TENSORS, Witness
+from snugfit.tracing import op_schemas
+from snugfit.tracing.fake_tensor_cache import FakeTensorCache
+from snugfit.tracing.graph_breaks import GraphBreak
+from snugfit.tracing.guards import USE_TENSORS, TraceGuard
+from snugfit.tracing.pytree import tensors_in
 from snugfit.weights.storage import FileBytes, PackedBytes, plain_bytes, type_name
 from snugfit.weights.stored_weight import StoredWeight
 
@@ -38,7 +38,7 @@ class Recorder(private_torch.DispatchMode):
     """
 
     def __init__(
-        self, witness: Witness, names: Mapping[int, str], forward_only: bool, device: Device
+        self, guard: TraceGuard, names: Mapping[int, str], forward_only: bool, device: Device
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.device, self.builder = device, GraphBuilder(tier=device.tier)
@@ -49,11 +49,11 @@ class Recorder(private_torch.DispatchMode):
         self._numbers: dict[Formula, int] = {}
         self.phase = Phase.FORWARD
         self.changes = 0
-        self._witness = witness
+        self._guard = guard
         self._names = names
         self._forward_only = forward_only
         self._paused = False
-        self._repeats = Repeats()
+        self._repeats = FakeTensorCache()
         self._fakes: dict[int, torch.Tensor] = {}
         # Storages are held so that their ids stay theirs.
         self._current: dict[int, tuple[torch.UntypedStorage, int]] = {}
@@ -83,7 +83,7 @@ class Recorder(private_torch.DispatchMode):
             self._add(name, self._encode(self._fake(args)), results, **flags)
 
     def record_draw(self, name: str, args: Sequence[Any], results: Sequence[Any]) -> None:
-        self._witness.note_draw(None)
+        self._guard.note_draw(None)
         self.record(name, args, results, random=True)
 
     def view_of(self, tensor: torch.Tensor) -> View:
@@ -95,7 +95,7 @@ class Recorder(private_torch.DispatchMode):
     ) -> Any:
         if operator is _DEVICE and private_torch.is_fake(args[0]):
             return private_torch.device_of_fake(args[0])
-        self._witness.follow_backward()
+        self._guard.follow_backward()
         # The witness would otherwise be shown each look at a shape.
         with private_torch.without_function_modes():
             if not self.symbols:
@@ -114,27 +114,27 @@ class Recorder(private_torch.DispatchMode):
             result = operator(*args) if args[0] is not fake_args[0] else args[0].clone()
             self._add(ops.COPY, self._encode(fake_args), [result])
             return result
-        if operator.is_view or kind in schemas.HIDDEN_VIEWS:
+        if operator.is_view or kind in op_schemas.HIDDEN_VIEWS:
             return self._view_by(operator, fake_args, fake_kwargs)
         if torch.Tag.inplace_view in operator.tags:
             return self._reshape_in_place(operator, args[0], fake_args, fake_kwargs)
 
         written = self._written(operator, args, kwargs)
         try:
-            kernel = schemas.FAKE_KERNELS.get(kind, operator)
+            kernel = op_schemas.FAKE_KERNELS.get(kind, operator)
             if written or operator.namespace != "aten":
                 result = kernel(*fake_args, **fake_kwargs)
             else:
                 result = self._repeats.call(kernel, fake_args, fake_kwargs)
         except private_torch.VALUE_DEPENDENT:
-            if kind not in schemas.READERS:
+            if kind not in op_schemas.READERS:
                 cause = f"a shape depends on a tensor's values ({kind})"
-                raise Refusal(cause, USE_TENSORS) from None
+                raise GraphBreak(cause, USE_TENSORS) from None
             with self:
-                wanted = schemas.READERS[kind](*args, **kwargs)
-            return self._witness.read(wanted, "a branch or a number")
+                wanted = op_schemas.READERS[kind](*args, **kwargs)
+            return self._guard.read(wanted, "a branch or a number")
         if not written:
-            result = schemas.corrected(kind, fake_args, result)
+            result = op_schemas.corrected(kind, fake_args, result)
         results = list(result) if isinstance(result, list | tuple) else [result]
         if written:
             # What is written in place comes back as itself, and is no new result.
@@ -155,7 +155,9 @@ class Recorder(private_torch.DispatchMode):
 
     def _reshape_in_place(self, operator: Any, target: torch.Tensor, args: Any, kwargs: Any) -> Any:
         if not private_torch.is_fake(target):
-            raise Refusal(f"{operator} reshapes {self._name(target)} in place", "Use a view of it")
+            raise GraphBreak(
+                f"{operator} reshapes {self._name(target)} in place", "Use a view of it"
+            )
         self.changes += 1
         result = operator(*args, **kwargs)
         self._follow_growth(target)
@@ -166,22 +168,22 @@ class Recorder(private_torch.DispatchMode):
         known = self.builder.values[self._value(fake)]
         if self._number(fake.untyped_storage().nbytes()) > known.nbytes:
             if known.nbytes or not known.temporary:
-                raise Refusal("a tensor is made larger in place", "Make a new one instead")
+                raise GraphBreak("a tensor is made larger in place", "Make a new one instead")
             del self._current[id(fake.untyped_storage())]
             self._add(ops.EMPTY, (), [fake])
 
     def _written(self, operator: Any, args: Sequence[Any], kwargs: Any) -> list[torch.Tensor]:
-        written = schemas.written_by(operator, args, kwargs)
+        written = op_schemas.written_by(operator, args, kwargs)
         for tensor in written:
             value = self.builder.values[self._value(self._fake(tensor))]
             if isinstance(tensor, StoredWeight) or value.tier.is_paged:
-                raise Refusal(f"{operator} changes a stored weight", "Change a copy of it")
+                raise GraphBreak(f"{operator} changes a stored weight", "Change a copy of it")
             if (
                 value.role is Role.FROZEN
                 and torch.is_grad_enabled()
                 and any(given.requires_grad for given in tensors_in(args))
             ):
-                raise Refusal(
+                raise GraphBreak(
                     f"{operator} writes a tensor that has a gradient into {value.name}",
                     "Detach it first, or write under torch.no_grad()",
                 )
@@ -193,37 +195,37 @@ class Recorder(private_torch.DispatchMode):
         kind = operator.overloadpacket.__name__
         foreign = operator.namespace != "aten"
         if not foreign and not written:
-            if kind in schemas.EMPTIES:
+            if kind in op_schemas.EMPTIES:
                 return self._add(ops.EMPTY, (), results)
-            if kind in schemas.COPIES:
+            if kind in op_schemas.COPIES:
                 return self._add(ops.COPY, self._encode(args[:1]), results)
-            if kind in schemas.FIXED_FILLS:
-                return self._add(ops.FILL, (schemas.FIXED_FILLS[kind],), results)
-            if kind in schemas.FILL_ARGUMENTS:
+            if kind in op_schemas.FIXED_FILLS:
+                return self._add(ops.FILL, (op_schemas.FIXED_FILLS[kind],), results)
+            if kind in op_schemas.FILL_ARGUMENTS:
                 return self._add(
-                    ops.FILL, self._encode([args[schemas.FILL_ARGUMENTS[kind]]]), results
+                    ops.FILL, self._encode([args[op_schemas.FILL_ARGUMENTS[kind]]]), results
                 )
-        if kind in schemas.UNUSED_OUTPUTS:
-            results[schemas.UNUSED_OUTPUTS[kind]] = None
-        if (optional := schemas.OPTIONAL_OUTPUTS.get(kind)) and not args[optional[1]]:
+        if kind in op_schemas.UNUSED_OUTPUTS:
+            results[op_schemas.UNUSED_OUTPUTS[kind]] = None
+        if (optional := op_schemas.OPTIONAL_OUTPUTS.get(kind)) and not args[optional[1]]:
             results[optional[0]] = None
-        if kind in schemas.MASKED_OUTPUTS:
+        if kind in op_schemas.MASKED_OUTPUTS:
             results = [
                 item if wanted else None for item, wanted in zip(results, args[-1], strict=True)
             ]
-        if kind in schemas.UNUSED_ARGUMENTS:
-            args[schemas.UNUSED_ARGUMENTS[kind]] = None
-        if kind in schemas.PRODUCTS and isinstance(args[-1], torch.dtype):
+        if kind in op_schemas.UNUSED_ARGUMENTS:
+            args[op_schemas.UNUSED_ARGUMENTS[kind]] = None
+        if kind in op_schemas.PRODUCTS and isinstance(args[-1], torch.dtype):
             args, kwargs = args[:-1], {**kwargs, "out_dtype": args[-1]}
         for tensor in written:
             self._follow_growth(tensor)
         given = (*args, *kwargs.values())
         generator = next((arg for arg in given if isinstance(arg, torch.Generator)), None)
         own_generator = generator is not None
-        random = schemas.is_random(operator, args) and not own_generator
+        random = op_schemas.is_random(operator, args) and not own_generator
         if random or own_generator:
-            self._witness.note_draw(generator)
-        skipped = schemas.hidden_writes(kind, args)
+            self._guard.note_draw(generator)
+        skipped = op_schemas.hidden_writes(kind, args)
         encoded = self._encode(args)
         keywords = tuple((key, self._encode(item)) for key, item in kwargs.items())
         targets = {self._value(t): t for t in (*written, *(args[i] for i in skipped))}
@@ -246,9 +248,9 @@ class Recorder(private_torch.DispatchMode):
 
     def _add(self, name: str, args: Any, results: Sequence[Any], **fields: Any) -> None:
         if any(isinstance(item, list | tuple) for item in results):
-            raise Refusal(f"{name} returns nested lists of tensors", "Use another operation")
+            raise GraphBreak(f"{name} returns nested lists of tensors", "Use another operation")
         outputs = tuple(self._result(name, item) for item in results)
-        fields.setdefault("source", self._witness.source())
+        fields.setdefault("source", self._guard.source())
         self.builder.add(Operation(name, args, outputs, phase=self.phase, **fields))
 
     def _result(self, name: str, fake: Any) -> View | None:
@@ -256,7 +258,7 @@ class Recorder(private_torch.DispatchMode):
             return None
         _check_supported(fake, f"the result of {name}", self.device)
         if id(fake.untyped_storage()) in self._current:
-            raise Refusal(
+            raise GraphBreak(
                 f"{name} returns a view that its schema does not declare", "Use another operation"
             )
         nbytes = self._number(fake.untyped_storage().nbytes())
@@ -273,7 +275,9 @@ class Recorder(private_torch.DispatchMode):
     def _value(self, fake: torch.Tensor) -> int:
         known = self._current.get(id(fake.untyped_storage()))
         if known is None:
-            raise Refusal("a tensor comes from outside PyTorch's operations", "Make it with them")
+            raise GraphBreak(
+                "a tensor comes from outside PyTorch's operations", "Make it with them"
+            )
         return known[1]
 
     def _view(self, fake: torch.Tensor) -> View:
@@ -329,7 +333,7 @@ class Recorder(private_torch.DispatchMode):
     def _stand_in(self, real: torch.Tensor, name: str) -> torch.Tensor:
         _check_supported(real, name, self.device)
         if type(real).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            raise Refusal(f"{name} is a {type(real).__name__}", "Use a plain tensor")
+            raise GraphBreak(f"{name} is a {type(real).__name__}", "Use a plain tensor")
         if real.grad_fn is not None and not self._forward_only:
             raise _computed_outside(name)
         storage = real.untyped_storage()
@@ -381,21 +385,21 @@ class Recorder(private_torch.DispatchMode):
         return self._fakes[id(held)]
 
 
-def _computed_outside(name: str) -> Refusal:
-    return Refusal(
+def _computed_outside(name: str) -> GraphBreak:
+    return GraphBreak(
         f"{name} was computed outside the step, from tensors that need gradients",
         "Compute it inside the model or the loss function, or detach it",
     )
 
 
-def _elsewhere(name: str, tensor: torch.Tensor, device: Device) -> Refusal:
-    return Refusal(f"{name} is on {tensor.device}", f"Move it to {device.place}, with the model")
+def _elsewhere(name: str, tensor: torch.Tensor, device: Device) -> GraphBreak:
+    return GraphBreak(f"{name} is on {tensor.device}", f"Move it to {device.place}, with the model")
 
 
 def _check_supported(tensor: torch.Tensor, name: str, device: Device) -> None:
     if tensor.device.type != "cpu" and tensor.device != device.place:
         raise _elsewhere(name, tensor, device)
     if tensor.layout is not torch.strided or tensor.is_nested:
-        raise Refusal(f"{name} is sparse or nested", "Use dense tensors (as with sparse=False)")
+        raise GraphBreak(f"{name} is sparse or nested", "Use dense tensors (as with sparse=False)")
     if type_name(tensor.dtype) not in ITEM_BYTES:
-        raise Refusal(f"{name} has the type {tensor.dtype}", "Use an ordinary number type")
+        raise GraphBreak(f"{name} has the type {tensor.dtype}", "Use an ordinary number type")

@@ -13,29 +13,29 @@ from typing import Any
 import torch
 
 from snugfit import private_torch
-from snugfit.devices.choice import device_of
 from snugfit.devices.interface import Device
+from snugfit.devices.registry import device_of
 from snugfit.errors import SnugfitError, UsageError
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Handle, Phase
-from snugfit.graph.symbols import named
-from snugfit.graph.template import Template
+from snugfit.graph.symbolic_graph import SymbolicGraph
+from snugfit.graph.symbolic_sizes import named
 from snugfit.graph.values import View
-from snugfit.tracing.calling import (
+from snugfit.tracing.dynamic_shapes import DynamicShape
+from snugfit.tracing.graph_breaks import GraphBreak, Stack, Untraceable, summary_of
+from snugfit.tracing.guards import TraceGuard
+from snugfit.tracing.model_call import (
     NO_AUTOCAST,
     LossFunction,
     autocasting,
     hooks_replaced,
     loss_and_extras,
 )
-from snugfit.tracing.disguise import sizes_disguised
-from snugfit.tracing.idioms import Idioms, TakeLiterally
-from snugfit.tracing.nests import Structure, first_floats, flatten, unflatten
+from snugfit.tracing.patterns import PatternMatcher, TakeLiterally
 from snugfit.tracing.python_state import Key, PythonState
+from snugfit.tracing.pytree import Structure, first_floats, flatten, unflatten
 from snugfit.tracing.recorder import Recorder
-from snugfit.tracing.refusals import Refusal, Stack, Untraceable, summary_of
-from snugfit.tracing.varying import Varying
-from snugfit.tracing.witness import Witness
+from snugfit.tracing.symint_patches import sizes_as_ints
 
 Observers = Mapping[torch.nn.Module, Callable[[torch.Tensor], None] | None]
 """For each module whose output the graph marks, what is to be shown it."""
@@ -74,7 +74,7 @@ class Trace:
     that the function returned.
     """
 
-    template: Template
+    symbolic: SymbolicGraph
     slots: tuple[Any, ...]
     input_count: int
     gradients: tuple[Gradient, ...]
@@ -84,12 +84,12 @@ class Trace:
     state: PythonState
 
     def with_notes(self, *notes: str) -> "Trace":
-        graph = replace(self.template.graph, notes=(*self.template.graph.notes, *notes))
-        return replace(self, template=replace(self.template, graph=graph))
+        graph = replace(self.symbolic.graph, notes=(*self.symbolic.graph.notes, *notes))
+        return replace(self, symbolic=replace(self.symbolic, graph=graph))
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class TraceRequest:
     """What is traced. `trained` limits the tensors that get gradients. `fuse` shortens idioms."""
 
     model: torch.nn.Module
@@ -113,9 +113,9 @@ class Job:
 class Recording:
     """A trace in progress. `inputs` are the batch's real tensors."""
 
-    job: Job
+    job: TraceRequest
     recorder: Recorder
-    witness: Witness
+    guard: TraceGuard
     inputs: list[torch.Tensor]
     state: PythonState
 
@@ -124,16 +124,16 @@ Aid = Callable[[Recording], AbstractContextManager[object]]
 """Is around a trace, and takes over some of what it would refuse."""
 
 
-def snapshot(job: Job, private: Mapping[int, Set[str]] | None = None) -> PythonState:
+def snapshot(job: TraceRequest, private: Mapping[int, Set[str]] | None = None) -> PythonState:
     hooks = private_torch.global_module_hooks()
     roots = {"model": job.model, "loss_fn": job.loss_fn, "global module hooks": hooks}
     return PythonState(roots, private)
 
 
 def trace(
-    job: Job,
+    job: TraceRequest,
     *,
-    varying: Varying | None = None,
+    varying: DynamicShape | None = None,
     state: PythonState | None = None,
     aid: Aid = nullcontext,
 ) -> Trace:
@@ -165,7 +165,7 @@ def trace(
     if not any(map(private_torch.is_fake, after.tensors())):
         with suppress(SnugfitError):
             second = record(after)
-            if second.template == first.template and not after.first_change():
+            if second.symbolic == first.symbolic and not after.first_change():
                 return second
     before.restore()
     culprits: dict[Key, Stack] = {}
@@ -188,27 +188,27 @@ def trace(
 
 
 def _record(
-    job: Job,
-    varying: Varying | None,
+    job: TraceRequest,
+    varying: DynamicShape | None,
     aid: Aid,
     state: PythonState,
     at_boundary: Callable[[Stack], None] = lambda _: None,
 ) -> Trace:
     names, forward_only = job.names(), job.forward_only
     inputs, structure = flatten(job.batch, "batch")
-    witness = Witness(job.model, [*job.device.generators, *state.generators])
-    recorder = Recorder(witness, names, forward_only, job.device)
-    witness.at_boundary = at_boundary
+    guard = TraceGuard(job.model, [*job.device.generators, *state.generators])
+    recorder = Recorder(guard, names, forward_only, job.device)
+    guard.at_boundary = at_boundary
     if job.fuse:
-        witness.apply = Idioms(recorder)
-    witness.after_call = partial(_record_output, recorder, job.observers)
+        guard.apply = PatternMatcher(recorder)
+    guard.after_call = partial(_record_output, recorder, job.observers)
     try:
         with ExitStack() as stack:
             stack.enter_context(_undisturbed(gradients=not forward_only))
-            stack.enter_context(aid(Recording(job, recorder, witness, [*inputs.values()], state)))
-            stack.enter_context(witness.watching())
+            stack.enter_context(aid(Recording(job, recorder, guard, [*inputs.values()], state)))
+            stack.enter_context(guard.watching())
             if varying:
-                stack.enter_context(sizes_disguised())
+                stack.enter_context(sizes_as_ints())
             mode = stack.enter_context(private_torch.fake_tensors(symbolic=varying is not None))
             fakes = _fake_inputs(inputs, varying, mode, recorder)
             weight = torch.empty((), dtype=torch.float64, device=job.device.place)
@@ -227,10 +227,10 @@ def _record(
             guards = private_torch.size_guards(mode, recorder.symbols)
     except SnugfitError:
         raise
-    except (Refusal, Exception) as error:
-        raise _explained(error, witness) from error
+    except (GraphBreak, Exception) as error:
+        raise _explained(error, guard) from error
     return Trace(
-        template=Template(recorder.builder.build(), tuple(dict.fromkeys(guards))),
+        symbolic=SymbolicGraph(recorder.builder.build(), tuple(dict.fromkeys(guards))),
         slots=tuple(recorder.slots),
         input_count=len(inputs) + (not forward_only),
         gradients=gradients,
@@ -262,7 +262,7 @@ def _undisturbed(gradients: bool) -> Iterator[None]:
 
 def _fake_inputs(
     inputs: Mapping[str, torch.Tensor],
-    varying: Varying | None,
+    varying: DynamicShape | None,
     mode: private_torch.FakeMode,
     recorder: Recorder,
 ) -> list[torch.Tensor]:
@@ -270,14 +270,14 @@ def _fake_inputs(
     layouts, fakes = varying and _symbolic_layouts(varying, mode, recorder), {}
     for path, real in inputs.items():
         if real.requires_grad and torch.is_grad_enabled():
-            raise Refusal(f"{path} needs a gradient", "Detach it")
+            raise GraphBreak(f"{path} needs a gradient", "Detach it")
         if not (real.is_cpu or real.device == recorder.device.place):
             raise UsageError(
                 f"{path} is on {real.device}, and the model on {recorder.device.place}. Move it."
             )
         is_plain = type(real) in (torch.Tensor, torch.nn.Parameter) and not real.is_nested
         if real.layout is not torch.strided or real.is_conj() or not is_plain:
-            raise Refusal(f"{path} is not an ordinary dense tensor", "Use one that is")
+            raise GraphBreak(f"{path} is not an ordinary dense tensor", "Use one that is")
         shape, strides = next(layouts) if layouts else (real.shape, real.stride())
         fakes[path] = torch.empty_strided(shape, strides, dtype=real.dtype, device=real.device)
     for path, fake in fakes.items():
@@ -286,7 +286,7 @@ def _fake_inputs(
 
 
 def _symbolic_layouts(
-    varying: Varying, mode: private_torch.FakeMode, recorder: Recorder
+    varying: DynamicShape, mode: private_torch.FakeMode, recorder: Recorder
 ) -> Iterator[tuple[Sequence[Any], Sequence[Any]]]:
     sizes, recorder.sizes = {}, named(varying.sizes)
     for name, traced in varying.sizes.items():
@@ -311,11 +311,11 @@ def _record_check(recorder: Recorder, loss: torch.Tensor) -> View:
 
 
 def _record_results(
-    recorder: Recorder, first: list[torch.Tensor], nest: Any, title: str
+    recorder: Recorder, first: list[torch.Tensor], tree: Any, title: str
 ) -> Structure:
-    tensors, structure = flatten(nest, title)
+    tensors, structure = flatten(tree, title)
     if not first and not tensors:
-        raise UsageError(f"fn must return at least one tensor, but it returns {nest!r}.")
+        raise UsageError(f"fn must return at least one tensor, but it returns {tree!r}.")
     for index, tensor in enumerate([*first, *tensors.values()]):
         recorder.record(ops.RESULT, [index, tensor], [], effect=True)
     return structure
@@ -371,9 +371,9 @@ def _record_hooks(recorder: Recorder, parameter: torch.Tensor, gradient: Any) ->
     return result
 
 
-def _explained(error: BaseException, witness: Witness) -> Untraceable:
-    stack = witness.stack_at(error)
-    if isinstance(error, Refusal):
+def _explained(error: BaseException, guard: TraceGuard) -> Untraceable:
+    stack = guard.stack_at(error)
+    if isinstance(error, GraphBreak):
         cause, remedy = error.cause, error.remedy
     else:
         cause = summary_of(error)
@@ -386,4 +386,4 @@ def _explained(error: BaseException, witness: Witness) -> Untraceable:
         if not frame.filename.startswith(_NOT_THE_USERS):
             line = f"{frame.filename}:{frame.lineno}"
             break
-    return Untraceable(cause, remedy, causes={stack: cause}, place=witness.place(stack), line=line)
+    return Untraceable(cause, remedy, causes={stack: cause}, place=guard.place(stack), line=line)

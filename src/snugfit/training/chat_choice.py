@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from snugfit.data.chat.settings import Chat
+from snugfit.data.chat.options import ChatOptions
 from snugfit.data.chat.templates import STANDARD, standard_template
 from snugfit.errors import UsageError
-from snugfit.models import sources, stopping
-from snugfit.models.references import Reference, resolve
+from snugfit.models import model_files, stop_tokens
+from snugfit.models.model_reference import ModelReference, resolve
 from snugfit.sizes import MIB
 from snugfit.training.settings import Opening
 
@@ -20,13 +20,13 @@ _WORDS = {"true": True, "false": False, "none": None}
 _RESERVED = ("messages", "add_generation_prompt", "tools")
 
 
-def chat_for(opening: Opening, reference: Reference, config: Any) -> Chat:
-    usage = reference.seal.usage
-    return Chat(
+def chat_for(opening: Opening, reference: ModelReference, config: Any) -> ChatOptions:
+    usage = reference.manifest.usage
+    return ChatOptions(
         template=_template(opening.chat_template) if opening.chat_template else None,
         options=parse_options(opening.template_option),
         omitted=frozenset(opening.omit),
-        stops=frozenset({*stopping.stops_of(reference.whole, config), *usage.get("stops", ())}),
+        stops=frozenset({*stop_tokens.stops_of(reference.whole, config), *usage.get("stops", ())}),
         is_saved=bool(usage),
     )
 
@@ -56,7 +56,7 @@ def _template(named: str) -> str | Mapping[str, str]:
         return standard_template()
     if path.suffix.lower() in _SUFFIXES:
         raise UsageError(f"--chat-template {named}: there is no such file. Check the path.")
-    found: str | Mapping[str, str] = sources.load_tokenizer(
+    found: str | Mapping[str, str] = model_files.load_tokenizer(
         resolve(named, None).tokenizer
     ).chat_template
     if not found:

@@ -8,29 +8,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.data import classes, shards, unlabelled
-from snugfit.data.classes import Classified, Labelled
-from snugfit.data.columns import read_texts
-from snugfit.data.labels import DecimalMarks, read_label
+from snugfit.data import labelled_examples, sharding, unlabelled_rows
+from snugfit.data.column_detection import read_texts
+from snugfit.data.dataset_files import DataFiles, image_parts_of, parts_of
+from snugfit.data.label_parsing import DecimalMarks, read_label
+from snugfit.data.label_survey import survey_of
+from snugfit.data.labelled_examples import LabelledExamples, LabelledRows
 from snugfit.data.rows import Row
-from snugfit.data.shards import Shards
-from snugfit.data.sources import Data, image_parts_of, parts_of
-from snugfit.data.survey import survey_of
+from snugfit.data.sharding import Shards
 from snugfit.errors import UsageError
-from snugfit.models.references import Reference
+from snugfit.models.model_reference import ModelReference
 from snugfit.models.tasks import Task
 from snugfit.sizes import counted, some
-from snugfit.training.material import Material, Say
+from snugfit.training.material import Say, TaskData
 from snugfit.training.reader import Asked, Reader, require_folder, require_texts, summary_of
 from snugfit.training.resumed_task import resumed_task
 from snugfit.training.settings import HOLDOUT_SHARE, MOST_HELD_OUT, Settings, budget_in_bytes
 from snugfit.training.streams import Dataset, Stream
 
 
-def read_labelled(settings: Settings, reference: Reference, config: Any, say: Say) -> Material:
+def read_labelled(settings: Settings, reference: ModelReference, config: Any, say: Say) -> TaskData:
     name, usage, budget_bytes = (
         settings.task,
-        reference.seal.usage,
+        reference.manifest.usage,
         budget_in_bytes(settings.process_budget),
     )
     assert name
@@ -47,7 +47,7 @@ def read_labelled(settings: Settings, reference: Reference, config: Any, say: Sa
         names = own.labels if own.name == name else ("0",) if name == "regression" else ("0", "1")
         task = Task(name, settings.labels or names, reader.pad_id)
         inputs = reader.images() if reader.sees else reader.texts()
-        return Material(task, Classified.unlabelled(inputs, task.labels, name), None)
+        return TaskData(task, LabelledExamples.unlabelled(inputs, task.labels, name), None)
     if reader.sees:
         require_folder(settings.data)
     data, beside = (
@@ -56,18 +56,18 @@ def read_labelled(settings: Settings, reference: Reference, config: Any, say: Sa
     title = data if isinstance(data, Path) else data.path
 
     def read_shard(rows: Iterable[Row]) -> tuple[Dataset, str]:
-        assert isinstance(data, Data)
+        assert isinstance(data, DataFiles)
         later = open_reader().read_rows(data, rows)
         # These were reported before training, for all the data.
         later.ignore(ignored & later.places.keys(), "")
-        shard = classes.classified(later, task.labels, name, owner)
+        shard = labelled_examples.classified(later, task.labels, name, owner)
         is_copy = np.isin(_keys_of(shard, later), held_keys)
         if count := int(is_copy.sum()):
             later.left_out += f"\n  Dropped {counted(count, 'row')} with a text that is held out."
         return shard.only(np.flatnonzero(~is_copy)), later.left_out
 
     stream = None
-    if isinstance(data, Data) and shards.is_large(data):
+    if isinstance(data, DataFiles) and sharding.is_large(data):
         stream = Stream(Shards(data, settings.seed), read_shard)
         with stream.shards.unchanged():
             found = _first_shard(reader, data, stream.shards, settings)
@@ -75,20 +75,22 @@ def read_labelled(settings: Settings, reference: Reference, config: Any, say: Sa
     else:
         found = reader.read(data)
     listed = _listed_classes(settings, found, stream is not None, title)
-    say(f"Data: {summary_of(found, data, settings.data)}{classes.doubts_about(found)}")
+    say(f"Data: {summary_of(found, data, settings.data)}{labelled_examples.doubts_about(found)}")
     fields, ignored = asdict(reader.used), found.ignored
     task, keeps_head = _task_for(settings, listed, reference, own, found, reader, title)
     owner = "--labels" if settings.labels else str(title)
-    examples, held_out = classes.classified(found, task.labels, name, owner), None
+    examples, held_out = labelled_examples.classified(found, task.labels, name, owner), None
     held_keys = np.zeros(0, np.uint64)
     if settings.eval or (beside and settings.holdout is None):
         given = reader.held_out_of(settings.eval or settings.data)
         tested = reader.read(given)
-        unlabelled.leave_out_unless_listed(tested, task.labels, settings.eval or settings.data)
+        unlabelled_rows.leave_out_unless_listed(tested, task.labels, settings.eval or settings.data)
         if count := int(np.isin(tested.keys, found.keys).sum()):
             tested.remarks += f"\n  Warning: the training data has copies of {count:,} of them."
         say(f"Evaluation: {summary_of(tested, given, settings.eval)}")
-        held_out = classes.classified(tested, task.labels, name, f"the training data, {title}")
+        held_out = labelled_examples.classified(
+            tested, task.labels, name, f"the training data, {title}"
+        )
     elif settings.holdout != 0:
         examples, held_out = _hold_out(examples, _keys_of(examples, found), settings, say)
         held_keys = _keys_of(held_out, found)
@@ -96,18 +98,20 @@ def read_labelled(settings: Settings, reference: Reference, config: Any, say: Sa
     used = {"layout": examples.layout} | {
         f"{part}_field": column for part, column in fields.items()
     }
-    return Material(task, examples, held_out, reader.files(), used, keeps_head, stream)
+    return TaskData(task, examples, held_out, reader.files(), used, keeps_head, stream)
 
 
-def _first_shard(reader: Reader, data: Data, parts: Shards, settings: Settings) -> Labelled:
+def _first_shard(
+    reader: Reader, data: DataFiles, parts: Shards, settings: Settings
+) -> LabelledRows:
     """Its classes are those of all the data, so that no later label can stop the run."""
     assert settings.task
     found = reader.read_rows(data, next(iter(parts)))
     require_texts(found, data, columns := reader.used)
     found.forget_counts()
-    ledger, marks = data.ledger(), DecimalMarks(columns.labels[0])
+    row_log, marks = data.row_log(), DecimalMarks(columns.labels[0])
     for row in survey_of(data, columns).examples_among(data.rows()):
-        with ledger.guarding(row.place):
+        with row_log.guarding(row.place):
             if not any(read_texts(row.fields, columns)):
                 continue
             found.note(read_label(row.fields, columns, settings.task), row.place)
@@ -117,19 +121,19 @@ def _first_shard(reader: Reader, data: Data, parts: Shards, settings: Settings) 
 
 
 def _listed_classes(
-    settings: Settings, found: Labelled, is_stream: bool, title: Path
+    settings: Settings, found: LabelledRows, is_stream: bool, title: Path
 ) -> tuple[str, ...]:
     """The classes that are settled before the data has its say, if any. Others may be left out."""
     if settings.task == "regression":
-        found.remarks += unlabelled.doubt_among_numbers(found, title)
+        found.remarks += unlabelled_rows.doubt_among_numbers(found, title)
         return ()
     listed, resumed = settings.labels, resumed_task(settings.out)
     # A head that has been trained cannot gain or lose a class.
     if resumed and resumed.name == settings.task:
         others = [name for name in found.places if name not in resumed.labels]
-        if is_stream or others in ([], [classes.UNLABELLED]):
+        if is_stream or others in ([], [labelled_examples.UNLABELLED]):
             listed = listed or resumed.labels
-            unlabelled.leave_out_unless_listed(found, listed, title)
+            unlabelled_rows.leave_out_unless_listed(found, listed, title)
             others = [name for name in others if name in found.places]
         if is_stream and 0 < len(others) < len(found.places):
             rows = counted(sum(found.counts[name] for name in others), "row")
@@ -139,27 +143,27 @@ def _listed_classes(
                 "new run, with another --out, can learn them.",
             )
     if listed:
-        unlabelled.leave_out_unless_listed(found, listed, title)
+        unlabelled_rows.leave_out_unless_listed(found, listed, title)
     else:
-        unlabelled.leave_out_if_rare(found, title)
+        unlabelled_rows.leave_out_if_rare(found, title)
     return listed
 
 
-def _keys_of(examples: Classified, found: Labelled) -> NDArray[np.uint64]:
+def _keys_of(examples: LabelledExamples, found: LabelledRows) -> NDArray[np.uint64]:
     return np.asarray(found.keys, np.uint64)[examples.rows]
 
 
 def _task_for(
     settings: Settings,
     listed: tuple[str, ...],
-    reference: Reference,
+    reference: ModelReference,
     own: Task,
-    found: Labelled,
+    found: LabelledRows,
     reader: Reader,
     title: Path,
 ) -> tuple[Task, bool]:
     """With whether the model keeps its head."""
-    name, is_run = settings.task, bool(reference.seal.usage.get("labels"))
+    name, is_run = settings.task, bool(reference.manifest.usage.get("labels"))
     assert name
     if name == "regression":
         if not (spread := float(f"{np.std(np.array(found.labels)):.3g}")):
@@ -168,7 +172,7 @@ def _task_for(
         task = Task(name, tuple(reader.used.labels), reader.pad_id, spread)
         return replace(own, pad_id=reader.pad_id) if keeps_head and is_run else task, keeps_head
     columns = reader.used.labels if len(reader.used.labels) > 1 else ()
-    names = listed or columns or classes.label_names(found, title)
+    names = listed or columns or labelled_examples.label_names(found, title)
     # A run that is trained on keeps its classes, even if some have no new examples.
     is_known = set(names) <= set(own.labels) and (is_run or len(names) == len(own.labels))
     keeps_head = own.name == name and is_known
@@ -181,8 +185,8 @@ def _task_for(
 
 
 def _hold_out(
-    examples: Classified, keys: NDArray[np.uint64], settings: Settings, say: Say
-) -> tuple[Classified, Classified]:
+    examples: LabelledExamples, keys: NDArray[np.uint64], settings: Settings, say: Say
+) -> tuple[LabelledExamples, LabelledExamples]:
     share = settings.holdout or min(HOLDOUT_SHARE, MOST_HELD_OUT / len(examples))
     rest, held = examples.divided(share, settings.seed, keys)
     if held:

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from snugfit.data import classes, prompts, unlabelled
-from snugfit.data.classes import Classified, Inputs
-from snugfit.data.columns import read_texts
-from snugfit.data.escapes import escaped
-from snugfit.data.images import images_in
-from snugfit.data.layouts import Fields
+from snugfit.data import labelled_examples, prompts, unlabelled_rows
+from snugfit.data.column_detection import read_texts
+from snugfit.data.dataset_files import DataFiles, on_outputs
+from snugfit.data.field_detection import Fields
+from snugfit.data.image_inputs import images_in
+from snugfit.data.labelled_examples import Inputs, LabelledExamples
 from snugfit.data.rows import RowError
-from snugfit.data.sources import Data, on_outputs
+from snugfit.data.terminal_escaping import escaped
 from snugfit.errors import UsageError
 from snugfit.sizes import counted, some
 from snugfit.training.evaluation import Evaluation, Evaluator, Progress
@@ -47,10 +47,10 @@ def evaluate(
 ) -> Evaluation:
     reader, task = _reader(subject, max_length), subject.task
     found = reader.read(given := reader.held_out_of(path))
-    unlabelled.leave_out_unless_listed(found, task.labels, path)
+    unlabelled_rows.leave_out_unless_listed(found, task.labels, path)
     say(f"Data: {summary_of(found, given, path)}")
     owner = f"the training of {subject.trial.model}"
-    examples = classes.classified(found, task.labels, task.name, owner).spread(limit)
+    examples = labelled_examples.classified(found, task.labels, task.name, owner).spread(limit)
     return _evaluator(subject, reader, examples)(progress)
 
 
@@ -77,7 +77,7 @@ def classify(
             given.append(parts if len(parts) > 1 else parts[0])
         if texts.cut_count:
             say(f"Cut {counted(texts.cut_count, 'text')} short, as in training.")
-    examples = Classified.unlabelled(held, task.labels, task.name)
+    examples = LabelledExamples.unlabelled(held, task.labels, task.name)
     waiting, shown = dict[int, Any](), 0
     for chosen, _, scores in _evaluator(subject, reader, examples).results():
         if not scores.isfinite().all():
@@ -98,11 +98,11 @@ def _reader(subject: Subject, max_length: int | None) -> Reader:
     trial, reference, length = subject.trial, subject.reference, subject.max_length(max_length)
     asked = Asked(trial.columns, trial.reading, length, budget_in_bytes(trial.process_budget))
     return Reader(
-        subject.task.name, reference.tokenizer, subject.config, asked, reference.seal.usage
+        subject.task.name, reference.tokenizer, subject.config, asked, reference.manifest.usage
     )
 
 
-def _evaluator(subject: Subject, reader: Reader, examples: Classified) -> Evaluator:
+def _evaluator(subject: Subject, reader: Reader, examples: LabelledExamples) -> Evaluator:
     padded = replace(subject, task=replace(subject.task, pad_id=reader.pad_id))
     return padded.evaluator(examples, _IMAGES if reader.sees else _TOKENS)
 
@@ -138,7 +138,7 @@ def _texts(
     pair: str | None,
     say: Say,
 ) -> Iterator[tuple[str, list[str]]]:
-    data = Data.at(file, subject.trial.reading, True) if file and str(file) != "-" else None
+    data = DataFiles.at(file, subject.trial.reading, True) if file and str(file) != "-" else None
     data = None if data and data.is_text else data
     if inputs or data is None:
         if reader.used.pair and pair is None:
@@ -150,11 +150,11 @@ def _texts(
             yield prompt.place, [prompt.text.strip(), *([] if pair is None else [pair.strip()])]
     if data is None:
         return
-    columns, ledger = reader.columns_for(data, labelled=False), data.ledger()
+    columns, row_log = reader.columns_for(data, labelled=False), data.row_log()
     for row in data.rows():
-        with ledger.guarding(row.place):
+        with row_log.guarding(row.place):
             if not any(parts := read_texts(row.fields, columns)):
                 raise RowError("it has no text. Give it some, or leave it out.")
             yield str(row.place), parts
-    if remarks := ledger.remarks("") + data.remarks():
+    if remarks := row_log.remarks("") + data.remarks():
         say(f"Inputs:{remarks}")

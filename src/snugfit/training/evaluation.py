@@ -11,15 +11,15 @@ import numpy as np
 import torch
 
 from snugfit.data import batches
-from snugfit.data.batches import Batch, Order
-from snugfit.data.classes import Classified
-from snugfit.data.examples import Examples
+from snugfit.data.batches import Batch, BatchOrder
+from snugfit.data.causal_examples import CausalExamples
+from snugfit.data.labelled_examples import LabelledExamples
+from snugfit.distributed.process_group import ALONE, Workers
 from snugfit.models.tasks import Task
 from snugfit.names import FIGURES
 from snugfit.sizes import MIB
 from snugfit.step.eval_step import EvalStep
 from snugfit.training import losses
-from snugfit.workers.group import ALONE, Workers
 
 Progress = Callable[[int, int], None]
 
@@ -76,7 +76,7 @@ class Evaluator:
     def __init__(
         self,
         model: Any,
-        examples: Examples | Classified,
+        examples: CausalExamples | LabelledExamples,
         task: Task,
         precision: str,
         batch_tokens: int,
@@ -90,7 +90,7 @@ class Evaluator:
         self._examples, count, sizes = examples, len(examples), examples.lengths()
         fn = (
             losses.scores_in(precision)
-            if isinstance(examples, Classified)
+            if isinstance(examples, LabelledExamples)
             else losses.loss_in(precision, task)
         )
         self._step = EvalStep(
@@ -104,7 +104,7 @@ class Evaluator:
         )
         most = math.inf if budget is None else _LENGTHS_UNDER_A_BUDGET
         lengths = batches.choose_lengths(
-            sizes, Order(count, 1, 1, 0), count, int(sizes.max()), most
+            sizes, BatchOrder(count, 1, 1, 0), count, int(sizes.max()), most
         )
         groups, is_own = (
             np.searchsorted(lengths, sizes),
@@ -140,7 +140,7 @@ class Evaluator:
         total, tokens, done, sums = 0.0, 0, 0, torch.zeros(_SUMS, dtype=torch.float64)
         for rows, batch, result in self.results():
             count = batches.label_count(batch)
-            if isinstance(examples, Classified):
+            if isinstance(examples, LabelledExamples):
                 scores, labels = result[:count], batch["labels"][:count]
                 result = losses.compare(self._task, scores, labels)
                 sums += _sums(self._task, scores, labels)

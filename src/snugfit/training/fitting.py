@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
+from snugfit.distributed.process_group import Workers
 from snugfit.errors import BudgetError, without_traceback
 from snugfit.planner.plan import Plan
 from snugfit.sizes import MIB
 from snugfit.step.train_step import TrainStep
 from snugfit.training.evaluation import Evaluator
-from snugfit.training.isolation import require_isolation
 from snugfit.training.job import Job
+from snugfit.training.packing_check import require_isolation
 from snugfit.training.refusals import refusing
-from snugfit.workers.group import Workers
 
 # What one more planned length may add to the process: its graph, its plan and its kernels.
 _LENGTH_BYTES = 40 * MIB
@@ -46,7 +46,7 @@ def fit(
     if (
         may_cut_lengths
         and settings.budget
-        and not settings.is_on_card
+        and not settings.is_on_gpu
         and (room := _affordable_lengths(plan)) < len(job.lengths)
     ):
         say(f"The budget has room to plan {room} of {len(job.lengths)} batch lengths.")

@@ -8,26 +8,26 @@ from typing import Any
 
 import torch
 
+from snugfit.compiler.budget import available_budget
+from snugfit.compiler.budget_curve import BudgetCurve, outlook
+from snugfit.compiler.resources import Setting, make_setting
+from snugfit.compiler.step_compiler import Repertoire
 from snugfit.data.batches import split_batch
+from snugfit.distributed.sharding import ParameterShards
 from snugfit.errors import BudgetError, StorageError
-from snugfit.planner import link
+from snugfit.planner import network_time
 from snugfit.planner.plan import Plan
 from snugfit.sizes import MIB, round_up
-from snugfit.step.budget import available_budget
-from snugfit.step.micro_batches import Divider, is_worth_splitting
-from snugfit.step.outlook import Outlook, outlook
-from snugfit.step.repertoire import Repertoire
-from snugfit.step.setting import Setting, make_setting
-from snugfit.training.course import Course
+from snugfit.step.micro_batches import MicroBatcher, is_worth_splitting
 from snugfit.training.job import Job
 from snugfit.training.optimization import make_scaler
 from snugfit.training.placing import placed_job, precision_on
 from snugfit.training.preparing import prepare
+from snugfit.training.proxy_model import make_proxy
 from snugfit.training.refusals import LOADING_MARGIN_BYTES
+from snugfit.training.run_identity import RunIdentity
 from snugfit.training.settings import Settings, budget_in_bytes
-from snugfit.training.twins import make_twin
 from snugfit.weights.scratch import require_space
-from snugfit.workers.shares import Shares
 
 # Kernels are timed only while the process stays under this. Larger ones are estimated.
 _MOST_BYTES = 896 * MIB
@@ -91,7 +91,7 @@ def forecast(
         return _forecast(job, say, network)
 
 
-def smallest_budget(settings: Settings, recorded: Course | None, worker_count: int) -> int:
+def smallest_budget(settings: Settings, recorded: RunIdentity | None, worker_count: int) -> int:
     """A forecast's minimum alone, for a job that has already said all that it has to."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -103,7 +103,7 @@ def smallest_budget(settings: Settings, recorded: Course | None, worker_count: i
             return max(_Variations(job, whole).minimum_bytes(), round_up(least_bytes, MIB))
 
 
-def _outlook(job: Job, setting: Setting) -> Outlook:
+def _outlook(job: Job, setting: Setting) -> BudgetCurve:
     settings = job.settings
     if evaluator := job.evaluator(
         None if settings.budget is None else str(available_budget(job.device))
@@ -132,7 +132,7 @@ def _forecast(job: Job, say: Callable[[str], None], network: Network) -> Forecas
         and (split := _divided(job, setting, length))
     ):
         plan, fits = split, True
-    waited = link.waiting_seconds(plan, network.bytes_per_second)
+    waited = network_time.waiting_seconds(plan, network.bytes_per_second)
     plan = plan.update_of(settings.accumulate)
     alternatives = [
         Alternative(option, max(nbytes, least_bytes), plan.step_seconds * ratio + waited)
@@ -162,7 +162,7 @@ def _forecast(job: Job, say: Callable[[str], None], network: Network) -> Forecas
 def _setting(model: Any, settings: Settings, job: Job) -> Setting:
     """The first worker owns the largest tensor, so its plan is the one that must fit."""
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
-    shares = Shares(0, job.worker_count) if job.worker_count > 1 else None
+    shares = ParameterShards(0, job.worker_count) if job.worker_count > 1 else None
     if shares:
         shares.follow(model, optimizer)
     setting = make_setting(
@@ -186,9 +186,9 @@ class _Variations:
     At the minimum only one operation is in memory, so that does not depend on the depth.
     """
 
-    def __init__(self, job: Job, whole: Outlook) -> None:
+    def __init__(self, job: Job, whole: BudgetCurve) -> None:
         self._job, self._whole = job, whole
-        self._twin = make_twin(job.model, job.without_weights)
+        self._twin = make_proxy(job.model, job.without_weights)
         self._own = self._measure(job.settings, job.shard_size, job.lengths[-1])
 
     def minimum_bytes(self) -> int:
@@ -230,8 +230,8 @@ class _Variations:
         return found.minimum_bytes - found.held_bytes, self._twin.full_seconds(found.plan)
 
 
-def _divider(model: Any, job: Job, setting: Setting) -> Divider:
-    return Divider(Repertoire(model, job.loss_function(), setting), split_batch)
+def _divider(model: Any, job: Job, setting: Setting) -> MicroBatcher:
+    return MicroBatcher(Repertoire(model, job.loss_function(), setting), split_batch)
 
 
 def _divided(job: Job, setting: Setting, length: int) -> Plan | None:

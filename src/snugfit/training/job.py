@@ -7,28 +7,28 @@ from dataclasses import dataclass, replace
 from itertools import chain, count, islice
 from typing import Any
 
+from snugfit.compiler.numerics import digest
 from snugfit.data import batches
-from snugfit.data.batches import Order
-from snugfit.data.classes import Classified
-from snugfit.devices.choice import device_named
+from snugfit.data.batches import BatchOrder
+from snugfit.data.labelled_examples import LabelledExamples
 from snugfit.devices.interface import Device
+from snugfit.devices.registry import device_named
+from snugfit.distributed.process_group import ALONE, Workers
 from snugfit.models import loading, tasks
 from snugfit.models.adapters import add_lora, trained_whole, with_same_adapter
-from snugfit.models.references import Reference
-from snugfit.models.sources import Source
+from snugfit.models.model_files import Source
+from snugfit.models.model_reference import ModelReference
 from snugfit.models.tasks import Task
 from snugfit.names import LAYER_DECAY
 from snugfit.sizes import counted
-from snugfit.step.choices import digest
-from snugfit.tracing.calling import LossFunction
+from snugfit.tracing.model_call import LossFunction
 from snugfit.training.evaluation import FREE_BYTES, Evaluator
 from snugfit.training.losses import loss_in
-from snugfit.training.material import Material
+from snugfit.training.material import TaskData
 from snugfit.training.settings import Settings
 from snugfit.training.streams import Dataset
 from snugfit.transfer.strategy import Strategy
 from snugfit.weights.fingerprints import fingerprint
-from snugfit.workers.group import ALONE, Workers
 
 Update = list[list[int]]
 
@@ -43,13 +43,13 @@ class Job:
     """
 
     settings: Settings
-    reference: Reference
+    reference: ModelReference
     original: Source
     steps: int
     model: Any
     strategy: Strategy
-    material: Material
-    order: Order
+    material: TaskData
+    order: BatchOrder
     lengths: list[int]
     absent_bytes: int
     worker_count: int = 1
@@ -140,7 +140,7 @@ class Job:
         if (held_out := self.material.held_out) is None:
             return None
         settings, tokens = self.settings, self.lengths[-1]
-        if isinstance(held_out, Classified):
+        if isinstance(held_out, LabelledExamples):
             # The same whether or not the budget has cut the lengths yet.
             tokens = self.shard_size * self.choose_lengths()[0]
         options = (budget, settings.scratch, settings.exact, workers, settings.host_budget)
@@ -181,15 +181,15 @@ class Job:
             self.strategy.load_state_dict(state)
 
 
-def order_of(examples: Dataset, settings: Settings, size: int, shard: int = 0) -> Order:
+def order_of(examples: Dataset, settings: Settings, size: int, shard: int = 0) -> BatchOrder:
     groups = {}
-    if examples and isinstance(examples, Classified):
+    if examples and isinstance(examples, LabelledExamples):
         groups = batches.group_by_length(examples.lengths(), size, settings.max_length or 1)
     seed = settings.seed + shard
-    return Order(len(examples) or size, size, settings.accumulate, seed, list(groups.values()))
+    return BatchOrder(len(examples) or size, size, settings.accumulate, seed, list(groups.values()))
 
 
-def steps_in_an_epoch(order: Order, material: Material) -> int:
+def steps_in_an_epoch(order: BatchOrder, material: TaskData) -> int:
     return round(order.steps_per_epoch * (material.stream.scale if material.stream else 1))
 
 

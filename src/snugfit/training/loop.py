@@ -11,8 +11,11 @@ from typing import Any, Protocol
 
 import torch
 
-from snugfit.checkpoint.sharing import draw_apart
+from snugfit.checkpoint.distributed import draw_apart
+from snugfit.compiler.numerics import Numerics
+from snugfit.compiler.resources import Setting
 from snugfit.data.batches import Batch, split_batch
+from snugfit.distributed.process_group import ALONE, Workers
 from snugfit.errors import (
     BudgetError,
     CheckpointError,
@@ -22,29 +25,26 @@ from snugfit.errors import (
     WorkerError,
     without_traceback,
 )
-from snugfit.folders import REPORT_NAME
-from snugfit.models import exporting
+from snugfit.interrupts import uninterrupted
+from snugfit.models import export
+from snugfit.paths import REPORT_NAME
 from snugfit.sizes import counted, format_size
-from snugfit.step.choices import Choices
-from snugfit.step.setting import Setting
-from snugfit.step.signals import uninterrupted
 from snugfit.step.train_step import TrainStep
-from snugfit.training import fitting, forecast, reporting, team
-from snugfit.training.course import Course, recorded_course
-from snugfit.training.details import Details
+from snugfit.training import distributed, fitting, forecast, reporting
+from snugfit.training.autotune_cache import AutotuneCache
+from snugfit.training.checkpoint_manager import CheckpointManager, require_resumable
 from snugfit.training.evaluation import FREE_BYTES, Evaluator
 from snugfit.training.job import Job, Update
-from snugfit.training.keeper import Keeper, require_resumable
-from snugfit.training.learning import Learning
 from snugfit.training.metrics import Metrics
 from snugfit.training.placing import placed_job
-from snugfit.training.precedents import Precedent
 from snugfit.training.preparing import prepare
 from snugfit.training.refusals import QuantizingRefusal, for_whole_job
+from snugfit.training.report_details import ReportDetails
 from snugfit.training.run_folder import RunFolder, check_report
+from snugfit.training.run_identity import RunIdentity, recorded_identity
 from snugfit.training.settings import Settings, budget_in_bytes
 from snugfit.training.streams import Dataset
-from snugfit.workers.group import ALONE, Workers
+from snugfit.training.train_state import TrainState
 
 
 class Reporter(Protocol):
@@ -59,9 +59,9 @@ class Reporter(Protocol):
 
 def train(settings: Settings, reporter: Reporter, workers: Workers = ALONE) -> None:
     settings = workers.own("finding the device", partial(placed_job, settings, reporter.say))
-    team.require_same_settings(settings, workers)
-    with team.shared_folder(settings, workers) as folder:
-        recorded = recorded_course(folder.checkpoints)
+    distributed.require_same_settings(settings, workers)
+    with distributed.shared_folder(settings, workers) as folder:
+        recorded = recorded_identity(folder.checkpoints)
         workers.led(partial(require_resumable, folder))
         try:
             job = _prepared(settings, reporter, recorded, workers)
@@ -73,7 +73,7 @@ def train(settings: Settings, reporter: Reporter, workers: Workers = ALONE) -> N
 
 
 def _prepared(
-    settings: Settings, reporter: Reporter, recorded: Course | None, workers: Workers
+    settings: Settings, reporter: Reporter, recorded: RunIdentity | None, workers: Workers
 ) -> Job:
     """If quantizing refuses the budget, the one that is named is enough for training too."""
     refusal: BudgetError
@@ -81,7 +81,7 @@ def _prepared(
         return prepare(settings, reporter.say, True, recorded, reporter.working, workers)
     except QuantizingRefusal as error:
         # With a GPU, quantizing has the host's budget and training the GPU's.
-        if settings.is_on_card or not workers.is_leader:
+        if settings.is_on_gpu or not workers.is_leader:
             raise
         refusal = without_traceback(error)
     reporter.say("The budget is too small to quantize in. Finding one that suits training too...")
@@ -97,15 +97,15 @@ class _Step(TrainStep):
         return replace(setting, between_bytes=self._between_bytes)
 
     @property
-    def choices(self) -> Choices:
-        return self._setting.choices
+    def numerics(self) -> Numerics:
+        return self._setting.numerics
 
 
 class _Training:
     def __init__(self, job: Job, folder: RunFolder, reporter: Reporter, workers: Workers) -> None:
         self._job, self._folder, self._reporter, settings = job, folder, reporter, job.settings
         self._workers = workers
-        self._learning = learning = Learning(job, folder.path, reporter.say)
+        self._learning = learning = TrainState(job, folder.path, reporter.say)
         self._step = _Step(
             job.between_bytes,
             job.model,
@@ -123,21 +123,21 @@ class _Training:
             host_budget=settings.host_budget,
             scaler=learning.scaler,
         )
-        self._keeper = Keeper(folder, job, learning, reporter.say, workers)
-        self._details = Details(folder.path, job, learning.layer_names())
+        self._manager = CheckpointManager(folder, job, learning, reporter.say, workers)
+        self._details = ReportDetails(folder.path, job, learning.layer_names())
         self._evaluator: Evaluator | None = None
-        self._precedent: Precedent | None = None
+        self._precedent: AutotuneCache | None = None
         self._budget_bytes = budget_in_bytes(settings.budget)
         self._done, self._notes, self._planned = 0, set[str](), set[object]()
         self._is_whole, self._has_diverged = True, False
         self._evaluation_losses: dict[int, float] = {}
 
-    def run(self, recorded: Course | None) -> None:
-        keeper, say, workers = self._keeper, self._reporter.say, self._workers
-        team.require_same_course(keeper.course, workers)
+    def run(self, recorded: RunIdentity | None) -> None:
+        manager, say, workers = self._manager, self._reporter.say, self._workers
+        distributed.require_same_identity(manager.identity, workers)
         draw_apart(workers.rank)
-        self._done = first = keeper.resume(recorded)
-        lacks_evaluation = partial(keeper.metrics.lacks_evaluation, first)
+        self._done = first = manager.resume(recorded)
+        lacks_evaluation = partial(manager.metrics.lacks_evaluation, first)
         owes_evaluation = self._is_evaluated(first) and workers.led(lacks_evaluation)
         if first < self._job.steps or owes_evaluation:
             for rank, line in enumerate(workers.each("planning", self._plan)[1:], start=1):
@@ -146,8 +146,8 @@ class _Training:
             say("It has taken all its steps. To train on, raise --steps or --epochs.")
         start = time.monotonic()
         try:
-            with team.stopping_together(workers) as is_interrupted:
-                keeper.begin(first)
+            with distributed.stopping_together(workers) as is_interrupted:
+                manager.begin(first)
                 workers.led(partial(self._details.begin, first))
                 if owes_evaluation:
                     self._evaluate()
@@ -167,9 +167,9 @@ class _Training:
         """Returns the first line of the plan."""
         job, say = self._job, self._reporter.say
         self._precedent = (
-            None if self._done else Precedent(job, self._keeper.course, self._workers.rank)
+            None if self._done else AutotuneCache(job, self._manager.identity, self._workers.rank)
         )
-        is_settled = self._precedent is None or self._precedent.follow(self._step.choices)
+        is_settled = self._precedent is None or self._precedent.follow(self._step.numerics)
         plan, self._evaluator = fitting.fit(job, self._step, not is_settled, say, self._workers)
         self._notes.update(plan.notes)
         self._details.note_plan(plan)
@@ -186,7 +186,7 @@ class _Training:
             for length in reversed(job.lengths[:-1]):
                 batch = job.examples.blank(job.shard_size, length)
                 self._plan_for(batch, job.settings.accumulate == 1)
-            self._precedent.record(self._step.choices)
+            self._precedent.record(self._step.numerics)
         return str(plan.update_of(job.settings.accumulate)).partition("\n")[0]
 
     def _plan_for(self, batch: Batch, update: bool) -> None:
@@ -195,19 +195,19 @@ class _Training:
         self._say_notice()
 
     def _say_notice(self) -> None:
-        if (notice := self._step.choices.notice) and notice not in self._notes:
+        if (notice := self._step.numerics.notice) and notice not in self._notes:
             self._notes.add(notice)
             self._reporter.say(f"Note: {notice}")
 
     def _take_steps(self, start: float, is_interrupted: Callable[[], bool]) -> None:
-        job, keeper, settings = self._job, self._keeper, self._job.settings
+        job, manager, settings = self._job, self._manager, self._job.settings
         for update in job.updates(self._done, self._step.release, self._reporter.say):
             self._reporter.progress(self._take_step(*update), job.steps, self._budget_bytes)
             if is_interrupted():
                 raise KeyboardInterrupt
             if self._is_evaluated(self._done):
                 self._evaluate()
-            is_due = self._has_passed(keeper.saved_at, settings.save_minutes)
+            is_due = self._has_passed(manager.saved_at, settings.save_minutes)
             if is_due or (settings.save_every and not self._done % settings.save_every):
                 self._save()
             if settings.max_minutes and self._has_passed(start, settings.max_minutes):
@@ -226,9 +226,9 @@ class _Training:
         statistics = {b: b.clone() for b in _running_statistics(job.model)}
         if examples.making_bytes > FREE_BYTES:
             self._step.release()
-        shards = team.shards_of(job, examples, update, self._workers)
+        shards = distributed.shards_of(job, examples, update, self._workers)
         update_count = self._learning.update_count()
-        self._learning.set_rates(share := self._keeper.course.rates.share(self._done))
+        self._learning.set_rates(share := self._manager.identity.rates.share(self._done))
         counts = (
             (job.settings.lr or 0) * share,
             job.token_count(examples, update),
@@ -254,7 +254,7 @@ class _Training:
             raise UsageError(f"Step {self._done + 1}: {error}") from error
         return metrics
 
-    def _plan_shards(self, shards: list[team.Shard]) -> None:
+    def _plan_shards(self, shards: list[distributed.Shard]) -> None:
         for batch in filter(None, (batch for batch, _, _ in shards)):
             if (
                 kind := (len(shards) == 1, *(t.shape for t in batch.values()))
@@ -265,9 +265,9 @@ class _Training:
     def _log(self, metrics: Metrics, layers: dict[str, Any]) -> None:
         if layers:
             self._learning.log.append(layers)
-        self._keeper.metrics.append(asdict(metrics))
+        self._manager.metrics.append(asdict(metrics))
 
-    def _update(self, shards: list[team.Shard]) -> tuple[float, float, int]:
+    def _update(self, shards: list[distributed.Shard]) -> tuple[float, float, int]:
         """Returns the loss, the seconds taken and the peak in bytes."""
         step, start, losses, peak_bytes = self._step, time.perf_counter(), [], 0
         for index, (batch, weight, count) in enumerate(shards, start=1):
@@ -304,21 +304,21 @@ class _Training:
 
     def _evaluate(self) -> None:
         assert self._evaluator is not None
-        keeper, done = self._keeper, self._done
+        manager, done = self._manager, self._done
         found = self._evaluator(self._reporter.evaluating)
         self._evaluation_losses = {done: found.loss}
-        if keeper.best and not found.loss < keeper.best[0]:
-            keeper.check_best(done)
-        is_best = found.loss < (keeper.best[0] if keeper.best else math.inf)
+        if manager.best and not found.loss < manager.best[0]:
+            manager.check_best(done)
+        is_best = found.loss < (manager.best[0] if manager.best else math.inf)
         with uninterrupted():
             # The line comes last, for a resume evaluates again until that has the loss.
             if is_best:
                 self._save(again=True)
-                keeper.best = found.loss, done
+                manager.best = found.loss, done
             self._workers.led(partial(self._details.note_evaluation, found, done))
             figures = {"loss": found.loss, **found.figures}.items()
             line = {f"eval_{name}": x if math.isfinite(x) else None for name, x in figures}
-            self._workers.led(partial(keeper.metrics.end_at, done, **line))
+            self._workers.led(partial(manager.metrics.end_at, done, **line))
         self._reporter.say(
             f"step {done}: evaluation loss {found.loss:.4f}, {found.quality()}"
             + " (the best so far)" * is_best
@@ -326,35 +326,35 @@ class _Training:
 
     def _save(self, again: bool = False) -> None:
         """A step that was evaluated has its loss, so that it can stand in for a damaged best."""
-        if self._done > self._keeper.saved_step or again:
+        if self._done > self._manager.saved_step or again:
             with uninterrupted():
                 self._step.release()
                 try:
-                    self._keeper.save(self._done, self._evaluation_losses.get(self._done))
+                    self._manager.save(self._done, self._evaluation_losses.get(self._done))
                 except CheckpointError:
                     # The weights alone take a third of the room.
                     with suppress(CheckpointError):
-                        if self._keeper.write_result(self._done):
+                        if self._manager.write_result(self._done):
                             self._reporter.say(f"Saved the weights of step {self._done:,} alone.")
                     raise
 
     def _close(self, first: int, seconds: float) -> None:
-        keeper, say = self._keeper, self._reporter.say
+        manager, say = self._manager, self._reporter.say
         if not self._done:
             if self._workers.is_leader:
                 self._folder.discard()
         elif self._is_whole:
             self._save()
             if self._precedent:
-                self._precedent.record(self._step.choices)
-            if keeper.write_result(self._done):
+                self._precedent.record(self._step.numerics)
+            if manager.write_result(self._done):
                 report = self._workers.led(self._write_report)
-                keeper.check_best(self._done)
+                manager.check_best(self._done)
                 say(self._closing_words(first, seconds, report))
             else:
                 say("Saved a checkpoint. The folder's result is from a later step, and stays.")
-        elif keeper.saved_step:
-            say(f"The same command goes on from the checkpoint of step {keeper.saved_step:,}.")
+        elif manager.saved_step:
+            say(f"The same command goes on from the checkpoint of step {manager.saved_step:,}.")
 
     def _write_report(self) -> str:
         self._step.release()
@@ -367,10 +367,10 @@ class _Training:
             return f"Warning: there is no report. {error}"
 
     def _closing_words(self, first: int, seconds: float, report: str) -> str:
-        job, out, best = self._job, str(self._folder.path), self._keeper.best
+        job, out, best = self._job, str(self._folder.path), self._manager.best
         what = "model" if job.settings.full else "adapter"
         budget = f" of {format_size(self._budget_bytes)}" if self._budget_bytes else ""
-        budget += " of GPU memory" * job.settings.is_on_card
+        budget += " of GPU memory" * job.settings.is_on_gpu
         peak, *others = self._workers.gather(
             "ending", format_size(job.device.high_water_bytes()) + budget
         )
@@ -391,7 +391,7 @@ class _Training:
         lines += [
             report,
             f"Saved the {what}. Try it with `snugfit predict {shlex.quote(out)}`, or open it with",
-            exporting.how_to_open(out, *opened),
+            export.how_to_open(out, *opened),
         ]
         return "\n".join(lines)
 

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from snugfit.data.batches import Batch
 from snugfit.models.tasks import Task
-from snugfit.tracing.calling import LossFunction, computing_in, default_loss
+from snugfit.tracing.model_call import LossFunction, computing_in, default_loss
 
 
 def loss_in(precision: str, task: Task, smoothing: float | None = None) -> LossFunction:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from snugfit.models.exporting import TokenizerFiles
+from snugfit.models.export import TokenizerFiles
 from snugfit.models.tasks import Task
 from snugfit.training.streams import Dataset, Stream
 
@@ -12,7 +12,7 @@ Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Material:
+class TaskData:
     """`files` prepare the model's inputs. `usage` says how the data was read.
 
     With a `stream`, the `examples` are its first shard. For a model that writes, they were read

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snugfit.checkpoint import records
+from snugfit.checkpoint import versioned_json
 
 LAYERS_NAME = "layers.jsonl"
 
@@ -32,7 +32,7 @@ class MetricsFile:
         """None for one that is damaged."""
         if not self.path.exists():
             return
-        with records.reading(self.path), self.path.open("rb") as file:
+        with versioned_json.reading(self.path), self.path.open("rb") as file:
             for text in file:
                 try:
                     line = json.loads(text)
@@ -41,20 +41,20 @@ class MetricsFile:
                 yield line if isinstance(line, dict) and type(line.get("step")) is int else None
 
     def append(self, line: Mapping[str, Any]) -> None:
-        with records.writing(self.path), self.path.open("a", encoding="utf-8") as file:
+        with versioned_json.writing(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
 
     def flush(self) -> None:
-        with records.writing(self.path):
+        with versioned_json.writing(self.path):
             self.path.touch()
-            records.flush(self.path)
+            versioned_json.flush(self.path)
 
     def end_at(self, step: int, **additions: Any) -> int:
         """Drops later lines, and adds to that step's. Returns how many steps have no line."""
         count = last = 0
         with (
-            records.writing(self.path),
-            records.replacing(self.path) as partial,
+            versioned_json.writing(self.path),
+            versioned_json.replacing(self.path) as partial,
             partial.open("w", encoding="utf-8") as file,
         ):
             for line in filter(None, self.lines()):

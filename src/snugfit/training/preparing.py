@@ -9,35 +9,35 @@ import numpy as np
 import torch
 
 from snugfit import system
-from snugfit.data.batches import Order
-from snugfit.data.classes import Classified
-from snugfit.data.examples import Examples
-from snugfit.data.showing import LEGEND
-from snugfit.devices.choice import device_named
+from snugfit.data.batches import BatchOrder
+from snugfit.data.causal_examples import CausalExamples
+from snugfit.data.example_display import LEGEND
+from snugfit.data.labelled_examples import LabelledExamples
+from snugfit.devices.registry import device_named
+from snugfit.distributed.process_group import ALONE, Workers
 from snugfit.errors import UsageError
-from snugfit.models import loading, sources, stopping, tasks
-from snugfit.models.references import Reference, resolve
-from snugfit.models.sources import Source
+from snugfit.models import loading, model_files, stop_tokens, tasks
+from snugfit.models.model_files import Source
+from snugfit.models.model_reference import ModelReference, resolve
 from snugfit.names import WRITING
 from snugfit.quantization.pipeline import Progress, quantize_shapes
 from snugfit.quantization.scheme import Scheme
 from snugfit.sizes import some
 from snugfit.training.classification_data import read_labelled
-from snugfit.training.course import Course
 from snugfit.training.job import Job, made_trainable, order_of, steps_in_an_epoch, strategy_for
 from snugfit.training.language_data import read_language
-from snugfit.training.material import Material, Say
+from snugfit.training.material import Say, TaskData
 from snugfit.training.quantizing import make_base, on_own_base
+from snugfit.training.run_identity import RunIdentity
 from snugfit.training.settings import Settings
 from snugfit.training.task_choice import choose_task
-from snugfit.workers.group import ALONE, Workers
 
 
 def prepare(
     settings: Settings,
     say: Callable[[str], None],
     fetch: bool = True,
-    recorded: Course | None = None,
+    recorded: RunIdentity | None = None,
     progress: Progress = lambda _what, _share: None,
     workers: Workers = ALONE,
 ) -> Job:
@@ -64,13 +64,13 @@ def prepare(
 
 
 def read_job(
-    settings: Settings, say: Callable[[str], None], recorded: Course | None
-) -> tuple[Settings, Reference, Material, Order]:
+    settings: Settings, say: Callable[[str], None], recorded: RunIdentity | None
+) -> tuple[Settings, ModelReference, TaskData, BatchOrder]:
     if settings.threads:
         torch.set_num_threads(settings.threads)
-    sources.TRUSTS_REMOTE_CODE.set(settings.trust_remote_code)
+    model_files.TRUSTS_REMOTE_CODE.set(settings.trust_remote_code)
     reference = _pinned_reference(settings, recorded)
-    config = sources.load_config(reference.whole)
+    config = model_files.load_config(reference.whole)
     settings = _fitted_to_model(settings, reference, config)
     if recorded and settings.warmup_steps is None:
         settings = replace(settings, warmup_steps=recorded.rates.warmup_steps)
@@ -89,8 +89,12 @@ def read_job(
 
 
 def _read_material(
-    settings: Settings, reference: Reference, config: Any, say: Say, recorded: Course | None
-) -> Material:
+    settings: Settings,
+    reference: ModelReference,
+    config: Any,
+    say: Say,
+    recorded: RunIdentity | None,
+) -> TaskData:
     if settings.task in WRITING:
         length = recorded.settings["max_length"] if recorded else None
         material = read_language(settings, reference, config, say, length)
@@ -106,10 +110,10 @@ def _read_material(
 
 def _job(
     settings: Settings,
-    reference: Reference,
+    reference: ModelReference,
     original: Source,
-    material: Material,
-    order: Order,
+    material: TaskData,
+    order: BatchOrder,
     fetch: bool,
     say: Callable[[str], None],
     is_new: bool,
@@ -121,10 +125,10 @@ def _job(
         settings = replace(settings, adapts_head=True)
         say(f"The model was never taught to write {names}, so its head is adapted too.")
     model = _ready(model, settings, reference, material, fetch)
-    if lost and settings.lora and fetch and isinstance(material.examples, Examples):
-        known = stopping.stops_of(reference.whole, model.config) - {*lost}
+    if lost and settings.lora and fetch and isinstance(material.examples, CausalExamples):
+        known = stop_tokens.stops_of(reference.whole, model.config) - {*lost}
         ends = sorted(material.examples.stops.intersection(lost))
-        stopping.start_like(model.get_output_embeddings(), ends, known)
+        stop_tokens.start_like(model.get_output_embeddings(), ends, known)
     model = model.to(device_named(settings.device).place)
     assert settings.steps
     strategy = strategy_for(model, settings, material.task)
@@ -152,7 +156,7 @@ def _job(
     return job
 
 
-def _pinned_reference(settings: Settings, recorded: Course | None) -> Reference:
+def _pinned_reference(settings: Settings, recorded: RunIdentity | None) -> ModelReference:
     reference = resolve(settings.model, settings.revision, base=settings.base)
     if reference.checkpoint and not reference.adapter:
         raise UsageError(
@@ -165,24 +169,26 @@ def _pinned_reference(settings: Settings, recorded: Course | None) -> Reference:
         settings.revision,
     ):
         whole = Source(whole.name, recorded.model["revision"])
-    whole = sources.pinned(whole)
+    whole = model_files.pinned(whole)
     tokenizer = whole if reference.tokenizer == reference.whole else reference.tokenizer
     return replace(reference, whole=whole, tokenizer=tokenizer)
 
 
-def _fitted_to_model(settings: Settings, reference: Reference, config: Any) -> Settings:
+def _fitted_to_model(settings: Settings, reference: ModelReference, config: Any) -> Settings:
     settings = replace(settings, task=choose_task(settings, reference, config))
-    is_quantized = sources.is_quantized(reference.whole)
+    is_quantized = model_files.is_quantized(reference.whole)
     if is_quantized and (settings.full or settings.quantize):
         raise UsageError(
             f"{reference.whole.name} is already quantized, so its weights stay as they are. Leave "
             f"out {'--full' if settings.full else '--quantize'}, or start from the original model."
         )
-    width, has_adapter = sources.width_of(config), reference.adapter is not None
-    return settings.for_model(sources.longest_input(config), width, has_adapter, is_quantized)
+    width, has_adapter = model_files.width_of(config), reference.adapter is not None
+    return settings.for_model(model_files.longest_input(config), width, has_adapter, is_quantized)
 
 
-def _open_base(settings: Settings, reference: Reference, material: Material, fetch: bool) -> Any:
+def _open_base(
+    settings: Settings, reference: ModelReference, material: TaskData, fetch: bool
+) -> Any:
     task = material.task
     torch.manual_seed(settings.seed)
     model = loading.open_reference(
@@ -210,21 +216,21 @@ def _require_trained_head(model: Any, settings: Settings, lost: str) -> None:
     )
 
 
-def _unwritable(model: Any, reference: Reference, material: Material) -> list[int]:
+def _unwritable(model: Any, reference: ModelReference, material: TaskData) -> list[int]:
     """The marks in the answers that cannot be learned unless the output head is trained."""
     examples, marks = material.examples, material.marks
     if material.task.name != "generation":
         return []
-    assert isinstance(examples, Examples)
+    assert isinstance(examples, CausalExamples)
     learned, head = sorted(examples.learned_ids & marks.keys()), model.get_output_embeddings()
-    has_weights = head is not None and sources.weight_files(reference.whole, fetch=False)
+    has_weights = head is not None and model_files.weight_files(reference.whole, fetch=False)
     if not (learned and has_weights and learned[-1] < len(head.weight)):
         return []
-    return stopping.untrained(head.weight, learned, sorted(marks))
+    return stop_tokens.untrained(head.weight, learned, sorted(marks))
 
 
 def _ready(
-    model: Any, settings: Settings, reference: Reference, material: Material, fetch: bool
+    model: Any, settings: Settings, reference: ModelReference, material: TaskData, fetch: bool
 ) -> Any:
     task = material.task
     if settings.quantize and not fetch:
@@ -236,16 +242,16 @@ def _ready(
     return model
 
 
-def _start_head(model: Any, material: Material) -> None:
+def _start_head(model: Any, material: TaskData) -> None:
     """At the labels' mean, or at each class's odds, which would take many steps to learn."""
     examples, task = material.examples, material.task
-    if isinstance(examples, Classified) and examples.classes.ndim > 1:
+    if isinstance(examples, LabelledExamples) and examples.classes.ndim > 1:
         means = torch.from_numpy(examples.classes.mean(0, dtype=np.float64))
         offsets = means if task.name == "regression" else means.logit(1 / (len(examples) + 2))
         tasks.start_head(model, offsets, task.spread)
 
 
-def _method(settings: Settings, material: Material) -> str:
+def _method(settings: Settings, material: TaskData) -> str:
     method = f"with LoRA of rank {settings.lora}" if settings.lora else "with its own adapter"
     if settings.full:
         method = "in part" if settings.freeze or settings.strategy == "head" else "in full"

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from snugfit.data import showing
+from snugfit.data import example_display
 from snugfit.data.batches import IGNORED
-from snugfit.data.examples import Examples
-from snugfit.data.exchanges import Exchanges
-from snugfit.models import sources
+from snugfit.data.causal_examples import CausalExamples
+from snugfit.data.seq2seq_examples import Seq2SeqExamples
+from snugfit.models import model_files
 from snugfit.models.tasks import Task
 from snugfit.training.material import Say
 from snugfit.training.preparing import read_job
@@ -35,9 +35,11 @@ class Example:
 
     def text(self) -> str:
         if self.task.name == "generation":
-            return showing.marked(self.tokenizer, self.ids, [n != IGNORED for n in self.labels])
+            return example_display.marked(
+                self.tokenizer, self.ids, [n != IGNORED for n in self.labels]
+            )
         given = self.tokenizer.decode(self.ids) if self.ids else "An image"
-        return f"{given}\n{showing.OPENING}{self._target()}{showing.CLOSING}"
+        return f"{given}\n{example_display.OPENING}{self._target()}{example_display.CLOSING}"
 
     def _target(self) -> str:
         names = self.task.labels
@@ -54,7 +56,7 @@ def examples_of(settings: Settings, say: Say) -> Iterator[Example]:
     """In the data's order, unless it is streamed. Packed ones come singly."""
     settings, reference, material, _ = read_job(settings, say, None)
     has_text = material.task.name != "image-classification"
-    tokenizer = sources.load_tokenizer(reference.tokenizer) if has_text else None
+    tokenizer = model_files.load_tokenizer(reference.tokenizer) if has_text else None
     later = material.stream.later(lambda: None, say) if material.stream else ()
     for shard in chain([material.examples], later):
         for ids, labels in _pairs(shard):
@@ -62,10 +64,10 @@ def examples_of(settings: Settings, say: Say) -> Iterator[Example]:
 
 
 def _pairs(examples: Dataset) -> Iterator[tuple[list[int], Any]]:
-    if isinstance(examples, Exchanges):
+    if isinstance(examples, Seq2SeqExamples):
         for row in range(len(examples)):
             yield examples.parts(row)
-    elif isinstance(examples, Examples):
+    elif isinstance(examples, CausalExamples):
         for row in range(len(examples.tokens)):
             ids, labelled = examples.tokens[row]
             labels = [n if mark else IGNORED for n, mark in zip(ids, labelled, strict=True)]

@@ -13,26 +13,26 @@ import numpy as np
 import torch
 
 from snugfit import system
+from snugfit.compiler.numerics import digest
 from snugfit.data.batches import Batch
-from snugfit.data.examples import Examples, read_examples
-from snugfit.data.sources import Data
+from snugfit.data.causal_examples import CausalExamples, read_examples
+from snugfit.data.dataset_files import DataFiles
 from snugfit.errors import BudgetError, CheckpointError, DamageError, UsageError
-from snugfit.folders import GENERATION_NAME, QUANTIZATION_NAME, QUANTIZED_BASE, TEMPLATE
-from snugfit.models import exporting, loading, quantized, saving, seals, sources
-from snugfit.models.exporting import TokenizerFiles
-from snugfit.models.quantizing import quantize_on
-from snugfit.models.references import Reference, resolve
-from snugfit.models.seals import Base, Seal
-from snugfit.models.sources import Source
+from snugfit.models import export, loading, manifests, model_files, quantized_files, saving
+from snugfit.models.export import TokenizerFiles
+from snugfit.models.manifests import BaseFingerprint, Manifest
+from snugfit.models.model_files import Source
+from snugfit.models.model_reference import ModelReference, resolve
+from snugfit.models.quantize import quantize_on
 from snugfit.models.tasks import Task
+from snugfit.paths import GENERATION_NAME, QUANTIZATION_NAME, QUANTIZED_BASE, TEMPLATE
 from snugfit.quantization.pipeline import Progress, choose_targets
 from snugfit.quantization.report import QuantizationReport
 from snugfit.quantization.scheme import Scheme
 from snugfit.sizes import counted, format_size
-from snugfit.step.choices import digest
 from snugfit.training.chat_choice import chat_for
 from snugfit.training.job import made_trainable, strategy_for
-from snugfit.training.material import Material
+from snugfit.training.material import TaskData
 from snugfit.training.refusals import QuantizingRefusal, refusing
 from snugfit.training.run_folder import RunFolder, holding
 from snugfit.training.settings import Settings, Trial, fitted_length
@@ -66,14 +66,14 @@ def quantize_model(
     with holding(out, resumable=False) as folder:
         if trial.threads:
             torch.set_num_threads(trial.threads)
-        sources.TRUSTS_REMOTE_CODE.set(trial.trust_remote_code)
+        model_files.TRUSTS_REMOTE_CODE.set(trial.trust_remote_code)
         reference = resolve(trial.model, trial.revision, best=trial.best, base=trial.base)
         if reference.adapter:
             raise UsageError(
                 f"{trial.model} is an adapter. First make a whole model of it with "
                 "`snugfit export --format merged`, and quantize that."
             )
-        config = sources.load_config(reference.whole)
+        config = model_files.load_config(reference.whole)
         _refuse_quantized(reference.whole)
         read, files = _read(trial, reference, config, data, say)
         system.trim_heap()
@@ -92,17 +92,19 @@ def quantize_model(
                 scratch=trial.scratch,
                 progress=_checking(progress, check_loading),
             )
-        origin = None if reference.checkpoint else sources.pinned(reference.whole)
-        seal = Seal(usage=reference.seal.usage)
+        origin = None if reference.checkpoint else model_files.pinned(reference.whole)
+        manifest = Manifest(usage=reference.manifest.usage)
         record = report.to_dict()
-        folder.publish(lambda to: _write(to, model, files, seal, origin, report=record), say=say)
+        folder.publish(
+            lambda to: _write(to, model, files, manifest, origin, report=record), say=say
+        )
     return report
 
 
 def make_base(
     settings: Settings,
-    reference: Reference,
-    material: Material,
+    reference: ModelReference,
+    material: TaskData,
     say: Callable[[str], None],
     progress: Progress,
 ) -> None:
@@ -110,8 +112,8 @@ def make_base(
     assert settings.out
     assert settings.quantize
     folder, path = RunFolder(settings.out), settings.out.resolve() / QUANTIZED_BASE
-    if reference.seal.base:
-        reference.seal.base.require(reference.whole, reference.name)
+    if reference.manifest.base:
+        reference.manifest.base.require(reference.whole, reference.name)
     recipe = _recipe(reference.whole, settings.quantize, material.examples)
     if _is_usable(path, recipe, folder):
         say(f"Using the quantized base in {settings.out / QUANTIZED_BASE}.")
@@ -127,7 +129,7 @@ def make_base(
     say(report.summary())
     more = {"recipe": recipe, "report": report.to_dict()}
     folder.publish(
-        lambda to: _write(to, model, material.files, Seal(), reference.whole, **more),
+        lambda to: _write(to, model, material.files, Manifest(), reference.whole, **more),
         QUANTIZED_BASE,
         say,
     )
@@ -150,7 +152,7 @@ def _quantize_base(
     if examples.layout == "images":
         rows = _evenly(rows, _IMAGES)
     say(f"Quantizing to {scheme.bits} bits, on {counted(len(rows), 'example')} of the data...")
-    option = "--host-budget" if settings.is_on_card else "--budget"
+    option = "--host-budget" if settings.is_on_gpu else "--budget"
     try:
         with refusing(settings.process_budget, "--max-length", option=option) as check_loading:
             return quantize_on(
@@ -177,25 +179,27 @@ def _checking(progress: Progress, check: Callable[[], None]) -> Progress:
     return checked
 
 
-def _check_layer_names(settings: Settings, reference: Reference, task: Task) -> None:
+def _check_layer_names(settings: Settings, reference: ModelReference, task: Task) -> None:
     """On a model without weights, so that a misspelt name is found before the long wait."""
     if reference.adapter is None:
-        config = sources.load_config(reference.whole, **task.changes())
+        config = model_files.load_config(reference.whole, **task.changes())
         model = loading.without_weights(reference.whole, config, task.auto_class)
         strategy_for(made_trainable(model, settings, task, filled=False), settings, task)
 
 
-def on_own_base(settings: Settings, reference: Reference) -> Reference:
+def on_own_base(settings: Settings, reference: ModelReference) -> ModelReference:
     assert settings.out
     path = settings.out.resolve() / QUANTIZED_BASE
-    return replace(reference, whole=Source(str(path)), seal=replace(reference.seal, base=None))
+    return replace(
+        reference, whole=Source(str(path)), manifest=replace(reference.manifest, base=None)
+    )
 
 
 def _recipe(source: Source, bits: int, examples: Dataset) -> str:
     """A digest of all that a run's base is made from."""
-    base = Base.of(source)
-    with sources.opening(source, "generation settings"):
-        path = sources.file_of(source, GENERATION_NAME, fetch=True)
+    base = BaseFingerprint.of(source)
+    with model_files.opening(source, "generation settings"):
+        path = model_files.file_of(source, GENERATION_NAME, fetch=True)
         generation = path and path.read_bytes()
     model = (sorted(base.tensors.items()), json.dumps(base.config, sort_keys=True), generation)
     return digest((model, bits, examples.digest()))
@@ -204,34 +208,34 @@ def _recipe(source: Source, bits: int, examples: Dataset) -> str:
 def _recipe_in(path: Path) -> str | None:
     """None unless `train --quantize` made the folder."""
     with suppress(CheckpointError):
-        return quantized.FORMAT.read(path / QUANTIZATION_NAME).get("recipe")
+        return quantized_files.FORMAT.read(path / QUANTIZATION_NAME).get("recipe")
     return None
 
 
 def _is_usable(path: Path, recipe: str, folder: RunFolder) -> bool:
     """A run that has trained keeps the base that it did so on. Resuming checks all else."""
     with suppress(DamageError):
-        known, seal = _recipe_in(path), seals.read_seal(path)
-        if not known or seal is None or seals.damage_in(path, seal):
+        known, manifest = _recipe_in(path), manifests.read_manifest(path)
+        if not known or manifest is None or manifests.damage_in(path, manifest):
             return False
         if known == recipe or not folder.has_trained():
             return known == recipe
         with suppress(DamageError):
-            if (template := seals.read_seal(folder.path / TEMPLATE)) and template.base:
-                return template.base.tensors == Base.of(Source(str(path))).tensors
+            if (template := manifests.read_manifest(folder.path / TEMPLATE)) and template.base:
+                return template.base.tensors == BaseFingerprint.of(Source(str(path))).tensors
         return True
     return False
 
 
 def _refuse_quantized(source: Source) -> None:
-    if sources.is_quantized(source):
+    if model_files.is_quantized(source):
         raise UsageError(
             f"{source.name} is already quantized. Rounding twice loses more, so start from the "
             "original model."
         )
 
 
-def _open(reference: Reference) -> Any:
+def _open(reference: ModelReference) -> Any:
     model = loading.open_reference(reference)
     if missing := loading.new_parameters(model):
         raise UsageError(
@@ -242,12 +246,12 @@ def _open(reference: Reference) -> Any:
 
 
 def _read(
-    trial: Trial, reference: Reference, config: Any, data: Samples, say: Callable[[str], None]
-) -> tuple[tuple[Examples | None, Examples | None], TokenizerFiles]:
+    trial: Trial, reference: ModelReference, config: Any, data: Samples, say: Callable[[str], None]
+) -> tuple[tuple[CausalExamples | None, CausalExamples | None], TokenizerFiles]:
     """The examples to calibrate on, those held out, and the tokenizer's or processor's files."""
     source, paths = reference.tokenizer, (data.calibration, data.held_out)
-    if not sources.has_tokenizer(source) and not any(paths):
-        return (None, None), exporting.pack_processor(source)
+    if not model_files.has_tokenizer(source) and not any(paths):
+        return (None, None), export.pack_processor(source)
     if any(paths) and (
         config.is_encoder_decoder or not hasattr(config.get_text_config(), "vocab_size")
     ):
@@ -255,17 +259,17 @@ def _read(
             f"{reference.name} is a {config.model_type} model, and the command calibrates only "
             "decoders and encoders of text. Leave out the data, or use snugfit.quantize in Python."
         )
-    if data.held_out and not sources.is_causal(config):
+    if data.held_out and not model_files.is_causal(config):
         raise UsageError(f"--eval needs a causal language model, and {reference.name} is not one.")
-    chat, found = chat_for(trial, reference, config), list[Examples | None]()
-    tokenizer = sources.load_tokenizer(source)
+    chat, found = chat_for(trial, reference, config), list[CausalExamples | None]()
+    tokenizer = model_files.load_tokenizer(source)
     # The model keeps its own template, whichever the data is read with.
-    files = {**exporting.pack_processor(source), **exporting.pack_tokenizer(tokenizer, source)}
+    files = {**export.pack_processor(source), **export.pack_tokenizer(tokenizer, source)}
     chat.installed_in(tokenizer)
-    length = fitted_length(data.max_length, sources.longest_input(config), reference.name)
-    for title, path in zip(("Data", "Evaluation"), paths, strict=True):
+    length = fitted_length(data.max_length, model_files.longest_input(config), reference.name)
+    for title, path in zip(("DataFiles", "Evaluation"), paths, strict=True):
         limit = max(_EXAMPLES_READ, 2 * (data.samples or 0))
-        given = path and Data.at(path, trial.reading, held_out=title == "Evaluation")
+        given = path and DataFiles.at(path, trial.reading, held_out=title == "Evaluation")
         found.append(
             read_examples(given, tokenizer, length, trial.fields, limit, chat=chat)
             if given
@@ -280,15 +284,15 @@ def _read(
 def _choose(
     model: Any,
     scheme: Scheme,
-    examples: Examples | None,
-    held: Examples | None,
+    examples: CausalExamples | None,
+    held: CausalExamples | None,
     samples: int | None,
     say: Callable[[str], None],
 ) -> tuple[list[Batch], list[Batch]]:
     """The batches to calibrate on, and those to measure the loss on."""
     rows, held_rows = list(range(len(examples or ()))), list(range(len(held or ())))
     is_calibrating = scheme.method.needs_data or scheme.size_bytes
-    if examples and not held and sources.is_causal(model.config):
+    if examples and not held and model_files.is_causal(model.config):
         held, held_rows = examples, rows[_ONE_HELD_OUT_IN - 1 :: _ONE_HELD_OUT_IN]
         held_rows = _spread(examples, held_rows if is_calibrating else rows, _HELD_OUT_TOKENS)
         rows = sorted(set(rows) - set(held_rows))
@@ -331,12 +335,17 @@ def _inputs(examples: Dataset, rows: Sequence[int]) -> list[Batch]:
 
 
 def _write(
-    folder: Path, model: Any, files: TokenizerFiles, seal: Seal, origin: Source | None, **more: Any
+    folder: Path,
+    model: Any,
+    files: TokenizerFiles,
+    manifest: Manifest,
+    origin: Source | None,
+    **more: Any,
 ) -> None:
     tensors = saving.as_saved(model, model.state_dict(keep_vars=True))
     _require_disk(folder, more["report"]["bytes_after"])
-    quantized.write_quantized(folder, tensors, origin, **more)
-    exporting.write_result(folder, model, files, seal, None)
+    quantized_files.write_quantized(folder, tensors, origin, **more)
+    export.write_result(folder, model, files, manifest, None)
 
 
 def _least_bytes(model: Any, scheme: Scheme) -> int:

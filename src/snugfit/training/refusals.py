@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from snugfit.devices.cpu import CPU
 from snugfit.devices.interface import Device
-from snugfit.devices.processor import PROCESSOR
 from snugfit.errors import BudgetError
 from snugfit.sizes import MIB, format_size, round_up
 from snugfit.training.settings import budget_in_bytes
@@ -20,7 +20,7 @@ class QuantizingRefusal(BudgetError):
 
 @contextmanager
 def refusing(
-    budget: str | None, lever: str, device: Device = PROCESSOR, option: str = "--budget"
+    budget: str | None, lever: str, device: Device = CPU, option: str = "--budget"
 ) -> Iterator[Callable[[], None]]:
     """For planning, once all is loaded. A refusal allows for the loading, and names a `lever`.
 

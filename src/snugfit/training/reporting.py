@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from snugfit.checkpoint import records
+from snugfit.checkpoint import versioned_json
 from snugfit.errors import DamageError, UsageError
-from snugfit.folders import DETAILS_NAME, REPORT_NAME
-from snugfit.report.page import Records, plotly_script, render
+from snugfit.paths import DETAILS_NAME, REPORT_NAME
+from snugfit.report.page import ReportData, plotly_script, render
 from snugfit.sizes import counted
 from snugfit.training.metrics import LAYERS_NAME, MetricsFile
 from snugfit.training.run_folder import is_run, read_run
 
-DETAILS = records.Format("snugfit details", 1)
+DETAILS = versioned_json.JsonFormat("snugfit details", 1)
 
 _MOST_POINTS, _MOST_SAMPLES = 4000, 400
 _FIGURES, _COLUMNS = ("loss", "step_seconds", "peak_bytes"), ("gradient", "update", "variance")
@@ -45,12 +45,12 @@ def write_report(run: Path, say: Callable[[str], None], out: Path | None = None)
         if "change" in line or "findings" in line:
             events.append({key: line[key] for key in line.keys() - set(_COLUMNS)})
     totals = (metrics.lines(), seconds, int(peak_bytes), samples.lines(), events, gaps)
-    with records.understanding(run / DETAILS_NAME):
-        page = render(Records(run.resolve().name, described, details, *totals), plotly)
+    with versioned_json.understanding(run / DETAILS_NAME):
+        page = render(ReportData(run.resolve().name, described, details, *totals), plotly)
     with (
-        records.understanding(run / "run.json"),
-        records.writing(out),
-        records.replacing(out) as partial,
+        versioned_json.understanding(run / "run.json"),
+        versioned_json.writing(out),
+        versioned_json.replacing(out) as partial,
         partial.open("w", encoding="utf-8", errors="replace") as file,
     ):
         file.writelines(page)
@@ -83,7 +83,7 @@ class _Thinned:
 def _details(run: Path, gaps: list[str]) -> dict[str, Any]:
     try:
         details = DETAILS.read(path := run / DETAILS_NAME)
-        with records.understanding(path):
+        with versioned_json.understanding(path):
             return details | {"layers": [*map(str, details["layers"])]}
     except DamageError as error:
         gaps.append(f"{error}, so the model, its layers and its plan are left out.")

@@ -4,9 +4,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from snugfit.errors import DamageError
-from snugfit.folders import CHECKPOINTS, TEMPLATE
-from snugfit.models.seals import read_seal
+from snugfit.models.manifests import read_manifest
 from snugfit.models.tasks import Task
+from snugfit.paths import CHECKPOINTS, TEMPLATE
 
 
 def resumed_task(out: Path | None) -> Task | None:
@@ -16,6 +16,6 @@ def resumed_task(out: Path | None) -> Task | None:
     for folder in (out / TEMPLATE, out):
         # Resuming reports the damage.
         with suppress(DamageError):
-            if (seal := read_seal(folder)) and seal.usage.get("labels"):
-                return Task(seal.usage["task"], tuple(seal.usage["labels"]))
+            if (manifest := read_manifest(folder)) and manifest.usage.get("labels"):
+                return Task(manifest.usage["task"], tuple(manifest.usage["labels"]))
     return None

@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 import filelock
 
-from snugfit.checkpoint import records
+from snugfit.checkpoint import versioned_json
 from snugfit.errors import CheckpointError, DamageError, UsageError
-from snugfit.folders import (
+from snugfit.paths import (
     CHECKPOINTS,
     DETAILS_NAME,
+    MANIFEST_NAME,
     QUANTIZED_BASE,
-    SEAL_NAME,
     SET_ASIDE,
     TEMPLATE,
     has_run_layout,
@@ -47,7 +47,7 @@ def read_run(folder: Path) -> dict[str, Any] | None:
     if not isinstance(record, dict) or record.get("format") != FORMAT:
         return None
     if type(version := record.get("format_version")) is int and version > FORMAT_VERSION:
-        raise CheckpointError(records.too_new(f"The run {folder}", version, FORMAT_VERSION))
+        raise CheckpointError(versioned_json.too_new(f"The run {folder}", version, FORMAT_VERSION))
     return record
 
 
@@ -57,7 +57,7 @@ def is_run(folder: Path) -> bool:
 
 def check_out(folder: Path, resumable: bool) -> None:
     """Refuse, before any work is done, a folder that holds other things or cannot be written."""
-    with records.writing(folder):
+    with versioned_json.writing(folder):
         existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         if not existing.is_dir():
             raise UsageError(f"{existing} is a file, not a folder. Choose another --out.")
@@ -87,7 +87,7 @@ def check_report(path: Path) -> None:
     """Refuse to write a report over a file that is not an earlier one."""
     if not path.is_file():
         return
-    with records.writing(path), path.open("rb") as file:
+    with versioned_json.writing(path), path.open("rb") as file:
         head = file.read(_REPORT_HEAD_BYTES)
     if head and _REPORT_MARK not in head:
         raise UsageError(
@@ -102,7 +102,7 @@ def holding(folder: Path, resumable: bool = True) -> Iterator["RunFolder"]:
     check_out(folder, resumable)
     made = [path for path in (folder, *folder.absolute().parents) if not path.exists()]
     lock = filelock.FileLock(folder / _LOCK, timeout=0)
-    with records.writing(folder):
+    with versioned_json.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire()
@@ -144,9 +144,9 @@ class RunFolder:
     def describe(self, record: Mapping[str, Any]) -> None:
         whole = {"format": FORMAT, "format_version": FORMAT_VERSION, **record}
         text = json.dumps(whole, indent=2, default=str) + "\n"
-        with records.writing(self.path):
-            records.write_whole(self.path / "run.json", text.encode())
-            records.flush(self.path.absolute().parent)
+        with versioned_json.writing(self.path):
+            versioned_json.write_whole(self.path / "run.json", text.encode())
+            versioned_json.flush(self.path.absolute().parent)
 
     def publish(
         self, write: Callable[[Path], _T], inside: str = "", say: Callable[[str], None] = print
@@ -158,7 +158,7 @@ class RunFolder:
         staging, folder = self.path / _STAGING, self.path / inside
         shutil.rmtree(staging, ignore_errors=True)
         try:
-            with records.writing(
+            with versioned_json.writing(
                 self.path, "The checkpoints are whole. " * self.checkpoints.exists()
             ):
                 staging.mkdir()
@@ -169,7 +169,7 @@ class RunFolder:
                     _move_result(staging, folder)
                 else:
                     staging.rename(folder)
-                    records.flush(self.path)
+                    versioned_json.flush(self.path)
                 return written
         finally:
             shutil.rmtree(staging, ignore_errors=True)
@@ -185,7 +185,9 @@ class RunFolder:
         for name in _files_in(staging):
             path = folder / name
             # A kill can leave a run's weights with no seal.
-            is_own = name.name == SEAL_NAME or (name.suffix == ".safetensors" and is_run(folder))
+            is_own = name.name == MANIFEST_NAME or (
+                name.suffix == ".safetensors" and is_run(folder)
+            )
             if is_own or not os.path.lexists(path) or _is_as_sealed(folder, name, sealed):
                 continue
             if not (path.is_file() and filecmp.cmp(path, staging / name, shallow=False)):
@@ -213,17 +215,17 @@ def _files_in(folder: Path) -> list[Path]:
 
 def _sealed_files(folder: Path) -> Mapping[str, Mapping[str, Any]]:
     # It imports PyTorch, which checking --out must not wait for.
-    from snugfit.models.seals import read_seal
+    from snugfit.models.manifests import read_manifest
 
     with suppress(DamageError):
-        if seal := read_seal(folder):
-            return seal.files
+        if manifest := read_manifest(folder):
+            return manifest.files
     return {}
 
 
 def _is_as_sealed(folder: Path, name: Path, sealed: Mapping[str, Mapping[str, Any]]) -> bool:
     with suppress(DamageError, KeyError):
-        records.check_file(folder / name, sealed[name.as_posix()])
+        versioned_json.check_file(folder / name, sealed[name.as_posix()])
         return True
     return False
 
@@ -231,7 +233,7 @@ def _is_as_sealed(folder: Path, name: Path, sealed: Mapping[str, Mapping[str, An
 def _remove_result(folder: Path) -> None:
     """Only the files that its seal lists, and the folders that this empties."""
     if names := list(_sealed_files(folder)):
-        for path in (folder / name for name in (*names, SEAL_NAME)):
+        for path in (folder / name for name in (*names, MANIFEST_NAME)):
             with suppress(OSError):
                 path.unlink()
                 path.parent.rmdir()
@@ -239,9 +241,11 @@ def _remove_result(folder: Path) -> None:
 
 def _move_result(staging: Path, folder: Path) -> None:
     """The configuration marks a model as present, and the seal as whole, so they come last."""
-    (folder / SEAL_NAME).unlink(missing_ok=True)
+    (folder / MANIFEST_NAME).unlink(missing_ok=True)
     files = _files_in(staging)
-    for name in sorted(files, key=lambda p: (p.name == SEAL_NAME, p.name.endswith("config.json"))):
+    for name in sorted(
+        files, key=lambda p: (p.name == MANIFEST_NAME, p.name.endswith("config.json"))
+    ):
         (folder / name).parent.mkdir(exist_ok=True)
         (staging / name).replace(folder / name)
-    records.flush(folder)
+    versioned_json.flush(folder)

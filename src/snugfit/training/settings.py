@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from snugfit.data.columns import Columns
-from snugfit.data.files import Reading
-from snugfit.data.layouts import Fields
+from snugfit.data.column_detection import Columns
+from snugfit.data.field_detection import Fields
+from snugfit.data.formats.files import ReadOptions
 from snugfit.errors import UsageError
-from snugfit.folders import CHECKPOINTS_KEPT
-from snugfit.graph.packing import check_bits
+from snugfit.graph.quantized_layout import check_bits
 from snugfit.names import TEXT_LABELLING, WRITING, StrategyName, TaskName, spoken
+from snugfit.paths import CHECKPOINTS_KEPT
 from snugfit.sizes import MIB, Limit, parse_size
 
 Precision = Literal["float32", "bfloat16", "float16"]
@@ -116,14 +116,14 @@ class Opening:
         _ = self.reading
 
     @property
-    def is_on_card(self) -> bool:
+    def is_on_gpu(self) -> bool:
         """Once the device is settled."""
         return self.device not in (None, "cpu")
 
     @property
     def process_budget(self) -> str | None:
         """For the work that is always the host's, such as reading the data."""
-        return self.host_budget if self.is_on_card else self.budget
+        return self.host_budget if self.is_on_gpu else self.budget
 
     @property
     def fields(self) -> Fields:
@@ -134,10 +134,10 @@ class Opening:
         return Columns(self.text_field, self.pair_field, self.label_field)
 
     @property
-    def reading(self) -> Reading:
+    def reading(self) -> ReadOptions:
         names = (*self.columns.names, *filter(None, vars(self.fields).values()))
         given = (self.encoding, self.separator, self.sheet, self.skip_bad_rows)
-        return Reading(*given, names, self.scratch)
+        return ReadOptions(*given, names, self.scratch)
 
     def require_suits(self, task: TaskName) -> None:
         for name, tasks in _FOR_SOME_TASKS.items():

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from itertools import count
 
 from snugfit import system
-from snugfit.data.classes import Classified
-from snugfit.data.examples import Examples
+from snugfit.data.causal_examples import CausalExamples
+from snugfit.data.labelled_examples import LabelledExamples
 from snugfit.data.rows import Row
-from snugfit.data.shards import SHARD_BYTES, Shards
+from snugfit.data.sharding import SHARD_BYTES, Shards
 from snugfit.sizes import format_size
 
-Dataset = Examples | Classified
+Dataset = CausalExamples | LabelledExamples
 
 
 @dataclass(frozen=True)

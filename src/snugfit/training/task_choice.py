@@ -3,31 +3,31 @@
 from functools import partial
 from typing import Any
 
-from snugfit.data.columns import LABELS, detect_columns
-from snugfit.data.layouts import has_answers
+from snugfit.data.column_detection import LABELS, detect_columns
+from snugfit.data.dataset_files import DataFiles, has_images
+from snugfit.data.field_detection import has_answers
+from snugfit.data.label_survey import survey_of
 from snugfit.data.rows import RowError, plain
-from snugfit.data.sources import Data, has_images
-from snugfit.data.survey import survey_of
 from snugfit.errors import UsageError
-from snugfit.models import sources, tasks
-from snugfit.models.references import Reference
+from snugfit.models import model_files, tasks
+from snugfit.models.model_reference import ModelReference
 from snugfit.models.tasks import Task
 from snugfit.names import TEXT_LABELLING, TaskName, spoken
 from snugfit.training.resumed_task import resumed_task
 from snugfit.training.settings import Settings
 
 
-def choose_task(settings: Settings, reference: Reference, config: Any) -> TaskName:
-    own, model = Task.of(config, reference.seal.usage).name, settings.model
-    name = settings.task or _detected(settings, config, own, bool(reference.seal.usage))
+def choose_task(settings: Settings, reference: ModelReference, config: Any) -> TaskName:
+    own, model = Task.of(config, reference.manifest.usage).name, settings.model
+    name = settings.task or _detected(settings, config, own, bool(reference.manifest.usage))
     if name == "generation":
-        sources.require_causal(reference.whole, config)
+        model_files.require_causal(reference.whole, config)
     elif not tasks.can_do(config, name):
         sees = tasks.can_do(config, "image-classification")
         reads = any(
             tasks.can_do(config, t) for t in ("text-classification", "sequence-to-sequence")
         )
-        if not (sees or reads or sources.is_causal(config)):
+        if not (sees or reads or model_files.is_causal(config)):
             raise UsageError(
                 f"{model} is a {config.model_type} model, which the command cannot train to write "
                 "or to classify. Use the library from Python."
@@ -53,8 +53,12 @@ def _detected(settings: Settings, config: Any, own: TaskName, is_run: bool) -> T
         return "image-classification"
     if tasks.can_do(config, "sequence-to-sequence"):
         return "sequence-to-sequence"
-    data = Data.at(path, settings.reading) if path else None
-    if sources.is_causal(config) and own == "generation" and not _looks_labelled(settings, data):
+    data = DataFiles.at(path, settings.reading) if path else None
+    if (
+        model_files.is_causal(config)
+        and own == "generation"
+        and not _looks_labelled(settings, data)
+    ):
         return "generation"
     if own in TEXT_LABELLING[1:] and (is_run or data is None):
         return own
@@ -63,7 +67,7 @@ def _detected(settings: Settings, config: Any, own: TaskName, is_run: bool) -> T
     if (resumed := resumed_task(settings.out)) and resumed.name in TEXT_LABELLING:
         return resumed.name
     detect = partial(detect_columns, asked=settings.columns)
-    columns = data.ledger().detected(data.usual_head, detect)
+    columns = data.row_log().detected(data.usual_head, detect)
     if len(columns.labels) > 1:
         return "multi-label-classification"
     try:
@@ -72,7 +76,7 @@ def _detected(settings: Settings, config: Any, own: TaskName, is_run: bool) -> T
         raise UsageError(f"{data.path}: {error}") from None
 
 
-def _looks_labelled(settings: Settings, data: Data | None) -> bool:
+def _looks_labelled(settings: Settings, data: DataFiles | None) -> bool:
     if settings.pair_field or settings.label_field:
         return True
     if data is None or settings.prompt_field or settings.answer_field or settings.messages_field:

@@ -10,23 +10,23 @@ from typing import Any
 import torch
 
 from snugfit import system
-from snugfit.data.chat.settings import Chat
-from snugfit.data.examples import read_examples
-from snugfit.data.exchanges import source_of
-from snugfit.data.layouts import Fields
+from snugfit.data.causal_examples import read_examples
+from snugfit.data.chat.options import ChatOptions
+from snugfit.data.dataset_files import DataFiles
+from snugfit.data.field_detection import Fields
 from snugfit.data.prompts import Prompt, encode_prompt, pieces_of_text, read_prompts, with_system
 from snugfit.data.rows import plain
-from snugfit.data.sources import Data
-from snugfit.data.tokens import Encoder
-from snugfit.devices.choice import device_named
+from snugfit.data.seq2seq_examples import source_of
+from snugfit.data.tokenization import RowEncoder
 from snugfit.devices.interface import Device
+from snugfit.devices.registry import device_named
 from snugfit.errors import UsageError
-from snugfit.models import loading, sources
-from snugfit.models.decoding import Decoding
-from snugfit.models.generation import Generation, Sampling, spare_bytes
-from snugfit.models.references import Reference, resolve
-from snugfit.models.sources import longest_input
-from snugfit.models.stopping import listed
+from snugfit.models import loading, model_files
+from snugfit.models.generation.causal import Generation, Sampling, spare_bytes
+from snugfit.models.generation.seq2seq import Decoding
+from snugfit.models.model_files import longest_input
+from snugfit.models.model_reference import ModelReference, resolve
+from snugfit.models.stop_tokens import listed
 from snugfit.models.tasks import Task
 from snugfit.training.chat_choice import chat_for
 from snugfit.training.evaluation import Evaluation, Evaluator, Progress
@@ -45,7 +45,7 @@ class Subject:
     """A model that is to be tried. A run's rows are cut, and its precision taken, as it trained."""
 
     trial: Trial
-    reference: Reference
+    reference: ModelReference
     config: Any
     task: Task
 
@@ -54,12 +54,12 @@ class Subject:
         trial = placed(trial, say)
         if trial.threads:
             torch.set_num_threads(trial.threads)
-        sources.TRUSTS_REMOTE_CODE.set(trial.trust_remote_code)
+        model_files.TRUSTS_REMOTE_CODE.set(trial.trust_remote_code)
         reference = resolve(trial.model, trial.revision, best=trial.best, base=trial.base)
-        config = sources.load_config(reference.whole)
-        task = Task.of(config, reference.seal.usage)
+        config = model_files.load_config(reference.whole)
+        task = Task.of(config, reference.manifest.usage)
         if task.name == "generation":
-            sources.require_causal(reference.whole, config)
+            model_files.require_causal(reference.whole, config)
         elif (task.name == "regression" and len(task.labels) > 1) or (
             task.name == "image-classification"
             and (len(task.labels) < 2 or config.problem_type not in (None, _ONE_LABEL))
@@ -69,9 +69,9 @@ class Subject:
                 "Use the library from Python."
             )
         trial.require_suits(task.name)
-        if reference.seal.step is not None:
-            say(f"Model: step {reference.seal.step:,} of {trial.model}.")
-        asked = trial.precision or reference.seal.usage.get("precision", "float32")
+        if reference.manifest.step is not None:
+            say(f"Model: step {reference.manifest.step:,} of {trial.model}.")
+        asked = trial.precision or reference.manifest.usage.get("precision", "float32")
         trial = replace(trial, precision=precision_on(trial.device, asked, say))
         return cls(trial, reference, config, task)
 
@@ -84,7 +84,7 @@ class Subject:
         return device_named(self.trial.device)
 
     def max_length(self, asked: int | None) -> int:
-        asked = asked or self.reference.seal.usage.get("max_length")
+        asked = asked or self.reference.manifest.usage.get("max_length")
         return fitted_length(asked, longest_input(self.config), self.trial.model)
 
     def open(self, highest_id: int) -> Any:
@@ -116,9 +116,9 @@ class Subject:
         return evaluator
 
 
-def _fields_for(subject: Subject, data: Data) -> Fields:
+def _fields_for(subject: Subject, data: DataFiles) -> Fields:
     """The user's, or else those of the run's that the data has."""
-    usage, names = subject.reference.seal.usage, {*map(plain, data.usual_fields)}
+    usage, names = subject.reference.manifest.usage, {*map(plain, data.usual_fields)}
     own = (usage.get(f"{part}_field") for part in vars(Fields()))
     found = (
         name if name and names & {plain(name), plain(name).partition(".")[0]} else None
@@ -127,9 +127,9 @@ def _fields_for(subject: Subject, data: Data) -> Fields:
     return subject.trial.fields or Fields(*found)
 
 
-def _chat_and_tokenizer(subject: Subject) -> tuple[Chat, Any]:
+def _chat_and_tokenizer(subject: Subject) -> tuple[ChatOptions, Any]:
     chat = chat_for(subject.trial, subject.reference, subject.config)
-    return chat, chat.installed_in(sources.load_tokenizer(subject.reference.tokenizer))
+    return chat, chat.installed_in(model_files.load_tokenizer(subject.reference.tokenizer))
 
 
 def evaluate(
@@ -142,10 +142,10 @@ def evaluate(
 ) -> Evaluation:
     """Of a model that writes text."""
     data, (chat, tokenizer) = (
-        Data.at(path, subject.trial.reading, True),
+        DataFiles.at(path, subject.trial.reading, True),
         _chat_and_tokenizer(subject),
     )
-    is_set = max_length or subject.reference.seal.usage.get("max_length")
+    is_set = max_length or subject.reference.manifest.usage.get("max_length")
     length = (
         subject.max_length(max_length)
         if is_set
@@ -193,12 +193,12 @@ class Answer:
 
 
 def _encoded(
-    subject: Subject, prompts: list[Prompt], chat: Chat, tokenizer: Any, as_chat: bool | None
+    subject: Subject, prompts: list[Prompt], chat: ChatOptions, tokenizer: Any, as_chat: bool | None
 ) -> list[list[int]]:
     if subject.task.name != "generation":
         return [tokenizer(source_of(p.talk.messages), verbose=False).input_ids for p in prompts]
-    usage, writer = subject.reference.seal.usage, chat.writer(tokenizer)
-    encoder = Encoder(tokenizer, longest_input(subject.config) or sys.maxsize, writer)
+    usage, writer = subject.reference.manifest.usage, chat.writer(tokenizer)
+    encoder = RowEncoder(tokenizer, longest_input(subject.config) or sys.maxsize, writer)
     usual = {k: v for k, v in usage.get("template_options", {}).items() if k not in chat.options}
     asked = (replace(p, talk=replace(p.talk, options={**usual, **p.talk.options})) for p in prompts)
     return [encode_prompt(prompt, encoder, as_chat, usage.get("layout")) for prompt in asked]
@@ -226,7 +226,7 @@ def predict(
     tokens = width * is_causal + request.max_new_tokens
     tokens = min(tokens, longest or tokens)
     probe = tokenizer("The river runs past the old mill and on to the sea.")["input_ids"]
-    if not trial.is_on_card:
+    if not trial.is_on_gpu:
         # Each token uses every weight, so reading them is most of its time.
         loading.read_into_memory(model, spare_bytes(trial.budget, subject.device))
     with refusing(trial.budget, "--max-new-tokens", subject.device):

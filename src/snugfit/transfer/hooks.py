@@ -1,4 +1,4 @@
-"""Shows a `Watch` the steps of a plain loop, through hooks on the model and the optimizer."""
+"""Hooks on a model and its optimizer, which show a plain loop's steps to the statistics."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from snugfit import private_torch
-from snugfit.tracing.nests import first_floats
 from snugfit.tracing.python_state import Inert
-from snugfit.transfer.watch import Watch
+from snugfit.tracing.pytree import first_floats
+from snugfit.transfer.statistics_collector import StatisticsCollector
 
 
 class _Hook(Inert):
@@ -34,18 +34,18 @@ class Hooks:
 
     def __init__(
         self,
-        watch: Watch,
+        collector: StatisticsCollector,
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
         loss_scale: float | None,
     ) -> None:
-        self.watch, self._loss_scale = watch, loss_scale
+        self.collector, self._loss_scale = collector, loss_scale
         self._is_in_training_pass = self._is_queued = self._has_gradients = False
         self._on_model = [
             model.register_forward_pre_hook(_Hook(self._enter)),
             *(
                 layer.module.register_forward_hook(_Hook(partial(self._see, layer.name)))
-                for layer in watch.layers
+                for layer in collector.layers
             ),
             model.register_forward_hook(_Hook(self._leave), always_call=True),
         ]
@@ -68,19 +68,19 @@ class Hooks:
 
     def see_gradients(self) -> None:
         self._is_queued, self._has_gradients = False, True
-        self.watch.see_held_gradients()
+        self.collector.see_held_gradients()
 
     def _enter(self, _model: torch.nn.Module, _args: Any) -> None:
         self._is_in_training_pass = torch.is_grad_enabled()
         if self._is_in_training_pass and not _is_repeat():
             self._is_queued = False
-            if not self.watch.has_finite_gradients():
+            if not self.collector.has_finite_gradients():
                 # A loss scaler has skipped that step.
-                self.watch.forget_step()
+                self.collector.forget_step()
 
     def _see(self, name: str, _module: torch.nn.Module, _args: Any, result: Any) -> None:
         if (output := self._counted(result)) is not None:
-            self.watch.see_output(name, output.detach())
+            self.collector.see_output(name, output.detach())
 
     def _leave(self, _model: torch.nn.Module, _args: Any, result: Any) -> None:
         self._counted(result)
@@ -93,7 +93,7 @@ class Hooks:
         output = first_floats(result)
         if output is None or private_torch.is_fake(output):
             return None
-        if output.grad_fn is not None and self.watch.is_sampling:
+        if output.grad_fn is not None and self.collector.is_sampling:
             output.register_hook(self._queue)
         return output
 
@@ -103,18 +103,18 @@ class Hooks:
             private_torch.after_backward(self.see_gradients)
 
     def _before_step(self, *_: Any) -> None:
-        self.watch.copy_weights()
+        self.collector.copy_weights()
 
     def _after_step(self, *_: Any) -> None:
         scale = self._loss_scale or private_torch.scale_of_calling_scaler()
         if not self._has_gradients:
-            self.watch.see_held_gradients()
-        elif scale and not self._loss_scale and not self.watch.has_finite_gradients():
+            self.collector.see_held_gradients()
+        elif scale and not self._loss_scale and not self.collector.has_finite_gradients():
             # A fused optimizer is called even for a step that the scaler skips.
-            self.watch.forget_step()
+            self.collector.forget_step()
             return
         was_scaled, self._has_gradients = self._has_gradients, False
-        self.watch.end_step(scale if scale and was_scaled else 1.0)
+        self.collector.end_step(scale if scale and was_scaled else 1.0)
 
 
 def _is_repeat() -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from snugfit.arguments import require_module
+from snugfit.argument_checks import require_module
 from snugfit.errors import UsageError
 from snugfit.names import matches
 from snugfit.private_torch import unwrapped

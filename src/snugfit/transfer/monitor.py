@@ -8,14 +8,14 @@ from typing import Any, Self
 
 import torch
 
-from snugfit.arguments import require_optimizer
+from snugfit.argument_checks import require_optimizer
 from snugfit.errors import UsageError
 from snugfit.private_torch import unwrapped
-from snugfit.transfer.findings import Finding
+from snugfit.transfer.diagnostics import Finding
 from snugfit.transfer.hooks import Hooks
 from snugfit.transfer.layers import find_layers
 from snugfit.transfer.statistics import LayerStatistics, format_sample
-from snugfit.transfer.watch import Watch
+from snugfit.transfer.statistics_collector import StatisticsCollector
 
 _hooked: "weakref.WeakKeyDictionary[torch.nn.Module, weakref.WeakSet[Hooks]]"
 _hooked = weakref.WeakKeyDictionary()
@@ -68,23 +68,23 @@ class LayerMonitor:
         ):
             raise UsageError(f"loss_scale must be a number above 0, not {loss_scale!r}.")
         self._model, self._optimizer = unwrapped(model), optimizer
-        self._watch = Watch(found, optimizer, interval, keep)
-        self._hooks = Hooks(self._watch, self._model, optimizer, loss_scale)
+        self._collector = StatisticsCollector(found, optimizer, interval, keep)
+        self._hooks = Hooks(self._collector, self._model, optimizer, loss_scale)
         _hooked.setdefault(self._model, weakref.WeakSet()).add(self._hooks)
 
     def statistics(self) -> dict[str, LayerStatistics]:
         """The figures of the last step that was sampled, by the layers' names."""
-        history = self._watch.history
-        return dict(history[next(reversed(history))] if history else self._watch.sample())
+        history = self._collector.history
+        return dict(history[next(reversed(history))] if history else self._collector.sample())
 
     @property
     def history(self) -> dict[int, dict[str, LayerStatistics]]:
         """The samples by their steps, which count from 1."""
-        return dict(self._watch.history)
+        return dict(self._collector.history)
 
     def findings(self) -> list[Finding]:
         """All that it has noticed. Each has a `kind`, `layers`, a `step` and a `text`."""
-        return list(self._watch.findings)
+        return list(self._collector.findings)
 
     def close(self) -> None:
         """Take its hooks off the model and the optimizer. The figures stay."""
@@ -98,40 +98,44 @@ class LayerMonitor:
         self.close()
 
     def __str__(self) -> str:
-        step = next(reversed(self._watch.history), None)
+        step = next(reversed(self._collector.history), None)
         title = "No step has been taken yet." if step is None else f"Step {step:,}:"
         return "\n".join([title, format_sample(self.statistics()), *map(str, self.findings())])
 
     def state_dict(self) -> dict[str, Any]:
         """For a `Checkpointer`'s `state`, so that a resumed run has the same history."""
-        watch = self._watch
+        collector = self._collector
         figures = [
             [_ABSENT if figure is None else figure for figure in vars(found).values()]
-            for sample in watch.history.values()
+            for sample in collector.history.values()
             for found in sample.values()
         ]
         return {
-            "layers": [layer.name for layer in watch.layers],
-            "steps": watch.steps,
-            "moved": sorted(watch.moved),
-            "rate": watch.rate,
-            "sampled": list(watch.history),
+            "layers": [layer.name for layer in collector.layers],
+            "steps": collector.steps,
+            "moved": sorted(collector.moved),
+            "rate": collector.rate,
+            "sampled": list(collector.history),
             "figures": torch.tensor(figures, dtype=torch.float64),
-            "findings": [astuple(found) for found in watch.findings],
+            "findings": [astuple(found) for found in collector.findings],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        watch, names = self._watch, [layer.name for layer in self._watch.layers]
+        collector, names = self._collector, [layer.name for layer in self._collector.layers]
         if list(state["layers"]) != names:
             raise UsageError(f"it watched other layers: {', '.join(state['layers'])}")
         table = state["figures"].view(-1, len(names), len(fields(LayerStatistics))).tolist()
-        watch.history = {
+        collector.history = {
             step: dict(zip(names, map(_from_figures, rows), strict=True))
             for step, rows in zip(state["sampled"], table, strict=True)
         }
-        watch.findings = [Finding(*found) for found in state["findings"]]
-        watch.steps, watch.moved, watch.rate = state["steps"], set(state["moved"]), state["rate"]
-        watch.forget_step()
+        collector.findings = [Finding(*found) for found in state["findings"]]
+        collector.steps, collector.moved, collector.rate = (
+            state["steps"],
+            set(state["moved"]),
+            state["rate"],
+        )
+        collector.forget_step()
 
 
 def _from_figures(figures: list[float]) -> LayerStatistics:

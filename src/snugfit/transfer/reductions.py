@@ -18,7 +18,7 @@ _PIECE_ITEMS = PIECE_BYTES // 4
 
 
 @dataclass(frozen=True)
-class Moments:
+class RunningMoments:
     """`squares` is the sum of squared distances from the mean. They add (Chan et al., 1979)."""
 
     count: int = 0
@@ -26,13 +26,13 @@ class Moments:
     squares: float = 0.0
     zeros: int = 0
 
-    def __add__(self, other: "Moments") -> "Moments":
+    def __add__(self, other: "RunningMoments") -> "RunningMoments":
         if not (self.count and other.count):
             return self if self.count else other
         count, gap = self.count + other.count, other.mean - self.mean
         squares = self.squares + other.squares + gap * gap * self.count * other.count / count
         mean = self.mean + gap * other.count / count
-        return Moments(count, mean, squares, self.zeros + other.zeros)
+        return RunningMoments(count, mean, squares, self.zeros + other.zeros)
 
 
 class Readings:
@@ -44,9 +44,13 @@ class Readings:
     def __init__(self) -> None:
         self.unread: list[tuple[list[torch.Tensor], Callable[..., None]]] = []
 
-    def moments(self, tensor: torch.Tensor, add: Callable[[Moments], None]) -> None:
+    def moments(self, tensor: torch.Tensor, add: Callable[[RunningMoments], None]) -> None:
         def add_piece(count: int, mean: float, rest: float, squares: float, zeros: float) -> None:
-            add(Moments(count, mean + rest / count, squares - rest * rest / count, int(zeros)))
+            add(
+                RunningMoments(
+                    count, mean + rest / count, squares - rest * rest / count, int(zeros)
+                )
+            )
 
         for piece in map(_widened, _pieces(tensor)):
             # The mean that is subtracted must be exactly a number of the piece's type.

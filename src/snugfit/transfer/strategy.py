@@ -11,12 +11,12 @@ from torch import nn
 from snugfit.errors import UsageError
 from snugfit.names import LAYER_DECAY, StrategyName, listed_layers
 from snugfit.private_torch import unwrapped
-from snugfit.runtime.optimizers import parameters_of
+from snugfit.runtime.optimizers.updater import parameters_of
+from snugfit.transfer.auto_freeze import settled
+from snugfit.transfer.frozen_eval_mode import hold_frozen
+from snugfit.transfer.layer_groups import can_train, divide, parameters_in
 from snugfit.transfer.layers import find_layers, parameters_named
-from snugfit.transfer.levels import can_train, divide, parameters_in
 from snugfit.transfer.monitor import LayerMonitor
-from snugfit.transfer.settling import settled
-from snugfit.transfer.stillness import hold_frozen
 
 _HEAD_FACTOR = 10
 # Each change is planned again, so there are few. The last is half way through the run.

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 import xxhash
 
-from snugfit.devices.memory import bytes_of
+from snugfit.devices.raw_bytes import bytes_of
+from snugfit.weights.safetensors_io import stored_bytes
 from snugfit.weights.storage import (
     FileBytes,
     StoredBytes,
@@ -15,7 +16,6 @@ from snugfit.weights.storage import (
     type_name,
 )
 from snugfit.weights.stored_weight import packed_of
-from snugfit.weights.tensor_files import stored_bytes
 
 _LINES_SHOWN = 12
 

@@ -20,7 +20,7 @@ import torch
 
 from snugfit import system
 from snugfit.errors import StorageError
-from snugfit.folders import cache_folder
+from snugfit.paths import cache_folder
 from snugfit.sizes import format_size, round_up
 from snugfit.weights.storage import File, FileBytes
 

@@ -15,14 +15,18 @@ from pathlib import Path
 import torch
 
 from snugfit import system
-from snugfit.devices.choice import device_at
-from snugfit.devices.memory import bytes_of
+from snugfit.devices.cuda_unpack import try_unpacking
+from snugfit.devices.raw_bytes import bytes_of
+from snugfit.devices.registry import device_at
 from snugfit.errors import StorageError
 from snugfit.graph.costs import PIECE_BYTES, UNPACKING_BYTES
-from snugfit.graph.packing import Packing
+from snugfit.graph.quantized_layout import Packing
 from snugfit.graph.values import Tier
-from snugfit.weights.codes import scratch_bytes_of_a_row, unpack
-from snugfit.weights.gpu_unpacking import try_unpacking
+from snugfit.sizes import MIB
+from snugfit.weights.bit_packing import scratch_bytes_of_a_row, unpack
+
+PREFETCH_BYTES = 128 * MIB
+"""How far ahead of its reads a step prefetches."""
 
 
 class File:

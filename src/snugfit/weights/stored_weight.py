@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from snugfit import private_torch
-from snugfit.devices.choice import device_at
+from snugfit.devices.registry import device_at
 from snugfit.errors import UsageError
 from snugfit.weights.storage import (
     AbsentFile,

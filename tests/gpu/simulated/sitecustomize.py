@@ -1,5 +1,5 @@
-"""With this folder on PYTHONPATH, every Python process has the simulated card."""
+"""With this folder on PYTHONPATH, every Python process has the simulated GPU."""
 
-import card
+import simulator
 
-card.install()
+simulator.install()

@@ -28,7 +28,7 @@ _SAME_DAY = (
 _GREETING = [{"role": "user", "content": "Hi"}]
 
 
-class Unrendered(Exception):
+class RenderError(Exception):
     """The template has raised an error."""
 
 
@@ -51,7 +51,7 @@ def render(tokenizer: Any, messages: list[dict[str, Any]], asking: bool, **varia
             "it, or give another with --chat-template."
         ) from None
     except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
-        raise Unrendered(str(error).strip().rstrip(".")) from None
+        raise RenderError(str(error).strip().rstrip(".")) from None
     return text
 
 
@@ -82,7 +82,7 @@ def ensure_bos(tokenizer: Any) -> None:
         return
     try:
         text = render(tokenizer, _GREETING, True)
-    except Unrendered:
+    except RenderError:
         text = tokenizer.bos_token * reads(tokenizer, "bos_token")
     if not text.lstrip().startswith(tokenizer.bos_token):
         _change(tokenizer, lambda template: _WITH_BOS + template)

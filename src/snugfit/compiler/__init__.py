@@ -1,0 +1,1 @@
+"""Compiles a model and a batch into a planned step that fits the budget."""

@@ -1,0 +1,222 @@
+"""Turns a budget for the whole process into a limit for the arena, and a plan into a promise."""
+
+import gc
+import math
+from collections.abc import Callable, Set
+from dataclasses import dataclass, replace
+
+from snugfit.compiler.disk_cache import DiskCache
+from snugfit.devices.cpu import CPU
+from snugfit.devices.interface import Device
+from snugfit.errors import BudgetError
+from snugfit.graph.costs import Costs
+from snugfit.graph.io_traffic import READ_RATE, WEAR_RATE
+from snugfit.graph.values import Tier
+from snugfit.planner.passes.paging import paged_slots
+from snugfit.planner.pipeline import Planner, require_within
+from snugfit.planner.plan import Plan
+from snugfit.planner.search.problem import is_on_heap
+from snugfit.runtime.arena import Arena
+from snugfit.sizes import HUGE_PAGE_BYTES, KIB, MIB, Limit, format_breakdown, format_size, round_up
+
+MARGIN_BYTES = 8 * MIB
+"""For what is too small to guard: Python's objects, stacks, and the rounding of the arena."""
+
+COMFORT_BYTES = 32 * MIB
+"""Left free where the budget allows it, so that the allocator can keep the kernels' scratch from
+one to the next, and the process can grow a little without a new plan."""
+
+LEFT_FREE_BYTES = COMFORT_BYTES + 20 * MIB
+"""The same, and what the search for a plan itself adds to the process."""
+
+_PROGRAM_BYTES_PER_STEP = KIB // 2
+# The same job holds a little more or less in another process, and a minimum must work there.
+_NEXT_RUN_BYTES = 16 * MIB
+# A process with no cached timings also tries the kernels that lose, and keeps their code.
+_OTHER_KERNELS_BYTES = 16 * MIB
+_SCRATCH_SPREAD = 0.25
+# What running every kernel for the first time adds: their code, and their libraries' buffers.
+_KERNEL_CODE_BYTES = 48 * MIB
+_SHARE_OF_AVAILABLE = 0.9
+_THE_REST = {Tier.HOST: "Python and its libraries", Tier.DEVICE: "other tensors and workspaces"}
+
+
+@dataclass(frozen=True)
+class ResidentBytes:
+    """What a step holds outside its arena. `coming_bytes` is what getting there adds, or frees.
+
+    `closing_bytes` are held only once the arena is free. The `written_bytes` are copied if a
+    forked worker shares them.
+    """
+
+    weight_bytes: int
+    state_bytes: int
+    gradient_bytes: int
+    coming_bytes: int
+    closing_bytes: int
+    written_bytes: int
+    exchange_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The process without its arena, once a step has made all that lasts."""
+
+    needs: ResidentBytes
+    held_bytes: int
+    reserve_bytes: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.held_bytes + self.needs.coming_bytes + self.reserve_bytes
+
+    def around(self, plan: Plan, spare_bytes: int) -> Plan:
+        """The plan with the rest of the process around it."""
+        needs = self.needs
+        named = [
+            ("weights", needs.weight_bytes),
+            ("optimizer state", needs.state_bytes),
+            ("accumulated gradients", needs.gradient_bytes),
+            ("buffers for the workers", needs.exchange_bytes),
+        ]
+        rest = self.held_bytes + needs.coming_bytes - sum(nbytes for _, nbytes in named)
+        spare_bytes += max(needs.closing_bytes - plan.arena_bytes, 0)
+        reserve = ("reserve for kernels", self.reserve_bytes + spare_bytes)
+        return replace(plan, outside=((_THE_REST[plan.graph.tier], rest), *named, reserve))
+
+
+class Shortfall(BudgetError):
+    """The smallest plan needs `arena_bytes`, and the rest of the process leaves `room_bytes`."""
+
+    def __init__(
+        self, message: str, minimum_bytes: int, arena_bytes: int = 0, room_bytes: int = 0
+    ) -> None:
+        super().__init__(message, minimum_bytes)
+        self.arena_bytes, self.room_bytes = arena_bytes, room_bytes
+
+
+def room_within(free_bytes: int) -> int:
+    """What a plan may take of the memory that is free."""
+    return max(free_bytes - min(LEFT_FREE_BYTES, free_bytes // 4), 0)
+
+
+def held_bytes(arena: Arena, written_bytes: int = 0) -> int:
+    """All that the process tree holds but for the arena, once it has written to so much of it."""
+    device = arena.device
+    own_bytes = device.held_bytes() - device.cached_bytes() - arena.resident_bytes
+    return own_bytes + device.children_bytes(written_bytes)
+
+
+def available_budget(device: Device = CPU, sharers: int = 1) -> int:
+    return device.held_bytes() + int(device.available_bytes() * _SHARE_OF_AVAILABLE / sharers)
+
+
+@dataclass(frozen=True)
+class Fitter:
+    """`needs` takes the slots that are paged. The reserve has `extra_bytes`, and the
+    `passing_bytes` that are held only during a step.
+    """
+
+    planner: Planner
+    costs: Costs
+    arena: Arena
+    needs: Callable[[Set[int]], ResidentBytes]
+    passing_bytes: int
+    extra_bytes: int
+    cache: DiskCache
+
+    def fit(self, budget: Limit, own_limit: Limit | None, named: bool) -> Plan:
+        """The fastest plan within the budget, and within the config's `own_limit` on the arena.
+
+        The budget is `named` if the user gave it, and is otherwise what the machine has.
+        """
+        rates = (self.costs[r].seconds if r in self.costs else 0 for r in (READ_RATE, WEAR_RATE))
+        request = (budget if named else None, own_limit, [math.frexp(rate)[1] for rate in rates])
+        if budget == "min":
+            plan = self._closest(request, "min", 0)
+            require_within(plan, own_limit)
+            return self.footprint(plan, named).around(plan, 0)
+        room_bytes = room_within(budget - self.footprint(None, named).total_bytes)
+        while True:
+            plan = self._closest(request, own_limit, room_bytes)
+            require_within(plan, own_limit)
+            # Planning itself leaves the process a little larger.
+            footprint = self.footprint(plan, named, is_again=True)
+            spare_bytes = budget - footprint.around(plan, 0).peak_bytes
+            if spare_bytes >= 0:
+                slack_bytes = MARGIN_BYTES + 2 * self._heap_scratch_bytes(plan)
+                plan = footprint.around(plan, min(spare_bytes, slack_bytes))
+                return replace(plan, budget_bytes=budget if named else None)
+            used_bytes = plan.arena_bytes + plan.kept_bytes
+            if used_bytes > room_bytes and not (plan.cached and room_bytes):
+                raise self._refusal(budget, plan, footprint, named)
+            room_bytes = room_within(min(used_bytes, room_bytes) + spare_bytes)
+
+    def reserve_bytes(self, plan: Plan | None) -> int:
+        device = self.arena.device
+        cached_bytes = self._heap_scratch_bytes(plan) * device.scratch_copies
+        margin_bytes = MARGIN_BYTES + 2 * device.granule_bytes
+        return cached_bytes + self.passing_bytes + margin_bytes + self.extra_bytes
+
+    def _heap_scratch_bytes(self, plan: Plan | None) -> int:
+        """Before there is a plan, any of the kernels might be used."""
+        costs = [step.cost for step in plan.all_steps()] if plan else self.costs.values()
+        scratch = (cost.scratch_bytes for cost in costs)
+        return max((n for n in scratch if is_on_heap(n, self.arena.device.tier)), default=0)
+
+    def footprint(
+        self, plan: Plan | None, precise: bool = True, is_again: bool = False
+    ) -> Footprint:
+        """Before there is a plan, all that can be paged is. A second look collects new garbage."""
+        steps = len(plan.steps if plan else self.planner.graph.operations)
+        if precise:
+            gc.collect(1 if is_again else 2)
+        self.arena.device.trim()
+        needs = self.needs(paged_slots(plan.graph if plan else self.planner.graph))
+        held = (
+            held_bytes(self.arena, needs.written_bytes)
+            + steps * _PROGRAM_BYTES_PER_STEP * self.arena.device.is_host
+            + HUGE_PAGE_BYTES
+        )
+        return Footprint(needs, held, self.reserve_bytes(plan))
+
+    def _closest(self, request: object, limit: Limit | None, room_bytes: int) -> Plan:
+        plan = self.cache.plan(request, room_bytes, self.costs)
+        if plan is None or (isinstance(limit, int) and plan.arena_bytes > limit):
+            plan = self.planner.closest_plan(limit, self.costs, room_bytes)
+            self.cache.add_plan(request, room_bytes, plan)
+        return plan
+
+    def in_the_next_run(self, plan: Plan) -> Plan:
+        """A process that finds this one's timings in the cache holds less than this one does."""
+        if self.cache.was_filled or self.cache.trouble or not self.arena.device.is_host:
+            return plan
+        (label, nbytes), *rest = plan.outside
+        return replace(plan, outside=((label, nbytes - _OTHER_KERNELS_BYTES), *rest))
+
+    def minimum_bytes(self, smallest: Plan, footprint: Footprint) -> int:
+        """A budget that is sure to be met, in another process too."""
+        return round_up(footprint.around(smallest, self._allowance_bytes(smallest)).peak_bytes, MIB)
+
+    def _refusal(self, budget: int, plan: Plan, footprint: Footprint, named: bool) -> BudgetError:
+        minimum = self.minimum_bytes(plan, footprint)
+        size, is_host = format_size(budget), self.arena.device.is_host
+        amount = f"{size} of {'memory' if is_host else 'GPU memory'}"
+        opening = f"A budget of {size if is_host else amount} is too small"
+        if not named:
+            opening = f"Only {amount} is available"
+        return Shortfall(
+            f"{opening}: this job needs at least {format_size(minimum)}.\n"
+            f"{format_breakdown(footprint.around(plan, self._allowance_bytes(plan)).parts())}\n"
+            f'Try budget="{minimum // MIB}MiB", or a smaller batch.',
+            minimum,
+            plan.arena_bytes,
+            budget - footprint.total_bytes,
+        )
+
+    def _allowance_bytes(self, plan: Plan) -> int:
+        costs = [step.cost for step in plan.all_steps()]
+        guessed = sum(c.seconds for c in costs if c.guessed) / sum(c.seconds for c in costs)
+        scratch_bytes = max(cost.scratch_bytes for cost in costs)
+        unknown_bytes = int(_KERNEL_CODE_BYTES * guessed + scratch_bytes * _SCRATCH_SPREAD)
+        return _NEXT_RUN_BYTES + _OTHER_KERNELS_BYTES * self.cache.was_filled + unknown_bytes

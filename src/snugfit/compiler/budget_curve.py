@@ -1,0 +1,80 @@
+"""How a step's time depends on its budget, worked out without moving or changing anything."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from snugfit.compiler.budget import LEFT_FREE_BYTES, room_within
+from snugfit.compiler.capture import can_update
+from snugfit.compiler.planning import Planning
+from snugfit.compiler.resources import Setting
+from snugfit.compiler.step_compiler import Repertoire
+from snugfit.errors import BudgetError
+from snugfit.garbage_collection import collector_paused
+from snugfit.planner.plan import Plan
+from snugfit.sizes import MIB, round_up
+from snugfit.tracing.model_call import LossFunction
+
+_POINTS = 8
+_POINT_MULTIPLE_BYTES = 16 * MIB
+
+
+@dataclass(frozen=True)
+class BudgetCurve:
+    """For the batch as a whole. `plan` is the one for the budget, or else for the minimum.
+
+    Of the minimum, `held_bytes` do not depend on the batch.
+    `curve` pairs budgets with seconds, from the minimum to where more memory gains nothing.
+    """
+
+    plan: Plan
+    fits: bool
+    minimum_bytes: int
+    held_bytes: int
+    least_arena_bytes: int
+    curve: list[tuple[int, float]]
+
+
+@collector_paused()
+def outlook(
+    model: torch.nn.Module,
+    loss_fn: LossFunction,
+    setting: Setting,
+    batch: Any,
+    update: bool,
+) -> BudgetCurve:
+    repertoire = Repertoire(model, loss_fn, setting)
+
+    def measured() -> Planning:
+        traced = repertoire.trace_of(batch)
+        return Planning(traced, update and can_update(traced, setting.updater), setting, 0)
+
+    planning = repertoire.with_fallback(measured)
+    fitter, planner = planning.fitter, planning.planner
+    try:
+        plan, fits = planning.plan(), True
+    except BudgetError:
+        plan, fits = None, False
+    smallest = planner.closest_plan("min", planning.costs, 0)
+    footprint = fitter.footprint(smallest, precise=False)
+    minimum_bytes = fitter.minimum_bytes(smallest, footprint)
+    while plan is None:
+        planning.budget = minimum_bytes
+        try:
+            plan = planning.plan()
+        except BudgetError as error:
+            minimum_bytes = error.minimum_bytes
+    plan = fitter.in_the_next_run(plan)
+    search, curve = planner.search(planning.costs), dict[int, float]()
+    most_bytes = max(footprint.total_bytes + search.ample_bytes() + LEFT_FREE_BYTES, minimum_bytes)
+    for point in range(_POINTS):
+        # Time changes fastest near the minimum, so the points are closest there.
+        budget = int(minimum_bytes * (most_bytes / minimum_bytes) ** (point / (_POINTS - 1)) ** 2)
+        budget = round_up(budget, _POINT_MULTIPLE_BYTES) if point else minimum_bytes
+        seconds = search.seconds_within(room_within(budget - footprint.total_bytes))
+        curve[budget] = min([seconds or smallest.step_seconds, *curve.values()])
+    held_bytes = footprint.total_bytes - footprint.reserve_bytes
+    return BudgetCurve(
+        plan, fits, minimum_bytes, held_bytes, smallest.arena_bytes, list(curve.items())
+    )

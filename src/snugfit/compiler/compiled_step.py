@@ -1,0 +1,224 @@
+"""One traced step, planned and ready to run: all that belongs to one plan."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from snugfit.compiler import budget as budgets
+from snugfit.compiler.label_count import LabelCounter, label_counter
+from snugfit.compiler.planning import Planning
+from snugfit.compiler.resources import Setting
+from snugfit.devices.raw_bytes import bytes_in
+from snugfit.eager.guard_failures import GuardFailure
+from snugfit.eager.runner import EagerRunner, needs_runner, whole_of
+from snugfit.errors import CaptureError, UsageError
+from snugfit.graph.symbolic_sizes import Sizes
+from snugfit.kernels.calls import Mispredicted
+from snugfit.planner.passes.paging import paged_slots, pinned_slots
+from snugfit.runtime.persistent_tensors import Places
+from snugfit.runtime.program import Program, RuntimeContext
+from snugfit.runtime.side_effects import SideEffects
+from snugfit.tracing.pytree import unflatten
+from snugfit.tracing.tracer import Trace
+from snugfit.weights.scratch import has_mappings, locate
+from snugfit.weights.storage_swap import bring_in
+
+_NEEDS_KEPT = 4
+
+
+class CompiledStep:
+    """With `updating` the graph updates the weights, and otherwise it adds to their `.grad`."""
+
+    def __init__(self, trace: Trace, updating: bool, setting: Setting, planning: Planning) -> None:
+        self.trace, self.updating, self._setting = trace, updating, setting
+        self.plan, self._resident = planning.plan(), planning.resident
+        self._paged, pinned = paged_slots(self.plan.graph), pinned_slots(self.plan.graph)
+        self._places = Places(self._paged, pinned, self.plan.spill_bytes, self.plan.pins_spills)
+        self._arena_bytes = self.plan.arena_bytes if self.plan.pooled else 0
+        self._reserve_bytes = planning.fitter.reserve_bytes(self.plan) + self.plan.tape_bytes
+        self._runner = (
+            EagerRunner(trace, setting.meter, setting.tape_folder) if needs_runner(trace) else None
+        )
+        self._effects = SideEffects(
+            self._resident.parameters,
+            setting.updater,
+            setting.clip_norm,
+            setting.meter,
+            setting.pager.gradient_rooms,
+            setting.collector,
+            self._runner,
+            setting.exchange,
+        )
+        self.is_settled = False
+        self._program: Program | None = None
+        self._bound_to: object = None
+        self._needs: dict[object, budgets.ResidentBytes] = {}
+        setting.arena.users.add(self)
+
+    def unbind(self) -> None:
+        self._program = None
+
+    @cached_property
+    def label_counter(self) -> LabelCounter | None:
+        return label_counter(self.trace, self._setting.device)
+
+    @cached_property
+    def closing_bytes(self) -> int:
+        return self._resident.closing_bytes(self._paged)
+
+    def keeps_any_paged_by(self, other: "CompiledStep") -> bool:
+        paged = {other._resident.persistent[slot].key for slot in other._paged}  # noqa: SLF001
+        persistent = self._resident.persistent
+        return any(
+            item.key in paged for slot, item in persistent.items() if slot not in self._paged
+        )
+
+    def would_page_in(self) -> bool:
+        return not self._resident.in_scratch() <= self._paged
+
+    def peak_bytes_now(self) -> int:
+        """What the step would need, given what the process holds at this moment."""
+        needs = self._needs_now()
+        outside = budgets.held_bytes(self._setting.arena, needs.written_bytes) + needs.coming_bytes
+        outside, arena = outside + self._reserve_bytes, self._setting.arena
+        if self.plan.pooled:
+            # Replacing a block that cannot shrink would have every program bound again.
+            is_kept = not arena.shrinks_in_place and self._fits(outside + arena.resident_bytes)
+            self._arena_bytes = max(self.plan.arena_bytes, arena.resident_bytes * is_kept)
+        return outside + max(self.plan.arena_bytes, self._arena_bytes, needs.closing_bytes)
+
+    def _needs_now(self) -> budgets.ResidentBytes:
+        """A brief step is spared going through all its tensors again, where that is safe."""
+        setting, state = self._setting, None
+        if self._bound_to is None:
+            return self._resident.needs(self._paged)
+        if not setting.device.is_host:
+            # Nothing can have come or gone on a GPU without one of these changing.
+            lacking = tuple(parameter.grad is None for parameter in self._resident.parameters)
+            with_state = len(setting.updater.optimizer.state) if setting.updater else 0
+            state = (budgets.held_bytes(setting.arena), lacking, with_state)
+        elif setting.budget is not None or not self.updating:
+            return self._resident.needs(self._paged, mapped=False)
+        if state not in self._needs:
+            self._needs = dict([*self._needs.items()][-_NEEDS_KEPT:])
+            self._needs[state] = self._resident.needs(self._paged, mapped=False)
+        return self._needs[state]
+
+    def _fits(self, nbytes: int) -> bool:
+        budget = self._setting.budget or self._setting.available_budget()
+        return budget != "min" and nbytes <= budget
+
+    def settle(self) -> None:
+        """Page what the plan pages, and bring in what it keeps."""
+        arena = self._setting.arena
+        arena.occupy(min(self._arena_bytes, arena.resident_bytes))
+        pager = self._setting.pager
+        pages = self._paged or self._places.spill_bytes
+        if not self.is_settled or pages or pager.has_paged() or has_mappings():
+            pager.settle(self._resident.persistent, self._places)
+        self.is_settled = True
+
+    def run(
+        self, batch: Any, inputs: Sequence[torch.Tensor], sizes: Sizes, weight: float
+    ) -> list[Any]:
+        """The loss and the extras, or else only what a forward pass returns.
+
+        `inputs` are the batch's tensors. If it fails before an update, buffers are put back.
+        """
+        self._check_aliases(inputs)
+        if not self._setting.forward_only:
+            inputs = [
+                *inputs,
+                torch.full((), weight, dtype=torch.float64, device=self._setting.device.place),
+            ]
+        resident, runner = self._resident, self._runner
+        changed = [*resident.changed_buffers, *(inputs[slot] for slot in resident.changed_inputs)]
+        with (
+            runner.running(changed, self.plan.tape_bytes, batch, weight)
+            if runner
+            else nullcontext()
+        ):
+            tensors = self._run(inputs, sizes)
+            if runner and whole_of(self.trace):
+                return runner.results
+        loss = [] if self._setting.forward_only else [tensors.pop(0)]
+        return [*loss, unflatten(self.trace.extras, tensors)]
+
+    def _run(self, inputs: Sequence[torch.Tensor], sizes: Sizes) -> list[torch.Tensor]:
+        program, effects = self._ready(sizes), self._effects
+        meter, device = self._setting.meter, self._setting.device
+        meter.make_room(self._resident.passing_bytes)
+        wholes = (bytes_in(held.untyped_storage()) for held in self._resident.changed_buffers)
+        saved = [(whole, whole.clone()) for whole in wholes]
+        own = (held for held in self.trace.slots if isinstance(held, torch.Generator))
+        drawn = [(source, source.get_state()) for source in (*device.generators, *own)]
+        effects.begin()
+        repeats = effects.is_predictable and not device.is_host
+        work = (program.identity, *sizes.values())
+        try:
+            with device.steady(), meter.repeating(work) if repeats else nullcontext():
+                program.run(inputs)
+                effects.finish_check()
+                meter.read()
+            return [effects.results[index] for index in range(len(effects.results))]
+        except Exception as error:
+            if isinstance(error, GuardFailure) and effects.changed:
+                raise CaptureError(
+                    f"The step cannot go on, because {error.cause}, which its trial did not. Some "
+                    "weights or gradients have changed. Take that call out of the backward pass."
+                ) from error
+            for whole, contents in () if effects.changed else saved:
+                whole.copy_(contents)
+            if isinstance(error, Mispredicted):
+                if effects.changed or self._resident.changed_inputs:
+                    raise CaptureError(str(error)) from None
+                for source, state in drawn:
+                    source.set_state(state)
+            raise
+        finally:
+            effects.results.clear()
+
+    def _ready(self, sizes: Sizes) -> Program:
+        setting, arena, pager = self._setting, self._setting.arena, self._setting.pager
+        tensors = [held for held in pager.resolved(self.trace.slots) if torch.is_tensor(held)]
+        if self._bound_to is None or self._arena_bytes > arena.resident_bytes:
+            setting.device.trim()
+            bring_in(tensors)
+        arena.occupy(self._arena_bytes)
+        bound_to = (arena.generation, pager.spill_file, [_place_of(t) for t in tensors])
+        if self._program is None or self._bound_to != bound_to:
+            if self._program:
+                arena.drop_graphs()
+            self._program = None
+            slots = pager.resolved(self.trace.slots, self._paged)
+            is_exact = not setting.chooses_kernels
+            context = RuntimeContext(
+                slots, arena, setting.meter, self._effects, pager.spill_file, is_exact
+            )
+            self._program, self._bound_to = Program(self.plan, context, sizes), bound_to
+        self._program.resize(sizes)
+        return self._program
+
+    def _check_aliases(self, inputs: Sequence[torch.Tensor]) -> None:
+        trained = {id(parameter.untyped_storage()) for parameter in self._resident.parameters}
+        if self.updating and any(id(tensor.untyped_storage()) in trained for tensor in inputs):
+            raise UsageError(
+                "A tensor of the batch shares its memory with a weight, which is updated during "
+                "the backward pass. Pass a .clone() of it."
+            )
+        for slot, name in self._resident.changed_inputs.items():
+            storage = inputs[slot].untyped_storage()
+            if sum(tensor.untyped_storage() is storage for tensor in inputs) > 1:
+                raise UsageError(
+                    f"The step changes {name} in place, and another tensor of the batch shares its "
+                    "memory. Pass a .clone() of it."
+                )
+
+
+def _place_of(tensor: torch.Tensor) -> tuple[int, object]:
+    """A new scratch file may be mapped where an old one was."""
+    found = locate(tensor)
+    return tensor.data_ptr(), found and found.file

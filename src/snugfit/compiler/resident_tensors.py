@@ -1,0 +1,161 @@
+"""What a step holds outside its arena, and which of that may be paged."""
+
+from collections.abc import Set
+from itertools import accumulate
+
+import torch
+
+from snugfit.compiler.budget import ResidentBytes
+from snugfit.compiler.resources import Setting
+from snugfit.eager.runner import usages_of, whole_of
+from snugfit.graph import operations as ops
+from snugfit.graph.io_traffic import NO_TRAFFIC, Traffic
+from snugfit.graph.step_graph import Graph
+from snugfit.graph.values import Role
+from snugfit.planner.passes.paging import pageable_slots
+from snugfit.planner.pinned_memory import HostRoom
+from snugfit.runtime.chunking import piece_bytes
+from snugfit.runtime.persistent_tensors import PersistentTensor
+from snugfit.sizes import MIB
+from snugfit.tracing.gradient_sinks import gradient_slot, state_slot
+from snugfit.tracing.tracer import Trace
+from snugfit.weights.pinned_file import PinnedFile
+from snugfit.weights.scratch import space_for
+
+# The smallest tensors are most of the reads and little of the memory, so they are never paged.
+_SMALL_TENSORS_BYTES = 8 * MIB
+_SMALL_TENSORS_SHARE = 1 / 64
+# Of a weight, three moments and a gradient.
+_STAGED_PIECES = 5
+
+
+class ResidentTensors:
+    """With `updating` the graph updates the weights. Without, an update from `.grad` may follow."""
+
+    def __init__(self, trace: Trace, graph: Graph, updating: bool, setting: Setting) -> None:
+        # Among workers, the graph only sends the gradients.
+        self._setting, self._updating = setting, updating and not setting.shares
+        self.parameters = [found.parameter for found in trace.gradients]
+        owners = dict(enumerate(trace.slots))
+        self._slots_of_update = []
+        for index, found in enumerate(trace.gradients):
+            own = (state_slot(trace, index), gradient_slot(trace, index))
+            owners |= dict.fromkeys(own, found.parameter)
+            self._slots_of_update.append((graph.values[found.weight.value].slot, *own))
+        self.persistent = {
+            value.slot: PersistentTensor(value.role, owners[value.slot], value.nbytes)
+            for value in graph.values
+            if value.role not in (Role.TEMPORARY, Role.INPUT)
+            and (value.tier is graph.tier or value.tier.is_paged)
+        }
+        # Other code than snugfit's goes through these, and would bring them all in.
+        pinned = {Role.GRADIENT} if whole_of(trace) or setting.keeps_gradients else set()
+        if setting.updater and setting.updater.obstacle:
+            pinned = set(Role) - {Role.FROZEN}
+        self._pageable = {
+            slot: item
+            for slot in (pageable_slots(graph) if setting.config.page else ())
+            for item in [self.persistent[slot]]
+            if item.can_move and item.role not in pinned and item.nbytes
+        }
+        changed = {
+            graph.values[old]
+            for operation in trace.symbolic.graph.operations
+            for old, _ in operation.overwrites
+        }
+        self.changed_inputs = {v.slot: v.name for v in changed if v.role is Role.INPUT}
+        self.changed_buffers: list[torch.Tensor] = [
+            trace.slots[v.slot] for v in changed if v.role in (Role.FROZEN, Role.TRAINABLE)
+        ]
+        results = [op.args[1] for op in graph.operations if op.name == ops.RESULT]
+        # The last step's extras, and the next batch, are alive beside this step's.
+        self.passing_bytes = int(
+            2 * sum(view.nbytes for view in results)
+            + graph.bytes_of(Role.INPUT)
+            + sum(held.untyped_storage().nbytes() for held in self.changed_buffers)
+            + sum(usage.held_bytes for usage in usages_of(trace))
+        )
+
+    def offer(self, pressed: bool) -> tuple[frozenset[int], frozenset[int]]:
+        """The slots that a plan may page, and those of them that it may also keep.
+
+        What one plan has paged stays paged, so that plans which take turns never move anything.
+        """
+        paged, items = self._setting.pager.paged, self._pageable
+        settled = {slot for slot, item in items.items() if item.key in paged}
+        filed = {slot for slot, item in items.items() if item.has_own_file}
+        setting = self._setting
+        if setting.device.is_host and (setting.budget is None or setting.forward_only):
+            # The page cache serves as well as a copy would, and gives way when it has to.
+            settled |= filed
+        if setting.forward_only:
+            # Evaluating brings in nothing that training has paged.
+            settled |= self.in_scratch()
+        by_size = sorted(items, key=lambda slot: items[slot].nbytes)
+        totals = list(accumulate(items[slot].nbytes for slot in by_size))
+        small_bytes = min(_SMALL_TENSORS_BYTES, max(totals, default=0) * _SMALL_TENSORS_SHARE)
+        large = {slot for slot, total in zip(by_size, totals, strict=True) if total > small_bytes}
+        keepable = large - settled if pressed else set()
+        return frozenset(settled | keepable), frozenset(keepable)
+
+    def in_scratch(self) -> set[int]:
+        """The slots of the weights that are paged now, whoever put them there."""
+        return {slot for slot, i in self._pageable.items() if self._setting.pager.is_evicted(i)}
+
+    def host_room(self, nbytes: int) -> HostRoom:
+        pager, items = self._setting.pager, self._pageable.items()
+        pinned = {slot for slot, item in items if pager.is_pinned(item)}
+        filed = {slot for slot, i in items if i.key in pager.paged and not i.has_own_file} - pinned
+        spill_bytes = pager.spill_file.nbytes if isinstance(pager.spill_file, PinnedFile) else 0
+        needing_memory = {slot for slot, item in items if item.needs_memory}
+        return HostRoom(nbytes, needing_memory, pinned, filed, spill_bytes)
+
+    def needs(self, paged: Set[int], mapped: bool = True) -> ResidentBytes:
+        """With these slots in files. `mapped` allows for weights whose pages were never read."""
+        held = dict.fromkeys(Role, 0)
+        for slot, item in self.persistent.items():
+            held[item.role] += 0 if slot in paged else item.taken_bytes(self._setting.device)
+        resident_bytes = self._setting.pager.resident_bytes(self.persistent.values(), mapped)
+        shares, exchange = self._setting.shares, self._setting.exchange
+        exchange_bytes = shares.buffer_bytes if shares else 0
+        resident_bytes += min(exchange.resident_bytes, exchange_bytes) if exchange else 0
+        return ResidentBytes(
+            weight_bytes=held[Role.TRAINABLE] + held[Role.FROZEN],
+            state_bytes=held[Role.OPTIMIZER_STATE],
+            gradient_bytes=held[Role.GRADIENT],
+            coming_bytes=sum(held.values()) + exchange_bytes - resident_bytes,
+            closing_bytes=max(self.closing_bytes(paged), self._setting.between_bytes),
+            written_bytes=held[Role.TRAINABLE] + held[Role.OPTIMIZER_STATE],
+            exchange_bytes=exchange_bytes,
+        )
+
+    def scratch_bytes(self, paged: Set[int]) -> int:
+        items = (self.persistent[slot] for slot in paged)
+        return sum(space_for(item.nbytes) for item in items if not item.has_own_file)
+
+    def closing_bytes(self, paged: Set[int]) -> int:
+        """The scratch of an update from `.grad`, which follows the graph."""
+        updater = self._setting.updater
+        if self._updating or updater is None:
+            return 0
+        most = 0
+        for parameter, slots in zip(self.parameters, self._slots_of_update, strict=True):
+            staged_bytes = sum(self.persistent[slot].nbytes for slot in slots if slot in paged)
+            if updater.in_pieces:
+                staged_bytes = min(staged_bytes, _STAGED_PIECES * piece_bytes(parameter))
+            most = max(most, staged_bytes + updater.scratch_bytes(parameter))
+        if updater.obstacle and self._setting.collector:
+            # Its step changes all the weights at once, so they are compared with a copy.
+            most += sum(parameter.nbytes for parameter in self.parameters)
+        return most
+
+    def closing_traffic(self, paged: Set[int]) -> Traffic:
+        if self._updating or self._setting.updater is None:
+            return NO_TRAFFIC
+        traffic, clips = NO_TRAFFIC, self._setting.clip_norm is not None
+        for item in (self.persistent[slot] for slot in paged):
+            if item.role is Role.GRADIENT:
+                traffic += Traffic(item.nbytes, 0, 1) * (1 + clips)
+            elif item.role is not Role.FROZEN:
+                traffic += Traffic(item.nbytes, item.nbytes, 2)
+        return traffic

@@ -1,0 +1,324 @@
+"""The traces of one step, by shape of batch, each for as long as it holds."""
+
+import warnings
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from snugfit import private_torch
+from snugfit.compiler import shape_buckets
+from snugfit.compiler.compiled_step import CompiledStep
+from snugfit.compiler.layer_observers import observers_for, with_cached_prefix
+from snugfit.compiler.numerics import digest
+from snugfit.compiler.resources import Setting
+from snugfit.compiler.shape_buckets import ShapeBucket
+from snugfit.eager.fallback import Fallback
+from snugfit.eager.guard_failures import GuardFailure, failure_for
+from snugfit.eager.runner import whole_of
+from snugfit.eager.whole_step import size_of
+from snugfit.errors import SnugfitError, SnugfitWarning, UsageError
+from snugfit.graph.equivalence import first_difference
+from snugfit.graph.symbolic_sizes import Sizes, named
+from snugfit.kernels.calls import Mispredicted
+from snugfit.runtime.optimizers.updater import parameters_of
+from snugfit.tracing.dynamic_shapes import DynamicShape, Outline, Pattern
+from snugfit.tracing.graph_breaks import Untraceable
+from snugfit.tracing.model_call import LossFunction, autocast_types, kernel_switches
+from snugfit.tracing.python_state import PythonState
+from snugfit.tracing.pytree import Structure, flatten
+from snugfit.tracing.tracer import Trace, TraceRequest
+from snugfit.weights.stored_weight import StoredWeight
+
+_SHAPES_KEPT = 16
+_BRANCHES_KEPT = 4
+_RETRACES_BEFORE_WARNING = 3
+_SHAPES_BEFORE_WARNING = 6
+
+
+class TraceKey(NamedTuple):
+    """A step that runs eagerly as a whole takes any batch, so has no `structure` or `shape`.
+
+    Where sizes vary, the `shape` is a `Pattern`.
+    """
+
+    structure: Structure | None
+    shape: Hashable
+    conditions: Hashable
+
+
+@dataclass(eq=False)
+class TraceEntry:
+    """A trace, and its plans by whether they update and by their top.
+
+    Several with one key take other branches. `outline` is that of the batch that was traced.
+    """
+
+    key: TraceKey
+    trace: Trace
+    outline: Outline | None
+    layouts: list[Hashable] = field(default_factory=list)
+    planned: dict[tuple[bool, ShapeBucket], CompiledStep] = field(default_factory=dict)
+    refused: set[tuple[bool, ShapeBucket]] = field(default_factory=set)
+    steps: int = 0
+
+    def note_layouts(self) -> None:
+        self.layouts = _layouts_of(self.trace.tensors)
+
+    def is_current(self) -> bool:
+        return self.layouts == _layouts_of(self.trace.tensors)
+
+
+class Found(NamedTuple):
+    entry: TraceEntry
+    inputs: list[torch.Tensor]
+    varying: DynamicShape | None = None
+
+
+class TraceCache:
+    """`entries` end with the one used last."""
+
+    def __init__(self, model: torch.nn.Module, loss_fn: LossFunction, setting: Setting) -> None:
+        self.entries: list[TraceEntry] = []
+        self._model, self._loss_fn, self._setting = model, loss_fn, setting
+        self._fallback, self._generation = Fallback(setting.tape_folder), 0
+        self._state: PythonState | None = None
+        self._retraces: Counter[str] = Counter()
+        self._said: set[str] = set()
+        self._lone_shapes: set[Hashable] = set()
+
+    def current_state(self) -> PythonState | None:
+        """The Python state that the traces hold for. If it has changed, they are all dropped."""
+        if self._generation != self._fallback.generation:
+            self._generation, self._state, self.entries = self._fallback.generation, None, []
+        if self._state and (changed := self._state.first_change()):
+            self._state, self.entries = None, []
+            self._count_retrace(changed)
+        return self._state
+
+    def entry_for(
+        self, batch: Any, failed: Sequence[TraceEntry] = (), dynamic: bool = False
+    ) -> Found:
+        """The trace for this batch, made now if anything that it depends on has changed."""
+        key, inputs = self._key(batch)
+        self.current_state()
+        outline = _outline_of(inputs) if dynamic else None
+        varying = outline and shape_buckets.varying_for(outline, self._setting.current_numerics())
+        if varying:
+            shared = key._replace(shape=varying.pattern)
+            entry = self._taken(shared, failed, varying.sizes) or self._share(batch, key, varying)
+            if entry:
+                return Found(self._kept(entry), inputs, varying)
+        entry = self._taken(key, failed, {})
+        if entry is None or _is_outgrown(entry, batch):
+            del entry
+            self._note_new(key)
+            traced = self._trace(batch)
+            key, inputs = self._key(batch)
+            entry = TraceEntry(key, traced, outline)
+            entry.note_layouts()
+            self._count_lone_shape(entry)
+        return Found(self._kept(entry), inputs)
+
+    def notes_on(self, entry: TraceEntry, top: ShapeBucket) -> Iterator[str]:
+        if isinstance(pattern := entry.key.shape, Pattern):
+            layouts = zip(
+                pattern.layouts(dict(top)), pattern.layouts(named(dict(top))), strict=True
+            )
+            largest = dict.fromkeys(str(tuple(a[0])) for a, b in layouts if a != b)
+            yield f"The plan is for shapes up to {' and '.join(largest)}, and runs smaller ones."
+        elif obstacle := self._obstacle(entry):
+            yield f"Each shape of batch is traced and planned anew, because {obstacle}."
+
+    def _obstacle(self, entry: TraceEntry) -> str | None:
+        obstacles = self._setting.numerics.obstacles
+        return obstacles.get(digest(entry.outline.kinds)) if entry.outline else None
+
+    def _taken(
+        self, key: TraceKey, failed: Sequence[TraceEntry], sizes: Sizes
+    ) -> TraceEntry | None:
+        for entry in reversed(self.entries):
+            if entry.key == key and entry not in failed and entry.trace.symbolic.admits(sizes):
+                self.entries.remove(entry)
+                return entry if entry.is_current() else None
+        return None
+
+    def _kept(self, entry: TraceEntry) -> TraceEntry:
+        self.entries = [*self.entries, entry][-_SHAPES_KEPT:]
+        return entry
+
+    def _note_new(self, key: TraceKey) -> None:
+        if any(e.key.structure != key.structure and e.key[1:] == key[1:] for e in self.entries):
+            self._count_retrace("something in the batch that is not a tensor")
+
+    def _share(self, batch: Any, key: TraceKey, varying: DynamicShape) -> TraceEntry | None:
+        """A trace for other sizes too. If there can be none, the choices say why."""
+        shared = key._replace(shape=varying.pattern)
+        self._note_new(shared)
+        try:
+            traced = self._fallback.trace_varying(self._job(batch), varying, self._state)
+            obstacle = self._fault_of(traced, batch, key, varying)
+        except Untraceable as error:
+            obstacle = error.cause + (f" at {Path(error.line).name}" if error.line else "")
+        except SnugfitError:
+            # The trace of this shape alone will explain it.
+            return None
+        if obstacle:
+            shape_buckets.give_up(varying, obstacle, self._setting.numerics)
+            return None
+        self._state = self._state or traced.state
+        # A shape that has come only once may never come again, and its plan takes memory.
+        self.entries = [e for e in self.entries if e.steps > 1 or not _is_of(e, varying.pattern)]
+        entry = TraceEntry(shared, traced, None)
+        entry.note_layouts()
+        return entry
+
+    def _fault_of(
+        self, traced: Trace, batch: Any, key: TraceKey, varying: DynamicShape
+    ) -> str | None:
+        """Code can tell a varying size from a number, so the trace is held against a plain one."""
+        symbolic = traced.symbolic
+        if not shape_buckets.serves_others(symbolic, varying):
+            return shape_buckets.FIXED
+        for other in self.entries:
+            is_alike = (other.key.structure, other.key.conditions) == (key[0], key[2])
+            if is_alike and other.outline and _is_of(other, varying.pattern):
+                sizes = varying.pattern.sizes_of(other.outline.numbers)
+                if sizes and symbolic.admits(sizes):
+                    if not first_difference(symbolic, sizes, other.trace.symbolic.graph):
+                        return None
+                    break
+        found = first_difference(symbolic, varying.sizes, self._trace(batch).symbolic.graph)
+        return found and f"{found} is traced differently when sizes vary"
+
+    def _count_lone_shape(self, entry: TraceEntry) -> None:
+        if (obstacle := self._obstacle(entry)) and len(self._lone_shapes) < _SHAPES_BEFORE_WARNING:
+            self._lone_shapes.add(entry.key.shape)
+            if len(self._lone_shapes) == _SHAPES_BEFORE_WARNING:
+                warnings.warn(
+                    f"Each shape of batch is traced and planned anew, which is slow, because "
+                    f"{obstacle}. Pad the batches to a few shapes.",
+                    SnugfitWarning,
+                    stacklevel=2,
+                )
+
+    def forget(self, batch: Any) -> None:
+        key = self._key(batch)[0]
+        self.entries = [entry for entry in self.entries if entry.key != key]
+
+    def give_way(self, failure: GuardFailure | Mispredicted, failed: Sequence[TraceEntry]) -> None:
+        """The batch has left each of these traces, and the last by `failure`."""
+        if isinstance(failure, Mispredicted):
+            failure = failure_for(failure, self._model)
+        if not failure.is_branch or len(failed) >= _BRANCHES_KEPT:
+            self._fallback.give_way(failure)
+
+    def after_step(self) -> None:
+        self.entries[-1].steps += 1
+        self._fallback.after_step()
+
+    def _key(self, batch: Any) -> tuple[TraceKey, list[torch.Tensor]]:
+        if updater := self._setting.updater:
+            updater.refresh()
+        conditions = (autocast_types(), kernel_switches(), updater and updater.fingerprint())
+        if not self._fallback.is_whole:
+            try:
+                tensors, structure = flatten(batch, "batch")
+            except Untraceable as error:
+                self._fallback.give_way(error)
+            else:
+                inputs = list(tensors.values())
+                return TraceKey(structure, kinds_of(inputs), conditions), inputs
+        return TraceKey(None, None, (*conditions, self._model.training)), []
+
+    def _job(self, batch: Any) -> TraceRequest:
+        """Room is made for tracing it."""
+        setting, updater = self._setting, self._setting.updater
+        # As after a layer is frozen, the others may be out of date too, and take memory.
+        self.entries = [entry for entry in self.entries if entry.is_current()]
+        setting.arena.occupy(0)
+        setting.device.trim()
+        trained = parameters_of(updater.optimizer) if updater else None
+        observers = observers_for(self._model, setting)
+        options = (setting.forward_only, observers, setting.config.fuse)
+        job = TraceRequest(self._model, batch, self._loss_fn, trained, *options)
+        if job.device is not setting.device:
+            raise UsageError(
+                f"The model is on {job.device.place}, but was on {setting.device.place} when the "
+                "step was made. Move it first."
+            )
+        return job
+
+    def _trace(self, batch: Any) -> Trace:
+        traced = self._fallback.trace(self._job(batch), self._state)
+        if self._generation != self._fallback.generation or (
+            self._state is not traced.state and self._state and self._state.first_change()
+        ):
+            self.entries = []
+        self._state, self._generation = traced.state, self._fallback.generation
+        notes = self._fallback.lasting_notes(traced)
+        if not self._said.issuperset(notes):
+            self._said.update(notes)
+            warnings.warn(" ".join(notes), SnugfitWarning, stacklevel=2)
+        return with_cached_prefix(traced, batch, self._setting)
+
+    def _count_retrace(self, cause: str) -> None:
+        self._retraces[cause] += 1
+        if self._retraces[cause] == _RETRACES_BEFORE_WARNING:
+            warnings.warn(
+                f"The step keeps being planned again, which is slow, because {cause} keeps "
+                "changing. If the step uses it, make it a tensor in the batch.",
+                SnugfitWarning,
+                stacklevel=2,
+            )
+
+
+def _is_of(entry: TraceEntry, pattern: Pattern) -> bool:
+    return entry.outline is not None and entry.outline.kinds == pattern.kinds
+
+
+def _outline_of(tensors: Sequence[torch.Tensor]) -> Outline | None:
+    """None for a batch that could not be traced."""
+    is_plain = all(
+        t.layout is torch.strided and not (t.is_nested or t.is_conj() or t.requires_grad)
+        for t in tensors
+    )
+    return Outline.of(tensors) if tensors and is_plain else None
+
+
+def _is_outgrown(entry: TraceEntry, batch: Any) -> bool:
+    whole = whole_of(entry.trace)
+    return whole is not None and size_of(batch) > whole.size
+
+
+def _layouts_of(tensors: Sequence[torch.Tensor]) -> list[Hashable]:
+    """All that a trace takes for granted about the real tensors that it used."""
+    sharing: dict[int, int] = {}
+    return [
+        (
+            (tensor.weight, id(tensor.weight.stored))
+            if isinstance(tensor, StoredWeight)
+            else sharing.setdefault(id(tensor.untyped_storage()), index),
+            (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.device),
+            tensor.requires_grad,
+            private_torch.has_gradient_hooks(tensor),
+        )
+        for index, tensor in enumerate(tensors)
+    ]
+
+
+def kinds_of(tensors: Sequence[torch.Tensor]) -> Hashable:
+    return tuple(
+        (
+            t.dtype,
+            t.is_nested or t.shape,
+            t.device,
+            t.requires_grad,
+            t.is_conj(),
+            t.layout is torch.strided and not t.is_nested and t.stride(),
+        )
+        for t in tensors
+    )

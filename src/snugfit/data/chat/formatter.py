@@ -1,0 +1,131 @@
+"""Writes a conversation's answers for training, and its question for generating, in one way."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from snugfit.data.chat import stop_tokens, turn_splitting
+from snugfit.data.chat.stop_tokens import Ending
+from snugfit.data.chat.template_probing import TemplateProbe
+from snugfit.data.chat.templates import RenderError
+from snugfit.data.chat.turn_splitting import Turn
+from snugfit.data.conversations import Conversation
+from snugfit.data.rows import UnusableRow
+
+_MOVED = "a system prompt joined to another message, for the template has no place for it"
+_TEXT = "an answer's text put before its calls, for the template leaves it out"
+_REASONING = "reasoning put before the answer in tags, for the template leaves it out"
+_SWITCHED = "the template asked for reasoning, as with --template-option {}=true"
+
+
+class ChatFormatter:
+    """By the tokenizer's template. `stops` are the tokens at which the model stops already.
+
+    The `options` that the user has set are not overruled, and what is to be `omitted` is left
+    out. `changes` counts the rows for which something had to be done, by what that was.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        stops: Set[int] = frozenset(),
+        options: Mapping[str, Any] | None = None,
+        omitted: Set[str] = frozenset(),
+    ) -> None:
+        self.changes, self.taught_stops = Counter[str](), set[int]()
+        self._dialect, self._options, self._omitted = (
+            TemplateProbe(tokenizer),
+            options or {},
+            omitted,
+        )
+        self._stops = {*stops, tokenizer.eos_token_id} - {None}
+        self._switched_rows = self._rows = 0
+
+    @property
+    def usual_options(self) -> Mapping[str, Any]:
+        """Those that most rows needed, and with which the trained model should be asked."""
+        return self._dialect.thinking_switch if 2 * self._switched_rows > self._rows else {}
+
+    def question(self, talk: Conversation) -> str:
+        try:
+            return self._dialect.render(self._dialect.with_instructions_kept(talk), asking=True)
+        except RenderError as error:
+            raise turn_splitting.refusal(error) from None
+
+    def answers(self, given: Conversation) -> Iterator[Turn]:
+        """Each target ends with a token that stops generation."""
+        changes, self._rows = set[str](), self._rows + 1
+        try:
+            talk = self._prepared(given, changes)
+            unchecked = 0
+            for number, message in enumerate(talk.messages):
+                if message.is_answer:
+                    through = talk.with_messages(talk.messages[: number + 1])
+                    yield self._answer(through, unchecked, changes)
+                    unchecked = number + 1
+        except RenderError as error:
+            raise turn_splitting.refusal(error) from None
+        finally:
+            self.changes.update(changes)
+
+    def _prepared(self, talk: Conversation, changes: set[str]) -> Conversation:
+        if "tools" in self._omitted:
+            talk = replace(talk, tools=())
+        if "reasoning" in self._omitted:
+            talk = talk.with_messages([replace(m, reasoning="", inline="") for m in talk.messages])
+        count, talk = len(talk.messages), self._dialect.with_instructions_kept(talk)
+        if len(talk.messages) != count:
+            changes.add(_MOVED)
+        if switch := self._needed_switch(talk):
+            self._switched_rows += 1
+            changes.add(_SWITCHED.format(*switch))
+            return replace(talk, options={**talk.options, **switch})
+        return talk
+
+    def _needed_switch(self, talk: Conversation) -> Mapping[str, Any]:
+        """For reasoning that the template would not ask for by default."""
+        messages, dialect = talk.messages, self._dialect
+        first = next((n for n, m in enumerate(messages) if m.is_answer and m.reasoning), None)
+        if first is None or not dialect.thinking_switch:
+            return {}
+        if not dialect.thinking_switch.keys().isdisjoint({*self._options, *talk.options}):
+            return {}
+        turn = turn_splitting.written_turn(
+            dialect, through := talk.with_messages(messages[: first + 1])
+        )
+        is_shown = turn_splitting.shows_reasoning(dialect, through, turn)
+        return (
+            {}
+            if is_shown and not turn_splitting.shuts_out_reasoning(dialect, turn)
+            else dialect.thinking_switch
+        )
+
+    def _answer(self, talk: Conversation, unchecked: int, changes: set[str]) -> Turn:
+        dialect, answer = self._dialect, talk.messages[-1]
+        written = turn_splitting.written_turn(dialect, talk)
+        turn_splitting.require_all_kept(dialect, talk, written, unchecked)
+        if (turn := turn_splitting.with_text(dialect, talk, written)) != written:
+            changes.add(_TEXT)
+        if answer.reasoning and turn_splitting.shuts_out_reasoning(dialect, turn):
+            raise UnusableRow(
+                "it has reasoning, and the chat template asks for an answer with none. Switch that "
+                "on with --template-option, or add --omit reasoning."
+            )
+        if answer.reasoning and not turn_splitting.shows_reasoning(dialect, talk, written):
+            turn = turn_splitting.with_reasoning(dialect, answer, turn)
+            changes.add(_REASONING)
+        ending = self._ending_of_calls if answer.calls else self._ending_of_text
+        self.taught_stops.add(ending.stop)
+        return Turn(
+            turn.context, ending.ended(turn_splitting.with_block_closed(dialect, turn).target)
+        )
+
+    @cached_property
+    def _ending_of_text(self) -> Ending:
+        return stop_tokens.ending_of_text(self._dialect, self._stops)
+
+    @cached_property
+    def _ending_of_calls(self) -> Ending:
+        return stop_tokens.ending_of_calls(self._dialect, self._stops, self._ending_of_text)

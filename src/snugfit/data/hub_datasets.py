@@ -1,0 +1,106 @@
+"""Fetches a Hugging Face data set into a folder, which is then read like any other.
+
+`datasets` runs in a process of its own, which ends before any model is opened, for it would hold
+its memory to the last.
+"""
+
+import importlib.util
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from snugfit.data.dataset_files import HELD_OUT_PARTS
+from snugfit.data.formats import files
+from snugfit.errors import UsageError
+from snugfit.paths import cache_folder
+
+_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+TRAINING, HELD_OUT = "train", "(held out)"
+
+
+def is_name(path: Path) -> bool:
+    """Whether it is more like a data set's name than a path with a slip in it."""
+    is_local = path.exists() or Path(*path.parts[:1]).exists()
+    has_suffix = (
+        re.fullmatch(r"\.[a-z]+", path.suffix.lower()) or files.suffix_of(path) in files.KINDS
+    )
+    return not is_local and not has_suffix and _NAME.fullmatch(path.as_posix()) is not None
+
+
+def fetched(name: str, config: str | None, split: str) -> Path:
+    if importlib.util.find_spec("datasets") is None:
+        raise UsageError(
+            f"The data file {name} does not exist. If it is a Hugging Face data set, first run: "
+            "pip install 'snugfit[datasets]'."
+        )
+    home = cache_folder() / "datasets"
+    with tempfile.TemporaryDirectory() as folder:
+        answer = Path(folder, "answer")
+        arguments = [name, config or "", split, str(home.absolute()), str(answer)]
+        status = subprocess.call([sys.executable, "-P", "-m", __name__, *arguments])
+        text = answer.read_text(encoding="utf-8") if answer.exists() else "it was stopped"
+    if status:
+        raise UsageError(
+            f"{name} is not a file, and cannot be fetched as a Hugging Face data set: {text}. "
+            "Check the name, --dataset-config and --split."
+        )
+    return Path(text)
+
+
+def _fetch(name: str, config: str, split: str, home: Path) -> Path:
+    import datasets
+
+    if not sys.stderr.isatty():
+        datasets.disable_progress_bars()
+    datasets.logging.set_verbosity_error()
+    if split == HELD_OUT:
+        splits = list(datasets.load_dataset(name, config or None))
+        split = next((part for part in HELD_OUT_PARTS if part in splits), splits[0])
+    rows = datasets.load_dataset(name, config or None, split=split)
+    title = re.sub(r"[^\w.-]+", "-", "-".join(filter(None, (name, config, split)))).strip("-.")
+    folder = home / f"{title}-{rows._fingerprint}"  # noqa: SLF001
+    if not folder.exists():
+        home.mkdir(parents=True, exist_ok=True)
+        staging = Path(tempfile.mkdtemp(dir=home, prefix="."))
+        try:
+            _write(rows, staging)
+            staging.replace(folder)
+        except OSError:
+            # Workers on one machine fetch side by side, and the first to finish wins.
+            if not folder.exists():
+                raise
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+    return folder
+
+
+def _write(rows: Any, folder: Path) -> None:
+    """Small groups of rows, so that they can be read in any order."""
+    import datasets
+
+    features = rows.features.items()
+    images = [name for name, kind in features if isinstance(kind, datasets.Image)]
+    labels = [name for name, kind in features if isinstance(kind, datasets.ClassLabel)]
+    if not images:
+        rows.to_parquet(folder / "rows.parquet", batch_size=100)
+        return
+    if len(images) != 1 or len(labels) != 1:
+        raise ValueError("it has images, but not one image and one class in each row")
+    for number, row in enumerate(rows.cast_column(images[0], datasets.Image(decode=False))):
+        image, label = row[images[0]], rows.features[labels[0]].int2str(row[labels[0]])
+        (own := folder / re.sub(r"^\.|[/\\]", "_", label)).mkdir(exist_ok=True)
+        # An image is read by what it holds, whatever its name ends in.
+        (own / f"{number}.png").write_bytes(image["bytes"] or Path(image["path"]).read_bytes())
+
+
+if __name__ == "__main__":
+    asked, subset, part, cache, reply = sys.argv[1:]
+    try:
+        Path(reply).write_text(str(_fetch(asked, subset, part, Path(cache))), encoding="utf-8")
+    except (Exception, KeyboardInterrupt) as error:
+        Path(reply).write_text(" ".join(str(error).split())[:400].rstrip("."), encoding="utf-8")
+        sys.exit(1)

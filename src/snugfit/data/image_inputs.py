@@ -1,0 +1,204 @@
+"""Images to classify. They stay in their files, and are decoded for each batch."""
+
+import hashlib
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from snugfit import system
+from snugfit.data.batches import Batch
+from snugfit.data.dataset_files import IMAGE_SUFFIXES, files_in, is_output, is_visible, on_outputs
+from snugfit.data.formats import files
+from snugfit.data.formats.files import ReadOptions
+from snugfit.data.image_bit_depth import in_8_bits
+from snugfit.data.labelled_examples import LabelledRows
+from snugfit.data.terminal_escaping import escaped
+from snugfit.data.token_store import DiskRecords
+from snugfit.errors import UsageError
+from snugfit.sizes import MIB, counted, format_size, some
+
+# Whatever a file is called, it is read only as one of these. Others would run other programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "PPM")
+# An image is first shrunk to no less than this many times its final size, which changes it little.
+_OVERSAMPLING = 3
+# Decoded, turned upright and made RGB, at four bytes a pixel.
+_BYTES_FOR_EACH_PIXEL = 12
+# A JPEG is decoded at as little as an eighth of its size, and counts as that.
+MOST_PIXELS = 2**26
+_DIGEST_BYTES = hashlib.sha1().digest_size
+
+
+class _TooLargeError(UsageError):
+    """The image is sound."""
+
+
+class ImageInputs:
+    """`processor` is the model's own. It must give every image one size.
+
+    One that could not be decoded within `budget_bytes` is refused unread.
+    """
+
+    def __init__(
+        self, processor: Any, budget_bytes: int | None = None, scratch: Path | None = None
+    ) -> None:
+        self.making_bytes, self._paths, self._budget_bytes = 0, DiskRecords(scratch), budget_bytes
+        self._processor, self._checksum = processor, xxhash.xxh3_128()
+        shapes = {self._pixels(Image.new("RGB", size)).shape for size in ((64, 64), (96, 48))}
+        if len(shapes) > 1:
+            raise UsageError(
+                "This model's processor gives images of many sizes. Give --image-size."
+            )
+        (self.shape,) = shapes
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def path_of(self, row: int) -> str:
+        return os.fsdecode(self._paths[row][_DIGEST_BYTES:])
+
+    def add(self, path: Path) -> int:
+        """It is decoded once now, so that a bad one is found before any work is done.
+
+        Returns a hash of its pixels, which its copies share.
+        """
+        image = self._open(path)
+        self._checksum.update(digest := _digest_of(path))
+        self._paths.add(digest + os.fsencode(path))
+        return xxhash.xxh3_64_intdigest(image.tobytes(), seed=image.width)
+
+    def lengths(self) -> NDArray[np.int64]:
+        return np.ones(len(self), dtype=np.int64)
+
+    def highest_id(self) -> int:
+        return 0
+
+    def digest(self) -> bytes:
+        return self._checksum.digest() + repr(tuple(self.shape)).encode()
+
+    def blank(self, size: int, length: int) -> Batch:
+        return {"pixel_values": torch.zeros((size, *self.shape))}
+
+    def tensors(self, rows: Sequence[int], length: int) -> Batch:
+        batch = self.blank(len(rows), length)
+        for target, row in zip(batch["pixel_values"], rows, strict=True):
+            target.copy_(self._pixels(self._open_again(row)))
+        return batch
+
+    def _open_again(self, row: int) -> Image.Image:
+        path = Path(self.path_of(row))
+        try:
+            return self._open(path)
+        finally:
+            if _digest_of(path) != self._paths[row][:_DIGEST_BYTES]:
+                raise files.changed(path)
+
+    def _pixels(self, image: Image.Image) -> torch.Tensor:
+        pixels: torch.Tensor = self._processor(image, return_tensors="pt")["pixel_values"][0]
+        return pixels
+
+    def _open(self, path: Path) -> Image.Image:
+        side = _OVERSAMPLING * max(self.shape[1:])
+        formats = [name for name in _FORMATS if name in Image.registered_extensions().values()]
+        open_image = partial(Image.open, path, formats=formats)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                with open_image() as image:
+                    image.draft(None, (side, side))
+                    self._require_room(image.width, image.height)
+                    upright = _as_rgb(ImageOps.exif_transpose(in_8_bits(image, open_image)))
+        except Exception as error:
+            # Pillow raises errors of every kind for a damaged file.
+            reason = getattr(error, "strerror", None) or str(error).rstrip(".")
+            if isinstance(error, UnidentifiedImageError):
+                reason = "it is not in a format that is known"
+            problem = f"Cannot read the image {escaped(path)}: {reason}."
+            if "pixels" in reason:
+                raise _TooLargeError(f"{problem} Make it smaller.") from None
+            raise UsageError(f"{problem} Remove it, or save it again.") from None
+        return upright.reduce(factor) if (factor := min(upright.size) // side) > 1 else upright
+
+    def _require_room(self, width: int, height: int) -> None:
+        if width * height > MOST_PIXELS:
+            raise ValueError(f"it has {width} x {height} pixels, and the limit is {MOST_PIXELS:,}")
+        nbytes, budget_bytes = _BYTES_FOR_EACH_PIXEL * width * height, self._budget_bytes
+        if nbytes <= self.making_bytes:
+            return
+        if budget_bytes and nbytes > 16 * MIB and system.resident_bytes() + nbytes > budget_bytes:
+            raise ValueError(
+                f"decoding its {width} x {height} pixels takes {format_size(nbytes)}, which the "
+                "budget has no room for"
+            )
+        self.making_bytes = nbytes
+
+
+def _digest_of(path: Path) -> bytes:
+    """Empty if it cannot be read."""
+    with suppress(OSError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha1").digest()
+    return b""
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    """What is transparent becomes white."""
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def images_in(folder: Path, strays: list[str], outputs: list[Path]) -> Iterator[Path]:
+    """At any depth, in order. Other files are added to `strays`, and hidden ones passed over."""
+    for path in files_in(folder, outputs):
+        if path.suffix.lower() in IMAGE_SUFFIXES:
+            yield path
+        else:
+            strays.append(str(path))
+
+
+def read_labelled_images(folder: Path, images: ImageInputs, reading: ReadOptions) -> LabelledRows:
+    """Fills the empty `images`, from a folder that has a folder for each class."""
+    _, height, width = images.shape
+    found, empty, faults = LabelledRows(images, "images", f"images, at {width} x {height}"), [], []
+    try:
+        entries = sorted(path for path in folder.iterdir() if is_visible(path.name))
+    except OSError as error:
+        raise UsageError(f"Cannot read {folder}: {error.strerror}.") from None
+    strays = [str(path) for path in entries if not path.is_dir()]
+    outputs = [path for path in entries if path.is_dir() and is_output(path)]
+    for own in [path for path in entries if path.is_dir() and path not in outputs]:
+        for path in images_in(own, strays, outputs):
+            try:
+                key = images.add(path)
+            except UsageError as error:
+                if not reading.skip_bad_rows:
+                    if isinstance(error, _TooLargeError):
+                        raise
+                    raise UsageError(f"{error} --skip-bad-rows leaves such images out.") from None
+                faults.append(str(path))
+            else:
+                found.add(own.name, escaped(own), key)
+        empty += [own.name] * (own.name not in found.places)
+    if not found.labels:
+        raise UsageError(
+            f"{folder} has no images in folders of their own. Give a folder with one for each "
+            f"class, such as {folder / 'cat' / '1.jpg'}, or else a data file."
+        )
+    remarks = f"\n  Skipped {counted(len(faults), 'bad image')}: {some(faults)}." * bool(faults)
+    if strays:
+        what = counted(len(strays), "file")
+        remarks += f"\n  Left out {what} not named as an image of a class: {some(strays)}."
+    if empty:
+        remarks += f"\n  Left out {counted(len(empty), 'folder')} with no image: {some(empty)}."
+    found.remarks = remarks + on_outputs(outputs)
+    return found

@@ -1,0 +1,113 @@
+"""The CPU, whose memory is the resident memory of the process and its children."""
+
+import atexit
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from functools import partial
+
+import torch
+
+from snugfit import system
+from snugfit.devices.interface import Device, Mover, Work
+from snugfit.devices.raw_bytes import bytes_of
+from snugfit.graph.values import Tier
+from snugfit.sizes import HUGE_PAGE_BYTES
+
+if torch.version.cuda:
+    # As CUDA's libraries are unloaded they read 110 MiB of themselves in, even with no GPU.
+    atexit.register(system.drop_library_pages)
+
+
+class _Pages:
+    def __init__(self, nbytes: int) -> None:
+        self.can_discard = system.CAN_DISCARD_PAGES
+        self._memory = system.map_memory(nbytes + HUGE_PAGE_BYTES)
+        address = torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr()
+        self._start = -address % HUGE_PAGE_BYTES
+
+    def window(self, offset: int, nbytes: int) -> torch.Tensor:
+        offset += self._start
+        return torch.frombuffer(self._memory, dtype=torch.uint8, count=nbytes, offset=offset)
+
+    def touch(self, start: int, stop: int) -> None:
+        if start < stop:
+            self.window(start, stop - start)[:: system.PAGE_BYTES].zero_()
+
+    def discard(self, start: int, stop: int) -> None:
+        system.discard_pages(self._memory, self._start + start, self._start + stop)
+
+
+class CpuDevice(Device):
+    place, tier, generators = torch.device("cpu"), Tier.HOST, (torch.default_generator,)
+    has_bfloat16, granule_bytes, scratch_copies = True, 0, 1
+
+    def conditions(self) -> dict[str, str]:
+        return {
+            "the processor": system.cpu_name(),
+            "its instruction set": torch.backends.cpu.get_cpu_capability(),
+        }
+
+    def caveat(self) -> str | None:
+        return system.shortcoming()
+
+    def held_bytes(self) -> int:
+        return system.resident_bytes()
+
+    def cached_bytes(self) -> int:
+        return 0
+
+    def high_water_bytes(self) -> int:
+        return system.high_water_bytes()
+
+    def children_bytes(self, about_to_write_bytes: int = 0) -> int:
+        return system.children_bytes(about_to_write_bytes)
+
+    def available_bytes(self) -> int:
+        return system.available_bytes()
+
+    def absent_bytes(self, ranges: Iterable[tuple[int, int]]) -> int:
+        return system.absent_bytes(ranges)
+
+    def taken_bytes(self, nbytes: int) -> int:
+        return nbytes
+
+    def growth_bytes(self, work: Work) -> int | None:
+        if not system.CAN_STEER_HEAP:
+            work()
+            return None
+        system.trim_heap()
+        resident, faults = system.resident_bytes(), system.page_fault_bytes()
+        work()
+        # Faults miss huge pages, and resident memory misses what other threads gave back.
+        return max(system.resident_bytes() - resident, system.page_fault_bytes() - faults)
+
+    def trim(self) -> None:
+        system.trim_heap()
+
+    def steady(self) -> AbstractContextManager[None]:
+        return system.steady_heap()
+
+    def block(self, nbytes: int) -> _Pages:
+        return _Pages(nbytes)
+
+    def upload(self, read: Mover, out: torch.Tensor) -> None:
+        read(0, bytes_of(out))
+
+    def download(self, write: Mover, source: torch.Tensor) -> None:
+        write(0, bytes_of(source))
+
+    def start_aside(self, work: Work) -> Work:
+        work()
+        return self.synchronize
+
+    def read_later(self, number: torch.Tensor) -> Callable[[], float]:
+        return partial(float, number.item())
+
+    def new_graph_pool(self) -> None:
+        return None
+
+    def synchronize(self) -> None:
+        """Its work is done by the time that a call returns."""
+
+
+CPU = CpuDevice()

@@ -1,0 +1,244 @@
+"""A GPU, whose memory is what PyTorch's allocator has reserved on it."""
+
+import mmap
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from snugfit import system
+from snugfit.devices.cuda_graphs import GraphPool
+from snugfit.devices.interface import Device, Mover, Work
+from snugfit.devices.raw_bytes import as_bytes, bytes_of, part_of
+from snugfit.errors import StorageError
+from snugfit.graph.values import Tier
+from snugfit.sizes import MIB, format_size, round_up
+
+UNTESTED = "The GPU path is untested: it has run only on a simulated GPU."
+
+STAGING_BYTES = 64 * MIB
+"""The pinned memory that files are read and written through."""
+
+_BUFFERS = 4
+# The caching allocator: the least block, and the segments of small, middling and large tensors.
+_LEAST_BYTES, _SMALL_BYTES, _MIDDLING_BYTES = 512, MIB, 10 * MIB
+_SHARED_SEGMENT_BYTES, _SEGMENT_UNIT_BYTES = 20 * MIB, 2 * MIB
+_PORTABLE_AND_MAPPED = 3
+_FIRST_WITH_BFLOAT16 = 8
+_PROBE_BYTES, _PROBES = 8 * MIB, 4
+
+
+class _Allocation:
+    can_discard = False
+
+    def __init__(self, nbytes: int, place: torch.device) -> None:
+        # In a segment of its own, which can be given back.
+        self._memory = torch.empty(max(nbytes, _MIDDLING_BYTES), dtype=torch.uint8, device=place)
+
+    def window(self, offset: int, nbytes: int) -> torch.Tensor:
+        return part_of(self._memory, offset, nbytes)
+
+    def touch(self, start: int, stop: int) -> None:
+        """All of it is there from the start."""
+
+    def discard(self, start: int, stop: int) -> None:
+        """And it stays."""
+
+
+class PinnedMemory:
+    """Zeros in host memory, which the GPU can copy while it computes, and can address.
+
+    PyTorch's own pinned tensors are rounded up to a power of two, and are never given back.
+    """
+
+    def __init__(self, place: torch.device, nbytes: int) -> None:
+        pages = system.map_memory(round_up(nbytes, system.PAGE_BYTES))
+        self._place, self.on_host = place, torch.frombuffer(pages, dtype=torch.uint8)
+        self.address = self.on_host.data_ptr()
+        with torch.cuda.device(place):
+            code = torch.cuda.cudart().cudaHostRegister(
+                self.address, len(pages), _PORTABLE_AND_MAPPED
+            )
+        if int(code):
+            raise StorageError(
+                f"Cannot pin {format_size(nbytes)} of host memory (CUDA error {int(code)}). Give a "
+                "smaller host budget, so that more is paged to disk."
+            )
+        weakref.finalize(self, _unpin, os.getpid(), place, self.address, pages).atexit = False
+
+    def on_gpu(self, offset: int, nbytes: int, owner: object) -> torch.Tensor:
+        """These bytes as a tensor of the GPU's, which keeps the `owner` alive."""
+        found = _Array(self.address + offset, nbytes, (self, owner))
+        return torch.as_tensor(found, dtype=torch.uint8, device=self._place)
+
+
+class _Array:
+    def __init__(self, address: int, nbytes: int, owners: object) -> None:
+        self._owners = owners
+        layout = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False)}
+        self.__cuda_array_interface__ = layout | {"version": 2}
+
+
+def _unpin(process: int, place: torch.device, address: int, _pages: mmap.mmap) -> None:
+    if os.getpid() == process:
+        torch.cuda.synchronize(place)
+        torch.cuda.cudart().cudaHostUnregister(address)
+
+
+class CudaDevice(Device):
+    tier, granule_bytes, scratch_copies = Tier.DEVICE, _SHARED_SEGMENT_BYTES, 3
+
+    def __init__(self, index: int) -> None:
+        torch.cuda.init()
+        self.place, self.name = torch.device("cuda", index), torch.cuda.get_device_name(index)
+        self.generators = (torch.default_generator, torch.cuda.default_generators[index])
+        self.has_bfloat16 = torch.cuda.get_device_capability(index)[0] >= _FIRST_WITH_BFLOAT16
+
+    def conditions(self) -> dict[str, str]:
+        products = torch.get_float32_matmul_precision
+        return {"the GPU": self.name, "the precision of its products": _or_unknown(products)}
+
+    def caveat(self) -> str:
+        return UNTESTED
+
+    def held_bytes(self) -> int:
+        return int(self._statistics()["reserved_bytes"]["all"]["current"])
+
+    def cached_bytes(self) -> int:
+        """Whole segments that are free."""
+        found, names = self._statistics(), ("reserved", "active", "inactive_split")
+        reserved, active, gaps = (int(found[f"{name}_bytes"]["all"]["current"]) for name in names)
+        return reserved - active - gaps
+
+    def high_water_bytes(self) -> int:
+        return int(self._statistics()["reserved_bytes"]["all"]["peak"])
+
+    def children_bytes(self, about_to_write_bytes: int = 0) -> int:
+        return 0
+
+    def available_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.place)[0]
+
+    def absent_bytes(self, ranges: Iterable[tuple[int, int]]) -> int:
+        return 0
+
+    def taken_bytes(self, nbytes: int) -> int:
+        nbytes = round_up(nbytes, _LEAST_BYTES)
+        if not 0 < nbytes < _MIDDLING_BYTES:
+            return round_up(nbytes, _SEGMENT_UNIT_BYTES)
+        segment_bytes = _SEGMENT_UNIT_BYTES if nbytes <= _SMALL_BYTES else _SHARED_SEGMENT_BYTES
+        return segment_bytes // (segment_bytes // nbytes)
+
+    def growth_bytes(self, work: Work) -> int:
+        self.trim()
+        before = self.held_bytes()
+        work()
+        return self.held_bytes() - before
+
+    def trim(self) -> None:
+        torch.cuda.empty_cache()
+
+    def steady(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def block(self, nbytes: int) -> _Allocation:
+        self.trim()
+        return _Allocation(nbytes, self.place)
+
+    def pinned(self, nbytes: int) -> PinnedMemory:
+        return PinnedMemory(self.place, nbytes)
+
+    def upload(self, read: Mover, out: torch.Tensor) -> None:
+        for offset, part, buffer, event in self._staged(out):
+            read(offset, bytes_of(buffer))
+            part.copy_(buffer, non_blocking=True)
+            event.record(torch.cuda.current_stream(self.place))
+
+    def download(self, write: Mover, source: torch.Tensor) -> None:
+        for offset, part, buffer, _ in self._staged(source):
+            write(offset, bytes_of(buffer.copy_(part)))
+
+    def start_aside(self, work: Work) -> Work:
+        main, side = torch.cuda.current_stream(self.place), self._side_stream
+        side.wait_stream(main)
+        try:
+            with torch.cuda.stream(side):
+                work()
+        except BaseException:
+            main.wait_stream(side)
+            raise
+        done = side.record_event()
+        return lambda: main.wait_event(done)
+
+    def read_later(self, number: torch.Tensor) -> Callable[[], float]:
+        if number.is_cpu:
+            return partial(float, number.item())
+        copy = self._mailbox.on_host[: number.nbytes].view(number.dtype)
+        copy.copy_(number.reshape(1), non_blocking=True)
+        arrival = torch.cuda.current_stream(self.place).record_event()
+
+        def read() -> float:
+            arrival.synchronize()
+            return copy.item()
+
+        return read
+
+    def new_graph_pool(self) -> GraphPool:
+        return GraphPool(self.place)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.place)
+
+    def _statistics(self) -> dict[str, Any]:
+        """`memory_reserved` would flatten and sort them all, which takes five times as long."""
+        return torch.cuda.memory_stats_as_nested_dict(self.place)
+
+    @cached_property
+    def _mailbox(self) -> PinnedMemory:
+        return self.pinned(system.PAGE_BYTES)
+
+    @cached_property
+    def bus_seconds_per_byte(self) -> float:
+        """From pinned memory to the GPU."""
+        out = torch.empty(_PROBE_BYTES, dtype=torch.uint8, device=self.place)
+        pinned = self.pinned(_PROBE_BYTES)
+
+        def copy() -> None:
+            for _ in range(_PROBES):
+                out.copy_(pinned.on_host, non_blocking=True)
+
+        return min(self.seconds(copy) for _ in range(3)) / (_PROBES * _PROBE_BYTES)
+
+    @cached_property
+    def _side_stream(self) -> Any:
+        return torch.cuda.Stream(self.place)
+
+    @cached_property
+    def _buffers(self) -> deque[tuple[torch.Tensor, Any]]:
+        """Each with the event after which it is free."""
+        self._staging = self.pinned(STAGING_BYTES)
+        return deque((part, torch.cuda.Event()) for part in self._staging.on_host.chunk(_BUFFERS))
+
+    def _staged(
+        self, tensor: torch.Tensor
+    ) -> Iterator[tuple[int, torch.Tensor, torch.Tensor, Any]]:
+        """The tensor's pieces by their offsets, each with a buffer that is free."""
+        whole, count = as_bytes(tensor), STAGING_BYTES // _BUFFERS
+        for offset in range(0, len(whole), count):
+            self._buffers.rotate()
+            (buffer, event), part = self._buffers[0], whole[offset : offset + count]
+            event.synchronize()
+            yield offset, part, buffer[: len(part)], event
+
+
+def _or_unknown(setting: Any) -> str:
+    """PyTorch refuses to say, once both its older and its newer switches have been used."""
+    try:
+        return str(setting())
+    except RuntimeError:
+        return "mixed"

@@ -1,0 +1,247 @@
+"""The workers of a job, and all that passes between them.
+
+Every worker makes the same calls in the same order. So a failure on one is held until they next
+meet, and is then raised on all, and none is left waiting. Alone, each call just does the work.
+"""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from snugfit import errors
+from snugfit.errors import BudgetError, SnugfitError, UsageError, WorkerError
+
+_T = TypeVar("_T")
+
+Group = Any
+"""A `ProcessGroup`, None for the default one if there is one, or False to work alone."""
+Wait = Callable[[], None]
+
+# Every meeting starts with a message of this size, so that workers who are at different places
+# can still tell one another so.
+_FIRST_BYTES, _LENGTH_BYTES = 512, 4
+_HEARTBEAT_SECONDS = 1.0
+_LEADING = "waiting for worker 0"
+_HOST = torch.device("cpu")
+
+
+class Workers:
+    """This process is number `rank` of `size`. `have_failed` once an error was raised on all."""
+
+    def __init__(self, group: Group = None) -> None:
+        is_given = dist.is_available() and isinstance(group, dist.ProcessGroup)
+        if not (is_given or group is None or group is False):
+            raise UsageError(
+                f"group must be a process group that this worker is in, or False, not {group!r}."
+            )
+        self._group: Any = group if is_given else None
+        self.rank, self.size, self.have_failed = 0, 1, False
+        if is_given or (group is None and dist.is_available() and dist.is_initialized()):
+            self.rank, self.size = dist.get_rank(self._group), dist.get_world_size(self._group)
+        self._backend = "" if self.is_alone else str(dist.get_backend(self._group))
+        self._loss: str | None = None
+        self._speaking = threading.RLock()
+
+    @property
+    def is_alone(self) -> bool:
+        return self.size == 1
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def carrier_for(self, place: torch.device) -> torch.device:
+        """Where a tensor from there has to be, to travel. gloo sends the host's, NCCL a GPU's."""
+        if place.type == "cuda":
+            return place if "nccl" in self._backend else _HOST
+        has_only_nccl = self._backend in ("nccl", "cuda:nccl")
+        return torch.device("cuda", torch.cuda.current_device()) if has_only_nccl else place
+
+    def gather(self, doing: str, item: Any) -> list[Any]:
+        """Each worker's `item`, which is what JSON can hold. `doing` is like "taking a step"."""
+        if self.is_alone:
+            return [item]
+        text = json.dumps([doing, item]).encode()
+        framed = len(text).to_bytes(_LENGTH_BYTES, "little") + text
+        found = self._all_bytes(framed[:_FIRST_BYTES], _FIRST_BYTES)
+        ends = [_LENGTH_BYTES + int.from_bytes(f[:_LENGTH_BYTES], "little") for f in found]
+        if max(ends) > _FIRST_BYTES:
+            found = self._all_bytes(framed, max(ends))
+        said = [json.loads(f[_LENGTH_BYTES:end]) for f, end in zip(found, ends, strict=True)]
+        for rank, (other, _) in enumerate(said):
+            if other != said[0][0]:
+                self._loss = (
+                    f"The workers are out of step: worker 0 is {said[0][0]}, and worker {rank} is "
+                    f"{other}. All must make the same calls, in the same order."
+                )
+                raise WorkerError(self._loss)
+        return [item for _, item in said]
+
+    def each(self, doing: str, work: Callable[[], _T]) -> list[_T]:
+        """What `work` returns on each worker. If it fails on any, it fails on all."""
+        if self.is_alone:
+            return [work()]
+        try:
+            result = work()
+        except Exception as error:
+            self._raise_first(self.gather(doing, {"error": _described(error)}), error)
+            raise
+        outcomes = self.gather(doing, {"result": result})
+        self._raise_first(outcomes, None)
+        return [outcome["result"] for outcome in outcomes]
+
+    def own(self, doing: str, work: Callable[[], _T]) -> _T:
+        """The same for a result that stays with this worker."""
+        results: list[_T] = []
+        self.each(doing, lambda: results.append(work()))
+        return results[0]
+
+    def led(self, work: Callable[[], _T], serve: Callable[[Any], None] = lambda _: None) -> _T:
+        """The leader does the `work`, for however long, and all get its result or its error.
+
+        Meanwhile the others `serve` whatever it `asks`.
+        """
+        if self.is_alone:
+            return work()
+        if not self.is_leader:
+            while not {"result", "error"} & (said := self.gather(_LEADING, None)[0]).keys():
+                if "request" in said:
+                    serve(said["request"])
+            self._raise_first([said], None)
+            found: _T = said["result"]
+            return found
+        try:
+            with self._heartbeats():
+                result = work()
+        except Exception as error:
+            self.gather(_LEADING, {"error": _described(error)})
+            self.have_failed = True
+            raise
+        self.gather(_LEADING, {"result": result})
+        return result
+
+    def ask(self, request: Any, sender: int, answer: torch.Tensor) -> torch.Tensor:
+        """In the leader's work: the `sender` is to `send` it a tensor like `answer`."""
+        with self._speaking:
+            self.gather(_LEADING, {"request": request})
+            with self._minding():
+                carried = answer.to(self.carrier_for(answer.device))
+                dist.recv(carried, group=self._group, group_src=sender)
+        return carried.to(answer.device)
+
+    def send(self, answer: torch.Tensor) -> None:
+        with self._minding():
+            dist.send(answer.to(self.carrier_for(_HOST)), group=self._group, group_dst=0)
+
+    def start_sum(self, vector: torch.Tensor, owner: int) -> Wait:
+        """The owner's vector becomes the sum of them all. The others' are spoilt."""
+        with self._minding():
+            options = {"group": self._group, "group_dst": owner, "async_op": True}
+            return self._waiter(dist.reduce(_real(vector), **options))
+
+    def start_copy(self, vector: torch.Tensor, owner: int) -> Wait:
+        """Each worker's vector becomes the owner's.
+
+        gloo's broadcasts hardly use a link both ways at once, so they take up to twice as long.
+        """
+        sent, group = vector.view(torch.uint8), self._group
+        with self._minding():
+            if sent.is_cuda:
+                options = {"group": group, "group_src": owner, "async_op": True}
+                return self._waiter(dist.broadcast(sent, **options))
+            if owner != self.rank:
+                return self._waiter(dist.irecv(sent, group=group, group_src=owner))
+            others = (rank for rank in range(self.size) if rank != owner)
+            return self._waiter(*(dist.isend(sent, group=group, group_dst=r) for r in others))
+
+    def _waiter(self, *works: Any) -> Wait:
+        def wait() -> None:
+            with self._minding():
+                for work in works:
+                    work.wait()
+
+        return wait
+
+    def _all_bytes(self, own: bytes, count: int) -> list[bytes]:
+        sent = torch.frombuffer(bytearray(own.ljust(count, b"\0")), dtype=torch.uint8)
+        sent = sent.to(self.carrier_for(_HOST))
+        received = [torch.empty_like(sent) for _ in range(self.size)]
+        with self._minding():
+            dist.all_gather(received, sent, group=self._group)
+        return [part.cpu().numpy().tobytes() for part in received]
+
+    @contextmanager
+    def _minding(self) -> Iterator[None]:
+        """A group that has failed once is not waited for again."""
+        if self._loss:
+            raise WorkerError(self._loss)
+        start = time.monotonic()
+        try:
+            yield
+        except RuntimeError as error:
+            how = "A worker has ended, or its connection has broken"
+            if "timed out" in str(error).lower():
+                how = f"A worker has given no answer for {time.monotonic() - start:.0f} s"
+            self._loss = f"{how}. Start them all again, to go on from the last checkpoint."
+            raise WorkerError(self._loss) from error
+
+    @contextmanager
+    def _heartbeats(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def beat() -> None:
+            while not (done.wait(_HEARTBEAT_SECONDS) or self._loss):
+                try:
+                    with self._speaking:
+                        self.gather(_LEADING, {})
+                except WorkerError:
+                    # The leader learns of it when it next speaks.
+                    return
+
+        thread = threading.Thread(target=beat, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def _raise_first(self, outcomes: list[Mapping[str, Any]], own: Exception | None) -> None:
+        """A worker's own error is left to be raised as it is, unless it needs its rank."""
+        failed = {rank: found["error"] for rank, found in enumerate(outcomes) if "error" in found}
+        if not failed:
+            return
+        self.have_failed = True
+        rank, (kind, text, numbers) = next(iter(failed.items()))
+        is_common = [*failed.values()] == [failed[rank]] * len(outcomes)
+        if own and (is_common or not isinstance(own, SnugfitError)):
+            return
+        message = text if is_common else f"Worker {rank}: {text}"
+        raise getattr(errors, kind)(message, *numbers) from own
+
+
+ALONE = Workers(False)
+
+
+def workers_of(group: Group) -> Workers:
+    """snugfit's own callers pass the workers that they have."""
+    return group if isinstance(group, Workers) else Workers(group)
+
+
+def _described(error: Exception) -> list[Any]:
+    """The name of a class in `errors`, and its arguments."""
+    if not isinstance(error, SnugfitError):
+        return [WorkerError.__name__, f"{type(error).__name__}: {error}", []]
+    kind = next(k for k in type(error).__mro__ if k.__module__ == errors.__name__)
+    numbers = [error.minimum_bytes] if isinstance(error, BudgetError) else []
+    return [kind.__name__, str(error), numbers]
+
+
+def _real(vector: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(vector) if vector.is_complex() else vector

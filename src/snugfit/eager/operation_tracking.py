@@ -1,0 +1,145 @@
+"""Watches eager code an operation at a time: what it makes, what it writes, and its memory."""
+
+import time
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from snugfit import private_torch
+from snugfit.devices.cpu import CPU
+from snugfit.devices.interface import Device
+from snugfit.eager.operation_memory import SPREAD, OperationMemory, call_of
+from snugfit.eager.rollback import Rollback, is_plain
+from snugfit.eager.saved_tensors import SavedTensors
+from snugfit.graph.costs import Cost
+from snugfit.runtime.memory_meter import MemoryMeter
+from snugfit.sizes import KIB, MIB
+from snugfit.tracing import op_schemas
+from snugfit.tracing.pytree import tensors_in
+
+# Trimming the heap is slow, so it waits until the process has grown by this much.
+_GROWTH_BYTES = 4 * MIB
+# With operands of this size, a call's memory is worth measuring on a trimmed heap.
+_LARGE_BYTES = 256 * KIB
+_NODE_BYTES = 768
+
+
+class OperationTracker(private_torch.DispatchMode):
+    """`touched` has the storages that were there before, and that the code has used in a trial.
+    `written` has those that it has changed.
+
+    It trims the heap before an operation whose `headroom` reaches past the meter's ceiling. In a
+    trial the ceiling is 0, and `cost` then tells what the last stretch of `watching` took.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(
+        self,
+        tape: SavedTensors | None,
+        undo: Rollback | None,
+        meter: MemoryMeter | None = None,
+        device: Device = CPU,
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.touched: set[torch.UntypedStorage] = set()
+        self.written: set[torch.UntypedStorage] = set()
+        self.headroom, self.excluded_bytes = OperationMemory(), 0
+        self.cost = Cost(0.0)
+        self.is_trial, self._meter = meter is None, meter or MemoryMeter(device)
+        self._device = self._meter.device
+        self._tape, self._undo = tape, undo
+        self._own = weakref.WeakSet[torch.UntypedStorage]()
+        self._last_call: Hashable = None
+        self._operations = self._trimmed_bytes = self._last_bytes = self._peak_bytes = 0
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        if self.is_trial:
+            self._device.trim()
+        first_bytes, start = self._device.held_bytes(), time.perf_counter()
+        self._trimmed_bytes = self._last_bytes = self._peak_bytes = first_bytes
+        self.excluded_bytes = 0
+        with ExitStack() as stack:
+            if self._tape:
+                hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, self._tape.unpack)
+                stack.enter_context(hooks)
+            stack.enter_context(self)
+            yield
+        self.tend()
+        if self.is_trial:
+            self._device.synchronize()
+        scratch_bytes = int((self._peak_bytes - first_bytes) * SPREAD)
+        self.cost = Cost(time.perf_counter() - start, scratch_bytes)
+
+    def held_bytes(self) -> int:
+        """What the code has made that is still in memory, with its autograd nodes."""
+        return sum(storage.nbytes() for storage in self._own) + self._operations * _NODE_BYTES
+
+    def is_own(self, tensor: torch.Tensor) -> bool:
+        return is_plain(tensor) and tensor.untyped_storage() in self._own
+
+    def tend(self, call: Hashable = None, is_large: bool = False) -> None:
+        """`call` is the one that comes next, if that is known."""
+        resident = self._meter.read()
+        self._peak_bytes = max(self._peak_bytes, resident - self.excluded_bytes)
+        if self.is_trial:
+            self.headroom.note(self._last_call, resident - self._last_bytes)
+        if self._tape:
+            self._tape.sweep()
+        needed_bytes = self.headroom.bytes_for(call)
+        is_near = resident + needed_bytes > self._meter.ceiling_bytes
+        if self.is_trial:
+            # Free memory would hide what the call takes.
+            is_due = is_large and not self.headroom.knows(call)
+        else:
+            is_due = is_large and needed_bytes > _GROWTH_BYTES
+        if is_near and (is_due or resident > self._trimmed_bytes + _GROWTH_BYTES):
+            self._device.trim()
+            resident = self._trimmed_bytes = self._device.held_bytes()
+        self._last_bytes, self._last_call = resident, call
+
+    def _pack(self, tensor: torch.Tensor) -> object:
+        assert self._tape is not None
+        with private_torch.without_dispatch():
+            return self._tape.pack(tensor, self.is_own(tensor))
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(operator, private_torch.Operator):
+            return operator(*args, **kwargs)
+        given = tensors_in((args, list(kwargs.values())))
+        storages = {tensor.untyped_storage() for tensor in given if is_plain(tensor)}
+        if self._undo:
+            self._note(operator, args, kwargs, given)
+        if not operator.is_view:
+            is_large = any(storage.nbytes() >= _LARGE_BYTES for storage in storages)
+            self.tend(call_of(operator, args, kwargs), is_large)
+        result = operator(*args, **kwargs)
+        self._operations += 1
+        if operator.overloadpacket is not torch.ops.aten.set_:
+            made = (tensor.untyped_storage() for tensor in tensors_in(result) if is_plain(tensor))
+            self._own.update(new := set(made) - storages)
+            if self.is_trial and not operator.is_view:
+                self.headroom.note(self._last_call, sum(storage.nbytes() for storage in new))
+        return result
+
+    def _note(self, operator: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> None:
+        assert self._undo is not None
+        for tensor in given if self.is_trial else ():
+            if private_torch.is_fake(tensor):
+                raise RuntimeError("it uses a tensor that its caller has stored")
+            if is_plain(tensor) and not self.is_own(tensor):
+                self.touched.add(tensor.untyped_storage())
+                if tensor.is_leaf and tensor.requires_grad:
+                    self._undo.set_aside_gradient(tensor)
+        hidden = op_schemas.hidden_writes(operator.overloadpacket.__name__, args)
+        written = (*op_schemas.written_by(operator, args, kwargs), *(args[i] for i in hidden))
+        older = [tensor for tensor in written if not self.is_own(tensor)]
+        self.written.update(tensor.untyped_storage() for tensor in older if is_plain(tensor))
+        self._undo.save(older)

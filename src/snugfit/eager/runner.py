@@ -1,0 +1,233 @@
+"""Runs a trace's opaque operations and assumptions, and takes a step back if one of them fails."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from snugfit import private_torch
+from snugfit.eager.guard_failures import GuardFailure
+from snugfit.eager.opaque_modules import (
+    MemoryUsage,
+    OpaqueModule,
+    OpaqueRun,
+    Outcome,
+    copy_between,
+    failure,
+)
+from snugfit.eager.operation_tracking import OperationTracker
+from snugfit.eager.rollback import Rollback, is_plain
+from snugfit.eager.saved_tensors import Folder, SavedTensors
+from snugfit.eager.trial_runs import part_state
+from snugfit.eager.whole_step import EagerStep
+from snugfit.errors import NonFiniteError
+from snugfit.graph import operations as ops
+from snugfit.graph.costs import Cost, estimate
+from snugfit.graph.operations import Operation, Phase
+from snugfit.graph.values import Role
+from snugfit.kernels.calls import Call, Mispredicted, Thunk
+from snugfit.runtime.memory_meter import MemoryMeter
+from snugfit.tracing.tracer import Trace
+
+_HOOK_COPIES = 3
+_SURE = frozenset({-1})
+"""The origin of a gradient that comes from the loss by traced operations alone."""
+
+
+def usages_of(trace: Trace) -> list[MemoryUsage]:
+    return [held.usage for held in trace.slots if isinstance(held, OpaqueModule | EagerStep)]
+
+
+def needs_runner(trace: Trace) -> bool:
+    return any(op.name in (*ops.OPAQUE, ops.ASSUME) for op in trace.symbolic.graph.operations)
+
+
+def whole_of(trace: Trace) -> EagerStep | None:
+    return trace.slots[0] if trace.slots and isinstance(trace.slots[0], EagerStep) else None
+
+
+def cost_of(trace: Trace, operation: Operation) -> Cost:
+    """That of an opaque operation."""
+    if operation.name == ops.HOOK:
+        seconds = estimate(operation, trace.symbolic.graph.tier).seconds
+        return Cost(seconds, _HOOK_COPIES * operation.output.nbytes)
+    usage: MemoryUsage = trace.slots[operation.args[0].slot].usage
+    return usage.forward if operation.name == ops.OPAQUE_FORWARD else usage.backward
+
+
+class EagerRunner:
+    """What the operations of one trace share during a step.
+
+    Eager code may give a tensor no gradient in one step, as when it skips a layer. The graph then
+    has zeros, and the stage knows that they stand for None.
+    """
+
+    def __init__(self, trace: Trace, meter: MemoryMeter, folder: Folder) -> None:
+        self.results: list[Any] = []
+        self._trace, self._meter = trace, meter
+        self._tape = SavedTensors(folder() if usages_of(trace) else None)
+        self._requests = [held.request for held in trace.slots if isinstance(held, OpaqueModule)]
+        self._whole = whole_of(trace)
+        self._undo: Rollback | None = None
+        self._given: tuple[Any, float] = (None, 1.0)
+        self._runs: dict[int, OpaqueRun] = {}
+        self._absent: set[int] = set()
+        graph = trace.symbolic.graph
+        self.has_eager_code = any(op.name in ops.OPAQUE for op in graph.operations)
+        self._origins = _origins(trace) if self._requests else {}
+        self._gradients = {f.parameter: f.gradient.value for f in trace.gradients if f.gradient}
+        self._overwritten = {old for op in graph.operations for old, _ in op.overwrites}
+        self._backwards = {
+            op.args[0].slot: op for op in graph.operations if op.name == ops.OPAQUE_BACKWARD
+        }
+        self._forwards = {
+            op.args[0].slot: op for op in graph.operations if op.name == ops.OPAQUE_FORWARD
+        }
+        used = (
+            graph.values[view.value]
+            for op in graph.operations
+            for view in (ops.views_in(op.args[1]) if op.name == ops.OPAQUE_FORWARD else op.inputs())
+            if op.name not in (ops.OPAQUE_BACKWARD, ops.HOOK)
+        )
+        slots = {value.slot for value in used if value.role in (Role.FROZEN, Role.TRAINABLE)}
+        self._traced = [trace.slots[slot] for slot in slots] if self._requests else []
+        self._changed: Sequence[torch.Tensor] = ()
+
+    @contextmanager
+    def running(
+        self, changed: Sequence[torch.Tensor], room_bytes: int, batch: Any, weight: float
+    ) -> Iterator[None]:
+        """After a `GuardFailure`, all is as it was. The graph itself writes to the `changed`."""
+        self._given, self._changed = (batch, weight), changed
+        self._tape.start(room_bytes)
+        states = [part_state(self._requests), self._trace.state] if self._requests else []
+        generators = [*self._meter.device.generators, *self._trace.state.generators]
+        self._undo = undo = Rollback(*states, generators=generators)
+        undo.save(changed)
+        try:
+            yield
+        except (GuardFailure, Mispredicted):
+            undo.restore()
+            raise
+        except NonFiniteError:
+            undo.restore_tensors()
+            raise
+        finally:
+            self._undo, self._given, self._changed = None, (None, 1.0), ()
+            self.results = []
+            self._runs.clear()
+            self._absent.clear()
+
+    def lacks(self, parameter: torch.Tensor) -> bool:
+        return bool(self._absent) and self._is_absent(self._gradients[parameter])
+
+    def bind(self, call: Call) -> Thunk:
+        name, held = call.operation.name, call.args[0]
+        if name == ops.ASSUME:
+            return partial(held.check, call.args[1])
+        if name == ops.HOOK:
+            return partial(self._call_hooks, held[0], call.args[1], call.out)
+        if isinstance(held, EagerStep):
+            return partial(self._run_whole, held)
+        run = self._forward if name == ops.OPAQUE_FORWARD else self._backward
+        return partial(run, call.operation.args[0].slot, held, call.args[1], call.outs)
+
+    def _supervisor(self, usage: MemoryUsage, with_tape: bool = True) -> OperationTracker:
+        supervisor = OperationTracker(self._tape if with_tape else None, self._undo, self._meter)
+        supervisor.headroom = usage.headroom
+        return supervisor
+
+    def _run_whole(self, whole: EagerStep) -> None:
+        self.results = whole.run(*self._given, self._supervisor(whole.usage, whole.with_tape))
+
+    def _forward(self, slot: int, part: OpaqueModule, inputs: list[Any], outs: list[Any]) -> None:
+        supervisor = self._supervisor(part.usage)
+        self._runs[slot] = run = OpaqueRun(part.request, supervisor)
+        outcome, outputs = run.forward(inputs, part.observers)
+        leaves = {leaf for leaf in run.leaves if not supervisor.is_own(leaf)}
+        if deed := self._surprise(slot, part, outcome, leaves):
+            raise failure(part.request, deed)
+        if supervisor.written and supervisor.written & {
+            tensor.untyped_storage() for tensor in self._traced_tensors()
+        }:
+            raise failure(part.request, "changes a tensor that is used outside it")
+        if slot == max(self._forwards):
+            self._check_the_rest()
+        for out in outs[1:]:
+            copy_between(out, outputs.pop(0))
+        supervisor.tend()
+
+    def _traced_tensors(self) -> list[torch.Tensor]:
+        return [held for held in self._traced if torch.is_tensor(held) and is_plain(held)]
+
+    def _check_the_rest(self) -> None:
+        """What no operation shows is looked for once, so no one part gets the blame."""
+        assert self._undo is not None
+        if path := self._trace.state.first_change():
+            raise GuardFailure(f"eager code changes {path}, which is used outside it")
+        own = {tensor.untyped_storage() for tensor in self._changed}
+        if self._undo.any_changed(
+            t for t in self._traced_tensors() if t.untyped_storage() not in own
+        ):
+            raise GuardFailure("eager code changes a tensor that is used outside it")
+
+    def _surprise(
+        self, slot: int, part: OpaqueModule, found: Outcome, leaves: set[torch.Tensor]
+    ) -> str | None:
+        expected, operation = part.outcome, self._forwards[slot]
+        layouts = zip(expected.layouts, found.layouts, strict=True)
+        if found.result != expected.result or not all(a.holds(b) for a, b in layouts):
+            return "gives results whose shapes or Python values vary"
+        pairs = zip(found.has_gradient, expected.has_gradient, strict=True)
+        if any(now > before for now, before in pairs) or not leaves.issubset(part.weights):
+            return "uses trainable tensors that its trial did not"
+        ends = (view.value for view in ops.views_in((operation.args[1], operation.outputs)))
+        if found.is_shared and not self._overwritten.isdisjoint(ends):
+            return "returns a view, and one side of it is then changed in place"
+        return None
+
+    def _backward(
+        self, slot: int, part: OpaqueModule, gradients: list[Any], outs: list[Any]
+    ) -> None:
+        operation, received = self._backwards[slot], set()
+
+        def receive(number: int, gradient: torch.Tensor) -> None:
+            if outs[number] is not None:
+                # Supervised, this would pass for a write that must be undone, and keep a copy.
+                with private_torch.without_dispatch():
+                    outs[number].copy_(gradient.to_dense())
+                received.add(number)
+
+        pairs = zip(gradients, operation.args[1], strict=True)
+        given = [None if view and self._is_absent(view.value) else found for found, view in pairs]
+        self._runs.pop(slot).backward(given, part.weights, receive)
+        for number, view in enumerate(operation.outputs):
+            if view and number not in received:
+                outs[number].zero_()
+                self._absent.add(view.value)
+
+    def _call_hooks(self, weight: torch.Tensor, gradient: torch.Tensor, out: torch.Tensor) -> None:
+        gradient = gradient.clone()
+        for hook in () if self.lacks(weight) else private_torch.gradient_hooks(weight).values():
+            if (result := hook(gradient)) is not None:
+                gradient = result
+        out.copy_(gradient)
+
+    def _is_absent(self, value: int) -> bool:
+        return self._origins.get(value, _SURE) <= self._absent
+
+
+def _origins(trace: Trace) -> dict[int, frozenset[int]]:
+    """For each gradient, the results of opaque operations that it is a sum over."""
+    graph = trace.symbolic.graph
+    weight = (n for n, value in enumerate(graph.values) if value.slot == trace.input_count - 1)
+    found = dict.fromkeys(weight, _SURE)
+    for operation in graph.operations:
+        if operation.name == ops.OPAQUE_BACKWARD:
+            found |= {value: frozenset({value}) for value in operation.writes}
+        elif operation.phase is Phase.BACKWARD and not found.keys().isdisjoint(operation.reads):
+            origins = (found[value] for value in operation.reads if value in found)
+            found |= dict.fromkeys(operation.writes, frozenset().union(*origins))
+    return found

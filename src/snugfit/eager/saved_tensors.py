@@ -1,0 +1,126 @@
+"""Holds what eager code saves for its backward pass: in memory while there is room, then in a file.
+
+A storage leaves memory only once nothing else uses it. So it is written once, however many tensors
+lie on it, and with the contents that eager PyTorch would read.
+"""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from snugfit import private_torch
+from snugfit.devices.raw_bytes import bytes_in
+from snugfit.sizes import KIB, MIB
+from snugfit.weights.scratch import ScratchFile, space_for
+from snugfit.weights.storage import FileBytes
+
+LEAST_SPILLED_BYTES = 16 * KIB
+_FILE_BYTES = 64 * MIB
+
+Folder = Callable[[], Path | None]
+"""Gives the folder for a tape's files, if it may have any."""
+
+
+class _Contents:
+    """One storage's bytes: `held`, or else `filed`."""
+
+    def __init__(self, held: torch.Tensor, run: object) -> None:
+        self.held: torch.Tensor | None = held
+        self.filed: FileBytes | None = None
+        self.reloaded: Callable[[], torch.UntypedStorage | None] = lambda: None
+        self.run, self.place = run, held.device
+
+
+@dataclass(frozen=True, slots=True)
+class _Saved:
+    """`alias` shares the tensor's count of changes. With `contents`, it has no memory."""
+
+    alias: torch.Tensor
+    version: int
+    contents: _Contents | None = None
+    layout: tuple[int, torch.Size, tuple[int, ...]] | None = None
+
+
+class SavedTensors:
+    """`saved_bytes` is all that could leave memory since `start`, whether or not it has.
+
+    With no `folder`, nothing can.
+    """
+
+    def __init__(self, folder: Path | None) -> None:
+        self.saved_bytes = 0
+        self._folder, self._room_bytes, self._run = folder, 0, object()
+        self._files: list[ScratchFile] = []
+        self._used_bytes: list[int] = []
+        self._in_use = weakref.WeakValueDictionary[int, _Contents]()
+
+    def start(self, room_bytes: int) -> None:
+        """The files are used again from their beginnings."""
+        self.saved_bytes, self._room_bytes, self._run = 0, room_bytes, object()
+        self._used_bytes = [0] * len(self._files)
+        self._in_use.clear()
+
+    def pack(self, tensor: torch.Tensor, is_own: bool) -> _Saved:
+        """A tensor `is_own` if the eager code made it."""
+        alias, version = tensor.detach(), private_torch.version_of(tensor)
+        if not is_own or self._folder is None or tensor.is_conj() or tensor.is_neg():
+            return _Saved(alias, version)
+        storage = tensor.untyped_storage()
+        if storage.nbytes() < LEAST_SPILLED_BYTES:
+            return _Saved(alias, version)
+        if (contents := self._in_use.get(id(storage))) is None:
+            self._in_use[id(storage)] = contents = _Contents(bytes_in(storage), self._run)
+        alias.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        layout = (int(tensor.storage_offset()), tensor.shape, tensor.stride())
+        return _Saved(alias, version, contents, layout)
+
+    def unpack(self, saved: _Saved) -> torch.Tensor:
+        if private_torch.version_of(saved.alias) != saved.version:
+            raise RuntimeError(
+                "a tensor that the backward pass needs has been modified by an inplace operation"
+            )
+        if saved.contents is None or saved.layout is None:
+            return saved.alias
+        blank = torch.empty(0, dtype=saved.alias.dtype, device=saved.contents.place)
+        return blank.set_(self._storage(saved.contents), *saved.layout)
+
+    def sweep(self) -> None:
+        """Decide on each storage that only the tape still holds."""
+        for key, contents in list(self._in_use.items()):
+            held = contents.held
+            if held is None or private_torch.has_other_users(held):
+                continue
+            del self._in_use[key]
+            self.saved_bytes += held.nbytes
+            if held.nbytes <= self._room_bytes:
+                self._room_bytes -= held.nbytes
+            else:
+                contents.filed = self._stretch(held.nbytes)
+                contents.filed.write(held)
+                contents.held = None
+
+    def _storage(self, contents: _Contents) -> torch.UntypedStorage:
+        if contents.held is not None:
+            return contents.held.untyped_storage()
+        if contents.run is not self._run:
+            raise RuntimeError("the backward pass reaches into an earlier step. Detach its tensors")
+        if (storage := contents.reloaded()) is None:
+            assert contents.filed is not None
+            storage = contents.filed.read(contents.place).untyped_storage()
+            contents.reloaded = weakref.ref(storage)
+        return storage
+
+    def _stretch(self, nbytes: int) -> FileBytes:
+        pairs = zip(self._files, self._used_bytes, strict=True)
+        roomy = (n for n, (file, used) in enumerate(pairs) if used + nbytes <= file.nbytes)
+        if (number := next(roomy, None)) is None:
+            assert self._folder is not None
+            number = len(self._files)
+            self._files.append(ScratchFile(self._folder, max(nbytes, _FILE_BYTES)))
+            self._used_bytes.append(0)
+        offset = self._used_bytes[number]
+        self._used_bytes[number] += space_for(nbytes)
+        return FileBytes(self._files[number], offset, torch.uint8, (nbytes,))

@@ -1,0 +1,165 @@
+"""The last resort: the loss and its backward pass run eagerly, as the graph's one operation.
+
+Gradients go to `.grad` by autograd itself. What is saved for the backward pass may still wait in a
+file, and the optimizer's state may still be paged.
+"""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from snugfit import private_torch
+from snugfit.eager.opaque_modules import MemoryUsage, observing
+from snugfit.eager.operation_memory import OperationMemory
+from snugfit.eager.operation_tracking import OperationTracker
+from snugfit.eager.rollback import Rollback, is_plain
+from snugfit.eager.saved_tensors import Folder, SavedTensors
+from snugfit.errors import CaptureError, SnugfitError
+from snugfit.graph import operations as ops
+from snugfit.graph.costs import Cost
+from snugfit.graph.operations import Handle
+from snugfit.graph.symbolic_graph import SymbolicGraph
+from snugfit.runtime.side_effects import require_finite
+from snugfit.tracing.graph_breaks import summary_of
+from snugfit.tracing.guards import TraceGuard
+from snugfit.tracing.model_call import (
+    NO_AUTOCAST,
+    Autocast,
+    autocast_types,
+    autocasting,
+    loss_and_extras,
+)
+from snugfit.tracing.python_state import PythonState
+from snugfit.tracing.pytree import Structure, flatten, unflatten
+from snugfit.tracing.recorder import Recorder
+from snugfit.tracing.tracer import Gradient, Trace, TraceRequest, snapshot
+from snugfit.weights.stored_weight import StoredWeight
+
+_UNMEASURED = MemoryUsage(Cost(1.0, guessed=True), Cost(0.0), 0, 0, OperationMemory())
+
+
+@dataclass(frozen=True, eq=False)
+class EagerStep:
+    """`job` has no batch. The `usage` is for batches of up to `size` numbers."""
+
+    job: TraceRequest
+    autocast: Autocast
+    usage: MemoryUsage
+    size: float
+    with_tape: bool = True
+
+    @property
+    def is_measured(self) -> bool:
+        return self.usage is not _UNMEASURED
+
+    def run(self, batch: Any, weight: float, supervisor: OperationTracker) -> list[Any]:
+        """The loss and the extras, or else all that a forward pass returns."""
+        job = self.job
+        with supervisor.watching(), torch.set_grad_enabled(not job.forward_only):
+            with (
+                autocasting(self.autocast),
+                observing({} if supervisor.is_trial else job.observers),
+            ):
+                result = job.loss_fn(job.model, batch)
+            # The caller's own autocast would keep the cast weights past their update.
+            torch.clear_autocast_cache()
+            if job.forward_only:
+                return [result]
+            loss, extras = loss_and_extras(result)
+            if not supervisor.is_trial:
+                require_finite(loss.item())
+            with autocasting(NO_AUTOCAST):
+                # A trial must not free the history of a tensor that comes from outside.
+                seed = torch.full_like(loss, weight)
+                torch.autograd.backward(loss, seed, retain_graph=supervisor.is_trial or None)
+        tensors, structure = flatten(extras, "extras", lambda item, _: item)
+        return [loss.detach(), unflatten(structure, [t.detach() for t in tensors.values()])]
+
+
+def size_of(batch: Any) -> int:
+    """Of an object that is no nest, the tensors and arrays among its attributes count."""
+    sizes: list[int] = []
+
+    def count(item: Any, _path: str, depth: int = 2) -> None:
+        sizes.append(size if isinstance(size := getattr(item, "size", 0), int) else 0)
+        if depth and hasattr(item, "__dict__"):
+            inner = flatten(vars(item), "", lambda held, path: count(held, path, depth - 1))[0]
+            sizes.extend(tensor.numel() for tensor in inner.values())
+
+    tensors = flatten(batch, "batch", count)[0]
+    return sum(tensor.numel() for tensor in tensors.values()) + sum(sizes)
+
+
+def as_whole(job: TraceRequest, is_reversible: bool, folder: Folder) -> Trace:
+    """A step that `is_reversible` is tried once, to measure it."""
+    bare = TraceRequest(job.model, None, job.loss_fn, job.trained, job.forward_only, job.observers)
+    whole = EagerStep(bare, autocast_types(), _UNMEASURED, float("inf"))
+    held = dict.fromkeys((*job.model.parameters(), *job.model.buffers(), *(job.trained or ())))
+    for tensor in held:
+        if not (tensor.is_cpu or tensor.device == job.device.place):
+            name = job.names().get(id(tensor), "a parameter of the optimizer")
+            raise CaptureError(
+                f"Cannot capture the step: {name} is on {tensor.device}. Move it to "
+                f"{job.device.place}."
+            )
+    tensors = [t for t in held if is_plain(t) or (isinstance(t, StoredWeight) and t.requires_grad)]
+    if is_reversible:
+        tape = SavedTensors(folder())
+        whole = _measured(whole, job, tape, [tensor for tensor in tensors if tensor.requires_grad])
+    recorder = Recorder(TraceGuard(job.model, ()), job.names(), job.forward_only, job.device)
+    with private_torch.fake_tensors():
+        args = [Handle(recorder.slot_for(whole)), (), tensors]
+        recorder.record(ops.OPAQUE_FORWARD, args, [], effect=True)
+        wanted = held if job.trained is None else set(job.trained)
+        trained = (t for t in tensors if t.requires_grad and t in wanted and not job.forward_only)
+        gradients = tuple(Gradient(t, recorder.view_of(t), None) for t in trained)
+    # The model's own tables of tensors are all that this takes for granted.
+    tables = [private_torch.own_tensors(module)[0] for module in job.model.modules()]
+    return Trace(
+        symbolic=SymbolicGraph(recorder.builder.build()),
+        slots=tuple(recorder.slots),
+        input_count=0,
+        gradients=gradients,
+        token=None,
+        extras=Structure(object),
+        tensors=tuple(tensors),
+        state=PythonState({"the model's parameters": tables}),
+    )
+
+
+def _measured(
+    whole: EagerStep, job: TraceRequest, tape: SavedTensors, weights: list[torch.Tensor]
+) -> EagerStep:
+    # Some of PyTorch, such as `torch.func.grad`, refuses to have its saved tensors taken over.
+    for used in (tape, None):
+        undo = Rollback(
+            snapshot(job), PythonState({"batch": job.batch}), generators=job.device.generators
+        )
+        supervisor = OperationTracker(used, undo, device=job.device)
+
+        def leave_out(weight: torch.Tensor, supervisor: OperationTracker = supervisor) -> None:
+            supervisor.excluded_bytes += weight.nbytes if is_plain(weight.grad) else 0  # type: ignore[arg-type]
+
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(job.device.steady())
+                for weight in weights:
+                    undo.set_aside_gradient(weight)
+                    # The plan counts the gradients apart.
+                    stack.enter_context(weight.register_post_accumulate_grad_hook(leave_out))
+                whole.run(job.batch, 1.0, supervisor)
+        except SnugfitError:
+            raise
+        except Exception as error:
+            failure = error
+            continue
+        finally:
+            undo.restore()
+        saved_bytes = used.saved_bytes if used else 0
+        usage = MemoryUsage(supervisor.cost, Cost(0.0), saved_bytes, 0, supervisor.headroom)
+        return EagerStep(whole.job, whole.autocast, usage, size_of(job.batch), used is not None)
+    raise CaptureError(
+        f"The step fails in plain PyTorch too: {summary_of(failure)}. Check the batch and the loss."
+    ) from failure

@@ -1,0 +1,58 @@
+"""Tells the kinds of trainer apart, without importing any of their libraries."""
+
+import os
+import sys
+from typing import Any, TypeVar
+
+from snugfit.errors import UsageError
+from snugfit.integrations.hugging_face import HuggingFaceIntegration
+from snugfit.integrations.lightning import LightningIntegration
+from snugfit.planner.config import MemoryOptimizationConfig
+from snugfit.planner.memory_optimizer import checked_config
+from snugfit.sizes import parse_size
+
+_T = TypeVar("_T")
+
+_INTEGRATIONS: dict[str, Any] = {
+    "transformers.trainer": HuggingFaceIntegration,
+    "lightning.pytorch": LightningIntegration,
+    "pytorch_lightning": LightningIntegration,
+}
+
+
+def set_budget(
+    trainer: _T,
+    budget: int | str | None,
+    *,
+    exact: bool = False,
+    config: MemoryOptimizationConfig | None = None,
+    scratch: str | os.PathLike[str] | None = None,
+    host_budget: int | str | None = None,
+) -> _T:
+    """Make a trainer run its training and evaluation steps within `budget`, and return it.
+
+    It takes a `transformers.Trainer` or a subclass, such as TRL's `SFTTrainer`, or Lightning's
+    `Trainer`. The other arguments are those of `TrainStep`.
+
+    Example:
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+        snugfit.set_budget(trainer, "1GiB")
+        trainer.train()
+    """
+    for given in (budget, host_budget):
+        if given is not None:
+            parse_size(given)
+    options: dict[str, Any] = {"budget": budget, "exact": exact, "config": checked_config(config)}
+    options |= {"scratch": scratch, "host_budget": host_budget}
+    for name, integration in _INTEGRATIONS.items():
+        if name in sys.modules and isinstance(trainer, sys.modules[name].Trainer):
+            if earlier := vars(trainer).get("snugfit_guest"):
+                earlier.close()
+                earlier.options = options
+            else:
+                vars(trainer)["snugfit_guest"] = integration(trainer, options)
+            return trainer
+    raise UsageError(
+        f"set_budget takes a Trainer of transformers, TRL or Lightning, not a "
+        f"{type(trainer).__name__}. In a loop of your own, use snugfit.TrainStep."
+    )

@@ -1,0 +1,1 @@
+"""The kernels that run a graph's operations, and the registry that lists them."""

@@ -1,0 +1,196 @@
+"""Kernels for convolutional networks that need a few megabytes of scratch, not a few hundred."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from snugfit.graph.costs import arithmetic
+from snugfit.graph.operations import Operation, views_in
+from snugfit.graph.symbolic_graph import varies
+from snugfit.kernels.calls import Call, Kernel, Thunk
+from snugfit.sizes import MIB
+
+_PIECE_BYTES = 8 * MIB
+_SMALLEST_POOL = 2**15
+# For each example.
+_SMALLEST_FLOPS = 2**22
+
+
+def _examples_in_a_piece(*views: torch.Tensor) -> int:
+    # PyTorch takes another kernel, with other rounding, for a batch of one.
+    return max(_PIECE_BYTES * len(views[0]) // sum(view.nbytes for view in views), 2)
+
+
+def _pieces(*tensors: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
+    count = max(len(tensors[0]) // _examples_in_a_piece(*tensors[:2]), 2)
+    return list(zip(*(tensor.tensor_split(count) for tensor in tensors), strict=True))
+
+
+def _forward_by_examples(call: Call) -> Thunk:
+    images, *rest = call.args
+    pieces = _pieces(images, call.out)
+
+    def run() -> None:
+        for piece, out in pieces:
+            out.copy_(torch.ops.aten.convolution(piece, *rest))
+
+    return run
+
+
+def _backward_by_examples(call: Call) -> Thunk:
+    gradient, images, *rest = call.args
+    for_images, *totals = call.outs
+    pieces = _pieces(gradient, images, images if for_images is None else for_images)
+
+    def run() -> None:
+        for number, (gradient_piece, piece, out) in enumerate(pieces):
+            found, *parts = torch.ops.aten.convolution_backward(gradient_piece, piece, *rest)
+            if for_images is not None:
+                out.copy_(found)
+            for total, part in zip(totals, parts, strict=True):
+                if total is not None:
+                    (total.add_ if number else total.copy_)(part)
+            del found, parts
+
+    return run
+
+
+def _stacked(strides: list[int], *batches: Any) -> Sequence[Any]:
+    """With channels last, a batch is as good as one tall image, and so is one product."""
+    turned = [None if batch is None else batch.permute(0, 2, 3, 1) for batch in batches]
+    if max(strides) > 1 or not all(batch is None or batch.is_contiguous() for batch in turned):
+        return batches
+    return [None if b is None else b.flatten(0, 1).permute(2, 0, 1)[None] for b in turned]
+
+
+def _forward_as_products(call: Call) -> Thunk:
+    """A filter of one pixel is a matrix, and a product needs no copies in oneDNN's layouts."""
+    images, weight, _, (down, across) = call.args[:4]
+    images, outs = _stacked([down, across], images, call.out)
+    matrix, pairs = weight.flatten(1), list(zip(images[..., ::down, ::across], outs, strict=True))
+
+    def run() -> None:
+        for image, out in pairs:
+            torch.mm(matrix, image.flatten(1), out=out.flatten(1))
+
+    return run
+
+
+def _backward_as_products(call: Call) -> Thunk:
+    gradient, images, weight, _, (down, across) = call.args[:5]
+    for_images, for_weight, _ = call.outs
+    gradient, images, for_images = _stacked([down, across], gradient, images, for_images)
+    matrix, is_strided = weight.flatten(1).T, down * across > 1
+
+    def run() -> None:
+        if for_images is not None and is_strided:
+            for_images.zero_()
+        for number, given in enumerate(gradient.flatten(2)):
+            if for_weight is not None:
+                image = images[number, :, ::down, ::across].flatten(1)
+                for_weight.flatten(1).addmm_(given, image.T, beta=min(number, 1))
+            if for_images is not None:
+                out = for_images[number, :, ::down, ::across]
+                if is_strided:
+                    out.copy_(torch.mm(matrix, given).view(out.shape))
+                else:
+                    torch.mm(matrix, given, out=out.flatten(1))
+
+    return run
+
+
+def _pool_channels_last(call: Call) -> Thunk:
+    """PyTorch's kernel is vectorised only over channels. It picks the same elements."""
+    images, *rest = call.args
+    pieces = _pieces(images, *call.outs)
+
+    def run() -> None:
+        for piece, *outs in pieces:
+            turned = piece.contiguous(memory_format=torch.channels_last)
+            results = torch.ops.aten.max_pool2d_with_indices.default(turned, *rest)
+            for out, result in zip(outs, results, strict=True):
+                out.copy_(result)
+            del turned, results, result
+
+    return run
+
+
+def _batch_norm_backward(call: Call) -> Thunk:
+    """PyTorch's kernel does the two sums. The input's gradient is then linear in what is known."""
+    gradient, source, weight, _, _, mean, inverse_deviation, _, _, _ = call.args
+    out, *wanted = call.outs
+    shape, count = (-1, *[1] * (source.dim() - 2)), source.numel() // source.shape[1]
+
+    def run() -> None:
+        sums = torch.ops.aten.native_batch_norm_backward(*call.args[:-1], [False, True, True])[1:]
+        scale = inverse_deviation * weight
+        slope, shift = -scale * inverse_deviation * sums[0] / count, -scale * sums[1] / count
+        torch.sub(source, mean.view(shape), out=out)
+        torch.addcmul(shift.view(shape), out, slope.view(shape), out=out)
+        out.addcmul_(gradient, scale.view(shape))
+        for target, found in zip(wanted, sums, strict=True):
+            if target is not None:
+                target.copy_(found)
+
+    return run
+
+
+KERNELS: dict[str, Kernel] = {
+    "by examples": _forward_by_examples,
+    "backward by examples": _backward_by_examples,
+    "as products": _forward_as_products,
+    "backward as products": _backward_as_products,
+    "channels last": _pool_channels_last,
+    "in two passes": _batch_norm_backward,
+}
+
+
+def alternatives(operation: Operation) -> list[str]:
+    if operation.kind == "max_pool2d_with_indices":
+        images = operation.args[0]
+        is_large = len(images.shape) == 4 and images.numel >= _SMALLEST_POOL
+        return ["channels last"] if is_large and images.is_contiguous else []
+    if operation.kind not in ("convolution", "convolution_backward", "native_batch_norm_backward"):
+        return []
+    if not _is_a_product(operation):
+        return _in_pieces(operation)
+    if operation.kind == "convolution_backward":
+        return ["backward as products"]
+    return [*["as products"] * (not varies(operation.args[0])), *_in_pieces(operation)]
+
+
+def _is_a_product(operation: Operation) -> bool:
+    if operation.kind == "convolution":
+        _, weight, bias, strides, padding, _, is_transposed, _, groups = operation.args
+    elif operation.kind == "convolution_backward":
+        _, _, weight, _, strides, padding, _, is_transposed, _, groups, _ = operation.args
+        bias = operation.outputs[2]
+    else:
+        return False
+    views = (*operation.inputs(), *views_in(operation.outputs))
+    return (
+        (weight.shape[2:], len(strides), groups) == ((1, 1), 2, 1)
+        and not (bias or is_transposed or any(padding))
+        and all(view.dtype == "float32" for view in views)
+        and all(view.is_contiguous or view.is_channels_last for view in views)
+        and arithmetic(operation) >= _SMALLEST_FLOPS * operation.args[0].shape[0] > 0
+    )
+
+
+def _in_pieces(operation: Operation) -> list[str]:
+    first, second = operation.args[:2]
+    other = operation.output if operation.kind == "convolution" else second
+    if first.nbytes + other.nbytes < 1.5 * _PIECE_BYTES:
+        return []
+    if operation.kind == "convolution":
+        # Its bits are compared with the plain kernel's, which says nothing of other sizes.
+        return ["by examples"] if first.shape[0] >= 4 and not varies(first) else []
+    # Sums over pieces would be rounded at each piece in a 16-bit type.
+    if first.dtype != "float32":
+        return []
+    if operation.kind == "convolution_backward":
+        return ["backward by examples"] if first.shape[0] >= 4 else []
+    weight, training = operation.args[2], operation.args[7]
+    usable = training and weight is not None and operation.outputs[0] is not None
+    return ["in two passes"] if usable else []

@@ -1,0 +1,134 @@
+"""The kernels that can run an operation. The plain one gives eager PyTorch's bits."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from snugfit.graph import operations as ops
+from snugfit.graph.costs import PLAIN_KERNEL
+from snugfit.graph.io_traffic import block_product
+from snugfit.graph.operations import Operation
+from snugfit.graph.values import View
+from snugfit.kernels import (
+    attention_dropout,
+    causal_attention,
+    conv_backward,
+    convolution,
+    dropout,
+    flush_denormals,
+    matmul,
+)
+from snugfit.kernels.calls import Kernel, Thunk, ordinary, writes_directly
+from snugfit.kernels.out_variants import BY_COPY, DIRECT, passes_on
+from snugfit.kernels.streamed_matmul import streamed
+from snugfit.planner.search.problem import LARGEST_HEAP_SCRATCH_BYTES
+
+_IN_PIECES: dict[str, Kernel] = {
+    ops.ADD_PRODUCT: matmul.add_product,
+    ops.PRODUCT_SUM: matmul.product_sum,
+    ops.DRAW_BITS: dropout.draw_bits,
+    ops.ATTENTION: attention_dropout.forward,
+    ops.ATTENTION_BACKWARD: attention_dropout.backward,
+}
+_OWN = DIRECT | BY_COPY | _IN_PIECES
+_ALTERNATIVES = (
+    matmul.KERNELS
+    | convolution.KERNELS
+    | conv_backward.KERNELS
+    | causal_attention.KERNELS
+    | dropout.KERNELS
+)
+NAMES = frozenset({PLAIN_KERNEL, *_ALTERNATIVES})
+_PRODUCTS = ("mm", "addmm", "bmm", "add_product", "product_sum")
+
+
+def alternatives(operation: Operation) -> list[str]:
+    """Kernels that agree with the plain one to rounding, and may be faster or smaller."""
+    families = (matmul, conv_backward, convolution, causal_attention, dropout)
+    return [name for family in families for name in family.alternatives(operation)]
+
+
+def kernel_named(operation: Operation, name: str) -> Kernel:
+    if operation.name == ops.STREAMED:
+        return partial(streamed, kernel_named(block_product(operation), name))
+    if name == PLAIN_KERNEL:
+        return _OWN.get(operation.name, ordinary)
+    return _ALTERNATIVES[name]
+
+
+def as_run(operation: Operation, thunk: Thunk, is_exact: bool) -> Thunk:
+    """A prepared kernel as a step runs it."""
+    is_flushed = not is_exact and flush_denormals.is_worthwhile(operation)
+    return flush_denormals.flushing(thunk) if is_flushed else thunk
+
+
+def follows_operands(operation: Operation, name: str) -> bool:
+    """Whether the prepared kernel still works once its tensors are given other shapes in place."""
+    is_ordinary = operation.name not in _OWN and operation.name.partition(".")[0] != "snugfit"
+    return name == PLAIN_KERNEL and (is_ordinary or passes_on(operation))
+
+
+def leanest(operation: Operation, names: list[str]) -> str:
+    """Of these kernels, the one that needs the least scratch."""
+    # One must first be held against the plain kernel's bits, and the other only saves time.
+    names = [name for name in names if name not in ("as products", "channels last")] or names
+    return names[0] if operation.kind in _PRODUCTS else names[-1]
+
+
+def is_outdone(operation: Operation, names: list[str]) -> bool:
+    """Whether the plain kernel needs too much scratch, beside these, to be worth a trial."""
+    most_bytes = LARGEST_HEAP_SCRATCH_BYTES * (1 if "backward by examples" in names else 1.5)
+    is_hungry = least_scratch_bytes(operation, PLAIN_KERNEL) > most_bytes
+    return is_hungry and bool(names) and not must_match_bits(operation)
+
+
+def must_match_bits(operation: Operation) -> bool:
+    """Whether an alternative may be used only if it gives the plain kernel's very bits.
+
+    Deep convolutional networks amplify a rounding in the forward pass: it flips a ReLU, and the
+    gradients then differ by far more than a rounding.
+    """
+    return operation.kind == "convolution"
+
+
+def least_scratch_bytes(operation: Operation, kernel: str) -> int:
+    """What to allow for, even if less is measured.
+
+    A convolution copies each operand into a layout of its own. Whether one copy reuses another's
+    memory depends on the state of the heap, so a measurement can be lucky.
+    """
+    copies_all = kernel == PLAIN_KERNEL and operation.kind.startswith("convolution")
+    return guess_scratch_bytes(operation, kernel) if copies_all else 0
+
+
+def certain_scratch_bytes(operation: Operation, kernel: str) -> int:
+    """What a kernel is sure to allocate: its results, if it cannot write them in place."""
+    guess_bytes = guess_scratch_bytes(operation, kernel)
+    if _works_in_pieces(operation, kernel):
+        return guess_bytes // 3
+    made = _total_bytes(ops.views_in(operation.outputs))
+    return max(min(made, guess_bytes), least_scratch_bytes(operation, kernel))
+
+
+def guess_scratch_bytes(operation: Operation, kernel: str) -> int:
+    """A generous figure, for a kernel that cannot be measured."""
+    made = _total_bytes(ops.views_in(operation.outputs))
+    copies = 2 * made + _total_bytes(operation.inputs())
+    if _works_in_pieces(operation, kernel):
+        return min(copies, LARGEST_HEAP_SCRATCH_BYTES)
+    if operation.name in BY_COPY:
+        return copies
+    return 0 if operation.name in DIRECT or writes_directly(operation) else copies
+
+
+def copies_results(operation: Operation) -> bool:
+    """Whether its plain kernel allocates them, and they are then copied to the arena."""
+    return operation.name not in DIRECT | _IN_PIECES and not writes_directly(operation)
+
+
+def _works_in_pieces(operation: Operation, kernel: str) -> bool:
+    is_lean = kernel != PLAIN_KERNEL and kernel not in causal_attention.KERNELS
+    return is_lean or operation.kind in _PRODUCTS or operation.name in _IN_PIECES
+
+
+def _total_bytes(views: Iterable[View]) -> int:
+    return sum(int(view.nbytes) for view in views)

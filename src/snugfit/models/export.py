@@ -1,0 +1,268 @@
+"""Writes a result that plain transformers and PEFT open: an adapter or a whole model, sealed."""
+
+import copy
+import json
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+
+from snugfit import system
+from snugfit.errors import BudgetError, StorageError, UsageError
+from snugfit.models import loading, merging, model_files, quantized_files, saving, stop_tokens
+from snugfit.models.adapters import WEIGHTS_NAME as ADAPTER_WEIGHTS_NAME
+from snugfit.models.manifests import BaseFingerprint, Manifest, write_manifest
+from snugfit.models.model_files import Source
+from snugfit.models.model_reference import ModelReference
+from snugfit.models.tasks import Task
+from snugfit.paths import ADAPTER_NAME, GENERATION_NAME, MANIFEST_NAME
+from snugfit.sizes import MIB, format_size, round_up
+from snugfit.weights.safetensors_io import Computed, in_pieces, write_tensors
+from snugfit.weights.stored_weight import NEW_MARK, packed_of
+
+TokenizerFiles = Mapping[Path, bytes]
+"""Compressed, for a tokenizer takes many times the memory of its files."""
+
+_MARGIN_BYTES = 24 * MIB
+_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
+
+
+def pack_tokenizer(tokenizer: Any, source: Source) -> TokenizerFiles:
+    with _temporary_folder() as folder:
+        tokenizer.save_pretrained(folder)
+        # transformers no longer writes it, and converters to other formats still read it.
+        if original := model_files.file_of(source, "tokenizer.model", fetch=False):
+            shutil.copyfile(original, Path(folder, original.name))
+        paths = filter(Path.is_file, Path(folder).rglob("*"))
+        return {path.relative_to(folder): zlib.compress(path.read_bytes(), 1) for path in paths}
+
+
+def pack_processor(source: Source) -> TokenizerFiles:
+    """The settings that prepare images or sound, if the model has any."""
+    with model_files.opening(source, "processor"):
+        paths = filter(
+            None, (model_files.file_of(source, name, fetch=True) for name in _PROCESSORS)
+        )
+        return {Path(path.name): zlib.compress(path.read_bytes(), 1) for path in paths}
+
+
+def pack_image_processor(processor: Any) -> TokenizerFiles:
+    return {Path(_PROCESSORS[0]): zlib.compress(processor.to_json_string().encode(), 1)}
+
+
+@contextmanager
+def _temporary_folder() -> Iterator[str]:
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            yield folder
+    except Exception as error:
+        # The tokenizers library reports a full disk with a bare Exception.
+        raise StorageError(
+            f"Cannot write the tokenizer to the temporary folder: {error}. "
+            "Make room, or set TMPDIR."
+        ) from error
+
+
+def write_result(
+    folder: Path,
+    model: Any,
+    tokenizer_files: TokenizerFiles,
+    manifest: Manifest,
+    tensors: Mapping[str, torch.Tensor | Computed] | None,
+) -> None:
+    """Fills an empty folder. With no `tensors` it is a template, which lacks only the weights."""
+    is_adapter = isinstance(model, peft.PeftModel)
+    if tensors is not None:
+        write_tensors(
+            folder / (ADAPTER_WEIGHTS_NAME if is_adapter else saving.WEIGHTS_NAME), tensors
+        )
+    if stop_tokens.add_stops(model, manifest.usage) and is_adapter:
+        model.generation_config.to_json_file(folder / GENERATION_NAME)
+    if is_adapter:
+        assert manifest.base is not None
+        config = copy.copy(model.active_peft_config)
+        # Even a quantized one, which PEFT refuses: on any other, its results would be wrong.
+        config.base_model_name_or_path, config.revision = manifest.base.name, manifest.base.revision
+        config.inference_mode = True
+        if (
+            config.task_type is None
+            and model.can_generate()
+            and model_files.is_causal(model.config)
+        ):
+            config.task_type = "CAUSAL_LM"
+        for name, setting in vars(config).items():
+            if isinstance(setting, set):
+                setattr(config, name, sorted(setting))
+        config.save_pretrained(folder)
+    else:
+        saving.save_configuration(model, folder)
+    for path, packed in tokenizer_files.items():
+        (folder / path).parent.mkdir(exist_ok=True)
+        (folder / path).write_bytes(zlib.decompress(packed))
+    write_manifest(folder, manifest if is_adapter else replace(manifest, base=None))
+
+
+def names_base(folder: Path, base: BaseFingerprint) -> bool:
+    """Whether the whole result in the folder sends plain PEFT to that base."""
+    config = json.loads((folder / ADAPTER_NAME).read_bytes())
+    return Source(config["base_model_name_or_path"], config.get("revision")) == base.source
+
+
+def result_tensors(model: Any) -> Mapping[str, torch.Tensor]:
+    """Under the names that PEFT or transformers expects."""
+    if not isinstance(model, peft.PeftModel):
+        return saving.as_saved(model, model.state_dict(keep_vars=True))
+    # Left to itself, PEFT would ask the hub whether the vocabulary has changed.
+    with_embeddings = any(getattr(p, NEW_MARK, None) is False for p in model.parameters())
+    found: dict[str, torch.Tensor] = peft.get_peft_model_state_dict(
+        model, save_embedding_layers=with_embeddings
+    )
+    return found
+
+
+def original_base(reference: ModelReference) -> Source:
+    """The model that an adapter's quantized base was made from."""
+    model_files.load_config(reference.whole)
+    if reference.adapter is None:
+        raise UsageError(f"{reference.name} has no adapter. Leave out --original-base.")
+    model_files.weight_files(reference.whole, fetch=True)
+    if not model_files.is_quantized(reference.whole):
+        raise UsageError(
+            f"The base of {reference.name} is not quantized, so it is the original. Leave out "
+            "--original-base."
+        )
+    if (origin := quantized_files.origin_of(reference.whole)) is None:
+        raise UsageError(
+            f"{reference.whole.name} does not say which model it was made from. Use --format "
+            "merged in place of --original-base."
+        )
+    if Path(origin.name).is_absolute() and not Path(origin.name).exists():
+        raise UsageError(
+            f"The original base of {reference.name}, {origin.name}, is no longer there. Put it "
+            "back, or use --format merged in place of --original-base."
+        )
+    return origin
+
+
+def export(
+    reference: ModelReference,
+    folder: Path,
+    merge: bool,
+    dtype: torch.dtype,
+    budget_bytes: int | None,
+    for_base: Source | None = None,
+) -> int:
+    """Fills an empty folder, and returns the bytes of the weights.
+
+    An adapter names the base that it was trained on, unless it is to be `for_base`.
+    """
+    # It says what is wrong with a name that stands for nothing.
+    model_files.load_config(reference.whole)
+    if not merge and reference.adapter is None:
+        raise UsageError(f"{reference.name} has no adapter. Use --format merged.")
+    source = reference.tokenizer
+    tokenizer_files = dict(pack_processor(source))
+    if model_files.has_tokenizer(source) or not tokenizer_files:
+        tokenizer_files |= pack_tokenizer(model_files.load_tokenizer(source), source)
+    system.trim_heap()
+    model, manifest, most_bytes = loading.open_reference(reference), reference.manifest, 0
+    tensors: dict[str, torch.Tensor | Computed]
+    if merge and reference.adapter:
+        model, replacements, most_bytes = merging.merged(model)
+        tensors = _untied(model, replacements)
+    else:
+        tensors = dict(result_tensors(model))
+    if merge:
+        model.config.dtype = dtype
+    else:
+        manifest = replace(
+            manifest, base=BaseFingerprint.of(model_files.pinned(for_base or reference.whole))
+        )
+    tensors = {name: _converted(name, tensor, dtype) for name, tensor in tensors.items()}
+    nbytes = sum((t.like if isinstance(t, Computed) else t).nbytes for t in tensors.values())
+    # One that is packed as its transpose is unpacked whole, and then turned.
+    turned = (p for p in model.parameters() if merge and packed_of(p) and not p.is_contiguous())
+    _require_memory(max([most_bytes, *(2 * p.nbytes for p in turned)]), budget_bytes)
+    if (free_bytes := shutil.disk_usage(folder).free) < nbytes:
+        raise UsageError(
+            f"The export needs {format_size(nbytes)}, but its disk has only "
+            f"{format_size(free_bytes)} free. Make room, or choose another --out."
+        )
+    write_result(folder, model, tokenizer_files, manifest, tensors)
+    return nbytes
+
+
+def how_to_open(folder: str, is_whole: bool, dtype: str, base: Source, task: Task) -> str:
+    if not is_whole and model_files.is_quantized(base):
+        return (
+            f"  snugfit.load({folder!r})\nIt was trained on the quantized model {base.name}, and "
+            "needs that. Plain PEFT cannot open it. For other tools, `snugfit export --format "
+            "merged` gives the same results, and `snugfit export --original-base` an adapter for "
+            "the unquantized model, on which they differ."
+        )
+    if task.labels and not is_whole:
+        return (
+            f"  snugfit.load({folder!r})\nPlain PEFT opens it on a base with "
+            f"num_labels={len(task.labels)}, and the labels' names are in {MANIFEST_NAME}. "
+            "`snugfit export --format merged` makes a model that has them."
+        )
+    opener = (
+        f"transformers.{task.class_name}"
+        if is_whole
+        else f"peft.{task.class_name.replace('Auto', 'AutoPeft')}"
+    )
+    text = f"  {opener}.from_pretrained({folder!r}, dtype={dtype!r})"
+    if not is_whole and Path(folder, GENERATION_NAME).exists():
+        text += (
+            "\nPEFT stops only where the base does, so give `generate` this as well:\n"
+            f"  generation_config=transformers.GenerationConfig.from_pretrained({folder!r})"
+        )
+    return text
+
+
+def _untied(model: Any, replacements: Mapping[str, Computed]) -> dict[str, torch.Tensor | Computed]:
+    """An adapter on one of two tied weights makes them differ."""
+    tensors = model.state_dict(keep_vars=True)
+    for target, origin in list(model.all_tied_weights_keys.items()):
+        if replacements.keys() & {target, origin} or tensors.get(target) is not tensors.get(origin):
+            model.config.tie_word_embeddings = False
+            model.config.get_text_config().tie_word_embeddings = False
+            model.all_tied_weights_keys = {}
+    names = saving.saved_names(model, tensors)
+    return {saved: replacements.get(name, tensors[name]) for saved, name in names.items()}
+
+
+def _converted(
+    name: str, tensor: torch.Tensor | Computed, dtype: torch.dtype
+) -> torch.Tensor | Computed:
+    given = tensor if isinstance(tensor, Computed) else Computed(tensor, partial(in_pieces, tensor))
+    if not given.like.is_floating_point():
+        return tensor
+
+    def pieces() -> Iterator[torch.Tensor]:
+        for piece in given.pieces():
+            narrow = piece.to(dtype)
+            if dtype is torch.float16 and narrow.isinf().sum() > piece.isinf().sum():
+                raise UsageError(f"{name} has numbers too large for float16. Use --dtype bfloat16.")
+            yield narrow
+
+    return Computed(torch.empty_like(given.like, dtype=dtype, device="meta"), pieces)
+
+
+def _require_memory(coming_bytes: int, budget_bytes: int | None) -> None:
+    needed_bytes = max(system.high_water_bytes(), system.resident_bytes() + coming_bytes)
+    if budget_bytes is not None and needed_bytes + _MARGIN_BYTES // 2 > budget_bytes:
+        minimum = round_up(needed_bytes + _MARGIN_BYTES, MIB)
+        raise BudgetError(
+            f"A budget of {format_size(budget_bytes)} is too small: this export needs at least "
+            f"{format_size(minimum)}.\nTry --budget {minimum // MIB}MiB.",
+            minimum,
+        )

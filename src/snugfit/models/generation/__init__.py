@@ -1,0 +1,1 @@
+"""Generates text a token at a time, within a budget."""

@@ -1,0 +1,213 @@
+"""Generates tokens from a causal language model on `EvalStep`, and so within a budget.
+
+There are two graphs: one reads the prompt a chunk at a time, and one makes each further token.
+"""
+
+import inspect
+import math
+import os
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from snugfit.devices.interface import Device
+from snugfit.devices.registry import device_of
+from snugfit.errors import CaptureError, NonFiniteError, SnugfitWarning
+from snugfit.graph import operations as ops
+from snugfit.models.generation import kv_cache
+from snugfit.models.generation.kv_cache import KeyValues
+from snugfit.models.model_files import longest_input
+from snugfit.sizes import MIB, parse_size, round_up
+from snugfit.step.eval_step import EvalStep
+from snugfit.tracing.model_call import computing_in, evaluating
+from snugfit.tracing.pytree import moved_to
+from snugfit.tracing.tracer import TraceRequest, trace
+
+_CHUNK_TOKENS = 64
+_PROBE_TOKENS, _TOLERANCE, _NARROW_TOLERANCE = 8, 3e-3, 0.3
+# Three traces, their plans and an arena.
+_PLANNING_BYTES = 192 * MIB
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """A temperature of 0 takes the likeliest token."""
+
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+
+    def choose(self, logits: torch.Tensor, generator: torch.Generator) -> int:
+        if logits.isnan().any():
+            raise NonFiniteError("The model's scores are NaN. Check its weights and --precision.")
+        if not self.temperature:
+            return int(logits.argmax())
+        scores, tokens = logits.cpu().double().sort(descending=True, stable=True)
+        chances = ((scores[: self.top_k] - scores[0]) / self.temperature).softmax(0)
+        chances[1:][chances.cumsum(0)[:-1] >= self.top_p] = 0
+        return int(tokens[torch.multinomial(chances, 1, generator=generator)])
+
+
+class _Forward:
+    """The function that is planned. With no `layers` there is no cache."""
+
+    def __init__(self, model: Any, length: int, precision: str, cached: bool) -> None:
+        base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self.accepted = frozenset(inspect.signature(base.forward).parameters)
+        if base is not model and model.active_peft_config.is_prompt_learning:
+            # A learned prompt goes before the tokens on every call, and shifts their scores.
+            self.accepted = frozenset()
+        # transformers has renamed it.
+        self.cache_name = "cache" if "cache" in self.accepted else "past_key_values"
+        config = model.config.get_text_config(decoder=True)
+        shared = getattr(config, "num_kv_shared_layers", 0)
+        self.layers = config.num_hidden_layers - shared if cached else 0
+        self.last_position = (longest_input(config) or length) - 1
+        self.length, self.precision = length, precision
+        self.held: KeyValues = []
+
+    def __call__(self, model: Any, batch: Any) -> tuple[torch.Tensor, KeyValues]:
+        ids, start, last = batch
+        positions = start + torch.arange(ids.shape[1], device=ids.device)
+        options: dict[str, Any] = {"use_cache": bool(self.layers)}
+        if self.layers:
+            cache = kv_cache.cache_for(self.held, self.layers, positions, self.length)
+            seen = torch.arange(self.length, device=ids.device) <= positions[-1]
+            options |= {self.cache_name: cache, "attention_mask": seen[None].long()}
+            if "position_ids" in self.accepted:
+                # The padding of a last chunk may lie beyond the model's last position.
+                options["position_ids"] = positions.clamp(max=self.last_position)[None]
+        if "logits_to_keep" in self.accepted:
+            options["logits_to_keep"] = last
+        with computing_in(self.precision, ids.device):
+            logits = model(input_ids=ids, **options).logits[0]
+        if "logits_to_keep" not in options:
+            logits = logits.index_select(0, last + len(logits) - ids.shape[1])
+        return logits[0].float(), kv_cache.made_by(cache) if self.layers else []
+
+
+def _batch(ids: Sequence[int], start: int, width: int) -> tuple[torch.Tensor, ...]:
+    """Padding follows the tokens, where they never look."""
+    padded = torch.tensor([[*ids, *[0] * (width - len(ids))]])
+    return padded, torch.tensor(start), torch.tensor([len(ids) - 1])
+
+
+class Generation:
+    """For a prompt and its continuation of up to `tokens` in all. It plans when it is made.
+
+    The cache is checked on the `probe`: a few tokens of ordinary text, on which rounding is tame.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokens: int,
+        probe: Sequence[int],
+        budget: str | None,
+        precision: str = "float32",
+        scratch: str | os.PathLike[str] | None = None,
+        host_budget: str | None = None,
+    ) -> None:
+        self._model, self._budget, self._scratch = model, budget, scratch
+        self._device, self._host_budget = device_of(model), host_budget
+        self._use(_Forward(model, round_up(tokens, _CHUNK_TOKENS), precision, cached=True))
+        if reason := self._try_the_cache(list(probe[:_PROBE_TOKENS])):
+            warnings.warn(
+                f"This model cannot use a key-value cache of fixed size ({reason}), so each token "
+                "reads the whole text again.",
+                SnugfitWarning,
+                stacklevel=2,
+            )
+            self._use(_Forward(model, tokens, precision, cached=False))
+        self._plan()
+
+    def _use(self, forward: _Forward) -> None:
+        self._forward, self._step = forward, self._step_for(forward)
+
+    def _step_for(self, forward: _Forward) -> EvalStep:
+        return EvalStep(
+            self._model,
+            budget=self._budget,
+            fn=forward,
+            scratch=self._scratch,
+            dynamic=False,
+            host_budget=self._host_budget,
+        )
+
+    def _plan(self) -> None:
+        for width in (_CHUNK_TOKENS, 1) if self._forward.layers else (self._forward.length,):
+            self._step.plan(_batch([0], 0, width))
+
+    def _try_the_cache(self, text: list[int]) -> str | None:
+        """Why the model cannot use it, if it cannot."""
+        forward, model = self._forward, self._model
+        if forward.cache_name not in forward.accepted:
+            return "it is recurrent, or has a learned prompt"
+        try:
+            likes = self._shapes(model)
+            room_bytes = spare_bytes(self._budget, self._device)
+            forward.held = kv_cache.allocate(likes, room_bytes, self._scratch, self._device)
+            self._plan()
+        except CaptureError as error:
+            return str(error).removeprefix("Cannot capture the step: ").splitlines()[0].rstrip(".")
+        # Some models take the newest token to be the last in the cache, and then mask wrongly.
+        self._read(text[:-1], 0)
+        found = self._read(text, len(text) - 1)
+        plain = _Forward(model, len(text), forward.precision, cached=False)
+        wanted, _ = self._step_for(plain)(_batch(text, 0, len(text)))
+        tolerance = _TOLERANCE if forward.precision == "float32" else _NARROW_TOLERANCE
+        is_wrong = (found - wanted).std() > tolerance * wanted.std()
+        return "its results with one differ" if is_wrong else None
+
+    def _shapes(self, model: Any) -> list[torch.Tensor]:
+        with evaluating(model):
+            batch = moved_to(self._device.place, _batch([0], 0, 1))
+            traced = trace(TraceRequest(model, batch, self._forward, forward_only=True))
+        results = [op.args[1] for op in traced.symbolic.graph.operations if op.name == ops.RESULT]
+        return [
+            torch.empty(
+                (*view.shape[:2], self._forward.length, view.shape[3]),
+                dtype=getattr(torch, view.dtype),
+                device="meta",
+            )
+            for view in results[1:]
+        ]
+
+    def tokens(
+        self,
+        prompt: Sequence[int],
+        count: int,
+        stops: Collection[int],
+        sampling: Sampling,
+        generator: torch.Generator,
+    ) -> Iterator[int]:
+        """Up to `count` more. The one that stops them is not given."""
+        text, done = list(prompt), 0
+        for _ in range(count):
+            logits, done = self._read(text, done), len(text)
+            if (token := sampling.choose(logits, generator)) in stops:
+                return
+            text.append(token)
+            yield token
+
+    def _read(self, text: list[int], done: int) -> torch.Tensor:
+        """The scores of the next token, where the cache holds the first `done` already."""
+        forward, logits = self._forward, torch.empty(0)
+        width = 1 if done else _CHUNK_TOKENS
+        if not forward.layers:
+            done, width = 0, forward.length
+        for start in range(done, len(text), width):
+            logits, made = self._step(_batch(text[start : start + width], start, width))
+            kv_cache.store(forward.held, made, start)
+        return logits
+
+
+def spare_bytes(budget: str | None, device: Device) -> float:
+    """What may be filled before planning. With no budget, half of what is available."""
+    limit = math.inf if budget is None else parse_size(budget)
+    if limit == "min":
+        return 0
+    return min(limit - device.held_bytes() - _PLANNING_BYTES, device.available_bytes() / 2)

@@ -1,0 +1,97 @@
+"""A key-value cache of fixed size, so that one graph serves every position.
+
+A step only reads the cache, and returns the keys and values that it made. So the planner may page
+the cache like any frozen weight.
+"""
+
+import os
+from typing import Any
+
+import torch
+from transformers.cache_utils import Cache, CacheLayerMixin
+
+from snugfit.devices.cuda import CudaDevice
+from snugfit.devices.interface import Device
+from snugfit.weights import scratch
+from snugfit.weights.pinned_file import PinnedFile
+
+KeyValues = list[tuple[torch.Tensor, torch.Tensor]]
+
+
+class _Layer(CacheLayerMixin):
+    """Sees the `held` keys and values, with this step's at `positions`. Masks do any sliding."""
+
+    is_compileable, is_sliding = True, False
+
+    def __init__(self, held: Any, positions: torch.Tensor, length: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._held, self._positions, self._length = held, positions, length
+        self.made: KeyValues = []
+        self.is_initialized = True
+
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        """Nothing is allocated here."""
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        made = (key_states, value_states)
+        self.made.append(made)
+        held = self._held or [t.new_zeros((*t.shape[:2], self._length, t.shape[3])) for t in made]
+        keys, values = (
+            old.index_copy(2, self._positions, new) for old, new in zip(held, made, strict=True)
+        )
+        self.keys, self.values = keys, values
+        return keys, values
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self._length, 0
+
+    def get_seq_length(self) -> Any:
+        return self._positions[0]
+
+    def get_max_length(self) -> int:
+        return self._length
+
+    get_max_cache_shape = get_max_length
+
+
+def cache_for(held: KeyValues, layers: int, positions: torch.Tensor, length: int) -> Any:
+    """With nothing `held`, the cache is all zeros: that serves to find its shapes."""
+    pairs = (held[number] if held else None for number in range(layers))
+    return Cache(layers=[_Layer(pair, positions, length) for pair in pairs])
+
+
+def made_by(cache: Any) -> KeyValues:
+    """Raises ValueError if the model did not use the cache as plain attention does."""
+    if any(len(layer.made) != 1 for layer in cache.layers):
+        raise ValueError("not every layer keeps one key and one value for each token")
+    return [layer.made[0] for layer in cache.layers]
+
+
+def allocate(
+    likes: list[torch.Tensor],
+    room_bytes: float,
+    folder: str | os.PathLike[str] | None,
+    device: Device,
+) -> KeyValues:
+    """Zeros like each key and value in turn: paged, if they need more than the room."""
+    nbytes = sum(scratch.space_for(like.nbytes) for like in likes)
+    if nbytes <= room_bytes:
+        tensors = [torch.zeros_like(like, device=device.place) for like in likes]
+    else:
+        mapping: scratch.Home = (
+            PinnedFile(device, nbytes)
+            if isinstance(device, CudaDevice)
+            else scratch.Mapping(scratch.scratch_folder(folder), nbytes)
+        )
+        tensors = [mapping.take(like.nbytes).view(like.dtype).view(like.shape) for like in likes]
+    return list(zip(tensors[::2], tensors[1::2], strict=True))
+
+
+def store(held: KeyValues, made: KeyValues, start: int) -> None:
+    for pair, fresh in zip(held, made, strict=True):
+        for old, new in zip(pair, fresh, strict=True):
+            old[:, :, start : start + new.shape[2]] = new
+        # Writing to a paged cache brings in the pages around the place.
+        scratch.release()

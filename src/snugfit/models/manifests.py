@@ -1,0 +1,155 @@
+"""The record beside a result: which base it belongs to, and the checksum of each of its files."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from types import NoneType
+from typing import Any, get_args
+
+from snugfit.checkpoint import versioned_json
+from snugfit.errors import ContractError, DamageError
+from snugfit.models import model_files
+from snugfit.models.model_files import Source
+from snugfit.models.quantized_files import origin_of
+from snugfit.names import WRITING, TaskName
+from snugfit.paths import MANIFEST_NAME
+from snugfit.weights.fingerprints import digest_of, listed
+from snugfit.weights.safetensors_io import open_tensors
+
+FORMAT = versioned_json.JsonFormat("snugfit result", 1)
+_USAGE: dict[str, Any] = {
+    **dict.fromkeys(["layout", "precision", "task"], str | None),
+    **dict.fromkeys(["max_length", "pad_id"], int | None),
+    **dict.fromkeys(["labels", "stops"], list),
+    "template_options": dict,
+    "spread": int | float,
+}
+
+# These say nothing of what a model computes.
+_INCIDENTAL = {"transformers_version", "use_cache", "dtype", "torch_dtype", "architectures"}
+
+
+@dataclass(frozen=True)
+class BaseFingerprint:
+    """A model as its files have it. `tensors` are digests: of whole files, if they are pickles.
+
+    A quantized one has the `origin` that it was made from, if that is known.
+    """
+
+    name: str
+    revision: str | None
+    config: Mapping[str, Any]
+    tensors: Mapping[str, str]
+    origin: Source | None = None
+
+    @classmethod
+    def of(cls, source: Source) -> "BaseFingerprint":
+        """Reads every weight, a piece at a time."""
+        config = _essential(model_files.raw_config(source))
+        tensors = {
+            name: digest_of(stored, stored.dtype)
+            for path in model_files.weight_files(source, fetch=True)
+            for name, stored in open_tensors(path).items()
+        }
+        if not tensors:
+            pickled = model_files.weight_files(source, fetch=True, single="pytorch_model.bin")
+            tensors = {
+                path.name: versioned_json.describe_file(path)["checksum"] for path in pickled
+            }
+        origin = origin_of(source) if model_files.is_quantized(source) else None
+        return cls(source.name, source.revision, config, tensors, origin)
+
+    @property
+    def source(self) -> Source:
+        return Source(self.name, self.revision)
+
+    def require(self, source: Source, result: str) -> None:
+        found = BaseFingerprint.of(source)
+        if lines := [*config_differences(self.config, found.config), *self._differences(found)]:
+            raise ContractError(
+                f"{source.name} is not the model that {result} was trained on:\n{listed(lines)}"
+                f"It was trained on {self.name}, as that was then. Name a copy of that with --base."
+            )
+
+    def _differences(self, found: "BaseFingerprint") -> Iterator[str]:
+        for name, digest in self.tensors.items():
+            if found.tensors.get(name) != digest:
+                yield f"{name} {'has other values' if name in found.tensors else 'is missing'}"
+
+
+def config_differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    """With defaults filled in, so that saving a model again changes nothing."""
+    if then != now:
+        then, now = (_essential(model_files.with_defaults(config)) for config in (then, now))
+    for key in sorted(then.keys() | now.keys()):
+        if then.get(key) != now.get(key):
+            yield f"{key} is {now.get(key)!r} in its configuration, and was {then.get(key)!r}"
+
+
+def _essential(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in config.items() if k not in _INCIDENTAL and not k.startswith("_")}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A whole model has no `base`. `usage` says how its data was read, to read more alike."""
+
+    base: BaseFingerprint | None = None
+    step: int | None = None
+    usage: Mapping[str, Any] = field(default_factory=dict)
+    files: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Covers all that the folder holds, and flushes that."""
+    files = {}
+    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+        files[path.relative_to(folder).as_posix()] = versioned_json.describe_file(path)
+        versioned_json.flush(path)
+    FORMAT.write(folder / MANIFEST_NAME, asdict(manifest) | {"files": files}, indent=1)
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    path = folder / MANIFEST_NAME
+    if not path.exists():
+        return None
+    record = FORMAT.read(path)
+    with versioned_json.understanding(path):
+        if outside := [name for name in record["files"] if not versioned_json.is_inside(name)]:
+            raise DamageError(f"{path} names {outside[0]!r}, which is outside its folder")
+        base = None
+        if found := record["base"]:
+            source, parts = Source.from_record(found), (found["config"], found["tensors"])
+            origin = found.get("origin") and Source.from_record(found["origin"])
+            base = BaseFingerprint(
+                source.name, source.revision, dict(parts[0]), dict(parts[1]), origin
+            )
+        step = None if record["step"] is None else int(record["step"])
+        files = {
+            name: {"bytes": int(f["bytes"]), "checksum": f["checksum"]}
+            for name, f in record["files"].items()
+        }
+        return Manifest(base, step, _checked(dict(record["usage"])), files)
+
+
+def _checked(usage: dict[str, Any]) -> dict[str, Any]:
+    for key, given in usage.items():
+        kinds = (str, NoneType) if key.endswith("_field") else _USAGE.get(key, object)
+        if not isinstance(given, kinds) or (key in _USAGE and isinstance(given, bool)):
+            raise TypeError(f"its {key} is {given!r}")
+    if labels := usage.get("labels"):
+        is_task = usage["task"] in get_args(TaskName) and usage["task"] not in WRITING
+        if not (is_task and "pad_id" in usage and all(isinstance(name, str) for name in labels)):
+            raise ValueError("its task and labels are not a classifier's")
+    return usage
+
+
+def damage_in(folder: Path, manifest: Manifest) -> dict[str, str]:
+    """What is wrong with each file, by its name."""
+    found = {}
+    for name, described in manifest.files.items():
+        try:
+            versioned_json.check_file(folder / name, described)
+        except DamageError as error:
+            found[name] = str(error)
+    return found

@@ -1,0 +1,86 @@
+"""The tokens that end a model's generation, and those of its marks that it cannot yet write."""
+
+import json
+from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassFieldValidationError
+from torch.nn import functional as F
+
+from snugfit.models import model_files
+from snugfit.models.model_files import Source
+from snugfit.paths import GENERATION_NAME
+
+# Rows that training never told apart stay nearly the same, or nearly nothing.
+_LEAST_DISTANCE, _LEAST_NORM_SHARE = 0.1, 0.01
+_COMPARED_ROWS = 256
+
+
+def listed(ids: Any) -> list[int]:
+    """A configuration has one, several or none."""
+    return [n for n in (ids if isinstance(ids, list | tuple) else [ids]) if type(n) is int]
+
+
+def stops_of(source: Source, config: Any) -> set[int]:
+    with model_files.opening(source, "generation settings"):
+        path = model_files.file_of(source, GENERATION_NAME, fetch=True)
+        own = json.loads(path.read_bytes()).get("eos_token_id") if path else None
+    return set(listed(own) or listed(getattr(config.get_text_config(), "eos_token_id", None)))
+
+
+def add_stops(model: Any, usage: Mapping[str, Any]) -> bool:
+    """Those that a run taught beside its base's own. False if there are none."""
+    stops, settings = listed(usage.get("stops")), getattr(model, "generation_config", None)
+    if not stops or settings is None:
+        return False
+    settings.eos_token_id = list(dict.fromkeys([*listed(settings.eos_token_id), *stops]))
+    # Some tools read the model's configuration alone. A few of those can hold only one token.
+    with suppress(StrictDataclassFieldValidationError):
+        model.config.get_text_config().eos_token_id = settings.eos_token_id
+    return True
+
+
+def untrained(head: torch.Tensor, marks: Sequence[int], reserved: Sequence[int]) -> list[int]:
+    """Those of the `marks` whose rows of the output head cannot be told from a `reserved` token's.
+
+    No hidden state gives one of those a higher score than its twins, so an adapter on the layers
+    before the head cannot teach it. The head's last rows, which often pad it, count as reserved.
+    """
+    count = len(head)
+    others = [
+        *[n for n in reserved if n < count][-_COMPARED_ROWS:],
+        *range(max(count - 8, 0), count),
+    ]
+    usual = list(range(0, count, max(count // _COMPARED_ROWS, 1)))
+    own, rest, ordinary = (_rows(head, ids) for ids in (marks, others, usual))
+    norms, typical = own.norm(dim=1), ordinary.norm(dim=1).median()
+    distances = torch.cdist(own, rest, compute_mode="donot_use_mm_for_euclid_dist")
+    distances[torch.tensor(marks)[:, None] == torch.tensor(others)] = torch.inf
+    is_alike = distances.amin(1) <= _LEAST_DISTANCE * typical
+    is_empty = norms <= _LEAST_NORM_SHARE * typical
+    return [mark for mark, is_lost in zip(marks, is_alike | is_empty, strict=True) if is_lost]
+
+
+def start_like(adapted_head: Any, ends: Sequence[int], known: Set[int]) -> None:
+    """Sets a new LoRA on the output head so that `ends` score as a `known` stop does.
+
+    The model then brings to them what it knows of where a text may end.
+    Each of them takes one of the adapter's ranks, and no other token's score changes.
+    """
+    table = adapted_head.get_base_layer().weight
+    if not (ends and known and min(known) < len(table)):
+        return
+    (down,), (up,) = adapted_head.lora_A.values(), adapted_head.lora_B.values()
+    (scale,), gaps = adapted_head.scaling.values(), _rows(table, [min(known)]) - _rows(table, ends)
+    with torch.no_grad():
+        for rank, (row, end, gap) in enumerate(zip(down.weight, ends, gaps, strict=False)):
+            if (share := gap.norm() / row.norm()) > 0:
+                row.copy_(gap / share)
+                up.weight[end, rank] = share / scale
+
+
+def _rows(table: torch.Tensor, ids: Sequence[int]) -> torch.Tensor:
+    """A stored weight reads only these."""
+    return F.embedding(torch.tensor(ids), table.detach()).float()

@@ -1,0 +1,1 @@
+"""Passes that rewrite a graph to need less memory or time. None of them needs a cost."""

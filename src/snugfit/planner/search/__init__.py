@@ -1,0 +1,1 @@
+"""The search for what to keep, recompute, page and spill."""

@@ -1,0 +1,258 @@
+"""The ways to run a graph, from the fastest to the smallest.
+
+They do not depend on any limit, and are made only when reached. First come the cuts and two
+descents by eviction, each with each size of tile. If paging is on, those stop where recomputing a
+byte costs more than writing it out, and spills take over.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from snugfit.graph import operations as ops
+from snugfit.graph.costs import Cost, Costs
+from snugfit.graph.io_traffic import WEAR_RATE, Traffic
+from snugfit.graph.step_graph import Graph
+from snugfit.planner.config import MemoryOptimizationConfig
+from snugfit.planner.lifetimes import Timeline, lay_out
+from snugfit.planner.placement import loop_seconds, place_steps
+from snugfit.planner.plan import Tiling
+from snugfit.planner.search import eviction, spilling
+from snugfit.planner.search.min_cut import Cut, MinCutSolver
+from snugfit.planner.search.problem import Problem, formulate
+
+WEAR_SECONDS_PER_BYTE = 1.5e-9
+"""Writing wears a disk, so a byte is written only if that saves this much more than it takes."""
+
+# The first descent starts from the last cut that adds no more than this share of time.
+_CHEAP_SHARE = 0.03
+
+
+class Schedule:
+    """An order that is worked out only if `least_bytes`, a lower bound, does not rule it out."""
+
+    def __init__(
+        self, problem: Problem, nanoseconds: int, least_bytes: int, make: Callable[[], list[int]]
+    ) -> None:
+        self._problem, self._make = problem, make
+        self.nanoseconds, self.least_bytes = nanoseconds, least_bytes
+        self._peaks: tuple[int, dict[int, int]] | None = None
+
+    @cached_property
+    def order(self) -> list[int]:
+        return self._make()
+
+    def measure(self, timeline: Timeline) -> "Schedule":
+        operations = self._problem.graph.operations
+        loops = {op: t for t, op in enumerate(timeline.steps) if operations[op].body is not None}
+        live = timeline.live_bytes
+        self._peaks = int(live.max()), {op: int(live[t]) for op, t in loops.items()}
+        return self
+
+    def live_bytes(self, tilings: Mapping[int, Tiling]) -> int:
+        if self._peaks is None:
+            self.measure(lay_out(self._problem, self.order))
+        assert self._peaks is not None
+        peak, at_loops = self._peaks
+        return max([peak, *(at_loops[op] + t.body.arena_bytes for op, t in tilings.items())])
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """`tiles` says which size of tile. `spills`, if any, are a level and their peak."""
+
+    nanoseconds: int
+    schedule: Schedule
+    tiles: int
+    spills: tuple[int, int] | None = None
+
+    @property
+    def least_bytes(self) -> int:
+        return self.schedule.least_bytes if self.spills is None else self.spills[1]
+
+
+class _Remembered:
+    """An iterator that can be gone through many times, and is advanced only as far as needed."""
+
+    def __init__(self, source: Iterator[Candidate]) -> None:
+        self._source = source
+        self._found: list[Candidate] = []
+
+    def __iter__(self) -> Iterator[Candidate]:
+        for position in itertools.count():
+            self._found += itertools.islice(self._source, int(position == len(self._found)))
+            if position == len(self._found):
+                return
+            yield self._found[position]
+
+
+class Candidates:
+    """`tilings` has, for each size of tile, how each of the graph's loops runs.
+
+    `sizes` are those that may be used: given `tiles`, only that one.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        costs: Costs,
+        config: MemoryOptimizationConfig,
+        timed: bool,
+        tiles: int | None,
+    ) -> None:
+        self._config = config
+        self.problem = problem = formulate(graph, costs, config, timed)
+        loops = {i: op.body for i, op in enumerate(graph.operations) if op.name == ops.LOOP}
+        for index in loops:
+            problem.nanoseconds[index] = 0
+        depth = max((len(loop.tile_choices) for loop in loops.values()), default=1)
+        self.sizes = list(range(depth)) if tiles is None else [min(tiles, depth - 1)]
+        self.tilings = [
+            {
+                index: self._tiling(loop.tile(rows), rows, costs)
+                for index, loop in loops.items()
+                for rows in [loop.tile_choices[min(rung, len(loop.tile_choices) - 1)]]
+            }
+            for rung in range(depth)
+        ]
+        self._loop_nanoseconds = [
+            sum(round(loop_seconds(problem, i, tiling) * 1e9) for i, tiling in tilings.items())
+            for tilings in self.tilings
+        ]
+        self._plain = lay_out(problem, problem.base_order)
+        base = Schedule(problem, problem.time_of(problem.base_order), 0, problem.base_order.copy)
+        self._base = base.measure(self._plain)
+        self.floor_bytes = base.live_bytes(self.tilings[self.sizes[-1]])
+        # Where no memory is used twice, recomputing and spilling can only add to it.
+        self._recomputes = config.recompute and config.reuse
+        self.may_spill = config.page and config.reuse
+        self._in_memory = _Remembered(self._with_tiles())
+        self.spilling = _Remembered(self._spilling())
+
+    def live_bytes(self, candidate: Candidate) -> int:
+        if candidate.spills is not None:
+            return candidate.spills[1]
+        return candidate.schedule.live_bytes(self.tilings[candidate.tiles])
+
+    def cheaper_than(self, lever: Traffic | None) -> Iterator[Candidate]:
+        """Those that spill nothing, up to where moving a byte as `lever` does is the better buy."""
+        for number, candidate in enumerate(self._in_memory):
+            if number == 1:
+                most_nanoseconds = self._worthwhile_nanoseconds(lever) if lever else math.inf
+            if number and candidate.nanoseconds > most_nanoseconds:
+                return
+            yield candidate
+
+    def unspilled(self) -> Iterator[Candidate]:
+        return self.cheaper_than(Traffic(1, 1, 2) if self.may_spill else None)
+
+    def smallest(self, candidates: Iterator[Candidate]) -> Candidate:
+        best = None
+        for candidate in sorted(candidates, key=lambda c: (c.least_bytes, c.nanoseconds)):
+            if best and candidate.least_bytes > best[0]:
+                break
+            rank = (self.live_bytes(candidate), candidate.nanoseconds, candidate)
+            best = rank if best is None or rank[:2] < best[:2] else best
+        assert best is not None
+        return best[2]
+
+    def _worthwhile_nanoseconds(self, lever: Traffic) -> float:
+        problem = self.problem
+        sizes = [problem.size[value] for value in self._plain.value]
+        typical_bytes = max(sum(sizes) // max(len(sizes), 1), 1)
+        moved = replace(lever * typical_bytes, calls=lever.calls)
+        wear = problem.rates.get(WEAR_RATE, Cost(WEAR_SECONDS_PER_BYTE)).seconds
+        seconds = moved.seconds(problem.rates) + moved.written_bytes * wear
+        price = seconds * 1e9 / typical_bytes
+        cuts = [(c.nanoseconds, c.kept_bytes) for c in self._corners] if self._recomputes else []
+        tiles = [
+            (self._loop_nanoseconds[size], sum(self.workspaces(size).values()))
+            for size in self.sizes
+        ]
+        return self._base.nanoseconds + sum(
+            min(numerics, key=lambda pair: pair[0] + price * pair[1], default=(0, 0))[0]
+            for numerics in (cuts, tiles)
+        )
+
+    def _tiling(self, body: Graph, rows: int, costs: Costs) -> Tiling:
+        config = replace(self._config, pool=True)
+        problem = formulate(body, costs, config)
+        return Tiling(rows, place_steps(problem, problem.base_order, {}, config))
+
+    def _with_tiles(self) -> Iterator[Candidate]:
+        def with_tiles(tiles: int, schedules: Iterator[Schedule]) -> Iterator[Candidate]:
+            extra = self._loop_nanoseconds[tiles]
+            return (Candidate(found.nanoseconds + extra, found, tiles) for found in schedules)
+
+        copies = itertools.tee(self._schedules(), len(self.sizes))
+        yield from heapq.merge(*map(with_tiles, self.sizes, copies), key=_time)
+
+    def _spilling(self) -> Iterator[Candidate]:
+        if not self.may_spill:
+            return
+        start = self.smallest(self.unspilled())
+        timeline = lay_out(self.problem, start.schedule.order)
+
+        def descent(tiles: int) -> Iterator[Candidate]:
+            fixed = start.schedule.nanoseconds + self._loop_nanoseconds[tiles]
+            for spills in spilling.descend(self.problem, timeline, self.workspaces(tiles)):
+                nanoseconds = fixed + spills.nanoseconds
+                if nanoseconds >= start.nanoseconds:
+                    yield Candidate(
+                        nanoseconds, start.schedule, tiles, (spills.level, spills.peak_bytes)
+                    )
+
+        yield from heapq.merge(*map(descent, self.sizes), key=_time)
+
+    def workspaces(self, tiles: int) -> dict[int, int]:
+        return {op: tiling.body.arena_bytes for op, tiling in self.tilings[tiles].items()}
+
+    @cached_property
+    def _cutter(self) -> MinCutSolver:
+        return MinCutSolver(self.problem, self._plain)
+
+    @cached_property
+    def _corners(self) -> list[Cut]:
+        return self._cutter.corners()
+
+    def _schedules(self) -> Iterator[Schedule]:
+        """In order of time."""
+        yield self._base
+        if not self._recomputes:
+            return
+        problem, base = self.problem, self._base.nanoseconds
+        cutter, corners = self._cutter, self._corners
+        schedules = {
+            cut: Schedule(
+                problem, base + cut.nanoseconds, cut.kept_bytes, partial(cutter.order, cut)
+            )
+            for cut in (*corners, *cutter.blends(corners))
+        }
+        smallest_tiles = self.tilings[self.sizes[-1]]
+        cheap = [cut for cut in corners if cut.nanoseconds <= base * _CHEAP_SHARE][-1]
+        lowest = min(corners, key=lambda cut: schedules[cut].live_bytes(smallest_tiles))
+        self.floor_bytes = schedules[lowest].live_bytes(smallest_tiles)
+        workspaces = self.workspaces(self.sizes[-1])
+        starts = (schedules[cut].order for cut in dict.fromkeys((cheap, lowest)))
+        descents = [eviction.descend(problem, order, workspaces) for order in starts]
+        descents.append(eviction.explore(problem, problem.base_order, workspaces))
+        yield from heapq.merge(
+            sorted(schedules.values(), key=lambda schedule: schedule.nanoseconds),
+            *map(self._ever_slower, descents),
+            key=lambda schedule: schedule.nanoseconds,
+        )
+
+    def _ever_slower(self, descent: Iterator[tuple[list[int], Timeline]]) -> Iterator[Schedule]:
+        slowest = 0
+        for order, timeline in descent:
+            nanoseconds = self.problem.time_of(order)
+            if nanoseconds >= slowest:
+                slowest = nanoseconds
+                yield Schedule(self.problem, nanoseconds, 0, order.copy).measure(timeline)
+
+
+def _time(candidate: Candidate) -> int:
+    return candidate.nanoseconds

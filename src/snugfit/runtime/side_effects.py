@@ -1,0 +1,216 @@
+"""The operations that reach outside the graph: checks, results, gradients and updates."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Protocol
+
+import torch
+
+from snugfit.errors import NonFiniteError
+from snugfit.graph import operations as ops
+from snugfit.graph.operations import Operation
+from snugfit.kernels.calls import Call, Thunk
+from snugfit.runtime.chunking import staged, stretches_of
+from snugfit.runtime.memory_meter import MemoryMeter
+from snugfit.runtime.optimizers.loss_scaling import LossScale
+from snugfit.runtime.optimizers.updater import UpdateObserver, Updater
+from snugfit.weights.scratch import locate
+from snugfit.weights.storage import FileBytes
+
+_STAGED = frozenset({*ops.OPAQUE, ops.ASSUME})
+HANDLED = frozenset(
+    {ops.CHECK, ops.RESULT, ops.CLIP_FACTOR, *ops.CONSUMERS, ops.OBSERVE, ops.CACHE, *_STAGED}
+)
+
+
+class EagerParts(Protocol):
+    """Runs what a trace could not follow, and knows which gradients that has left out."""
+
+    has_eager_code: bool
+
+    def bind(self, call: Call) -> Thunk: ...
+
+    def lacks(self, parameter: torch.Tensor) -> bool: ...
+
+
+class GradientSender(Protocol):
+    """Takes gradients to other workers. With none given, the one in `.grad` is final."""
+
+    def offer(self, parameter: torch.Tensor, gradient: torch.Tensor | None = None) -> None: ...
+
+
+def new_gradient(
+    rooms: Mapping[int, torch.Tensor], meter: MemoryMeter, parameter: torch.Tensor
+) -> torch.Tensor:
+    """Uninitialised, and in the room that the plan has for it if it is paged."""
+    room = rooms.get(id(parameter))
+    meter.make_room(parameter.nbytes if room is None else 0)
+    return torch.empty_like(parameter) if room is None else room.detach()
+
+
+def clip_factor(
+    norms: Sequence[torch.Tensor], clip_norm: float, scale: LossScale | None
+) -> torch.Tensor:
+    """What `clip_grad_norm_` would multiply gradients with these norms by, once unscaled."""
+    norm = torch.nn.utils.get_total_norm(norms)
+    is_finite = math.isfinite(found := norm.item())
+    if scale:
+        scale.has_overflowed = not is_finite
+        norm = norm / scale.value if is_finite else torch.zeros_like(norm)
+    elif not is_finite:
+        raise NonFiniteError(
+            f"The gradients' norm is {found}, so they cannot be clipped, and no weight was "
+            "changed. Lower the learning rate, or look for a square root or a division at zero."
+        )
+    return torch.clamp(clip_norm / (norm + 1e-6), max=1.0)
+
+
+class SideEffects:
+    """`results` are those of the last run. `changed` says whether it has touched a weight yet.
+
+    A GPU is not kept waiting while its loss is checked: the check is finished only before the first
+    change, by when later work has been launched.
+    """
+
+    def __init__(
+        self,
+        parameters: Sequence[torch.Tensor],
+        updater: Updater | None,
+        clip_norm: float | None,
+        meter: MemoryMeter,
+        gradient_rooms: Mapping[int, torch.Tensor] | None = None,
+        observer: UpdateObserver | None = None,
+        runner: EagerParts | None = None,
+        sender: GradientSender | None = None,
+    ) -> None:
+        self._sender = sender
+        self.results: dict[int, torch.Tensor] = {}
+        self.changed = False
+        self._read_loss: Callable[[], float] | None = None
+        self._parameters, self._updater, self._meter = parameters, updater, meter
+        self._clip_norm, self._observer, self._runner = clip_norm, observer, runner
+        self._gradient_rooms = {} if gradient_rooms is None else gradient_rooms
+
+    @property
+    def is_sampling(self) -> bool:
+        return self._observer is not None and self._observer.is_sampling
+
+    @property
+    def is_predictable(self) -> bool:
+        """Whether this run makes only the plan's own calls, with no eager code and no monitor."""
+        return not (self.is_sampling or (self._runner and self._runner.has_eager_code))
+
+    def begin(self) -> None:
+        self.changed, self._read_loss = False, None
+
+    def finish_check(self) -> None:
+        """Raises `NonFiniteError` unless the loss is finite."""
+        if read := self._read_loss:
+            self._read_loss = None
+            require_finite(read())
+
+    def bind(self, call: Call) -> Thunk:
+        name, args = call.operation.name, call.args
+        if name in _STAGED:
+            assert self._runner is not None
+            return self._runner.bind(call)
+        if name == ops.CHECK:
+            return partial(self._start_check, args[0])
+        if name == ops.RESULT:
+            return partial(self._result, *args)
+        if name in (ops.OBSERVE, ops.CACHE):
+            return partial(args[0], args[1])
+        if name == ops.CLIP_FACTOR:
+            return partial(self._clip, args[0], call.out)
+        if name == ops.UPDATE:
+            return partial(self._update, self._parameters[args[0]], args[3], args[5])
+        consume = self._send if name == ops.SEND else self._accumulate
+        return partial(consume, self._parameters[args[0]], args[2])
+
+    def bind_updates(self, calls: Sequence[Call]) -> Thunk:
+        """Updates that follow one another, and need no scratch."""
+        pairs = [(self._parameters[call.args[0]], call.args[3]) for call in calls]
+        factor = calls[0].args[5]
+
+        def run() -> None:
+            assert self._updater is not None
+            left = pairs
+            if not (self._runner and self._runner.has_eager_code):
+                self._begin_change()
+                left = self._updater.update_together(pairs, factor)
+            for parameter, gradient in left:
+                self._update(parameter, gradient, factor)
+
+        return run
+
+    def paged_operands(self, operation: Operation) -> list[FileBytes]:
+        """What an update or an accumulation will read from files."""
+        parameter = self._parameters[operation.args[0]]
+        if operation.name == ops.UPDATE and self._updater:
+            return stretches_of([parameter, *self._updater.state_tensors(parameter)])
+        return stretches_of([parameter.grad])
+
+    def _start_check(self, loss: torch.Tensor) -> None:
+        device = self._meter.device
+        self._read_loss = device.read_later(loss)
+        if device.is_host or not self.is_predictable:
+            self.finish_check()
+
+    def _begin_change(self) -> None:
+        self.finish_check()
+        self.changed = True
+
+    def _result(self, index: int, tensor: torch.Tensor) -> None:
+        self._meter.make_room(tensor.nbytes)
+        self.results[index] = tensor.clone()
+
+    def _clip(self, norms: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+        assert self._clip_norm is not None
+        assert self._updater is not None
+        self.finish_check()
+        if runner := self._runner:
+            # Even a zero would change how the sum is rounded.
+            pairs = zip(norms, self._parameters, strict=True)
+            norms = [norm for norm, parameter in pairs if not runner.lacks(parameter)]
+        out.copy_(clip_factor(norms, self._clip_norm, self._updater.scale))
+
+    def _update(
+        self, parameter: torch.Tensor, gradient: torch.Tensor, factor: torch.Tensor | None
+    ) -> None:
+        assert self._updater is not None
+        if self._runner and self._runner.lacks(parameter):
+            return
+        self._begin_change()
+        self._updater.update(parameter, gradient, factor, self._meter.make_room)
+
+    def _send(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        assert self._sender is not None
+        self._begin_change()
+        is_lacking = self._runner and self._runner.lacks(parameter)
+        self._sender.offer(parameter, None if is_lacking else gradient)
+
+    def _accumulate(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        if not (self._runner and self._runner.lacks(parameter)):
+            self._add(parameter, gradient)
+        if self._sender:
+            self._begin_change()
+            self._sender.offer(parameter)
+
+    def _add(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        self._begin_change()
+        total = parameter.grad
+        add = torch.Tensor.copy_ if total is None else torch.Tensor.add_
+        if total is None:
+            parameter.grad = total = new_gradient(self._gradient_rooms, self._meter, parameter)
+        # A sum has the same bits in pieces.
+        for part, addend in staged([total], [gradient], in_pieces=locate(total) is not None):
+            add(part, addend)
+
+
+def require_finite(loss: float) -> None:
+    if not math.isfinite(loss):
+        raise NonFiniteError(
+            f"The loss is {loss}, so no weight was changed. Lower the learning rate, and check "
+            "that the batch has finite inputs and at least one label."
+        )

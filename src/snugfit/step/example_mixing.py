@@ -1,0 +1,192 @@
+"""Finds where the examples of a batch affect one another, so that its pieces would not add up.
+
+It compares the forward pass on the batch with that on fewer examples. A value that belongs to the
+examples shrinks in proportion, and a summary of them does not shrink. Linear in the graph's size.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from snugfit.graph import operations as ops
+from snugfit.graph.operations import Operation, Phase, views_in
+from snugfit.graph.step_graph import Graph
+from snugfit.graph.values import Role, View
+from snugfit.tracing.tracer import Trace
+
+# These keep a tensor's shape, and work along the dimensions in the argument at this position.
+_ALONG = {
+    **dict.fromkeys(["_softmax", "_log_softmax", "_safe_softmax", "flip", "sort"], 1),
+    **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"], 1),
+    "roll": 2,
+}
+_UNADDITIVE_POOLS = frozenset(
+    {"std", "var", "std_mean", "var_mean", "linalg_vector_norm", "logsumexp", "prod"}
+    | {"max", "min", "amax", "amin", "median", "topk"}
+)
+_LINEAR = frozenset(
+    {"add", "add_", "sub", "sub_", "rsub", "neg", "copy", "sum", "mean", "cat", "stack"}
+)
+
+
+def unforeseeable(trace: Trace) -> str | None:
+    """What may depend on the whole batch in a way that no graph shows."""
+    for operation in trace.symbolic.graph.operations:
+        place = operation.source or "the model or its loss"
+        if operation.name in ops.OPAQUE:
+            return f"{place} runs eagerly, and may compare the examples with one another"
+        if operation.name == ops.ASSUME and not trace.slots[operation.args[0].slot].is_drawn:
+            return f"{place} branches on a tensor's values"
+    return None
+
+
+def once_a_batch(graph: Graph) -> str | None:
+    """What the step does once for the whole batch, and would do again for each piece."""
+    for operation in graph.operations:
+        # Instance norms come as batch norms of one example, with a channel for each of theirs.
+        training = operation.kind == "native_batch_norm" and operation.args[5]
+        if training and operation.args[0].shape[0] > 1:
+            return f"{_place(operation)} normalises by the statistics of the whole batch"
+    for old in (old for operation in graph.operations for old, _ in operation.overwrites):
+        if graph.values[old].role in (Role.FROZEN, Role.TRAINABLE):
+            return f"each piece would change {graph.values[old].name} again"
+    return None
+
+
+def fewer_examples(
+    whole: Sequence[torch.Tensor], piece: Sequence[torch.Tensor]
+) -> tuple[list[torch.Tensor], float] | None:
+    """The batch's tensors with only as many examples as the piece, and the share that this is.
+
+    Examples run along the first dimension in which the two differ. A piece may be shorter too.
+    """
+    if [tensor.dim() for tensor in whole] != [tensor.dim() for tensor in piece]:
+        return None
+    tensors, shares = [], set()
+    for tensor, part in zip(whole, piece, strict=True):
+        sizes = zip(tensor.shape, part.shape, strict=True)
+        axis = next((axis for axis, (n, m) in enumerate(sizes) if m < n), None)
+        if axis is not None:
+            shares.add(part.shape[axis] / tensor.shape[axis])
+            tensor = tensor.narrow(axis, 0, part.shape[axis]).contiguous()
+        tensors.append(tensor)
+    return (tensors, shares.pop()) if len(shares) == 1 else None
+
+
+def mixing(whole: Graph, fewer: Graph, share: float) -> str | None:
+    """Where the loss pairs examples, feeds a summary back to each, or is not linear in one."""
+    operations, twins = _toward_the_loss(whole), _twins(whole, fewer)
+    roles = [value.role for value in whole.values]
+    batched = _reach(operations, (n for n, role in enumerate(roles) if role is Role.INPUT))
+    trained = _reach(operations, (n for n, role in enumerate(roles) if role is Role.TRAINABLE))
+    # Counts of labels and masks are left out: the weights of the pieces allow for those.
+    given = (
+        view for op in operations for view in op.inputs() if roles[view.value] is not Role.TEMPORARY
+    )
+    measured = _reach(operations, (view.value for view in given if "float" in view.dtype))
+    summaries: dict[int, Operation] = {}
+    for operation in operations:
+        twin = twins.get(id(operation))
+        if twin and operation.kind == "randperm" and _numel(twin) != _numel(operation):
+            return f"{_place(operation)} pairs the examples at random"
+        if twin is None or batched.isdisjoint(operation.reads) or not _numel(operation):
+            continue
+        ratio = _numel(twin) / _numel(operation)
+        if (ratio != 1 and not math.isclose(ratio, share)) or _runs_along_examples(operation, twin):
+            return f"{_place(operation)} compares the examples with one another"
+        read = [view for view in operation.inputs() if view.value in summaries]
+        origin = summaries[read[0].value] if read else operation
+        if read and ratio < 1:
+            return f"{_place(origin)} pools the examples, and each then depends on the result"
+        if (
+            ratio < 1
+            or measured.isdisjoint(operation.reads)
+            or not (read or _pools(operation, twin))
+        ):
+            continue
+        learned = [view for view in read if view.value in trained]
+        unadditive = not read and operation.kind in _UNADDITIVE_POOLS
+        if (unadditive and not trained.isdisjoint(operation.reads)) or not _is_linear(
+            operation, learned
+        ):
+            return f"{_place(origin)} pools the examples, and the loss is not a sum over them"
+        summaries.update(dict.fromkeys(operation.writes, origin))
+    return None
+
+
+def _toward_the_loss(graph: Graph) -> list[Operation]:
+    needed: set[int] = set()
+    found = []
+    for operation in reversed(graph.operations):
+        if operation.name == ops.CHECK or not needed.isdisjoint(operation.writes):
+            needed.update(operation.reads)
+            found.append(operation)
+    return found[::-1]
+
+
+def _reach(operations: list[Operation], sources: Iterable[int]) -> set[int]:
+    """The values that depend on any of these."""
+    found = set(sources)
+    for operation in operations:
+        if not found.isdisjoint(operation.reads):
+            found.update(operation.writes)
+    return found
+
+
+def _twins(whole: Graph, fewer: Graph) -> dict[int, Operation]:
+    """By the id of an operation, the same one on fewer examples. Copies may have none."""
+
+    def by_place(graph: Graph) -> dict[tuple[str, str], list[Operation]]:
+        found = defaultdict(list)
+        for operation in graph.operations:
+            if operation.phase is Phase.FORWARD:
+                found[operation.name, operation.source].append(operation)
+        return found
+
+    small = by_place(fewer)
+    return {
+        id(operation): twin
+        for place, operations in by_place(whole).items()
+        if len(operations) == len(small[place])
+        for operation, twin in zip(operations, small[place], strict=True)
+    }
+
+
+def _runs_along_examples(operation: Operation, twin: Operation) -> bool:
+    if operation.name == ops.ATTENTION or "scaled_dot_product" in operation.kind:
+        return bool(operation.args[1].shape[-2] != twin.args[1].shape[-2])
+    if operation.kind not in _ALONG:
+        return False
+    position, (shape, fewer) = (
+        _ALONG[operation.kind],
+        (op.args[0].shape for op in (operation, twin)),
+    )
+    axes = operation.args[position] if position < len(operation.args) else None
+    if axes is None:
+        axes = () if operation.kind == "roll" else dict(operation.kwargs).get("dim", -1)
+    axes = (axes,) if isinstance(axes, int) else axes or range(len(shape))
+    return any(shape[axis] != fewer[axis] for axis in axes if shape)
+
+
+def _is_linear(operation: Operation, learned: list[View]) -> bool:
+    """In the summaries that depend on trainable weights."""
+    if operation.kind in ("mul", "mul_"):
+        return len(learned) < 2
+    if operation.kind in ("div", "div_"):
+        return operation.args[1] not in learned
+    return not learned or operation.kind in _LINEAR
+
+
+def _numel(operation: Operation) -> int:
+    changed = operation.args[:1] if operation.overwrites else ()
+    return next((view.numel for view in views_in((*operation.outputs, *changed))), 0)
+
+
+def _pools(operation: Operation, twin: Operation) -> bool:
+    return sum(v.numel for v in twin.inputs()) < sum(v.numel for v in operation.inputs())
+
+
+def _place(operation: Operation) -> str:
+    return f"{operation.kind} in {operation.source or 'the model or its loss'}"

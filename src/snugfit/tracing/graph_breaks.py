@@ -1,0 +1,50 @@
+"""Why a trace stops, and in which module."""
+
+from collections.abc import Mapping
+
+import torch
+
+from snugfit.errors import CaptureError
+
+Stack = tuple[torch.nn.Module, ...]
+"""The modules that are running, from the outermost in."""
+
+
+class GraphBreak(BaseException):
+    """Stops a trace. Not an `Exception`, so that the model's own code cannot catch it."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.remedy = remedy
+
+
+class Untraceable(CaptureError):
+    """`causes` has each place that a trace cannot follow. With none, it is the step as a whole.
+
+    The cause `may_settle` if it might hold for the first step alone. The step `is_reversible` if it
+    can be tried out and then undone.
+    """
+
+    def __init__(
+        self,
+        cause: str,
+        remedy: str = "",
+        *,
+        causes: Mapping[Stack, str] | None = None,
+        place: str = "",
+        line: str = "",
+        may_settle: bool = False,
+        is_reversible: bool = True,
+    ) -> None:
+        where = ", ".join(filter(None, (place, line)))
+        lines = (f"Cannot capture the step: {cause}", where and f"  In {where}", remedy)
+        super().__init__("\n".join(f"{text}." for text in lines if text))
+        self.cause, self.remedy, self.line = cause, remedy, line
+        self.causes = causes or {(): cause}
+        self.may_settle, self.is_reversible = may_settle, is_reversible
+
+
+def summary_of(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}".rstrip(".: ")

@@ -1,0 +1,217 @@
+"""Follows a trace from the Python side: which module is running, and what a graph would miss."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from snugfit import private_torch
+from snugfit.tracing.graph_breaks import GraphBreak, Stack
+
+_READS_VALUES = {
+    torch.Tensor.numpy: ".numpy()",
+    torch.Tensor.__array__: "NumPy",
+}
+# They would copy all that a fake tensor refers to, and PyTorch would then free some of it twice.
+_COPIES_OBJECT = (torch.Tensor.__deepcopy__, torch.Tensor.__reduce_ex__)
+_SETS_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+_SETS_REQUIRES_GRAD = (
+    torch.Tensor.requires_grad_,
+    torch.Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
+)
+_READS_GRADIENT = torch.Tensor.grad.__get__  # type: ignore[union-attr]
+
+USE_TENSORS = "Keep it in tensor operations (torch.where, masks), or move it outside the step"
+
+
+def _python_random_state() -> tuple[Any, ...]:
+    _, keys, *rest = np.random.get_state()
+    return (random.getstate(), np.asarray(keys).tobytes(), *rest)
+
+
+def _call_plainly(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+    return private_torch.call_with_hooks(module, *args, **kwargs)
+
+
+def _refuse_reading(_tensor: torch.Tensor, how: str) -> Any:
+    raise GraphBreak(f"{how} depends on a tensor's values", USE_TENSORS)
+
+
+class TraceGuard(TorchFunctionMode):
+    """Its owner may set `call(module, args, kwargs)`, which makes each call of a module, `apply`,
+    which does so for PyTorch's functions, and `read(tensor, how)`, which gives a tensor's values.
+    `at_boundary` is told of each entry and exit, and `after_call` of each result.
+    """
+
+    def __init__(self, model: torch.nn.Module, generators: Sequence[torch.Generator]) -> None:
+        super().__init__()
+        self._generators = list(dict.fromkeys(generators))
+        self._paths = {id(module): path for path, module in model.named_modules()}
+        self._stack: list[torch.nn.Module] = []
+        self._stacks: dict[int, Stack] = {}
+        self._last_number = private_torch.latest_node_number()
+        self._failure: tuple[BaseException | None, Stack] = (None, ())
+        self._latest_backward: Stack = ()
+        self._is_away, self._is_inside = False, False
+        self.call: Callable[[torch.nn.Module, Any, Any], Any] = _call_plainly
+        self.apply: Callable[[Any, Any, Any], Any] = lambda f, args, kwargs: f(*args, **kwargs)
+        self.read: Callable[[torch.Tensor, str], Any] = _refuse_reading
+        self.at_boundary: Callable[[Stack], None] = lambda _: None
+        self.after_call: Callable[[torch.nn.Module, Any], None] = lambda *_: None
+        self._python_random: tuple[Any, ...] = ()
+        self._torch_random: list[bytes] = []
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Afterwards, every global generator is as it was."""
+        saved = random.getstate(), np.random.get_state(), [g.get_state() for g in self._generators]
+        try:
+            # Moving each generator on makes even a reseeding to the present state show.
+            random.random()
+            np.random.random()
+            self._python_random = _python_random_state()
+            self._advance()
+            with self, private_torch.calls_through(self._follow):
+                self._is_inside = True
+                yield
+            self._cross_boundary()
+        finally:
+            self._is_inside = False
+            random.setstate(saved[0])
+            np.random.set_state(saved[1])
+            for generator, state in zip(self._generators, saved[2], strict=True):
+                generator.set_state(state)
+
+    @contextmanager
+    def away(self) -> Iterator[None]:
+        """Inside, tensors are real and nothing is recorded."""
+        before, self._is_away = self._is_away, True
+        try:
+            with private_torch.without_dispatch_modes(), private_torch.without_function_modes():
+                yield
+        finally:
+            self._is_away = before
+
+    @property
+    def is_watching(self) -> bool:
+        return self._is_inside and not self._is_away
+
+    def stack(self) -> Stack:
+        """The modules that are running, or whose backward is."""
+        number = private_torch.running_node_number()
+        if number is not None and not self._stack:
+            self._latest_backward = self._stacks.get(number, ())
+            return self._latest_backward
+        self._stacks.setdefault(private_torch.latest_node_number(), stack := tuple(self._stack))
+        return stack
+
+    def follow_backward(self) -> None:
+        """So that a failure there can be put down to its module."""
+        if private_torch.running_node_number() is not None:
+            self.stack()
+
+    def stack_at(self, error: BaseException) -> Stack:
+        return self._failure[1] if self._failure[0] is error else self._latest_backward
+
+    def source(self) -> str:
+        return self.path_of(stack[-1]) if (stack := self.stack()) else ""
+
+    def path_of(self, module: torch.nn.Module) -> str:
+        return str(self._paths.get(id(module), type(module).__name__))
+
+    def place(self, stack: Stack) -> str:
+        if not stack:
+            return "the loss function"
+        return f"{self.path_of(stack[-1]) or 'the model'} ({type(stack[-1]).__name__})"
+
+    def note_draw(self, generator: torch.Generator | None) -> None:
+        """Fake operations draw nothing, so the real generators are moved on in their stead."""
+        self._check_torch_random()
+        if generator is not None:
+            with private_torch.without_dispatch_modes(), private_torch.without_function_modes():
+                known = generator.get_state().numpy().tobytes() in self._torch_random
+            if not known:
+                raise GraphBreak(
+                    "it draws from a generator that is made during the step",
+                    "Make the generator once, as an attribute of the model",
+                )
+        self._advance()
+
+    def _advance(self) -> None:
+        with private_torch.without_dispatch_modes():
+            for generator in self._generators:
+                torch.rand(1, generator=generator, device=generator.device)
+        self._torch_random = self._torch_random_states()
+
+    def _torch_random_states(self) -> list[bytes]:
+        with private_torch.without_dispatch_modes(), private_torch.without_function_modes():
+            return [generator.get_state().numpy().tobytes() for generator in self._generators]
+
+    def _check_torch_random(self) -> None:
+        if self._torch_random_states() != self._torch_random:
+            raise GraphBreak("PyTorch's random state is set during the step", "Seed it outside")
+
+    def _check_python_random(self) -> None:
+        if _python_random_state() != self._python_random:
+            raise GraphBreak(
+                "it draws random numbers from Python or NumPy, and a graph would repeat one draw",
+                "Draw them with torch, or outside the step as part of the batch",
+            )
+
+    def _cross_boundary(self, may_draw: bool = True) -> None:
+        if may_draw:
+            self._check_python_random()
+            self._check_torch_random()
+        # A node that dispatches nothing in its forward pass, as a hook's does, has a module too.
+        latest, stack = private_torch.latest_node_number(), tuple(self._stack)
+        for number in range(self._last_number + 1, latest + 1):
+            self._stacks.setdefault(number, stack)
+        self._last_number = latest
+        self.at_boundary(stack)
+
+    def _follow(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        if self._is_away:
+            return _call_plainly(module, args, kwargs)
+        # Generators are slow to compare, and what PyTorch's own layers draw is seen as operations.
+        may_draw = not private_torch.is_bare_layer(module)
+        self._cross_boundary(may_draw)
+        self._stack.append(module)
+        try:
+            result = self.call(module, args, kwargs)
+            self._cross_boundary(may_draw)
+            self.after_call(module, result)
+        except BaseException as error:
+            if self._failure[0] is not error:
+                self._failure = (error, tuple(self._stack))
+            raise
+        finally:
+            self._stack.pop()
+        return result
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        self.follow_backward()
+        if function is torch.Tensor.tolist:
+            return self.read(args[0], "a list")
+        if function in _READS_VALUES:
+            raise GraphBreak(
+                f"it reads a tensor's values with {_READS_VALUES[function]}", USE_TENSORS
+            )
+        if function in _COPIES_OBJECT:
+            raise GraphBreak("it copies a tensor with copy or pickle", "Use .clone()")
+        if function in _SETS_REQUIRES_GRAD and not private_torch.is_fake(args[0]):
+            wanted = args[1] if args[1:] else (kwargs or {}).get("requires_grad", True)
+            if wanted != args[0].requires_grad:
+                raise GraphBreak("it freezes or unfreezes a weight", "Do that between steps")
+        if function == _SETS_DATA:
+            raise GraphBreak("it assigns to a tensor's .data", "Use .copy_() under torch.no_grad()")
+        if function == _READS_GRADIENT and not private_torch.is_fake(args[0]):
+            raise GraphBreak("it reads a parameter's .grad", "Use torch.autograd.grad")
+        if function in (torch.Tensor.backward, torch.autograd.backward):
+            raise GraphBreak("it calls backward() itself", "Return the loss instead")
+        return self.apply(function, args, kwargs or {})

@@ -1,0 +1,157 @@
+"""The shorter ways that `patterns` traces. Each agrees with eager PyTorch to rounding.
+
+A function gives None for a case that it does not cover.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from snugfit import private_torch
+from snugfit.devices.registry import device_at
+from snugfit.graph import operations as ops
+from snugfit.tracing.recorder import Recorder
+
+
+def is_ordinary(item: Any) -> bool:
+    """In a 16-bit type, another order of roundings would show."""
+    is_fake = isinstance(item, torch.Tensor) and private_torch.is_fake(item)
+    return is_fake and item.dtype in (torch.float32, torch.float64)
+
+
+def _applied(function: Any, *args: Any) -> torch.Tensor:
+    result: torch.Tensor = function.apply(*args)
+    return result
+
+
+def gelu(x: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.gelu(x, approximate="tanh")
+
+
+def rms_norm(x: torch.Tensor, scale: torch.Tensor, epsilon: Any) -> torch.Tensor | None:
+    if isinstance(epsilon, torch.Tensor) or not x.requires_grad:
+        return None
+    return _applied(_RmsNorm, x, scale.detach())
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(x, scale)
+        return x * scale
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
+        x, scale = context.saved_tensors
+        slope = (gradient * x).mean(-1, keepdim=True) * scale * scale
+        return torch.addcmul(gradient, x, slope, value=-1) * scale, None
+
+
+def rotary(x: torch.Tensor, cos: Any, sin: Any) -> torch.Tensor | None:
+    for table in (cos, sin):
+        if not isinstance(table, torch.Tensor) or table.requires_grad or table.dtype != x.dtype:
+            return None
+    if sin.shape[-1:] != x.shape[-1:]:
+        return None
+    return _applied(_Rotary, x, cos, sin)
+
+
+class _Rotary(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Any:
+        context.save_for_backward(cos, sin)
+        return _rotated(x, cos, sin.chunk(2, -1), -1)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
+        cos, sin = context.saved_tensors
+        return _rotated(gradient, cos, sin.chunk(2, -1)[::-1], 1), None, None
+
+
+def _rotated(x: torch.Tensor, cos: torch.Tensor, sines: Any, sign: int) -> torch.Tensor:
+    result = x * cos
+    (front, back), halves = result.chunk(2, -1), x.chunk(2, -1)
+    front.addcmul_(halves[1], sines[0], value=sign)
+    back.addcmul_(halves[0], sines[1], value=-sign)
+    return result
+
+
+def with_own_keys(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **kwargs: Any
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Attention's arguments, with keys for each head where shared ones would leave it unfused."""
+    has_dropout = kwargs.get("dropout_p") or any(args[1:2])
+    if kwargs.get("enable_gqa") and not has_dropout and _lacks_grouped_kernel(query):
+        key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+        del kwargs["enable_gqa"]
+    return (query, key, value, *args), kwargs
+
+
+def _lacks_grouped_kernel(query: torch.Tensor) -> bool:
+    """A GPU's fused attention shares keys only in 16-bit types, and only from Ampere on."""
+    if not query.is_cuda:
+        return False
+    is_narrow = torch.is_autocast_enabled("cuda") or query.element_size() == 2
+    return not (is_narrow and device_at(query.device).has_bfloat16)
+
+
+def attention(
+    recorder: Recorder,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor | None:
+    """With dropout, the CPU's kernel keeps three floats for each score. This keeps one bit."""
+    tensors = (query, key, value)
+    if (
+        type(dropout_p) is not float
+        or not 0 < dropout_p < 1
+        or torch.is_autocast_enabled("cpu")
+        or not query.is_cpu
+        or not all(is_ordinary(t) and t.dim() == 4 and t.dtype == query.dtype for t in tensors)
+        or type(width := query.shape[3]) is not int
+        or type(scale) not in (float, type(None))
+        or not all(tensor.numel() for tensor in tensors)
+        or key.shape[:3] != value.shape[:3]
+        or (key.shape[0], key.shape[3]) != (query.shape[0], width)
+        or (query.shape[1] % key.shape[1] if enable_gqa else query.shape[1] != key.shape[1])
+    ):
+        return None
+    if attn_mask is not None:
+        if is_causal or attn_mask.requires_grad or attn_mask.dtype not in (torch.bool, query.dtype):
+            return None
+        attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
+    options = (1 - dropout_p, bool(is_causal), width**-0.5 if scale is None else scale)
+    return _applied(_Attention, recorder, options, *tensors, attn_mask)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, recorder: Recorder, options: Any, *tensors: Any) -> Any:
+        query, key, value, _ = tensors
+        with recorder.paused():
+            kept = torch.empty((*query.shape[:3], (key.shape[2] + 7) // 8), dtype=torch.uint8)
+            result = query.new_empty((*query.shape[:3], value.shape[3]))
+        recorder.record_draw(ops.DRAW_BITS, [options[0], key.shape[2]], [kept])
+        recorder.record(ops.ATTENTION, [*tensors, kept, *options], [result])
+        context.save_for_backward(*tensors, kept)
+        context.call = (recorder, options)
+        return result
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
+        (recorder, options), tensors = context.call, context.saved_tensors
+        with recorder.paused():
+            pairs = zip(tensors[:3], context.needs_input_grad[2:5], strict=True)
+            results = [
+                torch.empty_like(tensor) if is_needed else None for tensor, is_needed in pairs
+            ]
+        recorder.record(ops.ATTENTION_BACKWARD, [gradient, *tensors, *options], results)
+        return None, None, *results, None

@@ -1,0 +1,293 @@
+"""All that a run keeps on disk, and how it finds its place again."""
+
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from snugfit import system
+from snugfit.checkpoint import checkpoint_folder
+from snugfit.checkpoint.checkpointer import Checkpointer
+from snugfit.compiler.numerics import digest
+from snugfit.distributed.process_group import Workers
+from snugfit.errors import DamageError, UsageError
+from snugfit.models import export, manifests
+from snugfit.models.manifests import BaseFingerprint, Manifest
+from snugfit.paths import TEMPLATE
+from snugfit.runtime.optimizers.updater import parameters_of
+from snugfit.sizes import counted, format_size
+from snugfit.training.job import Job
+from snugfit.training.metrics import MetricsFile
+from snugfit.training.optimization import Rates
+from snugfit.training.run_folder import RunFolder
+from snugfit.training.run_identity import LEARNING, READING, STATE_NAME, RunIdentity, fixed_settings
+from snugfit.training.streams import Dataset
+from snugfit.training.train_state import TrainState
+from snugfit.version import VERSION
+
+_MOMENTS = 2
+_STEPS_DIGESTED = 100
+
+
+@dataclass
+class _State:
+    identity: RunIdentity
+    learning: TrainState
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.identity.state_dict() | {LEARNING: self.learning.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.identity.load_state_dict(state)
+        if LEARNING in state:
+            self.learning.load_state_dict(state[LEARNING])
+
+
+class CheckpointManager:
+    """`saved_step` is that of the newest checkpoint, and `best` the lowest loss with its step.
+
+    All the workers call its methods, and the leader alone writes.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        job: Job,
+        learning: TrainState,
+        say: Callable[[str], None],
+        workers: Workers,
+    ) -> None:
+        self._workers = workers
+        self._folder, self._job, self._learning, self._say = folder, job, learning, say
+        settings, self._manifest = (
+            job.settings,
+            Manifest(BaseFingerprint.of(job.reference.whole), usage=job.usage()),
+        )
+        self.identity, self.metrics = _identity_of(job), MetricsFile(folder.path)
+        self.saved_step, self.saved_at, self._has_saved = 0, time.monotonic(), False
+        self.best: tuple[float, int] | None = None
+        tensors = (*job.model.named_parameters(), *job.model.named_buffers())
+        self._checkpointer = Checkpointer(
+            folder.checkpoints,
+            job.model,
+            learning.optimizer,
+            # A whole model's checkpoint opens without its base.
+            include=[name for name, _ in tensors] if settings.full else (),
+            state={STATE_NAME: _State(self.identity, learning)},
+            keep=settings.keep,
+            group=workers,
+        )
+
+    def resume(self, recorded: RunIdentity | None) -> int:
+        """Returns the steps that have been taken."""
+        if recorded:
+            is_relabelled = self.identity.is_relabelled_since(recorded)
+            is_edited = is_relabelled and self._workers.led(partial(self._is_edited, recorded))
+            check = partial(self.identity.require_same, recorded, self._folder.path, is_edited)
+            self._workers.each("resuming", check)
+            if is_relabelled:
+                self._say(
+                    "Warning: the release that began this run made other examples of its data. "
+                    "It goes on with the right labels, so its loss may jump. `snugfit preview` "
+                    "shows them."
+                )
+        self.saved_step = done = self._checkpointer.restore()
+        return self._workers.own("resuming", partial(self._take_up, done))
+
+    def _is_edited(self, recorded: RunIdentity) -> bool:
+        """Whether the data has another count of rows, and was written after the last checkpoint."""
+        examples, data = self._job.examples, self._job.settings.data
+        assert data
+        if recorded.data["examples"] in (len(examples), getattr(examples, "row_count", None)):
+            return False
+        saved_at = checkpoint_folder.entries(self._folder.checkpoints)[-1].path.stat().st_mtime
+        run = self._folder.path.resolve()
+        files = (p for p in (data, *data.rglob("*")) if p.is_file())
+        return any(p.stat().st_mtime > saved_at for p in files if run not in p.resolve().parents)
+
+    def _take_up(self, done: int) -> int:
+        folder, job, identity = self._folder, self._job, self.identity
+        if not done:
+            if self.metrics.path.exists():
+                self._say(f"{folder.path} has no checkpoint yet, so the run starts again.")
+            return 0
+        if (ahead := self._result_step()) > job.steps:
+            raise UsageError(
+                f"{folder.path} holds a result of step {ahead:,}, which this command would replace "
+                f"with one of step {job.steps:,}. Give at least --steps {ahead}."
+            )
+        self._say(f"Resuming {folder.path} from step {done:,}.")
+        # A longer run may reach a longer row. The others are padded as before.
+        identity.lengths += [job.lengths[-1]] * (job.lengths[-1] > identity.lengths[-1])
+        job.lengths = identity.lengths
+        if job.steps > identity.rates.steps:
+            self._stretch(done)
+        self.best = checkpoint_folder.best_whole(folder.checkpoints, done)
+        return done
+
+    def _stretch(self, done: int) -> None:
+        before, steps, peak_rate = self.identity.rates, self._job.steps, self._job.settings.lr or 0
+        self.identity.rates = after = before.stretched(done, steps)
+        rate = f"{peak_rate * after.share(done):.3g}"
+        how = f"goes on from {rate}"
+        if after.share(done) > before.share(done) + 1e-9:
+            how = f"had all but run out, so it goes back up to {rate}"
+        self._say(
+            f"The run had {counted(before.steps, 'step')} and now has {steps:,}, so the rest of "
+            f"its schedule is stretched. The learning rate {how}."
+        )
+
+    def begin(self, done: int) -> None:
+        """Nothing in the folder changes before this."""
+        self.identity.lengths, self.saved_at = self._job.lengths, time.monotonic()
+        self._learning.start_at(done)
+        self._workers.led(partial(self._write_beginning, done))
+
+    def _write_beginning(self, done: int) -> None:
+        folder, job = self._folder, self._job
+        if done < job.steps:
+            self._require_disk()
+        folder.describe(
+            {
+                "settings": asdict(job.settings),
+                "lengths": job.lengths,
+                "snugfit": VERSION,
+                "torch": torch.__version__,
+                "processor": system.cpu_name(),
+                "gpu": job.device.conditions().get("the GPU"),
+                "threads": torch.get_num_threads(),
+                "workers": job.worker_count,
+            }
+        )
+        template = self._whole_manifest(folder.path / TEMPLATE)
+        if template is None or not self._is_current(template, folder.path / TEMPLATE):
+            self._publish(TEMPLATE, None)
+        self._learning.log.end_at(done)
+        if missing := self.metrics.end_at(done):
+            self._say(f"Warning: {self.metrics.path} has lost {counted(missing, 'line')}.")
+
+    def save(self, done: int, loss: float | None = None) -> None:
+        # A checkpoint must never be ahead of the metrics.
+        self._workers.led(self.metrics.flush)
+        self._checkpointer.save(done, loss=loss)
+        self.saved_step, self.saved_at, self._has_saved = done, time.monotonic(), True
+
+    def check_best(self, done: int) -> None:
+        """The best checkpoint may have been damaged since it was saved."""
+        if self.best:
+            found = self._workers.led(
+                partial(checkpoint_folder.best_whole, self._folder.checkpoints, done)
+            )
+            self.best = (found[0], found[1]) if found else None
+
+    def write_result(self, done: int) -> bool:
+        """False if one of a later step stands."""
+        return self._workers.led(partial(self._write_result, done))
+
+    def _write_result(self, done: int) -> bool:
+        step = self._result_step()
+        if step < done or (step == done and self._has_saved):
+            self._publish("", done)
+        return step <= done
+
+    def _result_step(self) -> int:
+        """0 if it must be written again: it is absent, damaged, or names a base that has moved."""
+        manifest = self._whole_manifest(self._folder.path)
+        if manifest and (manifest.step or 0) > self.saved_step:
+            return manifest.step or 0
+        return (
+            (manifest.step or 0)
+            if manifest and self._is_current(manifest, self._folder.path)
+            else 0
+        )
+
+    def _whole_manifest(self, folder: Path) -> Manifest | None:
+        with suppress(DamageError):
+            if (manifest := manifests.read_manifest(folder)) and not manifests.damage_in(
+                folder, manifest
+            ):
+                return manifest
+        return None
+
+    def _is_current(self, manifest: Manifest, folder: Path) -> bool:
+        base = None if self._job.settings.full else self._manifest.base
+        if (manifest.base, manifest.usage) != (base, self._manifest.usage):
+            return False
+        return base is None or export.names_base(folder, base)
+
+    def _publish(self, inside: str, step: int | None) -> None:
+        job = self._job
+
+        def write(staging: Path) -> None:
+            tensors = None if step is None else export.result_tensors(job.model)
+            manifest = replace(self._manifest, step=step)
+            export.write_result(staging, job.model, job.material.files, manifest, tensors)
+
+        self._folder.publish(write, inside, self._say)
+
+    def _require_disk(self) -> None:
+        path, job = self._folder.path, self._job
+        trained_bytes = sum(p.nbytes for p in parameters_of(self._learning.optimizer))
+        whole_bytes, free_bytes = (
+            sum(p.nbytes for p in job.model.parameters()),
+            shutil.disk_usage(path).free,
+        )
+        result_bytes = whole_bytes if job.settings.full else trained_bytes
+        checkpoint_bytes = result_bytes + _MOMENTS * trained_bytes
+        if free_bytes < checkpoint_bytes + result_bytes:
+            raise UsageError(
+                f"A checkpoint and the result need {format_size(checkpoint_bytes + result_bytes)}, "
+                f"but the disk of {path} has only {format_size(free_bytes)} free. Make room, or "
+                "choose another --out."
+            )
+        # One more is written before the oldest goes.
+        most = job.settings.keep + 1 + (job.material.held_out is not None)
+        coming = most - len(checkpoint_folder.entries(self._folder.checkpoints))
+        if free_bytes < coming * checkpoint_bytes + result_bytes:
+            self._say(
+                f"Warning: {most} checkpoints of {format_size(checkpoint_bytes)} may be on the "
+                f"disk at once, and it has {format_size(free_bytes)} free. Make room, or lower "
+                "--keep."
+            )
+
+
+def require_resumable(folder: RunFolder) -> None:
+    if folder.has_result() and not checkpoint_folder.entries(folder.checkpoints):
+        raise UsageError(
+            f"{folder.path} holds a result but no checkpoint, so it cannot be resumed. "
+            "To train it further, give it as MODEL, with another --out."
+        )
+
+
+def _identity_of(job: Job) -> RunIdentity:
+    settings, base, held_out = job.settings, BaseFingerprint.of(job.original), job.material.held_out
+    assert settings.warmup_steps is not None
+    model = {
+        "name": settings.model,
+        "base": base.name,
+        "asked_revision": settings.revision,
+        "revision": base.revision,
+        "config": base.config,
+        "weights": digest(sorted(base.tensors.items())),
+        "adapter": job.adapter_digest(),
+    }
+    order = digest(list(job.order.updates(min(job.order.steps_per_epoch, _STEPS_DIGESTED))))
+    return RunIdentity(
+        settings=fixed_settings(settings),
+        model=model,
+        data=_described(settings.data, job.examples)
+        | {"digest": job.material.digest(), "order": order, "reading": READING},
+        evaluation=_described(settings.eval or settings.data, held_out) if held_out else None,
+        lengths=job.lengths,
+        rates=Rates(settings.schedule, job.steps, settings.warmup_steps),
+    )
+
+
+def _described(path: Path | None, examples: Dataset) -> dict[str, Any]:
+    return {"name": str(path), "examples": len(examples), "digest": examples.digest()}

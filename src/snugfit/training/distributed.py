@@ -1,0 +1,107 @@
+"""What the workers of one command must have in common, and how they divide a batch."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+
+from snugfit.compiler.numerics import digest
+from snugfit.data import batches
+from snugfit.data.batches import Batch
+from snugfit.distributed.consistency import require_same
+from snugfit.distributed.process_group import Workers
+from snugfit.errors import UsageError, WorkerError
+from snugfit.interrupts import uninterrupted
+from snugfit.training.job import Job, Update
+from snugfit.training.run_folder import RunFolder, holding
+from snugfit.training.run_identity import RunIdentity, shown
+from snugfit.training.settings import Settings
+from snugfit.training.streams import Dataset
+from snugfit.version import VERSION
+
+# Each worker's own. The model and the data are compared by their contents instead.
+_OWN = frozenset(
+    {
+        "budget",
+        "host_budget",
+        "device",
+        "threads",
+        "scratch",
+        "worker_timeout",
+        "cache",
+        "trust_remote_code",
+    }
+    | {"model", "base", "revision", "data", "eval", "out"}
+)
+_SAME_COMMAND = "Give every worker the same command. Only budgets, --threads and paths may differ."
+
+Shard = tuple[Batch | None, float, int]
+"""This worker's rows of a batch, the whole batch's weight in its update, and its own labels."""
+
+
+@contextmanager
+def shared_folder(settings: Settings, workers: Workers) -> Iterator[RunFolder]:
+    """The leader holds it, and alone writes to it. The others must be able to read it."""
+    assert settings.out
+    out = settings.out
+
+    def look() -> None:
+        if not RunFolder(out).is_held():
+            raise UsageError(
+                f"{out} is not the folder that worker 0 writes to. Put --out on storage that all "
+                "the workers share, for each of them reads its checkpoints."
+            )
+
+    with ExitStack() as stack:
+        workers.led(lambda: stack.enter_context(holding(out)) and None)
+        workers.each("looking at the folder", look)
+        yield RunFolder(out)
+
+
+def require_same_settings(settings: Settings, workers: Workers) -> None:
+    given = {name: found for name, found in asdict(settings).items() if name not in _OWN}
+    facts = {f"--{name.replace('_', '-')}": shown(found) for name, found in given.items()}
+    facts |= {"--eval": "given" if settings.eval else "not set", "snugfit": VERSION}
+    facts["--device"] = "cuda" if settings.is_on_gpu else "cpu"
+    require_same(workers, facts, "the settings", _SAME_COMMAND)
+
+
+def require_same_identity(identity: RunIdentity, workers: Workers) -> None:
+    model = {f"MODEL's {name}": str(found) for name, found in identity.model["config"].items()}
+    model["the checksum of MODEL's weights"] = identity.model["weights"][:8]
+    require_same(workers, model, "the model", "Give every worker the same MODEL.")
+    data = {}
+    for title, found in (("DATA", identity.data), ("the data to evaluate on", identity.evaluation)):
+        if found:
+            data[title] = f"{found['examples']:,} examples (checksum {digest(found['digest'])[:8]})"
+    data["the checksum of its shuffle"] = identity.data["order"][:8]
+    require_same(workers, data, "the data", "Give every worker the same files.")
+
+
+def shards_of(job: Job, examples: Dataset, update: Update, workers: Workers) -> list[Shard]:
+    """Weighted so that the update's gradient is that of all its batches joined."""
+    start, made = workers.rank * job.shard_size, list[Batch | None]()
+
+    def make() -> list[int]:
+        for rows in (batch[start : start + job.shard_size] for batch in update):
+            made.append(examples.batch(rows, job.shard_size, job.lengths) if rows else None)
+        return [batches.label_count(batch) if batch else 0 for batch in made]
+
+    counts = workers.each("making a batch", make)
+    totals = [sum(column) for column in zip(*counts, strict=True)]
+    weights = (total / max(sum(totals), 1) for total in totals)
+    return list(zip(made, weights, counts[workers.rank], strict=True))
+
+
+@contextmanager
+def stopping_together(workers: Workers) -> Iterator[Callable[[], bool]]:
+    """Signals reach workers at different moments, so they wait until all ask whether one came."""
+    if workers.is_alone:
+        yield lambda: False
+        return
+    with uninterrupted() as signals:
+        try:
+            yield lambda: any(workers.gather("going on", bool(signals)))
+        except WorkerError:
+            # torchrun ends the others as soon as one is lost, which must not hide why.
+            signals.clear()
+            raise

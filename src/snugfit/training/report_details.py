@@ -1,0 +1,74 @@
+"""`details.json`: what a report needs, and only the running job knows."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from snugfit.checkpoint import versioned_json
+from snugfit.errors import DamageError
+from snugfit.models import model_files, quantized_files
+from snugfit.paths import DETAILS_NAME
+from snugfit.planner.plan import Plan
+from snugfit.report.memory import memory_record
+from snugfit.summary.model_summary import ModelSummary
+from snugfit.training.evaluation import Evaluation
+from snugfit.training.job import Job
+from snugfit.training.reporting import DETAILS
+from snugfit.training.settings import budget_in_bytes
+
+_CONFUSIONS = 12
+
+
+class ReportDetails:
+    """Make it before a checkpoint is restored, so that its summary is of the run's start."""
+
+    def __init__(self, run: Path, job: Job, layers: list[str]) -> None:
+        self._path = run / DETAILS_NAME
+        self._record: dict[str, Any] = {
+            "layers": layers,
+            "summary": ModelSummary.from_module(job.model).table(),
+            "quantization": _quantization(job),
+        }
+        self._budget_bytes = budget_in_bytes(job.settings.budget)
+
+    def note_plan(self, plan: Plan) -> None:
+        self._record |= {"memory": memory_record(plan), "budget_bytes": self._budget_bytes}
+
+    def begin(self, done: int) -> None:
+        """What an earlier command found stands, unless it is of a step that is taken again."""
+        earlier: dict[str, Any] = {}
+        with suppress(DamageError):
+            earlier = DETAILS.read(self._path) if done else {}
+        if (earlier.get("evaluation") or {}).get("step", 0) > done:
+            del earlier["evaluation"]
+        kept = {
+            key: earlier[key] for key in ("memory", "budget_bytes", "evaluation") if key in earlier
+        }
+        layers = self._record["layers"] or earlier.get("layers", [])
+        self._record = kept | self._record | {"layers": layers}
+        self._write()
+
+    def note_evaluation(self, found: Evaluation, step: int) -> None:
+        confusions = found.confusions(_CONFUSIONS) if found.outcomes else None
+        record = {"step": step, "examples": found.examples, "confusions": confusions}
+        self._record["evaluation"] = record
+        self._write()
+
+    def _write(self) -> None:
+        with versioned_json.writing(self._path):
+            DETAILS.write(self._path, dict(sorted(self._record.items())))
+
+
+def _quantization(job: Job) -> dict[str, Any] | None:
+    """A model that was saved from the library has no report."""
+    whole = job.reference.whole
+    report = (
+        quantized_files.read_record(whole).get("report")
+        if model_files.is_quantized(whole)
+        else None
+    )
+    if not report:
+        return None
+    keys = ("name", "bits", "error", "output_error")
+    tensors = [{key: tensor[key] for key in keys} for tensor in report["tensors"]]
+    return {key: report[key] for key in ("bytes_before", "bytes_after")} | {"tensors": tensors}

@@ -1,0 +1,153 @@
+"""What makes a run the run that it is. Each checkpoint holds it, and a resume must match it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from snugfit.checkpoint import checkpoint_folder, save_load, state_encoding, versioned_json
+from snugfit.errors import DamageError, UsageError
+from snugfit.models.manifests import config_differences
+from snugfit.training.optimization import Rates
+from snugfit.training.settings import Settings
+from snugfit.weights.fingerprints import listed
+
+STATE_NAME = "course"
+LEARNING = "learning"
+"""Beside a course in its state: where the strategy and the monitor have got to."""
+
+READING = 2
+"""Goes up whenever the same rows come to give other examples. A record without one has 1."""
+
+# All other settings may change between two commands.
+_FIXED = (
+    *("full", "lora", "lora_alpha", "lora_dropout", "lora_targets", "batch_size", "accumulate"),
+    *("max_length", "lr", "warmup_steps", "schedule", "weight_decay", "clip_norm", "seed"),
+    *("precision", "exact", "quantize", "strategy", "freeze", "layer_decay", "adapt_norms"),
+    *("head_lr", "label_smoothing", "holdout", "image_size"),
+)
+
+
+def fixed_settings(settings: Settings) -> dict[str, Any]:
+    found = {name: getattr(settings, name) for name in _FIXED}
+    # A record lacks the settings that came after it, so each is None when it is not used.
+    return found | {
+        "lora_targets": ",".join(sorted(settings.lora_targets)),
+        "freeze": ",".join(sorted(settings.freeze)) or None,
+        "adapt_norms": settings.adapt_norms or None,
+        "pack": settings.pack or None,
+        "labels": ",".join(settings.labels) or None,
+        "adapts_head": settings.adapts_head or None,
+        "template_option": ",".join(sorted(settings.template_option)) or None,
+        "omit": ",".join(sorted(settings.omit)) or None,
+    }
+
+
+@dataclass
+class RunIdentity:
+    """`model`, `data` and `evaluation` each have a name, and digests of what that stood for."""
+
+    settings: dict[str, Any]
+    model: dict[str, Any]
+    data: dict[str, Any]
+    evaluation: dict[str, Any] | None
+    lengths: list[int]
+    rates: Rates
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = json.loads(json.dumps(asdict(self)))
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        recorded = _from_state(state)
+        if lines := list(self._differences(recorded)):
+            raise UsageError(f"it is another run's: {'; '.join(lines)}")
+        self.lengths, self.rates = recorded.lengths, recorded.rates
+        self.evaluation = self.evaluation or recorded.evaluation
+
+    @property
+    def is_read_as_now(self) -> bool:
+        return bool(self.data.get("reading", 1) == READING)
+
+    def has_lost_examples(self, count: int) -> bool:
+        """Whether it was read in an earlier way, which gave more than `count`."""
+        return not self.is_read_as_now and count < self.data["examples"]
+
+    def is_relabelled_since(self, then: "RunIdentity") -> bool:
+        pairs = ((self.data, then.data), (self.evaluation, then.evaluation))
+        differs = any(now and old and now["digest"] != old["digest"] for now, old in pairs)
+        return differs and not then.is_read_as_now
+
+    def require_same(
+        self, recorded: "RunIdentity", run: Path, is_data_edited: bool = False
+    ) -> None:
+        """Digests cannot vouch for data that was read in an earlier way, so the caller does."""
+        if lines := list(self._differences(recorded, is_data_edited)):
+            raise UsageError(
+                f"{run} holds a run that this command would change:\n{listed(lines)}"
+                "To resume it, put these back. To start another run, choose another --out."
+            )
+
+    def _differences(self, then: "RunIdentity", is_data_edited: bool = False) -> Iterator[str]:
+        changed = [name for name, now in self.settings.items() if then.settings.get(name) != now]
+        if not then.is_read_as_now:
+            # A template may now refuse rows until one of these is given.
+            changed = [name for name in changed if name not in ("template_option", "omit")]
+        for name in changed:
+            now, old = (shown(identity.settings.get(name)) for identity in (self, then))
+            yield f"--{name.replace('_', '-')} is {now}, and was {old}"
+        if self.rates.steps < then.rates.steps:
+            yield f"it would take {self.rates.steps:,} steps, and was to take {then.rates.steps:,}"
+        yield from (
+            f"MODEL: {x}" for x in config_differences(then.model["config"], self.model["config"])
+        )
+        for part in ("weights", "adapter"):
+            if self.model[part] != then.model[part]:
+                what = "other weights" if part == "weights" else "another adapter"
+                yield f"MODEL: {self.model['name']} has {what} than {then.model['name']} had"
+        if self.is_relabelled_since(then) and not is_data_edited:
+            return
+        if not {"max_length", "holdout", "image_size", "pack", "labels"} & set(changed):
+            yield from _data_differences("DATA", self.data, then.data)
+            if self.evaluation and then.evaluation:
+                yield from _data_differences(
+                    "--eval and --eval-limit", self.evaluation, then.evaluation
+                )
+        same_data = self.data["examples"] == then.data["examples"] and not changed
+        if same_data and self.data["order"] != then.data["order"]:
+            yield "this release of NumPy shuffles the examples in another order"
+
+
+def _data_differences(title: str, now: Mapping[str, Any], then: Mapping[str, Any]) -> Iterator[str]:
+    if now["digest"] == then["digest"]:
+        return
+    if now["examples"] != then["examples"]:
+        how = f"{now['examples']:,} examples, and {then['name']} gave {then['examples']:,}"
+    else:
+        how = f"other tokens, images or labels than {then['name']} did"
+    yield f"{title}: {now['name']} gives {how}"
+
+
+def shown(setting: Any) -> str:
+    if isinstance(setting, bool):
+        return "on" if setting else "off"
+    return "not set" if setting in (None, "", ()) else str(setting)
+
+
+def _from_state(state: Mapping[str, Any]) -> RunIdentity:
+    own = {name: part for name, part in state.items() if name != LEARNING}
+    return RunIdentity(**{**own, "rates": Rates(**state["rates"])})
+
+
+def recorded_identity(checkpoints: Path) -> RunIdentity | None:
+    """From the newest checkpoint whose record is whole. Restoring reports those that are not."""
+    for entry in reversed(checkpoint_folder.entries(checkpoints)):
+        path = entry.path / save_load.RECORD_NAME
+        try:
+            with versioned_json.understanding(path):
+                objects = save_load.read_contents(entry.path).state["objects"]
+                return _from_state(state_encoding.decode(objects[f"state[{STATE_NAME!r}]"], {}))
+        except DamageError:
+            continue
+    return None

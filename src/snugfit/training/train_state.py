@@ -1,0 +1,88 @@
+"""A run's optimizer, strategy and monitor, and `layers.jsonl`, which tells what they did."""
+
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from snugfit.training.job import Job
+from snugfit.training.metrics import LAYERS_NAME, MetricsFile
+from snugfit.training.optimization import make_optimizer, make_scaler
+from snugfit.transfer.diagnostics import SAMPLES_USED
+from snugfit.transfer.monitor import LayerMonitor
+from snugfit.transfer.statistics import Sample
+
+
+class TrainState:
+    def __init__(self, job: Job, run: Path, say: Callable[[str], None]) -> None:
+        self._strategy, self._say, settings = job.strategy, say, job.settings
+        self.optimizer = make_optimizer(settings, job.strategy, job.material.task.spread)
+        self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.log, self.monitor, self._said = MetricsFile(run, LAYERS_NAME), None, 0
+        self.scaler = make_scaler(settings)
+        if (every := settings.monitor_every) != 0:
+            self.monitor = LayerMonitor(
+                job.model, self.optimizer, interval=every, keep=SAMPLES_USED
+            )
+
+    def set_rates(self, share: float) -> None:
+        for group, rate in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
+            group["lr"] = rate * share
+
+    def update_count(self) -> float:
+        """It rises as soon as any weight has been updated."""
+        return sum(float(state["step"]) for state in self.optimizer.state.values())
+
+    def layer_names(self) -> list[str]:
+        return list(self.monitor.statistics()) if self.monitor else []
+
+    def end_step(self, step: int) -> dict[str, Any]:
+        """Returns what there is to add to the `log`."""
+        line: dict[str, Any] = {}
+        if self.monitor:
+            if sample := self.monitor.history.get(step):
+                line |= _columns(sample)
+            if fresh := self.monitor.findings()[self._said :]:
+                line["findings"], self._said = [*map(str, fresh)], self._said + len(fresh)
+        if change := self._strategy.step(self.optimizer, self.monitor):
+            line["change"] = {"frozen": change.frozen, "unfrozen": change.unfrozen}
+            self._say(str(change))
+        return line and {"step": step} | line
+
+    def state_dict(self) -> dict[str, Any]:
+        """It has no tensors, so a checkpoint's record holds it all."""
+        watched = self.monitor and self.monitor.state_dict()
+        if watched:
+            watched["figures"] = watched["figures"].tolist()
+        scaling = {"scaler": self.scaler.state_dict()} if self.scaler else {}
+        return {"strategy": self._strategy.state_dict(), "monitor": watched, **scaling}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._strategy.load_state_dict(state["strategy"])
+        if self.scaler:
+            self.scaler.load_state_dict(state["scaler"])
+        if self.monitor and (watched := state["monitor"]):
+            figures = torch.tensor(watched["figures"], dtype=torch.float64)
+            self.monitor.load_state_dict(watched | {"figures": figures})
+
+    def start_at(self, step: int) -> None:
+        """A monitor may be new to a run that resumes."""
+        if self.monitor:
+            self.monitor.load_state_dict(self.monitor.state_dict() | {"steps": step})
+            self._said = len(self.monitor.findings())
+
+
+def _columns(sample: Sample) -> dict[str, list[float | None]]:
+    """A frozen layer has no gradient and no update."""
+    layers = sample.values()
+    found = {
+        "gradient": [None if x.is_frozen else x.avg_gradient_magnitude for x in layers],
+        "update": [None if x.is_frozen else x.param_update_magnitude for x in layers],
+        "variance": [x.activation_variance for x in layers],
+    }
+    return {
+        name: [None if x is None or not math.isfinite(x) else float(f"{x:.6g}") for x in column]
+        for name, column in found.items()
+    }

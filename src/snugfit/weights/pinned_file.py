@@ -1,0 +1,77 @@
+"""Pinned host memory as a file: where a GPU's tensors are paged to, before the disk.
+
+A tensor may live in it. The GPU can address such memory, so that is an ordinary CUDA tensor, which
+any code can use, at the speed of the bus.
+"""
+
+import torch
+
+from snugfit.devices.cuda import CudaDevice
+from snugfit.devices.raw_bytes import as_bytes, bytes_of
+from snugfit.weights import scratch
+from snugfit.weights.storage import File, FileBytes
+
+
+class PinnedFile(File):
+    """`nbytes` of zeros. A copy to or from the GPU takes its turn in the current stream."""
+
+    title = "pinned host memory"
+
+    def __init__(self, gpu: CudaDevice, nbytes: int) -> None:
+        self.nbytes, self._gpu, self._used_bytes = nbytes, gpu, 0
+        self._memory = gpu.pinned(nbytes)
+        self.address = self._memory.address
+
+    @property
+    def file(self) -> File:
+        return self
+
+    def take(self, nbytes: int) -> torch.Tensor:
+        """The next bytes, as a tensor of the GPU's with a storage of its own."""
+        scratch.register(self)
+        return self._memory.on_gpu(self._next(nbytes), nbytes, self)
+
+    def copy_of(self, source: FileBytes) -> FileBytes:
+        """In the next bytes."""
+        offset = self._next(source.nbytes)
+        source.file.read(source.offset_bytes, bytes_of(self._part(offset, source.nbytes)))
+        return FileBytes(self, offset, source.dtype, source.shape)
+
+    def read(self, offset_bytes: int, target: memoryview) -> None:
+        self._gpu.synchronize()
+        target[:] = bytes_of(self._part(offset_bytes, len(target)))
+
+    def write(self, offset_bytes: int, source: memoryview) -> None:
+        self._gpu.synchronize()
+        bytes_of(self._part(offset_bytes, len(source)))[:] = source
+
+    def load(self, offset_bytes: int, out: torch.Tensor) -> None:
+        if out.is_cpu:
+            super().load(offset_bytes, out)
+        else:
+            as_bytes(out).copy_(self._part(offset_bytes, out.nbytes), non_blocking=True)
+
+    def store(self, offset_bytes: int, source: torch.Tensor) -> None:
+        if source.is_cpu:
+            super().store(offset_bytes, source)
+        else:
+            self._part(offset_bytes, source.nbytes).copy_(as_bytes(source), non_blocking=True)
+
+    def view(self, offset_bytes: int, nbytes: int, place: torch.device) -> torch.Tensor | None:
+        is_addressable = place == self._gpu.place
+        return self._memory.on_gpu(offset_bytes, nbytes, self) if is_addressable else None
+
+    def prefetch(self, offset_bytes: int, nbytes: int) -> None:
+        """It is in memory already."""
+
+    def _next(self, nbytes: int) -> int:
+        offset = self._used_bytes
+        self._used_bytes += scratch.space_for(nbytes)
+        return offset
+
+    def _part(self, offset_bytes: int, nbytes: int) -> torch.Tensor:
+        return self._memory.on_host[offset_bytes : offset_bytes + nbytes]
+
+
+def is_pinned(stretch: FileBytes | None) -> bool:
+    return stretch is not None and isinstance(stretch.file, PinnedFile)
