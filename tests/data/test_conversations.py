@@ -117,3 +117,61 @@ def test_a_template_sees_the_same_date_on_any_day(tmp_path):
     data = DataFiles.at(write_rows(tmp_path / "data.jsonl", [turns("q", "a")]), USUAL)
     [text] = marked(read_examples(data, ChatOptions().installed_in(tokenizer), 100))
     assert dt.date.fromisoformat(text[:10]) == dt.date(2024, 7, 26)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        '[{"from": "Paris", "to": "Rome"}]',
+        '[{"role": "CEO", "name": "Ann"}]',
+        "[{'from': 'Ann', 'value': 5}]",
+        json.dumps(turns("hi", "yo")["messages"]),
+        "Close it with </think> and go on.",
+        "Keep <think>x\n</think>\n this.",
+    ],
+)
+def test_an_answer_that_only_looks_structured_is_learned_as_written(tmp_path, answer):
+    path = write_rows(tmp_path / "data.jsonl", [{"prompt": "q", "completion": answer}])
+    chat = ChatOptions(omitted=frozenset({"reasoning"}))
+    examples = read_examples(DataFiles.at(path, USUAL), byte_tokenizer(), 200, chat=chat)
+    assert marked(examples) == [f"<user>q</s><assistant>[{answer}</s>]"]
+
+
+def test_messages_in_cells_are_read_as_turns_where_they_fit(tmp_path):
+    asked, answer = turns("q", "a")["messages"]
+    pairs = [(json.dumps([asked]), json.dumps([answer])), ("q", json.dumps([asked, answer]))]
+    rows = [{"prompt": prompt, "completion": completion} for prompt, completion in pairs]
+    assert marked(read(tmp_path, rows)) == ["<user>q</s><assistant>[a</s>]"] * 2
+
+
+@pytest.mark.parametrize("names", [["messages"], ["prompt", "completion"]])
+def test_lists_in_pythons_notation_are_refused_with_their_cause(tmp_path, names):
+    with pytest.raises(SnugfitError, match="pandas") as caught:
+        read(tmp_path, [dict.fromkeys(names, str(turns("q", "a")["messages"]))])
+    assert "--skip-bad-rows" not in str(caught.value)
+
+
+def test_undesirable_answers_are_dropped_with_that_reason(tmp_path):
+    rows = [{"prompt": "q", "completion": text, "label": n} for n, text in enumerate("ba")]
+    with pytest.raises(SnugfitError, match="preference data"):
+        read(tmp_path, rows)
+    examples = read(tmp_path, rows, answer="completion")
+    assert marked(examples) == ["<user>q</s><assistant>[a</s>]"]
+    assert examples.remarks.strip().endswith("no answer that is marked to be learned: line 1.")
+
+
+@pytest.mark.parametrize(
+    ("row", "remark"),
+    [
+        (turns("q", "a", "r"), "after the last answer"),
+        (turns("q", "a", name="Bob"), "'name'"),
+        (turns("q", "a</s>b"), "holds </s>"),
+    ],
+)
+def test_what_cannot_be_learned_as_it_stands_is_reported(tmp_path, row, remark):
+    assert remark in read(tmp_path, [row]).remarks
+
+
+def test_reasoning_under_two_keys_is_all_kept(tmp_path):
+    [text] = marked(read(tmp_path, [turns("q", "a", reasoning="R", thinking="T")]))
+    assert "<think>\nR\nT\n</think>" in text

@@ -143,7 +143,7 @@ def read_examples(
     else:
         seen = _read_rows(given, examples, row_log, encoder, layout, limit)
         examples.layout, examples.description = layout.kind, layout.describe(seen) + how
-        unused = layout.unused(seen)
+        unused = layout.unused(seen, is_judged=bool(row_log.unwanted.count))
     examples.left_out = row_log.remarks(
         f"no prompt, or no answer or text to learn within {max_length} tokens"
     ) + "".join(f"\n  {remark}" for remark in _remarks_on(encoder, examples))
@@ -189,7 +189,9 @@ def _read_rows(
             seen.update(dict.fromkeys(map(plain, row.fields)))
             content = read_row(row.fields, layout)
             is_unasked = layout.kind == "pairs" and _lacks_a_prompt(content)
-            if is_unasked or not examples.add_row(content, encoder):
+            if _is_unwanted(content):
+                row_log.unwanted.add(row.place)
+            elif is_unasked or not examples.add_row(content, encoder):
                 row_log.dropped.add(row.place)
             else:
                 examples.row_count += 1
@@ -216,6 +218,12 @@ def _remarks_on(encoder: RowEncoder, examples: CausalExamples) -> Iterator[str]:
             f"learned in {places}, and it can never write them. Replace them, or choose another "
             "model."
         )
+
+
+def _is_unwanted(content: str | Conversation) -> bool:
+    messages = () if isinstance(content, str) else content.messages
+    answers = [message for message in messages if message.role == "assistant"]
+    return bool(answers) and not any(message.is_learned for message in answers)
 
 
 def _lacks_a_prompt(talk: Any) -> bool:

@@ -25,7 +25,11 @@ _OWN_KEYS = frozenset(
 )
 _SWITCHES = {"true": 1, "false": 0, "1": 1, "0": 0}
 # Some models' own output lacks the opening tag, which was part of their prompt.
-_THINKING = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*", re.DOTALL)
+_THINKING = re.compile(
+    r"\s*(?:<think>|(?!.*<think>)(?=.*(?:\n</think>|</think>\n)))(.*?)</think>\s*", re.DOTALL
+)
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""")
+_PYTHON_OBJECTS = re.compile(r"\s*\[?\s*\{'")
 
 NO_MEDIA = (
     "which the command cannot train on yet. As text alone, it would teach the model to answer "
@@ -125,7 +129,29 @@ def unquoted(content: Any, what: str) -> Any:
     try:
         return json.loads(content) if isinstance(content, str) else content
     except (ValueError, RecursionError):
+        if _PYTHON_OBJECTS.match(content):
+            raise UnusableRow(
+                f"{what} is in Python's notation, as pandas' to_csv writes lists. Save the data "
+                "as JSON, with to_json(orient='records', lines=True), or as Parquet."
+            ) from None
         raise RowError(f"{what} is text that is not valid JSON.") from None
+
+
+def messages_in(content: Any, name: str) -> list[Message] | None:
+    """The messages of a prompt or an answer, unless it is text. A table's cell has them as JSON."""
+    if isinstance(content, dict) and content.keys() & {"role", "from"}:
+        content = [content]
+    if isinstance(content, list):
+        return read_messages(content, name)
+    if isinstance(content, str) and _MESSAGES_AS_TEXT.match(content):
+        try:
+            return read_messages(content, name)
+        except UnusableRow:
+            if re.search(r"""["'](user|human|assistant|gpt)["']""", content):
+                raise
+        except RowError:
+            pass
+    return None
 
 
 def as_switch(given: Any) -> Any:
@@ -157,7 +183,7 @@ def _messages(given: Any, what: str) -> Iterator[tuple[Message, bool]]:
     reasons = (
         as_text(keys[key], f"the reasoning of {what}") for key in REASONING_KEYS if key in keys
     )
-    reasoning = next(filter(str.strip, (*reasons, parts.reasoning)), "")
+    reasoning = "\n".join(dict.fromkeys(filter(str.strip, (*reasons, parts.reasoning))))
     message = answer_of(
         parts.text, reasoning=reasoning, is_learned=_is_learned(keys, what), extras=extras
     )

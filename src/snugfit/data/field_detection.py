@@ -1,9 +1,7 @@
 """Recognises what a file's fields mean, and turns each row into text or a conversation."""
 
-import json
 import math
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,6 +12,7 @@ from snugfit.data.conversations import (
     Message,
     answer_of,
     as_switch,
+    messages_in,
     read_messages,
     read_tools,
     unquoted,
@@ -32,7 +31,6 @@ _OF_ANY_CONVERSATION = ("system", "tools", "functions", "chat_template_kwargs")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _MEDIA_MARKS = ("<image>", "<video>", "<audio>")
 _VERDICTS = ("label", "kto_tag")
-_MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:')
 # Arguments of transformers' own, which are no variables of a template.
 _NOT_OPTIONS = frozenset(
     {"tokenize", "add_generation_prompt", "chat_template", "conversation", "strftime_now"}
@@ -80,9 +78,9 @@ class RowLayout:
         with suppress(RowError):
             talk = read_row(row, self)
             assert isinstance(talk, Conversation)
-            sides = (_as_turns(_field(row, name)) for name in self.fields)
+            sides = _sides_as_turns([_field(row, name) for name in self.fields], self)
             has_history = any(message.role == "assistant" for message in talk.messages[:-1])
-            return bool(talk.tools) or has_history or any(isinstance(s, list) for s in sides)
+            return bool(talk.tools) or has_history or any(sides)
         return False
 
     def describe(self, seen: Mapping[str, None]) -> str:
@@ -93,8 +91,9 @@ class RowLayout:
         prompts = [self.fields[0], *(name for name in self.optional if name in seen)]
         return f"prompts in {' and '.join(map(repr, prompts))} and answers in {self.fields[1]!r}"
 
-    def unused(self, seen: Mapping[str, None]) -> list[str]:
+    def unused(self, seen: Mapping[str, None], is_judged: bool) -> list[str]:
         used = {*self.fields, *self.optional, *(name.partition(".")[0] for name in self.fields)}
+        used |= {*_VERDICTS} if is_judged else set()
         return [name for name in seen if name not in used]
 
 
@@ -175,19 +174,14 @@ def read_row(row: Mapping[str, Any], layout: RowLayout) -> str | Conversation:
 
 def _exchange(contents: list[Any], layout: RowLayout, extras: Mapping[str, Any]) -> list[Message]:
     """Either side may be text, a message or a list of messages."""
-    (prompt, answer), names = map(_as_turns, contents), layout.fields
-    if isinstance(prompt, list):
-        asked = read_messages(prompt, names[0])
-    else:
+    (prompt, answer), names = contents, layout.fields
+    asked, answered = _sides_as_turns(contents, layout)
+    if asked is None:
         contexts = (as_text(extras[name], repr(name)) for name in CONTEXTS if name in extras)
-        asked = [
-            Message("user", "\n\n".join(filter(None, (as_text(prompt, repr(names[0])), *contexts))))
-        ]
-    answered = (
-        read_messages(answer, names[1])
-        if isinstance(answer, list)
-        else [answer_of(as_text(answer, repr(names[1])))]
-    )
+        parts = filter(None, (as_text(prompt, repr(names[0])), *contexts))
+        asked = [Message("user", "\n\n".join(parts))]
+    if answered is None:
+        answered = [answer_of(as_text(answer, repr(names[1])))]
     # Preference data often repeats the prompt in each answer.
     last = [(message.role, message.content) for message in asked[-1:]]
     repeats = [n for n, m in enumerate(answered[:-1], start=1) if [(m.role, m.content)] == last]
@@ -196,12 +190,15 @@ def _exchange(contents: list[Any], layout: RowLayout, extras: Mapping[str, Any])
     return [*(replace(message, is_learned=False) for message in asked), *answered]
 
 
-def _as_turns(content: Any) -> Any:
-    """A table's cell holds messages as JSON."""
-    if isinstance(content, str) and _MESSAGES_AS_TEXT.match(content):
-        with suppress(ValueError, RecursionError):
-            return json.loads(content)
-    return [content] if isinstance(content, dict) and content.keys() & {"role", "from"} else content
+def _sides_as_turns(contents: Sequence[Any], layout: RowLayout) -> list[list[Message] | None]:
+    """None for a side that is text. JSON text is messages only if they fit the other side."""
+    (prompt, answer), (asked, answered) = contents, map(messages_in, contents, layout.fields)
+    if isinstance(prompt, str) and asked and asked[-1].role == "assistant" and not answered:
+        asked = None
+    if isinstance(answer, str) and answered and not asked:
+        repeats_prompt = any(message.content == prompt for message in answered)
+        answered = answered if repeats_prompt or answered[0].role == "assistant" else None
+    return [asked, answered]
 
 
 def _history(given: Any) -> list[Message]:
@@ -253,9 +250,11 @@ def _verdict(given: Mapping[str, Any]) -> bool | None:
     """Whether the answer is a desirable one, if the row says."""
     for name in _VERDICTS:
         found = given.get(name)
-        if isinstance(found, bool) or (
-            isinstance(found, str) and plain(found) in ("true", "false")
-        ):
+        words = ["true", "false"]
+        # Beside other fields than TRL's, a number may well be a class.
+        if name != "label" or "completion" in given:
+            words += ["1", "0"]
+        if isinstance(found, int | str) and plain(str(found)) in words:
             return bool(as_switch(found))
     return None
 

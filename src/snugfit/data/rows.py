@@ -109,6 +109,7 @@ class RowLog:
     def __init__(self, named: Path, skips: bool) -> None:
         self._named, self._skips = named, skips
         self.dropped, self._skipped, self._first_fault = PlaceCount(), PlaceCount(), ""
+        self.unwanted = PlaceCount()
 
     @contextmanager
     def guarding(self, place: Place) -> Iterator[None]:
@@ -135,9 +136,11 @@ class RowLog:
 
     def remarks(self, dropped_for: str) -> str:
         text = ""
-        if self.dropped.count:
-            rows, places = counted(self.dropped.count, "row"), self.dropped.places(self._named)
-            text += f"\n  Dropped {rows} with {dropped_for}: {places}."
+        unwanted_for = "no answer that is marked to be learned"
+        for found, reason in ((self.dropped, dropped_for), (self.unwanted, unwanted_for)):
+            if found.count:
+                rows, places = counted(found.count, "row"), found.places(self._named)
+                text += f"\n  Dropped {rows} with {reason}: {places}."
         if self._skipped.count:
             rows, places = (
                 counted(self._skipped.count, "bad row"),

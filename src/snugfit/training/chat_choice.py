@@ -56,9 +56,11 @@ def _template(named: str) -> str | Mapping[str, str]:
         return standard_template()
     if path.suffix.lower() in _SUFFIXES:
         raise UsageError(f"--chat-template {named}: there is no such file. Check the path.")
-    found: str | Mapping[str, str] = model_files.load_tokenizer(
-        resolve(named, None).tokenizer
-    ).chat_template
+    try:
+        tokenizer = model_files.load_tokenizer(resolve(named, None).tokenizer)
+    except UsageError as error:
+        raise UsageError(f"--chat-template {named} is no file, and no model. {error}") from None
+    found: str | Mapping[str, str] = tokenizer.chat_template
     if not found:
         raise UsageError(
             f"--chat-template {named}: that model has no chat template. Name one that has, a "

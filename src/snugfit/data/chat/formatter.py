@@ -17,6 +17,9 @@ from snugfit.data.rows import UnusableRow
 _MOVED = "a system prompt joined to another message, for the template has no place for it"
 _TEXT = "an answer's text put before its calls, for the template leaves it out"
 _REASONING = "reasoning put before the answer in tags, for the template leaves it out"
+_UNANSWERED = "the turns after the last answer were left out, since nothing is learned from them"
+_NAMELESS = "the template has no place for a message's 'name', so that was left out"
+_HOLDS_STOP = "an answer holds {}, at which the model will stop before the rest"
 _SWITCHED = "the template asked for reasoning, as with --template-option {}=true"
 
 
@@ -65,6 +68,8 @@ class ChatFormatter:
                     through = talk.with_messages(talk.messages[: number + 1])
                     yield self._answer(through, unchecked, changes)
                     unchecked = number + 1
+            if 0 < unchecked < len(talk.messages):
+                changes.add(_UNANSWERED)
         except RenderError as error:
             raise turn_splitting.refusal(error) from None
         finally:
@@ -118,6 +123,11 @@ class ChatFormatter:
             changes.add(_REASONING)
         ending = self._ending_of_calls if answer.calls else self._ending_of_text
         self.taught_stops.add(ending.stop)
+        if (stop := dialect.tokenizer.convert_ids_to_tokens(ending.stop)) in answer.content:
+            changes.add(_HOLDS_STOP.format(stop))
+        names = (m.extras.get("name") for m in talk.messages[unchecked:] if m.role != "tool")
+        if any(name and str(name) not in turn.context + turn.target for name in names):
+            changes.add(_NAMELESS)
         return Turn(
             turn.context, ending.ended(turn_splitting.with_block_closed(dialect, turn).target)
         )

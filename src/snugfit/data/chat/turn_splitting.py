@@ -68,16 +68,17 @@ def _doubtful_parts(
         altered = replace(messages[number], **changes)
         return talk.with_messages([*messages[:number], altered, *messages[number + 1 :]])
 
-    if talk.tools and not first:
-        function = talk.tools[0].get("function")
-        marked = {**function, "name": _MARK} if isinstance(function, dict) else {"name": _MARK}
-        yield "its tools", replace(talk, tools=({**talk.tools[0], "function": marked},))
     for number, message in enumerate(messages[first:], start=first):
         if message.role != "assistant" and not holds(turn.context, message.content):
             yield f"a {message.role} message", changed(number, content=_MARK)
         for index, call in enumerate(calls := message.calls):
             renamed = (*calls[:index], replace(call, name=_MARK), *calls[index + 1 :])
             yield "a tool call", changed(number, calls=renamed)
+    # Last, because --omit tools is no remedy if a call is lost too.
+    if talk.tools and not first:
+        function = talk.tools[0].get("function")
+        marked = {**function, "name": _MARK} if isinstance(function, dict) else {"name": _MARK}
+        yield "its tools", replace(talk, tools=({**talk.tools[0], "function": marked},))
 
 
 def with_text(dialect: TemplateProbe, talk: Conversation, turn: Turn) -> Turn:
