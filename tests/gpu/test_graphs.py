@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import snugfit
-from snugfit.devices.cuda_graphs import GraphPool
+from snugfit.devices.cuda_graphs import CudaGraphPool
 from snugfit.devices.registry import device_at
 from snugfit.runtime.arena import shared_arena
 from snugfit.runtime.program import Program
@@ -26,13 +26,13 @@ GPU = torch.device("cuda")
 @pytest.fixture
 def replays(monkeypatch):
     """Gains an item for each graph that is launched."""
-    launched, replay = [], GraphPool.replay
+    launched, replay = [], CudaGraphPool.replay
 
     def counted(pool, key):
         launched.extend([key] * (found := replay(pool, key)))
         return found
 
-    monkeypatch.setattr(GraphPool, "replay", counted)
+    monkeypatch.setattr(CudaGraphPool, "replay", counted)
     return launched
 
 
@@ -124,12 +124,12 @@ def test_graphs_give_their_memory_back():
 
 def test_with_no_room_for_graphs_a_step_says_so_and_goes_on(monkeypatch, replays):
     model, batches = blocks().cuda(), on_gpu(noise(8, 16, count=5))
-    capture = GraphPool.capture
+    capture = CudaGraphPool.capture
 
     def too_large(pool, key, work):
         capture(pool, key, lambda: (work(), step._setting.meter.make_room(2**50)))
 
-    monkeypatch.setattr(GraphPool, "capture", too_large)
+    monkeypatch.setattr(CudaGraphPool, "capture", too_large)
     step, reference = snugfit.TrainStep(model, loss_fn=squared, exact=True), copy.deepcopy(model)
     with pytest.warns(snugfit.SnugfitWarning, match="without CUDA graphs, because the budget"):  # noqa: PT031
         for number, batch in enumerate(batches):

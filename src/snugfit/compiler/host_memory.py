@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from snugfit import system
-from snugfit.devices.cuda import STAGING_BYTES, CudaDevice
+from snugfit.devices.interface import Device
 from snugfit.errors import SnugfitWarning, StorageError
 from snugfit.graph import io_traffic
 from snugfit.graph.costs import Cost
@@ -15,27 +15,31 @@ from snugfit.sizes import MIB, Limit, format_size, round_up
 # Pinned pages cannot be swapped out, and the page cache needs room too.
 _SHARE_OF_AVAILABLE = 0.6
 # For programs, batches and the libraries that are loaded on first use.
-_MARGIN_BYTES = STAGING_BYTES + 64 * MIB
+_MARGIN_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True)
 class HostMemory:
     """`budget` is for the resident memory of the process. With "min", little is pinned."""
 
-    gpu: CudaDevice
+    gpu: Device
     budget: Limit | None
+
+    @property
+    def _margin_bytes(self) -> int:
+        return self.gpu.staging_bytes + _MARGIN_BYTES
 
     def room_bytes(self) -> int:
         """How much more may be pinned. Under 0 if the budget is too small as it is."""
         if self.budget is None:
             return int(system.available_bytes() * _SHARE_OF_AVAILABLE)
-        return 0 if self.budget == "min" else self.budget - _held_bytes() - _MARGIN_BYTES
+        return 0 if self.budget == "min" else self.budget - _held_bytes() - self._margin_bytes
 
     def require(self, added_bytes: int) -> None:
         """Raises `StorageError` unless so much more can be pinned."""
         if self.budget == "min" or added_bytes <= self.room_bytes():
             return
-        needed_bytes = round_up(_held_bytes() + added_bytes + 2 * _MARGIN_BYTES, MIB)
+        needed_bytes = round_up(_held_bytes() + added_bytes + 2 * self._margin_bytes, MIB)
         opening = f"Only {format_size(system.available_bytes())} of host memory is available"
         if self.budget is not None:
             opening = f"A host budget of {format_size(self.budget)} is too small"

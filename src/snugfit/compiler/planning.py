@@ -12,7 +12,6 @@ from snugfit.compiler.disk_cache import DiskCache
 from snugfit.compiler.numerics import digest
 from snugfit.compiler.resident_tensors import ResidentTensors
 from snugfit.compiler.resources import Setting
-from snugfit.devices import cuda_unpack
 from snugfit.eager import runner
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import Cost, estimate
@@ -227,8 +226,6 @@ class Planning:
         has_masks = any(dropout.is_large_mask(step.operation) for step in steps)
         if has_masks and setting.chooses_kernels and (obstacle := dropout.obstacle()):
             yield f"Dropout's masks come from PyTorch's slower kernel, for {obstacle}."
-        if not setting.device.is_host and (obstacle := cuda_unpack.obstacle()):
-            yield f"Quantized weights are unpacked by slower kernels, for NVRTC failed: {obstacle}."
         if setting.updater and setting.updater.obstacle:
             yield (
                 f"{setting.updater.obstacle}, so it takes its ordinary step after the backward "
@@ -241,6 +238,5 @@ class Planning:
             )
         if self._lacks_space:
             yield "There is little or no scratch space, so the plan writes as little as it can."
-        yield from filter(
-            None, [self._cache.trouble, self._numerics.notice, setting.device.caveat()]
-        )
+        yield from filter(None, [self._cache.trouble, self._numerics.notice])
+        yield from setting.device.caveats()

@@ -11,7 +11,6 @@ import torch
 from snugfit.compiler.budget import available_budget
 from snugfit.compiler.host_memory import HostMemory
 from snugfit.compiler.numerics import WORKERS, Numerics
-from snugfit.devices.cuda import CudaDevice
 from snugfit.devices.interface import Device
 from snugfit.distributed.gradient_exchange import GradientExchange
 from snugfit.distributed.process_group import Workers
@@ -111,7 +110,7 @@ def _limit_name(limit: Limit | None) -> str:
 
 
 def _host_memory(device: Device, budget: int | str | None) -> HostMemory | None:
-    if isinstance(device, CudaDevice):
+    if not device.is_host:
         return HostMemory(device, None if budget is None else parse_size(budget))
     if budget is not None:
         raise UsageError(

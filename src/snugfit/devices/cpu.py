@@ -1,9 +1,8 @@
 """The CPU, whose memory is the resident memory of the process and its children."""
 
 import atexit
-from collections.abc import Callable, Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager
-from functools import partial
 
 import torch
 
@@ -38,8 +37,16 @@ class _Pages:
 
 
 class CpuDevice(Device):
-    place, tier, generators = torch.device("cpu"), Tier.HOST, (torch.default_generator,)
-    has_bfloat16, granule_bytes, scratch_copies = True, 0, 1
+    name, place, tier = "CPU", torch.device("cpu"), Tier.HOST
+    generators = (torch.default_generator,)
+
+    @classmethod
+    def at(cls, index: int | None) -> Device:
+        return CPU
+
+    @classmethod
+    def kernel_switches(cls) -> Hashable:
+        return torch.backends.mkldnn.enabled
 
     def conditions(self) -> dict[str, str]:
         return {
@@ -47,14 +54,11 @@ class CpuDevice(Device):
             "its instruction set": torch.backends.cpu.get_cpu_capability(),
         }
 
-    def caveat(self) -> str | None:
-        return system.shortcoming()
+    def caveats(self) -> list[str]:
+        return list(filter(None, [system.shortcoming()]))
 
     def held_bytes(self) -> int:
         return system.resident_bytes()
-
-    def cached_bytes(self) -> int:
-        return 0
 
     def high_water_bytes(self) -> int:
         return system.high_water_bytes()
@@ -67,9 +71,6 @@ class CpuDevice(Device):
 
     def absent_bytes(self, ranges: Iterable[tuple[int, int]]) -> int:
         return system.absent_bytes(ranges)
-
-    def taken_bytes(self, nbytes: int) -> int:
-        return nbytes
 
     def growth_bytes(self, work: Work) -> int | None:
         if not system.CAN_STEER_HEAP:
@@ -95,19 +96,6 @@ class CpuDevice(Device):
 
     def download(self, write: Mover, source: torch.Tensor) -> None:
         write(0, bytes_of(source))
-
-    def start_aside(self, work: Work) -> Work:
-        work()
-        return self.synchronize
-
-    def read_later(self, number: torch.Tensor) -> Callable[[], float]:
-        return partial(float, number.item())
-
-    def new_graph_pool(self) -> None:
-        return None
-
-    def synchronize(self) -> None:
-        """Its work is done by the time that a call returns."""
 
 
 CPU = CpuDevice()

@@ -4,25 +4,23 @@ import mmap
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, partial
+from collections.abc import Callable, Hashable, Iterator
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 
 from snugfit import system
-from snugfit.devices.cuda_graphs import GraphPool
-from snugfit.devices.interface import Device, Mover, Work
+from snugfit.devices import cuda_unpack
+from snugfit.devices.cuda_graphs import CudaGraphPool
+from snugfit.devices.interface import Device, Mover, PinnedMemory, Work
 from snugfit.devices.raw_bytes import as_bytes, bytes_of, part_of
-from snugfit.errors import StorageError
+from snugfit.errors import StorageError, UsageError
+from snugfit.graph.quantized_layout import Packing
 from snugfit.graph.values import Tier
 from snugfit.sizes import MIB, format_size, round_up
 
-UNTESTED = "The GPU path is untested: it has run only on a simulated GPU."
-
-STAGING_BYTES = 64 * MIB
-"""The pinned memory that files are read and written through."""
+_UNTESTED = "The GPU path is untested: it has run only on a simulated GPU."
 
 _BUFFERS = 4
 # The caching allocator: the least block, and the segments of small, middling and large tensors.
@@ -50,11 +48,8 @@ class _Allocation:
         """And it stays."""
 
 
-class PinnedMemory:
-    """Zeros in host memory, which the GPU can copy while it computes, and can address.
-
-    PyTorch's own pinned tensors are rounded up to a power of two, and are never given back.
-    """
+class _Registered:
+    """PyTorch's own pinned tensors are rounded up to a power of two, and are never given back."""
 
     def __init__(self, place: torch.device, nbytes: int) -> None:
         pages = system.map_memory(round_up(nbytes, system.PAGE_BYTES))
@@ -72,7 +67,6 @@ class PinnedMemory:
         weakref.finalize(self, _unpin, os.getpid(), place, self.address, pages).atexit = False
 
     def on_gpu(self, offset: int, nbytes: int, owner: object) -> torch.Tensor:
-        """These bytes as a tensor of the GPU's, which keeps the `owner` alive."""
         found = _Array(self.address + offset, nbytes, (self, owner))
         return torch.as_tensor(found, dtype=torch.uint8, device=self._place)
 
@@ -92,6 +86,7 @@ def _unpin(process: int, place: torch.device, address: int, _pages: mmap.mmap) -
 
 class CudaDevice(Device):
     tier, granule_bytes, scratch_copies = Tier.DEVICE, _SHARED_SEGMENT_BYTES, 3
+    collectives, staging_bytes = "nccl", 64 * MIB
 
     def __init__(self, index: int) -> None:
         torch.cuda.init()
@@ -99,12 +94,60 @@ class CudaDevice(Device):
         self.generators = (torch.default_generator, torch.cuda.default_generators[index])
         self.has_bfloat16 = torch.cuda.get_device_capability(index)[0] >= _FIRST_WITH_BFLOAT16
 
+    @classmethod
+    def at(cls, index: int | None) -> Device:
+        return _device(torch.cuda.current_device() if index is None else index)
+
+    @classmethod
+    def select(cls, index: int | None) -> Device:
+        """By default, each of torchrun's workers on a machine has its own GPU."""
+        if not cls.is_available():
+            is_built = torch.backends.cuda.is_built()
+            cause = "finds no GPU" if is_built else "was built without CUDA"
+            raise UsageError(
+                f"--device cuda{'' if index is None else f':{index}'}: PyTorch {torch.__version__} "
+                f"{cause}. {'Check nvidia-smi' if is_built else 'Install another build'}, or use "
+                "--device cpu."
+            )
+        remedy = "Start one worker for each GPU" if index is None else "Name one of those"
+        index = int(os.environ.get("LOCAL_RANK", 0)) if index is None else index
+        if index >= (count := torch.cuda.device_count()):
+            raise UsageError(
+                f"There is no cuda:{index}: this machine has "
+                f"{', '.join(f'cuda:{i}' for i in range(count))}. {remedy}, or use --device cpu."
+            )
+        torch.cuda.set_device(index)
+        return _device(index)
+
+    @classmethod
+    def is_available(cls) -> bool:
+        return torch.cuda.is_available()
+
+    @classmethod
+    def kernel_switches(cls) -> Hashable:
+        cuda = torch.backends.cuda
+        attention = (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled())
+        return torch.backends.cudnn.enabled, cuda.cudnn_sdp_enabled(), *attention
+
+    @classmethod
+    def rng_states(cls) -> list[torch.Tensor]:
+        return torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+
+    @classmethod
+    def set_rng_states(cls, states: list[torch.Tensor]) -> None:
+        torch.cuda.set_rng_state_all(states[: torch.cuda.device_count()])
+
     def conditions(self) -> dict[str, str]:
         products = torch.get_float32_matmul_precision
         return {"the GPU": self.name, "the precision of its products": _or_unknown(products)}
 
-    def caveat(self) -> str:
-        return UNTESTED
+    def caveats(self) -> list[str]:
+        if failure := cuda_unpack.obstacle():
+            slower = (
+                f"Quantized weights are unpacked by slower kernels, for NVRTC failed: {failure}."
+            )
+            return [slower, _UNTESTED]
+        return [_UNTESTED]
 
     def held_bytes(self) -> int:
         return int(self._statistics()["reserved_bytes"]["all"]["current"])
@@ -118,14 +161,8 @@ class CudaDevice(Device):
     def high_water_bytes(self) -> int:
         return int(self._statistics()["reserved_bytes"]["all"]["peak"])
 
-    def children_bytes(self, about_to_write_bytes: int = 0) -> int:
-        return 0
-
     def available_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.place)[0]
-
-    def absent_bytes(self, ranges: Iterable[tuple[int, int]]) -> int:
-        return 0
 
     def taken_bytes(self, nbytes: int) -> int:
         nbytes = round_up(nbytes, _LEAST_BYTES)
@@ -143,15 +180,12 @@ class CudaDevice(Device):
     def trim(self) -> None:
         torch.cuda.empty_cache()
 
-    def steady(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
     def block(self, nbytes: int) -> _Allocation:
         self.trim()
         return _Allocation(nbytes, self.place)
 
     def pinned(self, nbytes: int) -> PinnedMemory:
-        return PinnedMemory(self.place, nbytes)
+        return _Registered(self.place, nbytes)
 
     def upload(self, read: Mover, out: torch.Tensor) -> None:
         for offset, part, buffer, event in self._staged(out):
@@ -177,7 +211,7 @@ class CudaDevice(Device):
 
     def read_later(self, number: torch.Tensor) -> Callable[[], float]:
         if number.is_cpu:
-            return partial(float, number.item())
+            return super().read_later(number)
         copy = self._mailbox.on_host[: number.nbytes].view(number.dtype)
         copy.copy_(number.reshape(1), non_blocking=True)
         arrival = torch.cuda.current_stream(self.place).record_event()
@@ -188,8 +222,16 @@ class CudaDevice(Device):
 
         return read
 
-    def new_graph_pool(self) -> GraphPool:
-        return GraphPool(self.place)
+    def new_graph_pool(self) -> CudaGraphPool:
+        return CudaGraphPool(self.place)
+
+    def try_unpacking(self, rows: torch.Tensor, packing: Packing, out: torch.Tensor) -> bool:
+        return cuda_unpack.try_unpacking(rows, packing, out)
+
+    def has_grouped_attention(self, query: torch.Tensor) -> bool:
+        """Only in 16-bit types, and only from Ampere on."""
+        is_narrow = torch.is_autocast_enabled("cuda") or query.element_size() == 2
+        return is_narrow and self.has_bfloat16
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.place)
@@ -221,19 +263,22 @@ class CudaDevice(Device):
     @cached_property
     def _buffers(self) -> deque[tuple[torch.Tensor, Any]]:
         """Each with the event after which it is free."""
-        self._staging = self.pinned(STAGING_BYTES)
+        self._staging = self.pinned(self.staging_bytes)
         return deque((part, torch.cuda.Event()) for part in self._staging.on_host.chunk(_BUFFERS))
 
     def _staged(
         self, tensor: torch.Tensor
     ) -> Iterator[tuple[int, torch.Tensor, torch.Tensor, Any]]:
         """The tensor's pieces by their offsets, each with a buffer that is free."""
-        whole, count = as_bytes(tensor), STAGING_BYTES // _BUFFERS
+        whole, count = as_bytes(tensor), self.staging_bytes // _BUFFERS
         for offset in range(0, len(whole), count):
             self._buffers.rotate()
             (buffer, event), part = self._buffers[0], whole[offset : offset + count]
             event.synchronize()
             yield offset, part, buffer[: len(part)], event
+
+
+_device = cache(CudaDevice)
 
 
 def _or_unknown(setting: Any) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from snugfit.devices.interface import GraphPool
 from snugfit.garbage_collection import collector_paused
 
 
@@ -18,14 +19,10 @@ def _capture_stream(place: torch.device) -> Any:
     return torch.cuda.Stream(place)
 
 
-class GraphPool:
-    """`generation` rises each time that its graphs are dropped.
-
-    Work is captured once it has run `patience` times, which doubles whenever memory runs short.
-    """
+class CudaGraphPool(GraphPool):
+    name = "CUDA graphs"
 
     def __init__(self, place: torch.device) -> None:
-        self.generation, self.patience = 0, 1
         self._place, self._has_workspace = place, False
         self._graphs: dict[Hashable, Any] = {}
 
@@ -33,13 +30,11 @@ class GraphPool:
         return bool(self._graphs)
 
     def replay(self, key: Hashable) -> bool:
-        """Returns whether there is such a graph."""
         if (graph := self._graphs.get(key)) is not None:
             graph.replay()
         return graph is not None
 
     def capture(self, key: Hashable, work: Callable[[], object]) -> None:
-        """Nothing is computed. If the work raises an error, the pool must be cleared."""
         main, stream = torch.cuda.current_stream(self._place), _capture_stream(self._place)
         shared = next((graph.pool() for graph in self._graphs.values()), None)
         # Beginning writes the seed that graphs which are still running read.
@@ -63,8 +58,3 @@ class GraphPool:
             with torch.cuda.stream(_capture_stream(self._place)):
                 square = torch.ones(16, 16, dtype=torch.float16, device=self._place)
                 torch.addmm(square[0], square, square @ square)
-
-    def give_way(self) -> None:
-        """For lack of memory."""
-        self.patience *= 2
-        self.clear()

@@ -25,8 +25,8 @@ def obstacle() -> str | None:
 
 
 def try_unpacking(records: torch.Tensor, packing: Packing, out: torch.Tensor) -> bool:
-    """`out` is a contiguous matrix. It is filled only if it is on a GPU, with the `records`."""
-    if out.is_cpu or records.device != out.device or out.dtype not in _ITEMS or not out.numel():
+    """`out` is a contiguous matrix. It is filled only if the `records` are on its GPU."""
+    if records.device != out.device or out.dtype not in _ITEMS or not out.numel():
         return False
     count = _NEIGHBOURS if _is_regular(packing, out) else 1
     if (kernel := _kernel(out.device, packing.bits, out.dtype, count)) is None:

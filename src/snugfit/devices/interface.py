@@ -2,13 +2,14 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Protocol
 
 import torch
 
-from snugfit.devices.cuda_graphs import GraphPool
+from snugfit.graph.quantized_layout import Packing
 from snugfit.graph.values import Tier
 
 Work = Callable[[], object]
@@ -29,20 +30,89 @@ class MemoryBlock(Protocol):
     def discard(self, start: int, stop: int) -> None: ...
 
 
-class Device(ABC):
-    """Its memory is what a budget counts.
+class PinnedMemory(Protocol):
+    """Zeros in host memory, which a GPU can copy while it computes, and can address."""
 
-    The allocator may take `granule_bytes` more than it is asked for, and keep freed blocks of
-    `scratch_copies` kernels before it uses one again. `generators` are the global ones that code on
-    this device may draw from.
+    on_host: torch.Tensor
+    address: int
+
+    def on_gpu(self, offset: int, nbytes: int, owner: object) -> torch.Tensor:
+        """These bytes as a tensor on the GPU, which keeps the `owner` alive."""
+
+
+class GraphPool(ABC):
+    """Captured runs of kernels. The pool is true while it has any.
+
+    `generation` rises each time that its graphs are dropped. Work is captured once it has run
+    `patience` times, which doubles whenever memory runs short.
     """
 
+    name: str
+    generation, patience = 0, 1
+
+    @abstractmethod
+    def replay(self, key: Hashable) -> bool:
+        """Returns whether there is such a graph."""
+
+    @abstractmethod
+    def capture(self, key: Hashable, work: Work) -> None:
+        """Nothing is computed. If the work raises an error, the pool must be cleared."""
+
+    @abstractmethod
+    def clear(self) -> None: ...
+
+    def give_way(self) -> None:
+        """Drops the graphs for lack of memory."""
+        self.patience *= 2
+        self.clear()
+
+
+class Device(ABC):
+    """A device's memory is what a budget counts. The defaults suit one with no special abilities.
+
+    Attributes:
+        generators: The global generators that code on this device may draw from.
+        collectives: The `torch.distributed` backend that sends this device's tensors.
+        granule_bytes: How much more than it is asked for the allocator may take.
+        scratch_copies: The allocator may keep the freed scratch of this many kernels.
+        staging_bytes: The pinned host memory through which files are read and written.
+    """
+
+    name: str
     place: torch.device
     tier: Tier
     generators: tuple[torch.Generator, ...]
-    has_bfloat16: bool
-    granule_bytes: int
-    scratch_copies: int
+    has_bfloat16 = True
+    collectives = "gloo"
+    granule_bytes, scratch_copies, staging_bytes = 0, 1, 0
+
+    @classmethod
+    @abstractmethod
+    def at(cls, index: int | None) -> "Device":
+        """The one object for the device with this index, or for the current device."""
+
+    @classmethod
+    def select(cls, index: int | None) -> "Device":
+        """Makes the device that a user has named the current one, or raises `UsageError`."""
+        return cls.at(index)
+
+    @classmethod
+    def is_available(cls) -> bool:
+        return True
+
+    @classmethod
+    def kernel_switches(cls) -> Hashable:
+        """PyTorch's global switches that decide which operations it dispatches here."""
+        return ()
+
+    @classmethod
+    def rng_states(cls) -> list[torch.Tensor]:
+        """The generator states of all devices of this kind, for a checkpoint."""
+        return []
+
+    @classmethod
+    def set_rng_states(cls, states: list[torch.Tensor]) -> None:
+        return None
 
     @property
     def is_host(self) -> bool:
@@ -54,72 +124,93 @@ class Device(ABC):
 
     @abstractmethod
     def conditions(self) -> dict[str, str]:
-        """All about it that can change a result's bits, or a kernel's time."""
+        """Everything about the device that can change a result's bits, or a kernel's time."""
 
-    @abstractmethod
-    def caveat(self) -> str | None:
-        """What every plan must say."""
+    def caveats(self) -> list[str]:
+        """The notes that every plan for this device must have."""
+        return []
 
     @abstractmethod
     def held_bytes(self) -> int:
-        """By this process, now. Quick enough to ask between kernels."""
+        """The memory that this process holds now. It is quick enough to ask between kernels."""
 
-    @abstractmethod
     def cached_bytes(self) -> int:
-        """The part of that which the allocator is known to keep only for the next kernels."""
+        """The part of `held_bytes` that the allocator keeps only for the next kernels."""
+        return 0
 
     @abstractmethod
     def high_water_bytes(self) -> int: ...
 
-    @abstractmethod
-    def children_bytes(self, about_to_write_bytes: int = 0) -> int: ...
+    def children_bytes(self, about_to_write_bytes: int = 0) -> int:
+        """What child processes add to the memory that a budget counts."""
+        return 0
 
     @abstractmethod
     def available_bytes(self) -> int: ...
 
-    @abstractmethod
     def absent_bytes(self, ranges: Iterable[tuple[int, int]]) -> int:
         """How much of these addresses and lengths takes no memory until it is read."""
+        return 0
 
-    @abstractmethod
     def taken_bytes(self, nbytes: int) -> int:
         """What a tensor of this size takes among many like it."""
+        return nbytes
 
     @abstractmethod
     def growth_bytes(self, work: Work) -> int | None:
-        """Does the work on a trimmed allocator. None if its memory cannot be told."""
+        """Does the work on a trimmed allocator, and returns what it took, if that can be told."""
 
     @abstractmethod
     def trim(self) -> None:
-        """Give back the allocator's free memory."""
+        """Gives back the allocator's free memory."""
 
-    @abstractmethod
     def steady(self) -> AbstractContextManager[None]:
-        """Inside, memory falls only by `trim`."""
+        """Inside this context, memory falls only by `trim`."""
+        return nullcontext()
 
     @abstractmethod
     def block(self, nbytes: int) -> MemoryBlock: ...
 
     @abstractmethod
     def upload(self, read: Mover, out: torch.Tensor) -> None:
-        """Fill a contiguous tensor."""
+        """Fills a contiguous tensor."""
 
     @abstractmethod
     def download(self, write: Mover, source: torch.Tensor) -> None: ...
 
-    @abstractmethod
-    def start_aside(self, work: Work) -> Work:
-        """It follows all earlier work, and runs beside what comes before the result is called."""
+    def pinned(self, nbytes: int) -> PinnedMemory:
+        """Host memory to offload to. Only a device with memory of its own is asked."""
+        raise NotImplementedError
 
-    @abstractmethod
+    @property
+    def bus_seconds_per_byte(self) -> float:
+        """The time of a copy from pinned memory to the device."""
+        return 0.0
+
+    def start_aside(self, work: Work) -> Work:
+        """Starts work on a side stream, after all earlier work. Calling the result waits for it."""
+        work()
+        return self.synchronize
+
     def read_later(self, number: torch.Tensor) -> Callable[[], float]:
         """Takes the number as it is now. Only calling the result waits for it, and for no more."""
+        return partial(float, number.item())
 
-    @abstractmethod
-    def new_graph_pool(self) -> GraphPool | None: ...
+    def new_graph_pool(self) -> GraphPool | None:
+        """None unless the device can capture and replay a run of kernels."""
+        return None
 
-    @abstractmethod
-    def synchronize(self) -> None: ...
+    def try_unpacking(self, rows: torch.Tensor, packing: Packing, out: torch.Tensor) -> bool:
+        """Unpacks quantized rows into `out`, if the device has a kernel of its own for that."""
+        return False
+
+    def has_grouped_attention(self, query: torch.Tensor) -> bool:
+        """Whether fused attention on this query can share keys between heads."""
+        return True
+
+    def synchronize(self) -> None:
+        """Waits for all the work that has been started."""
+        return
 
     def seconds(self, work: Work) -> float:
         self.synchronize()

@@ -1,31 +1,22 @@
-"""Finds the device that a model is on, or that a user has named, and refuses any other."""
+"""The kinds of device, and the device that a model is on or that a user has named."""
 
-import functools
-import os
-import re
 from itertools import chain
 
 import torch
 
-from snugfit.devices.cpu import CPU
+from snugfit.devices.cpu import CPU, CpuDevice
 from snugfit.devices.cuda import CudaDevice
 from snugfit.devices.interface import Device
 from snugfit.errors import UsageError
 
-_SUPPORTED = "snugfit computes on cpu and cuda"
-
-
-@functools.cache
-def _gpu(index: int) -> CudaDevice:
-    return CudaDevice(index)
+DEVICES: dict[str, type[Device]] = {"cpu": CpuDevice, "cuda": CudaDevice}
+"""By PyTorch's name for their type. The last that is available is the default."""
 
 
 def device_at(place: torch.device) -> Device:
-    if place.type == "cuda":
-        return _gpu(torch.cuda.current_device() if place.index is None else place.index)
-    if place.type != "cpu":
+    if place.type not in DEVICES:
         raise UsageError(f"{_unsupported(place.type)}. Move the model to one of those.")
-    return CPU
+    return DEVICES[place.type].at(place.index)
 
 
 def device_of(model: torch.nn.Module) -> Device:
@@ -45,30 +36,16 @@ def device_of(model: torch.nn.Module) -> Device:
 
 
 def device_named(name: str | None) -> Device:
-    """By default a GPU, if there is one. Each of torchrun's workers on a machine has its own."""
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-    if name == "cpu":
-        return CPU
-    if not (match := re.fullmatch(r"cuda(?::(\d+))?", name)):
+    """The device that --device names, such as cuda:1."""
+    name = name or next(kind for kind in reversed(DEVICES) if DEVICES[kind].is_available())
+    kind, has_index, index = name.partition(":")
+    if kind not in DEVICES or (has_index and not (index.isdecimal() and kind != "cpu")):
         raise UsageError(f"--device {name}: {_unsupported(name)}. Use cpu, cuda or cuda:1.")
-    if not torch.cuda.is_available():
-        cause = "finds no GPU" if torch.backends.cuda.is_built() else "was built without CUDA"
-        remedy = "Check nvidia-smi" if torch.backends.cuda.is_built() else "Install another build"
-        raise UsageError(
-            f"--device {name}: PyTorch {torch.__version__} {cause}. {remedy}, or use --device cpu."
-        )
-    index, count = int(match[1] or os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-    if index >= count:
-        remedy = "Name one of those" if match[1] else "Start one worker for each GPU"
-        raise UsageError(
-            f"There is no cuda:{index}: this machine has "
-            f"{', '.join(f'cuda:{i}' for i in range(count))}. {remedy}, or use --device cpu."
-        )
-    torch.cuda.set_device(index)
-    return _gpu(index)
+    return DEVICES[kind].select(int(index) if has_index else None)
 
 
 def _unsupported(kind: str) -> str:
+    supported = f"snugfit computes on {' and '.join(DEVICES)}"
     if kind.startswith("mps"):
-        return f"Apple's GPU (mps) is not supported yet, for {_SUPPORTED}"
-    return f"The device {kind!r} is not supported, for {_SUPPORTED}"
+        return f"Apple's GPU (mps) is not supported yet, for {supported}"
+    return f"The device {kind!r} is not supported, for {supported}"

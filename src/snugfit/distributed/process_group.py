@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from snugfit import errors
+from snugfit.devices.registry import DEVICES
 from snugfit.errors import BudgetError, SnugfitError, UsageError, WorkerError
 
 _T = TypeVar("_T")
@@ -58,10 +59,12 @@ class Workers:
 
     def carrier_for(self, place: torch.device) -> torch.device:
         """Where a tensor from there has to be, to travel. gloo sends the host's, NCCL a GPU's."""
-        if place.type == "cuda":
-            return place if "nccl" in self._backend else _HOST
-        has_only_nccl = self._backend in ("nccl", "cuda:nccl")
-        return torch.device("cuda", torch.cuda.current_device()) if has_only_nccl else place
+        if place.type != "cpu":
+            return place if DEVICES[place.type].collectives in self._backend else _HOST
+        for name, kind in DEVICES.items():
+            if name != "cpu" and self._backend.removeprefix(f"{name}:") == kind.collectives:
+                return kind.at(None).place
+        return place
 
     def gather(self, doing: str, item: Any) -> list[Any]:
         """Each worker's `item`, which is what JSON can hold. `doing` is like "taking a step"."""
@@ -152,7 +155,7 @@ class Workers:
         """
         sent, group = vector.view(torch.uint8), self._group
         with self._minding():
-            if sent.is_cuda:
+            if not sent.is_cpu:
                 options = {"group": group, "group_src": owner, "async_op": True}
                 return self._waiter(dist.broadcast(sent, **options))
             if owner != self.rank:

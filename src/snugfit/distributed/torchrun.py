@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
+from snugfit.devices.registry import DEVICES
 from snugfit.distributed.process_group import Workers
 from snugfit.errors import UsageError, WorkerError
 
@@ -27,8 +27,7 @@ def joined(timeout_seconds: float, may_use_gpus: bool = False) -> Iterator[Worke
         # The store outlives a restart, and still has the addresses of the workers that ended.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         store = dist.PrefixStore(attempt, store)  # type: ignore[attr-defined]
-        has_nccl = may_use_gpus and torch.cuda.is_available() and dist.is_nccl_available()
-        backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
+        backend = _backend(may_use_gpus)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     except ValueError as error:
         raise UsageError(
@@ -45,3 +44,12 @@ def joined(timeout_seconds: float, may_use_gpus: bool = False) -> Iterator[Worke
         yield Workers()
     finally:
         dist.destroy_process_group()
+
+
+def _backend(may_use_gpus: bool) -> str:
+    usable = [
+        f"{name}:{kind.collectives}"
+        for name, kind in DEVICES.items()
+        if kind.is_available() and dist.is_backend_available(kind.collectives)
+    ]
+    return ",".join(usable) if may_use_gpus and len(usable) > 1 else "gloo"

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from snugfit.devices.raw_bytes import bytes_in
+from snugfit.devices.registry import DEVICES
 from snugfit.sizes import MIB
 from snugfit.tracing.python_state import PythonState
 
@@ -20,7 +21,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
         and not torch.nn.parameter.is_lazy(tensor)
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized)
-        and (tensor.is_cpu or tensor.is_cuda)
+        and tensor.device.type in DEVICES
     )
 
 

@@ -1,11 +1,11 @@
-"""Captures the segments of a program as CUDA graphs, and replays them in place of their calls."""
+"""Captures the segments of a program as device graphs, and replays them in place of their calls."""
 
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 
-from snugfit.devices.cuda_graphs import GraphPool
+from snugfit.devices.interface import GraphPool
 from snugfit.errors import SnugfitWarning
 from snugfit.graph.symbolic_sizes import Sizes
 from snugfit.kernels.calls import Thunk, in_turn
@@ -74,7 +74,7 @@ class Replayer:
     def _give_way(self, reason: str) -> None:
         if self._pool.patience == 1:
             warnings.warn(
-                f"The step runs without CUDA graphs, because {reason}. It may be slower.",
+                f"The step runs without {self._pool.name}, because {reason}. It may be slower.",
                 SnugfitWarning,
                 stacklevel=2,
             )

@@ -4,8 +4,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 from snugfit.devices.cpu import CPU
-from snugfit.devices.cuda_graphs import GraphPool
-from snugfit.devices.interface import Device
+from snugfit.devices.interface import Device, GraphPool
 
 _STATES_KEPT = 256
 

@@ -11,7 +11,7 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,6 @@ from typing import Any
 import torch
 
 from snugfit import private_torch
-from snugfit.devices.cuda import CudaDevice
 from snugfit.devices.raw_bytes import bytes_in
 from snugfit.errors import StorageError
 from snugfit.graph.values import Role
@@ -171,11 +170,7 @@ class Pager:
         return [] if room is None else [room]
 
     def _home(self, nbytes: int, pins: bool) -> Home:
-        return self._pinned_file(nbytes) if pins else scratch.Mapping(self.folder, nbytes)
-
-    def _pinned_file(self, nbytes: int) -> PinnedFile:
-        assert isinstance(self._device, CudaDevice)
-        return PinnedFile(self._device, nbytes)
+        return PinnedFile(self._device, nbytes) if pins else scratch.Mapping(self.folder, nbytes)
 
     def _lacking(self, item: PersistentTensor) -> list[int]:
         """The sizes of the stretches of scratch file that paging it would take."""
@@ -212,8 +207,11 @@ class Pager:
             scratch.require_space(self.folder, filed_bytes)
         homes = {key: self._home(nbytes, key[1]) for key, nbytes in wanted.items()}
         if spill_bytes:
-            make = self._pinned_file if places.pins_spills else partial(ScratchFile, self.folder)
-            self.spill_file = make(spill_bytes)
+            self.spill_file = (
+                PinnedFile(self._device, spill_bytes)
+                if places.pins_spills
+                else ScratchFile(self.folder, spill_bytes)
+            )
         for item, sizes in lacking.items():
             self._move_out(item, [*map(homes[item.role, items[item]].take, sizes)])
         dropped = self._evict({i.owner: pins for i, pins in items.items() if i.has_own_file})
@@ -224,7 +222,7 @@ class Pager:
         """The same for those with files of their own."""
         copies = self._copies
         if fresh := [held for held, pins in weights.items() if pins and held not in copies.pinned]:
-            file = self._pinned_file(sum(scratch.space_for(held.nbytes) for held in fresh))
+            file = PinnedFile(self._device, sum(scratch.space_for(held.nbytes) for held in fresh))
             copies.pinned.update((held, file.copy_of(held)) for held in fresh)
         copies.evicted.update(weights)
         dropped = [copies.resident.pop(held, None) is not None for held in weights]

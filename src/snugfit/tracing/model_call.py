@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import zip_longest
 from typing import Any
 
 import torch
 
 from snugfit import private_torch
+from snugfit.devices.registry import DEVICES
 from snugfit.errors import UsageError
 
 LossFunction = Callable[[Any, Any], Any]
@@ -94,19 +96,18 @@ def hooks_replaced(
 Autocast = tuple[torch.dtype | None, ...]
 """The type that it casts to on each kind of device, where it is on."""
 
-_KINDS = ("cpu", "cuda")
-NO_AUTOCAST: Autocast = (None, None)
+NO_AUTOCAST: Autocast = ()
 
 
 def autocast_types() -> Autocast:
     on = torch.is_autocast_enabled
-    return tuple([torch.get_autocast_dtype(kind) if on(kind) else None for kind in _KINDS])
+    return tuple([torch.get_autocast_dtype(kind) if on(kind) else None for kind in DEVICES])
 
 
 @contextmanager
 def autocasting(types: Autocast) -> Iterator[None]:
     with ExitStack() as stack:
-        for kind, dtype, present in zip(_KINDS, types, autocast_types(), strict=True):
+        for kind, dtype, present in zip_longest(DEVICES, types, autocast_types()):
             if dtype or present:
                 stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
         yield
@@ -120,11 +121,4 @@ def computing_in(precision: str, place: torch.device) -> torch.autocast:
 
 def kernel_switches() -> Hashable:
     """Beside autocast, the global switches that decide which operations PyTorch dispatches."""
-    cuda = torch.backends.cuda
-    attention = (
-        cuda.flash_sdp_enabled(),
-        cuda.mem_efficient_sdp_enabled(),
-        cuda.cudnn_sdp_enabled(),
-    )
-    libraries = (torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled)
-    return (torch.get_default_dtype(), *libraries, *attention)
+    return torch.get_default_dtype(), *(kind.kernel_switches() for kind in DEVICES.values())

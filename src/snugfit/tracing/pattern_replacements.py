@@ -82,18 +82,15 @@ def with_own_keys(
 ) -> tuple[Sequence[Any], dict[str, Any]]:
     """Attention's arguments, with keys for each head where shared ones would leave it unfused."""
     has_dropout = kwargs.get("dropout_p") or any(args[1:2])
-    if kwargs.get("enable_gqa") and not has_dropout and _lacks_grouped_kernel(query):
+    is_grouped = kwargs.get("enable_gqa") and not has_dropout
+    if (
+        is_grouped
+        and not query.is_meta
+        and not device_at(query.device).has_grouped_attention(query)
+    ):
         key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
         del kwargs["enable_gqa"]
     return (query, key, value, *args), kwargs
-
-
-def _lacks_grouped_kernel(query: torch.Tensor) -> bool:
-    """A GPU's fused attention shares keys only in 16-bit types, and only from Ampere on."""
-    if not query.is_cuda:
-        return False
-    is_narrow = torch.is_autocast_enabled("cuda") or query.element_size() == 2
-    return not (is_narrow and device_at(query.device).has_bfloat16)
 
 
 def attention(

@@ -61,7 +61,7 @@ def require_same_settings(settings: Settings, workers: Workers) -> None:
     given = {name: found for name, found in asdict(settings).items() if name not in _OWN}
     facts = {f"--{name.replace('_', '-')}": shown(found) for name, found in given.items()}
     facts |= {"--eval": "given" if settings.eval else "not set", "snugfit": VERSION}
-    facts["--device"] = "cuda" if settings.is_on_gpu else "cpu"
+    facts["--device"] = str(settings.device).partition(":")[0]
     require_same(workers, facts, "the settings", _SAME_COMMAND)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from snugfit.devices.cuda import UNTESTED, CudaDevice
 from snugfit.devices.registry import device_named
 from snugfit.errors import UsageError
 from snugfit.training.settings import Opening, Precision, Settings
@@ -15,10 +14,11 @@ _O = TypeVar("_O", bound=Opening)
 def placed(opening: _O, say: Callable[[str], None]) -> _O:
     """With its `device` filled in."""
     device = device_named(opening.device)
-    if isinstance(device, CudaDevice):
+    if not device.is_host:
         say(
             f"Device: {device.place} ({device.name}). --budget is the memory that PyTorch reserves "
-            f"on it, and --host-budget that of the process. {UNTESTED} --device cpu avoids it."
+            f"on it, and --host-budget that of the process. {' '.join(device.caveats())} "
+            "--device cpu avoids it."
         )
     elif opening.host_budget:
         raise UsageError(

@@ -1,12 +1,12 @@
 """Pinned host memory as a file: where a GPU's tensors are paged to, before the disk.
 
-A tensor may live in it. The GPU can address such memory, so that is an ordinary CUDA tensor, which
+A tensor may live in it. The GPU can address such memory, so that is an ordinary GPU tensor, which
 any code can use, at the speed of the bus.
 """
 
 import torch
 
-from snugfit.devices.cuda import CudaDevice
+from snugfit.devices.interface import Device
 from snugfit.devices.raw_bytes import as_bytes, bytes_of
 from snugfit.weights import scratch
 from snugfit.weights.storage import File, FileBytes
@@ -17,7 +17,7 @@ class PinnedFile(File):
 
     title = "pinned host memory"
 
-    def __init__(self, gpu: CudaDevice, nbytes: int) -> None:
+    def __init__(self, gpu: Device, nbytes: int) -> None:
         self.nbytes, self._gpu, self._used_bytes = nbytes, gpu, 0
         self._memory = gpu.pinned(nbytes)
         self.address = self._memory.address

@@ -15,7 +15,6 @@ from pathlib import Path
 import torch
 
 from snugfit import system
-from snugfit.devices.cuda_unpack import try_unpacking
 from snugfit.devices.raw_bytes import bytes_of
 from snugfit.devices.registry import device_at
 from snugfit.errors import StorageError
@@ -182,6 +181,7 @@ class PackedBytes:
 
     def read_into(self, out: torch.Tensor) -> torch.Tensor:
         rows, records = out.view(-1, self.packing.columns), self.records
+        try_unpacking = device_at(out.device).try_unpacking
         if isinstance(records, torch.Tensor) and try_unpacking(records, self.packing, rows):
             return out
         wide_bytes = self.packing.columns * self.dtype.itemsize * (out.dtype is not self.dtype)

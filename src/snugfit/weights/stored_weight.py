@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from snugfit import private_torch
-from snugfit.devices.registry import device_at
+from snugfit.devices.registry import DEVICES, device_at
 from snugfit.errors import UsageError
 from snugfit.weights.storage import (
     AbsentFile,
@@ -278,7 +278,7 @@ def pieces_of(tensor: StoredWeight) -> Iterator[torch.Tensor]:
 
 
 def _only_converts(options: dict[str, Any]) -> bool:
-    is_supported = (options.get("device") or _CPU).type in ("cpu", "cuda")
+    is_supported = (options.get("device") or _CPU).type in DEVICES
     return is_supported and options.get("memory_format") in (None, torch.preserve_format)
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from snugfit.devices.cuda import CudaDevice
 from snugfit.devices.interface import Device
 from snugfit.weights import scratch
 from snugfit.weights.pinned_file import PinnedFile
@@ -82,7 +81,7 @@ def allocate(
     else:
         mapping: scratch.Home = (
             PinnedFile(device, nbytes)
-            if isinstance(device, CudaDevice)
+            if not device.is_host
             else scratch.Mapping(scratch.scratch_folder(folder), nbytes)
         )
         tensors = [mapping.take(like.nbytes).view(like.dtype).view(like.shape) for like in likes]
