@@ -188,7 +188,7 @@ def test_a_result_that_names_the_original_opens_on_its_base_and_is_put_right(tmp
     path, manifest = Path("run/adapter_config.json"), manifests.read_manifest(job.out)
     path.write_text(path.read_text().replace("run/quantized-base", "model"))
     files = manifest.files | {path.name: versioned_json.describe_file(path)}
-    manifest.FORMAT.write(job.out / "snugfit.json", asdict(replace(manifest, files=files)))
+    manifests.FORMAT.write(job.out / "snugfit.json", asdict(replace(manifest, files=files)))
     assert torch.equal(logits("run"), expected)
     run(job)
     assert contents(job.out) == before

@@ -206,8 +206,8 @@ def _streamed_loop(loop: Operation, origins: Mapping[int, View | None]) -> Opera
         ]
         if None not in changed:
             body, args[value.slot] = builder.build(filter(None, changed)), whole
-    template = replace(loop.body.symbolic, graph=body)
-    return replace(loop, args=tuple(args), body=replace(loop.body, template=template))
+    symbolic = replace(loop.body.symbolic, graph=body)
+    return replace(loop, args=tuple(args), body=replace(loop.body, symbolic=symbolic))
 
 
 def _as_stored(operation: Operation) -> list[View]:
