@@ -21,7 +21,7 @@ from pathlib import Path
 from snugfit.cli import app, libraries
 
 with libraries.loading():
-    import snugfit.training.loop  # noqa: F401
+    import snugfit.commands.train  # noqa: F401
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import tiny_hub

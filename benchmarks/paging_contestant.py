@@ -36,10 +36,10 @@ def command(cold: bool, arguments: list[str]) -> None:
 
     libraries.quieten()
     from snugfit.cli.console import ConsoleReporter
-    from snugfit.training import fitting
+    from snugfit.training import job_planning
     from snugfit.weights.storage import File
 
-    read, fit, files = File.read, fitting.fit, WeakSet()
+    read, fit, files = File.read, job_planning.fit, WeakSet()
 
     def read_and_evict(file: File, offset: int, target: memoryview) -> None:
         read(file, offset, target)
@@ -61,7 +61,7 @@ def command(cold: bool, arguments: list[str]) -> None:
 
     if cold:
         File.read = read_and_evict
-    fitting.fit = plan_and_wait
+    job_planning.fit = plan_and_wait
     ConsoleReporter.say = lambda *_: None
     ConsoleReporter.progress = lambda _self, metrics, *_: wait_for_turn(
         seconds=metrics.step_seconds, loss=metrics.loss

@@ -23,14 +23,14 @@ TIMED = """
 import time
 from snugfit.cli import app, libraries
 libraries.quieten()
-from snugfit.training.loop import _Training
-save = _Training._save
+from snugfit.training.loop import TrainingLoop
+save = TrainingLoop._save
 def timed(self, *given):
-    start, saved = time.perf_counter(), self._keeper.saved_step
+    start, saved = time.perf_counter(), self._manager.saved_step
     save(self, *given)
-    if self._keeper.saved_step != saved:
+    if self._manager.saved_step != saved:
         print("save_seconds", time.perf_counter() - start)
-_Training._save = timed
+TrainingLoop._save = timed
 app.main()
 """
 

@@ -9,7 +9,7 @@ from tiny_hub import byte_tokenizer
 from typer.testing import CliRunner
 
 from snugfit.cli import app, libraries
-from snugfit.training.settings import Settings
+from snugfit.options.training import TrainOptions
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,7 @@ def invoke(*arguments, **options):
 
 
 def job(model="encoder", data="words.csv", out="run", **given):
-    return Settings(model=model, data=Path(data), out=Path(out), **{"batch_size": 8} | given)
+    return TrainOptions(model=model, data=Path(data), out=Path(out), **{"batch_size": 8} | given)
 
 
 def scores_of(model, texts):

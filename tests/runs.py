@@ -5,14 +5,20 @@ from types import SimpleNamespace
 
 from tiny_hub import save_model, sums, write_rows
 
-from snugfit.training.loop import train
-from snugfit.training.settings import Settings
+from snugfit.commands.train import train
+from snugfit.options.training import TrainOptions
+from snugfit.resources import resources_for
+from snugfit.training import job_setup
 
 
 def settings_in(folder):
     model, data = save_model(folder / "model"), write_rows(folder / "sums.jsonl", sums())
     usual = {"model": str(model), "data": data, "out": folder / "run"}
-    return lambda **given: Settings(**usual | given)
+    return lambda **given: TrainOptions(**usual | given)
+
+
+def prepare(options, say):
+    return job_setup.prepare(options, resources_for(options, say), say)
 
 
 def run(settings, progress=lambda *_: None, evaluating=lambda *_: None):

@@ -28,8 +28,8 @@ from snugfit.data.causal_examples import read_examples
 from snugfit.data.dataset_files import DataFiles
 from snugfit.data.formats.files import ReadOptions
 from snugfit.models import manifests
-from snugfit.models.tasks import Task
 from snugfit.sizes import parse_rate, parse_size
+from snugfit.tasks.registry import task_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -177,9 +177,11 @@ def test_a_results_record_of_its_task(copy_of, data):
     spoil(data, record["usage"])
     manifests.FORMAT.write(path, record)
     with suppress(snugfit.SnugfitError):
-        task = Task.of(transformers.BertConfig(), manifests.read_manifest(Path("run")).usage)
-        assert transformers.BertConfig(**task.changes()).num_labels == (len(task.labels) or 2)
-        assert task.auto_class
+        task = task_of(transformers.BertConfig(), manifests.read_manifest(Path("run")).usage)
+        assert transformers.BertConfig(**task.config_changes()).num_labels == (
+            len(getattr(task, "labels", ())) or 2
+        )
+        assert task.auto_class()
 
 
 def small_loss():

@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     )
     from snugfit.graph.step_graph import Graph
     from snugfit.integrations.set_budget import set_budget
-    from snugfit.models.loading import load
     from snugfit.models.quantize import quantize
     from snugfit.planner.analysis import MemoryAnalysis
     from snugfit.planner.config import MemoryOptimizationConfig
@@ -39,6 +38,7 @@ if TYPE_CHECKING:
     from snugfit.step.eval_step import EvalStep
     from snugfit.step.train_step import TrainStep
     from snugfit.summary.model_summary import ModelSummary
+    from snugfit.tasks.load import load
     from snugfit.transfer.monitor import LayerMonitor
     from snugfit.transfer.statistics import LayerStatistics
     from snugfit.transfer.strategy import Strategy
@@ -99,7 +99,7 @@ _MODULES = {
     "TrainStep": "step.train_step",
     "TrainableParameterContract": "checkpoint.contract",
     "capture": "compiler.capture",
-    "load": "models.loading",
+    "load": "tasks.load",
     "quantize": "models.quantize",
     "quantize_tensor": "quantization.quantized_tensor",
     "set_budget": "integrations.set_budget",

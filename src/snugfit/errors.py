@@ -38,23 +38,33 @@ class OptimizationError(SnugfitError):
 
 
 class BudgetError(OptimizationError):
-    """The budget is too small. `minimum_bytes` is one that works."""
+    """The budget is too small. `minimum_bytes` is one that works.
 
-    def __init__(self, message: str, minimum_bytes: int) -> None:
-        super().__init__(message)
-        self.minimum_bytes = minimum_bytes
+    The message is the `reason`, and then the `advice` on a line of its own.
+    """
+
+    def __init__(self, reason: str, minimum_bytes: int, advice: str = "") -> None:
+        super().__init__(f"{reason}\n{advice}" if advice else reason)
+        self.reason, self.minimum_bytes, self.advice = reason, minimum_bytes, advice
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.minimum_bytes)
-
-
-def without_traceback(error: BudgetError) -> BudgetError:
-    """A copy to keep for later. The traceback holds the whole planner."""
-    return BudgetError(str(error), error.minimum_bytes)
+        return type(self), (self.reason, self.minimum_bytes, self.advice)
 
 
 class NonFiniteError(SnugfitError):
-    """The loss, or the gradient norm used for clipping, is NaN or infinite. Nothing changed."""
+    """The loss, or the gradient norm used for clipping, is NaN or infinite. Nothing changed.
+
+    The message has the `finding` and its `consequence`, and then the layer of `origin` if a
+    monitor has found one.
+    """
+
+    def __init__(self, finding: str, consequence: str = "", origin: str = "") -> None:
+        text = f"{finding}, so {consequence}" if consequence else finding
+        super().__init__(f"{text}\n{origin}" if origin else text)
+        self.finding, self.consequence, self.origin = finding, consequence, origin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.finding, self.consequence, self.origin)
 
 
 class WorkerError(SnugfitError):

@@ -1,23 +1,9 @@
-"""The names that users give: of layers, by pattern, and of tasks, strategies and figures."""
+"""The names that users give: of layers, by pattern, and of strategies and metrics."""
 
 import fnmatch
 from collections.abc import Sequence
 from typing import Literal
 
-TaskName = Literal[
-    "generation",
-    "sequence-to-sequence",
-    "text-classification",
-    "multi-label-classification",
-    "regression",
-    "image-classification",
-]
-WRITING: tuple[TaskName, ...] = ("generation", "sequence-to-sequence")
-TEXT_LABELLING: tuple[TaskName, ...] = (
-    "text-classification",
-    "multi-label-classification",
-    "regression",
-)
 StrategyName = Literal["fine-tune", "head", "decay", "gradual", "auto"]
 LAYER_DECAY = 0.8
 FIGURES = {
@@ -28,10 +14,6 @@ FIGURES = {
     "correlation": "correlation {:.3f}",
 }
 """What an evaluation measures beside its loss, and how each is written."""
-
-
-def spoken(task: TaskName) -> str:
-    return task.replace("-classification", " classification")
 
 
 def matches(name: str, pattern: str) -> bool:

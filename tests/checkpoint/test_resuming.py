@@ -17,7 +17,7 @@ from torch.optim import lr_scheduler as schedulers
 import snugfit
 from snugfit.checkpoint import save_load
 from snugfit.compiler import autotuning
-from snugfit.step.attachments import numerics_of
+from snugfit.step.step_lookup import numerics_of
 from snugfit.weights.scratch import locate
 
 HERE = Path(__file__).parent
@@ -137,7 +137,7 @@ def test_the_recorded_kernels_and_tiles_are_kept_whatever_timing_says(
         monkeypatch.setattr(autotuning, "_measured", {})
         monkeypatch.setattr(autotuning, "_score", lambda cost: cost.kernel != favourite)
         step = snugfit.TrainStep(model, loss_fn=next_word_loss)
-        step._setting.current_numerics()
+        step._runner.context.current_numerics()
         if tiles:
             step.plan(batch)
             numerics = numerics_of(model)
@@ -188,5 +188,5 @@ def test_another_budget_or_processor_is_reported(tmp_path):
     step = snugfit.TrainStep(model, budget="32GiB", loss_fn=squared)
     snugfit.Checkpointer(tmp_path, model).restore()
     shown = str(step.plan(batch))
-    assert "to rounding, not bit for bit: the processor was an abacus" in shown
+    assert "to rounding, not bit for bit: the CPU was an abacus" in shown
     assert "the budget was 65536 MiB, and is 32768 MiB" in shown

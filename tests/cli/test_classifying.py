@@ -12,13 +12,13 @@ import torch
 import transformers
 from commands import invoke, job, scores_of, workplace  # noqa: F401
 from PIL import Image
-from runs import run
+from runs import prepare, run
 from tiny_classifiers import save_encoder, save_resnet, words, write_images, write_table
 from tiny_hub import byte_tokenizer, save_model, write_rows
 
 import snugfit
 from snugfit.runtime.prefix_cache import PrefixCache
-from snugfit.training.preparing import prepare
+from snugfit.step.step_runner import StepRunner
 
 
 def lines(path):
@@ -198,7 +198,7 @@ def test_a_step_that_fails_in_its_second_batch_leaves_no_trace(model, data, monk
     save_resnet(Path("resnet")), write_images(Path("photos"))
     options = {"steps": 2, "batch_size": 4, "accumulate": 2, "holdout": 0, "full": True}
     run(job(model, data, "unbroken", **options))
-    take, calls = snugfit.TrainStep.__call__, []
+    take, calls = StepRunner.step, []
 
     def failing(*arguments, **given):
         calls.append(None)
@@ -206,7 +206,7 @@ def test_a_step_that_fails_in_its_second_batch_leaves_no_trace(model, data, monk
             raise snugfit.StorageError("The disk has gone.")
         return take(*arguments, **given)
 
-    monkeypatch.setattr(snugfit.TrainStep, "__call__", failing)
+    monkeypatch.setattr(StepRunner, "step", failing)
     with pytest.raises(snugfit.SnugfitError, match="Step 2: The disk has gone"):
         run(job(model, data, **options))
     run(job(model, data, **options))
@@ -225,7 +225,7 @@ def test_a_tight_budget_pads_to_no_longer_a_batch_than_it_planned():
 def test_a_plan_leaves_room_to_decode_the_largest_image():
     save_resnet(Path("resnet")), write_images(Path("photos"))
     Image.new("RGB", (5000, 5000)).save("photos/red/large.png")
-    nbytes = prepare(job("resnet", "photos"), print).between_bytes
+    nbytes = prepare(job("resnet", "photos"), print).step_options().between_bytes
     parts = json.loads(invoke("plan", "resnet", "photos", "--json"))["memory"]
     assert parts["reserve for kernels"] + parts["activations and gradients"] > nbytes > 70e6
 
@@ -233,7 +233,7 @@ def test_a_plan_leaves_room_to_decode_the_largest_image():
 def prepared(rows, **options):
     write_table(Path("t.csv"), [("text", "label"), *rows])
     said = []
-    return prepare(job(data="t.csv", **options), said.append).material, "\n".join(said)
+    return prepare(job(data="t.csv", **options), said.append).data, "\n".join(said)
 
 
 def numbered(labels):
@@ -249,14 +249,14 @@ def test_the_columns_follow_from_most_rows():
     rows = [{"text": text, "label": label} for text, label in words()[1:]]
     rows[0]["topic"] = "other"
     ready = prepare(job(data=write_rows(Path("t.jsonl"), rows)), print)
-    assert ready.material.usage["label_field"] == "label"
+    assert ready.data.usage["label_field"] == "label"
 
 
 def test_a_rare_minus_one_is_no_class_unless_it_is_listed():
     rows = numbered([0, 1, 2] * 20 + [-1])
-    material, said = prepared(rows, holdout=0, eval=Path("t.csv"))
-    assert material.task.labels == ("0", "1", "2")
-    assert len(material.examples) == len(material.held_out) == 60
+    data, said = prepared(rows, holdout=0, eval=Path("t.csv"))
+    assert data.task.labels == ("0", "1", "2")
+    assert len(data.examples) == len(data.held_out) == 60
     assert "Dropped 1 row with -1 for no label: line 62." in said
     assert "-1" in prepared(rows, labels=("-1", "0", "1", "2"))[0].task.labels
 
@@ -271,14 +271,14 @@ def test_minus_one_on_a_scale_is_a_class_or_else_a_question():
 
 def test_copies_of_a_text_or_an_image_are_held_out_together():
     rows = numbered("ab" * 20)
-    material, said = prepared([*rows, *((text.upper(), label) for text, label in rows)])
-    assert sorted(np.unique(material.held_out.rows % 40, return_counts=True)[1]) == [2] * 4
+    data, said = prepared([*rows, *((text.upper(), label) for text, label in rows)])
+    assert sorted(np.unique(data.held_out.rows % 40, return_counts=True)[1]) == [2] * 4
     assert "Copies of an input stay on one side, and the data has 40." in said
     save_resnet(Path("resnet"))
     for path in sorted(write_images(Path("photos")).glob("*/*")):
         with Image.open(path) as image:
             image.save(path.with_suffix(".bmp"))
-    held = prepare(job("resnet", "photos", holdout=0.34), print).material.held_out
+    held = prepare(job("resnet", "photos", holdout=0.34), print).data.held_out
     assert sorted(np.unique(held.rows // 2, return_counts=True)[1]) == [2] * 6
 
 

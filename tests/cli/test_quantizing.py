@@ -20,9 +20,10 @@ from typer.testing import CliRunner
 import snugfit
 from snugfit.checkpoint import versioned_json
 from snugfit.cli import app, libraries
+from snugfit.commands import plan
 from snugfit.models import manifests, quantized_files
 from snugfit.models.model_files import Source
-from snugfit.training import fitting, forecast
+from snugfit.training import job_planning
 from snugfit.weights.stored_weight import packed_of
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/quantized-format-1"
@@ -229,7 +230,7 @@ def fail_after_quantizing(job):
         raise snugfit.BudgetError("Too small.", 1)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fitting, "fit", refuse)
+        patch.setattr(job_planning, "fit", refuse)
         with pytest.raises(snugfit.BudgetError):
             run(job)
     return contents(job.out / "quantized-base")
@@ -298,7 +299,7 @@ def test_the_budget_that_quantizing_asks_for_is_enough_for_training_too(settings
 
 
 def test_that_budget_is_trainings_where_training_needs_more(settings, monkeypatch):
-    monkeypatch.setattr(forecast, "smallest_budget", lambda *_: 2**36)
+    monkeypatch.setattr(plan, "smallest_budget", lambda *_: 2**36)
     with pytest.raises(snugfit.BudgetError, match="Try --budget 65568MiB"):
         run(settings(quantize=4, budget="50MiB"))
 

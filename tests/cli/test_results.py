@@ -201,7 +201,8 @@ def test_a_model_larger_than_the_room_is_evaluated_sampled_and_merged_within_a_b
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"])
     peft.get_peft_model(snugfit.load("large"), config).save_pretrained("adapter")
     code = """if True:
-        import snugfit.training.trials, transformers.models.llama.modeling_llama
+        import snugfit.commands.inference, snugfit.tasks.generation
+        import transformers.models.llama.modeling_llama
         from snugfit.cli.app import app
         from snugfit.system import resident_bytes
         budget = resident_bytes() + 150 * 2**20

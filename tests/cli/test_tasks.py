@@ -8,12 +8,11 @@ import pytest
 import torch
 import transformers
 from commands import invoke, job, scores_of, workplace  # noqa: F401
-from runs import run
+from runs import prepare, run
 from tiny_classifiers import words, write_table
 from tiny_hub import byte_tokenizer, save_model, sums, tiny_decoder, write_rows
 
 import snugfit
-from snugfit.training.preparing import prepare
 
 
 def save_translator(kind):

@@ -127,7 +127,7 @@ def test_with_no_room_for_graphs_a_step_says_so_and_goes_on(monkeypatch, replays
     capture = CudaGraphPool.capture
 
     def too_large(pool, key, work):
-        capture(pool, key, lambda: (work(), step._setting.meter.make_room(2**50)))
+        capture(pool, key, lambda: (work(), step._runner.context.meter.make_room(2**50)))
 
     monkeypatch.setattr(CudaGraphPool, "capture", too_large)
     step, reference = snugfit.TrainStep(model, loss_fn=squared, exact=True), copy.deepcopy(model)

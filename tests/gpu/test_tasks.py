@@ -14,8 +14,8 @@ from launching import torchrun
 from tiny_classifiers import save_resnet, write_images
 from tiny_hub import save_model, sums, tiny_decoder, write_rows
 
-import snugfit
 from snugfit.runtime.optimizers.updater import parameters_of
+from snugfit.step.step_runner import StepRunner
 from snugfit.tracing.pytree import moved_to
 
 pytestmark = pytest.mark.filterwarnings("ignore::snugfit.SnugfitWarning")
@@ -24,10 +24,10 @@ COMMON = ("--steps", "6", "--batch-size", "4", "--lr", "3e-3")
 KILLED_AFTER_STEP_5 = """
 import os, signal
 from snugfit.cli import app
-from snugfit.training.train_state import Learning
+from snugfit.training.train_state import TrainState
 
-end_step = Learning.end_step
-Learning.end_step = lambda self, step: (
+end_step = TrainState.end_step
+TrainState.end_step = lambda self, step: (
     os.kill(os.getpid(), signal.SIGKILL) if step == 5 else end_step(self, step)
 )
 app.main()
@@ -96,17 +96,17 @@ def image_classification():
 
 def eagerly(monkeypatch):
     def take(step, batch, update, weight):
-        setting, model = step._setting, step._model
-        loss = step._repertoire._traces._loss_fn(model, moved_to(setting.device.place, batch))
+        context = step.context
+        loss = step._compiler._traces._loss_fn(step._model, moved_to(context.device.place, batch))
         (loss * weight).backward()
         if update:
-            optimizer = setting.updater.optimizer
-            torch.nn.utils.clip_grad_norm_(parameters_of(optimizer), setting.clip_norm)
+            optimizer = context.updater.optimizer
+            torch.nn.utils.clip_grad_norm_(parameters_of(optimizer), context.options.clip_norm)
             optimizer.step()
             optimizer.zero_grad()
         return loss.detach()
 
-    monkeypatch.setattr(snugfit.TrainStep, "_take", take)
+    monkeypatch.setattr(StepRunner, "_run_batch", take)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 2e-2)])

@@ -1,5 +1,7 @@
 """Each kernel is forced in turn, whichever this CPU would choose."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from oracle import assert_like_eager
@@ -106,10 +108,10 @@ def test_where_bfloat16_is_emulated_it_is_multiplied_in_float32(force, monkeypat
         tolerance=1e-2,
         context=lambda: torch.autocast("cpu", torch.bfloat16),
     )
-    assert {kernel for kind, kernel in kernels_of(plan) if "mm" in kind} == {matmul.WIDENED}
+    assert {kernel for kind, kernel in kernels_of(plan) if "mm" in kind} == {"widened"}
 
 
-@pytest.mark.parametrize("name", convolution.KERNELS)
+@pytest.mark.parametrize("name", [kernel.name for kernel in convolution.KERNELS])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_convolutions_and_norms_in_pieces_agree_to_rounding(force, name, layout):
     force(name)
@@ -151,7 +153,8 @@ def test_norms_and_pools_with_channels_last_write_eagers_bits_into_the_arena():
 
 
 def test_a_convolution_kernel_with_other_bits_is_never_chosen(force, monkeypatch):
-    monkeypatch.setitem(registry._ALTERNATIVES, "by examples", lambda call: call.out.zero_)
+    wrong = replace(registry.ALTERNATIVES["by examples"], bind=lambda call: call.out.zero_)
+    monkeypatch.setitem(registry.ALTERNATIVES, "by examples", wrong)
     plan = assert_like_eager(nn.Conv2d(3, 8, 3), noise(8, 3, 32, 32), exact=False)
     assert ("convolution", "plain") in kernels_of(plan)
 
@@ -225,9 +228,9 @@ def test_a_vectorised_draw_has_all_53_bits():
 
 @needs_twister
 def test_dropout_by_the_vectorised_kernel_is_eagers(force):
-    force(dropout.VECTORISED)
+    force("vectorised")
     plan = assert_like_eager(language_model(), word_batches(), next_word_loss, exact=False)
-    assert ("bernoulli_", dropout.VECTORISED) in kernels_of(plan)
+    assert ("bernoulli_", "vectorised") in kernels_of(plan)
 
 
 def test_without_the_compiled_kernel_the_plan_says_so(force, monkeypatch):

@@ -15,6 +15,7 @@ import snugfit
 from snugfit.models import manifests, merging
 from snugfit.models.export import export
 from snugfit.models.model_reference import resolve
+from snugfit.tasks.load import open_as_trained
 from snugfit.training.run_folder import holding
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -49,7 +50,9 @@ def exported(tmp_path, merge, dtype=torch.float32, budget_bytes=None, source="ad
     out = tmp_path / ("merged" if merge else "peft")
     with holding(out, resumable=False) as folder:
         reference = resolve(str(tmp_path / source))
-        folder.publish(lambda to: export(reference, to, merge, dtype, budget_bytes))
+        folder.publish(
+            lambda to: export(reference, open_as_trained, to, merge, dtype, budget_bytes)
+        )
     return out
 
 

@@ -4,7 +4,8 @@ import torch
 from tiny_hub import tiny_decoder
 
 from snugfit import SnugfitWarning
-from snugfit.models.generation.causal import Generation, Sampling
+from snugfit.models.generation.causal import CausalDecoder
+from snugfit.models.generation.sampling import Sampling, generate
 from snugfit.weights.scratch import locate
 
 PROBE = range(1, 9)
@@ -26,7 +27,7 @@ def assert_generates_as_eager(model, generation):
     """A long prompt and then a short one, which must not see what the first left in the cache."""
     for length in (70, 3):
         prompt = torch.randint(1, 257, (length,)).tolist()
-        found = list(generation.tokens(prompt, 6, (), Sampling(), torch.Generator()))
+        found = list(generate(generation, prompt, 6, (), Sampling(), torch.Generator()))
         assert found == greedy(model, prompt, 6)
         assert len(set(found)) > 1
 
@@ -41,12 +42,12 @@ def assert_generates_as_eager(model, generation):
 )
 def test_the_cache_gives_the_tokens_that_reading_all_again_does(kind, changes):
     model = decoder(kind, **changes)
-    assert_generates_as_eager(model, Generation(model, 76, PROBE, None))
+    assert_generates_as_eager(model, CausalDecoder(model, 76, PROBE))
 
 
 def test_a_cache_that_has_no_room_is_paged():
     model = decoder("llama", tie_word_embeddings=False)
-    generation = Generation(model, 76, PROBE, "min")
+    generation = CausalDecoder(model, 76, PROBE, budget="min")
     assert_generates_as_eager(model, generation)
     assert locate(generation._forward.held[0][0])
 
@@ -55,7 +56,7 @@ def test_a_model_that_misreads_the_cache_is_found_out():
     local = {"attention_types": [[["global", "local"], 1]], "num_layers": 2, "window_size": 16}
     model = decoder("gpt_neo", **local, tie_word_embeddings=False)
     with pytest.warns(SnugfitWarning, match="its results with one differ"):
-        generation = Generation(model, 76, PROBE, None)
+        generation = CausalDecoder(model, 76, PROBE)
     assert_generates_as_eager(model, generation)
 
 
@@ -63,7 +64,7 @@ def test_a_learned_prompt_shifts_no_score():
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
     model = peft.get_peft_model(decoder("llama", tie_word_embeddings=False), config)
     with pytest.warns(SnugfitWarning, match="learned prompt"):
-        generation = Generation(model, 76, PROBE, None)
+        generation = CausalDecoder(model, 76, PROBE)
     assert_generates_as_eager(model, generation)
 
 

@@ -9,14 +9,14 @@ import torch
 import transformers
 from oracle import adamw, assert_like_eager, assert_same
 from outside import run_measured
+from runs import prepare
 from tiny_hub import save_model, tiny_decoder
 
 from snugfit import SnugfitError, SnugfitWarning, load
 from snugfit.models.adapters import add_lora
 from snugfit.models.loading import new_parameters
 from snugfit.models.model_files import Source, load_tokenizer
-from snugfit.training.preparing import prepare
-from snugfit.training.settings import Settings
+from snugfit.options.training import TrainOptions
 from snugfit.weights.stored_weight import StoredWeight
 
 
@@ -120,7 +120,7 @@ def deepen(folder):
 def test_a_model_that_cannot_be_trained_is_refused(tmp_path, damage, message):
     damage(save_model(tmp_path))
     with pytest.raises(SnugfitError, match=message):
-        prepare(Settings(model=str(tmp_path)), print)
+        prepare(TrainOptions(model=str(tmp_path)), print)
 
 
 def test_a_model_with_no_tokenizer_is_refused(tmp_path):

@@ -9,9 +9,9 @@ from runs import run
 from tiny_classifiers import save_encoder, words, write_table
 
 from snugfit import SnugfitError
+from snugfit.options.training import TrainOptions
 from snugfit.report import figures
-from snugfit.training import reporting
-from snugfit.training.settings import Settings
+from snugfit.training import run_report
 
 HOSTILE = ['<img src=x onerror="window.broken=1">', "</script><script>window.broken=1</script>"]
 
@@ -24,7 +24,7 @@ def trained(tmp_path_factory):
     model, out = str(save_encoder(folder / "encoder")), folder / "<i>run"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SNUGFIT_CACHE", str(folder / "cache"))
-        run(Settings(model=model, data=data, out=out, freeze=("layer.0", "layer.1"), **options))
+        run(TrainOptions(model=model, data=data, out=out, freeze=("layer.0", "layer.1"), **options))
     return out
 
 
@@ -77,15 +77,15 @@ def test_a_run_leaves_a_page_that_shows_its_records_and_keeps_names_as_text(trai
 
 def test_a_layers_name_is_text_in_a_chart_too(trained, browser, tmp_path):
     folder = shutil.copytree(trained, tmp_path / "run")
-    details = reporting.DETAILS.read(folder / "details.json")
+    details = run_report.DETAILS.read(folder / "details.json")
     details["layers"][-1] = name = '<a href="x">head</a> &amp;'
-    reporting.DETAILS.write(folder / "details.json", details)
-    page = opened(browser, reporting.write_report(folder, pytest.fail))
+    run_report.DETAILS.write(folder / "details.json", details)
+    page = opened(browser, run_report.write_report(folder, pytest.fail))
     assert page.locator("#update .ytick").all_text_contents()[-1] == name
 
 
 def test_the_planned_memory_is_within_the_arena(trained):
-    memory = reporting.DETAILS.read(trained / "details.json")["memory"]
+    memory = run_report.DETAILS.read(trained / "details.json")["memory"]
     totals = [sum(sizes) for sizes in zip(*memory["arena"].values(), strict=True)]
     number, unit = memory["plan"].split("activations and gradients")[1].split()[:2]
     arena_bytes = int(number) * {"KiB": 2**10, "MiB": 2**20}[unit]
@@ -98,16 +98,16 @@ def test_what_is_damaged_or_missing_is_said_and_the_rest_is_shown(trained, brows
     (folder / "details.json").unlink()
     with (folder / "metrics.jsonl").open("a") as file:
         file.write('{"step": 4, "loss": "high"}\n{"step')
-    page = opened(browser, reporting.write_report(folder, said.append, tmp_path / "page.html"))
+    page = opened(browser, run_report.write_report(folder, said.append, tmp_path / "page.html"))
     assert [f"Warning: {gap}" for gap in page.locator(".gap").all_inner_texts()] == said
     assert "2 damaged lines" in said[1]
     assert drawn(page, "loss")[0]["x"] == [1, 2, 3]
     with pytest.raises(SnugfitError, match="is not a run's folder"):
-        reporting.write_report(tmp_path, said.append)
+        run_report.write_report(tmp_path, said.append)
 
 
 def test_a_long_run_is_thinned_but_keeps_its_evaluations_and_its_end():
-    lines = reporting._Thinned(10)
+    lines = run_report._Thinned(10)
     for step in range(1, 1001):
         lines.add({"step": step}, is_notable=step == 333)
     assert [line["step"] for line in lines.lines()] == sorted([*range(1, 1000, 128), 333, 1000])

@@ -68,8 +68,10 @@ def test_a_short_last_batch_is_traced_alone(traces):
 
 
 def test_a_few_plans_serve_many_lengths(monkeypatch):
-    made, planning = [], step_compiler.Planning
-    monkeypatch.setattr(step_compiler, "Planning", lambda *a: made.append(a[-1]) or planning(*a))
+    made, compile_step = [], step_compiler.compile_step
+    monkeypatch.setattr(
+        step_compiler, "compile_step", lambda r, c: made.append(r.sizes) or compile_step(r, c)
+    )
     assert_like_eager(blocks(1), sequences([3, 4, *range(33, 130), 17, 20]), config=None)
     assert made == [{}, {"size0": 4}, {"size0": 64}, {"size0": 128}, {"size0": 256}]
 
@@ -215,7 +217,7 @@ def test_without_dynamic_each_shape_has_its_own_trace(traces):
     assert traces == [False] * 4
 
 
-def test_a_top_that_does_not_fit_gives_way_to_a_nearer_one(monkeypatch):
+def test_a_bucket_that_does_not_fit_gives_way_to_a_nearer_one(monkeypatch):
     def fit(self, *args):
         if self.planner.graph.values[0].nbytes > 3 * 42 * 16 * 4:
             raise snugfit.BudgetError("Too long.", 1)

@@ -67,7 +67,7 @@ def test_it_follows_training_and_neither_is_planned_again(budget):
         assert bool(locate(model[0].weight)) == (budget == "min")
         plans |= {id(step.plan(batch)), id(evaluate.plan(batch))}
     assert len(plans) == 2
-    assert evaluate._setting.arena is step._setting.arena
+    assert evaluate._context.arena is step._runner.context.arena
 
 
 def test_weights_in_files_stay_there_even_if_they_are_trainable(tmp_path):

@@ -168,7 +168,7 @@ def test_each_shape_is_planned_once_and_all_share_one_arena(traces):
         pair.take(torch.randn(rows, 16))
         other.take(torch.randn(4, 16))
     assert len(traces) == 4
-    assert pair.step._setting.arena is other.step._setting.arena is shared_arena()
+    assert pair.step._runner.context.arena is other.step._runner.context.arena is shared_arena()
 
 
 def load_weights(model, optimizer):

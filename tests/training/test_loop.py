@@ -9,13 +9,13 @@ import peft
 import pytest
 import torch
 import transformers
-from runs import run, settings_in
+from runs import prepare, run, settings_in
 from tiny_hub import save_model, tiny_decoder
 
 from snugfit import NonFiniteError, SnugfitError
 from snugfit.step.micro_batches import MicroBatcher
+from snugfit.training.hyperparameters import duration_for
 from snugfit.training.optimization import Rates
-from snugfit.training.preparing import prepare
 from snugfit.training.run_folder import read_run
 
 ROOT = Path(__file__).parents[2]
@@ -179,4 +179,4 @@ def test_a_run_folder_of_format_1_opens():
 
 def test_a_share_of_an_epoch_is_not_rounded_up_by_its_last_bit(settings):
     job = settings(task="generation", epochs=1.1, batch_size=1)
-    assert job.for_data(100, 0).steps == 110
+    assert duration_for(job, prepare(job, print).data, 1, 100).steps == 110

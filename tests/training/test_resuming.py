@@ -9,20 +9,20 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from runs import contents, run, settings_in
+from runs import contents, prepare, run, settings_in
 from tiny_hub import save_model, sums, tiny_decoder, write_rows
 
 import snugfit
 from snugfit import SnugfitError, SnugfitWarning
 from snugfit.checkpoint import save_load
+from snugfit.commands.verify import verify
 from snugfit.compiler import autotuning, disk_cache
+from snugfit.inference.evaluator import Evaluator
 from snugfit.models import manifests
 from snugfit.models.model_reference import resolve
 from snugfit.runtime.optimizers.updater import Updater
-from snugfit.training.evaluation import Evaluator
 from snugfit.training.optimization import Rates
 from snugfit.training.run_identity import fixed_settings
-from snugfit.training.verification import verify
 
 ROOT = Path(__file__).parents[2]
 
@@ -209,14 +209,14 @@ def test_it_saves_by_time_and_keeps_the_last_few(settings):
 
 
 def test_a_failure_in_the_middle_of_an_update_saves_nothing_more(settings, monkeypatch):
-    update, job = Updater.update, settings(steps=5, save_every=2)
+    update, job = Updater._update_one, settings(steps=5, save_every=2)
 
     def failing(self, parameter, *rest):
         if any(state["step"] == 4 for state in self.optimizer.state.values()):
             raise snugfit.StorageError("The disk has gone.")
         update(self, parameter, *rest)
 
-    monkeypatch.setattr(Updater, "update", failing)
+    monkeypatch.setattr(Updater, "_update_one", failing)
     with pytest.raises(SnugfitError, match="Step 4: The disk has gone"):
         run(job)
     assert [path.name for path in job.out.glob("*/step-*")] == ["step-000002"]
@@ -337,13 +337,15 @@ def test_a_result_is_on_the_disk_before_it_is_sealed(tmp_path, monkeypatch):
 
 def test_a_setting_may_change_on_resuming_only_if_it_is_known_to_be_harmless(settings):
     of_the_machine = "device budget host_budget threads scratch cache worker_timeout"
-    of_the_identity = "out steps epochs max_minutes save_every save_minutes keep monitor_every"
-    of_the_identity += " eval_every"
+    of_the_progress = "out steps epochs max_minutes save_every save_minutes keep monitor_every"
+    of_the_progress += " eval_every"
     # What these lead to is compared instead.
     of_the_inputs = "model base revision trust_remote_code task data eval eval_limit"
     of_the_inputs += " encoding separator sheet skip_bad_rows chat_template"
-    free = {field.name for field in fields(settings())} - fixed_settings(settings()).keys()
-    known = f"{of_the_machine} {of_the_identity} {of_the_inputs}".split()
+    of_the_inputs += " dataset_config split eval_split"
+    fixed = fixed_settings(prepare(settings(), print).settings())
+    free = {field.name for field in fields(settings())} - fixed.keys()
+    known = f"{of_the_machine} {of_the_progress} {of_the_inputs}".split()
     assert {name for name in free if not name.endswith("_field")} == {*known}
 
 

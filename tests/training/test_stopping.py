@@ -10,7 +10,8 @@ from runs import run, settings_in
 from tiny_hub import TEMPLATE, byte_tokenizer, sums, tiny_decoder, write_rows
 
 import snugfit
-from snugfit.models import export, stop_tokens
+from snugfit.commands.export import export
+from snugfit.models import stop_tokens
 from snugfit.models.model_reference import resolve
 from snugfit.training import checkpoint_manager
 
@@ -34,7 +35,7 @@ def test_a_result_and_its_export_stop_at_an_end_that_is_not_the_eos(tmp_path, fu
     _, said = run(settings)
     assert "never taught" not in said
     (merged := tmp_path / "merged").mkdir()
-    export.export(resolve(str(settings.out), None), merged, True, torch.float32, None)
+    export(resolve(str(settings.out), None), merged, print, kind="merged")
     assert snugfit.load(settings.out).generation_config.eos_token_id == [0, END]
     assert transformers.AutoConfig.from_pretrained(merged).eos_token_id == [0, END]
     assert ("generation_config=" in said) != full
@@ -50,7 +51,7 @@ def test_an_end_that_was_never_trained_is_learned_through_the_head(tmp_path):
     _, said = run(settings := make(model=model, steps=3, lr=0.01))
     assert "Resuming" in said
     (merged := tmp_path / "merged").mkdir()
-    export.export(resolve(str(settings.out), None), merged, True, torch.float32, None)
+    export(resolve(str(settings.out), None), merged, print, kind="merged")
     whole, ids = transformers.AutoModelForCausalLM.from_pretrained(merged), torch.tensor([[5, 6]])
     assert not torch.equal(*whole.lm_head.weight[END:])
     torch.testing.assert_close(whole(ids).logits, snugfit.load(settings.out)(ids).logits)
@@ -103,7 +104,7 @@ def test_by_default_an_answer_is_cut_only_at_the_models_context(tmp_path):
 
 @pytest.fixture
 def begun_earlier(tmp_path, monkeypatch):
-    make, identity_of = settings_in(tmp_path), checkpoint_manager._identity_of
+    make, identity_of = settings_in(tmp_path), checkpoint_manager.identity_of
 
     def as_recorded_then(job):
         identity = identity_of(job)
@@ -112,7 +113,7 @@ def begun_earlier(tmp_path, monkeypatch):
         return identity
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint_manager, "_course_of", as_recorded_then)
+        patch.setattr(checkpoint_manager, "identity_of", as_recorded_then)
         run(make(steps=2))
     return make
 

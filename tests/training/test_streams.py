@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from runs import run, settings_in
+from runs import prepare, run, settings_in
 from tiny_classifiers import save_encoder, words, write_table
 from tiny_hub import sums, write_rows
 
@@ -17,8 +17,7 @@ from snugfit.data import sharding
 from snugfit.data.dataset_files import DataFiles
 from snugfit.data.formats import file_reader
 from snugfit.data.formats.files import ReadOptions
-from snugfit.training import classification_data
-from snugfit.training.preparing import prepare
+from snugfit.tasks import labelled_data
 
 
 @pytest.fixture(autouse=True)
@@ -90,7 +89,7 @@ def classifying(folder, rows):
 def test_a_class_that_the_first_shard_lacks_is_found_before_training(tmp_path, monkeypatch):
     monkeypatch.setattr(sharding, "SPOOLED_BYTES", 0)
     settings = classifying(tmp_path, [*words(60), ("dd", "dd")])
-    assert prepare(settings, print).material.task.labels == ("aa", "bb", "cc", "dd")
+    assert prepare(settings, print).data.task.labels == ("aa", "bb", "cc", "dd")
     with pytest.raises(SnugfitError, match="line 182: the label 'dd' was never seen in --labels"):
         prepare(replace(settings, labels=("aa", "bb", "cc")), print)
 
@@ -101,7 +100,7 @@ def test_a_run_whose_head_lacks_a_late_class_goes_on_without_it(tmp_path, monkey
 
     settings = classifying(tmp_path, [*words(60), ("dd", "dd")])
     with monkeypatch.context() as patch:
-        patch.setattr(classification_data, "_first_shard", first_shard_alone)
+        patch.setattr(labelled_data, "_first_shard", first_shard_alone)
         with pytest.raises(SnugfitError, match="the label 'dd'"):
             run(settings)
     _, said = run(settings)
@@ -113,10 +112,10 @@ def test_no_later_shard_has_a_copy_of_a_held_out_text(tmp_path):
     def texts(examples):
         return {tuple(examples.inputs_of(n)["input_ids"][0].tolist()) for n in range(len(examples))}
 
-    material = prepare(classifying(tmp_path, words(8) + words(8)[1:] * 7), print).material
-    trained = [material.examples, *material.stream.later(lambda: None, print)]
-    assert len(material.held_out)
-    assert all(texts(shard).isdisjoint(texts(material.held_out)) for shard in trained)
+    data = prepare(classifying(tmp_path, words(8) + words(8)[1:] * 7), print).data
+    trained = [data.examples, *data.stream.later(lambda: None, print)]
+    assert len(data.held_out)
+    assert all(texts(shard).isdisjoint(texts(data.held_out)) for shard in trained)
 
 
 @pytest.mark.parametrize("how", ["replaced", "appended", "rewritten", "emptied", "removed"])

@@ -33,7 +33,7 @@ from snugfit.errors import CheckpointError, ContractError, DamageError, SnugfitW
 from snugfit.interrupts import uninterrupted
 from snugfit.kernels.calls import in_turn
 from snugfit.paths import CHECKPOINTS_KEPT, set_aside
-from snugfit.step import attachments
+from snugfit.step import step_lookup
 from snugfit.weights import scratch
 from snugfit.weights.safetensors_io import can_write
 
@@ -156,7 +156,7 @@ class Checkpointer:
         }
 
     def _numerics(self) -> dict[str, Any] | None:
-        numerics = attachments.numerics_of(self._model)
+        numerics = step_lookup.numerics_of(self._model)
         return numerics.to_record() if numerics and numerics.conditions else None
 
     def _meet_those_present(self, contents: Contents) -> tuple[Contents, list[Path]]:
@@ -268,7 +268,7 @@ class Checkpointer:
         changes.append(optimizer_state.gradients_change(model, named, pending))
         if own["choices"]:
             numerics = Numerics.from_record(own["choices"])
-            changes.append(lambda: attachments.restore_numerics(model, numerics))
+            changes.append(lambda: step_lookup.restore_numerics(model, numerics))
         return {
             n: state_encoding.decode(objects[n], tensors[STATE]) for n in self._holders
         }, changes

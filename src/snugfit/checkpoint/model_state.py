@@ -16,7 +16,7 @@ from snugfit.checkpoint.save_load import WEIGHTS, Checkpoint, Contents
 from snugfit.errors import ContractError, SnugfitWarning, UsageError
 from snugfit.graph.values import Role
 from snugfit.sizes import MIB
-from snugfit.step.attachments import make_rooms
+from snugfit.step.step_lookup import make_rooms
 from snugfit.weights import fingerprints
 from snugfit.weights.fingerprints import fingerprint
 from snugfit.weights.safetensors_io import can_write, fill, stored_bytes

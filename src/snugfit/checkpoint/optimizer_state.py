@@ -14,7 +14,7 @@ from snugfit.checkpoint.named_tensors import tensors_of
 from snugfit.errors import ContractError
 from snugfit.graph.values import Role
 from snugfit.runtime.optimizers.updater import parameters_of
-from snugfit.step.attachments import make_rooms
+from snugfit.step.step_lookup import make_rooms
 from snugfit.weights import fingerprints
 from snugfit.weights.safetensors_io import fill
 from snugfit.weights.storage import FileBytes

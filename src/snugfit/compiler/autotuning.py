@@ -19,7 +19,7 @@ from snugfit.graph.costs import PLAIN_KERNEL, Cost, estimate
 from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.values import Role, Tier, View
-from snugfit.kernels import matmul, registry
+from snugfit.kernels import registry
 from snugfit.kernels.calls import Call, Thunk, in_turn, make_call, window
 from snugfit.planner.search.problem import ALIGNMENT_BYTES, LARGEST_HEAP_SCRATCH_BYTES, is_on_heap
 from snugfit.runtime.arena import Arena
@@ -130,10 +130,7 @@ def _guess(operation: Operation, names: list[str], tier: Tier) -> Cost:
 
 
 def _kernel_names(operation: Operation, choose: bool) -> list[str]:
-    names = registry.alternatives(operation) if choose else []
-    # Where 16-bit products are emulated, even timing them would take minutes.
-    is_hopeless = matmul.WIDENED in names or registry.is_outdone(operation, names)
-    return names if is_hopeless else [PLAIN_KERNEL, *names]
+    return registry.candidates(operation) if choose else [PLAIN_KERNEL]
 
 
 def _weights(

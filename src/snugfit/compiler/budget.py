@@ -2,8 +2,9 @@
 
 import gc
 import math
-from collections.abc import Callable, Set
+from collections.abc import Set
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from snugfit.compiler.disk_cache import DiskCache
 from snugfit.devices.cpu import CPU
@@ -28,6 +29,9 @@ one to the next, and the process can grow a little without a new plan."""
 
 LEFT_FREE_BYTES = COMFORT_BYTES + 20 * MIB
 """The same, and what the search for a plan itself adds to the process."""
+
+PLANNING_BYTES = 160 * MIB
+"""Kernels' code and scratch, and the planner's own objects."""
 
 _PROGRAM_BYTES_PER_STEP = KIB // 2
 # The same job holds a little more or less in another process, and a minimum must work there.
@@ -88,11 +92,7 @@ class Footprint:
 class Shortfall(BudgetError):
     """The smallest plan needs `arena_bytes`, and the rest of the process leaves `room_bytes`."""
 
-    def __init__(
-        self, message: str, minimum_bytes: int, arena_bytes: int = 0, room_bytes: int = 0
-    ) -> None:
-        super().__init__(message, minimum_bytes)
-        self.arena_bytes, self.room_bytes = arena_bytes, room_bytes
+    arena_bytes = room_bytes = 0
 
 
 def room_within(free_bytes: int) -> int:
@@ -111,17 +111,22 @@ def available_budget(device: Device = CPU, sharers: int = 1) -> int:
     return device.held_bytes() + int(device.available_bytes() * _SHARE_OF_AVAILABLE / sharers)
 
 
+class Resident(Protocol):
+    """What a step holds outside its arena. `passing_bytes` are held only during a step."""
+
+    passing_bytes: int
+
+    def needs(self, paged: Set[int]) -> ResidentBytes: ...
+
+
 @dataclass(frozen=True)
 class Fitter:
-    """`needs` takes the slots that are paged. The reserve has `extra_bytes`, and the
-    `passing_bytes` that are held only during a step.
-    """
+    """Fits a graph's plans to budgets. Their reserve has `extra_bytes` more than usual."""
 
     planner: Planner
     costs: Costs
     arena: Arena
-    needs: Callable[[Set[int]], ResidentBytes]
-    passing_bytes: int
+    resident: Resident
     extra_bytes: int
     cache: DiskCache
 
@@ -156,7 +161,7 @@ class Fitter:
         device = self.arena.device
         cached_bytes = self._heap_scratch_bytes(plan) * device.scratch_copies
         margin_bytes = MARGIN_BYTES + 2 * device.granule_bytes
-        return cached_bytes + self.passing_bytes + margin_bytes + self.extra_bytes
+        return cached_bytes + self.resident.passing_bytes + margin_bytes + self.extra_bytes
 
     def _heap_scratch_bytes(self, plan: Plan | None) -> int:
         """Before there is a plan, any of the kernels might be used."""
@@ -172,7 +177,7 @@ class Fitter:
         if precise:
             gc.collect(1 if is_again else 2)
         self.arena.device.trim()
-        needs = self.needs(paged_slots(plan.graph if plan else self.planner.graph))
+        needs = self.resident.needs(paged_slots(plan.graph if plan else self.planner.graph))
         held = (
             held_bytes(self.arena, needs.written_bytes)
             + steps * _PROGRAM_BYTES_PER_STEP * self.arena.device.is_host
@@ -205,14 +210,14 @@ class Fitter:
         opening = f"A budget of {size if is_host else amount} is too small"
         if not named:
             opening = f"Only {amount} is available"
-        return Shortfall(
-            f"{opening}: this job needs at least {format_size(minimum)}.\n"
-            f"{format_breakdown(footprint.around(plan, self._allowance_bytes(plan)).parts())}\n"
-            f'Try budget="{minimum // MIB}MiB", or a smaller batch.',
+        parts = format_breakdown(footprint.around(plan, self._allowance_bytes(plan)).parts())
+        error = Shortfall(
+            f"{opening}: this job needs at least {format_size(minimum)}.\n{parts}",
             minimum,
-            plan.arena_bytes,
-            budget - footprint.total_bytes,
+            f'Try budget="{minimum // MIB}MiB", or a smaller batch.',
         )
+        error.arena_bytes, error.room_bytes = plan.arena_bytes, budget - footprint.total_bytes
+        return error
 
     def _allowance_bytes(self, plan: Plan) -> int:
         costs = [step.cost for step in plan.all_steps()]

@@ -3,18 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from snugfit.compiler.budget import LEFT_FREE_BYTES, room_within
+from snugfit.compiler import pipeline
+from snugfit.compiler.budget import LEFT_FREE_BYTES, Fitter, room_within
 from snugfit.compiler.capture import can_update
-from snugfit.compiler.planning import Planning
-from snugfit.compiler.resources import Setting
-from snugfit.compiler.step_compiler import Repertoire
+from snugfit.compiler.step_compiler import StepCompiler
 from snugfit.errors import BudgetError
 from snugfit.garbage_collection import collector_paused
 from snugfit.planner.plan import Plan
 from snugfit.sizes import MIB, round_up
-from snugfit.tracing.model_call import LossFunction
 
 _POINTS = 8
 _POINT_MULTIPLE_BYTES = 16 * MIB
@@ -37,36 +33,31 @@ class BudgetCurve:
 
 
 @collector_paused()
-def outlook(
-    model: torch.nn.Module,
-    loss_fn: LossFunction,
-    setting: Setting,
-    batch: Any,
-    update: bool,
-) -> BudgetCurve:
-    repertoire = Repertoire(model, loss_fn, setting)
+def budget_curve(compiler: StepCompiler, batch: Any, update: bool) -> BudgetCurve:
+    context = compiler.context
 
-    def measured() -> Planning:
-        traced = repertoire.trace_of(batch)
-        return Planning(traced, update and can_update(traced, setting.updater), setting, 0)
+    def timed(_failed: object) -> tuple[pipeline.LoweredGraph, Fitter]:
+        trace = compiler.trace_of(batch)
+        request = pipeline.CompileRequest(trace, update and can_update(trace, context.updater), {})
+        lowered = pipeline.run_passes(request, context)
+        return lowered, pipeline.time_kernels(lowered, context)
 
-    planning = repertoire.with_fallback(measured)
-    fitter, planner = planning.fitter, planning.planner
+    lowered, fitter = compiler.retrying(timed)
+    planner = lowered.planner
     try:
-        plan, fits = planning.plan(), True
+        plan, fits = pipeline.fit(lowered, fitter, lowered.budget, context), True
     except BudgetError:
         plan, fits = None, False
-    smallest = planner.closest_plan("min", planning.costs, 0)
+    smallest = planner.closest_plan("min", fitter.costs, 0)
     footprint = fitter.footprint(smallest, precise=False)
     minimum_bytes = fitter.minimum_bytes(smallest, footprint)
     while plan is None:
-        planning.budget = minimum_bytes
         try:
-            plan = planning.plan()
+            plan = pipeline.fit(lowered, fitter, minimum_bytes, context)
         except BudgetError as error:
             minimum_bytes = error.minimum_bytes
     plan = fitter.in_the_next_run(plan)
-    search, curve = planner.search(planning.costs), dict[int, float]()
+    search, curve = planner.search(fitter.costs), dict[int, float]()
     most_bytes = max(footprint.total_bytes + search.ample_bytes() + LEFT_FREE_BYTES, minimum_bytes)
     for point in range(_POINTS):
         # Time changes fastest near the minimum, so the points are closest there.

@@ -58,17 +58,17 @@ def finished(
     updater: Updater | None,
     updating: bool,
     clip_norm: float | None,
-    shares: ParameterShards | None = None,
+    shards: ParameterShards | None = None,
 ) -> SymbolicGraph:
     """With `updating` the graph updates the weights, or sends their gradients to the workers who
-    have `shares` in them. Without, it adds to their `.grad`.
+    have `shards` in them. Without, it adds to their `.grad`.
     """
     if updater is None:
         return with_accumulation(traced)
     if not updating:
         return with_accumulation(traced, updater.state_bytes)
-    if shares:
-        return with_sending(traced, updater.state_bytes, shares.owns, shares.order)
+    if shards:
+        return with_sending(traced, updater.state_bytes, shards.owns, shards.order)
     return with_update(traced, updater.state_bytes, clip_norm is not None)
 
 

@@ -1,4 +1,4 @@
-"""One traced step, planned and ready to run: all that belongs to one plan."""
+"""A plan bound to its tensors and ready to run, and the memory that it needs at this moment."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -8,19 +8,20 @@ from typing import Any
 import torch
 
 from snugfit.compiler import budget as budgets
+from snugfit.compiler.context import StepContext
 from snugfit.compiler.label_count import LabelCounter, label_counter
-from snugfit.compiler.planning import Planning
-from snugfit.compiler.resources import Setting
-from snugfit.devices.raw_bytes import bytes_in
+from snugfit.compiler.resident_tensors import ResidentTensors
 from snugfit.eager.guard_failures import GuardFailure
 from snugfit.eager.runner import EagerRunner, needs_runner, whole_of
 from snugfit.errors import CaptureError, UsageError
 from snugfit.graph.symbolic_sizes import Sizes
 from snugfit.kernels.calls import Mispredicted
 from snugfit.planner.passes.paging import paged_slots, pinned_slots
+from snugfit.planner.plan import Plan
 from snugfit.runtime.persistent_tensors import Places
 from snugfit.runtime.program import Program, RuntimeContext
 from snugfit.runtime.side_effects import SideEffects
+from snugfit.runtime.snapshot import Snapshot
 from snugfit.tracing.pytree import unflatten
 from snugfit.tracing.tracer import Trace
 from snugfit.weights.scratch import has_mappings, locate
@@ -32,38 +33,46 @@ _NEEDS_KEPT = 4
 class CompiledStep:
     """With `updating` the graph updates the weights, and otherwise it adds to their `.grad`."""
 
-    def __init__(self, trace: Trace, updating: bool, setting: Setting, planning: Planning) -> None:
-        self.trace, self.updating, self._setting = trace, updating, setting
-        self.plan, self._resident = planning.plan(), planning.resident
+    def __init__(
+        self,
+        trace: Trace,
+        updating: bool,
+        context: StepContext,
+        plan: Plan,
+        resident: ResidentTensors,
+        reserve_bytes: int,
+    ) -> None:
+        self.trace, self.updating, self._context = trace, updating, context
+        self.plan, self._resident = plan, resident
         self._paged, pinned = paged_slots(self.plan.graph), pinned_slots(self.plan.graph)
         self._places = Places(self._paged, pinned, self.plan.spill_bytes, self.plan.pins_spills)
         self._arena_bytes = self.plan.arena_bytes if self.plan.pooled else 0
-        self._reserve_bytes = planning.fitter.reserve_bytes(self.plan) + self.plan.tape_bytes
+        self._reserve_bytes = reserve_bytes
         self._runner = (
-            EagerRunner(trace, setting.meter, setting.tape_folder) if needs_runner(trace) else None
+            EagerRunner(trace, context.meter, context.tape_folder) if needs_runner(trace) else None
         )
         self._effects = SideEffects(
             self._resident.parameters,
-            setting.updater,
-            setting.clip_norm,
-            setting.meter,
-            setting.pager.gradient_rooms,
-            setting.collector,
+            context.updater,
+            context.options.clip_norm,
+            context.meter,
+            context.pager.gradient_rooms,
+            context.collector,
             self._runner,
-            setting.exchange,
+            context.exchange,
         )
         self.is_settled = False
         self._program: Program | None = None
         self._bound_to: object = None
         self._needs: dict[object, budgets.ResidentBytes] = {}
-        setting.arena.users.add(self)
+        context.arena.users.add(self)
 
     def unbind(self) -> None:
         self._program = None
 
     @cached_property
     def label_counter(self) -> LabelCounter | None:
-        return label_counter(self.trace, self._setting.device)
+        return label_counter(self.trace, self._context.device)
 
     @cached_property
     def closing_bytes(self) -> int:
@@ -82,8 +91,8 @@ class CompiledStep:
     def peak_bytes_now(self) -> int:
         """What the step would need, given what the process holds at this moment."""
         needs = self._needs_now()
-        outside = budgets.held_bytes(self._setting.arena, needs.written_bytes) + needs.coming_bytes
-        outside, arena = outside + self._reserve_bytes, self._setting.arena
+        outside = budgets.held_bytes(self._context.arena, needs.written_bytes) + needs.coming_bytes
+        outside, arena = outside + self._reserve_bytes, self._context.arena
         if self.plan.pooled:
             # Replacing a block that cannot shrink would have every program bound again.
             is_kept = not arena.shrinks_in_place and self._fits(outside + arena.resident_bytes)
@@ -92,15 +101,15 @@ class CompiledStep:
 
     def _needs_now(self) -> budgets.ResidentBytes:
         """A brief step is spared going through all its tensors again, where that is safe."""
-        setting, state = self._setting, None
+        context, state = self._context, None
         if self._bound_to is None:
             return self._resident.needs(self._paged)
-        if not setting.device.is_host:
+        if not context.device.is_host:
             # Nothing can have come or gone on a GPU without one of these changing.
             lacking = tuple(parameter.grad is None for parameter in self._resident.parameters)
-            with_state = len(setting.updater.optimizer.state) if setting.updater else 0
-            state = (budgets.held_bytes(setting.arena), lacking, with_state)
-        elif setting.budget is not None or not self.updating:
+            with_state = len(context.updater.optimizer.state) if context.updater else 0
+            state = (budgets.held_bytes(context.arena), lacking, with_state)
+        elif context.options.budget is not None or not self.updating:
             return self._resident.needs(self._paged, mapped=False)
         if state not in self._needs:
             self._needs = dict([*self._needs.items()][-_NEEDS_KEPT:])
@@ -108,14 +117,14 @@ class CompiledStep:
         return self._needs[state]
 
     def _fits(self, nbytes: int) -> bool:
-        budget = self._setting.budget or self._setting.available_budget()
+        budget = self._context.options.budget or self._context.available_budget()
         return budget != "min" and nbytes <= budget
 
     def settle(self) -> None:
         """Page what the plan pages, and bring in what it keeps."""
-        arena = self._setting.arena
+        arena = self._context.arena
         arena.occupy(min(self._arena_bytes, arena.resident_bytes))
-        pager = self._setting.pager
+        pager = self._context.pager
         pages = self._paged or self._places.spill_bytes
         if not self.is_settled or pages or pager.has_paged() or has_mappings():
             pager.settle(self._resident.persistent, self._places)
@@ -129,10 +138,10 @@ class CompiledStep:
         `inputs` are the batch's tensors. If it fails before an update, buffers are put back.
         """
         self._check_aliases(inputs)
-        if not self._setting.forward_only:
+        if not self._context.options.forward_only:
             inputs = [
                 *inputs,
-                torch.full((), weight, dtype=torch.float64, device=self._setting.device.place),
+                torch.full((), weight, dtype=torch.float64, device=self._context.device.place),
             ]
         resident, runner = self._resident, self._runner
         changed = [*resident.changed_buffers, *(inputs[slot] for slot in resident.changed_inputs)]
@@ -144,17 +153,15 @@ class CompiledStep:
             tensors = self._run(inputs, sizes)
             if runner and whole_of(self.trace):
                 return runner.results
-        loss = [] if self._setting.forward_only else [tensors.pop(0)]
+        loss = [] if self._context.options.forward_only else [tensors.pop(0)]
         return [*loss, unflatten(self.trace.extras, tensors)]
 
     def _run(self, inputs: Sequence[torch.Tensor], sizes: Sizes) -> list[torch.Tensor]:
         program, effects = self._ready(sizes), self._effects
-        meter, device = self._setting.meter, self._setting.device
+        meter, device = self._context.meter, self._context.device
         meter.make_room(self._resident.passing_bytes)
-        wholes = (bytes_in(held.untyped_storage()) for held in self._resident.changed_buffers)
-        saved = [(whole, whole.clone()) for whole in wholes]
         own = (held for held in self.trace.slots if isinstance(held, torch.Generator))
-        drawn = [(source, source.get_state()) for source in (*device.generators, *own)]
+        snapshot = Snapshot(self._resident.changed_buffers, [*device.generators, *own])
         effects.begin()
         repeats = effects.is_predictable and not device.is_host
         work = (program.identity, *sizes.values())
@@ -170,22 +177,21 @@ class CompiledStep:
                     f"The step cannot go on, because {error.cause}, which its trial did not. Some "
                     "weights or gradients have changed. Take that call out of the backward pass."
                 ) from error
-            for whole, contents in () if effects.changed else saved:
-                whole.copy_(contents)
+            if not effects.changed:
+                snapshot.restore_tensors()
             if isinstance(error, Mispredicted):
                 if effects.changed or self._resident.changed_inputs:
                     raise CaptureError(str(error)) from None
-                for source, state in drawn:
-                    source.set_state(state)
+                snapshot.restore_generators()
             raise
         finally:
             effects.results.clear()
 
     def _ready(self, sizes: Sizes) -> Program:
-        setting, arena, pager = self._setting, self._setting.arena, self._setting.pager
+        context, arena, pager = self._context, self._context.arena, self._context.pager
         tensors = [held for held in pager.resolved(self.trace.slots) if torch.is_tensor(held)]
         if self._bound_to is None or self._arena_bytes > arena.resident_bytes:
-            setting.device.trim()
+            context.device.trim()
             bring_in(tensors)
         arena.occupy(self._arena_bytes)
         bound_to = (arena.generation, pager.spill_file, [_place_of(t) for t in tensors])
@@ -194,11 +200,11 @@ class CompiledStep:
                 arena.drop_graphs()
             self._program = None
             slots = pager.resolved(self.trace.slots, self._paged)
-            is_exact = not setting.chooses_kernels
-            context = RuntimeContext(
-                slots, arena, setting.meter, self._effects, pager.spill_file, is_exact
+            is_exact = not context.chooses_kernels
+            runtime = RuntimeContext(
+                slots, arena, context.meter, self._effects, pager.spill_file, is_exact
             )
-            self._program, self._bound_to = Program(self.plan, context, sizes), bound_to
+            self._program, self._bound_to = Program(self.plan, runtime, sizes), bound_to
         self._program.resize(sizes)
         return self._program
 

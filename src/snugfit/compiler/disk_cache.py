@@ -52,7 +52,14 @@ def installation() -> str:
     variables = sorted(pair for pair in os.environ.items() if pair[0].startswith(_KERNEL_VARIABLES))
     processor = CPU.conditions()
     return digest(
-        (FORMAT_VERSION, sources, torch.__version__, processor, variables, sorted(registry.NAMES))
+        (
+            FORMAT_VERSION,
+            sources,
+            torch.__version__,
+            processor,
+            variables,
+            sorted(registry.ALTERNATIVES),
+        )
     )
 
 
@@ -73,7 +80,7 @@ def _key(planner: Planner, device: Device) -> str:
 def _is_possible(cost: Cost) -> bool:
     is_size = type(cost.scratch_bytes) is int and 0 <= cost.scratch_bytes < _MOST
     are_flags = type(cost.relaid) is type(cost.guessed) is bool
-    return is_size and are_flags and 0 <= cost.seconds < _MOST and cost.kernel in registry.NAMES
+    return is_size and are_flags and 0 <= cost.seconds < _MOST and registry.is_known(cost.kernel)
 
 
 class DiskCache:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from snugfit.compiler.resources import Setting
+from snugfit.compiler.context import StepContext
 from snugfit.eager.runner import whole_of
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Handle
@@ -20,20 +20,20 @@ from snugfit.tracing.tracer import Observers, Trace
 from snugfit.transfer.layers import find_layers
 
 
-def observers_for(model: torch.nn.Module, setting: Setting) -> Observers:
+def observers_for(model: torch.nn.Module, context: StepContext) -> Observers:
     """A layer with no observer is marked only as a place where a prefix may end."""
     found: dict[torch.nn.Module, Callable[[torch.Tensor], None] | None] = {}
-    if setting.cache_prefix:
+    if context.options.cache_prefix:
         found |= {layer.module: None for layer in find_layers(model)}
-    if collector := setting.collector:
+    if collector := context.collector:
         found |= {
             layer.module: partial(collector.see_output, layer.name) for layer in collector.layers
         }
     return found
 
 
-def with_cached_prefix(trace: Trace, batch: Any, setting: Setting) -> Trace:
-    if not setting.cache_prefix or whole_of(trace):
+def with_cached_prefix(trace: Trace, batch: Any, context: StepContext) -> Trace:
+    if not context.options.cache_prefix or whole_of(trace):
         return trace
     graph, slots = trace.symbolic.graph, trace.slots
     if prefix := find_prefix(graph):
@@ -48,7 +48,7 @@ def with_cached_prefix(trace: Trace, batch: Any, setting: Setting) -> Trace:
             frozen = [tensor for tensor in trace.tensors if not tensor.requires_grad]
             moving = {id(slots[slot]) for slot in graph.changed_slots()}
             weights = [tensor for tensor in frozen if id(tensor) not in moving]
-            folder = partial(getattr, setting.pager, "folder")
+            folder = partial(getattr, context.pager, "folder")
             cache = PrefixCache(prefix.layer, rows, inputs, weights, folder)
             graph, slots = with_cache(graph, prefix, Handle(len(slots))), (*slots, cache)
     symbolic = replace(trace.symbolic, graph=_without_idle_marks(graph, slots))

@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 
 from snugfit.compiler.budget import ResidentBytes
-from snugfit.compiler.resources import Setting
+from snugfit.compiler.context import StepContext
 from snugfit.eager.runner import usages_of, whole_of
 from snugfit.graph import operations as ops
 from snugfit.graph.io_traffic import NO_TRAFFIC, Traffic
@@ -32,9 +32,9 @@ _STAGED_PIECES = 5
 class ResidentTensors:
     """With `updating` the graph updates the weights. Without, an update from `.grad` may follow."""
 
-    def __init__(self, trace: Trace, graph: Graph, updating: bool, setting: Setting) -> None:
+    def __init__(self, trace: Trace, graph: Graph, updating: bool, context: StepContext) -> None:
         # Among workers, the graph only sends the gradients.
-        self._setting, self._updating = setting, updating and not setting.shares
+        self._context, self._updating = context, updating and not context.shards
         self.parameters = [found.parameter for found in trace.gradients]
         owners = dict(enumerate(trace.slots))
         self._slots_of_update = []
@@ -49,12 +49,12 @@ class ResidentTensors:
             and (value.tier is graph.tier or value.tier.is_paged)
         }
         # Other code than snugfit's goes through these, and would bring them all in.
-        pinned = {Role.GRADIENT} if whole_of(trace) or setting.keeps_gradients else set()
-        if setting.updater and setting.updater.obstacle:
+        pinned = {Role.GRADIENT} if whole_of(trace) or context.options.keeps_gradients else set()
+        if context.updater and context.updater.obstacle:
             pinned = set(Role) - {Role.FROZEN}
         self._pageable = {
             slot: item
-            for slot in (pageable_slots(graph) if setting.config.page else ())
+            for slot in (pageable_slots(graph) if context.options.config.page else ())
             for item in [self.persistent[slot]]
             if item.can_move and item.role not in pinned and item.nbytes
         }
@@ -81,14 +81,16 @@ class ResidentTensors:
 
         What one plan has paged stays paged, so that plans which take turns never move anything.
         """
-        paged, items = self._setting.pager.paged, self._pageable
+        paged, items = self._context.pager.paged, self._pageable
         settled = {slot for slot, item in items.items() if item.key in paged}
         filed = {slot for slot, item in items.items() if item.has_own_file}
-        setting = self._setting
-        if setting.device.is_host and (setting.budget is None or setting.forward_only):
+        context = self._context
+        if context.device.is_host and (
+            context.options.budget is None or context.options.forward_only
+        ):
             # The page cache serves as well as a copy would, and gives way when it has to.
             settled |= filed
-        if setting.forward_only:
+        if context.options.forward_only:
             # Evaluating brings in nothing that training has paged.
             settled |= self.in_scratch()
         by_size = sorted(items, key=lambda slot: items[slot].nbytes)
@@ -100,10 +102,10 @@ class ResidentTensors:
 
     def in_scratch(self) -> set[int]:
         """The slots of the weights that are paged now, whoever put them there."""
-        return {slot for slot, i in self._pageable.items() if self._setting.pager.is_evicted(i)}
+        return {slot for slot, i in self._pageable.items() if self._context.pager.is_evicted(i)}
 
     def host_room(self, nbytes: int) -> HostRoom:
-        pager, items = self._setting.pager, self._pageable.items()
+        pager, items = self._context.pager, self._pageable.items()
         pinned = {slot for slot, item in items if pager.is_pinned(item)}
         filed = {slot for slot, i in items if i.key in pager.paged and not i.has_own_file} - pinned
         spill_bytes = pager.spill_file.nbytes if isinstance(pager.spill_file, PinnedFile) else 0
@@ -114,17 +116,17 @@ class ResidentTensors:
         """With these slots in files. `mapped` allows for weights whose pages were never read."""
         held = dict.fromkeys(Role, 0)
         for slot, item in self.persistent.items():
-            held[item.role] += 0 if slot in paged else item.taken_bytes(self._setting.device)
-        resident_bytes = self._setting.pager.resident_bytes(self.persistent.values(), mapped)
-        shares, exchange = self._setting.shares, self._setting.exchange
-        exchange_bytes = shares.buffer_bytes if shares else 0
+            held[item.role] += 0 if slot in paged else item.taken_bytes(self._context.device)
+        resident_bytes = self._context.pager.resident_bytes(self.persistent.values(), mapped)
+        shards, exchange = self._context.shards, self._context.exchange
+        exchange_bytes = shards.buffer_bytes if shards else 0
         resident_bytes += min(exchange.resident_bytes, exchange_bytes) if exchange else 0
         return ResidentBytes(
             weight_bytes=held[Role.TRAINABLE] + held[Role.FROZEN],
             state_bytes=held[Role.OPTIMIZER_STATE],
             gradient_bytes=held[Role.GRADIENT],
             coming_bytes=sum(held.values()) + exchange_bytes - resident_bytes,
-            closing_bytes=max(self.closing_bytes(paged), self._setting.between_bytes),
+            closing_bytes=max(self.closing_bytes(paged), self._context.options.between_bytes),
             written_bytes=held[Role.TRAINABLE] + held[Role.OPTIMIZER_STATE],
             exchange_bytes=exchange_bytes,
         )
@@ -135,7 +137,7 @@ class ResidentTensors:
 
     def closing_bytes(self, paged: Set[int]) -> int:
         """The scratch of an update from `.grad`, which follows the graph."""
-        updater = self._setting.updater
+        updater = self._context.updater
         if self._updating or updater is None:
             return 0
         most = 0
@@ -144,15 +146,15 @@ class ResidentTensors:
             if updater.in_pieces:
                 staged_bytes = min(staged_bytes, _STAGED_PIECES * piece_bytes(parameter))
             most = max(most, staged_bytes + updater.scratch_bytes(parameter))
-        if updater.obstacle and self._setting.collector:
+        if updater.obstacle and self._context.collector:
             # Its step changes all the weights at once, so they are compared with a copy.
             most += sum(parameter.nbytes for parameter in self.parameters)
         return most
 
     def closing_traffic(self, paged: Set[int]) -> Traffic:
-        if self._updating or self._setting.updater is None:
+        if self._updating or self._context.updater is None:
             return NO_TRAFFIC
-        traffic, clips = NO_TRAFFIC, self._setting.clip_norm is not None
+        traffic, clips = NO_TRAFFIC, self._context.options.clip_norm is not None
         for item in (self.persistent[slot] for slot in paged):
             if item.role is Role.GRADIENT:
                 traffic += Traffic(item.nbytes, 0, 1) * (1 + clips)

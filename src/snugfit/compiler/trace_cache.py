@@ -12,9 +12,9 @@ import torch
 from snugfit import private_torch
 from snugfit.compiler import shape_buckets
 from snugfit.compiler.compiled_step import CompiledStep
+from snugfit.compiler.context import StepContext
 from snugfit.compiler.layer_observers import observers_for, with_cached_prefix
 from snugfit.compiler.numerics import digest
-from snugfit.compiler.resources import Setting
 from snugfit.compiler.shape_buckets import ShapeBucket
 from snugfit.eager.fallback import Fallback
 from snugfit.eager.guard_failures import GuardFailure, failure_for
@@ -52,7 +52,7 @@ class TraceKey(NamedTuple):
 
 @dataclass(eq=False)
 class TraceEntry:
-    """A trace, and its plans by whether they update and by their top.
+    """A trace, and its plans by whether they update and by their bucket.
 
     Several with one key take other branches. `outline` is that of the batch that was traced.
     """
@@ -61,7 +61,7 @@ class TraceEntry:
     trace: Trace
     outline: Outline | None
     layouts: list[Hashable] = field(default_factory=list)
-    planned: dict[tuple[bool, ShapeBucket], CompiledStep] = field(default_factory=dict)
+    compiled: dict[tuple[bool, ShapeBucket], CompiledStep] = field(default_factory=dict)
     refused: set[tuple[bool, ShapeBucket]] = field(default_factory=set)
     steps: int = 0
 
@@ -75,16 +75,16 @@ class TraceEntry:
 class Found(NamedTuple):
     entry: TraceEntry
     inputs: list[torch.Tensor]
-    varying: DynamicShape | None = None
+    dynamic_shape: DynamicShape | None = None
 
 
 class TraceCache:
     """`entries` end with the one used last."""
 
-    def __init__(self, model: torch.nn.Module, loss_fn: LossFunction, setting: Setting) -> None:
+    def __init__(self, model: torch.nn.Module, loss_fn: LossFunction, context: StepContext) -> None:
         self.entries: list[TraceEntry] = []
-        self._model, self._loss_fn, self._setting = model, loss_fn, setting
-        self._fallback, self._generation = Fallback(setting.tape_folder), 0
+        self._model, self._loss_fn, self._context = model, loss_fn, context
+        self._fallback, self._generation = Fallback(context.tape_folder), 0
         self._state: PythonState | None = None
         self._retraces: Counter[str] = Counter()
         self._said: set[str] = set()
@@ -106,12 +106,16 @@ class TraceCache:
         key, inputs = self._key(batch)
         self.current_state()
         outline = _outline_of(inputs) if dynamic else None
-        varying = outline and shape_buckets.varying_for(outline, self._setting.current_numerics())
-        if varying:
-            shared = key._replace(shape=varying.pattern)
-            entry = self._taken(shared, failed, varying.sizes) or self._share(batch, key, varying)
+        dynamic_shape = outline and shape_buckets.dynamic_shape_for(
+            outline, self._context.current_numerics().shapes
+        )
+        if dynamic_shape:
+            shared = key._replace(shape=dynamic_shape.pattern)
+            entry = self._taken(shared, failed, dynamic_shape.sizes) or self._share(
+                batch, key, dynamic_shape
+            )
             if entry:
-                return Found(self._kept(entry), inputs, varying)
+                return Found(self._kept(entry), inputs, dynamic_shape)
         entry = self._taken(key, failed, {})
         if entry is None or _is_outgrown(entry, batch):
             del entry
@@ -123,10 +127,10 @@ class TraceCache:
             self._count_lone_shape(entry)
         return Found(self._kept(entry), inputs)
 
-    def notes_on(self, entry: TraceEntry, top: ShapeBucket) -> Iterator[str]:
+    def notes_on(self, entry: TraceEntry, bucket: ShapeBucket) -> Iterator[str]:
         if isinstance(pattern := entry.key.shape, Pattern):
             layouts = zip(
-                pattern.layouts(dict(top)), pattern.layouts(named(dict(top))), strict=True
+                pattern.layouts(dict(bucket)), pattern.layouts(named(dict(bucket))), strict=True
             )
             largest = dict.fromkeys(str(tuple(a[0])) for a, b in layouts if a != b)
             yield f"The plan is for shapes up to {' and '.join(largest)}, and runs smaller ones."
@@ -134,7 +138,7 @@ class TraceCache:
             yield f"Each shape of batch is traced and planned anew, because {obstacle}."
 
     def _obstacle(self, entry: TraceEntry) -> str | None:
-        obstacles = self._setting.numerics.obstacles
+        obstacles = self._context.numerics.shapes.obstacles
         return obstacles.get(digest(entry.outline.kinds)) if entry.outline else None
 
     def _taken(
@@ -154,44 +158,46 @@ class TraceCache:
         if any(e.key.structure != key.structure and e.key[1:] == key[1:] for e in self.entries):
             self._count_retrace("something in the batch that is not a tensor")
 
-    def _share(self, batch: Any, key: TraceKey, varying: DynamicShape) -> TraceEntry | None:
-        """A trace for other sizes too. If there can be none, the choices say why."""
-        shared = key._replace(shape=varying.pattern)
+    def _share(self, batch: Any, key: TraceKey, dynamic_shape: DynamicShape) -> TraceEntry | None:
+        """A trace for other sizes too. If there can be none, the shape history says why."""
+        shared = key._replace(shape=dynamic_shape.pattern)
         self._note_new(shared)
         try:
-            traced = self._fallback.trace_varying(self._job(batch), varying, self._state)
-            obstacle = self._fault_of(traced, batch, key, varying)
+            traced = self._fallback.trace_varying(self._job(batch), dynamic_shape, self._state)
+            obstacle = self._fault_of(traced, batch, key, dynamic_shape)
         except Untraceable as error:
             obstacle = error.cause + (f" at {Path(error.line).name}" if error.line else "")
         except SnugfitError:
             # The trace of this shape alone will explain it.
             return None
         if obstacle:
-            shape_buckets.give_up(varying, obstacle, self._setting.numerics)
+            shape_buckets.give_up(dynamic_shape, obstacle, self._context.numerics.shapes)
             return None
         self._state = self._state or traced.state
         # A shape that has come only once may never come again, and its plan takes memory.
-        self.entries = [e for e in self.entries if e.steps > 1 or not _is_of(e, varying.pattern)]
+        self.entries = [
+            e for e in self.entries if e.steps > 1 or not _is_of(e, dynamic_shape.pattern)
+        ]
         entry = TraceEntry(shared, traced, None)
         entry.note_layouts()
         return entry
 
     def _fault_of(
-        self, traced: Trace, batch: Any, key: TraceKey, varying: DynamicShape
+        self, traced: Trace, batch: Any, key: TraceKey, dynamic_shape: DynamicShape
     ) -> str | None:
         """Code can tell a varying size from a number, so the trace is held against a plain one."""
         symbolic = traced.symbolic
-        if not shape_buckets.serves_others(symbolic, varying):
+        if not shape_buckets.serves_others(symbolic, dynamic_shape):
             return shape_buckets.FIXED
         for other in self.entries:
             is_alike = (other.key.structure, other.key.conditions) == (key[0], key[2])
-            if is_alike and other.outline and _is_of(other, varying.pattern):
-                sizes = varying.pattern.sizes_of(other.outline.numbers)
+            if is_alike and other.outline and _is_of(other, dynamic_shape.pattern):
+                sizes = dynamic_shape.pattern.sizes_of(other.outline.numbers)
                 if sizes and symbolic.admits(sizes):
                     if not first_difference(symbolic, sizes, other.trace.symbolic.graph):
                         return None
                     break
-        found = first_difference(symbolic, varying.sizes, self._trace(batch).symbolic.graph)
+        found = first_difference(symbolic, dynamic_shape.sizes, self._trace(batch).symbolic.graph)
         return found and f"{found} is traced differently when sizes vary"
 
     def _count_lone_shape(self, entry: TraceEntry) -> None:
@@ -221,7 +227,7 @@ class TraceCache:
         self._fallback.after_step()
 
     def _key(self, batch: Any) -> tuple[TraceKey, list[torch.Tensor]]:
-        if updater := self._setting.updater:
+        if updater := self._context.updater:
             updater.refresh()
         conditions = (autocast_types(), kernel_switches(), updater and updater.fingerprint())
         if not self._fallback.is_whole:
@@ -236,18 +242,18 @@ class TraceCache:
 
     def _job(self, batch: Any) -> TraceRequest:
         """Room is made for tracing it."""
-        setting, updater = self._setting, self._setting.updater
+        context, updater = self._context, self._context.updater
         # As after a layer is frozen, the others may be out of date too, and take memory.
         self.entries = [entry for entry in self.entries if entry.is_current()]
-        setting.arena.occupy(0)
-        setting.device.trim()
+        context.arena.occupy(0)
+        context.device.trim()
         trained = parameters_of(updater.optimizer) if updater else None
-        observers = observers_for(self._model, setting)
-        options = (setting.forward_only, observers, setting.config.fuse)
+        observers = observers_for(self._model, context)
+        options = (context.options.forward_only, observers, context.options.config.fuse)
         job = TraceRequest(self._model, batch, self._loss_fn, trained, *options)
-        if job.device is not setting.device:
+        if job.device is not context.device:
             raise UsageError(
-                f"The model is on {job.device.place}, but was on {setting.device.place} when the "
+                f"The model is on {job.device.place}, but was on {context.device.place} when the "
                 "step was made. Move it first."
             )
         return job
@@ -263,7 +269,7 @@ class TraceCache:
         if not self._said.issuperset(notes):
             self._said.update(notes)
             warnings.warn(" ".join(notes), SnugfitWarning, stacklevel=2)
-        return with_cached_prefix(traced, batch, self._setting)
+        return with_cached_prefix(traced, batch, self._context)
 
     def _count_retrace(self, cause: str) -> None:
         self._retraces[cause] += 1

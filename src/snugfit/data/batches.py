@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -21,6 +22,32 @@ _PLANNING_TOKENS = 2500
 _LEAST_SAVING = 0.01
 # Classifiers are small, so a plan is worth more tokens. Each is made again as layers are frozen.
 _GROUP_MULTIPLE, _GROUP_TOKENS, _GROUP_SAVING, _MOST_GROUPS = 4, 8000, 0.08, 4
+
+
+class Dataset(Protocol):
+    """A task's examples. Making a batch of them takes up to `making_bytes`."""
+
+    @property
+    def making_bytes(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+    def lengths(self) -> NDArray[np.int64]: ...
+
+    def token_count(self, rows: Sequence[int]) -> int: ...
+
+    def highest_id(self) -> int: ...
+
+    def digest(self) -> str: ...
+
+    def batch(self, rows: Sequence[int], size: int, lengths: Sequence[int]) -> Batch:
+        """Filled up to `size` with rows that have no labels, and padded to one of the `lengths`."""
+
+    def blank(self, size: int, length: int) -> Batch:
+        """A batch to plan with."""
+
+    def inputs_of(self, row: int) -> Batch:
+        """One example as the model's arguments, with no padding."""
 
 
 @dataclass(frozen=True, eq=False)

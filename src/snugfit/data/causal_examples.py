@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -74,6 +74,12 @@ class CausalExamples:
         """A batch to plan with."""
         names = ("input_ids", "labels")
         return {name: torch.zeros((size, length), dtype=torch.int64) for name in names}
+
+    def pad_for_any_row(self) -> None:
+        """Called on a stream's first shard, whose batches' shapes must suit the later shards."""
+
+    def pad_like(self, first_shard: Self) -> None:
+        """Called on each later shard."""
 
     def inputs_of(self, row: int) -> Batch:
         return {"input_ids": torch.tensor([self.tokens[row][0]])}

@@ -6,13 +6,13 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping
+from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
 
 from snugfit.data.column_detection import Columns, cell_of
 from snugfit.data.rows import Place, Row, RowError, UnusableRow, as_text
 from snugfit.errors import UsageError
-from snugfit.names import TaskName
 
 Label = str | tuple[str, ...] | float
 
@@ -24,6 +24,12 @@ _WITH_A_COMMA = re.compile(r"[-+]?\d+,\d+")
 _LIKE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 _SHEET_ERRORS = ("#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")
 _LONGEST_LIST, _LONGEST_NUMBER = 10_000, 100
+
+
+class LabelKind(Enum):
+    CLASS = auto()
+    CLASSES = auto()
+    NUMBER = auto()
 
 
 class LabelForms:
@@ -40,19 +46,19 @@ class LabelForms:
         if form == "comma":
             self._with_comma = self._with_comma or text
 
-    def task(self) -> TaskName:
+    def kind(self) -> LabelKind:
         """Most labels decide, so that one that is written oddly is refused by its line."""
         counts = self._counts
         if 2 * counts["list"] > counts.total():
-            return "multi-label-classification"
+            return LabelKind.CLASSES
         if 2 * (counts["name"] + counts["list"]) > counts.total():
-            return "text-classification"
+            return LabelKind.CLASS
         if counts["comma"]:
             raise UnusableRow(
                 f"a label such as {self._with_comma!r} could be one number or two classes. Say "
                 "which, with --task regression or --task multi-label-classification."
             )
-        return "regression" if counts["fraction"] else "text-classification"
+        return LabelKind.NUMBER if counts["fraction"] else LabelKind.CLASS
 
 
 @lru_cache(maxsize=1024)
@@ -67,14 +73,14 @@ def _form_of(text: str) -> str:
     return "fraction" if re.search(r"\d[.,]\d", text) else "whole"
 
 
-def read_label(row: Mapping[str, Any], columns: Columns, task: TaskName) -> Label:
+def read_label(row: Mapping[str, Any], columns: Columns, kind: LabelKind) -> Label:
     names = columns.labels
     if len(names) > 1:
-        if task != "multi-label-classification":
+        if kind is not LabelKind.CLASSES:
             raise UnusableRow("several columns of labels need --task multi-label-classification.")
         return tuple(name for name in names if _is_set(cell_of(row, name), name))
     cell = cell_of(row, names[0])
-    if task == "multi-label-classification":
+    if kind is LabelKind.CLASSES:
         return _classes(cell, names[0])
     if isinstance(cell, list):
         raise UnusableRow(
@@ -82,7 +88,7 @@ def read_label(row: Mapping[str, Any], columns: Columns, task: TaskName) -> Labe
         )
     if not (label := _name(cell, names[0])):
         raise RowError(f"it has no label in {names[0]!r}. Give it one, or remove the row.")
-    return _number(label, names[0]) if task == "regression" else label
+    return _number(label, names[0]) if kind is LabelKind.NUMBER else label
 
 
 class DecimalMarks:

@@ -15,10 +15,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from snugfit.data.batches import Batch, fitting_length, no_label
-from snugfit.data.label_parsing import Label
+from snugfit.data.label_parsing import Label, LabelKind
 from snugfit.data.rows import Place, PlaceCount
 from snugfit.errors import UsageError
-from snugfit.names import TaskName
 from snugfit.sizes import counted, some
 
 UNLABELLED = "-1"
@@ -122,12 +121,13 @@ class LabelledExamples:
     layout: str
 
     @classmethod
-    def unlabelled(cls, inputs: Inputs, names: Sequence[str], task: TaskName) -> "LabelledExamples":
-        kinds = {"regression": np.float32, "multi-label-classification": np.bool_}
-        shape = (len(inputs), len(names)) if task in kinds else len(inputs)
-        layout = "images" if task == "image-classification" else "texts"
-        classes: NDArray[Any] = np.zeros(shape, kinds.get(task, np.int64))
-        return cls(inputs, np.arange(len(inputs)), classes, names, layout)
+    def unlabelled(
+        cls, inputs: Inputs, names: Sequence[str], kind: LabelKind
+    ) -> "LabelledExamples":
+        kinds = {LabelKind.NUMBER: np.float32, LabelKind.CLASSES: np.bool_}
+        shape = (len(inputs), len(names)) if kind in kinds else len(inputs)
+        classes: NDArray[Any] = np.zeros(shape, kinds.get(kind, np.int64))
+        return cls(inputs, np.arange(len(inputs)), classes, names, "")
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -261,7 +261,7 @@ def doubts_about(found: LabelledRows) -> str:
 
 
 def classified(
-    found: LabelledRows, names: Sequence[str], task: TaskName, owner: str
+    found: LabelledRows, names: Sequence[str], kind: LabelKind, owner: str
 ) -> LabelledExamples:
     """`owner` is what the names come from. Numbers may stand for names that are not numbers."""
     numbers = {name: number for number, name in enumerate(names)}
@@ -273,7 +273,7 @@ def classified(
             f"{found.places[unseen[0]]}: the label {unseen[0]!r} was never seen in {owner}, which "
             f"has {some(list(names))}.{others} Correct the label, or train on examples of it."
         )
-    examples = LabelledExamples.unlabelled(found.inputs, names, task)
+    examples = LabelledExamples.unlabelled(found.inputs, names, kind)
     for row in (used := found.used_rows()):
         label = found.labels[row]
         if isinstance(label, tuple):

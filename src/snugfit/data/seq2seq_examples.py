@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -81,6 +81,12 @@ class Seq2SeqExamples(CausalExamples):
         )
         widths = {"input_ids": source, "attention_mask": source, "labels": target}
         return {name: torch.zeros((size, n), dtype=torch.int64) for name, n in widths.items()}
+
+    def pad_for_any_row(self) -> None:
+        self.sides = SideLengths(self.settled_sides().shares, (self._max_length, self._max_length))
+
+    def pad_like(self, first_shard: Self) -> None:
+        self.sides = first_shard.sides
 
     def inputs_of(self, row: int) -> Batch:
         source, target = self.parts(row)

@@ -13,13 +13,12 @@ from numpy.typing import NDArray
 from snugfit.data.batches import Batch
 from snugfit.data.column_detection import Columns, read_texts
 from snugfit.data.dataset_files import DataFiles
-from snugfit.data.label_parsing import DecimalMarks, read_label
+from snugfit.data.label_parsing import DecimalMarks, LabelKind, read_label
 from snugfit.data.label_survey import survey_of
 from snugfit.data.labelled_examples import LabelledRows
 from snugfit.data.rows import PlaceCount, Row, plain
 from snugfit.data.token_store import TokenStore
 from snugfit.data.tokenization import cut_for
-from snugfit.names import TaskName
 from snugfit.sizes import counted, some
 
 # A long text is hashed in pieces, for a list of its words takes many times its size.
@@ -98,7 +97,7 @@ def read_labelled_texts(
     data: DataFiles,
     rows: Iterable[Row],
     columns: Columns,
-    task: TaskName,
+    kind: LabelKind,
     texts: TextInputs,
     tokenizer: Any,
     max_length: int,
@@ -112,8 +111,8 @@ def read_labelled_texts(
             if not any(parts := read_texts(row.fields, columns)):
                 row_log.dropped.add(row.place)
                 continue
-            label = read_label(row.fields, columns, task)
-            if task == "regression":
+            label = read_label(row.fields, columns, kind)
+            if kind is LabelKind.NUMBER:
                 marks.note(row)
             if texts.add(parts, tokenizer, max_length):
                 found.add(label, row.place, _key_of(parts))
@@ -129,7 +128,7 @@ def read_labelled_texts(
             f"\n  Dropped {counted(totals.count, 'row')} with a total or an average of the "
             f"others: {totals.places(data.path)}."
         )
-    if survey.doubtful_totals and task == "regression":
+    if survey.doubtful_totals and kind is LabelKind.NUMBER:
         place = survey.doubtful_totals[0]
         found.remarks += f"\n  Warning: {place} looks like a total, and counts as an example."
     if unused := [name for name in data.usual_fields if plain(name) not in columns.names]:

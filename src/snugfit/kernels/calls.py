@@ -53,6 +53,30 @@ Kernel = Callable[[Call], Thunk]
 """Prepares a call once, and returns what runs it."""
 
 
+@dataclass(frozen=True)
+class Alternative:
+    """A kernel that agrees with PyTorch's own to rounding, and may be faster or need less memory.
+
+    Attributes:
+        name: Checkpoints and the plan cache store it, so it must not change.
+        bind: Prepares a call.
+        applies: Whether the kernel can run an operation, and is worth timing on it.
+        works_in_pieces: Whether its scratch stays small, however large its operands are.
+        is_fallback: Whether it may be chosen without a trial, for needing the least scratch.
+        replaces_plain: Whether PyTorch's kernel is never tried where this one applies.
+        plain_scratch_limit: PyTorch's kernel is not tried either if it is sure to need more
+            than this multiple of the largest scratch that the heap serves.
+    """
+
+    name: str
+    bind: Kernel
+    applies: Callable[[Operation], bool]
+    works_in_pieces: bool = True
+    is_fallback: bool = True
+    replaces_plain: bool = False
+    plain_scratch_limit: float = 1.5
+
+
 def nothing() -> None:
     pass
 

@@ -14,7 +14,7 @@ import torch
 
 from snugfit import private_torch
 from snugfit.graph.operations import Operation
-from snugfit.kernels.calls import Call, Kernel, Thunk
+from snugfit.kernels.calls import Alternative, Call, Thunk
 
 _FORWARD = "aten._scaled_dot_product_flash_attention_for_cpu.default"
 _BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
@@ -112,13 +112,12 @@ def _in_halves(call: Call) -> Thunk:
     return partial(_forward if call.operation.name == _FORWARD else _backward, call)
 
 
-KERNELS: dict[str, Kernel] = {"in halves": _in_halves}
-
-
-def alternatives(operation: Operation) -> list[str]:
+def _is_long_and_causal(operation: Operation) -> bool:
     if operation.name not in (_FORWARD, _BACKWARD) or dict(operation.kwargs).get("attn_mask"):
-        return []
+        return False
     is_forward = operation.name == _FORWARD
     query, flags = operation.args[0 if is_forward else 1], operation.args[4 if is_forward else 7 :]
-    is_covered = any(flags) and query.dtype == "float32"
-    return [*KERNELS] if is_covered and query.shape[2] >= 4 * _SMALLEST_BLOCK else []
+    return any(flags) and query.dtype == "float32" and query.shape[2] >= 4 * _SMALLEST_BLOCK
+
+
+KERNELS = (Alternative("in halves", _in_halves, _is_long_and_causal, works_in_pieces=False),)

@@ -14,7 +14,7 @@ import torch
 
 from snugfit.graph.costs import arithmetic
 from snugfit.graph.operations import Operation
-from snugfit.kernels.calls import Call, Kernel, Thunk
+from snugfit.kernels.calls import Alternative, Call, Thunk
 from snugfit.kernels.workspace import Workspace
 from snugfit.sizes import MIB
 
@@ -195,20 +195,18 @@ def _winograd(part: _Part, room: Workspace) -> None:
         part.for_filters.copy_(_from_points("total", of_filter, total, total.shape[1:2], room))
 
 
-KERNELS: dict[str, Kernel] = {
-    BY_PATCHES: partial(_by_channels, _by_patches, None),
-    WINOGRAD: partial(_by_channels, _winograd, _PATCH**2),
-}
-
-
-def alternatives(operation: Operation) -> list[str]:
+def _applies(by_winograd: bool, operation: Operation) -> bool:
     if operation.kind != "convolution_backward" or arithmetic(operation) < _SMALLEST_FLOPS:
-        return []
+        return False
     gradient, _, weight, _, strides, padding, dilation, is_transposed, _, groups, _ = operation.args
     is_plain = (dilation, len(strides), len(padding), groups) == ((1, 1), 2, 2, 1)
     if not is_plain or is_transposed or gradient.dtype != "float32" or weight.shape[2:] == (1, 1):
-        return []
-    if min(weight.shape[:2]) < _FEWEST_CHANNELS:
-        return []
+        return False
     fits_tiles = (weight.shape[2:], strides) == ((3, 3), (1, 1)) and min(gradient.shape[2:]) > 8
-    return [WINOGRAD if fits_tiles else BY_PATCHES]
+    return bool(min(weight.shape[:2]) >= _FEWEST_CHANNELS and fits_tiles == by_winograd)
+
+
+KERNELS = (
+    Alternative(BY_PATCHES, partial(_by_channels, _by_patches, None), partial(_applies, False)),
+    Alternative(WINOGRAD, partial(_by_channels, _winograd, _PATCH**2), partial(_applies, True)),
+)

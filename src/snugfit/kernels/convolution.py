@@ -8,7 +8,8 @@ import torch
 from snugfit.graph.costs import arithmetic
 from snugfit.graph.operations import Operation, views_in
 from snugfit.graph.symbolic_graph import varies
-from snugfit.kernels.calls import Call, Kernel, Thunk
+from snugfit.graph.values import View
+from snugfit.kernels.calls import Alternative, Call, Thunk
 from snugfit.sizes import MIB
 
 _PIECE_BYTES = 8 * MIB
@@ -136,30 +137,6 @@ def _batch_norm_backward(call: Call) -> Thunk:
     return run
 
 
-KERNELS: dict[str, Kernel] = {
-    "by examples": _forward_by_examples,
-    "backward by examples": _backward_by_examples,
-    "as products": _forward_as_products,
-    "backward as products": _backward_as_products,
-    "channels last": _pool_channels_last,
-    "in two passes": _batch_norm_backward,
-}
-
-
-def alternatives(operation: Operation) -> list[str]:
-    if operation.kind == "max_pool2d_with_indices":
-        images = operation.args[0]
-        is_large = len(images.shape) == 4 and images.numel >= _SMALLEST_POOL
-        return ["channels last"] if is_large and images.is_contiguous else []
-    if operation.kind not in ("convolution", "convolution_backward", "native_batch_norm_backward"):
-        return []
-    if not _is_a_product(operation):
-        return _in_pieces(operation)
-    if operation.kind == "convolution_backward":
-        return ["backward as products"]
-    return [*["as products"] * (not varies(operation.args[0])), *_in_pieces(operation)]
-
-
 def _is_a_product(operation: Operation) -> bool:
     if operation.kind == "convolution":
         _, weight, bias, strides, padding, _, is_transposed, _, groups = operation.args
@@ -178,19 +155,68 @@ def _is_a_product(operation: Operation) -> bool:
     )
 
 
-def _in_pieces(operation: Operation) -> list[str]:
-    first, second = operation.args[:2]
-    other = operation.output if operation.kind == "convolution" else second
-    if first.nbytes + other.nbytes < 1.5 * _PIECE_BYTES:
-        return []
-    if operation.kind == "convolution":
-        # Its bits are compared with the plain kernel's, which says nothing of other sizes.
-        return ["by examples"] if first.shape[0] >= 4 and not varies(first) else []
-    # Sums over pieces would be rounded at each piece in a 16-bit type.
-    if first.dtype != "float32":
-        return []
-    if operation.kind == "convolution_backward":
-        return ["backward by examples"] if first.shape[0] >= 4 else []
-    weight, training = operation.args[2], operation.args[7]
-    usable = training and weight is not None and operation.outputs[0] is not None
-    return ["in two passes"] if usable else []
+def _is_large(first: View, second: View) -> bool:
+    return bool(first.nbytes + second.nbytes >= 1.5 * _PIECE_BYTES)
+
+
+def _is_fixed_forward(operation: Operation) -> bool:
+    """Its bits are compared with the plain kernel's, which says nothing of other sizes."""
+    return operation.kind == "convolution" and not varies(operation.args[0])
+
+
+def _is_large_forward(operation: Operation) -> bool:
+    if not _is_fixed_forward(operation):
+        return False
+    return operation.args[0].shape[0] >= 4 and _is_large(operation.args[0], operation.output)
+
+
+def _is_large_backward(kind: str, operation: Operation) -> bool:
+    """In a 16-bit type, a sum over pieces would be rounded at each piece."""
+    if operation.kind != kind:
+        return False
+    return operation.args[0].dtype == "float32" and _is_large(*operation.args[:2])
+
+
+def _is_large_convolution_backward(operation: Operation) -> bool:
+    is_large = _is_large_backward("convolution_backward", operation)
+    return is_large and operation.args[0].shape[0] >= 4 and not _is_a_product(operation)
+
+
+def _is_large_batch_norm_backward(operation: Operation) -> bool:
+    if not _is_large_backward("native_batch_norm_backward", operation):
+        return False
+    weight, is_training = operation.args[2], operation.args[7]
+    return bool(is_training) and weight is not None and operation.outputs[0] is not None
+
+
+def _is_large_pool(operation: Operation) -> bool:
+    if operation.kind != "max_pool2d_with_indices":
+        return False
+    images = operation.args[0]
+    return bool(len(images.shape) == 4 and images.numel >= _SMALLEST_POOL and images.is_contiguous)
+
+
+KERNELS = (
+    # It must first be compared with the plain kernel's bits.
+    Alternative(
+        "as products",
+        _forward_as_products,
+        lambda operation: _is_fixed_forward(operation) and _is_a_product(operation),
+        is_fallback=False,
+    ),
+    Alternative("by examples", _forward_by_examples, _is_large_forward),
+    Alternative(
+        "backward as products",
+        _backward_as_products,
+        lambda operation: operation.kind == "convolution_backward" and _is_a_product(operation),
+    ),
+    Alternative(
+        "backward by examples",
+        _backward_by_examples,
+        _is_large_convolution_backward,
+        plain_scratch_limit=1,
+    ),
+    # It only saves time.
+    Alternative("channels last", _pool_channels_last, _is_large_pool, is_fallback=False),
+    Alternative("in two passes", _batch_norm_backward, _is_large_batch_norm_backward),
+)

@@ -18,12 +18,11 @@ from snugfit import private_torch
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import PIECE_BYTES
 from snugfit.graph.operations import Operation
-from snugfit.kernels.calls import Call, Kernel, Thunk
+from snugfit.kernels.calls import Alternative, Call, Kernel, Thunk
 
 Draw = Callable[[torch.Tensor, float], object]
 """Fills contiguous bytes with ones at some probability, and zeros."""
 
-VECTORISED = "vectorised"
 _FEWEST_DRAWS = 4096
 
 try:
@@ -79,7 +78,6 @@ def _vectorised(call: Call) -> Thunk:
 
 
 draw_bits: Kernel = partial(_as_bits, torch.Tensor.bernoulli_)
-KERNELS: dict[str, Kernel] = {VECTORISED: _vectorised} if _twister else {}
 
 
 def is_large_mask(operation: Operation) -> bool:
@@ -92,5 +90,7 @@ def is_large_mask(operation: Operation) -> bool:
     return bool(is_plain and mask.numel >= _FEWEST_DRAWS)
 
 
-def alternatives(operation: Operation) -> list[str]:
-    return [VECTORISED] if is_large_mask(operation) and not obstacle() else []
+_VECTORISED = Alternative(
+    "vectorised", _vectorised, lambda op: is_large_mask(op) and not obstacle()
+)
+KERNELS = (_VECTORISED,) if _twister else ()

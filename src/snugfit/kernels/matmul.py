@@ -20,7 +20,8 @@ from snugfit.graph import operations as ops
 from snugfit.graph.costs import arithmetic
 from snugfit.graph.operations import Operation
 from snugfit.graph.symbolic_sizes import Size
-from snugfit.kernels.calls import Call, Kernel, Thunk, in_turn
+from snugfit.graph.values import View
+from snugfit.kernels.calls import Alternative, Call, Thunk, in_turn
 from snugfit.sizes import MIB, round_up
 from snugfit.weights.storage import grain_of
 
@@ -35,7 +36,6 @@ _HALVES = ("bfloat16", "float16")
 _SUMS = (ops.ADD_PRODUCT, ops.PRODUCT_SUM)
 _NAMES = ("aten.mm.default", "aten.addmm.default", "aten.bmm.default", *_SUMS)
 
-WIDENED = "widened"
 _LINEAR = private_torch.onednn_linear()
 
 
@@ -150,33 +150,50 @@ def add_product(call: Call) -> Thunk:
     return _in_blocks(_by_torch, call)
 
 
-KERNELS: dict[str, Kernel] = {
-    "onednn": partial(_in_blocks, _by_onednn, odd=_by_torch),
-    "onednn swapped": partial(_in_blocks, _swapped(_by_onednn), odd=_swapped(_by_torch)),
-    "swapped": partial(_in_blocks, _swapped(_by_torch)),
-    WIDENED: partial(_in_blocks, _widened(_by_torch)),
-}
-
-
-def alternatives(operation: Operation) -> list[str]:
+def _factors_if_large(operation: Operation) -> tuple[View, View] | None:
+    """The two matrices of a product that is worth trying in another way."""
     if operation.name not in _NAMES or operation.kwargs or arithmetic(operation) < _SMALLEST_FLOPS:
-        return []
+        return None
     first, left, right = _factors(operation.name, operation.args)
-    biased = operation.kind == "addmm"
-    if biased and first.shape != right.shape[-1:]:
-        return []
-    if left.dtype != "float32":
-        return [WIDENED] if left.dtype in _HALVES and not is_native(left.dtype) else []
-    if operation.kind == "bmm":
-        large = arithmetic(operation) // left.shape[0] >= _SMALLEST_BATCHED_FLOPS
-        return ["onednn"] if _LINEAR and large else []
-    skinny = right.shape[1] <= _SKINNY
-    offered = {
-        "swapped": skinny and not biased,
-        "onednn swapped": _LINEAR and not biased and (skinny or left.strides[1] != 1),
-        "onednn": _LINEAR,
-    }
-    return [name for name, usable in offered.items() if usable]
+    return None if operation.kind == "addmm" and first.shape != right.shape[-1:] else (left, right)
+
+
+def _suits_onednn(operation: Operation) -> bool:
+    if not (_LINEAR and (factors := _factors_if_large(operation))):
+        return False
+    flops = arithmetic(operation) // factors[0].shape[0]
+    is_large = operation.kind != "bmm" or flops >= _SMALLEST_BATCHED_FLOPS
+    return factors[0].dtype == "float32" and is_large
+
+
+def _suits_swapping(by_onednn: bool, operation: Operation) -> bool:
+    if operation.kind in ("addmm", "bmm") or not (factors := _factors_if_large(operation)):
+        return False
+    left, right = factors
+    gains = right.shape[1] <= _SKINNY or (by_onednn and left.strides[1] != 1)
+    return left.dtype == "float32" and gains and (_LINEAR is not None or not by_onednn)
+
+
+def _is_emulated(operation: Operation) -> bool:
+    factors = _factors_if_large(operation)
+    return factors is not None and factors[0].dtype in _HALVES and not is_native(factors[0].dtype)
+
+
+KERNELS = (
+    Alternative(
+        "swapped", partial(_in_blocks, _swapped(_by_torch)), partial(_suits_swapping, False)
+    ),
+    Alternative(
+        "onednn swapped",
+        partial(_in_blocks, _swapped(_by_onednn), odd=_swapped(_by_torch)),
+        partial(_suits_swapping, True),
+    ),
+    Alternative("onednn", partial(_in_blocks, _by_onednn, odd=_by_torch), _suits_onednn),
+    # Where 16-bit products are emulated, even timing PyTorch's would take minutes.
+    Alternative(
+        "widened", partial(_in_blocks, _widened(_by_torch)), _is_emulated, replaces_plain=True
+    ),
+)
 
 
 @functools.cache

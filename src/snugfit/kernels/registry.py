@@ -1,4 +1,4 @@
-"""The kernels that can run an operation. The plain one gives eager PyTorch's bits."""
+"""Lists the kernels that can run an operation. The plain one gives eager PyTorch's bits."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -17,7 +17,7 @@ from snugfit.kernels import (
     flush_denormals,
     matmul,
 )
-from snugfit.kernels.calls import Kernel, Thunk, ordinary, writes_directly
+from snugfit.kernels.calls import Alternative, Kernel, Thunk, ordinary, writes_directly
 from snugfit.kernels.out_variants import BY_COPY, DIRECT, passes_on
 from snugfit.kernels.streamed_matmul import streamed
 from snugfit.planner.search.problem import LARGEST_HEAP_SCRATCH_BYTES
@@ -30,21 +30,28 @@ _IN_PIECES: dict[str, Kernel] = {
     ops.ATTENTION_BACKWARD: attention_dropout.backward,
 }
 _OWN = DIRECT | BY_COPY | _IN_PIECES
-_ALTERNATIVES = (
-    matmul.KERNELS
-    | convolution.KERNELS
-    | conv_backward.KERNELS
-    | causal_attention.KERNELS
-    | dropout.KERNELS
-)
-NAMES = frozenset({PLAIN_KERNEL, *_ALTERNATIVES})
+_FAMILIES = (matmul, conv_backward, convolution, causal_attention, dropout)
+ALTERNATIVES: dict[str, Alternative] = {
+    kernel.name: kernel for family in _FAMILIES for kernel in family.KERNELS
+}
 _PRODUCTS = ("mm", "addmm", "bmm", "add_product", "product_sum")
 
 
+def is_known(name: str) -> bool:
+    return name == PLAIN_KERNEL or name in ALTERNATIVES
+
+
 def alternatives(operation: Operation) -> list[str]:
-    """Kernels that agree with the plain one to rounding, and may be faster or smaller."""
-    families = (matmul, conv_backward, convolution, causal_attention, dropout)
-    return [name for family in families for name in family.alternatives(operation)]
+    return [name for name, kernel in ALTERNATIVES.items() if kernel.applies(operation)]
+
+
+def candidates(operation: Operation) -> list[str]:
+    """The kernels that are worth timing on an operation."""
+    kernels = [ALTERNATIVES[name] for name in alternatives(operation)]
+    plain_share = least_scratch_bytes(operation, PLAIN_KERNEL) / LARGEST_HEAP_SCRATCH_BYTES
+    is_outdone = any(k.replaces_plain or plain_share > k.plain_scratch_limit for k in kernels)
+    names = [kernel.name for kernel in kernels]
+    return names if is_outdone and not must_match_bits(operation) else [PLAIN_KERNEL, *names]
 
 
 def kernel_named(operation: Operation, name: str) -> Kernel:
@@ -52,7 +59,7 @@ def kernel_named(operation: Operation, name: str) -> Kernel:
         return partial(streamed, kernel_named(block_product(operation), name))
     if name == PLAIN_KERNEL:
         return _OWN.get(operation.name, ordinary)
-    return _ALTERNATIVES[name]
+    return ALTERNATIVES[name].bind
 
 
 def as_run(operation: Operation, thunk: Thunk, is_exact: bool) -> Thunk:
@@ -69,16 +76,8 @@ def follows_operands(operation: Operation, name: str) -> bool:
 
 def leanest(operation: Operation, names: list[str]) -> str:
     """Of these kernels, the one that needs the least scratch."""
-    # One must first be held against the plain kernel's bits, and the other only saves time.
-    names = [name for name in names if name not in ("as products", "channels last")] or names
+    names = [n for n in names if n == PLAIN_KERNEL or ALTERNATIVES[n].is_fallback] or names
     return names[0] if operation.kind in _PRODUCTS else names[-1]
-
-
-def is_outdone(operation: Operation, names: list[str]) -> bool:
-    """Whether the plain kernel needs too much scratch, beside these, to be worth a trial."""
-    most_bytes = LARGEST_HEAP_SCRATCH_BYTES * (1 if "backward by examples" in names else 1.5)
-    is_hungry = least_scratch_bytes(operation, PLAIN_KERNEL) > most_bytes
-    return is_hungry and bool(names) and not must_match_bits(operation)
 
 
 def must_match_bits(operation: Operation) -> bool:
@@ -126,7 +125,7 @@ def copies_results(operation: Operation) -> bool:
 
 
 def _works_in_pieces(operation: Operation, kernel: str) -> bool:
-    is_lean = kernel != PLAIN_KERNEL and kernel not in causal_attention.KERNELS
+    is_lean = kernel != PLAIN_KERNEL and ALTERNATIVES[kernel].works_in_pieces
     return is_lean or operation.kind in _PRODUCTS or operation.name in _IN_PIECES
 
 

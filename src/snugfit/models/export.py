@@ -5,7 +5,7 @@ import json
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -17,13 +17,12 @@ import torch
 
 from snugfit import system
 from snugfit.errors import BudgetError, StorageError, UsageError
-from snugfit.models import loading, merging, model_files, quantized_files, saving, stop_tokens
+from snugfit.models import merging, model_files, quantized_files, saving, stop_tokens
 from snugfit.models.adapters import WEIGHTS_NAME as ADAPTER_WEIGHTS_NAME
 from snugfit.models.manifests import BaseFingerprint, Manifest, write_manifest
 from snugfit.models.model_files import Source
 from snugfit.models.model_reference import ModelReference
-from snugfit.models.tasks import Task
-from snugfit.paths import ADAPTER_NAME, GENERATION_NAME, MANIFEST_NAME
+from snugfit.paths import ADAPTER_NAME, GENERATION_NAME
 from snugfit.sizes import MIB, format_size, round_up
 from snugfit.weights.safetensors_io import Computed, in_pieces, write_tensors
 from snugfit.weights.stored_weight import NEW_MARK, packed_of
@@ -154,6 +153,7 @@ def original_base(reference: ModelReference) -> Source:
 
 def export(
     reference: ModelReference,
+    open_model: Callable[[ModelReference], Any],
     folder: Path,
     merge: bool,
     dtype: torch.dtype,
@@ -173,7 +173,7 @@ def export(
     if model_files.has_tokenizer(source) or not tokenizer_files:
         tokenizer_files |= pack_tokenizer(model_files.load_tokenizer(source), source)
     system.trim_heap()
-    model, manifest, most_bytes = loading.open_reference(reference), reference.manifest, 0
+    model, manifest, most_bytes = open_model(reference), reference.manifest, 0
     tensors: dict[str, torch.Tensor | Computed]
     if merge and reference.adapter:
         model, replacements, most_bytes = merging.merged(model)
@@ -198,34 +198,6 @@ def export(
         )
     write_result(folder, model, tokenizer_files, manifest, tensors)
     return nbytes
-
-
-def how_to_open(folder: str, is_whole: bool, dtype: str, base: Source, task: Task) -> str:
-    if not is_whole and model_files.is_quantized(base):
-        return (
-            f"  snugfit.load({folder!r})\nIt was trained on the quantized model {base.name}, and "
-            "needs that. Plain PEFT cannot open it. For other tools, `snugfit export --format "
-            "merged` gives the same results, and `snugfit export --original-base` an adapter for "
-            "the unquantized model, on which they differ."
-        )
-    if task.labels and not is_whole:
-        return (
-            f"  snugfit.load({folder!r})\nPlain PEFT opens it on a base with "
-            f"num_labels={len(task.labels)}, and the labels' names are in {MANIFEST_NAME}. "
-            "`snugfit export --format merged` makes a model that has them."
-        )
-    opener = (
-        f"transformers.{task.class_name}"
-        if is_whole
-        else f"peft.{task.class_name.replace('Auto', 'AutoPeft')}"
-    )
-    text = f"  {opener}.from_pretrained({folder!r}, dtype={dtype!r})"
-    if not is_whole and Path(folder, GENERATION_NAME).exists():
-        text += (
-            "\nPEFT stops only where the base does, so give `generate` this as well:\n"
-            f"  generation_config=transformers.GenerationConfig.from_pretrained({folder!r})"
-        )
-    return text
 
 
 def _untied(model: Any, replacements: Mapping[str, Computed]) -> dict[str, torch.Tensor | Computed]:
@@ -263,6 +235,7 @@ def _require_memory(coming_bytes: int, budget_bytes: int | None) -> None:
         minimum = round_up(needed_bytes + _MARGIN_BYTES, MIB)
         raise BudgetError(
             f"A budget of {format_size(budget_bytes)} is too small: this export needs at least "
-            f"{format_size(minimum)}.\nTry --budget {minimum // MIB}MiB.",
+            f"{format_size(minimum)}.",
             minimum,
+            f"Try --budget {minimum // MIB}MiB.",
         )

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 import re
 import warnings
 from collections.abc import Mapping
@@ -29,11 +28,10 @@ from snugfit.models.model_files import (
     pinned,
     weight_files,
 )
-from snugfit.models.model_reference import ModelReference, resolve
+from snugfit.models.model_reference import ModelReference
 from snugfit.models.quantized_files import packed_weights
 from snugfit.models.saving import SOURCE_MARK, save_pretrained
 from snugfit.models.stop_tokens import add_stops
-from snugfit.models.tasks import Task
 from snugfit.paths import ADAPTER_NAME
 from snugfit.sizes import MIB, counted, format_size
 from snugfit.weights.safetensors_io import open_tensors
@@ -55,50 +53,6 @@ _HEADS = {
 _IN_A_BACKBONE = re.compile(r"embed|\.\d+\..+\.")
 
 
-def load(
-    name_or_path: str | os.PathLike[str],
-    *,
-    auto_class: Any = None,
-    dtype: torch.dtype = torch.float32,
-    revision: str | None = None,
-    best: bool = False,
-    base: str | os.PathLike[str] | None = None,
-    trust_remote_code: bool = False,
-    **options: Any,
-) -> Any:
-    """Open a model whose weights stay in their files, and are read whenever they are used.
-
-    They come frozen, and the model in evaluation mode. Tensors that had to be made, such as a new
-    head, are trainable. The files are never written, and must not change while the model lives.
-
-    Args:
-        name_or_path: A hub name, or the folder of a model (quantized or not), an adapter, a run or
-            one of its checkpoints.
-        auto_class: Such as `transformers.AutoModelForTokenClassification`. By default it is the
-            class that the model was saved from, or a classifier if labels are given.
-        dtype: What the model computes in, however its weights are stored.
-        revision: A branch, tag or commit on the hub.
-        best: For a run, take the checkpoint with the lowest evaluation loss, not the last.
-        base: For an adapter, where its base is now. It is checked, if snugfit trained the adapter.
-        trust_remote_code: Let code that comes with the model run.
-        options: Changes to the configuration, such as `num_labels=3` or `attn_implementation`.
-
-    Example:
-        model = peft.get_peft_model(snugfit.load("openai-community/gpt2"), peft.LoraConfig())
-    """
-    if not isinstance(name_or_path, str | os.PathLike):
-        raise UsageError(f"load takes a name or a path, not a {type(name_or_path).__name__}.")
-    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
-        raise UsageError(f"dtype must be a type such as torch.bfloat16, not {dtype!r}.")
-    token = TRUSTS_REMOTE_CODE.set(trust_remote_code is True)
-    try:
-        moved_to = os.fspath(base) if base else None
-        reference = resolve(os.fspath(name_or_path), revision, best=best, base=moved_to)
-        return open_reference(reference, auto_class, dtype, **options)
-    finally:
-        TRUSTS_REMOTE_CODE.reset(token)
-
-
 def open_reference(
     reference: ModelReference,
     auto_class: Any = None,
@@ -110,9 +64,6 @@ def open_reference(
 ) -> Any:
     """`trainable` is for its adapter. Unless `fetch`, the base is not checked."""
     source, checkpoint = reference.whole, reference.checkpoint
-    if reference.adapter and reference.manifest.usage.get("labels") and "num_labels" not in options:
-        task = Task.of(None, reference.manifest.usage)
-        auto_class, options = auto_class or task.auto_class, task.changes() | options
     config = load_config(source, **options)
     if auto_class is None and reference.adapter:
         auto_class = _class_for_adapter(reference.adapter, config)

@@ -4,14 +4,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from types import NoneType
-from typing import Any, get_args
+from typing import Any
 
 from snugfit.checkpoint import versioned_json
 from snugfit.errors import ContractError, DamageError
 from snugfit.models import model_files
 from snugfit.models.model_files import Source
 from snugfit.models.quantized_files import origin_of
-from snugfit.names import WRITING, TaskName
 from snugfit.paths import MANIFEST_NAME
 from snugfit.weights.fingerprints import digest_of, listed
 from snugfit.weights.safetensors_io import open_tensors
@@ -138,7 +137,7 @@ def _checked(usage: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(given, kinds) or (key in _USAGE and isinstance(given, bool)):
             raise TypeError(f"its {key} is {given!r}")
     if labels := usage.get("labels"):
-        is_task = usage["task"] in get_args(TaskName) and usage["task"] not in WRITING
+        is_task = isinstance(usage["task"], str)
         if not (is_task and "pad_id" in usage and all(isinstance(name, str) for name in labels)):
             raise ValueError("its task and labels are not a classifier's")
     return usage

@@ -95,8 +95,9 @@ def find_room(
             opening = f"Only {format_size(limit)} of memory is available"
         raise BudgetError(
             f"{opening}: quantizing needs at least {format_size(minimum)}.\n"
-            f'{format_breakdown(parts)}\nTry budget="{minimum // MIB}MiB".',
+            f"{format_breakdown(parts)}",
             minimum,
+            f'Try budget="{minimum // MIB}MiB".',
         )
     moment_bytes = min(needs.moment_bytes + spare_bytes, needs.block_moment_bytes)
     spare_bytes -= moment_bytes - needs.moment_bytes

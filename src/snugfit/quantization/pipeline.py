@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from snugfit import system
-from snugfit.errors import BudgetError, SnugfitError, UsageError, without_traceback
+from snugfit.errors import BudgetError, SnugfitError, UsageError
 from snugfit.graph.quantized_layout import PLANES
 from snugfit.quantization import sensitivity
 from snugfit.quantization.block_replay import BlockReplay
@@ -163,7 +163,7 @@ class _Job:
         try:
             loss = means.held_out_loss()
         except BudgetError as error:
-            refusals.append(without_traceback(error))
+            refusals.append(error.with_traceback(None))
         weights = [*self._model.parameters(), *self._model.buffers()]
         try:
             room = find_room(self._needs(sizes), weights, means.budget, means.scratch)

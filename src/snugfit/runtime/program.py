@@ -56,7 +56,7 @@ class Program:
         base: int | None = 0,
         memory: Memory | None = None,
     ) -> None:
-        self._plan, self._around, self._base = plan, context, base if plan.pooled else None
+        self._plan, self._context, self._base = plan, context, base if plan.pooled else None
         memory = memory or (context.arena.window if plan.pooled else None)
         self._operands = Operands(plan, context.slots, context.meter, sizes or {}, memory)
         self._device = context.arena.device
@@ -113,7 +113,9 @@ class Program:
             if isinstance(error, torch.linalg.LinAlgError):  # type: ignore[attr-defined]
                 # Code that factors a matrix often catches this, and tries another way.
                 raise Mispredicted(f"linear algebra in {where} failed on a batch") from error
-            outcome = "Some weights or gradients had" if self._around.effects.changed else "Nothing"
+            outcome = (
+                "Some weights or gradients had" if self._context.effects.changed else "Nothing"
+            )
             raise UsageError(
                 f"{operation.kind} failed in {where}: "
                 f"{str(error).splitlines()[0].rstrip('.')}. {outcome} changed. Check the batch, "
@@ -175,7 +177,7 @@ class Program:
             if are_plain and rest:
                 steps = (self._plan.steps[position] for position in (first, *rest))
                 calls = [self._operands.call(step.operation, step.offsets, False) for step in steps]
-                together = self._around.effects.bind_updates(calls)
+                together = self._context.effects.bind_updates(calls)
                 self._thunks[first : rest[-1] + 1] = [together, *[nothing] * len(rest)]
 
     def _bind_and_run(self, step: Instruction) -> None:
@@ -203,7 +205,7 @@ class Program:
         elif operation.name == ops.AWAIT:
             thunk = partial(self._await, operation.reads[0])
         elif operation.name in HANDLED:
-            thunk = self._with_scratch(step, self._around.effects.bind(call))
+            thunk = self._with_scratch(step, self._context.effects.bind(call))
         else:
             thunk = self._with_scratch(step, self._kernel(step, call, is_late))
         if step.index in self._redrawn:
@@ -214,26 +216,26 @@ class Program:
         operation, name = step.operation, step.cost.kernel
         kernel = kernel_named(operation, name)
         if is_late or follows_operands(operation, name) or not self._operands.inputs_of(operation):
-            return as_run(operation, kernel(call), self._around.is_exact)
-        return as_run(operation, lambda: kernel(call)(), self._around.is_exact)
+            return as_run(operation, kernel(call), self._context.is_exact)
+        return as_run(operation, lambda: kernel(call)(), self._context.is_exact)
 
     def _spilled(self, operation: Operation) -> FileBytes:
-        assert self._around.spill_file is not None
+        assert self._context.spill_file is not None
         view = operation.args[1] if operation.name == ops.SPILL else operation.output
         shape = self._operands.present(view).shape
-        return FileBytes(self._around.spill_file, operation.args[0], torch.uint8, shape)
+        return FileBytes(self._context.spill_file, operation.args[0], torch.uint8, shape)
 
     def _announcer(self, step: Instruction) -> Thunk:
         operation, values = step.operation, self._plan.graph.values
         if operation.name in ops.CONSUMERS:
-            return lambda: prefetching.announce(self._around.effects.paged_operands(operation))
+            return lambda: prefetching.announce(self._context.effects.paged_operands(operation))
         if operation.name == ops.RELOAD:
             return partial(prefetching.announce, [self._spilled(operation)])
         filed = (view for view in operation.inputs() if values[view.value].tier.is_paged)
         return partial(prefetching.announce, [self._operands.tensor({}, view) for view in filed])
 
     def _with_scratch(self, step: Instruction, thunk: Thunk) -> Thunk:
-        meter, nbytes = self._around.meter, step.cost.scratch_bytes
+        meter, nbytes = self._context.meter, step.cost.scratch_bytes
         if not nbytes:
             return thunk
 
@@ -244,7 +246,7 @@ class Program:
         offset, room_bytes = step.workspace
         if not room_bytes or self._base is None:
             return guarded
-        lend = partial(self._around.arena.lend, self._base + offset, room_bytes)
+        lend = partial(self._context.arena.lend, self._base + offset, room_bytes)
 
         def on_loan() -> None:
             meter.read()
@@ -271,7 +273,7 @@ class Program:
         base = None if self._base is None else self._base + offset
         total = self._operands.number_of(loop.rows)
         programs = {
-            count: Program(body, self._around, {**self._operands.sizes, ROWS: count}, base, memory)
+            count: Program(body, self._context, {**self._operands.sizes, ROWS: count}, base, memory)
             for count in {min(rows, total), total % rows} - {0}
         }
 
@@ -285,7 +287,7 @@ class Program:
                 tile = programs[len(indices)]
                 if start < count:
                     tile.run([*call.args, indices])
-                elif self._around.effects.is_sampling:
+                elif self._context.effects.is_sampling:
                     # Rows with no label add nothing to the loss, but are part of a layer's output.
                     tile.run([*call.args, indices], tile.observing_steps)
 

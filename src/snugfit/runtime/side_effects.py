@@ -14,7 +14,7 @@ from snugfit.kernels.calls import Call, Thunk
 from snugfit.runtime.chunking import staged, stretches_of
 from snugfit.runtime.memory_meter import MemoryMeter
 from snugfit.runtime.optimizers.loss_scaling import LossScale
-from snugfit.runtime.optimizers.updater import UpdateObserver, Updater
+from snugfit.runtime.optimizers.updater import Gradients, UpdateObserver, Updater
 from snugfit.weights.scratch import locate
 from snugfit.weights.storage import FileBytes
 
@@ -60,8 +60,9 @@ def clip_factor(
         norm = norm / scale.value if is_finite else torch.zeros_like(norm)
     elif not is_finite:
         raise NonFiniteError(
-            f"The gradients' norm is {found}, so they cannot be clipped, and no weight was "
-            "changed. Lower the learning rate, or look for a square root or a division at zero."
+            f"The gradients' norm is {found}",
+            "they cannot be clipped, and no weight was changed. Lower the learning rate, or look "
+            "for a square root or a division at zero.",
         )
     return torch.clamp(clip_norm / (norm + 1e-6), max=1.0)
 
@@ -124,25 +125,14 @@ class SideEffects:
         if name == ops.CLIP_FACTOR:
             return partial(self._clip, args[0], call.out)
         if name == ops.UPDATE:
-            return partial(self._update, self._parameters[args[0]], args[3], args[5])
+            return self.bind_updates([call])
         consume = self._send if name == ops.SEND else self._accumulate
         return partial(consume, self._parameters[args[0]], args[2])
 
     def bind_updates(self, calls: Sequence[Call]) -> Thunk:
-        """Updates that follow one another, and need no scratch."""
+        """Binds updates that follow one another as one call."""
         pairs = [(self._parameters[call.args[0]], call.args[3]) for call in calls]
-        factor = calls[0].args[5]
-
-        def run() -> None:
-            assert self._updater is not None
-            left = pairs
-            if not (self._runner and self._runner.has_eager_code):
-                self._begin_change()
-                left = self._updater.update_together(pairs, factor)
-            for parameter, gradient in left:
-                self._update(parameter, gradient, factor)
-
-        return run
+        return partial(self._update, pairs, calls[0].args[5])
 
     def paged_operands(self, operation: Operation) -> list[FileBytes]:
         """What an update or an accumulation will read from files."""
@@ -175,14 +165,13 @@ class SideEffects:
             norms = [norm for norm, parameter in pairs if not runner.lacks(parameter)]
         out.copy_(clip_factor(norms, self._clip_norm, self._updater.scale))
 
-    def _update(
-        self, parameter: torch.Tensor, gradient: torch.Tensor, factor: torch.Tensor | None
-    ) -> None:
+    def _update(self, gradients: Gradients, factor: torch.Tensor | None) -> None:
         assert self._updater is not None
-        if self._runner and self._runner.lacks(parameter):
-            return
-        self._begin_change()
-        self._updater.update(parameter, gradient, factor, self._meter.make_room)
+        if runner := self._runner:
+            gradients = [pair for pair in gradients if not runner.lacks(pair[0])]
+        if gradients:
+            self._begin_change()
+            self._updater.update(gradients, factor, self._meter.make_room)
 
     def _send(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         assert self._sender is not None
@@ -211,6 +200,7 @@ class SideEffects:
 def require_finite(loss: float) -> None:
     if not math.isfinite(loss):
         raise NonFiniteError(
-            f"The loss is {loss}, so no weight was changed. Lower the learning rate, and check "
-            "that the batch has finite inputs and at least one label."
+            f"The loss is {loss}",
+            "no weight was changed. Lower the learning rate, and check "
+            "that the batch has finite inputs and at least one label.",
         )

@@ -11,48 +11,48 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from snugfit.compiler.resources import Setting
 from snugfit.distributed import consistency
 from snugfit.distributed.consistency import Facts
 from snugfit.distributed.process_group import Workers
 from snugfit.distributed.sharding import ParameterShards
 from snugfit.errors import NonFiniteError, UsageError, WorkerError
 from snugfit.runtime.chunking import memory_order
-from snugfit.step import updating
+from snugfit.step.update_from_grad import GradUpdate
 
 _STEPPING = "taking a step"
 
 
 class DataParallel:
-    def __init__(self, model: torch.nn.Module, setting: Setting, workers: Workers) -> None:
+    def __init__(self, model: torch.nn.Module, update: GradUpdate, workers: Workers) -> None:
+        self._update, context = update, update.context
         if isinstance(model, DistributedDataParallel):
             raise UsageError(
                 "TrainStep sums the workers' gradients itself. Pass the model without "
                 "DistributedDataParallel around it."
             )
-        if setting.updater is None:
+        if context.updater is None:
             raise UsageError(
                 "In a process group, TrainStep needs the optimizer, whose state it divides among "
                 "the workers. Pass one, or group=False for a step of this process alone."
             )
-        if setting.updater.needs_closure:
+        if context.updater.needs_closure:
             raise UsageError(
-                f"{type(setting.updater.optimizer).__name__} needs all the gradients in one place, "
+                f"{type(context.updater.optimizer).__name__} needs all the gradients in one place, "
                 "so workers cannot share it. Use another optimizer, or group=False."
             )
-        assert setting.shares is not None
-        assert setting.exchange is not None
-        self._model, self._setting, self._workers = model, setting, workers
-        self._updater, self._shares = setting.updater, setting.shares
-        self._exchange, self._has_met = setting.exchange, False
+        assert context.shards is not None
+        assert context.exchange is not None
+        self._model, self._context, self._workers = model, context, workers
+        self._updater, self._shards = context.updater, context.shards
+        self._exchange, self._has_met = context.exchange, False
         self._described: object = None
 
     def follow(self) -> None:
         """Catch up with what is trained now. It needs no other worker."""
-        shares = self._shares
-        shares.follow(self._model, self._updater.optimizer)
-        if self._described is not shares.order:
-            self._described, self._layout = shares.order, _layout_of(self._model, shares)
+        shards = self._shards
+        shards.follow(self._model, self._updater.optimizer)
+        if self._described is not shards.order:
+            self._described, self._layout = shards.order, _layout_of(self._model, shards)
             self._layout_digest = consistency.digest_of(self._layout)
 
     def weigh(self, count: Callable[[], float], update: bool) -> float:
@@ -71,8 +71,8 @@ class DataParallel:
             consistency.require_same(self._workers, {**facts, **self._layout}, "the step", advice)
         if not sum(counts):
             raise NonFiniteError(
-                "No worker has an example with a label, so there is no loss, and no weight was "
-                "changed. Check the batches."
+                "No worker has an example with a label",
+                "there is no loss, and no weight was changed. Check the batches.",
             )
         return float(counts[self._workers.rank] / sum(counts))
 
@@ -106,12 +106,12 @@ class DataParallel:
         return sum(report["loss"] for report in reports), reports
 
     @torch.no_grad()
-    def update(self, reports: list[Any], closing_bytes: int) -> int:
+    def update(self, reports: list[Any]) -> int:
         """Returns the process's peak."""
-        setting, updater, order = self._setting, self._updater, self._shares.order
+        context, updater, order = self._context, self._updater, self._shards.order
         used = {place for report in reports for place in report["used"]}
         for parameter, place in order.items():
-            if place not in used or not self._shares.owns(parameter):
+            if place not in used or not self._shards.owns(parameter):
                 parameter.grad = None
         by_place = {place: norm for report in reports for place, norm in report["norms"]}
         # In the model's order and in the gradients' types, as one worker would sum them.
@@ -122,34 +122,33 @@ class DataParallel:
         ]
 
         def work() -> Any:
-            held = updating.held_gradients(self._model, updater.optimizer)
             try:
-                updating.update(setting, updater, held, closing_bytes, norms)
+                self._update.apply(norms)
             finally:
                 updater.optimizer.zero_grad()
-            return setting.collector and setting.collector.seen()
+            return context.collector and context.collector.seen()
 
         seen = self._workers.each("updating the weights", work)
-        if setting.collector:
-            setting.collector.adopt(seen)
+        if context.collector:
+            context.collector.adopt(seen)
         self._exchange.spread(_persistent_buffers(self._model))
-        return setting.meter.peak_bytes() + setting.device.children_bytes()
+        return context.meter.peak_bytes() + context.device.children_bytes()
 
     def _report(self) -> dict[str, Any]:
-        order = self._shares.order
+        order = self._shards.order
         held = [(p, p.grad) for p in order if p.grad is not None]
-        norms = [] if self._setting.clip_norm is None else updating.norms_of(self._updater, held)
+        norms = [] if self._context.options.clip_norm is None else self._update.norms(held)
         return {
             "used": sorted(order[parameter] for parameter in self._exchange.used),
             "norms": [(order[p], norm.item()) for (p, _), norm in zip(held, norms, strict=False)],
         }
 
     def _meet(self) -> None:
-        workers, shares, states = self._workers, self._shares, self._updater.optimizer.state
+        workers, shards, states = self._workers, self._shards, self._updater.optimizer.state
         facts = workers.own("looking at the model", lambda: consistency.facts_of_model(self._model))
         advice = "Give them the same files, and the same seed before anything is made at random."
         consistency.require_same(workers, facts, "the model", advice)
-        own = [(place, shares.owns(p)) for p, place in shares.order.items() if states.get(p)]
+        own = [(place, shards.owns(p)) for p, place in shards.order.items() if states.get(p)]
         held = [pair for pairs in workers.gather("comparing the optimizers", own) for pair in pairs]
         if {place for place, _ in held} != {place for place, is_owner in held if is_owner}:
             raise WorkerError(
@@ -162,16 +161,16 @@ class DataParallel:
         """Every worker may have loaded the whole of it."""
         states = self._updater.optimizer.state
         for parameter in [
-            p for p in states if p in self._shares.order and not self._shares.owns(p)
+            p for p in states if p in self._shards.order and not self._shards.owns(p)
         ]:
             del states[parameter]
 
     def _facts(self, update: bool) -> Facts:
         """What may change from one step to the next."""
-        optimizer, collector = self._updater.optimizer, self._setting.collector
+        optimizer, collector = self._updater.optimizer, self._context.collector
         found = {
             "update": str(update),
-            "clip_norm": str(self._setting.clip_norm),
+            "clip_norm": str(self._context.options.clip_norm),
             "the loss's scale": str(self._updater.scale and self._updater.scale.value),
             "the optimizer": type(optimizer).__name__,
             "the monitor": collector.description() if collector else "absent",
@@ -182,15 +181,15 @@ class DataParallel:
         return found
 
 
-def _layout_of(model: torch.nn.Module, shares: ParameterShards) -> Facts:
+def _layout_of(model: torch.nn.Module, shards: ParameterShards) -> Facts:
     """All that the buckets' contents follow from."""
     names: dict[torch.Tensor, str] = {p: name for name, p in model.named_parameters()}
     found = {}
-    for parameter, place in shares.order.items():
+    for parameter, place in shards.order.items():
         moving = [axis for axis in memory_order(parameter) if parameter.shape[axis] > 1]
         form = f"{tuple(parameter.shape)}, with its dimensions in the order {moving},"
         name = names.get(parameter, f"parameter {place} of the optimizer")
-        found[name] = f"trained as {form} by worker {shares.owners[parameter]}"
+        found[name] = f"trained as {form} by worker {shards.owners[parameter]}"
     return found
 
 

@@ -1,14 +1,14 @@
 """A forward pass, planned and run inside a memory budget."""
 
 import os
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from snugfit.compiler.capture import check_arguments
-from snugfit.compiler.resources import make_setting
-from snugfit.compiler.step_compiler import Prepared, Repertoire
+from snugfit.compiler.context import make_context
+from snugfit.compiler.options import user_options
+from snugfit.compiler.step_compiler import StepCompiler
 from snugfit.devices.registry import device_of
 from snugfit.errors import UsageError
 from snugfit.planner.config import MemoryOptimizationConfig
@@ -52,38 +52,32 @@ class EvalStep:
         check_arguments(model, None, None, None)
         if fn is not None and not callable(fn):
             raise UsageError("fn must be a function of (model, batch) that returns tensors.")
-        self.peak_bytes = 0
-        self._model, self._is_dynamic = model, dynamic
-        setting = make_setting(
-            device_of(model),
-            None,
+        options = user_options(
             budget=budget,
-            clip_norm=None,
-            exact=exact,
+            host_budget=host_budget,
             config=config,
             scratch=scratch,
-            host_budget=host_budget,
+            exact=exact,
+            dynamic=dynamic,
+            forward_only=True,
         )
-        self._setting = replace(setting, forward_only=True)
-        self._repertoire = Repertoire(model, fn or default_loss, self._setting)
+        self.peak_bytes = 0
+        self._model, self._context = model, make_context(device_of(model), options)
+        self._compiler = StepCompiler(model, fn or default_loss, self._context)
 
     def __call__(self, batch: Any) -> Any:
-        with self._setting.arena.lock, evaluating(self._model):
-            result = self._repertoire.attempt(batch, False, self._run, self._is_dynamic)
-            self._repertoire.check_peak(self.peak_bytes)
-        return result
-
-    def _run(self, prepared: Prepared) -> Any:
-        with prepared.metered():
-            (result,) = prepared.run()
-        self.peak_bytes = prepared.peak_bytes
+        with self._context.arena.lock, evaluating(self._model):
+            with self._compiler.running(batch, update=False) as (_, outputs):
+                (result,) = outputs
+            self.peak_bytes = self._compiler.peak_bytes
+            self._compiler.check_peak(self.peak_bytes)
         return result
 
     def plan(self, batch: Any) -> Plan:
         """The plan that a call would follow. Raises `BudgetError` if there is none."""
-        with self._setting.arena.lock, evaluating(self._model):
-            return self._repertoire.prepare(batch, False, dynamic=self._is_dynamic).planned.plan
+        with self._context.arena.lock, evaluating(self._model):
+            return self._compiler.prepare(batch, update=False).compiled.plan
 
     def release(self) -> None:
         """Give back the arena, and the pages of paged weights, until the next call."""
-        self._setting.release()
+        self._context.release()

@@ -64,15 +64,15 @@ def fewer_examples(
     """
     if [tensor.dim() for tensor in whole] != [tensor.dim() for tensor in piece]:
         return None
-    tensors, shares = [], set()
+    tensors, shards = [], set()
     for tensor, part in zip(whole, piece, strict=True):
         sizes = zip(tensor.shape, part.shape, strict=True)
         axis = next((axis for axis, (n, m) in enumerate(sizes) if m < n), None)
         if axis is not None:
-            shares.add(part.shape[axis] / tensor.shape[axis])
+            shards.add(part.shape[axis] / tensor.shape[axis])
             tensor = tensor.narrow(axis, 0, part.shape[axis]).contiguous()
         tensors.append(tensor)
-    return (tensors, shares.pop()) if len(shares) == 1 else None
+    return (tensors, shards.pop()) if len(shards) == 1 else None
 
 
 def mixing(whole: Graph, fewer: Graph, share: float) -> str | None:

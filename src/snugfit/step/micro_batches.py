@@ -1,4 +1,4 @@
-"""The last lever: runs a batch as a few pieces, whose weighted gradients add up to its own."""
+"""Divides a batch into micro-batches that fit, whose weighted gradients add up to its own."""
 
 import math
 import warnings
@@ -11,14 +11,13 @@ import torch
 
 from snugfit.compiler.budget import Shortfall
 from snugfit.compiler.numerics import digest
-from snugfit.compiler.step_compiler import Repertoire
+from snugfit.compiler.step_compiler import StepCompiler
 from snugfit.compiler.trace_cache import kinds_of
 from snugfit.errors import (
     BudgetError,
     NonFiniteError,
     SnugfitWarning,
     UsageError,
-    without_traceback,
 )
 from snugfit.planner.plan import Plan
 from snugfit.step import example_mixing
@@ -33,6 +32,7 @@ _LEAST_GAIN = 0.03
 class MicroBatch(NamedTuple):
     batch: Any
     weight: float
+    is_whole: bool = False
 
 
 def _size(batch: Any) -> int:
@@ -50,47 +50,70 @@ def is_worth_splitting(arena_bytes: int, peak_bytes: int) -> bool:
 class MicroBatcher:
     """Finds into how few pieces each shape of batch has to go, and remembers."""
 
-    def __init__(self, repertoire: Repertoire, split: Split, dynamic: bool = False) -> None:
-        self._repertoire, self._split, self._is_dynamic = repertoire, split, dynamic
+    def __init__(self, compiler: StepCompiler, split: Split | None) -> None:
+        self._compiler, self._split, self.can_split = compiler, split, split is not None
+        # The model's state when each kind of batch was judged.
         self._judged: dict[str, object] = {}
 
-    def has_fitted_whole(self, batch: Any, update: bool) -> bool:
-        """Whether such a batch has, and there is no cause to split it while it still does."""
-        setting, key = self._repertoire.setting, _key_of(batch, update)
-        is_whole = key in self._judged and setting.current_numerics().pieces.get(key) == 1
-        return is_whole and "min" not in (setting.budget, setting.config.limit)
+    def known_split(self, batch: Any, update: bool) -> list[MicroBatch] | None:
+        """The pieces that such a batch has run as, unless it has to be judged again.
 
-    def pieces(self, batch: Any, update: bool) -> list[MicroBatch] | None:
-        """None if the batch runs whole. Either way, all that is to run has been planned."""
-        if (count := self._count(batch, update)) == 1:
+        Running the first piece shows whether that still fits. The others have been checked.
+        """
+        if not self.can_split:
+            return self._cut(batch, 1)
+        context, key = self._compiler.context, _key_of(batch, update)
+        count = context.current_numerics().micro_batches.get(key)
+        if count is None or key not in self._judged:
             return None
-        if weighty := [piece for piece in self._cut(batch, count) if piece.weight]:
-            return weighty
-        raise NonFiniteError(
-            "Every piece of the batch has the weight 0, so it has no loss, and no weight was "
-            "changed. Check that the batch has at least one label."
-        )
+        may_stay_whole = count == 1 and not context.options.is_minimal
+        if not (may_stay_whole or self._judged[key] is self._compiler.current_state()):
+            return None
+        pieces = self._weighty(batch, count)
+        shapes = {kinds_of(batch_tensors(p.batch)): p.batch for p in pieces} if count > 1 else {}
+        with suppress(BudgetError):
+            for other in list(shapes.values())[1:]:
+                self._compiler.prepare(other, False, is_whole=False, settle=False)
+            return pieces
+        return None
 
-    def plan(self, batch: Any, update: bool, settle: bool = True) -> Plan | None:
+    def split(self, batch: Any, update: bool) -> list[MicroBatch]:
+        """The fewest pieces that fit. If the batch can be split at all, they have been planned."""
+        return self._weighty(batch, self._count(batch, update))
+
+    def plan(self, batch: Any, update: bool, settle: bool = True) -> Plan:
         """The plan of the largest piece, with the time and the traffic of them all."""
         if (count := self._count(batch, update)) == 1:
-            return None
-        pieces = self._cut(batch, count)
-        plans = [self._repertoire.prepare(p.batch, False, settle).planned.plan for p in pieces]
+            return self._compiler.prepare(batch, update, settle=settle).compiled.plan
+        plans = [
+            self._compiler.prepare(piece.batch, False, is_whole=False, settle=settle).compiled.plan
+            for piece in self._cut(batch, count)
+        ]
         plan = replace(
             max(plans, key=lambda plan: plan.peak_bytes),
             step_seconds=sum(plan.step_seconds for plan in plans),
             read_bytes=sum(plan.read_bytes for plan in plans),
             written_bytes=sum(plan.written_bytes for plan in plans),
             unplanned_bytes=sum(plan.unplanned_bytes for plan in plans),
-            micro_batches=len(pieces),
+            micro_batches=len(plans),
         )
         return plan.update_of(1) if update else plan
 
+    def _weighty(self, batch: Any, count: int) -> list[MicroBatch]:
+        if pieces := [piece for piece in self._cut(batch, count) if piece.weight]:
+            return pieces
+        raise NonFiniteError(
+            "Every piece of the batch has the weight 0",
+            "it has no loss, and no weight was changed. Check that the batch has at least "
+            "one label.",
+        )
+
     def _count(self, batch: Any, update: bool) -> int:
-        repertoire, key = self._repertoire, _key_of(batch, update)
-        numerics, state = repertoire.setting.current_numerics(), repertoire.current_state()
-        count = numerics.pieces.get(key)
+        if not self.can_split:
+            return 1
+        compiler, key = self._compiler, _key_of(batch, update)
+        numerics, state = compiler.context.current_numerics(), compiler.current_state()
+        count = numerics.micro_batches.get(key)
         # A model that has changed, as by `train()`, is judged afresh.
         is_known = self._judged[key] is state if key in self._judged else self._may(batch, count)
         if count and is_known:
@@ -98,12 +121,10 @@ class MicroBatcher:
                 self._largest_plan(batch, update, count)
                 if count > 1 and key not in self._judged:
                     self._warn_of_masks(self._distinct(batch, count)[0], count)
-                self._judged[key] = repertoire.current_state()
+                self._judged[key] = compiler.current_state()
                 return count
-        numerics.pieces[key] = fewest = self._fewest(batch, update)
-        if count not in (None, fewest):
-            numerics.depart(f"a batch ran as {count} micro-batches, and now runs as {fewest}")
-        self._judged[key] = repertoire.current_state()
+        numerics.note_micro_batches(key, fewest := self._fewest(batch, update))
+        self._judged[key] = compiler.current_state()
         return fewest
 
     def _may(self, batch: Any, count: int | None) -> bool:
@@ -111,12 +132,12 @@ class MicroBatcher:
         if count is None or count == 1:
             return True
         allowed = not self.interaction(batch, self._distinct(batch, count)[0])
-        self._repertoire.forget(batch)
+        self._compiler.forget(batch)
         return allowed
 
     def _cut(self, batch: Any, count: int) -> list[MicroBatch]:
-        if count == 1:
-            return [MicroBatch(batch, 1.0)]
+        if count == 1 or self._split is None:
+            return [MicroBatch(batch, 1.0, is_whole=True)]
         given = self._split(batch, count)
         try:
             pieces = [MicroBatch(piece, float(weight)) for piece, weight in given]
@@ -135,10 +156,12 @@ class MicroBatcher:
         return sorted(shapes.values(), key=_size, reverse=True)
 
     def _largest_plan(self, batch: Any, update: bool, count: int) -> Plan:
-        update, dynamic = update and count == 1, self._is_dynamic and count == 1
+        is_whole = count == 1
         plans = [
-            self._repertoire.prepare(piece, update, settle=False, dynamic=dynamic).planned.plan
-            for piece in self._distinct(batch, count)
+            self._compiler.prepare(
+                p, update and is_whole, is_whole=is_whole, settle=False
+            ).compiled.plan
+            for p in self._distinct(batch, count)
         ]
         return max(plans, key=lambda plan: plan.arena_bytes)
 
@@ -152,7 +175,7 @@ class MicroBatcher:
                 best, last_bytes, factor = count, plan.arena_bytes, self._factor_to_minimum(plan)
             except BudgetError as error:
                 if refusal is None or error.minimum_bytes < refusal.minimum_bytes:
-                    refusal = without_traceback(error)
+                    refusal = error.with_traceback(None)
                 factor = 1 if best else self._factor_to_fit(error)
             if factor <= 1:
                 break
@@ -163,9 +186,8 @@ class MicroBatcher:
                 break
             if count == 1 and (reason := self.interaction(batch, finer[0])):
                 if best is None and refusal:
-                    opening, _, advice = str(refusal).rpartition("\n")
-                    lines = (opening, f"The batch cannot be split, because {reason}.", advice)
-                    raise BudgetError("\n".join(filter(None, lines)), refusal.minimum_bytes)
+                    reason = f"{refusal.reason}\nThe batch cannot be split, because {reason}."
+                    raise BudgetError(reason, refusal.minimum_bytes, refusal.advice)
                 break
             self._forget(batch, count)
             count = more
@@ -180,16 +202,15 @@ class MicroBatcher:
 
     def _forget(self, batch: Any, count: int) -> None:
         for piece in self._distinct(batch, count):
-            self._repertoire.forget(piece)
+            self._compiler.forget(piece)
 
     def _limited_bytes(self, plan: Plan) -> int:
-        own = self._repertoire.setting.config.limit == "min"
+        own = self._compiler.context.options.config.limit == "min"
         return plan.arena_bytes if own else plan.peak_bytes
 
     def _factor_to_minimum(self, plan: Plan) -> float:
         """By how much to shrink pieces that already fit."""
-        setting = self._repertoire.setting
-        if "min" not in (setting.budget, setting.config.limit):
+        if not self._compiler.context.options.is_minimal:
             return 1
         return 2 if is_worth_splitting(plan.arena_bytes, self._limited_bytes(plan)) else 1
 
@@ -203,7 +224,7 @@ class MicroBatcher:
 
     def interaction(self, batch: Any, piece: Any) -> str | None:
         """Why the batch may not be split into such pieces, if it may not."""
-        traced = self._repertoire.trace_of(batch)
+        traced = self._compiler.trace_of(batch)
         whole = traced.symbolic.graph
         if reason := example_mixing.unforeseeable(traced) or example_mixing.once_a_batch(whole):
             return reason
@@ -218,12 +239,10 @@ class MicroBatcher:
             )
             return None
         probe = unflatten(flatten(batch, "batch")[1], found[0])
-        return example_mixing.mixing(
-            whole, self._repertoire.trace_of(probe).symbolic.graph, found[1]
-        )
+        return example_mixing.mixing(whole, self._compiler.trace_of(probe).symbolic.graph, found[1])
 
     def _warn_of_masks(self, piece: Any, count: int) -> None:
-        if any(op.random for op in self._repertoire.trace_of(piece).symbolic.graph.operations):
+        if any(op.random for op in self._compiler.trace_of(piece).symbolic.graph.operations):
             warnings.warn(
                 f"To fit, the batch runs as up to {count} micro-batches. They draw other dropout "
                 "masks than the whole batch would. A larger budget avoids that.",

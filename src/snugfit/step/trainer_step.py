@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from snugfit.compiler.resources import Setting
+from snugfit.compiler.capture import check_arguments
+from snugfit.compiler.options import user_options
 from snugfit.errors import UsageError
 from snugfit.interrupts import uninterrupted
-from snugfit.step import updating
-from snugfit.step.train_step import TrainStep
+from snugfit.runtime.optimizers.updater import Gradients
+from snugfit.step.step_runner import StepRunner
+from snugfit.tracing.model_call import LossFunction
 
 
 class _Done(torch.autograd.Function):
@@ -29,19 +30,24 @@ class _Done(torch.autograd.Function):
         return None, None
 
 
-class TrainerStep(TrainStep):
-    """The host sees what it would in eager PyTorch, in the same order.
+class TrainerStep:
+    """The trainer sees what it would in eager PyTorch, in the same order.
 
     So the gradients stay in memory, for it to clip and to log. Hooks on the optimizer make the
     update that the plan has foreseen, and hide the gradients from the optimizer's own step.
     """
 
     def __init__(
-        self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, **options: Any
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        loss_fn: LossFunction,
+        **given: Any,
     ) -> None:
-        super().__init__(model, optimizer, group=False, **options)
-        self.optimizer = optimizer
-        self._hidden: updating.Held = ()
+        check_arguments(model, optimizer, loss_fn, None)
+        options = user_options(**given, dynamic=True, keeps_gradients=True)
+        self.optimizer, self._runner = optimizer, StepRunner(model, optimizer, loss_fn, options)
+        self._hidden: Gradients = ()
         before, after = partial(self._before_step), partial(self._show_gradients)
         for hook in (before, after):
             vars(hook)["makes_the_update"] = True
@@ -50,13 +56,17 @@ class TrainerStep(TrainStep):
             optimizer.register_step_post_hook(after),
         ]
 
+    @property
+    def extras(self) -> Any:
+        return self._runner.extras
+
+    def release(self) -> None:
+        self._runner.context.release()
+
     def loss(self, batch: Any, weight: float) -> torch.Tensor:
-        """The host is to multiply it by `weight`, and then call `backward()` on it once."""
-        with self._setting.arena.lock:
-            self.peak_bytes = 0
-            loss = self._take(batch, False, weight)
-            self._repertoire.check_peak(self.peak_bytes)
-        self._hide(updating.held_gradients(self._model, self.optimizer))
+        """The trainer is to multiply it by `weight`, and then call `backward()` on it once."""
+        loss = self._runner.accumulate(batch, weight)
+        self._hide(self._runner.grad_update.gradients())
         finish = partial(self._finish, weight)
         done: torch.Tensor = _Done.apply(loss.requires_grad_(), finish)  # type: ignore[no-untyped-call]
         return done
@@ -67,9 +77,6 @@ class TrainerStep(TrainStep):
             handle.remove()
         self._show_gradients()
         self.release()
-
-    def _adjusted(self, setting: Setting) -> Setting:
-        return replace(setting, keeps_gradients=True)
 
     def _finish(self, expected: float, found: float) -> None:
         # The loss may be of a 16-bit type.
@@ -94,17 +101,17 @@ class TrainerStep(TrainStep):
         return args[:1], kwargs | {"closure": then_update}
 
     def _update(self) -> None:
-        setting, held = self._setting, updating.held_gradients(self._model, self.optimizer)
-        assert setting.updater is not None
-        setting.updater.refresh()
-        with setting.arena.lock, uninterrupted(), torch.no_grad():
-            if updating.needs_ordinary_step(setting.updater, held):
-                updating.make_room(setting, setting.updater, held, self._closing_bytes)
+        update = self._runner.grad_update
+        held = update.gradients()
+        update.updater.refresh()
+        with update.context.arena.lock, uninterrupted(), torch.no_grad():
+            if update.needs_ordinary_step(held):
+                update.make_room(held)
             else:
-                updating.update(setting, setting.updater, held, self._closing_bytes)
+                update.apply()
                 self._hide(held)
 
-    def _hide(self, held: updating.Held) -> None:
+    def _hide(self, held: Gradients) -> None:
         self._hidden = [*self._hidden, *held]
         for parameter, _ in held:
             parameter.grad = None

@@ -5,6 +5,7 @@ run is as right, and merely chooses again.
 """
 
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
@@ -25,29 +26,28 @@ class AutotuneCache:
         inputs += [data and data["digest"] for data in (identity.data, identity.evaluation)]
         conditions = (
             disk_cache.installation(),
-            job.settings.budget,
+            job.resources.budget,
             torch.get_num_threads(),
             job.device.conditions(),
         )
         key = digest((identity.settings, job.steps, inputs, conditions, rank, job.worker_count))
-        self._job, self._path = job, disk_cache.folder() / f"job-{key}.json"
+        self._path = disk_cache.folder() / f"job-{key}.json"
 
-    def follow(self, present: Numerics) -> bool:
-        """Whether there was one. It settles the job's lengths too."""
+    def follow(self, present: Numerics) -> tuple[int, ...] | None:
+        """Makes `present` follow the job's last run, if any, and returns that run's lengths."""
         if not self._path.exists():
-            return False
+            return None
         try:
             record = _FORMAT.read(self._path)
             with versioned_json.understanding(self._path):
                 numerics, lengths = Numerics.from_record(record), [*map(int, record["lengths"])]
         except CheckpointError as error:
             warnings.warn(f"{error}, so it is made again.", SnugfitWarning, stacklevel=2)
-            return False
+            return None
         present.follow(numerics, is_restored=False)
-        self._job.lengths = lengths
-        return True
+        return tuple(lengths)
 
-    def record(self, numerics: Numerics) -> None:
+    def record(self, numerics: Numerics, lengths: Sequence[int]) -> None:
         # The plan already says so if the cache cannot be written.
         with suppress(OSError):
-            _FORMAT.write(self._path, numerics.to_record() | {"lengths": self._job.lengths})
+            _FORMAT.write(self._path, numerics.to_record() | {"lengths": list(lengths)})

@@ -1,10 +1,10 @@
-"""All that a run keeps on disk, and how it finds its place again."""
+"""Saves a run's checkpoints and its result, and resumes from them."""
 
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,6 @@ import torch
 from snugfit import system
 from snugfit.checkpoint import checkpoint_folder
 from snugfit.checkpoint.checkpointer import Checkpointer
-from snugfit.compiler.numerics import digest
 from snugfit.distributed.process_group import Workers
 from snugfit.errors import DamageError, UsageError
 from snugfit.models import export, manifests
@@ -24,29 +23,26 @@ from snugfit.runtime.optimizers.updater import parameters_of
 from snugfit.sizes import counted, format_size
 from snugfit.training.job import Job
 from snugfit.training.metrics import MetricsFile
-from snugfit.training.optimization import Rates
 from snugfit.training.run_folder import RunFolder
-from snugfit.training.run_identity import LEARNING, READING, STATE_NAME, RunIdentity, fixed_settings
-from snugfit.training.streams import Dataset
+from snugfit.training.run_identity import STATE_NAME, TRAIN_STATE, RunIdentity, identity_of
 from snugfit.training.train_state import TrainState
 from snugfit.version import VERSION
 
 _MOMENTS = 2
-_STEPS_DIGESTED = 100
 
 
 @dataclass
-class _State:
+class _SavedState:
     identity: RunIdentity
-    learning: TrainState
+    state: TrainState
 
     def state_dict(self) -> dict[str, Any]:
-        return self.identity.state_dict() | {LEARNING: self.learning.state_dict()}
+        return self.identity.state_dict() | {TRAIN_STATE: self.state.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.identity.load_state_dict(state)
-        if LEARNING in state:
-            self.learning.load_state_dict(state[LEARNING])
+        if TRAIN_STATE in state:
+            self.state.load_state_dict(state[TRAIN_STATE])
 
 
 class CheckpointManager:
@@ -59,28 +55,25 @@ class CheckpointManager:
         self,
         folder: RunFolder,
         job: Job,
-        learning: TrainState,
+        state: TrainState,
         say: Callable[[str], None],
         workers: Workers,
     ) -> None:
         self._workers = workers
-        self._folder, self._job, self._learning, self._say = folder, job, learning, say
-        settings, self._manifest = (
-            job.settings,
-            Manifest(BaseFingerprint.of(job.reference.whole), usage=job.usage()),
-        )
-        self.identity, self.metrics = _identity_of(job), MetricsFile(folder.path)
+        self._folder, self._job, self._state, self._say = folder, job, state, say
+        self._manifest = Manifest(BaseFingerprint.of(job.reference.whole), usage=job.usage())
+        self.identity, self.metrics = identity_of(job), MetricsFile(folder.path)
         self.saved_step, self.saved_at, self._has_saved = 0, time.monotonic(), False
         self.best: tuple[float, int] | None = None
         tensors = (*job.model.named_parameters(), *job.model.named_buffers())
         self._checkpointer = Checkpointer(
             folder.checkpoints,
             job.model,
-            learning.optimizer,
+            state.optimizer,
             # A whole model's checkpoint opens without its base.
-            include=[name for name, _ in tensors] if settings.full else (),
-            state={STATE_NAME: _State(self.identity, learning)},
-            keep=settings.keep,
+            include=[name for name, _ in tensors] if job.hyperparameters.full else (),
+            state={STATE_NAME: _SavedState(self.identity, state)},
+            keep=job.options.keep,
             group=workers,
         )
 
@@ -88,7 +81,9 @@ class CheckpointManager:
         """Returns the steps that have been taken."""
         if recorded:
             is_relabelled = self.identity.is_relabelled_since(recorded)
-            is_edited = is_relabelled and self._workers.led(partial(self._is_edited, recorded))
+            is_edited = is_relabelled and self._workers.led(
+                partial(recorded.has_edited_data, self._job, self._folder.checkpoints)
+            )
             check = partial(self.identity.require_same, recorded, self._folder.path, is_edited)
             self._workers.each("resuming", check)
             if is_relabelled:
@@ -99,17 +94,6 @@ class CheckpointManager:
                 )
         self.saved_step = done = self._checkpointer.restore()
         return self._workers.own("resuming", partial(self._take_up, done))
-
-    def _is_edited(self, recorded: RunIdentity) -> bool:
-        """Whether the data has another count of rows, and was written after the last checkpoint."""
-        examples, data = self._job.examples, self._job.settings.data
-        assert data
-        if recorded.data["examples"] in (len(examples), getattr(examples, "row_count", None)):
-            return False
-        saved_at = checkpoint_folder.entries(self._folder.checkpoints)[-1].path.stat().st_mtime
-        run = self._folder.path.resolve()
-        files = (p for p in (data, *data.rglob("*")) if p.is_file())
-        return any(p.stat().st_mtime > saved_at for p in files if run not in p.resolve().parents)
 
     def _take_up(self, done: int) -> int:
         folder, job, identity = self._folder, self._job, self.identity
@@ -124,15 +108,19 @@ class CheckpointManager:
             )
         self._say(f"Resuming {folder.path} from step {done:,}.")
         # A longer run may reach a longer row. The others are padded as before.
-        identity.lengths += [job.lengths[-1]] * (job.lengths[-1] > identity.lengths[-1])
-        job.lengths = identity.lengths
+        if job.lengths[-1] > identity.lengths[-1]:
+            identity.lengths.append(job.lengths[-1])
         if job.steps > identity.rates.steps:
             self._stretch(done)
         self.best = checkpoint_folder.best_whole(folder.checkpoints, done)
         return done
 
     def _stretch(self, done: int) -> None:
-        before, steps, peak_rate = self.identity.rates, self._job.steps, self._job.settings.lr or 0
+        before, steps, peak_rate = (
+            self.identity.rates,
+            self._job.steps,
+            self._job.hyperparameters.lr,
+        )
         self.identity.rates = after = before.stretched(done, steps)
         rate = f"{peak_rate * after.share(done):.3g}"
         how = f"goes on from {rate}"
@@ -143,10 +131,10 @@ class CheckpointManager:
             f"its schedule is stretched. The learning rate {how}."
         )
 
-    def begin(self, done: int) -> None:
+    def begin(self, done: int, lengths: Sequence[int]) -> None:
         """Nothing in the folder changes before this."""
-        self.identity.lengths, self.saved_at = self._job.lengths, time.monotonic()
-        self._learning.start_at(done)
+        self.identity.lengths, self.saved_at = list(lengths), time.monotonic()
+        self._state.start_at(done)
         self._workers.led(partial(self._write_beginning, done))
 
     def _write_beginning(self, done: int) -> None:
@@ -155,8 +143,8 @@ class CheckpointManager:
             self._require_disk()
         folder.describe(
             {
-                "settings": asdict(job.settings),
-                "lengths": job.lengths,
+                "settings": job.settings(),
+                "lengths": self.identity.lengths,
                 "snugfit": VERSION,
                 "torch": torch.__version__,
                 "processor": system.cpu_name(),
@@ -168,7 +156,7 @@ class CheckpointManager:
         template = self._whole_manifest(folder.path / TEMPLATE)
         if template is None or not self._is_current(template, folder.path / TEMPLATE):
             self._publish(TEMPLATE, None)
-        self._learning.log.end_at(done)
+        self._state.log.end_at(done)
         if missing := self.metrics.end_at(done):
             self._say(f"Warning: {self.metrics.path} has lost {counted(missing, 'line')}.")
 
@@ -216,7 +204,7 @@ class CheckpointManager:
         return None
 
     def _is_current(self, manifest: Manifest, folder: Path) -> bool:
-        base = None if self._job.settings.full else self._manifest.base
+        base = None if self._job.hyperparameters.full else self._manifest.base
         if (manifest.base, manifest.usage) != (base, self._manifest.usage):
             return False
         return base is None or export.names_base(folder, base)
@@ -227,18 +215,18 @@ class CheckpointManager:
         def write(staging: Path) -> None:
             tensors = None if step is None else export.result_tensors(job.model)
             manifest = replace(self._manifest, step=step)
-            export.write_result(staging, job.model, job.material.files, manifest, tensors)
+            export.write_result(staging, job.model, job.data.files, manifest, tensors)
 
         self._folder.publish(write, inside, self._say)
 
     def _require_disk(self) -> None:
         path, job = self._folder.path, self._job
-        trained_bytes = sum(p.nbytes for p in parameters_of(self._learning.optimizer))
+        trained_bytes = sum(p.nbytes for p in parameters_of(self._state.optimizer))
         whole_bytes, free_bytes = (
             sum(p.nbytes for p in job.model.parameters()),
             shutil.disk_usage(path).free,
         )
-        result_bytes = whole_bytes if job.settings.full else trained_bytes
+        result_bytes = whole_bytes if job.hyperparameters.full else trained_bytes
         checkpoint_bytes = result_bytes + _MOMENTS * trained_bytes
         if free_bytes < checkpoint_bytes + result_bytes:
             raise UsageError(
@@ -247,7 +235,7 @@ class CheckpointManager:
                 "choose another --out."
             )
         # One more is written before the oldest goes.
-        most = job.settings.keep + 1 + (job.material.held_out is not None)
+        most = job.options.keep + 1 + (job.data.held_out is not None)
         coming = most - len(checkpoint_folder.entries(self._folder.checkpoints))
         if free_bytes < coming * checkpoint_bytes + result_bytes:
             self._say(
@@ -263,31 +251,3 @@ def require_resumable(folder: RunFolder) -> None:
             f"{folder.path} holds a result but no checkpoint, so it cannot be resumed. "
             "To train it further, give it as MODEL, with another --out."
         )
-
-
-def _identity_of(job: Job) -> RunIdentity:
-    settings, base, held_out = job.settings, BaseFingerprint.of(job.original), job.material.held_out
-    assert settings.warmup_steps is not None
-    model = {
-        "name": settings.model,
-        "base": base.name,
-        "asked_revision": settings.revision,
-        "revision": base.revision,
-        "config": base.config,
-        "weights": digest(sorted(base.tensors.items())),
-        "adapter": job.adapter_digest(),
-    }
-    order = digest(list(job.order.updates(min(job.order.steps_per_epoch, _STEPS_DIGESTED))))
-    return RunIdentity(
-        settings=fixed_settings(settings),
-        model=model,
-        data=_described(settings.data, job.examples)
-        | {"digest": job.material.digest(), "order": order, "reading": READING},
-        evaluation=_described(settings.eval or settings.data, held_out) if held_out else None,
-        lengths=job.lengths,
-        rates=Rates(settings.schedule, job.steps, settings.warmup_steps),
-    )
-
-
-def _described(path: Path | None, examples: Dataset) -> dict[str, Any]:
-    return {"name": str(path), "examples": len(examples), "digest": examples.digest()}

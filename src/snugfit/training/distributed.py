@@ -2,36 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from pathlib import Path
 
 from snugfit.compiler.numerics import digest
 from snugfit.data import batches
-from snugfit.data.batches import Batch
+from snugfit.data.batches import Batch, Dataset
 from snugfit.distributed.consistency import require_same
 from snugfit.distributed.process_group import Workers
 from snugfit.errors import UsageError, WorkerError
 from snugfit.interrupts import uninterrupted
+from snugfit.options.declaration import declarations, flag_of
+from snugfit.options.training import TrainOptions
+from snugfit.resources import Resources
 from snugfit.training.job import Job, Update
 from snugfit.training.run_folder import RunFolder, holding
 from snugfit.training.run_identity import RunIdentity, shown
-from snugfit.training.settings import Settings
-from snugfit.training.streams import Dataset
 from snugfit.version import VERSION
 
-# Each worker's own. The model and the data are compared by their contents instead.
-_OWN = frozenset(
-    {
-        "budget",
-        "host_budget",
-        "device",
-        "threads",
-        "scratch",
-        "worker_timeout",
-        "cache",
-        "trust_remote_code",
-    }
-    | {"model", "base", "revision", "data", "eval", "out"}
-)
 _SAME_COMMAND = "Give every worker the same command. Only budgets, --threads and paths may differ."
 
 Shard = tuple[Batch | None, float, int]
@@ -39,10 +26,8 @@ Shard = tuple[Batch | None, float, int]
 
 
 @contextmanager
-def shared_folder(settings: Settings, workers: Workers) -> Iterator[RunFolder]:
+def shared_folder(out: Path, workers: Workers) -> Iterator[RunFolder]:
     """The leader holds it, and alone writes to it. The others must be able to read it."""
-    assert settings.out
-    out = settings.out
 
     def look() -> None:
         if not RunFolder(out).is_held():
@@ -57,11 +42,13 @@ def shared_folder(settings: Settings, workers: Workers) -> Iterator[RunFolder]:
         yield RunFolder(out)
 
 
-def require_same_settings(settings: Settings, workers: Workers) -> None:
-    given = {name: found for name, found in asdict(settings).items() if name not in _OWN}
-    facts = {f"--{name.replace('_', '-')}": shown(found) for name, found in given.items()}
-    facts |= {"--eval": "given" if settings.eval else "not set", "snugfit": VERSION}
-    facts["--device"] = str(settings.device).partition(":")[0]
+def require_same_options(options: TrainOptions, resources: Resources, workers: Workers) -> None:
+    """The model and the data are compared by their contents instead, once they have been read."""
+    shared = (name for name, _, declared in declarations(options) if not declared.per_worker)
+    facts = {flag_of(name): shown(getattr(options, name)) for name in shared}
+    facts |= {"--eval": "given" if options.eval else "not set", "snugfit": VERSION}
+    facts["--device"] = resources.device.place.type
+    facts["--precision"] = resources.precision_for(options.precision, say=str)
     require_same(workers, facts, "the settings", _SAME_COMMAND)
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from snugfit.training.settings import Schedule, Settings
-from snugfit.transfer.strategy import Strategy
+from snugfit.options.training import Schedule
+from snugfit.training.job import Job
 
 # Below this share of the full rate, a schedule has nothing left that is worth stretching.
 _SPENT_SHARE = 0.1
@@ -42,13 +42,14 @@ class Rates:
         return self.progress + (1 - self.progress) * (index - first) / max(self.steps - first, 1)
 
 
-def make_optimizer(settings: Settings, strategy: Strategy, spread: float) -> torch.optim.AdamW:
-    """The head's steps are in units of the `spread` of what it gives."""
-    assert settings.lr is not None
-    rates = (settings.lr, (settings.head_lr or settings.lr) * spread)
-    return torch.optim.AdamW(strategy.parameter_groups(*rates, settings.weight_decay), settings.lr)
+def make_optimizer(job: Job) -> torch.optim.AdamW:
+    lr, head_lr = job.hyperparameters.lr, job.hyperparameters.head_lr
+    head_lr = (head_lr or lr) * job.task.head_rate_scale
+    return torch.optim.AdamW(
+        job.strategy.parameter_groups(lr, head_lr, job.options.weight_decay), lr
+    )
 
 
-def make_scaler(settings: Settings) -> torch.amp.GradScaler | None:
+def make_scaler(precision: str) -> torch.amp.GradScaler | None:
     """Its state is plain numbers, so the kind of device that it is made for does not matter."""
-    return torch.amp.GradScaler("cpu") if settings.precision == "float16" else None
+    return torch.amp.GradScaler("cpu") if precision == "float16" else None

@@ -19,23 +19,16 @@ def _scores(model: Any, batch: Any) -> Any:
 
 def require_isolation(job: Job) -> None:
     """One example is run after another, and at the start of a row. It must score the same."""
-    settings, ids = job.settings, job.examples.inputs_of(0)["input_ids"][0]
+    ids = job.examples.inputs_of(0)["input_ids"][0]
     before, own = ids.repeat(_BEFORE + _OWN)[: _BEFORE + _OWN].split([_BEFORE, _OWN])
     counts = [torch.arange(_BEFORE), torch.arange(_OWN)]
     batch = {
         "input_ids": torch.stack([torch.cat([before, own]), torch.cat([own, before])]),
         "position_ids": torch.stack([torch.cat(counts), torch.cat(counts[::-1])]),
     }
-    step = EvalStep(
-        job.model,
-        budget=settings.budget,
-        fn=_scores,
-        scratch=settings.scratch,
-        host_budget=settings.host_budget,
-    )
-    found, wanted = step(batch)
+    found, wanted = EvalStep(job.model, fn=_scores, **job.resources.limits())(batch)
     if (found - wanted).std() > _TOLERANCE * wanted.std():
         raise UsageError(
-            f"In {settings.model}, packed examples would see each other, or their places would "
-            "count. Leave out --pack."
+            f"In {job.options.model}, packed examples would see each other, or their places "
+            "would count. Leave out --pack."
         )

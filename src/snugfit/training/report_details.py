@@ -6,15 +6,14 @@ from typing import Any
 
 from snugfit.checkpoint import versioned_json
 from snugfit.errors import DamageError
+from snugfit.inference.evaluator import Evaluation
 from snugfit.models import model_files, quantized_files
 from snugfit.paths import DETAILS_NAME
 from snugfit.planner.plan import Plan
 from snugfit.report.memory import memory_record
 from snugfit.summary.model_summary import ModelSummary
-from snugfit.training.evaluation import Evaluation
 from snugfit.training.job import Job
-from snugfit.training.reporting import DETAILS
-from snugfit.training.settings import budget_in_bytes
+from snugfit.training.run_report import DETAILS
 
 _CONFUSIONS = 12
 
@@ -29,7 +28,7 @@ class ReportDetails:
             "summary": ModelSummary.from_module(job.model).table(),
             "quantization": _quantization(job),
         }
-        self._budget_bytes = budget_in_bytes(job.settings.budget)
+        self._budget_bytes = job.resources.budget_bytes
 
     def note_plan(self, plan: Plan) -> None:
         self._record |= {"memory": memory_record(plan), "budget_bytes": self._budget_bytes}

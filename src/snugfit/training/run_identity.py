@@ -1,4 +1,4 @@
-"""What makes a run the run that it is. Each checkpoint holds it, and a resume must match it."""
+"""A run's model, data and fixed settings. A resume must match those in its checkpoint."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -7,41 +7,35 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.checkpoint import checkpoint_folder, save_load, state_encoding, versioned_json
+from snugfit.compiler.numerics import digest
+from snugfit.data.batches import Dataset
 from snugfit.errors import DamageError, UsageError
-from snugfit.models.manifests import config_differences
+from snugfit.models.manifests import BaseFingerprint, config_differences
+from snugfit.options.declaration import declarations, flag_of
+from snugfit.options.training import TrainOptions
+from snugfit.training.job import Job
 from snugfit.training.optimization import Rates
-from snugfit.training.settings import Settings
 from snugfit.weights.fingerprints import listed
 
 STATE_NAME = "course"
-LEARNING = "learning"
-"""Beside a course in its state: where the strategy and the monitor have got to."""
+TRAIN_STATE = "learning"
+"""The key, in the same state, of where the strategy and the monitor have got to."""
 
 READING = 2
 """Goes up whenever the same rows come to give other examples. A record without one has 1."""
 
-# All other settings may change between two commands.
-_FIXED = (
-    *("full", "lora", "lora_alpha", "lora_dropout", "lora_targets", "batch_size", "accumulate"),
-    *("max_length", "lr", "warmup_steps", "schedule", "weight_decay", "clip_norm", "seed"),
-    *("precision", "exact", "quantize", "strategy", "freeze", "layer_decay", "adapt_norms"),
-    *("head_lr", "label_smoothing", "holdout", "image_size"),
-)
+_STEPS_DIGESTED = 100
 
 
-def fixed_settings(settings: Settings) -> dict[str, Any]:
-    found = {name: getattr(settings, name) for name in _FIXED}
+def fixed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a job's settings that may not change when it resumes."""
+    fixed = {name: settings[name] for name, _, d in declarations(TrainOptions) if d.fixed}
+    for name in ("lora_targets", "freeze", "template_option", "omit"):
+        fixed[name] = ",".join(sorted(fixed[name]))
+    fixed |= {"labels": ",".join(fixed["labels"]), "adapts_head": settings["adapts_head"]}
     # A record lacks the settings that came after it, so each is None when it is not used.
-    return found | {
-        "lora_targets": ",".join(sorted(settings.lora_targets)),
-        "freeze": ",".join(sorted(settings.freeze)) or None,
-        "adapt_norms": settings.adapt_norms or None,
-        "pack": settings.pack or None,
-        "labels": ",".join(settings.labels) or None,
-        "adapts_head": settings.adapts_head or None,
-        "template_option": ",".join(sorted(settings.template_option)) or None,
-        "omit": ",".join(sorted(settings.omit)) or None,
-    }
+    later = ("freeze", "adapt_norms", "pack", "labels", "adapts_head", "template_option", "omit")
+    return fixed | {name: fixed[name] or None for name in later}
 
 
 @dataclass
@@ -70,9 +64,20 @@ class RunIdentity:
     def is_read_as_now(self) -> bool:
         return bool(self.data.get("reading", 1) == READING)
 
-    def has_lost_examples(self, count: int) -> bool:
-        """Whether it was read in an earlier way, which gave more than `count`."""
-        return not self.is_read_as_now and count < self.data["examples"]
+    def least_steps(self, example_count: int) -> int:
+        """A run keeps its steps if its rows give fewer examples than an earlier release made."""
+        has_lost = not self.is_read_as_now and example_count < self.data["examples"]
+        return self.rates.steps if has_lost else 1
+
+    def has_edited_data(self, job: Job, checkpoints: Path) -> bool:
+        """Whether the data has another count of rows, and was written after the last checkpoint."""
+        examples, data, run = job.examples, job.options.data, checkpoints.parent.resolve()
+        assert data
+        if self.data["examples"] in (len(examples), getattr(examples, "row_count", None)):
+            return False
+        saved_at = checkpoint_folder.entries(checkpoints)[-1].path.stat().st_mtime
+        files = (p for p in (data, *data.rglob("*")) if p.is_file())
+        return any(p.stat().st_mtime > saved_at for p in files if run not in p.resolve().parents)
 
     def is_relabelled_since(self, then: "RunIdentity") -> bool:
         pairs = ((self.data, then.data), (self.evaluation, then.evaluation))
@@ -96,7 +101,7 @@ class RunIdentity:
             changed = [name for name in changed if name not in ("template_option", "omit")]
         for name in changed:
             now, old = (shown(identity.settings.get(name)) for identity in (self, then))
-            yield f"--{name.replace('_', '-')} is {now}, and was {old}"
+            yield f"{flag_of(name)} is {now}, and was {old}"
         if self.rates.steps < then.rates.steps:
             yield f"it would take {self.rates.steps:,} steps, and was to take {then.rates.steps:,}"
         yield from (
@@ -136,7 +141,7 @@ def shown(setting: Any) -> str:
 
 
 def _from_state(state: Mapping[str, Any]) -> RunIdentity:
-    own = {name: part for name, part in state.items() if name != LEARNING}
+    own = {name: part for name, part in state.items() if name != TRAIN_STATE}
     return RunIdentity(**{**own, "rates": Rates(**state["rates"])})
 
 
@@ -151,3 +156,30 @@ def recorded_identity(checkpoints: Path) -> RunIdentity | None:
         except DamageError:
             continue
     return None
+
+
+def identity_of(job: Job) -> RunIdentity:
+    options, base, held_out = job.options, BaseFingerprint.of(job.original), job.data.held_out
+    model = {
+        "name": options.model,
+        "base": base.name,
+        "asked_revision": options.revision,
+        "revision": base.revision,
+        "config": base.config,
+        "weights": digest(sorted(base.tensors.items())),
+        "adapter": job.adapter_digest(),
+    }
+    order = digest(list(job.order.updates(min(job.order.steps_per_epoch, _STEPS_DIGESTED))))
+    return RunIdentity(
+        settings=fixed_settings(job.settings()),
+        model=model,
+        data=_described(options.data, job.examples)
+        | {"digest": job.data.digest(), "order": order, "reading": READING},
+        evaluation=_described(options.eval or options.data, held_out) if held_out else None,
+        lengths=list(job.lengths),
+        rates=Rates(options.schedule, job.steps, job.duration.warmup_steps),
+    )
+
+
+def _described(path: Path | None, examples: Dataset) -> dict[str, Any]:
+    return {"name": str(path), "examples": len(examples), "digest": examples.digest()}

@@ -17,12 +17,12 @@ from snugfit.transfer.statistics import Sample
 
 class TrainState:
     def __init__(self, job: Job, run: Path, say: Callable[[str], None]) -> None:
-        self._strategy, self._say, settings = job.strategy, say, job.settings
-        self.optimizer = make_optimizer(settings, job.strategy, job.material.task.spread)
+        self._strategy, self._say = job.strategy, say
+        self.optimizer = make_optimizer(job)
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.log, self.monitor, self._said = MetricsFile(run, LAYERS_NAME), None, 0
-        self.scaler = make_scaler(settings)
-        if (every := settings.monitor_every) != 0:
+        self.scaler = make_scaler(job.hyperparameters.precision)
+        if (every := job.options.monitor_every) != 0:
             self.monitor = LayerMonitor(
                 job.model, self.optimizer, interval=every, keep=SAMPLES_USED
             )

@@ -1,27 +1,27 @@
-"""Generates tokens from a causal language model on `EvalStep`, and so within a budget.
+"""Scores a causal language model's next token on `EvalStep`, and so within a budget.
 
 There are two graphs: one reads the prompt a chunk at a time, and one makes each further token.
 """
 
 import inspect
 import math
-import os
 import warnings
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from snugfit.devices.interface import Device
 from snugfit.devices.registry import device_of
-from snugfit.errors import CaptureError, NonFiniteError, SnugfitWarning
+from snugfit.errors import CaptureError, SnugfitWarning
 from snugfit.graph import operations as ops
 from snugfit.models.generation import kv_cache
 from snugfit.models.generation.kv_cache import KeyValues
+from snugfit.models.generation.sampling import NextScores
 from snugfit.models.model_files import longest_input
-from snugfit.sizes import MIB, parse_size, round_up
+from snugfit.sizes import MIB, Limit, round_up
 from snugfit.step.eval_step import EvalStep
+from snugfit.tracing.graph_breaks import Untraceable
 from snugfit.tracing.model_call import computing_in, evaluating
 from snugfit.tracing.pytree import moved_to
 from snugfit.tracing.tracer import TraceRequest, trace
@@ -30,25 +30,6 @@ _CHUNK_TOKENS = 64
 _PROBE_TOKENS, _TOLERANCE, _NARROW_TOLERANCE = 8, 3e-3, 0.3
 # Three traces, their plans and an arena.
 _PLANNING_BYTES = 192 * MIB
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """A temperature of 0 takes the likeliest token."""
-
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float = 1.0
-
-    def choose(self, logits: torch.Tensor, generator: torch.Generator) -> int:
-        if logits.isnan().any():
-            raise NonFiniteError("The model's scores are NaN. Check its weights and --precision.")
-        if not self.temperature:
-            return int(logits.argmax())
-        scores, tokens = logits.cpu().double().sort(descending=True, stable=True)
-        chances = ((scores[: self.top_k] - scores[0]) / self.temperature).softmax(0)
-        chances[1:][chances.cumsum(0)[:-1] >= self.top_p] = 0
-        return int(tokens[torch.multinomial(chances, 1, generator=generator)])
 
 
 class _Forward:
@@ -95,24 +76,23 @@ def _batch(ids: Sequence[int], start: int, width: int) -> tuple[torch.Tensor, ..
     return padded, torch.tensor(start), torch.tensor([len(ids) - 1])
 
 
-class Generation:
-    """For a prompt and its continuation of up to `tokens` in all. It plans when it is made.
+class CausalDecoder:
+    """Plans for a prompt and its answer of up to `tokens` in all, within `EvalStep`'s `limits`.
 
     The cache is checked on the `probe`: a few tokens of ordinary text, on which rounding is tame.
     """
+
+    first_token: int | None = None
 
     def __init__(
         self,
         model: Any,
         tokens: int,
         probe: Sequence[int],
-        budget: str | None,
         precision: str = "float32",
-        scratch: str | os.PathLike[str] | None = None,
-        host_budget: str | None = None,
+        **limits: Any,
     ) -> None:
-        self._model, self._budget, self._scratch = model, budget, scratch
-        self._device, self._host_budget = device_of(model), host_budget
+        self._model, self._device, self._limits = model, device_of(model), limits
         self._use(_Forward(model, round_up(tokens, _CHUNK_TOKENS), precision, cached=True))
         if reason := self._try_the_cache(list(probe[:_PROBE_TOKENS])):
             warnings.warn(
@@ -128,14 +108,7 @@ class Generation:
         self._forward, self._step = forward, self._step_for(forward)
 
     def _step_for(self, forward: _Forward) -> EvalStep:
-        return EvalStep(
-            self._model,
-            budget=self._budget,
-            fn=forward,
-            scratch=self._scratch,
-            dynamic=False,
-            host_budget=self._host_budget,
-        )
+        return EvalStep(self._model, fn=forward, dynamic=False, **self._limits)
 
     def _plan(self) -> None:
         for width in (_CHUNK_TOKENS, 1) if self._forward.layers else (self._forward.length,):
@@ -148,11 +121,13 @@ class Generation:
             return "it is recurrent, or has a learned prompt"
         try:
             likes = self._shapes(model)
-            room_bytes = spare_bytes(self._budget, self._device)
-            forward.held = kv_cache.allocate(likes, room_bytes, self._scratch, self._device)
+            room_bytes = spare_bytes(self._limits.get("budget"), self._device)
+            forward.held = kv_cache.allocate(
+                likes, room_bytes, self._limits.get("scratch"), self._device
+            )
             self._plan()
         except CaptureError as error:
-            return str(error).removeprefix("Cannot capture the step: ").splitlines()[0].rstrip(".")
+            return error.cause if isinstance(error, Untraceable) else str(error).rstrip(".")
         # Some models take the newest token to be the last in the cache, and then mask wrongly.
         self._read(text[:-1], 0)
         found = self._read(text, len(text) - 1)
@@ -176,22 +151,12 @@ class Generation:
             for view in results[1:]
         ]
 
-    def tokens(
-        self,
-        prompt: Sequence[int],
-        count: int,
-        stops: Collection[int],
-        sampling: Sampling,
-        generator: torch.Generator,
-    ) -> Iterator[int]:
-        """Up to `count` more. The one that stops them is not given."""
-        text, done = list(prompt), 0
-        for _ in range(count):
-            logits, done = self._read(text, done), len(text)
-            if (token := sampling.choose(logits, generator)) in stops:
-                return
-            text.append(token)
-            yield token
+    def start(self, prompt: Sequence[int]) -> NextScores:
+        def next_scores(answer: Sequence[int]) -> torch.Tensor:
+            text = [*prompt, *answer]
+            return self._read(text, len(text) - 1 if answer else 0)
+
+        return next_scores
 
     def _read(self, text: list[int], done: int) -> torch.Tensor:
         """The scores of the next token, where the cache holds the first `done` already."""
@@ -205,9 +170,9 @@ class Generation:
         return logits
 
 
-def spare_bytes(budget: str | None, device: Device) -> float:
+def spare_bytes(budget: Limit | None, device: Device) -> float:
     """What may be filled before planning. With no budget, half of what is available."""
-    limit = math.inf if budget is None else parse_size(budget)
+    limit = math.inf if budget is None else budget
     if limit == "min":
         return 0
     return min(limit - device.held_bytes() - _PLANNING_BYTES, device.available_bytes() / 2)

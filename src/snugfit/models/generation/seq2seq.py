@@ -1,11 +1,10 @@
-"""Generates tokens from an encoder and a decoder on `EvalStep`, and so within a budget.
+"""Scores an encoder-decoder's next token on `EvalStep`, and so within a budget.
 
 The encoder runs once. The decoder has no cache: for each token it reads the answer so far, padded
 to one of a few lengths.
 """
 
-import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 from transformers.modeling_outputs import BaseModelOutput
 
 from snugfit.errors import UsageError
-from snugfit.models.generation.causal import Sampling
+from snugfit.models.generation.sampling import NextScores
 from snugfit.step.eval_step import EvalStep
 from snugfit.tracing.model_call import computing_in
 
@@ -41,19 +40,10 @@ def _beside(states: torch.Tensor, *others: torch.Tensor) -> tuple[torch.Tensor, 
     return states, *(tensor.to(states.device) for tensor in others)
 
 
-class Decoding:
-    """For inputs of up to `width` tokens, and answers of up to `most`. It plans when it is made."""
+class Seq2SeqDecoder:
+    """Plans for inputs of up to `width` tokens and answers of up to `most`, within the `limits`."""
 
-    def __init__(
-        self,
-        model: Any,
-        width: int,
-        most: int,
-        budget: str | None,
-        precision: str,
-        scratch: str | os.PathLike[str] | None,
-        host_budget: str | None = None,
-    ) -> None:
+    def __init__(self, model: Any, width: int, most: int, precision: str, **limits: Any) -> None:
         settings, self._width = model.generation_config, width
         start = settings.decoder_start_token_id
         start = getattr(model.config, "decoder_start_token_id", None) if start is None else start
@@ -61,44 +51,25 @@ class Decoding:
             raise UsageError(
                 "This model has no decoder_start_token_id. Add one to its config.json."
             )
-        self._start, self._forced = start, settings.forced_bos_token_id
+        self._start = start
+        self.first_token: int | None = settings.forced_bos_token_id
         self._lengths = [most]
         while self._lengths[0] // _GROWTH >= _SHORTEST:
             self._lengths.insert(0, self._lengths[0] // _GROWTH)
         self._encoder, self._decoder = (
-            EvalStep(
-                model,
-                budget=budget,
-                fn=partial(fn, precision),
-                scratch=scratch,
-                dynamic=False,
-                host_budget=host_budget,
-            )
+            EvalStep(model, fn=partial(fn, precision), dynamic=False, **limits)
             for fn in (_encode, _decode)
         )
         mask = _padded([1], width)
         states = self._encoder((_padded([], width), mask))
         self._decoder.plan(_beside(states, mask, _padded([], most), torch.tensor([0])))
 
-    def tokens(
-        self,
-        prompt: Sequence[int],
-        count: int,
-        stops: Collection[int],
-        sampling: Sampling,
-        generator: torch.Generator,
-    ) -> Iterator[int]:
-        """Up to `count` more. The one that stops them is not given."""
-        mask, text = _padded([1] * len(prompt), self._width), [self._start]
+    def start(self, prompt: Sequence[int]) -> NextScores:
+        mask = _padded([1] * len(prompt), self._width)
         states = self._encoder((_padded(prompt, self._width), mask))
-        for number in range(count):
-            ids = _padded(text, next(length for length in self._lengths if length >= len(text)))
-            if number or self._forced is None:
-                logits = self._decoder(_beside(states, mask, ids, torch.tensor([number])))
-                token = sampling.choose(logits, generator)
-            else:
-                token = self._forced
-            if token in stops:
-                return
-            text.append(token)
-            yield token
+
+        def next_scores(answer: Sequence[int]) -> Any:
+            ids = _padded([self._start, *answer], next(n for n in self._lengths if n > len(answer)))
+            return self._decoder(_beside(states, mask, ids, torch.tensor([len(answer)])))
+
+        return next_scores

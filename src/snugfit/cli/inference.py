@@ -1,0 +1,101 @@
+"""`snugfit eval` and `snugfit predict`."""
+
+import json
+import math
+import sys
+from contextlib import closing
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from snugfit.cli import libraries
+from snugfit.cli.flags import Data, Json, Model, flag, options_from, with_options
+from snugfit.data import hub_datasets
+from snugfit.data.terminal_escaping import escaped
+from snugfit.errors import UsageError
+from snugfit.options.inference import EvalOptions, PredictOptions
+from snugfit.sizes import counted, format_size
+
+if TYPE_CHECKING:
+    from snugfit.commands.inference import EvalResult
+
+_CONFUSIONS_SHOWN = 3
+
+
+@with_options(EvalOptions)
+def evaluate(model: Model, data: Data, as_json: Json = False, **given: Any) -> None:
+    """Measure a model's loss, and its perplexity, accuracy or error."""
+    options = options_from(EvalOptions, given, model=model, data=data)
+    options = replace(options, data=options.local_data(data, options.split, hub_datasets.HELD_OUT))
+    with libraries.loading():
+        from snugfit.cli.console import ConsoleReporter
+        from snugfit.commands import inference
+
+    with closing(ConsoleReporter(sys.stderr if as_json else sys.stdout)) as reporter:
+        libraries.show_warnings(reporter.say)
+        result = inference.evaluate(options, reporter.say, reporter.evaluating)
+    print(json.dumps(_as_record(result)) if as_json else _as_text(result))
+    if not math.isfinite(loss := result.evaluation.loss):
+        raise UsageError(f"The loss is {loss}. Check the model's weights and --precision.")
+
+
+def _as_record(result: "EvalResult") -> dict[str, Any]:
+    found = result.evaluation
+    figures = {"loss": found.loss, **found.of_loss, **found.metrics}
+    record: dict[str, Any] = {k: x if math.isfinite(x) else None for k, x in figures.items()}
+    record |= {"examples": found.examples, "peak_bytes": result.peak_bytes}
+    if result.unit == "token":
+        record["tokens"] = found.label_count
+    if found.outcomes:
+        record["confusions"] = found.confusions(len(found.outcomes))
+    return record
+
+
+def _as_text(result: "EvalResult") -> str:
+    found, form = (
+        result.evaluation,
+        "\n  {count} of {examples} {true!r} were taken for {predicted!r}.",
+    )
+    figures = ", ".join(filter(None, (f"Loss {found.loss:.4f}", found.quality())))
+    return (
+        f"{figures}, over {counted(found.label_count, result.unit)}, at a peak of "
+        f"{format_size(result.peak_bytes)}."
+    ) + "".join(form.format(**mistake) for mistake in found.confusions(_CONFUSIONS_SHOWN))
+
+
+@with_options(PredictOptions, without=("dataset_config",))
+def predict(
+    model: Model,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="Prompts, texts, or images and folders of them. - is all of the standard input; "
+            "with none, each of its lines is one.",
+            metavar="[INPUT]...",
+        ),
+    ] = None,
+    as_json: Annotated[bool, flag("Write a line of JSON for each answer.", "--json")] = False,
+    **given: Any,
+) -> None:
+    """Give each input's label or number, or generate an answer to it."""
+    from snugfit.data.prompts import is_piped
+
+    options = options_from(PredictOptions, given, model=model, inputs=tuple(inputs or ()))
+    if not (inputs or options.file or is_piped()):
+        raise UsageError("There is nothing to answer. Give a prompt, or --file, or pipe some in.")
+    with libraries.loading():
+        from snugfit.commands import inference
+
+    libraries.show_warnings(libraries.say_aside)
+    for number, prediction in enumerate(inference.predict(options, libraries.say_aside)):
+        if as_json:
+            print(json.dumps(prediction.record()), flush=True)
+            continue
+        if number and prediction.is_paragraph:
+            print()
+        for piece in prediction.pieces():
+            print(escaped(piece, keep="\n\t") if sys.stdout.isatty() else piece, end="", flush=True)
+        print(flush=True)
+        if remark := prediction.remark():
+            libraries.say_aside(remark)

@@ -1,0 +1,43 @@
+"""`snugfit preview`."""
+
+import json
+from typing import Annotated, Any
+
+from snugfit.cli import libraries
+from snugfit.cli.flags import Data, Model, UnusedOut, flag, options_from, with_options
+from snugfit.data.example_display import LEGEND
+from snugfit.data.terminal_escaping import escaped
+from snugfit.options.training import TrainOptions
+from snugfit.sizes import counted
+
+
+@with_options(TrainOptions)
+def preview(
+    model: Model,
+    data: Data,
+    as_json: Annotated[
+        bool, flag("Write a line for every example, with its input_ids and labels.", "--json")
+    ] = False,
+    rows: Annotated[int, flag("The number of examples to show as text.", least=0)] = 3,
+    out: UnusedOut = None,
+    **given: Any,
+) -> None:
+    """Show examples as the model will see them, and what it learns. It takes train's options."""
+    options = options_from(TrainOptions, given, model=model, data=data, out=out).with_local_data()
+    with libraries.loading():
+        from snugfit.commands import preview as command
+
+    say = libraries.say_aside if as_json else libraries.say
+    libraries.show_warnings(say)
+    count = tokens = learned = 0
+    for count, (example, as_text) in enumerate(command.preview(options, say), 1):
+        tokens, learned = tokens + len(example.ids), learned + example.learned_count
+        if as_json:
+            inputs = {"input_ids": example.ids} if example.ids else {}
+            print(json.dumps(inputs | {"labels": example.labels}))
+        elif count <= rows:
+            print(f"\nExample {count} ({LEGEND}):")
+            print(escaped(as_text(), keep="\n\t"))
+    totals = f", with {counted(tokens, 'token')} of input" if tokens else ""
+    totals += f"; {learned:,} learned" if learned else ""
+    say(f"\nIn all: {counted(count, 'example')}{totals}.")

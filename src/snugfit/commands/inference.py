@@ -1,0 +1,50 @@
+"""`snugfit eval` and `snugfit predict`, which run a model for the task that it has."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from snugfit.inference.evaluator import Evaluation, Progress
+from snugfit.inference.loaded_model import LoadedModel
+from snugfit.models import model_files
+from snugfit.models.model_reference import resolve
+from snugfit.options.inference import EvalOptions, InferenceOptions, PredictOptions
+from snugfit.resources import Say, configure_process, resources_for
+from snugfit.tasks.base import Prediction, Task
+from snugfit.tasks.registry import task_of
+
+
+class EvalResult(NamedTuple):
+    """`unit` is what the loss is the mean over."""
+
+    evaluation: Evaluation
+    unit: str
+    peak_bytes: int
+
+
+def evaluate(options: EvalOptions, say: Say, progress: Progress) -> EvalResult:
+    task, model = _load(options, say)
+    evaluation = task.evaluator(model, options, say)(progress)
+    return EvalResult(evaluation, task.eval_unit, model.resources.device.high_water_bytes())
+
+
+def predict(options: PredictOptions, say: Say) -> Iterator[Prediction]:
+    task, model = _load(options, say)
+    return task.predict(model, options, say)
+
+
+def _load(options: InferenceOptions, say: Say) -> tuple[Task, LoadedModel]:
+    """A run is given the precision that it was trained in."""
+    resources = resources_for(options, say)
+    configure_process(options)
+    reference = resolve(options.model, options.revision, best=options.best, base=options.base)
+    config, manifest = model_files.load_config(reference.whole), reference.manifest
+    asked = options.precision or manifest.usage.get("precision", "float32")
+    model = LoadedModel(
+        options.model, reference, config, resources, resources.precision_for(asked, say)
+    )
+    task = task_of(config, manifest.usage)
+    task.check_for_inference(model)
+    task.check_options(options)
+    if manifest.step is not None:
+        say(f"Model: step {manifest.step:,} of {options.model}.")
+    return task, model

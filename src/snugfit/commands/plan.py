@@ -1,0 +1,233 @@
+"""`snugfit plan`: what a job will cost, and what would lower that. No weight is fetched."""
+
+import math
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from snugfit.compiler.budget import available_budget
+from snugfit.compiler.budget_curve import BudgetCurve, budget_curve
+from snugfit.compiler.context import make_context
+from snugfit.compiler.step_compiler import StepCompiler
+from snugfit.data.batches import split_batch
+from snugfit.distributed.sharding import ParameterShards
+from snugfit.errors import BudgetError, StorageError
+from snugfit.options.training import TrainOptions
+from snugfit.planner import network_time
+from snugfit.planner.plan import Plan
+from snugfit.resources import LOADING_MARGIN_BYTES, Resources, Say, resources_for
+from snugfit.sizes import MIB, Limit, round_up
+from snugfit.step.micro_batches import MicroBatcher, is_worth_splitting
+from snugfit.training.job import Job
+from snugfit.training.job_setup import prepare
+from snugfit.training.optimization import make_scaler
+from snugfit.training.proxy_model import make_proxy
+from snugfit.training.run_identity import RunIdentity
+from snugfit.weights.scratch import require_space, scratch_folder
+
+# Kernels are timed only while the process stays under this. Larger ones are estimated.
+_MOST_BYTES = 896 * MIB
+_SHORTEST_ADVISED = 32
+# What trying the whole batch, and then ever smaller pieces, leaves behind in the process.
+_SPLITTING_BYTES = 28 * MIB
+_STRATEGY_NOTE = "This is for the steps that train the most layers. The others cost less."
+_QUANTIZING_NOTE = (
+    "Quantizing comes first, and is not counted here. If it needs a larger budget, it says so "
+    "before it starts."
+)
+
+
+@dataclass(frozen=True)
+class Network:
+    """Each of the `workers` sends and receives at this rate."""
+
+    workers: int = 1
+    bytes_per_second: float = math.inf
+
+
+@dataclass(frozen=True)
+class Variation:
+    """The job with one more `option`. Its minimum is for batches that are not split."""
+
+    option: str
+    minimum_bytes: int
+    step_seconds: float
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """`plan` is for an update on the longest batches, at the budget if the job `fits` that.
+
+    Batches that are not split need `unsplit_minimum_bytes`, and a job that does not fit has the
+    plan for that. `curve` pairs the budgets from there upwards with an update's seconds. Among
+    workers, all this is for one, and includes `network_seconds` of waiting for the others.
+    """
+
+    plan: Plan
+    fits: bool
+    budget_bytes: int | None
+    minimum_bytes: int
+    unsplit_minimum_bytes: int
+    steps: int | None
+    curve: list[tuple[int, float]]
+    alternatives: list[Variation]
+    disk_trouble: str | None
+    network: Network
+    network_seconds: float
+
+
+def plan(options: TrainOptions, say: Say, network: Network) -> Forecast:
+    job = prepare(options, resources_for(options, say), say, fetch=False)
+    job = replace(job, worker_count=network.workers)
+    with job.at_its_heaviest():
+        return _forecast(job, say, network)
+
+
+def smallest_budget(
+    options: TrainOptions, resources: Resources, recorded: RunIdentity | None, worker_count: int
+) -> int:
+    """A forecast's minimum alone, for a job that has already said all that it has to."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        job = prepare(options, resources, lambda _text: None, fetch=False, recorded=recorded)
+        job = replace(job, worker_count=worker_count)
+        least_bytes = job.device.high_water_bytes() + job.absent_bytes + LOADING_MARGIN_BYTES
+        with job.at_its_heaviest():
+            whole = _curve(job, _compiler(job, job.model, resources.budget))
+            return max(_Variations(job, whole).minimum_bytes(), round_up(least_bytes, MIB))
+
+
+def _curve(job: Job, compiler: StepCompiler) -> BudgetCurve:
+    budget = None if job.resources.budget is None else available_budget(job.device)
+    if evaluator := job.evaluator(budget):
+        # Its plans take memory that training must leave.
+        evaluator.plan()
+    batch = job.examples.blank(job.shard_size, job.lengths[-1])
+    return budget_curve(compiler, batch, job.options.accumulate == 1)
+
+
+def _forecast(job: Job, say: Say, network: Network) -> Forecast:
+    options, budget, budget_bytes = job.options, job.resources.budget, job.resources.budget_bytes
+    loading_bytes = job.device.high_water_bytes() + job.absent_bytes
+    least_bytes = round_up(loading_bytes + LOADING_MARGIN_BYTES, MIB)
+    say(f"Planning for batches of {job.largest_batch()}...")
+    whole = _curve(job, _compiler(job, job.model, budget))
+    variations = _Variations(job, whole)
+    plan, fits, minimum_bytes = whole.plan, whole.fits, variations.minimum_bytes()
+    # The minimum that another process found may be a little less than this one's, and yet work.
+    may_fit = (budget_bytes or 0) >= minimum_bytes - _SPLITTING_BYTES
+    wants_less = budget == "min" or (not fits and may_fit)
+    if wants_less and minimum_bytes < whole.minimum_bytes and (split := _divided(job)):
+        plan, fits = split, True
+    waited = network_time.waiting_seconds(plan, network.bytes_per_second)
+    plan = plan.update_of(options.accumulate)
+    alternatives = [
+        Variation(option, max(nbytes, least_bytes), plan.step_seconds * ratio + waited)
+        for option, (nbytes, ratio) in variations.others().items()
+    ]
+    curve = {max(b, least_bytes): s * options.accumulate + waited for b, s in whole.curve}
+    plan = replace(plan, step_seconds=plan.step_seconds + waited)
+    if options.quantize:
+        plan = replace(plan, notes=(*plan.notes, _QUANTIZING_NOTE))
+    if options.strategy in ("gradual", "auto"):
+        plan = replace(plan, notes=(*plan.notes, _STRATEGY_NOTE))
+    return Forecast(
+        plan=plan,
+        fits=fits and (budget_bytes is None or budget_bytes >= loading_bytes),
+        budget_bytes=budget_bytes,
+        minimum_bytes=max(minimum_bytes, least_bytes),
+        unsplit_minimum_bytes=max(whole.minimum_bytes, least_bytes),
+        steps=job.steps if options.data else None,
+        curve=list(curve.items()),
+        alternatives=sorted(alternatives, key=lambda other: other.step_seconds),
+        disk_trouble=_disk_trouble(job, plan),
+        network=network,
+        network_seconds=waited,
+    )
+
+
+def _compiler(
+    job: Job, model: Any, budget: Limit | None, precision: str | None = None
+) -> StepCompiler:
+    """For the first worker, which owns the largest tensor, so that its plan is the one to fit."""
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
+    shards = ParameterShards(0, job.worker_count) if job.worker_count > 1 else None
+    if shards:
+        shards.follow(model, optimizer)
+    most_bytes = min(_MOST_BYTES * job.device.tier.grain, available_budget(job.device))
+    options = replace(job.step_options(), budget=budget, forecast_bytes=most_bytes)
+    scaler = make_scaler(precision or job.hyperparameters.precision)
+    context = make_context(job.device, options, optimizer, scaler=scaler, shards=shards)
+    return StepCompiler(model, job.loss_function(precision), context)
+
+
+class _Variations:
+    """Compares other options with the job's own, on a proxy of its model with fewer blocks.
+
+    At the minimum only one operation is in memory, so that does not depend on the depth.
+    """
+
+    def __init__(self, job: Job, whole: BudgetCurve) -> None:
+        self._job, self._whole = job, whole
+        self._proxy = make_proxy(job.model, job.without_weights)
+        self._own = self._measure(job.shard_size, job.lengths[-1])
+
+    def minimum_bytes(self) -> int:
+        """The minimum with micro-batches of one row, if the job may have them."""
+        job, whole = self._job, self._whole
+        rows, length = job.shard_size, job.lengths[-1]
+        worthwhile = is_worth_splitting(whole.least_arena_bytes, whole.minimum_bytes)
+        if rows == 1 or job.options.exact or not worthwhile:
+            return whole.minimum_bytes
+        batcher = MicroBatcher(_compiler(job, self._proxy.model, job.resources.budget), split_batch)
+        if batcher.interaction(job.examples.blank(rows, length), job.examples.blank(1, length)):
+            return whole.minimum_bytes
+        del batcher
+        return min(whole.minimum_bytes, self._vary(1, length)[0] + _SPLITTING_BYTES)
+
+    def others(self) -> dict[str, tuple[int, float]]:
+        """By the option that would be added."""
+        job, found = self._job, {}
+        rows, length = job.shard_size, job.lengths[-1]
+        if job.hyperparameters.precision == "float32":
+            narrow = job.resources.precision_for("bfloat16", say=str)
+            found[f"--precision {narrow}"] = self._vary(rows, length, narrow)
+        if length // 2 >= _SHORTEST_ADVISED:
+            nbytes, ratio = self._vary(rows, length // 2)
+            found[f"--max-length {length // 2}"] = min(nbytes, self._whole.minimum_bytes), ratio
+        return found
+
+    def _vary(self, rows: int, length: int, precision: str | None = None) -> tuple[int, float]:
+        """The minimum, and the time as a share of the job's."""
+        nbytes, seconds = self._measure(rows, length, precision)
+        minimum_bytes = round_up(self._whole.minimum_bytes + nbytes - self._own[0], MIB)
+        return minimum_bytes, seconds / self._own[1]
+
+    def _measure(self, rows: int, length: int, precision: str | None = None) -> tuple[int, float]:
+        job = self._job
+        update = job.options.accumulate == 1 and rows == job.shard_size
+        compiler = _compiler(job, self._proxy.model, None, precision)
+        found = budget_curve(compiler, job.examples.blank(rows, length), update)
+        return found.minimum_bytes - found.held_bytes, self._proxy.full_seconds(found.plan)
+
+
+def _divided(job: Job) -> Plan | None:
+    """The plan with micro-batches, if the job then fits and needs them."""
+    batcher = MicroBatcher(_compiler(job, job.model, job.resources.budget), split_batch)
+    batch = job.examples.blank(job.shard_size, job.lengths[-1])
+    try:
+        found = batcher.plan(batch, job.options.accumulate == 1, settle=False)
+    except BudgetError:
+        return None
+    return found if found.micro_batches > 1 else None
+
+
+def _disk_trouble(job: Job, plan: Plan) -> str | None:
+    try:
+        if plan.scratch_bytes:
+            require_space(scratch_folder(job.resources.scratch), plan.scratch_bytes)
+    except StorageError as error:
+        return str(error)
+    return None

@@ -1,0 +1,69 @@
+"""`snugfit train`: holds the run's folder, sets the job up, and runs its loop."""
+
+from functools import partial
+
+from snugfit.commands import plan
+from snugfit.distributed.process_group import ALONE, Workers
+from snugfit.errors import BudgetError, SnugfitError
+from snugfit.options.training import TrainOptions
+from snugfit.resources import Resources, resources_for
+from snugfit.sizes import MIB, format_size, round_up
+from snugfit.training import distributed
+from snugfit.training.checkpoint_manager import require_resumable
+from snugfit.training.job import Job
+from snugfit.training.job_setup import prepare
+from snugfit.training.loop import Reporter, TrainingLoop
+from snugfit.training.quantized_base import QuantizingRefusal
+from snugfit.training.run_identity import RunIdentity, recorded_identity
+
+# The code and buffers of quantizing's kernels stay in the process while it trains.
+_LEFT_BY_QUANTIZING_BYTES = 32 * MIB
+
+
+def train(options: TrainOptions, reporter: Reporter, workers: Workers = ALONE) -> None:
+    assert options.out
+    resources = workers.own("finding the device", partial(resources_for, options, reporter.say))
+    distributed.require_same_options(options, resources, workers)
+    with distributed.shared_folder(options.out, workers) as folder:
+        recorded = recorded_identity(folder.checkpoints)
+        workers.led(partial(require_resumable, folder))
+        try:
+            job = _prepared(options, resources, reporter, recorded, workers)
+            TrainingLoop(job, folder, reporter, workers).run(recorded)
+        except SnugfitError:
+            if workers.is_leader and not folder.has_trained():
+                folder.discard()
+            raise
+
+
+def _prepared(
+    options: TrainOptions,
+    resources: Resources,
+    reporter: Reporter,
+    recorded: RunIdentity | None,
+    workers: Workers,
+) -> Job:
+    """If quantizing refuses the budget, the one that is named is enough for training too."""
+    try:
+        return prepare(
+            options,
+            resources,
+            reporter.say,
+            recorded=recorded,
+            progress=reporter.working,
+            workers=workers,
+        )
+    except QuantizingRefusal as error:
+        # With a GPU, quantizing has the host's budget and training the GPU's.
+        if not (resources.device.is_host and workers.is_leader):
+            raise
+        reason, quantizing_bytes = error.reason, error.minimum_bytes
+    reporter.say("The budget is too small to quantize in. Finding one that suits training too...")
+    training_bytes = plan.smallest_budget(options, resources, recorded, workers.size)
+    training_bytes = round_up(training_bytes + _LEFT_BY_QUANTIZING_BYTES, MIB)
+    minimum = max(quantizing_bytes, training_bytes)
+    raise BudgetError(
+        f"{reason}\nTraining after that needs {format_size(training_bytes)}.",
+        minimum,
+        f"Try --budget {minimum // MIB}MiB, or a smaller --batch-size or --max-length.",
+    )

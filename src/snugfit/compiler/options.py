@@ -1,0 +1,56 @@
+"""What a step is asked to do, and within which limits. It is fixed when the step is made."""
+
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from snugfit.planner.config import MemoryOptimizationConfig
+from snugfit.planner.memory_optimizer import checked_config
+from snugfit.sizes import Limit, parse_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepOptions:
+    """`TrainStep` describes the options that users can set. These are the others:
+
+    Attributes:
+        forward_only: The step computes no gradients.
+        keeps_gradients: Gradients are never paged, because other code reads them.
+        between_bytes: The memory needed between two steps, once the arena has been released.
+        forecast_bytes: The step will never run, and timing its kernels may take only this much.
+    """
+
+    budget: Limit | None = None
+    host_budget: Limit | None = None
+    scratch: str | os.PathLike[str] | None = None
+    config: MemoryOptimizationConfig = field(default_factory=MemoryOptimizationConfig)
+    exact: bool = False
+    clip_norm: float | None = None
+    dynamic: bool = False
+    cache_prefix: bool = False
+    forward_only: bool = False
+    keeps_gradients: bool = False
+    between_bytes: int = 0
+    forecast_bytes: int | None = None
+
+    @property
+    def is_minimal(self) -> bool:
+        """Whether the step is to take as little memory as it can."""
+        return "min" in (self.budget, self.config.limit)
+
+
+def planner_config(config: MemoryOptimizationConfig, exact: bool) -> MemoryOptimizationConfig:
+    """An exact step does without everything that changes its rounding."""
+    return replace(config, tile=False, fuse=False, choose_kernels=False) if exact else config
+
+
+def user_options(
+    *, budget: int | str | None, host_budget: int | str | None, config: object, **others: Any
+) -> StepOptions:
+    """Checks and parses the arguments of a public class."""
+    return StepOptions(
+        config=checked_config(config),
+        budget=None if budget is None else parse_size(budget),
+        host_budget=None if host_budget is None else parse_size(host_budget),
+        **others,
+    )

@@ -1,0 +1,203 @@
+"""Compiles a trace into a step that can run: the passes, timing, fitting and binding, in order."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from snugfit.compiler import budget as budgets
+from snugfit.compiler import kernel_costs
+from snugfit.compiler.budget import Fitter
+from snugfit.compiler.capture import finished
+from snugfit.compiler.compiled_step import CompiledStep
+from snugfit.compiler.context import StepContext
+from snugfit.compiler.disk_cache import DiskCache
+from snugfit.compiler.resident_tensors import ResidentTensors
+from snugfit.eager import runner
+from snugfit.graph.costs import Cost
+from snugfit.graph.io_traffic import WEAR_RATE
+from snugfit.graph.step_graph import Graph
+from snugfit.graph.symbolic_sizes import Sizes
+from snugfit.graph.values import Tier
+from snugfit.kernels import dropout, registry
+from snugfit.planner.passes.paging import paged_slots, pinned_slots, with_paged
+from snugfit.planner.passes.sequence import unplanned_bytes
+from snugfit.planner.pinned_memory import with_pinning
+from snugfit.planner.pipeline import Planner
+from snugfit.planner.plan import Plan
+from snugfit.planner.replay_segments import graph_segments
+from snugfit.sizes import Limit, counted, format_size
+from snugfit.tracing.tracer import Trace
+
+# Eager code may save more in a step than it did in its trial.
+_SAVED_SPREAD = 1.25
+
+
+@dataclass(frozen=True)
+class CompileRequest:
+    """One plan to make of a trace.
+
+    Attributes:
+        updating: The graph updates the weights. Otherwise it adds to their `.grad`.
+        sizes: Where the trace's sizes vary, those to plan for.
+        tiles: Those of an earlier plan, whose rounding the new plan is to repeat.
+        extra_reserve_bytes: More to keep in reserve, after a step that went over its budget.
+        key: The name under which the step's `Numerics` remember the plan.
+    """
+
+    trace: Trace
+    updating: bool
+    sizes: Sizes
+    tiles: int | None = None
+    extra_reserve_bytes: int = 0
+    key: str = ""
+
+
+@dataclass(frozen=True)
+class LoweredGraph:
+    """A graph after the passes. It `is_pressed` if it might not fit without paging."""
+
+    request: CompileRequest
+    budget: Limit
+    resident: ResidentTensors
+    planner: Planner
+    is_pressed: bool
+
+
+def compile_step(request: CompileRequest, context: StepContext) -> CompiledStep:
+    """Raises `BudgetError` if no plan fits, or `Mispredicted` if a kernel contradicts the trace."""
+    lowered = run_passes(request, context)
+    fitter = time_kernels(lowered, context)
+    plan = fit(lowered, fitter, lowered.budget, context)
+    reserve_bytes = fitter.reserve_bytes(plan) + plan.tape_bytes
+    return CompiledStep(
+        request.trace, request.updating, context, plan, lowered.resident, reserve_bytes
+    )
+
+
+def run_passes(request: CompileRequest, context: StepContext) -> LoweredGraph:
+    options, numerics, trace = context.options, context.current_numerics(), request.trace
+    context.release()
+    budget = options.budget or context.available_budget()
+    ended = finished(trace, context.updater, request.updating, options.clip_norm, context.shards)
+    graph = ended.at(request.sizes)
+    resident = ResidentTensors(trace, graph, request.updating, context)
+    is_pressed = numerics.is_pressed or (
+        request.tiles is None and _may_not_fit(trace, graph, resident, budget, context)
+    )
+    paged, keepable = resident.offer(is_pressed)
+    # Workers must send each gradient early, however small.
+    is_ample = not (is_pressed or context.shards) and options.config.limit is None
+    planner = Planner(with_paged(graph, paged), options.config, keepable, request.tiles, is_ample)
+    return LoweredGraph(request, budget, resident, planner, is_pressed)
+
+
+def time_kernels(lowered: LoweredGraph, context: StepContext) -> Fitter:
+    planner, resident, request = lowered.planner, lowered.resident, lowered.request
+    cache = DiskCache(planner, context.device)
+    costs = kernel_costs.measure(request.trace, planner, resident, cache, lowered.budget, context)
+    return Fitter(planner, costs, context.arena, resident, request.extra_reserve_bytes, cache)
+
+
+def fit(lowered: LoweredGraph, fitter: Fitter, budget: Limit, context: StepContext) -> Plan:
+    """The fastest plan within `budget`. The step's `Numerics` remember how it rounds."""
+    plan = _fitted(lowered, fitter, budget, context)
+    if plan.scratch_bytes and plan.scratch_bytes > context.pager.space_bytes():
+        # Recomputing may be slower, but it needs no disk.
+        sparing = replace(fitter, costs={**fitter.costs, WEAR_RATE: Cost(1.0)})
+        plan = _fitted(lowered, sparing, budget, context)
+        note = "There is little or no scratch space, so the plan writes as little as it can."
+        plan = replace(plan, notes=(*plan.notes, note))
+    operations = lowered.planner.operations() if context.chooses_kernels else ()
+    signatures = [op.signature() for _, op, _ in operations if registry.alternatives(op)]
+    kernels = {signature: fitter.costs[signature].kernel for signature in signatures}
+    context.numerics.note_plan(lowered.request.key, plan.recipe.tiles, kernels, lowered.is_pressed)
+    return plan
+
+
+def _may_not_fit(
+    trace: Trace, graph: Graph, resident: ResidentTensors, budget: Limit, context: StepContext
+) -> bool:
+    """Whether the step might not fit with everything in memory, and nothing recomputed."""
+    if budget == "min" or context.options.forecast_bytes:
+        return True
+    usages, needs = list(runner.usages_of(trace)), resident.needs(frozenset())
+    passes = (cost for usage in usages for cost in (usage.forward, usage.backward))
+    eager_bytes = _saved_bytes(trace) + max((cost.scratch_bytes for cost in passes), default=0)
+    outside_bytes = budgets.held_bytes(context.arena, needs.written_bytes) + needs.coming_bytes
+    outside_bytes += resident.passing_bytes + budgets.PLANNING_BYTES
+    return outside_bytes + unplanned_bytes(graph) + eager_bytes + needs.closing_bytes > budget
+
+
+def _saved_bytes(trace: Trace) -> int:
+    """What eager code saves for its backward pass."""
+    return sum(usage.saved_bytes for usage in runner.usages_of(trace))
+
+
+def _fitted(lowered: LoweredGraph, fitter: Fitter, budget: Limit, context: StepContext) -> Plan:
+    options, resident = context.options, lowered.resident
+    try:
+        plan = fitter.fit(budget, options.config.limit, options.budget is not None)
+    finally:
+        fitter.cache.save()
+    if host := context.host:
+        plan, added_bytes = with_pinning(plan, resident.host_room(host.room_bytes()))
+        host.require(added_bytes)
+    paged = paged_slots(plan.graph)
+    scratch_bytes = resident.scratch_bytes(paged - pinned_slots(plan.graph))
+    plan = replace(
+        plan,
+        scratch_bytes=scratch_bytes + (0 if plan.pins_spills else plan.spill_bytes),
+        closing=resident.closing_traffic(paged),
+        notes=tuple(_notes(plan, fitter, context)),
+        sharing=context.shards.sharing() if context.shards else None,
+        segments=graph_segments(plan) if options.config.cuda_graphs and budget != "min" else (),
+    )
+    if saved_bytes := _saved_bytes(lowered.request.trace):
+        room_bytes = 0
+        if budget != "min" and options.config.limit is None:
+            room_bytes = budgets.room_within(budget - plan.peak_bytes)
+        return _with_saved_tensors(plan, saved_bytes, room_bytes)
+    return plan
+
+
+def _with_saved_tensors(plan: Plan, saved_bytes: int, room_bytes: int) -> Plan:
+    """What eager code saves for its backward pass gets the room that is left, and then a file."""
+    room_bytes = min(room_bytes, int(saved_bytes * _SAVED_SPREAD))
+    filed_bytes = max(saved_bytes - room_bytes, 0)
+    note = f"Of what eager code saves, {format_size(filed_bytes)} waits in a scratch file."
+    return replace(
+        plan,
+        tape_bytes=room_bytes,
+        outside=(*plan.outside, ("what eager code saves", room_bytes)),
+        read_bytes=plan.read_bytes + filed_bytes,
+        written_bytes=plan.written_bytes + filed_bytes,
+        scratch_bytes=plan.scratch_bytes + filed_bytes,
+        notes=(*plan.notes, note) if filed_bytes else plan.notes,
+    )
+
+
+def _notes(plan: Plan, fitter: Fitter, context: StepContext) -> Iterator[str]:
+    steps = plan.all_steps()
+    if guessed := sum(step.cost.guessed for step in steps):
+        yield f"Costs are estimated, not measured, for {counted(guessed, 'operation')}."
+    relaid = sorted({step.operation.kind for step in steps if step.cost.relaid})
+    if relaid and not context.options.config.choose_kernels:
+        yield (
+            f"PyTorch mispredicts the layout that {', '.join(relaid)} gives, so results may "
+            "match eager's only to rounding."
+        )
+    has_masks = any(dropout.is_large_mask(step.operation) for step in steps)
+    if has_masks and context.chooses_kernels and (obstacle := dropout.obstacle()):
+        yield f"Dropout's masks come from PyTorch's slower kernel, for {obstacle}."
+    if context.updater and context.updater.obstacle:
+        yield (
+            f"{context.updater.obstacle}, so it takes its ordinary step after the backward "
+            "pass. All gradients are held until then, and only frozen weights can be paged."
+        )
+    is_paged = any(value.tier is Tier.FILE for value in plan.graph.values)
+    if is_paged and kernel_costs.exceeds_page_cache(fitter.planner.graph):
+        yield (
+            "What is paged is more than the system can cache, so the time is for a disk that "
+            f"reads {kernel_costs.DISK_BYTES_PER_SECOND / 1e9:g} GB a second."
+        )
+    yield from filter(None, [fitter.cache.trouble, context.numerics.notice])
+    yield from context.device.caveats()

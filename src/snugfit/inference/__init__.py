@@ -1,0 +1,1 @@
+"""Runs a model without training it, to evaluate it or to predict."""

@@ -1,0 +1,64 @@
+"""A model that `eval` or `predict` is to run. Its weights are opened only once the data is read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from snugfit import system
+from snugfit.data.batches import Dataset
+from snugfit.inference.evaluator import Evaluator, TaskMetrics
+from snugfit.models import loading, model_files
+from snugfit.models.model_reference import ModelReference
+from snugfit.options.model_and_data import fitted_length
+from snugfit.resources import Resources, refusing
+
+
+class InferenceTask(TaskMetrics, Protocol):
+    """The part of a task that inference needs. `tasks.base.Task` describes it."""
+
+    def auto_class(self) -> Any: ...
+
+    def config_changes(self) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """`name` is as the user gave it. A run's rows are cut as they were in training."""
+
+    name: str
+    reference: ModelReference
+    config: Any
+    resources: Resources
+    precision: str
+
+    @property
+    def usage(self) -> Mapping[str, Any]:
+        return self.reference.manifest.usage
+
+    def max_length(self, asked: int | None) -> int:
+        longest = model_files.longest_input(self.config)
+        return fitted_length(asked or self.usage.get("max_length"), longest, self.name)
+
+    def open(self, task: InferenceTask, highest_id: int) -> Any:
+        model = loading.open_reference(self.reference, task.auto_class(), **task.config_changes())
+        loading.require_whole(model, self.reference)
+        loading.require_known_ids(model, highest_id, self.name)
+        return model.to(self.resources.device.place)
+
+    def evaluator(
+        self,
+        task: InferenceTask,
+        examples: Dataset,
+        batch_tokens: int = 1024,
+        lever: str = "--max-length",
+    ) -> Evaluator:
+        """The evaluator is planned. Under a budget its batches are half as large."""
+        system.trim_heap()
+        model = self.open(task, examples.highest_id())
+        tokens = batch_tokens if self.resources.budget is None else batch_tokens // 2
+        evaluator = Evaluator(model, examples, task, self.precision, tokens, self.resources)
+        with refusing(self.resources, lever):
+            evaluator.plan()
+            # Later plans make the process larger, and the earlier ones must still fit.
+            evaluator.plan()
+        return evaluator

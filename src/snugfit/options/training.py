@@ -1,0 +1,291 @@
+"""The options of `train`, which `plan` and `preview` take too."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from snugfit.data import hub_datasets
+from snugfit.errors import UsageError
+from snugfit.graph.quantized_layout import check_bits
+from snugfit.names import LAYER_DECAY, StrategyName
+from snugfit.options.declaration import (
+    LENGTH,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SEED,
+    SHARE,
+    Range,
+    Section,
+    comma_separated,
+    layer_names,
+    option,
+)
+from snugfit.options.model_and_data import MAX_LENGTH, CommonOptions, Precision
+from snugfit.paths import CHECKPOINTS_KEPT
+
+Schedule = Literal["cosine", "linear", "constant"]
+
+LORA_RANK = 8
+LORA_RATE, FULL_RATE = 2e-4, 2e-5
+CLASSIFIER_EPOCHS, LABEL_SMOOTHING = 3, 0.1
+HOLDOUT_SHARE, MOST_HELD_OUT = 0.1, 500
+WARMUP_SHARE = 0.05
+
+
+def _method(default: Any, text: str, **facts: Any) -> Any:
+    return option(default, text, Section.METHOD, fixed=True, **facts)
+
+
+def _optimization(default: Any, text: str, **facts: Any) -> Any:
+    return option(default, text, Section.OPTIMIZATION, **{"fixed": True} | facts)
+
+
+def _data(default: Any, text: str, **facts: Any) -> Any:
+    return option(default, text, Section.DATA, fixed=True, by_task=True, **facts)
+
+
+def _saving(default: Any, text: str, **facts: Any) -> Any:
+    return option(default, text, Section.SAVING, range=POSITIVE, **facts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(CommonOptions):
+    """A job that is only planned needs no `data` and no `out`."""
+
+    data: Path | None = None
+    out: Path | None = None
+    task: str | None = option(None, "What to train the model for.", Section.MODEL, shown="detected")
+    quantize: int | None = option(
+        None,
+        "First quantize the base model to 2, 3, 4, 6 or 8 bits, calibrated on DATA.",
+        Section.MODEL,
+        metavar="BITS",
+        fixed=True,
+    )
+    lora: int | None = _method(
+        None, "Train a LoRA adapter of this rank.", shown=LORA_RANK, metavar="RANK", range=POSITIVE
+    )
+    lora_alpha: float | None = _method(
+        None, "LoRA's alpha.", shown="twice the rank", range=POSITIVE
+    )
+    lora_dropout: float = _method(0.0, "LoRA's dropout.", range=SHARE)
+    lora_targets: tuple[str, ...] = _method(
+        (),
+        "The layers to adapt, such as q_proj,v_proj.",
+        shown="all-linear",
+        metavar="NAMES",
+        split=layer_names,
+    )
+    full: bool = _method(
+        False,
+        "Train the model's own weights, not an adapter. That is the default for images, and with "
+        "a --strategy.",
+    )
+    strategy: StrategyName | None = _method(
+        None,
+        "Which layers train: all; the head; all, at rates that fall with depth; more and more "
+        "from the top; or fewer and fewer, by their statistics.",
+        shown="fine-tune",
+    )
+    freeze: tuple[str, ...] = _method(
+        (),
+        "Layers never to train, such as embeddings,layer.[0-2].",
+        metavar="NAMES",
+        split=layer_names,
+    )
+    layer_decay: float | None = _method(
+        None,
+        "For --strategy decay, each level's learning rate as a share of the next one's.",
+        shown=LAYER_DECAY,
+        range=Range("above 0 and below 1", lambda x: 0 < x < 1),
+    )
+    adapt_norms: bool = _method(False, "Let frozen BatchNorm layers' statistics follow the data.")
+    monitor_every: int | None = option(
+        None,
+        "The steps between samples of the layers' statistics; 0 for none.",
+        Section.METHOD,
+        shown="10, and 1 at first",
+        range=NOT_NEGATIVE,
+    )
+    max_length: int | None = _data(
+        None,
+        "Longer rows are cut to this many tokens.",
+        shown=f"the model's context; for plain text and classifiers, {MAX_LENGTH}",
+        range=LENGTH,
+    )
+    pack: bool = _data(False, "Fill rows with several examples, which do not see each other.")
+    labels: tuple[str, ...] = _data(
+        (), "All the classes, in order.", shown="the data's", metavar="NAMES", split=comma_separated
+    )
+    image_size: int | None = _data(
+        None, "Resize images to this size.", shown="the model's", metavar="PIXELS", range=POSITIVE
+    )
+    split: str | None = option(
+        None,
+        "The data set's split to train on.",
+        Section.DATA,
+        shown="train",
+        metavar="NAME",
+        per_worker=True,
+    )
+    steps: int | None = _optimization(
+        None, "Train for this many updates.", range=POSITIVE, fixed=False
+    )
+    epochs: float | None = _optimization(
+        None,
+        "Train for this many passes over the data.",
+        shown=f"1; to classify, {CLASSIFIER_EPOCHS}",
+        range=POSITIVE,
+        fixed=False,
+    )
+    max_minutes: float | None = _optimization(
+        None, "Stop and save after this many minutes.", range=POSITIVE, fixed=False
+    )
+    batch_size: int | None = _optimization(
+        None,
+        "The number of examples in a batch.",
+        shown="4, or 8 for an encoder-decoder; to classify, 32 texts or 16 images",
+        range=POSITIVE,
+    )
+    accumulate: int = _optimization(
+        1,
+        "The number of batches in an update.",
+        flags=("--accumulate", "--gradient-accumulation-steps"),
+        range=POSITIVE,
+    )
+    lr: float | None = _optimization(
+        None,
+        "The peak learning rate.",
+        flags=("--lr", "--learning-rate"),
+        shown=f"{LORA_RATE:g}, or {FULL_RATE:g} with --full; for other tasks, by the model",
+        range=POSITIVE,
+    )
+    head_lr: float | None = _optimization(
+        None, "The head's learning rate.", shown="--lr; to classify, by the model", range=POSITIVE
+    )
+    warmup_steps: int | None = _optimization(
+        None,
+        "The steps over which the learning rate rises.",
+        shown=f"{WARMUP_SHARE:.0%} of them",
+        range=NOT_NEGATIVE,
+    )
+    schedule: Schedule = _optimization("cosine", "How the learning rate falls after the warm-up.")
+    weight_decay: float = _optimization(
+        0.0, "AdamW's weight decay, on matrices only.", range=NOT_NEGATIVE
+    )
+    clip_norm: float = _optimization(
+        1.0,
+        "Clip gradients to this norm; 0 for never.",
+        flags=("--clip-norm", "--max-grad-norm"),
+        range=NOT_NEGATIVE,
+    )
+    label_smoothing: float | None = _optimization(
+        None,
+        "The share of a classifier's label to spread over all classes.",
+        shown=LABEL_SMOOTHING,
+        metavar="SHARE",
+        range=SHARE,
+        by_task=True,
+    )
+    seed: int = _optimization(0, "The seed of the shuffle, the adapter and dropout.", range=SEED)
+    eval: Path | None = option(
+        None, "Held-out data to evaluate on.", Section.SAVING, metavar="DATA", per_worker=True
+    )
+    eval_split: str | None = option(
+        None,
+        "The data set's split to evaluate on, or that of --eval.",
+        Section.SAVING,
+        metavar="NAME",
+        per_worker=True,
+    )
+    eval_every: int | None = _saving(
+        None,
+        "The steps between evaluations. The last step has one too.",
+        flags=("--eval-every", "--eval-steps"),
+        shown="up to 10 in all",
+    )
+    eval_limit: int | None = _saving(
+        None,
+        "Evaluate on only so many examples: the first, or for a classifier evenly spaced ones.",
+        shown="all",
+    )
+    holdout: float | None = option(
+        None,
+        "With no --eval, the share of a classifier's data to evaluate on.",
+        Section.SAVING,
+        shown=f"{HOLDOUT_SHARE:g}, up to {MOST_HELD_OUT} examples",
+        metavar="SHARE",
+        range=SHARE,
+        fixed=True,
+        by_task=True,
+    )
+    save_every: int | None = _saving(
+        None, "Save a checkpoint after so many steps.", flags=("--save-every", "--save-steps")
+    )
+    save_minutes: float = _saving(10.0, "Save a checkpoint when this long has passed without one.")
+    keep: int = _saving(
+        CHECKPOINTS_KEPT,
+        "The number of latest checkpoints to keep, beside the best.",
+        flags=("--keep", "--save-total-limit"),
+    )
+    precision: Precision = option(
+        "float32",
+        "The 16-bit types are autocast, and float16 scales the loss. Weights stay float32.",
+        Section.MACHINE,
+        fixed=True,
+    )
+    exact: bool = option(
+        False,
+        "Match eager PyTorch bit for bit, in more time and memory.",
+        Section.MACHINE,
+        fixed=True,
+    )
+    cache: bool = option(
+        True,
+        "Keep the frozen first layers' outputs on disk between epochs.",
+        Section.MACHINE,
+        per_worker=True,
+    )
+    worker_timeout: float = option(
+        600.0,
+        "Under torchrun, give up on a worker that is silent this long.",
+        Section.MACHINE,
+        metavar="SECONDS",
+        range=POSITIVE,
+        per_worker=True,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.labels and not 1 < len({*self.labels}) == len(self.labels):
+            raise UsageError("--labels must list two or more classes, each once.")
+        if (self.eval or self.eval_split) and self.holdout:
+            raise UsageError("Give --eval or --holdout, not both.")
+        if self.layer_decay is not None and self.strategy != "decay":
+            raise UsageError("--layer-decay is for --strategy decay. Add that, or leave it out.")
+        if self.strategy == "auto" and self.monitor_every is not None:
+            raise UsageError("--strategy auto takes its own statistics. Leave out --monitor-every.")
+        if self.full and self.has_lora_options:
+            raise UsageError("--full trains every weight, so it cannot go with --lora options.")
+        if self.quantize is not None:
+            check_bits(self.quantize, "--quantize")
+            if self.full:
+                raise UsageError("--quantize is for frozen weights, and --full leaves none.")
+        if self.steps is not None and self.epochs is not None:
+            raise UsageError("Give --steps or --epochs, not both.")
+
+    @property
+    def has_lora_options(self) -> bool:
+        return any((self.lora, self.lora_alpha, self.lora_dropout, self.lora_targets))
+
+    def with_local_data(self) -> Self:
+        """Fetches the data if it is a Hugging Face data set, and checks it."""
+        held_out = self.eval or (self.data if self.eval_split else None)
+        named = filter(None, (self.data, held_out))
+        if self.dataset_config and not any(map(hub_datasets.is_name, named)):
+            raise UsageError("--dataset-config is for a Hugging Face data set, and none is named.")
+        return replace(
+            self,
+            data=self.data and self.local_data(self.data, self.split, hub_datasets.TRAINING),
+            eval=held_out and self.local_data(held_out, self.eval_split, hub_datasets.HELD_OUT),
+        )

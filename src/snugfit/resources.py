@@ -1,0 +1,102 @@
+"""The device, budgets and precision that a command computes with, and how it refuses a budget."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from snugfit.devices.cpu import CPU
+from snugfit.devices.interface import Device
+from snugfit.devices.registry import device_named
+from snugfit.errors import BudgetError, UsageError
+from snugfit.models import model_files
+from snugfit.options.model_and_data import CommonOptions, Precision, parse_budget
+from snugfit.sizes import MIB, Limit, format_size, round_up
+
+Say = Callable[[str], None]
+
+LOADING_MARGIN_BYTES = 16 * MIB
+
+
+@dataclass(frozen=True)
+class Resources:
+    device: Device = CPU
+    budget: Limit | None = None
+    host_budget: Limit | None = None
+    scratch: Path | None = None
+
+    @property
+    def budget_bytes(self) -> int | None:
+        """None unless the budget is a size."""
+        return self.budget if isinstance(self.budget, int) else None
+
+    @property
+    def on_host(self) -> "Resources":
+        """For the work that is always the CPU's, such as reading the data."""
+        return self if self.device.is_host else Resources(CPU, self.host_budget, None, self.scratch)
+
+    def limits(self) -> dict[str, Any]:
+        """As keywords of a step."""
+        return {"budget": self.budget, "host_budget": self.host_budget, "scratch": self.scratch}
+
+    def precision_for(self, asked: Precision, say: Callable[[str], object]) -> Precision:
+        if asked != "bfloat16" or self.device.has_bfloat16:
+            return asked
+        say("This GPU has no bfloat16, so it computes in float16, and trains with loss scaling.")
+        return "float16"
+
+
+def configure_process(options: CommonOptions) -> None:
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    model_files.TRUSTS_REMOTE_CODE.set(options.trust_remote_code)
+
+
+def resources_for(options: CommonOptions, say: Say) -> Resources:
+    device = device_named(options.device)
+    if not device.is_host:
+        say(
+            f"Device: {device.place} ({device.name}). --budget is the memory that PyTorch reserves "
+            f"on it, and --host-budget that of the process. {' '.join(device.caveats())} "
+            "--device cpu avoids it."
+        )
+    elif options.host_budget:
+        raise UsageError(
+            "--host-budget is for a job on a GPU. On the CPU, --budget is the memory of the "
+            "process. Leave it out."
+        )
+    host_budget = parse_budget(options.host_budget, "--host-budget")
+    return Resources(device, parse_budget(options.budget), host_budget, options.scratch)
+
+
+@contextmanager
+def refusing(
+    resources: Resources, lever: str, flag: str = "--budget"
+) -> Iterator[Callable[[], None]]:
+    """Surrounds planning. A refusal allows for what loading took, and names a `lever` to lower.
+
+    Loading that took too much is refused at the end. Long work calls what is yielded as soon as
+    its own needs are met, to be refused then.
+    """
+    loading_bytes, limit = resources.device.high_water_bytes(), resources.budget_bytes
+    least_bytes = round_up(loading_bytes + LOADING_MARGIN_BYTES, MIB)
+
+    def check_loading() -> None:
+        if limit is not None and loading_bytes > limit:
+            raise BudgetError(
+                f"A budget of {format_size(limit)} is too small: loading the model and the data "
+                f"took {format_size(loading_bytes)}.",
+                least_bytes,
+                f"Try {flag} {least_bytes // MIB}MiB.",
+            )
+
+    try:
+        yield check_loading
+    except BudgetError as error:
+        minimum = max(error.minimum_bytes, least_bytes)
+        advice = f"Try {flag} {minimum // MIB}MiB, or a smaller {lever}."
+        raise BudgetError(error.reason, minimum, advice) from None
+    check_loading()

@@ -1,0 +1,238 @@
+"""Reads a classifier's inputs, which are texts or images, in training and afterwards."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from snugfit.data import prompts
+from snugfit.data.column_detection import Columns, detect_columns, read_texts
+from snugfit.data.dataset_files import DataFiles, image_parts_of, on_outputs, parts_of
+from snugfit.data.field_detection import Fields
+from snugfit.data.image_inputs import ImageInputs, images_in, read_labelled_images
+from snugfit.data.label_parsing import LabelKind
+from snugfit.data.labelled_examples import Inputs, LabelledRows
+from snugfit.data.rows import Row, RowError, plain
+from snugfit.data.terminal_escaping import escaped
+from snugfit.data.text_inputs import TextInputs, read_labelled_texts
+from snugfit.errors import UsageError
+from snugfit.models import export, model_files
+from snugfit.models.export import TokenizerFiles
+from snugfit.models.model_files import Source
+from snugfit.options.inference import PredictOptions
+from snugfit.options.model_and_data import CommonOptions
+from snugfit.resources import Say
+from snugfit.sizes import counted, some
+
+
+@dataclass(frozen=True)
+class ReaderSetup:
+    """`source` has the model's tokenizer or processor, and `usage` is that of its training."""
+
+    options: CommonOptions
+    source: Source
+    config: Any
+    usage: Mapping[str, Any]
+    max_length: int | None
+    budget_bytes: int | None
+    image_size: int | None = None
+
+
+class InputReader(ABC):
+    """`used` are the columns of the last data that was read, or else those of the run."""
+
+    pad_id: int | None = None
+
+    def __init__(self, setup: ReaderSetup) -> None:
+        self.used = Columns(*(setup.usage.get(f"{part}_field") for part in asdict(Columns())))
+        self._setup, self._reading = setup, setup.options.reading
+
+    @abstractmethod
+    def empty(self) -> Inputs: ...
+
+    @abstractmethod
+    def parts(self, path: Path) -> tuple[Any, Any]:
+        """What the path has to train on, and what to evaluate on if it has both."""
+
+    @abstractmethod
+    def held_out_of(self, path: Path) -> Any:
+        """The part to evaluate on, if the path has parts, and otherwise all of it."""
+
+    @abstractmethod
+    def read(self, part: Any) -> LabelledRows: ...
+
+    @abstractmethod
+    def to_classify(self, options: PredictOptions, say: Say) -> tuple[Inputs, list[Any], set[Any]]:
+        """The inputs of `predict`, how each is shown, and those that were found in a folder."""
+
+    @abstractmethod
+    def files(self) -> TokenizerFiles: ...
+
+
+class ImageReader(InputReader):
+    def __init__(self, setup: ReaderSetup) -> None:
+        super().__init__(setup)
+        self._processor = model_files.load_image_processor(setup.source, setup.image_size)
+
+    def empty(self) -> ImageInputs:
+        return ImageInputs(self._processor, self._setup.budget_bytes, self._reading.scratch)
+
+    def parts(self, path: Path) -> tuple[Path, Path | None]:
+        if not path.is_dir():
+            raise UsageError(
+                f"{path} is not a folder with a folder of images for each class, as this model "
+                "needs."
+            )
+        return image_parts_of(path)
+
+    def held_out_of(self, path: Path) -> Path:
+        return self.parts(path)[1] or path
+
+    def read(self, part: Path) -> LabelledRows:
+        return read_labelled_images(part, self.empty(), self._reading)
+
+    def to_classify(self, options: PredictOptions, say: Say) -> tuple[Inputs, list[Any], set[Any]]:
+        named, images = [line.text for line in _lines(options, options.file, say)], self.empty()
+        for path in _image_paths(named, say):
+            images.add(path)
+        paths = [*map(images.path_of, range(len(images)))]
+        return images, paths, {*paths} - {str(Path(name)) for name in named}
+
+    def files(self) -> TokenizerFiles:
+        return export.pack_image_processor(self._processor)
+
+
+class TextReader(InputReader):
+    def __init__(self, setup: ReaderSetup, kind: LabelKind) -> None:
+        super().__init__(setup)
+        self._kind, self._max_length = kind, setup.max_length or 0
+        self._tokenizer = tokenizer = model_files.load_tokenizer(setup.source)
+        configured = getattr(setup.config.get_text_config(), "pad_token_id", None)
+        ids = (
+            setup.usage.get("pad_id", configured),
+            tokenizer.pad_token_id,
+            tokenizer.eos_token_id,
+            0,
+        )
+        self.pad_id = next(found for found in ids if isinstance(found, int) and found >= 0)
+        self._pads_left = tokenizer.padding_side == "left" and not model_files.is_causal(
+            setup.config
+        )
+
+    def empty(self) -> TextInputs:
+        has_types = "token_type_ids" in self._tokenizer("a")
+        return TextInputs(self.pad_id or 0, has_types, self._pads_left, self._reading.scratch)
+
+    def parts(self, path: Path) -> tuple[DataFiles, DataFiles | None]:
+        return parts_of(path, self._reading)
+
+    def held_out_of(self, path: Path) -> DataFiles:
+        return DataFiles.at(path, self._reading, held_out=True)
+
+    def read(self, part: DataFiles) -> LabelledRows:
+        found = self.read_rows(part, part.rows())
+        self.require_texts(found, part)
+        found.remarks += part.remarks()
+        return found
+
+    def read_rows(self, data: DataFiles, rows: Iterable[Row]) -> LabelledRows:
+        self.used = self._columns_for(data)
+        return read_labelled_texts(
+            data, rows, self.used, self._kind, self.empty(), self._tokenizer, self._max_length
+        )
+
+    def require_texts(self, found: LabelledRows, data: DataFiles) -> None:
+        if not found.labels:
+            raise UsageError(
+                f"{data.path} has no text in its column {self.used.text!r}. Check --text-field."
+                f"{found.left_out}"
+            )
+
+    def to_classify(self, options: PredictOptions, say: Say) -> tuple[Inputs, list[Any], set[Any]]:
+        texts, shown = self.empty(), list[Any]()
+        for place, parts in self._asked_texts(options, say):
+            if not any(parts) or not texts.add(parts, self._tokenizer, self._max_length):
+                raise UsageError(f"{place} has no text. Give it some, or leave it out.")
+            shown.append(parts if len(parts) > 1 else parts[0])
+        if texts.cut_count:
+            say(f"Cut {counted(texts.cut_count, 'text')} short, as in training.")
+        return texts, shown, set()
+
+    def files(self) -> TokenizerFiles:
+        return export.pack_tokenizer(self._tokenizer, self._setup.source)
+
+    def _columns_for(self, data: DataFiles, labelled: bool = True) -> Columns:
+        """The columns that the user named, or those `used` if the data has them, or a guess."""
+        if data.is_text:
+            raise UsageError(
+                f"{data.path} is plain text, so it has no labels. Give a table or JSON, with a "
+                "text and a label in each row."
+            )
+        named = self._setup.options.columns
+        asked, used = (c if labelled else replace(c, label=None) for c in (named, self.used))
+        if not asked.names and {*used.names} <= {*map(plain, data.usual_fields)}:
+            asked = used
+        detect = partial(detect_columns, asked=asked, labelled=labelled)
+        columns = data.row_log().detected(data.usual_head, detect)
+        if self.used.text and bool(columns.pair) != bool(self.used.pair) and not named.names:
+            kinds = ["single texts", "pairs of texts"]
+            raise UsageError(
+                f"{data.path} has {kinds[bool(columns.pair)]}, and the model's training data had "
+                f"{kinds[not columns.pair]}. Name its columns with --text-field and --pair-field."
+            )
+        return columns
+
+    def _asked_texts(self, options: PredictOptions, say: Say) -> Iterator[tuple[str, list[str]]]:
+        file, pair = options.file, options.pair
+        data = (
+            DataFiles.at(file, self._reading, held_out=True) if file and str(file) != "-" else None
+        )
+        data = None if data and data.is_text else data
+        if options.inputs or data is None:
+            if self.used.pair and pair is None:
+                raise UsageError(
+                    "This model classifies pairs of texts. Give the second with --pair, or both "
+                    "in a table or JSONL with --file."
+                )
+            for line in _lines(options, None if data else file, say):
+                yield line.place, [line.text.strip(), *([] if pair is None else [pair.strip()])]
+        if data is None:
+            return
+        columns, row_log = self._columns_for(data, labelled=False), data.row_log()
+        for row in data.rows():
+            with row_log.guarding(row.place):
+                if not any(parts := read_texts(row.fields, columns)):
+                    raise RowError("it has no text. Give it some, or leave it out.")
+                yield str(row.place), parts
+        if remarks := row_log.remarks("") + data.remarks():
+            say(f"Inputs:{remarks}")
+
+
+def _lines(options: PredictOptions, file: Path | None, say: Say) -> list[prompts.Prompt]:
+    return prompts.read_prompts(options.inputs, file, options.reading, lambda _: Fields(), say)
+
+
+def _image_paths(names: Sequence[str], say: Say) -> list[Path]:
+    paths, strays, outputs = list[Path](), list[str](), list[Path]()
+    for path in map(Path, names):
+        if not path.exists():
+            raise UsageError(
+                f"{escaped(path)} does not exist. This model takes the paths of images."
+            )
+        paths += images_in(path, strays, outputs) if path.is_dir() else [path]
+    if not paths:
+        raise UsageError(f"There is no image in {names[0]}. Check the path.")
+    if strays:
+        say(f"Left out {counted(len(strays), 'file')} not named as an image: {some(strays)}.")
+    if outputs:
+        say(on_outputs(outputs).strip())
+    return paths
+
+
+def summary_of(found: LabelledRows, given: DataFiles | Path, named: Path | None) -> str:
+    classes = f" in {len(found.places):,} classes" if found.places else " with a number each"
+    where = f"{escaped(given)} has " if isinstance(given, Path) and given != named else ""
+    count = counted(len(found.used_rows()), "example")
+    return f"{where}{count}{classes}: {found.description}.{found.remarks}"

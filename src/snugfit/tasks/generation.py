@@ -1,0 +1,120 @@
+"""The task of a causal language model: to continue a text, or to answer in a conversation."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from snugfit.data import example_display
+from snugfit.data.batches import IGNORED, Batch, Dataset
+from snugfit.data.causal_examples import CausalExamples
+from snugfit.data.chat.options import ChatOptions
+from snugfit.data.column_detection import LABELS
+from snugfit.data.field_detection import has_answers
+from snugfit.data.prompts import Prompt, encode_prompt
+from snugfit.data.rows import plain
+from snugfit.data.tokenization import RowEncoder
+from snugfit.inference.loaded_model import LoadedModel
+from snugfit.models import model_files, stop_tokens
+from snugfit.models.generation.causal import CausalDecoder
+from snugfit.tasks.base import ExamplePreview, TaskData, TrainingRequest, in_precision
+from snugfit.tasks.language_model import LanguageModelling
+from snugfit.tracing.model_call import LossFunction, default_loss
+
+_PROBE = "The river runs past the old mill and on to the sea."
+
+
+class Generation(LanguageModelling):
+    name, model_class = "generation", "AutoModelForCausalLM"
+    options = LanguageModelling.options | {
+        *("text_field", "pack", "chat_template", "template_option", "omit", "chat")
+    }
+
+    @classmethod
+    def suits(cls, config: Any) -> bool:
+        return model_files.is_causal(config)
+
+    @classmethod
+    def can_train(cls, request: TrainingRequest) -> bool:
+        model_files.require_causal(request.reference.whole, request.config)
+        return True
+
+    @classmethod
+    def recognises(cls, request: TrainingRequest) -> bool:
+        is_own = isinstance(request.own_task, cls) and cls.suits(request.config)
+        return is_own and not _looks_labelled(request)
+
+    def empty_examples(self, max_length: int, scratch: Path | None) -> CausalExamples:
+        return CausalExamples(scratch)
+
+    def untrained_tokens(self, model: Any, data: TaskData) -> list[int]:
+        special, head = sorted(data.special_tokens), model.get_output_embeddings()
+        learned = [token for token in special if token in data.learned_ids]
+        if not (learned and head is not None and learned[-1] < len(head.weight)):
+            return []
+        return stop_tokens.untrained(head.weight, learned, special)
+
+    def loss_function(self, precision: str, smoothing: float | None = None) -> LossFunction:
+        return in_precision(precision, _loss)
+
+    def previews(self, examples: Dataset) -> Iterator[ExamplePreview]:
+        """Packed examples come singly."""
+        assert isinstance(examples, CausalExamples)
+        for row in range(len(examples.tokens)):
+            ids, labelled = examples.tokens[row]
+            labels = [n if mark else IGNORED for n, mark in zip(ids, labelled, strict=True)]
+            # Nothing comes before the first token, so it is never predicted.
+            yield ExamplePreview(ids, [IGNORED, *labels[1:]], sum(labelled[1:]))
+
+    def preview_text(self, example: ExamplePreview, tokenizer: Any) -> str:
+        return example_display.marked(
+            tokenizer, example.ids, [n != IGNORED for n in example.labels]
+        )
+
+    def check_for_inference(self, model: LoadedModel) -> None:
+        model_files.require_causal(model.reference.whole, model.config)
+
+    def encode_prompts(
+        self,
+        model: LoadedModel,
+        prompts: list[Prompt],
+        chat: ChatOptions,
+        tokenizer: Any,
+        as_chat: bool | None,
+    ) -> list[list[int]]:
+        longest = model_files.longest_input(model.config) or sys.maxsize
+        encoder = RowEncoder(tokenizer, longest, chat.writer(tokenizer))
+        trained_with = model.usage.get("template_options", {})
+        usual = {name: given for name, given in trained_with.items() if name not in chat.options}
+        asked = (
+            replace(p, talk=replace(p.talk, options={**usual, **p.talk.options})) for p in prompts
+        )
+        return [encode_prompt(p, encoder, as_chat, model.usage.get("layout")) for p in asked]
+
+    def continued(self, prompt: list[int]) -> list[int]:
+        return prompt
+
+    def decoder(
+        self, model: LoadedModel, opened: Any, tokenizer: Any, width: int, tokens: int
+    ) -> CausalDecoder:
+        probe = tokenizer(_PROBE)["input_ids"]
+        return CausalDecoder(opened, tokens, probe, model.precision, **model.resources.limits())
+
+
+def _loss(model: Any, batch: Batch) -> Any:
+    # With a cache, transformers takes a packed row for one text.
+    return default_loss(model, {**batch, "use_cache": False} if "position_ids" in batch else batch)
+
+
+def _looks_labelled(request: TrainingRequest) -> bool:
+    options, data = request.options, request.files
+    if options.pair_field or options.label_field:
+        return True
+    if data is None or options.prompt_field or options.answer_field or options.messages_field:
+        return False
+    names = {*map(plain, data.usual_fields)}
+    if has_answers(data.usual_fields) or len(names) < 2:
+        return False
+    is_table = data.readers[0].kind in ("table", "excel")
+    return bool(names & {*LABELS}) if is_table else bool(names & {"label", "labels"})

@@ -1,0 +1,121 @@
+"""Reads the data of a task whose model writes."""
+
+import heapq
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from snugfit.data import example_display, sharding
+from snugfit.data.batches import Dataset
+from snugfit.data.causal_examples import CausalExamples, read_examples, require_some
+from snugfit.data.chat.options import ChatOptions
+from snugfit.data.dataset_files import SURVEYED_BYTES, DataFiles
+from snugfit.data.packing import PackedExamples
+from snugfit.data.rows import Row
+from snugfit.data.sharding import Shards
+from snugfit.data.streaming import Stream
+from snugfit.models import export, model_files
+from snugfit.options.model_and_data import MAX_LENGTH
+from snugfit.resources import Say
+from snugfit.sizes import round_up
+from snugfit.tasks.base import Task, TaskData, TrainingRequest
+from snugfit.tasks.chat_options import chat_for
+
+_LENGTH_MULTIPLE = 64
+# For a model whose configuration and tokenizer name no limit.
+_ENDLESS_CONTEXT = 2**17
+# A stream's longest example is sought among so many of its largest rows, and is given some room.
+_LARGEST_ROWS, _SURVEYED_ROOM, _UNSURVEYED_ROOM = 64, 1.25, 2
+
+
+def default_length(data: DataFiles | None, config: Any, tokenizer: Any) -> int:
+    """Rows are cut only at the model's context. Plain text has no rows, and goes in windows."""
+    named = getattr(tokenizer, "model_max_length", _ENDLESS_CONTEXT)
+    limit = model_files.longest_input(config) or int(min(named, _ENDLESS_CONTEXT))
+    return min(limit, MAX_LENGTH) if data is None or data.is_text else limit
+
+
+def read_language(
+    task: Task, empty: Callable[[int], CausalExamples], request: TrainingRequest, say: Say
+) -> TaskData:
+    """`empty` makes the task's examples, with none in them, for a length to cut rows at."""
+    options, source, data = request.options, request.reference.tokenizer, request.files
+    chat = chat_for(options, request.reference, request.config)
+
+    def read(data: DataFiles, tokenizer: Any, **which: Any) -> CausalExamples:
+        into = empty(length)
+        return read_examples(data, tokenizer, length, options.fields, into=into, chat=chat, **which)
+
+    def packed(examples: CausalExamples) -> CausalExamples:
+        return PackedExamples(examples, length, options.seed) if options.pack else examples
+
+    def read_shard(rows: Iterable[Row]) -> tuple[Dataset, str]:
+        assert data is not None
+        later = read(data, chat.installed_in(model_files.load_tokenizer(source)), rows=rows)
+        later.pad_like(examples)
+        return packed(later), later.left_out
+
+    has_rows = data is not None or options.eval is not None
+    tokenizer: Any = chat.installed_in(model_files.load_tokenizer(source)) if has_rows else None
+    given_length = options.max_length or request.resumed_length
+    length = given_length or default_length(data, request.config, tokenizer)
+    examples, held_out, stream, remarks = empty(length), None, None, ""
+    if not has_rows:
+        return TaskData(task, packed(examples), max_length=length)
+    if data and sharding.is_large(data):
+        stream = Stream(Shards(data, options.seed), read_shard)
+        with stream.shards.unchanged():
+            if not (given_length or data.is_text):
+                # Each batch must have a plan, so the length is settled before most rows are read.
+                largest, room = _largest_rows(data, stream.shards)
+                length = _length_for(read(data, tokenizer, rows=largest), room, length)
+            examples = read(data, tokenizer, rows=next(iter(stream.shards)))
+        require_some(examples, data, length)
+        remarks = data.remarks() + stream.summary(len(examples))
+        examples.pad_for_any_row()
+    elif data:
+        examples = read(data, tokenizer)
+        if options.pack and not given_length:
+            length = _length_for(examples, 1, length)
+    examples = packed(examples)
+    if data:
+        say(f"Data: {examples.summary(length)}{remarks}")
+    files = export.pack_tokenizer(tokenizer, source)
+    if options.eval:
+        given = DataFiles.at(options.eval, options.reading, held_out=True)
+        held_out = read(given, tokenizer, limit=options.eval_limit)
+        say(f"Evaluation: {held_out.summary(length)}")
+    return TaskData(
+        task,
+        examples,
+        held_out,
+        max_length=length,
+        files=files,
+        usage=_usage(request, examples, chat),
+        stream=stream,
+        special_tokens={n: str(token) for n, token in tokenizer.added_tokens_decoder.items()},
+        learned_ids=frozenset(examples.learned_ids),
+        stops=frozenset(examples.stops),
+        sample=example_display.on_one_line(tokenizer, *examples.tokens[0]) if data else "",
+    )
+
+
+def _usage(request: TrainingRequest, examples: CausalExamples, chat: ChatOptions) -> dict[str, Any]:
+    """A run that is trained further keeps the stop tokens that it was taught."""
+    options, earlier = request.options, request.reference.manifest.usage.get("stops", ())
+    stops = sorted({*(examples.stops - chat.stops), *earlier})
+    taught = {"stops": stops, "template_options": examples.template_options}
+    usage = {"layout": examples.layout, "max_length": options.max_length} | options.fields.usage()
+    return usage | {name: found for name, found in taught.items() if found}
+
+
+def _largest_rows(data: DataFiles, parts: Shards) -> tuple[list[Row], float]:
+    """Of all the data if it can be looked through, with how much longer another might be."""
+    is_surveyed = parts.nbytes <= SURVEYED_BYTES
+    rows = data.rows() if is_surveyed else next(iter(parts))
+    largest = heapq.nlargest(_LARGEST_ROWS, rows, key=lambda row: len(str(row.content)))
+    return largest, _SURVEYED_ROOM if is_surveyed else _UNSURVEYED_ROOM
+
+
+def _length_for(examples: CausalExamples, room: float, limit: int) -> int:
+    longest = int(examples.tokens.lengths().max(initial=0) * room)
+    return min(max(round_up(longest, _LENGTH_MULTIPLE), MAX_LENGTH), limit)

@@ -1,0 +1,187 @@
+"""What the tasks that write text share: reading their data, evaluating, and answering prompts."""
+
+import math
+import sys
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from snugfit.data.causal_examples import CausalExamples, read_examples
+from snugfit.data.chat.options import ChatOptions
+from snugfit.data.dataset_files import DataFiles
+from snugfit.data.field_detection import Fields
+from snugfit.data.prompts import Prompt, pieces_of_text, read_prompts, with_system
+from snugfit.data.rows import plain
+from snugfit.errors import UsageError
+from snugfit.inference.evaluator import Evaluator
+from snugfit.inference.loaded_model import LoadedModel
+from snugfit.models import loading, model_files
+from snugfit.models.generation.causal import spare_bytes
+from snugfit.models.generation.sampling import Decoder, Sampling, generate
+from snugfit.models.stop_tokens import listed
+from snugfit.options.inference import EvalOptions, InferenceOptions, PredictOptions
+from snugfit.resources import Say, refusing
+from snugfit.sizes import counted
+from snugfit.tasks.base import Task, TaskData, TrainingRequest
+from snugfit.tasks.chat_options import chat_for
+from snugfit.tasks.language_data import default_length, read_language
+
+_LARGEST_EXPONENT = 709
+
+
+class Answer:
+    """A generated text. `limit` is what allowed it no more than `most` tokens."""
+
+    is_paragraph = True
+
+    def __init__(
+        self,
+        prompt: str,
+        tokenizer: Any,
+        before: list[int],
+        tokens: Iterator[int],
+        most: int,
+        limit: str,
+    ) -> None:
+        self._prompt, self._most, self._limit, self._count = prompt, most, limit, 0
+        self._pieces = pieces_of_text(tokenizer, before, self._counted(tokens))
+
+    def pieces(self) -> Iterator[str]:
+        return self._pieces
+
+    def record(self) -> dict[str, Any]:
+        record = {"input": self._prompt, "output": "".join(self._pieces)}
+        return record | {"tokens": self._count, "cut": self._count == self._most}
+
+    def remark(self) -> str:
+        if self._count < self._most:
+            return ""
+        return f"[Cut short at {counted(self._count, 'token')}, by {self._limit}.]"
+
+    def _counted(self, tokens: Iterator[int]) -> Iterator[int]:
+        for token in tokens:
+            self._count += 1
+            yield token
+
+
+class LanguageModelling(Task):
+    options = frozenset(
+        {"prompt_field", "answer_field", "messages_field", "max_length"}
+        | {"temperature", "top_k", "system"}
+    )
+
+    @abstractmethod
+    def empty_examples(self, max_length: int, scratch: Path | None) -> CausalExamples: ...
+
+    @abstractmethod
+    def encode_prompts(
+        self,
+        model: LoadedModel,
+        prompts: list[Prompt],
+        chat: ChatOptions,
+        tokenizer: Any,
+        as_chat: bool | None,
+    ) -> list[list[int]]: ...
+
+    @abstractmethod
+    def continued(self, prompt: list[int]) -> list[int]:
+        """The tokens of a prompt that its answer goes on from."""
+
+    @abstractmethod
+    def decoder(
+        self, model: LoadedModel, opened: Any, tokenizer: Any, width: int, tokens: int
+    ) -> Decoder:
+        """For prompts of up to `width`, and up to `tokens` in the text that is written."""
+
+    def usage(self) -> dict[str, Any]:
+        """The model's configuration says which of these tasks it is for."""
+        return {}
+
+    @classmethod
+    def read(cls, request: TrainingRequest, say: Say) -> TaskData:
+        task = cls()
+        return read_language(
+            task, partial(task.empty_examples, scratch=request.options.scratch), request, say
+        )
+
+    def metrics_of_loss(self, loss: float) -> dict[str, float]:
+        return {"perplexity": math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)}
+
+    def evaluator(self, model: LoadedModel, options: EvalOptions, say: Say) -> Evaluator:
+        data = DataFiles.at(options.data, options.reading, held_out=True)
+        chat, tokenizer = _chat_and_tokenizer(model, options)
+        length = default_length(data, model.config, tokenizer)
+        if options.max_length or model.usage.get("max_length"):
+            length = model.max_length(options.max_length)
+        into, fields = (
+            self.empty_examples(length, options.scratch),
+            _fields_for(model, options, data),
+        )
+        examples = read_examples(
+            data, tokenizer, length, fields, options.limit, into=into, chat=chat
+        )
+        say(f"Data: {examples.summary(length)}")
+        del tokenizer
+        return model.evaluator(self, examples)
+
+    def predict(self, model: LoadedModel, options: PredictOptions, say: Say) -> Iterator[Answer]:
+        if not options.temperature and (options.top_k or options.top_p < 1):
+            say("Warning: --top-k and --top-p have no effect without a --temperature.")
+        fields = partial(_fields_for, model, options)
+        prompts = read_prompts(options.inputs, options.file, options.reading, fields, say)
+        prompts = [with_system(prompt, options.system) for prompt in prompts]
+        chat, tokenizer = _chat_and_tokenizer(model, options)
+        encoded = self.encode_prompts(model, prompts, chat, tokenizer, options.chat)
+        longest = _require_room(model, prompts, encoded)
+        opened, resources = model.open(self, max(map(max, encoded))), model.resources
+        widest = max(encoded, key=len)
+        tokens = min(len(self.continued(widest)) + options.max_new_tokens, longest or sys.maxsize)
+        if resources.device.is_host:
+            # Each token uses every weight, so reading them is most of its time.
+            loading.read_into_memory(opened, spare_bytes(resources.budget, resources.device))
+        with refusing(resources, "--max-new-tokens"):
+            decoder = self.decoder(model, opened, tokenizer, len(widest), tokens)
+        stops = {
+            tokenizer.eos_token_id,
+            *chat.stops,
+            *listed(opened.generation_config.eos_token_id),
+        }
+        sampling = Sampling(options.temperature, options.top_k, options.top_p)
+        generator = torch.Generator()
+        generator.manual_seed(generator.seed() if options.seed is None else options.seed)
+        for prompt, ids in zip(prompts, encoded, strict=True):
+            most = min(options.max_new_tokens, tokens - len(self.continued(ids)))
+            limit = "--max-new-tokens" if most == options.max_new_tokens else "the model's limit"
+            made = generate(decoder, ids, most, stops, sampling, generator)
+            yield Answer(prompt.text, tokenizer, self.continued(ids), made, most, limit)
+
+
+def _require_room(
+    model: LoadedModel, prompts: Sequence[Prompt], encoded: Sequence[list[int]]
+) -> int | None:
+    """Returns the most tokens that the model takes, if it has a limit."""
+    longest = model_files.longest_input(model.config)
+    for prompt, ids in zip(prompts, encoded, strict=True):
+        if longest and len(ids) >= longest:
+            raise UsageError(
+                f"{prompt.place} has {len(ids):,} tokens, and {model.name} takes {longest:,} with "
+                "its answer. Shorten it."
+            )
+    return longest
+
+
+def _fields_for(model: LoadedModel, options: InferenceOptions, data: DataFiles) -> Fields:
+    """The fields that the user named, or else those of the run's that the data has."""
+    names = {*map(plain, data.usual_fields)}
+    own = (model.usage.get(f"{part}_field") for part in vars(Fields()))
+    found = (n if n and names & {plain(n), plain(n).partition(".")[0]} else None for n in own)
+    return options.fields or Fields(*found)
+
+
+def _chat_and_tokenizer(model: LoadedModel, options: InferenceOptions) -> tuple[ChatOptions, Any]:
+    chat = chat_for(options, model.reference, model.config)
+    return chat, chat.installed_in(model_files.load_tokenizer(model.reference.tokenizer))

@@ -1,0 +1,69 @@
+"""Lists the tasks, and finds the one that a model or a job is for. It imports them on first use."""
+
+import pkgutil
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from snugfit.errors import UsageError
+
+if TYPE_CHECKING:
+    from snugfit.tasks.base import Task, TrainingRequest
+
+TASKS = {
+    "image-classification": "snugfit.tasks.image_classification:ImageClassification",
+    "sequence-to-sequence": "snugfit.tasks.seq2seq:Seq2Seq",
+    "generation": "snugfit.tasks.generation:Generation",
+    "regression": "snugfit.tasks.regression:Regression",
+    "multi-label-classification": "snugfit.tasks.multi_label:MultiLabelClassification",
+    "text-classification": "snugfit.tasks.text_classification:TextClassification",
+}
+"""A job with no --task is for the first of these that recognises it."""
+
+_DEFAULT = "generation"
+
+
+def task_named(name: str) -> "type[Task]":
+    if name not in TASKS:
+        raise UsageError(f"There is no task {name!r}. Use one of {', '.join(TASKS)}.")
+    found: type[Task] = pkgutil.resolve_name(TASKS[name])
+    return found
+
+
+def _kinds() -> "Iterator[type[Task]]":
+    return map(task_named, TASKS)
+
+
+def recorded_task(usage: Mapping[str, Any]) -> "Task | None":
+    """The task that a result's manifest names. Language models name none."""
+    return task_named(usage["task"]).from_usage(usage) if usage.get("task") else None
+
+
+def task_of(config: Any, usage: Mapping[str, Any]) -> "Task":
+    """What a model does as it is. An adapter's base may do otherwise, so its manifest says."""
+    saved_for = filter(None, (kind.of_model(config) for kind in _kinds()))
+    return recorded_task(usage) or next(saved_for, None) or task_named(_DEFAULT).from_usage(usage)
+
+
+def choose_task(request: "TrainingRequest") -> "type[Task]":
+    options, config, own = request.options, request.config, request.own_task
+    if options.task:
+        kind = task_named(options.task)
+    else:
+        kind = next(kind for kind in _kinds() if kind.recognises(request))
+    if not kind.can_train(request):
+        opening = f"{options.model} is a {config.model_type} model"
+        if (other := next((k for k in _kinds() if k.suits(config)), None)) is None:
+            raise UsageError(
+                f"{opening}, which the command cannot train to write or to classify. Use the "
+                "library from Python."
+            )
+        advice = "Leave out --task" if options.task else f"Give it {other.data_description}"
+        raise UsageError(
+            f"{opening}, so it cannot do {kind.title()}. {advice}, or choose another model."
+        )
+    if request.reference.adapter and kind.name != own.name:
+        raise UsageError(
+            f"{options.model} is an adapter for {own.title()}. For another task, first make a "
+            "whole model of it with `snugfit export --format merged`."
+        )
+    return kind

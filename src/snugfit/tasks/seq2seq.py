@@ -1,0 +1,73 @@
+"""The task of an encoder-decoder, such as T5: to write a target text for a source text."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from snugfit.data.batches import Dataset
+from snugfit.data.chat.options import ChatOptions
+from snugfit.data.example_display import CLOSING, OPENING
+from snugfit.data.prompts import Prompt
+from snugfit.data.seq2seq_examples import Seq2SeqExamples, source_of
+from snugfit.inference.loaded_model import LoadedModel
+from snugfit.models import model_files
+from snugfit.models.generation.seq2seq import Seq2SeqDecoder
+from snugfit.tasks.base import ExamplePreview, TrainingRequest
+from snugfit.tasks.language_model import LanguageModelling
+
+# T5 was trained with Adafactor, which leaves large weights.
+_LORA_RATE, _FULL_RATE = 1e-3, 1e-4
+
+
+class Seq2Seq(LanguageModelling):
+    name, model_class, batch_size = "sequence-to-sequence", "AutoModelForSeq2SeqLM", 8
+
+    @classmethod
+    def suits(cls, config: Any) -> bool:
+        return bool(config.is_encoder_decoder) and model_files.has_class(config, cls.auto_class())
+
+    @classmethod
+    def recognises(cls, request: TrainingRequest) -> bool:
+        return cls.suits(request.config)
+
+    @classmethod
+    def of_model(cls, config: Any) -> Self | None:
+        """One that was saved as a classifier, such as BART for MNLI, is that."""
+        classifies = any(
+            name.endswith("SequenceClassification") for name in config.architectures or ()
+        )
+        return cls() if cls.suits(config) and not classifies else None
+
+    @classmethod
+    def learning_rates(cls, full: bool, width: int | None) -> tuple[float, float | None]:
+        return _FULL_RATE if full else _LORA_RATE, None
+
+    def empty_examples(self, max_length: int, scratch: Path | None) -> Seq2SeqExamples:
+        return Seq2SeqExamples(max_length, scratch)
+
+    def previews(self, examples: Dataset) -> Iterator[ExamplePreview]:
+        assert isinstance(examples, Seq2SeqExamples)
+        for source, target in map(examples.parts, range(len(examples))):
+            yield ExamplePreview(source, target, len(target))
+
+    def preview_text(self, example: ExamplePreview, tokenizer: Any) -> str:
+        source, target = tokenizer.decode(example.ids), tokenizer.decode(example.labels)
+        return f"{source}\n{OPENING}{target}{CLOSING}"
+
+    def encode_prompts(
+        self,
+        model: LoadedModel,
+        prompts: list[Prompt],
+        chat: ChatOptions,
+        tokenizer: Any,
+        as_chat: bool | None,
+    ) -> list[list[int]]:
+        return [tokenizer(source_of(p.talk.messages), verbose=False).input_ids for p in prompts]
+
+    def continued(self, prompt: list[int]) -> list[int]:
+        return []
+
+    def decoder(
+        self, model: LoadedModel, opened: Any, tokenizer: Any, width: int, tokens: int
+    ) -> Seq2SeqDecoder:
+        return Seq2SeqDecoder(opened, width, tokens, model.precision, **model.resources.limits())

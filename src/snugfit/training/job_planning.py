@@ -1,0 +1,69 @@
+"""Plans a command's work before it starts, so that a budget is refused now or never."""
+
+from collections.abc import Callable
+
+from snugfit.distributed.process_group import Workers
+from snugfit.errors import BudgetError
+from snugfit.inference.evaluator import Evaluator
+from snugfit.planner.plan import Plan
+from snugfit.resources import Say, refusing
+from snugfit.sizes import MIB
+from snugfit.step.step_runner import StepRunner
+from snugfit.training.job import Job
+from snugfit.training.packing_check import require_isolation
+
+# What one more planned length may add to the process: its graph, its plan and its kernels.
+_LENGTH_BYTES = 40 * MIB
+
+
+def fit(job: Job, step: StepRunner, say: Say, workers: Workers) -> tuple[Plan, Evaluator | None]:
+    """Plans the longest batch, for if that fits then all do."""
+    update, refusals = job.options.accumulate == 1, list[BudgetError]()
+    say(f"Planning for batches of {job.largest_batch()}...")
+    lever = f"--batch-size or {'--max-length' if job.task.has_tokens else '--image-size'}"
+    with refusing(job.resources, lever), job.at_its_heaviest():
+        if job.options.pack:
+            _attempt(lambda: require_isolation(job), refusals)
+        # Evaluation is planned first, since its plans take memory that training must leave.
+        evaluator = spare = job.evaluator(job.resources.budget, workers)
+        is_refused = evaluator and not _attempt(evaluator.plan, refusals)
+        if is_refused and (spare := job.evaluator(None, workers)):
+            spare.plan()
+        batch = job.examples.blank(job.shard_size, job.lengths[-1])
+        _attempt(lambda: step.plan(batch, update), refusals)
+        if evaluator:
+            _attempt(evaluator.plan, refusals)
+        if refusals:
+            raise max(refusals, key=lambda error: error.minimum_bytes)
+        plan = step.plan(batch, update)
+    say(str(plan.update_of(job.options.accumulate)))
+    return plan, evaluator
+
+
+def affordable_lengths(job: Job, plan: Plan, say: Say) -> tuple[int, ...]:
+    """The lengths to pad to, given that each has a plan, and that plans take memory."""
+    is_limited = job.resources.budget and job.device.is_host
+    if not is_limited or (room := _room_for_plans(plan)) >= len(job.lengths):
+        return job.lengths
+    say(f"The budget has room to plan {room} of {len(job.lengths)} batch lengths.")
+    return job.choose_lengths(room)
+
+
+def _attempt(plan: Callable[[], object], refusals: list[BudgetError]) -> bool:
+    try:
+        plan()
+    except BudgetError as error:
+        refusals.append(error.with_traceback(None))
+        return False
+    return True
+
+
+def _room_for_plans(plan: Plan) -> int:
+    """Other plans may take what is free, and what the longest can give up at little cost."""
+    if plan.budget_bytes is None:
+        return 1
+    values, used_bytes = plan.graph.values, plan.arena_bytes + plan.kept_bytes
+    # With spills, a step can get by on little more than its largest operation.
+    largest_bytes = max(sum(values[v].nbytes for v in step.offsets) for step in plan.steps)
+    yielded_bytes = max(used_bytes - plan.recipe.floor_bytes, used_bytes // 2 - largest_bytes, 0)
+    return 1 + (yielded_bytes + plan.budget_bytes - plan.peak_bytes) // _LENGTH_BYTES
