@@ -5,9 +5,11 @@ from tiny import Function, noise
 from torch import nn
 from torch.nn import functional as F
 
-from snugfit.planner.in_place import ELEMENT_WISE, ROW_WISE
+from snugfit.graph.operations import FACTS
 
 aten = torch.ops.aten
+
+IN_PLACE = [n[5:] for n, facts in FACTS.items() if n.startswith("aten.") and facts.in_place]
 
 BINARY = {
     **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div")},
@@ -34,7 +36,7 @@ UNARY = {
 }
 
 
-@pytest.mark.parametrize("kind", sorted({*ELEMENT_WISE, *ROW_WISE}))
+@pytest.mark.parametrize("kind", sorted(IN_PLACE))
 @pytest.mark.parametrize("width", [5, 1037])
 def test_each_kernel_on_the_list_may_write_over_either_input(kind, width):
     def forward(m, x):

@@ -1,24 +1,10 @@
 """What operations cost. The planner receives measurements as data, and estimates the rest."""
 
-import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from snugfit.graph.operations import (
-    ADD_PRODUCT,
-    ATTENTION,
-    ATTENTION_BACKWARD,
-    DRAW_BITS,
-    EMPTY,
-    PRODUCT_SUM,
-    READ,
-    READ_ROWS,
-    STREAMED,
-    UPDATE,
-    Operation,
-    views_in,
-)
+from snugfit.graph.operations import UPDATE, Operation
 from snugfit.graph.values import ITEM_BYTES, Tier, View
 from snugfit.sizes import MIB
 
@@ -70,41 +56,26 @@ Costs = Mapping[Hashable, Cost]
 
 def arithmetic(operation: Operation) -> int:
     """The floating-point operations in matrix products; 0 for any other operation."""
-    kind, args = operation.kind, operation.args
-    if kind in ("mm", "bmm", "addmm", "baddbmm") or operation.name == ADD_PRODUCT:
-        left, right = args[-2:]
-        return int(2 * left.numel * right.shape[-1])
-    if operation.name == PRODUCT_SUM:
-        return int(2 * args[1].numel * args[2].shape[1])
-    if operation.name == STREAMED:
-        return int(2 * args[1].shape[0] * math.prod(args[2].decoded_shape))
-    if kind == "convolution":
-        return 2 * operation.output.numel * math.prod(args[1].shape[1:])
-    if kind == "convolution_backward":
-        wanted = sum(view is not None for view in operation.outputs[:2])
-        return int(2 * wanted * args[0].numel * math.prod(args[2].shape[1:]))
-    if "scaled_dot_product" in kind or operation.name in (ATTENTION, ATTENTION_BACKWARD):
-        backward = kind.endswith("backward")
-        query, key = args[1:3] if backward else args[:2]
-        return int((10 if backward else 4) * query.numel * key.shape[-2])
-    return 0
+    flops = operation.facts.flops
+    return int(flops(operation)) if flops else 0
 
 
 def estimate(operation: Operation, tier: Tier = Tier.HOST) -> Cost:
     """A cost from shapes alone, the same on every machine."""
-    if operation.name == EMPTY:
+    facts = operation.facts
+    if facts.free:
         return Cost(0.0)
-    if operation.name in (READ, READ_ROWS):
+    if facts.fetches:
         return conversion(operation.args[0], operation.output, operation.output.numel, tier)
     speed = _SPEEDS[tier]
-    views = [*operation.inputs(), *views_in(operation.outputs)]
+    views = operation.views()
     moved_bytes = sum(view.nbytes for view in views) * (2 if operation.name == UPDATE else 1)
     seconds = arithmetic(operation) / speed.flops + moved_bytes / speed.nbytes
     if operation.name == UPDATE:
         seconds += _UPDATE_SECONDS[tier]
     if operation.random:
         draws = max((view.numel for view in views), default=0)
-        seconds += draws * (8 if operation.name == DRAW_BITS else 1) / speed.draws
+        seconds += draws * facts.draws / speed.draws
     return Cost(_CALL_SECONDS + seconds)
 
 

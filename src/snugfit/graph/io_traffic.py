@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import PIECE_BYTES, Cost, Costs, conversion, estimate
-from snugfit.graph.operations import Operation
+from snugfit.graph.operations import FileAccess, Operation
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.values import ITEM_BYTES, Role, Tier, View
 
@@ -50,16 +50,17 @@ def traffic_by_slot(graph: Graph, operation: Operation) -> dict[int, Traffic]:
     found: dict[int, Traffic] = {}
     if operation.name not in ops.REACHING_FILES:
         return found
+    access = operation.facts.file_access
     for view in operation.inputs():
         value = graph.values[view.value]
         if not value.tier.is_paged:
             continue
         traffic = Traffic(int(view.nbytes), 0, 1)
-        if operation.name == ops.READ_ROWS:
+        if access is FileAccess.READ_ROWS:
             rows = int(operation.args[1].numel)
             calls = rows if graph.tier is Tier.HOST else 1
             traffic = Traffic(rows * view.shape[1] * ITEM_BYTES[view.dtype], 0, calls)
-        elif operation.name in ops.CONSUMERS:
+        elif access is FileAccess.READ_AND_WRITE:
             pieces = -(-view.nbytes // (PIECE_BYTES * graph.tier.grain))
             calls = 2 * pieces * (1 + (value.role is Role.OPTIMIZER_STATE))
             traffic = Traffic(view.nbytes, view.nbytes, calls)

@@ -1,65 +1,16 @@
-"""Operations: PyTorch's own, by name, and the few that snugfit adds."""
+"""Operations, and the one table of what the planner knows about each.
 
+To add an operation, give it an entry in the table at the end of this file, and a kernel.
+"""
+
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from enum import Enum
+from enum import Enum, auto
+from functools import cache
 from typing import Any
 
 from snugfit.graph.values import View
-
-# snugfit's own operations, with their arguments and results.
-EMPTY = "snugfit.empty"  # () -> uninitialised memory
-FILL = "snugfit.fill"  # (number) -> a tensor full of it
-COPY = "snugfit.copy"  # (tensor) -> the same numbers, in the result's type and layout
-DECODE = "snugfit.decode"  # (stored weight) -> the whole of it, in the result's type
-READ = "snugfit.read"  # (a stretch of a stored weight) -> it, in the result's type
-READ_ROWS = "snugfit.read_rows"  # (stored table, indices) -> those rows
-STREAMED = "snugfit.streamed"  # (bias, a, stored b, transposed) -> a @ b + bias, block, float32 sum
-SPILL = "snugfit.spill"  # (offset, bytes): writes them to the scratch file
-RELOAD = "snugfit.reload"  # (offset) -> the bytes that were spilled there
-AWAIT = "snugfit.await"  # (tensor): waits for the side stream to have copied it
-CHECK = "snugfit.check"  # (loss) -> a token; raises unless the loss is finite
-RESULT = "snugfit.result"  # (index, tensor): hands a copy to the caller
-OBSERVE = "snugfit.observe"  # (observer, a layer's output): shows it to a monitor
-CACHE = "snugfit.cache"  # (cache, bytes): keeps a frozen prefix's output, or else fills it in
-CLIP_FACTOR = "snugfit.clip_factor"  # (the gradients' norms, token) -> what to scale them by
-UPDATE = "snugfit.update"  # (index, weight, state, gradient, token, clip factor or None)
-ACCUMULATE = "snugfit.accumulate"  # (index, total, gradient, token): adds to `.grad`
-SEND = "snugfit.send"  # (the same): to its owner among the workers, whose `total` gets their sum
-OPAQUE_FORWARD = "snugfit.opaque_forward"  # (part, inputs, what it holds) -> a token, outputs
-OPAQUE_BACKWARD = "snugfit.opaque_backward"  # (part, gradients, what it holds, token) -> gradients
-ASSUME = "snugfit.assume"  # (assumption, tensor): stops the step unless it is as the trace found
-HOOK = "snugfit.hook"  # (hooks, gradient, weight) -> what the weight's hooks make of its gradient
-LOOP = "snugfit.loop"  # (*tensors), run tile by tile; see `graph.loops`
-LABEL_WEIGHT = "snugfit.label_weight"  # (labels, class weights, ignored) -> a mean's divisor
-ADD_PRODUCT = "snugfit.add_product"  # (total, a, b): total += a @ b
-PRODUCT_SUM = "snugfit.product_sum"  # (c, a, b, number) -> c + number * a @ b
-DRAW_BITS = "snugfit.draw_bits"  # (probability, columns) -> a dropout mask, eight to a byte
-ATTENTION = "snugfit.attention"  # (q, k, v, mask, those bits, probability, causal, scale) -> result
-ATTENTION_BACKWARD = "snugfit.attention_backward"  # (gradient, the same) -> those of q, k and v
-ADD_ROWS = "snugfit.add_rows"  # (total, rows, indices, padding): adds an embedding's gradient
-
-OPAQUE = frozenset({OPAQUE_FORWARD, OPAQUE_BACKWARD, HOOK})
-"""The operations that run the user's own code, on the model's own tensors."""
-BARRIERS = frozenset({OPAQUE_FORWARD, ASSUME})
-"""What follows one of these in the graph may be valid only once it has run."""
-CONSUMERS = frozenset({UPDATE, ACCUMULATE, SEND})
-"""The operations that end a gradient's life. The planner decides when they run."""
-
-COPIES = frozenset({READ, SPILL, RELOAD})
-"""Those that a GPU can run on its side stream."""
-
-STORED_ARGUMENTS = {
-    DECODE: (0,),
-    READ: (0,),
-    READ_ROWS: (0,),
-    STREAMED: (2,),
-    UPDATE: (1, 2),
-    ACCUMULATE: (1,),
-    SEND: (1,),
-}
-"""The positions of the arguments that may be in a file, or packed. Loops may pass theirs on."""
-REACHING_FILES = frozenset({*STORED_ARGUMENTS, LOOP})
 
 
 class Phase(Enum):
@@ -119,6 +70,14 @@ class Operation:
     def inputs(self) -> list[View]:
         return views_in((self.args, self.kwargs) if self.kwargs else self.args)
 
+    def views(self) -> list[View]:
+        """The inputs, and then the outputs."""
+        return self.inputs() + views_in(self.outputs)
+
+    @property
+    def facts(self) -> "Facts":
+        return _facts_of(self.name)
+
     @property
     def output(self) -> View:
         """The first result, of an operation known to have one."""
@@ -150,7 +109,7 @@ class Operation:
 
     def signature(self) -> Hashable:
         """Equal for operations that cost the same: all but which values they touch."""
-        if self.name in (*CONSUMERS, RESULT, OBSERVE, CACHE):
+        if self.facts.priced_by_size:
             return (self.name, *(view.nbytes for view in self.inputs()))
         tree = (self.args, self.kwargs, self.outputs)
         return (self.name, map_views(tree, lambda view: (view.dtype, view.shape, view.strides)))
@@ -172,3 +131,239 @@ def map_views(tree: Any, change: Callable[[View], Any]) -> Any:
     if type(tree) is tuple:
         return tuple([map_views(item, change) for item in tree])
     return tree
+
+
+class InPlace(Enum):
+    """The inputs that a kernel may write its result over. A test runs each ATen kernel that may."""
+
+    ANY_INPUT = auto()
+    FIRST_INPUT = auto()
+
+
+class FileAccess(Enum):
+    """What an operation does with an argument that is in a file."""
+
+    READ = auto()
+    READ_ROWS = auto()  # Only the rows that its second argument lists.
+    READ_AND_WRITE = auto()
+
+
+class RowRule(Enum):
+    """The rule in `planner.passes.row_wise_ops` that runs an operation on some rows alone."""
+
+    ELEMENT_WISE = auto()
+    SOFTMAX = auto()
+    REDUCTION = auto()
+    PRODUCT = auto()
+    LOSS = auto()
+    OBSERVER = auto()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Facts:
+    """What holds for every call of one operation. The defaults allow no optimization."""
+
+    # The floating-point operations in its matrix products.
+    flops: Callable[[Operation], int] | None = None
+    # The random numbers that it draws for each element, if it is random.
+    draws: int = 1
+    # It runs no kernel.
+    free: bool = False
+    # It only fetches stored numbers, so it costs what decoding them does.
+    fetches: bool = False
+    # Its cost depends on nothing but its inputs' sizes.
+    priced_by_size: bool = False
+    # The positions of the arguments that may be in a file or quantized, and how it uses those.
+    stored: tuple[int, ...] = ()
+    file_access: FileAccess = FileAccess.READ
+    # It ends a gradient's life, and the planner decides when it runs.
+    consumer: bool = False
+    # The operations after it in the graph may be valid only once it has run.
+    barrier: bool = False
+    # It runs the user's own code, on the model's own tensors.
+    opaque: bool = False
+    # It is a copy that a GPU can run on its side stream.
+    side_copy: bool = False
+    # It never waits for the GPU, so graph replay can capture it. None means "if it is pointwise".
+    replayable: bool | None = None
+    in_place: InPlace | None = None
+    # Pointwise operations need no rule.
+    by_rows: RowRule | None = None
+    # The position of `dim`, for a kernel that works in place or by rows only along the last one.
+    dim_argument: int | None = None
+    # A row of its result is zero if that row of its first argument is.
+    keeps_zeros: bool = False
+
+
+def _product_flops(op: Operation) -> int:
+    return int(2 * op.args[-2].numel * op.args[-1].shape[-1])
+
+
+def _attention_flops(op: Operation) -> int:
+    if op.kind.endswith("backward"):
+        return int(10 * op.args[1].numel * op.args[2].shape[-2])
+    return int(4 * op.args[0].numel * op.args[1].shape[-2])
+
+
+def _convolution_flops(op: Operation) -> int:
+    if op.kind.endswith("backward"):
+        wanted = len(views_in(op.outputs[:2]))
+        return int(2 * wanted * op.args[0].numel * math.prod(op.args[2].shape[1:]))
+    return int(2 * op.output.numel * math.prod(op.args[1].shape[1:]))
+
+
+FACTS: dict[str, Facts] = {}
+"""The table, by operation name. An ATen name without an overload stands for all of them."""
+
+
+def _own(kind: str, facts: Facts) -> str:
+    """Enter one of snugfit's own operations, and return its name."""
+    FACTS[f"snugfit.{kind}"] = facts
+    return f"snugfit.{kind}"
+
+
+def _aten(kinds: str, facts: Facts) -> None:
+    """Enter some ATen operations, whose names are separated by spaces."""
+    FACTS.update({f"aten.{kind}": facts for kind in kinds.split()})
+
+
+_REPLAYABLE = Facts(replayable=True)
+_CONSUMER = Facts(consumer=True, priced_by_size=True, file_access=FileAccess.READ_AND_WRITE)
+_FETCH = Facts(fetches=True, stored=(0,), replayable=True)
+_SOFTMAX = Facts(in_place=InPlace.ANY_INPUT, by_rows=RowRule.SOFTMAX, replayable=True)
+_PRODUCT = Facts(flops=_product_flops, replayable=True)
+
+# () -> uninitialised memory
+EMPTY = _own("empty", Facts(free=True, replayable=True))
+# (number) -> a tensor full of it
+FILL = _own("fill", _REPLAYABLE)
+# (tensor) -> the same numbers, in the result's type and layout
+COPY = _own(
+    "copy",
+    Facts(
+        in_place=InPlace.ANY_INPUT, by_rows=RowRule.ELEMENT_WISE, keeps_zeros=True, replayable=True
+    ),
+)
+# (stored weight) -> all of it, in the result's type
+DECODE = _own("decode", Facts(stored=(0,)))
+# (a contiguous part of a stored weight) -> that part, in the result's type
+READ = _own("read", replace(_FETCH, side_copy=True))
+# (stored table, indices) -> those rows
+READ_ROWS = _own("read_rows", replace(_FETCH, file_access=FileAccess.READ_ROWS))
+# (bias, a, stored b, transposed) -> a @ b + bias, a block of b, a float32 sum
+STREAMED = _own(
+    "streamed",
+    Facts(
+        flops=lambda op: 2 * op.args[1].shape[0] * math.prod(op.args[2].decoded_shape),
+        stored=(2,),
+        replayable=True,
+    ),
+)
+# (offset, bytes): writes the bytes to the scratch file
+SPILL = _own("spill", Facts(side_copy=True, replayable=True))
+# (offset) -> the bytes that were spilled there
+RELOAD = _own("reload", Facts(side_copy=True, replayable=True))
+# (tensor): waits until the side stream has copied the tensor
+AWAIT = _own("await", Facts())
+# (loss) -> a token; raises unless the loss is finite
+CHECK = _own("check", Facts())
+# (index, tensor): hands a copy to the caller
+RESULT = _own("result", Facts(priced_by_size=True))
+# (observer, a layer's output): shows the output to a monitor
+OBSERVE = _own("observe", Facts(priced_by_size=True, by_rows=RowRule.OBSERVER))
+# (cache, bytes): stores a frozen prefix's output, or fills it in from the cache
+CACHE = _own("cache", Facts(priced_by_size=True))
+# (the gradients' norms, token) -> the factor that clips the gradients
+CLIP_FACTOR = _own("clip_factor", Facts())
+# (index, weight, optimizer state, gradient, token, clip factor or None): updates the weight
+UPDATE = _own("update", replace(_CONSUMER, stored=(1, 2)))
+# (index, total, gradient, token): adds the gradient to `.grad`
+ACCUMULATE = _own("accumulate", replace(_CONSUMER, stored=(1,)))
+# (index, total, gradient, token): adds the gradient to `total` on the worker that owns it
+SEND = _own("send", replace(_CONSUMER, stored=(1,)))
+# (module, inputs, the tensors that the module holds) -> a token, outputs
+OPAQUE_FORWARD = _own("opaque_forward", Facts(opaque=True, barrier=True))
+# (module, gradients, the tensors that the module holds, token) -> gradients
+OPAQUE_BACKWARD = _own("opaque_backward", Facts(opaque=True))
+# (assumption, tensor): stops the step unless the tensor has the values that were traced
+ASSUME = _own("assume", Facts(barrier=True))
+# (hooks, gradient, weight) -> the gradient after the weight's hooks
+HOOK = _own("hook", Facts(opaque=True))
+# (*tensors): runs a `graph.loops.Loop` tile by tile. Its body says which tensors may be stored.
+LOOP = _own("loop", Facts())
+# (labels, class weights, ignored label) -> the divisor of a mean loss
+LABEL_WEIGHT = _own("label_weight", _REPLAYABLE)
+# (total, a, b): total += a @ b
+ADD_PRODUCT = _own("add_product", _PRODUCT)
+# (c, a, b, number) -> c + number * a @ b
+PRODUCT_SUM = _own(
+    "product_sum",
+    Facts(
+        flops=lambda op: 2 * op.args[1].numel * op.args[2].shape[1],
+        in_place=InPlace.FIRST_INPUT,
+        replayable=True,
+    ),
+)
+# (probability, columns) -> a dropout mask, eight elements to a byte
+DRAW_BITS = _own("draw_bits", Facts(draws=8))
+# (q, k, v, mask, dropout mask, probability, causal, scale) -> the result
+ATTENTION = _own("attention", Facts(flops=_attention_flops))
+# (gradient, the arguments of `ATTENTION`) -> the gradients of q, k and v
+ATTENTION_BACKWARD = _own("attention_backward", Facts(flops=_attention_flops))
+# (total, rows, indices, padding index): adds an embedding's gradient to `total`
+ADD_ROWS = _own("add_rows", Facts())
+
+_aten(
+    "add sub rsub pow reciprocal abs clamp where addcmul sqrt rsqrt exp log sin cos erf relu "
+    "leaky_relu gelu silu sigmoid tanh hardtanh hardswish leaky_relu_backward hardtanh_backward",
+    Facts(in_place=InPlace.ANY_INPUT),
+)
+_aten(
+    "mul div neg threshold_backward gelu_backward silu_backward sigmoid_backward tanh_backward",
+    Facts(in_place=InPlace.ANY_INPUT, keeps_zeros=True),
+)
+_aten("copy mul_ div_", Facts(keeps_zeros=True))
+_aten("_softmax _safe_softmax _log_softmax", replace(_SOFTMAX, dim_argument=1))
+_aten("_softmax_backward_data _log_softmax_backward_data", replace(_SOFTMAX, dim_argument=2))
+_aten("mm", replace(_PRODUCT, by_rows=RowRule.PRODUCT, keeps_zeros=True))
+_aten("addmm", replace(_PRODUCT, by_rows=RowRule.PRODUCT))
+_aten("bmm baddbmm", _PRODUCT)
+_aten("convolution convolution_backward", Facts(flops=_convolution_flops, replayable=True))
+_aten(
+    "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward "
+    "_scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward",
+    Facts(flops=_attention_flops, replayable=True),
+)
+_aten("sum", Facts(by_rows=RowRule.REDUCTION, keeps_zeros=True, replayable=True))
+_aten("mean amax", Facts(by_rows=RowRule.REDUCTION, replayable=True))
+_aten("logsumexp argmax", Facts(by_rows=RowRule.REDUCTION))
+_aten("nll_loss_forward nll_loss_backward", Facts(by_rows=RowRule.LOSS, replayable=True))
+_aten("native_layer_norm_backward", Facts(keeps_zeros=True, replayable=True))
+_aten(
+    "native_layer_norm native_group_norm native_group_norm_backward native_batch_norm "
+    "native_batch_norm_backward cudnn_batch_norm cudnn_batch_norm_backward max_pool2d_with_indices "
+    "max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward native_dropout "
+    "native_dropout_backward slice_backward select_backward linalg_vector_norm cumsum cat "
+    "constant_pad_nd arange copy_ zero_ tril triu sort topk embedding index_select gather scatter "
+    "index_copy_ masked_fill.Scalar masked_fill_.Scalar",
+    _REPLAYABLE,
+)
+# The overloads that fill with a tensor read its value on the host.
+_aten("masked_fill masked_fill_", Facts(replayable=False))
+
+OPAQUE = frozenset(name for name, facts in FACTS.items() if facts.opaque)
+CONSUMERS = frozenset(name for name, facts in FACTS.items() if facts.consumer)
+COPIES = frozenset(name for name, facts in FACTS.items() if facts.side_copy)
+STORED_ARGUMENTS = {name: facts.stored for name, facts in FACTS.items() if facts.stored}
+BARRIERS = frozenset(name for name, facts in FACTS.items() if facts.barrier)
+REACHING_FILES = frozenset({*STORED_ARGUMENTS, LOOP})
+
+
+@cache
+def _facts_of(name: str) -> Facts:
+    namespace, kind = name.split(".")[:2]
+    # PyTorch has an attention kernel for each backend, and adds more.
+    unlisted = Facts(flops=_attention_flops if "scaled_dot_product" in kind else None)
+    facts = FACTS.get(name) or FACTS.get(f"aten.{kind}", unlisted)
+    # Another library's operator may do anything, so a namesake in ATen only estimates its cost.
+    return facts if namespace in ("aten", "snugfit") else Facts(flops=facts.flops)

@@ -61,7 +61,7 @@ class Planner:
                 for part in parts or [operation]:
                     # No estimate of decoding would be near the mark on every GPU.
                     is_timed = graph.tier is Tier.DEVICE and decodes(part)
-                    if is_timed or part.name not in (ops.READ, ops.READ_ROWS):
+                    if is_timed or not part.facts.fetches:
                         yield graph, part, around
 
     def evened(self, costs: Costs) -> dict[Hashable, Cost]:

@@ -9,7 +9,6 @@ from snugfit.errors import InvariantError
 from snugfit.graph import operations as ops
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.values import View
-from snugfit.planner.in_place import ELEMENT_WISE, ROW_WISE
 from snugfit.planner.plan import Instruction, Plan
 
 
@@ -61,7 +60,7 @@ def _check_turn(graph: Graph, step: Instruction, first_runs: dict[int, None]) ->
 
 def _check_views(graph: Graph, step: Instruction) -> None:
     operation = step.operation
-    for view in (*operation.inputs(), *ops.views_in(operation.outputs)):
+    for view in operation.views():
         value = graph.values[view.value]
         _require(view.span_bytes <= value.nbytes, "a view reaches outside its value")
         _require(
@@ -72,7 +71,7 @@ def _check_views(graph: Graph, step: Instruction) -> None:
 
 def _takes_from_file(operation: ops.Operation, view: View) -> bool:
     if operation.body is None:
-        return any(operation.args[i] is view for i in ops.STORED_ARGUMENTS.get(operation.name, ()))
+        return any(operation.args[i] is view for i in operation.facts.stored)
     body = operation.body.symbolic.graph
     return all(
         _takes_from_file(inner, used)
@@ -135,10 +134,10 @@ def _may_overwrite(step: Instruction, old: int, new: int) -> bool:
     operation = step.operation
     if (old, new) in operation.overwrites:
         return True
-    if operation.name == ops.PRODUCT_SUM:
-        if any(factor.value == old for factor in operation.args[1:3]):
-            return False
-    elif operation.name != ops.COPY and operation.kind not in (*ELEMENT_WISE, *ROW_WISE):
+    if (rule := operation.facts.in_place) is None:
+        return False
+    others = ops.views_in(operation.args[1:]) if rule is ops.InPlace.FIRST_INPUT else []
+    if any(view.value == old for view in others):
         return False
     layout = operation.output.layout
     return new >= 0 and all(v.layout == layout for v in operation.inputs() if v.value == old)

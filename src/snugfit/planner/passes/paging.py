@@ -216,7 +216,7 @@ def _as_stored(operation: Operation) -> list[View]:
         body = operation.body.symbolic.graph
         streamed = (op.args[2] for op in body.operations if op.name == ops.STREAMED)
         return [operation.args[body.values[view.value].slot] for view in streamed]
-    return [operation.args[position] for position in ops.STORED_ARGUMENTS.get(operation.name, ())]
+    return [operation.args[position] for position in operation.facts.stored]
 
 
 def _after_reads(

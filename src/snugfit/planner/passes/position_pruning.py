@@ -16,14 +16,6 @@ from snugfit.planner.passes.rewrites import drop_unused
 from snugfit.planner.passes.row_wise_ops import RowForm, Rows, norm_form, row_form
 
 _SPREAD = "aten.select_backward.default"
-# A row of their result is zero if that of their first argument is.
-_LINEAR_IN_FIRST = frozenset(
-    {
-        *("mul", "div", "neg", "copy", "sum", "mm", "native_layer_norm_backward"),
-        *("threshold_backward", "gelu_backward", "silu_backward"),
-        *("sigmoid_backward", "tanh_backward"),
-    }
-)
 
 
 @dataclass(frozen=True)
@@ -82,7 +74,7 @@ def _form(graph: Graph, operation: Operation, rows: int, known: View) -> RowForm
         return None
     form = norm_form(operation, rows)
     if form is None and not operation.kind.startswith("nll_loss"):
-        views = (*operation.inputs(), *ops.views_in(operation.outputs))
+        views = operation.views()
         widest = known if "mm" in operation.kind else max(views, key=lambda view: view.numel)
         form = row_form(operation, rows, widest.shape[-1], {known.value}) if widest.shape else None
     made = [item.view for item in form.outputs if isinstance(item, Rows)] if form else []
@@ -98,7 +90,7 @@ def _with_zero_rows(graph: Graph, choice: _Choice, seed: Operation) -> dict[int,
 
     for index, operation in enumerate(graph.operations):
         known = next((view for view in operation.inputs() if view.value in sparse), None)
-        if known is None or (operation.kind not in _LINEAR_IN_FIRST and operation.kind != "add"):
+        if known is None or not (operation.facts.keeps_zeros or operation.kind == "add"):
             continue
         known = known.transposed() if operation.kind == "mm" and not known.is_contiguous else known
         if not (form := _form(graph, operation, choice.rows, known)):

@@ -2,19 +2,15 @@
 
 import math
 from collections.abc import Set
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from snugfit.graph import operations as ops
-from snugfit.graph.operations import Operation, map_views
+from snugfit.graph.operations import Operation, RowRule, map_views, views_in
 from snugfit.graph.values import View
-from snugfit.planner.in_place import ROW_WISE
 
 NO_REDUCTION, MEAN, SUM = 0, 1, 2
-_ROW_REDUCTIONS = frozenset(
-    {"aten.sum.dim_IntList", "aten.mean.dim", "aten.amax.default", "aten.logsumexp.default"}
-)
 # The positions of the input, of its normalised shape, and of the arguments and results with rows.
 _NORMS = {
     "native_layer_norm": (0, 1, (0,), (0, 1, 2)),
@@ -47,27 +43,30 @@ class _NotByRows(Exception):
 
 def row_form(operation: Operation, rows: int, width: int, wide: Set[int]) -> RowForm | None:
     """`wide` are the values known to be matrices of `rows` by `width`."""
-    is_observed = operation.name == ops.OBSERVE
-    is_fixed = operation.random or (operation.effect and not is_observed)
-    if is_fixed or any(ops.views_in(operation.kwargs)):
+    rule = operation.facts.by_rows or (RowRule.ELEMENT_WISE if operation.pointwise else None)
+    is_fixed = operation.random or (operation.effect and rule is not RowRule.OBSERVER)
+    if is_fixed or any(views_in(operation.kwargs)):
         return None
-    try:
-        if is_observed:
-            observer, view = operation.args
-            return RowForm((observer, _cut(view, _lead(view, rows, width))), ())
-        if operation.kind in ("mm", "addmm") and not operation.kwargs:
-            return _product(operation, rows, width, wide)
-        if operation.kind in ("nll_loss_forward", "nll_loss_backward"):
-            return _likelihood(operation, rows, width)
-        if operation.kind in ROW_WISE:
-            return _softmax(operation, rows, width)
-        if operation.name in _ROW_REDUCTIONS or operation.kind == "argmax":
-            return _reduction(operation, rows, width)
-        if operation.pointwise or operation.name == ops.COPY:
-            return _element_wise(operation, rows, width)
-    except _NotByRows:
-        pass
+    with suppress(_NotByRows):
+        match rule:
+            case RowRule.OBSERVER:
+                observer, view = operation.args
+                return RowForm((observer, _cut(view, _lead(view, rows, width))), ())
+            case RowRule.PRODUCT if not operation.kwargs:
+                return _product(operation, rows, width, wide)
+            case RowRule.LOSS:
+                return _likelihood(operation, rows, width)
+            case RowRule.SOFTMAX:
+                return _softmax(operation, rows, width)
+            case RowRule.REDUCTION:
+                return _reduction(operation, rows, width)
+            case RowRule.ELEMENT_WISE:
+                return _element_wise(operation, rows, width)
     return None
+
+
+def is_matrix(view: View, rows: int, width: int) -> bool:
+    return (view.shape, view.strides) == ((rows, width), (width, 1))
 
 
 def norm_form(operation: Operation, rows: int) -> RowForm | None:
@@ -122,7 +121,8 @@ def _element_wise(operation: Operation, rows: int, width: int) -> RowForm:
 
 
 def _softmax(operation: Operation, rows: int, width: int) -> RowForm:
-    position, rank = ROW_WISE[operation.kind], len(operation.output.shape)
+    position, rank = operation.facts.dim_argument, len(operation.output.shape)
+    assert position is not None
     form = _element_wise(operation, rows, width)
     _require(operation.args[position] % rank == rank - 1)
     return RowForm((*form.args[:position], -1, *form.args[position + 1 :]), form.outputs)
@@ -162,7 +162,7 @@ def _product(operation: Operation, rows: int, width: int, wide: Set[int]) -> Row
     result = operation.output
 
     def is_wide(view: View) -> bool:
-        return view.value in wide and (view.shape, view.strides) == ((rows, width), (width, 1))
+        return view.value in wide and is_matrix(view, rows, width)
 
     if is_wide(result) or is_wide(left):
         _require(right.value not in wide)

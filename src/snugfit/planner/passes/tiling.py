@@ -15,16 +15,13 @@ from snugfit.graph.values import Tier, View
 from snugfit.planner.passes.label_shift import shift_labels
 from snugfit.planner.passes.loop_builder import CannotTile, LoopBuilder, describe
 from snugfit.planner.passes.reordering import in_dependency_order
-from snugfit.planner.passes.row_wise_ops import MEAN, SUM, RowForm, Rows, row_form
+from snugfit.planner.passes.row_wise_ops import MEAN, SUM, RowForm, Rows, is_matrix, row_form
 from snugfit.sizes import MIB
 
 _NARROWEST_HEAD = 8
 # Larger tiles are no faster, and skip ignored rows more coarsely.
 _LARGEST_TILE_BYTES = {Tier.HOST: 128 * MIB, Tier.DEVICE: 256 * MIB}
 _FEWEST_ROWS_IN_LARGEST_TILE = 128
-
-# The result is zero wherever the first argument is.
-_KEEPS_ZEROS = frozenset({"copy", "neg", "div", "sum", "mul", "mul_", "div_"})
 
 
 def tile_heads(graph: Graph, least_bytes: int = 0) -> Graph:
@@ -130,7 +127,7 @@ def _find_region(
             region[index] = form
             # A product's other side may be as wide by chance, but it is not the logits.
             if operation.kind not in ("mm", "addmm"):
-                found = {r.view.value for r in form.operands() if _is_matrix(r.view, rows, width)}
+                found = {r.view.value for r in form.operands() if is_matrix(r.view, rows, width)}
                 found.update(new for _, new in operation.overwrites)
             else:
                 found = {r.view.value for r in form.args[:-2] if isinstance(r, Rows)}
@@ -138,10 +135,6 @@ def _find_region(
             wide |= fresh
             pending += sorted(fresh)
     return region, wide
-
-
-def _is_matrix(view: View, rows: int, width: int) -> bool:
-    return (view.shape, view.strides) == ((rows, width), (width, 1))
 
 
 def _only_zeros(
@@ -161,7 +154,7 @@ def _only_zeros(
         elif kind in ("add", "sub", "add_"):
             holds = all(zeros[:2])
         else:
-            holds = zeros[0] and (kind in _KEEPS_ZEROS or "_backward" in kind)
+            holds = zeros[0] and (operation.facts.keeps_zeros or "_backward" in kind)
         if holds:
             zero.update(operation.writes)
     return zero.issuperset(leaving)
