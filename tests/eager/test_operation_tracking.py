@@ -20,13 +20,13 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_the_heap_is_trimmed_only_before_a_call_that_might_not_fit(name, monkeypatch):
     trial, (call, is_trimmed) = OperationTracker(None, None), CALLS[name]
-    with system.steady_heap(), trial.watching():
+    with system.steady_heap(), trial.tracking():
         for tried in ("large", "small", "sized by values"):
             CALLS[tried][0]()
-    supervisor, trims = OperationTracker(None, None, meter := MemoryMeter()), []
-    supervisor.headroom = trial.headroom
+    tracker, trims = OperationTracker(None, None, meter := MemoryMeter()), []
+    tracker.headroom = trial.headroom
     monkeypatch.setattr(system, "trim_heap", lambda: trims.append(1))
     meter.start(system.resident_bytes() + 48 * MIB)
-    with supervisor.watching():
+    with tracker.tracking():
         call()
         assert bool(trims) == is_trimmed

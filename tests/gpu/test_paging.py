@@ -90,7 +90,7 @@ def test_a_budget_holds_and_copies_run_beside_the_computing():
     assert [step(batch).item() for batch in batches] == pytest.approx(expected, rel=1e-5)
     assert step.peak_bytes == torch.cuda.max_memory_reserved() <= plan.peak_bytes <= budget
     assert plan.pinned_bytes >= 192 * MIB - plan.kept_bytes - MIB > 0
-    assert "beside the computing" in str(plan)
+    assert "while the GPU computes" in str(plan)
     assert plan.step_seconds < sum(step.cost.seconds for step in plan.steps)
 
 

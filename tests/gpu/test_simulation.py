@@ -25,7 +25,7 @@ def test_a_step_that_does_not_await_its_copies_is_caught(monkeypatch):
     model, batch = blocks(6, 256).cuda(), torch.randn(512, 256)
     config = snugfit.MemoryOptimizationConfig(max_memory_usage="12MiB", recompute=False)
     step = snugfit.TrainStep(model, loss_fn=squared, config=config)
-    assert "beside the computing" in str(step.plan(batch))
+    assert "while the GPU computes" in str(step.plan(batch))
     monkeypatch.setattr(Program, "_await", lambda *_: None)
     with pytest.raises(snugfit.SnugfitError, match="race: streams"):
         step(batch)

@@ -73,12 +73,12 @@ def test_a_monitor_changes_no_bit_of_a_fused_step():
         return m.a(x) + m.b(x) * 3 + m.c(x)
 
     model = Function(forward, **{name: nn.Linear(300, 40, bias=False) for name in "abc"})
-    twin, (batch,) = copy.deepcopy(model), noise(9, 300, count=1)
-    for each in (model, twin):
+    monitored, (batch,) = copy.deepcopy(model), noise(9, 300, count=1)
+    for each in (model, monitored):
         optimizer = adamw(trainable(each))
-        monitor = snugfit.LayerMonitor(each, optimizer) if each is twin else None
+        monitor = snugfit.LayerMonitor(each, optimizer) if each is monitored else None
         snugfit.TrainStep(each, optimizer, loss_fn=squared, monitor=monitor)(batch)
-    assert_same(dict(model.named_parameters()), dict(twin.named_parameters()))
+    assert_same(dict(model.named_parameters()), dict(monitored.named_parameters()))
 
 
 @pytest.mark.parametrize("clip_norm", [None, 0.01])

@@ -100,11 +100,11 @@ def test_exact_steps_compute_every_position():
 
 def test_a_monitor_sees_every_position_and_changes_no_bit():
     model = reading(lambda m, x: m.a(m.block(x)[:, 0])).eval()
-    twin, (batch,) = copy.deepcopy(model), noise(3, 40, 8, count=1)
+    monitored, (batch,) = copy.deepcopy(model), noise(3, 40, 8, count=1)
     variance = model.block(model.first(batch).cumsum(1)).var(correction=0).item()
-    for each in (model, twin):
+    for each in (model, monitored):
         optimizer = adamw(trainable(each))
-        monitor = snugfit.LayerMonitor(each, optimizer, ["block"]) if each is twin else None
+        monitor = snugfit.LayerMonitor(each, optimizer, ["block"]) if each is monitored else None
         snugfit.TrainStep(each, optimizer, loss_fn=squared, monitor=monitor)(batch)
-    assert_same(dict(model.named_parameters()), dict(twin.named_parameters()))
+    assert_same(dict(model.named_parameters()), dict(monitored.named_parameters()))
     assert monitor.statistics()["block"].activation_variance == pytest.approx(variance, rel=1e-5)

@@ -65,7 +65,7 @@ def copies(plan, name):
     ]
 
 
-def test_reads_spills_and_reloads_all_run_beside_the_computing(plan, smallest):
+def test_reads_spills_and_reloads_all_run_on_the_side_stream(plan, smallest):
     assert all(copies(plan, name) for name in ops.COPIES)
     assert not any(step.aside for step in smallest.steps)
     assert plan.step_seconds < smallest.step_seconds

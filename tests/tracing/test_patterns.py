@@ -63,7 +63,7 @@ def backward_kinds(plan):
 
 @pytest.mark.parametrize("name", PATTERNS)
 @pytest.mark.parametrize("fuse", [True, False])
-def test_an_pattern_has_a_shorter_backward_pass(name, fuse):
+def test_a_pattern_has_a_shorter_backward_pass(name, fuse):
     formula, spelled_out = PATTERNS[name]
     inner = nn.Sequential(Function(formula, tables=torch.randn(2, 8)))
     model = nn.Sequential(nn.Linear(8, 8), inner)
@@ -96,7 +96,7 @@ def test_patterns_follow_varying_sizes():
         lambda m, x: scale_used_again(x),
     ],
 )
-def test_what_only_looks_like_an_pattern_is_still_right(formula):
+def test_what_only_looks_like_a_pattern_is_still_right(formula):
     kinds, _ = kinds_in(formula)
     assert kinds.isdisjoint({"gelu", "opaque_forward"})
 
@@ -114,7 +114,7 @@ def penalised(m, x):
 
 
 @pytest.mark.parametrize("formula", [hooked_afterwards, penalised])
-def test_code_that_reaches_into_autograd_is_taken_literally(formula):
+def test_code_that_reaches_into_autograd_is_not_fused(formula):
     kinds, plan = kinds_in(formula)
     assert "are not fused" in str(plan)
     assert "opaque_forward" not in kinds

@@ -26,7 +26,7 @@ def test_a_modules_own_range_is_left_alone(monkeypatch):
     assert range is torch.arange
 
 
-def test_nothing_of_the_disguise_stays_behind():
+def test_no_patch_stays_behind():
     before = [dict(vars(kind)) for kind in (torch.SymInt, torch.SymFloat, torch.SymBool)]
     with pytest.raises(KeyError), sizes_as_ints():
         raise KeyError

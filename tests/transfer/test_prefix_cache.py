@@ -71,7 +71,7 @@ def test_examples_that_come_again_in_other_batches_skip_the_prefix_and_no_bit_ch
     found, plan = trained(model, batches, spoil, config=config, cache_prefix=True)
     assert hits == [False] * 6 + [True] * 6
     assert_same(found | {"0.0.weight": None}, expected | {"0.0.weight": None})
-    assert "Caches on disk what 0.2 gives" in str(plan)
+    assert "Caches on disk each example's output of 0.2," in str(plan)
 
 
 def test_it_does_not_end_in_a_product_that_would_be_fused():

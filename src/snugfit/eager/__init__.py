@@ -1,1 +1,1 @@
-"""What a trace cannot follow, run by eager PyTorch inside a plan."""
+"""Runs the code that a trace cannot follow in eager PyTorch, inside a plan."""

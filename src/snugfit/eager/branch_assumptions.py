@@ -19,14 +19,16 @@ from snugfit.tracing.guards import USE_TENSORS
 from snugfit.tracing.tracer import Recording
 
 _MOST_NUMBERS = 4096
-_LEAST_DRAWS, _MOST_DRAWS, _DRAWN_BYTES = 2, 64, 16 * MIB
+_LEAST_DRAWS, _MOST_DRAWS = 2, 64
+_DRAWN_BYTES = 16 * MIB
 
 
 @dataclass(frozen=True, eq=False)
 class Assumption:
-    """It `is_branch` if it is a yes or no that the batch and the buffers decide.
+    """A tensor's `expected` values, which the graph checks in each step.
 
-    It `is_drawn` if it depends on random numbers alone.
+    `is_branch` means that the tensor is one boolean, which the batch and the buffers decide.
+    `is_drawn` means that it depends on random numbers alone.
     """
 
     expected: Any
@@ -47,7 +49,7 @@ def assume(recording: Recording, tensor: torch.Tensor, how: str) -> Any:
     if recorder.phase is not Phase.FORWARD or tensor.numel() > _MOST_NUMBERS:
         raise GraphBreak(cause, USE_TENSORS)
     view, is_choice = recorder.view_of(tensor), tensor.dtype is torch.bool and tensor.numel() == 1
-    with guard.away(), recording.job.device.random_state_kept():
+    with guard.suspended(), recording.job.device.random_state_kept():
         samples = SampleInputs(recording, [view])
         if not (is_choice or (samples.known and not recorder.symbols)):
             raise GraphBreak(cause, USE_TENSORS)

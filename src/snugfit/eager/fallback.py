@@ -1,7 +1,7 @@
 """Traces as much of a step as can be traced, and leaves the rest to eager PyTorch.
 
-Each refusal makes the module in which it arose opaque. If that is opaque already, its caller
-becomes so, and in the end the whole step. So there are at most as many tries as modules.
+Each graph break makes the module in which it arose opaque. If that module is opaque already, its
+caller becomes opaque, and in the end the whole step. So there are at most as many tries as modules.
 """
 
 import re
@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from snugfit.eager.guard_failures import GuardFailure
-from snugfit.eager.opaque_modules import OpaqueModule, failure
+from snugfit.eager.guard_failures import GuardFailure, eager_failure
+from snugfit.eager.opaque_modules import OpaqueModule
 from snugfit.eager.saved_tensors import Folder
 from snugfit.eager.trial_runs import TrialRunner
 from snugfit.eager.whole_step import EagerStep, as_whole
@@ -26,7 +26,7 @@ from snugfit.tracing.tracer import Trace, TraceRequest, snapshot, trace
 
 @dataclass(frozen=True)
 class _Reason:
-    """One that `may_settle` is forgotten after the first step."""
+    """Why a part runs eagerly. A reason that `may_settle` is forgotten after the first step."""
 
     text: str
     may_settle: bool = False
@@ -35,12 +35,12 @@ class _Reason:
 class Fallback:
     """Remembers which parts of one model's step run eagerly, and why.
 
-    Its `generation` rises whenever that changes, and earlier traces are then out of date.
+    `generation` rises whenever that changes, and earlier traces are then out of date.
     """
 
     def __init__(self, folder: Folder) -> None:
         self._folder, self.generation = folder, 0
-        # By id, for a module may have its own idea of equality.
+        # Modules are keyed by id, because a module may define its own equality.
         self._opaque: dict[int, _Reason] = {}
         self._modules: dict[int, torch.nn.Module] = {}
         self._whole: _Reason | None = None
@@ -53,7 +53,7 @@ class Fallback:
         return self._whole is not None
 
     def trace(self, job: TraceRequest, state: PythonState | None = None) -> Trace:
-        """`state` is a current snapshot from an earlier trace, if there is one."""
+        """Trace the step. `state` is a current snapshot from an earlier trace, if there is one."""
         held = (*job.model.parameters(), *job.model.buffers())
         if lazy := any(map(torch.nn.parameter.is_lazy, held)):
             self._whole = _Reason("a lazy module has yet to make its weights", may_settle=True)
@@ -62,7 +62,7 @@ class Fallback:
             try:
                 before = state if state and not self._opaque else snapshot(job)
                 self._paths, state = before.modules, None
-                traced = self._apart(job, trace(job, state=before, aid=trials), trials)
+                traced = self._with_outside_state(job, trace(job, state=before, aid=trials), trials)
             except Untraceable as error:
                 self.give_way(error)
             else:
@@ -73,7 +73,7 @@ class Fallback:
     def trace_varying(
         self, job: TraceRequest, varying: DynamicShape, state: PythonState | None
     ) -> Trace:
-        """Raises `Untraceable`, and makes nothing opaque."""
+        """Trace with dynamic shapes. A graph break raises `Untraceable` and changes nothing."""
         if self._opaque:
             raise Untraceable("a part of the step runs eagerly")
         trials = TrialRunner(self._modules, self._reads, self._folder)
@@ -81,7 +81,7 @@ class Fallback:
 
     def give_way(self, error: Untraceable | GuardFailure) -> None:
         if isinstance(error, GuardFailure):
-            error = Untraceable(error.cause, causes={error.stack: error.cause})
+            error = error.as_untraceable()
         self.generation += 1
         self._reads.clear()
         self._is_reversible &= error.is_reversible
@@ -89,9 +89,8 @@ class Fallback:
         found = [(self._culprit(stack), stack, cause) for stack, cause in error.causes.items()]
         for module, stack, cause in {id(culprit[0]): culprit for culprit in found}.values():
             inner = next((self._opaque[id(m)] for m in stack if id(m) in self._opaque), None)
-            may_settle = (
-                error.may_settle or bool(inner and inner.may_settle)
-            ) and not self._has_stepped
+            may_settle = error.may_settle or bool(inner and inner.may_settle)
+            may_settle &= not self._has_stepped
             # The first cause is the one that the user can do something about.
             reason = _Reason(f"{inner.text}, and {cause}" if inner else cause + at, may_settle)
             if module is None:
@@ -102,7 +101,7 @@ class Fallback:
                 self._opaque |= dict.fromkeys(modules, reason)
 
     def after_step(self) -> None:
-        """What the first step may only have set up is given another chance."""
+        """After the first step, retry the parts that may only have been setting themselves up."""
         if self._has_stepped:
             return
         self._has_stepped = True
@@ -120,7 +119,7 @@ class Fallback:
         return next((module for module in reversed(traced) if id(module) in self._paths), None)
 
     def _with_siblings(self, module: torch.nn.Module, stack: Stack) -> list[torch.nn.Module]:
-        """Once two of a kind have failed, the rest are not given a trace each to fail in."""
+        """The module, and all of its kind once two have failed, to save a failed trace for each."""
         family = self._family(module)
         if not any(self._family(other) == family for other in self._modules.values()):
             return [module]
@@ -129,19 +128,19 @@ class Fallback:
     def _family(self, module: torch.nn.Module) -> tuple[type, str]:
         return type(module), _pattern(self._paths.get(id(module), ""))
 
-    def _apart(self, job: TraceRequest, traced: Trace, trials: TrialRunner) -> Trace:
-        """The trace, holding for as long as the state that traced code can reach does."""
+    def _with_outside_state(self, job: TraceRequest, traced: Trace, trials: TrialRunner) -> Trace:
+        """The trace, with a snapshot of only the state that traced code can reach."""
         if not self._opaque:
             return traced
         inside = (inner for module in self._modules.values() for inner in module.modules())
         outside = snapshot(job, {id(module): self._reads[id(module)] for module in inside})
         used = {held for held in traced.slots if isinstance(held, OpaqueModule)}
         causes = {
-            request.stack: failure(request, f"changes {path}, which is used outside it").cause
+            stack: eager_failure(stack, f"changes {path}, which is used outside it").cause
             for trial in trials.done
-            for request in [trial.part.request]
+            for stack in [trial.part.request.stack]
             for key, path in trial.changes.items()
-            if trial.part in used and outside.watches(key)
+            if trial.part in used and outside.covers(key)
         }
         if causes:
             raise Untraceable("", causes=causes)
@@ -150,24 +149,21 @@ class Fallback:
     def _notes(self, traced: Trace) -> Iterator[str]:
         if self._whole:
             (whole,) = (held for held in traced.slots if isinstance(held, EagerStep))
-            yield (
-                f"The whole {'first ' * self._whole.may_settle}step runs eagerly, because "
-                f"{self._whole.text}."
-            )
+            step = "first step" if self._whole.may_settle else "step"
+            yield f"The whole {step} runs eagerly, because {self._whole.text}."
             if not whole.is_measured:
                 yield "It cannot be tried beforehand, so the budget is not promised."
                 return
         groups: dict[tuple[_Reason, str, str], dict[str, None]] = defaultdict(dict)
-        for module in (
-            held.request.stack[-1] for held in traced.slots if isinstance(held, OpaqueModule)
-        ):
+        called = (held.request.stack[-1] for held in traced.slots if isinstance(held, OpaqueModule))
+        for module in called:
             path = self._paths[id(module)].removeprefix("model.")
             groups[self._opaque[id(module)], type(module).__name__, _pattern(path)][path] = None
         for (reason, kind, pattern), paths in groups.items():
             subject = f"{next(iter(paths))} ({kind}) runs"
             if len(paths) > 1:
                 subject = f"{pattern} ({counted(len(paths), 'module')} of {kind}) run"
-            when = " in the first step" * reason.may_settle
+            when = " in the first step" if reason.may_settle else ""
             yield f"{subject} eagerly{when}, because {reason.text}."
         if groups or self._whole:
             yield (
@@ -176,7 +172,7 @@ class Fallback:
             )
 
     def lasting_notes(self, traced: Trace) -> list[str]:
-        """What runs eagerly in every step."""
+        """The notes on what runs eagerly, unless all of it does so only in the first step."""
         reasons = [self._whole] if self._whole else self._opaque.values()
         return [] if all(reason.may_settle for reason in reasons) else list(self._notes(traced))
 

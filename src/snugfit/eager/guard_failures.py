@@ -1,26 +1,34 @@
-"""What stops a step when the model does not do as its trace foresaw."""
+"""The error that restarts a step when the model does not follow its trace."""
 
 import torch
 
 from snugfit.errors import SnugfitError
 from snugfit.kernels.calls import Mispredicted
-from snugfit.tracing.graph_breaks import Stack
+from snugfit.tracing.graph_breaks import Stack, Untraceable
 
 
 class GuardFailure(SnugfitError):
-    """It comes before any weight has changed, so the step can start again. Users never see it.
+    """Raised before any weight has changed, so that the step can start again. Users never see it.
 
-    The cause lies in the last module of `stack`. It `is_branch` if another trace, down the other
-    side of a branch, would serve.
+    The cause lies in the last module of `stack`. `is_branch` means that a trace of the other side
+    of a branch would serve.
     """
 
     def __init__(self, cause: str, stack: Stack = (), is_branch: bool = False) -> None:
         super().__init__(cause)
         self.cause, self.stack, self.is_branch = cause, stack, is_branch
 
+    def as_untraceable(self, may_settle: bool = False) -> Untraceable:
+        return Untraceable(self.cause, causes={self.stack: self.cause}, may_settle=may_settle)
+
+
+def eager_failure(stack: Stack, deed: str) -> GuardFailure:
+    """A failure of the eager module that ends `stack`, whose caller must then run eagerly too."""
+    return GuardFailure(f"{type(stack[-1]).__name__} runs eagerly and {deed}", stack)
+
 
 def failure_for(error: Mispredicted, model: torch.nn.Module) -> GuardFailure:
-    """In the module that called the kernel, or else in the step as a whole."""
+    """The failure of the module that called the kernel, or else of the step as a whole."""
     modules, names = dict(model.named_modules()), error.source.split(".")
     if not error.source or error.source not in modules:
         return GuardFailure(error.cause)

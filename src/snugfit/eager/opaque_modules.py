@@ -1,6 +1,6 @@
-"""One call of a module that runs eagerly: forward once, with autograd's tape kept for its backward.
+"""Runs one call of an opaque module eagerly, and keeps autograd's tape for its backward pass.
 
-It works on copies of its inputs, for the plan uses their memory again.
+The module gets copies of its inputs, because the plan reuses their memory.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,13 +13,12 @@ import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from snugfit import private_torch
-from snugfit.eager.guard_failures import GuardFailure
-from snugfit.eager.operation_memory import OperationMemory
-from snugfit.eager.operation_tracking import OperationTracker
+from snugfit.eager.guard_failures import GuardFailure, eager_failure
+from snugfit.eager.operation_tracking import OperationMemory, OperationTracker
 from snugfit.eager.rollback import is_plain
 from snugfit.graph.costs import Cost
 from snugfit.tracing.graph_breaks import GraphBreak, Stack
-from snugfit.tracing.model_call import Autocast, autocasting, hooks_replaced
+from snugfit.tracing.model_call import Autocast, autocasting, hooks_replaced, isolated
 from snugfit.tracing.pytree import Structure, first_floats, flatten, unflatten
 from snugfit.tracing.tracer import Observers
 
@@ -45,7 +44,7 @@ class TensorLayout(NamedTuple):
 
 
 class TreeLayout(NamedTuple):
-    """A nest but for its distinct tensors. `places` says which of them each leaf is."""
+    """A pytree without its distinct tensors. `places` says which of those each leaf is."""
 
     structure: Structure
     places: tuple[int, ...]
@@ -87,7 +86,7 @@ class Withheld:
 
 @dataclass(frozen=True)
 class CallSpec:
-    """All about a call but its tensors' values. `stack` ends with the module."""
+    """A description of a call, without its tensors' values. `stack` ends with the module."""
 
     stack: Stack = field(compare=False)
     ids: tuple[int, ...]
@@ -100,7 +99,7 @@ class CallSpec:
 
 @dataclass(frozen=True)
 class Outcome:
-    """All about a result but its tensors' values. Some tensor `is_shared` if it is another's."""
+    """A result without its tensors' values. `is_shared` means that one aliases another tensor."""
 
     result: TreeLayout
     layouts: tuple[TensorLayout, ...]
@@ -110,7 +109,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class MemoryUsage:
-    """What a trial run took. `saved_bytes` may wait in a file, and `held_bytes` may not."""
+    """The memory that a trial run took. `saved_bytes` may wait in a file, and `held_bytes` not."""
 
     forward: Cost
     backward: Cost
@@ -132,21 +131,25 @@ class OpaqueModule:
 
 
 def copy_between(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """For two tensors of one layout, in which elements may overlap."""
+    """Copy between two tensors of one layout, in which elements may overlap."""
     steps = zip(target.shape, target.stride(), strict=True)
     span = 1 + sum((n - 1) * step for n, step in steps) if target.numel() else 0
     target.as_strided([span], [1]).copy_(source.as_strided([span], [1]))
     return target
 
 
-class _Entrance(torch.autograd.Function):
-    """Gives a copy that has a history, as the input has in eager PyTorch, and is not kept by it."""
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    return copy_between(TensorLayout.of(tensor).empty(), tensor)
+
+
+class _InputCopy(torch.autograd.Function):
+    """Copies an input. The copy has a history, as in eager PyTorch, but is not kept by it."""
 
     @staticmethod
     def forward(context: Any, _anchor: Any, given: list[torch.Tensor], receive: Any) -> Any:
         context.receive = receive
         context.set_materialize_grads(False)
-        return copy_between(TensorLayout.of(given[0]).empty(), given[0])
+        return _copy_of(given[0])
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> Any:
@@ -155,11 +158,11 @@ class _Entrance(torch.autograd.Function):
 
 
 class OpaqueRun:
-    """`leaves` are the trainable tensors that the forward pass turned out to use."""
+    """One run of a call. `leaves` are the trainable tensors that its forward pass used."""
 
-    def __init__(self, request: CallSpec, supervisor: OperationTracker) -> None:
+    def __init__(self, request: CallSpec, tracker: OperationTracker) -> None:
         self.leaves: list[torch.Tensor] = []
-        self._request, self._supervisor = request, supervisor
+        self._request, self._tracker = request, tracker
         self._anchor = torch.empty(0, requires_grad=True)
         self._edges: list[GradientEdge | None] = []
         self._receivers: list[Callable[[int, torch.Tensor], None]] = []
@@ -167,9 +170,15 @@ class OpaqueRun:
     def forward(
         self, inputs: Sequence[torch.Tensor], observers: Observers
     ) -> tuple[Outcome, list[torch.Tensor]]:
-        """Raises `GuardFailure` for what a graph around it could not follow."""
+        """Run the module. Raises `GuardFailure` for what the graph around it could not follow."""
         request, first_node = self._request, private_torch.latest_node_number()
-        with self._supervisor.watching(), _scene(request), _no_backward(), observing(observers):
+        with (
+            self._tracker.tracking(),
+            isolated(request.with_gradients),
+            autocasting(request.autocast),
+            _no_backward(),
+            observing(observers),
+        ):
             copies = [self._enter(number, tensor) for number, tensor in enumerate(inputs)]
             versions = list(map(private_torch.version_of, copies))
             arguments = request.arguments.around(copies)
@@ -180,15 +189,15 @@ class OpaqueRun:
             or list(map(id, after)) != list(map(id, copies))
             or list(map(private_torch.version_of, copies)) != versions
         ):
-            raise self._failure("changes an argument in place")
+            raise eager_failure(request.stack, "changes an argument in place")
         tree, outputs = TreeLayout.of(result, Withheld)
         if not all(type(t) in (torch.Tensor, torch.nn.Parameter) and is_plain(t) for t in outputs):
-            raise self._failure("returns a tensor that is not an ordinary dense one")
+            raise eager_failure(request.stack, "returns a tensor that is not an ordinary dense one")
         self._edges = [get_gradient_edge(t) if t.requires_grad else None for t in outputs]
         self._find_leaves(first_node)
         storages = [tensor.untyped_storage() for tensor in (*copies, *outputs)]
         is_shared = len(set(storages)) < len(storages) or not all(
-            map(self._supervisor.is_own, outputs)
+            map(self._tracker.is_own, outputs)
         )
         has_gradient = tuple(tensor.requires_grad for tensor in outputs)
         outputs = [tensor.detach().resolve_conj().resolve_neg() for tensor in outputs]
@@ -200,10 +209,11 @@ class OpaqueRun:
         weights: Sequence[torch.Tensor],
         receive: Callable[[int, torch.Tensor], None],
     ) -> None:
-        """`receive` is lent each gradient there is, by its number among the inputs and weights."""
+        """Run autograd. `receive` is lent each gradient, numbered among inputs and weights."""
         pairs = zip(self._edges, gradients, strict=True)
         live = [(edge, given) for edge, given in pairs if edge is not None and given is not None]
-        self._edges, self._receivers[:] = [], [receive]
+        self._edges = []
+        self._receivers[:] = [receive]
 
         def take(number: int, gradient: torch.Tensor | None) -> torch.Tensor | None:
             if gradient is None:
@@ -214,10 +224,10 @@ class OpaqueRun:
 
         numbered = enumerate(weights, start=len(self._request.layouts))
         hooks = {weight: partial(take, number) for number, weight in numbered}
-        with self._supervisor.watching(), _no_backward(), hooks_replaced(hooks):
+        with self._tracker.tracking(), _no_backward(), hooks_replaced(hooks):
             if live:
                 # The plan may use a gradient again, and eager code may write to it.
-                seeds = [copy_between(TensorLayout.of(given).empty(), given) for _, given in live]
+                seeds = [_copy_of(given) for _, given in live]
                 torch.autograd.grad(
                     [edge for edge, _ in live], [self._anchor, *weights], seeds, allow_unused=True
                 )
@@ -225,10 +235,10 @@ class OpaqueRun:
     def _enter(self, number: int, tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.detach().resolve_conj().resolve_neg()
         if not self._request.needs_gradient[number]:
-            return copy_between(TensorLayout.of(tensor).empty(), tensor)
+            return _copy_of(tensor)
         receive = partial(_pass_on, self._receivers, number)
         with torch.enable_grad():
-            copy: torch.Tensor = _Entrance.apply(self._anchor, [tensor], receive)  # type: ignore[no-untyped-call]
+            copy: torch.Tensor = _InputCopy.apply(self._anchor, [tensor], receive)  # type: ignore[no-untyped-call]
         return copy
 
     def _find_leaves(self, first_node: int) -> None:
@@ -237,22 +247,16 @@ class OpaqueRun:
         while waiting:
             node = waiting.pop()
             if hasattr(node, "variable"):
-                self.leaves += [node.variable] * (node.variable is not self._anchor)
+                if node.variable is not self._anchor:
+                    self.leaves.append(node.variable)
             elif private_torch.node_number(node) <= first_node:
-                raise self._failure("uses a tensor that was computed elsewhere, and then stored")
+                raise eager_failure(
+                    self._request.stack,
+                    "uses a tensor that was computed elsewhere, and then stored",
+                )
             fresh = {earlier for earlier, _ in node.next_functions if earlier is not None} - seen
             seen |= fresh
             waiting += fresh
-
-    def _failure(self, deed: str) -> GuardFailure:
-        return failure(self._request, deed)
-
-
-def failure(request: CallSpec, deed: str) -> GuardFailure:
-    """The module's caller is to run eagerly too."""
-    return GuardFailure(
-        f"{type(request.stack[-1]).__name__} runs eagerly and {deed}", request.stack
-    )
 
 
 def _pass_on(receivers: list[Any], number: int, gradient: torch.Tensor | None) -> None:
@@ -262,23 +266,8 @@ def _pass_on(receivers: list[Any], number: int, gradient: torch.Tensor | None) -
 
 
 @contextmanager
-def _scene(request: CallSpec) -> Iterator[None]:
-    """A cast weight has a history, which must stay inside one call."""
-    torch.clear_autocast_cache()
-    try:
-        with (
-            torch.set_grad_enabled(request.with_gradients),
-            autocasting(request.autocast),
-            private_torch.checkpointing_off(),
-        ):
-            yield
-    finally:
-        torch.clear_autocast_cache()
-
-
-@contextmanager
 def _no_backward() -> Iterator[None]:
-    """It would fill `.grad` behind the plan's back, so the whole step has to run eagerly."""
+    """Refuse `backward()`. It would fill `.grad` unplanned, so the whole step must run eagerly."""
 
     def refuse(*_args: object, **_kwargs: object) -> None:
         raise GuardFailure("eager code calls backward() itself")

@@ -1,4 +1,8 @@
-"""Watches eager code an operation at a time: what it makes, what it writes, and its memory."""
+"""Tracks eager code an operation at a time: what it makes, what it writes, and its memory.
+
+The heap is trimmed only before an operation that a trial run says might not fit. Until then freed
+memory is reused, which saves the page faults that are most of what a tight budget costs eager code.
+"""
 
 import time
 import weakref
@@ -11,7 +15,6 @@ import torch
 from snugfit import private_torch
 from snugfit.devices.cpu import CPU
 from snugfit.devices.interface import Device
-from snugfit.eager.operation_memory import SPREAD, OperationMemory, call_of
 from snugfit.eager.rollback import Rollback, is_plain
 from snugfit.eager.saved_tensors import SavedTensors
 from snugfit.graph.costs import Cost
@@ -25,14 +28,36 @@ _GROWTH_BYTES = 4 * MIB
 # With operands of this size, a call's memory is worth measuring on a trimmed heap.
 _LARGE_BYTES = 256 * KIB
 _NODE_BYTES = 768
+# The margin on each measurement, since the heap is never in quite the same state twice.
+_MARGIN = 1.15
+
+
+class OperationMemory:
+    """The memory of each call in a trial. Any other call may take as much as the largest did."""
+
+    def __init__(self) -> None:
+        self.most_bytes = 0
+        self._known: dict[Hashable, int] = {}
+
+    def knows(self, call: Hashable) -> bool:
+        return call in self._known
+
+    def note(self, call: Hashable, nbytes: int) -> None:
+        nbytes = int(nbytes * _MARGIN)
+        self.most_bytes = max(self.most_bytes, nbytes)
+        if call is not None:
+            self._known[call] = max(self._known.get(call, 0), nbytes)
+
+    def bytes_for(self, call: Hashable) -> int:
+        return self._known.get(call, self.most_bytes)
 
 
 class OperationTracker(private_torch.DispatchMode):
-    """`touched` has the storages that were there before, and that the code has used in a trial.
-    `written` has those that it has changed.
+    """Trims the heap before an operation whose `headroom` reaches past the meter's ceiling.
 
-    It trims the heap before an operation whose `headroom` reaches past the meter's ceiling. In a
-    trial the ceiling is 0, and `cost` then tells what the last stretch of `watching` took.
+    In a trial the ceiling is 0, and `cost` is that of the last `tracking` block. Of the storages
+    that the code did not make, `touched` has those that it used in a trial, and `written` those
+    that it changed.
     """
 
     supports_higher_order_operators = True
@@ -57,7 +82,7 @@ class OperationTracker(private_torch.DispatchMode):
         self._operations = self._trimmed_bytes = self._last_bytes = self._peak_bytes = 0
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def tracking(self) -> Iterator[None]:
         if self.is_trial:
             self._device.trim()
         first_bytes, start = self._device.held_bytes(), time.perf_counter()
@@ -72,18 +97,18 @@ class OperationTracker(private_torch.DispatchMode):
         self.tend()
         if self.is_trial:
             self._device.synchronize()
-        scratch_bytes = int((self._peak_bytes - first_bytes) * SPREAD)
+        scratch_bytes = int((self._peak_bytes - first_bytes) * _MARGIN)
         self.cost = Cost(time.perf_counter() - start, scratch_bytes)
 
     def held_bytes(self) -> int:
-        """What the code has made that is still in memory, with its autograd nodes."""
+        """The size of the code's own tensors that are still alive, and of its autograd nodes."""
         return sum(storage.nbytes() for storage in self._own) + self._operations * _NODE_BYTES
 
     def is_own(self, tensor: torch.Tensor) -> bool:
         return is_plain(tensor) and tensor.untyped_storage() in self._own
 
     def tend(self, call: Hashable = None, is_large: bool = False) -> None:
-        """`call` is the one that comes next, if that is known."""
+        """Measure memory, and trim the heap if need be. `call` is the next call, if it is known."""
         resident = self._meter.read()
         self._peak_bytes = max(self._peak_bytes, resident - self.excluded_bytes)
         if self.is_trial:
@@ -119,7 +144,7 @@ class OperationTracker(private_torch.DispatchMode):
             self._note(operator, args, kwargs, given)
         if not operator.is_view:
             is_large = any(storage.nbytes() >= _LARGE_BYTES for storage in storages)
-            self.tend(call_of(operator, args, kwargs), is_large)
+            self.tend(_call_key(operator, args, kwargs), is_large)
         result = operator(*args, **kwargs)
         self._operations += 1
         if operator.overloadpacket is not torch.ops.aten.set_:
@@ -143,3 +168,20 @@ class OperationTracker(private_torch.DispatchMode):
         older = [tensor for tensor in written if not self.is_own(tensor)]
         self.written.update(tensor.untyped_storage() for tensor in older if is_plain(tensor))
         self._undo.save(older)
+
+
+def _call_key(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
+    """A key for all that decides a call's memory, or None if its tensors' values do."""
+    if torch.Tag.dynamic_output_shape in operator.tags:
+        return None
+    return operator, _outline([*args, *kwargs.values()])
+
+
+def _outline(item: Any) -> Hashable:
+    if isinstance(item, torch.Tensor):
+        is_dense = item.layout is torch.strided and not item.is_nested
+        # A sparse or nested tensor's shape says little of its size, so its key matches no other.
+        return (item.dtype, item.shape, item.stride()) if is_dense else object()
+    if isinstance(item, list | tuple):
+        return tuple(map(_outline, item))
+    return item if isinstance(item, int | float | str | torch.dtype) else None

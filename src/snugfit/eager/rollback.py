@@ -1,4 +1,4 @@
-"""Takes back what eager code has done: after a trial run, or a step that has to start again."""
+"""Undoes what eager code has done, after a trial run or a step that has to start again."""
 
 import random
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ _SMALL_BYTES = MIB
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether it is dense, and has a storage of its own on the CPU or a GPU."""
+    """Whether the tensor is dense, and has a storage of its own on the CPU or a GPU."""
     return (
         type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and not torch.nn.parameter.is_lazy(tensor)
@@ -26,7 +26,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 class Rollback:
-    """It covers the `states`, the tensors in them, the generators, and whatever is `save`d."""
+    """Restores the `states`, their tensors, the generators, and any tensors given to `save`."""
 
     def __init__(self, *states: PythonState, generators: Sequence[torch.Generator]) -> None:
         self._states = states
@@ -51,7 +51,7 @@ class Rollback:
         return sum(copy.nbytes() for copy in self._contents.values())
 
     def save(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Call before they are written."""
+        """Copy the tensors' contents. Call this before they are written."""
         for tensor in tensors:
             if not is_plain(tensor):
                 if tensor not in self._wrapped and not torch.nn.parameter.is_lazy(tensor):
@@ -64,13 +64,14 @@ class Rollback:
             self._gradients[leaf], leaf.grad = leaf.grad, None
 
     def any_changed(self, tensors: Iterable[torch.Tensor]) -> bool:
-        """Whether one of them has other contents now, or has been given other memory."""
+        """Whether one of the tensors has other contents or other memory than it had."""
         aliases = {tensor: alias for tensor, alias, _ in self._aliases}
         for tensor in tensors:
             storage = tensor.untyped_storage()
             if tensor in aliases and aliases[tensor].untyped_storage() is not storage:
                 return True
-            if storage in self._contents and not _are_equal(storage, self._contents[storage]):
+            saved = self._contents.get(storage)
+            if saved is not None and not torch.equal(bytes_in(storage), bytes_in(saved)):
                 return True
         return False
 
@@ -97,7 +98,3 @@ class Rollback:
             generator.set_state(saved)
         random.setstate(self._python)
         np.random.set_state(self._numpy)
-
-
-def _are_equal(first: torch.UntypedStorage, second: torch.UntypedStorage) -> bool:
-    return torch.equal(bytes_in(first), bytes_in(second))

@@ -1,4 +1,4 @@
-"""Runs a trace's opaque operations and assumptions, and takes a step back if one of them fails."""
+"""Runs a trace's opaque operations and assumptions, and rolls the step back if one fails."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,15 +8,8 @@ from typing import Any
 import torch
 
 from snugfit import private_torch
-from snugfit.eager.guard_failures import GuardFailure
-from snugfit.eager.opaque_modules import (
-    MemoryUsage,
-    OpaqueModule,
-    OpaqueRun,
-    Outcome,
-    copy_between,
-    failure,
-)
+from snugfit.eager.guard_failures import GuardFailure, eager_failure
+from snugfit.eager.opaque_modules import MemoryUsage, OpaqueModule, OpaqueRun, Outcome, copy_between
 from snugfit.eager.operation_tracking import OperationTracker
 from snugfit.eager.rollback import Rollback, is_plain
 from snugfit.eager.saved_tensors import Folder, SavedTensors
@@ -49,7 +42,7 @@ def whole_of(trace: Trace) -> EagerStep | None:
 
 
 def cost_of(trace: Trace, operation: Operation) -> Cost:
-    """That of an opaque operation."""
+    """The cost of an opaque operation."""
     if operation.name == ops.HOOK:
         seconds = estimate(operation, trace.symbolic.graph.tier).seconds
         return Cost(seconds, _HOOK_COPIES * operation.output.nbytes)
@@ -58,10 +51,10 @@ def cost_of(trace: Trace, operation: Operation) -> Cost:
 
 
 class EagerRunner:
-    """What the operations of one trace share during a step.
+    """The state that the eager operations of one trace share during a step.
 
     Eager code may give a tensor no gradient in one step, as when it skips a layer. The graph then
-    has zeros, and the stage knows that they stand for None.
+    has zeros, and the runner knows that they stand for None.
     """
 
     def __init__(self, trace: Trace, meter: MemoryMeter, folder: Folder) -> None:
@@ -79,12 +72,8 @@ class EagerRunner:
         self._origins = _origins(trace) if self._requests else {}
         self._gradients = {f.parameter: f.gradient.value for f in trace.gradients if f.gradient}
         self._overwritten = {old for op in graph.operations for old, _ in op.overwrites}
-        self._backwards = {
-            op.args[0].slot: op for op in graph.operations if op.name == ops.OPAQUE_BACKWARD
-        }
-        self._forwards = {
-            op.args[0].slot: op for op in graph.operations if op.name == ops.OPAQUE_FORWARD
-        }
+        self._forwards = _by_slot(trace, ops.OPAQUE_FORWARD)
+        self._backwards = _by_slot(trace, ops.OPAQUE_BACKWARD)
         used = (
             graph.values[view.value]
             for op in graph.operations
@@ -99,7 +88,7 @@ class EagerRunner:
     def running(
         self, changed: Sequence[torch.Tensor], room_bytes: int, batch: Any, weight: float
     ) -> Iterator[None]:
-        """After a `GuardFailure`, all is as it was. The graph itself writes to the `changed`."""
+        """Run a step, and undo it on a `GuardFailure`. The graph itself writes to the `changed`."""
         self._given, self._changed = (batch, weight), changed
         self._tape.start(room_bytes)
         states = [part_state(self._requests), self._trace.state] if self._requests else []
@@ -134,46 +123,48 @@ class EagerRunner:
         run = self._forward if name == ops.OPAQUE_FORWARD else self._backward
         return partial(run, call.operation.args[0].slot, held, call.args[1], call.outs)
 
-    def _supervisor(self, usage: MemoryUsage, with_tape: bool = True) -> OperationTracker:
-        supervisor = OperationTracker(self._tape if with_tape else None, self._undo, self._meter)
-        supervisor.headroom = usage.headroom
-        return supervisor
+    def _tracker(self, usage: MemoryUsage, with_tape: bool = True) -> OperationTracker:
+        tracker = OperationTracker(self._tape if with_tape else None, self._undo, self._meter)
+        tracker.headroom = usage.headroom
+        return tracker
 
     def _run_whole(self, whole: EagerStep) -> None:
-        self.results = whole.run(*self._given, self._supervisor(whole.usage, whole.with_tape))
+        batch, weight = self._given
+        self.results = whole.run(batch, weight, self._tracker(whole.usage, whole.with_tape))
 
     def _forward(self, slot: int, part: OpaqueModule, inputs: list[Any], outs: list[Any]) -> None:
-        supervisor = self._supervisor(part.usage)
-        self._runs[slot] = run = OpaqueRun(part.request, supervisor)
+        tracker = self._tracker(part.usage)
+        self._runs[slot] = run = OpaqueRun(part.request, tracker)
         outcome, outputs = run.forward(inputs, part.observers)
-        leaves = {leaf for leaf in run.leaves if not supervisor.is_own(leaf)}
-        if deed := self._surprise(slot, part, outcome, leaves):
-            raise failure(part.request, deed)
-        if supervisor.written and supervisor.written & {
-            tensor.untyped_storage() for tensor in self._traced_tensors()
-        }:
-            raise failure(part.request, "changes a tensor that is used outside it")
+        leaves = {leaf for leaf in run.leaves if not tracker.is_own(leaf)}
+        if deed := self._mismatch(slot, part, outcome, leaves):
+            raise eager_failure(part.request.stack, deed)
+        if tracker.written and any(
+            t.untyped_storage() in tracker.written for t in self._traced_tensors()
+        ):
+            raise eager_failure(part.request.stack, "changes a tensor that is used outside it")
         if slot == max(self._forwards):
-            self._check_the_rest()
+            self._check_hidden_changes()
         for out in outs[1:]:
             copy_between(out, outputs.pop(0))
-        supervisor.tend()
+        tracker.tend()
 
     def _traced_tensors(self) -> list[torch.Tensor]:
         return [held for held in self._traced if torch.is_tensor(held) and is_plain(held)]
 
-    def _check_the_rest(self) -> None:
-        """What no operation shows is looked for once, so no one part gets the blame."""
+    def _check_hidden_changes(self) -> None:
+        """Look for changes that no operation shows. This runs once, so it blames no module."""
         assert self._undo is not None
         if path := self._trace.state.first_change():
             raise GuardFailure(f"eager code changes {path}, which is used outside it")
         own = {tensor.untyped_storage() for tensor in self._changed}
-        if self._undo.any_changed(
-            t for t in self._traced_tensors() if t.untyped_storage() not in own
-        ):
+        others = (
+            tensor for tensor in self._traced_tensors() if tensor.untyped_storage() not in own
+        )
+        if self._undo.any_changed(others):
             raise GuardFailure("eager code changes a tensor that is used outside it")
 
-    def _surprise(
+    def _mismatch(
         self, slot: int, part: OpaqueModule, found: Outcome, leaves: set[torch.Tensor]
     ) -> str | None:
         expected, operation = part.outcome, self._forwards[slot]
@@ -195,7 +186,8 @@ class EagerRunner:
 
         def receive(number: int, gradient: torch.Tensor) -> None:
             if outs[number] is not None:
-                # Supervised, this would pass for a write that must be undone, and keep a copy.
+                # The tracker would take this copy for a write to undo, and would save the old
+                # contents.
                 with private_torch.without_dispatch():
                     outs[number].copy_(gradient.to_dense())
                 received.add(number)
@@ -217,6 +209,10 @@ class EagerRunner:
 
     def _is_absent(self, value: int) -> bool:
         return self._origins.get(value, _SURE) <= self._absent
+
+
+def _by_slot(trace: Trace, name: str) -> dict[int, Operation]:
+    return {op.args[0].slot: op for op in trace.symbolic.graph.operations if op.name == name}
 
 
 def _origins(trace: Trace) -> dict[int, frozenset[int]]:

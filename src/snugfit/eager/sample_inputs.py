@@ -1,4 +1,4 @@
-"""Real values for some of a trace's tensors, while the trace is being made.
+"""Computes sample values for some of a trace's tensors, while the trace is being made.
 
 What follows cheaply from the batch and the buffers is computed. Real numbers that depend on
 trainable weights or on a large product are made up, and whole numbers are computed from those, so
@@ -22,22 +22,14 @@ from snugfit.tracing.tracer import Recording
 
 _MOST_ARITHMETIC = 10**7
 
-Filler = Callable[[torch.Tensor], object]
-
-
-def normal(tensor: torch.Tensor) -> None:
-    tensor.normal_()
-
-
-def fractions(tensor: torch.Tensor) -> None:
-    tensor.uniform_(0.1, 0.9)
+_Storages = dict[int, torch.UntypedStorage]
 
 
 class SampleInputs:
-    """For some `views`. They are `known` if nothing about them is made up or drawn.
+    """Samples of some `views`. Use them only while the trace's guard is suspended.
 
-    They are `is_only_drawn` if random numbers alone decide them. `nbytes` is how much one sample
-    takes to make. Use it only while the witness is away.
+    `known` means that nothing in them is made up or drawn, and `is_only_drawn` that random numbers
+    alone decide them. `nbytes` is the memory that making one sample takes.
     """
 
     def __init__(self, recording: Recording, views: Sequence[View]) -> None:
@@ -72,7 +64,7 @@ class SampleInputs:
         self.nbytes = sum(self._values[value].nbytes for value in {*needed, *self._made_up})
 
     def _unknown_values(self, operations: Sequence[Operation]) -> tuple[set[int], set[int]]:
-        """All of them, and those that cannot be computed even from made-up numbers."""
+        """The unknown values, and those that cannot be computed even from made-up numbers."""
         beyond = {
             number
             for number, value in enumerate(self._values)
@@ -80,26 +72,25 @@ class SampleInputs:
         }
         unknown = set(beyond)
         for operation in operations:
-            if (
-                operation.effect
-                or operation.name == ops.DECODE
-                or arithmetic(operation) > _MOST_ARITHMETIC
-            ):
+            is_large = arithmetic(operation) > _MOST_ARITHMETIC
+            if operation.effect or operation.name == ops.DECODE or is_large:
                 beyond.update(operation.writes)
                 unknown.update(operation.writes)
             elif not unknown.isdisjoint(operation.reads):
                 unknown.update(operation.writes)
         return unknown, beyond
 
-    def draw(self, fill: Filler = normal) -> list[torch.Tensor]:
-        """It moves PyTorch's generator on, and writes to no tensor of the model or the batch."""
-        held: dict[int, tuple[torch.UntypedStorage, int]] = {}
+    def draw(
+        self, fill: Callable[[torch.Tensor], object] = torch.Tensor.normal_
+    ) -> list[torch.Tensor]:
+        """Make one sample. This advances PyTorch's generator, and writes to no model or batch."""
+        held: _Storages = {}
         for value, name in self._made_up.items():
             dtype = getattr(torch, name)
             flat = bytes_in(self._storage_for(value)).zero_().view(dtype)
             if flat.is_floating_point() or flat.is_complex():
                 fill(flat)
-            held[value] = (flat.untyped_storage(), 0)
+            held[value] = flat.untyped_storage()
         last_reader = {value: op for op in self._operations for value in op.reads}
         for view in self._views:
             last_reader.pop(view.value, None)
@@ -115,31 +106,27 @@ class SampleInputs:
         value = self._values[number]
         return new_storage(int(value.nbytes), self._device.place_of(value.tier))
 
-    def _run(self, operation: Operation, held: dict[int, tuple[torch.UntypedStorage, int]]) -> None:
+    def _run(self, operation: Operation, held: _Storages) -> None:
         for view in ops.views_in(operation.outputs):
-            held[view.value] = (self._storage_for(view.value), 0)
+            held[view.value] = self._storage_for(view.value)
         operands = dict(held)
         for old, new in operation.overwrites:
             storage, start = self._place(held, old)
             copy = bytes_in(storage)[start : start + self._values[old].nbytes].clone()
-            held[new] = operands[old] = (copy.untyped_storage(), 0)
+            held[new] = operands[old] = copy.untyped_storage()
         call = make_call(operation, partial(self._tensor, operands), self._slots.__getitem__)
         kernel_named(operation, PLAIN_KERNEL)(call)()
 
-    def _place(
-        self, held: dict[int, tuple[torch.UntypedStorage, int]], number: int
-    ) -> tuple[torch.UntypedStorage, int]:
+    def _place(self, held: _Storages, number: int) -> tuple[torch.UntypedStorage, int]:
         """A value's storage, and the byte at which it starts."""
         value = self._values[number]
         if number in held:
-            return held[number]
+            return held[number], 0
         if value.role is not Role.INPUT:
             return self._slots[value.slot].untyped_storage(), 0
         given = self._inputs[value.slot]
         return given.untyped_storage(), int(given.storage_offset()) * given.element_size()
 
-    def _tensor(
-        self, held: dict[int, tuple[torch.UntypedStorage, int]], view: View
-    ) -> torch.Tensor:
+    def _tensor(self, held: _Storages, view: View) -> torch.Tensor:
         storage, start = self._place(held, view.value)
         return window(storage, view, start // getattr(torch, view.dtype).itemsize)

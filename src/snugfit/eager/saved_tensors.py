@@ -17,7 +17,7 @@ from snugfit.sizes import KIB, MIB
 from snugfit.weights.scratch import ScratchFile, space_for
 from snugfit.weights.storage import FileBytes
 
-LEAST_SPILLED_BYTES = 16 * KIB
+_LEAST_SPILLED_BYTES = 16 * KIB
 _FILE_BYTES = 64 * MIB
 
 Folder = Callable[[], Path | None]
@@ -25,7 +25,7 @@ Folder = Callable[[], Path | None]
 
 
 class _Contents:
-    """One storage's bytes: `held`, or else `filed`."""
+    """One storage's bytes, either `held` in memory or `filed` in a scratch file."""
 
     def __init__(self, held: torch.Tensor, run: object) -> None:
         self.held: torch.Tensor | None = held
@@ -36,7 +36,7 @@ class _Contents:
 
 @dataclass(frozen=True, slots=True)
 class _Saved:
-    """`alias` shares the tensor's count of changes. With `contents`, it has no memory."""
+    """A saved tensor. `alias` shares its version counter, and is empty if `contents` is set."""
 
     alias: torch.Tensor
     version: int
@@ -45,9 +45,9 @@ class _Saved:
 
 
 class SavedTensors:
-    """`saved_bytes` is all that could leave memory since `start`, whether or not it has.
+    """The tape: autograd's saved tensors, which can leave memory only if there is a `folder`.
 
-    With no `folder`, nothing can.
+    `saved_bytes` counts all that could have left memory since `start`, whether or not it has.
     """
 
     def __init__(self, folder: Path | None) -> None:
@@ -58,18 +58,18 @@ class SavedTensors:
         self._in_use = weakref.WeakValueDictionary[int, _Contents]()
 
     def start(self, room_bytes: int) -> None:
-        """The files are used again from their beginnings."""
+        """Start a step, which reuses the files from their beginnings."""
         self.saved_bytes, self._room_bytes, self._run = 0, room_bytes, object()
         self._used_bytes = [0] * len(self._files)
         self._in_use.clear()
 
     def pack(self, tensor: torch.Tensor, is_own: bool) -> _Saved:
-        """A tensor `is_own` if the eager code made it."""
+        """Save a tensor. `is_own` means that the eager code made it."""
         alias, version = tensor.detach(), private_torch.version_of(tensor)
         if not is_own or self._folder is None or tensor.is_conj() or tensor.is_neg():
             return _Saved(alias, version)
         storage = tensor.untyped_storage()
-        if storage.nbytes() < LEAST_SPILLED_BYTES:
+        if storage.nbytes() < _LEAST_SPILLED_BYTES:
             return _Saved(alias, version)
         if (contents := self._in_use.get(id(storage))) is None:
             self._in_use[id(storage)] = contents = _Contents(bytes_in(storage), self._run)
@@ -88,7 +88,7 @@ class SavedTensors:
         return blank.set_(self._storage(saved.contents), *saved.layout)
 
     def sweep(self) -> None:
-        """Decide on each storage that only the tape still holds."""
+        """Keep or offload each storage that only the tape still holds."""
         for key, contents in list(self._in_use.items()):
             held = contents.held
             if held is None or private_torch.has_other_users(held):
@@ -98,7 +98,7 @@ class SavedTensors:
             if held.nbytes <= self._room_bytes:
                 self._room_bytes -= held.nbytes
             else:
-                contents.filed = self._stretch(held.nbytes)
+                contents.filed = self._allocate(held.nbytes)
                 contents.filed.write(held)
                 contents.held = None
 
@@ -113,7 +113,7 @@ class SavedTensors:
             contents.reloaded = weakref.ref(storage)
         return storage
 
-    def _stretch(self, nbytes: int) -> FileBytes:
+    def _allocate(self, nbytes: int) -> FileBytes:
         pairs = zip(self._files, self._used_bytes, strict=True)
         roomy = (n for n, (file, used) in enumerate(pairs) if used + nbytes <= file.nbytes)
         if (number := next(roomy, None)) is None:

@@ -1,7 +1,7 @@
 """Records an opaque call in a trace, after a trial run that shows its results' shapes and its cost.
 
 The trial is on sample inputs, and is then undone. Traced code must not depend on the Python state
-that the call changes, nor the call on what traced code changes, for the two run at different times.
+that the call changes, nor the call on what traced code changes, since they run at different times.
 """
 
 import sys
@@ -16,9 +16,8 @@ from typing import Any
 import torch
 
 from snugfit import private_torch
-from snugfit.eager import sample_inputs
 from snugfit.eager.branch_assumptions import assume
-from snugfit.eager.guard_failures import GuardFailure
+from snugfit.eager.guard_failures import GuardFailure, eager_failure
 from snugfit.eager.opaque_modules import (
     CallSpec,
     MemoryUsage,
@@ -26,15 +25,15 @@ from snugfit.eager.opaque_modules import (
     OpaqueRun,
     TensorLayout,
     TreeLayout,
-    failure,
 )
 from snugfit.eager.operation_tracking import OperationTracker
 from snugfit.eager.rollback import Rollback, is_plain
+from snugfit.eager.sample_inputs import SampleInputs
 from snugfit.eager.saved_tensors import Folder, SavedTensors
 from snugfit.errors import StorageError
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Handle, Phase
-from snugfit.tracing.graph_breaks import GraphBreak, Stack, Untraceable, summary_of
+from snugfit.tracing.graph_breaks import GraphBreak, Stack, summary_of
 from snugfit.tracing.model_call import NO_AUTOCAST, autocast_types, autocasting, kernel_switches
 from snugfit.tracing.python_state import Key, PythonState
 from snugfit.tracing.recorder import Recorder
@@ -45,7 +44,7 @@ _UNCHANGING = (slice, range, type, types.BuiltinFunctionType, types.EllipsisType
 
 @dataclass(frozen=True)
 class TrialRun:
-    """`held` are the tensors that the call uses beside its inputs. It made these `changes`."""
+    """What a trial found: the tensors `held` beside the inputs, and `changes` to Python state."""
 
     part: OpaqueModule
     held: tuple[torch.Tensor, ...]
@@ -54,7 +53,7 @@ class TrialRun:
 
 @dataclass
 class TrialRunner:
-    """A trace's aid, for the `opaque` modules. `reads` gains what traced code reads inside them."""
+    """A trace's `Aid` for the `opaque` modules. `reads` gains what traced code reads in them."""
 
     opaque: Mapping[int, torch.nn.Module]
     reads: defaultdict[int, set[str]]
@@ -78,7 +77,7 @@ class TrialRunner:
             return self._record(recording, (args, kwargs))
 
         def read(module: torch.nn.Module, name: str) -> Any:
-            if id(module) in inside and guard.is_watching:
+            if id(module) in inside and guard.is_active:
                 caller = sys._getframe(1).f_globals  # noqa: SLF001
                 # PyTorch goes through `__dict__` only on its way to a name that was noted already.
                 if name != "__dict__" or caller is not vars(torch.nn.modules.module):
@@ -86,7 +85,8 @@ class TrialRunner:
             return object.__getattribute__(module, name)
 
         inside = {id(inner) for module in self.opaque.values() for inner in module.modules()}
-        guard.call, torch.nn.Module.__getattribute__ = call, read  # type: ignore[assignment,method-assign]
+        guard.call = call
+        torch.nn.Module.__getattribute__ = read  # type: ignore[assignment,method-assign]
         try:
             yield
         finally:
@@ -96,24 +96,25 @@ class TrialRunner:
         recorder, guard = recording.recorder, recording.guard
         stack = guard.stack()
         tree, inputs = TreeLayout.of(arguments, partial(_passed, recording.state, stack))
-        needs_gradient = tuple(t.requires_grad for t in inputs)
-        layouts, modes = (
-            tuple(map(TensorLayout.of, inputs)),
-            (autocast_types(), torch.is_grad_enabled()),
+        request = CallSpec(
+            stack=stack,
+            ids=tuple(map(id, stack)),
+            arguments=tree,
+            layouts=tuple(map(TensorLayout.of, inputs)),
+            needs_gradient=tuple(tensor.requires_grad for tensor in inputs),
+            autocast=autocast_types(),
+            with_gradients=torch.is_grad_enabled(),
         )
-        request = CallSpec(stack, tuple(map(id, stack)), tree, layouts, needs_gradient, *modes)
         views = list(map(recorder.view_of, inputs))
-        with guard.away():
+        with guard.suspended():
             state = part_state([request])
-            stale = (path for key, path in recording.state.changes() if state.watches(key))
+            stale = (path for key, path in recording.state.changes() if state.covers(key))
             if path := next(stale, None):
-                cause = failure(request, f"may read {path}, which its caller changes").cause
-                raise Untraceable(cause, causes={request.stack: cause}, may_settle=True)
+                failure = eager_failure(stack, f"may read {path}, which its caller changes")
+                raise failure.as_untraceable(may_settle=True)
             earlier = (trial for trial in self.done if trial.part.request == request)
             if (trial := next(earlier, None)) is None:
-                trial = self._try(
-                    recording, request, state, sample_inputs.SampleInputs(recording, views)
-                )
+                trial = self._try(recording, request, state, SampleInputs(recording, views))
                 self.done.append(trial)
         apply: Any = _Recorded.apply
         return trial.part.outcome.result.around(
@@ -121,27 +122,22 @@ class TrialRunner:
         )
 
     def _try(
-        self,
-        recording: Recording,
-        request: CallSpec,
-        state: PythonState,
-        given: sample_inputs.SampleInputs,
+        self, recording: Recording, request: CallSpec, state: PythonState, given: SampleInputs
     ) -> TrialRun:
-        for fill in (sample_inputs.normal, sample_inputs.fractions):
+        for fill in (torch.Tensor.normal_, lambda tensor: tensor.uniform_(0.1, 0.9)):
             undo = Rollback(state, generators=recording.job.device.generators)
             try:
                 with recording.job.device.steady():
                     return self._run(recording, request, state, undo, partial(given.draw, fill))
             except GuardFailure as error:
-                raise Untraceable(error.cause, causes={error.stack: error.cause}) from None
+                raise error.as_untraceable() from None
             except StorageError:
                 raise
             except Exception as error:
                 summary = summary_of(error)
             finally:
                 undo.restore()
-        cause = failure(request, f"fails on made-up inputs ({summary})").cause
-        raise Untraceable(cause, causes={request.stack: cause})
+        raise eager_failure(request.stack, f"fails on made-up inputs ({summary})").as_untraceable()
 
     def _run(
         self,
@@ -152,23 +148,20 @@ class TrialRunner:
         draw: Callable[[], list[torch.Tensor]],
     ) -> TrialRun:
         module, tape = request.stack[-1], SavedTensors(self.folder())
-        supervisor = OperationTracker(tape, undo, device=recording.job.device)
-        run = OpaqueRun(request, supervisor)
+        tracker = OperationTracker(tape, undo, device=recording.job.device)
+        run = OpaqueRun(request, tracker)
         outcome, outputs = run.forward(draw(), {})
         del outputs
-        supervisor.tend()
-        forward, held_bytes = supervisor.cost, supervisor.held_bytes() + undo.nbytes
+        tracker.tend()
+        forward, held_bytes = tracker.cost, tracker.held_bytes() + undo.nbytes
         # A trainable tensor that the call makes for itself is no weight.
-        leaves = {leaf for leaf in run.leaves if not supervisor.is_own(leaf)}
-        # Another call may use those of its own that this one has passed over.
-        own = dict.fromkeys((*module.parameters(), *module.buffers()))
-        known = (
-            own | dict.fromkeys(t for t in state.tensors() if t in leaves) | dict.fromkeys(leaves)
-        )
+        leaves = {leaf for leaf in run.leaves if not tracker.is_own(leaf)}
+        # A later call may use parameters and buffers of the module that this one did not.
+        own = (*module.parameters(), *module.buffers())
+        known = dict.fromkeys((*own, *(t for t in state.tensors() if t in leaves), *leaves))
         trainable = (t for t in known if t.requires_grad and t.is_leaf)
         weights = tuple(trainable) if any(outcome.has_gradient) else ()
-        layouts = [*request.layouts, *map(TensorLayout.of, weights)]
-        layouts = [*map(_dense, layouts)]
+        layouts = [_dense(layout) for layout in (*request.layouts, *map(TensorLayout.of, weights))]
 
         def receive(number: int, gradient: torch.Tensor) -> None:
             if not is_plain(gradient):
@@ -183,14 +176,12 @@ class TrialRunner:
         ]
         with autocasting(NO_AUTOCAST):
             run.backward(seeds, weights, receive)
-        usage = MemoryUsage(
-            forward, supervisor.cost, tape.saved_bytes, held_bytes, supervisor.headroom
-        )
+        usage = MemoryUsage(forward, tracker.cost, tape.saved_bytes, held_bytes, tracker.headroom)
         inner = set(module.modules()) - {module}
         observers = {m: observer for m, observer in recording.job.observers.items() if m in inner}
         changes = dict(state.changes())
         used = (
-            t for t in state.tensors() if is_plain(t) and t.untyped_storage() in supervisor.touched
+            t for t in state.tensors() if is_plain(t) and t.untyped_storage() in tracker.touched
         )
         held = (t for t in known | dict.fromkeys(used) if t.requires_grad or is_plain(t))
         part = OpaqueModule(request, outcome, weights, tuple(layouts), usage, observers)
@@ -211,19 +202,18 @@ def _dense(layout: TensorLayout) -> TensorLayout:
 
 
 def _passed(state: PythonState, stack: Stack, item: object, _path: str) -> object:
-    """An argument that is no tensor must be the same object in every step."""
+    """Check an argument that is not a tensor, which must be the same object in every step."""
     if isinstance(item, _UNCHANGING) or state.knows(item):
         return item
-    cause = f"{type(stack[-1]).__name__} runs eagerly and is given a new {type(item).__name__}"
-    raise Untraceable(cause, causes={stack: cause})
+    raise eager_failure(stack, f"is given a new {type(item).__name__}").as_untraceable()
 
 
 class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, recorder: Recorder, trial: TrialRun, *tensors: torch.Tensor) -> Any:
         part, handle = trial.part, Handle(recorder.slot_for(trial.part))
+        token = recorder.new_token()
         with recorder.paused():
-            token = torch.empty(0, dtype=torch.uint8, device=recorder.device.place)
             outputs = [layout.empty() for layout in part.outcome.layouts]
         args = (handle, tensors[: len(part.request.layouts)], trial.held)
         recorder.record(ops.OPAQUE_FORWARD, args, [token, *outputs], effect=True)

@@ -1,7 +1,7 @@
 """The last resort: the loss and its backward pass run eagerly, as the graph's one operation.
 
 Gradients go to `.grad` by autograd itself. What is saved for the backward pass may still wait in a
-file, and the optimizer's state may still be paged.
+file, and the optimizer state may still be paged.
 """
 
 from contextlib import ExitStack
@@ -12,8 +12,7 @@ import torch
 
 from snugfit import private_torch
 from snugfit.eager.opaque_modules import MemoryUsage, observing
-from snugfit.eager.operation_memory import OperationMemory
-from snugfit.eager.operation_tracking import OperationTracker
+from snugfit.eager.operation_tracking import OperationMemory, OperationTracker
 from snugfit.eager.rollback import Rollback, is_plain
 from snugfit.eager.saved_tensors import Folder, SavedTensors
 from snugfit.errors import CaptureError, SnugfitError
@@ -42,7 +41,7 @@ _UNMEASURED = MemoryUsage(Cost(1.0, guessed=True), Cost(0.0), 0, 0, OperationMem
 
 @dataclass(frozen=True, eq=False)
 class EagerStep:
-    """`job` has no batch. The `usage` is for batches of up to `size` numbers."""
+    """A step that runs eagerly. `job` has no batch, and `usage` holds up to a batch's `size`."""
 
     job: TraceRequest
     autocast: Autocast
@@ -54,32 +53,29 @@ class EagerStep:
     def is_measured(self) -> bool:
         return self.usage is not _UNMEASURED
 
-    def run(self, batch: Any, weight: float, supervisor: OperationTracker) -> list[Any]:
+    def run(self, batch: Any, weight: float, tracker: OperationTracker) -> list[Any]:
         """The loss and the extras, or else all that a forward pass returns."""
         job = self.job
-        with supervisor.watching(), torch.set_grad_enabled(not job.forward_only):
-            with (
-                autocasting(self.autocast),
-                observing({} if supervisor.is_trial else job.observers),
-            ):
+        with tracker.tracking(), torch.set_grad_enabled(not job.forward_only):
+            with autocasting(self.autocast), observing({} if tracker.is_trial else job.observers):
                 result = job.loss_fn(job.model, batch)
             # The caller's own autocast would keep the cast weights past their update.
             torch.clear_autocast_cache()
             if job.forward_only:
                 return [result]
             loss, extras = loss_and_extras(result)
-            if not supervisor.is_trial:
+            if not tracker.is_trial:
                 require_finite(loss.item())
             with autocasting(NO_AUTOCAST):
                 # A trial must not free the history of a tensor that comes from outside.
                 seed = torch.full_like(loss, weight)
-                torch.autograd.backward(loss, seed, retain_graph=supervisor.is_trial or None)
+                torch.autograd.backward(loss, seed, retain_graph=tracker.is_trial or None)
         tensors, structure = flatten(extras, "extras", lambda item, _: item)
         return [loss.detach(), unflatten(structure, [t.detach() for t in tensors.values()])]
 
 
 def size_of(batch: Any) -> int:
-    """Of an object that is no nest, the tensors and arrays among its attributes count."""
+    """The count of numbers in a batch, with the tensors and arrays in other objects' attributes."""
     sizes: list[int] = []
 
     def count(item: Any, _path: str, depth: int = 2) -> None:
@@ -93,7 +89,7 @@ def size_of(batch: Any) -> int:
 
 
 def as_whole(job: TraceRequest, is_reversible: bool, folder: Folder) -> Trace:
-    """A step that `is_reversible` is tried once, to measure it."""
+    """The whole step as one eager operation. If it `is_reversible`, a trial run measures it."""
     bare = TraceRequest(job.model, None, job.loss_fn, job.trained, job.forward_only, job.observers)
     whole = EagerStep(bare, autocast_types(), _UNMEASURED, float("inf"))
     held = dict.fromkeys((*job.model.parameters(), *job.model.buffers(), *(job.trained or ())))
@@ -137,10 +133,10 @@ def _measured(
         undo = Rollback(
             snapshot(job), PythonState({"batch": job.batch}), generators=job.device.generators
         )
-        supervisor = OperationTracker(used, undo, device=job.device)
+        tracker = OperationTracker(used, undo, device=job.device)
 
-        def leave_out(weight: torch.Tensor, supervisor: OperationTracker = supervisor) -> None:
-            supervisor.excluded_bytes += weight.nbytes if is_plain(weight.grad) else 0  # type: ignore[arg-type]
+        def leave_out(weight: torch.Tensor, tracker: OperationTracker = tracker) -> None:
+            tracker.excluded_bytes += weight.nbytes if is_plain(weight.grad) else 0  # type: ignore[arg-type]
 
         try:
             with ExitStack() as stack:
@@ -149,7 +145,7 @@ def _measured(
                     undo.set_aside_gradient(weight)
                     # The plan counts the gradients apart.
                     stack.enter_context(weight.register_post_accumulate_grad_hook(leave_out))
-                whole.run(job.batch, 1.0, supervisor)
+                whole.run(job.batch, 1.0, tracker)
         except SnugfitError:
             raise
         except Exception as error:
@@ -158,7 +154,7 @@ def _measured(
         finally:
             undo.restore()
         saved_bytes = used.saved_bytes if used else 0
-        usage = MemoryUsage(supervisor.cost, Cost(0.0), saved_bytes, 0, supervisor.headroom)
+        usage = MemoryUsage(tracker.cost, Cost(0.0), saved_bytes, 0, tracker.headroom)
         return EagerStep(whole.job, whole.autocast, usage, size_of(job.batch), used is not None)
     raise CaptureError(
         f"The step fails in plain PyTorch too: {summary_of(failure)}. Check the batch and the loss."

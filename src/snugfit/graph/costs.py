@@ -1,4 +1,4 @@
-"""What operations cost. The planner receives measurements as data, and estimates the rest."""
+"""The cost of an operation: measured and passed in as data, or else estimated from its shapes."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ from snugfit.sizes import MIB
 PLAIN_KERNEL = "plain"
 
 PIECE_BYTES = MIB
-"""What passes through the heap at a time, on its way to or from a file. It stays in the cache."""
+"""The bytes that go through the heap at a time, to or from a file. They fit in the CPU's cache."""
 UNPACKING_BYTES = 4 * MIB
-"""The same for unpacking, which takes some twenty calls for each piece."""
+"""The size of a piece when unpacking a quantized weight, which takes some twenty calls a piece."""
 
 
 class _Speed(NamedTuple):
-    """In a second."""
+    """How much of each kind of work a device does in a second."""
 
     flops: float
     nbytes: float
@@ -31,16 +31,16 @@ _SPEEDS = {
     Tier.DEVICE: _Speed(3e13, 5e11, 5e10, 2e10),
 }
 _CALL_SECONDS = 5e-6
-# The host's work on an update. A GPU computes meanwhile.
+# The CPU's time for one update, most of which a GPU's computation hides.
 _UPDATE_SECONDS = {Tier.HOST: 1.5e-4, Tier.DEVICE: 1e-5}
 
 
 @dataclass(frozen=True, slots=True)
 class Cost:
-    """One run of an operation by `kernel`, which allocates `scratch_bytes` for itself.
+    """The cost of one run of an operation by `kernel`, which allocates `scratch_bytes` for itself.
 
-    It is `relaid` if a result came in another layout than the graph's. Later kernels may then sum
-    in another order than in eager PyTorch. It is `guessed` if it could not be measured.
+    `relaid` means that a result came in another layout than the graph's, so later kernels may sum
+    in another order than in eager PyTorch. `guessed` means that the cost could not be measured.
     """
 
     seconds: float
@@ -80,7 +80,7 @@ def estimate(operation: Operation, tier: Tier = Tier.HOST) -> Cost:
 
 
 def conversion(stored: View, result: View, count: int, tier: Tier) -> Cost:
-    """Decoding `count` stored numbers, without the time that a file takes to give them."""
+    """The cost of decoding `count` stored numbers, without the time to read them from a file."""
     if stored.packing:
         scratch_bytes = min(UNPACKING_BYTES * tier.grain, max(UNPACKING_BYTES, 16 * int(count)))
         return Cost(_CALL_SECONDS + count / _SPEEDS[tier].unpacked, scratch_bytes)

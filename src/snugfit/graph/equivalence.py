@@ -1,4 +1,4 @@
-"""Whether a template, at some sizes, does what a plain trace of those sizes does."""
+"""Checks that a symbolic graph, at some sizes, matches a static trace of those sizes."""
 
 from functools import cache, partial
 from itertools import zip_longest
@@ -12,7 +12,7 @@ from snugfit.graph.values import View
 
 
 def first_difference(symbolic: SymbolicGraph, sizes: Sizes, graph: Graph) -> str | None:
-    """The first operation that is not the same in both, by its kind and its module."""
+    """The kind and the module of the first operation that differs between the two graphs."""
     number = cache(partial(resolved, sizes=sizes))
 
     def plain(item: Any) -> Any:
@@ -24,11 +24,11 @@ def first_difference(symbolic: SymbolicGraph, sizes: Sizes, graph: Graph) -> str
             return [plain(part) for part in item]
         return number(item) if type(item) is Size else item if item == item else "NaN"
 
-    def essence(op: Operation | None) -> object:
+    def comparable(op: Operation | None) -> object:
         return op and (op.name, plain((op.args, op.kwargs, op.outputs)))
 
     for ours, theirs in zip_longest(symbolic.graph.operations, graph.operations):
-        if essence(ours) != essence(theirs):
+        if comparable(ours) != comparable(theirs):
             operation = theirs or ours
             return f"{operation.kind} in {operation.source or 'the model'}"
     return None

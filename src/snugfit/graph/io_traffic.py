@@ -1,4 +1,4 @@
-"""What operations move to and from files, and products that take their matrix a block at a time."""
+"""The bytes that operations move to and from files, and the cost of streamed matrix products."""
 
 import math
 from dataclasses import dataclass, replace
@@ -12,9 +12,9 @@ from snugfit.graph.values import ITEM_BYTES, Role, Tier, View
 READ_RATE = "reading a byte"
 WRITE_RATE = "writing a byte"
 WEAR_RATE = "wearing the disk by a byte"
-"""Keys of `Costs`."""
+"""These three are keys of `Costs`."""
 
-# Through a warm page cache.
+# The default seconds for a byte assume a warm page cache.
 READ_SECONDS = 1 / 5e9
 WRITE_SECONDS = 1 / 3e9
 _CALL_SECONDS = 1e-5
@@ -46,7 +46,7 @@ NO_TRAFFIC = Traffic()
 
 
 def traffic_by_slot(graph: Graph, operation: Operation) -> dict[int, Traffic]:
-    """For each paged value that the operation uses. For a loop, that of one tile."""
+    """The traffic of each paged value that the operation uses. A loop's is for one tile."""
     found: dict[int, Traffic] = {}
     if operation.name not in ops.REACHING_FILES:
         return found
@@ -77,7 +77,7 @@ def traffic_of(graph: Graph, operation: Operation) -> Traffic:
 
 
 def block_product(operation: Operation) -> Operation:
-    """What a `STREAMED` product does with one whole block. Its values are the operation's own."""
+    """The product that a `STREAMED` operation computes for one full block of its matrix."""
     bias, left, _, transposed = operation.args
     out, block, total = operation.outputs
     assert out is not None
@@ -96,7 +96,7 @@ def block_product(operation: Operation) -> Operation:
 
 
 def block_read(operation: Operation) -> Operation:
-    """How a `STREAMED` product reads one whole block."""
+    """The read by which a `STREAMED` operation fetches one full block of its matrix."""
     matrix, block = operation.args[2], operation.outputs[1]
     assert block is not None
     rows = replace(matrix, shape=(block.shape[0], *matrix.shape[1:]))
@@ -104,12 +104,12 @@ def block_read(operation: Operation) -> Operation:
 
 
 def decodes(operation: Operation) -> bool:
-    """Whether it is a read that unpacks or converts."""
+    """Whether the operation is a read that unpacks or converts."""
     return operation.name == ops.READ and operation.args[0].dtype != operation.output.dtype
 
 
 def cost_of(operation: Operation, costs: Costs, tier: Tier) -> Cost:
-    """Measured if it was, and estimated if not. Either way without the time that files take."""
+    """The measured cost if there is one, or else an estimate. Neither includes file traffic."""
     if operation.name != ops.STREAMED:
         return (costs.get(operation.signature()) if costs else None) or estimate(operation, tier)
     matrix, block = operation.args[2], operation.outputs[1]

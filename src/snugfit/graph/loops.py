@@ -1,4 +1,4 @@
-"""A part of a graph that runs a tile of rows at a time."""
+"""A loop: a part of a graph that runs one tile of rows at a time."""
 
 from dataclasses import dataclass
 

@@ -35,15 +35,15 @@ class Handle:
 
 @dataclass(frozen=True, slots=True)
 class Operation:
-    """One call. Arguments are views, constants and tuples of them.
+    """One call, whose arguments are views, constants and tuples of them.
 
-    `outputs` lie on new values. `overwrites` pairs each value changed in place with the value
+    `outputs` are views of new values. `overwrites` pairs each value changed in place with the value
     that it becomes. `source` is the module that made the call.
 
     A `random` operation draws from the global generator, and one with an `effect` matters beyond
-    its results. Both kinds always run, in the graph's order. `skipped_on_repeat` lists arguments
-    to pass as None when the operation is recomputed, so that it changes no buffer twice.
-    `body` is a loop's `graph.loops.Loop`.
+    its results. Both kinds always run, in the graph's order. `skipped_on_repeat` lists arguments to
+    pass as None when the operation is recomputed, so that it changes no buffer twice. `body` is a
+    loop's `graph.loops.Loop`.
     """
 
     name: str
@@ -108,7 +108,7 @@ class Operation:
         return replace(self, args=args, overwrites=(), skipped_on_repeat=())
 
     def signature(self) -> Hashable:
-        """Equal for operations that cost the same: all but which values they touch."""
+        """A key that is equal for operations that cost the same, whichever values they touch."""
         if self.facts.priced_by_size:
             return (self.name, *(view.nbytes for view in self.inputs()))
         tree = (self.args, self.kwargs, self.outputs)
@@ -134,7 +134,11 @@ def map_views(tree: Any, change: Callable[[View], Any]) -> Any:
 
 
 class InPlace(Enum):
-    """The inputs that a kernel may write its result over. A test runs each ATen kernel that may."""
+    """The inputs that a kernel may write its result over.
+
+    The kernel must read each element before it writes it, and never again. A test runs each one in
+    ATen.
+    """
 
     ANY_INPUT = auto()
     FIRST_INPUT = auto()
@@ -348,7 +352,7 @@ _aten(
     "index_copy_ masked_fill.Scalar masked_fill_.Scalar",
     _REPLAYABLE,
 )
-# The overloads that fill with a tensor read its value on the host.
+# The overloads that fill with a tensor read its value on the CPU.
 _aten("masked_fill masked_fill_", Facts(replayable=False))
 
 OPAQUE = frozenset(name for name, facts in FACTS.items() if facts.opaque)

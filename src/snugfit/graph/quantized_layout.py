@@ -1,4 +1,4 @@
-"""How a quantized weight's numbers lie in its bytes. docs/formats.md has the layout."""
+"""The byte layout of a quantized weight, which docs/formats.md describes."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ def check_bits(bits: object, name: str = "bits") -> None:
 
 @dataclass(frozen=True, slots=True)
 class Packing:
-    """Each row of `columns` numbers is one record, so any rows can be unpacked alone.
+    """Each row of `columns` numbers has its own bytes, so any rows can be unpacked alone.
 
     A row's last group may be shorter than `group_size`.
     """
@@ -40,4 +40,4 @@ class Packing:
 
     def __str__(self) -> str:
         groups = "by row" if self.groups == 1 else f"in groups of {self.group_size}"
-        return f"{self.bits} bits {groups}{', symmetric' * self.symmetric}"
+        return f"{self.bits} bits {groups}{', symmetric' if self.symmetric else ''}"

@@ -3,16 +3,17 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from snugfit.graph.operations import Operation, views_in
+from snugfit.graph.operations import CONSUMERS, Operation, views_in
 from snugfit.graph.values import ITEM_BYTES, Role, Tier, Value, View
 from snugfit.sizes import format_size
 
 
 @dataclass(frozen=True)
 class Graph:
-    """A whole step as data: operations in an order that works, over numbered values.
+    """A whole step as data: operations in a valid order, over numbered values.
 
-    `tier` is where it computes. `notes` tell the user of anything left out or done another way.
+    `tier` is the memory that the step computes in. `notes` tell the user of anything left out or
+    done another way.
     """
 
     values: tuple[Value, ...] = field(repr=False)
@@ -33,21 +34,37 @@ class Graph:
         return found
 
     def changed_slots(self) -> set[int]:
-        """Those of the caller's tensors that are changed in place."""
+        """The slots of the caller's tensors that are changed in place."""
         olds = (self.values[old] for op in self.operations for old, _ in op.overwrites)
         return {value.slot for value in olds if not value.temporary}
 
+    def changed_before_updates(self) -> set[int]:
+        """The values that are changed in place, except by the operations that consume gradients."""
+        return {
+            old for op in self.operations if op.name not in CONSUMERS for old, _ in op.overwrites
+        }
+
+    def must_run(self, operation: Operation) -> bool:
+        """Whether the operation matters even if nothing reads its results."""
+        changes_caller = any(not self.values[old].temporary for old, _ in operation.overwrites)
+        return operation.effect or operation.random or changes_caller
+
+    def is_whole_temporary(self, view: View) -> bool:
+        """Whether the view covers a temporary value exactly."""
+        value = self.values[view.value]
+        return value.temporary and view.nbytes == view.span_bytes == value.nbytes
+
     def is_on_host(self, view: View) -> bool:
-        """Whether it is there though the graph computes on a GPU."""
+        """Whether the view is in CPU memory although the graph computes on a GPU."""
         return self.tier is not Tier.HOST and self.values[view.value].tier is Tier.HOST
 
     def works_on_host(self, operation: Operation) -> bool:
-        """The same for an operation, but for a single number that it takes from there."""
+        """Whether a GPU's graph runs the operation on the CPU. Scalar inputs do not count."""
         wide = (view for view in operation.inputs() if view.shape)
         return any(map(self.is_on_host, (*wide, *views_in(operation.outputs))))
 
     def bytes_of(self, role: Role, tier: Tier | None = None) -> int:
-        """What the caller's objects of one role take, each counted once. By default, in memory."""
+        """The size of the caller's tensors of one role, in `tier` or else in the graph's own."""
         tier = tier or self.tier
         held = {v.slot: v.nbytes for v in self.values if v.role is role and v.tier is tier}
         return sum(held.values())
@@ -80,7 +97,7 @@ class GraphBuilder:
         return view
 
     def tensor_like(self, view: View, dtype: str | None = None) -> View:
-        """A view of a new temporary value, laid out like a dense `view` and in its memory."""
+        """A view of a new temporary value, with the layout and the tier of a dense `view`."""
         dtype, on_host = dtype or view.dtype, self.values[view.value].tier is Tier.HOST
         value = self.temporary(view.numel * ITEM_BYTES[dtype], on_host)
         return View(value, dtype, view.shape, view.strides)

@@ -1,4 +1,4 @@
-"""A trace is a template: one graph for all the sizes at which its guards hold."""
+"""A graph with symbolic sizes, which serves all the sizes at which its guards hold."""
 
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -32,7 +32,7 @@ class SymbolicGraph:
         return {value.nbytes for value in self.graph.values if type(value.nbytes) is Size}
 
     def at(self, sizes: Sizes) -> Graph:
-        """The graph as it is at these sizes, which it still knows by their names."""
+        """The graph at these sizes. Its numbers keep their formulas, so it can be bound again."""
         return self.with_sizes(named(sizes))
 
     def with_sizes(self, sizes: Sizes) -> Graph:
@@ -58,7 +58,7 @@ class SymbolicGraph:
 
 
 def varies(tree: Any) -> bool:
-    """Whether a view, a number or a tuple of such has a `Size` in it."""
+    """Whether a view, a number or a tuple of them contains a `Size`."""
     if type(tree) is View:
         tree = (*tree.shape, *tree.strides, tree.offset)
     return any(map(varies, tree)) if type(tree) is tuple else type(tree) is Size

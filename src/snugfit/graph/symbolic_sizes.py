@@ -1,7 +1,8 @@
-"""Whole numbers that remember how they follow from a few named sizes.
+"""Symbolic integers, which keep the formula that gives them from a few named sizes.
 
-A pass can treat one as the plain number that it is now, and its results then hold for other sizes
-too. Sums and products are kept as polynomials, so equal ones are equal however they were reached.
+A pass can treat a `Size` as the plain number that it currently is, and the pass's results then hold
+for other sizes too. Sums and products are kept as polynomials, so equal ones compare equal however
+they were reached.
 """
 
 import math
@@ -36,7 +37,7 @@ _remembered = lru_cache(maxsize=2048, typed=True)
 
 
 class Size(int):
-    """It equals only what it equals at every size. `<`, `min` and `int` go by its present value."""
+    """An integer with a formula. `==` compares formulas, and `<`, `min` and `int` use the value."""
 
     terms: _Terms
 
@@ -155,7 +156,7 @@ def _applied(function: str, *numbers: int) -> int:
 
 
 def _quotient(dividend: int, divisor: int) -> _Terms | None:
-    """If the divisor is one term, and goes into each of the dividend's."""
+    """The exact quotient, if the divisor is one term that divides each term of the dividend."""
     (factors, times), *others = _terms(divisor).items()
     terms, taken = {}, Counter(dict(factors))
     for product, count in _terms(dividend).items():

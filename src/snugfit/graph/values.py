@@ -20,7 +20,7 @@ ITEM_BYTES = {
 
 
 class Tier(Enum):
-    """The kind of memory that holds a value. A GPU's graph may compute some on the host too."""
+    """The kind of memory that holds a value. A GPU's graph may have some values on the CPU too."""
 
     HOST = "host"
     DEVICE = "device"
@@ -33,7 +33,7 @@ class Tier(Enum):
 
     @property
     def grain(self) -> int:
-        """How much larger the pieces of work are. A call costs a GPU as much, and does more."""
+        """The factor on the size of a piece of work, since a call to a GPU does more."""
         return 16 if self is Tier.DEVICE else 1
 
 
@@ -50,7 +50,7 @@ class Role(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Value:
-    """`slot` says which of the caller's objects holds a value that is not temporary."""
+    """One version of a storage. Unless it is temporary, the caller's object at `slot` holds it."""
 
     nbytes: int
     role: Role = Role.TEMPORARY
@@ -67,7 +67,7 @@ class Value:
 class View:
     """A strided window on a value. Strides and the offset count elements.
 
-    With a `packing`, it is a matrix of bytes whose rows are a quantized weight's records.
+    With a `packing`, the view is a matrix of bytes, a row for each row of a quantized weight.
     """
 
     value: int
@@ -94,7 +94,7 @@ class View:
 
     @property
     def span_bytes(self) -> int:
-        """From the start of the value to the end of the last element."""
+        """The bytes from the start of the value to the end of the view's last element."""
         if not self.numel:
             return 0
         last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
@@ -102,7 +102,7 @@ class View:
 
     @property
     def layout(self) -> tuple[object, ...]:
-        """Equal for two views that put each element at the same byte."""
+        """A key that is equal for two views that put each element at the same byte."""
         steps = tuple(s if n > 1 else 0 for n, s in zip(self.shape, self.strides, strict=True))
         flags = (self.conjugated, self.negated)
         return (ITEM_BYTES[self.dtype], self.shape, steps, self.offset, flags)
@@ -113,7 +113,7 @@ class View:
 
     @property
     def is_channels_last(self) -> bool:
-        """Whether it is a batch of images, dense, with each pixel's channels side by side."""
+        """Whether the view is a dense batch of images, with each pixel's channels side by side."""
         if len(self.shape) != 4 or self.is_contiguous:
             return False
         shape, strides = ((a, c, d, b) for a, b, c, d in (self.shape, self.strides))
@@ -129,7 +129,7 @@ class View:
         return (self.shape[0], self.packing.columns) if self.packing else self.shape
 
     def stretch(self, start: int, shape: tuple[int, ...]) -> "View | None":
-        """The part of a stored weight that decodes to this tensor, unless that cuts a record."""
+        """The part of a stored weight that decodes to `shape`. None if it cuts a quantized row."""
         if self.packing is None:
             return replace(View.contiguous(self.value, self.dtype, shape), offset=start)
         columns, row_bytes = self.packing.columns, self.packing.row_bytes

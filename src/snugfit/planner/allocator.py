@@ -19,7 +19,7 @@ _TOLERATED_WASTE = 0.005
 
 @dataclass(frozen=True, slots=True)
 class Buffer:
-    """Alive from step `start` to step `end`, both included."""
+    """A buffer that is alive from step `start` to step `end`, both included."""
 
     nbytes: int
     start: int
@@ -27,22 +27,22 @@ class Buffer:
 
 
 def place(buffers: Sequence[Buffer], live_bytes: int = 0) -> list[int]:
-    """Each buffer's offset. `live_bytes`, the most alive at once, tells when to stop trying."""
+    """Each buffer's offset. The search stops near `live_bytes`, the most that is alive at once."""
     table = np.array([(b.nbytes, b.start, b.end) for b in buffers], dtype=np.int64).reshape(-1, 3)
     sizes, starts, ends = table.T
     order = np.lexsort((starts, starts - ends, -sizes))
     best = offsets = _first_fit(sizes, starts, ends, order)
-    chance = np.random.default_rng(0)
+    generator = np.random.default_rng(0)
     for attempt in range(max(_RETRIES, _SMALL_WORK // (len(buffers) + 8) ** 2)):
         if (best + sizes).max(initial=0) <= live_bytes * (1 + _TOLERATED_WASTE):
             break
         if attempt == 0:
-            # Long lives first, as on a stack.
+            # The longest lifetimes go first, as on a stack.
             order = np.lexsort((starts, -sizes * np.sqrt(ends - starts + 1)))
         elif attempt >= _RETRIES and attempt % 2:
-            order = np.argsort(-sizes * (ends - starts + 1) * chance.lognormal(size=len(sizes)))
+            order = np.argsort(-sizes * (ends - starts + 1) * generator.lognormal(size=len(sizes)))
         else:
-            # Whatever stuck out goes first next time.
+            # The buffers that reached past `live_bytes` go first next time.
             order = order[np.argsort((offsets + sizes)[order] <= live_bytes, kind="stable")]
         offsets = _first_fit(sizes, starts, ends, order)
         if (offsets + sizes).max() < (best + sizes).max():
@@ -64,14 +64,14 @@ def _first_fit(
     sizes, starts, ends = sizes[order], starts[order], ends[order]
     lows = np.zeros(len(order), dtype=np.int64)
     for i in range(1, len(order)):
-        rivals = np.flatnonzero((starts[:i] <= ends[i]) & (ends[:i] >= starts[i]))
-        if rivals.size and sizes[i]:
-            rivals = rivals[lows[rivals].argsort()]
-            bottoms = lows[rivals]
-            tops = np.maximum.accumulate(bottoms + sizes[rivals])
-            if bottoms[0] < sizes[i]:
-                gaps = np.flatnonzero(bottoms[1:] - tops[:-1] >= sizes[i])
-                lows[i] = tops[gaps[0] if gaps.size else -1]
+        concurrent = np.flatnonzero((starts[:i] <= ends[i]) & (ends[:i] >= starts[i]))
+        if concurrent.size and sizes[i]:
+            concurrent = concurrent[lows[concurrent].argsort()]
+            their_lows = lows[concurrent]
+            highs = np.maximum.accumulate(their_lows + sizes[concurrent])
+            if their_lows[0] < sizes[i]:
+                gaps = np.flatnonzero(their_lows[1:] - highs[:-1] >= sizes[i])
+                lows[i] = highs[gaps[0] if gaps.size else -1]
     offsets = np.empty_like(lows)
     offsets[order] = lows
     return offsets

@@ -13,7 +13,7 @@ _SAVING_LEVERS = ("reorder", "in_place", "reuse", "recompute", "tile", "page", "
 
 @dataclass(frozen=True)
 class Opportunity:
-    """Changing the config's field `lever` would save this much, and add this much time."""
+    """Changing the config's field `lever` would save `saving_bytes`, and add `extra_seconds`."""
 
     lever: str
     saving_bytes: int
@@ -29,7 +29,7 @@ class Opportunity:
 
 @dataclass(frozen=True)
 class MemoryAnalysis:
-    """The graph's own values under a plan.
+    """The memory that a plan gives to the graph's temporary values.
 
     `total_bytes` is the sum of all `allocations`, and `peak_bytes` the arena that holds them.
     `fragmentation` is the share of the arena that is unused even when the most is alive.
@@ -45,7 +45,7 @@ class MemoryAnalysis:
 
 
 def analyse(graph: Graph, config: MemoryOptimizationConfig, plan: Plan) -> MemoryAnalysis:
-    """Each opportunity is found by planning again, so this takes a few times as long."""
+    """Find each opportunity by planning again, which takes a few times as long as one plan."""
 
     def smallest(**changes: bool) -> Plan:
         return Planner(graph, replace(config, **changes)).plan("min", {})

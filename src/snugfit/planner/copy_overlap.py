@@ -1,8 +1,8 @@
-"""Has a GPU copy to and from the host on a side stream, while it computes.
+"""Overlaps a GPU's copies to and from the CPU with computation, on a side stream.
 
-A read or a reload starts early, and a spill ends late. Each gets an `AWAIT` where the computing
-needs it to be over, and holds its buffer until then. At most `lead_bytes` are under way at once, so
-the peak grows by no more than that. Linear in the schedule.
+A read or a reload starts early, and a spill ends late. Each copy gets an `AWAIT` where the
+computation needs it to be finished, and holds its buffer until then. At most `lead_bytes` are in
+flight at once, so the peak grows by no more than that. Linear in the schedule.
 """
 
 from collections import deque
@@ -50,7 +50,7 @@ def with_overlap(
 
 
 def marked(plan: Plan, aside: Set[int]) -> Plan:
-    """With the time that its two streams take together."""
+    """The plan with the side stream's steps marked, and the time that both streams take."""
     steps = tuple(replace(s, aside=True) if p in aside else s for p, s in enumerate(plan.steps))
     now = side = 0.0
     arrivals: dict[int, float] = {}
@@ -72,9 +72,10 @@ def _carried(copy: Operation) -> View:
 def _ends(
     problem: Problem, steps: Sequence[int], spills: dict[int, int], lead_bytes: int
 ) -> dict[int, int]:
-    """For each spill that runs aside, the position before which it is awaited.
+    """For each spill on the side stream, the position before which it is awaited.
 
-    That is once the computing has taken as long as it has, or else when its room is needed.
+    A spill is awaited once the computation has taken as long as the copy, or when its memory is
+    needed.
     """
     ends: dict[int, int] = {}
     flying: deque[tuple[int, float]] = deque()
@@ -101,7 +102,7 @@ def _starts(
     ends: dict[int, int],
     lead_bytes: int,
 ) -> dict[int, int]:
-    """For each read or reload that runs aside, the position before which it starts."""
+    """For each read or reload on the side stream, the position before which it starts."""
     starts: dict[int, int] = {}
     free_from: dict[int, int] = {}
     ready_from: dict[int, int] = {}

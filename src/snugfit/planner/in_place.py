@@ -1,4 +1,4 @@
-"""Which operations may write their result over an input that they are the last to read."""
+"""Finds the inputs that an operation may write its result over, if it is the last to read them."""
 
 from snugfit.graph.operations import InPlace, Operation, views_in
 from snugfit.graph.step_graph import Graph

@@ -11,10 +11,11 @@ from snugfit.planner.search.problem import Problem
 
 @dataclass(frozen=True)
 class Timeline:
-    """A value that is recomputed has several *lives*, which `value`, `start` and `end` describe.
+    """The lifetimes in a schedule. A value has one *life* for each time that it is computed.
 
-    `reads` and `makes` give the lives that each step touches. `heir_of` maps a life to the one
-    whose memory it takes over. `live_bytes` is the memory in use during each step.
+    `value`, `start` and `end` describe each life. `reads` and `makes` give the lives that each step
+    touches. `heir_of` maps a life to the one whose memory it takes over. `live_bytes` is the memory
+    in use during each step.
     """
 
     steps: list[int]
@@ -27,7 +28,7 @@ class Timeline:
     live_bytes: NDArray[np.int64]
 
     def live_bytes_with(self, workspaces: Mapping[int, int]) -> NDArray[np.int64]:
-        """Add the workspaces of operations that run once."""
+        """`live_bytes` plus the workspaces of some operations, each of which runs once."""
         total = self.live_bytes.copy()
         for operation, nbytes in workspaces.items():
             total[self.steps.index(operation)] += nbytes

@@ -1,4 +1,4 @@
-"""The planner's public face."""
+"""`MemoryOptimizer`, the planner's public interface."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from snugfit.sizes import format_size
 
 @dataclass(frozen=True)
 class MemoryOptimizationReport:
-    """The peaks are of the graph's own values: as eager PyTorch holds them, and as planned."""
+    """A plan, and the peak of the graph's temporary values in eager PyTorch and under that plan."""
 
     plan: Plan
     peak_bytes_before: int

@@ -1,4 +1,4 @@
-"""The time that workers spend on their network in an update, beyond that of their own steps.
+"""Estimates the time that workers wait for their network in an update.
 
 Gradients enter a queue as the plan makes them, and the link empties it at a steady rate. The step
 waits when the queue is fuller than the buffers. Linear in the plan.
@@ -7,14 +7,14 @@ waits when the queue is fuller than the buffers. Linear in the plan.
 from snugfit.graph import operations as ops
 from snugfit.planner.plan import Plan
 
-# What TCP leaves of an Ethernet's rate.
+# The share of an Ethernet's rate that TCP leaves for data.
 _PAYLOAD_SHARE = 0.95
-# Filling and emptying the buffers, and the owners' updates, which are in no plan.
+# The time to fill and empty the buffers, and for the owners' updates, which are in no plan.
 _HANDLING_SECONDS_PER_BYTE = 1e-9
 
 
 def waiting_seconds(plan: Plan, bytes_per_second: float) -> float:
-    """Each worker sends and receives at this rate, both at once."""
+    """The wait in one update, if each worker both sends and receives at this rate at once."""
     if (sharing := plan.sharing) is None:
         return 0.0
     rate, workers = bytes_per_second * _PAYLOAD_SHARE, sharing.workers

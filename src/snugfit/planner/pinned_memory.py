@@ -1,7 +1,7 @@
-"""Divides what a GPU's plan pages between pinned host memory and the disk.
+"""Divides what a GPU's plan pages between pinned CPU memory and the disk.
 
-Host memory goes first to what cannot be on a disk, then to what a step writes, and then to what it
-reads the most of. Linear in the plan, but for sorting its values.
+Pinned memory goes first to the values that cannot be on a disk, then to those that a step writes,
+and then to those that it reads most often. Linear in the plan, apart from sorting its values.
 """
 
 from collections import Counter
@@ -15,9 +15,10 @@ from snugfit.planner.plan import Plan
 
 @dataclass(frozen=True)
 class HostRoom:
-    """There is room for `nbytes` more. The rest are slots, and where they can be.
+    """The CPU memory that a plan may pin, `nbytes`, and the slots whose place is already decided.
 
-    Those that are `pinned` already take none of it, and nor do spills of up to `spill_bytes`.
+    Slots that are `pinned` already take none of that memory, and nor do spills of up to
+    `spill_bytes`.
     """
 
     nbytes: float
@@ -28,7 +29,7 @@ class HostRoom:
 
 
 def with_pinning(plan: Plan, room: HostRoom) -> tuple[Plan, int]:
-    """Also returns the host memory that it adds. That is over the room only if it has to be."""
+    """The pinned plan, and the CPU memory that it adds. That exceeds the room only if it must."""
     graph, moved = plan.graph, Counter[int]()
     paged = {value.slot: value for value in graph.values if value.tier.is_paged}
     for step in plan.steps:
@@ -38,7 +39,7 @@ def with_pinning(plan: Plan, room: HostRoom) -> tuple[Plan, int]:
     added_bytes = sum(paged[slot].nbytes for slot in chosen - room.pinned)
     spill_bytes = plan.spill_bytes if plan.spill_bytes > room.spill_bytes else 0
     pins_spills = not spill_bytes or added_bytes + spill_bytes <= room.nbytes
-    added_bytes += spill_bytes * pins_spills
+    added_bytes += spill_bytes if pins_spills else 0
 
     def rank(slot: int) -> tuple[bool, float, int]:
         return paged[slot].role is Role.FROZEN, -moved[slot] / paged[slot].nbytes, slot

@@ -18,17 +18,19 @@ from snugfit.planner.search.budget_search import Search
 from snugfit.planner.verifier import verify
 from snugfit.sizes import MIB, Limit, format_size
 
-# A row's time in a tile, against that in the next smaller, at the most.
+# A row's time in a tile is at most this share of its time in the next smaller tile.
 _LARGER_TILE = 0.99
-_GATHERED_BYTES, _UNTILED_BYTES = 16 * MIB, MIB
+# With ample memory, this many bytes of weights are updated together, and of logits are not tiled.
+_GATHERED_BYTES = 16 * MIB
+_UNTILED_BYTES = MIB
 
 
 class Planner:
-    """The part of planning that needs no costs, done once, so that they can be measured next.
+    """Runs the passes, which need no costs, once. The costs can then be measured for the search.
 
-    The graph's paged values stay in their files, but the `keepable` slots only for lack of room.
-    `tiles` fixes the size of tile, as a `Recipe` numbers it. Where memory is known to be
-    `ample`, what would save little of it and cost calls is left out.
+    The graph's paged values stay in their files, except that `keepable` slots stay in memory if
+    there is room. `tiles` fixes the tile size, as a `Recipe` numbers it. If memory is `ample`, the
+    planner skips the changes that save little memory and cost more calls.
     """
 
     def __init__(
@@ -44,12 +46,12 @@ class Planner:
             config = replace(config, early_update=False)
         self.config, self.keepable, self.tiles = config, keepable, tiles
         self._unplanned_bytes = unplanned_bytes(graph)
-        self._passed = run_passes(graph, config, _UNTILED_BYTES * ample)
+        self._passed = run_passes(graph, config, _UNTILED_BYTES if ample else 0)
         self.graph = self._passed.graph
         self._searches: dict[bool, tuple[Costs, Search]] = {}
 
     def operations(self) -> Iterator[tuple[Graph, Operation, Operation | None]]:
-        """All that a plan might compute: each with its graph, and the loop that it is in."""
+        """Each operation that a plan might compute, with its graph and the loop that it is in."""
         for outer in self.graph.operations:
             loop = outer.body
             bodies = [*map(loop.tile, loop.tile_choices)] if loop else []
@@ -59,19 +61,19 @@ class Planner:
                 is_streamed = operation.name == ops.STREAMED
                 parts = [block_product(operation), block_read(operation)] if is_streamed else []
                 for part in parts or [operation]:
-                    # No estimate of decoding would be near the mark on every GPU.
+                    # Decoding is timed, because no estimate would be close on every GPU.
                     is_timed = graph.tier is Tier.DEVICE and decodes(part)
                     if is_timed or not part.facts.fetches:
                         yield graph, part, around
 
     def evened(self, costs: Costs) -> dict[Hashable, Cost]:
-        """A row costs less in a larger tile, whatever noise in the timings says."""
+        """The costs with timing noise removed, so that a row always costs less in a larger tile."""
         found = dict(costs)
         for loop in (operation.body for operation in self.graph.operations if operation.body):
-            numerics = sorted(loop.tile_choices)
-            for family in zip(*(loop.tile(rows).operations for rows in numerics), strict=True):
+            tile_rows = sorted(loop.tile_choices)
+            for family in zip(*(loop.tile(rows).operations for rows in tile_rows), strict=True):
                 row_seconds = math.inf
-                for rows, operation in zip(map(int, numerics), family, strict=True):
+                for rows, operation in zip(map(int, tile_rows), family, strict=True):
                     is_streamed = operation.name == ops.STREAMED
                     key = (block_product(operation) if is_streamed else operation).signature()
                     if key in found:

@@ -1,4 +1,4 @@
-"""From an order to a plan: lives become buffers, and buffers get offsets."""
+"""Turns a schedule into a plan: lifetimes become buffers, and buffers get offsets in the arena."""
 
 from collections.abc import Mapping
 
@@ -90,7 +90,7 @@ def place_steps(
 
 
 def _merge_lives(problem: Problem, timeline: Timeline) -> tuple[list[Buffer], list[int]]:
-    """A life that is written in place goes on in its input's buffer."""
+    """The buffers, and each life's buffer. A result written in place shares its input's."""
     buffers: list[Buffer] = []
     buffer_of: list[int] = []
     for life, (value, end) in enumerate(zip(timeline.value, timeline.end, strict=True)):

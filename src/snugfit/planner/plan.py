@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from snugfit.graph import operations as ops
@@ -18,10 +18,10 @@ from snugfit.sizes import counted, format_breakdown, format_duration, format_siz
 class Instruction:
     """One run of the graph's operation number `index`.
 
-    `offsets` place the temporary values that it reads and writes. `workspace` is an offset and a
-    size: a loop's own arena, or the room for a kernel's scratch. Without a pool, the offsets in
-    `frees` are given back afterwards. One that runs `aside` is a copy on a side stream, which is
-    over only at its `AWAIT`.
+    `offsets` place the temporary values that the operation reads and writes. `workspace` is the
+    offset and the size of a loop's own arena, or of a kernel's scratch. Without a pool, the offsets
+    in `frees` are released afterwards. An instruction that runs `aside` is a copy on a side stream,
+    which is finished only at its `AWAIT`.
     """
 
     index: int
@@ -49,11 +49,11 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Recipe:
-    """The search's decisions, from which the same plan can be made again without it.
+    """The search's decisions, from which the same plan can be made again without searching.
 
-    `tiles` says which size of tile, and `kept` which pageable slots stay in memory. An arena of
-    `floor_bytes` is known to be possible without spills, though a smaller one may be. Copies of up
-    to `lead_bytes` run on a side stream.
+    `tiles` numbers the tile size, and `kept` lists the pageable slots that stay in memory. An arena
+    of `floor_bytes` is known to be possible without spills, though a smaller one may be. Copies of
+    up to `lead_bytes` run on a side stream.
     """
 
     order: tuple[int, ...] = ()
@@ -66,7 +66,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Sharing:
-    """Of the weights that `workers` train, this one owns some. So much can travel at once."""
+    """This worker's share of data-parallel training. `in_flight_bytes` can be sent at once."""
 
     workers: int
     buckets: int
@@ -77,16 +77,16 @@ class Sharing:
 
 @dataclass(frozen=True)
 class Plan:
-    """The planner's answer. Printed, it explains its choices.
+    """The planner's result. Printed, a plan explains its choices.
 
-    `arena_bytes` holds the graph's own values. `outside` lists the rest of the process, where
+    `arena_bytes` holds the graph's temporary values. `outside` lists the rest of the process, where
     that is known, and `peak_bytes` is their sum. `step_seconds` is a prediction. A step reads
-    `read_bytes` from files, and writes `written_bytes` to `scratch_bytes` of scratch files.
-    The batch runs as `micro_batches` pieces, each by these steps. A `cached` plan was
-    made from the decisions of an earlier search.
+    `read_bytes` from files, and writes `written_bytes` to `scratch_bytes` of scratch files. The
+    batch runs as `micro_batches` pieces, each by these steps. A `cached` plan was made from the
+    decisions of an earlier search.
 
-    On a GPU, the peak is of its memory. `pinned_bytes` are paged to the host's, and what a step
-    reads and writes there counts with the files.
+    On a GPU, the peak is that of GPU memory. `pinned_bytes` are offloaded to pinned CPU memory, and
+    what a step reads and writes there counts as file traffic.
     """
 
     graph: Graph = field(repr=False)
@@ -103,9 +103,9 @@ class Plan:
     micro_batches: int = 1
     cached: bool = False
     recipe: Recipe = field(default=Recipe(), repr=False)
-    # The values that could have been paged, and are not.
+    # The size of the values that could have been paged, and stay in memory.
     kept_bytes: int = field(default=0, repr=False)
-    # That of an update from `.grad`, if one follows these steps.
+    # The traffic of the update from `.grad`, if one follows these steps.
     closing: Traffic = field(default=NO_TRAFFIC, repr=False)
     # What opaque operations may keep in memory for their backward passes.
     tape_bytes: int = field(default=0, repr=False)
@@ -113,7 +113,7 @@ class Plan:
     # How many operations leave out the positions that cannot reach the loss.
     pruned: int = field(default=0, repr=False)
     pins_spills: bool = field(default=False, repr=False)
-    # The runs of steps that a GPU replays as CUDA graphs.
+    # The runs of steps that use graph replay on a GPU.
     segments: tuple[range, ...] = field(default=(), repr=False)
     outside: tuple[tuple[str, int], ...] = field(default=(), repr=False)
     sharing: Sharing | None = field(default=None, repr=False)
@@ -133,7 +133,7 @@ class Plan:
     @property
     def pinned_bytes(self) -> int:
         persistent_bytes = sum(self.graph.bytes_of(role, Tier.PINNED) for role in _PAGED)
-        return persistent_bytes + self.spill_bytes * self.pins_spills
+        return persistent_bytes + (self.spill_bytes if self.pins_spills else 0)
 
     def redrawn(self) -> set[int]:
         """The random operations that are repeated, and so save and restore the generator."""
@@ -145,7 +145,7 @@ class Plan:
         return any(self.graph.values[value].tier is Tier.FILE for value in step.operation.reads)
 
     def update_of(self, batches: int) -> "Plan":
-        """With the time and the traffic of an update that accumulates this many batches."""
+        """The plan with the time and traffic of an update that accumulates this many batches."""
         return replace(
             self,
             step_seconds=self.step_seconds * batches + self.closing.seconds({}),
@@ -155,7 +155,7 @@ class Plan:
         )
 
     def parts(self) -> list[tuple[str, int]]:
-        """Where the memory goes."""
+        """The name and the size of each part of the peak."""
         return [*self.outside, (_ARENA_LABEL, self.arena_bytes)]
 
     def all_steps(self) -> list[Instruction]:
@@ -165,109 +165,94 @@ class Plan:
 
     def __str__(self) -> str:
         budget = f" of {format_size(self.budget_bytes)}" if self.budget_bytes else ""
-        budget += " of GPU memory" * (self.graph.tier is Tier.DEVICE)
+        if self.graph.tier is Tier.DEVICE:
+            budget += " of GPU memory"
+        cached = " (cached)" if self.cached else ""
         lines = [
             f"Plan: peak {format_size(self.peak_bytes)}{budget}, "
-            f"about {format_duration(self.step_seconds)} a step{' (cached)' * self.cached}",
+            f"about {format_duration(self.step_seconds)} a step{cached}",
             format_breakdown(self.parts()),
-            f"Unplanned, activations and gradients would take {format_size(self.unplanned_bytes)}.",
-            *(f"  {choice}" for choice in self._numerics()),
+            f"Without snugfit, {_ARENA_LABEL} would take {format_size(self.unplanned_bytes)}.",
+            *(f"  {choice}" for choice in self._choices()),
             *(f"Note: {note}" for note in (*self.graph.notes, *self.notes)),
         ]
         return "\n".join(lines)
 
-    def _numerics(self) -> list[str]:
-        numerics = []
+    def _choices(self) -> Iterator[str]:
         if self.micro_batches > 1:
-            numerics.append(f"Splits the batch into {self.micro_batches} micro-batches.")
+            yield f"Splits the batch into {self.micro_batches} micro-batches."
         if repeats := [step for step in self.steps if step.repeat]:
             seconds: dict[str, float] = defaultdict(float)
             for step in repeats:
                 seconds[_part_name(step.operation.source)] += step.cost.seconds
-            dearest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:3]
-            numerics.append(
+            slowest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:3]
+            yield (
                 f"Recomputes {counted(len(repeats), 'operation')} in "
-                f"{format_duration(sum(seconds.values()))}, most of it in {', '.join(dearest)}."
+                f"{format_duration(sum(seconds.values()))}, mostly in {', '.join(slowest)}."
             )
         else:
-            numerics.append("Recomputes nothing.")
+            yield "Recomputes nothing."
         for step in self.steps:
             loop = step.operation.body
             if step.tiling and step.tiling.rows < loop.rows:
                 skips = ", and skips rows with no label" if loop.labels is not None else ""
-                numerics.append(
+                yield (
                     f"Runs {_part_name(step.operation.source)} and its loss {step.tiling.rows} of "
                     f"{loop.rows} rows at a time{skips}."
                 )
-        numerics += [
-            f"Caches on disk what {step.operation.source} gives for each example, and then leaves "
-            "out the frozen layers up to there."
-            for step in self.steps
-            if step.operation.name == ops.CACHE
-        ]
+        for layer in (s.operation.source for s in self.steps if s.operation.name == ops.CACHE):
+            yield f"Caches on disk each example's output of {layer}, to skip the frozen layers."
         if self.pruned:
             operations = counted(self.pruned, "operation")
-            numerics.append(f"Runs {operations} on the one position that reaches the loss.")
+            yield f"Runs {operations} only on the one position that reaches the loss."
         if sharing := self.sharing:
-            numerics.append(
+            share = sharing.owned_bytes / max(sharing.trained_bytes, 1)
+            yield (
                 f"Sums {format_size(sharing.trained_bytes)} of gradients over {sharing.workers} "
-                f"workers in {counted(sharing.buckets, 'bucket')}, and updates "
-                f"{sharing.owned_bytes / max(sharing.trained_bytes, 1):.0%} of the weights here."
+                f"workers in {counted(sharing.buckets, 'bucket')}, and updates {share:.0%} of the "
+                "weights on this worker."
             )
-        numerics += self._unpacking() + self._paging()
+        yield from self._unpacking()
+        yield from self._paging()
         if self.segments:
-            numerics.append(
+            yield (
                 f"Replays {sum(map(len, self.segments)):,} of {len(self.steps):,} operations as "
-                f"{counted(len(self.segments), 'CUDA graph')}, from a shape's second step on."
+                f"{counted(len(self.segments), 'CUDA graph')}, once a batch shape repeats."
             )
-        texts = {
-            "early_update": "Updates {} weights during the backward pass.",
-            "fuse": "Fuses {} operations into their neighbours.",
-            "in_place": "Does {} operations in place.",
-            "reorder": "Moves {} operations to shorten lifetimes.",
-            "choose_kernels": "Runs {} operations on kernels that beat PyTorch's usual ones here.",
-        }
-        return numerics + [
-            text.format(self.counts[k]) for k, text in texts.items() if self.counts[k]
-        ]
+        yield from (text.format(self.counts[k]) for k, text in _COUNTED.items() if self.counts[k])
 
-    def _unpacking(self) -> list[str]:
+    def _unpacking(self) -> Iterator[str]:
         operations = [step.operation for step in self.steps]
         sources = {op.output.value: op.args[0].value for op in operations if op.name == ops.READ}
         views = (view for operation in operations for view in operation.inputs())
-        packed = {sources.get(view.value, view.value) for view in views if view.packing}
-        if not packed:
-            return []
-        nbytes = sum(self.graph.values[value].nbytes for value in packed)
-        weights = counted(len(packed), "quantized weight")
-        return [f"Unpacks {weights} ({format_size(nbytes)}), each as it is used."]
+        if packed := {sources.get(view.value, view.value) for view in views if view.packing}:
+            nbytes = sum(self.graph.values[value].nbytes for value in packed)
+            weights = counted(len(packed), "quantized weight")
+            yield f"Unpacks {weights} ({format_size(nbytes)}), each as it is used."
 
-    def _paging(self) -> list[str]:
-        disk = " to disk" * (self.graph.tier is Tier.DEVICE)
-        numerics = [
-            f"Pages {listed}{where}."
-            for tier, where in ((Tier.PINNED, " to pinned host memory"), (Tier.FILE, disk))
-            if (listed := self._paged_in(tier))
-        ]
-        if not numerics:
-            return []
-        writes = (
-            f"writes {format_size(self.written_bytes)}" if self.written_bytes else "writes nothing"
+    def _paging(self) -> Iterator[str]:
+        paged = {
+            "pinned CPU memory": self._paged_in(Tier.PINNED),
+            "disk": self._paged_in(Tier.FILE),
+        }
+        if not any(paged.values()):
+            return
+        yield from (f"Pages {listed} to {place}." for place, listed in paged.items() if listed)
+        written = format_size(self.written_bytes) if self.written_bytes else "nothing"
+        space = (
+            f" Scratch files take {format_size(self.scratch_bytes)}." if self.scratch_bytes else ""
         )
-        space = f" Scratch files take {format_size(self.scratch_bytes)}." * bool(self.scratch_bytes)
-        numerics.append(f"Reads {format_size(self.read_bytes)} and {writes} in a step.{space}")
+        yield f"Reads {format_size(self.read_bytes)} and writes {written} in each step.{space}"
         if aside := [step.traffic for step in self.steps if step.aside]:
             nbytes = sum(traffic.read_bytes + traffic.written_bytes for traffic in aside)
-            numerics.append(f"Copies {format_size(nbytes)} of that beside the computing.")
+            yield f"Copies {format_size(nbytes)} of that while the GPU computes."
         if streamed := sum(step.operation.name == ops.STREAMED for step in self.all_steps()):
-            numerics.append(
-                f"Takes a large matrix a block at a time in {counted(streamed, 'product')}."
-            )
-        return numerics
+            yield f"Reads large weights a block at a time in {counted(streamed, 'matrix product')}."
 
     def _paged_in(self, tier: Tier) -> str:
         paged = {label: self.graph.bytes_of(role, tier) for role, label in _PAGED.items()}
-        paged[_ARENA_LABEL] = self.spill_bytes * (self.pins_spills == (tier is Tier.PINNED))
+        if self.pins_spills == (tier is Tier.PINNED):
+            paged[_ARENA_LABEL] = self.spill_bytes
         return ", ".join(f"{format_size(n)} of {label}" for label, n in paged.items() if n)
 
 
@@ -277,6 +262,13 @@ _PAGED = {
     Role.TRAINABLE: "trainable weights",
     Role.OPTIMIZER_STATE: "optimizer state",
     Role.GRADIENT: "accumulated gradients",
+}
+_COUNTED = {
+    "early_update": "Updates {} weights during the backward pass.",
+    "fuse": "Fuses {} operations into their neighbours.",
+    "in_place": "Runs {} operations in place.",
+    "reorder": "Reorders {} operations to free memory sooner.",
+    "choose_kernels": "Runs {} operations with kernels that beat PyTorch's own on this machine.",
 }
 
 

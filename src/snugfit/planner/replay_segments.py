@@ -1,8 +1,8 @@
-"""Finds the runs of a GPU's plan that can be captured as CUDA graphs. Linear in the plan.
+"""Finds the runs of steps in a GPU's plan that graph replay can capture. Linear in the plan.
 
-A graph repeats kernels on fixed addresses, and runs no Python. So a run ends at whatever reads the
-batch, uses the host or a disk, copies on the side stream, or has an effect. A failed capture cannot
-be undone, so only kernels that are known never to wait for the GPU are in one.
+A replayed graph repeats kernels on fixed addresses, and runs no Python. So a run ends at a step
+that reads the batch, uses the CPU or a disk, copies on the side stream, or has an effect. A failed
+capture cannot be undone, so a run holds only kernels that are known never to wait for the GPU.
 """
 
 from itertools import groupby
@@ -15,7 +15,7 @@ _FEWEST_KERNELS = 4
 
 
 def graph_segments(plan: Plan) -> tuple[range, ...]:
-    """Positions in the plan's steps."""
+    """Each run that is worth capturing, as a range of positions in the plan's steps."""
     if plan.graph.tier is not Tier.DEVICE or not plan.pooled:
         return ()
     # A capture hides the generator's state.

@@ -1,6 +1,6 @@
-"""Checks a plan by playing it against a model of memory. It shares no analysis with the planner.
+"""Checks each plan, before it is used, by simulating it against a model of memory.
 
-Every plan passes through here before anyone sees it.
+The verifier reads the table of operations, but shares no analysis with the planner.
 """
 
 from bisect import bisect_left
@@ -34,12 +34,12 @@ def verify(plan: Plan) -> None:
             verify(step.tiling.body)
     _require(not side.flying, "a copy on the side stream is never awaited")
     _require(len(first_runs) == len(graph.operations), "an operation never runs")
-    pinned = [
+    ordered = [
         index
         for index in first_runs
         if (op := graph.operations[index]).random or (op.effect and op.name not in ops.CONSUMERS)
     ]
-    _require(pinned == sorted(pinned), "random draws or effects are out of order")
+    _require(ordered == sorted(ordered), "random draws or effects are out of order")
     sent = [index for index in first_runs if graph.operations[index].name == ops.SEND]
     _require(sent == sorted(sent), "gradients are not sent in the order that all workers keep")
 
@@ -144,7 +144,7 @@ def _may_overwrite(step: Instruction, old: int, new: int) -> bool:
 
 
 class _SideStream:
-    """Its copies follow all earlier steps and one another. Any later step may overtake them."""
+    """The copies in flight. Each follows all earlier steps, and any later step may overtake it."""
 
     def __init__(self, graph: Graph) -> None:
         self.flying: dict[int, Instruction] = {}
@@ -179,7 +179,7 @@ class _SideStream:
 
 
 class _Memory:
-    """Which value lies in each range of bytes."""
+    """A model of memory, which knows the value in each range of bytes."""
 
     def __init__(self) -> None:
         self._starts: list[int] = []
@@ -195,7 +195,7 @@ class _Memory:
     def write(
         self, value: int, offset: int, nbytes: int, keep: bool = True
     ) -> list[tuple[int, int]]:
-        """Returns each value that was in the way, with its offset."""
+        """Write a value, and return each value that was in its way, with that value's offset."""
         if not nbytes:
             self._empty_values.add(value)
             return []

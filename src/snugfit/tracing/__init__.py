@@ -1,1 +1,1 @@
-"""From PyTorch to a graph."""
+"""Traces a PyTorch step into a graph."""

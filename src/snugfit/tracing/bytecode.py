@@ -1,4 +1,4 @@
-"""What a function's code can name, read without running it."""
+"""Reads from a function's bytecode the names that the function can use."""
 
 import dis
 import functools
@@ -26,7 +26,7 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 @functools.lru_cache(maxsize=4096)
 def mentioned_names(code: types.CodeType) -> frozenset[str]:
-    """Attributes and globals, and strings too, since `getattr` takes those."""
+    """The attributes and globals that the code names, and its strings, which `getattr` may take."""
     return frozenset(
         name
         for part in _nested(code)
@@ -46,7 +46,7 @@ def global_names(code: types.CodeType) -> frozenset[str]:
 
 
 def is_users(item: types.FunctionType | types.ModuleType | type) -> bool:
-    """Whether this was written by the user, and is not part of an installed library."""
+    """Whether the item is the user's own code, and not part of an installed library."""
     if isinstance(item, types.FunctionType):
         return not item.__code__.co_filename.startswith((*_LIBRARY_FOLDERS, "<frozen"))
     module = sys.modules.get(item.__module__) if isinstance(item, type) else item
@@ -56,7 +56,7 @@ def is_users(item: types.FunctionType | types.ModuleType | type) -> bool:
 
 
 def methods_of(cls: type) -> Iterator[tuple[str, types.FunctionType]]:
-    """Methods and properties written in Python, overridden ones included."""
+    """A class's methods and properties that are written in Python, overridden ones included."""
     for base in cls.__mro__:
         for name, member in vars(base).items():
             function: Any = member.fget if isinstance(member, property) else member
@@ -67,7 +67,7 @@ def methods_of(cls: type) -> Iterator[tuple[str, types.FunctionType]]:
 
 
 def names_reached(cls: type, *methods: str) -> set[str]:
-    """What these methods mention, and what the methods of their class that they call do."""
+    """The names in these methods, and in the methods of the same class that they call."""
     codes = [(name, inspect.unwrap(function).__code__) for name, function in methods_of(cls)]
     found, called = set(methods), set(methods)
     while fresh := [code for name, code in codes if name in called]:

@@ -1,4 +1,4 @@
-"""Which sizes of a batch vary together, going by the batches that have come so far."""
+"""Infers which sizes of a batch vary together, from the batches seen so far."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ Numbers = Sequence[int]
 
 
 class Kind(NamedTuple):
-    """`order` has a dense tensor's dimensions from the outermost, and is None for any other."""
+    """A tensor without its sizes. If it is dense, `order` has its dimensions, outermost first."""
 
     dtype: torch.dtype
     rank: int
@@ -20,7 +20,7 @@ class Kind(NamedTuple):
 
 @dataclass(frozen=True)
 class Outline:
-    """`numbers` are each tensor's sizes, and then its strides unless it is dense."""
+    """A batch's layout. `numbers` has each tensor's sizes, then its strides unless it is dense."""
 
     kinds: tuple[Kind, ...]
     numbers: tuple[int, ...]
@@ -37,7 +37,7 @@ class Outline:
         return cls(tuple(kinds), tuple(numbers))
 
     def differs_only_in_rows(self, other: Numbers) -> bool:
-        """From a batch of the same kinds, whose numbers are `other`."""
+        """Whether only leading sizes differ from `other`, the numbers of a batch of these kinds."""
         counts = (rank * (2 if order is None else 1) for _, rank, order in self.kinds)
         leading = set(accumulate(counts, initial=0))
         return all(n == other[i] or i in leading for i, n in enumerate(self.numbers))
@@ -52,7 +52,7 @@ class Pattern:
 
     @classmethod
     def of(cls, outline: Outline, earlier: Sequence[Numbers]) -> "Pattern":
-        """Numbers that have always been equal are one size. PyTorch treats 0 and 1 apart."""
+        """Name one size for numbers that have always been equal. PyTorch specialises 0 and 1."""
         names: dict[tuple[int, ...], str] = {}
         entries = (
             names.setdefault(seen, f"size{len(names)}")
@@ -63,7 +63,7 @@ class Pattern:
         return cls(outline.kinds, tuple(entries))
 
     def sizes_of(self, numbers: Numbers) -> dict[str, int] | None:
-        """None unless the numbers follow the pattern."""
+        """The value of each named size, or None unless the numbers follow the pattern."""
         sizes = {e: n for e, n in zip(self.entries, numbers, strict=True) if isinstance(e, str)}
         return sizes if self.numbers_at(sizes) == list(numbers) else None
 

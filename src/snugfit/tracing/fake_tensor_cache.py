@@ -1,4 +1,4 @@
-"""Answers a fake kernel's call from memory, if one like it has come before.
+"""Caches the results of fake kernels, by the layouts of their arguments.
 
 A model's blocks repeat, and working a result out takes PyTorch several times as long as making it.
 """
@@ -15,29 +15,29 @@ _AS_THEY_ARE = frozenset(
 )
 
 
-class _Unusual(Exception):
+class _Uncacheable(Exception):
     pass
 
 
 class _Result(NamedTuple):
-    """One that `is_view` lies on the storage of the first argument."""
+    """One cached result. If it `is_view`, it shares the storage of the first argument."""
 
     layout: private_torch.FakeLayout
     is_view: bool
 
 
 class FakeTensorCache:
-    """For one trace, whose guards on sizes the first call of each kind has already noted."""
+    """A cache for one trace, since only the first call of each kind adds its guards on sizes."""
 
     def __init__(self) -> None:
         self._known: dict[Hashable, tuple[type | None, list[_Result | None]] | None] = {}
 
     def call(self, kernel: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
-        """The kernel must change none of its arguments."""
+        """Call the kernel, which must change none of its arguments, or rebuild its result."""
         try:
             first = args[0] if args and private_torch.is_fake(args[0]) else None
             key = (kernel, _key(args), _key([*kwargs.items()]), torch.get_default_dtype())
-        except _Unusual:
+        except _Uncacheable:
             return kernel(*args, **kwargs)
         if first is None or torch.is_inference_mode_enabled():
             return kernel(*args, **kwargs)
@@ -62,12 +62,12 @@ def _key(item: Any) -> Any:
     if kind is torch.SymInt:
         return private_torch.size_key(item)
     if (layout := private_torch.layout_of_fake(item)) is None:
-        raise _Unusual
+        raise _Uncacheable
     return layout.dtype, _key(layout[1:])
 
 
 def _described(result: Any, first: torch.Tensor) -> tuple[type | None, list[_Result | None]] | None:
-    """None unless each result is a view of the first argument, or else owns just what it covers."""
+    """The cache's entry, if each result views the first argument or owns just what it covers."""
     container = type(result) if type(result) in (list, tuple) else None
     found: list[_Result | None] = []
     for item in result if container else [result]:
@@ -77,10 +77,11 @@ def _described(result: Any, first: torch.Tensor) -> tuple[type | None, list[_Res
         layout = private_torch.layout_of_fake(item)
         if layout is None or item is first:
             return None
-        found.append(_Result(layout, item.untyped_storage() is first.untyped_storage()))
-        if not found[-1].is_view:  # type: ignore[union-attr]
-            twin = private_torch.new_fake(first, layout, False)
-            spans = ((t.storage_offset(), t.untyped_storage().nbytes()) for t in (item, twin))
+        is_view = item.untyped_storage() is first.untyped_storage()
+        found.append(_Result(layout, is_view))
+        if not is_view:
+            rebuilt = private_torch.new_fake(first, layout, False)
+            spans = ((t.storage_offset(), t.untyped_storage().nbytes()) for t in (item, rebuilt))
             if private_torch.has_other_users(item) or len(set(map(_key, spans))) > 1:
                 return None
     return container, found

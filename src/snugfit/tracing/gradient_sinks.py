@@ -1,4 +1,4 @@
-"""What becomes of the gradients: one trace can end in accumulation, an update, or sending them."""
+"""Ends a trace with what consumes its gradients: accumulation, an update, or sending them."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ _REAL_TYPES = {"complex64": "float32", "complex128": "float64"}
 
 
 def state_slot(trace: Trace, index: int) -> int:
-    """The slot of the optimizer's state for the trace's gradient number `index`."""
+    """The slot of the optimizer state for the trace's gradient number `index`."""
     return len(trace.slots) + 2 * index
 
 
@@ -29,7 +29,7 @@ def gradient_slot(trace: Trace, index: int) -> int:
 def with_accumulation(
     trace: Trace, state_bytes: Callable[[torch.Tensor], int] = lambda _: 0
 ) -> SymbolicGraph:
-    """Each gradient is added to its parameter's `.grad`. The optimizer's state only takes room."""
+    """Add each gradient to its parameter's `.grad`. The optimizer state only takes room."""
     builder = GraphBuilder(trace.symbolic.graph)
     builder.add(*trace.symbolic.graph.operations)
     for index, found in enumerate(trace.gradients):
@@ -48,7 +48,7 @@ def with_accumulation(
 def with_update(
     trace: Trace, state_bytes: Callable[[torch.Tensor], int], clip: bool
 ) -> SymbolicGraph:
-    """Each gradient updates its parameter, after clipping by the norm of all if `clip`."""
+    """Update each parameter from its gradient, after clipping by the total norm if `clip`."""
     builder = GraphBuilder(trace.symbolic.graph)
     builder.add(*trace.symbolic.graph.operations)
     gradients = _own_gradients(trace, builder)
@@ -79,14 +79,14 @@ def with_sending(
     owns: Callable[[torch.Tensor], bool],
     order: Mapping[torch.Tensor, int],
 ) -> SymbolicGraph:
-    """Each gradient goes to its owner among the workers, in `order`. Only there is it kept."""
+    """Send each gradient, in `order`, to the worker that owns it. Only that worker keeps it."""
     builder = GraphBuilder(trace.symbolic.graph)
     builder.add(*trace.symbolic.graph.operations)
     gradients = _own_gradients(trace, builder)
     for index, found in sorted(enumerate(trace.gradients), key=lambda p: order[p[1].parameter]):
         parameter = found.parameter
         _persistent(builder, state_bytes(parameter), Role.OPTIMIZER_STATE, state_slot(trace, index))
-        nbytes = parameter.nbytes * owns(parameter)
+        nbytes = parameter.nbytes if owns(parameter) else 0
         total = _persistent(builder, nbytes, Role.GRADIENT, gradient_slot(trace, index))
         args = (index, total, gradients[index], trace.token)
         builder.add(_onto_total(builder, ops.SEND, args, found.weight))
@@ -100,13 +100,12 @@ def _onto_total(builder: GraphBuilder, name: str, args: tuple[Any, ...], weight:
 
 
 def _persistent(builder: GraphBuilder, nbytes: int, role: Role, slot: int) -> View:
-    return View.contiguous(
-        builder.add_value(Value(nbytes, role, builder.tier, slot)), "uint8", (nbytes,)
-    )
+    value = builder.add_value(Value(nbytes, role, builder.tier, slot))
+    return View.contiguous(value, "uint8", (nbytes,))
 
 
 def _clip_factor(builder: GraphBuilder, gradients: list[View], token: View | None) -> View:
-    """Each norm is taken as soon as its gradient is made, which may then wait in a file."""
+    """Take each norm as soon as its gradient is made, so that the gradient may wait in a file."""
     norms = {g.value: builder.tensor(_REAL_TYPES.get(g.dtype, g.dtype), ()) for g in gradients}
     by_value = {gradient.value: gradient for gradient in gradients}
     operations, builder.operations = builder.operations, []

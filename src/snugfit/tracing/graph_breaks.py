@@ -1,4 +1,4 @@
-"""Why a trace stops, and in which module."""
+"""Graph breaks: the exceptions that say why a trace stops, and in which module."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ Stack = tuple[torch.nn.Module, ...]
 
 
 class GraphBreak(BaseException):
-    """Stops a trace. Not an `Exception`, so that the model's own code cannot catch it."""
+    """Stops a trace. It is not an `Exception`, so that the model's own code cannot catch it."""
 
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(cause)
@@ -20,10 +20,10 @@ class GraphBreak(BaseException):
 
 
 class Untraceable(CaptureError):
-    """`causes` has each place that a trace cannot follow. With none, it is the step as a whole.
+    """A trace failed. `causes` has the cause in each module, or under `()` for the step as a whole.
 
-    The cause `may_settle` if it might hold for the first step alone. The step `is_reversible` if it
-    can be tried out and then undone.
+    `may_settle` means that the cause might hold for the first step alone. `is_reversible` means
+    that the step can be run as a trial and then undone.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Follows a trace from the Python side: which module is running, and what a graph would miss."""
+"""Guards a trace on the Python side: follows module calls, and refuses what a graph would miss."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -12,11 +12,8 @@ from torch.overrides import TorchFunctionMode
 from snugfit import private_torch
 from snugfit.tracing.graph_breaks import GraphBreak, Stack
 
-_READS_VALUES = {
-    torch.Tensor.numpy: ".numpy()",
-    torch.Tensor.__array__: "NumPy",
-}
-# They would copy all that a fake tensor refers to, and PyTorch would then free some of it twice.
+_READS_VALUES = {torch.Tensor.numpy: ".numpy()", torch.Tensor.__array__: "NumPy"}
+# These would copy all that a fake tensor refers to, and PyTorch would free some of it twice.
 _COPIES_OBJECT = (torch.Tensor.__deepcopy__, torch.Tensor.__reduce_ex__)
 _SETS_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _SETS_REQUIRES_GRAD = (
@@ -42,9 +39,12 @@ def _refuse_reading(_tensor: torch.Tensor, how: str) -> Any:
 
 
 class TraceGuard(TorchFunctionMode):
-    """Its owner may set `call(module, args, kwargs)`, which makes each call of a module, `apply`,
-    which does so for PyTorch's functions, and `read(tensor, how)`, which gives a tensor's values.
-    `at_boundary` is told of each entry and exit, and `after_call` of each result.
+    """Raises `GraphBreak` where the code reads a tensor's values or uses random state unseen.
+
+    The guard's owner may replace five callbacks. `call(module, args, kwargs)` calls each module,
+    `apply` calls each of PyTorch's functions, and `read(tensor, how)` gives a tensor's values.
+    `at_boundary` is told of each entry to a module and exit from it, and `after_call` of each
+    module's result.
     """
 
     def __init__(self, model: torch.nn.Module, generators: Sequence[torch.Generator]) -> None:
@@ -56,7 +56,7 @@ class TraceGuard(TorchFunctionMode):
         self._last_number = private_torch.latest_node_number()
         self._failure: tuple[BaseException | None, Stack] = (None, ())
         self._latest_backward: Stack = ()
-        self._is_away, self._is_inside = False, False
+        self._is_suspended = self._is_inside = False
         self.call: Callable[[torch.nn.Module, Any, Any], Any] = _call_plainly
         self.apply: Callable[[Any, Any, Any], Any] = lambda f, args, kwargs: f(*args, **kwargs)
         self.read: Callable[[torch.Tensor, str], Any] = _refuse_reading
@@ -66,8 +66,8 @@ class TraceGuard(TorchFunctionMode):
         self._torch_random: list[bytes] = []
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Afterwards, every global generator is as it was."""
+    def active(self) -> Iterator[None]:
+        """Guard the code inside, and then restore every global generator."""
         saved = random.getstate(), np.random.get_state(), [g.get_state() for g in self._generators]
         try:
             # Moving each generator on makes even a reseeding to the present state show.
@@ -87,18 +87,18 @@ class TraceGuard(TorchFunctionMode):
                 generator.set_state(state)
 
     @contextmanager
-    def away(self) -> Iterator[None]:
-        """Inside, tensors are real and nothing is recorded."""
-        before, self._is_away = self._is_away, True
+    def suspended(self) -> Iterator[None]:
+        """Run the code inside on real tensors, and record nothing."""
+        before, self._is_suspended = self._is_suspended, True
         try:
             with private_torch.without_dispatch_modes(), private_torch.without_function_modes():
                 yield
         finally:
-            self._is_away = before
+            self._is_suspended = before
 
     @property
-    def is_watching(self) -> bool:
-        return self._is_inside and not self._is_away
+    def is_active(self) -> bool:
+        return self._is_inside and not self._is_suspended
 
     def stack(self) -> Stack:
         """The modules that are running, or whose backward is."""
@@ -110,7 +110,7 @@ class TraceGuard(TorchFunctionMode):
         return stack
 
     def follow_backward(self) -> None:
-        """So that a failure there can be put down to its module."""
+        """Note the module whose backward pass is running, so that a failure there can name it."""
         if private_torch.running_node_number() is not None:
             self.stack()
 
@@ -129,7 +129,7 @@ class TraceGuard(TorchFunctionMode):
         return f"{self.path_of(stack[-1]) or 'the model'} ({type(stack[-1]).__name__})"
 
     def note_draw(self, generator: torch.Generator | None) -> None:
-        """Fake operations draw nothing, so the real generators are moved on in their stead."""
+        """Advance the real generators for a fake operation, which draws nothing itself."""
         self._check_torch_random()
         if generator is not None:
             with private_torch.without_dispatch_modes(), private_torch.without_function_modes():
@@ -155,16 +155,14 @@ class TraceGuard(TorchFunctionMode):
         if self._torch_random_states() != self._torch_random:
             raise GraphBreak("PyTorch's random state is set during the step", "Seed it outside")
 
-    def _check_python_random(self) -> None:
-        if _python_random_state() != self._python_random:
-            raise GraphBreak(
-                "it draws random numbers from Python or NumPy, and a graph would repeat one draw",
-                "Draw them with torch, or outside the step as part of the batch",
-            )
-
     def _cross_boundary(self, may_draw: bool = True) -> None:
         if may_draw:
-            self._check_python_random()
+            if _python_random_state() != self._python_random:
+                raise GraphBreak(
+                    "it draws random numbers from Python or NumPy, and a graph would repeat one "
+                    "draw",
+                    "Draw them with torch, or outside the step as part of the batch",
+                )
             self._check_torch_random()
         # A node that dispatches nothing in its forward pass, as a hook's does, has a module too.
         latest, stack = private_torch.latest_node_number(), tuple(self._stack)
@@ -174,7 +172,7 @@ class TraceGuard(TorchFunctionMode):
         self.at_boundary(stack)
 
     def _follow(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-        if self._is_away:
+        if self._is_suspended:
             return _call_plainly(module, args, kwargs)
         # Generators are slow to compare, and what PyTorch's own layers draw is seen as operations.
         may_draw = not private_torch.is_bare_layer(module)

@@ -1,4 +1,4 @@
-"""Calls a model on a batch for its output or its loss, and sets the scene for such a call."""
+"""Calls a model on a batch, and sets the modes for such a call: evaluation, autocast and hooks."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,7 +15,7 @@ LossFunction = Callable[[Any, Any], Any]
 
 
 def call_on(model: Any, batch: Any) -> Any:
-    """A dict is the model's keyword arguments, and a tuple or a list its positional ones."""
+    """Call the model. A dict gives keyword arguments, and a tuple or a list positional ones."""
     if isinstance(batch, Mapping):
         return model(**batch)
     return model(*batch) if isinstance(batch, tuple | list) else model(batch)
@@ -70,15 +70,27 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             if module.training != training:
-                # From the top down, and by its own method, which may do more than set the flag.
+                # Parents come before children. A module's own `train` may do more than set the
+                # flag.
                 module.train(training)
+
+
+@contextmanager
+def isolated(gradients: bool) -> Iterator[None]:
+    """Run with no activation checkpointing, and share none of autocast's cached weights."""
+    torch.clear_autocast_cache()
+    try:
+        with torch.set_grad_enabled(gradients), private_torch.checkpointing_off():
+            yield
+    finally:
+        torch.clear_autocast_cache()
 
 
 @contextmanager
 def hooks_replaced(
     hooks: Mapping[torch.Tensor, Callable[[Any], Any]], only_hooked: bool = False
 ) -> Iterator[None]:
-    """Inside, each tensor has this gradient hook and none of its own."""
+    """Give each tensor this gradient hook in place of its own, for the code inside."""
     saved = {tensor: dict(private_torch.gradient_hooks(tensor)) for tensor in hooks}
     chosen = [tensor for tensor in hooks if saved[tensor] or not only_hooked]
     for tensor in chosen:
@@ -94,7 +106,7 @@ def hooks_replaced(
 
 
 Autocast = tuple[torch.dtype | None, ...]
-"""The type that it casts to on each kind of device, where it is on."""
+"""The type that autocast uses on each kind of device, or None where autocast is off."""
 
 NO_AUTOCAST: Autocast = ()
 
@@ -114,11 +126,11 @@ def autocasting(types: Autocast) -> Iterator[None]:
 
 
 def computing_in(precision: str, place: torch.device) -> torch.autocast:
-    """float32 means no autocast."""
+    """Autocast to this precision, or none for float32."""
     is_narrow = precision != "float32"
     return torch.autocast(place.type, getattr(torch, precision) if is_narrow else None, is_narrow)
 
 
 def kernel_switches() -> Hashable:
-    """Beside autocast, the global switches that decide which operations PyTorch dispatches."""
+    """The global switches, other than autocast, that decide which operations PyTorch dispatches."""
     return torch.get_default_dtype(), *(kind.kernel_switches() for kind in DEVICES.values())

@@ -1,6 +1,7 @@
-"""The audited table: what PyTorch's schemas and tags leave out, or say too broadly."""
+"""Corrections to PyTorch's schemas, tags and fake kernels, where they omit or overstate things."""
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -9,20 +10,23 @@ from snugfit import private_torch
 from snugfit.tracing.pytree import tensors_in
 
 HIDDEN_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
-"""They return views, though their schemas do not say so."""
+"""These return views, though their schemas do not say so."""
 
 COPIES = frozenset({"clone", "_to_copy", "lift_fresh", "lift_fresh_copy"})
 
 PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm"})
-"""The planner takes their last two arguments for the factors, so `out_dtype` becomes a keyword."""
+"""The planner takes a product's last two arguments as its factors, so `out_dtype` is a keyword."""
 
 # These take a tensor only for its shape, so they must not keep it alive.
 EMPTIES = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
-FIXED_FILLS = {
-    **dict.fromkeys(["zeros", "zeros_like", "new_zeros"], 0),
-    **dict.fromkeys(["ones", "ones_like", "new_ones"], 1),
+FILLS: dict[str, Callable[[Sequence[Any]], Any]] = {
+    **dict.fromkeys(["zeros", "zeros_like", "new_zeros"], lambda _: 0),
+    **dict.fromkeys(["ones", "ones_like", "new_ones"], lambda _: 1),
+    **dict.fromkeys(["full", "full_like"], itemgetter(1)),
+    "scalar_tensor": itemgetter(0),
+    "new_full": itemgetter(2),
 }
-FILL_ARGUMENTS = {"scalar_tensor": 0, "full": 1, "full_like": 1, "new_full": 2}
+"""Operations that fill a tensor with one number, which the function finds in their arguments."""
 
 # Batch normalisation updates its running statistics in training. Its results do not depend on
 # them then, so a recomputation leaves them out.
@@ -53,7 +57,7 @@ _LAID_OUT_LIKE = {
 }
 
 MASKED_OUTPUTS = frozenset({"native_batch_norm_backward"})
-"""Their fake kernels give even the results that their last argument turns off."""
+"""The fake kernels of these give even the results that the last argument turns off."""
 
 UNUSED_OUTPUTS = {"mkldnn_rnn_layer": 3}
 """The LSTM's workspace has a size that no shape gives. Its backward kernel makes it again."""
@@ -63,7 +67,7 @@ OPTIONAL_OUTPUTS = {"_scaled_dot_product_cudnn_attention": (1, 4)}
 
 UNUSED_ARGUMENTS = {"mkldnn_rnn_layer_backward": 22}
 
-# This one gives its seed and its offset on the host, where its backward kernel reads them.
+# This kernel gives its seed and its offset on the CPU, where its backward kernel reads them.
 _RESULTS_ON_HOST = {"_scaled_dot_product_efficient_attention": (2, 3)}
 
 
@@ -82,7 +86,7 @@ def _grouped_product(
     if a.dim() == b.dim():
         shape.insert(0, len(offs if a.dim() == 2 else a))
     dtype = out_dtype or a.dtype
-    # Its rows start at multiples of 16 bytes.
+    # The kernel starts each row of the result at a multiple of 16 bytes.
     row = shape[-1] + -shape[-1] % (16 // dtype.itemsize)
     return a.new_empty_strided(shape, [shape[-2] * row, row, 1][-len(shape) :], dtype=dtype)
 
@@ -135,7 +139,7 @@ def corrected(kind: str, args: Sequence[Any], predicted: Any) -> Any:
 
 
 def is_random(operator: private_torch.Operator, args: Sequence[Any]) -> bool:
-    """Attention is tagged so, but draws only in its forward pass, and only with dropout."""
+    """Whether the call draws. Attention is always tagged so, but draws only in forward dropout."""
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return False
     kind = operator.overloadpacket.__name__

@@ -1,6 +1,6 @@
-"""The shorter ways that `patterns` traces. Each agrees with eager PyTorch to rounding.
+"""Fused replacements for the formulas in `patterns`. Each agrees with eager PyTorch to rounding.
 
-A function gives None for a case that it does not cover.
+A replacement returns None for a case that it does not cover.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from snugfit.tracing.recorder import Recorder
 
 
 def is_ordinary(item: Any) -> bool:
-    """In a 16-bit type, another order of roundings would show."""
+    """Whether the item is a fake float32 or float64 tensor. In 16 bits, fusing would show."""
     is_fake = isinstance(item, torch.Tensor) and private_torch.is_fake(item)
     return is_fake and item.dtype in (torch.float32, torch.float64)
 
@@ -82,12 +82,8 @@ def with_own_keys(
 ) -> tuple[Sequence[Any], dict[str, Any]]:
     """Attention's arguments, with keys for each head where shared ones would leave it unfused."""
     has_dropout = kwargs.get("dropout_p") or any(args[1:2])
-    is_grouped = kwargs.get("enable_gqa") and not has_dropout
-    if (
-        is_grouped
-        and not query.is_meta
-        and not device_at(query.device).has_grouped_attention(query)
-    ):
+    is_grouped = kwargs.get("enable_gqa") and not has_dropout and not query.is_meta
+    if is_grouped and not device_at(query.device).has_grouped_attention(query):
         key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
         del kwargs["enable_gqa"]
     return (query, key, value, *args), kwargs
@@ -105,7 +101,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor | None:
-    """With dropout, the CPU's kernel keeps three floats for each score. This keeps one bit."""
+    """CPU attention with dropout. It keeps a bit for each score, and PyTorch three floats."""
     tensors = (query, key, value)
     if (
         type(dropout_p) is not float
@@ -147,8 +143,6 @@ class _Attention(torch.autograd.Function):
         (recorder, options), tensors = context.call, context.saved_tensors
         with recorder.paused():
             pairs = zip(tensors[:3], context.needs_input_grad[2:5], strict=True)
-            results = [
-                torch.empty_like(tensor) if is_needed else None for tensor, is_needed in pairs
-            ]
+            results = [torch.empty_like(tensor) if needed else None for tensor, needed in pairs]
         recorder.record(ops.ATTENTION_BACKWARD, [gradient, *tensors, *options], results)
         return None, None, *results, None

@@ -1,6 +1,6 @@
-"""Finds formulas that models spell out, and traces a shorter way to each result instead.
+"""Finds formulas that models spell out, and traces a fused replacement for each.
 
-It matches the forward pass alone, so autograd makes the shorter backward pass by itself. The
+Only the forward pass is matched, and autograd then derives the shorter backward pass. The
 spelled-out operations stay in the graph, and are dropped later if nothing else reads them.
 """
 
@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 
 from snugfit import private_torch
-from snugfit.tracing import pattern_replacements
+from snugfit.tracing import pattern_replacements as replacements
 from snugfit.tracing.recorder import Recorder
 
-Pattern = str | float | tuple[Any, ...]
+Formula = str | float | tuple[Any, ...]
 """A name to bind, a number, or a kind of call and the patterns of its arguments."""
 
 _CUBIC = ("add", "x", ("mul", ("pow", "x", 3), 0.044715))
@@ -23,19 +23,19 @@ _GATE = ("add", ("tanh", ("mul", _CUBIC, math.sqrt(2 / math.pi))), 1)
 _SCALE = ("rsqrt", ("add", ("mean", ("pow", "x", 2)), "epsilon"))
 _TURNED = ("cat", ("neg", ("back", "x")), ("front", "x"))
 
-_PATTERNS: list[tuple[Pattern, Callable[..., torch.Tensor | None]]] = [
-    (("mul", ("mul", "x", 0.5), _GATE), pattern_replacements.gelu),
-    (("mul", "x", ("is", "scale", _SCALE)), pattern_replacements.rms_norm),
-    (("add", ("mul", "x", "cos"), ("mul", _TURNED, "sin")), pattern_replacements.rotary),
+_PATTERNS: list[tuple[Formula, Callable[..., torch.Tensor | None]]] = [
+    (("mul", ("mul", "x", 0.5), _GATE), replacements.gelu),
+    (("mul", "x", ("is", "scale", _SCALE)), replacements.rms_norm),
+    (("add", ("mul", "x", "cos"), ("mul", _TURNED, "sin")), replacements.rotary),
 ]
 
 _KINDS = {
     getattr(owner, name): kind
     for kind in ("add", "mul", "pow", "tanh", "rsqrt", "neg", "mean", "cat", "getitem")
-    for name in (kind, f"__{kind}__", *[f"__r{kind}__"] * (kind in ("add", "mul")))
+    for name in (kind, f"__{kind}__")
     for owner in (torch, torch.Tensor)
     if hasattr(owner, name)
-}
+} | {torch.Tensor.__radd__: "add", torch.Tensor.__rmul__: "mul"}
 
 # Each can show a gradient that the shorter way never makes, or ask for a second derivative.
 _INTO_AUTOGRAD = {
@@ -50,44 +50,44 @@ _CHANGES_AUTOGRAD = (
 )
 
 
-class TakeLiterally(BaseException):
-    """The trace must start again, with no idioms. Its text says why."""
+class TraceUnfused(BaseException):
+    """The trace must start again with no replacements. The message says why."""
 
 
-class _Term(NamedTuple):
+class _TracedCall(NamedTuple):
     result: torch.Tensor
     kind: str
     args: tuple[Any, ...]
 
 
 class PatternMatcher:
-    """Makes each call of a PyTorch function in a trace."""
+    """Makes each call of a PyTorch function in a trace, and replaces results that match."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._terms: dict[int, _Term] = {}
+        self._calls: dict[int, _TracedCall] = {}
         self._changes, self._is_used = 0, False
 
     def __call__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if self._is_used and function in _INTO_AUTOGRAD and private_torch.is_fake(_first(args)):
-            raise TakeLiterally(_INTO_AUTOGRAD[function])
+            raise TraceUnfused(_INTO_AUTOGRAD[function])
         if function in _INTO_AUTOGRAD or function in _CHANGES_AUTOGRAD:
-            self._terms.clear()
+            self._calls.clear()
         if function is torch.nn.functional.scaled_dot_product_attention:
-            args, kwargs = pattern_replacements.with_own_keys(*args, **kwargs)
+            args, kwargs = replacements.with_own_keys(*args, **kwargs)
         if not torch.is_grad_enabled():
             return function(*args, **kwargs)
         if function is torch.nn.functional.scaled_dot_product_attention:
-            shorter = pattern_replacements.attention(self._recorder, *args, **kwargs)
+            shorter = replacements.attention(self._recorder, *args, **kwargs)
             self._is_used |= shorter is not None
             return function(*args, **kwargs) if shorter is None else shorter
         result = function(*args, **kwargs)
-        if function not in _KINDS or not pattern_replacements.is_ordinary(result):
+        if function not in _KINDS or not replacements.is_ordinary(result):
             return result
         if self._changes != self._recorder.changes:
-            self._changes, self._terms = self._recorder.changes, {}
-        if term := _term(result, _KINDS[function], args, kwargs):
-            self._terms[id(result)] = term
+            self._changes, self._calls = self._recorder.changes, {}
+        if call := _traced_call(result, _KINDS[function], args, kwargs):
+            self._calls[id(result)] = call
             return self._shortened(result)
         return result
 
@@ -95,9 +95,10 @@ class PatternMatcher:
         for pattern, compute in _PATTERNS:
             for bound in self._matches(pattern, result, {}):
                 x = bound["x"]
-                if pattern_replacements.is_ordinary(x) and (x.shape, x.dtype) == (
-                    result.shape,
-                    result.dtype,
+                if (
+                    replacements.is_ordinary(x)
+                    and x.shape == result.shape
+                    and x.dtype == result.dtype
                 ):
                     shorter = compute(**bound)
                     if shorter is not None and shorter.stride() == result.stride():
@@ -106,39 +107,40 @@ class PatternMatcher:
         return result
 
     def _matches(
-        self, pattern: Pattern, item: Any, bound: dict[str, Any]
+        self, pattern: Formula, item: Any, bound: dict[str, Any]
     ) -> Iterator[dict[str, Any]]:
         if isinstance(pattern, str):
-            yield from [bound | {pattern: item}] if bound.get(pattern, item) is item else []
+            if bound.get(pattern, item) is item:
+                yield bound | {pattern: item}
         elif not isinstance(pattern, tuple):
-            is_equal = type(item) in (int, float) and math.isclose(item, pattern, rel_tol=1e-8)
-            yield from [bound] if is_equal else []
+            if type(item) in (int, float) and math.isclose(item, pattern, rel_tol=1e-8):
+                yield bound
         elif pattern[0] == "is":
             yield from self._all_match(pattern[1:], (item, item), bound)
-        elif (term := self._terms.get(id(item))) and term.kind == pattern[0]:
-            yield from self._all_match(pattern[1:], term.args, bound)
-            if term.kind in ("add", "mul"):
-                yield from self._all_match(pattern[1:], term.args[::-1], bound)
+        elif (call := self._calls.get(id(item))) and call.kind == pattern[0]:
+            yield from self._all_match(pattern[1:], call.args, bound)
+            if call.kind in ("add", "mul"):
+                yield from self._all_match(pattern[1:], call.args[::-1], bound)
 
     def _all_match(
-        self, patterns: Sequence[Pattern], items: Sequence[Any], bound: dict[str, Any]
+        self, patterns: Sequence[Formula], items: Sequence[Any], bound: dict[str, Any]
     ) -> Iterator[dict[str, Any]]:
-        if not patterns or len(patterns) != len(items):
-            yield from [] if patterns or items else [bound]
-            return
-        for more in self._matches(patterns[0], items[0], bound):
-            yield from self._all_match(patterns[1:], items[1:], more)
+        if not patterns and not items:
+            yield bound
+        elif len(patterns) == len(items):
+            for more in self._matches(patterns[0], items[0], bound):
+                yield from self._all_match(patterns[1:], items[1:], more)
 
 
 def _first(args: Sequence[Any]) -> Any:
     return _first(args[0]) if args and isinstance(args[0], list | tuple) else next(iter(args), None)
 
 
-def _term(
+def _traced_call(
     result: torch.Tensor, kind: str, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> _Term | None:
-    """None for a form of the call that no idiom has. Those with a dimension work on the last."""
-    term, last = partial(_Term, result), (-1, result.dim() - 1)
+) -> _TracedCall | None:
+    """The call, or None if no formula has its form. Formulas work on the last dimension only."""
+    call, last = partial(_TracedCall, result), (-1, result.dim() - 1)
     if not args:
         return None
     if kind in ("mean", "cat"):
@@ -146,12 +148,12 @@ def _term(
         if type(dim := options.pop("dim", None)) is not int or dim not in last:
             return None
         if kind == "cat":
-            return None if options else term(kind, tuple(args[0]))
-        return term(kind, (args[0],)) if options == {"keepdim": True} else None
+            return None if options else call(kind, tuple(args[0]))
+        return call(kind, (args[0],)) if options == {"keepdim": True} else None
     if kind == "getitem":
         half = _half_taken(*args)
-        return term(half, (args[0],)) if half else None
-    return None if kwargs else term(kind, tuple(args))
+        return call(half, (args[0],)) if half else None
+    return None if kwargs else call(kind, tuple(args))
 
 
 def _half_taken(tensor: torch.Tensor, index: Any) -> str | None:

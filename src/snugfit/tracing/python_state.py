@@ -1,12 +1,12 @@
-"""The Python state that a trace freezes, watched so that a change is not missed.
+"""Snapshots the Python state that a trace freezes, so that a change to it is not missed.
 
 A snapshot covers every attribute of every module, and the containers and objects that they hold.
 From the user's own functions it follows closures, globals and defaults. In the objects found that
-way it watches the attributes that any reachable code mentions, so a trainer's step counter is
-watched only if the loss might read it.
+way it covers the attributes that any reachable code mentions, so a trainer's step counter is
+covered only if the loss might read it.
 
 Comparing a snapshot across a trace finds side effects. Comparing it before a step finds that the
-trace is stale. Of a module that runs eagerly, only what traced code reads need be watched.
+trace is stale. In a module that runs eagerly, a snapshot need only cover what traced code reads.
 """
 
 import copy
@@ -45,21 +45,22 @@ class Inert:
 
 @dataclass(frozen=True)
 class Named:
-    """Of a library's large object, and the library's objects in it, only `names` are watched.
+    """A library's large object, of which a snapshot covers only the attributes in `names`.
 
-    So is what the inner objects' methods go on to name, unless it is `unwatched`.
+    In the library's objects inside it, the snapshot covers those names and any that their methods
+    go on to use, except the `ignored`.
     """
 
     item: object
     path: str
     names: Set[str]
-    unwatched: Set[str] = frozenset()
+    ignored: Set[str] = frozenset()
 
 
 _OBJECT_DEPTH = 4
 _LARGEST_CONTAINER = 10_000
 _LARGEST_ARRAY_BYTES = 64 * MIB
-_UNWATCHED = (*CONSTANTS, torch.Tensor, logging.Logger, io.IOBase, Inert)
+_IGNORED = (*CONSTANTS, torch.Tensor, logging.Logger, io.IOBase, Inert)
 _LARGEST_COPIED_BYTES = MIB
 _ABSENT = object()
 
@@ -76,7 +77,7 @@ _IMPLICIT = frozenset(
 
 @dataclass(frozen=True)
 class _Probe:
-    """One thing that can be read and written back."""
+    """One piece of state, with its saved value and the ways to read it and write it back."""
 
     key: Key
     path: str
@@ -88,7 +89,7 @@ class _Probe:
 
 @dataclass
 class _Holder:
-    """An object, a class or a Python module, of which only mentioned names are watched."""
+    """An object, a class or a Python module, of which only mentioned names are tracked."""
 
     item: Any
     path: str
@@ -109,8 +110,8 @@ def _contents(container: Any) -> tuple[Any, ...]:
 class PythonState:
     """A snapshot of all that can be reached from the named `roots`.
 
-    PyTorch's `generators` are only listed, since a step moves them on as eager code does.
-    `modules` has the path of each, by its id. For the modules whose ids are in `private`, only the
+    PyTorch's `generators` are only listed, since a step advances them as eager code does. `modules`
+    has each module's path, by its id. For the modules whose ids are in `private`, only the
     attributes named there are followed.
     """
 
@@ -135,7 +136,7 @@ class PythonState:
         while any([self._follow_mentions(holder) for holder in self._holders]):  # noqa: C419
             pass
         for holder in self._holders:
-            self._watch_for_additions(holder)
+            self._track_additions(holder)
         containers = (dict, list, set, deque, tuple)
         self._seen = {k: item for k, item in self._seen.items() if not isinstance(item, containers)}
         self._holders.clear()
@@ -159,7 +160,7 @@ class PythonState:
     def first_change(self) -> str | None:
         return next((path for _, path in self.changes()), None)
 
-    def watches(self, key: Key) -> bool:
+    def covers(self, key: Key) -> bool:
         return key in self._keys or (key[0], None) in self._keys
 
     def knows(self, item: object) -> bool:
@@ -205,7 +206,7 @@ class PythonState:
         self._probes.append(_Probe(key, path, read, write, same, read()))
         return self._probes[-1].saved
 
-    def _collector(self, container: Any, path: str) -> None:
+    def _track_container(self, container: Any, path: str) -> None:
         if container:
             self._filled.append((path, container, _contents(container)))
         else:
@@ -213,8 +214,8 @@ class PythonState:
             self._empty_paths.append(path)
 
     def _walk(self, item: Any, path: str, depth: int, whole: bool) -> None:
-        """A plain object is watched `whole` if a module holds it, for library code may read it."""
-        if isinstance(item, _UNWATCHED) or id(item) in self._seen:
+        """Track an item. An object in a module is tracked `whole`, since a library may read it."""
+        if isinstance(item, _IGNORED) or id(item) in self._seen:
             return
         self._seen[id(item)] = item
         if isinstance(item, torch.nn.Module):
@@ -235,7 +236,7 @@ class PythonState:
         elif isinstance(item, type | types.ModuleType):
             if is_users(item):
                 self._holders.append(_Holder(item, item.__name__, _OBJECT_DEPTH - 1))
-        elif not self._watch_numbers(item, path) and depth:
+        elif not self._track_numbers(item, path) and depth:
             if isinstance(item, Iterator):
                 self._iterators.append(path)
             if whole and hasattr(item, "__dict__"):
@@ -245,7 +246,7 @@ class PythonState:
     def _walk_module(self, module: torch.nn.Module, path: str) -> None:
         if isinstance(module, torch.jit.ScriptModule):
             raise Untraceable(
-                f"{path} is TorchScript, whose state cannot be watched",
+                f"{path} is TorchScript, whose state cannot be tracked",
                 "Use the module that it was made from",
                 is_reversible=False,
             )
@@ -256,7 +257,7 @@ class PythonState:
         for name in ("_modules", "_parameters", "_buffers"):
             members = vars(module)[name]
             self._seen[id(members)] = members
-            self._collector(members, f"{path}.")
+            self._track_container(members, f"{path}.")
         for name, child in module.named_children():
             self._walk(child, f"{path}.{name}", _OBJECT_DEPTH, whole=True)
         self._walk_attributes(module, path, _OBJECT_DEPTH)
@@ -268,13 +269,13 @@ class PythonState:
             self._walk(child, f"{path}.{name}", _OBJECT_DEPTH, whole=True)
         for name in names:
             for table in (vars(module), *private_torch.own_tensors(module)[:2]):
-                held = self._watch_entry(table, name, f"{path}.{name}")
+                held = self._track_entry(table, name, f"{path}.{name}")
                 self._walk(held, f"{path}.{name}", _OBJECT_DEPTH, whole=True)
-        # Its class is followed only for the members that are named.
+        # The module's class is followed only for the members that are named.
         if is_users(type(module)):
             self._holders.append(_Holder(type(module), path, _OBJECT_DEPTH - 1, only=names))
 
-    def _watch_entry(self, table: dict[str, Any], name: str, path: str) -> Any:
+    def _track_entry(self, table: dict[str, Any], name: str, path: str) -> Any:
         def write(item: Any) -> None:
             table[name] = item
             if item is _ABSENT:
@@ -282,8 +283,8 @@ class PythonState:
 
         return self._probe((id(table), name), path, lambda: table.get(name, _ABSENT), write)
 
-    def _watch_for_additions(self, holder: _Holder) -> None:
-        """An attribute that code mentions, and that an object does not have yet."""
+    def _track_additions(self, holder: _Holder) -> None:
+        """Track the attributes that code mentions, and that the object does not have yet."""
         if type(table := getattr(holder.item, "__dict__", None)) is not dict:
             return
         absent = self._mentioned.difference(table)
@@ -295,7 +296,7 @@ class PythonState:
         self._probe((id(table), _ABSENT), holder.path, lambda: absent.isdisjoint(table), remove)
 
     def _walk_attributes(self, item: Any, path: str, depth: int) -> None:
-        self._collector(vars(item), f"{path}.")
+        self._track_container(vars(item), f"{path}.")
         for name, member in vars(item).items():
             self._walk(member, f"{path}.{name}", depth, whole=True)
 
@@ -305,10 +306,10 @@ class PythonState:
             self._probe((id(container), None), path, container.__len__, truncate)
             return
         if not isinstance(container, tuple):
-            self._collector(container, path)
+            self._track_container(container, path)
         pairs = container.items() if isinstance(container, dict) else enumerate(container)
         for key, child in pairs:
-            if not isinstance(child, _UNWATCHED):
+            if not isinstance(child, _IGNORED):
                 label = repr(key) if isinstance(key, CONSTANTS) else "..."
                 self._walk(child, f"{path}[{label}]", depth, whole)
 
@@ -325,7 +326,7 @@ class PythonState:
         scope, used = function.__globals__, global_names(code)
         self._calls_next |= "next" in used
         for name in used:
-            self._walk(self._watch_entry(scope, name, name), name, _OBJECT_DEPTH, whole=False)
+            self._walk(self._track_entry(scope, name, name), name, _OBJECT_DEPTH, whole=False)
         for name, cell in cells.items():
             read = functools.partial(_cell_contents, cell)
             write = functools.partial(setattr, cell, "cell_contents")
@@ -335,7 +336,7 @@ class PythonState:
         self._walk(carried, function.__name__, _OBJECT_DEPTH, whole=False)
 
     def _follow_mentions(self, holder: _Holder) -> bool:
-        """Watch what has been mentioned since the last visit. False if nothing has."""
+        """Track the names mentioned since the last visit, and return whether there were any."""
         fresh = set(self._mentioned if holder.only is None else holder.only) - holder.handled
         holder.handled |= fresh
         item = holder.item
@@ -363,12 +364,12 @@ class PythonState:
             self._walk(held, path, holder.depth, whole=False)
             for inner in self._holders[count:]:
                 if holder.named and inner.item is held and not is_users(type(held)):
-                    inner.only = names_reached(type(held), *fresh) - holder.named.unwatched
+                    inner.only = names_reached(type(held), *fresh) - holder.named.ignored
                     inner.named = holder.named
         return bool(fresh)
 
-    def _watch_numbers(self, item: Any, path: str) -> bool:
-        """Watch an array or a generator of random numbers. False for anything else."""
+    def _track_numbers(self, item: Any, path: str) -> bool:
+        """Track an array or a random generator. Return False for anything else."""
         probe = functools.partial(self._probe, (id(item), None), path)
         if isinstance(item, torch.Generator):
             self.generators.append(item)
@@ -427,7 +428,7 @@ def _differences(path: str, container: Any, saved: tuple[Any, ...]) -> list[tupl
 
 
 def _truncate(container: Any, length: int) -> None:
-    """Takes back what was added to the end."""
+    """Remove the items that were added at the end."""
     while len(container) > length and not isinstance(container, set):
         container.popitem() if isinstance(container, dict) else container.pop()
 

@@ -1,4 +1,4 @@
-"""Batches and extras: any nest of tensors, taken apart and put back together."""
+"""Flattens batches and results, which are pytrees of tensors, and puts them back together."""
 
 import dataclasses
 import enum
@@ -16,14 +16,14 @@ CONSTANTS = (type(None), str, bytes, numbers.Number, enum.Enum, torch.dtype, tor
 
 
 class Structure(NamedTuple):
-    """All of a nest but its tensors. `label` is a container's keys, or a constant itself."""
+    """A pytree without its tensors. `label` is a container's keys, or a constant itself."""
 
     kind: Any
     label: Any = None
     children: tuple["Structure", ...] = ()
 
     def others(self) -> Iterator[object]:
-        """What stands for each item that is neither a tensor, a constant nor a container."""
+        """The stand-in for each item that is neither a tensor, a constant nor a container."""
         if self.kind is object:
             yield self.label
         for child in self.children:
@@ -31,7 +31,7 @@ class Structure(NamedTuple):
 
 
 def tensors_in(item: Any) -> list[torch.Tensor]:
-    """Those of an operator's arguments or results."""
+    """The tensors among an operator's arguments or results."""
     if isinstance(item, list | tuple):
         return [tensor for part in item for tensor in tensors_in(part)]
     return [item] if isinstance(item, torch.Tensor) else []
@@ -47,7 +47,7 @@ def _refuse(item: object, path: str) -> object:
 def flatten(
     tree: Any, path: str, other: Callable[[Any, str], object] = _refuse
 ) -> tuple[dict[str, torch.Tensor], Structure]:
-    """The tensors of a nest, each under its path such as `batch['labels']`, and its structure.
+    """A pytree's tensors, each under its path such as `batch['labels']`, and its structure.
 
     `other(item, path)` gives what stands for an item of any other kind.
     """
@@ -95,7 +95,7 @@ def _rebuild(structure: Structure, tensors: Iterator[torch.Tensor]) -> Any:
     named = dict(zip(label, children, strict=True))
     if issubclass(kind, Mapping):
         return structure.kind(**named) if dataclasses.is_dataclass(kind) else structure.kind(named)
-    # Not through __init__, whose work on the fields has been done once already.
+    # `__init__` is skipped, because it has processed the fields once already.
     instance: Any = object.__new__(kind)
     for name, child in named.items():
         object.__setattr__(instance, name, child)
@@ -103,7 +103,7 @@ def _rebuild(structure: Structure, tensors: Iterator[torch.Tensor]) -> Any:
 
 
 def moved_to(place: torch.device, batch: Any) -> Any:
-    """A batch that is all on the host goes to a GPU. Any other is left as it is."""
+    """Move a batch that is wholly on the CPU to a GPU. Any other batch is left as it is."""
     if place.type == "cpu":
         return batch
     tensors, structure = flatten(batch, "batch", lambda item, _: item)
@@ -129,5 +129,5 @@ def first_floats(tree: Any) -> torch.Tensor | None:
 
 
 def batch_tensors(batch: Any) -> list[torch.Tensor]:
-    """Whatever else it holds is passed over."""
+    """The batch's tensors. Items of any other kind are ignored."""
     return list(flatten(batch, "batch", lambda *_: None)[0].values())

@@ -1,4 +1,4 @@
-"""Writes down the operations that PyTorch dispatches, while fake tensors stand in for real ones.
+"""Records the operations that PyTorch dispatches, while fake tensors stand in for real ones.
 
 The model keeps its own parameters, so autograd, ties and closures work as they always do. A real
 tensor is swapped for a fake only on its way into a kernel, and so is never read or written.
@@ -32,9 +32,10 @@ _NEW_EMPTY, _AS_STRIDED = torch.ops.aten.new_empty.default, torch.ops.aten.as_st
 
 
 class Recorder(private_torch.DispatchMode):
-    """`slots` collects the caller's objects that the graph names, and `seen` each real tensor.
+    """Builds a graph from the operations that PyTorch dispatches.
 
-    `changes` counts those made in place.
+    `slots` collects the caller's objects that the graph names, and `seen` each real tensor.
+    `changes` counts the in-place changes.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class Recorder(private_torch.DispatchMode):
         self._names = names
         self._forward_only = forward_only
         self._paused = False
-        self._repeats = FakeTensorCache()
+        self._cache = FakeTensorCache()
         self._fakes: dict[int, torch.Tensor] = {}
         # Storages are held so that their ids stay theirs.
         self._current: dict[int, tuple[torch.UntypedStorage, int]] = {}
@@ -86,6 +87,11 @@ class Recorder(private_torch.DispatchMode):
         self._guard.note_draw(None)
         self.record(name, args, results, random=True)
 
+    def new_token(self) -> torch.Tensor:
+        """An empty result, which other operations take so that they run after its maker."""
+        with self.paused():
+            return torch.empty(0, dtype=torch.uint8, device=self.device.place)
+
     def view_of(self, tensor: torch.Tensor) -> View:
         with self.paused(), private_torch.without_function_modes():
             return self._view(self._fake(tensor))
@@ -96,7 +102,7 @@ class Recorder(private_torch.DispatchMode):
         if operator is _DEVICE and private_torch.is_fake(args[0]):
             return private_torch.device_of_fake(args[0])
         self._guard.follow_backward()
-        # The witness would otherwise be shown each look at a shape.
+        # The guard would otherwise be called for each look at a shape.
         with private_torch.without_function_modes():
             if not self.symbols:
                 return self._dispatch(operator, args, kwargs or {})
@@ -125,7 +131,7 @@ class Recorder(private_torch.DispatchMode):
             if written or operator.namespace != "aten":
                 result = kernel(*fake_args, **fake_kwargs)
             else:
-                result = self._repeats.call(kernel, fake_args, fake_kwargs)
+                result = self._cache.call(kernel, fake_args, fake_kwargs)
         except private_torch.VALUE_DEPENDENT:
             if kind not in op_schemas.READERS:
                 cause = f"a shape depends on a tensor's values ({kind})"
@@ -148,7 +154,7 @@ class Recorder(private_torch.DispatchMode):
         return result
 
     def _view_by(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        result = self._repeats.call(operator, args, kwargs)
+        result = self._cache.call(operator, args, kwargs)
         if any(id(t.untyped_storage()) not in self._current for t in tensors_in(result)):
             self._record_call(operator, args, kwargs, tensors_in(result), [])
         return result
@@ -164,7 +170,7 @@ class Recorder(private_torch.DispatchMode):
         return result
 
     def _follow_growth(self, fake: torch.Tensor) -> None:
-        """An empty tensor may be resized, as `out=` does. Resizing one with contents may not."""
+        """Allow an empty tensor to be resized, as `out=` does, and refuse that for any other."""
         known = self.builder.values[self._value(fake)]
         if self._number(fake.untyped_storage().nbytes()) > known.nbytes:
             if known.nbytes or not known.temporary:
@@ -199,12 +205,8 @@ class Recorder(private_torch.DispatchMode):
                 return self._add(ops.EMPTY, (), results)
             if kind in op_schemas.COPIES:
                 return self._add(ops.COPY, self._encode(args[:1]), results)
-            if kind in op_schemas.FIXED_FILLS:
-                return self._add(ops.FILL, (op_schemas.FIXED_FILLS[kind],), results)
-            if kind in op_schemas.FILL_ARGUMENTS:
-                return self._add(
-                    ops.FILL, self._encode([args[op_schemas.FILL_ARGUMENTS[kind]]]), results
-                )
+            if fill := op_schemas.FILLS.get(kind):
+                return self._add(ops.FILL, self._encode([fill(args)]), results)
         if kind in op_schemas.UNUSED_OUTPUTS:
             results[op_schemas.UNUSED_OUTPUTS[kind]] = None
         if (optional := op_schemas.OPTIONAL_OUTPUTS.get(kind)) and not args[optional[1]]:
@@ -340,7 +342,7 @@ class Recorder(private_torch.DispatchMode):
         if id(storage) not in self._stand_ins:
             count = storage.nbytes() // real.element_size()
             options = {"dtype": real.dtype, "device": real.device}
-            whole = self._repeats.call(_NEW_EMPTY, [self._blank, [count]], options)
+            whole = self._cache.call(_NEW_EMPTY, [self._blank, [count]], options)
             role = Role.TRAINABLE if real.requires_grad and not self._forward_only else Role.FROZEN
             value = Value(storage.nbytes(), role, self._tier_of(real), self.slot_for(real), name)
             self._assign(whole, self.builder.add_value(value))
@@ -349,11 +351,11 @@ class Recorder(private_torch.DispatchMode):
         if whole.dtype != real.dtype:
             whole = whole.view(real.dtype)
         layout = [list(real.shape), real.stride(), real.storage_offset()]
-        fake: torch.Tensor = self._repeats.call(_AS_STRIDED, [whole, *layout], {})
+        fake: torch.Tensor = self._cache.call(_AS_STRIDED, [whole, *layout], {})
         return fake.conj() if real.is_conj() else fake
 
     def _decode(self, stored: StoredWeight) -> torch.Tensor:
-        """A frozen weight is decoded afresh at each use. A trainable one will be a plain tensor."""
+        """A fake for a stored weight. Only a frozen weight is decoded afresh at each use."""
         name, weight = self._name(stored), stored.weight
         self.seen[id(stored)] = stored
         if stored.device != self.device.place:
@@ -377,7 +379,7 @@ class Recorder(private_torch.DispatchMode):
         self, held: FileBytes | StoredWeight, shape: tuple[int, ...], name: str, role: Role
     ) -> torch.Tensor:
         if id(held) not in self._fakes:
-            self._fakes[id(held)] = fake = torch.empty(
+            fake = self._fakes[id(held)] = torch.empty(
                 shape, dtype=held.dtype, device=self.device.place
             )
             value = Value(fake.nbytes, role, Tier.FILE, self.slot_for(held), name)

@@ -1,8 +1,8 @@
-"""Makes a varying size pass for a plain number in a model's code, or else stops the trace.
+"""Makes a `SymInt` act as a plain `int` in a model's code, or else stops the trace.
 
-PyTorch notes each comparison of a size, but nothing that asks for its type, its text or its hash.
-Python's `range` fixes it, though a loop over chunks depends only on its number of turns. The
-built-ins themselves are left in place, for the tracer's own libraries use them heavily.
+PyTorch guards each comparison of a size, but not a use of its type, its text or its hash. Python's
+`range` specialises a size, though a loop over chunks depends only on its number of turns. The
+built-ins themselves are left in place, because the tracer's own libraries use them heavily.
 """
 
 import sys
@@ -44,7 +44,7 @@ class _LikeRange(type):
 
 
 class _Range(metaclass=_LikeRange):
-    """Gives real ranges."""
+    """Stands in for `range`. Calling it gives a real range."""
 
 
 def _is_instance(item: object, kinds: Any) -> bool:
@@ -70,7 +70,7 @@ def sizes_as_ints() -> Iterator[None]:
 
 @contextmanager
 def _built_ins_shadowed() -> Iterator[None]:
-    """Among the globals of each module that may hold a model's code."""
+    """Shadow the built-ins in the globals of each module that may hold a model's code."""
     # `vars` would load a lazy module.
     tables = [
         object.__getattribute__(module, "__dict__")

@@ -3,7 +3,7 @@
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -29,23 +29,24 @@ from snugfit.tracing.model_call import (
     LossFunction,
     autocasting,
     hooks_replaced,
+    isolated,
     loss_and_extras,
 )
-from snugfit.tracing.patterns import PatternMatcher, TakeLiterally
+from snugfit.tracing.patterns import PatternMatcher, TraceUnfused
 from snugfit.tracing.python_state import Key, PythonState
 from snugfit.tracing.pytree import Structure, first_floats, flatten, unflatten
 from snugfit.tracing.recorder import Recorder
 from snugfit.tracing.symint_patches import sizes_as_ints
 
 Observers = Mapping[torch.nn.Module, Callable[[torch.Tensor], None] | None]
-"""For each module whose output the graph marks, what is to be shown it."""
+"""For each module whose output the graph marks, the function that receives that output."""
 
 _NOT_THE_USERS = (
     *(str(Path(torch.__file__).parent), str(Path(__file__).parents[1])),
     *(inspect.getfile(ExitStack), inspect.getfile(deepcopy)),
 )
 
-# By a file or function in the traceback.
+# Each key is the name of a file or a function in the traceback.
 _KNOWN_REMEDIES = {
     "_detect_is_causal_mask": "Pass is_causal (or tgt_is_causal) beside the mask",
     str(Path("torch", "distributions")): "Make the distribution with validate_args=False",
@@ -54,7 +55,7 @@ _KNOWN_REMEDIES = {
 
 @dataclass(frozen=True, eq=False)
 class Gradient:
-    """`gradient` is None where the step itself adds to `.grad`."""
+    """A parameter and its views. `gradient` is None where the step itself adds to `.grad`."""
 
     parameter: torch.Tensor
     weight: View
@@ -90,7 +91,7 @@ class Trace:
 
 @dataclass(frozen=True, eq=False)
 class TraceRequest:
-    """What is traced. `trained` limits the tensors that get gradients. `fuse` shortens idioms."""
+    """What to trace. `trained` limits which tensors get gradients. `fuse` turns on `patterns`."""
 
     model: torch.nn.Module
     batch: Any
@@ -121,7 +122,7 @@ class Recording:
 
 
 Aid = Callable[[Recording], AbstractContextManager[object]]
-"""Is around a trace, and takes over some of what it would refuse."""
+"""A context around a trace, which handles some of what the trace would refuse."""
 
 
 def snapshot(job: TraceRequest, private: Mapping[int, Set[str]] | None = None) -> PythonState:
@@ -146,10 +147,10 @@ def trace(
     before = state or snapshot(job)
     try:
         first = record(before)
-    except TakeLiterally as reason:
+    except TraceUnfused as reason:
         before.restore()
-        literal = trace(replace(job, fuse=False), varying=varying, state=before, aid=aid)
-        return literal.with_notes(f"Norms, activations and attention are not fused, for {reason}.")
+        unfused = trace(replace(job, fuse=False), varying=varying, state=before, aid=aid)
+        return unfused.with_notes(f"Norms, activations and attention are not fused, for {reason}.")
     except BaseException:
         before.restore()
         raise
@@ -168,16 +169,16 @@ def trace(
             if second.symbolic == first.symbolic and not after.first_change():
                 return second
     before.restore()
-    culprits: dict[Key, Stack] = {}
+    changed_in: dict[Key, Stack] = {}
 
-    def blame(stack: Stack) -> None:
-        culprits.update({k: stack for k, _ in before.changes() if k not in culprits})
+    def note_changes(stack: Stack) -> None:
+        changed_in.update({k: stack for k, _ in before.changes() if k not in changed_in})
 
     try:
-        record(before, blame)
+        record(before, note_changes)
     finally:
         before.restore()
-    causes = {culprits.get(key, ()): f"it changes {path}" for key, path in changed.items()}
+    causes = {changed_in.get(key, ()): f"it changes {path}" for key, path in changed.items()}
     raise Untraceable(
         next(iter(causes.values())),
         "Keep running state in a buffer and update it in place, and return what you want to see "
@@ -204,9 +205,14 @@ def _record(
     guard.after_call = partial(_record_output, recorder, job.observers)
     try:
         with ExitStack() as stack:
-            stack.enter_context(_undisturbed(gradients=not forward_only))
+            stack.enter_context(isolated(gradients=not forward_only))
+            stack.enter_context(private_torch.without_fake_logs())
+            # Without gradients, the fast path of `nn.TransformerEncoder` reads its mask's values.
+            has_fast_path = torch.backends.mha.get_fastpath_enabled()
+            stack.callback(torch.backends.mha.set_fastpath_enabled, has_fast_path)
+            torch.backends.mha.set_fastpath_enabled(has_fast_path and not forward_only)
             stack.enter_context(aid(Recording(job, recorder, guard, [*inputs.values()], state)))
-            stack.enter_context(guard.watching())
+            stack.enter_context(guard.active())
             if varying:
                 stack.enter_context(sizes_as_ints())
             mode = stack.enter_context(private_torch.fake_tensors(symbolic=varying is not None))
@@ -241,25 +247,6 @@ def _record(
     )
 
 
-@contextmanager
-def _undisturbed(gradients: bool) -> Iterator[None]:
-    """No checkpointing, and no cast weights shared with the world outside."""
-    torch.clear_autocast_cache()
-    fused = torch.backends.mha.get_fastpath_enabled()
-    # Without gradients, the fused path of `nn.TransformerEncoder` looks at its mask's values.
-    torch.backends.mha.set_fastpath_enabled(fused and gradients)
-    try:
-        with (
-            torch.set_grad_enabled(gradients),
-            private_torch.checkpointing_off(),
-            private_torch.without_fake_logs(),
-        ):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fused)
-        torch.clear_autocast_cache()
-
-
 def _fake_inputs(
     inputs: Mapping[str, torch.Tensor],
     varying: DynamicShape | None,
@@ -267,7 +254,8 @@ def _fake_inputs(
     recorder: Recorder,
 ) -> list[torch.Tensor]:
     """A fake of its own for each input, even where two are one tensor."""
-    layouts, fakes = varying and _symbolic_layouts(varying, mode, recorder), {}
+    layouts = _symbolic_layouts(varying, mode, recorder) if varying else None
+    fakes = {}
     for path, real in inputs.items():
         if real.requires_grad and torch.is_grad_enabled():
             raise GraphBreak(f"{path} needs a gradient", "Detach it")
@@ -304,8 +292,7 @@ def _record_output(
 
 
 def _record_check(recorder: Recorder, loss: torch.Tensor) -> View:
-    with recorder.paused():
-        token = torch.empty(0, dtype=torch.uint8, device=recorder.device.place)
+    token = recorder.new_token()
     recorder.record(ops.CHECK, [loss], [token], effect=True)
     return recorder.view_of(token)
 
@@ -381,9 +368,6 @@ def _explained(error: BaseException, guard: TraceGuard) -> Untraceable:
     frames = traceback.extract_tb(error.__traceback__)
     trail = " ".join(f"{frame.filename} {frame.name}" for frame in frames)
     remedy = next((known for sign, known in _KNOWN_REMEDIES.items() if sign in trail), remedy)
-    line = ""
-    for frame in reversed(frames):
-        if not frame.filename.startswith(_NOT_THE_USERS):
-            line = f"{frame.filename}:{frame.lineno}"
-            break
+    in_users_code = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+    line = f"{in_users_code[-1].filename}:{in_users_code[-1].lineno}" if in_users_code else ""
     return Untraceable(cause, remedy, causes={stack: cause}, place=guard.place(stack), line=line)

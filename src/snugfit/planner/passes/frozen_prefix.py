@@ -1,7 +1,8 @@
-"""Finds the part of a step that an example always gives the same numbers: its frozen prefix.
+"""Finds a step's frozen prefix: the part that always gives the same numbers for an example.
 
-A value is in it if no trainable weight, random draw or changing buffer comes before it. The prefix
-is cut at a layer's output, where a cache can stand in for all that made it. Linear in the graph.
+A value is in the prefix if it depends on no trainable weight, random draw or changing buffer. The
+prefix ends at a layer's output, so that a cache can replace all that computed it. Linear in the
+graph.
 """
 
 from collections.abc import Sequence
@@ -14,13 +15,15 @@ from snugfit.graph.step_graph import Graph, GraphBuilder
 from snugfit.graph.values import Role, View
 from snugfit.planner.passes.fusion import may_vanish
 
-# A modest solid-state disk. A cut must save twice the time that reading it takes.
-_BYTES_PER_SECOND, _LEAST_GAIN = 1e9, 2
+# A modest solid-state disk.
+_BYTES_PER_SECOND = 1e9
+# A cut must save this many times as long as reading it takes.
+_LEAST_GAIN = 2
 
 
 @dataclass(frozen=True)
 class Prefix:
-    """It ends at the graph's operation number `end`, and follows from the values in `sources`."""
+    """A prefix that ends at operation number `end`, and depends on the values in `sources`."""
 
     end: int
     output: View
@@ -29,7 +32,7 @@ class Prefix:
 
 
 def find_prefix(graph: Graph) -> Prefix | None:
-    """The one that saves the most time, if any saves enough."""
+    """The prefix whose caching saves the most time, if any saves enough."""
     changing = graph.changed_slots()
     steady = {
         number
@@ -60,7 +63,7 @@ def find_prefix(graph: Graph) -> Prefix | None:
 
 
 def with_cache(graph: Graph, prefix: Prefix, cache: Handle) -> Graph:
-    """The layers inside the prefix are no longer observed, for they do not always run."""
+    """The graph with the prefix cached. The prefix may not run, so its layers are not observed."""
     builder, old = GraphBuilder(graph), prefix.output.value
     new = builder.next_version(old)
     inside = {v for index in _ancestors(graph, prefix.end) for v in graph.operations[index].writes}
@@ -82,17 +85,15 @@ def with_cache(graph: Graph, prefix: Prefix, cache: Handle) -> Graph:
 
 
 def spared_by_cache(graph: Graph, operations: Sequence[Operation]) -> set[int]:
-    """The positions in a schedule of what need not run when the cache has the batch."""
+    """The positions of the operations that need not run when the cache has the batch."""
     needed: set[int] = set()
     spared = set()
     for position, operation in reversed(list(enumerate(operations))):
         if operation.name == ops.CACHE:
             continue
-        persistent = any(not graph.values[old].temporary for old, _ in operation.overwrites)
-        is_fixed = operation.effect or operation.random or operation.name == ops.LOOP
         # A value that is spilled and then reloaded stays needed, from the reload back.
         wanted = operation.reads if operation.name in (ops.SPILL, ops.AWAIT) else operation.writes
-        if is_fixed or persistent or needed.intersection(wanted):
+        if graph.must_run(operation) or operation.name == ops.LOOP or needed.intersection(wanted):
             needed.update(operation.reads)
         else:
             spared.add(position)
@@ -101,11 +102,10 @@ def spared_by_cache(graph: Graph, operations: Sequence[Operation]) -> set[int]:
 
 def _is_by_rows(graph: Graph, view: View) -> bool:
     """Whether the value is just the view's rows, one after another."""
-    value = graph.values[view.value]
     return (
-        value.temporary
-        and len(view.shape) > 1
-        and 0 < view.nbytes == view.span_bytes == value.nbytes
+        len(view.shape) > 1
+        and view.nbytes > 0
+        and graph.is_whole_temporary(view)
         and (view.shape[0] == 1 or view.strides[0] * view.shape[0] == view.numel)
     )
 

@@ -28,22 +28,24 @@ def may_vanish(graph: Graph, value: int) -> bool:
     """Whether fusing might leave the value out, so that keeping it would change a rounding."""
     maker = graph.operations[graph.producers()[value]].name
     users = {user.name for user in _users(graph).get(value, ())}
-    takers = {_SUM, *_SCALINGS, *[_PRODUCT] * (maker in _SCALINGS)}
-    return maker in (_PRODUCT, *_SCALINGS) and not users.isdisjoint(takers)
+    if maker in _SCALINGS:
+        return not users.isdisjoint({_SUM, _PRODUCT, *_SCALINGS})
+    return maker == _PRODUCT and not users.isdisjoint({_SUM, *_SCALINGS})
 
 
 def _move_factors(graph: Graph) -> Graph:
-    """Leaves out a product with 1. Another number goes past products whose results are smaller.
+    """Drop each scaling by 1, and move other scalings past matrix products with smaller results.
 
-    An adapter's gradient is scaled before two such products.
+    For example, an adapter's gradient is scaled before two such products.
     """
-    builder, readers, changed = GraphBuilder(graph), _users(graph), _changed_values(graph)
+    builder = GraphBuilder(graph)
+    readers, changed = _users(graph), graph.changed_before_updates()
     moved: dict[int, tuple[int, float]] = {}
 
     def is_worth_moving(scaled: View) -> bool:
         users = readers.get(scaled.value, [])
         return all(
-            user.name == _PRODUCT and len(user.reads) == 2 and _is_whole(graph, user.output)
+            user.name == _PRODUCT and len(user.reads) == 2 and graph.is_whole_temporary(user.output)
             for user in users
         ) and scaled.numel > 2 * sum(user.output.numel for user in users)
 
@@ -67,7 +69,7 @@ def _move_factors(graph: Graph) -> Graph:
         if (
             _is_scaling(operation)
             and (source := operation.args[0]).on(0) == (scaled := operation.output).on(0)
-            and _is_whole(graph, source)
+            and graph.is_whole_temporary(source)
             and changed.isdisjoint((source.value, scaled.value))
             and not any(user.effect for user in readers.get(scaled.value, ()))
             and (operation.args[1] == 1 or is_worth_moving(scaled))
@@ -78,12 +80,12 @@ def _move_factors(graph: Graph) -> Graph:
 
 
 def _join_sums(graph: Graph) -> Graph:
-    """A sum takes in the product, of matrices or of elements, that nothing else reads."""
-    producers, readers, changed = graph.producers(), _users(graph), _changed_values(graph)
+    """Fuse each addition with the matrix or element-wise product that only it reads."""
+    producers, readers, changed = graph.producers(), _users(graph), graph.changed_before_updates()
 
     def only_source(view: View) -> Operation | None:
-        """What makes all of it, if that could as well run later."""
-        if not _is_whole(graph, view) or len(readers[view.value]) > 1:
+        """The operation that makes the whole view for one reader, if it could as well run later."""
+        if not graph.is_whole_temporary(view) or len(readers[view.value]) > 1:
             return None
         maker = graph.operations[producers[view.value]]
         is_plain = maker.name in (*_SCALINGS, _PRODUCT) and changed.isdisjoint(maker.reads)
@@ -105,29 +107,23 @@ def _join_sums(graph: Graph) -> Graph:
                     replace(maker.output, value=v.value, offset=v.offset) for v in (base, out)
                 )
                 return maker.beside(ops.PRODUCT_SUM, (base, left, right, factor), out)
-        if maker and maker.name in _SCALINGS and maker.output == term and _are_views(maker.args):
+        if maker and maker.name in _SCALINGS and maker.output == term and len(maker.inputs()) == 2:
             args, kwargs = (base, *maker.args), (("value", factor),)
             return replace(total, name="aten.addcmul.default", args=args, kwargs=kwargs)
-        return (
-            None if factor == 1 else replace(total, args=(base, term), kwargs=(("alpha", factor),))
-        )
+        if factor == 1:
+            return None
+        return replace(total, args=(base, term), kwargs=(("alpha", factor),))
 
     def fused(total: Operation) -> Operation:
         if total.name != _SUM or total.kwargs or len(total.reads) != 2:
             return total
         if not all(_is_real(v, total.output.dtype) and not graph.is_on_host(v) for v in total.args):
             return total
-        # The later of the two, so that the other's inputs need not wait.
+        # Try the term that is made later first, so that the other term's inputs need not wait.
         first, second = sorted(total.args, key=lambda view: producers.get(view.value, -1))
         return joined(total, first, second) or joined(total, second, first) or total
 
     return replace(graph, operations=tuple(map(fused, graph.operations)))
-
-
-def _changed_values(graph: Graph) -> set[int]:
-    """Those changed in place before the updates, which wait for all other readers."""
-    changers = (op for op in graph.operations if op.name not in ops.CONSUMERS)
-    return {old for operation in changers for old, _ in operation.overwrites}
 
 
 def _is_scaling(operation: Operation) -> bool:
@@ -142,21 +138,16 @@ def _is_real(item: Any, dtype: str) -> TypeGuard[View]:
     return isinstance(item, View) and item.dtype == dtype and dtype in _TYPES and not item.negated
 
 
-def _is_whole(graph: Graph, view: View) -> bool:
-    value = graph.values[view.value]
-    return value.temporary and view.nbytes == view.span_bytes == value.nbytes
-
-
 def _is_like(view: View, out: View) -> bool:
     return view.shape == out.shape and view.is_contiguous
 
 
-def _are_views(args: tuple[Any, ...]) -> bool:
-    return all(isinstance(arg, View) for arg in args)
-
-
 def _users(graph: Graph) -> dict[int, list[Operation]]:
-    """A monitor must change no bit, so what only it still needs is computed a second time."""
+    """Each value's readers, without monitors.
+
+    A monitor must change no bit, so a value that only a monitor still needs is computed a second
+    time.
+    """
     return {
         value: [op for i in indices if (op := graph.operations[i]).name != ops.OBSERVE]
         for value, indices in graph.readers().items()

@@ -14,7 +14,7 @@ from snugfit.planner.passes.row_wise_ops import NO_REDUCTION
 
 
 def shift_labels(graph: Graph, loss: Operation) -> tuple[Graph, Operation]:
-    """The new graph and its loss, or the same two if the logits are not sliced in that way."""
+    """The new graph and its loss. Both are unchanged unless the logits are sliced in that way."""
     scores, labels, weights, reduction, ignored = loss.args
     operations, producers, readers = graph.operations, graph.producers(), graph.readers()
 
@@ -25,10 +25,8 @@ def shift_labels(graph: Graph, loss: Operation) -> tuple[Graph, Operation]:
     wanted = ["nll_loss_forward", "nll_loss_backward", "_log_softmax_backward_data"]
     if reduction == NO_REDUCTION or kinds != wanted:
         return graph, loss
-    softmax, (_, loss_backward, softmax_backward) = (
-        operations[producers[scores.value]],
-        users(scores),
-    )
+    softmax = operations[producers[scores.value]]
+    _, loss_backward, softmax_backward = users(scores)
     # The backward pass says how the logits were sliced: it pads their gradient out again.
     paddings = [softmax_backward]
     while [user.kind for user in users(paddings[-1].output)] == ["slice_backward"]:
@@ -67,28 +65,18 @@ def shift_labels(graph: Graph, loss: Operation) -> tuple[Graph, Operation]:
     logits = View.contiguous(sliced.value, scores.dtype, shape)
     for operation in operations:
         if operation is loss:
+            pair = (blank.value, shifted.value)
             builder.add(
                 loss.beside(ops.FILL, (ignored,), blank),
-                loss.beside(
-                    "aten.copy_.default",
-                    (target, source),
-                    overwrites=((blank.value, shifted.value),),
-                ),
+                loss.beside("aten.copy_.default", (target, source), overwrites=(pair,)),
                 replace(softmax, args=(logits, *softmax.args[1:]), outputs=(new_scores,)),
                 new_loss,
             )
         elif operation is softmax_backward:
-            incoming, _, _, *rest = loss_backward.args
-            builder.add(
-                replace(
-                    loss_backward, args=(incoming, new_scores, shifted, *rest), outputs=(gradient,)
-                ),
-                replace(
-                    softmax_backward,
-                    args=(gradient, new_scores, *softmax_backward.args[2:]),
-                    outputs=(logits.on(whole.value),),
-                ),
-            )
+            args = (loss_backward.args[0], new_scores, shifted, *loss_backward.args[3:])
+            builder.add(replace(loss_backward, args=args, outputs=(gradient,)))
+            args = (gradient, new_scores, *softmax_backward.args[2:])
+            builder.add(replace(softmax_backward, args=args, outputs=(logits.on(whole.value),)))
         elif not any(operation is other for other in dropped):
             builder.add(operation)
     return builder.build(), new_loss

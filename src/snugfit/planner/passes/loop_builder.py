@@ -14,7 +14,7 @@ from snugfit.planner.passes.row_wise_ops import RowForm, Rows
 
 
 class CannotTile(Exception):
-    """Its text says why, of the logits."""
+    """The logits cannot be tiled. The message says why, and calls them "they"."""
 
 
 def describe(operation: Operation) -> str:
@@ -59,7 +59,7 @@ class LoopBuilder:
             for result, part in zip(form.outputs, outputs, strict=True):
                 self._keep(operation, result, part)
 
-    def finish(self, numerics: tuple[int, ...], may_skip: bool) -> list[Operation]:
+    def finish(self, tile_choices: tuple[int, ...], may_skip: bool) -> list[Operation]:
         _, labels, _, _, ignored = self._loss.args
         arguments = tuple(self._arguments)
         indices = self._inner.values[self._indices.value]
@@ -67,17 +67,18 @@ class LoopBuilder:
             indices, role=Role.INPUT, slot=len(arguments)
         )
         position = arguments.index(labels) if may_skip else None
-        template = SymbolicGraph(self._inner.build())
-        body = Loop(template, self._all_rows, numerics, position, ignored)
+        body = Loop(
+            SymbolicGraph(self._inner.build()), self._all_rows, tile_choices, position, ignored
+        )
         loop = self._loss.beside(ops.LOOP, arguments, overwrites=tuple(self._overwrites), body=body)
-        source = next((op.source for op in template.graph.operations if op.source), "")
+        source = next((op.source for op in self._inner.operations if op.source), "")
         return [*self._before, replace(loop, source=source), *self._after]
 
     def _tile(self, dtype: str, row_shape: tuple[int, ...]) -> View:
         return self._inner.tensor(dtype, (self._rows, *row_shape))
 
     def _argument(self, view: View) -> View:
-        """The body's name for a tensor of the graph around it."""
+        """The view in the loop's body for a tensor of the graph around the loop."""
         if view not in self._arguments:
             inner = replace(view, offset=0)
             tier = self.outer.values[view.value].tier
@@ -128,7 +129,7 @@ class LoopBuilder:
                 self._write_out(operation, "aten.add_.Tensor", self._sum(operation, result), tile)
 
     def _sum(self, operation: Operation, total: View) -> View:
-        """Sums are kept in at least float32, as a single kernel would keep them."""
+        """A zeroed total for the tiles to add to, in at least float32 as in a single kernel."""
         self._sums.add(total.value)
         if ITEM_BYTES[total.dtype] >= 4:
             return self._zeroed(operation, total)

@@ -1,9 +1,9 @@
-"""Rewrites a graph so that stored weights are in the arena only while an operation uses them.
+"""Offloads weights: rewrites a graph so that each is in the arena only while an operation uses it.
 
-Each use of a weight that is in a file, packed or in another type gets a read of its own just
-before it. An embedding reads only its rows, and a product with a large matrix takes it a block
-at a time. `keep` undoes this for the weights that turn out to have room in memory, where packed
-ones stay packed. Both are linear.
+Each use of a weight that is in a file, quantized or in another type gets a read of its own just
+before it. An embedding reads only its rows, and a product with a large matrix takes it a block at a
+time. `keep` undoes this for the weights that turn out to have room in memory, where quantized ones
+stay packed. Both are linear in the graph.
 """
 
 import math
@@ -13,7 +13,7 @@ from dataclasses import replace
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph, GraphBuilder
-from snugfit.graph.values import ITEM_BYTES, Role, Tier, View
+from snugfit.graph.values import ITEM_BYTES, Role, Tier, Value, View
 from snugfit.planner.passes.rewrites import drop_unused
 from snugfit.planner.search.problem import ALIGNMENT_BYTES
 from snugfit.sizes import MIB, round_up
@@ -24,13 +24,9 @@ _BLOCK_ROWS_MULTIPLE = 64
 
 
 def pageable_slots(graph: Graph) -> dict[int, int]:
-    """The size of each lasting value that only an update changes, and only known code reads."""
-    barred: set[int] = set()
-    for operation in graph.operations:
-        if operation.name not in ops.CONSUMERS:
-            barred.update(old for old, _ in operation.overwrites)
-        if operation.name in ops.OPAQUE:
-            barred.update(operation.reads)
+    """The size of each persistent value that only an update changes, and no eager code reads."""
+    barred = graph.changed_before_updates()
+    barred.update(value for op in graph.operations if op.name in ops.OPAQUE for value in op.reads)
     slots = {graph.values[value].slot for value in barred}
     return {
         value.slot: value.nbytes
@@ -52,17 +48,17 @@ def pinned_slots(graph: Graph) -> frozenset[int]:
 
 def with_paged(graph: Graph, slots: Set[int]) -> Graph:
     """The graph with the values of these slots in files, and all others in memory."""
-    values = (
-        value if value.tier is tier else replace(value, tier=tier)
-        for value in graph.values
-        for in_memory in [graph.tier if value.tier.is_paged else value.tier]
-        for tier in [Tier.FILE if value.slot in slots else in_memory]
-    )
-    return replace(graph, values=tuple(values))
+
+    def placed(value: Value) -> Value:
+        in_memory = graph.tier if value.tier.is_paged else value.tier
+        tier = Tier.FILE if value.slot in slots else in_memory
+        return value if value.tier is tier else replace(value, tier=tier)
+
+    return replace(graph, values=tuple(map(placed, graph.values)))
 
 
 def read_on_use(graph: Graph, tile: bool) -> Graph:
-    """With `tile`, large products are summed in another order."""
+    """Add a read before each use. `tile` streams large products, which reorders their sums."""
     origins = _origins(graph)
     if not origins:
         return graph
@@ -109,9 +105,7 @@ def keep(graph: Graph, slots: Set[int]) -> tuple[Graph, dict[int, int]]:
 
 def _origins(graph: Graph) -> dict[int, View | None]:
     """The values to read on use: each in a file (None), and each conversion of a stored one."""
-    overwritten = {
-        old for op in graph.operations if op.name not in ops.CONSUMERS for old, _ in op.overwrites
-    }
+    overwritten = graph.changed_before_updates()
     origins: dict[int, View | None] = {
         number: None for number, value in enumerate(graph.values) if value.tier.is_paged
     }
@@ -122,7 +116,8 @@ def _origins(graph: Graph) -> dict[int, View | None]:
         if operation.name == ops.DECODE:
             origins[result.value] = source
         elif source.value in origins and _is_whole_conversion(graph, source, result):
-            # As under autocast. Widening to float32 first loses nothing, so it can be left out.
+            # Autocast converts like this. A widening to float32 on the way loses nothing, so it is
+            # left out.
             stored = origins[source.value] or source
             is_narrow = stored.packing or ITEM_BYTES[stored.dtype] == 2
             if stored is source or (source.dtype == "float32" and is_narrow):
@@ -164,7 +159,8 @@ def _streamed(
     if operation.name not in ("aten.mm.default", "aten.addmm.default") or operation.kwargs:
         return None
     *first, left, right = operation.args
-    bias, out, transposed = first[0] if first else None, operation.output, not right.is_contiguous
+    bias = first[0] if first else None
+    out, transposed = operation.output, not right.is_contiguous
     matrix = _stored_matrix(right.transposed() if transposed else right, origins)
     if (
         matrix is None
@@ -189,7 +185,7 @@ def _streamed(
 
 
 def _streamed_loop(loop: Operation, origins: Mapping[int, View | None]) -> Operation:
-    """Hands the body each stored matrix that it only streams, in place of the whole of it."""
+    """Pass the loop each matrix in its stored form, if the body can stream every use of it."""
     body, args = loop.body.symbolic.graph, list(loop.args)
     for number, value in enumerate(body.values):
         outer = args[value.slot] if 0 <= value.slot < len(args) else None
@@ -222,23 +218,23 @@ def _as_stored(operation: Operation) -> list[View]:
 def _after_reads(
     builder: GraphBuilder, operation: Operation, origins: Mapping[int, View | None]
 ) -> Operation:
-    """Adds a read of just the stretch that each view covers, and returns the operation on those."""
+    """Add a read of just the part that each view covers, and return the operation on the copies."""
     exempt = _as_stored(operation)
     found: dict[View, View] = {}
     for view in operation.inputs():
         if view.value not in origins or view in found or any(view is e for e in exempt):
             continue
         item_bytes, origin = ITEM_BYTES[view.dtype], origins[view.value] or view
-        record = origin.packing.columns if origin.packing else 1
+        columns = origin.packing.columns if origin.packing else 1
         # A kernel may round differently at another alignment.
-        unit = math.lcm(ALIGNMENT_BYTES[builder.tier] // item_bytes, record)
+        unit = math.lcm(ALIGNMENT_BYTES[builder.tier] // item_bytes, columns)
         start = view.offset - view.offset % unit if view.numel else 0
-        shape = (round_up(view.span_bytes // item_bytes, record) - start,)
+        shape = (round_up(view.span_bytes // item_bytes, columns) - start,)
         source, copy = origin.stretch(start, shape), builder.tensor(view.dtype, shape)
         assert source is not None
         crosses_bus = builder.tier is Tier.DEVICE and builder.values[source.value].tier.is_paged
         if crosses_bus and source.dtype != copy.dtype:
-            # The bytes can then cross the bus beside the computing, which decodes them.
+            # The stored bytes cross the bus on the side stream, and the main stream decodes them.
             arrived = builder.tensor(source.dtype, source.shape)
             builder.add(operation.beside(ops.READ, (replace(source, packing=None),), arrived))
             source = replace(arrived, packing=source.packing)

@@ -1,4 +1,4 @@
-"""Leaves out the positions that cannot reach the loss.
+"""Prunes the positions of a sequence that cannot reach the loss.
 
 A classifier reads one position of its last layer. Back to the last operation that mixes positions,
 the others need not be computed, and their gradients are zero. Dropout still draws its whole masks.
@@ -20,7 +20,7 @@ _SPREAD = "aten.select_backward.default"
 
 @dataclass(frozen=True)
 class _Choice:
-    """One `position` in each of some sequences."""
+    """The one `position` that is kept in each of `sequences` sequences of `length`."""
 
     sequences: int
     length: int
@@ -37,7 +37,7 @@ class _Choice:
 
 
 def thin(graph: Graph) -> tuple[Graph, int]:
-    """Also returns how many operations then work on the chosen position alone."""
+    """The pruned graph, and how many of its operations work on the chosen position alone."""
     seed = next((op for op in graph.operations if op.name == _SPREAD), None)
     if seed is None or len(seed.output.shape) != 3 or seed.args[2] % 3 != 1:
         return graph, 0
@@ -68,7 +68,7 @@ def _is_whole(graph: Graph, view: View) -> bool:
 
 
 def _form(graph: Graph, operation: Operation, rows: int, known: View) -> RowForm | None:
-    """By rows, given one of its tensors that is `known` to have them."""
+    """The operation cut by rows, given one of its tensors that is `known` to have those rows."""
     is_fixed = operation.effect or operation.overwrites or graph.works_on_host(operation)
     if is_fixed or not _is_whole(graph, known):
         return None
@@ -82,7 +82,7 @@ def _form(graph: Graph, operation: Operation, rows: int, known: View) -> RowForm
 
 
 def _with_zero_rows(graph: Graph, choice: _Choice, seed: Operation) -> dict[int, RowForm]:
-    """The operations on gradients that are zero but at the chosen position."""
+    """The operations on gradients that are zero except at the chosen position."""
     sparse, found = {seed.output.value}, {}
 
     def is_sparse(item: Any) -> bool:
@@ -97,7 +97,7 @@ def _with_zero_rows(graph: Graph, choice: _Choice, seed: Operation) -> dict[int,
             continue
         zeros = [is_sparse(arg) for arg in form.args[:2]]
         is_product = operation.kind in ("mul", "mm")
-        if all(zeros) if operation.kind == "add" else any(zeros[: 1 + is_product]):
+        if all(zeros) if operation.kind == "add" else any(zeros if is_product else zeros[:1]):
             found[index] = form
             sparse.update(item.view.value for item in form.outputs if isinstance(item, Rows))
     return found
@@ -108,13 +108,13 @@ def _with_unread_rows(
 ) -> dict[int, RowForm]:
     """The operations whose results are read only at the chosen position.
 
-    Neither a monitor nor a cache of the frozen layers may change a bit. So what a monitor reads is
-    computed a second time, and what no trainable weight comes before is left as it is.
+    Neither a monitor nor a cache of the frozen layers may change a bit. So a value that a monitor
+    reads is computed a second time, and a value that depends on no trainable weight is not pruned.
     """
-    learnt = {number for number, value in enumerate(graph.values) if value.role is Role.TRAINABLE}
+    trained = {number for number, value in enumerate(graph.values) if value.role is Role.TRAINABLE}
     for operation in graph.operations:
-        if not learnt.isdisjoint(operation.reads):
-            learnt.update(operation.writes)
+        if not trained.isdisjoint(operation.reads):
+            trained.update(operation.writes)
     in_full: set[int] = set()
     in_part: dict[int, View] = {}
     found: dict[int, RowForm] = {}
@@ -122,7 +122,7 @@ def _with_unread_rows(
         if operation.name == ops.OBSERVE:
             continue
         form, writes = backward.get(index), operation.writes
-        if form is None and writes and in_full.isdisjoint(writes) and writes[0] in learnt:
+        if form is None and writes and in_full.isdisjoint(writes) and writes[0] in trained:
             known = in_part.get(writes[0]) if operation.outputs else None
             form = _form(graph, operation, choice.rows, known) if known else None
             if form and all(isinstance(item, Rows) for item in form.outputs):
@@ -143,7 +143,7 @@ def _with_unread_rows(
 
 
 def _rows_behind(graph: Graph, choice: _Choice, reader: Operation, view: View) -> View | None:
-    """The whole value as rows, if the view is just its chosen ones, or those transposed."""
+    """The whole value as rows, if the view is just the chosen rows or their transpose."""
     is_fixed = reader.effect or reader.overwrites or reader.name in ops.OPAQUE
     if len(view.shape) != 2 or is_fixed or graph.is_on_host(view):
         return None
@@ -155,11 +155,11 @@ def _rows_behind(graph: Graph, choice: _Choice, reader: Operation, view: View) -
 
 
 class _Rewriter:
-    """The whole values are still made, and are dropped afterwards if nothing reads them."""
+    """Adds the pruned operations. It still makes the whole values, for `drop_unused` to remove."""
 
     def __init__(self, graph: Graph, choice: _Choice) -> None:
         self.builder, self._graph, self._choice = GraphBuilder(graph), graph, choice
-        self._thin: dict[int, int] = {}
+        self._pruned: dict[int, int] = {}
         self._gathered: dict[View, View] = {}
 
     def add_seed(self, seed: Operation) -> None:
@@ -168,10 +168,10 @@ class _Rewriter:
 
     def add_forward(self, operation: Operation, form: RowForm) -> None:
         self.builder.add(operation)
-        self._add_thin(operation, form)
+        self._add_pruned(operation, form)
 
     def add_backward(self, operation: Operation, form: RowForm) -> None:
-        self._add_thin(operation, form)
+        self._add_pruned(operation, form)
         sequences, length = self._choice.sequences, self._choice.length
         for rows in (item.view for item in form.outputs if isinstance(item, Rows)):
             whole = View.contiguous(rows.value, rows.dtype, (sequences, length, *rows.shape[1:]))
@@ -180,7 +180,7 @@ class _Rewriter:
 
     def add_other(self, operation: Operation) -> None:
         def pruned(view: View) -> View:
-            rows = view.value in self._thin and _rows_behind(
+            rows = view.value in self._pruned and _rows_behind(
                 self._graph, self._choice, operation, view
             )
             if not rows:
@@ -189,10 +189,10 @@ class _Rewriter:
             found: View = self._operand(operation, Rows(rows, is_transposed))
             return found
 
-        is_reader = not self._thin.keys().isdisjoint(operation.reads)
+        is_reader = not self._pruned.keys().isdisjoint(operation.reads)
         self.builder.add(operation.with_inputs(pruned) if is_reader else operation)
 
-    def _add_thin(self, operation: Operation, form: RowForm) -> None:
+    def _add_pruned(self, operation: Operation, form: RowForm) -> None:
         args = tuple(self._operand(operation, item) for item in form.args)
         outputs = tuple(self._result(o) if isinstance(o, Rows) else o for o in form.outputs)
         self.builder.add(replace(operation, args=args, outputs=outputs))
@@ -201,8 +201,8 @@ class _Rewriter:
         if not isinstance(item, Rows):
             return item
         rows, chosen = item.view, self._choice.of(item.view)
-        if rows.value in self._thin and _is_whole(self._graph, rows):
-            found = View.contiguous(self._thin[rows.value], rows.dtype, chosen.shape)
+        if rows.value in self._pruned and _is_whole(self._graph, rows):
+            found = View.contiguous(self._pruned[rows.value], rows.dtype, chosen.shape)
         elif rows in self._gathered:
             found = self._gathered[rows]
         else:
@@ -213,5 +213,5 @@ class _Rewriter:
 
     def _result(self, rows: Rows) -> View:
         made = self.builder.tensor(rows.view.dtype, self._choice.of(rows.view).shape)
-        self._thin[rows.view.value] = made.value
+        self._pruned[rows.view.value] = made.value
         return made

@@ -1,7 +1,7 @@
-"""What must run before what, and an order within those rules that keeps fewer bytes alive.
+"""Finds the dependencies between operations, and a valid order that keeps fewer bytes alive.
 
-Reordering is one pass of list scheduling. It delays an operation that makes more than it can
-free until its result is needed, and runs one that frees more than it makes as soon as it can.
+Reordering is one pass of list scheduling. It delays an operation that makes more than it can free
+until its result is needed, and runs one that frees more than it makes as soon as it can.
 """
 
 import heapq
@@ -16,15 +16,15 @@ def dependencies(graph: Graph) -> list[set[int]]:
     """For each operation, those that must come first."""
     producers, readers = graph.producers(), graph.readers()
     before: list[set[int]] = []
-    last_pinned = last_barrier = last_sent = None
+    last_ordered = last_barrier = last_sent = None
     for index, operation in enumerate(graph.operations):
         earlier = {producers[value] for value in operation.reads if value in producers}
         for old, _ in operation.overwrites:
             earlier.update(readers[old])
         if operation.random or (operation.effect and operation.name not in CONSUMERS):
-            if last_pinned is not None:
-                earlier.add(last_pinned)
-            last_pinned = index
+            if last_ordered is not None:
+                earlier.add(last_ordered)
+            last_ordered = index
         if operation.name == SEND:
             if last_sent is not None:
                 earlier.add(last_sent)

@@ -9,31 +9,24 @@ from snugfit.graph.values import View
 
 
 def drop_unused(graph: Graph) -> Graph:
-    """Leave out what nothing depends on. A random draw stays, for the draws that follow it."""
+    """Remove dead operations. A random draw stays, because it moves the generator on."""
     needed: set[int] = set()
     kept = []
     for operation in reversed(graph.operations):
-        persistent = any(not graph.values[old].temporary for old, _ in operation.overwrites)
-        if (
-            operation.effect
-            or operation.random
-            or persistent
-            or needed.intersection(operation.writes)
-        ):
+        if graph.must_run(operation) or needed.intersection(operation.writes):
             needed.update(operation.reads)
             kept.append(operation)
     return replace(graph, operations=tuple(reversed(kept)))
 
 
 def free_whole_copies(graph: Graph) -> Graph:
-    """A `copy_` over a whole temporary does not depend on what was there."""
+    """Make each `copy_` over a whole temporary independent of the temporary's old contents."""
 
     def freed(operation: Operation) -> Operation:
         if operation.name != "aten.copy_.default" or not isinstance(operation.args[1], View):
             return operation
-        (target, source, *_), ((old, new),) = operation.args, operation.overwrites
-        whole = target.nbytes == target.span_bytes == graph.values[old].nbytes
-        if not (whole and graph.values[old].temporary):
+        (target, source, *_), ((_, new),) = operation.args, operation.overwrites
+        if not graph.is_whole_temporary(target):
             return operation
         return operation.beside(ops.COPY, (source,), target.on(new))
 
@@ -41,9 +34,9 @@ def free_whole_copies(graph: Graph) -> Graph:
 
 
 def skip_round_trips(graph: Graph) -> Graph:
-    """A 16-bit tensor that is widened and narrowed again is the tensor itself.
+    """Use a 16-bit tensor itself wherever it is widened to float32 and narrowed again.
 
-    Under autocast, that befalls the input of each float32 adapter, and its gradient.
+    Under autocast, that happens to the input of each float32 adapter, and to its gradient.
     """
     changed = {old for operation in graph.operations for old, _ in operation.overwrites}
     handed_over = {v for operation in graph.operations if operation.effect for v in operation.reads}
@@ -68,21 +61,19 @@ def skip_round_trips(graph: Graph) -> Graph:
 
 
 def _converts_whole(graph: Graph, operation: Operation) -> bool:
-    """Whether it copies one temporary value to another, with each number in the same place."""
+    """Whether the operation copies one whole temporary to another, in the same layout."""
     if operation.name != ops.COPY:
         return False
-    views = (operation.args[0], operation.output)
-    values = [graph.values[view.value] for view in views]
+    source, result = operation.args[0], operation.output
     return (
-        views[0].layout[1:] == views[1].layout[1:]
-        and values[0].tier is values[1].tier
-        and all(value.temporary for value in values)
-        and all(v.nbytes == v.span_bytes == x.nbytes for v, x in zip(views, values, strict=True))
+        source.layout[1:] == result.layout[1:]
+        and graph.values[source.value].tier is graph.values[result.value].tier
+        and all(map(graph.is_whole_temporary, (source, result)))
     )
 
 
 def add_rows_in_place(graph: Graph) -> Graph:
-    """A tied embedding's gradient goes straight into the other use's, with no table of its own."""
+    """Add a tied embedding's gradient straight to the other use's, with no table of its own."""
     producers, readers = graph.producers(), graph.readers()
 
     def is_own_table(view: object, index: int, like: View) -> bool:
@@ -103,51 +94,42 @@ def add_rows_in_place(graph: Graph) -> Graph:
             continue
         for total, table in (operation.args, operation.args[::-1]):
             maker = graph.operations[producers[table.value]]
-            if (
-                maker.kind == "embedding_dense_backward"
-                and maker.output == table
-                and not maker.args[4]
-            ):
-                rows, indices, _, padding, _ = maker.args
-                changed = (total.value, out.value)
-                operations[index] = maker.beside(
-                    ops.ADD_ROWS, (total, rows, indices, padding), overwrites=(changed,)
-                )
+            if maker.kind != "embedding_dense_backward" or maker.output != table:
+                continue
+            rows, indices, _, padding, scales_by_frequency = maker.args
+            if not scales_by_frequency:
+                args, pair = (total, rows, indices, padding), (total.value, out.value)
+                operations[index] = maker.beside(ops.ADD_ROWS, args, overwrites=(pair,))
                 break
     return drop_unused(replace(graph, operations=tuple(operations)))
 
 
 def narrow_masks(graph: Graph) -> Graph:
-    """Draw dropout's masks as bytes, and widen them after.
+    """Draw dropout's masks as bytes, and widen them afterwards.
 
-    The draws are the same. They are slow to repeat, and this gives the planner a form that is a
-    quarter of the size to keep.
+    The draws do not change. They are slow to repeat, and a mask of bytes takes a quarter of the
+    memory to keep.
     """
     builder = GraphBuilder(graph)
     producers = graph.producers()
     for operation in graph.operations:
-        if operation.name == "aten.bernoulli_.float" and _fills_new_floats(
-            graph, producers, operation
-        ):
-            mask = operation.args[0]
-            blank = builder.tensor_like(mask, "uint8")
-            drawn = blank.on(builder.next_version(blank.value))
-            wide = mask.on(operation.overwrites[0][1])
-            builder.add(
-                operation.beside(ops.EMPTY, (), blank),
-                replace(
-                    operation,
-                    args=(blank, *operation.args[1:]),
-                    overwrites=((blank.value, drawn.value),),
-                ),
-                operation.beside(ops.COPY, (drawn,), wide),
-            )
-        else:
+        if not _draws_new_floats(graph, producers, operation):
             builder.add(operation)
+            continue
+        mask, *options = operation.args
+        blank = builder.tensor_like(mask, "uint8")
+        drawn = blank.on(builder.next_version(blank.value))
+        builder.add(
+            operation.beside(ops.EMPTY, (), blank),
+            replace(operation, args=(blank, *options), overwrites=((blank.value, drawn.value),)),
+            operation.beside(ops.COPY, (drawn,), mask.on(operation.overwrites[0][1])),
+        )
     return builder.build()
 
 
-def _fills_new_floats(graph: Graph, producers: dict[int, int], operation: Operation) -> bool:
+def _draws_new_floats(graph: Graph, producers: dict[int, int], operation: Operation) -> bool:
+    if operation.name != "aten.bernoulli_.float":
+        return False
     mask = operation.args[0]
     if mask.value not in producers or "float" not in mask.dtype:
         return False

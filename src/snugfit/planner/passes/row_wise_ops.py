@@ -1,4 +1,4 @@
-"""Which operations can be done on some of their rows alone, and how."""
+"""Rules for running an operation on some of its rows alone, for tiling and position pruning."""
 
 import math
 from collections.abc import Set
@@ -42,7 +42,7 @@ class _NotByRows(Exception):
 
 
 def row_form(operation: Operation, rows: int, width: int, wide: Set[int]) -> RowForm | None:
-    """`wide` are the values known to be matrices of `rows` by `width`."""
+    """The operation cut by rows, if it can be. The `wide` values are `rows` by `width`."""
     rule = operation.facts.by_rows or (RowRule.ELEMENT_WISE if operation.pointwise else None)
     is_fixed = operation.random or (operation.effect and rule is not RowRule.OBSERVER)
     if is_fixed or any(views_in(operation.kwargs)):
@@ -70,7 +70,7 @@ def is_matrix(view: View, rows: int, width: int) -> bool:
 
 
 def norm_form(operation: Operation, rows: int) -> RowForm | None:
-    """For a layer norm over the last dimension, or its backward pass."""
+    """A layer norm over the last dimension, or its backward pass, cut by rows."""
     if operation.kind not in _NORMS:
         return None
     source, shape, cut_args, cut_outputs = _NORMS[operation.kind]

@@ -13,7 +13,7 @@ from snugfit.planner.search.problem import unpriced
 
 
 class PassResults(NamedTuple):
-    """The graph, and how many of its operations were thinned, fused and moved."""
+    """The graph, and how many of its operations were pruned, fused and moved."""
 
     graph: Graph
     pruned: int
@@ -22,7 +22,7 @@ class PassResults(NamedTuple):
 
 
 def run_passes(graph: Graph, config: MemoryOptimizationConfig, untiled_bytes: int) -> PassResults:
-    """A head whose logits take up to `untiled_bytes` is left whole."""
+    """Run the passes that `config` allows. Logits smaller than `untiled_bytes` are not tiled."""
     pruned = fused = moved = 0
     if not config.page:
         graph = paging.with_paged(graph, set())

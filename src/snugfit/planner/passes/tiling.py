@@ -18,6 +18,7 @@ from snugfit.planner.passes.reordering import in_dependency_order
 from snugfit.planner.passes.row_wise_ops import MEAN, SUM, RowForm, Rows, is_matrix, row_form
 from snugfit.sizes import MIB
 
+_LOSSES = ("nll_loss_forward", "nll_loss2d_forward")
 _NARROWEST_HEAD = 8
 # Larger tiles are no faster, and skip ignored rows more coarsely.
 _LARGEST_TILE_BYTES = {Tier.HOST: 128 * MIB, Tier.DEVICE: 256 * MIB}
@@ -25,11 +26,8 @@ _FEWEST_ROWS_IN_LARGEST_TILE = 128
 
 
 def tile_heads(graph: Graph, least_bytes: int = 0) -> Graph:
-    for loss in [
-        op
-        for op in graph.operations
-        if op.kind.startswith("nll_loss") and op.kind.endswith("forward")
-    ]:
+    losses = [op for op in graph.operations if op.kind in _LOSSES]
+    for loss in losses:
         scores = loss.args[0]
         if (
             len(scores.shape) < 2
@@ -73,7 +71,7 @@ def _tile(graph: Graph, loss: Operation) -> Graph:
     body = LoopBuilder(graph, rows, set(leaving), loss)
     for index in sorted(region):
         body.add(graph.operations[index], region[index])
-    # To count the rows that have labels, the host would have to wait for a GPU.
+    # To count the rows that have labels, the CPU would have to wait for a GPU.
     may_skip = graph.tier is Tier.HOST and _only_zeros(graph, region, loss, leaving)
     inserted = body.finish(tile_choices(int(rows), int(width), graph.tier), may_skip)
     operations: list[Operation] = []
@@ -89,7 +87,7 @@ def _tile(graph: Graph, loss: Operation) -> Graph:
 
 
 def _as_sum(graph: Graph, loss: Operation) -> tuple[Graph, Operation]:
-    """A mean's divisor depends only on the labels, so it can be known before the first tile."""
+    """Split a mean loss into a sum and a divisor, which the labels give before the first tile."""
     builder = GraphBuilder(graph)
     scores, labels, weights, reduction, ignored = loss.args
     mean, divisor = loss.output, loss.outputs[1]

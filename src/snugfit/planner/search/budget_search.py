@@ -1,12 +1,12 @@
 """Finds the fastest plan that fits.
 
-It goes down one ladder, whatever the limit, and stops at the first rung that fits. Each lever comes
-in where it becomes the cheapest way to save a byte:
+The search goes down one ladder, whatever the limit, and stops at the first rung that fits. Each
+lever comes in where it becomes the cheapest way to save a byte:
 
 1. recomputing and tiles that cost less than reading a byte twice;
 2. paging frozen weights;
 3. recomputing and tiles that cost less than writing a byte and reading it back;
-4. paging the optimizer's state, accumulated gradients and trainable weights;
+4. paging the optimizer state, accumulated gradients and trainable weights;
 5. spilling activations and gradients.
 
 So a larger limit never gives a slower plan, and the smallest limit reported is sure to be met.
@@ -16,7 +16,7 @@ import heapq
 import math
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from snugfit.graph.costs import Costs
 from snugfit.graph.io_traffic import Traffic
@@ -49,9 +49,10 @@ class _Rung:
 
 
 class Search:
-    """The `keepable` slots are paged in the graph, but may stay in memory where there is room.
+    """The search over one graph, whose paged `keepable` slots stay in memory if there is room.
 
-    Of its two limits, `arena_bytes` bounds the arena, and `room_bytes` that and what is kept.
+    The limit `arena_bytes` bounds the arena, and `room_bytes` bounds the arena plus the values
+    kept.
     """
 
     def __init__(
@@ -66,7 +67,8 @@ class Search:
         self._costs, self._config, self._timed = costs, config, timed
         self._candidates = Candidates(graph, costs, config, timed, tiles)
         self._written, self._frozen = residency.ranked(self._candidates.problem, keepable)
-        self._balance = Balance(self._candidates, self._written + self._frozen)
+        self._residents = self._written + self._frozen
+        self._balance = Balance(self._candidates, self._residents)
         self._latest: Plan | None = None
         self._arenas: dict[Candidate, int] = {}
 
@@ -84,7 +86,7 @@ class Search:
         return None
 
     def overlapped(self, arena_bytes: float, room_bytes: float) -> Plan | None:
-        """A GPU's fastest with copies on a side stream, unless the ladder has one as fast."""
+        """A GPU's fastest plan with copies on a side stream, unless the ladder has one as fast."""
         gap_bytes = 0.0
         for _ in range(_MOST_PLACEMENTS):
             if (found := self._balanced(arena_bytes - gap_bytes, room_bytes - gap_bytes)) is None:
@@ -98,7 +100,7 @@ class Search:
         return None
 
     def seconds_within(self, room_bytes: int) -> float | None:
-        """About the time of the fastest plan, found without placing its values."""
+        """An estimate of the fastest plan's time, found without placing its values."""
         found = self._balanced(math.inf, room_bytes)
         return found[0] if found else self._ladder_seconds(math.inf, room_bytes)
 
@@ -111,11 +113,11 @@ class Search:
         return found if found and (on_ladder is None or found[0] < on_ladder) else None
 
     def _has_room_for_all(self, arena_bytes: float, room_bytes: float) -> bool:
-        """And nothing is paged already."""
-        graph, residents = self._candidates.problem.graph, self._written + self._frozen
-        spare_bytes = min(arena_bytes, room_bytes - residency.total_bytes(residents))
+        """Whether the fastest schedule fits with nothing paged."""
+        paged = paging.paged_slots(self._candidates.problem.graph)
+        spare_bytes = min(arena_bytes, room_bytes - residency.total_bytes(self._residents))
         live_bytes = self._candidates.live_bytes(next(self._candidates.unspilled()))
-        return live_bytes <= spare_bytes and len(paging.paged_slots(graph)) == len(residents)
+        return live_bytes <= spare_bytes and len(paged) == len(self._residents)
 
     def _ladder_seconds(self, arena_bytes: float, room_bytes: float) -> float | None:
         for rung, kept in self._fitting(arena_bytes, room_bytes):
@@ -123,10 +125,9 @@ class Search:
         return None
 
     def ample_bytes(self) -> int:
-        """About the room beyond which there is nothing to gain."""
+        """An estimate of the memory beyond which more makes the step no faster."""
         fastest = next(self._candidates.unspilled())
-        persistent_bytes = residency.total_bytes(self._written + self._frozen)
-        return self._candidates.live_bytes(fastest) + persistent_bytes
+        return self._candidates.live_bytes(fastest) + residency.total_bytes(self._residents)
 
     def minimum_bytes(self) -> int:
         """The smallest arena that is possible, if nothing is kept."""
@@ -138,7 +139,7 @@ class Search:
     @cached_property
     def _smallest(self) -> Candidate:
         candidates = self._candidates
-        everything = (*candidates.unspilled(), *candidates.spilling)
+        everything = (*candidates.unspilled(), *candidates.spilling())
         queue = [(c.least_bytes, False, i, c) for i, c in enumerate(everything)]
         heapq.heapify(queue)
         best, best_bytes = None, 0
@@ -172,7 +173,7 @@ class Search:
             problem, steps, aside = copy_overlap.with_overlap(problem, steps, recipe.lead_bytes)
         plan = place_steps(problem, steps, tilings, self._config)
         plan = copy_overlap.marked(plan, aside) if aside else plan
-        sizes = {resident.slot: resident.nbytes for resident in self._written + self._frozen}
+        sizes = {resident.slot: resident.nbytes for resident in self._residents}
         return replace(plan, recipe=recipe, kept_bytes=sum(sizes[slot] for slot in recipe.kept))
 
     def _place(self, candidate: Candidate, kept: list[Resident]) -> Plan:
@@ -194,7 +195,7 @@ class Search:
     def _fitting(
         self, arena_bytes: float, room_bytes: float
     ) -> Iterator[tuple[_Rung, list[Resident]]]:
-        everything = self._written + self._frozen
+        everything = self._residents
         for rung in self._ladder():
             limit_bytes = min(arena_bytes, room_bytes - residency.total_bytes(rung.required))
             if rung.candidate.least_bytes > limit_bytes:
@@ -207,16 +208,13 @@ class Search:
     def _ladder(self) -> Iterator[_Rung]:
         candidates, written, frozen = self._candidates, self._written, self._frozen
         if frozen:
-            yield from (
-                _Rung(c, written + frozen, []) for c in candidates.cheaper_than(_READING_TWICE)
-            )
-            yield _Rung(
-                candidates.smallest(candidates.cheaper_than(_READING_TWICE)), written, frozen
-            )
+            cheap = partial(candidates.cheaper_than, _READING_TWICE)
+            yield from (_Rung(candidate, self._residents, []) for candidate in cheap())
+            yield _Rung(candidates.smallest(cheap()), written, frozen)
         yield from (_Rung(candidate, written, []) for candidate in candidates.unspilled())
         if written:
             yield _Rung(candidates.smallest(candidates.unspilled()), [], written)
-        yield from (_Rung(candidate, [], []) for candidate in candidates.spilling)
+        yield from (_Rung(candidate, [], []) for candidate in candidates.spilling())
 
 
 def _slack_bytes(arena_bytes: int) -> int:

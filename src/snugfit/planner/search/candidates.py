@@ -1,8 +1,8 @@
-"""The ways to run a graph, from the fastest to the smallest.
+"""Lists the ways to run a graph, from the fastest to the smallest.
 
-They do not depend on any limit, and are made only when reached. First come the cuts and two
-descents by eviction, each with each size of tile. If paging is on, those stop where recomputing a
-byte costs more than writing it out, and spills take over.
+The candidates depend on no limit, and each is made only when it is reached. First come the minimum
+cuts and two descents by eviction, each with each tile size. If paging is on, those stop where
+recomputing a byte costs more than writing it out, and spills take over.
 """
 
 import heapq
@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from operator import attrgetter
 
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import Cost, Costs
@@ -29,6 +30,7 @@ WEAR_SECONDS_PER_BYTE = 1.5e-9
 
 # The first descent starts from the last cut that adds no more than this share of time.
 _CHEAP_SHARE = 0.03
+_TIME = attrgetter("nanoseconds")
 
 
 class Schedule:
@@ -62,7 +64,7 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Candidate:
-    """`tiles` says which size of tile. `spills`, if any, are a level and their peak."""
+    """A schedule with tile size number `tiles`. `spills`, if any, is a level and its peak."""
 
     nanoseconds: int
     schedule: Schedule
@@ -74,25 +76,10 @@ class Candidate:
         return self.schedule.least_bytes if self.spills is None else self.spills[1]
 
 
-class _Remembered:
-    """An iterator that can be gone through many times, and is advanced only as far as needed."""
-
-    def __init__(self, source: Iterator[Candidate]) -> None:
-        self._source = source
-        self._found: list[Candidate] = []
-
-    def __iter__(self) -> Iterator[Candidate]:
-        for position in itertools.count():
-            self._found += itertools.islice(self._source, int(position == len(self._found)))
-            if position == len(self._found):
-                return
-            yield self._found[position]
-
-
 class Candidates:
-    """`tilings` has, for each size of tile, how each of the graph's loops runs.
+    """The candidates for one graph. `tilings` says, for each tile size, how each loop runs.
 
-    `sizes` are those that may be used: given `tiles`, only that one.
+    `sizes` numbers the tile sizes that may be used: all of them, or only `tiles` if that is given.
     """
 
     def __init__(
@@ -129,8 +116,12 @@ class Candidates:
         # Where no memory is used twice, recomputing and spilling can only add to it.
         self._recomputes = config.recompute and config.reuse
         self.may_spill = config.page and config.reuse
-        self._in_memory = _Remembered(self._with_tiles())
-        self.spilling = _Remembered(self._spilling())
+        # Callers get copies from `tee`, so each candidate is made once, when it is first reached.
+        self._in_memory, self._spilled = self._with_tiles(), self._with_spills()
+
+    def spilling(self) -> Iterator[Candidate]:
+        self._spilled, copy = itertools.tee(self._spilled)
+        return copy
 
     def live_bytes(self, candidate: Candidate) -> int:
         if candidate.spills is not None:
@@ -138,8 +129,9 @@ class Candidates:
         return candidate.schedule.live_bytes(self.tilings[candidate.tiles])
 
     def cheaper_than(self, lever: Traffic | None) -> Iterator[Candidate]:
-        """Those that spill nothing, up to where moving a byte as `lever` does is the better buy."""
-        for number, candidate in enumerate(self._in_memory):
+        """The candidates that spill nothing, up to where `lever` saves a byte more cheaply."""
+        self._in_memory, copy = itertools.tee(self._in_memory)
+        for number, candidate in enumerate(copy):
             if number == 1:
                 most_nanoseconds = self._worthwhile_nanoseconds(lever) if lever else math.inf
             if number and candidate.nanoseconds > most_nanoseconds:
@@ -173,8 +165,8 @@ class Candidates:
             for size in self.sizes
         ]
         return self._base.nanoseconds + sum(
-            min(numerics, key=lambda pair: pair[0] + price * pair[1], default=(0, 0))[0]
-            for numerics in (cuts, tiles)
+            min(choices, key=lambda pair: pair[0] + price * pair[1], default=(0, 0))[0]
+            for choices in (cuts, tiles)
         )
 
     def _tiling(self, body: Graph, rows: int, costs: Costs) -> Tiling:
@@ -188,9 +180,9 @@ class Candidates:
             return (Candidate(found.nanoseconds + extra, found, tiles) for found in schedules)
 
         copies = itertools.tee(self._schedules(), len(self.sizes))
-        yield from heapq.merge(*map(with_tiles, self.sizes, copies), key=_time)
+        yield from heapq.merge(*map(with_tiles, self.sizes, copies), key=_TIME)
 
-    def _spilling(self) -> Iterator[Candidate]:
+    def _with_spills(self) -> Iterator[Candidate]:
         if not self.may_spill:
             return
         start = self.smallest(self.unspilled())
@@ -205,7 +197,7 @@ class Candidates:
                         nanoseconds, start.schedule, tiles, (spills.level, spills.peak_bytes)
                     )
 
-        yield from heapq.merge(*map(descent, self.sizes), key=_time)
+        yield from heapq.merge(*map(descent, self.sizes), key=_TIME)
 
     def workspaces(self, tiles: int) -> dict[int, int]:
         return {op: tiling.body.arena_bytes for op, tiling in self.tilings[tiles].items()}
@@ -219,7 +211,7 @@ class Candidates:
         return self._cutter.corners()
 
     def _schedules(self) -> Iterator[Schedule]:
-        """In order of time."""
+        """The schedules, from the fastest to the slowest."""
         yield self._base
         if not self._recomputes:
             return
@@ -240,9 +232,9 @@ class Candidates:
         descents = [eviction.descend(problem, order, workspaces) for order in starts]
         descents.append(eviction.explore(problem, problem.base_order, workspaces))
         yield from heapq.merge(
-            sorted(schedules.values(), key=lambda schedule: schedule.nanoseconds),
+            sorted(schedules.values(), key=_TIME),
             *map(self._ever_slower, descents),
-            key=lambda schedule: schedule.nanoseconds,
+            key=_TIME,
         )
 
     def _ever_slower(self, descent: Iterator[tuple[list[int], Timeline]]) -> Iterator[Schedule]:
@@ -252,7 +244,3 @@ class Candidates:
             if nanoseconds >= slowest:
                 slowest = nanoseconds
                 yield Schedule(self.problem, nanoseconds, 0, order.copy).measure(timeline)
-
-
-def _time(candidate: Candidate) -> int:
-    return candidate.nanoseconds

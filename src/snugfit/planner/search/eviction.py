@@ -23,13 +23,15 @@ _PEAKS_IN_A_ROUND = 96
 _PATIENCE_ROUNDS = 4
 # An input of a recomputation is kept for it if it is at most this share of what is dropped.
 _KEPT_SHARE, _KEPT_SHARES = 1 / 8, (0, 1 / 2, 1, math.inf)
-_LONGEST_EXPLORED, _EXPLORING_WORK, _NORM = 64, 120_000, 8
+_LONGEST_EXPLORED = 64
+_EXPLORING_WORK = 120_000
+_NORM = 8
 
 
 def descend(
     problem: Problem, order: list[int], workspaces: Mapping[int, int]
 ) -> Iterator[tuple[list[int], Timeline]]:
-    """The given order, then ever smaller ones, until the peak stops falling."""
+    """Yield the given order, then orders with ever lower peaks, until the peak stops falling."""
     lowest, idle_rounds = math.inf, 0
     while idle_rounds < _PATIENCE_ROUNDS:
         timeline = lay_out(problem, order)
@@ -46,10 +48,11 @@ def descend(
 def explore(
     problem: Problem, start: list[int], workspaces: Mapping[int, int]
 ) -> Iterator[tuple[list[int], Timeline]]:
-    """Ever smaller orders, by Pareto local search over single drops and their undoing.
+    """Yield ever smaller orders, by Pareto local search over single drops and their undoing.
 
-    A descent is greedy. Among thousands of values its slips are small, but among a few dozen one
-    can cost a tenth of the step. This has a fixed allowance of work, so it serves only those.
+    A descent is greedy. Among thousands of values its mistakes are small, but among a few dozen one
+    can cost a tenth of the step. This search does a fixed amount of work, so it takes only short
+    orders.
     """
     if len(start) > _LONGEST_EXPLORED:
         return
@@ -145,7 +148,7 @@ class _Round:
         for drop in drops:
             inserted.setdefault(drop.until, set()).update(drop.chain)
         hoisted = {position for drop in drops for position in drop.hoisted} | {left_out}
-        # Going backwards, so that recomputations which nothing reads any more can be left out.
+        # The loop runs backwards, to leave out the recomputations that nothing reads any more.
         wanted = {value for consumer in problem.consumers for value in problem.reads[consumer]}
         order = []
         for position in reversed(range(len(self._timeline.steps))):
@@ -177,9 +180,8 @@ class _Round:
         stack, largest_bytes = [producer], 0
         while stack:
             for needed in problem.reads[stack.pop()]:
-                if (source := problem.producer[needed]) not in drop.chain and self._obtain(
-                    drop, needed, peak, size * kept_share
-                ):
+                source = problem.producer[needed]
+                if source not in drop.chain and self._obtain(drop, needed, peak, size * kept_share):
                     drop.chain.add(source)
                     stack.append(source)
                     largest_bytes = max(largest_bytes, problem.size[needed])

@@ -1,6 +1,6 @@
 """Chooses what the backward pass recomputes, by minimum cut (He and Yu, 2023).
 
-At a given price of a byte, one cut gives the choice with the least time plus rent. Trying the
+At a given price of a byte, one cut minimises the time plus the price of the bytes kept. Trying the
 price at which two known choices tie finds every corner of the curve of time against bytes kept
 (Eisner and Severance, 1976), in a few dozen cuts whatever the model's scale.
 """
@@ -17,7 +17,7 @@ from snugfit.graph import operations as ops
 from snugfit.planner.lifetimes import Timeline
 from snugfit.planner.search.problem import Problem
 
-# As shares of the bytes kept with no recomputation.
+# The spacings are shares of the bytes kept with no recomputation.
 _CORNER_SPACING = 0.03
 _BLEND_SPACING = 0.01
 _LARGEST_CAPACITY = 2**28
@@ -32,7 +32,7 @@ class Cut:
 
 
 class MinCutSolver:
-    """Operations up to `turn` count as the forward pass."""
+    """Finds cuts between the forward pass, which ends at the turning point, and the rest."""
 
     def __init__(self, problem: Problem, plain: Timeline) -> None:
         self._problem = problem
@@ -43,7 +43,7 @@ class MinCutSolver:
         self._wanted = sorted(v for v in read if problem.producer[v] <= self._turn)
 
     def corners(self) -> list[Cut]:
-        """From keeping everything to keeping the least, in order of time."""
+        """The corners of the curve, from keeping everything to keeping the least."""
         keep_all = self._priced(())
         keep_least = self._priced(op for op in self._forward if self._problem.repeatable[op])
         found = {keep_all, keep_least}
@@ -62,7 +62,7 @@ class MinCutSolver:
         return sorted(found, key=lambda cut: (cut.nanoseconds, cut.kept_bytes))
 
     def blends(self, corners: list[Cut]) -> Iterator[Cut]:
-        """Between two corners, the early layers follow the smaller and the late the faster."""
+        """Cuts between two corners: early layers follow the smaller, and late ones the faster."""
         spacing = max(corners[0].kept_bytes * _BLEND_SPACING, 1)
         for fast, small in pairwise(corners):
             differing = sorted(fast.recomputed ^ small.recomputed)
@@ -73,7 +73,7 @@ class MinCutSolver:
                 yield self._priced((*early, *(op for op in fast.recomputed if op >= split)))
 
     def order(self, cut: Cut) -> list[int]:
-        """Each recomputation happens once, just before its first use."""
+        """The cut's schedule, in which each recomputation runs once, just before its first use."""
         problem, order = self._problem, list(self._forward)
         waiting = set(cut.recomputed)
         for operation in self._backward:

@@ -1,8 +1,8 @@
-"""A graph and its costs, boiled down to the lists that the search works on.
+"""Reduces a graph and its costs to the lists that the search works on.
 
-A schedule is an *order*: operation numbers, where a number that comes again is a recomputation,
-and each read sees the latest run of its value's producer. Orders leave out the operations that
-consume gradients; `Problem.with_consumers` puts each at the first safe place.
+A schedule is an *order*: operation numbers, where a number that comes again is a recomputation, and
+each read sees the latest run of its value's producer. Orders leave out the operations that consume
+gradients; `Problem.with_consumers` puts each at the first safe place.
 """
 
 from collections.abc import Sequence
@@ -19,23 +19,23 @@ from snugfit.planner.passes.reordering import dependencies
 from snugfit.sizes import HUGE_PAGE_BYTES, MIB, round_up
 
 ALIGNMENT_BYTES = {Tier.HOST: 64, Tier.DEVICE: 256}
-"""Kernels may round differently, or be slower, at less."""
+"""At a smaller alignment, kernels may round differently or be slower."""
 
 LARGEST_HEAP_SCRATCH_BYTES = 24 * MIB
 """A kernel that allocates more than this is given room in the arena, which the runtime lends to
-the system while the kernel runs. So one hungry kernel does not raise the whole step's reserve. A
+the system while the kernel runs. So one such kernel does not raise the whole step's reserve. A
 GPU's arena cannot be lent."""
 
-# A piece of a weight, and of each of up to three moments.
+# An update stages a piece of a weight, and a piece of each of up to three moments.
 _STAGING_BYTES = 4 * PIECE_BYTES
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Lists run over operations, except `size` over values. Only temporary values appear.
+    """Each list has an item for each operation, but `size` for each value. Only temporaries appear.
 
-    `shares` are `(input, output)` pairs that use the same memory if the input dies there.
-    `costs` include the time of the `traffic` with files, which `rates` price.
+    `shares` are `(input, output)` pairs that use the same memory if the input dies there. `costs`
+    include the time of the `traffic` with files, which `rates` price.
     """
 
     graph: Graph
@@ -58,7 +58,7 @@ class Problem:
         return sum(map(self.nanoseconds.__getitem__, (*order, *self.consumers)))
 
     def extended(self, added: Sequence[tuple[ops.Operation, Traffic]]) -> "Problem":
-        """With more operations after the graph's own, which only move values or wait for them."""
+        """The problem with more operations, which only move values or wait for them."""
         operations = [operation for operation, _ in added]
         return replace(
             self,
@@ -89,7 +89,7 @@ class Problem:
 
 
 def unpriced(graph: Graph, config: MemoryOptimizationConfig) -> Problem:
-    """Enough to find lifetimes: all is free, and nothing may be recomputed."""
+    """A problem for finding lifetimes, in which nothing has a cost or may be recomputed."""
     operations = graph.operations
     own, count = [value.temporary for value in graph.values], len(operations)
     before = dependencies(graph)
@@ -119,25 +119,29 @@ def unpriced(graph: Graph, config: MemoryOptimizationConfig) -> Problem:
 def formulate(
     graph: Graph, costs: Costs, config: MemoryOptimizationConfig, timed: bool = True
 ) -> Problem:
-    """Unless `timed`, choices follow estimated times, which are the same in every process."""
+    """The problem with costs. Unless `timed`, choices follow estimates, which never vary."""
     operations, tier = graph.operations, graph.tier
     traffic = [traffic_of(graph, operation) for operation in operations]
 
+    def with_traffic(operation: ops.Operation, cost: Cost, moved: Traffic) -> Cost:
+        if moved is NO_TRAFFIC:
+            return cost
+        scratch_bytes = cost.scratch_bytes
+        if operation.name == ops.UPDATE and not config.tile:
+            scratch_bytes += moved.read_bytes
+        elif operation.name in ops.CONSUMERS:
+            scratch_bytes += min(moved.read_bytes, _STAGING_BYTES * tier.grain)
+        return replace(
+            cost, seconds=cost.seconds + moved.seconds(costs), scratch_bytes=scratch_bytes
+        )
+
     def priced_by(known: Costs) -> list[Cost]:
-        return [
-            _with_traffic(op, cost_of(op, known, tier), moved, costs, config.tile, tier)
-            for op, moved in zip(operations, traffic, strict=True)
-        ]
+        pairs = zip(operations, traffic, strict=True)
+        return [with_traffic(op, cost_of(op, known, tier), moved) for op, moved in pairs]
 
     priced = priced_by(costs)
     # Updates wait for recomputation. Any other change to a caller's tensor does not.
-    fleeting = {
-        old
-        for operation in operations
-        if operation.name not in ops.CONSUMERS
-        for old, _ in operation.overwrites
-        if not graph.values[old].temporary
-    }
+    changing = {v for v in graph.changed_before_updates() if not graph.values[v].temporary}
     return replace(
         unpriced(graph, config),
         costs=priced,
@@ -146,29 +150,10 @@ def formulate(
         nanoseconds=[round(cost.seconds * 1e9) for cost in (priced if timed else priced_by({}))],
         workspace=[_workspace_bytes(cost, tier) for cost in priced],
         repeatable=[
-            not (op.effect or op.name == ops.LOOP or fleeting.intersection(op.repeated().reads))
+            not (op.effect or op.name == ops.LOOP or changing.intersection(op.repeated().reads))
             for op in operations
         ],
     )
-
-
-def _with_traffic(
-    operation: ops.Operation,
-    cost: Cost,
-    traffic: Traffic,
-    rates: Costs,
-    in_pieces: bool,
-    tier: Tier,
-) -> Cost:
-    if traffic is NO_TRAFFIC:
-        return cost
-    staging_bytes = 0
-    if operation.name in ops.CONSUMERS:
-        whole = operation.name == ops.UPDATE and not in_pieces
-        most_bytes = traffic.read_bytes if whole else _STAGING_BYTES * tier.grain
-        staging_bytes = min(traffic.read_bytes, most_bytes)
-    seconds = cost.seconds + traffic.seconds(rates)
-    return replace(cost, seconds=seconds, scratch_bytes=cost.scratch_bytes + staging_bytes)
 
 
 def is_on_heap(scratch_bytes: int, tier: Tier) -> bool:

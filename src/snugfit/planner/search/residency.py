@@ -1,4 +1,4 @@
-"""Which of the lasting values that could be paged are best kept in memory."""
+"""Ranks the persistent values that could be paged, by the gain from keeping each in memory."""
 
 from collections.abc import Set
 from dataclasses import dataclass
@@ -21,11 +21,11 @@ class Resident:
 
 
 def ranked(problem: Problem, keepable: Set[int]) -> tuple[list[Resident], list[Resident]]:
-    """Those that are dear to page, and the rest: each with the most useful first.
+    """The values that are expensive to page, and the rest. Each list has the most useful first.
 
-    Dear are those that a step writes, and on a GPU those that a loop reads for each of its tiles,
-    while nothing else is computed. Any first few of equal ones are spread over the whole step, so
-    that reading the others can keep pace with it.
+    A value is expensive if a step writes it, or if a loop on a GPU reads it for each tile while
+    nothing else is computed. Values of equal use are ordered so that any first few are spread over
+    the whole step, and reading the others can keep pace with the step.
     """
     graph, seconds, looped = problem.graph, dict.fromkeys(keepable, 0.0), set[int]()
     for operation in graph.operations if keepable else ():
@@ -51,6 +51,6 @@ def total_bytes(residents: list[Resident]) -> int:
 
 
 def first_within(residents: list[Resident], room_bytes: float) -> list[Resident]:
-    """As many from the front as fit. So with more room, nothing that was kept is left out."""
+    """The longest prefix that fits, so that more room never drops a value that was kept."""
     totals = accumulate(resident.nbytes for resident in residents)
     return residents[: sum(total <= room_bytes for total in totals)]

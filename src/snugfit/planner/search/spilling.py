@@ -19,15 +19,15 @@ from snugfit.planner.lifetimes import Timeline
 from snugfit.planner.search.problem import Problem
 
 _ROUND_SHARE = 0.03
-# Long lives leave holes in the arena that nothing fits. These last rounds are only against those.
+# Long lifetimes leave holes in the arena that nothing fits. The last rounds only shorten those.
 _LONGEST_GAPS = (64, 8, 1)
 
 
 @dataclass(frozen=True)
 class Spills:
-    """Each of the `gaps` is a life, and the two steps between which it is out of memory.
+    """A set of spills. Each of the `gaps` is a life, and the steps between which it is in the file.
 
-    `level` falls with each further set. It is the peak, for as long as that falls too.
+    `level` falls with each further set, and equals the peak for as long as the peak falls too.
     """
 
     gaps: tuple[tuple[int, int, int], ...]
@@ -39,7 +39,7 @@ class Spills:
 def descend(
     problem: Problem, timeline: Timeline, workspaces: Mapping[int, int]
 ) -> Iterator[Spills]:
-    """No spills, then ever more, until the peak stops falling and then a little further."""
+    """Yield no spills, then ever more, until the peak stops falling and then a little further."""
     table = np.array(list(_gaps(problem, timeline)), dtype=np.int64).reshape(-1, 4)
     lives, since, until, sizes = table.T
     prices = {size: _prices(problem, size) for size in set(sizes.tolist())}

@@ -1,8 +1,8 @@
-"""Chooses how much a GPU's plan recomputes, pages and spills, given that copies run aside.
+"""Chooses how much a GPU's plan recomputes, pages and spills, when copies use a side stream.
 
-A copy that the computing hides is nearly free, and one that it does not hide costs in full. No one
-price of a byte says that, so each mix gets an estimate: the longer of the two streams, in each of
-the forward and backward passes. Linear in the plan for each of a few dozen schedules.
+A copy that overlaps computation is nearly free, and any other costs in full. No single price of a
+byte captures that, so each mix gets an estimate: the longer of the two streams, in each of the
+forward and backward passes. Linear in the plan for each of a few dozen schedules.
 """
 
 from bisect import bisect_right
@@ -25,22 +25,22 @@ from snugfit.planner.search.residency import Resident
 
 # Schedules that differ by less than this share of their memory are not worth telling apart.
 _SCHEDULE_SPACING = 0.08
-# One copy is being used, one is arriving, and the rest even out the layers' differing appetites.
+# One copy is being used, one is arriving, and the rest even out the differences between layers.
 _COPIES_AHEAD = 4
 _MOST_LEAD_SHARE = 0.2
 # Early and late copies leave gaps between buffers.
 _ROOM_PER_LEAD_BYTE = 1.25
-# Two streams that are about as busy each wait for the other at times, as this norm has it.
+# Two streams that are about as busy each wait for the other at times, which this norm models.
 _NORM = 6
-# Even a hidden copy takes some of the memory's bandwidth, and the host's time.
+# Even a hidden copy takes some of the memory's bandwidth, and the CPU's time.
 _HIDDEN_SHARE = 0.03
-# The host's time to stage one paged tensor for its update.
+# The CPU's time to stage one paged tensor for its update.
 _STAGING_SECONDS = 1e-4
 
 
 @dataclass(frozen=True)
 class _Mix:
-    """`seconds` is by how many of the residents are kept."""
+    """A choice of schedule, tiles and spills. `seconds[n]` is its time with `n` residents kept."""
 
     schedule: Schedule
     tiles: int
@@ -51,14 +51,14 @@ class _Mix:
 
 
 class Balance:
-    """`residents` are in the order in which they are kept."""
+    """Estimates each mix. The `residents` are listed in the order in which they are kept."""
 
     def __init__(self, candidates: Candidates, residents: Sequence[Resident]) -> None:
         self._candidates, self._residents, self._problem = candidates, residents, candidates.problem
         self._kept_bytes = [*accumulate((r.nbytes for r in residents), initial=0)]
 
     def fastest(self, arena_bytes: float, room_bytes: float) -> tuple[float, Recipe] | None:
-        """Of the mixes that are likely to fit, with its estimated seconds."""
+        """The estimated seconds and the recipe of the fastest mix that is likely to fit."""
         most_bytes, fitting = min(arena_bytes, room_bytes), []
         for mix in self._mixes:
             lead_bytes = int(min(mix.lead_bytes, most_bytes * _MOST_LEAD_SHARE))
@@ -83,7 +83,7 @@ class Balance:
         return [mix for schedule in self._schedules() for mix in self._mixes_of(schedule)]
 
     def _schedules(self) -> Iterator[Schedule]:
-        """From the fastest, each a good deal smaller than the last, and then the smallest."""
+        """The fastest schedule, each that is much smaller than the last, and the smallest."""
         candidates, last_bytes = self._candidates, np.inf
         for schedule in dict.fromkeys(c.schedule for c in candidates.unspilled()):
             wanted_bytes = last_bytes * (1 - _SCHEDULE_SPACING)
@@ -118,7 +118,7 @@ class Balance:
         return self._problem.graph.operations[index].name == ops.READ
 
     def _streams(self, timeline: Timeline) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """The seconds of each, without loops, by pass and by how many of the residents are kept."""
+        """Each stream's seconds without loops, by pass and by the number of residents kept."""
         problem, seconds = self._problem, np.zeros((2, 2, len(self._kept_bytes)))
         is_backward = 0
         for index in timeline.steps:
@@ -132,7 +132,7 @@ class Balance:
         return main, side
 
     def _loop_seconds(self, tiles: int) -> NDArray[np.float64]:
-        """They hide next to no copies, but count with the forward pass."""
+        """The loops' seconds. Loops hide almost no copies, but count with the forward pass."""
         seconds = np.zeros((2, len(self._kept_bytes)))
         for index, tiling in self._candidates.tilings[tiles].items():
             rows = int(self._problem.graph.operations[index].body.rows)
@@ -141,7 +141,7 @@ class Balance:
         return _from_the_end(seconds)
 
     def _add_traffic(self, seconds: NDArray[np.float64], index: int, times: int) -> None:
-        """At the rank of each resident that it reads. The last place is for what is never kept."""
+        """Add each resident's traffic at its rank. The last place is for what is never kept."""
         graph = self._problem.graph
         for slot, traffic in traffic_by_slot(graph, graph.operations[index]).items():
             seconds[self._ranks.get(slot, -1)] += traffic.seconds(self._problem.rates) * times
@@ -150,12 +150,14 @@ class Balance:
     def _updating_seconds(self) -> list[float]:
         """What paging each resident adds to its update, beyond any traffic that the graph shows."""
         roles = {value.slot: value.role for value in self._problem.graph.values}
-        return [
-            (roles[r.slot] is not Role.FROZEN) * _STAGING_SECONDS
-            + (roles[r.slot] is Role.OPTIMIZER_STATE and not r.nanoseconds)
-            * Traffic(r.nbytes, r.nbytes).seconds(self._problem.rates)
-            for r in self._residents
-        ]
+
+        def seconds(resident: Resident) -> float:
+            if roles[resident.slot] is Role.OPTIMIZER_STATE and not resident.nanoseconds:
+                traffic = Traffic(resident.nbytes, resident.nbytes)
+                return _STAGING_SECONDS + traffic.seconds(self._problem.rates)
+            return 0.0 if roles[resident.slot] is Role.FROZEN else _STAGING_SECONDS
+
+        return list(map(seconds, self._residents))
 
     @cached_property
     def _ranks(self) -> dict[int, int]:
@@ -163,5 +165,5 @@ class Balance:
 
 
 def _from_the_end(seconds: NDArray[np.float64]) -> NDArray[np.float64]:
-    """What is left of each row once its first so many are left out."""
+    """Suffix sums along the last axis."""
     return np.flip(np.flip(seconds, -1).cumsum(-1), -1)
