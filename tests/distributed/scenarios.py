@@ -63,18 +63,18 @@ def assert_identical_everywhere(item):
 
 
 def assert_like_one(model, batches, cuts, loss_fn, make=adamw, accumulate=1, **options):
-    twin = copy.deepcopy(model)
-    ours, theirs = (make(trainable(m)) for m in (model, twin))
+    reference = copy.deepcopy(model)
+    ours, theirs = (make(trainable(m)) for m in (model, reference))
     step = snugfit.TrainStep(model, ours, loss_fn=loss_fn, **options)
     for start in range(0, len(batches), accumulate):
         window = batches[start : start + accumulate]
-        expected = eager_step(twin, theirs, window, loss_fn, options.get("clip_norm"))
+        expected = eager_step(reference, theirs, window, loss_fn, options.get("clip_norm"))
         for number, batch in enumerate(window, start=1):
             poison_arena()
             own = rows_of(batch, cuts[(start + number - 1) % len(cuts)])
             loss = step(own, update=number == accumulate, weight=1 / accumulate)
         assert_same({"loss": loss}, {"loss": expected}, 1e-5)
-        assert_same(weights(model), weights(twin), 1e-5)
+        assert_same(weights(model), weights(reference), 1e-5)
         assert all(parameter.grad is None for parameter in model.parameters())
         assert_identical_everywhere([t.tolist() for t in model.state_dict().values()])
     return step, ours, theirs
@@ -158,35 +158,35 @@ def a_weight_that_only_some_use_is_updated_and_one_that_none_use_is_not(group, f
 @scenario
 def buffers_follow_the_leader(group, folder):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
-    twin, (batch,) = copy.deepcopy(model), noise(9, 4, count=1)
+    reference, (batch,) = copy.deepcopy(model), noise(9, 4, count=1)
     snugfit.TrainStep(model, adamw(model.parameters()), loss_fn=squared)(rows_of(batch, (3, 3, 3)))
-    twin(batch[:3])
-    assert_same(dict(model.named_buffers()), dict(twin.named_buffers()), 1e-6)
+    reference(batch[:3])
+    assert_same(dict(model.named_buffers()), dict(reference.named_buffers()), 1e-6)
 
 
 @scenario
 def statistics_are_of_the_joined_batch_and_freezing_follows_them(group, folder):
     model, batches = words(), word_batches(3, (6, 8))
-    twin = copy.deepcopy(model)
-    ours, theirs = (sgd(trainable(m)) for m in (model, twin))
-    monitor, expected = snugfit.LayerMonitor(model, ours), snugfit.LayerMonitor(twin, theirs)
+    reference = copy.deepcopy(model)
+    ours, theirs = (sgd(trainable(m)) for m in (model, reference))
+    monitor, expected = snugfit.LayerMonitor(model, ours), snugfit.LayerMonitor(reference, theirs)
     step = snugfit.TrainStep(model, ours, loss_fn=next_word_loss, monitor=monitor, group=group)
     for number, (batch, sizes) in enumerate(zip(batches, CUTS, strict=False)):
-        for each in (model, twin):
+        for each in (model, reference):
             each[1][0].requires_grad_(number != 1)
         step(rows_of(batch, sizes))
-        eager_step(twin, theirs, [batch], next_word_loss)
+        eager_step(reference, theirs, [batch], next_word_loss)
         for name, found in monitor.statistics().items():
             assert vars(found) == pytest.approx(vars(expected.statistics()[name]), rel=1e-4)
         assert_identical_everywhere(monitor.statistics())
-    assert_same(weights(model), weights(twin), 1e-5)
+    assert_same(weights(model), weights(reference), 1e-5)
 
 
 @scenario
 def a_failure_on_one_is_raised_on_all_and_changes_nothing(group, folder):
     model, (batch,) = words(), word_batches(1, (6, 8))
-    twin = copy.deepcopy(model)
-    ours, theirs = (sgd(trainable(m)) for m in (model, twin))
+    reference = copy.deepcopy(model)
+    ours, theirs = (sgd(trainable(m)) for m in (model, reference))
 
     def loss_fn(model, batch):
         return next_word_loss(model, batch) * batch["scale"].mean()
@@ -201,10 +201,10 @@ def a_failure_on_one_is_raised_on_all_and_changes_nothing(group, folder):
             step(rows_of(bad, (2, 2, 2)))
     with pytest.raises(snugfit.NonFiniteError, match="No worker has an example"):
         step(None)
-    assert_same(weights(model), weights(twin))
+    assert_same(weights(model), weights(reference))
     step(rows_of(batch, (2, 2, 2)))
-    eager_step(twin, theirs, [batch], loss_fn)
-    assert_same(weights(model), weights(twin), 1e-5)
+    eager_step(reference, theirs, [batch], loss_fn)
+    assert_same(weights(model), weights(reference), 1e-5)
 
 
 @scenario
@@ -290,20 +290,20 @@ def the_same_workers_resume_bit_for_bit(group, folder):
 @scenario
 def any_number_of_workers_resume_what_any_number_saved(group, folder):
     rank, pair = dist.get_rank(), dist.new_group([0, 1])
-    twin = job(folder, False)[0].eval()
-    theirs, draws = adamw(trainable(twin)), []
+    reference = job(folder, False)[0].eval()
+    theirs, draws = adamw(trainable(reference)), []
     stages = [(group, (2, 2, 2)), (False, (6,)), (pair, (4, 2)), (group, (1, 2, 3))]
     for number, (members, sizes) in enumerate(stages):
         torch.manual_seed(number)
         (batch,) = word_batches(1, (6, 8))
-        eager_step(twin, theirs, [batch], next_word_loss)
+        eager_step(reference, theirs, [batch], next_word_loss)
         if rank < len(sizes):
             model, ours, _, step, checkpoints = job(folder, members)
             assert checkpoints.restore() == number
             draws, _ = torch.rand(2).tolist(), model.eval()
             step(rows_of(batch, sizes))
             checkpoints.save(number + 1)
-            assert_same(weights(model), weights(twin), 1e-4)
+            assert_same(weights(model), weights(reference), 1e-4)
             assert (len(ours.state) == len(theirs.state)) == (len(sizes) == 1)
         dist.barrier()
     found = [None] * 3

@@ -166,12 +166,12 @@ def test_a_copy_saves_itself_and_no_model_is_saved_over_its_own_files(tmp_path):
     model = load(save_model(tmp_path / "base"))
     with pytest.raises(SnugfitError, match="Save it somewhere else"):
         model.save_pretrained(tmp_path / "base")
-    twin = copy.deepcopy(model)
-    twin.lm_head.weight.zero_()
-    twin.save_pretrained(tmp_path / "twin")
+    clone = copy.deepcopy(model)
+    clone.lm_head.weight.zero_()
+    clone.save_pretrained(tmp_path / "clone")
     with pytest.warns(SnugfitWarning, match="reads the whole model"):
         model.save_pretrained(tmp_path / "shards", max_shard_size="8KB")
-    assert not plainly(tmp_path / "twin").lm_head.weight.any()
+    assert not plainly(tmp_path / "clone").lm_head.weight.any()
     assert_same(plainly(tmp_path / "shards").state_dict(), plainly(tmp_path / "base").state_dict())
 
 

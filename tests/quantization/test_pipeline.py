@@ -23,8 +23,8 @@ def frozen(model):
 
 
 def quantized(model, *arguments, **options):
-    twin = copy.deepcopy(model)
-    return twin, snugfit.quantize(twin, *arguments, **options)
+    clone = copy.deepcopy(model)
+    return clone, snugfit.quantize(clone, *arguments, **options)
 
 
 def numbers(model):
@@ -44,11 +44,11 @@ def moments(monkeypatch):
     """The moments that each tensor was rounded with, by its name and matrix."""
     found, original = {}, rounding.Rounding.round
 
-    def record(self, matrix, given, feedback):
+    def spy(self, matrix, given, feedback):
         found[self.target.name, matrix] = given and given.sums.clone()
         original(self, matrix, given, feedback)
 
-    monkeypatch.setattr(rounding.Rounding, "round", record)
+    monkeypatch.setattr(rounding.Rounding, "round", spy)
     return found
 
 
@@ -268,7 +268,7 @@ def test_moments_are_the_original_models_however_its_blocks_are_joined(moments, 
     report = snugfit.quantize(model, data=data, budget=budget)
     assert all(torch.allclose(moments[name, 0], sums, atol=1e-3) for name, sums in expected.items())
     if forward is chained:
-        # The survey, then the probe and each example in a pass for each of its two layers.
+        # The probe, then its example and each real one in a pass for each of the two layers.
         assert len(calls) == (1 + 2 * (1 + 3) + 1 if budget else 1 + 2 + 3)
     assert any("ran from its start" in note for note in report.notes) == (forward is with_skips)
 

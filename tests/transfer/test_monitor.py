@@ -81,8 +81,8 @@ def test_the_figures_are_a_plain_computations(kind, way):
     model = tiny_decoder()
     model.model.layers[0].requires_grad_(False)
     model.model.layers[1].mlp.requires_grad_(False)
-    twin = copy.deepcopy(model)
-    ours, theirs = (kind(m.parameters(), lr=0.05) for m in (model, twin))
+    reference = copy.deepcopy(model)
+    ours, theirs = (kind(m.parameters(), lr=0.05) for m in (model, reference))
     monitor = snugfit.LayerMonitor(model, ours)
     options = {"monitor": monitor, "exact": way != "smallest", "config": SMALLEST}
     if way == "no optimizer":
@@ -91,7 +91,7 @@ def test_the_figures_are_a_plain_computations(kind, way):
         step = snugfit.TrainStep(model, ours, clip_norm=0.1, **options)
     for _ in range(2):
         batch = language_batch()
-        twin.load_state_dict(model.state_dict())
+        reference.load_state_dict(model.state_dict())
         if way == "plain":
             plain_step(model, ours, lambda m: m(**batch).loss, 0.1)  # noqa: B023
         else:
@@ -101,7 +101,7 @@ def test_the_figures_are_a_plain_computations(kind, way):
             ours.step()
             ours.zero_grad()
         names = list(monitor.statistics())
-        assert_figures(monitor, by_hand(twin, theirs, names, lambda m: m(**batch).loss, 0.1))  # noqa: B023
+        assert_figures(monitor, by_hand(reference, theirs, names, lambda m: m(**batch).loss, 0.1))  # noqa: B023
     assert list(monitor.history) == [1, 2]
     if way == "smallest":
         (loop,) = (s for s in step.plan(batch).steps if s.tiling)
@@ -127,9 +127,9 @@ def test_monitoring_changes_no_bit_even_of_a_weight_that_is_updated_in_pieces(co
 @pytest.mark.parametrize(
     "way", ["halves", "scaler", "fused scaler", "scale", "recomputed", "reentrant", "step"]
 )
-def test_however_a_batch_is_run_it_gives_one_and_the_same_record(way):
+def test_however_a_batch_is_run_it_gives_one_and_the_same_sample(way):
     model, batch = perceptron(6, 8, 8, 3), torch.randn(8, 6, requires_grad=way == "reentrant")
-    twin = copy.deepcopy(model)
+    reference = copy.deepcopy(model)
     ours = torch.optim.SGD(model.parameters(), 0.5, fused=way == "fused scaler")
     monitor = snugfit.LayerMonitor(model, ours, loss_scale=1024 if way == "scale" else None)
     with torch.no_grad():
@@ -158,8 +158,8 @@ def test_however_a_batch_is_run_it_gives_one_and_the_same_record(way):
             parameter.grad /= 1024
         nn.utils.clip_grad_norm_(model.parameters(), 0.01)
         scaler.step(ours)
-    theirs = torch.optim.SGD(twin.parameters(), 0.5)
-    assert_figures(monitor, by_hand(twin, theirs, "024", lambda m: squared(m, batch), 0.01))
+    theirs = torch.optim.SGD(reference.parameters(), 0.5)
+    assert_figures(monitor, by_hand(reference, theirs, "024", lambda m: squared(m, batch), 0.01))
     assert list(monitor.history) == [1]
 
 
@@ -197,7 +197,7 @@ def test_the_history_has_the_last_sampled_steps(interval, steps):
     assert monitor.findings() == []
 
 
-def test_a_copy_of_a_monitored_model_is_not_watched_and_evaluating_is_not_planned_again():
+def test_a_copy_of_a_monitored_model_is_not_monitored_and_evaluating_is_not_planned_again():
     model, batch = perceptron(3, 3), torch.randn(4, 3)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     monitor, evaluate = snugfit.LayerMonitor(model, optimizer), snugfit.EvalStep(model, fn=squared)

@@ -55,7 +55,7 @@ class Run:
 
 
 @pytest.mark.parametrize("is_planned", [False, True])
-def test_a_layer_is_still_until_it_is_unfrozen_and_moves_on_the_next_step(is_planned):
+def test_a_layer_is_unchanged_until_it_is_unfrozen_and_moves_on_the_next_step(is_planned):
     model = stack(3)
     model[:2].requires_grad_(False)
     run = Run(model, schedule={3: ["0", "2"]}, is_planned=is_planned)
@@ -142,7 +142,7 @@ def test_a_layer_that_is_unfrozen_late_follows_the_rates_schedule():
     assert run.monitor.statistics()["0"].param_update_magnitude == pytest.approx(0.005, rel=0.02)
 
 
-def test_gradual_unfreezes_from_the_top_and_is_done_half_way():
+def test_gradual_unfreezes_from_the_last_level_and_is_done_half_way():
     run = Run(stack(5), "gradual", steps=16, is_planned=False)
     assert [run.step()[0] for _ in range(10)] == [4, 4, 3, 3, 2, 2, 1, 1, 0, 0]
 

@@ -109,12 +109,12 @@ def weight(tmp_path):
 
 
 def test_views_stay_lazy_and_a_write_changes_a_copy_in_memory(weight, tmp_path):
-    contents, view, twin = (tmp_path / "weights").read_bytes(), weight.T[1:], copy.deepcopy(weight)
+    contents, view, clone = (tmp_path / "weights").read_bytes(), weight.T[1:], copy.deepcopy(weight)
     assert isinstance(view, StoredWeight)
     assert view.tolist() == [[1, 4], [2, 5]]
     view.zero_()
     assert weight.tolist() == [[0, 0, 0], [3, 0, 0]]
-    assert twin.tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert clone.tolist() == [[0, 1, 2], [3, 4, 5]]
     assert (tmp_path / "weights").read_bytes() == contents
 
 

@@ -11,7 +11,7 @@ from snugfit.errors import WorkerError
 from snugfit.weights.fingerprints import fingerprint, listed
 
 Facts = Mapping[str, str]
-"""Each completes a sentence: "the learning rate" is "0.01"."""
+"""Maps a subject to its value in words, as "the learning rate" to "0.01"."""
 
 _DIGEST_CHARACTERS = 8
 
@@ -21,7 +21,7 @@ def digest_of(facts: Facts) -> str:
 
 
 def require_same(workers: Workers, facts: Facts, about: str, advice: str) -> None:
-    """The facts themselves are sent only if they differ."""
+    """Raise on every worker if their `facts` differ. Only digests are sent if they agree."""
     doing = f"comparing {about}"
     if len(set(workers.gather(doing, digest_of(facts)))) == 1:
         return

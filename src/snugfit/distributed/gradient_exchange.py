@@ -1,7 +1,7 @@
-"""Carries gradients to their owners beside the backward pass, and the updated weights back.
+"""Sends gradients to their owners during the backward pass, and the updated weights back.
 
-Buckets go through a ring of buffers. One is filled while the others are on their way, and the step
-waits only when the ring is full. Whatever becomes of a step, every bucket is sent once, in order.
+Buckets go through a ring of buffers. One buffer is filled while the others are in flight, and the
+step waits only when the ring is full. Even if a step fails, every bucket is sent once, in order.
 """
 
 from collections import deque
@@ -26,49 +26,50 @@ _Arrival = Callable[[Bucket, torch.Tensor], None]
 
 
 class _Ring:
-    """`arrive` is shown each bucket once it has been carried, in the order of their sending."""
+    """A ring of buffers. `arrive` is called for each finished bucket, in the order of sending."""
 
     def __init__(self, memory: torch.Tensor, arrive: _Arrival) -> None:
-        self._slots, self._arrive, self._count = memory, arrive, 0
-        self._flying: deque[tuple[Bucket, torch.Tensor, Wait]] = deque()
+        self._slots, self._arrive = memory, arrive
+        self._count = 0
+        self._in_flight: deque[tuple[Bucket, torch.Tensor, Wait]] = deque()
 
-    def room_for(self, bucket: Bucket) -> torch.Tensor:
-        """The same until the bucket is launched."""
-        if len(self._flying) == len(self._slots):
-            self._land()
+    def buffer_for(self, bucket: Bucket) -> torch.Tensor:
+        """Return the next free buffer, which stays the same until the bucket is launched."""
+        if len(self._in_flight) == len(self._slots):
+            self._finish_oldest()
         return self._slots[self._count % len(self._slots), : bucket.nbytes].view(bucket.dtype)
 
     def launch(self, bucket: Bucket, start: Callable[[torch.Tensor, int], Wait]) -> None:
-        vector = self.room_for(bucket)
-        self._flying.append((bucket, vector, start(vector, bucket.owner)))
+        vector = self.buffer_for(bucket)
+        self._in_flight.append((bucket, vector, start(vector, bucket.owner)))
         self._count += 1
 
     def drain(self) -> None:
-        while self._flying:
-            self._land()
+        while self._in_flight:
+            self._finish_oldest()
 
-    def _land(self) -> None:
-        bucket, vector, wait = self._flying.popleft()
+    def _finish_oldest(self) -> None:
+        bucket, vector, wait = self._in_flight.popleft()
         wait()
         self._arrive(bucket, vector)
 
 
 class GradientExchange:
-    """`new_gradient` gives the tensor in which a weight that has no `.grad` is to have one.
-    The buffers are on the `carrier`.
+    """Sums gradients on their owners, through buffers on the `carrier` device.
 
-    `used` are the weights for which this worker had a gradient in the last exchange.
+    `new_gradient` allocates a gradient for a weight that has no `.grad`. `used` holds the weights
+    for which this worker had a gradient in the last exchange.
     """
 
     def __init__(
         self,
         workers: Workers,
-        shares: ParameterShards,
+        shards: ParameterShards,
         new_gradient: Callable[[torch.Tensor], torch.Tensor],
         carrier: torch.device,
     ) -> None:
         self.used: set[torch.Tensor] = set()
-        self._workers, self._shares, self._new_gradient = workers, shares, new_gradient
+        self._workers, self._shards, self._new_gradient = workers, shards, new_gradient
         self._memory = torch.empty((BUCKETS_IN_FLIGHT, 0), dtype=torch.uint8, device=carrier)
         self._awaited: set[torch.Tensor] | None = None
         self._start_over()
@@ -78,48 +79,47 @@ class GradientExchange:
         return self._memory.nbytes
 
     def expect(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Before the last backward pass of an update, which will `offer` these."""
+        """Call this before an update's last backward pass, which will `offer` `parameters`."""
         self._awaited = set(parameters)
 
     def offer(self, parameter: torch.Tensor, gradient: torch.Tensor | None = None) -> None:
-        """Its gradient is final. One that is given must be the next in order, and is sent now."""
+        """Mark a gradient as final. A given `gradient` must be next in order, and is sent now."""
         if self._awaited is None:
             return
         self._awaited.discard(parameter)
         while self._waiting and (tensor := self._waiting[0][1].tensor) not in self._awaited:
-            self._send_next(
-                gradient if tensor is parameter and gradient is not None else tensor.grad
-            )
+            is_given = tensor is parameter and gradient is not None
+            self._send_next(gradient if is_given else tensor.grad)
 
     def finish_sums(self) -> None:
-        """Afterwards each owner has the sum in `.grad`, and nobody else has a gradient."""
+        """Send the rest, so that each owner has the sum in `.grad`, and no other worker has one."""
         while self._waiting:
             self._send_next(self._waiting[0][1].tensor.grad)
         self._ring.drain()
 
     def abandon_sums(self) -> None:
-        """After a failure, the others must still get what they are waiting for."""
+        """Send zeros after a failure, because the other workers are waiting for the buckets."""
         self._is_abandoned = True
         while self._waiting:
             self._send_next(None)
         self._ring.drain()
 
     def begin(self) -> None:
-        """Before anything of an update is sent."""
-        slot_bytes = self._shares.slot_bytes
+        """Call this before any gradient of an update is sent."""
+        slot_bytes = self._shards.slot_bytes
         if slot_bytes != self._memory.shape[1]:
             self._memory = self._memory[:, :0].clone()
             self._memory = self._memory.new_zeros((BUCKETS_IN_FLIGHT, slot_bytes))
         self._start_over()
-        for bucket in self._shares.buckets:
+        for bucket in self._shards.buckets:
             self._waiting += ((bucket, stretch, start) for stretch, start in _placed(bucket))
 
     def end(self) -> None:
         self._awaited = None
 
     def spread(self, buffers: Sequence[torch.Tensor]) -> None:
-        """All get each weight from its owner, and these buffers from the leader."""
-        rank, weights = self._workers.rank, self._shares.buckets
+        """Send every worker each weight from its owner, and `buffers` from the leader."""
+        rank, weights = self._workers.rank, self._shards.buckets
         # Owners take turns, so that each link carries both ways at once.
         by_owner = ([b for b in weights if b.owner == r] for r in range(self._workers.size))
         in_turn = filter(None, chain.from_iterable(zip_longest(*by_owner)))
@@ -134,7 +134,7 @@ class GradientExchange:
 
         ring = _Ring(self._memory, arrive)
         for bucket in chain(in_turn, others):
-            for stretch, part in _parts(bucket, ring.room_for(bucket)):
+            for stretch, part in _parts(bucket, ring.buffer_for(bucket)):
                 if bucket.owner == rank:
                     _read(stretch.tensor, stretch, part)
             ring.launch(bucket, self._workers.start_copy)
@@ -148,7 +148,7 @@ class GradientExchange:
     def _send_next(self, gradient: torch.Tensor | None) -> None:
         bucket, stretch, start = self._waiting[0]
         parameter, is_owned = stretch.tensor, bucket.owner == self._workers.rank
-        part = self._ring.room_for(bucket)[start : start + stretch.stop - stretch.start]
+        part = self._ring.buffer_for(bucket)[start : start + stretch.stop - stretch.start]
         if gradient is not None and gradient.is_sparse:
             raise UsageError(
                 "Workers cannot share sparse gradients. Make the embeddings with sparse=False."
@@ -172,7 +172,7 @@ class GradientExchange:
         for stretch, part in _parts(bucket, vector):
             parameter = stretch.tensor
             if isinstance(parameter, StoredWeight):
-                # No plan of this worker's has used it.
+                # The weight is still stored, because none of this worker's plans has used it.
                 replace_contents(parameter, parameter.decoded())
             if parameter.grad is None:
                 parameter.grad = self._new_gradient(parameter)
@@ -191,14 +191,14 @@ def _parts(bucket: Bucket, vector: torch.Tensor) -> Iterator[tuple[Stretch, torc
 
 
 def _ordered(tensor: torch.Tensor, stretch: Stretch) -> torch.Tensor:
-    """Its dimensions in the order of the strides of the stretch's own tensor."""
+    """Permute `tensor` into the memory order of the stretch's own tensor."""
     return tensor.detach().permute(chunking.memory_order(stretch.tensor))
 
 
 def _read(tensor: torch.Tensor, stretch: Stretch, part: torch.Tensor) -> None:
     source = _ordered(tensor, stretch).reshape(-1)[stretch.start : stretch.stop]
-    if filed := chunking.stretch_of(source):
-        filed.read_into(part)
+    if in_file := chunking.stretch_of(source):
+        in_file.read_into(part)
     else:
         part.copy_(source)
 
@@ -207,8 +207,8 @@ def _write(tensor: torch.Tensor, stretch: Stretch, part: torch.Tensor) -> None:
     ordered = _ordered(tensor, stretch)
     dense = ordered.contiguous()
     target = dense.view(-1)[stretch.start : stretch.stop]
-    if filed := chunking.stretch_of(target):
-        filed.write(part)
+    if in_file := chunking.stretch_of(target):
+        in_file.write(part)
     else:
         target.copy_(part)
     if dense is not ordered:

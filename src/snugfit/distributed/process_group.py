@@ -1,7 +1,7 @@
-"""The workers of a job, and all that passes between them.
+"""The workers of a job, and the collective calls between them.
 
-Every worker makes the same calls in the same order. So a failure on one is held until they next
-meet, and is then raised on all, and none is left waiting. Alone, each call just does the work.
+Every worker makes the same calls in the same order. A failure on one worker is held until the next
+collective, and is then raised on all, so none is left waiting. A lone worker just does the work.
 """
 
 import json
@@ -24,8 +24,8 @@ Group = Any
 """A `ProcessGroup`, None for the default one if there is one, or False to work alone."""
 Wait = Callable[[], None]
 
-# Every meeting starts with a message of this size, so that workers who are at different places
-# can still tell one another so.
+# Every gather starts with a message of this size, so that workers at different calls can still
+# report the mismatch.
 _FIRST_BYTES, _LENGTH_BYTES = 512, 4
 _HEARTBEAT_SECONDS = 1.0
 _LEADING = "waiting for worker 0"
@@ -33,7 +33,7 @@ _HOST = torch.device("cpu")
 
 
 class Workers:
-    """This process is number `rank` of `size`. `have_failed` once an error was raised on all."""
+    """This process is worker `rank` of `size`. `have_failed` says that all have raised an error."""
 
     def __init__(self, group: Group = None) -> None:
         is_given = dist.is_available() and isinstance(group, dist.ProcessGroup)
@@ -42,12 +42,13 @@ class Workers:
                 f"group must be a process group that this worker is in, or False, not {group!r}."
             )
         self._group: Any = group if is_given else None
-        self.rank, self.size, self.have_failed = 0, 1, False
+        self.rank, self.size = 0, 1
+        self.have_failed = False
         if is_given or (group is None and dist.is_available() and dist.is_initialized()):
             self.rank, self.size = dist.get_rank(self._group), dist.get_world_size(self._group)
         self._backend = "" if self.is_alone else str(dist.get_backend(self._group))
-        self._loss: str | None = None
-        self._speaking = threading.RLock()
+        self._failure: str | None = None
+        self._lock = threading.RLock()
 
     @property
     def is_alone(self) -> bool:
@@ -58,7 +59,7 @@ class Workers:
         return self.rank == 0
 
     def carrier_for(self, place: torch.device) -> torch.device:
-        """Where a tensor from there has to be, to travel. gloo sends the host's, NCCL a GPU's."""
+        """Choose the device to send a tensor from: the CPU for gloo, and a GPU for NCCL."""
         if place.type != "cpu":
             return place if DEVICES[place.type].collectives in self._backend else _HOST
         for name, kind in DEVICES.items():
@@ -67,7 +68,7 @@ class Workers:
         return place
 
     def gather(self, doing: str, item: Any) -> list[Any]:
-        """Each worker's `item`, which is what JSON can hold. `doing` is like "taking a step"."""
+        """Return each worker's JSON `item`. `doing` names the call, as in "taking a step"."""
         if self.is_alone:
             return [item]
         text = json.dumps([doing, item]).encode()
@@ -79,15 +80,15 @@ class Workers:
         said = [json.loads(f[_LENGTH_BYTES:end]) for f, end in zip(found, ends, strict=True)]
         for rank, (other, _) in enumerate(said):
             if other != said[0][0]:
-                self._loss = (
+                self._failure = (
                     f"The workers are out of step: worker 0 is {said[0][0]}, and worker {rank} is "
                     f"{other}. All must make the same calls, in the same order."
                 )
-                raise WorkerError(self._loss)
+                raise WorkerError(self._failure)
         return [item for _, item in said]
 
     def each(self, doing: str, work: Callable[[], _T]) -> list[_T]:
-        """What `work` returns on each worker. If it fails on any, it fails on all."""
+        """Return each worker's result of `work`. If it fails on any worker, it fails on all."""
         if self.is_alone:
             return [work()]
         try:
@@ -100,15 +101,15 @@ class Workers:
         return [outcome["result"] for outcome in outcomes]
 
     def own(self, doing: str, work: Callable[[], _T]) -> _T:
-        """The same for a result that stays with this worker."""
+        """Like `each`, but return only this worker's result, which is not sent."""
         results: list[_T] = []
         self.each(doing, lambda: results.append(work()))
         return results[0]
 
     def led(self, work: Callable[[], _T], serve: Callable[[Any], None] = lambda _: None) -> _T:
-        """The leader does the `work`, for however long, and all get its result or its error.
+        """Run `work` on the leader with no timeout, and give every worker its result or error.
 
-        Meanwhile the others `serve` whatever it `asks`.
+        Meanwhile the other workers call `serve` for each request that the leader makes with `ask`.
         """
         if self.is_alone:
             return work()
@@ -130,31 +131,32 @@ class Workers:
         return result
 
     def ask(self, request: Any, sender: int, answer: torch.Tensor) -> torch.Tensor:
-        """In the leader's work: the `sender` is to `send` it a tensor like `answer`."""
-        with self._speaking:
+        """From the leader's work, ask worker `sender` to `send` a tensor shaped like `answer`."""
+        with self._lock:
             self.gather(_LEADING, {"request": request})
-            with self._minding():
+            with self._translating_errors():
                 carried = answer.to(self.carrier_for(answer.device))
                 dist.recv(carried, group=self._group, group_src=sender)
         return carried.to(answer.device)
 
     def send(self, answer: torch.Tensor) -> None:
-        with self._minding():
+        with self._translating_errors():
             dist.send(answer.to(self.carrier_for(_HOST)), group=self._group, group_dst=0)
 
     def start_sum(self, vector: torch.Tensor, owner: int) -> Wait:
-        """The owner's vector becomes the sum of them all. The others' are spoilt."""
-        with self._minding():
+        """Start summing all the vectors into the owner's. The other workers' are overwritten."""
+        with self._translating_errors():
             options = {"group": self._group, "group_dst": owner, "async_op": True}
             return self._waiter(dist.reduce(_real(vector), **options))
 
     def start_copy(self, vector: torch.Tensor, owner: int) -> Wait:
-        """Each worker's vector becomes the owner's.
+        """Start copying the owner's vector to every worker.
 
-        gloo's broadcasts hardly use a link both ways at once, so they take up to twice as long.
+        The CPU uses sends, because gloo's broadcasts hardly use a link both ways at once and take
+        up to twice as long.
         """
         sent, group = vector.view(torch.uint8), self._group
-        with self._minding():
+        with self._translating_errors():
             if not sent.is_cpu:
                 options = {"group": group, "group_src": owner, "async_op": True}
                 return self._waiter(dist.broadcast(sent, **options))
@@ -165,7 +167,7 @@ class Workers:
 
     def _waiter(self, *works: Any) -> Wait:
         def wait() -> None:
-            with self._minding():
+            with self._translating_errors():
                 for work in works:
                     work.wait()
 
@@ -175,15 +177,15 @@ class Workers:
         sent = torch.frombuffer(bytearray(own.ljust(count, b"\0")), dtype=torch.uint8)
         sent = sent.to(self.carrier_for(_HOST))
         received = [torch.empty_like(sent) for _ in range(self.size)]
-        with self._minding():
+        with self._translating_errors():
             dist.all_gather(received, sent, group=self._group)
         return [part.cpu().numpy().tobytes() for part in received]
 
     @contextmanager
-    def _minding(self) -> Iterator[None]:
-        """A group that has failed once is not waited for again."""
-        if self._loss:
-            raise WorkerError(self._loss)
+    def _translating_errors(self) -> Iterator[None]:
+        """Raise a lost connection as `WorkerError`, and never wait on a failed group again."""
+        if self._failure:
+            raise WorkerError(self._failure)
         start = time.monotonic()
         try:
             yield
@@ -191,20 +193,20 @@ class Workers:
             how = "A worker has ended, or its connection has broken"
             if "timed out" in str(error).lower():
                 how = f"A worker has given no answer for {time.monotonic() - start:.0f} s"
-            self._loss = f"{how}. Start them all again, to go on from the last checkpoint."
-            raise WorkerError(self._loss) from error
+            self._failure = f"{how}. Start them all again, to go on from the last checkpoint."
+            raise WorkerError(self._failure) from error
 
     @contextmanager
     def _heartbeats(self) -> Iterator[None]:
         done = threading.Event()
 
         def beat() -> None:
-            while not (done.wait(_HEARTBEAT_SECONDS) or self._loss):
+            while not (done.wait(_HEARTBEAT_SECONDS) or self._failure):
                 try:
-                    with self._speaking:
+                    with self._lock:
                         self.gather(_LEADING, {})
                 except WorkerError:
-                    # The leader learns of it when it next speaks.
+                    # The leader raises this error at its next collective.
                     return
 
         thread = threading.Thread(target=beat, daemon=True)
@@ -216,13 +218,13 @@ class Workers:
             thread.join()
 
     def _raise_first(self, outcomes: list[Mapping[str, Any]], own: Exception | None) -> None:
-        """A worker's own error is left to be raised as it is, unless it needs its rank."""
+        """Raise the first worker's error, unless the caller should re-raise `own` as it is."""
         failed = {rank: found["error"] for rank, found in enumerate(outcomes) if "error" in found}
         if not failed:
             return
         self.have_failed = True
         rank, (kind, text, numbers) = next(iter(failed.items()))
-        is_common = [*failed.values()] == [failed[rank]] * len(outcomes)
+        is_common = all(found.get("error") == failed[rank] for found in outcomes)
         if own and (is_common or not isinstance(own, SnugfitError)):
             return
         message = text if is_common else f"Worker {rank}: {text}"
@@ -233,12 +235,12 @@ ALONE = Workers(False)
 
 
 def workers_of(group: Group) -> Workers:
-    """snugfit's own callers pass the workers that they have."""
+    """Wrap a process group. snugfit's own callers may pass the `Workers` that they have."""
     return group if isinstance(group, Workers) else Workers(group)
 
 
 def _described(error: Exception) -> list[Any]:
-    """The name of a class in `errors`, and its arguments."""
+    """Describe an error by the name of a class in `errors`, and that class's arguments."""
     if not isinstance(error, SnugfitError):
         return [WorkerError.__name__, f"{type(error).__name__}: {error}", []]
     kind = next(k for k in type(error).__mro__ if k.__module__ == errors.__name__)

@@ -1,9 +1,9 @@
-"""Which worker owns each weight, and the buckets in which gradients and weights travel.
+"""Assigns each weight to a worker, and groups gradients and weights into buckets for sending.
 
-An owner gets the sum of a weight's gradients, alone keeps its optimizer state, and sends it back
-once it is updated. That is the second stage of ZeRO (Rajbhandari et al., 2020), by whole tensors.
-All this follows from the model and the optimizer, and not from any plan, so workers with different
-budgets agree on it without a word.
+A weight's owner gets the sum of its gradients, alone keeps its optimizer state, and sends the
+updated weight back. That is the second stage of ZeRO (Rajbhandari et al., 2020), by whole tensors.
+The assignment follows from the model and the optimizer, and not from any plan, so workers with
+different budgets agree on it without communicating.
 """
 
 import weakref
@@ -17,9 +17,9 @@ from snugfit.runtime.optimizers.updater import parameters_of
 from snugfit.sizes import KIB, MIB, round_up
 
 BUCKET_BYTES, BUCKETS_IN_FLIGHT = 4 * MIB, 6
-# Neighbouring small tensors go to one owner, in at least this many parcels for each worker.
+# Neighbouring small tensors go to one owner as a parcel. Each worker gets at least this many.
 _PARCELS = 8
-# What gloo allocates for itself in two sums at once.
+# gloo allocates this much for itself when two sums run at once.
 _TRANSPORT_BYTES = 4 * MIB
 
 
@@ -47,10 +47,10 @@ class Bucket:
 
 
 class ParameterShards:
-    """`order` has the weights that are trained now, the model's last first, as `buckets` do.
+    """`order` and `buckets` have the weights that are being trained, the model's last first.
 
-    That is about the order in which a backward pass makes their gradients. A weight keeps its owner
-    when others are frozen or unfrozen.
+    A backward pass makes their gradients in about that order. A weight keeps its owner when other
+    weights are frozen or unfrozen.
     """
 
     def __init__(self, rank: int, size: int) -> None:
@@ -70,7 +70,7 @@ class ParameterShards:
             self.buckets = list(buckets_of((p, self.owners[p]) for p in trained))
 
     def assign(self, parameters: Sequence[torch.Tensor]) -> None:
-        """Those with no owner yet: each parcel, the largest first, to whoever has the least."""
+        """Assign the weights with no owner: each parcel, largest first, to the least loaded."""
         loads = [0] * self.size
         for parameter in filter(self.owners.__contains__, parameters):
             loads[self.owners[parameter]] += parameter.nbytes
@@ -85,12 +85,17 @@ class ParameterShards:
 
     def sharing(self) -> Sharing:
         owned = (parameter for parameter in self.order if self.owns(parameter))
-        sizes = (_total_bytes(self.order), _total_bytes(owned), self.slot_bytes * BUCKETS_IN_FLIGHT)
-        return Sharing(self.size, len(self.buckets), *sizes)
+        return Sharing(
+            workers=self.size,
+            buckets=len(self.buckets),
+            trained_bytes=_total_bytes(self.order),
+            owned_bytes=_total_bytes(owned),
+            in_flight_bytes=self.slot_bytes * BUCKETS_IN_FLIGHT,
+        )
 
     @property
     def slot_bytes(self) -> int:
-        """The room for one bucket on its way."""
+        """The size of the buffer for one bucket in flight."""
         return round_up(max([1, *(bucket.nbytes for bucket in self.buckets)]), 64 * KIB)
 
     @property
@@ -99,16 +104,16 @@ class ParameterShards:
         return self.slot_bytes * BUCKETS_IN_FLIGHT + transport_bytes
 
 
-_shares: "weakref.WeakKeyDictionary[torch.optim.Optimizer, ParameterShards]" = (
+_shards: "weakref.WeakKeyDictionary[torch.optim.Optimizer, ParameterShards]" = (
     weakref.WeakKeyDictionary()
 )
 
 
 def shares_of(optimizer: torch.optim.Optimizer, rank: int, size: int) -> ParameterShards:
-    """The same for a step and for a checkpointer, whichever asks first."""
-    found = _shares.get(optimizer)
+    """Return the optimizer's shards, which a step and a checkpointer share."""
+    found = _shards.get(optimizer)
     if found is None or (found.rank, found.size) != (rank, size):
-        found = _shares[optimizer] = ParameterShards(rank, size)
+        found = _shards[optimizer] = ParameterShards(rank, size)
     return found
 
 
@@ -122,20 +127,21 @@ def in_sending_order(
 def buckets_of(
     owned: Iterable[tuple[torch.Tensor, int]], most_bytes: int | None = None
 ) -> Iterator[Bucket]:
-    """Each has one owner and one type. A large tensor fills several."""
+    """Cut tensors into buckets of one owner and one type. A large tensor fills several."""
     stretches: list[Stretch] = []
-    kind, room = None, 0
+    kind, free = None, 0
     for tensor, owner in owned:
         start = 0
         while start < tensor.numel():
-            if not room or kind != (owner, tensor.dtype):
+            if not free or kind != (owner, tensor.dtype):
                 if kind:
                     yield Bucket(kind[0], tuple(stretches))
                 stretches, kind = [], (owner, tensor.dtype)
-                room = (most_bytes or BUCKET_BYTES) // tensor.dtype.itemsize
-            stop = min(start + room, tensor.numel())
+                free = (most_bytes or BUCKET_BYTES) // tensor.dtype.itemsize
+            stop = min(start + free, tensor.numel())
             stretches.append(Stretch(tensor, start, stop))
-            room, start = room - (stop - start), stop
+            free -= stop - start
+            start = stop
     if kind:
         yield Bucket(kind[0], tuple(stretches))
 

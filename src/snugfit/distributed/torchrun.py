@@ -15,7 +15,7 @@ from snugfit.errors import UsageError, WorkerError
 
 @contextmanager
 def joined(timeout_seconds: float, may_use_gpus: bool = False) -> Iterator[Workers]:
-    """No worker then waits longer than this for another."""
+    """Join the group. No worker then waits longer than `timeout_seconds` for another."""
     if os.environ.get("WORLD_SIZE", "1") == "1" or (dist.is_available() and dist.is_initialized()):
         yield Workers()
         return

@@ -1,4 +1,4 @@
-"""Adapters, through PEFT: a new LoRA, or any that was saved."""
+"""Adds PEFT adapters to a model: a new LoRA, or a saved adapter of any kind."""
 
 import copy
 import re
@@ -17,11 +17,10 @@ from snugfit.checkpoint.model_state import put_back
 from snugfit.checkpoint.named_tensors import tensors_of
 from snugfit.checkpoint.save_load import WEIGHTS, Checkpoint
 from snugfit.errors import ContractError, UsageError
-from snugfit.models.loading import make_absent
 from snugfit.models.model_files import Source, file_of, opening
 from snugfit.weights.fingerprints import listed
 from snugfit.weights.safetensors_io import open_tensors
-from snugfit.weights.stored_weight import NEW_MARK
+from snugfit.weights.stored_weight import NEW_MARK, make_absent
 
 WEIGHTS_NAME = "adapter_model.safetensors"
 
@@ -39,28 +38,29 @@ def add_lora(
     head: Sequence[str] = (),
     output: bool = False,
 ) -> Any:
-    """With no `targets`, every linear layer but the head is adapted, or else every convolution.
+    """Add a LoRA to `targets`: by default the backbone's linear layers, or else its convolutions.
 
-    The modules of a classifier's `head` are trained whole, and a writer's `output` layer can be
-    adapted too. Unless `filled`, the adapter has shapes and no numbers.
+    The modules of a classifier's `head` are trained whole. With `output`, a generative model's
+    output layer is adapted too. Unless `filled`, the adapter has shapes and no values.
     """
     names = [name for name, module in model.named_modules() if hasattr(module, "weight")]
     for target in targets:
         if not any(name == target or name.endswith(f".{target}") for name in names):
             known = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
             raise UsageError(f"--lora-targets: no layer is called {target!r}. There are: {known}.")
-    last = [n for n, m in model.named_modules() if output and m is model.get_output_embeddings()]
+    head_layer = model.get_output_embeddings() if output else None
+    output_names = [name for name, module in model.named_modules() if module is head_layer]
     config = peft.LoraConfig(
         task_type=_task_type(model, bool(head)),
         r=rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # type: ignore[arg-type]
         lora_dropout=dropout,
-        target_modules=[*(targets or _backbone_layers(model, head)), *last],
+        target_modules=[*(targets or _backbone_layers(model, head)), *output_names],
         modules_to_save=list(head) or None,
     )
     try:
         with warnings.catch_warnings():
-            # PEFT sets this itself for gpt2's transposed layers, and then warns that it did.
+            # PEFT sets fan_in_fan_out for GPT-2's transposed layers, and then warns that it did.
             warnings.filterwarnings("ignore", "fan_in_fan_out")
             # An export unties the head from the embeddings when it merges them.
             warnings.filterwarnings("ignore", ".*tie_word_embeddings")
@@ -86,19 +86,16 @@ def _adapted(model: Any, config: Any, filled: bool) -> Any:
 
 
 def _task_type(model: Any, classifies: bool) -> str | None:
+    takes_tokens = model.main_input_name == "input_ids"
     if classifies:
-        return "SEQ_CLS" if model.main_input_name == "input_ids" else None
+        return "SEQ_CLS" if takes_tokens else None
     if model.config.is_encoder_decoder:
-        return (
-            "SEQ_2_SEQ_LM"
-            if model.can_generate() and model.main_input_name == "input_ids"
-            else None
-        )
+        return "SEQ_2_SEQ_LM" if model.can_generate() and takes_tokens else None
     return "CAUSAL_LM" if model.can_generate() else None
 
 
 def _backbone_layers(model: Any, head: Sequence[str]) -> list[str]:
-    """PEFT's "all-linear" takes in a mixture's experts too, which cannot be traced or merged."""
+    """Like PEFT's "all-linear", but without MoE experts, which cannot be traced or merged."""
     last = model.get_output_embeddings()
     layers = {
         name: module
@@ -114,12 +111,12 @@ def _backbone_layers(model: Any, head: Sequence[str]) -> list[str]:
 
 
 def trained_whole(adapted: Any) -> list[str]:
-    """The names of the weights of the modules that an adapter replaces, such as a head."""
+    """Name the weights of the modules that an adapter replaces, such as a head."""
     return [name for name, _ in adapted.named_parameters() if ".modules_to_save." in name]
 
 
 def _forget_replaced(adapted: Any) -> None:
-    """A head that was made at random, and that the adapter has its own copy of, is never used."""
+    """Zero a random head that the adapter has its own copy of, and unmark both as new."""
     for name, parameter in adapted.named_parameters():
         if ".original_module." in name and getattr(parameter, NEW_MARK, False):
             delattr(parameter, NEW_MARK)
@@ -129,20 +126,21 @@ def _forget_replaced(adapted: Any) -> None:
 
 
 def with_same_adapter(model: Any, adapted: Any) -> Any:
-    """One of the same kind, with shapes and no numbers."""
+    """Give `model` an adapter configured like that of `adapted`, with shapes and no values."""
     config = copy.deepcopy(adapted.active_peft_config)
-    twin = _adapted(model, config, filled=False)
-    make_absent(twin, torch.float32, "The adapter")
-    return twin
+    result = _adapted(model, config, filled=False)
+    make_absent(result, torch.float32, "The adapter")
+    return result
 
 
 def with_adapter(model: Any, source: Source, checkpoint: Checkpoint | None, trainable: bool) -> Any:
-    """Its weights come from the `checkpoint`, or else from the source's own file."""
+    """Add a saved adapter, with weights from `checkpoint` or else from the source's own file."""
     with opening(source, "adapter"), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         # PEFT only warns of tensors that do not fit, and those are refused below.
         warnings.filterwarnings("ignore", module="peft")
         config = peft.PeftConfig.from_pretrained(source.name, revision=source.revision)
-        if trainable and _has_prompt_encoder(config):
+        is_encoder = isinstance(config, peft.PromptEncoderConfig)
+        if trainable and (is_encoder or getattr(config, "prefix_projection", False)):
             raise UsageError(
                 f"{source.name} is a learned prompt, which PEFT saves without the encoder that "
                 "made it, so it cannot be trained further. Train a new adapter on its base."
@@ -161,20 +159,13 @@ def with_adapter(model: Any, source: Source, checkpoint: Checkpoint | None, trai
     if not trainable:
         adapted.active_peft_config.inference_mode = True
         for parameter in adapted.parameters():
-            parameter.requires_grad_(
-                parameter.requires_grad and getattr(parameter, NEW_MARK, False)
-            )
+            if not getattr(parameter, NEW_MARK, False):
+                parameter.requires_grad_(False)
     return adapted.eval()
 
 
-def _has_prompt_encoder(config: Any) -> bool:
-    return isinstance(config, peft.PromptEncoderConfig) or getattr(
-        config, "prefix_projection", False
-    )
-
-
 def _take_vocabulary(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> None:
-    """An adapter that was trained with added tokens brings whole embeddings of the new size."""
+    """Resize the embeddings for an adapter that was trained with added tokens."""
     if model.main_input_name != "input_ids":
         return
     tables = [model.get_input_embeddings(), model.get_output_embeddings()]
@@ -216,7 +207,7 @@ def _take_file(adapted: Any, source: Source, given: dict[str, torch.Tensor]) -> 
         given = convert_peft_adapter_state_dict_for_transformers(
             adapted, adapted.active_peft_config, given
         )
-    # With the embeddings, PEFT saves second copies of what it trained, and never reads them.
+    # Beside embeddings, PEFT saves second copies of what it trained, and never reads them.
     copies = {n.replace(".default", "") for n in held if _WRAPPED.search(n)} - needed.keys()
     given = {name: tensor for name, tensor in given.items() if name not in copies}
     _require_fit(f"The adapter {source.name}", given, held | needed, list(needed))

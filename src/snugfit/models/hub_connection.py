@@ -1,4 +1,4 @@
-"""Whether the hub answers. If not, its client would retry each file for half a minute."""
+"""Checks that the hub answers, because its client retries each file for half a minute if not."""
 
 import functools
 import time
@@ -8,23 +8,23 @@ from huggingface_hub import constants, get_session
 
 from snugfit.errors import SnugfitWarning
 
-_PATIENCE_SECONDS, _REMEMBERED_SECONDS = 15, 600
+_TIMEOUT_SECONDS, _CACHE_SECONDS = 15, 600
 _START = time.monotonic()
 
 
 def reaches_hub() -> bool:
     if constants.HF_HUB_OFFLINE:
         return False
-    return _answers(constants.ENDPOINT, (time.monotonic() - _START) // _REMEMBERED_SECONDS)
+    return _answers(constants.ENDPOINT, (time.monotonic() - _START) // _CACHE_SECONDS)
 
 
 @functools.lru_cache(1)
 def _answers(endpoint: str, _period: float) -> bool:
-    """Any answer counts, a refusal too."""
+    """Any HTTP response counts, even a refusal. `_period` only makes the cached result expire."""
     for _ in range(2):
         try:
-            get_session().head(endpoint, timeout=_PATIENCE_SECONDS, follow_redirects=False)
-        # The errors are those of whichever HTTP library this release of the client uses.
+            get_session().head(endpoint, timeout=_TIMEOUT_SECONDS, follow_redirects=False)
+        # The error's type depends on which HTTP library this release of the client uses.
         except Exception as error:
             reason = str(error) or type(error).__name__
         else:

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 import warnings
 from collections.abc import Mapping
 from functools import partial
@@ -14,6 +13,7 @@ from accelerate import init_empty_weights
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
+from snugfit.blocks import is_in_backbone
 from snugfit.checkpoint.save_load import WEIGHTS
 from snugfit.errors import SnugfitWarning, UsageError
 from snugfit.models.model_files import (
@@ -40,8 +40,9 @@ from snugfit.weights.stored_weight import (
     NEW_MARK,
     StoredWeight,
     Weight,
-    absent_weight,
+    make_absent,
     replace_contents,
+    set_tensor,
 )
 
 _NOTABLE_BYTES = MIB
@@ -50,7 +51,6 @@ _HEADS = {
     "TOKEN_CLS": "TokenClassification",
     "QUESTION_ANS": "QuestionAnswering",
 }
-_IN_A_BACKBONE = re.compile(r"embed|\.\d+\..+\.")
 
 
 def open_reference(
@@ -62,33 +62,30 @@ def open_reference(
     trainable: bool = False,
     **options: Any,
 ) -> Any:
-    """`trainable` is for its adapter. Unless `fetch`, the base is not checked."""
+    """`trainable` applies to the adapter. Unless `fetch`, the adapter's base is not verified."""
     source, checkpoint = reference.whole, reference.checkpoint
     config = load_config(source, **options)
     if auto_class is None and reference.adapter:
         auto_class = _class_for_adapter(reference.adapter, config)
     if auto_class is None and options.keys() & {"num_labels", "id2label"}:
-        sees = has_class(config, transformers.AutoModelForImageClassification)
-        auto_class = getattr(
-            transformers, f"AutoModelFor{'Image' if sees else 'Sequence'}Classification"
-        )
-    if reference.adapter is None:
-        tensors = checkpoint.tensors[WEIGHTS] if checkpoint else None
-        model = open_model(source, config, auto_class, dtype, fetch, tensors)
-        add_stops(model, reference.manifest.usage)
-        return model
-    if fetch and reference.manifest.base:
+        takes_images = has_class(config, transformers.AutoModelForImageClassification)
+        inputs = "Image" if takes_images else "Sequence"
+        auto_class = getattr(transformers, f"AutoModelFor{inputs}Classification")
+    if reference.adapter and fetch and reference.manifest.base:
         reference.manifest.base.require(source, reference.name)
-    # PEFT is slow to import, and a whole model does not need it.
+    tensors = checkpoint.tensors[WEIGHTS] if checkpoint and not reference.adapter else None
+    model = open_model(source, config, auto_class, dtype, fetch, tensors)
+    add_stops(model, reference.manifest.usage)
+    if reference.adapter is None:
+        return model
+    # This import is here because PEFT is slow to import, and a whole model does not need it.
     from snugfit.models.adapters import with_adapter
 
-    model = open_model(source, config, auto_class, dtype, fetch)
-    add_stops(model, reference.manifest.usage)
     return with_adapter(model, reference.adapter, checkpoint, trainable)
 
 
 def _class_for_adapter(adapter: Source, config: Any) -> Any:
-    """The base was seldom saved with the head that its adapter was trained through."""
+    """Find the class from the adapter's task type, since its base seldom has the same head."""
     with opening(adapter, "adapter"):
         path = file_of(adapter, ADAPTER_NAME, fetch=False)
         head = path and _HEADS.get(json.loads(path.read_bytes()).get("task_type"))
@@ -98,10 +95,10 @@ def _class_for_adapter(adapter: Source, config: Any) -> Any:
 
 
 def require_whole(model: Any, reference: ModelReference, may_lack_head: bool = False) -> None:
-    """Whatever is outside the blocks and the embeddings, such as a pooler, counts as the head."""
+    """Refuse a model with missing weights. The head is all outside the blocks and embeddings."""
     missing = new_parameters(model)
     if may_lack_head:
-        missing = [name for name in missing if _IN_A_BACKBONE.search(name)]
+        missing = [name for name in missing if is_in_backbone(name)]
     if missing:
         raise UsageError(
             f"{reference.whole.name} lacks {len(missing)} of the model's weights, such as "
@@ -110,10 +107,10 @@ def require_whole(model: Any, reference: ModelReference, may_lack_head: bool = F
 
 
 def require_known_ids(model: Any, highest: int, name: str) -> None:
-    if highest and highest >= (words := model.get_input_embeddings().weight.shape[0]):
+    if highest and highest >= (vocab_size := model.get_input_embeddings().weight.shape[0]):
         raise UsageError(
             f"The tokenizer of {name} gives the id {highest}, but the model knows only "
-            f"{words} tokens. Use the tokenizer that the model was trained with."
+            f"{vocab_size} tokens. Use the tokenizer that the model was trained with."
         )
 
 
@@ -125,9 +122,9 @@ def open_model(
     fetch: bool = True,
     tensors: Mapping[str, FileBytes] | None = None,
 ) -> Any:
-    """Unless `fetch`, weights that are not on this machine are absent: they have no numbers.
+    """Open a model on its files, or on `tensors` if they are given.
 
-    Any `tensors` are taken in place of the source's own.
+    Unless `fetch`, weights that are not downloaded are absent: they have shapes and no values.
     """
     packed = {}
     if tensors is None:
@@ -148,11 +145,11 @@ def open_model(
             dtype=dtype,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
-            # On a GPU it would fetch kernels from the hub, which no trace can see into.
+            # On a GPU, transformers would fetch kernels from the hub, which cannot be traced.
             use_kernels=False,
             **origin,
         )
-    # PEFT saves this name with an adapter, and a relative one would depend on the directory.
+    # PEFT saves this name with an adapter, so it must not depend on the working directory.
     found_at = pinned(source)
     model.name_or_path = model.config.name_or_path = found_at.name
     setattr(model, SOURCE_MARK, found_at)
@@ -166,14 +163,14 @@ def open_model(
             setattr(parameter, NEW_MARK, True)
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         if isinstance(buffer, StoredWeight):
-            _set(model, name, buffer.decoded())
+            set_tensor(model, name, buffer.decoded())
     _warn_of_resident_weights(model, source, has_files=bool(tensors))
     model.save_pretrained = partial(save_pretrained, model)
     return model
 
 
 def read_into_memory(model: torch.nn.Module, room_bytes: float) -> None:
-    """As many weights as have room become ordinary ones. An embedding gains least, so is last."""
+    """Make stored weights resident while they fit. Embeddings gain least, so they come last."""
     tables = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Embedding)}
     for parameter in sorted(model.parameters(), key=lambda p: id(p) in tables):
         if isinstance(parameter, StoredWeight) and parameter.nbytes <= room_bytes:
@@ -185,30 +182,14 @@ def new_parameters(model: torch.nn.Module) -> list[str]:
     return [name for name, tensor in model.named_parameters() if getattr(tensor, NEW_MARK, False)]
 
 
-def make_absent(model: torch.nn.Module, stored_type: torch.dtype, title: str) -> None:
-    """Put an absent weight in the place of each meta parameter. Ties are kept."""
-    absent: dict[torch.Tensor, torch.nn.Parameter] = {}
-    for name, meta in list(model.named_parameters(remove_duplicate=False)):
-        if meta.is_meta:
-            if meta not in absent:
-                weight = absent_weight(
-                    meta, stored_type if meta.is_floating_point() else meta.dtype, title
-                )
-                absent[meta] = torch.nn.Parameter(weight, meta.requires_grad)
-            _set(model, name, absent[meta])
-
-
 def _from_config(source: Source, config: Any, auto_class: Any, dtype: torch.dtype) -> Any:
     config = copy.deepcopy(config)
     if auto_class is None:
         usual = transformers.AutoModelForCausalLM if is_causal(config) else transformers.AutoModel
-        saved = (getattr(transformers, name, None) for name in config.architectures or ())
-        if TRUSTS_REMOTE_CODE.get() and (own := getattr(config, "auto_map", None)):
-            names = (
-                k for k, v in own.items() if str(v).split(".")[-1] in (config.architectures or ())
-            )
-            saved = (getattr(transformers, name, None) for name in names)
-        auto_class = next(filter(None, saved), usual)
+        names = config.architectures or ()
+        if TRUSTS_REMOTE_CODE.get() and (auto_map := getattr(config, "auto_map", None)):
+            names = [auto for auto, code in auto_map.items() if str(code).split(".")[-1] in names]
+        auto_class = next(filter(None, (getattr(transformers, n, None) for n in names)), usual)
     if hasattr(auto_class, "from_config"):
         named = getattr(config, "auto_map", {}).get(kind := auto_class.__name__)
         if not (named and TRUSTS_REMOTE_CODE.get()):
@@ -230,11 +211,6 @@ def without_weights(
     return model.requires_grad_(False).eval()
 
 
-def _set(model: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
-    owner, _, attribute = name.rpartition(".")
-    setattr(model.get_submodule(owner), attribute, tensor)
-
-
 def _load_generation_config(model: Any, source: Source) -> None:
     read = partial(
         transformers.GenerationConfig.from_pretrained,
@@ -245,7 +221,7 @@ def _load_generation_config(model: Any, source: Source) -> None:
         try:
             model.generation_config = read()
         except OSError:
-            # Older models keep them in config.json, and their configuration drops them.
+            # Older models keep these settings in config.json, where the config class drops them.
             model.generation_config = read("config.json", _from_model_config=True)
 
 

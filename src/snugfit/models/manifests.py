@@ -1,4 +1,4 @@
-"""The record beside a result: which base it belongs to, and the checksum of each of its files."""
+"""Reads and writes a result's manifest: its base model, and the checksum of each of its files."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
@@ -24,15 +24,15 @@ _USAGE: dict[str, Any] = {
     "spread": int | float,
 }
 
-# These say nothing of what a model computes.
+# These configuration keys do not affect what a model computes.
 _INCIDENTAL = {"transformers_version", "use_cache", "dtype", "torch_dtype", "architectures"}
 
 
 @dataclass(frozen=True)
 class BaseFingerprint:
-    """A model as its files have it. `tensors` are digests: of whole files, if they are pickles.
+    """Identifies a model by its configuration and a digest of each tensor, or of each pickle.
 
-    A quantized one has the `origin` that it was made from, if that is known.
+    A quantized model has the `origin` that it was made from, if that is known.
     """
 
     name: str
@@ -43,7 +43,7 @@ class BaseFingerprint:
 
     @classmethod
     def of(cls, source: Source) -> "BaseFingerprint":
-        """Reads every weight, a piece at a time."""
+        """Read and hash every weight, a piece at a time."""
         config = _essential(model_files.raw_config(source))
         tensors = {
             name: digest_of(stored, stored.dtype)
@@ -64,20 +64,21 @@ class BaseFingerprint:
 
     def require(self, source: Source, result: str) -> None:
         found = BaseFingerprint.of(source)
-        if lines := [*config_differences(self.config, found.config), *self._differences(found)]:
+        lines = list(config_differences(self.config, found.config))
+        lines += [
+            f"{name} {'has other values' if name in found.tensors else 'is missing'}"
+            for name, digest in self.tensors.items()
+            if found.tensors.get(name) != digest
+        ]
+        if lines:
             raise ContractError(
                 f"{source.name} is not the model that {result} was trained on:\n{listed(lines)}"
                 f"It was trained on {self.name}, as that was then. Name a copy of that with --base."
             )
 
-    def _differences(self, found: "BaseFingerprint") -> Iterator[str]:
-        for name, digest in self.tensors.items():
-            if found.tensors.get(name) != digest:
-                yield f"{name} {'has other values' if name in found.tensors else 'is missing'}"
-
 
 def config_differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
-    """With defaults filled in, so that saving a model again changes nothing."""
+    """Compare with the defaults filled in, so that saving a model again makes no difference."""
     if then != now:
         then, now = (_essential(model_files.with_defaults(config)) for config in (then, now))
     for key in sorted(then.keys() | now.keys()):
@@ -91,7 +92,7 @@ def _essential(config: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Manifest:
-    """A whole model has no `base`. `usage` says how its data was read, to read more alike."""
+    """A whole model has no `base`. `usage` says how data was read, so that inference matches."""
 
     base: BaseFingerprint | None = None
     step: int | None = None
@@ -100,7 +101,7 @@ class Manifest:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    """Covers all that the folder holds, and flushes that."""
+    """List every file of the folder in the manifest, and flush each to disk."""
     files = {}
     for path in sorted(filter(Path.is_file, folder.rglob("*"))):
         files[path.relative_to(folder).as_posix()] = versioned_json.describe_file(path)
@@ -118,11 +119,10 @@ def read_manifest(folder: Path) -> Manifest | None:
             raise DamageError(f"{path} names {outside[0]!r}, which is outside its folder")
         base = None
         if found := record["base"]:
-            source, parts = Source.from_record(found), (found["config"], found["tensors"])
+            source = Source.from_record(found)
+            config, tensors = dict(found["config"]), dict(found["tensors"])
             origin = found.get("origin") and Source.from_record(found["origin"])
-            base = BaseFingerprint(
-                source.name, source.revision, dict(parts[0]), dict(parts[1]), origin
-            )
+            base = BaseFingerprint(source.name, source.revision, config, tensors, origin)
         step = None if record["step"] is None else int(record["step"])
         files = {
             name: {"bytes": int(f["bytes"]), "checksum": f["checksum"]}
@@ -144,7 +144,7 @@ def _checked(usage: dict[str, Any]) -> dict[str, Any]:
 
 
 def damage_in(folder: Path, manifest: Manifest) -> dict[str, str]:
-    """What is wrong with each file, by its name."""
+    """Map the name of each damaged file to what is wrong with it."""
     found = {}
     for name, described in manifest.files.items():
         try:

@@ -1,4 +1,4 @@
-"""An adapted model's tensors with the adapter folded in, each computed only as it is written."""
+"""Merges an adapter into its base model, computing each tensor only as it is written."""
 
 import copy
 from collections.abc import Iterator
@@ -13,15 +13,16 @@ from peft.utils.other import AuxiliaryTrainingWrapper
 from snugfit.errors import UsageError
 from snugfit.graph.costs import PIECE_BYTES
 from snugfit.weights.safetensors_io import Computed, stored_bytes
-from snugfit.weights.storage import read_into
+from snugfit.weights.storage import read_as
 from snugfit.weights.stored_weight import StoredWeight, replace_contents
 
 # PEFT holds the weight, its change and their sum, and for some methods a copy more.
 _COPIES_IN_A_MERGE = 4
+_NOT_BY_TENSORS = "cannot be merged a tensor at a time. Use PEFT's own merge_and_unload."
 
 
 def merged(adapted: Any) -> tuple[Any, dict[str, Computed], int]:
-    """The base model, the tensors that replace its own, and the most bytes that one will need.
+    """Return the base model, its merged tensors, and the most bytes that one merge needs.
 
     The adapter is taken out of `adapted`, which is of no use afterwards.
     """
@@ -32,17 +33,14 @@ def merged(adapted: Any) -> tuple[Any, dict[str, Computed], int]:
     replacements, most_bytes, base = {}, 0, adapted.get_base_model()
     for path, layer in list(base.named_modules()):
         if isinstance(layer, AuxiliaryTrainingWrapper):
-            # A module that was trained whole. Unloading alone would put the original back.
+            # This module was trained whole. Unloading alone would put the original back.
             base.set_submodule(path, layer.unload_and_optionally_merge_module(True, False, None))
     for path, layer in base.named_modules():
         if not isinstance(layer, BaseTunerLayer):
             continue
         own = dict(layer.get_base_layer().named_parameters(recurse=False))
         if "weight" not in own or getattr(layer, "parameter_name", None):
-            raise UsageError(
-                f"The adapter on {path} cannot be merged a tensor at a time. Use PEFT's own "
-                "merge_and_unload."
-            )
+            raise UsageError(f"The adapter on {path} {_NOT_BY_TENSORS}")
         if _is_plain_lora(layer):
             replacements[f"{path}.weight"] = Computed(own["weight"], partial(_by_rows, layer))
             continue
@@ -51,10 +49,7 @@ def merged(adapted: Any) -> tuple[Any, dict[str, Computed], int]:
             replacements[f"{path}.{name}"] = Computed(tensor, partial(_by_peft, layer, name))
     model = adapted.unload()
     if stray := replacements.keys() - model.state_dict().keys():
-        raise UsageError(
-            f"The adapter of {min(stray)} cannot be merged a tensor at a time. Use PEFT's own "
-            "merge_and_unload."
-        )
+        raise UsageError(f"The adapter of {min(stray)} {_NOT_BY_TENSORS}")
     return model, replacements, most_bytes
 
 
@@ -65,26 +60,25 @@ def _is_plain_lora(layer: Any) -> bool:
 @torch.no_grad()
 def _by_rows(layer: Any) -> Iterator[torch.Tensor]:
     (name,) = layer.active_adapters
-    # So that each number is rounded once, as it is written.
+    # The sum is in float64, so that each number is rounded only once, as it is written.
     left, right = layer.lora_B[name].weight.double(), layer.lora_A[name].weight.double()
     if layer.fan_in_fan_out:
         left, right = right.T, left.T
     weight = stored_bytes(layer.get_base_layer().weight)
     height = max(PIECE_BYTES // right[0].nbytes, 1)
     for start in range(0, len(left), height):
-        rows = weight[start : start + height]
-        block = read_into(rows, torch.empty(rows.shape, dtype=left.dtype))
+        block = read_as(weight[start : start + height], left.dtype)
         yield block.addmm_(left[start : start + height], right, alpha=layer.scaling[name])
 
 
 @torch.no_grad()
 def _by_peft(layer: Any, name: str) -> Iterator[torch.Tensor]:
-    twin = copy.deepcopy(layer)
-    for parameter in twin.parameters():
+    clone = copy.deepcopy(layer)
+    for parameter in clone.parameters():
         if isinstance(parameter, StoredWeight):
             replace_contents(parameter, parameter.decoded())
     try:
-        twin.merge()
+        clone.merge()
     except (RuntimeError, ValueError, NotImplementedError) as error:
         raise UsageError(f"PEFT cannot merge this adapter: {error} Use --format peft.") from None
-    yield getattr(twin.get_base_layer(), name)
+    yield getattr(clone.get_base_layer(), name)

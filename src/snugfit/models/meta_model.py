@@ -1,4 +1,4 @@
-"""A model as training would see it, opened without fetching its weights, and a batch for it."""
+"""Opens a model as training would, without downloading its weights, and makes a batch for it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from snugfit.models.model_reference import resolve
 
 
 def open_to_inspect(source: Source, rank: int | None, targets: Sequence[str]) -> Any:
-    """With the source's own adapter, or a new one of this `rank`, or else trainable in full.
+    """Open with the source's own adapter, or a new LoRA of `rank`, or else fully trainable.
 
     A quantized model is never trained in full, and stays frozen.
     """
@@ -23,7 +23,7 @@ def open_to_inspect(source: Source, rank: int | None, targets: Sequence[str]) ->
     if reference.adapter:
         return model
     if rank:
-        # PEFT is slow to import, and most summaries do not need it.
+        # This import is here because PEFT is slow to import, and most summaries do not need it.
         from snugfit.models.adapters import add_lora
 
         return add_lora(model, rank, rank, 0.0, targets, filled=False)
@@ -38,11 +38,8 @@ def sample_batch(model: Any, rows: int, length: int | None, usual_length: int) -
     if name == "pixel_values":
         size = getattr(config, "image_size", 224)
         height, width = (size, size) if isinstance(size, int) else size
-        return {
-            name: torch.empty(
-                rows, getattr(config, "num_channels", 3), height, width, device="meta"
-            )
-        }
+        channels = getattr(config, "num_channels", 3)
+        return {name: torch.empty(rows, channels, height, width, device="meta")}
     if name != "input_ids":
         raise UsageError(
             f"The command makes batches of tokens or images, and this model takes {name}. "
@@ -54,5 +51,5 @@ def sample_batch(model: Any, rows: int, length: int | None, usual_length: int) -
             f"--max-length {length} is more than the model can take. Use at most {longest}."
         )
     shape = (rows, length or min(usual_length, longest or usual_length))
-    names = ["input_ids", *["decoder_input_ids"] * config.is_encoder_decoder]
+    names = ["input_ids", "decoder_input_ids"] if config.is_encoder_decoder else ["input_ids"]
     return dict.fromkeys(names, torch.empty(shape, dtype=torch.int64, device="meta"))

@@ -63,6 +63,7 @@ class Source:
 
 @contextmanager
 def opening(source: Source, what: str) -> Iterator[None]:
+    """Turn any error of the Hugging Face libraries into a `UsageError` with advice."""
     try:
         yield
     except SnugfitError:
@@ -107,7 +108,7 @@ def load_config(source: Source, **changes: Any) -> Any:
 
 
 def raw_config(source: Source) -> dict[str, Any]:
-    """config.json as it is written, which does not depend on the release of transformers."""
+    """Return config.json as written, which does not depend on the release of transformers."""
     load_config(source)
     with opening(source, "configuration"):
         path = file_of(source, "config.json", fetch=False)
@@ -124,7 +125,7 @@ def with_defaults(raw: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def pinned(source: Source) -> Source:
-    """Names the same files from any directory, and after the hub's branch has moved on."""
+    """Name the same files in a way that survives a change of directory or a new hub commit."""
     if Path(source.name).is_dir():
         return Source(str(Path(source.name).resolve()))
     load_config(source)
@@ -133,7 +134,7 @@ def pinned(source: Source) -> Source:
 
 
 def adapter_base(source: Source, moved_to: str | None = None) -> Source | None:
-    """The model under the adapter, if the source is an adapter."""
+    """Return the base model if the source is an adapter, and otherwise None."""
     if not Path(source.name).is_dir() and not _HUB_NAME.fullmatch(source.name):
         return None
     try:
@@ -143,7 +144,7 @@ def adapter_base(source: Source, moved_to: str | None = None) -> Source | None:
         if path and not is_whole and file_of(source, "config.json", fetch=True):
             is_whole = _has_weights(source, fetch=True)
     except (OSError, ValueError, HfHubHTTPError):
-        # Opening it as a whole model says what is wrong with the name.
+        # The caller then opens the source as a whole model, which reports what is wrong.
         return None
     if path is None:
         return None
@@ -168,11 +169,11 @@ def adapter_base(source: Source, moved_to: str | None = None) -> Source | None:
 
 
 def _has_weights(source: Source, fetch: bool) -> bool:
-    """Of a whole model. With `fetch` the hub is asked, but nothing is downloaded."""
+    """Look for a whole model's weights. `fetch` asks the hub, but downloads nothing."""
     names = [name + end for name in (_WEIGHTS, _PICKLE) for end in ("", _INDEX)]
     names.append(QUANTIZED_WEIGHTS_NAME)
     if fetch and source.can_fetch():
-        # Where the hub refuses, only what is on this machine can be opened.
+        # If the hub refuses, only files that are already downloaded can be opened.
         with suppress(Exception):
             return any(file_exists(source.name, name, revision=source.revision) for name in names)
     return any(file_of(source, name, fetch=False) for name in names)
@@ -189,20 +190,20 @@ def has_image_processor(source: Source) -> bool:
 
 
 def load_image_processor(source: Source, size: int | None = None) -> Any:
-    """By Pillow, so that it gives the same pixels whether or not torchvision is installed."""
+    """Use the Pillow backend, so that the pixels are the same with or without torchvision."""
     with opening(source, "image processor"):
         processor = transformers.AutoImageProcessor.from_pretrained(
             source.name, backend="pil", **source.options
         )
         if size is None:
             return processor
-        record, square = processor.to_dict(), {"height": size, "width": size}
-        if record.get("do_center_crop") and record.get("crop_size"):
-            scale = size / record["crop_size"]["height"]
-            sides = {name: round(side * scale) for name, side in record["size"].items() if side}
-            return type(processor).from_dict(record | {"size": sides, "crop_size": square})
-        sides = {"shortest_edge": size} if record.get("crop_pct") else square
-        return type(processor).from_dict(record | {"size": sides})
+        settings, square = processor.to_dict(), {"height": size, "width": size}
+        if settings.get("do_center_crop") and settings.get("crop_size"):
+            scale = size / settings["crop_size"]["height"]
+            sides = {name: round(side * scale) for name, side in settings["size"].items() if side}
+            return type(processor).from_dict(settings | {"size": sides, "crop_size": square})
+        sides = {"shortest_edge": size} if settings.get("crop_pct") else square
+        return type(processor).from_dict(settings | {"size": sides})
 
 
 def longest_input(config: Any) -> int | None:
@@ -210,13 +211,13 @@ def longest_input(config: Any) -> int | None:
 
 
 def width_of(config: Any) -> int | None:
-    """The last hidden size. None for a model with no layer norms, such as a ResNet."""
+    """Return the last hidden size, or None for a model with no layer norms, such as a ResNet."""
     stages = getattr(config, "hidden_sizes", None) if hasattr(config, "layer_norm_eps") else None
     return getattr(config.get_text_config(), "hidden_size", stages[-1] if stages else None)
 
 
 def has_class(config: Any, auto_class: Any) -> bool:
-    """In transformers, or else in the model's own code, if that may run."""
+    """Whether transformers, or the model's own code if trusted, has this class for the model."""
     name = auto_class.__name__
     is_own = TRUSTS_REMOTE_CODE.get() and name in (getattr(config, "auto_map", None) or ())
     return is_own or type(config) in getattr(transformers, _MAPPINGS[name])
@@ -247,14 +248,14 @@ def load_tokenizer(source: Source) -> Any:
 
 
 def is_quantized(source: Source) -> bool:
-    """By snugfit. Of a hub model, only the files that are on this machine are looked at."""
+    """Whether snugfit quantized the model. For a hub model, only downloaded files count."""
     return [path.name for path in weight_files(source, fetch=False)] == [QUANTIZED_WEIGHTS_NAME]
 
 
 def weight_files(source: Source, fetch: bool, single: str = _WEIGHTS) -> list[Path]:
-    """That file or its shards, and any that the configuration names, or else a quantized model's.
+    """Find `single` or its shards, and any extra files, or else a quantized model's file.
 
-    Unless `fetch`, there are none if they are not all on this machine.
+    Unless `fetch`, the list is empty if any of the files is not downloaded.
     """
     with opening(source, "weights"):
         named, extras = _named_weights(source, fetch) if single == _WEIGHTS else (None, ())
@@ -276,7 +277,7 @@ def weight_files(source: Source, fetch: bool, single: str = _WEIGHTS) -> list[Pa
 
 
 def _named_weights(source: Source, fetch: bool) -> tuple[str | None, tuple[str, ...]]:
-    """What transformers reads in place of the usual file, and what it reads beside that."""
+    """Return the file that transformers reads in place of the usual one, and any extra files."""
     path = file_of(source, "config.json", fetch=False) or file_of(source, "config.json", fetch)
     raw = json.loads(path.read_bytes()) if path else {}
     named, kind = raw.get("transformers_weights"), str(raw.get("model_type"))
@@ -288,7 +289,7 @@ def _named_weights(source: Source, fetch: bool) -> tuple[str | None, tuple[str, 
 
 
 def _is_known_absent(source: Source, name: str) -> bool:
-    """By the cache, which saves asking the hub again."""
+    """Whether the hub's cache notes the file as missing, which saves asking the hub again."""
     cached = partial(try_to_load_from_cache, source.name, revision=source.revision)
     # Fetching a configuration is what notices that a branch has moved on.
     is_opened = any(isinstance(cached(own), str) for own in ("config.json", ADAPTER_NAME))

@@ -1,4 +1,4 @@
-"""What a name stands for: a whole model, an adapter on its base, or a step of a run."""
+"""Resolves a name or path to a whole model, an adapter on its base, or a checkpoint of a run."""
 
 import warnings
 from dataclasses import dataclass, field, replace
@@ -15,9 +15,9 @@ from snugfit.paths import CHECKPOINTS, MANIFEST_NAME, QUANTIZED_BASE, TEMPLATE, 
 
 @dataclass(frozen=True)
 class ModelReference:
-    """`whole` has the model's configuration, and `adapter` that of its adapter, if it has one.
+    """`whole` has the model's configuration, and `adapter` has the adapter's, if there is one.
 
-    What was trained is in the `checkpoint`, or else beside that configuration.
+    The trained weights are in `checkpoint`, or else beside that configuration.
     """
 
     name: str
@@ -31,7 +31,7 @@ class ModelReference:
 def resolve(
     name: str, revision: str | None = None, *, best: bool = False, base: str | None = None
 ) -> ModelReference:
-    """A run stands for its last step, or its `best`. `base` says where an adapter's base is now."""
+    """A run resolves to its last step, or its `best`. `base` says where a moved base model is."""
     path = Path(name)
     try:
         if (path / save_load.RECORD_NAME).exists() and not best:
@@ -90,12 +90,8 @@ def _of_checkpoint(
     if damage := manifests.damage_in(template, manifest).values():
         raise CheckpointError(f"{'; '.join(damage)}. The run's train command writes it again.")
     found = _of_files(Source(str(template)), base, is_checked=True)
-    return replace(
-        found,
-        name=name,
-        checkpoint=checkpoint,
-        manifest=replace(manifest, step=checkpoint.contents.step),
-    )
+    manifest = replace(manifest, step=checkpoint.contents.step)
+    return replace(found, name=name, checkpoint=checkpoint, manifest=manifest)
 
 
 def _of_files(source: Source, base: str | None, is_checked: bool) -> ModelReference:
@@ -107,7 +103,7 @@ def _of_files(source: Source, base: str | None, is_checked: bool) -> ModelRefere
             f"{weights[0]}. Export it again, or if you changed it yourself, delete {MANIFEST_NAME}."
         )
     if damage:
-        # People do edit a configuration or a chat template.
+        # Users do edit a configuration or a chat template, so this is only a warning.
         text = f"{'; '.join(damage.values())}, so it is not as snugfit wrote it."
         warnings.warn(text, SnugfitWarning, stacklevel=4)
     if (whole := model_files.adapter_base(source, base)) is None:
@@ -120,15 +116,15 @@ def _of_files(source: Source, base: str | None, is_checked: bool) -> ModelRefere
 
 
 def quantized_base(folder: Path, base: BaseFingerprint) -> Source | None:
-    """Where a result's base is, if it is a quantized one. A run's own base moves with the run."""
+    """Locate a result's base if that is quantized. A run's own base moves with the run."""
     own = (folder.resolve().parent if folder.name == TEMPLATE else folder) / QUANTIZED_BASE
     if Path(base.name).name == QUANTIZED_BASE and own.is_dir():
         source = Source(str(own.resolve()))
-        # An earlier command may have left one there, while this run is on another run's.
+        # An earlier command may have left a base there, while this run uses another run's.
         is_only = source.name == base.name or not Path(base.name).is_dir()
         if is_only or _has_weights_of(source, base):
             return source
-    # The seal is believed, for the adapter_config.json of an older result names the original.
+    # Trust the manifest: an older result's adapter_config.json names the unquantized model.
     return base.source if base.origin else None
 
 

@@ -9,12 +9,19 @@ from functools import partial
 from typing import Any
 
 import torch
+from rich.console import Console
+from rich.progress import Progress as Bar
 
 from snugfit.compiler.capture import check_arguments
 from snugfit.errors import CaptureError, SnugfitError, UsageError
 from snugfit.quantization.calibration import Calibration, calibration_named
 from snugfit.quantization.calibration_examples import IGNORED, batches_in, examples_of
-from snugfit.quantization.pipeline import Means, Progress, quantize_weights
+from snugfit.quantization.pipeline import (
+    Progress,
+    QuantizationInputs,
+    model_failure,
+    quantize_weights,
+)
 from snugfit.quantization.report import QuantizationReport
 from snugfit.quantization.scheme import Scheme
 from snugfit.sizes import counted, parse_size
@@ -23,7 +30,7 @@ from snugfit.tracing.model_call import call_on
 
 Function = Callable[[Any, Any], Any]
 
-_ONE_HELD_OUT_IN, _MOST_HELD_OUT = 8, 4
+_HELD_OUT_DIVISOR, _MOST_HELD_OUT = 8, 4
 
 
 def quantize(
@@ -47,8 +54,8 @@ def quantize(
     Args:
         bits: 2, 3, 4, 6 or 8.
         calibration: By default GPTQ if there is data, and otherwise MSE.
-        group_size: So many inputs of a row share a scale. "row" is one scale for each row, and
-            None one for each tensor.
+        group_size: How many inputs of a row share a scale. "row" gives one scale for each row,
+            and None one for each tensor.
         data: Batches to run the model on, all of which are used. Padding is left out.
         budget: The peak resident memory of the whole process. It changes no result.
         symmetric: Store no zero points.
@@ -79,7 +86,8 @@ def quantize(
         size_bytes=None if size is None else size_in_bytes(size),
         skip=[skip] if isinstance(skip, str) else list(skip),
     )
-    batches, notes = [] if data is None else batches_in(data, "data"), []
+    batches = [] if data is None else batches_in(data, "data")
+    notes = []
     if held_out is not None:
         held = [_labelled(model, batch) for batch in batches_in(held_out, "held_out")]
     elif held := _held_out_of(model, batches):
@@ -92,6 +100,7 @@ def quantize(
     if held and report.loss_before is None:
         notes.append("The loss was not measured, for the model gave none.")
     if _is_pretrained(model):
+        # This import is here so that a plain PyTorch model does not load transformers.
         from snugfit.models.saving import save_pretrained
 
         vars(model)["save_pretrained"] = partial(save_pretrained, model)
@@ -116,24 +125,25 @@ def quantize_on(
     fn: Function | None = None,
 ) -> QuantizationReport:
     has_decoder = bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
-    loss = _HeldOutLoss(model, held_out, fn or _without_cache, budget, scratch)
-    means = Means(
+    fn = fn or _without_cache
+    loss = _HeldOutLoss(model, held_out, fn, budget, scratch)
+    inputs = QuantizationInputs(
         examples=examples_of(batches, has_decoder) if batches else (),
-        fn=fn or _without_cache,
+        fn=fn,
         held_out_loss=loss,
         budget=None if budget is None else parse_size(budget),
         scratch=scratch,
         progress=progress,
     )
-    report = quantize_weights(model, scheme, means)
-    notes = [*report.notes, *filter(None, [loss.note])]
+    report = quantize_weights(model, scheme, inputs)
+    notes = [*report.notes, loss.note] if loss.note else [*report.notes]
     if batches and not (scheme.for_data(True).method.needs_data or scheme.size_bytes):
         notes.append(f"{report.calibration} uses no data: {counted(len(batches), 'input')} unused.")
     return replace(report, notes=notes)
 
 
 def _is_pretrained(model: Any) -> bool:
-    # Without transformers imported, no model is one of its own.
+    # If transformers has not been imported, the model cannot be one of its classes.
     modeling = sys.modules.get("transformers.modeling_utils")
     return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
@@ -146,7 +156,7 @@ def _without_cache(model: Any, batch: Any) -> Any:
 
 
 def _labelled(model: Any, batch: Any) -> Any:
-    """A causal language model's labels are its inputs."""
+    """Give a causal language model's batch its inputs as labels, if it has none."""
     is_causal = (
         _is_pretrained(model) and model.can_generate() and not model.config.is_encoder_decoder
     )
@@ -154,13 +164,13 @@ def _labelled(model: Any, batch: Any) -> Any:
         return batch
     labels, mask = batch["input_ids"], batch.get("attention_mask")
     if mask is not None and mask.shape == labels.shape:
-        # After padding on the left, nothing has been read to predict the first token from.
+        # After left padding, the first real token has nothing to be predicted from.
         labels = labels.where((mask * mask.roll(1, 1)) != 0, IGNORED)
     return {**batch, "labels": labels}
 
 
 def _held_out_of(model: Any, batches: list[Any]) -> list[Any]:
-    count = min(len(batches) // _ONE_HELD_OUT_IN, _MOST_HELD_OUT)
+    count = min(len(batches) // _HELD_OUT_DIVISOR, _MOST_HELD_OUT)
     held = [_labelled(model, batch) for batch in batches[len(batches) - count :]]
     return held if all(isinstance(batch, Mapping) and "labels" in batch for batch in held) else []
 
@@ -170,7 +180,7 @@ class _NoLoss(SnugfitError):
 
 
 class _HeldOutLoss:
-    """Each batch weighs as its labels do. Under a budget, it runs on `EvalStep` if it can."""
+    """The mean loss, weighted by each batch's labels. Under a budget it tries `EvalStep` first."""
 
     def __init__(
         self,
@@ -185,10 +195,10 @@ class _HeldOutLoss:
 
         def loss_of(model: Any, batch: Any) -> torch.Tensor:
             loss = fn(model, batch)
-            if not isinstance(loss, torch.Tensor):
-                loss = (
-                    loss.get("loss") if isinstance(loss, Mapping) else getattr(loss, "loss", None)
-                )
+            if isinstance(loss, Mapping):
+                loss = loss.get("loss")
+            elif not isinstance(loss, torch.Tensor):
+                loss = getattr(loss, "loss", None)
             if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
                 raise _NoLoss
             return loss
@@ -215,27 +225,21 @@ class _HeldOutLoss:
         except SnugfitError:
             raise
         except Exception as error:
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
-            raise UsageError(
-                f"The model fails on the held-out data: {type(error).__name__}: {reason}. Check "
-                "the data, or pass fn=lambda model, batch: ... Nothing has changed."
-            ) from error
+            raise model_failure(error, "the held-out data") from error
 
     def _mean(self, loss_on: Callable[[Any], torch.Tensor]) -> float | None:
         total = count = 0.0
         for batch in self._batches:
             labels = batch.get("labels") if isinstance(batch, Mapping) else None
             if weight := int((labels != IGNORED).sum()) if torch.is_tensor(labels) else 1:
-                total, count = total + weight * float(loss_on(batch)), count + weight
+                total += weight * float(loss_on(batch))
+                count += weight
         return total / count if count else None
 
 
 @contextmanager
 def _progress_bar() -> Iterator[Progress]:
-    """On a terminal or in a notebook."""
-    from rich.console import Console
-    from rich.progress import Progress as Bar
-
+    """The bar is shown only on a terminal or in a notebook."""
     console = Console(stderr=True)
     is_seen = console.is_terminal or console.is_jupyter
     with Bar(console=console, transient=True, disable=not is_seen, redirect_stdout=False) as bar:

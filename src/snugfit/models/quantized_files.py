@@ -1,7 +1,7 @@
-"""A quantized model's files: its records in safetensors, and their layout in JSON.
+"""Reads and writes a quantized model: packed rows in safetensors, and their layout in JSON.
 
-The weights' file has a name of its own. So transformers refuses the folder, where it would
-otherwise fill the packed tensors with random numbers.
+The weights file has a name of its own, so that transformers refuses the folder instead of filling
+the packed tensors with random numbers.
 """
 
 import math
@@ -28,20 +28,16 @@ FORMAT = versioned_json.JsonFormat("snugfit quantization", 1)
 def write_quantized(
     folder: Path, tensors: Mapping[str, torch.Tensor], origin: Source | None, **more: Any
 ) -> None:
-    """`origin` is the model that they were made from. `more` goes into the record."""
+    """`origin` is the model that the tensors were made from. `more` goes into the JSON record."""
     layouts, written = {}, dict(tensors)
     for name, tensor in tensors.items():
         if not isinstance(tensor, StoredWeight):
             continue
         if packed := packed_of(tensor):
-            transposed = not tensor.is_whole
-            layouts[name] = {
-                "shape": packed.shape,
-                "transposed": transposed,
-                **asdict(packed.packing),
-            }
+            layout = {"shape": packed.shape, "transposed": not tensor.is_whole}
+            layouts[name] = layout | asdict(packed.packing)
         if packed or (tensor.is_whole and isinstance(tensor.weight.stored, FileBytes)):
-            # As it is stored, so that a 16-bit tensor does not grow.
+            # Write the bytes as they are stored, so that a 16-bit tensor does not grow.
             plain = plain_bytes(tensor.weight.stored)
             written[name] = StoredWeight(Weight(plain, plain.dtype))
     with versioned_json.replacing(folder / QUANTIZED_WEIGHTS_NAME) as partial:
@@ -60,7 +56,7 @@ def read_record(source: Source) -> dict[str, Any]:
 
 
 def origin_of(source: Source) -> Source | None:
-    """The model that a quantized one was made from, if that is known."""
+    """Return the model that a quantized model was made from, if that is known."""
     with versioned_json.understanding(Path(source.name, QUANTIZATION_NAME)):
         found = read_record(source)["origin"]
         return Source.from_record(found) if found else None
@@ -69,8 +65,9 @@ def origin_of(source: Source) -> Source | None:
 def packed_weights(
     source: Source, tensors: Mapping[str, FileBytes], dtype: torch.dtype
 ) -> dict[str, StoredWeight]:
-    """Those of the file's `tensors` that are packed."""
-    record, path = read_record(source), Path(source.name, QUANTIZATION_NAME)
+    """Make a stored weight for each of the file's `tensors` that is packed."""
+    record = read_record(source)
+    path = Path(source.name, QUANTIZATION_NAME)
     try:
         with versioned_json.understanding(path):
             layouts = dict(record["tensors"])
@@ -88,10 +85,10 @@ def packed_weights(
 def _packed_weight(
     name: str, layout: Mapping[str, Any], stored: FileBytes | None, dtype: torch.dtype
 ) -> StoredWeight:
-    shape, numbers = tuple(layout["shape"]), [layout[n] for n in ("bits", "columns", "group_size")]
-    if not all(type(number) is int and number > 0 for number in (*shape, *numbers)):
+    shape = tuple(layout["shape"])
+    bits, columns, group_size = layout["bits"], layout["columns"], layout["group_size"]
+    if not all(type(size) is int and size > 0 for size in (*shape, bits, columns, group_size)):
         raise ValueError(f"{name} has a size that is not a positive whole number")
-    bits, columns, group_size = numbers
     packing = Packing(bits, columns, group_size, bool(layout["symmetric"]))
     tails = [math.prod(shape[axis:]) for axis in range(1, len(shape))]
     if bits not in PLANES or group_size > columns or columns not in tails:

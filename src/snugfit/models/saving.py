@@ -24,8 +24,9 @@ SOURCE_MARK = "_snugfit_source"
 
 
 def save_pretrained(model: Any, save_directory: str | os.PathLike[str], **options: Any) -> None:
-    """In place of the model's own method, which holds all of a file's weights at once."""
-    folder, tensors = Path(save_directory), model.state_dict(keep_vars=True)
+    """Replaces the model's own method, which holds all of a file's weights in memory at once."""
+    folder = Path(save_directory)
+    tensors = model.state_dict(keep_vars=True)
     _refuse_own_files(tensors, folder)
     options = {k: v for k, v in options.items() if v is not None and k != "safe_serialization"}
     is_packed = any(map(packed_of, tensors.values()))
@@ -55,7 +56,7 @@ def save_pretrained(model: Any, save_directory: str | os.PathLike[str], **option
 
 def save_configuration(model: Any, folder: Path) -> None:
     if model.can_generate():
-        # Its own method refuses settings that many published models have.
+        # GenerationConfig.save_pretrained refuses settings that many published models have.
         model.generation_config.to_json_file(folder / GENERATION_NAME)
     model.config.architectures = [type(model).__name__]
     if model.is_remote_code():
@@ -91,12 +92,15 @@ def as_saved(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Te
 
 
 def saved_names(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, str]:
-    """Tied weights once, and all under their original names, unless that would copy any."""
+    """Map saved names to the model's. Tied weights are saved once.
+
+    The original checkpoint's names are used, unless converting back to them would copy a tensor.
+    """
     tied = model.all_tied_weights_keys
     tensors = {n: t for n, t in tensors.items() if n not in tied or t is not tensors.get(tied[n])}
-    twins = {name: torch.empty_like(tensor, device="meta") for name, tensor in tensors.items()}
-    names = {id(twin): name for name, twin in twins.items()}
-    reverted = revert_weight_conversion(model, dict(twins))
-    if all(id(twin) in names for twin in reverted.values()):
-        return {saved: names[id(twin)] for saved, twin in reverted.items()}
+    metas = {name: torch.empty_like(tensor, device="meta") for name, tensor in tensors.items()}
+    names = {id(meta): name for name, meta in metas.items()}
+    reverted = revert_weight_conversion(model, dict(metas))
+    if all(id(meta) in names for meta in reverted.values()):
+        return {saved: names[id(meta)] for saved, meta in reverted.items()}
     return {name: name for name in tensors}

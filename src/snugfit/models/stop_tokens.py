@@ -1,4 +1,4 @@
-"""The tokens that end a model's generation, and those of its marks that it cannot yet write."""
+"""Finds a model's stop tokens, and the special tokens that its output head cannot generate."""
 
 import json
 from collections.abc import Mapping, Sequence, Set
@@ -13,13 +13,13 @@ from snugfit.models import model_files
 from snugfit.models.model_files import Source
 from snugfit.paths import GENERATION_NAME
 
-# Rows that training never told apart stay nearly the same, or nearly nothing.
+# The head's rows for tokens that were never trained stay nearly equal, or nearly zero.
 _LEAST_DISTANCE, _LEAST_NORM_SHARE = 0.1, 0.01
 _COMPARED_ROWS = 256
 
 
 def listed(ids: Any) -> list[int]:
-    """A configuration has one, several or none."""
+    """Make a list of a configuration's token ids, which may be one, several or none."""
     return [n for n in (ids if isinstance(ids, list | tuple) else [ids]) if type(n) is int]
 
 
@@ -31,22 +31,22 @@ def stops_of(source: Source, config: Any) -> set[int]:
 
 
 def add_stops(model: Any, usage: Mapping[str, Any]) -> bool:
-    """Those that a run taught beside its base's own. False if there are none."""
+    """Add the stop tokens that a run taught to the base's own. Return False if there are none."""
     stops, settings = listed(usage.get("stops")), getattr(model, "generation_config", None)
     if not stops or settings is None:
         return False
     settings.eos_token_id = list(dict.fromkeys([*listed(settings.eos_token_id), *stops]))
-    # Some tools read the model's configuration alone. A few of those can hold only one token.
+    # Some tools read only the model's configuration. A few config classes take only one token.
     with suppress(StrictDataclassFieldValidationError):
         model.config.get_text_config().eos_token_id = settings.eos_token_id
     return True
 
 
 def untrained(head: torch.Tensor, marks: Sequence[int], reserved: Sequence[int]) -> list[int]:
-    """Those of the `marks` whose rows of the output head cannot be told from a `reserved` token's.
+    """Return the `marks` (special tokens) whose head rows are nearly zero or a `reserved` token's.
 
-    No hidden state gives one of those a higher score than its twins, so an adapter on the layers
-    before the head cannot teach it. The head's last rows, which often pad it, count as reserved.
+    No hidden state scores such a token above the tokens that it resembles, so an adapter on the
+    layers before the head cannot teach it. The head's last rows, often padding, count as reserved.
     """
     count = len(head)
     others = [
@@ -64,16 +64,17 @@ def untrained(head: torch.Tensor, marks: Sequence[int], reserved: Sequence[int])
 
 
 def start_like(adapted_head: Any, ends: Sequence[int], known: Set[int]) -> None:
-    """Sets a new LoRA on the output head so that `ends` score as a `known` stop does.
+    """Initialize a new LoRA on the output head so that `ends` score like a `known` stop token.
 
-    The model then brings to them what it knows of where a text may end.
-    Each of them takes one of the adapter's ranks, and no other token's score changes.
+    The model then applies to `ends` what it knows of where a text may end. Each of `ends` takes one
+    of the adapter's ranks, and no other token's score changes.
     """
     table = adapted_head.get_base_layer().weight
     if not (ends and known and min(known) < len(table)):
         return
     (down,), (up,) = adapted_head.lora_A.values(), adapted_head.lora_B.values()
-    (scale,), gaps = adapted_head.scaling.values(), _rows(table, [min(known)]) - _rows(table, ends)
+    (scale,) = adapted_head.scaling.values()
+    gaps = _rows(table, [min(known)]) - _rows(table, ends)
     with torch.no_grad():
         for rank, (row, end, gap) in enumerate(zip(down.weight, ends, gaps, strict=False)):
             if (share := gap.norm() / row.norm()) > 0:
@@ -82,5 +83,5 @@ def start_like(adapted_head: Any, ends: Sequence[int], known: Set[int]) -> None:
 
 
 def _rows(table: torch.Tensor, ids: Sequence[int]) -> torch.Tensor:
-    """A stored weight reads only these."""
+    """Look rows up as an embedding, so that a stored weight reads only those rows."""
     return F.embedding(torch.tensor(ids), table.detach()).float()

@@ -1,8 +1,8 @@
 """Runs a model from one of its blocks on, without knowing how its blocks are joined.
 
-The model's own forward pass runs each time, so masks and positions are made as they always are.
-But every block that an example has been through returns, at once, the latest output of its list.
-That is right wherever each block feeds only the next, which the caller checks.
+The model's own forward pass runs each time, so masks and positions are made as usual. But every
+block that an example has been through returns the latest output of its list without running. The
+result is right wherever each block feeds only the next, which the caller checks.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,20 +13,20 @@ from typing import Any
 
 import torch
 
+from snugfit.blocks import ModelBlock
 from snugfit.errors import CaptureError
 from snugfit.quantization.calibration_examples import CalibrationExample
-from snugfit.quantization.model_probe import ModelBlock
 from snugfit.tracing.pytree import Structure, flatten, unflatten
 from snugfit.weights.scratch import ScratchFile
-from snugfit.weights.storage import FileBytes, PlainBytes, read_into
+from snugfit.weights.storage import FileBytes, PlainBytes, read_as
 
 
 class Stop(BaseException):
-    """Ends a run early. Not an `Exception`, so that the model's own code cannot catch it."""
+    """Ends a run early. It is not an `Exception`, so that the model's code cannot catch it."""
 
 
 class BlockReplay:
-    """The outputs wait in a scratch file in `folder`, or else in memory."""
+    """Block outputs are kept in a scratch file in `folder`, or in memory if that is None."""
 
     def __init__(
         self,
@@ -35,8 +35,9 @@ class BlockReplay:
         folder: Path | None,
     ) -> None:
         self._blocks, self._run = blocks, run
-        self._file, self._end_bytes = folder and ScratchFile(folder, 1), 0
-        # By example and list: the number of the block, and its output.
+        self._file = folder and ScratchFile(folder, 1)
+        self._end_bytes = 0
+        # Maps an example and a list of blocks to the number and output of the last block run.
         self._outputs: dict[tuple[int, int], tuple[int, Structure, list[PlainBytes]]] = {}
 
     def run(
@@ -46,9 +47,9 @@ class BlockReplay:
         skip: bool,
         advance: bool = False,
     ) -> Any:
-        """The model's output, or None if it stopped: after `until`, or by `Stop`.
+        """Return the model's output, or None if the run ended after `until` or by `Stop`.
 
-        With `advance`, later runs skip the blocks that this one has been through.
+        With `advance`, later runs that `skip` leave out the blocks that this run has been through.
         """
         loaded: dict[int, Any] = {}
 
@@ -89,7 +90,7 @@ class BlockReplay:
         try:
             tensors, structure = flatten(output, "output")
         except CaptureError:
-            # It holds some object, so the block is simply run again.
+            # The output holds an object that cannot be stored, so the block will be run again.
             return
         former = self._outputs[key][2] if key in self._outputs else []
         kept = [
@@ -104,13 +105,13 @@ class BlockReplay:
         if isinstance(former, FileBytes) and former.nbytes >= tensor.nbytes:
             offset_bytes = former.offset_bytes
         else:
-            offset_bytes, self._end_bytes = self._end_bytes, self._end_bytes + tensor.nbytes
+            offset_bytes = self._end_bytes
+            self._end_bytes += tensor.nbytes
         place = FileBytes(self._file, offset_bytes, tensor.dtype, tuple(tensor.shape))
         place.write(tensor.contiguous())
         return place
 
     def _load(self, key: tuple[int, int]) -> Any:
-        """A copy, for the model may change it in place."""
+        """Return a copy, because the model may change the output in place."""
         _, structure, kept = self._outputs[key]
-        copies = [read_into(held, torch.empty(held.shape, dtype=held.dtype)) for held in kept]
-        return unflatten(structure, copies)
+        return unflatten(structure, [read_as(stored, stored.dtype) for stored in kept])

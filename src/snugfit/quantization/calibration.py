@@ -1,4 +1,4 @@
-"""The ways to choose the range that a group of numbers is quantized to."""
+"""Calibration methods, which choose the range that a group of weights is quantized to."""
 
 from enum import Enum
 from typing import Any
@@ -23,9 +23,9 @@ class Calibration(Enum):
         ABS_MEAN: The mean magnitude, either side of zero. It is meant for 2 bits.
         PERCENTILE: Clips the outer 0.1% at each end.
         MSE: Searches for the least squared error.
-        ACTIVATION_AWARE: The same, with each input channel weighted by its activations.
-        GPTQ: Also makes up for each rounding in the weights not yet rounded, so that the layer's
-            output changes least (Frantar et al., 2023).
+        ACTIVATION_AWARE: MSE, with each input channel weighted by its activations.
+        GPTQ: Also compensates for each rounding error in the weights not yet rounded, so that the
+            layer's output changes least (Frantar et al., 2023).
 
     Example:
         low, high = snugfit.Calibration.MIN_MAX.range(weight, group_size=32)
@@ -50,7 +50,7 @@ class Calibration(Enum):
         bits: int = 8,
         symmetric: bool = False,
     ) -> Range:
-        """`(low, high)` for each group along the last dimension, or scalars for the whole tensor.
+        """Return `(low, high)` for each group along the last dimension, or scalars for no groups.
 
         Only MSE's range depends on `bits` and `symmetric`.
         """
@@ -72,7 +72,7 @@ def grid_for(
     method: Calibration,
     importance: torch.Tensor | None = None,
 ) -> Grid:
-    """For groups of `size` in a float32 matrix. A search weights each column by `importance`."""
+    """Choose a grid for each group of `size`. A search weights each column by `importance`."""
     if method is Calibration.MSE or method.needs_data:
         importance = torch.ones_like(matrix[0]) if importance is None else importance
         return lattice.least_squares(grouped(matrix, size), grouped(importance[None], size))
@@ -103,7 +103,7 @@ def _range_of(groups: torch.Tensor, method: Calibration) -> Range:
 def as_matrix(
     tensor: torch.Tensor, group_size: int | str | None, method: Calibration
 ) -> tuple[torch.Tensor, int, tuple[int, ...]]:
-    """A user's tensor as rows, the size of their groups, and the shape that its scales have."""
+    """Check a tensor, and return it as a float32 matrix, with its group size and scales' shape."""
     check_group_size(group_size)
     if method.needs_data:
         raise UsageError(
@@ -145,7 +145,7 @@ def check_group_size(group_size: Any) -> None:
 
 
 def calibration_named(given: Any) -> Calibration:
-    """A member, or its name as the command takes it."""
+    """Accept a member of `Calibration`, or its name as the command line takes it."""
     letters = given.lower().replace("_", "").replace("-", "") if isinstance(given, str) else None
     for member in Calibration:
         if given is member or letters == member.value.replace("-", ""):

@@ -1,7 +1,7 @@
-"""Calibration data as the examples that the model is run on, with no padding in them.
+"""Splits calibration batches into examples that have no padding.
 
-A padded row is run alone, cut to its mask. So padding reaches no statistic, whatever a layer does
-with its tokens: an expert's share of them, or an encoder's seen by a decoder.
+A padded row is run alone, cut to its mask. So padding reaches no statistic, even where a layer
+routes its tokens to experts or passes them from an encoder to a decoder.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,7 +19,7 @@ IGNORED = -100
 
 @dataclass(frozen=True)
 class CalibrationExample:
-    """A row of tokens has their number as its `length`. Any other batch is left whole."""
+    """One row of `length` tokens, or a whole batch of another kind, whose `length` is None."""
 
     batch: Any
     length: int | None = None
@@ -31,18 +31,13 @@ class CalibrationExample:
     def shortened(self, length: int) -> "CalibrationExample":
         if self.length is None or self.length <= length:
             return self
-        tokens = self.length
-
-        def cut(name: str, item: Any) -> Any:
+        batch = dict(self.batch)
+        for name, item in batch.items():
+            is_target = name.startswith("decoder_") or name == "labels"
             is_sequence = torch.is_tensor(item) and item.dim() > 1
-            follows = name.startswith("decoder_") or name == "labels"
-            return (
-                item[:, :length] if is_sequence and (follows or item.shape[1] == tokens) else item
-            )
-
-        return CalibrationExample(
-            {name: cut(name, item) for name, item in self.batch.items()}, length
-        )
+            if is_sequence and (is_target or item.shape[1] == self.length):
+                batch[name] = item[:, :length]
+        return CalibrationExample(batch, length)
 
 
 def batches_in(data: Any, title: str) -> list[Any]:

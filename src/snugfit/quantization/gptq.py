@@ -1,4 +1,4 @@
-"""Rounds a matrix a column at a time, each making up for the errors of those before it.
+"""Rounds a matrix a column at a time, so that each column compensates for earlier errors.
 
 This is GPTQ (Frantar et al., 2023) in the form of LDLQ (Chee et al., 2023), which needs one
 Cholesky factor and no inverse. The columns with the largest activations go first, and the grids
@@ -12,7 +12,7 @@ import torch
 from snugfit.quantization.range_search import Grid, Lattice
 
 _COLUMNS_IN_A_BLOCK = 64
-# As a share of the mean of the diagonal, which it is added to.
+# This share of the diagonal's mean is added to the diagonal.
 _DAMPING = 0.003
 # Few samples make channels look more alike than they are, so the diagonal grows by this share when
 # there is one sample for each channel.
@@ -31,15 +31,16 @@ class Feedback:
 
 
 def feedback_for(moments: torch.Tensor, samples: int) -> Feedback:
-    """From the sum of `x x^T` over the inputs. It takes one more matrix of that size."""
-    order, width = moments.diagonal().argsort(stable=True), len(moments)
-    doubt = _SHRINKAGE * width / samples
+    """Factor `moments`, the sum of `x x^T` over the inputs, into one more matrix of its size."""
+    order = moments.diagonal().argsort(stable=True)
+    shrinkage = _SHRINKAGE * len(moments) / samples
     typical = float(moments.diagonal().mean()) or 1.0
-    factor, damping = torch.empty_like(moments), _DAMPING
+    factor = torch.empty_like(moments)
+    damping = _DAMPING
     while True:
         for rows, chosen in zip(factor.split(256), order.split(256), strict=True):
             torch.index_select(moments[chosen], 1, order, out=rows)
-        factor.div_(typical).diagonal().mul_(1 + doubt).add_(damping)
+        factor.div_(typical).diagonal().mul_(1 + shrinkage).add_(damping)
         # LAPACK works in place on a matrix that is stored by columns.
         lower, status = factor.mT, torch.empty((), dtype=torch.int32)
         torch.linalg.cholesky_ex(lower, out=(lower, status))
@@ -52,7 +53,7 @@ def feedback_for(moments: torch.Tensor, samples: int) -> Feedback:
 def round_with_feedback(
     matrix: torch.Tensor, size: int, grid: Grid, lattice: Lattice, feedback: Feedback
 ) -> torch.Tensor:
-    """The codes, as float32, for a matrix in groups of `size`."""
+    """Return the codes, as float32, for a matrix in groups of `size`."""
     scales, zeros = (part[..., 0].T.contiguous() for part in grid)
     # A group of zeros takes on no error.
     is_live = torch.stack([group.any(1) for group in matrix.split(size, 1)])

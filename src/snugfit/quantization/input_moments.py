@@ -1,7 +1,7 @@
-"""The second moments of each weight's inputs in the original model, a block at a time.
+"""Collects the second moments of each weight's inputs in the original model, a block at a time.
 
-An example goes through each block once, unless the block's moments do not fit together. They do
-not depend on how the work is cut up, and so not on the budget.
+An example goes through each block once, unless the block's moments do not fit together. The moments
+do not depend on how the work is cut up, so they do not depend on the budget.
 """
 
 import math
@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 import torch
 
+from snugfit.blocks import ModelBlock
 from snugfit.errors import UsageError
 from snugfit.quantization.block_replay import BlockReplay, Stop
 from snugfit.quantization.calibration_examples import CalibrationExample
 from snugfit.quantization.matmul_observer import MatmulObserver, Use
-from snugfit.quantization.model_probe import ModelBlock, ModelProbe, checksum_of
+from snugfit.quantization.model_probe import ModelProbe, checksum_of
 from snugfit.quantization.targets import Target
 
 Matrix = tuple[Target, int]
@@ -24,7 +25,7 @@ _BAND_ROWS = 192
 
 
 class InputMoments:
-    """`sums` is that of `x x^T` over so many `samples`, or unless `is_full` its diagonal."""
+    """`sums` is the sum of `x x^T` over `samples` inputs. Unless `is_full`, it is the diagonal."""
 
     def __init__(self, width: int, is_full: bool) -> None:
         self.sums = torch.zeros((width, width) if is_full else width, dtype=torch.float32)
@@ -46,7 +47,7 @@ class InputMoments:
         return self.sums.diagonal() if self.is_full else self.sums
 
     def _bands(self) -> list[tuple[int, int]]:
-        starts = range(0, len(self.sums) * self.is_full, _BAND_ROWS)
+        starts = range(0, len(self.sums), _BAND_ROWS) if self.is_full else ()
         return [(start, start + _BAND_ROWS) for start in starts]
 
 
@@ -56,10 +57,10 @@ def moment_bytes(target: Target, is_full: bool) -> int:
 
 @dataclass
 class MomentCollector:
-    """`room_bytes` is for moments. `tick` is called after each example, with the share done."""
+    """The moments may take `room_bytes`. After each example, `tick` is told the work done."""
 
-    survey: ModelProbe
-    shortcuts: BlockReplay
+    probe: ModelProbe
+    replay: BlockReplay
     examples: Sequence[CalibrationExample]
     is_full: bool
     room_bytes: float
@@ -69,19 +70,17 @@ class MomentCollector:
     def __call__(
         self, targets: Sequence[Target]
     ) -> Iterator[tuple[list[Matrix], InputMoments | None]]:
-        """Matrices that have the same inputs, with their moments if they were ever used."""
-        for stage in (*self.survey.blocks, None):
+        """Yield each set of matrices that share inputs, with their moments, or None if unused."""
+        for stage in (*self.probe.blocks, None):
             sharing: dict[Matrix, list[Matrix]] = {}
-            for target in (t for t in targets if self.survey.stages.get(t) is stage):
+            for target in (t for t in targets if self.probe.stages.get(t) is stage):
                 for matrix in range(target.matrices):
-                    first = self.survey.twins.get(target, target)
+                    first = self.probe.same_inputs_as.get(target, target)
                     sharing.setdefault((first, matrix), []).append((target, matrix))
             passes = list(self._passes(sharing))
             for wanted in passes:
-                weight = sum(
-                    t.parameter.numel() / t.matrices for m in wanted for t, _ in sharing[m]
-                )
-                found = self._gather(stage, wanted, wanted is passes[-1], weight)
+                work = sum(t.parameter.numel() / t.matrices for m in wanted for t, _ in sharing[m])
+                found = self._gather(stage, wanted, advance=wanted is passes[-1], work=work)
                 for key in wanted:
                     yield sharing[key], found.pop(key, None)
 
@@ -98,7 +97,7 @@ class MomentCollector:
             yield wanted
 
     def _gather(
-        self, stage: ModelBlock | None, wanted: list[Matrix], advance: bool, weight: float
+        self, stage: ModelBlock | None, wanted: list[Matrix], advance: bool, work: float
     ) -> dict[Matrix, InputMoments]:
         found: dict[Matrix, InputMoments] = {}
 
@@ -114,10 +113,10 @@ class MomentCollector:
         skip = self._may_skip(stage, targets)
         self.slow_passes += not skip
         if advance and stage:
-            self._run(self.survey.probe, stage, [], add, skip, advance)
+            self._run(self.probe.example, stage, [], add, skip, advance)
         for example in self.examples:
             self._run(example, stage, targets, add, skip, advance and stage is not None)
-            self.tick(weight / len(self.examples))
+            self.tick(work / len(self.examples))
         for (target, _), moments in found.items():
             moments.complete()
             if not moments.squares.isfinite().all():
@@ -128,7 +127,7 @@ class MomentCollector:
         return found
 
     def _may_skip(self, stage: ModelBlock | None, targets: list[Target]) -> bool:
-        """Whether the probe gives these targets the same inputs with the shortcuts as without."""
+        """Whether skipping earlier blocks gives `targets` the inputs that the probe saw."""
         checksums = dict.fromkeys(targets, 0.0)
 
         def add(use: Use) -> None:
@@ -136,10 +135,10 @@ class MomentCollector:
                 checksums[use.target] += checksum_of(use)
 
         try:
-            self._run(self.survey.probe, stage, targets, add, True, False)
+            self._run(self.probe.example, stage, targets, add, skip=True, advance=False)
         except UsageError:
             return False
-        known = self.survey.checksums
+        known = self.probe.checksums
         return all(math.isclose(checksums[t], known.get(t, 0), rel_tol=1e-5) for t in targets)
 
     def _run(
@@ -151,13 +150,13 @@ class MomentCollector:
         skip: bool,
         advance: bool,
     ) -> None:
-        closing = self.survey.closing
+        final = self.probe.final_target
 
         def used(use: Use) -> None:
             add(use)
-            if use.target is closing:
+            if use.target is final:
                 raise Stop
 
-        watched = targets if closing is None or closing in targets else [*targets, closing]
-        with MatmulObserver(watched, used):
-            self.shortcuts.run(example, stage, skip, advance)
+        observed = targets if final is None or final in targets else [*targets, final]
+        with MatmulObserver(observed, used):
+            self.replay.run(example, stage, skip, advance)

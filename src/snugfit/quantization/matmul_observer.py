@@ -1,6 +1,6 @@
-"""Watches a model run, and tells what each weight is multiplied by.
+"""Observes a forward pass, and reports the inputs that each weight is multiplied by.
 
-It sees PyTorch's own operations, so it does not matter which module, if any, makes the call.
+A dispatch mode sees PyTorch's own operations, whichever module, if any, makes the call.
 """
 
 import math
@@ -21,9 +21,9 @@ _FIRST_FACTOR = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 
 @dataclass(frozen=True)
 class Use:
-    """One of a target's matrices meets `source`: a matrix of inputs, or a convolution's images.
+    """A product of one of a target's matrices with `source`: inputs, or a convolution's images.
 
-    It is `transposed` if the inputs run along the parameter's last dimension but one.
+    The use is `transposed` if the inputs run along the parameter's second-to-last dimension.
     """
 
     target: Target
@@ -33,14 +33,15 @@ class Use:
     window: tuple[Sequence[int], ...] = ()
 
     def inputs(self) -> Iterator[torch.Tensor]:
-        """In float32, with one row for each sum that the weight takes."""
+        """Yield the inputs as float32 rows. For a convolution, each patch is a row."""
         if not self.window:
             yield self.source.float()
             return
         strides, paddings, dilations = self.window
-        kernel, sides = self.target.parameter.shape[2:], range(self.source.dim() - 2)
+        kernel = self.target.parameter.shape[2:]
+        sides = range(self.source.dim() - 2)
         for image in self.source:
-            margins = [paddings[side % len(paddings)] for side in reversed(sides) for _ in "ab"]
+            margins = [paddings[side % len(paddings)] for side in reversed(sides) for _ in range(2)]
             image = torch.nn.functional.pad(image, margins)
             for side in sides:
                 stride, dilation = (steps[side % len(steps)] for steps in (strides, dilations))
@@ -70,11 +71,12 @@ class MatmulObserver(private_torch.DispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        kind, kwargs = operator.overloadpacket.__name__, kwargs or {}
+        kind = operator.overloadpacket.__name__
+        kwargs = kwargs or {}
         for use in self._uses(kind, args, kwargs):
             self._used(use)
         if kind in ("mm", "addmm") and not kwargs and is_streamed(args[-1]):
-            result = _in_blocks(*args[::-1])
+            result = _in_blocks(args[-2], args[-1], bias=args[0] if kind == "addmm" else None)
         else:
             result = operator(*args, **kwargs)
         if self._ran:
@@ -104,11 +106,14 @@ class MatmulObserver(private_torch.DispatchMode):
         target = self._target_of(weight)
         if target is None or target.is_convolution:
             return
-        whole, inputs = target.parameter, (weight.shape[-2], weight.stride(-2))
+        whole = target.parameter
+        inputs = (weight.shape[-2], weight.stride(-2))
         axis = next((a for a in (-1, -2) if (whole.shape[a], whole.stride(a)) == inputs), None)
+        if axis is None:
+            return
         start = weight.storage_offset() - whole.storage_offset()
-        for number, part in enumerate(parts if axis else ()):
-            offset = start + number * weight.stride(0) * (weight.dim() == 3)
+        for number, part in enumerate(parts):
+            offset = start + number * weight.stride(0) if weight.dim() == 3 else start
             matrix = offset // whole.stride(0) if whole.dim() == 3 else 0
             if len(part):
                 yield Use(target, int(matrix) % target.matrices, axis == -2, part)
@@ -137,11 +142,11 @@ def is_streamed(right: Any) -> bool:
     )
 
 
-def _in_blocks(right: StoredWeight, left: torch.Tensor, bias: Any = None) -> torch.Tensor:
-    stored, (inputs, outputs) = right.weight.stored, right.shape
+def _in_blocks(left: torch.Tensor, right: StoredWeight, bias: Any) -> torch.Tensor:
+    inputs, outputs = right.shape
     out = left.new_empty((len(left), outputs))
     block = left.new_empty((math.ceil(BLOCK_BYTES / (inputs * left.element_size())), inputs))
     for start in range(0, outputs, len(block)):
-        rows = stored[start : start + len(block)]
+        rows = right.weight.stored[start : start + len(block)]
         out[:, start : start + len(block)] = left @ read_into(rows, block[: rows.shape[0]]).T
     return out if bias is None else out.add_(bias)

@@ -1,4 +1,4 @@
-"""What quantizing needs of the budget, and where its results wait."""
+"""Checks quantizing against the budget, and decides whether its results go to a scratch file."""
 
 import math
 import os
@@ -17,7 +17,7 @@ from snugfit.weights import scratch
 from snugfit.weights.storage import FileBytes, PackedBytes, PlainBytes
 from snugfit.weights.stored_weight import StoredWeight
 
-# Kernels' code and buffers, and what the heap holds between two trims.
+# The reserve covers kernels' code and buffers, and what the heap holds between two trims.
 _RESERVE_BYTES = 64 * MIB
 # The same job holds a little more or less in another process, and a minimum must work there.
 _NEXT_RUN_BYTES = 16 * MIB
@@ -29,8 +29,8 @@ _AFTERWARDS_BYTES = 128 * MIB
 class MemoryNeeds:
     """`working_bytes` are for running an example or for rounding, whichever takes more.
 
-    `moment_bytes` are the least that must be held beside those, and `block_moment_bytes` the most
-    that help. The `waiting_bytes` can be in a file.
+    Input moments need at least `moment_bytes` more, and can use up to `block_moment_bytes`. The
+    `waiting_bytes` are results and block outputs, which can be kept in a file.
     """
 
     working_bytes: int
@@ -41,23 +41,24 @@ class MemoryNeeds:
 
 @dataclass(frozen=True)
 class MemoryBudget:
-    """What waits does so in `folder`, or else in memory."""
+    """Results and block outputs are kept in `folder`, or in memory if that is None."""
 
     moment_bytes: float
     folder: Path | None
     ceiling_bytes: float
 
-    def tidy(self) -> None:
+    def trim(self) -> None:
         if system.resident_bytes() > self.ceiling_bytes:
             scratch.release()
             system.trim_heap()
 
-    def records_for(self, packings: Mapping[Target, Packing]) -> dict[Target, PackedBytes]:
+    def allocate(self, packings: Mapping[Target, Packing]) -> dict[Target, PackedBytes]:
         shapes = {target: (target.rows, packing.row_bytes) for target, packing in packings.items()}
         places: dict[Target, PlainBytes] = {}
         if self.folder and (nbytes := sum(map(math.prod, shapes.values()))):
             scratch.require_space(self.folder, nbytes)
-            file, offset_bytes = scratch.ScratchFile(self.folder, nbytes), 0
+            file = scratch.ScratchFile(self.folder, nbytes)
+            offset_bytes = 0
             for target, shape in shapes.items():
                 places[target] = FileBytes(file, offset_bytes, torch.uint8, shape)
                 offset_bytes += math.prod(shape)
@@ -72,7 +73,7 @@ def find_room(
     budget: Limit | None,
     folder: str | os.PathLike[str] | None,
 ) -> MemoryBudget:
-    """Raises `BudgetError` if there is none. With no budget, it is what the machine has."""
+    """Divide the budget, or raise `BudgetError`. With no budget, the available memory is used."""
     system.trim_heap()
     plain = (w for w in weights if not isinstance(w, StoredWeight) and w.layout is torch.strided)
     spans = {(s.data_ptr(), s.nbytes()) for s in (w.untyped_storage() for w in plain)}

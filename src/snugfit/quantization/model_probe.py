@@ -1,8 +1,8 @@
-"""One short run of a model, which shows its blocks, its products and the memory that it takes."""
+"""Runs a model once on a short example, to find its blocks, its matmuls and its memory use."""
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,42 +10,38 @@ from typing import Any
 import torch
 from torch import nn
 
+from snugfit.blocks import ModelBlock, outermost_blocks
 from snugfit.quantization.calibration_examples import CalibrationExample
 from snugfit.quantization.matmul_observer import MatmulObserver, Use, is_streamed
 from snugfit.quantization.targets import Target
+from snugfit.tracing.pytree import tensors_in
 from snugfit.weights.stored_weight import StoredWeight
 
-# A prime that no model's own sizes are multiples of, so that the tokens' dimensions can be told.
+# The length is a prime that no model's sizes are multiples of, so token dimensions stand out.
 PROBE_TOKENS = 19
-
-
-@dataclass(frozen=True, eq=False)
-class ModelBlock:
-    module: nn.Module
-    container: nn.Module
 
 
 @dataclass
 class ModelProbe:
-    """What the run of the `probe` showed.
+    """What running the model on `example` showed.
 
     Attributes:
-        blocks: Those that ran once, in their order.
-        stages: The block in which each target is used. Others are used elsewhere, or in several.
-        checksums: Of each target's inputs.
-        twins: For a target that has the very inputs of an earlier one, that one.
-        closing: The target whose only product is the model's last, if there is one.
-        running_bytes: What running the largest example takes, before that last product.
-        result_bytes: What each token, or the whole probe, takes from there on.
-        block_bytes: A block's output, for each unit of an example's size.
+        blocks: The blocks that ran exactly once, in order.
+        stages: The block of each target that is used in just one of `blocks`.
+        checksums: A checksum of each target's inputs.
+        same_inputs_as: Maps a target to an earlier target that has the very same inputs.
+        final_target: The target whose only product is the model's last, if there is one.
+        running_bytes: The memory that the largest example takes before that last product.
+        result_bytes: The memory that each token, or else the example, takes from there on.
+        block_bytes: The size of a block's output, for each unit of an example's size.
     """
 
-    probe: CalibrationExample
+    example: CalibrationExample
     blocks: list[ModelBlock] = field(default_factory=list)
     stages: dict[Target, ModelBlock] = field(default_factory=dict)
     checksums: dict[Target, float] = field(default_factory=dict)
-    twins: dict[Target, Target] = field(default_factory=dict)
-    closing: Target | None = None
+    same_inputs_as: dict[Target, Target] = field(default_factory=dict)
+    final_target: Target | None = None
     running_bytes: int = 0
     result_bytes: int = 0
     block_bytes: float = 0
@@ -55,20 +51,19 @@ def checksum_of(use: Use) -> float:
     return float(torch.linalg.vector_norm(use.source, 1, dtype=torch.float64))
 
 
-def survey(
+def probe_model(
     model: nn.Module,
     targets: Sequence[Target],
     examples: Sequence[CalibrationExample],
     run: Callable[[CalibrationExample], Any],
 ) -> ModelProbe:
-    """Also turns each target the way that it is really used."""
+    """Probe the model, and set each target's `transposed` to the way that it is really used."""
     largest = max(examples, key=lambda example: example.size)
-    # Even if it is no shorter, it makes its own way through the blocks.
+    # The replay knows examples by identity, so the probe is a copy even if it is no shorter.
     probe = replace(largest.shortened(PROBE_TOKENS))
-    observer = _Observer(largest.size / probe.size)
-    blocks = list(_blocks_in(model))
+    observer = _ProbeObserver(largest.size / probe.size)
     with ExitStack() as stack:
-        for block in blocks:
+        for block in outermost_blocks(model):
             observer.follow(block, stack)
         stack.enter_context(MatmulObserver(targets, observer.used, observer.ran))
         run(probe)
@@ -88,29 +83,19 @@ def survey(
         if uses and target.matrices == 1 and not target.is_convolution:
             inputs = (id(found.stages.get(target)), *(use.source for use in uses))
             if (first := firsts.setdefault(inputs, target)) is not target:
-                found.twins[target] = first
+                found.same_inputs_as[target] = first
     last = observer.last
     if last and len(observer.uses[last]) == 1 and last not in found.stages:
-        found.closing = last
-    found.running_bytes = observer.before_last_bytes if found.closing else observer.peak_bytes
+        found.final_target = last
+    found.running_bytes = observer.before_last_bytes if found.final_target else observer.peak_bytes
     found.result_bytes = observer.after_last_bytes // (probe.length or 1)
     found.block_bytes = observer.block_bytes / probe.size
     return found
 
 
-def _blocks_in(module: nn.Module) -> Iterator[ModelBlock]:
-    """The members of the outermost lists."""
-    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
-    for child in module.children():
-        if is_list and not isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield ModelBlock(child, module)
-        else:
-            yield from _blocks_in(child)
-
-
 @dataclass(frozen=True)
-class _Seen:
-    """Uses with the same `source` number had one tensor as their inputs."""
+class _SeenUse:
+    """Uses with the same `source` number had the same tensor as their inputs."""
 
     block: ModelBlock | None
     transposed: bool
@@ -118,15 +103,16 @@ class _Seen:
     checksum: float
 
 
-class _Observer:
+class _ProbeObserver:
     """Sizes are scaled up by `growth` for each dimension that follows the tokens."""
 
     def __init__(self, growth: float) -> None:
         self.calls: list[ModelBlock] = []
-        self.uses: dict[Target, list[_Seen]] = {}
+        self.uses: dict[Target, list[_SeenUse]] = {}
         self.last: Target | None = None
         self.peak_bytes = self.before_last_bytes = self.after_last_bytes = self.block_bytes = 0
-        self._growth, self._live_bytes, self._sources = growth, 0, 0
+        self._growth = growth
+        self._live_bytes = self._sources = 0
         self._running: list[ModelBlock] = []
         self._source = torch.empty(0)
 
@@ -137,7 +123,7 @@ class _Observer:
 
         def leave(_module: Any, _args: Any, output: Any) -> None:
             self._running.pop()
-            self.block_bytes = max(self.block_bytes, sum(t.nbytes for t in _tensors_in(output)))
+            self.block_bytes = max(self.block_bytes, sum(t.nbytes for t in _dense_tensors(output)))
 
         stack.enter_context(block.module.register_forward_pre_hook(enter))
         stack.enter_context(block.module.register_forward_hook(leave))
@@ -145,10 +131,11 @@ class _Observer:
     def used(self, use: Use) -> None:
         # The last source is held, so that its memory cannot have been given to another.
         before, now = ((t.data_ptr(), t.shape, t.stride()) for t in (self._source, use.source))
-        checksum, earlier = checksum_of(use), self.uses[self.last][-1] if self.last else None
-        self._sources += before != now or earlier is None or earlier.checksum != checksum
+        checksum = checksum_of(use)
+        if before != now or self.last is None or self.uses[self.last][-1].checksum != checksum:
+            self._sources += 1
         block = self._running[0] if self._running else None
-        seen = _Seen(block, use.transposed, self._sources, checksum)
+        seen = _SeenUse(block, use.transposed, self._sources, checksum)
         self.uses.setdefault(use.target, []).append(seen)
         self._source, self.last = use.source, use.target
         self.before_last_bytes, self.after_last_bytes = self.peak_bytes, 0
@@ -156,10 +143,10 @@ class _Observer:
     def ran(self, operator: Any, args: Sequence[Any], result: Any) -> None:
         if operator.is_view:
             return
-        given, made_bytes = _tensors_in(args), 0
+        given, made_bytes = _dense_tensors(args), 0
         plain = (t for t in given if not isinstance(t, StoredWeight))
         known = {t.untyped_storage().data_ptr() for t in plain}
-        for tensor in _tensors_in(result):
+        for tensor in _dense_tensors(result):
             if isinstance(tensor, StoredWeight) or tensor.untyped_storage().data_ptr() in known:
                 continue
             followers = sum(size > 0 and not size % PROBE_TOKENS for size in tensor.shape)
@@ -169,16 +156,15 @@ class _Observer:
         self._live_bytes += made_bytes
         kind = operator.overloadpacket.__name__
         decoded = [t for t in given if isinstance(t, StoredWeight) and not is_streamed(t)]
-        passing_bytes = sum(t.weight.nbytes for t in decoded) * (kind != "embedding")
-        # A convolution copies its operands into layouts of its own.
-        passing_bytes += (made_bytes + sum(t.nbytes for t in given)) * (kind == "convolution")
+        passing_bytes = 0 if kind == "embedding" else sum(t.weight.nbytes for t in decoded)
+        if kind == "convolution":
+            # A convolution copies its operands into layouts of its own.
+            passing_bytes += made_bytes + sum(t.nbytes for t in given)
         self.peak_bytes = max(self.peak_bytes, self._live_bytes + passing_bytes)
 
     def _free(self, nbytes: int) -> None:
         self._live_bytes -= nbytes
 
 
-def _tensors_in(item: Any) -> list[torch.Tensor]:
-    if isinstance(item, list | tuple):
-        return [tensor for part in item for tensor in _tensors_in(part)]
-    return [item] if isinstance(item, torch.Tensor) and item.layout is torch.strided else []
+def _dense_tensors(item: Any) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors_in(item) if tensor.layout is torch.strided]

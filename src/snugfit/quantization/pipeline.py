@@ -1,9 +1,10 @@
-"""Quantizing a model from end to end. The model does not change before the last step."""
+"""Runs the stages of quantizing a model. The model does not change before the last stage."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from snugfit.quantization.calibration_examples import CalibrationExample
 from snugfit.quantization.gptq import feedback_for
 from snugfit.quantization.input_moments import MomentCollector, moment_bytes
 from snugfit.quantization.memory_budget import MemoryBudget, MemoryNeeds, find_room
-from snugfit.quantization.model_probe import ModelProbe, survey
+from snugfit.quantization.model_probe import ModelProbe, probe_model
 from snugfit.quantization.report import QuantizationReport, TensorReport
 from snugfit.quantization.rounding import Rounding, workspace_bytes
 from snugfit.quantization.scheme import Scheme
@@ -30,29 +31,29 @@ from snugfit.weights.safetensors_io import in_pieces, stored_nbytes
 from snugfit.weights.storage import AbsentFile, FileBytes, PackedBytes
 
 Progress = Callable[[str, float], None]
-"""Takes what is being done, and the share of it that is."""
+"""A callback that takes the name of the stage, and the share of it that is done."""
 
-# The heap has holes, and kernels have scratch.
+# This factor allows for the heap's fragmentation and for kernels' scratch memory.
 _HEAP_FACTOR = 1.5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Means:
-    """What there is to work with. `fn(model, batch)` runs an example.
+class QuantizationInputs:
+    """The data and resources for quantizing. `fn(model, batch)` runs an example.
 
-    `held_out_loss` measures the model as it is then, and gives None if it has no loss.
+    `held_out_loss` measures the model in its current state, and returns None if there is no loss.
     """
 
-    examples: Sequence[CalibrationExample] = ()
+    examples: Sequence[CalibrationExample]
     fn: Callable[[Any, Any], Any]
-    held_out_loss: Callable[[], float | None] = lambda: None
-    budget: Limit | None = None
-    scratch: str | os.PathLike[str] | None = None
-    progress: Progress = lambda _what, _share: None
+    held_out_loss: Callable[[], float | None]
+    budget: Limit | None
+    scratch: str | os.PathLike[str] | None
+    progress: Progress
 
 
 def choose_targets(model: torch.nn.Module, scheme: Scheme) -> tuple[list[Target], dict[str, str]]:
-    """Also returns the reason for each parameter that is left as it is."""
+    """Return the weights to quantize, and the reason for each parameter that is skipped."""
     found, skipped = find_targets(model, scheme.skip)
     targets = [t for t in found if scheme.packed_bytes(t, scheme.bits_of(t)) < t.nbytes]
     skipped |= {t.name: "it would be no smaller with its scales" for t in found if t not in targets}
@@ -68,52 +69,67 @@ def choose_targets(model: torch.nn.Module, scheme: Scheme) -> tuple[list[Target]
 
 
 def quantize_shapes(model: torch.nn.Module, scheme: Scheme) -> None:
-    """Gives the model packed weights with no numbers, on which a step can be planned."""
-    file, results = AbsentFile("The quantized model"), {}
+    """Give the model packed weights with no values, on which a step can be planned."""
+    file = AbsentFile("The quantized model")
+    results = {}
     for target in choose_targets(model, scheme)[0]:
         packing = scheme.packing(target, scheme.bits_of(target))
-        records = FileBytes(file, 0, torch.uint8, (target.rows, packing.row_bytes))
-        results[target] = PackedBytes(records, packing, target.stored_shape)
+        packed = FileBytes(file, 0, torch.uint8, (target.rows, packing.row_bytes))
+        results[target] = PackedBytes(packed, packing, target.stored_shape)
     install(results)
 
 
-def quantize_weights(model: torch.nn.Module, scheme: Scheme, means: Means) -> QuantizationReport:
-    with _undisturbed(model):
-        return _Job(model, scheme.for_data(bool(means.examples)), means).run()
+def quantize_weights(
+    model: torch.nn.Module, scheme: Scheme, inputs: QuantizationInputs
+) -> QuantizationReport:
+    with _calibration_mode(model):
+        return _Job(model, scheme.for_data(bool(inputs.examples)), inputs).run()
+
+
+def model_failure(error: Exception, data: str) -> UsageError:
+    reason = str(error).strip().partition("\n")[0].rstrip(".")
+    return UsageError(
+        f"The model fails on {data}: {type(error).__name__}: {reason}. Check the data, or pass "
+        "fn=lambda model, batch: ... Nothing has changed."
+    )
 
 
 class _Job:
-    def __init__(self, model: torch.nn.Module, scheme: Scheme, means: Means) -> None:
-        self._model, self._scheme, self._means = model, scheme, means
+    def __init__(self, model: torch.nn.Module, scheme: Scheme, inputs: QuantizationInputs) -> None:
+        self._model, self._scheme, self._inputs = model, scheme, inputs
         self._targets, self._skipped = choose_targets(model, scheme)
         held = dict(model.named_parameters())
         self._skipped_bytes = sum(stored_nbytes(held[name]) for name in self._skipped)
+        self._is_gptq = scheme.method is Calibration.GPTQ
         self._notes: list[str] = []
         self._sensitivities: dict[Target, float] = {}
-        self._survey = ModelProbe(CalibrationExample(None))
+        self._probe = ModelProbe(CalibrationExample(None))
 
     def run(self) -> QuantizationReport:
-        scheme, means, high_water_bytes = self._scheme, self._means, system.high_water_bytes()
+        scheme, inputs = self._scheme, self._inputs
+        high_water_bytes = system.high_water_bytes()
         for name, parameter in self._model.named_parameters():
             if parameter.is_floating_point() and parameter.layout is torch.strided:
                 for piece in in_pieces(parameter):
                     require_finite(piece.float(), name)
         if scheme.method.needs_data or scheme.size_bytes:
-            self._survey = survey(self._model, self._targets, means.examples, self._run_example)
+            self._probe = probe_model(
+                self._model, self._targets, inputs.examples, self._run_example
+            )
         sizes = self._sizes()
-        loss_before, room = self._begin(sizes)
+        loss_before, memory = self._begin(sizes)
         if scheme.size_bytes:
-            roundings = self._round_to_size(sizes, scheme.size_bytes - self._skipped_bytes, room)
+            roundings = self._round_to_size(sizes, scheme.size_bytes - self._skipped_bytes, memory)
         else:
-            roundings = self._round({t: scheme.bits_of(t) for t in self._targets}, room)
+            roundings = self._round({t: scheme.bits_of(t) for t in self._targets}, memory)
         results = {target: roundings[target].packed for target in self._targets}
         loss_after = None if loss_before is None else self._loss_with(results)
         tensors = [self._reported(roundings[target]) for target in self._targets]
         peak_bytes = system.high_water_bytes()
-        if isinstance(means.budget, int) and peak_bytes > max(means.budget, high_water_bytes):
+        if isinstance(inputs.budget, int) and peak_bytes > max(inputs.budget, high_water_bytes):
             self._notes.append(
                 f"Quantizing peaked at {format_size(peak_bytes)}, over the budget of "
-                f"{format_size(means.budget)}. Shorter examples, or smaller batches, need less."
+                f"{format_size(inputs.budget)}. Shorter examples, or smaller batches, need less."
             )
         install(results)
         return QuantizationReport(
@@ -129,17 +145,12 @@ class _Job:
 
     def _run_example(self, example: CalibrationExample) -> Any:
         try:
-            return self._means.fn(self._model, example.batch)
+            return self._inputs.fn(self._model, example.batch)
         except SnugfitError:
             raise
         except Exception as error:
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
             shapes = [tuple(t.shape) for t in flatten(example.batch, "batch")[0].values()]
-            raise UsageError(
-                f"The model fails on calibration data of the shapes {shapes}: "
-                f"{type(error).__name__}: {reason}. Check the data, or pass "
-                "fn=lambda model, batch: ... Nothing has changed."
-            ) from error
+            raise model_failure(error, f"calibration data of the shapes {shapes}") from error
 
     def _sizes(self) -> sensitivity.Sizes:
         scheme, sizes = self._scheme, {}
@@ -157,36 +168,39 @@ class _Job:
         return sizes
 
     def _begin(self, sizes: sensitivity.Sizes) -> tuple[float | None, MemoryBudget]:
-        """The loss so far, and the room. A refusal names a budget that is enough for both."""
-        means, loss, refusals = self._means, None, []
-        means.progress("measuring the loss", 0)
+        """Measure the loss and divide the budget. A refusal names a budget that allows both."""
+        inputs = self._inputs
+        loss, refusals = None, []
+        inputs.progress("measuring the loss", 0)
         try:
-            loss = means.held_out_loss()
+            loss = inputs.held_out_loss()
         except BudgetError as error:
             refusals.append(error.with_traceback(None))
         weights = [*self._model.parameters(), *self._model.buffers()]
         try:
-            room = find_room(self._needs(sizes), weights, means.budget, means.scratch)
+            memory = find_room(self._needs(sizes), weights, inputs.budget, inputs.scratch)
         except BudgetError as error:
             refusals.append(error)
         if refusals:
             raise max(refusals, key=lambda error: error.minimum_bytes)
-        return loss, room
+        return loss, memory
 
     def _needs(self, sizes: sensitivity.Sizes) -> MemoryNeeds:
-        found, method, is_full = self._survey, self._scheme.method, self._is_gptq
+        found, method, is_full = self._probe, self._scheme.method, self._is_gptq
         by_stage: dict[object, int] = {}
         largest_bytes = 0
-        for target in filter(self._is_watched, self._targets if method.needs_data else ()):
+        for target in filter(self._has_inputs, self._targets if method.needs_data else ()):
             nbytes, stage = moment_bytes(target, is_full), found.stages.get(target)
             largest_bytes = max(largest_bytes, nbytes)
             by_stage[stage] = by_stage.get(stage, 0) + nbytes * target.matrices
         running_bytes = found.running_bytes
         if self._scheme.size_bytes:
-            tokens = sensitivity.TOKENS if found.probe.length else 1
+            tokens = sensitivity.TOKENS if found.example.length else 1
             running_bytes += 2 * tokens * found.result_bytes
-        rounding_bytes = max(map(workspace_bytes, self._targets)) + largest_bytes * is_full
-        output_bytes = found.block_bytes * sum(example.size for example in self._means.examples)
+        rounding_bytes = max(map(workspace_bytes, self._targets))
+        if is_full:
+            rounding_bytes += largest_bytes
+        output_bytes = found.block_bytes * sum(example.size for example in self._inputs.examples)
         result_bytes = sum(max(each.values()) for each in sizes.values())
         return MemoryNeeds(
             working_bytes=max(int(running_bytes * _HEAP_FACTOR), rounding_bytes),
@@ -195,76 +209,75 @@ class _Job:
             waiting_bytes=int(output_bytes) + result_bytes * (2 if self._scheme.size_bytes else 1),
         )
 
-    @property
-    def _is_gptq(self) -> bool:
-        return self._scheme.method is Calibration.GPTQ
+    def _has_inputs(self, target: Target) -> bool:
+        """An embedding table that is only looked up has no inputs to observe."""
+        return not target.is_table or target in self._probe.checksums
 
-    def _is_watched(self, target: Target) -> bool:
-        """A table that is only looked up has no inputs."""
-        return not target.is_table or target in self._survey.checksums
-
-    def _ticker(self, what: str, total: float, room: MemoryBudget) -> Callable[[float], None]:
+    def _ticker(self, what: str, total: float, memory: MemoryBudget) -> Callable[[float], None]:
         done = 0.0
 
         def tick(amount: float) -> None:
             nonlocal done
             done += amount
-            room.tidy()
-            self._means.progress(what, min(done / total, 1))
+            memory.trim()
+            self._inputs.progress(what, min(done / total, 1))
 
         return tick
 
-    def _round(self, bits: Mapping[Target, int], room: MemoryBudget) -> dict[Target, Rounding]:
+    def _round(self, bits: Mapping[Target, int], memory: MemoryBudget) -> dict[Target, Rounding]:
         scheme = self._scheme
-        records = room.records_for({t: scheme.packing(t, bits[t]) for t in bits})
+        packed = memory.allocate({t: scheme.packing(t, bits[t]) for t in bits})
         by_tensor = scheme.group_size is None
-        roundings = {t: Rounding(t, records[t], scheme.method, by_tensor) for t in bits}
-        watched = [t for t in bits if scheme.method.needs_data and self._is_watched(t)]
-        tick = self._ticker("quantizing", sum(t.parameter.numel() for t in (*bits, *watched)), room)
-        shortcuts = BlockReplay(self._survey.blocks, self._run_example, room.folder)
-        gathering = MomentCollector(
-            self._survey, shortcuts, self._means.examples, self._is_gptq, room.moment_bytes, tick
+        roundings = {t: Rounding(t, packed[t], scheme.method, by_tensor) for t in bits}
+        observed = [t for t in bits if scheme.method.needs_data and self._has_inputs(t)]
+        tick = self._ticker(
+            "quantizing", sum(t.parameter.numel() for t in (*bits, *observed)), memory
         )
-        for matrices, moments in gathering(watched):
+        replay = BlockReplay(self._probe.blocks, self._run_example, memory.folder)
+        collector = MomentCollector(
+            self._probe, replay, self._inputs.examples, self._is_gptq, memory.moment_bytes, tick
+        )
+        without_inputs = [
+            ([(target, matrix) for matrix in range(target.matrices)], None)
+            for target in bits
+            if target not in observed
+        ]
+        for matrices, moments in chain(collector(observed), without_inputs):
             feedback = moments and self._is_gptq and feedback_for(moments.sums, moments.samples)
             for target, matrix in matrices:
                 roundings[target].round(matrix, moments, feedback or None)
                 tick(target.parameter.numel() / target.matrices)
             del moments, feedback
-        for target in (t for t in bits if t not in watched):
-            for matrix in range(target.matrices):
-                roundings[target].round(matrix, None, None)
-                tick(target.parameter.numel() / target.matrices)
-        if gathering.slow_passes:
+        if collector.slow_passes:
             self._notes.append(
-                f"In {counted(gathering.slow_passes, 'round')} the model ran from its start, which "
+                f"In {counted(collector.slow_passes, 'round')} the model ran from its start, which "
                 "is slower, because its blocks do not each feed only the next."
             )
         return roundings
 
     def _round_to_size(
-        self, sizes: sensitivity.Sizes, room_bytes: int, room: MemoryBudget
+        self, sizes: sensitivity.Sizes, room_bytes: int, memory: MemoryBudget
     ) -> dict[Target, Rounding]:
         first = sensitivity.nearest_bits(sizes, room_bytes)
-        roundings = self._round(first, room)
+        roundings = self._round(first, memory)
         self._sensitivities = sensitivity.measure(
             {target: roundings[target].packed for target in first},
-            self._survey,
-            BlockReplay(self._survey.blocks, self._run_example, room.folder),
-            sensitivity.sample_of(self._means.examples),
-            self._ticker("measuring each tensor's effect", len(first), room),
+            self._probe,
+            BlockReplay(self._probe.blocks, self._run_example, memory.folder),
+            sensitivity.sample_of(self._inputs.examples),
+            self._ticker("measuring each tensor's effect", len(first), memory),
         )
         measured = {target: (first[target], self._sensitivities[target]) for target in first}
         chosen = sensitivity.allocate(sizes, measured, room_bytes)
         changed = {target: bits for target, bits in chosen.items() if bits != first[target]}
-        return roundings | (self._round(changed, room) if changed else {})
+        return roundings | (self._round(changed, memory) if changed else {})
 
     def _loss_with(self, results: Mapping[Target, PackedBytes]) -> float | None:
         system.trim_heap()
-        self._means.progress("measuring the loss", 0)
+        self._inputs.progress("measuring the loss", 0)
         try:
             with standing_in(results):
-                return self._means.held_out_loss()
+                return self._inputs.held_out_loss()
         except BudgetError as error:
             minimum = format_size(error.minimum_bytes)
             self._notes.append(f"The new loss was not measured, for that needs {minimum}.")
@@ -275,7 +288,7 @@ class _Job:
         if method.needs_data and rounding.unseen == target.matrices:
             method = Calibration.MSE
             note = "it was never called on the data, or not in a plain product or convolution"
-            if not self._is_watched(target):
+            if not self._has_inputs(target):
                 note = "it is a table that is only looked up"
         elif method.needs_data and rounding.unseen:
             note = "some of its experts were never called on the data"
@@ -294,8 +307,8 @@ class _Job:
 
 
 @contextmanager
-def _undisturbed(model: torch.nn.Module) -> Iterator[None]:
-    """Evaluation mode, with every product in plain sight, and no trace left afterwards."""
+def _calibration_mode(model: torch.nn.Module) -> Iterator[None]:
+    """Use evaluation mode with no fused attention to hide matmuls, and restore all afterwards."""
     fused = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:

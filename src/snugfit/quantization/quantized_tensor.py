@@ -1,4 +1,4 @@
-"""One tensor as packed integers, with float32 scales."""
+"""Quantizes a single tensor to packed integers with float32 scales."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,12 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from snugfit.graph.quantized_layout import check_bits
-from snugfit.quantization.calibration import (
-    Calibration,
-    as_matrix,
-    calibration_named,
-    grid_for,
-)
+from snugfit.quantization.calibration import Calibration, as_matrix, calibration_named, grid_for
 from snugfit.quantization.range_search import Lattice, grouped
 from snugfit.weights.bit_packing import pack_codes, unpack_codes
 
@@ -23,7 +18,7 @@ class QuantizedTensor:
     Attributes:
         packed: The codes, in `bits` bits each, as a vector of bytes.
         scales: One for each group, in float32. For one group in all, it is a scalar.
-        zero_points: Likewise, in int8. They are 0 if the tensor is symmetric.
+        zero_points: One for each scale, in int8. They are 0 if the tensor is symmetric.
     """
 
     shape: tuple[int, ...]
@@ -39,12 +34,12 @@ class QuantizedTensor:
         return self.packed.nbytes + self.scales.nbytes + self.zero_points.nbytes
 
     def codes(self) -> torch.Tensor:
-        """Signed integers, in the tensor's shape."""
+        """Return the codes as signed integers, in the tensor's shape."""
         unsigned = unpack_codes(self.packed[None], self.bits, math.prod(self.shape))
         return (unsigned.short() - (1 << self.bits - 1)).to(torch.int8).reshape(self.shape)
 
     def dequantize(self) -> torch.Tensor:
-        """In the tensor's shape and type."""
+        """Return the numbers that the codes stand for, in the original shape and type."""
         scales, zeros = self.scales, self.zero_points
         if self.group_size and self.shape:
             groups = torch.arange(self.shape[-1], device=scales.device) // self.group_size
@@ -67,16 +62,17 @@ def quantize_tensor(
     Args:
         symmetric: The zero point is 0, and the lowest code is not used. Otherwise the range is
             widened to hold 0, and its zero point is rounded.
-        group_size: So many numbers along the last dimension share a scale, and a row's last group
+        group_size: How many numbers along the last dimension share a scale. A row's last group
             may be shorter. "row" is one scale for each row, and None one for the tensor.
-        calibration: One that needs no data.
+        calibration: A method that needs no data.
 
     Example:
         small = snugfit.quantize_tensor(weight, 4, symmetric=False, group_size=32)
         error = (small.dequantize() - weight).norm() / weight.norm()
     """
     check_bits(bits)
-    method, lattice = calibration_named(calibration), Lattice(bits, symmetric, compact=False)
+    method = calibration_named(calibration)
+    lattice = Lattice(bits, symmetric, compact=False)
     matrix, size, shape = as_matrix(tensor, group_size, method)
     grid = grid_for(matrix, size, lattice, method)
     codes = lattice.codes(grouped(matrix, size), grid).flatten(1)[:, : matrix.shape[1]]

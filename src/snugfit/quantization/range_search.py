@@ -1,6 +1,6 @@
-"""The numbers that a group's codes can stand for, and the search for the best such grid.
+"""Quantization grids (a scale and a zero point for each group), and the search for the best.
 
-Arrays of groups have the shape (rows, groups, size), and what describes them (rows, groups, 1).
+Groups have the shape (rows, groups, size), and their scales and zero points (rows, groups, 1).
 """
 
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ import torch
 from snugfit.weights.bit_packing import storable_scales, storable_zeros
 
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
-# The search ends once so many narrower ranges in a row have each helped under this share of groups.
+# The search ends after _PATIENCE narrower ranges in a row each help under _FEW_GROUPS of groups.
 _PATIENCE, _FEW_GROUPS = 2, 0.02
 _NARROWEST_SHARE = 1e-3
-# As a multiple of a group's root mean square.
+# A grid is coarse if its step is over this multiple of its group's root mean square.
 _COARSE_STEP = 2
 
 
@@ -27,9 +27,10 @@ class Grid(NamedTuple):
 
 @dataclass(frozen=True)
 class Lattice:
-    """Codes count from 0. `compact` grids are those that a packed weight's records can hold.
+    """The integer codes, which count from 0, and the grids that are allowed for them.
 
-    The others have float32 scales and whole zero points.
+    A `compact` grid is one that a packed row can hold. Otherwise a grid has float32 scales and
+    whole zero points.
     """
 
     bits: int
@@ -45,7 +46,7 @@ class Lattice:
         return (1 << self.bits) - 1
 
     def covering(self, low: torch.Tensor, high: torch.Tensor) -> Grid:
-        """The range is widened to hold 0."""
+        """Return the grid that spans `low` to `high`, widened to hold 0."""
         low, high = low.clamp(max=0).double(), high.clamp(min=0).double()
         width = 2 * high.maximum(-low) if self.symmetric else high - low
         scales = (width / (self.highest - self.lowest)).float().clamp(min=_SMALLEST_SCALE)
@@ -63,9 +64,9 @@ class Lattice:
         return codes.clamp_(self.lowest, self.highest)
 
     def least_squares(self, groups: torch.Tensor, importance: torch.Tensor) -> Grid:
-        """Tries ever narrower ranges, each also shifted by its mean error.
+        """Search ever narrower ranges, each also shifted by its mean error.
 
-        The first is the whole range, so no group ends with a larger weighted error than that gives.
+        The search starts with the whole range, so no group ends with a larger weighted error.
         """
         low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
         best = self.covering(low, high)
@@ -83,16 +84,20 @@ class Lattice:
                 errors = ideal.round().clamp_(self.lowest, self.highest).sub_(ideal)
                 weighted = torch.mul(errors, importance, out=ideal)
                 loss = errors.mul_(weighted).sum(2, keepdim=True) * (grid.scales / unit).square()
-                best = Grid(*map(torch.where, [loss < least] * 2, grid, best))
+                wins = loss < least
+                best = Grid(
+                    grid.scales.where(wins, best.scales), grid.zeros.where(wins, best.zeros)
+                )
                 least = loss.minimum(least)
                 if not is_last:
                     shifted = grid.zeros + weighted.sum(2, keepdim=True)
                     grid = Grid(grid.scales, self._storable(shifted))
             # While an outlier leaves nearly all else at zero, narrowing shows no gain yet.
             has_helped = ((least < before) | (share > coarse_share)).float().mean() >= _FEW_GROUPS
-            share, idle_rounds = share * (1 - narrowing), 0 if has_helped else idle_rounds + 1
+            share *= 1 - narrowing
+            idle_rounds = 0 if has_helped else idle_rounds + 1
         if self.compact:
-            # Groups that were far smaller than their row's largest may now lie out of its span.
+            # A group's scale may have shrunk too far below its row's largest to be stored.
             return Grid(storable_scales(best.scales[..., 0])[..., None], best.zeros)
         return best
 

@@ -1,11 +1,11 @@
 """What quantizing a model did to each of its tensors, and to its loss."""
 
 import math
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from snugfit.blocks import without_block_numbers
 from snugfit.sizes import counted, format_columns, format_size
 
 _MOST_ROWS_UNFOLDED = 24
@@ -16,8 +16,8 @@ _HEADINGS = ("Tensor", "Bits", "Before", "After", "Error", "Output error")
 class TensorReport:
     """Errors are relative L2 norms: of the weight, and of its layer's output on the data.
 
-    `note` says why its `calibration` is not the one that was asked for, if it is not. Under a
-    target size, `sensitivity` is how far it alone moved the model's output.
+    If `calibration` is not the method that was asked for, `note` says why. Under a target size,
+    `sensitivity` is how far quantizing this tensor alone moved the model's output.
     """
 
     name: str
@@ -34,13 +34,13 @@ class TensorReport:
 
 @dataclass(frozen=True)
 class QuantizationReport:
-    """Printed, it is a table.
+    """The result of `snugfit.quantize`. It prints as a table.
 
     Attributes:
-        tensors: Each one that was quantized. A tied tensor comes once.
+        tensors: Each tensor that was quantized. A tied tensor comes once.
         skipped: The reason for each other parameter, by its name.
-        bytes_before, bytes_after: All the parameters as stored, with their scales.
-        loss_before, loss_after: On the held-out data, if there was any with a loss.
+        bytes_before, bytes_after: The size of all the parameters as stored, with their scales.
+        loss_before, loss_after: The loss on the held-out data, if there was any with a loss.
         notes: Anything that was done another way, or left undone.
     """
 
@@ -54,12 +54,12 @@ class QuantizationReport:
     notes: list[str]
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields, ready for `json.dumps`. A figure that is not finite is None."""
+        """Return the fields, ready for `json.dumps`. A figure that is not finite becomes None."""
 
-        def record(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        def finite_only(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             return {k: None if type(v) is float and not math.isfinite(v) else v for k, v in pairs}
 
-        return asdict(self, dict_factory=record)
+        return asdict(self, dict_factory=finite_only)
 
     def table(self, fold: bool = True) -> str:
         """With `fold`, a long table has one row for all the blocks, with their worst errors."""
@@ -67,13 +67,12 @@ class QuantizationReport:
         by_name = {tensor.name: tensor for tensor in self.tensors}
         groups = _folded(by_name, fold)
         rows = [_row(label, [by_name[name] for name in names]) for label, names in groups.items()]
-        count = len(_HEADINGS) - all(tensor.output_error is None for tensor in self.tensors)
-        return (
-            f"{format_columns([row[:count] for row in (_HEADINGS, *rows)])}\n{self.summary(fold)}"
-        )
+        has_outputs = any(tensor.output_error is not None for tensor in self.tensors)
+        table = format_columns([row if has_outputs else row[:-1] for row in (_HEADINGS, *rows)])
+        return f"{table}\n{self.summary(fold)}"
 
     def summary(self, fold: bool = True) -> str:
-        """All but the table."""
+        """Return the text that follows the table."""
         numbers = sum(math.prod(tensor.shape) for tensor in self.tensors)
         lines = [
             f"Quantized {counted(len(self.tensors), 'tensor')} by {self.calibration}, to "
@@ -97,7 +96,7 @@ class QuantizationReport:
 def _folded(names: Iterable[str], fold: bool) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for name in names:
-        groups.setdefault(re.sub(r"(?<![^.])\d+\.", "*.", name) if fold else name, []).append(name)
+        groups.setdefault(without_block_numbers(name) if fold else name, []).append(name)
     return {
         f"{pattern} ({len(members)})" if len(members) > 1 else members[0]: members
         for pattern, members in groups.items()

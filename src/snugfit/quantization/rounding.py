@@ -1,4 +1,4 @@
-"""Rounds a target's matrices a block of rows at a time, and measures what that changes.
+"""Rounds a weight's matrices a block of rows at a time, and measures the error.
 
 The blocks are the same under any budget, and so are the results.
 """
@@ -14,14 +14,14 @@ from snugfit.quantization.gptq import Feedback, round_with_feedback
 from snugfit.quantization.input_moments import InputMoments
 from snugfit.quantization.range_search import Grid, Lattice, grouped
 from snugfit.quantization.targets import Target
-from snugfit.weights import bit_packing as records
-from snugfit.weights.storage import FileBytes, PackedBytes
+from snugfit.weights import bit_packing
+from snugfit.weights.storage import PackedBytes, write_to
 
 _NUMBERS_IN_A_BLOCK, _FEWEST_ROWS = 2**21, 256
 _COPIES_OF_A_BLOCK = 4
-# One scale for a whole tensor is found from about so many of its numbers.
+# A scale for a whole tensor is found from a sample of about this many numbers.
 _NUMBERS_SAMPLED = 2**20
-# Beyond so many rows of a block, the output's error is measured on every n-th.
+# The output's error is measured on at most this many evenly spaced rows of a block.
 _ROWS_MEASURED = 192
 
 
@@ -44,12 +44,13 @@ class _Ratio:
 
 
 class Rounding:
-    """Fills in `packed`, whose records may be in a file. `unseen` matrices had no inputs."""
+    """Fills in `packed`, which may be in a file. `unseen` counts the matrices with no inputs."""
 
     def __init__(
         self, target: Target, packed: PackedBytes, method: Calibration, by_tensor: bool
     ) -> None:
-        self.target, self.packed, self.unseen = target, packed, 0
+        self.target, self.packed = target, packed
+        self.unseen = 0
         self._method, self._by_tensor = method, by_tensor
         self._lattice = Lattice(packed.packing.bits, packed.packing.symmetric, compact=True)
         self._weights, self._outputs = _Ratio(), _Ratio()
@@ -65,10 +66,11 @@ class Rounding:
 
     def round(self, matrix: int, moments: InputMoments | None, feedback: Feedback | None) -> None:
         target, packing = self.target, self.packed.packing
-        self.unseen += moments is None
         importance = None
-        if moments is not None:
-            # A channel that was silent on this data may not be on other.
+        if moments is None:
+            self.unseen += 1
+        else:
+            # A channel that was zero on this data may not be zero on other data.
             importance = moments.squares + 0.01 * moments.squares.median() + 1e-30
         start = matrix * target.rows // target.matrices
         for block in target.blocks(matrix, block_rows(target)):
@@ -80,11 +82,11 @@ class Rounding:
             else:
                 codes = self._lattice.codes(grouped(block, packing.group_size), grid).flatten(1)
             scales, zeros = (part[..., 0] for part in grid)
-            packed = records.pack(codes[:, : packing.columns], scales, zeros, packing)
+            packed = bit_packing.pack(codes[:, : packing.columns], scales, zeros, packing)
             del codes
-            place = self.packed.records[start : (start := start + len(block))]
-            (place.write if isinstance(place, FileBytes) else place.copy_)(packed)
-            change = records.unpack(packed, packing, torch.empty_like(block)).sub_(block)
+            write_to(self.packed.records[start : start + len(block)], packed)
+            start += len(block)
+            change = bit_packing.unpack(packed, packing, torch.empty_like(block)).sub_(block)
             self._measure(block, change, moments)
 
     def _grid(self, block: torch.Tensor, importance: torch.Tensor | None) -> Grid:
@@ -92,14 +94,15 @@ class Rounding:
         if self._by_tensor:
             self._shared = self._shared or self._tensor_grid(importance)
             return Grid(*(part.expand(len(block), 1, 1) for part in self._shared))
-        # A search goes over its numbers many times, so they are few enough to stay in the cache.
+        # A search reads its numbers many times, so each piece is small enough to stay in cache.
         pieces = block.split(max(PIECE_BYTES // block[0].nbytes, 1))
         grids = [grid_for(piece, size, self._lattice, self._method, importance) for piece in pieces]
         return Grid(*map(torch.cat, zip(*grids, strict=True)))
 
     def _tensor_grid(self, importance: torch.Tensor | None) -> Grid:
-        """From evenly spaced rows. Only MIN_MAX must see every number, and so takes their ends."""
-        target, step = self.target, -(-self.target.parameter.numel() // _NUMBERS_SAMPLED)
+        """Find one grid from evenly spaced rows, or for MIN_MAX from every block's extremes."""
+        target = self.target
+        step = -(-target.parameter.numel() // _NUMBERS_SAMPLED)
         is_exact = self._method is Calibration.MIN_MAX
         sample = torch.cat(
             [
@@ -117,16 +120,16 @@ class Rounding:
         self._weights.change += _squared(change)
         self._weights.whole += _squared(block)
         if moments is not None:
-            self._outputs.change += _through(change, moments)
-            self._outputs.whole += _through(block, moments)
+            self._outputs.change += _squared_outputs(change, moments)
+            self._outputs.whole += _squared_outputs(block, moments)
 
 
 def _squared(rows: torch.Tensor) -> float:
     return float(torch.linalg.vector_norm(rows, dim=1).double().square().sum())
 
 
-def _through(rows: torch.Tensor, moments: InputMoments) -> float:
-    """The sum of the squared outputs. From a diagonal, it takes the inputs to be unrelated."""
+def _squared_outputs(rows: torch.Tensor, moments: InputMoments) -> float:
+    """Sum the squared outputs. With only a diagonal, the inputs are taken to be uncorrelated."""
     if not moments.is_full:
         return _squared(rows * moments.sums.sqrt())
     sample = rows[:: -(-len(rows) // _ROWS_MEASURED)]

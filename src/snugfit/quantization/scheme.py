@@ -1,15 +1,11 @@
-"""What a model's quantization is asked to be."""
+"""The settings for quantizing a model: bits, group size and calibration."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from snugfit.errors import UsageError
 from snugfit.graph.quantized_layout import Packing, check_bits
-from snugfit.quantization.calibration import (
-    Calibration,
-    check_group_size,
-    size_of_groups,
-)
+from snugfit.quantization.calibration import Calibration, check_group_size, size_of_groups
 from snugfit.quantization.targets import Target
 
 # An embedding's error is not averaged over a sum, as a product's is.
@@ -35,7 +31,7 @@ class Scheme:
             check_bits(self.embedding_bits, "embedding_bits")
 
     def for_data(self, has_data: bool) -> "Scheme":
-        """With the best calibration that is possible, if none was asked for."""
+        """Fill in the best calibration that is possible, if none was asked for."""
         method = self.calibration or (Calibration.GPTQ if has_data else Calibration.MSE)
         if not has_data and (method.needs_data or self.size_bytes):
             asked = f"{method.name} calibration" if method.needs_data else "A target size"

@@ -1,7 +1,7 @@
 """Chooses each tensor's bits for a target size, by how much quantizing it moves the output.
 
 Each tensor is quantized alone and the model is run. The changes are taken to add up, and each to
-follow the square of its grid's step. Bits then go, a rung at a time, where a byte gains the most.
+follow the square of its grid's step. Bits are then added greedily, where a byte gains the most.
 """
 
 import heapq
@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
+from snugfit.blocks import ModelBlock
 from snugfit.errors import UsageError
 from snugfit.graph.quantized_layout import PLANES
 from snugfit.quantization.block_replay import BlockReplay
 from snugfit.quantization.calibration_examples import CalibrationExample
 from snugfit.quantization.matmul_observer import MatmulObserver
-from snugfit.quantization.model_probe import ModelBlock, ModelProbe
+from snugfit.quantization.model_probe import ModelProbe
 from snugfit.quantization.targets import Target, standing_in
 from snugfit.weights.storage import PackedBytes
 
@@ -30,7 +31,7 @@ Sizes = Mapping[Target, Mapping[int, int]]
 
 
 def sample_of(examples: Sequence[CalibrationExample]) -> list[CalibrationExample]:
-    """About `TOKENS` tokens, or one batch of anything else."""
+    """Choose about `TOKENS` tokens, or one batch of any other kind of data."""
     chosen, left = [], TOKENS
     for example in examples[:_MOST_EXAMPLES]:
         chosen.append(example.shortened(left))
@@ -41,24 +42,26 @@ def sample_of(examples: Sequence[CalibrationExample]) -> list[CalibrationExample
 
 def measure(
     results: Mapping[Target, PackedBytes],
-    survey: ModelProbe,
-    shortcuts: BlockReplay,
+    probe: ModelProbe,
+    replay: BlockReplay,
     examples: Sequence[CalibrationExample],
     tick: Callable[[float], None],
 ) -> dict[Target, float]:
-    """For each target, how far the output moves when it alone is quantized."""
+    """Measure how far the output moves when each target alone is quantized."""
 
     def output(example: CalibrationExample, until: ModelBlock | None, skip: bool) -> Any:
+        # The observer multiplies large stored weights in blocks, so they are not decoded whole.
         with MatmulObserver([], lambda _: None):
-            return shortcuts.run(example, until, skip, advance=until is not None)
+            return replay.run(example, until, skip, advance=until is not None)
 
     def change(skip: bool) -> float:
         pairs = zip(examples, originals, strict=True)
         return sum(_distance(_scores(output(e, None, skip))[0], *known) for e, known in pairs)
 
-    originals, found = [_scores(output(example, None, False)) for example in examples], {}
-    for stage in (None, *survey.blocks):
-        if not (targets := [target for target in results if survey.stages.get(target) is stage]):
+    originals = [_scores(output(example, None, skip=False)) for example in examples]
+    found = {}
+    for stage in (None, *probe.blocks):
+        if not (targets := [target for target in results if probe.stages.get(target) is stage]):
             continue
         try:
             skip = stage is not None and change(True) < _NO_CHANGE
@@ -74,7 +77,7 @@ def measure(
 
 
 def _scores(output: Any) -> tuple[torch.Tensor, bool]:
-    """The logits, or else the first result that is not a loss, and whether it is the logits."""
+    """Return the logits, or else the first result that is not a loss, and whether it is logits."""
     if isinstance(logits := getattr(output, "logits", None), torch.Tensor) and logits.dim():
         return logits.reshape(-1, logits.shape[-1]), logits.shape[-1] > 1
     parts = output.values() if isinstance(output, Mapping) else output
@@ -89,7 +92,7 @@ def _scores(output: Any) -> tuple[torch.Tensor, bool]:
 
 
 def _distance(found: torch.Tensor, original: torch.Tensor, are_logits: bool) -> float:
-    """The mean KL divergence, or the relative squared error."""
+    """Return the mean KL divergence of logits, or else the relative squared error."""
     if not are_logits:
         change, whole = (torch.linalg.vector_norm(t.float()) for t in (found - original, original))
         total = float(change / whole.clamp(min=1e-30)) ** 2
@@ -102,7 +105,7 @@ def _distance(found: torch.Tensor, original: torch.Tensor, are_logits: bool) -> 
 
 
 def nearest_bits(sizes: Sizes, room_bytes: int) -> dict[Target, int]:
-    """The same for all that have a choice, as near as that comes to the room."""
+    """Give the same bits to every target that allows them, to come nearest to `room_bytes`."""
 
     def alike(bits: int) -> dict[Target, int]:
         return {target: bits if bits in sizes[target] else min(sizes[target]) for target in sizes}
@@ -116,13 +119,15 @@ def allocate(
     sizes: Sizes, measured: Mapping[Target, tuple[int, float]], room_bytes: int
 ) -> dict[Target, int]:
     """`measured` has each target's change at some number of bits. The fewest bits must fit."""
-    targets, chosen = list(sizes), {target: min(sizes[target]) for target in sizes}
+    targets = list(sizes)
+    chosen = {target: min(sizes[target]) for target in sizes}
     room_bytes -= sum(sizes[target][bits] for target, bits in chosen.items())
     queue: list[tuple[float, int, int, int]] = []
 
     def offer(number: int) -> None:
         target = targets[number]
-        now, (known, change) = chosen[target], measured[target]
+        now = chosen[target]
+        known, change = measured[target]
         if more := min((bits for bits in sizes[target] if bits > now), default=None):
             nbytes = sizes[target][more] - sizes[target][now]
             gain = change * (_squared_step(now) - _squared_step(more)) / _squared_step(known)
@@ -133,7 +138,8 @@ def allocate(
     while queue:
         _, number, bits, nbytes = heapq.heappop(queue)
         if nbytes <= room_bytes:
-            chosen[targets[number]], room_bytes = bits, room_bytes - nbytes
+            chosen[targets[number]] = bits
+            room_bytes -= nbytes
             offer(number)
     return chosen
 

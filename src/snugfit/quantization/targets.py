@@ -1,4 +1,4 @@
-"""Which of a model's weights are quantized, as what matrices, and why the others are not."""
+"""Finds the weights to quantize, views them as matrices, and swaps in their packed forms."""
 
 import math
 import weakref
@@ -13,11 +13,13 @@ from snugfit.errors import UsageError
 from snugfit.graph.costs import PIECE_BYTES
 from snugfit.names import matches
 from snugfit.weights.safetensors_io import stored_bytes, stored_nbytes
-from snugfit.weights.storage import FileBytes, PackedBytes, StoredBytes, plain_bytes, read_into
+from snugfit.weights.storage import FileBytes, PackedBytes, plain_bytes, read_as
 from snugfit.weights.stored_weight import packed_of, packed_weight, replace_contents
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_CONVOLUTIONS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 # A parameter of an unknown layer is taken for a matrix only if it is this large both ways.
 _SMALLEST_BARE_SIDE = 32
@@ -26,10 +28,10 @@ _SMALLEST_EXPERT_SIDE = 8
 
 @dataclass(eq=False)
 class Target:
-    """A weight, as a stack of `matrices` whose rows run along their inputs.
+    """A weight to quantize, viewed as a stack of `matrices` whose rows run along their inputs.
 
-    One that is `transposed`, like gpt2's, has its inputs in its last dimension but one. `places`
-    are the modules that hold it, each with its attribute.
+    A `transposed` weight, like GPT-2's, has its inputs in its second-to-last dimension. `places`
+    are the modules that hold the weight, each with its attribute's name.
     """
 
     name: str
@@ -61,7 +63,7 @@ class Target:
         return stored_nbytes(self.parameter)
 
     def blocks(self, matrix: int, height: int) -> Iterator[torch.Tensor]:
-        """So many rows of one matrix at a time, in float32."""
+        """Yield `height` rows of one matrix at a time, in float32."""
         rows, columns = self.rows // self.matrices, self.columns
         shape = (columns, rows) if self.transposed else (rows, columns)
         stored = plain_bytes(stored_bytes(self.parameter))
@@ -71,30 +73,21 @@ class Target:
             stored = stored.view(-1, *shape)[matrix]
         for start in range(0, rows, height):
             if not self.transposed:
-                yield _read(stored[start : start + height])
+                yield read_as(stored[start : start + height], torch.float32)
                 continue
             block = torch.empty((min(height, rows - start), columns), dtype=torch.float32)
             step = max(PIECE_BYTES // (4 * rows), 1)
             for first in range(0, columns, step):
-                piece = _read(stored[first : first + step])
+                piece = read_as(stored[first : first + step], torch.float32)
                 block[:, first : first + step] = piece[:, start : start + height].T
             yield block
-
-    def holders(self) -> list[torch.Tensor]:
-        """More than one, where separate parameters share their memory."""
-        held = (getattr(module, attribute) for module, attribute in self.places)
-        return list({id(parameter): parameter for parameter in held}.values())
 
     def weight_on(self, packed: PackedBytes) -> torch.Tensor:
         return packed_weight(packed, self.parameter.dtype, self.transposed)
 
 
-def _read(stored: StoredBytes) -> torch.Tensor:
-    return read_into(stored, torch.empty(stored.shape, dtype=torch.float32))
-
-
 def find_targets(model: nn.Module, skip: Sequence[str]) -> tuple[list[Target], dict[str, str]]:
-    """Also returns the reason for each parameter that is left as it is."""
+    """Return the weights to quantize, and the reason for each parameter that is skipped."""
     holders: dict[object, dict[str, tuple[nn.Module, str]]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         _check(name, parameter)
@@ -107,10 +100,11 @@ def find_targets(model: nn.Module, skip: Sequence[str]) -> tuple[list[Target], d
             raise UsageError(
                 f"There is no layer called {pattern!r} to skip. Use names such as {example!r}."
             )
-    adapters, targets, skipped = _adapter_modules(model), [], {}
+    adapters = _adapter_modules(model)
+    targets, skipped = [], {}
     for places in holders.values():
         name, (module, attribute) = next(iter(places.items()))
-        reasons = (_objection(*place, adapters) for place in places.values())
+        reasons = (_reason_to_skip(*place, adapters) for place in places.values())
         if any(matches(alias, pattern) for alias in places for pattern in skip):
             skipped[name] = "it was asked to be skipped"
         elif reason := next(filter(None, reasons), None):
@@ -122,7 +116,7 @@ def find_targets(model: nn.Module, skip: Sequence[str]) -> tuple[list[Target], d
                     places=list(places.values()),
                     parameter=getattr(module, attribute),
                     is_table=any(isinstance(owner, _TABLES) for owner, _ in places.values()),
-                    is_convolution=isinstance(module, (*_CONVOLUTIONS, *_TRANSPOSED_CONVOLUTIONS)),
+                    is_convolution=isinstance(module, _CONVOLUTIONS),
                     transposed=_is_transposed(module),
                 )
             )
@@ -149,7 +143,7 @@ def _memory_of(parameter: torch.Tensor) -> object:
 
 
 def _adapter_modules(model: nn.Module) -> set[nn.Module]:
-    """By the attribute with which PEFT's layers name their adapters."""
+    """Find adapters by the attribute in which PEFT's layers list them, without importing PEFT."""
     named = (
         getattr(layer, name, None)
         for layer in model.modules()
@@ -159,11 +153,11 @@ def _adapter_modules(model: nn.Module) -> set[nn.Module]:
 
 
 def _is_transposed(module: nn.Module) -> bool:
-    """As transformers marks its `Conv1D`, and some of its experts."""
+    """transformers stores the weights of `Conv1D`, and of some MoE experts, transposed."""
     return type(module).__name__ == "Conv1D" or getattr(module, "is_transposed", None) is True
 
 
-def _objection(module: nn.Module, attribute: str, adapters: set[nn.Module]) -> str | None:
+def _reason_to_skip(module: nn.Module, attribute: str, adapters: set[nn.Module]) -> str | None:
     parameter, kind = getattr(module, attribute), type(module).__name__
     if parameter.requires_grad:
         return "it is trainable"
@@ -177,7 +171,7 @@ def _objection(module: nn.Module, attribute: str, adapters: set[nn.Module]) -> s
         return f"{kind} keeps its own references to it"
     if isinstance(module, _TABLES):
         return None if module.max_norm is None else "max_norm changes it as it is used"
-    if isinstance(module, (*_CONVOLUTIONS, *_TRANSPOSED_CONVOLUTIONS)):
+    if isinstance(module, _CONVOLUTIONS):
         is_depthwise = module.groups > 1 and parameter.shape[1] == 1
         return "it is a depthwise filter, which is small and sensitive" if is_depthwise else None
     if "Router" in kind or kind.endswith("Gate"):
@@ -193,7 +187,7 @@ def _objection(module: nn.Module, attribute: str, adapters: set[nn.Module]) -> s
 
 @contextmanager
 def standing_in(results: Mapping[Target, PackedBytes]) -> Iterator[None]:
-    """Inside, the model runs on quantized weights. Its own parameters are not touched."""
+    """Run the model on quantized weights for a while, without changing its own parameters."""
     before = [(m, name, getattr(m, name)) for target in results for m, name in target.places]
     try:
         for target, packed in results.items():
@@ -207,12 +201,13 @@ def standing_in(results: Mapping[Target, PackedBytes]) -> Iterator[None]:
 
 
 def install(results: Mapping[Target, PackedBytes]) -> None:
-    """All of them or none. Each parameter keeps its identity."""
+    """Replace every weight by its packed form, or none on failure. Parameters keep their ids."""
     done = []
     try:
         for target, packed in results.items():
             weight = target.weight_on(packed)
-            for parameter in target.holders():
+            # Separate parameters may share their memory, and each of them is replaced.
+            for parameter in dict.fromkeys(getattr(*place) for place in target.places):
                 done.append((parameter, replace_contents(parameter, weight)))
     except BaseException as error:
         for parameter, former in done:

@@ -30,8 +30,8 @@ def load(
 ) -> Any:
     """Open a model whose weights stay in their files, and are read whenever they are used.
 
-    They come frozen, and the model in evaluation mode. Tensors that had to be made, such as a new
-    head, are trainable. The files are never written, and must not change while the model lives.
+    The weights are frozen, and the model is in evaluation mode. Tensors that had to be made, such
+    as a new head, are trainable. The files are never written, and must not change while in use.
 
     Args:
         name_or_path: A hub name, or the folder of a model (quantized or not), an adapter, a run or

@@ -1,34 +1,33 @@
-"""A job's model with only a few of its blocks, on which other settings can be tried quickly."""
+"""Builds a copy of a job's model with only a few blocks, on which to try settings quickly."""
 
 import copy
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from snugfit.blocks import is_in_block
 from snugfit.errors import SnugfitError
 from snugfit.planner.plan import Plan
 
 _BLOCKS = 2
-_IN_A_BLOCK = re.compile(r"\.\d+(\.|$)")
 
 
 @dataclass(frozen=True)
 class ProxyModel:
-    """Each of its blocks stands for `scale` of the real model's."""
+    """Each block of `model` stands for `scale` blocks of the real model."""
 
     model: Any
     scale: float
 
     def full_seconds(self, plan: Plan) -> float:
         return sum(
-            step.cost.seconds * (self.scale if _IN_A_BLOCK.search(step.operation.source) else 1)
+            step.cost.seconds * (self.scale if is_in_block(step.operation.source) else 1)
             for step in plan.steps
         )
 
 
 def make_proxy(model: Any, build: Callable[[Any], Any]) -> ProxyModel:
-    """`build` makes a model from a configuration. One that cannot be cut short is its own twin."""
+    """`build` makes a model from a configuration. A model that cannot be cut is its own proxy."""
     config = copy.deepcopy(model.config)
     text = config.get_text_config()
     blocks = getattr(text, "num_hidden_layers", 0)

@@ -1,1 +1,1 @@
-"""What each layer learns, and which layers are trained."""
+"""Transfer learning: per-layer statistics, and strategies that freeze and unfreeze layers."""

@@ -1,9 +1,9 @@
-"""The rule of the strategy "auto": freeze the bottom levels that do little of the learning.
+"""The rule of the strategy "auto": freeze the lowest levels, which do little of the learning.
 
 To first order, a step lowers the loss by each weight's gradient times its change. So a level's part
 is its size times its mean gradient times its mean update. The parts are known within a few steps,
 and a freeze saves most when it is early, so the rule does not wait for the loss to flatten. Like
-AutoFreeze (Liu et al., 2021), it takes a share of what is left each time.
+AutoFreeze (Liu et al., 2021), the rule freezes a share of what is left each time.
 """
 
 import math
@@ -14,16 +14,16 @@ from snugfit.errors import UsageError
 from snugfit.transfer.layer_groups import Level
 from snugfit.transfer.statistics import Sample
 
-# Each is a new plan, and starts the cache of the frozen layers again.
-_LOOKS = (0.05, 0.15)
+# Freezing is tried at these shares of the run. Each freeze costs a plan and the prefix cache.
+_DECISION_POINTS = (0.05, 0.15)
 _SETTLED_SHARE = 0.5
 
 
 def settled(
     levels: Sequence[Level], frozen: int, history: Mapping[int, Sample], done: int, steps: int
 ) -> int:
-    """How many levels are frozen once `done` steps are. The top one that learns never is."""
-    if done not in (math.ceil(share * steps) for share in _LOOKS) or not history:
+    """Count the levels to freeze after `done` steps. The last level that learns never freezes."""
+    if done not in (math.ceil(share * steps) for share in _DECISION_POINTS) or not history:
         return frozen
     last = max(history)
     recent = [sample for step, sample in history.items() if 2 * step > last]

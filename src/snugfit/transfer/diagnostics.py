@@ -1,4 +1,4 @@
-"""Notices trouble in the layers' recent statistics, and says what it is in plain words."""
+"""Finds training problems in the layers' recent statistics, and describes them in plain words."""
 
 import math
 import statistics
@@ -10,8 +10,8 @@ from snugfit.transfer.statistics import LayerStatistics, Sample
 
 SAMPLES_USED = 20
 
-# One odd batch is no trouble, and nor is an adapter's first step, in which half of it is idle.
-_LASTING_SAMPLES = 3
+# A problem must last this long: one odd batch is normal, and so is LoRA's half-idle first step.
+_PERSISTENT_SAMPLES = 3
 _VANISHED_SHARE = 1e-6
 _HUGE_GRADIENT, _LARGE_GRADIENT, _SUDDEN_GROWTH = 1e3, 1.0, 100
 _DEAD_SHARE = 0.99
@@ -31,9 +31,8 @@ class Finding:
 
 
 def faulty_output(layer: str, step: int) -> Finding:
-    text = (
-        f"At step {step}, the first layer to give a NaN or an infinity is {listed_layers([layer])}."
-    )
+    name = listed_layers([layer])
+    text = f"At step {step}, the first layer to give a NaN or an infinity is {name}."
     return Finding("not-finite", (layer,), step, text)
 
 
@@ -44,10 +43,10 @@ def examine(
     omitted: Set[str],
     is_known: Callable[[str, str], bool],
 ) -> list[Finding]:
-    """Of the samples up to that of `step`. `is_known(kind, layer)` leaves out what was said.
+    """Find problems in the samples up to `step`, except where `is_known(kind, layer)`.
 
-    `unmoved` are the layers that have never moved, though the rate is no longer rising. The
-    `omitted` are not in the optimizer.
+    The `unmoved` layers have never changed, though the learning rate has stopped rising. The
+    `omitted` layers are not in the optimizer.
     """
     found = []
     for kind, names, words in _symptoms(samples, unmoved, omitted):
@@ -64,22 +63,20 @@ def _symptoms(
     gradients = {name: found.avg_gradient_magnitude for name, found in now.items()}
     if faulty := [name for name in now if not math.isfinite(gradients[name])]:
         # Gradients flow backwards, so the last such layer is where it began.
-        words = (
-            "the gradient stops being finite at {}. Look for a root, logarithm or division at 0."
-        )
-        yield "not-finite", faulty[-1:], words
+        advice = "Look for a root, logarithm or division at 0."
+        yield "not-finite", faulty[-1:], "the gradient stops being finite at {}. " + advice
         return
     exploding = [name for name in now if _explodes([s[name] for s in samples])]
     most = max((gradients[name] for name in exploding), default=0)
     words = f"the gradient of {{}} is exploding, to {most:.1e} a weight. Lower the rate, or clip."
     yield "exploding", exploding, words
-    if len(samples) < _LASTING_SAMPLES:
+    if len(samples) < _PERSISTENT_SAMPLES:
         return
 
     def persistent(holds: Callable[[LayerStatistics], bool]) -> list[str]:
         return [name for name in now if all(holds(sample[name]) for sample in recent)]
 
-    recent = samples[-_LASTING_SAMPLES:]
+    recent = samples[-_PERSISTENT_SAMPLES:]
     dead = persistent(_is_dead)
     words = "the output of {} is dead: nearly all of it is 0. Lower the rate, or check "
     yield "dead", dead, words + "the initial weights and the inputs."
@@ -110,7 +107,7 @@ def _explodes(series: list[LayerStatistics]) -> bool:
 
 
 def _faint(sample: Sample) -> set[str]:
-    """By the sum as well as the mean, for most of a large embedding has no gradient in a step."""
+    """Find vanished gradients. Sums count too, since most of an embedding gets no gradient."""
     means = {name: found.avg_gradient_magnitude for name, found in sample.items()}
     sums = {name: means[name] * found.trainable_count for name, found in sample.items()}
     least_mean, least_sum = (_VANISHED_SHARE * max(sizes.values()) for sizes in (means, sums))

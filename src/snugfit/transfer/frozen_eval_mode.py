@@ -1,7 +1,7 @@
 """Holds frozen modules in evaluation mode, through any later `model.train()`.
 
-So their dropout is off, their running statistics stay, and an example always gives them the same
-numbers.
+Their dropout is then off and their running statistics are fixed, so an example always gives them
+the same outputs.
 """
 
 from collections.abc import Set
@@ -12,17 +12,17 @@ from torch import nn
 
 
 def hold_frozen(model: nn.Module, frozen: Set[nn.Parameter], adapt_norms: bool) -> None:
-    """`frozen` is what a strategy has frozen. Modules that it no longer covers are let go."""
-    still = _inside_frozen(model, frozen) | _below_frozen(model, frozen)
+    """Hold the modules of the `frozen` parameters in evaluation mode, and release the others."""
+    frozen_modules = _inside_frozen(model, frozen) | _below_frozen(model, frozen)
     for module in model.modules():
-        own = list(module.parameters(recurse=False))
+        is_held = module in frozen_modules
         if getattr(module, "track_running_stats", False):
-            is_held = not adapt_norms and (module in still or (bool(own) and _is_idle(module)))
-        else:
-            is_held = module in still
+            has_own = bool(list(module.parameters(recurse=False)))
+            is_held = not adapt_norms and (is_held or (has_own and _is_idle(module)))
         was_held = getattr(vars(module).get("train"), "func", None) is _train_all_but
         if is_held and not was_held:
-            vars(module)["train"], module.training = partial(_train_all_but, module), False
+            vars(module)["train"] = partial(_train_all_but, module)
+            module.training = False
         elif was_held and not is_held:
             del vars(module)["train"]
             module.training = model.training
@@ -47,7 +47,7 @@ def _inside_frozen(module: nn.Module, frozen: Set[nn.Parameter]) -> set[nn.Modul
 
 
 def _below_frozen(model: nn.Module, frozen: Set[nn.Parameter]) -> set[nn.Module]:
-    """What comes before the last of the frozen layers at the bottom, such as a first dropout."""
+    """Find the modules that come before the end of the frozen prefix, such as a first dropout."""
     below: set[nn.Module] = set()
     passed = []
     for module in model.modules():

@@ -1,4 +1,4 @@
-"""Hooks on a model and its optimizer, which show a plain loop's steps to the statistics."""
+"""Hooks on a model and its optimizer, which collect layer statistics in a plain training loop."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +13,7 @@ from snugfit.transfer.statistics_collector import StatisticsCollector
 
 
 class _Hook(Inert):
-    """In a copy of the model, or a pickled one, it does nothing."""
+    """A hook that does nothing in a copied or pickled model."""
 
     def __init__(self, call: Callable[..., None] | None) -> None:
         self._call = call
@@ -29,7 +29,7 @@ class _Hook(Inert):
 class Hooks:
     """Gradients are read as each backward pass ends, which is before any clipping.
 
-    Passes without gradients are left out, and so are the repeats that checkpointing makes.
+    Passes without gradients are left out, and so is recomputation by gradient checkpointing.
     """
 
     def __init__(
@@ -58,11 +58,11 @@ class Hooks:
     def is_on_model(self) -> bool:
         return bool(self._on_model)
 
-    def leave_model(self) -> None:
+    def remove_from_model(self) -> None:
         while self._on_model:
             self._on_model.pop().remove()
 
-    def leave_optimizer(self) -> None:
+    def remove_from_optimizer(self) -> None:
         while self._on_optimizer:
             self._on_optimizer.pop().remove()
 
@@ -72,7 +72,7 @@ class Hooks:
 
     def _enter(self, _model: torch.nn.Module, _args: Any) -> None:
         self._is_in_training_pass = torch.is_grad_enabled()
-        if self._is_in_training_pass and not _is_repeat():
+        if self._is_in_training_pass and not _is_recomputing():
             self._is_queued = False
             if not self.collector.has_finite_gradients():
                 # A loss scaler has skipped that step.
@@ -87,8 +87,8 @@ class Hooks:
         self._is_in_training_pass = False
 
     def _counted(self, result: Any) -> torch.Tensor | None:
-        """A result's first real tensor, if it is part of training. Its backward is then awaited."""
-        if not (self._is_in_training_pass or torch.is_grad_enabled()) or _is_repeat():
+        """In training, return a result's first float tensor, and hook its backward pass."""
+        if not (self._is_in_training_pass or torch.is_grad_enabled()) or _is_recomputing():
             return None
         output = first_floats(result)
         if output is None or private_torch.is_fake(output):
@@ -117,5 +117,5 @@ class Hooks:
         self.collector.end_step(scale if scale and was_scaled else 1.0)
 
 
-def _is_repeat() -> bool:
+def _is_recomputing() -> bool:
     return private_torch.running_node_number() is not None

@@ -1,4 +1,4 @@
-"""The weights that a strategy may train: a backbone in levels from the bottom, and a head."""
+"""Divides the weights that a strategy may train into a head and a backbone of levels."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from snugfit.weights.stored_weight import NEW_MARK, packed_of
 
 @dataclass(frozen=True)
 class Level:
-    """A block, or a run of other layers such as the embeddings. They are frozen together."""
+    """Layers that are frozen together: a block, or a run of others such as the embeddings."""
 
     layers: tuple[str, ...]
     parameters: tuple[nn.Parameter, ...]
@@ -38,28 +38,27 @@ def can_train(parameter: nn.Parameter) -> bool:
 
 
 def divide(model: nn.Module, layers: list[Layer], head: Iterable[str] | None) -> LayerGroups:
-    """If only the head is trainable now, or nothing, all weights take part. Else those that are."""
+    """Group the trainable weights, or all the weights if nothing outside the head is trainable."""
     if head is not None:
         named = parameters_named(model, head)
-        tops = [layer for layer in layers if not named.isdisjoint(layer.parameters)]
+        head_layers = [layer for layer in layers if not named.isdisjoint(layer.parameters)]
     else:
-        tops = [layer for layer in layers if any(map(_is_new, layer.parameters))] or layers[-1:]
-    in_head = {parameter for layer in tops for parameter in layer.parameters}
+        new = [layer for layer in layers if any(map(_is_new, layer.parameters))]
+        head_layers = new or layers[-1:]
+    body = [layer for layer in layers if layer not in head_layers]
+    in_head = {parameter for layer in head_layers for parameter in layer.parameters}
     trainable = {p for layer in layers for p in layer.parameters if p.requires_grad}
     free = trainable if trainable - in_head else set(filter(can_train, model.parameters()))
-    shared = [p for layer in layers if layer not in tops for p in layer.parameters if p in in_head]
-    tied = tuple(parameter for parameter in shared if parameter in free)
+    tied = tuple(p for layer in body for p in layer.parameters if p in in_head and p in free)
 
     def level_of(run: list[Layer]) -> Level:
         own = {p: layer.name for layer in run for p in layer.parameters if p in free}
         free.difference_update(own)
         return Level(tuple(dict.fromkeys(own.values())), tuple(own))
 
-    backbone = [level_of(run) for run in _runs([layer for layer in layers if layer not in tops])]
-    heads = [level_of([layer]) for layer in tops]
-    return LayerGroups(
-        [x for x in backbone if x.parameters], [x for x in heads if x.parameters], tied
-    )
+    backbone = [level for run in _runs(body) if (level := level_of(run)).parameters]
+    heads = [level for layer in head_layers if (level := level_of([layer])).parameters]
+    return LayerGroups(backbone, heads, tied)
 
 
 def _is_new(parameter: nn.Parameter) -> bool:
@@ -67,7 +66,7 @@ def _is_new(parameter: nn.Parameter) -> bool:
 
 
 def _runs(layers: list[Layer]) -> list[list[Layer]]:
-    """What follows a block, such as a last norm, goes with it."""
+    """Split the layers at each block. What follows a block, such as a last norm, goes with it."""
     has_blocks = any(layer.is_block for layer in layers)
     runs: list[list[Layer]] = []
     for layer in layers:

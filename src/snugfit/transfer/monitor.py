@@ -20,7 +20,7 @@ from snugfit.transfer.statistics_collector import StatisticsCollector
 _hooked: "weakref.WeakKeyDictionary[torch.nn.Module, weakref.WeakSet[Hooks]]"
 _hooked = weakref.WeakKeyDictionary()
 
-# In a state, for a figure that is None. No figure is negative.
+# A state dict stores this in place of a figure that is None. No real figure is negative.
 _ABSENT = -1.0
 
 
@@ -28,14 +28,14 @@ class LayerMonitor:
     """Records each layer's `LayerStatistics` as the optimizer steps. It changes no result.
 
     It warns, once each, of exploding or vanishing gradients, dead activations, a trainable layer
-    that never moves, and the first layer to give a NaN. Printed, it is a table.
+    that never moves, and the first layer to give a NaN. It prints as a table.
 
     Args:
         model: Any module.
         optimizer: Each of its steps is one step here, however many batches it has.
         layers: Names of modules, or any parts of them, with wildcards. By default each repeated
             block, and each other module that holds parameters.
-        interval: Sample the first step and every so many. By default each of the first 20 is
+        interval: Sample the first step and then at this interval. By default the first 20 are
             sampled, and then every tenth.
         keep: How many samples the history holds, and at least 20.
         loss_scale: What you multiply the loss by, in a plain loop. A `GradScaler` is noticed.
@@ -73,7 +73,7 @@ class LayerMonitor:
         _hooked.setdefault(self._model, weakref.WeakSet()).add(self._hooks)
 
     def statistics(self) -> dict[str, LayerStatistics]:
-        """The figures of the last step that was sampled, by the layers' names."""
+        """Return the figures of the last step that was sampled, by the layers' names."""
         history = self._collector.history
         return dict(history[next(reversed(history))] if history else self._collector.sample())
 
@@ -83,13 +83,13 @@ class LayerMonitor:
         return dict(self._collector.history)
 
     def findings(self) -> list[Finding]:
-        """All that it has noticed. Each has a `kind`, `layers`, a `step` and a `text`."""
+        """Return the problems found so far. Each has a `kind`, `layers`, a `step` and a `text`."""
         return list(self._collector.findings)
 
     def close(self) -> None:
-        """Take its hooks off the model and the optimizer. The figures stay."""
-        self._hooks.leave_model()
-        self._hooks.leave_optimizer()
+        """Remove the monitor's hooks from the model and the optimizer. The figures stay."""
+        self._hooks.remove_from_model()
+        self._hooks.remove_from_optimizer()
 
     def __enter__(self) -> Self:
         return self
@@ -103,7 +103,7 @@ class LayerMonitor:
         return "\n".join([title, format_sample(self.statistics()), *map(str, self.findings())])
 
     def state_dict(self) -> dict[str, Any]:
-        """For a `Checkpointer`'s `state`, so that a resumed run has the same history."""
+        """Return the history. List the monitor in a `Checkpointer`'s `state` to resume it."""
         collector = self._collector
         figures = [
             [_ABSENT if figure is None else figure for figure in vars(found).values()]
@@ -121,20 +121,19 @@ class LayerMonitor:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        collector, names = self._collector, [layer.name for layer in self._collector.layers]
+        collector = self._collector
+        names = [layer.name for layer in collector.layers]
         if list(state["layers"]) != names:
-            raise UsageError(f"it watched other layers: {', '.join(state['layers'])}")
+            raise UsageError(f"it monitored other layers: {', '.join(state['layers'])}")
         table = state["figures"].view(-1, len(names), len(fields(LayerStatistics))).tolist()
         collector.history = {
             step: dict(zip(names, map(_from_figures, rows), strict=True))
             for step, rows in zip(state["sampled"], table, strict=True)
         }
         collector.findings = [Finding(*found) for found in state["findings"]]
-        collector.steps, collector.moved, collector.rate = (
-            state["steps"],
-            set(state["moved"]),
-            state["rate"],
-        )
+        collector.steps = state["steps"]
+        collector.moved = set(state["moved"])
+        collector.rate = state["rate"]
         collector.forget_step()
 
 
@@ -149,16 +148,16 @@ def _from_figures(figures: list[float]) -> LayerStatistics:
 def take_over(
     monitor: LayerMonitor, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None
 ) -> Hooks:
-    """For a `TrainStep`. One that has no optimizer leaves the hooks on the user's."""
+    """Remove the hooks that a `TrainStep` replaces. With no `optimizer`, those on it stay."""
     if not isinstance(monitor, LayerMonitor):
         raise UsageError(f"monitor must be a snugfit.LayerMonitor, not a {type(monitor).__name__}.")
     parts = vars(monitor)
     if parts["_model"] not in model.modules() or optimizer not in (None, parts["_optimizer"]):
         raise UsageError("The monitor was made for another model or optimizer than the step's.")
     hooks: Hooks = parts["_hooks"]
-    hooks.leave_model()
+    hooks.remove_from_model()
     if optimizer is not None:
-        hooks.leave_optimizer()
+        hooks.remove_from_optimizer()
     return hooks
 
 

@@ -19,7 +19,7 @@ _PIECE_ITEMS = PIECE_BYTES // 4
 
 @dataclass(frozen=True)
 class RunningMoments:
-    """`squares` is the sum of squared distances from the mean. They add (Chan et al., 1979)."""
+    """A mean and `squares` of distances from it. Two can be added (Chan et al., 1979)."""
 
     count: int = 0
     mean: float = 0.0
@@ -36,9 +36,9 @@ class RunningMoments:
 
 
 class Readings:
-    """Hands each piece's sums to `add`: from a CPU at once, and from a GPU only at `settle`.
+    """Passes each piece's sums to `add`: at once on the CPU, and at `settle` on a GPU.
 
-    So a GPU is waited for once, and not for each sum.
+    The host then waits for the GPU once, and not for each sum.
     """
 
     def __init__(self) -> None:
@@ -46,11 +46,8 @@ class Readings:
 
     def moments(self, tensor: torch.Tensor, add: Callable[[RunningMoments], None]) -> None:
         def add_piece(count: int, mean: float, rest: float, squares: float, zeros: float) -> None:
-            add(
-                RunningMoments(
-                    count, mean + rest / count, squares - rest * rest / count, int(zeros)
-                )
-            )
+            squares -= rest * rest / count
+            add(RunningMoments(count, mean + rest / count, squares, int(zeros)))
 
         for piece in map(_widened, _pieces(tensor)):
             # The mean that is subtracted must be exactly a number of the piece's type.
@@ -66,7 +63,7 @@ class Readings:
     def distance(
         self, before: torch.Tensor, after: torch.Tensor, add: Callable[[float], None]
     ) -> None:
-        """The sum of the absolute changes. `before` is overwritten."""
+        """Sum the absolute changes. `before` is overwritten."""
         for old, new in zip(_pieces(before), _pieces(after), strict=True):
             change = _widened(old).sub_(new)
             self._read([(change.abs() if change.is_complex() else change.abs_()).sum()], add)
@@ -87,7 +84,7 @@ class Readings:
 
 
 def read_together(numbers: Sequence[torch.Tensor]) -> list[float]:
-    """Those on a GPU cross the bus in one copy."""
+    """Read scalar tensors. Those on a GPU cross the bus in one copy."""
     distant = [number for number in numbers if not number.is_cpu]
     arrived = iter(torch.stack(distant).tolist() if distant else ())
     return [float(number if number.is_cpu else next(arrived)) for number in numbers]
@@ -98,10 +95,11 @@ def _widened(piece: torch.Tensor) -> torch.Tensor:
 
 
 def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """They follow from its shape and its device alone."""
+    """Split a tensor into pieces that depend only on its shape and its device."""
     most = _PIECE_ITEMS * grain_of(tensor)
     if tensor.numel() <= most:
-        yield from [tensor] * bool(tensor.numel())
+        if tensor.numel():
+            yield tensor
     elif (row_items := tensor.numel() // len(tensor)) > most:
         for row in tensor:
             yield from _pieces(row)

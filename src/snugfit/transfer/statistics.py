@@ -1,4 +1,4 @@
-"""What is known of one layer in one step."""
+"""The statistics of one layer in one step, and the table that shows them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class LayerStatistics:
 
 
 Sample = Mapping[str, LayerStatistics]
-"""One step's, by the layers' names."""
+"""One step's statistics, by the layers' names."""
 
 
 def format_sample(sample: Sample) -> str:

@@ -20,27 +20,29 @@ from snugfit.transfer.layers import Layer
 from snugfit.transfer.reductions import MOST_UNREAD, Readings, RunningMoments, read_together
 from snugfit.transfer.statistics import LayerStatistics
 
-# By default: trouble shows soonest, and most changes, at the start.
+# By default, every early step is sampled, because most problems and changes come at the start.
 FIRST_STEPS, INTERVAL = 20, 10
 
 
 class StatisticsCollector:
-    """`steps` have ended. What is seen belongs to the next, which `is_sampling` or is not.
+    """Collects the statistics of the step that follows the `steps` that have ended.
 
-    `moved` are the layers that ever have, and `rate` is the optimizer's at the last sample.
+    `moved` names the layers whose weights have ever changed, and `rate` is the optimizer's learning
+    rate at the last sample.
     """
 
     def __init__(
         self, layers: list[Layer], optimizer: torch.optim.Optimizer, interval: int | None, keep: int
     ) -> None:
-        self.layers, self.steps, self._optimizer = layers, 0, optimizer
-        self.moved, self.rate = set[str](), 0.0
+        self.layers, self._optimizer = layers, optimizer
+        self.steps, self.rate = 0, 0.0
+        self.moved: set[str] = set()
         self.history: dict[int, dict[str, LayerStatistics]] = {}
         self.findings: list[Finding] = []
         self._interval, self._keep = interval, keep
         self._readings = Readings()
         self._outputs: dict[str, RunningMoments] = defaultdict(RunningMoments)
-        # They are read together, so that a GPU is not waited for at each layer.
+        # The outputs' maxima are read together, so that the host does not wait at each layer.
         self._maxima: list[tuple[str, torch.Tensor]] = []
         self._gradients: dict[int, float] = defaultdict(float)
         self._changes: dict[int, float] = defaultdict(float)
@@ -53,8 +55,9 @@ class StatisticsCollector:
         return not self.steps or not (self.steps + 1) % self._interval
 
     def see_output(self, name: str, output: torch.Tensor) -> None:
-        """Every step's are checked, for the first NaN spreads to all the weights at once."""
-        self._maxima += [(name, output.amax())] if output.numel() else []
+        """Outputs are checked in every step, because the first NaN spreads to all the weights."""
+        if output.numel():
+            self._maxima.append((name, output.amax()))
         if len(self._maxima) > MOST_UNREAD:
             self._maxima = self._faults()[:1]
         if self.is_sampling:
@@ -69,7 +72,7 @@ class StatisticsCollector:
         self._readings.distance(before, after, partial(_add, self._changes, id(parameter)))
 
     def see_held_gradients(self) -> None:
-        """Those in `.grad`, in place of any that were seen earlier in the step."""
+        """Read the gradients in `.grad`, in place of any that were seen earlier in the step."""
         self._readings.settle()
         self._gradients.clear()
         for parameter in self._trainable() if self.is_sampling else ():
@@ -79,16 +82,17 @@ class StatisticsCollector:
                 self.see_gradient(parameter, part.detach())
 
     def copy_weights(self) -> None:
-        """For an optimizer that takes its own step, after which `end_step` compares them."""
+        """Copy the weights before an optimizer's own step, for `end_step` to compare."""
         self._copies = [(p, p.detach().clone()) for p in self._trainable() if self.is_sampling]
 
     def first_fault(self) -> Finding | None:
-        """The first layer whose output was not finite in this step. It is recorded, once."""
+        """Find the first layer whose output was not finite in this step, and note it once."""
         if not (faults := self._faults()):
             return None
         name = faults[0][0]
         found = diagnostics.faulty_output(name, self.steps + 1)
-        self.findings += [found] * (not self._is_known(found.kind, name))
+        if not self._is_known(found.kind, name):
+            self.findings.append(found)
         return found
 
     def _faults(self) -> list[tuple[str, torch.Tensor]]:
@@ -97,13 +101,13 @@ class StatisticsCollector:
         return [seen for seen, n in zip(self._maxima, numbers, strict=True) if not n < math.inf]
 
     def description(self) -> str:
-        """Equal for two that sample the same steps, of layers by the same names."""
+        """The text is equal for collectors that sample the same steps and the same layers."""
         names = zlib.crc32(" ".join(layer.name for layer in self.layers).encode())
         what = f"{len(self.layers)} layers (checksum {names:08x})"
         return f"at step {self.steps + 1} of {what}, with the interval {self._interval}"
 
     def seen(self) -> dict[str, Any]:
-        """This worker's part of the step, in plain numbers."""
+        """Return this worker's part of the step's statistics, in plain numbers."""
         self._readings.settle()
         keys = [*map(id, self._trainable())] if self.is_sampling else []
         return {
@@ -114,7 +118,7 @@ class StatisticsCollector:
         }
 
     def adopt(self, parts: Sequence[Mapping[str, Any]]) -> None:
-        """What all the workers have `seen`. Each adds it up alike, and so gets the same bits."""
+        """Add up what all the workers have `seen`, in an order that gives each the same bits."""
         self._maxima = [(name, torch.tensor(math.nan)) for part in parts for name in part["faults"]]
         for seen in (self._outputs, self._gradients, self._changes):
             seen.clear()
@@ -131,10 +135,11 @@ class StatisticsCollector:
         return math.isfinite(sum(self._gradients.values()))
 
     def end_step(self, loss_scale: float = 1.0, is_skipped: bool = False) -> None:
-        """One whose update `is_skipped` counts, and is no sample."""
+        """A step whose update `is_skipped` is counted, but is not sampled."""
         said = len(self.findings)
         self.first_fault()
-        is_sampled, self.steps = self.is_sampling and not is_skipped, self.steps + 1
+        is_sampled = self.is_sampling and not is_skipped
+        self.steps += 1
         if is_sampled:
             for parameter, before in self._copies:
                 self.see_change(parameter, before, parameter.detach())
@@ -152,12 +157,13 @@ class StatisticsCollector:
         # Early in a warm-up, and late in a decay, a step may be too small to change a weight.
         rate = max(float(group.get("lr") or 0) for group in self._optimizer.param_groups)
         unmoved = recent[-1].keys() - self.moved if rate <= self.rate else set()
-        held, self.rate = set(parameters_of(self._optimizer)), rate
+        self.rate = rate
+        held = set(parameters_of(self._optimizer))
         omitted = {layer.name for layer in self.layers if held.isdisjoint(layer.parameters)}
         self.findings += diagnostics.examine(recent, self.steps, unmoved, omitted, self._is_known)
 
     def bookmark(self) -> Callable[[], None]:
-        """What it returns forgets the outputs seen since, for a pass that starts again."""
+        """Return a function that forgets the outputs seen from here on, for a restarted pass."""
         self._readings.settle()
         outputs, maxima = self._outputs.copy(), self._maxima.copy()
 
@@ -178,10 +184,8 @@ class StatisticsCollector:
 
     def _figures(self, layer: Layer, loss_scale: float) -> LayerStatistics:
         trained = [parameter for parameter in layer.parameters if parameter.requires_grad]
-        count, output = (
-            sum(map(torch.numel, trained)),
-            self._outputs.get(layer.name, RunningMoments()),
-        )
+        count = sum(map(torch.numel, trained))
+        output = self._outputs.get(layer.name, RunningMoments())
 
         def mean(sums: dict[int, float]) -> float:
             return sum(sums.get(id(parameter), 0.0) for parameter in trained) / max(count, 1)
@@ -200,7 +204,7 @@ class StatisticsCollector:
         return {p: None for layer in self.layers for p in layer.parameters if p.requires_grad}
 
     def _is_known(self, kind: str, name: str) -> bool:
-        # After one NaN everything is, so only the first is worth a word.
+        # One NaN spreads to every layer, so only the first is reported.
         return any(
             found.kind == kind and (kind == "not-finite" or name in found.layers)
             for found in self.findings

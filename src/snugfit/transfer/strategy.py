@@ -19,7 +19,7 @@ from snugfit.transfer.layers import find_layers, parameters_named
 from snugfit.transfer.monitor import LayerMonitor
 
 _HEAD_FACTOR = 10
-# Each change is planned again, so there are few. The last is half way through the run.
+# Each stage needs a new plan, so there are few. The last starts half way through the run.
 _GRADUAL_STAGES = 4
 
 
@@ -47,7 +47,7 @@ class Strategy:
         model: Any module.
         name: "fine-tune" trains everything, and the head at its own rate. "head" trains only that.
             "decay" lowers the rate from each level to the one below. "gradual" unfreezes from the
-            top down. "auto" freezes from the bottom up, by a `LayerMonitor`'s statistics.
+            last level back. "auto" freezes the first levels, by a `LayerMonitor`'s statistics.
         steps: The length of the run, for "gradual" and "auto".
         head: Names of the head's layers. By default those that `load` made new, or else the last.
         freeze: Names of layers never to train, or any parts of them, with wildcards.
@@ -79,16 +79,17 @@ class Strategy:
         self._layers = find_layers(model)
         _check(name, steps, schedule, decay)
         self._model, self._name, self._adapt_norms = unwrapped(model), name, adapt_norms
-        self._steps, self._decay = steps or 0, decay if name == "decay" else 1.0
-        self._division = divide(self._model, self._layers, head)
-        self._barred = parameters_named(model, freeze)
+        self._steps = steps or 0
+        self._decay = decay if name == "decay" else 1.0
+        self._groups = divide(self._model, self._layers, head)
+        self._never_trained = parameters_named(model, freeze)
         self._schedule: dict[int, set[nn.Parameter]] = {}
         if schedule is not None:
             self._schedule = {0: {p for p in model.parameters() if p.requires_grad}} | {
                 step: set(filter(can_train, parameters_named(model, schedule[step])))
                 for step in sorted(schedule)
             }
-        self._managed = set(self._division.parameters()).union(*self._schedule.values())
+        self._managed = set(self._groups.parameters()).union(*self._schedule.values())
         self._position = self._settled = 0
         for position in self._schedule or (0, self._steps):
             if not self._trained_at(position):
@@ -98,12 +99,12 @@ class Strategy:
     def parameter_groups(
         self, lr: float, head_lr: float | None = None, weight_decay: float = 0.0
     ) -> list[dict[str, Any]]:
-        """For an optimizer. They hold all that will ever be trained, so a scheduler covers it.
+        """Return an optimizer's groups, with every weight that will ever be trained.
 
         `head_lr` is for the head's last layer, and by default ten times `lr`. Biases and norms get
-        no weight decay.
+        no weight decay. A scheduler on these groups also covers weights that are unfrozen later.
         """
-        backbone, head = self._division.backbone, self._division.head
+        backbone, head = self._groups.backbone, self._groups.head
         rates = {
             parameter: lr * self._decay**depth
             for depth, level in enumerate(reversed(backbone))
@@ -112,7 +113,7 @@ class Strategy:
         last = parameters_in(head[-1:])
         rates |= dict.fromkeys(last, _HEAD_FACTOR * lr if head_lr is None else head_lr)
         ever = set().union(*map(self._trained_at, self._schedule or (0, self._steps)))
-        ever |= set(parameters_in(backbone[: self._settled])) - self._barred
+        ever |= set(parameters_in(backbone[: self._settled])) - self._never_trained
         by_rate: dict[float, list[nn.Parameter]] = {}
         for parameter in filter(ever.__contains__, self._model.parameters()):
             by_rate.setdefault(rates.get(parameter, lr), []).append(parameter)
@@ -129,7 +130,7 @@ class Strategy:
     def step(
         self, optimizer: torch.optim.Optimizer, monitor: LayerMonitor | None = None
     ) -> Change | None:
-        """Call it after each update, or each epoch if `steps` and `schedule` count those.
+        """Call this after each update, or each epoch if `steps` and `schedule` count those.
 
         A layer that is frozen loses its optimizer state. "auto" needs the `monitor`.
         """
@@ -138,8 +139,8 @@ class Strategy:
         if self._name == "auto":
             if not isinstance(monitor, LayerMonitor):
                 raise UsageError('The strategy "auto" needs statistics: step(optimizer, monitor).')
-            place = (self._position + 1, self._steps)
-            self._settled = settled(self._division.backbone, self._settled, monitor.history, *place)
+            levels, done = self._groups.backbone, self._position + 1
+            self._settled = settled(levels, self._settled, monitor.history, done, self._steps)
         self._position += 1
         wanted = self._trained_at(self._position)
         before = {parameter for parameter in self._managed if parameter.requires_grad}
@@ -153,11 +154,11 @@ class Strategy:
         self._apply()
         for parameter in before - wanted:
             optimizer.state.pop(parameter, None)
-        names = (self._names_of(changed) for changed in (before - wanted, wanted - before))
-        return Change(self._position, *names)
+        frozen, unfrozen = self._names_of(before - wanted), self._names_of(wanted - before)
+        return Change(self._position, frozen, unfrozen)
 
     def state_dict(self) -> dict[str, Any]:
-        """For a `Checkpointer`'s `state`."""
+        """Return the position. List the strategy in a `Checkpointer`'s `state` to resume it."""
         place = {"position": self._position, "settled": self._settled, "steps": self._steps}
         return {"name": self._name} | place
 
@@ -171,20 +172,23 @@ class Strategy:
 
     def _trained_at(self, position: int) -> set[nn.Parameter]:
         if self._schedule:
-            return self._schedule[max(s for s in self._schedule if s <= position)] - self._barred
-        levels, head = self._division.backbone, parameters_in(self._division.head)
+            return (
+                self._schedule[max(s for s in self._schedule if s <= position)]
+                - self._never_trained
+            )
+        levels, head = self._groups.backbone, parameters_in(self._groups.head)
         if self._name == "head":
-            return {*head, *self._division.tied} - self._barred
+            return {*head, *self._groups.tied} - self._never_trained
         frozen_count = self._settled
         if self._name == "gradual":
             stages = min(len(levels), _GRADUAL_STAGES)
             stage = min(2 * stages * position // self._steps + (not head), stages)
             frozen_count = len(levels) - math.ceil(len(levels) * stage / max(stages, 1))
-        return {*head, *parameters_in(levels[frozen_count:])} - self._barred
+        return {*head, *parameters_in(levels[frozen_count:])} - self._never_trained
 
     def _apply(self) -> None:
         wanted = self._trained_at(self._position)
-        for parameter in self._managed | self._barred:
+        for parameter in self._managed | self._never_trained:
             if parameter.requires_grad != (parameter in wanted):
                 parameter.requires_grad_(parameter in wanted)
                 parameter.grad = None
@@ -196,7 +200,7 @@ class Strategy:
     def _nothing_left(self, position: int) -> str:
         if self._schedule:
             return f"The schedule leaves nothing to train from step {position}. Name a layer there."
-        if self._name == "head" and not (self._division.head or self._division.tied):
+        if self._name == "head" and not (self._groups.head or self._groups.tied):
             reason = "the model has no trainable head. Choose another"
         else:
             reason = "all that it would train is named as frozen. Freeze less"

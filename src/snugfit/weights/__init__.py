@@ -1,1 +1,1 @@
-"""One kind of weight: stored bytes, and a decoding."""
+"""Weights that stay in files or packed form, and the scratch memory that tensors are paged to."""

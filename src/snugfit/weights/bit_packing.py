@@ -1,7 +1,7 @@
-"""Packs a quantized matrix into records, and unpacks it.
+"""Packs the rows of a quantized matrix into bytes, and unpacks them.
 
 A number is `(code - zero) * scale`. A scale has five significant bits and a zero point eight, so
-that is exact in float32, and every CPU unpacks the same bits.
+the product is exact in float32, and every CPU unpacks the same bits.
 """
 
 import torch
@@ -10,12 +10,12 @@ from snugfit.graph.quantized_layout import PLANES, Packing
 
 _EXPONENT_SHIFT, _SCALE_SHIFT = 23, 19
 _OCTAVES = 16
-# So that no number is subnormal.
+# This floor on the exponent keeps every unpacked number from being subnormal.
 _LEAST_EXPONENT = 16
 
 
 def pack_codes(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """From and to matrices of bytes. A byte's codes are far apart, so that unpacking is by runs."""
+    """Pack each row's codes. A byte holds codes from far apart, so that unpacking is by runs."""
     planes, done_bits = [], 0
     for width in PLANES[bits]:
         length = -(-codes.shape[1] * width // 8)
@@ -49,16 +49,15 @@ def _unpack_plane(packed: torch.Tensor, width: int, columns: int) -> torch.Tenso
 
 
 def storable_scales(scales: torch.Tensor) -> torch.Tensor:
-    """The least that records can hold and that are no smaller, for a matrix of rows' groups."""
+    """Round a (rows, groups) matrix of scales up to the nearest that a packed row can hold."""
     patterns = scales.contiguous().view(torch.int32)
     patterns = patterns + (2**_SCALE_SHIFT - 1) >> _SCALE_SHIFT << _SCALE_SHIFT
-    return torch.maximum(patterns, _least_exponents(patterns) << _EXPONENT_SHIFT).view(
-        torch.float32
-    )
+    least = _least_exponents(patterns) << _EXPONENT_SHIFT
+    return torch.maximum(patterns, least).view(torch.float32)
 
 
 def storable_zeros(zeros: torch.Tensor, bits: int) -> torch.Tensor:
-    """The bits of their byte that a code does not need are a fraction."""
+    """Round zero points to one byte, in which the bits that a code does not need are a fraction."""
     steps: int = 2 ** (8 - bits)
     return (zeros * steps).round().clamp(0, 255).div(steps)
 
@@ -71,7 +70,7 @@ def _least_exponents(patterns: torch.Tensor) -> torch.Tensor:
 def pack(
     codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, packing: Packing
 ) -> torch.Tensor:
-    """The scales and the zero points are storable ones."""
+    """`scales` and `zeros` must come from `storable_scales` and `storable_zeros`."""
     patterns = scales.contiguous().view(torch.int32)
     exponents = _least_exponents(patterns)
     parts = [
@@ -84,21 +83,21 @@ def pack(
 
 
 def scratch_bytes_of_a_row(packing: Packing) -> int:
-    """Its record, two planes of codes, and six words for each group."""
+    """Unpacking holds the packed row, two planes of codes, and six words for each group."""
     return packing.row_bytes + 2 * packing.columns + 24 * packing.groups
 
 
-def unpack(records: torch.Tensor, packing: Packing, out: torch.Tensor) -> torch.Tensor:
-    """`out` is a float32 matrix."""
+def unpack(packed: torch.Tensor, packing: Packing, out: torch.Tensor) -> torch.Tensor:
+    """Unpack rows into `out`, which is a float32 matrix."""
     bits, size, groups = packing.bits, packing.group_size, packing.groups
-    tail = records[:, packing.code_bytes :].int()
+    tail = packed[:, packing.code_bytes :].int()
     patterns = (tail[:, :groups] << _SCALE_SHIFT).add_(tail[:, -1:], alpha=2**_EXPONENT_SHIFT)
     scales = patterns.view(torch.float32)
     if packing.symmetric:
         zeros = torch.full_like(scales, 2 ** (bits - 1))
     else:
         zeros = tail[:, groups:-1].float().mul_(2.0 ** (bits - 8))
-    out.copy_(unpack_codes(records, bits, packing.columns))
+    out.copy_(unpack_codes(packed, bits, packing.columns))
     if whole := packing.columns // size:
         grouped = out[:, : whole * size].unflatten(1, (whole, size))
         grouped.sub_(zeros[:, :whole, None]).mul_(scales[:, :whole, None])

@@ -1,4 +1,4 @@
-"""What a checkpoint holds of the frozen base: a digest of each tensor."""
+"""Hashes tensors, so that a checkpoint can identify its frozen base without storing it."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -8,13 +8,7 @@ import xxhash
 
 from snugfit.devices.raw_bytes import bytes_of
 from snugfit.weights.safetensors_io import stored_bytes
-from snugfit.weights.storage import (
-    FileBytes,
-    StoredBytes,
-    WeightsFile,
-    read_in_pieces,
-    type_name,
-)
+from snugfit.weights.storage import FileBytes, StoredBytes, WeightsFile, read_in_pieces, type_name
 from snugfit.weights.stored_weight import packed_of
 
 _LINES_SHOWN = 12
@@ -42,8 +36,8 @@ def fingerprint(tensor: torch.Tensor) -> Fingerprint:
 
 
 def digest_of(stored: StoredBytes, dtype: torch.dtype) -> str:
-    """Of the numbers as `dtype`. Widening them from 16 bits to 32 does not change it."""
-    hashed = _widened(dtype)
+    """Hash the numbers as `dtype`. Widening them from 16 bits to 32 does not change the digest."""
+    hashed = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
     read = hashed if dtype in (stored.dtype, hashed) else dtype
     key = None
     if isinstance(stored, FileBytes) and isinstance(stored.file, WeightsFile):
@@ -57,10 +51,6 @@ def digest_of(stored: StoredBytes, dtype: torch.dtype) -> str:
     if key:
         _digests[key] = checksum.hexdigest()
     return checksum.hexdigest()
-
-
-def _widened(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
 def differences(

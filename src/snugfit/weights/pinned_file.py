@@ -1,7 +1,7 @@
-"""Pinned host memory as a file: where a GPU's tensors are paged to, before the disk.
+"""Pinned host memory with a file's interface. GPU tensors are paged here before the disk.
 
-A tensor may live in it. The GPU can address such memory, so that is an ordinary GPU tensor, which
-any code can use, at the speed of the bus.
+The GPU can address pinned memory, so a tensor that lives in it is an ordinary GPU tensor, which any
+code can use at the speed of the bus.
 """
 
 import torch
@@ -13,12 +13,13 @@ from snugfit.weights.storage import File, FileBytes
 
 
 class PinnedFile(File):
-    """`nbytes` of zeros. A copy to or from the GPU takes its turn in the current stream."""
+    """The file starts as zeros. Copies to and from the GPU are queued on the current stream."""
 
     title = "pinned host memory"
 
     def __init__(self, gpu: Device, nbytes: int) -> None:
-        self.nbytes, self._gpu, self._used_bytes = nbytes, gpu, 0
+        self._gpu, self.nbytes = gpu, nbytes
+        self._used_bytes = 0
         self._memory = gpu.pinned(nbytes)
         self.address = self._memory.address
 
@@ -27,12 +28,12 @@ class PinnedFile(File):
         return self
 
     def take(self, nbytes: int) -> torch.Tensor:
-        """The next bytes, as a tensor of the GPU's with a storage of its own."""
+        """Allocate the next bytes, as a GPU tensor with a storage of its own."""
         scratch.register(self)
         return self._memory.on_gpu(self._next(nbytes), nbytes, self)
 
     def copy_of(self, source: FileBytes) -> FileBytes:
-        """In the next bytes."""
+        """Allocate the next bytes, and copy `source` into them."""
         offset = self._next(source.nbytes)
         source.file.read(source.offset_bytes, bytes_of(self._part(offset, source.nbytes)))
         return FileBytes(self, offset, source.dtype, source.shape)
@@ -62,7 +63,7 @@ class PinnedFile(File):
         return self._memory.on_gpu(offset_bytes, nbytes, self) if is_addressable else None
 
     def prefetch(self, offset_bytes: int, nbytes: int) -> None:
-        """It is in memory already."""
+        """There is nothing to do, because the bytes are already in memory."""
 
     def _next(self, nbytes: int) -> int:
         offset = self._used_bytes

@@ -22,6 +22,7 @@ from snugfit.weights.storage import (
     flattened,
     read_in_pieces,
     read_into,
+    write_to,
 )
 from snugfit.weights.stored_weight import StoredWeight
 
@@ -76,16 +77,17 @@ def can_write(tensor: torch.Tensor) -> bool:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor | Computed]) -> None:
-    """Stored and paged tensors pass through memory a piece at a time."""
+    """Write a file. Stored and paged tensors pass through memory a piece at a time."""
     names = {dtype: name for name, dtype in _TYPES.items()}
     likes = {name: t.like if isinstance(t, Computed) else t for name, t in tensors.items()}
-    # The widest first, so that each is aligned.
+    # The widest types come first, so that each tensor is aligned.
     ordered = sorted(likes, key=lambda name: (-likes[name].element_size(), name))
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     start = 0
     for name in ordered:
         like = likes[name]
-        offsets = [start, start := start + like.nbytes]
+        offsets = [start, start + like.nbytes]
+        start += like.nbytes
         header[name] = {"dtype": names[like.dtype], "shape": like.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % _LENGTH_BYTES)
@@ -99,7 +101,7 @@ def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor | Computed]) ->
 
 
 def stored_bytes(tensor: torch.Tensor) -> StoredBytes:
-    """Where to read its numbers in order, without making a stored or paged tensor resident."""
+    """Say where to read a tensor's numbers in order, without making a paged tensor resident."""
     tensor = tensor.detach()
     if isinstance(tensor, StoredWeight):
         return tensor.weight.stored if tensor.is_whole else tensor.decoded().contiguous()
@@ -107,7 +109,7 @@ def stored_bytes(tensor: torch.Tensor) -> StoredBytes:
 
 
 def stored_nbytes(tensor: torch.Tensor) -> int:
-    """What it takes as it is stored, with any scales."""
+    """Return a tensor's size as it is stored, with any scales."""
     if tensor.layout is not torch.strided:
         sparse = tensor.to_sparse().coalesce()
         return sparse.indices().nbytes + sparse.values().nbytes
@@ -119,15 +121,15 @@ def in_pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def fill(target: torch.Tensor, source: StoredBytes) -> None:
-    """Give a plain tensor the numbers of `source`. If it is paged, it does not become resident."""
+    """Copy `source` into a plain tensor. A paged tensor does not become resident."""
     target = target.detach()
     if not target.is_contiguous():
         target.copy_(read_into(source, torch.empty(target.shape, dtype=target.dtype)))
         return
     vector, done = flattened(_paged(target) or target), 0
     for piece in read_in_pieces(source, target.dtype):
-        part = vector[done : (done := done + len(piece))]
-        (part.write if isinstance(part, FileBytes) else part.copy_)(piece)
+        write_to(vector[done : done + len(piece)], piece)
+        done += len(piece)
 
 
 def _paged(tensor: torch.Tensor) -> FileBytes | None:

@@ -1,8 +1,8 @@
-"""Files that hold what does not fit in memory.
+"""Scratch files, which hold what does not fit in memory.
 
-They have no name, so they are gone when the process is, however it ends. Their space is taken when
-they are made, so a disk that fills later cannot refuse it. A tensor may live in one: it is then an
-ordinary tensor over a shared mapping, whose pages take memory only from their use until `release`.
+A scratch file has no name, so it is deleted however the process ends. Its space is reserved when it
+is made, so a disk that fills later cannot refuse it. A tensor that lives in one is an ordinary
+tensor over a shared mapping, whose pages take memory only from their use until `release`.
 """
 
 import mmap
@@ -29,7 +29,7 @@ _RELEASE_SECONDS = 0.005
 _ADVICE = "Name a folder on a disk with --scratch, or in Python with scratch=."
 
 
-def _objection(folder: Path) -> str | None:
+def _problem_with(folder: Path) -> str | None:
     try:
         if folder.is_file():
             return f"{folder} is a file, not a folder"
@@ -43,17 +43,17 @@ def _objection(folder: Path) -> str | None:
 
 
 def scratch_folder(named: str | os.PathLike[str] | None) -> Path:
-    """The named folder, or else the first of the usual ones that is on a disk."""
+    """Return the named folder, or else the first temporary or cache folder that is on a disk."""
     if named is not None:
-        if objection := _objection(Path(named)):
-            raise StorageError(f"The scratch folder {objection}. {_ADVICE}")
+        if problem := _problem_with(Path(named)):
+            raise StorageError(f"The scratch folder {problem}. {_ADVICE}")
         return Path(named)
-    objections = []
+    problems = []
     for folder in dict.fromkeys([Path(tempfile.gettempdir()), cache_folder(), Path("/var/tmp")]):
-        if not (objection := _objection(folder)):
+        if not (problem := _problem_with(folder)):
             return folder
-        objections.append(objection)
-    raise StorageError(f"This job needs a scratch file, but {'; '.join(objections)}. {_ADVICE}")
+        problems.append(problem)
+    raise StorageError(f"This job needs a scratch file, but {'; '.join(problems)}. {_ADVICE}")
 
 
 def require_space(folder: Path, nbytes: int) -> None:
@@ -66,12 +66,12 @@ def require_space(folder: Path, nbytes: int) -> None:
 
 
 def space_for(nbytes: int) -> int:
-    """What a tensor takes in a scratch file."""
+    """Return the aligned size that a tensor of `nbytes` takes in a scratch file."""
     return round_up(nbytes, _ALIGNMENT_BYTES)
 
 
 class ScratchFile(File):
-    """`nbytes` of zeros."""
+    """An unnamed file of `nbytes` zeros."""
 
     def __init__(self, folder: Path, nbytes: int) -> None:
         self.nbytes = nbytes
@@ -99,7 +99,7 @@ class Home(Protocol):
 
 
 class Mapping(mmap.mmap):
-    """A scratch file as memory, for as long as some tensor lives in it."""
+    """A memory map of a scratch file, which lasts as long as some tensor lives in it."""
 
     file: ScratchFile
     address: int
@@ -115,18 +115,18 @@ class Mapping(mmap.mmap):
         return mapping
 
     def take(self, nbytes: int) -> torch.Tensor:
-        """The next bytes, in a storage of their own."""
+        """Allocate the next bytes, as a tensor with a storage of its own."""
         offset = self.used_bytes
         self.used_bytes += space_for(nbytes)
         return torch.frombuffer(self, dtype=torch.uint8, count=nbytes, offset=offset)
 
 
-# Asked about for every weight in every step, and a `WeakValueDictionary` is slow to go through.
+# These are searched for every weight in every step, and a `WeakValueDictionary` is slow to iterate.
 _mappings: dict[int, weakref.ref[Home]] = {}
 
 
 def register(home: Home) -> None:
-    """So that `locate` finds the tensors in it."""
+    """Let `locate` find the tensors that live in `home`."""
     if (key := id(home)) not in _mappings:
         _mappings[key] = weakref.ref(home, lambda _: _mappings.pop(key))
 
@@ -136,12 +136,12 @@ def _live_mappings() -> list[Home]:
 
 
 def has_mappings() -> bool:
-    """If not, no tensor is in a scratch file."""
+    """Whether any tensor can be in a scratch file or in pinned memory."""
     return bool(_mappings)
 
 
 def locate(tensor: torch.Tensor) -> FileBytes | None:
-    """Where the tensor's whole storage is, as bytes, if that is in a scratch file or is pinned."""
+    """Find the bytes of a tensor's whole storage, if that is in a scratch file or is pinned."""
     for mapping in _live_mappings() if _mappings else ():
         storage = tensor.untyped_storage()
         if 0 <= (offset := storage.data_ptr() - mapping.address) < mapping.nbytes:

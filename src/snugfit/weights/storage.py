@@ -29,7 +29,7 @@ PREFETCH_BYTES = 128 * MIB
 
 
 class File:
-    """An open file, which is closed when the last thing that lives in it has gone."""
+    """An open file, which is closed when nothing refers to it any more."""
 
     def __init__(self, descriptor: int, title: str) -> None:
         self.descriptor, self.title = descriptor, title
@@ -56,7 +56,7 @@ class File:
             ) from None
 
     def load(self, offset_bytes: int, out: torch.Tensor) -> None:
-        """Into a contiguous tensor, on any device."""
+        """Read into a contiguous tensor on any device."""
         device_at(out.device).upload(lambda at, part: self.read(offset_bytes + at, part), out)
 
     def store(self, offset_bytes: int, source: torch.Tensor) -> None:
@@ -64,7 +64,7 @@ class File:
         device.download(lambda at, part: self.write(offset_bytes + at, part), source)
 
     def view(self, offset_bytes: int, nbytes: int, place: torch.device) -> torch.Tensor | None:
-        """These bytes as a tensor there, if that device can address them."""
+        """Return these bytes as a tensor on `place`, or None if that device cannot address them."""
         return None
 
     def prefetch(self, offset_bytes: int, nbytes: int) -> None:
@@ -74,7 +74,7 @@ class File:
 class WeightsFile(File):
     """One of the user's files. It is opened only for reading, and must not change meanwhile.
 
-    Two with the same `identity` have the same contents.
+    Two files with the same `identity` have the same contents.
     """
 
     def __init__(self, path: Path) -> None:
@@ -100,7 +100,7 @@ class WeightsFile(File):
 
 
 class AbsentFile(File):
-    """Stands for weights that were never fetched. A step on them can be planned, and not run."""
+    """Stands for weights that were never downloaded, on which a step can be planned but not run."""
 
     def __init__(self, title: str) -> None:
         self.title = title
@@ -123,7 +123,7 @@ class FileBytes:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def window(self, dtype: torch.dtype, offset: int, shape: tuple[int, ...]) -> "FileBytes":
-        """The tensor that starts `offset` elements of `dtype` further on."""
+        """Return the tensor that starts `offset` elements of `dtype` further on."""
         return FileBytes(self.file, self.offset_bytes + offset * dtype.itemsize, dtype, shape)
 
     def __getitem__(self, rows: slice) -> "FileBytes":
@@ -135,11 +135,12 @@ class FileBytes:
         return self.read_into(torch.empty(self.shape, dtype=self.dtype, device=place or "cpu"))
 
     def read_into(self, out: torch.Tensor) -> torch.Tensor:
-        """`out` is contiguous. If it has another type, a piece at a time is read and converted."""
+        """Read into a contiguous `out`. If its type differs, convert a piece at a time."""
         if out.dtype == self.dtype:
             self.file.load(self.offset_bytes, out)
             return out
-        flat, count = out.view(-1), PIECE_BYTES * grain_of(out) // self.dtype.itemsize
+        flat = out.view(-1)
+        count = PIECE_BYTES * grain_of(out) // self.dtype.itemsize
         staging = out.new_empty(min(count, len(flat)), dtype=self.dtype)
         for start in range(0, len(flat), count):
             piece = staging[: len(flat) - start]
@@ -159,7 +160,7 @@ PlainBytes = torch.Tensor | FileBytes
 
 @dataclass(frozen=True, eq=False)
 class PackedBytes:
-    """A quantized tensor of this `shape`. `records` is a matrix of bytes, which never change."""
+    """A quantized tensor of `shape`. `records` has its packed rows, whose bytes never change."""
 
     records: PlainBytes
     packing: Packing
@@ -176,27 +177,28 @@ class PackedBytes:
         return self.records.nbytes
 
     def __getitem__(self, rows: slice) -> "PackedBytes":
-        """The matrix of these records."""
+        """Return these packed rows as a matrix."""
         return PackedBytes.matrix(self.records[rows], self.packing)
 
     def read_into(self, out: torch.Tensor) -> torch.Tensor:
-        rows, records = out.view(-1, self.packing.columns), self.records
+        rows = out.view(-1, self.packing.columns)
         try_unpacking = device_at(out.device).try_unpacking
-        if isinstance(records, torch.Tensor) and try_unpacking(records, self.packing, rows):
+        if torch.is_tensor(self.records) and try_unpacking(self.records, self.packing, rows):
             return out
-        wide_bytes = self.packing.columns * self.dtype.itemsize * (out.dtype is not self.dtype)
-        row_bytes = scratch_bytes_of_a_row(self.packing) + wide_bytes
+        row_bytes = scratch_bytes_of_a_row(self.packing)
+        if out.dtype is not self.dtype:
+            row_bytes += self.packing.columns * self.dtype.itemsize
         height = max(UNPACKING_BYTES * grain_of(out) // row_bytes, 1)
         for start in range(0, len(rows), height):
-            records, target = self.records[start : start + height], rows[start : start + height]
-            bring = records.read if isinstance(records, FileBytes) else records.to
-            if try_unpacking(records := bring(out.device), self.packing, target):
+            packed, target = self.records[start : start + height], rows[start : start + height]
+            bring = packed.read if isinstance(packed, FileBytes) else packed.to
+            if try_unpacking(packed := bring(out.device), self.packing, target):
                 continue
             if out.dtype is self.dtype:
-                unpack(records, self.packing, target)
+                unpack(packed, self.packing, target)
             else:
                 wide = target.new_empty(target.shape, dtype=self.dtype)
-                target.copy_(unpack(records, self.packing, wide))
+                target.copy_(unpack(packed, self.packing, wide))
         return out
 
 
@@ -212,7 +214,7 @@ def type_name(dtype: object) -> str:
 
 
 def plain_bytes(stored: StoredBytes) -> PlainBytes:
-    """What is really in memory, or in a file."""
+    """Return the bytes that are really in memory or in a file, which may be packed rows."""
     return stored.records if isinstance(stored, PackedBytes) else stored
 
 
@@ -222,6 +224,18 @@ def read_into(stored: StoredBytes, out: torch.Tensor) -> torch.Tensor:
     return stored.read_into(out)
 
 
+def read_as(stored: StoredBytes, dtype: torch.dtype) -> torch.Tensor:
+    """Return a copy of the numbers on the host."""
+    return read_into(stored, torch.empty(stored.shape, dtype=dtype))
+
+
+def write_to(place: PlainBytes, source: torch.Tensor) -> None:
+    if isinstance(place, FileBytes):
+        place.write(source)
+    else:
+        place.copy_(source)
+
+
 def flattened(stored: PlainBytes) -> PlainBytes:
     if isinstance(stored, FileBytes):
         return replace(stored, shape=(math.prod(stored.shape),))
@@ -229,7 +243,7 @@ def flattened(stored: PlainBytes) -> PlainBytes:
 
 
 def moved(stored: StoredBytes, place: torch.device) -> StoredBytes:
-    """What is in a file stays there."""
+    """Move bytes that are in memory to `place`. Bytes in a file stay there."""
     if isinstance(plain := plain_bytes(stored), FileBytes) or plain.device == place:
         return stored
     there = plain.to(place)
@@ -237,7 +251,7 @@ def moved(stored: StoredBytes, place: torch.device) -> StoredBytes:
 
 
 def read_in_pieces(stored: StoredBytes, dtype: torch.dtype) -> Iterator[torch.Tensor]:
-    """The numbers in order, in short vectors on the host. The cuts depend only on `dtype`."""
+    """Yield the numbers in order, as short host vectors. The cuts depend only on `dtype`."""
     count = PIECE_BYTES // dtype.itemsize
     for start in range(0, math.prod(stored.shape), count):
         part: StoredBytes
@@ -246,16 +260,15 @@ def read_in_pieces(stored: StoredBytes, dtype: torch.dtype) -> Iterator[torch.Te
             part = stored[first : -(-(start + count) // columns)]
         else:
             part, skipped = flattened(stored)[start : start + count], 0
-        numbers = read_into(part, torch.empty(part.shape, dtype=dtype))
-        yield numbers.view(-1)[skipped : skipped + count]
+        yield read_as(part, dtype).view(-1)[skipped : skipped + count]
 
 
 def read_rows(table: StoredBytes, indices: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    """An embedding, which reads only the rows that it needs. `out` is contiguous."""
+    """Look up an embedding, reading only the rows that are needed. `out` is contiguous."""
     rows, indices = out.view(-1, table.shape[1]), indices.reshape(-1)
     if isinstance(plain := _addressed(plain_bytes(table), out.device), FileBytes):
         indices = indices.cpu()
-    # A GPU checks them itself, as it does in eager PyTorch.
+    # A GPU checks the indices itself, as it does in eager PyTorch.
     if indices.is_cpu and len(indices) and not 0 <= indices.min() <= indices.max() < table.shape[0]:
         raise IndexError("index out of range in self")
     height = max(PIECE_BYTES * grain_of(out) // (table.shape[1] * table.dtype.itemsize), 1)
@@ -268,7 +281,7 @@ def read_rows(table: StoredBytes, indices: torch.Tensor, out: torch.Tensor) -> t
 
 
 def _addressed(stored: PlainBytes, place: torch.device) -> PlainBytes:
-    """As a tensor, if the device can reach it where it is."""
+    """Return a file's bytes as a tensor if the device can address them, and else unchanged."""
     if isinstance(stored, FileBytes):
         found = stored.file.view(stored.offset_bytes, stored.nbytes, place)
         return stored if found is None else found.view(stored.dtype).view(stored.shape)

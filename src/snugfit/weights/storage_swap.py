@@ -18,36 +18,35 @@ def bring_in(tensors: Iterable[torch.Tensor]) -> None:
             bytes_in(tensor.untyped_storage())[:: system.PAGE_BYTES].sum()
 
 
-def suits(room: torch.Tensor, parameter: torch.Tensor) -> bool:
+def suits(memory: torch.Tensor, parameter: torch.Tensor) -> bool:
     wanted = (parameter.dtype, parameter.shape, _strides_like(parameter))
-    return (room.dtype, room.shape, room.stride()) == wanted
+    return (memory.dtype, memory.shape, memory.stride()) == wanted
 
 
 def _strides_like(parameter: torch.Tensor) -> tuple[int, ...]:
     return torch.empty_like(parameter, device="meta").stride()
 
 
-def shaped(room: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    empty = room.new_empty(0, dtype=parameter.dtype)
-    return empty.set_(room.untyped_storage(), 0, parameter.shape, _strides_like(parameter))
+def shaped(memory: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    empty = memory.new_empty(0, dtype=parameter.dtype)
+    return empty.set_(memory.untyped_storage(), 0, parameter.shape, _strides_like(parameter))
 
 
 def decode_into(parameter: StoredWeight, vector: torch.Tensor) -> None:
-    """The parameter becomes a plain tensor over `vector`."""
+    """Decode a stored weight into `vector`, and make the parameter a plain tensor over that."""
     fill(vector, parameter.weight.stored)
-    # Views that were taken earlier, as by `state_dict`, go on following it.
+    # Views that were taken earlier, as by `state_dict`, go on following the parameter.
     parameter.weight.stored = vector.view(parameter.weight.shape)
     replace_contents(parameter, parameter.decoded())
 
 
-def swap_storage(tensor: torch.Tensor, room: torch.Tensor) -> None:
-    """`room` holds a copy of the tensor's storage, and the two change places."""
-    storage, former = tensor.untyped_storage(), room.untyped_storage()
-    if room.device != tensor.device:
+def swap_storage(tensor: torch.Tensor, memory: torch.Tensor) -> None:
+    """Swap the tensor's storage with `memory`, which holds a copy of it."""
+    storage, former = tensor.untyped_storage(), memory.untyped_storage()
+    if memory.device != tensor.device:
         layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
-        torch.utils.swap_tensors(
-            tensor, room.new_empty(0, dtype=tensor.dtype).set_(former, *layout)
-        )
+        moved = memory.new_empty(0, dtype=tensor.dtype).set_(former, *layout)
+        torch.utils.swap_tensors(tensor, moved)
         return
     if not tensor.is_cpu:
         private_torch.swap_memory(storage, former)

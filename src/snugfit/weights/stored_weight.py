@@ -3,7 +3,7 @@
 import copy
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +32,7 @@ _ALIGNMENT_BYTES = 64
 NEW_MARK = "snugfit_is_new"
 """An attribute of each parameter whose values are not in the model's files.
 
-It is True if they were made at random, and False if an adapter brought them.
+The attribute is True if the values were made at random, and False if an adapter brought them.
 """
 
 
@@ -40,8 +40,8 @@ It is True if they were made at random, and False if an adapter brought them.
 class Weight:
     """Contiguous `stored` bytes, which are decoded by any unpacking and converting to `dtype`.
 
-    A write never reaches a file: it makes the weight a decoded copy in memory first. Bytes that
-    are in memory are on its `device`.
+    A write never reaches a file, because it first replaces `stored` by a decoded copy in memory.
+    Bytes that are in memory are on `device`.
     """
 
     stored: StoredBytes
@@ -50,7 +50,7 @@ class Weight:
     _lent: "weakref.ref[torch.Tensor] | None" = None
 
     def lent(self) -> torch.Tensor:
-        """A decoded copy that is the same for all who ask, while any of them holds it."""
+        """Return a decoded copy, which all callers share for as long as one of them holds it."""
         copy = None if self.is_decoded or self._lent is None else self._lent()
         if copy is None:
             self._lent = weakref.ref(copy := self.decoded())
@@ -62,7 +62,7 @@ class Weight:
 
     @property
     def nbytes(self) -> int:
-        """Once decoded."""
+        """The size once decoded."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
@@ -75,7 +75,7 @@ class Weight:
         return read_into(self.stored, torch.empty(self.shape, dtype=self.dtype, device=self.device))
 
     def decoded_briefly(self) -> torch.Tensor:
-        """For one operation.
+        """Decode for one operation, into memory that NumPy allocates.
 
         glibc may not reuse a freed block for an aligned one of the same size, which is what PyTorch
         asks for. A forward pass would then leave a copy of each weight on the heap.
@@ -105,7 +105,7 @@ class StoredWeight(torch.Tensor):
         return self.window(self.weight.decoded())
 
     def window(self, whole: torch.Tensor) -> torch.Tensor:
-        """This view, of a tensor that stands for the whole weight."""
+        """Apply this view to `whole`, a tensor that stands for the whole weight."""
         offset = whole.storage_offset() + self.storage_offset()
         return whole.as_strided(self.shape, self.stride(), offset)
 
@@ -132,8 +132,8 @@ class StoredWeight(torch.Tensor):
         else:
             replace_contents(self, contents)
 
-    # These want memory, and there is none. For a pointer, as safetensors takes, this view keeps a
-    # decoded copy for as long as it lives.
+    # These methods need memory, which a stored weight lacks. To give a pointer, as safetensors asks
+    # for, the view keeps a decoded copy for as long as it lives.
 
     def untyped_storage(self) -> torch.UntypedStorage:
         self._copy = self.weight.lent()
@@ -166,9 +166,9 @@ class StoredWeight(torch.Tensor):
             stored = self.weight.stored
             own = copy.deepcopy(stored, memo) if isinstance(stored, torch.Tensor) else stored
             memo[id(self.weight)] = Weight(own, self.dtype, self.device)
-        twin = StoredWeight(memo[id(self.weight)], self.layout_only())
-        vars(twin).update(_attributes_of(self))
-        return twin.requires_grad_(self.requires_grad)
+        clone = StoredWeight(memo[id(self.weight)], self.layout_only())
+        vars(clone).update(_attributes_of(self))
+        return clone.requires_grad_(self.requires_grad)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         stored, plain = self.weight.stored, plain_bytes(self.weight.stored)
@@ -197,7 +197,7 @@ class StoredWeight(torch.Tensor):
 
 
 def _without_decoding(operator: Any, tensor: StoredWeight, args: Any, kwargs: Any) -> Any:
-    """The result of an operation that needs few of the weight's numbers, or none. Else None."""
+    """Run an operation that needs few or none of the weight's numbers. Otherwise return None."""
     weight = tensor.weight
     if operator.is_view:
         views = operator(tensor.layout_only(), *args, **kwargs)
@@ -205,7 +205,7 @@ def _without_decoding(operator: Any, tensor: StoredWeight, args: Any, kwargs: An
             return [StoredWeight(weight, view) for view in views]
         return StoredWeight(weight, views) if views.dtype == weight.dtype else None
     if operator is _aten.set_.source_Tensor and args[0] is tensor:
-        # As `torch.nn.utils.parametrize` does, to keep a parameter that it has not changed.
+        # `torch.nn.utils.parametrize` does this to keep a parameter that it has not changed.
         return tensor
     if torch.Tag.inplace_view in operator.tags:
         raise UsageError(f"{operator} reshapes a stored weight in place. Use a view of it.")
@@ -217,11 +217,12 @@ def _without_decoding(operator: Any, tensor: StoredWeight, args: Any, kwargs: An
         out = tensor.new_empty((*args[0].shape, tensor.shape[1]))
         return read_rows(weight.stored, args[0], out)
     if operator is _aten.equal.default and _are_alike(tensor, args[0]):
-        # As transformers asks of two weights that might be tied.
-        return all(map(torch.equal, pieces_of(tensor), pieces_of(args[0])))
+        # transformers compares two weights that might be tied.
+        ours, theirs = (read_in_pieces(t.weight.stored, t.dtype) for t in (tensor, args[0]))
+        return all(map(torch.equal, ours, theirs))
     if operator is _aten._to_copy.default and _only_converts(kwargs):  # noqa: SLF001
         return _converted(tensor, kwargs.get("dtype"), kwargs.get("device"))
-    # As in `load_state_dict`, from a model that is quantized alike.
+    # `load_state_dict` copies packed weights from a model that is quantized alike.
     packed = operator is _aten.copy_.default and packed_of(args[0])
     if packed and packed.shape == weight.shape and _layout(args[0]) == _layout(tensor):
         weight.stored = moved(packed, weight.device)
@@ -232,10 +233,10 @@ def _without_decoding(operator: Any, tensor: StoredWeight, args: Any, kwargs: An
 def _converted(
     tensor: StoredWeight, dtype: torch.dtype | None, place: torch.device | None
 ) -> StoredWeight | None:
-    """As in `model.to(...)`, after which a weight is still quantized, or still in its file."""
-    weight, dtype = tensor.weight, dtype or tensor.dtype
-    place, stored = device_at(place or tensor.device).place, weight.stored
-    # One conversion must give what the two would.
+    """Convert for `model.to(...)`, so that the weight stays quantized or in its file."""
+    weight, stored = tensor.weight, tensor.weight.stored
+    dtype, place = dtype or tensor.dtype, device_at(place or tensor.device).place
+    # Converting straight from the stored type must give the same numbers as decoding first.
     lossless = torch.promote_types(stored.dtype, weight.dtype) == weight.dtype
     is_lazy = isinstance(stored, FileBytes) or (place != weight.device and not weight.is_decoded)
     if packed_of(tensor):
@@ -247,13 +248,13 @@ def _converted(
 
 
 def _covers(tensor: StoredWeight) -> bool:
-    """Whether it is the whole of its weight, or of that with its last two dimensions swapped."""
+    """Whether the view is its whole weight, possibly with the last two dimensions swapped."""
     swapped = tensor.layout_only().mT if tensor.dim() > 1 else tensor
     return tensor.is_whole or (swapped.is_contiguous() and swapped.shape == tensor.weight.shape)
 
 
 def packed_of(tensor: object) -> PackedBytes | None:
-    """The bytes of a quantized weight. Unless it `is_whole`, they hold its transpose."""
+    """Return a quantized weight's bytes. Unless the view `is_whole`, they hold its transpose."""
     if isinstance(tensor, StoredWeight) and isinstance(tensor.weight.stored, PackedBytes):
         return tensor.weight.stored if _covers(tensor) else None
     return None
@@ -273,10 +274,6 @@ def _are_alike(tensor: StoredWeight, other: object) -> bool:
     )
 
 
-def pieces_of(tensor: StoredWeight) -> Iterator[torch.Tensor]:
-    return read_in_pieces(tensor.weight.stored, tensor.dtype)
-
-
 def _only_converts(options: dict[str, Any]) -> bool:
     is_supported = (options.get("device") or _CPU).type in DEVICES
     return is_supported and options.get("memory_format") in (None, torch.preserve_format)
@@ -293,14 +290,14 @@ def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
 
 
 def _attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
-    """Those that others have put on it."""
+    """Return the attributes that other code has set on the tensor."""
     return {name: held for name, held in vars(tensor).items() if name not in ("weight", "_copy")}
 
 
 def replace_contents(tensor: torch.Tensor, contents: torch.Tensor) -> torch.Tensor:
     """Make `tensor` an alias of `contents`, stored or plain, and return what it was.
 
-    Every reference to it stays valid.
+    Every reference to `tensor` stays valid.
     """
     fresh = contents.detach()
     if isinstance(tensor, torch.nn.Parameter):
@@ -320,7 +317,19 @@ def replace_contents(tensor: torch.Tensor, contents: torch.Tensor) -> torch.Tens
     return fresh
 
 
-def absent_weight(like: torch.Tensor, stored_type: torch.dtype, title: str) -> StoredWeight:
-    """A weight with a shape and a type, and no numbers."""
-    stored = FileBytes(AbsentFile(title), 0, stored_type, tuple(like.shape))
-    return StoredWeight(Weight(stored, like.dtype))
+def make_absent(model: torch.nn.Module, stored_type: torch.dtype, title: str) -> None:
+    """Replace each meta parameter by a stored weight that has no values. Ties are kept."""
+    absent: dict[torch.Tensor, torch.nn.Parameter] = {}
+    for name, meta in list(model.named_parameters(remove_duplicate=False)):
+        if not meta.is_meta:
+            continue
+        if meta not in absent:
+            dtype = stored_type if meta.is_floating_point() else meta.dtype
+            weight = Weight(FileBytes(AbsentFile(title), 0, dtype, tuple(meta.shape)), meta.dtype)
+            absent[meta] = torch.nn.Parameter(StoredWeight(weight), meta.requires_grad)
+        set_tensor(model, name, absent[meta])
+
+
+def set_tensor(model: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, tensor)
