@@ -1,34 +1,52 @@
-"""Where snugfit keeps things: in a run's folder, and in its cache."""
+"""Names the files of a run and the cache folder, and detects changes to a file."""
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 CHECKPOINTS_KEPT = 3
 MANIFEST_NAME = "snugfit.json"
 DETAILS_NAME, REPORT_NAME = "details.json", "report.html"
 CHECKPOINTS = "checkpoints"
 TEMPLATE = "template"
-"""All of a run's result but its weights, so that any checkpoint can be opened."""
+"""The folder with a run's result except its weights, from which any checkpoint can be opened."""
 QUANTIZED_BASE = "quantized-base"
 """The model that a run with --quantize trains on."""
 QUANTIZATION_NAME, QUANTIZED_WEIGHTS_NAME = "quantization.json", "quantized.safetensors"
 ADAPTER_NAME, GENERATION_NAME = "adapter_config.json", "generation_config.json"
 SET_ASIDE = "set-aside-"
-"""Begins the name of what was in the way, and is kept for its owner to look at."""
+"""The prefix of a file or folder that was in the way, and is kept for the user to inspect."""
 
 
 def has_run_layout(folder: Path) -> bool:
-    """Even if one of its parts is damaged or missing."""
+    """Whether the folder is a run, even if one of its parts is damaged or missing."""
     marks = (f"{TEMPLATE}/{MANIFEST_NAME}", "run.json", f"{CHECKPOINTS}/step-*/checkpoint.json")
     return sum(any(folder.glob(mark)) for mark in marks) > 1
 
 
 def set_aside(path: Path) -> Path:
-    """Renames it, and returns where it is now. A link is renamed, and not what it leads to."""
+    """Rename a path, and return its new name. A symbolic link is renamed, and not its target."""
     target = path.with_name(SET_ASIDE + path.name)
     while os.path.lexists(target):
         target = target.with_name(f"{target.name}_")
     return path.rename(target)
+
+
+class FileStamp(NamedTuple):
+    """A stamp changes whenever its file does, even if the modification time is put back."""
+
+    inode: int
+    nbytes: int
+    modified_ns: int
+    changed_ns: int
+
+
+def stamp_of(path: Path, follow_symlinks: bool = True) -> FileStamp | None:
+    try:
+        found = path.stat(follow_symlinks=follow_symlinks)
+    except OSError:
+        return None
+    return FileStamp(found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
 
 def cache_folder() -> Path:

@@ -1,9 +1,10 @@
-"""Every use of PyTorch's private interfaces. Each name here has a test of its own."""
+"""Wraps every use of PyTorch's private interfaces. Each name here has a test of its own."""
 
 import ctypes
 import functools
 import inspect
 import logging
+import re
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -45,7 +46,7 @@ _T = TypeVar("_T", bound=torch.Tensor)
 
 @functools.cache
 def operator_named(name: str) -> Operator:
-    """`aten.mm.default` gives that overload."""
+    """Return the overload with a name such as `aten.mm.default`."""
     found: Operator = attrgetter(name)(torch.ops)
     return found
 
@@ -89,16 +90,15 @@ def out_variant(operator: Operator) -> tuple[Operator, tuple[str, ...]] | None:
 
 def onednn_linear() -> Callable[..., torch.Tensor] | None:
     """oneDNN's `x @ weight.T + bias`, where this build has it."""
-    if not torch.backends.mkldnn.is_available() or not hasattr(
-        torch.ops.mkldnn, "_linear_pointwise"
-    ):
+    mkldnn = torch.ops.mkldnn
+    if not torch.backends.mkldnn.is_available() or not hasattr(mkldnn, "_linear_pointwise"):
         return None
-    linear = torch.ops.mkldnn._linear_pointwise.default._op
+    linear = mkldnn._linear_pointwise.default._op
     return lambda x, weight, bias=None: linear(x, weight, bias, "none", [], "")
 
 
 def compiled_cuda_kernel(source: str, name: str) -> Callable[..., None]:
-    """For the current GPU. PyTorch would look for a toolkit's headers, which this must not need."""
+    """Compile a kernel for the current GPU, without looking for a CUDA toolkit's headers."""
     from unittest import mock
 
     from torch.utils import cpp_extension
@@ -109,17 +109,17 @@ def compiled_cuda_kernel(source: str, name: str) -> Callable[..., None]:
 
 
 def multiply_each(tensors: Sequence[torch.Tensor], factor: torch.Tensor | float) -> None:
-    """In place, with a few kernels for them all."""
+    """Multiply the tensors in place, with a few kernels for them all."""
     torch._foreach_mul_(list(tensors), factor)
 
 
 def softmax_backward_in_place(gradient: torch.Tensor, softmax: torch.Tensor) -> None:
-    """Along the last dimension."""
+    """The softmax must be along the last dimension."""
     torch._softmax_backward_data(gradient, softmax, -1, softmax.dtype, grad_input=gradient)
 
 
 def memory_format_like(tensor: torch.Tensor) -> torch.memory_format:
-    """Contiguous or channels last: what a kernel that knows only those two gives for `tensor`."""
+    """Return contiguous or channels last, as a kernel that knows only those two would choose."""
     return suggest_memory_format(tensor)
 
 
@@ -130,17 +130,12 @@ def negated_view(tensor: torch.Tensor) -> torch.Tensor:
 def wrapper_tensor(cls: type[_T], like: torch.Tensor, place: torch.device) -> _T:
     """An instance of a tensor subclass with the layout and type of `like`, and no storage."""
     return torch.Tensor._make_wrapper_subclass(
-        cls,
-        like.shape,
-        like.stride(),
-        like.storage_offset(),
-        dtype=like.dtype,
-        device=place,
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=place
     )
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Its indices and values as they are. Summing the repeats first would round differently."""
+    """Return the indices and values uncoalesced, since coalescing would change the rounding."""
     return tensor._indices(), tensor._values()
 
 
@@ -161,14 +156,14 @@ _TWISTER = np.dtype(
 
 def twister_state() -> tuple[NDArray[np.uint32], int]:
     """The global generator's words, and how many of them it has used."""
-    record = np.frombuffer(torch.get_rng_state().numpy(), _TWISTER, 1)[0]
-    return record["words"].astype(np.uint32), _TWISTER_WORDS + 1 - int(record["left"])
+    fields = np.frombuffer(torch.get_rng_state().numpy(), _TWISTER, 1)[0]
+    return fields["words"].astype(np.uint32), _TWISTER_WORDS + 1 - int(fields["left"])
 
 
 def set_twister_state(words: NDArray[np.uint32], used: int) -> None:
     state = torch.get_rng_state()
-    record = np.frombuffer(state.numpy(), _TWISTER, 1)
-    record["words"], record["left"], record["next"] = words, _TWISTER_WORDS + 1 - used, used
+    fields = np.frombuffer(state.numpy(), _TWISTER, 1)
+    fields["words"], fields["left"], fields["next"] = words, _TWISTER_WORDS + 1 - used, used
     torch.set_rng_state(state)
 
 
@@ -176,11 +171,11 @@ def set_twister_state(words: NDArray[np.uint32], used: int) -> None:
 
 
 def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
-    """Two storages of one size exchange their memory. Every tensor on either follows it."""
+    """Swap the memory of two storages of one size, under every tensor that uses either."""
     if hasattr(first, "_swap_data_ptr_"):
         first._swap_data_ptr_(second)
         return
-    # PyTorch 2.11 has no call for it. These seven words of its `StorageImpl` are the pointer, its
+    # PyTorch 2.11 has no call for this. These seven words of its `StorageImpl` are the pointer, its
     # owner, its deleter, the device, the size, some flags and the allocator.
     ours, theirs = ((ctypes.c_uint64 * 7).from_address(s._cdata + 16) for s in (first, second))
     for words, storage in ((ours, first), (theirs, second)):
@@ -203,12 +198,12 @@ def is_fake(tensor: torch.Tensor) -> bool:
 
 
 def device_of_fake(fake: Any) -> torch.device:
-    """PyTorch asks this of each fake several times, by way of every dispatch mode."""
+    """Return a fake's device directly. PyTorch asks for it often, through every dispatch mode."""
     return _META if fake.fake_mode.in_kernel_invocation else fake.fake_device
 
 
 class FakeLayout(NamedTuple):
-    """Its numbers may be symbolic."""
+    """A fake tensor's metadata, whose numbers may be symbolic."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -218,7 +213,7 @@ class FakeLayout(NamedTuple):
 
 
 def layout_of_fake(item: Any) -> FakeLayout | None:
-    """None unless that is all that there is to know of it. Some fakes know their values."""
+    """Return None unless the layout describes the fake fully. Some fakes know their values."""
     if (
         type(item) is not fake_tensor.FakeTensor
         or item.constant is not None
@@ -232,7 +227,7 @@ def layout_of_fake(item: Any) -> FakeLayout | None:
 
 
 def new_fake(beside: Any, layout: FakeLayout, is_view: bool) -> torch.Tensor:
-    """In the same mode as `beside`, and on its storage if it `is_view`. No mode is asked."""
+    """Make a fake in the mode of `beside`, and on its storage if `is_view`, with no dispatch."""
     mode, (dtype, shape, strides, offset, place) = beside.fake_mode, layout
     with without_dispatch(), mode.shape_env.suppress_guards() if mode.shape_env else nullcontext():
         meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
@@ -242,7 +237,7 @@ def new_fake(beside: Any, layout: FakeLayout, is_view: bool) -> torch.Tensor:
 
 
 def size_key(size: torch.SymInt) -> Hashable:
-    """Equal for symbolic sizes with the same formula, and without noting a guard."""
+    """Return a key that is equal for sizes with the same formula, without adding a guard."""
     return (torch.SymInt, size.node._expr)
 
 
@@ -255,7 +250,7 @@ def fake_tensors(symbolic: bool = False) -> Iterator[FakeMode]:
             from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
             shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-            # To name a line in its logs, it would import 400 modules in the middle of a run.
+            # To name a line in its logs, PyTorch would import 400 modules in the middle of a run.
             shapes._get_user_frame = lambda: None  # type: ignore[method-assign]
             stack.enter_context(_arithmetic_remembered(shapes))
         # A fallback would run the real kernel on zeros, outside any budget.
@@ -267,7 +262,7 @@ _SIZE_ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "eq", "ne", "lt", "l
 
 @contextmanager
 def _arithmetic_remembered(shapes: object) -> Iterator[None]:
-    """Each layer works out the same few sizes, and SymPy would take half of a trace over them."""
+    """Cache arithmetic on sizes. Every layer repeats it, and SymPy would take half of a trace."""
     from torch.fx.experimental.sym_node import SymNode
 
     def remembered(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -295,7 +290,7 @@ def _arithmetic_remembered(shapes: object) -> Iterator[None]:
 
 @contextmanager
 def without_fake_logs() -> Iterator[None]:
-    """PyTorch logs a traceback for an error that is about to be raised and explained."""
+    """Silence the traceback that PyTorch logs for an error that snugfit goes on to explain."""
     logger = logging.getLogger(FakeMode.__module__)
     disabled, logger.disabled = logger.disabled, True
     try:
@@ -307,7 +302,7 @@ def without_fake_logs() -> Iterator[None]:
 def symbolic_kernels() -> AbstractContextManager[None]:
     """Inside, fake kernels leave sizes symbolic.
 
-    Around a whole trace it would also take dropout and products apart in other ways than eager's.
+    Around a whole trace, this would also decompose dropout and matmuls differently from eager mode.
     """
     return enable_python_dispatcher()
 
@@ -349,9 +344,9 @@ def _formula(expression: Any, names: Mapping[str, str]) -> Any:
         return names[str(expression)]
     kinds = [type(part).__name__ for part in (expression, *expression.args)]
     if kinds == ["CeilToInt", "IntTrueDiv"]:
-        # As the fake kernels of attention round up, by way of a float.
-        top, bottom = (_formula(part, names) for part in expression.args[0].args)
-        return ("floordiv", ("add", top, bottom, -1), bottom)
+        # Attention's fake kernels round up in this way, through a float.
+        numerator, denominator = (_formula(part, names) for part in expression.args[0].args)
+        return ("floordiv", ("add", numerator, denominator, -1), denominator)
     function = _SYMPY_FUNCTIONS.get(kinds[0])
     if function is None:
         raise ValueError(f"a size follows the formula {expression}, which is not in whole numbers")
@@ -364,7 +359,7 @@ def size_formula(size: torch.SymInt, names: Mapping[str, str]) -> Any:
 
 
 def size_guards(mode: FakeMode, names: Mapping[str, str]) -> list[Any]:
-    """The formulas that the traced code took to be true. Sizes of 0 and 1 take other paths."""
+    """Return the guards that the traced code assumed. Sizes of 0 and 1 take other paths."""
     guards = mode.shape_env.guards if mode.shape_env else []
     return [*(("ge", n, 2) for n in names.values()), *(_formula(g.expr, names) for g in guards)]
 
@@ -387,7 +382,7 @@ def gradients(
     loss: torch.Tensor, seed: torch.Tensor, inputs: Sequence[torch.Tensor]
 ) -> tuple[torch.Tensor | None, ...]:
     """`torch.autograd.grad`, but with function modes left on inside custom backward passes."""
-    # For a GPU, it would otherwise run in another thread.
+    # On a GPU, the backward pass would otherwise run in another thread.
     with torch.autograd.set_multithreading_enabled(False):
         return torch.autograd.graph._engine_run_backward(
             (loss,), (seed,), False, False, tuple(inputs), True, accumulate_grad=False
@@ -395,12 +390,12 @@ def gradients(
 
 
 def after_backward(call: Callable[[], None]) -> None:
-    """From inside a backward pass: once it has filled every `.grad`."""
+    """From inside a backward pass, queue a call for when every `.grad` has been filled."""
     torch.autograd.Variable._execution_engine.queue_callback(call)
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """It rises with each change in place."""
+    """Return the counter that rises with each in-place change."""
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
@@ -409,7 +404,7 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
 
 
 def gradient_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
-    """The very table from which autograd calls them, before it adds to `.grad`."""
+    """Return the live table of hooks that autograd calls before it adds to `.grad`."""
     return {} if tensor._backward_hooks is None else tensor._backward_hooks
 
 
@@ -463,7 +458,7 @@ def checkpointing_off() -> Iterator[None]:
 
 
 call_with_hooks: Callable[..., Any] = torch.nn.Module._call_impl
-"""What calling a module comes to: its hooks, around its `forward`."""
+"""The body of `Module.__call__`, which runs the hooks around `forward`."""
 
 
 @contextmanager
@@ -485,7 +480,7 @@ def calls_through(call: Callable[[torch.nn.Module, Any, Any], Any]) -> Iterator[
 
 
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
-    """What `torch.compile` or data parallelism was given. They are told by class, never by name."""
+    """Strip `torch.compile` and data-parallel wrappers, which are recognised by their class."""
     # Without the compiler imported, nothing has been compiled.
     frames = sys.modules.get("torch._dynamo.eval_frame")
     if frames and isinstance(module, frames.OptimizedModule):
@@ -495,13 +490,13 @@ def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def is_bare_layer(module: torch.nn.Module) -> bool:
-    """Whether it is one of PyTorch's own, with no children and no forward hooks."""
+    """Whether the module is one of PyTorch's own, with no children and no forward hooks."""
     is_own = type(module).__module__.startswith("torch.nn.modules.")
     return is_own and not (module._modules or module._forward_hooks or module._forward_pre_hooks)
 
 
 def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
-    """Its parameters and its buffers, Nones included, and the buffers that are not persistent."""
+    """Return the parameters and buffers, Nones included, and the non-persistent buffers' names."""
     return module._parameters, module._buffers, module._non_persistent_buffers_set
 
 
@@ -539,9 +534,9 @@ def count_step(steps: list[torch.Tensor]) -> None:
 def fused_adam(
     parts: Sequence[list[torch.Tensor]], steps: list[torch.Tensor], group: Mapping[str, Any]
 ) -> None:
-    """`parts` are weights, each of their moments, and their gradients. `steps` count this one.
+    """Call Adam's kernel directly: for a small weight, the public function's overhead dominates.
 
-    For a small weight, the public function takes longer to reach this kernel than it runs.
+    `parts` are the weights, each kind of moment, and the gradients. `steps` include this step.
     """
     weights, first, second, *largest, gradients = parts
     if steps[0].device != weights[0].device:
@@ -554,7 +549,7 @@ def fused_adam(
 
 
 def scale_of_calling_scaler() -> float | None:
-    """From inside an optimizer's step: the loss's scale, if a `GradScaler` called that."""
+    """From inside an optimizer's step, return the loss scale of any `GradScaler` that called it."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         is_step = frame.f_code is torch.amp.GradScaler.step.__code__
@@ -564,7 +559,7 @@ def scale_of_calling_scaler() -> float | None:
 
 
 def clean_updates_of(scaler: torch.amp.GradScaler) -> int:
-    """Those with no overflow since its scale last changed."""
+    """Return the number of updates without overflow since the scale last changed."""
     return int(scaler.state_dict()["_growth_tracker"])
 
 
@@ -580,15 +575,13 @@ def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
 def without_hooks(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """The optimizer's attributes, with no hooks and no patched `step`."""
     return {
-        name: type(member)()
-        if name.startswith("_optimizer_") and name.endswith("_hooks")
-        else member
+        name: type(member)() if re.fullmatch("_optimizer_(.*_)?hooks", name) else member
         for name, member in vars(optimizer).items()
         if name != "step"
     }
 
 
 def unhooked_step(optimizer: torch.optim.Optimizer) -> None:
-    """The class's own `step`, without the global hooks."""
+    """Call the class's own `step`, without the global hooks."""
     step: Any = type(optimizer).step
     (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)

@@ -1,4 +1,4 @@
-"""Sizes in bytes, times and counts, read from and written for people."""
+"""Parses and formats sizes in bytes, durations and counts."""
 
 import math
 import re
@@ -18,6 +18,7 @@ _UNITS = {"": 1, "b": 1}
 for _power, _letter in enumerate("kmgt", start=1):
     _UNITS |= {_letter: 1024**_power, f"{_letter}ib": 1024**_power, f"{_letter}b": 1000**_power}
 
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-zA-Z]*)\s*")
 _EXAMPLES = "Write it like 768MiB, 1.5GiB, 2GB (decimal) or 2g (binary), or say min."
 
 
@@ -27,12 +28,9 @@ def parse_size(size: int | float | str) -> Limit:
     >>> parse_size("1.5 GiB")
     1610612736
     """
-    if isinstance(size, str):
-        if size.strip().lower() == "min":
-            return "min"
-        match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-zA-Z]*)\s*", size)
-        if not match:
-            raise UsageError(f"{size!r} is not a size. {_EXAMPLES}")
+    if isinstance(size, str) and size.strip().lower() == "min":
+        return "min"
+    if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
         number, unit = match.groups()
         if unit.lower() not in _UNITS:
             raise UsageError(f"The size {size!r} has an unknown unit, {unit!r}. {_EXAMPLES}")
@@ -93,12 +91,12 @@ def format_columns(rows: Sequence[Sequence[str]]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def some(items: Sequence[object]) -> str:
-    """The first few, for a message."""
-    return ", ".join(map(repr, items[:5])) + ", ..." * (len(items) > 5)
+    """List the first five items, for a message."""
+    return ", ".join(map(repr, items[:5])) + (", ..." if len(items) > 5 else "")
 
 
 def round_up(nbytes: int, multiple: int) -> int:

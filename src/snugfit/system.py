@@ -1,8 +1,8 @@
-"""What the operating system and the C allocator say about memory and files, and how to steer them.
+"""Measures and controls memory and files through the operating system and the C allocator.
 
-All that is particular to Linux or glibc is here. Elsewhere the meter falls back to psutil, files
-are read by seeking, and the steering does nothing. That has been tested only on Linux, with its own
-calls taken away.
+All code that is specific to Linux or glibc is here. Elsewhere, memory is measured by psutil, files
+are read by seeking, and the controls do nothing. Those fallbacks have been tested only on Linux,
+with its own calls removed.
 """
 
 import ctypes
@@ -30,7 +30,7 @@ CAN_STEER_HEAP, CAN_DISCARD_PAGES = _GLIBC is not None, _LINUX
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _PRESENT_BIT, _FILE_BIT = 63, 61
-# The kernel reads ahead only so much for one piece of advice.
+# The kernel limits how much it reads ahead for one call of `posix_fadvise`.
 _ADVICE_BYTES = 2 * MIB
 _MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
 
@@ -38,7 +38,7 @@ _seeking = threading.Lock()
 
 
 def shortcoming() -> str | None:
-    """Why a budget might not hold on this system, if it might not."""
+    """Return why a budget might not hold on this system, or None."""
     if CAN_STEER_HEAP and CAN_DISCARD_PAGES:
         return None
     return (
@@ -53,7 +53,7 @@ def _opened(pid: int, name: str) -> int:
 
 
 def resident_bytes() -> int:
-    """This process's resident memory now. Quick enough to call between kernels."""
+    """Return this process's resident memory, quickly enough to call between kernels."""
     if _LINUX:
         return int(os.pread(_opened(os.getpid(), "statm"), 64, 0).split(None, 2)[1]) * PAGE_BYTES
     return int(psutil.Process().memory_info().rss)
@@ -68,14 +68,14 @@ def _field_bytes(path: Path, name: str) -> int:
 
 
 def high_water_bytes() -> int:
-    """The most that this process has ever had resident."""
+    """Return this process's peak resident memory."""
     status = os.pread(_opened(os.getpid(), "status"), 16 * KIB, 0) if _LINUX else b""
     words = status.partition(b"VmHWM:")[2].split(None, 1)
     return int(words[0]) * KIB if words else resident_bytes()
 
 
 def _has_children() -> bool:
-    """Far quicker than listing them, and it reaps none."""
+    """`waitid` is far quicker than listing the children, and `WNOWAIT` reaps none of them."""
     if _LINUX:
         with suppress(ChildProcessError):
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -92,7 +92,7 @@ def _descendants(pid: int) -> Iterator[int]:
 
 
 def children_bytes(about_to_write_bytes: int = 0) -> int:
-    """What descendants, such as a data loader's workers, add to this process's resident memory.
+    """Return what descendants, such as a data loader's workers, add to the resident memory.
 
     A page that is shared since a fork counts once, until this process writes to it.
     """
@@ -109,7 +109,7 @@ def children_bytes(about_to_write_bytes: int = 0) -> int:
 
 
 def page_fault_bytes() -> int:
-    """A counter that rises by a page each time that one is brought in."""
+    """Return a counter that rises by a page's size at each minor page fault."""
     if not _LINUX:
         return 0
     import resource
@@ -124,10 +124,10 @@ def _page_flags(table: int, address: int, nbytes: int, bit: int) -> NDArray[np.b
 
 
 def absent_bytes(ranges: Iterable[tuple[int, int]]) -> int:
-    """How much of the `(address, length)` ranges is not resident.
+    """Return how much of the `(address, length)` ranges is not resident.
 
-    Weights mapped from a file take no memory until they are first read. Where the system does not
-    say, they are read now.
+    Weights mapped from a file take no memory until they are first read. On a system with no page
+    map, this function reads them and returns 0.
     """
     ranges = list(ranges)
     try:
@@ -141,7 +141,7 @@ def absent_bytes(ranges: Iterable[tuple[int, int]]) -> int:
 
 
 def drop_file_pages(address: int, nbytes: int) -> None:
-    """Give back those pages of a range that a file still holds, so that nothing is lost."""
+    """Release the pages of a range that a file still backs, so that no data is lost."""
     if not _GLIBC:
         return
     with suppress(OSError), Path("/proc/self/pagemap").open("rb", buffering=0) as table:
@@ -153,7 +153,7 @@ def drop_file_pages(address: int, nbytes: int) -> None:
 
 
 def drop_library_pages() -> None:
-    """Give back the pages of the libraries' code and constants. They return as they are used."""
+    """Release the pages of shared libraries' code and constants, which fault back in on use."""
     with suppress(OSError):
         for line in Path("/proc/self/maps").read_bytes().splitlines():
             span, rights, *_, name = line.split()
@@ -163,8 +163,8 @@ def drop_library_pages() -> None:
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """How much more this process could take, minding the limits of its container."""
-    room = [int(psutil.virtual_memory().available)]
+    """Return how much more memory this process could take, within its cgroup's limits."""
+    limits = [int(psutil.virtual_memory().available)]
     groups = root / "sys/fs/cgroup"
     folders = [groups, groups / "memory"]
     with suppress(OSError):
@@ -177,8 +177,8 @@ def available_bytes(root: Path = Path("/")) -> int:
             with suppress(OSError, ValueError):
                 lines = (folder / "memory.stat").read_text().splitlines()
                 used = int(dict(line.split() for line in lines).get(held, 0))
-                room.append(int((folder / limit).read_text()) - used)
-    return max(min(room), 0)
+                limits.append(int((folder / limit).read_text()) - used)
+    return max(min(limits), 0)
 
 
 @functools.cache
@@ -198,10 +198,10 @@ def trim_heap() -> None:
 
 @contextmanager
 def steady_heap() -> Iterator[None]:
-    """Inside, freed memory stays with the process until `trim_heap`.
+    """Keep freed memory in the process until `trim_heap` is called.
 
-    So kernels reuse their scratch without page faults, and resident memory is a high-water mark.
-    Afterwards the thresholds are those that glibc settles on by itself under PyTorch.
+    Kernels then reuse their scratch without page faults, and resident memory is a high-water mark.
+    On exit, the thresholds are set to those that glibc reaches by itself under PyTorch.
     """
     if not _GLIBC:
         yield
@@ -217,7 +217,7 @@ def steady_heap() -> Iterator[None]:
 
 
 def map_memory(nbytes: int) -> mmap.mmap:
-    """Private memory in huge pages, which forked workers do not inherit."""
+    """Map private memory in huge pages, which forked workers do not inherit."""
     if not _LINUX:
         return mmap.mmap(-1, nbytes)
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -228,7 +228,7 @@ def map_memory(nbytes: int) -> mmap.mmap:
 
 
 def discard_pages(memory: mmap.mmap, start: int, stop: int) -> None:
-    """Private memory becomes zeros, and a shared file keeps its contents."""
+    """Release pages. Private memory becomes zeros, and a shared file keeps its contents."""
     if CAN_DISCARD_PAGES and start < stop:
         memory.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
@@ -238,7 +238,7 @@ def open_to_read(path: Path) -> int:
 
 
 def read_at(descriptor: int, offset_bytes: int, target: memoryview) -> int:
-    """Returns how many bytes it read, which may be fewer than were asked for."""
+    """Return the number of bytes read, which may be fewer than `target` holds."""
     if hasattr(os, "preadv"):
         return os.preadv(descriptor, [target], offset_bytes)
     with _seeking, io.FileIO(descriptor, closefd=False) as file:
@@ -255,14 +255,14 @@ def write_at(descriptor: int, offset_bytes: int, source: memoryview) -> int:
 
 
 def read_ahead(descriptor: int, offset_bytes: int, nbytes: int) -> None:
-    """Have the system start to read these bytes into its cache."""
+    """Have the system start to read these bytes into the page cache."""
     for done in range(0, nbytes, _ADVICE_BYTES) if hasattr(os, "posix_fadvise") else ():
         count = min(_ADVICE_BYTES, nbytes - done)
         os.posix_fadvise(descriptor, offset_bytes + done, count, os.POSIX_FADV_WILLNEED)
 
 
 def reserve_file(descriptor: int, nbytes: int) -> None:
-    """Make it this long, and take its space now where that can be done."""
+    """Set a file's length, and allocate its disk space at once where the system can."""
     if hasattr(os, "posix_fallocate"):
         os.posix_fallocate(descriptor, 0, nbytes)
     os.ftruncate(descriptor, nbytes)

@@ -223,7 +223,7 @@ def test_damaged_checkpoints_do_not_count_among_the_latest(job, message):
 
 
 def test_the_best_is_read_again_though_its_files_look_unchanged(tmp_path, monkeypatch):
-    monkeypatch.setattr(retention, "_stamp_of", lambda _: [])
+    monkeypatch.setattr(retention, "_settled_stamps", lambda _: [])
     job = Job(tmp_path, keep=2)
     best, *_ = job.save(3, loss=0.5), job.save(4, loss=0.51), job.save(5, loss=0.9)
     zero_16_kib(best / "weights.safetensors")

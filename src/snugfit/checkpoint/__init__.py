@@ -1,1 +1,1 @@
-"""Contracts, and checkpoints that resume exactly."""
+"""Checkpoints from which training resumes bit for bit, and contracts of what is trainable."""

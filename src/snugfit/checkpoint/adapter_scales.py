@@ -1,4 +1,4 @@
-"""The plain numbers that scale an adapter, which change a model's output as its tensors do."""
+"""Saves and restores the Python numbers that scale an adapter, such as LoRA's `scaling`."""
 
 import math
 import re
@@ -12,22 +12,19 @@ from snugfit.checkpoint.named_tensors import modules_of
 _NAME = re.compile(r"(?!_)(\w+_)?(scale|scaling|alpha|multiplier)")
 
 Recorded = Mapping[str, tuple[float, float]]
-"""Each before training, and at the save."""
+"""Each scale's value before training, and its value when the checkpoint was saved."""
 
 
 def _places(model: torch.nn.Module) -> Iterator[tuple[str, dict[Any, Any], Any]]:
-    """Attributes with names such as `scaling` that are numbers, or dicts of them."""
+    """Yield each scale's name, the dict that holds it, and its key in that dict."""
     for prefix, module in modules_of(model):
         attributes = vars(module)
         for name in filter(_NAME.fullmatch, attributes):
-            holder = attributes[name] if isinstance(attributes[name], dict) else attributes
-            for key in [name] if holder is attributes else holder:
+            is_dict = isinstance(attributes[name], dict)
+            holder = attributes[name] if is_dict else attributes
+            for key in holder if is_dict else [name]:
                 if type(holder[key]) in (int, float) and math.isfinite(holder[key]):
-                    yield (
-                        prefix + name + ("" if holder is attributes else f"[{key!r}]"),
-                        holder,
-                        key,
-                    )
+                    yield f"{prefix}{name}[{key!r}]" if is_dict else prefix + name, holder, key
 
 
 def scales_of(model: torch.nn.Module) -> dict[str, float]:
@@ -37,12 +34,12 @@ def scales_of(model: torch.nn.Module) -> dict[str, float]:
 def differences(
     recorded: Recorded, first: Mapping[str, float], model: torch.nn.Module
 ) -> list[str]:
-    """One that only one side has may belong to another release of the model's library."""
+    """A scale that only one side has is ignored: another release of a library may lack it."""
     return [
         f"{name} is {number:.10g}, and was {recorded[name][1]:.10g}"
         for name, number in scales_of(model).items()
         if name in recorded and number not in recorded[name]
-        # One that training moves may have been moved further, in this very process.
+        # A scale that training changes may have changed further in this process.
         if recorded[name][0] == recorded[name][1] or first.get(name) != recorded[name][0]
     ]
 

@@ -1,4 +1,4 @@
-"""A folder of checkpoints, which holds only whole ones at every moment.
+"""Lists, finds and adds the checkpoints in a folder, where no partial one is ever visible.
 
 A checkpoint is written under a hidden name, flushed, and then renamed. It is never changed: saving
 a step again makes a second folder, and only then removes the first.
@@ -12,13 +12,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from snugfit.checkpoint import save_load, versioned_json
+from snugfit.checkpoint import atomic_files, save_load
 from snugfit.checkpoint.save_load import Checkpoint
 from snugfit.errors import CheckpointError, DamageError, SnugfitWarning
 
 _NAME = re.compile(r"step-(\d{6,})(?:\.(\d+))?")
 _SAVING, REMOVING = ".saving-", ".removing-"
-# As transformers' Trainer, Lightning and torch.save users name theirs.
+# The names of checkpoints from transformers' Trainer, Lightning and torch.save.
 _FOREIGN = re.compile(r"(checkpoint|step)-\d+|.*\.(ckpt|pth?)")
 
 
@@ -40,7 +40,7 @@ def _paths_in(directory: Path) -> list[Path]:
 
 
 def entries(directory: Path) -> list[CheckpointEntry]:
-    """The oldest first."""
+    """List the checkpoints, oldest first."""
     matches = ((_NAME.fullmatch(path.name), path) for path in _paths_in(directory))
     return sorted(
         CheckpointEntry(int(m[1]), int(m[2] or 0), path)
@@ -50,7 +50,7 @@ def entries(directory: Path) -> list[CheckpointEntry]:
 
 
 def _is_ours(path: Path) -> bool:
-    """A folder that holds only other things is someone else's, and is never removed."""
+    """A folder that holds only other files is not a checkpoint, and is never removed."""
     names = {held.name for held in _paths_in(path)} if path.is_dir() else {path.name}
     return not names or not names.isdisjoint((save_load.RECORD_NAME, *save_load.FILE_NAMES))
 
@@ -60,17 +60,18 @@ def interrupted(directory: Path) -> list[Path]:
 
 
 def by_loss(
-    listed: Iterable[CheckpointEntry], damage: list[str] | None = None
+    listed: Iterable[CheckpointEntry],
+    on_error: Callable[[CheckpointEntry, CheckpointError], object] = lambda *_: None,
+    tolerated: type[CheckpointError] = DamageError,
 ) -> list[tuple[float, CheckpointEntry]]:
-    """Those that were saved with a loss, the lowest first. Unreadable records go to `damage`."""
+    """Rank the checkpoints that have a loss, lowest first. `tolerated` errors go to `on_error`."""
     found = []
     for entry in listed:
         try:
             if (loss := save_load.read_contents(entry.path).loss) is not None:
                 found.append((loss, entry))
-        except DamageError as error:
-            if damage is not None:
-                damage.append(str(error))
+        except tolerated as error:
+            on_error(entry, error)
     return sorted(found)
 
 
@@ -82,7 +83,7 @@ def read_entry(entry: CheckpointEntry) -> Checkpoint:
 
 
 def best_whole(directory: Path, last_step: int) -> tuple[float, int] | None:
-    """The lowest loss of a whole checkpoint up to `last_step`, and its step."""
+    """Return the lowest loss of an undamaged checkpoint up to `last_step`, and its step."""
     for loss, entry in by_loss(entry for entry in entries(directory) if entry.step <= last_step):
         with suppress(DamageError):
             read_entry(entry)
@@ -91,15 +92,16 @@ def best_whole(directory: Path, last_step: int) -> tuple[float, int] | None:
 
 
 def find(directory: Path, step: int | str | None = None) -> Checkpoint | None:
-    """The newest whole checkpoint, the "best" or that of a `step`. None if there never was one.
+    """Return the newest undamaged checkpoint, the "best" one, or the one of `step`.
 
-    Damage that is passed over gives a warning.
+    The result is None if no checkpoint was ever saved. Skipping a damaged one gives a warning.
     """
     listed, found, damage = entries(directory), None, list[str]()
     if not listed:
         _refuse_foreign(directory)
     if step == "best":
-        candidates = [entry for _, entry in by_loss(listed, damage)]
+        ranked = by_loss(listed, lambda _, error: damage.append(str(error)))
+        candidates = [entry for _, entry in ranked]
     else:
         candidates = [entry for entry in reversed(listed) if step in (None, entry.step)]
     if step is not None and not (candidates or damage):
@@ -142,7 +144,7 @@ def _refuse_foreign(directory: Path) -> None:
 
 
 def add(directory: Path, step: int, write: Callable[[Path], None]) -> Path:
-    """`write` fills a folder, and flushes it."""
+    """Add a checkpoint atomically. `write` must fill the folder that it is given, and flush it."""
     for path in _paths_in(directory):
         if path.name.startswith((_SAVING, REMOVING)):
             shutil.rmtree(path, ignore_errors=True)
@@ -156,5 +158,5 @@ def add(directory: Path, step: int, write: Callable[[Path], None]) -> Path:
         staging.rename(directory / name)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-    versioned_json.flush(directory)
+    atomic_files.flush(directory)
     return directory / name

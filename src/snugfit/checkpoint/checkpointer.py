@@ -16,6 +16,7 @@ import torch
 
 from snugfit.argument_checks import require_optimizer
 from snugfit.checkpoint import (
+    atomic_files,
     checkpoint_folder,
     distributed,
     optimizer_state,
@@ -26,7 +27,7 @@ from snugfit.checkpoint import (
 from snugfit.checkpoint.model_state import Change, ModelState
 from snugfit.checkpoint.retention import Pruner
 from snugfit.checkpoint.save_load import OPTIMIZER, STATE, WEIGHTS, Checkpoint, Contents
-from snugfit.checkpoint.stateful_objects import holders_of, load_all_or_none
+from snugfit.checkpoint.stateful_objects import load_all_or_none, stateful_objects_of
 from snugfit.compiler.numerics import Numerics
 from snugfit.distributed.process_group import Group, workers_of
 from snugfit.errors import CheckpointError, ContractError, DamageError, SnugfitWarning, UsageError
@@ -39,19 +40,20 @@ from snugfit.weights.safetensors_io import can_write
 
 
 class Checkpointer:
-    """Small checkpoints from which training goes on bit for bit. Make it before training.
+    """Saves small checkpoints from which training resumes bit for bit. Create it before training.
 
-    It stores the tensors that are or were trainable, or that have changed, and only a fingerprint
-    of the rest. With them go the optimizer, the scheduler, random state and pending gradients.
+    A checkpoint stores the tensors that are or were trainable, or that have changed, and only a
+    fingerprint of the rest. It also stores the optimizer, the scheduler, the random state and any
+    pending gradients.
 
     Args:
         directory: The folder for the checkpoints.
         model: Any module, in a plain loop or under `TrainStep`.
         optimizer: Without one, a checkpoint's optimizer state is left out of a restore.
-        scheduler: Any with a `state_dict`.
+        scheduler: Any object with a `state_dict`.
         include: Names of frozen tensors or modules to store as well.
-        state: Your own objects by name: each a `torch.Generator`, or with a `state_dict`.
-        keep: How many of the latest whole checkpoints stay. That with the lowest loss does too.
+        state: Your own objects by name: each is a `torch.Generator`, or has a `state_dict`.
+        keep: How many of the latest undamaged checkpoints to keep. The best one is also kept.
         group: As for `TrainStep`. All the workers call `save` and `restore`. The first writes one
             checkpoint for them all, which any number of workers can restore.
 
@@ -84,39 +86,40 @@ class Checkpointer:
         self._directory = Path(directory).absolute()
         self._pruner = Pruner(self._directory, _whole_number("keep", keep, 1))
         self._model, self._optimizer, self._workers = model, optimizer, workers_of(group)
-        self._team = distributed.DistributedCheckpoint(self._workers, model, optimizer)
+        self._distributed = distributed.DistributedCheckpoint(self._workers, model, optimizer)
         self._tensors = ModelState(model, [include] if isinstance(include, str) else include or ())
-        self._holders = holders_of(model, scheduler, state)
+        self._objects = stateful_objects_of(model, scheduler, state)
         self._passed_over: list[Path] = []
-        self._own: Path | None = None
+        self._current: Path | None = None
         self._scheduler_kind = None if scheduler is None else type(scheduler).__name__
         if scheduler is not None:
-            # What cannot be stored is better found now than after hours of training.
+            # Refuse a state that cannot be stored before hours are spent on training.
             state_encoding.encode(scheduler.state_dict(), "scheduler", {})
 
     def save(self, step: int, *, loss: float | None = None) -> Path:
-        """Returns the checkpoint's folder, once the disk has it. `loss` is for keeping the best."""
+        """Return the checkpoint's folder once it is on disk. The best has the lowest `loss`."""
         write = partial(self._write, _whole_number("step", step, 0), _loss_of(loss))
-        name = self._team.with_others(self._own_part, write)
+        name = self._distributed.with_others(self._own_part, write)
         scratch.release()
         return self._directory / name
 
     def _write(self, step: int, loss: float | None, others: list[Any]) -> str:
-        (contents, tensors), directory = self._gather(step, loss, others), self._directory
-        outcome = "Earlier checkpoints are whole. " * bool(checkpoint_folder.entries(directory))
-        with versioned_json.writing(directory, outcome), self._alone():
-            contents, unwanted = self._meet_those_present(contents)
+        contents, tensors = self._gather(step, loss, others)
+        directory = self._directory
+        outcome = "Earlier checkpoints are whole. " if checkpoint_folder.entries(directory) else ""
+        with atomic_files.writing(directory, outcome), self._locked():
+            contents, unwanted = self._reconcile(contents)
             path = checkpoint_folder.add(
                 directory, step, lambda to: save_load.write(to, contents, tensors)
             )
             for other in unwanted:
                 set_aside(other)
-            self._passed_over, self._own = [], path
+            self._passed_over, self._current = [], path
             self._pruner.prune(path)
         return path.name
 
     def restore(self, step: int | Literal["best"] | None = None) -> int:
-        """Load the newest whole checkpoint, and return its step, or 0 if none was ever saved.
+        """Load the newest undamaged checkpoint, and return its step, or 0 if none was ever saved.
 
         Everything is checked before anything is changed. Later checkpoints that are damaged, or
         that `step` passes over, are renamed at the next save.
@@ -125,7 +128,7 @@ class Checkpointer:
             step = _whole_number("step", step, 0)
         workers = self._workers
         checkpoint = workers.own("restoring", lambda: checkpoint_folder.find(self._directory, step))
-        self._team.require_same(checkpoint, self._directory)
+        self._distributed.require_same(checkpoint, self._directory)
         if checkpoint is None:
             return 0
         with torch.inference_mode(False), torch.no_grad():
@@ -135,7 +138,7 @@ class Checkpointer:
         scratch.release()
         paths = [entry.path for entry in checkpoint_folder.entries(self._directory)]
         self._passed_over = paths[paths.index(checkpoint.path) + 1 :]
-        self._own = checkpoint.path
+        self._current = checkpoint.path
         return checkpoint.contents.step
 
     def _changes(self, checkpoint: Checkpoint) -> list[Change]:
@@ -145,13 +148,13 @@ class Checkpointer:
                 states, more = self._training_changes(checkpoint)
         except ContractError as error:
             raise ContractError(f"Cannot restore {checkpoint.path}. {error}") from None
-        return [partial(load_all_or_none, self._holders, states), *changes, *more]
+        return [partial(load_all_or_none, self._objects, states), *changes, *more]
 
     def _own_part(self) -> dict[str, Any]:
-        """What the leader cannot know of this worker."""
+        """Return the state of this worker that the leader does not have."""
         return {
             "optimizer": self._optimizer and self._optimizer.state_dict(),
-            "objects": {name: holder.get() for name, holder in self._holders.items()},
+            "objects": {name: stateful.get() for name, stateful in self._objects.items()},
             "choices": self._numerics(),
         }
 
@@ -159,12 +162,12 @@ class Checkpointer:
         numerics = step_lookup.numerics_of(self._model)
         return numerics.to_record() if numerics and numerics.conditions else None
 
-    def _meet_those_present(self, contents: Contents) -> tuple[Contents, list[Path]]:
-        """Returns what to save, and the checkpoints that it pushes aside."""
+    def _reconcile(self, contents: Contents) -> tuple[Contents, list[Path]]:
+        """Check against the folder. Return what to save, and the checkpoints to set aside."""
         listed = checkpoint_folder.entries(self._directory)
         unwanted = [entry.path for entry in listed if entry.path in self._passed_over]
         newest = next((entry for entry in reversed(listed) if entry.path not in unwanted), None)
-        if newest is None or (newest.path == self._own and newest.step < contents.step):
+        if newest is None or (newest.path == self._current and newest.step < contents.step):
             return contents, unwanted
         if newest.step > contents.step:
             raise CheckpointError(
@@ -175,8 +178,8 @@ class Checkpointer:
             earlier = save_load.read_contents(newest.path)
         except DamageError:
             return contents, [*unwanted, newest.path]
-        if newest.path == self._own:
-            # A step that is saved again is still as good as it was found to be.
+        if newest.path == self._current:
+            # A step that is saved again without a loss keeps its earlier loss.
             loss = earlier.loss if contents.loss is None else contents.loss
             return replace(contents, loss=loss), unwanted
         same_base = all(contents.base.get(name, old) == old for name, old in earlier.base.items())
@@ -185,13 +188,13 @@ class Checkpointer:
             raise CheckpointError(
                 f"{newest.path} is another model's, and would be lost. Use another folder."
             )
-        return contents, unwanted + [newest.path] * (newest.step == contents.step)
+        return contents, [*unwanted, newest.path] if newest.step == contents.step else unwanted
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         if not self._directory.is_dir():
             self._directory.mkdir(parents=True, exist_ok=True)
-            versioned_json.flush(self._directory.parent)
+            atomic_files.flush(self._directory.parent)
         try:
             with filelock.FileLock(self._directory / ".lock", timeout=0):
                 yield
@@ -207,7 +210,8 @@ class Checkpointer:
         if unfit := next((name for name in weights if not can_write(weights[name])), None):
             raise UsageError(f"{unfit} is sparse or of a type that safetensors cannot hold.")
         tensors: dict[str, dict[str, torch.Tensor]] = {WEIGHTS: weights, STATE: {}}
-        named, optimizer = optimizer_state.named_parameters(self._model, self._optimizer), None
+        named = optimizer_state.named_parameters(self._model, self._optimizer)
+        optimizer = None
         if self._optimizer:
             tensors[OPTIMIZER] = {}
             parts = [other["optimizer"] for other in others]
@@ -220,23 +224,23 @@ class Checkpointer:
             }
 
         state: dict[str, Any] = {
-            "objects": encoded({name: holder.get() for name, holder in self._holders.items()}),
+            "objects": encoded({name: stateful.get() for name, stateful in self._objects.items()}),
             "scheduler_kind": self._scheduler_kind,
             "gradients": state_encoding.encode(gradients, "the gradients", tensors[STATE]),
             "choices": self._numerics(),
         }
         if others:
             own = [{"objects": encoded(o["objects"]), "choices": o["choices"]} for o in others]
-            state[distributed.WORKERS] = self._team.record(own, named)
+            state[distributed.WORKERS] = self._distributed.record(own, named)
         return Contents(step, loss, optimizer=optimizer, state=state, **fields), tensors
 
     def _training_changes(self, checkpoint: Checkpoint) -> tuple[dict[str, Any], list[Change]]:
-        """The holders' states, and what would restore the optimizer, gradients and choices."""
+        """Return the objects' states, and changes for the optimizer, gradients and numerics."""
         contents, tensors, model = checkpoint.contents, checkpoint.tensors, self._model
-        own, changes = self._team.own_part(contents.state)
+        own, changes = self._distributed.own_part(contents.state)
         objects = own["objects"]
         named = optimizer_state.named_parameters(model, self._optimizer)
-        lacking = [name for name in self._holders if name not in objects]
+        lacking = [name for name in self._objects if name not in objects]
         if self._optimizer and contents.optimizer is None:
             lacking.insert(0, "the optimizer")
         if lacking:
@@ -249,29 +253,28 @@ class Checkpointer:
                 "leave it out."
             )
         if self._optimizer:
-            if unused := [name for name in objects if name not in self._holders]:
+            if unused := [name for name in objects if name not in self._objects]:
                 warnings.warn(
                     f"{checkpoint.path} also holds {', '.join(unused)}, which this Checkpointer "
                     "was not given. Training will not go on exactly.",
                     SnugfitWarning,
                     stacklevel=3,
                 )
-            saved = (
-                contents.optimizer,
-                tensors[OPTIMIZER],
-                partial(self._team.divide, contents.state, named),
+            is_own = partial(self._distributed.divide, contents.state, named)
+            changes.append(
+                optimizer_state.optimizer_change(
+                    model, self._optimizer, contents.optimizer, tensors[OPTIMIZER], is_own
+                )
             )
-            changes.append(optimizer_state.optimizer_change(model, self._optimizer, *saved))
-        gradients = state_encoding.decode(contents.state["gradients"], tensors[STATE], lambda t: t)
+        gradients = state_encoding.decode(contents.state["gradients"], tensors[STATE], lazy=True)
         # The workers' gradients are added up, so only one may have them.
         pending = gradients if self._workers.is_leader else {}
         changes.append(optimizer_state.gradients_change(model, named, pending))
         if own["choices"]:
             numerics = Numerics.from_record(own["choices"])
             changes.append(lambda: step_lookup.restore_numerics(model, numerics))
-        return {
-            n: state_encoding.decode(objects[n], tensors[STATE]) for n in self._holders
-        }, changes
+        states = {n: state_encoding.decode(objects[n], tensors[STATE]) for n in self._objects}
+        return states, changes
 
 
 def _loss_of(given: Any) -> float | None:

@@ -1,4 +1,4 @@
-"""What is trainable in a model: names, shapes, types and ties, and how its base is quantized."""
+"""Describes a model's trainable tensors and its quantization, and checks a model against that."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,8 +20,8 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class _Term:
-    """One tensor. `packing` is None for one that is not packed."""
+class _TensorSpec:
+    """One trainable tensor. `packing` is None unless the tensor is quantized."""
 
     name: str
     shape: tuple[int, ...]
@@ -39,18 +39,18 @@ class _Term:
 
 
 class TrainableParameterContract:
-    """The trainable tensors of a model, once for each tied group. It works on meta models too.
+    """The trainable tensors of a model, once for each tied group. The model may be on `meta`.
 
-    It also holds how each frozen tensor is quantized, for an adapter learns to suit that.
+    A contract also holds how each frozen tensor is quantized, since an adapter learns to suit that.
 
     Example:
         contract = snugfit.TrainableParameterContract.capture(model)
         contract.validate_for(other_model)
     """
 
-    def __init__(self, terms: Iterable[_Term], quantized: Mapping[str, str]) -> None:
-        self._terms, self._quantized = tuple(terms), dict(quantized)
-        self._by_name = {name: term for term in self._terms for name in (term.name, *term.tied)}
+    def __init__(self, terms: Iterable[_TensorSpec], quantized: Mapping[str, str]) -> None:
+        self._specs, self._quantized = tuple(terms), dict(quantized)
+        self._by_name = {name: spec for spec in self._specs for name in (spec.name, *spec.tied)}
 
     @classmethod
     def capture(cls, model: torch.nn.Module) -> "TrainableParameterContract":
@@ -60,25 +60,25 @@ class TrainableParameterContract:
             packing = str(packed.packing) if packed else None
             if tensor.requires_grad and not held.is_buffer:
                 shape, tied = tuple(tensor.shape), tuple(held.names[1:])
-                terms.append(_Term(name, shape, type_name(tensor.dtype), packing, tied))
+                terms.append(_TensorSpec(name, shape, type_name(tensor.dtype), packing, tied))
             elif packing:
                 quantized[name] = packing
         return cls(terms, quantized)
 
     def parameters(self) -> int:
         """The number of tensors."""
-        return len(self._terms)
+        return len(self._specs)
 
     def numel(self) -> int:
         """The number of scalars."""
-        return sum(prod(term.shape) for term in self._terms)
+        return sum(prod(spec.shape) for spec in self._specs)
 
     def names(self) -> frozenset[str]:
         """Every name of every tensor."""
         return frozenset(self._by_name)
 
     def validate_for(self, model: torch.nn.Module) -> None:
-        """Raises a `ContractError` that names every difference."""
+        """Raise a `ContractError` that names every difference."""
         present = {name for held in tensors_of(model).values() for name in held.names}
         if found := list(self._differences(self.capture(model), present)):
             raise ContractError(
@@ -108,14 +108,14 @@ class TrainableParameterContract:
             if pair[0] != pair[1]:
                 changes.setdefault(pair, []).append(name)
         for (now, then), (name, *more) in changes.items():
-            likewise = f" (and {len(more)} more likewise)" * bool(more)
+            likewise = f" (and {len(more)} more likewise)" if more else ""
             yield f"quantization: {name} is {now}, and should be {then}{likewise}"
 
     def to_json(self) -> str:
         tensors = {
-            term.name: {"shape": term.shape, "dtype": term.dtype}
-            | {key: getattr(term, key) for key in ("packing", "tied") if getattr(term, key)}
-            for term in self._terms
+            spec.name: {"shape": spec.shape, "dtype": spec.dtype}
+            | {key: getattr(spec, key) for key in ("packing", "tied") if getattr(spec, key)}
+            for spec in self._specs
         }
         record = {"format": FORMAT, "format_version": FORMAT_VERSION, "tensors": tensors}
         return json.dumps(record | ({"quantized": self._quantized} if self._quantized else {}))
@@ -130,7 +130,7 @@ class TrainableParameterContract:
                 raise ContractError(
                     too_new("This contract", record["format_version"], FORMAT_VERSION)
                 )
-            terms = [_read_term(name, entry) for name, entry in record["tensors"].items()]
+            terms = [_read_spec(name, entry) for name, entry in record["tensors"].items()]
             quantized = record.get("quantized", {})
             if not all(isinstance(packing, str) for packing in quantized.values()):
                 raise ValueError
@@ -151,7 +151,7 @@ class TrainableParameterContract:
         return f"TrainableParameterContract({sizes})"
 
 
-def _read_term(name: str, entry: Mapping[str, Any]) -> _Term:
+def _read_spec(name: str, entry: Mapping[str, Any]) -> _TensorSpec:
     shape, dtype, tied = entry["shape"], entry["dtype"], entry.get("tied", [])
     texts = (dtype, entry.get("packing", ""), *tied)
     if not (
@@ -161,4 +161,4 @@ def _read_term(name: str, entry: Mapping[str, Any]) -> _Term:
         and all(isinstance(text, str) for text in texts)
     ):
         raise ValueError
-    return _Term(name, tuple(shape), dtype, entry.get("packing"), tuple(tied))
+    return _TensorSpec(name, tuple(shape), dtype, entry.get("packing"), tuple(tied))

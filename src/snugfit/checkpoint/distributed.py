@@ -1,7 +1,7 @@
-"""One checkpoint from several workers, and one checkpoint for any number of them.
+"""Saves one checkpoint from several workers, and restores it on any number of workers.
 
-The leader alone writes. It fetches the others' optimizer state a piece at a time, as it writes it,
-so the checkpoint is the one that a single worker would have, with the others' own objects beside.
+Only the leader writes. It fetches the other workers' optimizer state a piece at a time as it
+writes, so the checkpoint is the one that a single worker would save, plus each worker's objects.
 """
 
 import random
@@ -28,12 +28,12 @@ from snugfit.weights.storage import type_name
 _T = TypeVar("_T")
 
 WORKERS = "workers"
-"""In a checkpoint's state, if several wrote it."""
+"""The key that a checkpoint's state has if several workers saved it."""
 
 
 @dataclass(frozen=True)
-class _Elsewhere(Computed):
-    """A tensor of another worker's."""
+class _RemoteTensor(Computed):
+    """A tensor that another worker holds."""
 
     def read(self) -> torch.Tensor:
         parts = [torch.empty(0, dtype=self.like.dtype), *self.pieces()]
@@ -41,7 +41,7 @@ class _Elsewhere(Computed):
 
 
 class DistributedCheckpoint:
-    """A checkpointer's dealings with other workers. Alone, it has none."""
+    """A `Checkpointer`'s communication with the other workers, if there are any."""
 
     def __init__(
         self, workers: Workers, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None
@@ -51,7 +51,7 @@ class DistributedCheckpoint:
             self._shares = shares_of(optimizer, workers.rank, workers.size)
 
     def with_others(self, own: Callable[[], Any], write: Callable[[list[Any]], _T]) -> _T:
-        """The leader calls `write` with what `own` gives on each of the others."""
+        """Call `write` on the leader, with what `own` returns on each other worker."""
         workers, tensors = self._workers, dict[str, torch.Tensor]()
         sending: dict[str, Iterator[torch.Tensor]] = {}
 
@@ -87,7 +87,7 @@ class DistributedCheckpoint:
         require_same(self._workers, facts, "the checkpoints", advice)
 
     def own_part(self, state: Mapping[str, Any]) -> tuple[Mapping[str, Any], list[Change]]:
-        """Its own objects and choices if the workers are as many as they were, or the leader's."""
+        """Return this worker's saved state, or the leader's if the worker count has changed."""
         rank = self._workers.rank
         if rank and self._is_as_before(state):
             return state[WORKERS]["others"][rank - 1], []
@@ -99,7 +99,7 @@ class DistributedCheckpoint:
         named: Mapping[str, torch.Tensor],
         parameters: list[torch.Tensor],
     ) -> list[bool]:
-        """Which of these this worker owns. The same owners sum in the same order as before."""
+        """Tell which parameters this worker owns. Saved owners keep the order of summation."""
         if (shares := self._shares) is None:
             return [True] * len(parameters)
         if self._is_as_before(state):
@@ -117,17 +117,17 @@ class DistributedCheckpoint:
         remote: Any = {}
         for key, (dtype, shape) in kinds.items():
             like = torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
-            remote[key] = _Elsewhere(like, partial(self._fetched, rank, key, like))
-        return state_encoding.decode(record, remote, lambda source: source)
+            remote[key] = _RemoteTensor(like, partial(self._fetched, rank, key, like))
+        return state_encoding.decode(record, remote, lazy=True)
 
     def _fetched(self, rank: int, key: str, like: torch.Tensor) -> Iterator[torch.Tensor]:
         for start in range(0, like.nbytes, PIECE_BYTES):
-            room = torch.empty(min(PIECE_BYTES, like.nbytes - start), dtype=torch.uint8)
-            yield self._workers.ask((rank, key, start), rank, room).view(like.dtype)
+            buffer = torch.empty(min(PIECE_BYTES, like.nbytes - start), dtype=torch.uint8)
+            yield self._workers.ask((rank, key, start), rank, buffer).view(like.dtype)
 
 
 def joined_state(own: Mapping[str, Any], others: list[Mapping[str, Any]]) -> Mapping[str, Any]:
-    """Of the optimizers' state dicts. Each has the state of other parameters."""
+    """Merge the workers' optimizer state dicts, each of which covers different parameters."""
     if not others:
         return own
     if not {"state", "param_groups"} <= own.keys():
@@ -140,7 +140,7 @@ def joined_state(own: Mapping[str, Any], others: list[Mapping[str, Any]]) -> Map
 
 
 def draw_apart(rank: int) -> None:
-    """Workers that have the leader's random state go on from it, each in its own way."""
+    """Reseed a worker that has the leader's random state, so that their streams differ."""
     if rank:
         seed = (int(torch.randint(2**31, ())) + rank) % 2**31
         torch.manual_seed(seed)

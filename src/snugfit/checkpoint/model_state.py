@@ -1,4 +1,4 @@
-"""Which of a model's tensors a checkpoint stores, and how they are put back."""
+"""Chooses which of a model's tensors a checkpoint stores, and restores them."""
 
 import math
 import warnings
@@ -30,16 +30,14 @@ _BUFFERS_COPIED_BYTES = 4 * MIB
 
 
 class ModelState:
-    """Remembers a model as it was before training, so that what has changed can be told."""
+    """Remembers a model as it was before training, in order to detect what has changed."""
 
     def __init__(self, model: torch.nn.Module, include: Iterable[str]) -> None:
         self._model, held = model, tensors_of(model)
         if meta := next((name for name in held if held[name].tensor.is_meta), None):
             raise UsageError(f"{meta} is on the meta device. Load the model's weights first.")
-        self._first_contract, self._first_scales = (
-            Contract.capture(model),
-            adapter_scales.scales_of(model),
-        )
+        self._first_contract = Contract.capture(model)
+        self._first_scales = adapter_scales.scales_of(model)
         self._stored = {name for wanted in include for name in _named(wanted, held)}
         self._stored.update(name for name in held if _is_always_stored(held[name]))
         frozen = {name: found for name, found in held.items() if name not in self._stored}
@@ -48,7 +46,7 @@ class ModelState:
         self._first_buffers = {n: weakref.ref(h.tensor) for n, h in held.items() if h.is_buffer}
 
     def gather(self) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-        """The tensors to store, and the model's fields of a checkpoint's `Contents`."""
+        """Return the tensors to store, and the model's fields of a checkpoint's `Contents`."""
         held = tensors_of(self._model)
         # Neither a flag nor a version counter shows every change, so the numbers are compared.
         self._stored.update(
@@ -58,7 +56,8 @@ class ModelState:
             or self._first.get(name) != fingerprint(held[name].tensor)
         )
         rest = [name for name in held if name not in self._stored]
-        return {name: held[name].tensor for name in held if name in self._stored}, {
+        weights = {name: held[name].tensor for name in held if name in self._stored}
+        return weights, {
             "contract": Contract.capture(self._model),
             "first_contract": self._first_contract,
             "base": {name: self._first[name] for name in rest if held[name].is_persistent},
@@ -71,14 +70,14 @@ class ModelState:
         }
 
     def _rebound_buffers(self) -> Iterator[str]:
-        """Those that have become None, or that are stored and are no longer the first tensor."""
+        """Yield the buffers that were set to None, or that are stored and were replaced."""
         for name, (module, attribute) in buffer_places(self._model).items():
             first, now = self._first_buffers.get(name), getattr(module, attribute)
             if (first and now is None) or (name in self._stored and now is not (first and first())):
                 yield name
 
     def changes(self, checkpoint: Checkpoint) -> list[Change]:
-        """What would restore the model. Raises `ContractError` if the checkpoint is not for it."""
+        """Return the changes that would restore the model, or raise `ContractError`."""
         contents, weights = checkpoint.contents, checkpoint.tensors[WEIGHTS]
         held, places = tensors_of(self._model), buffer_places(self._model)
         # A program that freezes layers as it goes starts again from its first contract.
@@ -115,17 +114,19 @@ class ModelState:
         ]
 
     def _read_in(self, retired: list[torch.Tensor]) -> None:
-        """Training took them out of their files, in which a large product rounds otherwise."""
+        """Load once-trained weights as training did: a streamed matmul rounds differently."""
         stored = [t for t in retired if isinstance(t, StoredWeight) and t.is_whole]
         wanted = [(tensor, torch.empty_like(tensor, device="meta")) for tensor in stored]
-        for tensor, room in zip(stored, make_rooms(self._model, Role.FROZEN, wanted), strict=True):
-            fill(room, tensor.weight.stored)
-            replace_contents(tensor, room)
+        for tensor, target in zip(
+            stored, make_rooms(self._model, Role.FROZEN, wanted), strict=True
+        ):
+            fill(target, tensor.weight.stored)
+            replace_contents(tensor, target)
 
     def _changes_to_base(
         self, contents: Contents, rest: Mapping[str, NamedTensor], places: _Places
     ) -> list[Change]:
-        """For the tensors that the checkpoint does not store, which must be as they first were."""
+        """Check that the tensors which are not stored have, or can get, their first values."""
         found, changes = {name: fingerprint(h.tensor) for name, h in rest.items()}, list[Change]()
         moved = [name for name in rest if found[name] != self._first.get(name, found[name])]
         for name in moved:
@@ -163,7 +164,7 @@ def _refuse_base(problems: list[str]) -> None:
 
 
 def _first_values(frozen: Mapping[str, NamedTensor]) -> dict[str, PlainBytes]:
-    """Those that cost little to keep, for going back to a step from before they changed."""
+    """Return the first values that are cheap to keep, for restoring a step before they changed."""
     found: dict[str, PlainBytes] = {}
     for name, held in frozen.items():
         is_stored = isinstance(held.tensor, StoredWeight) and held.tensor.is_whole
@@ -176,7 +177,7 @@ def _first_values(frozen: Mapping[str, NamedTensor]) -> dict[str, PlainBytes]:
 
 
 def _magnitudes(frozen: Mapping[str, NamedTensor]) -> dict[str, float]:
-    """Buffers that are not persistent are computed, and round differently on another CPU."""
+    """Measure non-persistent buffers by their norms: they round differently on another CPU."""
     sizes = {
         f"{name} {tuple(held.tensor.shape)}": float(torch.linalg.vector_norm(held.tensor, 1))
         for name, held in frozen.items()
@@ -190,7 +191,7 @@ def _is_always_stored(held: NamedTensor) -> bool:
 
 
 def _named(wanted: str, held: Mapping[str, NamedTensor]) -> list[str]:
-    """The tensor of that name, or all those in the module of that name."""
+    """Return the tensor of that name, or all the tensors in the module of that name."""
     found = [
         name
         for name in held
@@ -205,7 +206,7 @@ def _named(wanted: str, held: Mapping[str, NamedTensor]) -> list[str]:
 
 
 def put_back(tensor: torch.Tensor, source: FileBytes) -> None:
-    """A weight that is read from a file is read from the source's from now on."""
+    """Restore a tensor from `source`. A file-backed weight is pointed at `source` instead."""
     if not isinstance(tensor, StoredWeight):
         fill(tensor, source)
         torch.autograd.graph.increment_version(tensor)

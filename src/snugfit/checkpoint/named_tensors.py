@@ -1,4 +1,4 @@
-"""A model's modules and tensors, by names that do not depend on how it is wrapped."""
+"""Names a model's modules and tensors, ignoring wrappers such as `torch.compile` and DDP."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from snugfit.errors import UsageError
 
 @dataclass(frozen=True, eq=False)
 class NamedTensor:
-    """A parameter or a buffer, with each name that it has. The first is the usual one."""
+    """A parameter or a buffer, with all its names. The first name is the canonical one."""
 
     tensor: torch.Tensor
     names: list[str]
@@ -21,7 +21,7 @@ class NamedTensor:
 
 
 def modules_of(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.nn.Module]]:
-    """Each with the prefix of its members' names."""
+    """Yield each module with the prefix of its members' names."""
     module = private_torch.unwrapped(module)
     yield prefix, module
     for name, child in private_torch.children(module).items():
@@ -33,13 +33,13 @@ def tensors_of(model: torch.nn.Module) -> dict[str, NamedTensor]:
     require_module(model)
     found: dict[int, NamedTensor] = {}
     for prefix, module in modules_of(model):
-        parameters, buffers, passing = private_torch.own_tensors(module)
+        parameters, buffers, transient = private_torch.own_tensors(module)
         for name, tensor in (parameters | buffers).items():
             if tensor is None:
                 continue
             if torch.nn.parameter.is_lazy(tensor):
                 raise UsageError(f"{prefix}{name} has no shape yet. Run the model once first.")
-            held = NamedTensor(tensor, [], name in buffers, name not in passing)
+            held = NamedTensor(tensor, [], name in buffers, name not in transient)
             found.setdefault(id(tensor), held).names.append(prefix + name)
     return {held.names[0]: held for held in found.values()}
 
@@ -50,12 +50,4 @@ def buffer_places(model: torch.nn.Module) -> dict[str, tuple[torch.nn.Module, st
         prefix + name: (module, name)
         for prefix, module in modules_of(model)
         for name in private_torch.own_tensors(module)[1]
-    }
-
-
-def with_extra_state(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    return {
-        prefix.rstrip("."): module
-        for prefix, module in modules_of(model)
-        if type(module).get_extra_state is not torch.nn.Module.get_extra_state
     }

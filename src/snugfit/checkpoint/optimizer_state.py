@@ -1,4 +1,4 @@
-"""An optimizer's state and the pending gradients, by their parameters' names."""
+"""Saves and restores optimizer state and pending gradients, keyed by parameter name."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -25,7 +25,7 @@ _OUTSIDE = "(outside the model) "
 def named_parameters(
     model: torch.nn.Module, optimizer: torch.optim.Optimizer | None
 ) -> dict[str, torch.Tensor]:
-    """The model's, and those that only the optimizer has, such as a loss's temperature."""
+    """Name the model's tensors, and any that only the optimizer has, such as a temperature."""
     named = {name: held.tensor for name, held in tensors_of(model).items()}
     known = set(map(id, named.values()))
     others = (p for p in (parameters_of(optimizer) if optimizer else ()) if id(p) not in known)
@@ -63,9 +63,9 @@ def optimizer_change(
     tensors: Mapping[str, FileBytes],
     is_own: Callable[[list[torch.Tensor]], list[bool]],
 ) -> Change:
-    """Checks the record against the optimizer, and takes the room for its state.
+    """Check the record against the optimizer, allocate its state, and return the change.
 
-    Of the parameters that have some, `is_own` tells those whose state this worker is to keep.
+    `is_own` is given the parameters that have state, and tells which of them this worker owns.
     """
     named = named_parameters(model, optimizer)
     groups = _names_by_group(optimizer, named)
@@ -73,7 +73,7 @@ def optimizer_change(
     free = named.keys() - {name for group in groups for name in group}
     added = [group for group in record["names"][len(groups) :] if free.issuperset(group)]
     groups += added
-    outside = state_encoding.decode(record["outside"], tensors, lambda source: source)
+    outside = state_encoding.decode(record["outside"], tensors, lazy=True)
     if problems := _differences(optimizer, groups, record) or [
         f"{name} had the shape {source.shape}"
         for name, source in outside.items()
@@ -82,7 +82,7 @@ def optimizer_change(
         raise ContractError(
             f"The optimizer differs:\n{fingerprints.listed(problems)}Make it as it was."
         )
-    saved = state_encoding.decode(record["state_dict"], tensors, lambda source: source)
+    saved = state_encoding.decode(record["state_dict"], tensors, lazy=True)
     states = _states_by_parameter(saved, record["names"], groups, named)
     kept = dict(compress(states.items(), is_own(list(states))))
     if len(kept) < len(states):
@@ -94,18 +94,18 @@ def optimizer_change(
         for key, source in state.items()
         if isinstance(source, FileBytes) and source.shape == parameter.shape and key != "step"
     ]
-    rooms = _rooms(model, Role.OPTIMIZER_STATE, [(p, state[key]) for p, state, key in large])
+    targets = _allocate(model, Role.OPTIMIZER_STATE, [(p, state[key]) for p, state, key in large])
     sources = [state[key] for _, state, key in large]
-    for (parameter, state, key), room in zip(large, rooms, strict=True):
-        # One on disk is the host's, and loading would bring it to its parameter's GPU.
-        state[key] = room if room.device == parameter.device else room.new_empty(0)
+    for (parameter, state, key), target in zip(large, targets, strict=True):
+        # Paged state is on the host, and `load_state_dict` would copy it to the parameter's GPU.
+        state[key] = target if target.device == parameter.device else target.new_empty(0)
     saved = _read_rest(saved)
 
     def load() -> None:
         for group in added:
             optimizer.add_param_group({"params": [named[name] for name in group]})
         with warnings.catch_warnings():
-            # Later releases warn of the conversion that is undone below.
+            # Later PyTorch releases warn of the conversion that is undone below.
             warnings.filterwarnings("ignore", ".* casts non-step state", FutureWarning)
             optimizer.load_state_dict(saved)
 
@@ -113,20 +113,20 @@ def optimizer_change(
         optimizer.state.clear()
         for name, source in outside.items():
             put_back(named[name], source)
-        for room, source in zip(rooms, sources, strict=True):
-            fill(room, source)
+        for target, source in zip(targets, sources, strict=True):
+            fill(target, source)
         load()
-        # Loading converts state to its parameter's type, which would round a wider one.
+        # Loading converts state to its parameter's type, which would round wider state.
         for parameter, state in states.items():
             loaded = optimizer.state.get(parameter, {})
             for key, held in state.items():
                 if torch.is_tensor(held) and key in loaded and loaded[key].dtype != held.dtype:
                     loaded[key] = held.to(parameter.device)
-        for (parameter, _, key), room in zip(large, rooms, strict=True):
-            if room.device != parameter.device:
-                optimizer.state[parameter][key] = room
+        for (parameter, _, key), target in zip(large, targets, strict=True):
+            if target.device != parameter.device:
+                optimizer.state[parameter][key] = target
 
-    _rehearse(optimizer, load)
+    _check_loads(optimizer, load)
     return change
 
 
@@ -136,7 +136,7 @@ def _states_by_parameter(
     groups: list[list[str]],
     named: Mapping[str, torch.Tensor],
 ) -> dict[torch.Tensor, dict[str, Any]]:
-    """Puts each saved group into the present order. An optimizer's own layout is left as it is."""
+    """Reorder `saved` to match the groups, and key its state. A custom layout is left as it is."""
     if not isinstance(saved, dict) or not {"state", "param_groups"} <= saved.keys():
         return {}
     numbers: dict[str, Any] = {}
@@ -148,10 +148,10 @@ def _states_by_parameter(
     return {named[name]: saved["state"][n] for name, n in numbers.items() if n in saved["state"]}
 
 
-def _rehearse(optimizer: torch.optim.Optimizer, load: Change) -> None:
-    """The state's tensors are not filled yet, so they take no memory beside the present ones."""
+def _check_loads(optimizer: torch.optim.Optimizer, load: Change) -> None:
+    """Try `load`, and undo it. The state's tensors are not filled yet, so they take no memory."""
     attributes, group_count = dict(vars(optimizer)), len(optimizer.param_groups)
-    # One that wraps another keeps its state beyond its own attributes.
+    # An optimizer that wraps another keeps state outside its own attributes.
     is_custom = type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict
     state = optimizer.state_dict() if is_custom else None
     try:
@@ -183,7 +183,7 @@ def _differences(
 
 
 def _read_rest(item: Any) -> Any:
-    """Dicts and lists are changed in place."""
+    """Read the tensors that are still in files. Dicts and lists are changed in place."""
     if isinstance(item, dict | list):
         for key in item.keys() if isinstance(item, dict) else range(len(item)):
             item[key] = _read_rest(item[key])
@@ -199,15 +199,15 @@ def gradients_change(
     if any((p.shape, p.dtype) != (source.shape, source.dtype) for p, source in given):
         raise ValueError("a gradient is not like its parameter")
     pending = [pair for pair in given if isinstance(pair[1], FileBytes)]
-    rooms = _rooms(model, Role.GRADIENT, pending)
+    targets = _allocate(model, Role.GRADIENT, pending)
 
     def change() -> None:
         for parameter in named.values():
             if parameter.is_leaf:
                 parameter.grad = None
-        for (parameter, source), room in zip(pending, rooms, strict=True):
-            fill(room, source)
-            parameter.grad = room
+        for (parameter, source), target in zip(pending, targets, strict=True):
+            fill(target, source)
+            parameter.grad = target
         for parameter, sparse in given:
             if isinstance(sparse, torch.Tensor):
                 parameter.grad = sparse.to(parameter.device)
@@ -215,9 +215,9 @@ def gradients_change(
     return change
 
 
-def _rooms(
+def _allocate(
     model: torch.nn.Module, role: Role, sources: list[tuple[torch.Tensor, FileBytes]]
 ) -> list[torch.Tensor]:
-    """Each has its parameter's layout, on which an update's rounding may depend."""
+    """Allocate tensors with their parameters' layouts, on which an update's rounding may depend."""
     wanted = [(p, torch.empty_like(p, dtype=source.dtype, device="meta")) for p, source in sources]
     return make_rooms(model, role, wanted)

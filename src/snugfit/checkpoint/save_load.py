@@ -1,4 +1,4 @@
-"""One checkpoint on disk: a record, and up to three safetensors files with fixed names."""
+"""Writes and reads one checkpoint: a JSON record, and up to three safetensors files."""
 
 import json
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from snugfit.checkpoint import versioned_json
+from snugfit.checkpoint import atomic_files, versioned_json
 from snugfit.checkpoint.contract import TrainableParameterContract as Contract
 from snugfit.errors import ContractError, DamageError, StorageError
 from snugfit.weights.fingerprints import Fingerprint
@@ -24,11 +24,11 @@ WEIGHTS, OPTIMIZER, STATE = FILE_NAMES = [
 
 @dataclass(frozen=True)
 class Contents:
-    """`first_contract` is from before training, and `base` covers the tensors that are not stored.
+    """The fields of a checkpoint's JSON record.
 
-    `magnitudes` stand for buffers that are not persistent. The `rebound` buffers were replaced in
-    training, not changed in place.
-    `optimizer` and `state` are encoded, with their tensors in the files of those names.
+    `first_contract` is from before training. `base` fingerprints the tensors that are not stored,
+    and `magnitudes` stand for non-persistent buffers. The `rebound` buffers were replaced in
+    training. `optimizer` and `state` are encoded, with their tensors in the files of those names.
     """
 
     step: int
@@ -45,7 +45,7 @@ class Contents:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One that has been checked. `tensors` are by file."""
+    """A verified checkpoint. `tensors` is keyed by file name, and then by tensor name."""
 
     path: Path
     contents: Contents
@@ -57,7 +57,7 @@ def write(folder: Path, contents: Contents, tensors: Mapping[str, dict[str, torc
     for name, held in tensors.items():
         write_tensors(folder / name, held)
         files[name] = versioned_json.describe_file(folder / name)
-        versioned_json.flush(folder / name)
+        atomic_files.flush(folder / name)
     first = contents.first_contract
     record = vars(contents) | {
         "contract": json.loads(contents.contract.to_json()),
@@ -67,14 +67,14 @@ def write(folder: Path, contents: Contents, tensors: Mapping[str, dict[str, torc
 
 
 def read_contents(folder: Path) -> Contents:
-    """Only its record is read and checked."""
+    """Read and verify only the checkpoint's JSON record."""
     record = FORMAT.read(folder / RECORD_NAME)
     with versioned_json.understanding(folder / RECORD_NAME):
         return _contents(record)
 
 
 def read(folder: Path) -> Checkpoint:
-    """Raises a `DamageError` that names each file which is not as it was written."""
+    """Verify a checkpoint. A `DamageError` names each file that is not as it was written."""
     for path in (folder / name for name in (RECORD_NAME, *FILE_NAMES)):
         if path.is_symlink():
             raise DamageError(f"{path} is a link, and could lead outside the checkpoint")
@@ -82,7 +82,7 @@ def read(folder: Path) -> Checkpoint:
     tensors, damage = {}, []
     with versioned_json.understanding(folder / RECORD_NAME):
         contents = _contents(record)
-        wanted = {WEIGHTS, STATE, *[OPTIMIZER] * (contents.optimizer is not None)}
+        wanted = {WEIGHTS, STATE} if contents.optimizer is None else set(FILE_NAMES)
         if record["files"].keys() != wanted:
             raise ValueError(f"it lists the files {', '.join(record['files'])}")
         for name, described in record["files"].items():
@@ -109,7 +109,7 @@ def _contents(record: Mapping[str, Any]) -> Contents:
         contract=contract,
         first_contract=first,
         base={n: Fingerprint(t, tuple(shape), d) for n, (t, shape, d) in record["base"].items()},
-        # Adding 0 refuses what is no number, and leaves an integer one.
+        # Adding 0 rejects anything but a number, and keeps an integer an integer.
         scales={name: (a + 0, b + 0) for name, (a, b) in record["scales"].items()},
         magnitudes={name: float(number) for name, number in record["magnitudes"].items()},
         rebound=[str(name) for name in record["rebound"]],

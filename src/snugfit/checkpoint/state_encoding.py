@@ -1,10 +1,9 @@
-"""State dicts as JSON, with their tensors set aside. Decoding makes only the types listed here."""
+"""Encodes state dicts as JSON and separate tensors. Decoding makes only the types listed here."""
 
 import base64
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
-from operator import methodcaller
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -24,12 +23,11 @@ _SEQUENCES: dict[str, Any] = {
 }
 _MAPPINGS: dict[str, Any] = {"pairs": dict, "counter": Counter, "ordered": OrderedDict}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
-_READ = methodcaller("read")
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 
 
 def encode(item: Any, path: str, tensors: dict[str, Any]) -> Any:
-    """A JSON object has one key, which says what it stands for. Tensors are added to `tensors`."""
+    """Return JSON in which each object's one key names its type. Tensors are added to `tensors`."""
     kind = type(item)
     if item is None or kind in (bool, int, str) or (kind is float and math.isfinite(item)):
         return item
@@ -75,28 +73,23 @@ def _encode_plain(item: Any, path: str) -> Any:
         return {"dtype": type_name(item)}
     what = type(item).__name__
     if isinstance(item, torch.Tensor):
-        what = (
-            f"{'meta' if item.is_meta else type_name(item.layout)} {type_name(item.dtype)} tensor"
-        )
+        layout = "meta" if item.is_meta else type_name(item.layout)
+        what = f"{layout} {type_name(item.dtype)} tensor"
     raise UsageError(
         f"{path} is a {what}, which a checkpoint cannot hold. Use "
         "tensors, arrays, numbers and text, nested in dicts, lists, tuples or sets."
     )
 
 
-def decode(
-    item: Any,
-    tensors: Mapping[str, FileBytes],
-    make: Callable[[FileBytes], Any] = _READ,
-) -> Any:
-    """`make` gives what stands for a tensor."""
+def decode(item: Any, tensors: Mapping[str, FileBytes], lazy: bool = False) -> Any:
+    """If `lazy`, dense tensors are not read, and their entries in `tensors` stand for them."""
     if isinstance(item, list):
-        return [decode(part, tensors, make) for part in item]
+        return [decode(part, tensors, lazy) for part in item]
     if not isinstance(item, dict):
         return item
     ((tag, body),) = item.items()
     if tag == "tensor":
-        return make(tensors[body])
+        return tensors[body] if lazy else tensors[body].read()
     if tag in ("array", "scalar"):
         array = decode(body, tensors).numpy()
         return array if tag == "array" else array[()]
@@ -105,8 +98,8 @@ def decode(
         with torch.sparse.check_sparse_tensor_invariants():
             return torch.sparse_coo_tensor(*parts, is_coalesced=is_coalesced)
     if tag == "dict":
-        return {key: decode(part, tensors, make) for key, part in body.items()}
-    body = decode(body, tensors, make)
+        return {key: decode(part, tensors, lazy) for key, part in body.items()}
+    body = decode(body, tensors, lazy)
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](dict(body))
     return (_SEQUENCES.get(tag) or _MAKERS[tag])(body)

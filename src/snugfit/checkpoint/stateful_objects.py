@@ -1,15 +1,17 @@
-"""The objects that keep their own state: a scheduler, generators, and whatever the caller names."""
+"""Gets and sets the state of schedulers, random generators, modules and the user's own objects."""
 
 import copy
+import random
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
-from snugfit.checkpoint.named_tensors import with_extra_state
-from snugfit.checkpoint.random_state import RandomState
+from snugfit.checkpoint.named_tensors import modules_of
+from snugfit.devices.registry import DEVICES
 from snugfit.errors import CheckpointError, UsageError
 
 
@@ -19,10 +21,29 @@ class StatefulObject:
     set: Callable[[Any], object]
 
 
-def holders_of(
+class _RandomState:
+    """The global random generators of PyTorch, Python and NumPy."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "torch": torch.get_rng_state(),
+            **{name: kind.rng_states() for name, kind in DEVICES.items() if name != "cpu"},
+            "python": random.getstate(),
+            "numpy": np.random.get_state(legacy=False),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        torch.set_rng_state(state["torch"])
+        for name, kind in DEVICES.items():
+            kind.set_rng_states(state.get(name, []))
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+
+
+def stateful_objects_of(
     model: torch.nn.Module, scheduler: Any, state: Mapping[str, Any] | None
 ) -> dict[str, StatefulObject]:
-    """By the name that a checkpoint, and a message, has for each."""
+    """Key each object by the name that checkpoints and messages use for it."""
     if state is not None and not (
         isinstance(state, Mapping) and all(isinstance(name, str) for name in state)
     ):
@@ -30,18 +51,17 @@ def holders_of(
     given = {f"state[{name!r}]": item for name, item in (state or {}).items()}
     if scheduler is not None:
         given["scheduler"] = scheduler
-    found = {
-        f"the extra state of {name or 'the model'}": StatefulObject(
-            m.get_extra_state, m.set_extra_state
-        )
-        for name, m in with_extra_state(model).items()
-    }
-    # Last, for loading the others may draw numbers.
-    given["random"] = RandomState()
-    return found | {name: _holder(name, item) for name, item in given.items()}
+    found = {}
+    for prefix, module in modules_of(model):
+        if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
+            name = f"the extra state of {prefix.rstrip('.') or 'the model'}"
+            found[name] = StatefulObject(module.get_extra_state, module.set_extra_state)
+    # The random state comes last, since loading the other objects may draw numbers.
+    given["random"] = _RandomState()
+    return found | {name: _wrapped(name, item) for name, item in given.items()}
 
 
-def _holder(name: str, item: Any) -> StatefulObject:
+def _wrapped(name: str, item: Any) -> StatefulObject:
     if isinstance(item, torch.Generator):
         return StatefulObject(item.get_state, item.set_state)
     if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
@@ -52,16 +72,16 @@ def _holder(name: str, item: Any) -> StatefulObject:
     return StatefulObject(item.state_dict, item.load_state_dict)
 
 
-def load_all_or_none(holders: Mapping[str, StatefulObject], states: Mapping[str, Any]) -> None:
-    before = {name: copy.deepcopy(holder.get()) for name, holder in holders.items()}
-    for name, holder in holders.items():
+def load_all_or_none(objects: Mapping[str, StatefulObject], states: Mapping[str, Any]) -> None:
+    before = {name: copy.deepcopy(stateful.get()) for name, stateful in objects.items()}
+    for name, stateful in objects.items():
         try:
-            holder.set(states[name])
+            stateful.set(states[name])
         except Exception as error:
             for other, state in before.items():
-                # The one that failed may do so again, which must not stop the rest.
+                # The object that failed may fail again, which must not stop the rest.
                 with suppress(Exception):
-                    holders[other].set(state)
+                    objects[other].set(state)
             raise CheckpointError(
                 f"{name} refuses its saved state ({type(error).__name__}: {error}). Nothing was "
                 "restored. Make it as it was when it was saved."

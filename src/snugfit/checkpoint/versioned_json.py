@@ -1,10 +1,10 @@
-"""JSON records that carry their format, version and checksum, and files written to last.
+"""Writes and verifies JSON records that carry a format, a version and checksums of their files.
 
-Checksums are XXH3 of 128 bits. They find damage, and are no defence against a forger.
+Checksums are 128-bit XXH3. They detect damage, and are no defence against forgery.
 """
 
+import hashlib
 import json
-import os
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +14,10 @@ from typing import Any
 
 import xxhash
 
+from snugfit.checkpoint.atomic_files import flush as flush
+from snugfit.checkpoint.atomic_files import replacing as replacing
+from snugfit.checkpoint.atomic_files import write_whole as write_whole
+from snugfit.checkpoint.atomic_files import writing as writing
 from snugfit.errors import CheckpointError, DamageError
 from snugfit.sizes import MIB
 
@@ -29,9 +33,8 @@ class JsonFormat:
         record = {"format": self.name, "format_version": self.version, **contents}
         record["checksum"] = _checksum_of(record)
         separators = None if indent else (",", ":")
-        write_whole(
-            path, (json.dumps(record, indent=indent, separators=separators) + "\n").encode()
-        )
+        text = json.dumps(record, indent=indent, separators=separators)
+        write_whole(path, f"{text}\n".encode())
 
     def read(self, path: Path) -> dict[str, Any]:
         with reading(path):
@@ -66,7 +69,7 @@ def _checksum_of(record: Mapping[str, Any]) -> str:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """A file that is there but may not be read is not damaged, and must not be passed over."""
+    """Report an `OSError` as damage. A file that may not be read is not damaged, nor skipped."""
     try:
         yield
     except (FileNotFoundError, NotADirectoryError):
@@ -79,22 +82,11 @@ def reading(path: Path) -> Iterator[None]:
 
 @contextmanager
 def understanding(path: Path) -> Iterator[None]:
-    """For taking a record apart."""
+    """Turn any error from parsing a record's fields into a `DamageError`."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError) as e:
         raise DamageError(f"{path} is not as snugfit writes it ({type(e).__name__}: {e})") from None
-
-
-@contextmanager
-def writing(path: Path, outcome: str = "") -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(
-            f"Cannot write to {path}: {error.strerror or error}. {outcome}"
-            "Make room, or choose another folder."
-        ) from None
 
 
 def _size_of(path: Path) -> int:
@@ -104,10 +96,8 @@ def _size_of(path: Path) -> int:
 
 
 def describe_file(path: Path) -> dict[str, Any]:
-    checksum = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while piece := file.read(MIB):
-            checksum.update(piece)
+        checksum = hashlib.file_digest(file, xxhash.xxh3_128)
         return {"bytes": file.tell(), "checksum": checksum.hexdigest()}
 
 
@@ -125,34 +115,3 @@ def check_file(path: Path, described: Mapping[str, Any]) -> None:
             )
         if describe_file(path) != described:
             raise DamageError(f"{path} does not match its checksum")
-
-
-def flush(path: Path) -> None:
-    """Return once the disk has the file's contents, or the folder's names."""
-    if os.name == "nt" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a file to write, which then takes the place of `path` whole or not at all."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        # A link of that name would be written through.
-        partial.unlink(missing_ok=True)
-        yield partial
-        flush(partial)
-        partial.replace(path)
-        flush(path.parent)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_whole(path: Path, contents: bytes) -> None:
-    with replacing(path) as partial:
-        partial.write_bytes(contents)

@@ -1,1 +1,1 @@
-"""From a data file to batches."""
+"""Reads data sets, and turns their rows into examples and batches."""

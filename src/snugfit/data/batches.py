@@ -20,7 +20,7 @@ _LENGTH_MULTIPLE = 16
 # Planning one more length takes about as long as training on this many more tokens.
 _PLANNING_TOKENS = 2500
 _LEAST_SAVING = 0.01
-# Classifiers are small, so a plan is worth more tokens. Each is made again as layers are frozen.
+# A classifier's plan is worth more tokens: the model is small, and freezing a layer plans again.
 _GROUP_MULTIPLE, _GROUP_TOKENS, _GROUP_SAVING, _MOST_GROUPS = 4, 8000, 0.08, 4
 
 
@@ -52,9 +52,9 @@ class Dataset(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class BatchOrder:
-    """Which examples go in which update. Each epoch's shuffle follows from the seed alone.
+    """Assigns examples to updates. Each epoch's shuffle depends only on the seed.
 
-    With `groups`, a batch has examples of one group, and a group's batches are of like size.
+    With `groups`, each batch comes from one group, and a group's batches are of similar size.
     """
 
     example_count: int
@@ -69,7 +69,7 @@ class BatchOrder:
         return -(-sum(-(-size // self.batch_size) for size in sizes) // self.accumulate)
 
     def updates(self, steps: int, done: int = 0) -> Iterator[list[list[int]]]:
-        """For each update after those `done`, the examples of each of its batches."""
+        """Yield the examples of each batch, for each update after the first `done`."""
         first, skipped = divmod(done, self.steps_per_epoch)
         coming = (update for epoch in count(first) for update in self.epoch(epoch))
         return islice(coming, skipped, skipped + steps - done)
@@ -92,15 +92,15 @@ class BatchOrder:
 def group_by_length(
     lengths: NDArray[np.int64], batch_size: int, max_length: int
 ) -> dict[int, NDArray[np.int64]]:
-    """A few groups of examples, by the length that each is padded to. They follow from the data."""
+    """Bucket the examples into a few groups, keyed by the length that each is padded to."""
     rounded = np.minimum(-(-lengths // _GROUP_MULTIPLE) * _GROUP_MULTIPLE, max_length)
     sizes, counts = np.unique(rounded, return_counts=True)
     price = max(_GROUP_TOKENS, _GROUP_SAVING * float(rounded.sum()))
     while True:
-        tops = _cheapest(sizes.tolist(), np.cumsum([0, *counts]).tolist(), price, batch_size)
-        if len(tops) <= _MOST_GROUPS:
-            places = np.searchsorted(tops, rounded)
-            return {top: np.flatnonzero(places == place) for place, top in enumerate(tops)}
+        bounds = _cheapest(sizes.tolist(), np.cumsum([0, *counts]).tolist(), price, batch_size)
+        if len(bounds) <= _MOST_GROUPS:
+            places = np.searchsorted(bounds, rounded)
+            return {size: np.flatnonzero(places == place) for place, size in enumerate(bounds)}
         price *= 1.25
 
 
@@ -111,7 +111,7 @@ def choose_lengths(
     max_length: int,
     most: float = math.inf,
 ) -> list[int]:
-    """The lengths to pad to: those with the least padding, at a price for each one more."""
+    """Choose at most `most` lengths to pad to, trading padding against the cost of planning."""
     sampled_steps = min(steps, order.steps_per_epoch)
     longest = [
         int(lengths[rows].max()) for update in order.updates(sampled_steps) for rows in update
@@ -130,13 +130,14 @@ def _cheapest(
     sizes: list[int], rows_up_to: list[float], price: float, fewest: int = 0
 ) -> list[int]:
     # best[i]: the least cost of the i shortest sizes, and the lengths that reach it.
+    """Minimise the padded tokens plus `price` for each length, by dynamic programming."""
     best: list[tuple[float, list[int]]] = [(0.0, [])]
-    for top, size in enumerate(sizes, start=1):
+    for high, size in enumerate(sizes, start=1):
         best.append(
             min(
-                (cost + price + size * (rows_up_to[top] - rows_up_to[low]), [*chosen, size])
+                (cost + price + size * (rows_up_to[high] - rows_up_to[low]), [*chosen, size])
                 for low, (cost, chosen) in enumerate(best)
-                if not low or fewest <= min(rows_up_to[low], rows_up_to[top] - rows_up_to[low])
+                if not low or fewest <= min(rows_up_to[low], rows_up_to[high] - rows_up_to[low])
             )
         )
     return best[-1][1]
@@ -147,7 +148,7 @@ def fitting_length(lengths: Sequence[int], longest: int) -> int:
 
 
 def label_count(batch: Batch) -> int:
-    """A causal model, whose batches have no mask, never predicts a text's first token."""
+    """Count the labels. A causal model's batch has no mask, and its first label is never used."""
     labels = batch["labels"]
     if labels.is_floating_point():
         return int((~labels[:, 0].isnan()).sum())
@@ -159,14 +160,11 @@ def no_label(labels: torch.Tensor) -> float:
     return math.nan if labels.is_floating_point() else IGNORED
 
 
-def weighted(batches: list[Batch]) -> list[tuple[Batch, float]]:
-    """Each with its share of the labelled tokens, so that their gradients add up to the whole's."""
-    counts = [label_count(batch) for batch in batches]
-    return [(batch, n / max(sum(counts), 1)) for batch, n in zip(batches, counts, strict=True)]
-
-
 def split_batch(batch: Batch, count: int) -> list[tuple[Batch, float]]:
-    """At most `count` micro-batches. The last is filled up, so that one plan serves them all."""
+    """Return at most `count` micro-batches, each with its share of the labels as its weight.
+
+    The last micro-batch is padded, so that one plan serves them all.
+    """
     size = len(batch["labels"])
     rows = -(-size // count)
     # A row of a classifier's batch must be a real example, even with no label.
@@ -174,4 +172,6 @@ def split_batch(batch: Batch, count: int) -> list[tuple[Batch, float]]:
     whole = {name: torch.cat([tensor, tensor[filling]]) for name, tensor in batch.items()}
     whole["labels"][size:] = no_label(whole["labels"])
     pieces = zip(*(tensor.split(rows) for tensor in whole.values()), strict=True)
-    return weighted([dict(zip(whole, piece, strict=True)) for piece in pieces])
+    parts = [dict(zip(whole, piece, strict=True)) for piece in pieces]
+    counts = [label_count(part) for part in parts]
+    return [(part, n / max(sum(counts), 1)) for part, n in zip(parts, counts, strict=True)]

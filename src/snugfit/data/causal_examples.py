@@ -1,4 +1,4 @@
-"""Examples for a model that writes: token ids, with those marked that the loss is taken on."""
+"""Reads examples for a causal language model: token ids, and which of them get the loss."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,10 +26,10 @@ from snugfit.sizes import counted, some
 
 
 class CausalExamples:
-    """For a causal model. Of its `remarks`, `left_out` tells of rows that were dropped or changed.
+    """Tokenized examples, made from `row_count` rows.
 
-    The examples come of `row_count` rows. Their answers end with `stops`, and the model is to be
-    asked with the `template_options`.
+    `left_out` is the part of `remarks` about dropped or changed rows. The answers end with the stop
+    tokens in `stops`, and the trained model should be prompted with `template_options`.
     """
 
     making_bytes = 0
@@ -71,7 +71,7 @@ class CausalExamples:
         return batch
 
     def blank(self, size: int, length: int) -> Batch:
-        """A batch to plan with."""
+        """Return a batch of zeros, which is enough for planning."""
         names = ("input_ids", "labels")
         return {name: torch.zeros((size, length), dtype=torch.int64) for name in names}
 
@@ -94,10 +94,10 @@ class CausalExamples:
     def encoder_for(
         self, data: DataFiles, layout: RowLayout, tokenizer: Any, max_length: int, chat: ChatOptions
     ) -> tuple[RowEncoder, str]:
-        """With how it reads rows of this layout. Raises `UsageError` if they cannot be added."""
+        """Return an encoder for this layout and a description of it, or raise `UsageError`."""
         if layout.kind == "text":
             return RowEncoder(tokenizer, max_length), ", with the loss on every token"
-        how = ", by the chat template" * bool(tokenizer.chat_template)
+        how = ", by the chat template" if tokenizer.chat_template else ""
         if not how and _has_conversations(data, layout):
             give_standard_template(tokenizer)
             how = ", by a standard chat template since the model has none"
@@ -105,16 +105,15 @@ class CausalExamples:
         return encoder, f"{how}, with the loss on the answers alone"
 
     def add_row(self, content: str | Conversation, encoder: RowEncoder) -> bool:
-        """False if nothing is left to take a loss on. A row that is refused adds nothing."""
+        """Return False if nothing is left to take a loss on. A refused row adds nothing."""
         most, found = encoder.max_length, list(encoder.examples(content))
         # The first token is never predicted.
         kept = [(ids, labelled) for ids, labelled in found if any(labelled[1:most])]
         for ids, labelled in kept:
             self.tokens.add(ids[:most], labelled[:most])
             self.learned_ids.update(compress(ids[:most], labelled))
-        self.cut_count += bool(kept) and any(
-            len(ids) > most or not marks[-1] for ids, marks in found
-        )
+        if kept and any(len(ids) > most or not marks[-1] for ids, marks in found):
+            self.cut_count += 1
         self.split_count += len(kept) > 1
         return bool(kept)
 
@@ -129,17 +128,15 @@ def read_examples(
     into: CausalExamples | None = None,
     chat: ChatOptions | None = None,
 ) -> CausalExamples:
-    """All the data's rows, or only these `rows`, which may leave none. Reading stops at `limit`.
+    """Read up to `limit` examples from the data, or from `rows`, which are allowed to give none.
 
     A tokenizer that needs a chat template, and has none, is given the standard one.
     """
-    examples, row_log = (
-        CausalExamples(data.reading.scratch) if into is None else into,
-        data.row_log(),
-    )
+    examples = CausalExamples(data.reading.scratch) if into is None else into
+    row_log = data.row_log()
     given = data.rows() if rows is None else rows
-    if data.is_text and fields:
-        raise UsageError(f"{data.path} is plain text, so it has no fields to name.")
+    if fields:
+        data.require_fields()
     layout = RowLayout("text", (TEXT,)) if data.is_text else _usual_layout(data, fields or Fields())
     encoder, how = examples.encoder_for(data, layout, tokenizer, max_length, chat or ChatOptions())
     unused: list[str] = []
@@ -150,12 +147,11 @@ def read_examples(
         seen = _read_rows(given, examples, row_log, encoder, layout, limit)
         examples.layout, examples.description = layout.kind, layout.describe(seen) + how
         unused = layout.unused(seen, is_judged=bool(row_log.unwanted.count))
-    examples.left_out = row_log.remarks(
-        f"no prompt, or no answer or text to learn within {max_length} tokens"
-    ) + "".join(f"\n  {remark}" for remark in _remarks_on(encoder, examples))
-    examples.remarks = examples.left_out + f"\n  Fields that are not used: {some(unused)}." * bool(
-        unused
-    )
+    reason = f"no prompt, or no answer or text to learn within {max_length} tokens"
+    changes = "".join(f"\n  {remark}" for remark in _remarks_on(encoder, examples))
+    examples.remarks = examples.left_out = row_log.remarks(reason) + changes
+    if unused:
+        examples.remarks += f"\n  Fields that are not used: {some(unused)}."
     if writer := encoder.writer:
         examples.stops, examples.template_options = writer.taught_stops, dict(writer.usual_options)
     if rows is None:
@@ -165,7 +161,7 @@ def read_examples(
 
 
 def _usual_layout(data: DataFiles, asked: Fields) -> RowLayout:
-    """The layout that most rows show, so that their order does not matter."""
+    """Return the layout that most rows show, so that the order of the rows does not matter."""
     votes = Counter[RowLayout]()
     for fields, count in data.field_sets:
         with suppress(RowError):
@@ -188,7 +184,7 @@ def _read_rows(
     layout: RowLayout,
     limit: int | None,
 ) -> dict[str, None]:
-    """Returns the names of their fields."""
+    """Add the rows to `examples`, and return the names of all their fields."""
     seen: dict[str, None] = {}
     for row in rows:
         with row_log.guarding(row.place):
@@ -215,10 +211,8 @@ def _remarks_on(encoder: RowEncoder, examples: CausalExamples) -> Iterator[str]:
     for change, count in sorted(encoder.writer.changes.items()) if encoder.writer else ():
         yield f"In {counted(count, 'row')}: {change}."
     if lost := encoder.unknown:
-        texts, places = (
-            some([text for text, _ in lost.most_common()]),
-            counted(lost.total(), "place"),
-        )
+        texts = some([text for text, _ in lost.most_common()])
+        places = counted(lost.total(), "place")
         yield (
             f"Warning: the model's vocabulary lacks {texts}, so {encoder.tokenizer.unk_token} is "
             f"learned in {places}, and it can never write them. Replace them, or choose another "
@@ -248,7 +242,7 @@ def require_some(examples: CausalExamples, data: DataFiles, max_length: int) -> 
 def _read_text(
     rows: Iterable[Row], tokens: TokenStore, row_log: RowLog, encoder: RowEncoder, limit: int | None
 ) -> None:
-    """Each window starts as the tokenizer starts a text."""
+    """Cut plain text into windows, each of which starts with the tokenizer's leading tokens."""
     leading, waiting = encoder.leading[: encoder.max_length - 1], list[int]()
     room = encoder.max_length - len(leading)
 
@@ -260,10 +254,9 @@ def _read_text(
     shortest = 1 if leading else 2
     for row in rows:
         with row_log.guarding(row.place):
-            ids = encoder.tokenizer(
-                row.fields[TEXT], add_special_tokens=False, verbose=False
-            ).input_ids
-            encoder.note_unknown(row.fields[TEXT], ids)
+            text = row.fields[TEXT]
+            ids = encoder.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+            encoder.note_unknown(text, ids)
             if not row.fields[GOES_ON]:
                 keep(shortest)
                 waiting.clear()

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from snugfit.data import field_detection
+from snugfit.data.field_detection import ANSWERS, CONVERSATIONS, PROMPTS, SOURCES
 from snugfit.data.rows import RowError, as_text, plain
 from snugfit.sizes import some
 
 LABELS = ("label", "labels", "category", "class", "intent", "sentiment", "topic", "target")
 _LABEL_NAMES = ("label_text", "label_name")
-# These count only where none of the others is there.
+# These names are taken for the label only if none of the names above is present.
 _SCORES = ("score", "rating", "similarity", "tags", "categories")
 _TEXTS = (
     *("text", "sentence", "review", "content", "body", "document", "utterance", "message"),
@@ -22,24 +22,18 @@ _PAIRS = (
     *[("premise", "hypothesis"), ("question", "sentence")],
 )
 _NUMBERINGS = ("id", "idx", "index")
-_ABSENT = object()
 
 KNOWN_NAMES = frozenset(
     {*LABELS, *_LABEL_NAMES, *_SCORES, *_TEXTS, *(name for pair in _PAIRS for name in pair)}
-    | {
-        *field_detection.PROMPTS,
-        *field_detection.ANSWERS,
-        *field_detection.CONVERSATIONS,
-        *field_detection.SOURCES,
-    }
+    | {*PROMPTS, *ANSWERS, *CONVERSATIONS, *SOURCES}
 )
 
 
 @dataclass(frozen=True)
 class Columns:
-    """By their `plain` names. One that is None is still to be found, or else is not there.
+    """The `plain` names of the columns. None means not yet detected, or absent.
 
-    `label` may list several, with commas between them.
+    `label` may list several columns, separated by commas.
     """
 
     text: str | None = None
@@ -62,7 +56,7 @@ class Columns:
 
 
 def detect_columns(row: Mapping[str, Any], asked: Columns, labelled: bool = True) -> Columns:
-    """From a file's first row. Unless `labelled`, it need have no label."""
+    """Detect the columns from a row's field names. A label is required only if `labelled`."""
     names, listed = [plain(name) for name in row], ", ".join(map(repr, row)) or "none"
     text, pair = (name and plain(name) for name in (asked.text, asked.pair))
     label, given = ",".join(asked.labels), [*map(plain, asked.names)]
@@ -92,7 +86,7 @@ def _unclear(candidates: Mapping[str, Sequence[str]], listed: str) -> str:
         for part, names in candidates.items()
         if names
     )
-    pair = ", and a second text with --pair-field" * (len(candidates.get("text", ())) > 1)
+    pair = ", and a second text with --pair-field" if len(candidates.get("text", ())) > 1 else ""
     return (
         f"cannot tell which of its columns ({listed}) holds the {' or the '.join(candidates)}."
         f"{doubts} Name it with {options}{pair}. A table must have a line that names its columns."
@@ -104,10 +98,8 @@ def read_texts(row: Mapping[str, Any], columns: Columns) -> list[str]:
     return [as_text(cell_of(row, name), repr(name)).strip() for name in names]
 
 
-def cell_of(row: Mapping[str, Any], wanted: str, default: object = _ABSENT) -> Any:
+def cell_of(row: Mapping[str, Any], wanted: str) -> Any:
     for name, cell in row.items():
         if plain(name) == wanted:
             return cell
-    if default is not _ABSENT:
-        return default
     raise RowError(f"it has no field {wanted!r}. Its fields are {', '.join(map(repr, row))}.")

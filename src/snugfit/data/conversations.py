@@ -18,7 +18,7 @@ _OTHER_ROLES = {
 }
 _OTHER_KEYS = {"from": "role", "value": "content"}
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-# OpenAI's, axolotl's, ms-swift's and LLaMA-Factory's.
+# The keys with which OpenAI, axolotl, ms-swift and LLaMA-Factory switch a turn's loss off.
 _LOSS_FLAGS = ("weight", "train", "training", "loss", "loss_weight", "loss_scale")
 _OWN_KEYS = frozenset(
     {"role", "content", "tool_calls", "function_call", *REASONING_KEYS, *_LOSS_FLAGS}
@@ -39,7 +39,7 @@ NO_MEDIA = (
 
 @dataclass(frozen=True)
 class ToolCall:
-    """`written` is the arguments as JSON, as the row had them if it did."""
+    """`written` is the arguments as JSON text, in the row's own spelling if it had one."""
 
     name: str
     arguments: Any
@@ -51,7 +51,7 @@ class ToolCall:
 class Message:
     """`inline` is the `reasoning` with its tags, if it stood at the start of the content.
 
-    `extras` are any other keys, which a template gets as they are.
+    `extras` are the message's other keys, which are passed to the chat template unchanged.
     """
 
     role: str
@@ -64,13 +64,13 @@ class Message:
 
     @property
     def is_answer(self) -> bool:
-        """Whether it gets the loss."""
+        """Whether the loss is taken on this message."""
         says = self.content.strip() or self.reasoning.strip() or self.calls
         return self.role == "assistant" and self.is_learned and bool(says)
 
     @property
     def text(self) -> str:
-        """With any reasoning between tags."""
+        """The content, after any reasoning between tags."""
         if self.inline or not self.reasoning:
             return self.inline + self.content
         return f"<think>\n{self.reasoning.strip()}\n</think>\n\n{self.content}"
@@ -78,7 +78,7 @@ class Message:
 
 @dataclass(frozen=True)
 class Conversation:
-    """`options` are the row's own for the chat template."""
+    """`options` are the row's own variables for the chat template."""
 
     messages: tuple[Message, ...]
     tools: tuple[Any, ...] = ()
@@ -94,12 +94,8 @@ def read_messages(given: Any, name: str) -> list[Message]:
     messages: list[Message] = []
     for number, found in enumerate(given, start=1):
         for message, goes_on in _messages(found, f"message {number}"):
-            last = messages[-1] if messages else None
-            if (
-                goes_on
-                and last
-                and (last.role, last.is_learned) == ("assistant", message.is_learned)
-            ):
+            last = messages[-1] if goes_on and messages else None
+            if last and last.role == "assistant" and last.is_learned == message.is_learned:
                 messages[-1] = replace(last, calls=last.calls + message.calls)
             else:
                 messages.append(message)
@@ -119,13 +115,13 @@ def read_tools(given: Any) -> tuple[Any, ...]:
 def answer_of(text: str, **fields: Any) -> Message:
     if found := _THINKING.match(text):
         fields["reasoning"] = "\n".join(filter(None, (fields.get("reasoning"), found[1].strip())))
-        is_alone = fields["reasoning"] == found[1].strip()
-        return Message("assistant", text[found.end() :], inline=found[0] * is_alone, **fields)
+        inline = found[0] if fields["reasoning"] == found[1].strip() else ""
+        return Message("assistant", text[found.end() :], inline=inline, **fields)
     return Message("assistant", text, **fields)
 
 
 def unquoted(content: Any, what: str) -> Any:
-    """A table's cell holds it as JSON."""
+    """Parse `content` if it is text, since a table's cell holds lists and objects as JSON."""
     try:
         return json.loads(content) if isinstance(content, str) else content
     except (ValueError, RecursionError):
@@ -138,7 +134,7 @@ def unquoted(content: Any, what: str) -> Any:
 
 
 def messages_in(content: Any, name: str) -> list[Message] | None:
-    """The messages of a prompt or an answer, unless it is text. A table's cell has them as JSON."""
+    """Return the messages of a prompt or an answer, or None if it is ordinary text."""
     if isinstance(content, dict) and content.keys() & {"role", "from"}:
         content = [content]
     if isinstance(content, list):
@@ -155,12 +151,12 @@ def messages_in(content: Any, name: str) -> list[Message] | None:
 
 
 def as_switch(given: Any) -> Any:
-    """1 or 0 for the ways of writing yes and no. Anything else is left as it is."""
+    """Return 1 or 0 for any spelling of true or false, and anything else unchanged."""
     return _SWITCHES.get(given.strip().lower(), given) if isinstance(given, str) else given
 
 
 def _messages(given: Any, what: str) -> Iterator[tuple[Message, bool]]:
-    """Each with whether it only adds calls to the turn before it."""
+    """Yield each message, and whether it only adds tool calls to the turn before it."""
     pairs = given.items() if isinstance(given, dict) else ()
     keys = {_OTHER_KEYS.get(plain(k), plain(k)): v for k, v in pairs if v is not None}
     said = keys.keys() & {"content", "tool_calls", "function_call", *REASONING_KEYS}

@@ -1,4 +1,4 @@
-"""What a path holds: a file, a folder of files or of images, or parts to train and to test on."""
+"""Finds the data at a path: a file, a folder of files or images, or training and test splits."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from snugfit.data.formats import files
 from snugfit.data.formats.file_reader import FileReader
 from snugfit.data.formats.files import ReadOptions
-from snugfit.data.rows import PlaceCount, Row, RowError, RowLog, plain
+from snugfit.data.rows import PlaceCount, Row, RowError, RowLog, plain, remark_on
 from snugfit.errors import UsageError
 from snugfit.paths import (
     ADAPTER_NAME,
@@ -22,8 +22,9 @@ from snugfit.paths import (
     QUANTIZATION_NAME,
     cache_folder,
     has_run_layout,
+    stamp_of,
 )
-from snugfit.sizes import MIB, counted, some
+from snugfit.sizes import MIB
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".avif"}
@@ -32,7 +33,7 @@ IMAGE_SUFFIXES = frozenset(
 TRAINING_PARTS = ("train", "training")
 HELD_OUT_PARTS = ("val", "valid", "validation", "dev", "eval", "test")
 SURVEYED_BYTES = 512 * MIB
-"""Up to here, all the data is looked through before training. Larger data is a corpus."""
+"""Data up to this size is scanned in full before training. Larger data is judged by its start."""
 
 _ABOUT_THE_DATA = re.compile(
     r"readme|licen[cs]e|changelog|(dataset_(infos?|dict)|state)\.json$", re.IGNORECASE
@@ -44,9 +45,9 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class DataFiles:
-    """The `files` of what was named as `path`. Those that are `left_out` lie beside them.
+    """The data `files` at `path`.
 
-    So do the `outputs`, which are folders of runs and models.
+    `left_out` are the other files there, and `outputs` the folders of runs and models.
     """
 
     path: Path
@@ -57,7 +58,7 @@ class DataFiles:
 
     @classmethod
     def at(cls, path: Path, reading: ReadOptions, held_out: bool = False) -> "DataFiles":
-        """Of a folder that has parts, the one to train on, or else the one that is `held_out`."""
+        """Of a folder with splits, choose the training split, or the test split if `held_out`."""
         first, second = parts_of(path, reading)
         return second if held_out and second else first
 
@@ -76,6 +77,10 @@ class DataFiles:
     def is_text(self) -> bool:
         return self.readers[0].kind == "text"
 
+    def require_fields(self) -> None:
+        if self.is_text:
+            raise UsageError(f"{self.path} is plain text, so it has no fields to name.")
+
     def rows(self) -> Iterator[Row]:
         return chain.from_iterable(reader.rows() for reader in self.readers)
 
@@ -85,9 +90,9 @@ class DataFiles:
         found, nbytes = [], 0
         for row in islice(self.rows(), _HEAD_ROWS):
             found.append(row)
-            if (nbytes := nbytes + row.nbytes) > 2**18 or (
-                isinstance(row.content, RowError) and not self.reading.skip_bad_rows
-            ):
+            nbytes += row.nbytes
+            is_fatal = isinstance(row.content, RowError) and not self.reading.skip_bad_rows
+            if nbytes > 2**18 or is_fatal:
                 break
         return found
 
@@ -96,7 +101,7 @@ class DataFiles:
         return sum(reader.nbytes() for reader in self.readers)
 
     def surveyed_rows(self) -> Iterator[Mapping[str, Any]]:
-        """The readable rows on which a guess rests: all of them, unless the data is a corpus."""
+        """Yield the readable rows that detection uses: all of them, up to `SURVEYED_BYTES`."""
         rows = self.rows() if self.nbytes <= SURVEYED_BYTES else self.head
         return (row.content for row in rows if not isinstance(row.content, RowError))
 
@@ -129,22 +134,14 @@ class DataFiles:
         return RowLog(self.path, self.reading.skip_bad_rows)
 
     def remarks(self) -> str:
-        text = ""
-        if self.files != (self.path,):
-            names = [str(path.relative_to(self.path)) for path in self.files]
-            text += f"\n  From {counted(len(names), 'file')}: {some(names)}."
-        if self.left_out:
-            names = [str(path.relative_to(self.path)) for path in self.left_out]
-            text += f"\n  Left out {counted(len(names), 'other file')}: {some(names)}."
-        text += on_outputs(self.outputs)
+        read = () if self.files == (self.path,) else self.files
+        text = remark_on("From {}", "file", [p.relative_to(self.path) for p in read])
+        others = [path.relative_to(self.path) for path in self.left_out]
+        text += remark_on("Left out {}", "other file", others) + on_outputs(self.outputs)
         if titles := [reader.title[:60] for reader in self.readers if reader.title]:
             text += f"\n  Passed over what stands above the header: {titles[0]!r}."
-        return text + self._on_quotes()
-
-    def _on_quotes(self) -> str:
         kinds = zip(*(reader.stray_quote_places() for reader in self.readers), strict=True)
         parted, doubtful = (PlaceCount(chain.from_iterable(places)) for places in kinds)
-        text = ""
         if parted.count:
             text += (
                 f"\n  Warning: a stray quote would swallow the rows after it: "
@@ -163,21 +160,21 @@ class DataFiles:
 def until_changed(
     survey: Callable[Concatenate[DataFiles, _P], _T],
 ) -> Callable[Concatenate[DataFiles, _P], _T]:
-    """Caches what a pass over the data found, until one of its files changes."""
+    """Cache the result of a pass over the data, until one of the data's files changes."""
 
     @lru_cache(maxsize=2)
     def cached(_stamps: object, data: DataFiles, args: Any, kwargs: Any) -> _T:
         return survey(data, *args, **dict(kwargs))
 
     def current(data: DataFiles, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        return cached(tuple(map(files.stamp_of, data.files)), data, args, tuple(kwargs.items()))
+        return cached(tuple(map(stamp_of, data.files)), data, args, tuple(kwargs.items()))
 
     return current
 
 
 @until_changed
 def _field_sets(data: DataFiles) -> list[tuple[Mapping[str, Any], int]]:
-    """Only JSON can have other fields in each row, so other formats are not read through."""
+    """Only JSON rows can differ in their fields, so other formats give just their first row."""
     rows: Iterable[Mapping[str, Any]] = data.surveyed_rows()
     if all(reader.kind != "json" for reader in data.readers):
         rows = [row.content for row in data.head if not isinstance(row.content, RowError)][:1]
@@ -199,14 +196,11 @@ def _without_values(row: Mapping[str, Any], depth: int = 8) -> dict[str, Any]:
 
 
 def on_outputs(outputs: Sequence[Path]) -> str:
-    if not outputs:
-        return ""
-    names = some([*map(str, outputs)])
-    return f"\n  Left out {counted(len(outputs), 'folder')} with a run or a model: {names}."
+    return remark_on("Left out {} with a run or a model", "folder", outputs)
 
 
 def check_data(path: Path, reading: ReadOptions) -> None:
-    """A folder may be one of images, so it is checked as it is read."""
+    """Check a data file early. A folder may hold images, so it is checked only when it is read."""
     if not path.is_dir():
         _ = DataFiles.at(path, reading).readers
 
@@ -216,7 +210,7 @@ def is_visible(name: str) -> bool:
 
 
 def is_output(folder: Path) -> bool:
-    """Whether it is a run, a model or snugfit's cache, and so holds no data."""
+    """Whether a folder is a run, a model or snugfit's cache, and so holds no data."""
     with suppress(OSError):
         names = {path.name for path in folder.iterdir()}
         has_weights = any(name.endswith(".safetensors") for name in names)
@@ -232,7 +226,7 @@ def is_output(folder: Path) -> bool:
 
 
 def files_in(folder: Path, outputs: list[Path] | None = None) -> Iterator[Path]:
-    """At any depth, in order, but for hidden ones. Runs and models are added to `outputs`."""
+    """Yield the visible files at any depth, in order. Runs and models go to `outputs` instead."""
 
     def refuse(error: OSError) -> None:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.")
@@ -246,7 +240,7 @@ def files_in(folder: Path, outputs: list[Path] | None = None) -> Iterator[Path]:
 
 
 def has_images(path: Path) -> bool:
-    """Whether it is a folder, and they outnumber its data files."""
+    """Whether `path` is a folder with more images than data files."""
     found = files_in(path) if path.is_dir() else ()
     return sum((p.suffix.lower() in IMAGE_SUFFIXES) - _is_data(p) for p in found) > 0
 
@@ -256,7 +250,7 @@ def _is_data(path: Path) -> bool:
 
 
 def parts_of(path: Path, reading: ReadOptions) -> tuple[DataFiles, DataFiles | None]:
-    """A file is in a part if that is a word of its name, or of the folders down to it."""
+    """Find the training and test splits, by the words in each file's path below `path`."""
     if not path.exists():
         raise UsageError(f"The data file {path} does not exist. Check the path.")
     if not path.is_dir():
@@ -283,14 +277,11 @@ def parts_of(path: Path, reading: ReadOptions) -> tuple[DataFiles, DataFiles | N
 
 
 def _data_folders(path: Path) -> Iterator[Path]:
-    """Not those that are runs or models, or that hold nothing else."""
+    """Yield the subfolders, except runs, models and folders that hold only those."""
     for found in path.iterdir():
         outputs: list[Path] = []
-        if (
-            found.is_dir()
-            and not is_output(found)
-            and (any(files_in(found, outputs)) or not outputs)
-        ):
+        is_candidate = found.is_dir() and not is_output(found)
+        if is_candidate and (any(files_in(found, outputs)) or not outputs):
             yield found
 
 

@@ -13,7 +13,7 @@ LEGEND = f"what is learned is {OPENING}between brackets{CLOSING}"
 def marked(
     tokenizer: Any, ids: Sequence[int], labelled: Sequence[Any], most: int | None = None
 ) -> str:
-    """A stretch of more than `most` characters loses its middle."""
+    """Decode an example. A span of more than `most` characters loses its middle."""
     pieces = []
     for is_learned, run in groupby(zip(ids, labelled, strict=True), lambda pair: bool(pair[1])):
         text = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)

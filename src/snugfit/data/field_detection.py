@@ -23,7 +23,7 @@ PROMPTS = ("prompt", "question", "instruction", "query", "problem")
 ANSWERS = ("completion", "answer", "response", "output", "solution", "target")
 CONVERSATIONS = ("messages", "conversations", "conversation")
 CONTEXTS = ("input", "context")
-# These count only where none of the usual ones is there.
+# These names are taken for the prompt and the answer only if none of the usual names is present.
 SOURCES = ("input", "source", "article", "document", "dialogue", "text")
 SUMMARIES = ("summary", "highlights")
 _BLANK = "(no answer)"
@@ -31,7 +31,7 @@ _OF_ANY_CONVERSATION = ("system", "tools", "functions", "chat_template_kwargs")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _MEDIA_MARKS = ("<image>", "<video>", "<audio>")
 _VERDICTS = ("label", "kto_tag")
-# Arguments of transformers' own, which are no variables of a template.
+# These are transformers' own arguments, and not variables of a template.
 _NOT_OPTIONS = frozenset(
     {"tokenize", "add_generation_prompt", "chat_template", "conversation", "strftime_now"}
 )
@@ -39,7 +39,7 @@ _NOT_OPTIONS = frozenset(
 
 @dataclass(frozen=True)
 class Fields:
-    """Those that the user has named."""
+    """The fields that the user has named."""
 
     prompt: str | None = None
     answer: str | None = None
@@ -50,16 +50,16 @@ class Fields:
         return any(vars(self).values())
 
     def usage(self) -> dict[str, str | None]:
-        """As a run records them. The last two are there only if they were named."""
-        pairs = enumerate(vars(self).items())
-        return {f"{part}_field": name for number, (part, name) in pairs if name or number < 2}
+        """Return the names as a run stores them, with `text` and `messages` only if named."""
+        always = ("prompt", "answer")
+        return {f"{k}_field": name for k, name in vars(self).items() if name or k in always}
 
 
 @dataclass(frozen=True)
 class RowLayout:
     """`kind` is text, messages or pairs. A pair's `fields` are its prompt and its answer.
 
-    If it `is_named`, the user has chosen them.
+    `is_named` means that the user chose the fields.
     """
 
     kind: str
@@ -68,7 +68,7 @@ class RowLayout:
 
     @property
     def optional(self) -> list[str]:
-        """The fields that join the others in the rows that have them."""
+        """The fields that are also read, from the rows that have them."""
         own = (*CONTEXTS, "history") if self.kind == "pairs" else ()
         names = () if self.kind == "text" else (*_OF_ANY_CONVERSATION, *own)
         return [name for name in names if name not in self.fields]
@@ -84,7 +84,7 @@ class RowLayout:
         return False
 
     def describe(self, seen: Mapping[str, None]) -> str:
-        """How rows were read, given the `plain` names of all the fields that they had."""
+        """Say how the rows were read, given the `plain` names of all the fields that they had."""
         if self.kind != "pairs":
             kind = "conversations" if self.kind == "messages" else "documents"
             return f"{kind} in {self.fields[0]!r}"
@@ -102,7 +102,7 @@ def has_answers(row: Mapping[str, Any]) -> bool:
 
 
 def detect(row: Mapping[str, Any], asked: Fields) -> RowLayout:
-    """The layout that the names of a row's fields show."""
+    """Detect the layout from the names of a row's fields."""
     names = {plain(name) for name in row}
     prompt, answer = (name and plain(name) for name in (asked.prompt, asked.answer))
     if sum(map(bool, (prompt or answer, asked.text, asked.messages))) > 1:
@@ -122,7 +122,7 @@ def detect(row: Mapping[str, Any], asked: Fields) -> RowLayout:
         if "text" in names and not names.intersection(ANSWERS + SUMMARIES):
             return RowLayout("text", ("text",))
     free = names - {prompt, answer}
-    # Beside an answer, a text may well be both of them joined.
+    # Beside an answer, a "text" field is often the prompt and the answer joined.
     sources: tuple[str, ...] = SOURCES if names.intersection(SUMMARIES) else SOURCES[:-1]
     sources = (*CONVERSATIONS, *SOURCES) if answer else sources
     prompts = [n for n in PROMPTS if n in free] or [n for n in sources if n in free][:1]
@@ -151,7 +151,7 @@ def _field(row: Mapping[str, Any], wanted: str) -> Any:
 
 
 def read_row(row: Mapping[str, Any], layout: RowLayout) -> str | Conversation:
-    # Where pandas has no value, it writes NaN.
+    # pandas writes NaN for a missing value.
     given = {plain(k): v for k, v in row.items() if not (type(v) is float and math.isnan(v))}
     given = {name: content for name, content in given.items() if content not in (None, "", [])}
     _require_plain_kind(given, layout)
@@ -162,7 +162,7 @@ def read_row(row: Mapping[str, Any], layout: RowLayout) -> str | Conversation:
     if layout.kind == "messages":
         messages = read_messages(contents[0], layout.fields[0])
     else:
-        messages = _history(extras.get("history", [])) + _exchange(contents, layout, extras)
+        messages = _history(extras.get("history", [])) + _pair_messages(contents, layout, extras)
     system = as_text(extras.get("system", ""), "'system'")
     if system and not any(m.role == "system" and system in m.content for m in messages):
         messages.insert(0, Message("system", system))
@@ -172,8 +172,10 @@ def read_row(row: Mapping[str, Any], layout: RowLayout) -> str | Conversation:
     return Conversation(tuple(messages), tools, _template_options(extras))
 
 
-def _exchange(contents: list[Any], layout: RowLayout, extras: Mapping[str, Any]) -> list[Message]:
-    """Either side may be text, a message or a list of messages."""
+def _pair_messages(
+    contents: list[Any], layout: RowLayout, extras: Mapping[str, Any]
+) -> list[Message]:
+    """The prompt and the answer may each be text, a message or a list of messages."""
     (prompt, answer), names = contents, layout.fields
     asked, answered = _sides_as_turns(contents, layout)
     if asked is None:
@@ -191,7 +193,7 @@ def _exchange(contents: list[Any], layout: RowLayout, extras: Mapping[str, Any])
 
 
 def _sides_as_turns(contents: Sequence[Any], layout: RowLayout) -> list[list[Message] | None]:
-    """None for a side that is text. JSON text is messages only if they fit the other side."""
+    """Return each side's messages, or None for text. JSON text counts if it fits the other side."""
     (prompt, answer), (asked, answered) = contents, map(messages_in, contents, layout.fields)
     if isinstance(prompt, str) and asked and asked[-1].role == "assistant" and not answered:
         asked = None
@@ -202,7 +204,7 @@ def _sides_as_turns(contents: Sequence[Any], layout: RowLayout) -> list[list[Mes
 
 
 def _history(given: Any) -> list[Message]:
-    """Alpaca's earlier exchanges, whose answers are learned too."""
+    """Read Alpaca's earlier turns, whose answers are learned too."""
     pairs = unquoted(given, "'history'")
     if isinstance(pairs, list) and all(isinstance(pair, dict) for pair in pairs):
         return read_messages(pairs, "history")
@@ -220,7 +222,7 @@ def _template_options(extras: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _require_plain_kind(given: Mapping[str, Any], layout: RowLayout) -> None:
-    """Unless its fields were named, a row of another kind of training is not taken for text."""
+    """Refuse a row of multimodal or preference data, unless the user has named its fields."""
     if media := next((name for name in _MEDIA if name in given), None):
         is_shown = any(mark in str(given[name]) for name in given for mark in _MEDIA_MARKS)
         if is_shown or not layout.is_named:
@@ -231,7 +233,7 @@ def _require_plain_kind(given: Mapping[str, Any], layout: RowLayout) -> None:
 
 
 def _preference_in(given: Mapping[str, Any], layout: RowLayout | None = None) -> str | None:
-    """What to say of a row that compares answers, or judges one."""
+    """Return the reason to refuse a row that compares answers or judges one, if it does."""
     opening = "it is preference data, which the command cannot train on yet."
     names = {plain(name) for name in given}
     if any(name.startswith("rejected") for name in names):
@@ -251,7 +253,7 @@ def _verdict(given: Mapping[str, Any]) -> bool | None:
     for name in _VERDICTS:
         found = given.get(name)
         words = ["true", "false"]
-        # Beside other fields than TRL's, a number may well be a class.
+        # Outside TRL's layout, a numeric "label" is more likely to be a class.
         if name != "label" or "completion" in given:
             words += ["1", "0"]
         if isinstance(found, int | str) and plain(str(found)) in words:
@@ -260,11 +262,10 @@ def _verdict(given: Mapping[str, Any]) -> bool | None:
 
 
 def read_question(row: Mapping[str, Any], asked: Fields) -> Conversation:
-    """The conversation up to where the model is to answer. Any answer in the row is left out."""
+    """Read a row's conversation up to where the model is to answer, without any answer."""
     wanted = asked.prompt and plain(asked.prompt)
-    row = {
-        k: v for k, v in row.items() if plain(k) not in ANSWERS + SUMMARIES or plain(k) == wanted
-    }
+    answers = {*ANSWERS, *SUMMARIES} - {wanted}
+    row = {name: content for name, content in row.items() if plain(name) not in answers}
     names = set(map(plain, row))
     is_whole = names & {*CONVERSATIONS} or ("text" in names and not names & {*PROMPTS})
     if asked.text or asked.messages or (is_whole and not wanted):

@@ -1,7 +1,6 @@
 """Fetches a Hugging Face data set into a folder, which is then read like any other.
 
-`datasets` runs in a process of its own, which ends before any model is opened, for it would hold
-its memory to the last.
+`datasets` never frees its memory, so it runs in a subprocess that ends before any model is opened.
 """
 
 import importlib.util
@@ -23,12 +22,11 @@ TRAINING, HELD_OUT = "train", "(held out)"
 
 
 def is_name(path: Path) -> bool:
-    """Whether it is more like a data set's name than a path with a slip in it."""
+    """Whether `path` looks more like a data set's name than like a mistyped path."""
     is_local = path.exists() or Path(*path.parts[:1]).exists()
-    has_suffix = (
-        re.fullmatch(r"\.[a-z]+", path.suffix.lower()) or files.suffix_of(path) in files.KINDS
-    )
-    return not is_local and not has_suffix and _NAME.fullmatch(path.as_posix()) is not None
+    has_suffix = re.fullmatch(r"\.[a-z]+", path.suffix.lower())
+    is_file = has_suffix or files.suffix_of(path) in files.KINDS
+    return not is_local and not is_file and _NAME.fullmatch(path.as_posix()) is not None
 
 
 def fetched(name: str, config: str | None, split: str) -> Path:
@@ -79,7 +77,7 @@ def _fetch(name: str, config: str, split: str, home: Path) -> Path:
 
 
 def _write(rows: Any, folder: Path) -> None:
-    """Small groups of rows, so that they can be read in any order."""
+    """Write a folder of images, or Parquet in small row groups that can be read in any order."""
     import datasets
 
     features = rows.features.items()
@@ -93,7 +91,7 @@ def _write(rows: Any, folder: Path) -> None:
     for number, row in enumerate(rows.cast_column(images[0], datasets.Image(decode=False))):
         image, label = row[images[0]], rows.features[labels[0]].int2str(row[labels[0]])
         (own := folder / re.sub(r"^\.|[/\\]", "_", label)).mkdir(exist_ok=True)
-        # An image is read by what it holds, whatever its name ends in.
+        # An image's format is detected from its contents, so the suffix need not be right.
         (own / f"{number}.png").write_bytes(image["bytes"] or Path(image["path"]).read_bytes())
 
 

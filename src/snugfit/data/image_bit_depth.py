@@ -1,9 +1,9 @@
-"""Brings an image of more than 8 bits, or of floats, to 8 bits without losing its contrast.
+"""Converts an image of more than 8 bits, or of floats, to 8 bits without losing its contrast.
 
-A file seldom says how much of its depth it uses, so its range is the least usual one that holds
-its values. Images of one range keep their relative brightness. One that fits none, or that would
-be left nearly flat, is stretched from its least value to its greatest. It works in strips, so it
-takes little more memory than the result.
+A file seldom says how much of its depth it uses, so its range is taken to be the smallest usual one
+that holds its values. Images of one range keep their relative brightness. An image that fits no
+range, or that would be left nearly flat, is stretched from its least value to its greatest. The
+conversion works in strips, so it takes little more memory than the result.
 """
 
 import math
@@ -18,7 +18,7 @@ from PIL import Image
 _DEPTHS = (8, 10, 12, 14, 16)
 _FEWEST_LEVELS, _STRIP_PIXELS = 16, 2**16
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
-# Under this, the high bytes of an image show that it has at most 14 bits.
+# An image whose high bytes are all below this has at most 14 bits.
 _DIM = 64
 
 _Box = tuple[int, int, int, int]
@@ -26,7 +26,7 @@ _Values = Callable[[_Box], NDArray[Any]]
 
 
 def in_8_bits(image: Any, reopen: Callable[[], Any]) -> Image.Image:
-    """`image` has been opened and not yet loaded. One of 8 bits is returned as it is."""
+    """`image` must be open and not yet loaded. An 8-bit image is returned unchanged."""
     if image.mode.startswith(("I", "F")):
         result = Image.new("L", image.size)
         _fill(result, lambda box: np.asarray(image.crop(box)), image.mode == "F")
@@ -79,7 +79,7 @@ def _fill(result: Image.Image, values: _Values, is_float: bool) -> None:
 
 
 def _levels(least: float, most: float, is_float: bool) -> tuple[float, float]:
-    """The value that becomes black, and the values that one level spans."""
+    """Return the value that becomes black, and the range of values that one level spans."""
     steps = [2.0 ** (depth - 8) for depth in _DEPTHS if most < 2**depth]
     step = 1 / 256 if is_float and most <= 1 else steps[0] if steps else None
     if least >= most:

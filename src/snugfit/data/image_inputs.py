@@ -1,4 +1,4 @@
-"""Images to classify. They stay in their files, and are decoded for each batch."""
+"""Reads images to classify, which stay in their files and are decoded for each batch."""
 
 import hashlib
 import os
@@ -22,16 +22,17 @@ from snugfit.data.formats import files
 from snugfit.data.formats.files import ReadOptions
 from snugfit.data.image_bit_depth import in_8_bits
 from snugfit.data.labelled_examples import LabelledRows
+from snugfit.data.rows import remark_on
 from snugfit.data.terminal_escaping import escaped
-from snugfit.data.token_store import DiskRecords
+from snugfit.data.token_store import DiskList
 from snugfit.errors import UsageError
-from snugfit.sizes import MIB, counted, format_size, some
+from snugfit.sizes import MIB, format_size
 
-# Whatever a file is called, it is read only as one of these. Others would run other programs.
+# A file is decoded only as one of these formats, since Pillow runs other programs for some.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "PPM")
 # An image is first shrunk to no less than this many times its final size, which changes it little.
 _OVERSAMPLING = 3
-# Decoded, turned upright and made RGB, at four bytes a pixel.
+# Decoding, turning upright and converting to RGB each take four bytes a pixel.
 _BYTES_FOR_EACH_PIXEL = 12
 # A JPEG is decoded at as little as an eighth of its size, and counts as that.
 MOST_PIXELS = 2**26
@@ -39,20 +40,21 @@ _DIGEST_BYTES = hashlib.sha1().digest_size
 
 
 class _TooLargeError(UsageError):
-    """The image is sound."""
+    """The image is valid, but too large to decode."""
 
 
 class ImageInputs:
-    """`processor` is the model's own. It must give every image one size.
+    """`processor` is the model's image processor, and must give every image the same size.
 
-    One that could not be decoded within `budget_bytes` is refused unread.
+    An image that could not be decoded within `budget_bytes` is refused before it is read.
     """
 
     def __init__(
         self, processor: Any, budget_bytes: int | None = None, scratch: Path | None = None
     ) -> None:
-        self.making_bytes, self._paths, self._budget_bytes = 0, DiskRecords(scratch), budget_bytes
-        self._processor, self._checksum = processor, xxhash.xxh3_128()
+        self.making_bytes = 0
+        self._processor, self._budget_bytes = processor, budget_bytes
+        self._paths, self._checksum = DiskList(scratch), xxhash.xxh3_128()
         shapes = {self._pixels(Image.new("RGB", size)).shape for size in ((64, 64), (96, 48))}
         if len(shapes) > 1:
             raise UsageError(
@@ -67,10 +69,7 @@ class ImageInputs:
         return os.fsdecode(self._paths[row][_DIGEST_BYTES:])
 
     def add(self, path: Path) -> int:
-        """It is decoded once now, so that a bad one is found before any work is done.
-
-        Returns a hash of its pixels, which its copies share.
-        """
+        """Return a hash of the pixels. Decoding the image here finds a bad file early."""
         image = self._open(path)
         self._checksum.update(digest := _digest_of(path))
         self._paths.add(digest + os.fsencode(path))
@@ -111,12 +110,10 @@ class ImageInputs:
         formats = [name for name in _FORMATS if name in Image.registered_extensions().values()]
         open_image = partial(Image.open, path, formats=formats)
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                with open_image() as image:
-                    image.draft(None, (side, side))
-                    self._require_room(image.width, image.height)
-                    upright = _as_rgb(ImageOps.exif_transpose(in_8_bits(image, open_image)))
+            with warnings.catch_warnings(action="ignore"), open_image() as image:
+                image.draft(None, (side, side))
+                self._require_memory(image.width, image.height)
+                upright = _as_rgb(ImageOps.exif_transpose(in_8_bits(image, open_image)))
         except Exception as error:
             # Pillow raises errors of every kind for a damaged file.
             reason = getattr(error, "strerror", None) or str(error).rstrip(".")
@@ -128,7 +125,7 @@ class ImageInputs:
             raise UsageError(f"{problem} Remove it, or save it again.") from None
         return upright.reduce(factor) if (factor := min(upright.size) // side) > 1 else upright
 
-    def _require_room(self, width: int, height: int) -> None:
+    def _require_memory(self, width: int, height: int) -> None:
         if width * height > MOST_PIXELS:
             raise ValueError(f"it has {width} x {height} pixels, and the limit is {MOST_PIXELS:,}")
         nbytes, budget_bytes = _BYTES_FOR_EACH_PIXEL * width * height, self._budget_bytes
@@ -143,14 +140,14 @@ class ImageInputs:
 
 
 def _digest_of(path: Path) -> bytes:
-    """Empty if it cannot be read."""
+    """Return an empty digest if the file cannot be read."""
     with suppress(OSError), path.open("rb") as file:
         return hashlib.file_digest(file, "sha1").digest()
     return b""
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    """What is transparent becomes white."""
+    """Transparent pixels become white."""
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -158,7 +155,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def images_in(folder: Path, strays: list[str], outputs: list[Path]) -> Iterator[Path]:
-    """At any depth, in order. Other files are added to `strays`, and hidden ones passed over."""
+    """Yield the visible images at any depth, in order. Other files are added to `strays`."""
     for path in files_in(folder, outputs):
         if path.suffix.lower() in IMAGE_SUFFIXES:
             yield path
@@ -167,9 +164,10 @@ def images_in(folder: Path, strays: list[str], outputs: list[Path]) -> Iterator[
 
 
 def read_labelled_images(folder: Path, images: ImageInputs, reading: ReadOptions) -> LabelledRows:
-    """Fills the empty `images`, from a folder that has a folder for each class."""
+    """Fill the empty `images` from a folder that has a subfolder for each class."""
     _, height, width = images.shape
-    found, empty, faults = LabelledRows(images, "images", f"images, at {width} x {height}"), [], []
+    found = LabelledRows(images, "images", f"images, at {width} x {height}")
+    empty, faults = [], []
     try:
         entries = sorted(path for path in folder.iterdir() if is_visible(path.name))
     except OSError as error:
@@ -188,17 +186,17 @@ def read_labelled_images(folder: Path, images: ImageInputs, reading: ReadOptions
                 faults.append(str(path))
             else:
                 found.add(own.name, escaped(own), key)
-        empty += [own.name] * (own.name not in found.places)
+        if own.name not in found.places:
+            empty.append(own.name)
     if not found.labels:
         raise UsageError(
             f"{folder} has no images in folders of their own. Give a folder with one for each "
             f"class, such as {folder / 'cat' / '1.jpg'}, or else a data file."
         )
-    remarks = f"\n  Skipped {counted(len(faults), 'bad image')}: {some(faults)}." * bool(faults)
-    if strays:
-        what = counted(len(strays), "file")
-        remarks += f"\n  Left out {what} not named as an image of a class: {some(strays)}."
-    if empty:
-        remarks += f"\n  Left out {counted(len(empty), 'folder')} with no image: {some(empty)}."
-    found.remarks = remarks + on_outputs(outputs)
+    found.remarks = (
+        remark_on("Skipped {}", "bad image", faults)
+        + remark_on("Left out {} not named as an image of a class", "file", strays)
+        + remark_on("Left out {} with no image", "folder", empty)
+        + on_outputs(outputs)
+    )
     return found

@@ -1,4 +1,4 @@
-"""Reads what a text is labelled with: a class, any number of classes, or a number."""
+"""Parses a text's label: a class, any number of classes, or a number."""
 
 import ast
 import math
@@ -33,7 +33,7 @@ class LabelKind(Enum):
 
 
 class LabelForms:
-    """How many labels are written in each way. Their order makes no difference."""
+    """Counts the labels that are written in each form, whatever their order."""
 
     def __init__(self) -> None:
         self._counts, self._with_comma = Counter[str](), ""
@@ -47,7 +47,7 @@ class LabelForms:
             self._with_comma = self._with_comma or text
 
     def kind(self) -> LabelKind:
-        """Most labels decide, so that one that is written oddly is refused by its line."""
+        """The majority decides, so that an oddly written label is refused with its line number."""
         counts = self._counts
         if 2 * counts["list"] > counts.total():
             return LabelKind.CLASSES
@@ -92,7 +92,7 @@ def read_label(row: Mapping[str, Any], columns: Columns, kind: LabelKind) -> Lab
 
 
 class DecimalMarks:
-    """Watches a column of numbers, for `1.250` is 1250 to those who write a decimal comma."""
+    """Checks a numeric column, since `1.250` is 1250 to those who write a decimal comma."""
 
     def __init__(self, column: str) -> None:
         self._column, self._has_decimal_point = column, False
@@ -156,7 +156,7 @@ def _classes(cell: Any, column: str) -> tuple[str, ...]:
 
 
 def _listed(text: str, column: str) -> list[Any]:
-    """As JSON, pandas and NumPy write a list."""
+    """Parse a list as JSON, pandas or NumPy writes one."""
     try:
         spaced = re.sub(r"(?<=['\d.])\s+(?=['\d])", ",", text) if "," not in text else text
         if len(text) < _LONGEST_LIST and isinstance(found := ast.literal_eval(spaced), list):

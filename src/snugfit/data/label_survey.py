@@ -1,4 +1,4 @@
-"""Looks through all the labels of some data, so that no guess depends on the order of its rows."""
+"""Scans all the labels of a data set, so that no detection depends on the order of its rows."""
 
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from snugfit.data.total_rows import TotalRowFinder
 
 @dataclass(frozen=True)
 class LabelSurvey:
-    """The `forms` are those of all labels but those of the `totals` and of rows with no text."""
+    """`forms` counts every label, except those of the `totals` and of rows with no text."""
 
     forms: LabelForms
     totals: tuple[Place, ...]
@@ -49,7 +49,7 @@ def survey_of(data: DataFiles, columns: Columns) -> LabelSurvey:
 def _cells(
     row: Mapping[str, Any], label_name: str, text_names: Container[str | None]
 ) -> tuple[str, list[str], bool]:
-    """The label, the other cells that are strings, and whether the row has a text to label."""
+    """Return the label, the other cells that are strings, and whether the row has a text."""
     label, others, has_text = "", [], False
     for name, cell in row.items():
         text = "" if cell is None else str(cell).strip()

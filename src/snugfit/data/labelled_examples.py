@@ -1,4 +1,4 @@
-"""Examples that have classes or numbers: their labels, their batches, and a part to hold out."""
+"""Builds examples for classification and regression, with their batches and held-out split."""
 
 import re
 import sys
@@ -21,13 +21,13 @@ from snugfit.errors import UsageError
 from snugfit.sizes import counted, some
 
 UNLABELLED = "-1"
-"""What many data sets give a row that has no label."""
+"""The label with which many data sets mark an unlabelled row."""
 
 _FEWEST_TO_JUDGE, _MOST_CLASSES = 50, 100_000
 
 
 class Inputs(Protocol):
-    """Texts or images. Making one's tensors takes up to `making_bytes`."""
+    """Texts or images. Making the tensors of one input takes up to `making_bytes`."""
 
     making_bytes: int
 
@@ -46,10 +46,10 @@ class Inputs(Protocol):
 
 @dataclass
 class LabelledRows:
-    """What a reader found. `places` says where each class first occurs, and `counts` how often.
+    """The inputs and labels that were read. `places` says where each class first occurs.
 
-    `left_out` is the part of the `remarks` that tells of dropped rows. Copies of an input have
-    equal `keys`. Examples with a label that is `ignored` are read, but not used.
+    `left_out` is the part of `remarks` about dropped rows. Copies of an input have equal `keys`.
+    Examples with an `ignored` label are read, but not used.
     """
 
     inputs: Inputs
@@ -83,20 +83,20 @@ class LabelledRows:
         return np.flatnonzero([self.ignored.isdisjoint(_classes(x)) for x in self.labels])
 
     def forget_counts(self) -> None:
-        """Before all the data is noted, of which these examples are a part."""
+        """Reset the counts, before noting all the data of which these examples are a part."""
         self.counts, self.label_count, self.minus_ones = Counter(), 0, PlaceCount()
 
     def note(self, label: Label, place: object) -> None:
-        """Counts it, as for an example that is read later."""
+        """Count a label without adding an example, as for a row that is read later."""
         names = _classes(label)
         if label in (UNLABELLED, -1) and isinstance(place, Place):
             self.minus_ones.add(place)
         self.label_count += max(len(names), 1)
         for name in names:
             self.counts[name] += 1
-            if name not in self.places and len(self.places) < _MOST_CLASSES:
+            if name not in self.places:
                 self.places[name] = str(place)
-            elif name not in self.places:
+            if len(self.places) > _MOST_CLASSES:
                 raise UsageError(
                     f"{place}: there are more than {_MOST_CLASSES:,} labels, so these are not "
                     "classes. Check --label-field, or for numbers give --task regression."
@@ -109,9 +109,10 @@ def _classes(label: Label) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class LabelledExamples:
-    """The `rows` of the `inputs`, whose `classes` are places in `names`.
+    """The chosen `rows` of the `inputs`, with their `classes` as indices into `names`.
 
-    Or else each has a row of `classes`: a truth for each name, or the number that it is.
+    For multi-label classification and regression, `classes` has a row for each example instead: a
+    boolean for each name, or the target number.
     """
 
     inputs: Inputs
@@ -150,7 +151,7 @@ class LabelledExamples:
         return xxhash.xxh3_128_hexdigest(b"".join((self.inputs.digest(), *parts)))
 
     def batch(self, rows: Sequence[int], size: int, lengths: Sequence[int]) -> Batch:
-        """A short one is filled with repeats that have no label, for a BatchNorm sees them too."""
+        """A short batch is filled with unlabelled repeats, since a BatchNorm sees every row."""
         chosen = self.rows[np.resize(rows, size)]
         labels = self._no_labels(size)
         labels[: len(rows)] = torch.from_numpy(self.classes[list(rows)])
@@ -175,9 +176,9 @@ class LabelledExamples:
     def divided(
         self, share: float, seed: int, keys: NDArray[np.uint64] | None = None
     ) -> tuple["LabelledExamples", "LabelledExamples"]:
-        """The rest, and about `share` of each class. Every class keeps an example in the rest.
+        """Return the training examples, and a held-out `share` of each class.
 
-        Examples with equal `keys` stay on one side.
+        Every class keeps a training example. Examples with equal `keys` stay on the same side.
         """
         shuffled = np.random.default_rng([seed, len(self)]).permutation(len(self))
         is_held, owed = np.zeros(len(self), dtype=bool), 0.0
@@ -186,13 +187,14 @@ class LabelledExamples:
             members = shuffled[strata[shuffled] == number]
             # What rounding leaves of a small class goes to the next.
             count = max(min(round(wanted := len(members) * share + owed), len(members) - 1), 0)
-            is_held[members[:count]], owed = True, min(wanted - count, 0.5)
+            is_held[members[:count]] = True
+            owed = min(wanted - count, 0.5)
         if keys is not None and len(np.unique(keys)) < len(keys):
             is_held = _whole_groups(is_held, strata.astype(np.int64), keys, shuffled)
         return self.only(np.flatnonzero(~is_held)), self.only(np.flatnonzero(is_held))
 
     def spread(self, count: int | None) -> "LabelledExamples":
-        """At most so many, evenly spaced, since a file may be sorted by class."""
+        """Take at most `count` evenly spaced examples, since a file may be sorted by class."""
         if count is None or count >= len(self):
             return self
         return self.only(np.linspace(0, len(self) - 1, count, dtype=np.int64))
@@ -204,12 +206,12 @@ def _whole_groups(
     keys: NDArray[np.uint64],
     shuffled: NDArray[np.int64],
 ) -> NDArray[np.bool_]:
-    """Holds out groups of copies, with about as many examples of each stratum as were `wanted`."""
+    """Hold out whole groups of copies, with about as many of each stratum as were `wanted`."""
     _, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     members, ends = np.argsort(groups, kind="stable"), np.cumsum(sizes)
     left = np.bincount(strata)
     owed, is_held = np.bincount(strata[wanted], minlength=len(left)), np.zeros_like(wanted)
-    # A group has one turn, or the larger ones would be held out more often.
+    # Each group is considered once, or larger groups would be held out more often.
     for row in shuffled[members[ends[groups[shuffled]] - 1] == shuffled]:
         group = groups[row]
         if owed[strata[row]] <= 0:
@@ -224,7 +226,7 @@ def _whole_groups(
 
 
 def label_names(found: LabelledRows, title: object) -> list[str]:
-    """In natural order, with 2 before 10."""
+    """Return the classes in natural order, with 2 before 10."""
     names, count = sorted(found.places, key=_natural), found.label_count
     if len(names) < 2:
         held = f"a single class, {names[0]!r}" if names else "no class"
@@ -241,7 +243,7 @@ def label_names(found: LabelledRows, title: object) -> list[str]:
 
 
 def doubts_about(found: LabelledRows) -> str:
-    """Lines on the labels that may be slips of the keyboard."""
+    """Return remarks on the labels that may be typing mistakes."""
     counts, alike = found.counts, defaultdict(list)
     for name in counts:
         alike[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
@@ -263,12 +265,12 @@ def doubts_about(found: LabelledRows) -> str:
 def classified(
     found: LabelledRows, names: Sequence[str], kind: LabelKind, owner: str
 ) -> LabelledExamples:
-    """`owner` is what the names come from. Numbers may stand for names that are not numbers."""
+    """Number the labels by `names`, which come from `owner`. A label may be a name's index."""
     numbers = {name: number for number, name in enumerate(names)}
     if not any(name.isdecimal() for name in names) and not numbers.keys() & found.places.keys():
         numbers |= {str(number): number for number in range(len(names))}
     if unseen := [label for label in found.places if label not in numbers]:
-        others = f" Nor does it have {some(unseen[1:])}." * (len(unseen) > 1)
+        others = f" Nor does it have {some(unseen[1:])}." if len(unseen) > 1 else ""
         raise UsageError(
             f"{found.places[unseen[0]]}: the label {unseen[0]!r} was never seen in {owner}, which "
             f"has {some(list(names))}.{others} Correct the label, or train on examples of it."

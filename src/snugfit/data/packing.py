@@ -1,6 +1,6 @@
-"""Puts short examples end to end in full rows. Their positions tell the model where each starts.
+"""Packs short examples end to end into rows, with position ids that show where each starts.
 
-Each goes to the fullest row that has room, in a shuffled order: best fit, in O(n log n).
+In a shuffled order, each example goes to the fullest packed row with room: best fit, in O(n log n).
 """
 
 import bisect
@@ -18,12 +18,13 @@ class PackedExamples(CausalExamples):
     def __init__(self, examples: CausalExamples, max_length: int, seed: int) -> None:
         vars(self).update(vars(examples))
         sizes = examples.lengths()
-        owners, rooms, count = np.zeros(len(sizes), np.int64), list[tuple[int, int]](), 0
+        owners, count = np.zeros(len(sizes), np.int64), 0
+        free: list[tuple[int, int]] = []  # Each packed row's free tokens and number, sorted.
         for row in np.random.default_rng([seed, len(sizes)]).permutation(len(sizes)).tolist():
-            at = bisect.bisect_left(rooms, (int(sizes[row]), 0))
-            room, owner = rooms.pop(at) if at < len(rooms) else (max_length, count)
+            at = bisect.bisect_left(free, (int(sizes[row]), 0))
+            room, owner = free.pop(at) if at < len(free) else (max_length, count)
             owners[row], count = owner, max(count, owner + 1)
-            bisect.insort(rooms, (room - int(sizes[row]), owner))
+            bisect.insort(free, (room - int(sizes[row]), owner))
         self._members = np.argsort(owners, kind="stable")
         self._ends = np.cumsum([0, *np.bincount(owners)])
         self._lengths = np.bincount(owners, sizes).astype(np.int64)
@@ -44,11 +45,13 @@ class PackedExamples(CausalExamples):
             start, positions = 0, batch["position_ids"][place]
             for member in self._members[self._ends[row] : self._ends[row + 1]]:
                 ids, labelled = map(torch.tensor, self.tokens[member])
-                # Nothing of its own comes before an example's first token.
-                labelled[0], stop = 0, start + len(ids)
+                # An example's first token would be predicted from the example before it.
+                labelled[0] = 0
+                stop = start + len(ids)
                 batch["input_ids"][place, start:stop] = ids
                 batch["labels"][place, start:stop] = ids.where(labelled > 0, IGNORED)
-                positions[start:], start = torch.arange(len(positions) - start), stop
+                positions[start:] = torch.arange(len(positions) - start)
+                start = stop
         return batch
 
     def blank(self, size: int, length: int) -> Batch:

@@ -1,9 +1,10 @@
-"""From what a user asks to token ids, and from generated ids back to text."""
+"""Reads a user's prompts and tokenizes them, and decodes generated tokens as they arrive."""
 
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +19,16 @@ from snugfit.data.tokenization import RowEncoder
 from snugfit.errors import UsageError
 
 FieldsOf = Callable[[DataFiles], field_detection.Fields]
-"""Gives the fields that are not to be detected."""
+"""Gives the fields that are named, and so need no detection."""
 
 _STANDARD_INPUT, _PIPE = "-", "The standard input"
-# How a token is spelled may depend on those before it.
+# How a token is decoded may depend on those before it.
 _CONTEXT_TOKENS = 8
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """`place` says where it came from. Its last message is the one to answer."""
+    """`place` says where the prompt came from. The last message is the one to answer."""
 
     place: str
     talk: Conversation
@@ -44,7 +45,7 @@ def read_prompts(
     fields_of: FieldsOf,
     say: Callable[[str], None],
 ) -> list[Prompt]:
-    """An input of "-" is all of the standard input. With no input at all, each of its lines is."""
+    """An input of "-" is all of stdin. With no input at all, each line of stdin is a prompt."""
     prompts = [
         _asked(f"Input {number}", _standard_input() if text == _STANDARD_INPUT else text)
         for number, text in enumerate(inputs, start=1)
@@ -53,7 +54,8 @@ def read_prompts(
         prompts += _of_data(DataFiles.at(file, reading, held_out=True), fields_of, say)
     elif file is not None or (not inputs and is_piped()):
         with tempfile.TemporaryDirectory() as folder:
-            (copy := Path(folder, "input")).write_bytes(given := _standard_bytes())
+            copy = Path(folder, "input")
+            copy.write_bytes(given := _standard_bytes())
             try:
                 found = (
                     _of_data(DataFiles.at(copy, reading), fields_of, say) if given.strip() else []
@@ -80,14 +82,15 @@ def _standard_input() -> str:
 
 def _of_data(data: DataFiles, fields_of: FieldsOf, say: Callable[[str], None]) -> list[Prompt]:
     fields, row_log, found = fields_of(data), data.row_log(), []
-    if data.is_text and fields:
-        raise UsageError(f"{data.path} is plain text, so it has no fields to name.")
+    if fields:
+        data.require_fields()
     for path in data.files if data.is_text else ():
         for number, line in files.lines(path, data.reading):
             with row_log.guarding(place := Place(path, number)):
                 if fault := files.fault_in(line, data.reading):
                     raise fault
-                found += [_asked(str(place), line.rstrip("\n"))] if line.strip() else []
+                if line.strip():
+                    found.append(_asked(str(place), line.rstrip("\n")))
     for row in () if data.is_text else data.rows():
         with row_log.guarding(row.place):
             found.append(Prompt(str(row.place), field_detection.read_question(row.fields, fields)))
@@ -105,7 +108,7 @@ def _asked(place: str, text: str) -> Prompt:
 
 
 def with_system(prompt: Prompt, system: str | None) -> Prompt:
-    """In place of any of its own."""
+    """Replace any system message of the prompt with `system`."""
     if system is None:
         return prompt
     if not is_unicode(system):
@@ -117,7 +120,7 @@ def with_system(prompt: Prompt, system: str | None) -> Prompt:
 def encode_prompt(
     prompt: Prompt, encoder: RowEncoder, chat: bool | None, layout: str | None
 ) -> list[int]:
-    """Written as training writes a row, for data of the `layout` that the model was trained on."""
+    """Tokenize a prompt as training tokenized the rows, which had this `layout`."""
     if chat and not encoder.writer:
         raise UsageError("This model has no chat template. Leave out --chat.")
     if encoder.writer and (chat or (chat is None and layout != "text")):
@@ -126,27 +129,24 @@ def encode_prompt(
         except RowError as error:
             raise UsageError(f"{prompt.place}: {error}") from None
     else:
-        text = source_of(prompt.talk.messages) + "\n" * (chat is None and layout == "pairs")
-        ids = encoder.started(encoder.ids_of(text))
+        ending = "\n" if chat is None and layout == "pairs" else ""
+        ids = encoder.started(encoder.ids_of(source_of(prompt.talk.messages) + ending))
     if not ids:
         raise UsageError(f"{prompt.place} gives no tokens. Give some text.")
     return ids
 
 
 def pieces_of_text(tokenizer: Any, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-    """The text of the tokens as it becomes certain. A character may take several of them."""
+    """Yield the text as it becomes certain, since one character may take several tokens."""
 
-    def spelled(ids: Sequence[int]) -> str:
-        return str(
-            tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        )
+    decode = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     ids = list(prompt[-_CONTEXT_TOKENS:])
-    text = spelled(ids)
+    text = decode(ids)
     shown = len(text)
     for token in tokens:
         ids.append(token)
-        text = spelled(ids)
+        text = decode(ids)
         if (certain := len(text.rstrip("\ufffd"))) > shown:
             yield text[shown:certain]
             shown = certain

@@ -1,19 +1,19 @@
-"""A row of data with the place that it came from, and the account of rows that were left out."""
+"""Defines a row of data with its place in a file, and reports the rows that were left out."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from snugfit.data.terminal_escaping import escaped
 from snugfit.errors import UsageError
-from snugfit.sizes import MIB, counted
+from snugfit.sizes import MIB, counted, some
 
 _T = TypeVar("_T")
 
 LONGEST_ROW = 8 * MIB
-"""In characters."""
+"""The limit on a row's length, in characters."""
 TOO_LONG = f"this row has more than {LONGEST_ROW:,} characters. Cut it into several."
 _PLACES_SHOWN = 5
 _SKIP_ADVICE = " --skip-bad-rows leaves such rows out."
@@ -37,7 +37,7 @@ class Place(NamedTuple):
 
 
 class Row(NamedTuple):
-    """`nbytes` is its part of the file. One that could not be read has its error for `content`."""
+    """`nbytes` is the row's size in its file. An unreadable row has its error as `content`."""
 
     place: Place
     content: Mapping[str, Any] | RowError
@@ -74,14 +74,20 @@ def as_text(content: Any, what: str) -> str:
     return content
 
 
+def remark_on(sentence: str, noun: str, items: Sequence[object]) -> str:
+    """Return a line that counts the items at the `{}` of `sentence` and names a few, if any."""
+    start = sentence.format(counted(len(items), noun))
+    return f"\n  {start}: {some([*map(str, items)])}." if items else ""
+
+
 def _on_separators(row: Row) -> str:
     names = [] if isinstance(row.content, RowError) else list(row.content)
     is_joined = len(names) == 1 and not names[0].isidentifier()
-    return " If that is several columns, give --separator." * is_joined
+    return " If that is several columns, give --separator." if is_joined else ""
 
 
 class PlaceCount:
-    """How many rows, and where the first few were."""
+    """Counts rows, and keeps the places of the first few."""
 
     def __init__(self, places: Iterable[Place] = ()) -> None:
         self.count, self._places = 0, list[Place]()
@@ -94,22 +100,26 @@ class PlaceCount:
             self._places.append(place)
 
     def places(self, named: Path) -> str:
-        """A file is mentioned unless it is the one that was `named`."""
+        """List the places. A file is mentioned unless it is the one that the user `named`."""
         texts, last = [], None
         for path, number, unit in self._places:
-            file = f"{escaped(path.name)}, " * (path != named)
+            file = f"{escaped(path.name)}, " if path != named else ""
             texts.append(f"{file}{unit} {number}" if path != last else str(number))
             last = path
-        return ", ".join(texts) + ", ..." * (self.count > len(texts))
+        return ", ".join([*texts, "..."] if self.count > len(texts) else texts)
+
+    def dropped_remark(self, reason: str, named: Path) -> str:
+        rows = counted(self.count, "row")
+        return f"\n  Dropped {rows} with {reason}: {self.places(named)}." if self.count else ""
 
 
 class RowLog:
-    """A bad row stops the command, unless it `skips` them."""
+    """Notes the rows that are left out. A bad row raises `UsageError` unless `skips` is set."""
 
     def __init__(self, named: Path, skips: bool) -> None:
         self._named, self._skips = named, skips
-        self.dropped, self._skipped, self._first_fault = PlaceCount(), PlaceCount(), ""
-        self.unwanted = PlaceCount()
+        self.dropped, self.unwanted, self._skipped = PlaceCount(), PlaceCount(), PlaceCount()
+        self._first_fault = ""
 
     @contextmanager
     def guarding(self, place: Place) -> Iterator[None]:
@@ -123,7 +133,7 @@ class RowLog:
             self._first_fault = self._first_fault or str(error)
 
     def detected(self, head: Iterable[Row], detect: Callable[[Mapping[str, Any]], _T]) -> _T:
-        """What the first row shows. If bad ones are skipped, it is the first that shows any."""
+        """Apply `detect` to the first row or, if bad rows are skipped, to the first that works."""
         fault = f"{self._named} has a header and no rows. Check the path, or fill it."
         for number, row in enumerate(head):
             try:
@@ -135,16 +145,10 @@ class RowLog:
         raise UsageError(fault)
 
     def remarks(self, dropped_for: str) -> str:
-        text = ""
-        unwanted_for = "no answer that is marked to be learned"
-        for found, reason in ((self.dropped, dropped_for), (self.unwanted, unwanted_for)):
-            if found.count:
-                rows, places = counted(found.count, "row"), found.places(self._named)
-                text += f"\n  Dropped {rows} with {reason}: {places}."
-        if self._skipped.count:
-            rows, places = (
-                counted(self._skipped.count, "bad row"),
-                self._skipped.places(self._named),
-            )
+        named, skipped = self._named, self._skipped
+        text = self.dropped.dropped_remark(dropped_for, named)
+        text += self.unwanted.dropped_remark("no answer that is marked to be learned", named)
+        if skipped.count:
+            rows, places = counted(skipped.count, "bad row"), skipped.places(named)
             text += f"\n  Skipped {rows}: {places}. In the first, {self._first_fault}"
         return text

@@ -1,4 +1,4 @@
-"""Examples for an encoder and a decoder: a source, and then the target that is marked."""
+"""Builds examples for an encoder-decoder model: a source, and a target that gets the loss."""
 
 import math
 from array import array
@@ -24,9 +24,9 @@ from snugfit.errors import UsageError
 
 @dataclass(frozen=True)
 class SideLengths:
-    """One length stands for both, so that a few plans serve. Each side gets its share of it.
+    """Maps one padded length to the source's and the target's, so that a few plans serve.
 
-    A batch of `max_length` has each side's `longest` instead.
+    Each side gets its share of that length. At `max_length`, each side gets its `longest` instead.
     """
 
     shares: tuple[float, float]
@@ -34,7 +34,7 @@ class SideLengths:
 
 
 class Seq2SeqExamples(CausalExamples):
-    """The `sides` follow from the examples, unless they are set."""
+    """`sides` is computed from the examples, unless it has been set."""
 
     def __init__(self, max_length: int, scratch: Path | None = None) -> None:
         super().__init__(scratch)
@@ -58,7 +58,7 @@ class Seq2SeqExamples(CausalExamples):
         return np.stack([sources := np.array(self._sources), self.tokens.lengths() - sources])
 
     def batch(self, rows: Sequence[int], size: int, lengths: Sequence[int]) -> Batch:
-        """A short one is filled with repeats that have no labels."""
+        """A short batch is filled with repeats that have no labels."""
         shares, chosen = self.settled_sides().shares, [*map(self.parts, np.resize(rows, size))]
         needed = (
             len(ids) / share for pair in chosen for ids, share in zip(pair, shares, strict=True)
@@ -128,10 +128,8 @@ class Seq2SeqExamples(CausalExamples):
             given = {key: cut_for(text, max_length), "verbose": False}
             ids = tokenizer(**given)["input_ids"]
             if len(ids) > max_length or given[key] != text:
-                is_cut, ids = (
-                    True,
-                    tokenizer(**given, truncation=True, max_length=max_length).input_ids,
-                )
+                is_cut = True
+                ids = tokenizer(**given, truncation=True, max_length=max_length).input_ids
             found.append(ids)
         source, target = found
         if not source or not target:

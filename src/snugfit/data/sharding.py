@@ -18,14 +18,15 @@ from snugfit.data.dataset_files import DataFiles
 from snugfit.data.formats import files
 from snugfit.data.formats.file_reader import GOES_ON, FileReader, Pieces
 from snugfit.data.rows import Row
-from snugfit.data.token_store import DiskRecords
+from snugfit.data.token_store import DiskList
 from snugfit.errors import UsageError
+from snugfit.paths import stamp_of
 from snugfit.sizes import KIB, MIB
 
 WHOLE_BYTES = 8 * MIB
-"""Up to here, data is read and tokenized before training."""
+"""Data up to this size is read and tokenized before training."""
 SPOOLED_BYTES = 96 * MIB
-"""Up to here, a file that can only be read in order is copied to scratch, where it can be mixed."""
+"""In data up to this size, a file that cannot seek is copied to scratch so that it can be mixed."""
 SHARD_BYTES = 2 * MIB
 
 _PIECE_BYTES = 32 * KIB
@@ -36,14 +37,13 @@ def is_large(data: DataFiles) -> bool:
 
 
 class Shards:
-    """They follow from the data and the seed. `is_mixed` unless most rows come in their order."""
+    """The shards depend only on the data and the seed. `is_mixed` if most rows are shuffled."""
 
     def __init__(self, data: DataFiles, seed: int) -> None:
-        self._stamps = {path: files.stamp_of(path) for path in data.files}
+        self._stamps = {path: stamp_of(path) for path in data.files}
         whole = xxhash.xxh3_128()
         self._checksums = {path: _checksum(path, whole) for path in data.files}
-        self.nbytes = data.nbytes
-        may_spool = self.nbytes <= SPOOLED_BYTES
+        may_spool = data.nbytes <= SPOOLED_BYTES
         self._files = [
             _spooled(reader, data) if may_spool and not reader.has_spans else reader.pieces()
             for reader in data.readers
@@ -65,7 +65,7 @@ class Shards:
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Around the reading of a shard. A change to a file explains any other error."""
+        """Check the files around the reading of a shard. A change explains any other error."""
         self._require_unchanged()
         try:
             yield
@@ -76,7 +76,7 @@ class Shards:
 
     def _require_unchanged(self) -> None:
         for path, known in self._stamps.items():
-            if (stamp := files.stamp_of(path)) == known:
+            if (stamp := stamp_of(path)) == known:
                 continue
             # A file that was only touched, or written again as it was, is the same data.
             with suppress(UsageError):
@@ -99,18 +99,18 @@ class Shards:
 
 
 def _spooled(reader: FileReader, data: DataFiles) -> Pieces:
-    records, held, nbytes = DiskRecords(data.reading.scratch), list[Row](), 0
+    stored, held, nbytes = DiskList(data.reading.scratch), list[Row](), 0
     sizes = []
 
     def rows(index: int) -> Iterator[Row]:
-        found: list[Row] = pickle.loads(records[index])
+        found: list[Row] = pickle.loads(stored[index])
         if reader.kind == "text" and isinstance(found[0].content, dict):
             found[0].content[GOES_ON] = False
         return iter(found)
 
     for row in chain(reader.rows(), [None]):
         if held and (row is None or nbytes >= _PIECE_BYTES):
-            records.add(pickle.dumps(held))
+            stored.add(pickle.dumps(held))
             sizes.append(nbytes)
             held, nbytes = [], 0
         if row:
@@ -120,7 +120,7 @@ def _spooled(reader: FileReader, data: DataFiles) -> Pieces:
 
 
 def _checksum(path: Path, whole: xxhash.xxh3_128 | None = None) -> bytes:
-    """The file is also added to the checksum of the `whole`."""
+    """Return the file's checksum, and also add the file to the checksum `whole`."""
     checksum = xxhash.xxh3_128()
     with files.readable(path), path.open("rb") as file:
         while block := file.read(256 * KIB):

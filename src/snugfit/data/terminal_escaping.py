@@ -1,4 +1,4 @@
-"""Writes what came from a file so that a terminal shows it, and does not obey it."""
+"""Escapes text from a file, so that a terminal shows control characters and does not obey them."""
 
 import re
 
@@ -7,7 +7,7 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff
 
 
 def escaped(text: object, keep: str = "") -> str:
-    r"""On one line, unless a line break is among the characters to `keep`.
+    r"""The result is one line, unless a line break is among the characters to `keep`.
 
     >>> print(escaped("\x1b[31mcafé\n"))
     \x1b[31mcafé\n

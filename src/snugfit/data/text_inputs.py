@@ -1,4 +1,4 @@
-"""Texts to classify, alone or in pairs, as token ids."""
+"""Reads and tokenizes texts to classify, alone or in pairs."""
 
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -21,12 +21,12 @@ from snugfit.data.token_store import TokenStore
 from snugfit.data.tokenization import cut_for
 from snugfit.sizes import counted, some
 
-# A long text is hashed in pieces, for a list of its words takes many times its size.
+# A long text is hashed in pieces, since a list of its words takes many times its size.
 _KEY_CHARACTERS = 2**16
 
 
 class TextInputs:
-    """They are padded with `pad_id`. A token's mark says which text of a pair it is in."""
+    """Tokenized texts, padded with `pad_id`. A token's mark is its token type id."""
 
     making_bytes = 0
 
@@ -41,7 +41,7 @@ class TextInputs:
         return len(self._tokens)
 
     def add(self, texts: Sequence[str], tokenizer: Any, max_length: int) -> bool:
-        """A text, or a pair. False if it gives no tokens."""
+        """Add a text or a pair. Return False if it gives no tokens."""
         parts = [cut_for(text, max_length) for text in texts]
         encoded = tokenizer(*parts, verbose=False)
         if is_long := len(encoded["input_ids"]) > max_length:
@@ -65,7 +65,7 @@ class TextInputs:
         return self._tokens.digest()
 
     def blank(self, size: int, length: int) -> Batch:
-        names = ["input_ids", "attention_mask", *["token_type_ids"] * self._has_types]
+        names = ["input_ids", "attention_mask", *(["token_type_ids"] if self._has_types else [])]
         return {name: torch.zeros((size, length), dtype=torch.int64) for name in names}
 
     def tensors(self, rows: Sequence[int], length: int) -> Batch:
@@ -83,7 +83,7 @@ class TextInputs:
 
 
 def _key_of(parts: Sequence[str]) -> int:
-    """Copies share it, whatever their letter case and spacing."""
+    """Return a hash that copies of a text share, whatever their letter case and spacing."""
     checksum = xxhash.xxh3_64()
     for part in parts:
         for start in range(0, len(part), _KEY_CHARACTERS):
@@ -102,7 +102,7 @@ def read_labelled_texts(
     tokenizer: Any,
     max_length: int,
 ) -> LabelledRows:
-    """Fills the empty `texts`."""
+    """Fill the empty `texts` from the rows."""
     layout, row_log = "text pairs" if columns.pair else "texts", data.row_log()
     found = LabelledRows(texts, layout, columns.describe())
     survey, marks = survey_of(data, columns), DecimalMarks(columns.labels[0])
@@ -123,11 +123,8 @@ def read_labelled_texts(
         f"\n  {texts.lengths().sum():,} tokens; {counted(texts.cut_count, 'row')} cut short at "
         f"{max_length}.{found.left_out}{marks.remarks()}"
     )
-    if (totals := PlaceCount(survey.totals)).count:
-        found.remarks += (
-            f"\n  Dropped {counted(totals.count, 'row')} with a total or an average of the "
-            f"others: {totals.places(data.path)}."
-        )
+    totals = PlaceCount(survey.totals)
+    found.remarks += totals.dropped_remark("a total or an average of the others", data.path)
     if survey.doubtful_totals and kind is LabelKind.NUMBER:
         place = survey.doubtful_totals[0]
         found.remarks += f"\n  Warning: {place} looks like a total, and counts as an example."

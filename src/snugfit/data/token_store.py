@@ -1,4 +1,4 @@
-"""Records that wait in a scratch file, so that only their index counts against a budget."""
+"""Keeps tokens and other bytes in scratch files, so that only an index counts against a budget."""
 
 import os
 import tempfile
@@ -20,7 +20,7 @@ _HELD_BYTES = 256 * KIB
 
 
 class Spool:
-    """Bytes that are added to, and read at any place. The latest are still in memory."""
+    """An append-only buffer in a scratch file. The latest bytes are still in memory."""
 
     def __init__(self, scratch: Path | None) -> None:
         self._scratch, self._filed_bytes, self._held = scratch, 0, bytearray()
@@ -29,8 +29,8 @@ class Spool:
     def __len__(self) -> int:
         return self._filed_bytes + len(self._held)
 
-    def add(self, record: bytes) -> None:
-        self._held += record
+    def add(self, item: bytes) -> None:
+        self._held += item
         if len(self._held) < _HELD_BYTES:
             return
         try:
@@ -48,7 +48,7 @@ class Spool:
         self._filed_bytes, self._held = len(self), bytearray()
 
     def read(self, start: int, stop: int) -> bytes:
-        """One record, or else a stretch that `blocks` has chosen."""
+        """The range must not straddle the file's end, which no single added item does."""
         if start >= self._filed_bytes:
             return bytes(self._held[start - self._filed_bytes : stop - self._filed_bytes])
         assert self._file is not None
@@ -61,7 +61,9 @@ class Spool:
         yield bytes(self._held)
 
 
-class DiskRecords:
+class DiskList:
+    """An append-only list of byte strings."""
+
     def __init__(self, scratch: Path | None) -> None:
         self._spool, self._ends = Spool(scratch), array("q", [0])
 
@@ -71,8 +73,8 @@ class DiskRecords:
     def __getitem__(self, index: int) -> bytes:
         return self._spool.read(self._ends[index], self._ends[index + 1])
 
-    def add(self, record: bytes) -> None:
-        self._spool.add(record)
+    def add(self, item: bytes) -> None:
+        self._spool.add(item)
         self._ends.append(len(self._spool))
 
 

@@ -15,14 +15,14 @@ _CHARACTERS_PER_TOKEN, _MOST_CHARACTERS_PER_TOKEN = 16, 64
 
 
 class TokenizedExample(NamedTuple):
-    """One that is longer than the limit may lack its end."""
+    """An example that is longer than the limit may lack its end."""
 
     ids: list[int]
     labelled: list[bool]
 
 
 def cut_for(text: str, max_length: int) -> str:
-    """Of a longer text no more is tokenized, for that takes a hundred times its memory."""
+    """Cut a long text before tokenizing it, which takes a hundred times the text's memory."""
     return text[: max_length * _MOST_CHARACTERS_PER_TOKEN]
 
 
@@ -40,12 +40,12 @@ class RowEncoder:
 
     @cached_property
     def leading(self) -> list[int]:
-        """What the tokenizer puts before each text, such as a BOS."""
+        """The tokens that the tokenizer puts before each text, such as a BOS."""
         whole, (first, *_) = self.tokenizer("a")["input_ids"], self.ids_of("a")
         return list(takewhile(lambda token: token != first, whole)) if first in whole else []
 
     def ids_of(self, text: str) -> list[int]:
-        """A tokenizer takes a hundred times the memory of its text, so it gets little to spare."""
+        """Tokenize little more than is needed: tokenizing takes a hundred times a text's memory."""
         characters = self.max_length * _CHARACTERS_PER_TOKEN
         while True:
             found = self.tokenizer(text[:characters], add_special_tokens=False, verbose=False)
@@ -54,7 +54,7 @@ class RowEncoder:
             characters *= 2
 
     def without_leading(self, ids: list[int]) -> list[int]:
-        """A text that a chat template has written may start with them already."""
+        """Strip the `leading` tokens, which a chat template may have written already."""
         while self.leading and ids[: len(self.leading)] == self.leading:
             ids = ids[len(self.leading) :]
         return ids
@@ -85,9 +85,8 @@ class RowEncoder:
         if text.strip():
             ids = self._ended(self.without_leading(self.ids_of(text)))
             self.note_unknown(text, ids)
-            yield TokenizedExample(
-                [*self.leading, *ids], [False] * len(self.leading) + [True] * len(ids)
-            )
+            labelled = [False] * len(self.leading) + [True] * len(ids)
+            yield TokenizedExample([*self.leading, *ids], labelled)
 
     def _of_pair(self, talk: Conversation) -> Iterator[TokenizedExample]:
         *asked, answer = talk.messages
@@ -118,7 +117,7 @@ class RowEncoder:
             yield TokenizedExample(ids, labelled)
 
     def _encoded(self, turn: Turn) -> tuple[list[int], list[int]]:
-        """The context has the tokens that it will have when the model is asked."""
+        """Return the context's tokens, as generation will have them, and the target's."""
         context, whole = self.ids_of(turn.context), self.ids_of(turn.context + turn.target)
         if whole[: len(context)] != context and len(context) < self.max_length:
             context, whole = self._kept_apart(turn, context, whole)
@@ -131,16 +130,14 @@ class RowEncoder:
     def _kept_apart(
         self, turn: Turn, context: list[int], whole: list[int]
     ) -> tuple[list[int], list[int]]:
-        """For a token that spans both. Some tokenizers add a space to a text that stands alone."""
+        """Split a token that spans context and target. Some tokenizers add a leading space."""
         spelled = self.tokenizer.decode(whole)
         for anchor in ("", "\n", "."):
             before, found = self.ids_of(anchor), self.ids_of(anchor + turn.target)
             apart = context + found[len(before) :]
             text = self.tokenizer.decode(apart)
-            is_cut = len(apart) > self.max_length
-            if text == spelled or (
-                is_cut and text[: self.max_length] == spelled[: self.max_length]
-            ):
+            compared = self.max_length if len(apart) > self.max_length else None
+            if text[:compared] == spelled[:compared]:
                 return context, apart
         shared = takewhile(lambda pair: pair[0] == pair[1], zip(context, whole, strict=False))
         return context[: len([*shared])], whole

@@ -9,7 +9,7 @@ import math
 import re
 from collections import Counter, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from snugfit.data.rows import Place
@@ -30,7 +30,7 @@ _FEWEST_NAMED, _FEWEST_UNNAMED = 3, 10
 
 
 class RowSummary(NamedTuple):
-    """`unit` is that of the number's last digit. `name` is a cell that may name a total."""
+    """`unit` is the value of the number's last digit. `name` is a cell that may name a total."""
 
     place: Place
     label: str
@@ -49,11 +49,9 @@ class _Sum:
     unit: float = 1.0
 
     def add(self, number: float, unit: float) -> None:
-        self.count, self.total, self.unit = (
-            self.count + 1,
-            self.total + number,
-            min(self.unit, unit),
-        )
+        self.count += 1
+        self.total += number
+        self.unit = min(self.unit, unit)
         self.least, self.most = min(self.least, number), max(self.most, number)
 
     def tolerance(self, unit: float) -> float:
@@ -72,7 +70,7 @@ class _Sum:
 
 
 class TotalRowFinder:
-    """Of one file. Those that are only `doubtful` count as examples."""
+    """Finds the totals of one file. Rows that are only `doubtful` still count as examples."""
 
     def __init__(self) -> None:
         self.found, self.doubtful = list[RowSummary](), list[Place]()
@@ -82,14 +80,13 @@ class TotalRowFinder:
     def add(self, place: Place, label: str, others: Sequence[str], has_text: bool) -> None:
         """`others` are the row's other cells."""
         names = (text for text in others if len(text) <= _LONGEST_NAME and _may_name(text))
-        entry = RowSummary(
-            place, label[:_LONGEST_LABEL], *_parsed(label), next(names, ""), has_text
-        )
+        number, unit = _parsed(label)
+        entry = RowSummary(place, label[:_LONGEST_LABEL], number, unit, next(names, ""), has_text)
         if entry.name and self._sums_up(entry):
             self.found.append(entry)
             self._group = _Sum()
         elif entry.name:
-            # Only the end of the file shows whether it is in a footer.
+            # Only the end of the file shows whether this row is in a footer.
             self._footer.append(entry)
             if len(self._footer) > _FOOTER_ROWS:
                 self._count(self._footer.popleft())
@@ -118,7 +115,7 @@ class TotalRowFinder:
             self._largest = sorted([*self._largest, entry], key=_size, reverse=True)[:2]
 
     def _is_usual(self, entry: RowSummary) -> bool:
-        """As a class or a rating is. Among amounts, two are equal only by chance."""
+        """Whether the label recurs as a class or a rating does, and not just by chance."""
         count = self._labels[entry.label]
         return count > 0 and (entry.number is None or 50 * count >= self._all.count)
 
@@ -128,7 +125,7 @@ class TotalRowFinder:
         is_plain = bool(_NAME.fullmatch(entry.name))
         for above in (self._all, self._group):
             # Examples such as "Total Recall" may wait in the footer.
-            whole = _Sum(**vars(above))
+            whole = replace(above)
             for waiting in self._footer:
                 if waiting.number is not None:
                     whole.add(waiting.number, waiting.unit)
@@ -142,7 +139,7 @@ class TotalRowFinder:
         return False
 
     def _find_largest(self) -> None:
-        """A total anywhere in the file, in any language, is half of the sum with itself."""
+        """Find a total anywhere in the file, in any language: it is half of the column's sum."""
         if len(self._largest) < 2:
             return
         largest, second = self._largest

@@ -11,7 +11,7 @@ _RARE_SHARE = 0.05
 
 
 def leave_out_if_rare(found: LabelledRows, path: Path) -> None:
-    """Beside one other class, or other negative ones, it is a class however rare."""
+    """Beside only one other class, or other negative classes, -1 is a class however rare."""
     others = found.places.keys() - {UNLABELLED}
     if not found.minus_ones.count or len(others) < 2 or any(n.startswith("-") for n in others):
         return
@@ -36,7 +36,7 @@ def leave_out_unless_listed(found: LabelledRows, names: Sequence[str], path: Pat
         return
     if len(found.places) == 1:
         raise UsageError(f"Every row of {path} has the label -1, for none. Give data with labels.")
-    _leave_out(found, path, "")
+    _leave_out(found, path)
 
 
 def doubt_among_numbers(found: LabelledRows, path: Path) -> str:
@@ -57,6 +57,5 @@ def _rows(found: LabelledRows, path: Path) -> str:
     return f"{counted(found.minus_ones.count, 'row')} ({found.minus_ones.places(path)})"
 
 
-def _leave_out(found: LabelledRows, path: Path, advice: str) -> None:
-    rows, places = counted(found.minus_ones.count, "row"), found.minus_ones.places(path)
-    found.ignore([UNLABELLED], f"\n  Dropped {rows} with -1 for no label: {places}.{advice}")
+def _leave_out(found: LabelledRows, path: Path, advice: str = "") -> None:
+    found.ignore([UNLABELLED], found.minus_ones.dropped_remark("-1 for no label", path) + advice)

@@ -1,1 +1,1 @@
-"""A run as one HTML page, from plain records."""
+"""Renders a run as one HTML page, from its JSON records."""

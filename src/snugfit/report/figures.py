@@ -1,4 +1,4 @@
-"""The report's charts, as the plain data that Plotly draws."""
+"""Builds the report's charts, as the plain data that Plotly draws."""
 
 import html
 import math
@@ -19,7 +19,7 @@ _ROW_PIXELS, _MOST_NAMES = 17, 48
 
 
 def as_text(name: str) -> str:
-    """Plotly reads tags and entities in any label."""
+    """Escape a name, since Plotly interprets tags and entities in any label."""
     return html.escape(name, quote=False)
 
 
@@ -48,7 +48,7 @@ def _series(lines: Sequence[Line], key: str, name: str, colour: str, **more: Any
 
 
 def _rule(axis: str, place: float, colour: str, text: str = "") -> dict[str, Any]:
-    """A line right across the chart, at this place on that axis."""
+    """Return a dashed line across the chart, at `place` on `axis`."""
     other = "y" if axis == "x" else "x"
     ends = {f"{axis}0": place, f"{axis}1": place, f"{other}0": 0, f"{other}1": 1}
     label = {"text": text, "font": {"color": colour}, "textposition": "end", "textangle": 0}
@@ -88,8 +88,8 @@ def step_time(metrics: Sequence[Line], events: Sequence[Line]) -> Figure:
 
 
 def _against_budget(most_bytes: float, budget_bytes: int | None) -> tuple[Line, list[Line]]:
-    top = max(most_bytes, budget_bytes or 0) / MIB * 1.1
-    axis = {"title": {"text": "MiB"}, "range": [0, top], "hoverformat": ",.0f"}
+    highest = max(most_bytes, budget_bytes or 0) / MIB * 1.1
+    axis = {"title": {"text": "MiB"}, "range": [0, highest], "hoverformat": ",.0f"}
     return axis, [_rule("y", budget_bytes / MIB, _RED, "budget")] if budget_bytes else []
 
 
@@ -120,7 +120,7 @@ def memory(record: Line, budget_bytes: int | None) -> Figure:
 
 
 def short_names(names: Sequence[str]) -> list[str]:
-    """Without the start that most of them share, such as `base_model.model.`."""
+    """Remove the prefix that most of the names share, such as `base_model.model.`."""
     columns = zip(*(name.split(".")[:-1] for name in names[:-2] or names), strict=False)
     start = "".join(f"{parts[0]}." for parts in takewhile(lambda x: len(set(x)) == 1, columns))
     return [name.removeprefix(start) or "(the model)" for name in names]
@@ -138,7 +138,7 @@ def heat_map(
     known = sorted(figure for row in figures for figure in row if figure)
     if not known:
         return None
-    # The first steps of a warm-up would use up the scale.
+    # Clip at the first percentile, or the tiny values of a warm-up would take most of the scale.
     low, high = math.log10(known[len(known) // 100]), math.log10(known[-1])
     labels = [*map(as_text, short_names([names[i] for i in shown]))]
     powers = range(math.ceil(low), math.floor(high) + 1)

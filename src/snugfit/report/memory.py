@@ -1,4 +1,4 @@
-"""What a plan holds in its arena, moment by moment through a step."""
+"""Computes what a plan holds in its arena, moment by moment through a step."""
 
 from typing import Any
 
@@ -15,16 +15,13 @@ _FROM_FILES = frozenset({ops.READ, ops.READ_ROWS, ops.RELOAD})
 
 
 def memory_record(plan: Plan) -> dict[str, Any]:
-    """Each point is the fullest moment of a stretch of the step's predicted time."""
+    """Return the memory chart's data. Each point is the peak of one interval of predicted time."""
     held = _held_bytes(plan)
     seconds = np.cumsum([_seconds(step) for step in plan.steps])
-    stretches = np.minimum(seconds / max(seconds[-1], 1e-12) * _POINTS, _POINTS - 1).astype(int)
+    intervals = np.minimum(seconds / max(seconds[-1], 1e-12) * _POINTS, _POINTS - 1).astype(int)
     totals = held.sum(0)
-    points = [
-        int(inside[totals[inside].argmax()])
-        for stretch in np.unique(stretches)
-        for inside in [np.flatnonzero(stretches == stretch)]
-    ]
+    members = (np.flatnonzero(intervals == interval) for interval in np.unique(intervals))
+    points = [int(inside[totals[inside].argmax()]) for inside in members]
     backward = (i for i, step in enumerate(plan.steps) if _is_backward(step))
     return {
         "seconds": seconds[points].round(6).tolist(),
@@ -40,7 +37,7 @@ def _seconds(step: Instruction) -> float:
 
 
 def _is_backward(step: Instruction) -> bool:
-    """Cheap work, such as the loss's first gradient, may be moved far ahead."""
+    """Only a module's operations count: the loss's first gradient may be moved far ahead."""
     return step.operation.phase is Phase.BACKWARD and bool(step.operation.source)
 
 

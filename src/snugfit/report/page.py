@@ -25,9 +25,10 @@ _HEAT_MAPS = {
 
 @dataclass(frozen=True)
 class ReportData:
-    """A long run's `metrics` and `samples` are thinned, but `seconds` and `peak_bytes` are of all.
+    """What a report shows. `metrics` and `samples` are downsampled for a long run.
 
-    `events` are the lines with a change or a finding. `gaps` say what could not be read.
+    `seconds` and `peak_bytes` cover every step. `events` are the lines with a change or a finding.
+    `gaps` say what could not be read.
     """
 
     title: str
@@ -41,19 +42,19 @@ class ReportData:
     gaps: Sequence[str]
 
 
-def render(records: ReportData, plotly: Iterator[str]) -> Iterator[str]:
+def render(data: ReportData, plotly: Iterator[str]) -> Iterator[str]:
     """`plotly` is what `plotly_script` gives."""
     text = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"size": format_size, "last_name": lambda path: PurePath(path).name}
-    settings = records.run.get("settings", {})
+    settings = data.run.get("settings", {})
     return environment.from_string(text).generate(
-        records=records,
-        details=records.details,
+        data=data,
+        details=data.details,
         settings={name: given for name, given in settings.items() if given not in (None, [])},
-        facts=dict(_facts(records, settings)),
-        happenings=list(_happenings(records.events)),
-        figures={name: figure for name, figure in _figures(records).items() if figure},
+        facts=dict(_facts(data, settings)),
+        happenings=list(_happenings(data.events)),
+        figures={name: figure for name, figure in _figures(data).items() if figure},
         heat_titles={key: title for key, (title, _) in _HEAT_MAPS.items()},
         plotly=plotly,
         version=VERSION,
@@ -61,7 +62,7 @@ def render(records: ReportData, plotly: Iterator[str]) -> Iterator[str]:
 
 
 def plotly_script() -> Iterator[str]:
-    """A piece at a time, since a run writes its report within its budget."""
+    """Yield Plotly's script in pieces, since a run writes its report within its budget."""
     with needing("plotly", "The report's charts"):
         return _pieces_of(resources.files("plotly").joinpath("package_data", "plotly.min.js"))
 
@@ -72,8 +73,8 @@ def _pieces_of(script: Traversable) -> Iterator[str]:
             yield piece
 
 
-def _figures(records: ReportData) -> dict[str, figures.Figure | None]:
-    metrics, events, details = records.metrics, records.events, records.details
+def _figures(data: ReportData) -> dict[str, figures.Figure | None]:
+    metrics, events, details = data.metrics, data.events, data.details
     budget_bytes, names = details.get("budget_bytes"), details.get("layers", [])
     found = {
         "loss": figures.loss(metrics, events),
@@ -86,17 +87,17 @@ def _figures(records: ReportData) -> dict[str, figures.Figure | None]:
     if details.get("quantization"):
         found["quantization"] = figures.quantization(details["quantization"]["tensors"])
     for key, (_, scale) in _HEAT_MAPS.items():
-        found[key] = figures.heat_map(records.samples, events, names, key, scale)
+        found[key] = figures.heat_map(data.samples, events, names, key, scale)
     return found
 
 
-def _facts(records: ReportData, settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    metrics, budget_bytes = records.metrics, records.details.get("budget_bytes")
+def _facts(data: ReportData, settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    metrics, budget_bytes = data.metrics, data.details.get("budget_bytes")
     planned = f" of {settings['steps']:,}" if settings.get("steps") else ""
     yield "Steps", f"{metrics[-1]['step']:,}{planned}"
-    yield "Time in steps", format_duration(records.seconds)
+    yield "Time in steps", format_duration(data.seconds)
     budget = f" of {format_size(budget_bytes)}" if budget_bytes else ""
-    yield "Peak memory", f"{format_size(records.peak_bytes)}{budget}"
+    yield "Peak memory", f"{format_size(data.peak_bytes)}{budget}"
     if evaluated := [line for line in metrics if line.get("eval_loss") is not None]:
         yield "Held-out loss", f"{evaluated[-1]['eval_loss']:.4f}"
         for name, form in FIGURES.items():
@@ -108,7 +109,7 @@ def _facts(records: ReportData, settings: Mapping[str, Any]) -> Iterator[tuple[s
 
 
 def _happenings(events: Sequence[Line]) -> Iterator[tuple[str, str]]:
-    """Each with its kind."""
+    """Yield the kind and the text of each finding and each change."""
     for line in events:
         yield from (("finding", text) for text in line.get("findings", ()))
         for kind, verb in (("frozen", "froze"), ("unfrozen", "unfroze")):

@@ -1,1 +1,1 @@
-"""What a model holds, and what a batch costs in each of its layers."""
+"""Summarises a model's parameters and memory, and what a batch costs in each layer."""

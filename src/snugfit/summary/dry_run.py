@@ -1,4 +1,4 @@
-"""Runs a forward pass on shapes alone, and notes what each module computes and keeps."""
+"""Runs a forward pass on fake tensors, and counts what each module computes and saves."""
 
 import math
 from collections import defaultdict
@@ -19,7 +19,7 @@ from snugfit.tracing.pytree import flatten, unflatten
 
 @dataclass
 class Activity:
-    """Of a module's own code, without its children's. The shape is of its first output."""
+    """The work of one module, without its children's. The shape is that of its first output."""
 
     calls: int = 0
     output_shape: tuple[int, ...] | None = None
@@ -35,7 +35,7 @@ def _recurrent_flops(inputs: Any, first: Any, second: Any, *_: Any, **__: Any) -
     return int(2 * math.prod(inputs[:-1]) * (math.prod(first) + math.prod(second)))
 
 
-# What PyTorch's own counter leaves out on a CPU.
+# PyTorch's own counter leaves out these CPU operators.
 _MORE_FLOPS = {
     "aten._scaled_dot_product_flash_attention_for_cpu.default": _attention_flops,
     "aten.mkldnn_rnn_layer.default": _recurrent_flops,
@@ -53,11 +53,11 @@ class _Caller(torch.nn.Module):
         return self.fn(self.model, batch)
 
 
-class _Observer:
+class _ActivityCounter:
     def __init__(self, model: torch.nn.Module, weights: list[torch.Tensor]) -> None:
         self.activities: dict[int, Activity] = defaultdict(Activity)
         more = {private_torch.operator_named(n).overloadpacket: f for n, f in _MORE_FLOPS.items()}
-        self.counter = FlopCounterMode(display=False, custom_mapping=more)
+        self.flops = FlopCounterMode(display=False, custom_mapping=more)
         self._running, self._counted_flops = [model], 0
         self._seen = {id(storage): storage for storage in (t.untyped_storage() for t in weights)}
 
@@ -79,14 +79,14 @@ class _Observer:
         return tensor
 
     def charge(self) -> None:
-        before, self._counted_flops = self._counted_flops, self.counter.get_total_flops()
+        before, self._counted_flops = self._counted_flops, self.flops.get_total_flops()
         self.activities[id(self._running[-1])].multiply_adds += (self._counted_flops - before) // 2
 
 
 def dry_run(
     model: torch.nn.Module, batch: Any, fn: Callable[[Any, Any], Any] | None
 ) -> dict[int, Activity]:
-    """By the id of each module. Memory that two modules keep counts for the first."""
+    """Return activities by module id. A storage that two modules save counts for the first."""
     inputs, structure = flatten(batch, "batch")
     caller = _Caller(model, fn or call_on)
     weights = dict((*caller.named_parameters(), *caller.named_buffers()))
@@ -94,12 +94,12 @@ def dry_run(
         mode = stack.enter_context(private_torch.fake_tensors())
         mode.allow_non_fake_inputs = True
         fakes = {name: _fake(tensor) for name, tensor in weights.items()}
-        observer = _Observer(model, list(fakes.values()))
+        counter = _ActivityCounter(model, list(fakes.values()))
         for module in model.modules():
-            stack.enter_context(module.register_forward_pre_hook(observer.enter))
-            stack.enter_context(module.register_forward_hook(observer.leave))
-        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(observer.save, lambda t: t))
-        stack.enter_context(observer.counter)
+            stack.enter_context(module.register_forward_pre_hook(counter.enter))
+            stack.enter_context(module.register_forward_hook(counter.leave))
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(counter.save, lambda t: t))
+        stack.enter_context(counter.flops)
         fake_batch = unflatten(structure, [_fake(tensor) for tensor in inputs.values()])
         try:
             torch.func.functional_call(caller, fakes, (fake_batch,))
@@ -111,14 +111,14 @@ def dry_run(
                 f"Cannot run the model on the shapes of this batch: {cause.rstrip('.')}. "
                 "Check the batch, or leave it out to count the weights alone."
             ) from error
-        observer.charge()
-    return observer.activities
+        counter.charge()
+    return counter.activities
 
 
 @contextmanager
 def _left_as_it_was(model: torch.nn.Module) -> Iterator[None]:
     state, fused = PythonState({"model": model}), torch.backends.mha.get_fastpath_enabled()
-    # That kernel would hide an attention layer's products.
+    # The fused kernel would hide an attention layer's matmuls.
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         with torch.inference_mode(False), torch.enable_grad(), private_torch.without_fake_logs():
@@ -136,7 +136,7 @@ def _fake(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _first_shape(output: Any) -> tuple[int, ...] | None:
-    """That of the first tensor, but not of a loss that comes before others."""
+    """Return the first tensor's shape, skipping a scalar loss that comes before other tensors."""
     if isinstance(output, torch.Tensor):
         return tuple(output.shape)
     parts = output.values() if isinstance(output, Mapping) else output

@@ -1,4 +1,4 @@
-"""Counts a model's parameters and bytes, for the whole and for each layer. It reads no values."""
+"""Counts the parameters and bytes of a model and of each layer, without reading any values."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -11,8 +11,7 @@ from snugfit.errors import UsageError
 from snugfit.runtime.optimizers.updater import Updater, parameters_of
 from snugfit.sizes import format_size
 from snugfit.summary.dry_run import Activity, dry_run
-from snugfit.summary.layers import LayerSummary
-from snugfit.summary.table import format_table
+from snugfit.summary.table import LayerSummary, format_table
 from snugfit.weights.safetensors_io import stored_nbytes
 from snugfit.weights.stored_weight import packed_of
 
@@ -22,21 +21,21 @@ _ADAM_MOMENTS = 2
 
 @dataclass(frozen=True)
 class ModelSummary:
-    """What a model holds. A tied tensor counts once. Printed, it is a table.
+    """A model's parameters and memory, which print as a table. A tied tensor counts once.
 
     Attributes:
         total_params: The trainable scalars.
         num_tensors: The trainable tensors.
-        param_details: The name, shape and size of each of those.
-        estimated_bytes: Four for each trainable scalar.
-        frozen_params: The other scalars.
-        actual_bytes: All the parameters, as they are stored. Of a quantized one, its codes.
-        scale_bytes: The scales and zero points that quantized parameters have beside those.
+        param_details: The name, shape and size of each trainable tensor.
+        estimated_bytes: Four bytes for each trainable scalar.
+        frozen_params: The frozen scalars.
+        actual_bytes: All the parameters, as they are stored. A quantized one counts its codes.
+        scale_bytes: The scales and zero points of quantized parameters.
         buffer_bytes: The buffers.
         gradient_bytes: A gradient for each trainable tensor.
-        optimizer_bytes: The optimizer's state for them: Adam's, if none was given.
+        optimizer_bytes: The optimizer state, which is Adam's if no optimizer was given.
         activation_bytes: With a batch, what eager PyTorch keeps for the backward pass.
-        multiply_adds: With a batch, those of the forward pass's products and convolutions.
+        multiply_adds: With a batch, the work of the forward pass's matmuls and convolutions.
         layers: Every module, the model itself first.
 
     Example:
@@ -105,7 +104,7 @@ class ModelSummary:
     def table(self, depth: int | None = None) -> str:
         """The tree down to `depth`, with equal blocks folded into one, and the totals."""
         everything = self.total_params + self.frozen_params
-        scales = f", and {format_size(self.scale_bytes)} of scales" * bool(self.scale_bytes)
+        scales = f", and {format_size(self.scale_bytes)} of scales" if self.scale_bytes else ""
         lines = [
             format_table(self.layers, depth),
             f"{everything:,} parameters in {format_size(self.actual_bytes)}, as stored{scales}. "
@@ -118,7 +117,7 @@ class ModelSummary:
                 "activations": self.activation_bytes,
             }
             listed = (f"{format_size(n)} of {what}" for what, n in added.items() if n is not None)
-            lines.append(f"Unplanned, training adds {', '.join(listed)}.")
+            lines.append(f"Without snugfit, training adds {', '.join(listed)}.")
         return "\n".join(lines)
 
     def __str__(self) -> str:
@@ -134,6 +133,7 @@ def _scale_bytes(tensor: torch.Tensor) -> int:
 def _layers(model: torch.nn.Module, activities: dict[int, Activity] | None) -> list[LayerSummary]:
     owners: dict[int, str] = {}
     layers: list[LayerSummary] = []
+    ran = activities is not None
 
     def visit(module: torch.nn.Module, name: str) -> LayerSummary:
         position, shared = len(layers), owners.get(id(module))
@@ -146,9 +146,10 @@ def _layers(model: torch.nn.Module, activities: dict[int, Activity] | None) -> l
             visit(child, f"{name}.{key}".lstrip("."))
             for key, child in (module.named_children() if shared is None else ())
         ]
-        activity = None
-        if activities is not None:
-            activity = Activity() if shared is not None else activities.get(id(module), Activity())
+        trainable = sum(p.numel() for p in own if p.requires_grad)
+        frozen = sum(p.numel() for p in own) - trainable
+        nbytes = sum(stored_nbytes(p) - _scale_bytes(p) for p in own)
+        activity = (activities or {}).get(id(module), Activity()) if shared is None else Activity()
 
         def total(field: str, own_part: int) -> int:
             return own_part + sum(getattr(child, field) for child in children)
@@ -156,23 +157,15 @@ def _layers(model: torch.nn.Module, activities: dict[int, Activity] | None) -> l
         layer = LayerSummary(
             name=name,
             kind=type(module).__name__,
-            trainable_params=total(
-                "trainable_params", sum(p.numel() for p in own if p.requires_grad)
-            ),
-            frozen_params=total(
-                "frozen_params", sum(p.numel() for p in own if not p.requires_grad)
-            ),
-            actual_bytes=total(
-                "actual_bytes", sum(stored_nbytes(p) - _scale_bytes(p) for p in own)
-            ),
+            trainable_params=total("trainable_params", trainable),
+            frozen_params=total("frozen_params", frozen),
+            actual_bytes=total("actual_bytes", nbytes),
             bits=next((packed.packing.bits for p in own if (packed := packed_of(p))), None),
             tied_to=tied_to,
-            calls=activity.calls if activity else None,
-            output_shape=activity.output_shape if activity else None,
-            activation_bytes=total("activation_bytes", activity.activation_bytes)
-            if activity
-            else None,
-            multiply_adds=total("multiply_adds", activity.multiply_adds) if activity else None,
+            calls=activity.calls if ran else None,
+            output_shape=activity.output_shape,
+            activation_bytes=total("activation_bytes", activity.activation_bytes) if ran else None,
+            multiply_adds=total("multiply_adds", activity.multiply_adds) if ran else None,
         )
         layers.insert(position, layer)
         return layer

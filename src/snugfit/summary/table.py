@@ -1,14 +1,39 @@
-"""Draws layers as a tree, with each run of equal blocks folded into one."""
+"""Draws a summary's layers as a tree, with each run of equal blocks folded into one row."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from snugfit.sizes import format_columns, format_size
-from snugfit.summary.layers import LayerSummary
 
 _HEADINGS = ("Layer", "Trainable", "Frozen", "Stored", "Output", "Activations", "Multiply-adds")
 _WITHOUT_BATCH = 4
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    """A module, with all that is inside it. The last four fields need a batch.
+
+    Parameters count where they first appear; a later layer that shares them is `tied_to` that one.
+    `bits` is for a module whose own weight is quantized.
+    `activation_bytes` and `multiply_adds` are summed over the layer's `calls`.
+    """
+
+    name: str
+    kind: str
+    trainable_params: int
+    frozen_params: int
+    actual_bytes: int
+    bits: int | None
+    tied_to: str | None
+    calls: int | None
+    output_shape: tuple[int, ...] | None
+    activation_bytes: int | None
+    multiply_adds: int | None
+
+    @property
+    def depth(self) -> int:
+        return self.name.count(".") + bool(self.name)
 
 
 @dataclass
@@ -21,7 +46,7 @@ class _Node:
         return self.layer.name.rpartition(".")[2]
 
     def likeness(self) -> object:
-        """Equal for blocks that differ only in their number."""
+        """Return a key that is equal for blocks that differ only in their number."""
         return replace(self.layer, name=""), [(c.key, c.likeness()) for c in self.children]
 
 
@@ -78,7 +103,7 @@ def _only_wraps(node: _Node) -> bool:
 
 
 def _short(name: str) -> str:
-    """The last part of a name, with the one before it if it is only a number."""
+    """Return the last part of a name, or the last two if the last is a number."""
     parts = name.split(".")
     return ".".join(parts[-2 if parts[-1].isdigit() else -1 :]) or "the model"
 

@@ -1,1 +1,1 @@
-"""Writes conversations by a chat template, each answer as the model would have to generate it."""
+"""Formats conversations with a chat template, each answer as the model would generate it."""

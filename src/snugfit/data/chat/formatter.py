@@ -1,4 +1,4 @@
-"""Writes a conversation's answers for training, and its question for generating, in one way."""
+"""Formats a conversation in the same way for training as for generation."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Set
@@ -24,10 +24,10 @@ _SWITCHED = "the template asked for reasoning, as with --template-option {}=true
 
 
 class ChatFormatter:
-    """By the tokenizer's template. `stops` are the tokens at which the model stops already.
+    """Applies the tokenizer's chat template. `stops` are the model's existing stop tokens.
 
-    The `options` that the user has set are not overruled, and what is to be `omitted` is left
-    out. `changes` counts the rows for which something had to be done, by what that was.
+    The user's `options` are never overruled, and the parts named in `omitted` are left out.
+    `changes` counts the rows that had to be altered, by the kind of alteration.
     """
 
     def __init__(
@@ -38,28 +38,26 @@ class ChatFormatter:
         omitted: Set[str] = frozenset(),
     ) -> None:
         self.changes, self.taught_stops = Counter[str](), set[int]()
-        self._dialect, self._options, self._omitted = (
-            TemplateProbe(tokenizer),
-            options or {},
-            omitted,
-        )
+        self._probe = TemplateProbe(tokenizer)
+        self._options, self._omitted = options or {}, omitted
         self._stops = {*stops, tokenizer.eos_token_id} - {None}
         self._switched_rows = self._rows = 0
 
     @property
     def usual_options(self) -> Mapping[str, Any]:
-        """Those that most rows needed, and with which the trained model should be asked."""
-        return self._dialect.thinking_switch if 2 * self._switched_rows > self._rows else {}
+        """The template options that most rows needed, and so the trained model's prompts do."""
+        return self._probe.thinking_switch if 2 * self._switched_rows > self._rows else {}
 
     def question(self, talk: Conversation) -> str:
         try:
-            return self._dialect.render(self._dialect.with_instructions_kept(talk), asking=True)
+            return self._probe.render(self._probe.with_instructions_kept(talk), asking=True)
         except RenderError as error:
             raise turn_splitting.refusal(error) from None
 
     def answers(self, given: Conversation) -> Iterator[Turn]:
-        """Each target ends with a token that stops generation."""
-        changes, self._rows = set[str](), self._rows + 1
+        """Yield a turn for each learned answer. Each target ends with a stop token."""
+        self._rows += 1
+        changes = set[str]()
         try:
             talk = self._prepared(given, changes)
             unchecked = 0
@@ -80,7 +78,7 @@ class ChatFormatter:
             talk = replace(talk, tools=())
         if "reasoning" in self._omitted:
             talk = talk.with_messages([replace(m, reasoning="", inline="") for m in talk.messages])
-        count, talk = len(talk.messages), self._dialect.with_instructions_kept(talk)
+        count, talk = len(talk.messages), self._probe.with_instructions_kept(talk)
         if len(talk.messages) != count:
             changes.add(_MOVED)
         if switch := self._needed_switch(talk):
@@ -90,52 +88,48 @@ class ChatFormatter:
         return talk
 
     def _needed_switch(self, talk: Conversation) -> Mapping[str, Any]:
-        """For reasoning that the template would not ask for by default."""
-        messages, dialect = talk.messages, self._dialect
+        """Return the option that turns reasoning on, if this conversation needs it."""
+        messages, probe = talk.messages, self._probe
         first = next((n for n, m in enumerate(messages) if m.is_answer and m.reasoning), None)
-        if first is None or not dialect.thinking_switch:
+        if first is None or not probe.thinking_switch:
             return {}
-        if not dialect.thinking_switch.keys().isdisjoint({*self._options, *talk.options}):
+        if not probe.thinking_switch.keys().isdisjoint({*self._options, *talk.options}):
             return {}
-        turn = turn_splitting.written_turn(
-            dialect, through := talk.with_messages(messages[: first + 1])
-        )
-        is_shown = turn_splitting.shows_reasoning(dialect, through, turn)
-        return (
-            {}
-            if is_shown and not turn_splitting.shuts_out_reasoning(dialect, turn)
-            else dialect.thinking_switch
-        )
+        through = talk.with_messages(messages[: first + 1])
+        turn = turn_splitting.written_turn(probe, through)
+        is_shown = turn_splitting.shows_reasoning(probe, through, turn)
+        if is_shown and not turn_splitting.shuts_out_reasoning(probe, turn):
+            return {}
+        return probe.thinking_switch
 
     def _answer(self, talk: Conversation, unchecked: int, changes: set[str]) -> Turn:
-        dialect, answer = self._dialect, talk.messages[-1]
-        written = turn_splitting.written_turn(dialect, talk)
-        turn_splitting.require_all_kept(dialect, talk, written, unchecked)
-        if (turn := turn_splitting.with_text(dialect, talk, written)) != written:
+        probe, answer = self._probe, talk.messages[-1]
+        written = turn_splitting.written_turn(probe, talk)
+        turn_splitting.require_all_kept(probe, talk, written, unchecked)
+        if (turn := turn_splitting.with_text(probe, talk, written)) != written:
             changes.add(_TEXT)
-        if answer.reasoning and turn_splitting.shuts_out_reasoning(dialect, turn):
+        if answer.reasoning and turn_splitting.shuts_out_reasoning(probe, turn):
             raise UnusableRow(
                 "it has reasoning, and the chat template asks for an answer with none. Switch that "
                 "on with --template-option, or add --omit reasoning."
             )
-        if answer.reasoning and not turn_splitting.shows_reasoning(dialect, talk, written):
-            turn = turn_splitting.with_reasoning(dialect, answer, turn)
+        if answer.reasoning and not turn_splitting.shows_reasoning(probe, talk, written):
+            turn = turn_splitting.with_reasoning(probe, answer, turn)
             changes.add(_REASONING)
         ending = self._ending_of_calls if answer.calls else self._ending_of_text
         self.taught_stops.add(ending.stop)
-        if (stop := dialect.tokenizer.convert_ids_to_tokens(ending.stop)) in answer.content:
+        if (stop := probe.tokenizer.convert_ids_to_tokens(ending.stop)) in answer.content:
             changes.add(_HOLDS_STOP.format(stop))
         names = (m.extras.get("name") for m in talk.messages[unchecked:] if m.role != "tool")
         if any(name and str(name) not in turn.context + turn.target for name in names):
             changes.add(_NAMELESS)
-        return Turn(
-            turn.context, ending.ended(turn_splitting.with_block_closed(dialect, turn).target)
-        )
+        closed = turn_splitting.with_block_closed(probe, turn)
+        return Turn(turn.context, ending.ended(closed.target))
 
     @cached_property
     def _ending_of_text(self) -> Ending:
-        return stop_tokens.ending_of_text(self._dialect, self._stops)
+        return stop_tokens.ending_of_text(self._probe, self._stops)
 
     @cached_property
     def _ending_of_calls(self) -> Ending:
-        return stop_tokens.ending_of_calls(self._dialect, self._stops, self._ending_of_text)
+        return stop_tokens.ending_of_calls(self._probe, self._stops, self._ending_of_text)

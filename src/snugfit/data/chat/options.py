@@ -1,4 +1,4 @@
-"""What a user, a model and a run say about how conversations are written."""
+"""Holds the chat template and its options, as the user, the model or a saved run gives them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,9 +11,9 @@ from snugfit.errors import UsageError
 
 @dataclass(frozen=True)
 class ChatOptions:
-    """A `template` replaces the tokenizer's own, unless that `is_saved` with a run as it was used.
+    """A `template` replaces the tokenizer's own. `stops` are the model's stop tokens.
 
-    `stops` are the tokens at which the model's generation ends.
+    `is_saved` means that the tokenizer's template was saved by a run, and so needs no repair.
     """
 
     template: str | Mapping[str, str] | None = None
@@ -32,7 +32,7 @@ class ChatOptions:
         return tokenizer
 
     def writer(self, tokenizer: Any) -> ChatFormatter | None:
-        """None if the tokenizer has no template."""
+        """Return None if the tokenizer has no template."""
         if not tokenizer.chat_template:
             return None
         return ChatFormatter(tokenizer, self.stops, self.options, self.omitted)

@@ -3,9 +3,10 @@
 from collections.abc import Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from snugfit.data.chat import template_probing as trials
+from snugfit.data.chat import template_probing as probing
 from snugfit.data.chat.template_probing import TemplateProbe
 from snugfit.data.chat.templates import RenderError
 from snugfit.data.chat.turn_splitting import written_turn
@@ -15,7 +16,7 @@ from snugfit.errors import UsageError
 
 @dataclass(frozen=True)
 class Ending:
-    """The template writes a `surplus` after the token `stop`, or lacks it, as the `addition`."""
+    """How a turn ends: the stop token, any `surplus` to cut after it, any `addition` it lacks."""
 
     stop: int
     surplus: str = ""
@@ -28,52 +29,53 @@ class Ending:
         return target.removesuffix(self.surplus).removesuffix(self.addition) + self.addition
 
 
-def ending_of_text(dialect: TemplateProbe, stops: Set[int]) -> Ending:
-    """`stops` are those at which the model's generation ends already."""
-    return _ending(dialect, trials.ANSWERED, trials.ANSWER, trials.ASKED, stops, True)
+def ending_of_text(probe: TemplateProbe, stops: Set[int]) -> Ending:
+    """`stops` are the model's existing stop tokens."""
+    return _ending(probe, probing.ANSWERED, probing.ANSWER, probing.ASKED, stops, has_marks=True)
 
 
-def ending_of_calls(dialect: TemplateProbe, stops: Set[int], usual: Ending) -> Ending:
-    """A token that only closes one call is no stop, for another call may follow it."""
-    parts, stops = (trials.CALLED, trials.ARGUMENT, trials.RETURNED), stops | {usual.stop}
-    ending = _ending(dialect, *parts, stops, usual.is_written)
-    if ending.stop not in stops and _closes_each_call(dialect, ending.stop):
-        return _ending(dialect, *parts, stops, has_marks=False)
+def ending_of_calls(probe: TemplateProbe, stops: Set[int], usual: Ending) -> Ending:
+    """A token that only closes one call is not a stop token, since another call may follow."""
+    stops = stops | {usual.stop}
+    find = partial(_ending, probe, probing.CALLED, probing.ARGUMENT, probing.RETURNED, stops)
+    ending = find(has_marks=usual.is_written)
+    if ending.stop not in stops and _closes_each_call(probe, ending.stop):
+        return find(has_marks=False)
     return ending
 
 
-def _closes_each_call(dialect: TemplateProbe, token: int) -> bool:
+def _closes_each_call(probe: TemplateProbe, token: int) -> bool:
     with suppress(RenderError):
-        twice = replace(trials.CALLED, calls=trials.CALLED.calls * 2)
-        written = written_turn(dialect, Conversation((trials.ASKED, twice))).target
-        return written.count(dialect.tokenizer.convert_ids_to_tokens(token)) > 1
+        twice = replace(probing.CALLED, calls=probing.CALLED.calls * 2)
+        written = written_turn(probe, Conversation((probing.ASKED, twice))).target
+        return written.count(probe.tokenizer.convert_ids_to_tokens(token)) > 1
     return False
 
 
 def _ending(
-    dialect: TemplateProbe,
+    probe: TemplateProbe,
     turn: Message,
     word: str,
     follower: Message,
     stops: Set[int],
     has_marks: bool,
 ) -> Ending:
-    tokenizer, talk = dialect.tokenizer, Conversation((trials.ASKED, turn))
+    tokenizer, talk = probe.tokenizer, Conversation((probing.ASKED, turn))
     written = following = ""
     with suppress(RenderError):
-        written = written_turn(dialect, talk).target.rpartition(word)[2]
-        later = dialect.render(talk.with_messages([*talk.messages, follower]), True)
+        written = written_turn(probe, talk).target.rpartition(word)[2]
+        later = probe.render(talk.with_messages([*talk.messages, follower]), True)
         following = later.rpartition(word)[2].removeprefix(written)
     marks = _marks_in(written, tokenizer, stops)
     for token, end in marks:
         if token in stops:
             return Ending(token, written[end:])
-    # Some have no mark for a turn's end, and the model stops at the next role's.
+    # Some templates have no end-of-turn token, and the model stops at the next role's token.
     for token, end in _marks_in(following, tokenizer, stops)[:1]:
         is_next = following[:end].strip() == tokenizer.convert_ids_to_tokens(token)
         if token in stops and is_next and not (marks and has_marks):
             return Ending(token, addition=following[:end], is_written=False)
-    own = written.removesuffix(_request(dialect)).rstrip()
+    own = written.removesuffix(_generation_prompt(probe)).rstrip()
     for token, end in marks if has_marks else ():
         if end == len(own):
             return Ending(token, written[end:])
@@ -86,7 +88,7 @@ def _ending(
 
 
 def _marks_in(text: str, tokenizer: Any, stops: Set[int]) -> list[tuple[int, int]]:
-    """Its tokens that are no ordinary text, each with where it ends."""
+    """Return the text's added tokens and stop tokens, each with the offset at which it ends."""
     added, found, start = tokenizer.added_tokens_decoder.keys() | stops, [], 0
     for token in tokenizer(text, add_special_tokens=False)["input_ids"]:
         name = tokenizer.convert_ids_to_tokens(token) if token in added else ""
@@ -95,13 +97,13 @@ def _marks_in(text: str, tokenizer: Any, stops: Set[int]) -> list[tuple[int, int
     return found
 
 
-def _request(dialect: TemplateProbe) -> str:
-    """What a template that always asks for another turn has after every conversation."""
+def _generation_prompt(probe: TemplateProbe) -> str:
+    """Return the generation prompt of a template that writes one after every conversation."""
     with suppress(RenderError):
-        talk = Conversation((trials.ASKED, trials.ANSWERED))
-        if (text := dialect.render(talk, False)) == dialect.render(talk, True):
-            between, _, after = text.rpartition(trials.QUESTION)[2].partition(trials.ANSWER)
-            # Both end a turn and then ask, and the request begins at the second tag.
+        talk = Conversation((probing.ASKED, probing.ANSWERED))
+        if (text := probe.render(talk, False)) == probe.render(talk, True):
+            between, _, after = text.rpartition(probing.QUESTION)[2].partition(probing.ANSWER)
+            # Both texts end a turn and then prompt for one. The prompt begins at the second tag.
             second = between.find("<", between.find(">"))
             return between[second:] if second > 0 and after.endswith(between[second:]) else ""
     return ""

@@ -1,6 +1,7 @@
-"""Finds the form in which a chat template wants a conversation, by trying it on small ones.
+"""Finds the form in which a chat template wants a conversation, by rendering small probes.
 
-Each word of a trial is unique, so what the template leaves out shows. Nothing here knows a model.
+Each word of a probe is unique, so the output shows what the template leaves out. No model is known
+by name.
 """
 
 import json
@@ -35,7 +36,7 @@ _ID_LENGTH = 9
 
 @dataclass(frozen=True)
 class MessageFormat:
-    """The ways in which templates differ about a message. The first of each is the usual one."""
+    """The ways in which templates differ about a message. Each default is the usual way."""
 
     content_in_parts: bool = False
     arguments_as_text: bool = False
@@ -48,13 +49,13 @@ class MessageFormat:
 
 
 class TemplateProbe:
-    """Each thing is tried when it is first needed. What fails every trial keeps its usual form."""
+    """Probes a template lazily. A feature that fails every probe keeps its usual form."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
 
     def render(self, talk: Conversation, asking: bool, form: MessageFormat | None = None) -> str:
-        """Raises `RenderError`."""
+        """Add the generation prompt if `asking`. Raises `RenderError`."""
         form = form or self.form_for(talk)
         messages, variables = list(_written(talk.messages, form)), dict(talk.options)
         if talk.tools and form.tools_in == "system":
@@ -78,7 +79,7 @@ class TemplateProbe:
         return form
 
     def with_instructions_kept(self, talk: Conversation) -> Conversation:
-        """Those that the template has no place for open the next question."""
+        """Move system messages that the template would drop into the next user message."""
         kept, waiting = list[Message](), list[str]()
         for message in talk.messages:
             if message.role in _INSTRUCTING:
@@ -94,16 +95,18 @@ class TemplateProbe:
                 kept.append(replace(message, content="\n\n".join([*waiting, message.content])))
                 waiting = []
             else:
-                kept += [Message("user", "\n\n".join(waiting))] * bool(waiting) + [message]
+                if waiting:
+                    kept.append(Message("user", "\n\n".join(waiting)))
+                kept.append(message)
                 waiting = []
         return talk.with_messages(kept)
 
     @cached_property
     def thinking_switch(self) -> Mapping[str, bool]:
         """The option that asks for reasoning, if the template has one that is off by default."""
-        usual = self._trial([ASKED], self._plain, asking=True)
+        usual = self._try([ASKED], self._plain, asking=True)
         for name in _THINKING_SWITCHES:
-            if self._trial([ASKED], self._plain, True, options={name: True}) not in ("", usual):
+            if self._try([ASKED], self._plain, True, options={name: True}) not in ("", usual):
                 return {name: True}
         return {}
 
@@ -112,9 +115,8 @@ class TemplateProbe:
         """What the template writes around a message's reasoning, if it ever writes that."""
         for message, options in product((ANSWERED, CALLED), ({}, self.thinking_switch)):
             form = self._with_calls if message.calls else self._plain
-            text = self._trial(
-                [ASKED, replace(message, reasoning=REASONING)], form, options=options
-            )
+            messages = [ASKED, replace(message, reasoning=REASONING)]
+            text = self._try(messages, form, options=options)
             if REASONING in text:
                 found = _AROUND_REASONING.search(text)
                 return (found[1], found[2]) if found else THINK_TAGS
@@ -123,65 +125,59 @@ class TemplateProbe:
     @cached_property
     def _plain(self) -> MessageFormat:
         for form in (MessageFormat(), MessageFormat(content_in_parts=True)):
-            text = self._trial([ASKED, ANSWERED], form)
+            text = self._try([ASKED, ANSWERED], form)
             if QUESTION in text and ANSWER in text:
                 return form
         return MessageFormat()
 
     @cached_property
     def _with_calls(self) -> MessageFormat:
-        """The one that shows the most. Arguments in Python's own notation do not count."""
-        names = ("arguments_as_text", "calls_have_ids", "no_content_is_none")
-        numerics = (
-            dict(zip(names, ways, strict=True)) for ways in product((False, True), repeat=3)
+        """The form that keeps the most of a tool call. Python's notation does not count."""
+        forms = (
+            replace(
+                self._plain, arguments_as_text=as_text, calls_have_ids=ids, no_content_is_none=none
+            )
+            for as_text, ids, none in product((False, True), repeat=3)
         )
-        forms = (replace(self._plain, **choice) for choice in numerics)  # type: ignore[arg-type]
 
         def shown(form: MessageFormat) -> int:
-            texts = (
-                self._trial(turns, form) for turns in ([ASKED, CALLED], [ASKED, CALLED, RETURNED])
-            )
+            texts = self._try([ASKED, CALLED], form), self._try([ASKED, CALLED, RETURNED], form)
             return sum((ARGUMENT in t and "{'a'" not in t) * 2 + (RESULT in t) for t in texts)
 
         form = max(forms, key=shown)
-        with_text = self._trial([ASKED, replace(CALLED, content=ANSWER)], form)
+        with_text = self._try([ASKED, replace(CALLED, content=ANSWER)], form)
         return replace(form, text_hides_calls=ARGUMENT not in with_text)
 
     @cached_property
     def _with_tools(self) -> MessageFormat:
-        """They go in a variable, or else in a key of the system message."""
+        """The form that shows the tools: in a variable, or in a key of the system message."""
         for place, bare in product(("tools", "xml_tools", "system"), (False, True)):
             form = replace(self._plain, tools_in=place, bare_tools=bare)
-            if _TOOL in self._trial([ASKED], form, True, _TOOLS):
+            if _TOOL in self._try([ASKED], form, True, _TOOLS):
                 return form
         return self._plain
 
     @cached_property
     def _takes_reasoning_inline(self) -> bool:
-        """Only a template that has no key for it, and that keeps it in the last answer."""
-        message, form = (
-            replace(ANSWERED, reasoning=REASONING),
-            replace(self._plain, reasoning_inline=True),
-        )
-        return not self.reasoning_tags and REASONING in self._trial([ASKED, message], form)
+        """Whether the template has no key for reasoning, but keeps it in the last answer."""
+        message = replace(ANSWERED, reasoning=REASONING)
+        form = replace(self._plain, reasoning_inline=True)
+        return not self.reasoning_tags and REASONING in self._try([ASKED, message], form)
 
     @cached_property
     def _instructing_roles(self) -> list[str]:
-        """One that writes any role's name as it comes has no model that knows a developer."""
-        named = ("system", *["developer"] * templates.reads(self.tokenizer, "developer"))
-        return [
-            r
-            for r in named
-            if _SYSTEM in self._trial([Message(r, _SYSTEM), ASKED], self._plain, True)
-        ]
+        """A template that only echoes role names does not show that its model knows "developer"."""
+        roles = _INSTRUCTING if templates.reads(self.tokenizer, "developer") else ("system",)
+        probes = {role: [Message(role, _SYSTEM), ASKED] for role in roles}
+        return [role for role in roles if _SYSTEM in self._try(probes[role], self._plain, True)]
 
     @cached_property
     def _has_later_instructions(self) -> bool:
         later = [Message("system", RESULT), ASKED, ANSWERED, Message("system", _SYSTEM), ASKED]
-        text = self._trial(later, self._plain, asking=True)
+        text = self._try(later, self._plain, asking=True)
         return RESULT in text and _SYSTEM in text.partition(ANSWER)[2]
 
-    def _trial(
+    def _try(
         self,
         messages: Sequence[Message],
         form: MessageFormat,
@@ -196,7 +192,7 @@ class TemplateProbe:
 
 
 def _written(messages: Sequence[Message], form: MessageFormat) -> Iterator[dict[str, Any]]:
-    """A result that names no call belongs to the first that has none yet."""
+    """Yield the template's dicts. A tool result that names no call answers the first open one."""
     unanswered: list[tuple[ToolCall, str | None]] = []
     for number, message in enumerate(messages):
         found = {"role": message.role, "content": _content(message, form), **message.extras}
@@ -223,7 +219,7 @@ def _content(message: Message, form: MessageFormat) -> Any:
 
 
 def _id_of(call: ToolCall, message_number: int, index: int, form: MessageFormat) -> str | None:
-    """Templates that must have one want nine letters and digits."""
+    """Templates that require a call id want nine letters and digits."""
     if not form.calls_have_ids or (call.id and len(call.id) == _ID_LENGTH and call.id.isalnum()):
         return call.id
     return f"call{message_number % 1000:03}{index % 100:02}"

@@ -1,4 +1,4 @@
-"""Renders a tokenizer's chat template, and mends it in ways that are saved with a result."""
+"""Renders a tokenizer's chat template, and patches it in ways that are saved with a result."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -56,40 +56,32 @@ def render(tokenizer: Any, messages: list[dict[str, Any]], asking: bool, **varia
 
 
 def _dated(template: str) -> str:
-    """transformers passes no function to a template, so its own is hidden by a macro."""
+    """Fix the date. transformers passes no function to a template, so a macro shadows its own."""
     return _SAME_DAY + template if "strftime_now" in template else template
 
 
-def source_of(tokenizer: Any) -> str:
-    """A model may have several templates, such as one for tools."""
-    found = tokenizer.chat_template
-    return "\n".join(found.values()) if isinstance(found, dict) else str(found or "")
-
-
 def reads(tokenizer: Any, variable: str) -> bool:
-    return bool(re.search(rf"(?<![\w.]){re.escape(variable)}\b", source_of(tokenizer)))
-
-
-def added_bos(tokenizer: Any) -> int | None:
-    """The token that the tokenizer puts before each text, if it is its BOS."""
-    bos = tokenizer.bos_token_id
-    return bos if bos is not None and tokenizer("a")["input_ids"][:1] == [bos] else None
+    """Whether any of the tokenizer's templates, such as one for tools, mentions the variable."""
+    found = tokenizer.chat_template
+    source = "\n".join(found.values()) if isinstance(found, dict) else str(found or "")
+    return bool(re.search(rf"(?<![\w.]){re.escape(variable)}\b", source))
 
 
 def ensure_bos(tokenizer: Any) -> None:
-    """A template is tokenized with nothing added, so it must write the BOS itself."""
-    if added_bos(tokenizer) is None:
+    """Make the template write the tokenizer's BOS, since its text gets no special tokens added."""
+    bos = tokenizer.bos_token_id
+    if bos is None or tokenizer("a")["input_ids"][:1] != [bos]:
         return
     try:
         text = render(tokenizer, _GREETING, True)
     except RenderError:
-        text = tokenizer.bos_token * reads(tokenizer, "bos_token")
+        text = tokenizer.bos_token if reads(tokenizer, "bos_token") else ""
     if not text.lstrip().startswith(tokenizer.bos_token):
         _change(tokenizer, lambda template: _WITH_BOS + template)
 
 
 def set_defaults(tokenizer: Any, options: Mapping[str, Any]) -> None:
-    """The saved template then asks the model as training did, unless its caller says otherwise."""
+    """Write the options into the template as defaults, so that it prompts as training did."""
     for name in options:
         if not reads(tokenizer, name):
             raise UsageError(

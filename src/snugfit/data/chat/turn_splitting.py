@@ -1,7 +1,7 @@
-"""Divides an answer's conversation into what the model is given and what it must generate.
+"""Splits a conversation into the context that the model is given and the target it generates.
 
-The context is what the template gives when asking for the turn. The target is the turn as the
-template writes it when it is the last, since many write earlier turns without their reasoning.
+The context is the template's text with its generation prompt. The target is the turn as the
+template writes it when it is the last, since many templates drop the reasoning of earlier turns.
 """
 
 import re
@@ -25,43 +25,43 @@ class Turn(NamedTuple):
     target: str
 
 
-def written_turn(dialect: TemplateProbe, talk: Conversation) -> Turn:
-    """Of the conversation's last message, with whatever the template writes after it."""
+def written_turn(probe: TemplateProbe, talk: Conversation) -> Turn:
+    """Split at the last message. The target includes whatever the template writes after it."""
     *earlier, answer = talk.messages
-    context, whole = _both(dialect, talk)
+    context, whole = _both(probe, talk)
     if whole.startswith(context):
         return Turn(context, whole[len(context) :])
-    # The template rewrites an earlier turn, or asks with more than it writes. So the two are
+    # The template rewrites an earlier turn, or prompts with more than it writes. So the texts are
     # compared from the end of the message before.
     marked = [replace(message, content=message.content + _BOUNDARY) for message in earlier[-1:]]
-    texts = _both(dialect, talk.with_messages([*earlier[:-1], *marked, answer]))
+    texts = _both(probe, talk.with_messages([*earlier[:-1], *marked, answer]))
     asked, written = (_PIECES.findall(text.rpartition(_BOUNDARY)[2]) for text in texts)
     shared = takewhile(lambda pair: pair[0] == pair[1], zip(asked, written, strict=False))
     return Turn(context, "".join(written[len([*shared]) :]))
 
 
-def _both(dialect: TemplateProbe, talk: Conversation) -> tuple[str, str]:
-    """Asking for the last message, and with it."""
-    form, earlier = dialect.form_for(talk), talk.messages[:-1]
-    whole = dialect.render(talk, False, form)
+def _both(probe: TemplateProbe, talk: Conversation) -> tuple[str, str]:
+    """Render the prompt for the last message, and the conversation with that message."""
+    form, earlier = probe.form_for(talk), talk.messages[:-1]
+    whole = probe.render(talk, False, form)
     if earlier:
-        return dialect.render(talk.with_messages(earlier), True, form), whole
+        return probe.render(talk.with_messages(earlier), True, form), whole
     # transformers renders no empty conversation, so this is what comes before a bare answer.
-    return dialect.render(talk.with_messages([ANSWERED]), False, form).partition(ANSWER)[0], whole
+    return probe.render(talk.with_messages([ANSWERED]), False, form).partition(ANSWER)[0], whole
 
 
-def require_all_kept(dialect: TemplateProbe, talk: Conversation, turn: Turn, first: int) -> None:
-    """The tools, and from message number `first` on, each call and all that is no answer."""
+def require_all_kept(probe: TemplateProbe, talk: Conversation, turn: Turn, first: int) -> None:
+    """Refuse a row if the template drops its tools, or a call or non-answer from `first` on."""
     for what, altered in _doubtful_parts(talk, turn, first):
-        if not any(_MARK in text for text in written_turn(dialect, altered)):
-            remedy = _ANOTHER + ", or add --omit tools" * (altered.tools != talk.tools)
+        if not any(_MARK in text for text in written_turn(probe, altered)):
+            remedy = _ANOTHER if altered.tools == talk.tools else f"{_ANOTHER}, or add --omit tools"
             raise UnusableRow(f"the model's chat template leaves out {what}. {remedy}.")
 
 
 def _doubtful_parts(
     talk: Conversation, turn: Turn, first: int
 ) -> Iterator[tuple[str, Conversation]]:
-    """Each with the conversation in which it is marked. A template may escape what it keeps."""
+    """Yield each part that may be lost or just escaped, and a conversation that marks it."""
     messages = talk.messages
 
     def changed(number: int, **changes: Any) -> Conversation:
@@ -74,66 +74,63 @@ def _doubtful_parts(
         for index, call in enumerate(calls := message.calls):
             renamed = (*calls[:index], replace(call, name=_MARK), *calls[index + 1 :])
             yield "a tool call", changed(number, calls=renamed)
-    # Last, because --omit tools is no remedy if a call is lost too.
+    # The tools come last, because --omit tools is no remedy if a call is lost too.
     if talk.tools and not first:
         function = talk.tools[0].get("function")
         marked = {**function, "name": _MARK} if isinstance(function, dict) else {"name": _MARK}
         yield "its tools", replace(talk, tools=({**talk.tools[0], "function": marked},))
 
 
-def with_text(dialect: TemplateProbe, talk: Conversation, turn: Turn) -> Turn:
-    """Some templates leave out what an answer says beside its calls.
+def with_text(probe: TemplateProbe, talk: Conversation, turn: Turn) -> Turn:
+    """Restore an answer's text, which some templates drop if the answer also has tool calls.
 
-    It then comes before them: as reasoning, if the template has a place for that.
+    The text then comes before the calls: as reasoning, if the template has a place for that.
     """
     *earlier, answer = talk.messages
     if holds(turn.target, answer.content):
         return turn
     altered = replace(answer, content=_MARK + answer.content + _MARK)
-    if written_turn(dialect, talk.with_messages([*earlier, altered])).target.count(_MARK) == 2:
+    if written_turn(probe, talk.with_messages([*earlier, altered])).target.count(_MARK) == 2:
         return turn
     if not answer.calls:
         raise UnusableRow(f"the model's chat template leaves out some of an answer. {_ANOTHER}.")
     both = "\n\n".join(filter(None, (answer.reasoning, answer.content.strip())))
     as_reasoning = replace(answer, content="", reasoning=both, inline="")
-    found = written_turn(dialect, talk.with_messages([*earlier, as_reasoning]))
-    if (
-        dialect.reasoning_tags
-        and holds(found.target, both)
-        and not shuts_out_reasoning(dialect, turn)
-    ):
+    found = written_turn(probe, talk.with_messages([*earlier, as_reasoning]))
+    is_kept = probe.reasoning_tags and holds(found.target, both)
+    if is_kept and not shuts_out_reasoning(probe, turn):
         return Turn(turn.context, found.target)
     return Turn(turn.context, f"{answer.content.strip()}\n{turn.target}")
 
 
-def shuts_out_reasoning(dialect: TemplateProbe, turn: Turn) -> bool:
-    """Whether the template's request has closed the block for it already."""
-    return turn.context.rstrip().endswith((dialect.reasoning_tags or THINK_TAGS)[1].strip())
+def shuts_out_reasoning(probe: TemplateProbe, turn: Turn) -> bool:
+    """Whether the generation prompt has already closed the reasoning block."""
+    return turn.context.rstrip().endswith((probe.reasoning_tags or THINK_TAGS)[1].strip())
 
 
-def shows_reasoning(dialect: TemplateProbe, talk: Conversation, turn: Turn) -> bool:
+def shows_reasoning(probe: TemplateProbe, talk: Conversation, turn: Turn) -> bool:
     *earlier, answer = talk.messages
     if not holds(turn.target, answer.reasoning):
         return False
     if answer.reasoning.strip() not in answer.content:
         return True
     altered = replace(answer, reasoning=_MARK, inline="")
-    return _MARK in written_turn(dialect, talk.with_messages([*earlier, altered])).target
+    return _MARK in written_turn(probe, talk.with_messages([*earlier, altered])).target
 
 
-def with_reasoning(dialect: TemplateProbe, answer: Message, turn: Turn) -> Turn:
-    """In the template's own tags, for reasoning that it leaves out."""
-    opening, closing = dialect.reasoning_tags or THINK_TAGS
-    # In place of an empty block.
+def with_reasoning(probe: TemplateProbe, answer: Message, turn: Turn) -> Turn:
+    """Add reasoning that the template drops, between the template's own tags."""
+    opening, closing = probe.reasoning_tags or THINK_TAGS
+    # The reasoning replaces any empty block.
     empty = rf"\s*({re.escape(opening.strip())})?\s*{re.escape(closing.strip())}\s*"
     target = turn.target[found.end() :] if (found := re.match(empty, turn.target)) else turn.target
-    opening *= not _is_open(opening, turn)
+    opening = "" if _is_open(opening, turn) else opening
     return Turn(turn.context, f"{opening}{answer.reasoning.strip()}{closing}{target}")
 
 
-def with_block_closed(dialect: TemplateProbe, turn: Turn) -> Turn:
-    """A request that opens a block of reasoning leaves the model to close it, even if empty."""
-    opening, closing = dialect.reasoning_tags or THINK_TAGS
+def with_block_closed(probe: TemplateProbe, turn: Turn) -> Turn:
+    """If the generation prompt opens a reasoning block, the target must close it, even if empty."""
+    opening, closing = probe.reasoning_tags or THINK_TAGS
     if not _is_open(opening, turn) or closing.strip() in turn.target:
         return turn
     return Turn(turn.context, closing + turn.target)
@@ -144,7 +141,7 @@ def _is_open(opening: str, turn: Turn) -> bool:
 
 
 def holds(whole: str, part: str) -> bool:
-    """But for white space, which templates trim and add."""
+    """Whether `whole` contains `part`, ignoring the white space that templates trim and add."""
     return part.strip() in whole or "".join(part.split()) in "".join(whole.split())
 
 

@@ -12,6 +12,7 @@ from snugfit.data.formats.files import ReadOptions, Span
 from snugfit.data.formats.table_header import HEAD_ROWS, Cells, Header, header_index, known_count
 from snugfit.data.rows import LONGEST_ROW, TOO_LONG, Place, Row, RowError, UnusableRow
 from snugfit.errors import UsageError
+from snugfit.paths import stamp_of
 
 _SEPARATORS = ",\t;|"
 
@@ -36,9 +37,10 @@ def _has_even_tabs(path: Path, reading: ReadOptions, first_line: int, _stamp: ob
 
 
 class Table:
-    """Many TSV files use no quoting. A stray quote in one that `is_bare` swallows no line.
+    """Reads a CSV or TSV file. `is_bare` means a TSV file in which each line is one row.
 
-    In any other, rows that stray quotes have swallowed are read apart where that is clear.
+    Many TSV files use no quoting, so a stray quote in a bare file swallows no line. In other files,
+    rows that stray quotes have swallowed are split apart where the evidence is clear.
     """
 
     def __init__(self, path: Path, reading: ReadOptions) -> None:
@@ -48,9 +50,10 @@ class Table:
         head = self._head(self._separator)
         self.header = header = Header.of(path, head, reading, "line")
         self.is_bare = self._separator == "\t" and _has_even_tabs(
-            path, reading, header.number, files.stamp_of(path)
+            path, reading, header.number, stamp_of(path)
         )
-        self._parted, self._doubtful, self._is_read = set[Place](), set[Place](), self.is_bare
+        self._parted, self._doubtful = set[Place](), set[Place]()
+        self._is_read = self.is_bare
 
     def rows(self, span: Span | None = None) -> Iterator[Row]:
         lines = self._lines(span)
@@ -60,7 +63,7 @@ class Table:
         self._is_read = self._is_read or span is None
 
     def stray_quote_places(self) -> tuple[list[Place], list[Place]]:
-        """Where in the whole file one opens: those that are clearly stray, and the doubtful."""
+        """Return the places in the file of clearly stray quotes, and of doubtful ones."""
         if not self._is_read:
             for _ in self._without_strays(self._lines()):
                 pass
@@ -99,7 +102,7 @@ class Table:
             places.add(Place(self._path, cells.number))
 
     def _head(self, separator: str) -> list[Cells]:
-        """A line at a time, so that a stray quote in a title hides nothing."""
+        """Parse the first lines one at a time, so that a stray quote in a title hides nothing."""
         lines = enumerate(files.head_of(self._path, self._reading).split("\n")[:HEAD_ROWS], start=1)
         return [
             Cells(number, texts, fault=files.fault_in(line, self._reading))
@@ -116,7 +119,7 @@ class Table:
     def _quoted(
         self, lines: _Lines, separator: str
     ) -> Iterator[tuple[Cells, list[tuple[int, str]]]]:
-        """Each row with its lines, which are valid until the next is taken."""
+        """Yield each row with its lines, which are valid only until the next row is taken."""
         held: list[tuple[int, str]] = []
         length = 0
 
@@ -129,9 +132,9 @@ class Table:
                     raise UsageError(
                         f"{self._path}, line {held[0][0]}: {TOO_LONG} Or is a quote left open?"
                     )
-                # Each cell of a list takes more room than its text.
-                is_wide = pair[1].count(separator) > LONGEST_ROW // 16
-                length += is_wide * LONGEST_ROW
+                # Each cell of a list takes more memory than its text.
+                if pair[1].count(separator) > LONGEST_ROW // 16:
+                    length += LONGEST_ROW
                 yield "\n" if length > LONGEST_ROW + 1 else pair[1]
 
         reader = csv.reader(
@@ -139,21 +142,18 @@ class Table:
         )
         while True:
             held.clear()
-            length, fault = 0, None
+            length, cells, fault = 0, [], None
             try:
                 cells = next(reader)
             except StopIteration:
                 return
             except csv.Error as error:
-                cells, fault = (
-                    [],
-                    RowError(
-                        f"this row cannot be read ({error}). Close each quote, and double a quote "
-                        "that is inside a cell."
-                    ),
+                fault = RowError(
+                    f"this row cannot be read ({error}). Close each quote, and double a quote "
+                    "that is inside a cell."
                 )
                 if len(held) > 1:
-                    # Skipping it would lose good rows, uncounted.
+                    # Skipping these lines would lose good rows, uncounted.
                     raise UsageError(f"{self._path}, line {held[0][0]}: {fault}") from None
             source = "".join(line for _, line in held)
             fault = files.fault_in(source, self._reading) or fault

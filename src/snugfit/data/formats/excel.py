@@ -17,7 +17,7 @@ from snugfit.data.rows import Row, plain
 from snugfit.errors import SnugfitError, UsageError
 from snugfit.sizes import MIB, format_size, some
 
-# A workbook's texts are in one table, which is held whole.
+# A workbook's strings are in one shared table, which is loaded whole.
 LARGEST_PART_BYTES = 128 * MIB
 
 
@@ -70,7 +70,7 @@ class Sheet:
 
 
 def _cells(sheet: Any, width: int = 0) -> Iterator[Cells]:
-    # Some programs record a wrong size, by which rows would be lost.
+    # Some programs store wrong dimensions, which would lose rows.
     sheet.reset_dimensions()
     for number, values in enumerate(sheet.iter_rows(values_only=True), start=1):
         texts = [*map(_as_text, values), *[""] * (width - len(values))]

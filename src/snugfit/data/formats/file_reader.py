@@ -14,23 +14,23 @@ from snugfit.errors import needing
 from snugfit.sizes import KIB
 
 TEXT, GOES_ON = "text", "goes on"
-"""The fields of a row of plain text. It `GOES_ON` from the row before."""
+"""The fields of a row of plain text. `GOES_ON` says whether it continues the row before."""
 
 _CHUNK_CHARACTERS = 32 * KIB
 _LEAST_SPAN_BYTES, _MOST_SPANS = 32 * KIB, 2**14
-# What text is taken to shrink to, in a file that does not say.
+# The compression ratio that is assumed for a file that does not store its original size.
 _PACKING_RATIO = 4
 
 
 class Pieces(NamedTuple):
-    """The bytes of each, and what gives the rows of one. There are too many to be objects."""
+    """The size of each piece, and a function that reads one. Pieces are too many to be objects."""
 
     sizes: Sequence[int]
     rows: Callable[[int], Iterator[Row]]
 
 
 class FileReader:
-    """`title` is what stands above a table's header. Only rows that `keep_to_lines` have spans."""
+    """`title` is the text above a table's header. Only line-based formats have spans."""
 
     def __init__(self, path: Path, reading: ReadOptions) -> None:
         self.path, self._reading = path, reading
@@ -60,19 +60,20 @@ class FileReader:
             self.rows, self._keeps_to_lines = partial(read_file, path), False
 
     def nbytes(self) -> int:
-        """About what its rows' `nbytes` add up to. A workbook is small, and counts as nothing."""
+        """Estimate the sum of the rows' `nbytes`. A workbook is small, and counts as nothing."""
         if self.kind == "parquet":
             return sum(self.pieces().sizes)
         stored_bytes = self.path.stat().st_size
         if self.kind in ("excel", "arrow"):
-            return stored_bytes * (self.kind == "arrow")
+            return stored_bytes if self.kind == "arrow" else 0
         if unpacker := files.unpacker_of(self.path):
             with self.path.open("rb") as file:
                 file.seek(-4, 2)
-                recorded = int.from_bytes(file.read(4), "little") * (unpacker.__module__ == "gzip")
-            # gzip records only the last 32 bits of the size of its last part.
-            is_right = stored_bytes < min(recorded, 2**32 // _PACKING_RATIO)
-            stored_bytes = recorded if is_right else stored_bytes * _PACKING_RATIO
+                is_gzip = unpacker.__module__ == "gzip"
+                stated = int.from_bytes(file.read(4), "little") if is_gzip else 0
+            # gzip stores only the last 32 bits of the size of its last part.
+            is_right = stored_bytes < min(stated, 2**32 // _PACKING_RATIO)
+            stored_bytes = stated if is_right else stored_bytes * _PACKING_RATIO
         return stored_bytes // self._newline_bytes()
 
     @property
@@ -99,9 +100,10 @@ class FileReader:
         return len("\n\n".encode(encoding)) - len("\n".encode(encoding))
 
     def _starts(self) -> Iterator[tuple[int, int]]:
-        """Bytes at which a row starts, with their lines, and then the end. It parses nothing."""
+        """Yield the offsets and line numbers of some row starts, then the end, without parsing."""
         size = self.path.stat().st_size
-        step, offset, line, quotes = max(size // _MOST_SPANS, _LEAST_SPAN_BYTES), 0, 1, 0
+        step = max(size // _MOST_SPANS, _LEAST_SPAN_BYTES)
+        offset, line, quotes = 0, 1, 0
         yield offset, line
         with files.readable(self.path), self.path.open("rb") as file:
             while block := file.read(step):
@@ -118,7 +120,7 @@ class FileReader:
 
 
 def _chunks(path: Path, reading: ReadOptions, span: Span | None = None) -> Iterator[Row]:
-    """Plain text in pieces that end between words, for a tokenizer takes many times their size."""
+    """Yield plain text in chunks that end between words, to bound the tokenizer's memory."""
     line, held, goes_on = span.line if span else 1, "", False
     with files.open_text(path, reading, span) as text:
         while held := held + text.read(_CHUNK_CHARACTERS - len(held)):

@@ -45,7 +45,7 @@ _HEAD_CHARACTERS = 64 * KIB
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What the user says of the data. `names` are the columns that options name."""
+    """The user's options for reading data. `names` are the columns that options name."""
 
     encoding: str | None = None
     separator: str | None = None
@@ -70,7 +70,7 @@ class ReadOptions:
 
 
 class Span(NamedTuple):
-    """Bytes of a file that hold whole rows, and the number of their first line."""
+    """A byte range of a file that holds whole rows, and the number of its first line."""
 
     start: int
     stop: int
@@ -78,7 +78,7 @@ class Span(NamedTuple):
 
 
 def suffix_of(path: Path) -> str:
-    """That of what a compressed file holds."""
+    """Return the suffix, ignoring one that only marks compression."""
     suffix = path.suffix.lower()
     return Path(path.stem).suffix.lower() if suffix in _PACKED_SUFFIXES else suffix
 
@@ -96,15 +96,6 @@ def kind_of(path: Path, reading: ReadOptions) -> Kind:
     if kind == "text" and re.match(r'(\[\s*)?\{\s*"', head):
         return "json"
     return "table" if kind == "text" and reading.separator else kind
-
-
-def stamp_of(path: Path) -> tuple[int, ...] | None:
-    """It changes whenever the file does, even if its time of modification is put back."""
-    try:
-        found = path.stat()
-    except OSError:
-        return None
-    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
 def changed(path: object) -> UsageError:
@@ -154,7 +145,7 @@ def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
         yield file
 
 
-class _Part(io.RawIOBase):
+class _SpanReader(io.RawIOBase):
     def __init__(self, file: IO[bytes], span: Span) -> None:
         self._file, self._left = file, span.stop - file.seek(span.start)
 
@@ -163,7 +154,8 @@ class _Part(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         found = self._file.read(min(len(buffer), self._left))
-        buffer[: len(found)], self._left = found, self._left - len(found)
+        buffer[: len(found)] = found
+        self._left -= len(found)
         return len(found)
 
 
@@ -172,13 +164,13 @@ def open_text(path: Path, reading: ReadOptions, span: Span | None = None) -> Ite
     """Bad bytes become lone surrogates, so that they can be reported with their line."""
     encoding = encoding_of(path, reading)
     with _open_bytes(path) as file:
-        source = file if span is None else io.BufferedReader(_Part(file, span))
+        source = file if span is None else io.BufferedReader(_SpanReader(file, span))
         with io.TextIOWrapper(source, encoding, errors="surrogateescape") as text:
             yield text
 
 
 def lines(path: Path, reading: ReadOptions, span: Span | None = None) -> Iterator[tuple[int, str]]:
-    """Each with its number. One that is too long is cut, and `fault_in` tells."""
+    """Yield numbered lines. A line that is too long is cut, and `fault_in` reports it."""
     with open_text(path, reading, span) as text:
         number = span.line if span else 1
         while line := text.readline(LONGEST_ROW + 2):

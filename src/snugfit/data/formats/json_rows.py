@@ -13,7 +13,7 @@ from snugfit.errors import UsageError
 from snugfit.sizes import KIB
 
 DEEPEST = 64
-# Parsed, a value can take twenty times the room of its text.
+# Parsed, a value can take twenty times the memory of its text.
 MOST_VALUES = 500_000
 
 _TOO_DEEP = f"this JSON is nested too deeply: more than {DEEPEST} levels."
@@ -61,7 +61,7 @@ def _checked(found: Any, text: str) -> Any:
     if not isinstance(found, dict):
         kind = "array" if isinstance(found, list) else "value"
         return RowError(f"this is a JSON {kind}. Each row must be an object.")
-    level: list[Any] = [found] * (text.count("[") + text.count("{") > DEEPEST)
+    level: list[Any] = [found] if text.count("[") + text.count("{") > DEEPEST else []
     for _ in range(DEEPEST):
         parts = (held.values() if isinstance(held, dict) else held for held in level)
         if not (level := [x for part in parts for x in part if isinstance(x, dict | list)]):
@@ -70,14 +70,15 @@ def _checked(found: Any, text: str) -> Any:
 
 
 def flowing_rows(path: Path, reading: ReadOptions) -> Iterator[Row]:
-    """Rows that do not keep to lines. Nothing after a fault of syntax can be found."""
+    """Yield rows that may span lines. No row can be recovered after a syntax error."""
     with files.open_text(path, reading) as text:
         cursor = _Cursor(path, text)
         cursor.peek()
         if array := _ARRAY.match(cursor.held):
             cursor.take(array.end())
         while cursor.peek() != ("]" if array else ""):
-            place, (found, source) = cursor.place, cursor.value()
+            place = cursor.place
+            found, source = cursor.value()
             found = {"text": found} if isinstance(found, str) else found
             content = files.fault_in(source, reading) or _checked(found, source)
             yield Row(place, content, files.size_of(source))
@@ -96,7 +97,7 @@ class _Cursor:
         self._text, self._at, self._decoder = text, 0, json.JSONDecoder()
 
     def peek(self) -> str:
-        """The next character that is not a space, or nothing at the end."""
+        """Return the next character that is not a space, or "" at the end of the file."""
         while True:
             space = _SPACE.match(self.held, self._at)
             self.take(len(space[0]) if space else 0)

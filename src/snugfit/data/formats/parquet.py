@@ -1,4 +1,4 @@
-"""Reads Parquet and Arrow files. Class numbers get the names that `datasets` has recorded."""
+"""Reads Parquet and Arrow files. Class numbers get the names that `datasets` has stored."""
 
 import datetime
 import decimal
@@ -36,7 +36,7 @@ def _open(path: Path) -> Any:
 
 
 def group_sizes(path: Path) -> list[int]:
-    """About how many bytes the rows of each of a Parquet file's groups take."""
+    """Estimate the bytes that the rows of each Parquet row group take."""
     row = next(parquet_rows(path), None)
     with _readable(path), _open(path) as file:
         groups = map(file.metadata.row_group, range(file.num_row_groups))
@@ -70,16 +70,15 @@ def _rows(path: Path, batches: Iterable[Any], schema: Any, number: int) -> Itera
     classes, types = _class_names(schema), {field.name: field.type for field in schema}
     for batch in batches:
         nbytes = batch.nbytes // max(len(batch), 1) + 1
-        for record in batch.to_pylist():
+        for cells in batch.to_pylist():
             fields = {
                 name: _named(_as_json(cell, types[name]), classes.get(name))
-                for name, cell in record.items()
+                for name, cell in cells.items()
                 if not name.startswith("__index_level_")
             }
             is_long = sum(len(cell) for cell in fields.values() if type(cell) is str) > LONGEST_ROW
-            yield Row(
-                Place(path, number, "row"), UnusableRow(TOO_LONG) if is_long else fields, nbytes
-            )
+            content = UnusableRow(TOO_LONG) if is_long else fields
+            yield Row(Place(path, number, "row"), content, nbytes)
             number += 1
 
 
@@ -104,7 +103,7 @@ def _named(cell: Any, names: list[str] | None) -> Any:
 
 
 def _as_json(cell: Any, kind: Any) -> Any:
-    """A struct has the keys of every row, with null for those that this one never had."""
+    """Convert a cell to JSON's types. A struct's nulls are keys that only other rows have."""
     if isinstance(cell, dict) and pa.types.is_struct(kind):
         given = (field for field in kind if cell[field.name] is not None)
         return {field.name: _as_json(cell[field.name], field.type) for field in given}

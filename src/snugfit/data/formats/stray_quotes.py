@@ -15,7 +15,7 @@ _LEAST_WHOLE_SHARE = 0.8
 
 @dataclass
 class Column:
-    """What the rows that keep to one line hold in it."""
+    """The values that a column has in the rows that take one line."""
 
     count: int = 0
     is_numeric: bool = True
@@ -30,7 +30,7 @@ class Column:
             self.values.add(text[:_LONGEST_VALUE])
 
     def explains(self, texts: Sequence[str]) -> bool:
-        """Whether these are its classes, or else numbers as all of its cells are."""
+        """Whether the texts are this column's classes, or numbers as all of its cells are."""
         has_classes = 2 * len(self.values) <= self.count
         if has_classes and 2 * sum(text in self.values for text in texts) > len(texts):
             return True
@@ -40,7 +40,7 @@ class Column:
 
 
 def split(line: str, separator: str) -> list[str]:
-    """With no regard for quotes."""
+    """Split a line at every separator, ignoring quotes."""
     return line.rstrip("\n").split(separator)
 
 
@@ -54,7 +54,7 @@ def columns_of(rows: Iterable[Sequence[str]], width: int) -> list[Column]:
 
 
 def may_be_rows(lines: Sequence[str], separator: str, width: int) -> bool:
-    """Going by their shape alone. A program that writes CSV leaves other quotes than two."""
+    """Judge by shape alone. Two stray quotes are the only quotes in the lines they swallow."""
     if width < 2 or len(lines) < 2 or sum(line.count('"') for line in lines) != 2:
         return False
     whole_count = sum(line.count(separator) == width - 1 for line in lines)

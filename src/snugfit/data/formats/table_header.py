@@ -31,7 +31,7 @@ def known_count(texts: Sequence[str], reading: ReadOptions) -> int:
 
 
 def header_index(head: Sequence[Cells], reading: ReadOptions) -> int:
-    """What lies above a header has one cell in a row, or else is set apart by an empty row."""
+    """Find the header. Any rows above it have one cell each, or end with an empty row."""
     for index, cells in enumerate(head):
         is_thin = all(filled(above.texts) <= 1 for above in head[:index])
         if known_count(cells.texts, reading) and (is_thin or not filled(head[index - 1].texts)):
@@ -42,7 +42,7 @@ def header_index(head: Sequence[Cells], reading: ReadOptions) -> int:
 
 @dataclass(frozen=True)
 class Header:
-    """`title` is the first row above it that has any text."""
+    """`title` is the first row above the header that has any text."""
 
     number: int
     names: list[str]
@@ -65,7 +65,7 @@ class Header:
         return cls(head[index].number, names, next(filter(None, above), ""))
 
     def rows(self, path: Path, found: Iterable[Cells], unit: str, advice: str) -> Iterator[Row]:
-        """Empty rows are passed over, and so is the header where it comes again."""
+        """Name each row's cells, skipping empty rows and repeats of the header."""
         names, width, repeated = self.names, len(self.names), [*map(plain, self.names)]
         for number, texts, nbytes, fault in found:
             if number <= self.number or not (fault or any(map(str.strip, texts))):

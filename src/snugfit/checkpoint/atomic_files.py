@@ -1,0 +1,51 @@
+"""Writes files so that a crash or a full disk leaves either the old contents or the new."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from snugfit.errors import CheckpointError
+
+
+@contextmanager
+def writing(path: Path, outcome: str = "") -> Iterator[None]:
+    """Turn an `OSError` into a `CheckpointError`, whose message includes `outcome`."""
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot write to {path}: {error.strerror or error}. {outcome}"
+            "Make room, or choose another folder."
+        ) from None
+
+
+def flush(path: Path) -> None:
+    """Return once the disk has the file's contents, or the folder's names."""
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary file to write, which then replaces `path` atomically."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        # Writing would follow a symbolic link of that name.
+        partial.unlink(missing_ok=True)
+        yield partial
+        flush(partial)
+        partial.replace(path)
+        flush(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, contents: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(contents)
