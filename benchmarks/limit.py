@@ -44,7 +44,8 @@ def necessary_flops(workload: str) -> int:
     model.zero_grad()
     graph = rewrites.drop_unused(snugfit.capture(model, batch))
     whole, thin = (
-        sum(map(arithmetic, g.operations)) for g in (graph, position_pruning.thin(graph)[0])
+        sum(map(arithmetic, g.operations))
+        for g in (graph, position_pruning.prune_positions(graph)[0])
     )
     return counter.get_total_flops() - (whole - thin)
 

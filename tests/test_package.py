@@ -2,6 +2,7 @@ import pickle
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -50,3 +51,26 @@ def test_a_commands_help_is_plain_and_imports_nothing_large():
     assert finished.stdout.startswith("Usage: snugfit train [OPTIONS]")
     assert "\x1b" not in finished.stdout
     assert not re.search(r"\| +(torch|numpy|pydantic)$", finished.stderr, re.M)
+
+
+def test_no_class_name_is_defined_twice():
+    sources = (path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    names = Counter(name for text in sources for name in re.findall(r"^class (\w+)", text, re.M))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+@pytest.mark.parametrize(
+    ("pattern", "owners"),
+    [
+        (r"torch\.cuda|is_cuda|devices\.cuda|[\"']cuda[\"']", ("devices", "private_torch.py")),
+        (r"sys\.platform|/proc/", ("system.py",)),
+        (
+            r"[\"'](generation|regression|sequence-to-sequence|[a-z-]+-classification)[\"']",
+            ("tasks",),
+        ),
+    ],
+)
+def test_only_their_own_code_names_a_device_a_system_or_a_task(pattern, owners):
+    package = ROOT / "src/snugfit"
+    users = (path for path in package.rglob("*.py") if re.search(pattern, path.read_text()))
+    assert {path.relative_to(package).parts[0] for path in users} == {*owners}

@@ -11,7 +11,7 @@ import torch
 from snugfit import system
 from snugfit.runtime.arena import Arena
 from snugfit.sizes import MIB
-from snugfit.weights.storage_swap import bring_in
+from snugfit.weights.storage_swap import make_resident
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these read /proc")
 
@@ -47,7 +47,7 @@ def test_weights_mapped_from_a_file_are_counted_before_they_are_read(tmp_path):
     start = system.resident_bytes()
     span = (weights.data_ptr(), weights.nbytes)
     assert system.absent_bytes([span]) / MIB + growth_mib(start) == pytest.approx(32, abs=3)
-    bring_in([weights])
+    make_resident([weights])
     assert system.absent_bytes([span]) == 0
 
     weights[5000] = 7

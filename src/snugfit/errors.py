@@ -8,6 +8,10 @@ from typing import Any
 class SnugfitError(Exception):
     """A problem that the user can fix. The message says what, where and how."""
 
+    def fields(self) -> tuple[Any, ...]:
+        """The arguments that make the same error again, in another process. The first is text."""
+        return (str(self),)
+
 
 class UsageError(SnugfitError, ValueError):
     """An argument, option or file that cannot be used."""
@@ -47,8 +51,11 @@ class BudgetError(OptimizationError):
         super().__init__(f"{reason}\n{advice}" if advice else reason)
         self.reason, self.minimum_bytes, self.advice = reason, minimum_bytes, advice
 
+    def fields(self) -> tuple[Any, ...]:
+        return self.reason, self.minimum_bytes, self.advice
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.reason, self.minimum_bytes, self.advice)
+        return type(self), self.fields()
 
 
 class NonFiniteError(SnugfitError):
@@ -63,8 +70,8 @@ class NonFiniteError(SnugfitError):
         super().__init__(f"{text}\n{origin}" if origin else text)
         self.finding, self.consequence, self.origin = finding, consequence, origin
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.finding, self.consequence, self.origin)
+    def fields(self) -> tuple[Any, ...]:
+        return self.finding, self.consequence, self.origin
 
 
 class WorkerError(SnugfitError):

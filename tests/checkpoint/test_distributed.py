@@ -5,7 +5,7 @@ from oracle import next_draws, seed_all
 from torch import nn
 
 import snugfit
-from snugfit.checkpoint.distributed import draw_apart
+from snugfit.checkpoint.distributed import reseed_worker
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/workers-checkpoint-format-1"
 
@@ -22,7 +22,7 @@ def test_one_process_restores_what_two_workers_of_an_earlier_release_saved():
 def test_workers_that_share_a_random_state_draw_apart():
     def draws(rank):
         seed_all(0)
-        draw_apart(rank)
+        reseed_worker(rank)
         return next_draws()[1:]
 
     for kind in zip(*map(draws, range(3)), strict=True):

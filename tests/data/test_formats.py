@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snugfit import SnugfitError
-from snugfit.data.dataset_files import DataFiles, parts_of
+from snugfit.data.dataset_files import DataFiles, splits_of
 from snugfit.data.formats import excel, file_reader, json_rows
 from snugfit.data.formats.files import ReadOptions
 from snugfit.data.rows import LONGEST_ROW
@@ -229,7 +229,7 @@ def test_a_folder_is_read_in_order_and_what_is_left_out_is_said(tmp_path):
 def test_a_folder_of_parts_is_never_trained_on_whole(tmp_path):
     names = ("train-0.csv", "train-1.csv", "test.csv", "validation/0.csv", "latest.csv")
     paths = [saved(tmp_path, name, table()) for name in names]
-    trained, held = parts_of(tmp_path, ReadOptions())
+    trained, held = splits_of(tmp_path, ReadOptions())
     assert (trained.files, held.files) == (tuple(paths[:2]), (paths[3],))
 
 

@@ -111,7 +111,7 @@ def test_labels_that_may_be_slips_are_pointed_out(tmp_path):
         write_table(tmp_path / "t.csv", [("text", "label"), *zip("abcdefg", labels, strict=True)])
     )
     assert examples.names == ["3", "Spam", "spam.", "Total"]
-    assert labelled_examples.doubts_about(found).splitlines()[1:] == [
+    assert labelled_examples.label_warnings(found).splitlines()[1:] == [
         "  These labels look alike, and are different classes: 'Spam', 'spam.'.",
         "  These classes have one example each: 'Total'.",
     ]

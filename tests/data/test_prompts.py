@@ -8,7 +8,7 @@ from snugfit import SnugfitError
 from snugfit.data.chat.options import ChatOptions
 from snugfit.data.field_detection import Fields
 from snugfit.data.formats.files import ReadOptions
-from snugfit.data.prompts import encode_prompt, pieces_of_text, read_prompts, with_system
+from snugfit.data.prompts import decode_stream, encode_prompt, read_prompts, with_system
 from snugfit.data.tokenization import RowEncoder
 
 
@@ -87,4 +87,4 @@ def test_a_prompt_is_written_as_training_wrote_its_rows(has_template, options, e
 def test_a_character_of_several_tokens_comes_whole():
     tokenizer = byte_tokenizer()
     prompt, answer = (tokenizer(text)["input_ids"] for text in ("日本語 ok", "a é😀"))
-    assert list(pieces_of_text(tokenizer, prompt, answer)) == ["a", " ", "é", "😀"]
+    assert list(decode_stream(tokenizer, prompt, answer)) == ["a", " ", "é", "😀"]

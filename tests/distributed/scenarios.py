@@ -341,7 +341,7 @@ def workers_at_different_calls_say_so(group, folder):
 @scenario
 def a_silent_worker_is_given_up_but_a_busy_leader_is_not(group, folder):
     workers = Workers(dist.new_group(timeout=timedelta(seconds=3)))
-    assert workers.led(lambda: time.sleep(4) or "done") == "done"
+    assert workers.run_on_leader(lambda: time.sleep(4) or "done") == "done"
     if dist.get_rank() < 2:
         with pytest.raises(snugfit.WorkerError, match=r"no answer for 3 s|connection has broken"):
             workers.gather("waiting", None)

@@ -16,7 +16,7 @@ from snugfit.graph.costs import Cost
 from snugfit.graph.io_traffic import READ_RATE, WEAR_RATE, WRITE_RATE
 from snugfit.graph.values import Role, Tier
 from snugfit.planner.passes.paging import pageable_slots, paged_slots, pinned_slots, with_paged
-from snugfit.planner.pinned_memory import HostRoom, with_pinning
+from snugfit.planner.pinned_memory import PinningLimits, with_pinning
 from snugfit.planner.pipeline import Planner
 from snugfit.planner.replay_segments import graph_segments
 from snugfit.planner.verifier import verify
@@ -107,12 +107,12 @@ def test_the_estimate_of_two_streams_is_near_their_plans_time(planner, smallest)
 
 def test_graphs_end_at_the_batch_the_side_stream_the_disk_and_effects(planner, smallest):
     for room_bytes, has_reads in ((0, False), (1000 * MIB, True)):
-        pinned = with_pinning(smallest, HostRoom(room_bytes))[0]
+        pinned = with_pinning(smallest, PinningLimits(room_bytes))[0]
         inside = [pinned.steps[p] for segment in graph_segments(pinned) for p in segment]
         assert any(step.traffic.calls for step in inside) == has_reads
     plan = planner.closest_plan(None, BUS, planner.search(BUS).ample_bytes() * 2 // 3)
     assert any(step.aside for step in plan.steps)
-    pinned = with_pinning(plan, HostRoom(1000 * MIB))[0]
+    pinned = with_pinning(plan, PinningLimits(1000 * MIB))[0]
     inside = [pinned.steps[p] for segment in graph_segments(pinned) for p in segment]
     roles = {plan.graph.values[value].role for step in inside for value in step.operation.reads}
     assert Role.TEMPORARY in roles
@@ -149,7 +149,7 @@ def test_host_memory_goes_to_what_needs_it_then_to_writes_then_to_reads(smallest
     needing = {value.slot for value in graph.values if value.role is Role.TRAINABLE}
 
     def pinned(nbytes):
-        found, added_bytes = with_pinning(smallest, HostRoom(nbytes, needing))
+        found, added_bytes = with_pinning(smallest, PinningLimits(nbytes, needing))
         verify(found)
         assert found.pinned_bytes == added_bytes <= max(nbytes, sizes[Role.TRAINABLE])
         assert paged_slots(found.graph) == paged_slots(graph)
@@ -169,8 +169,8 @@ def test_host_memory_goes_to_what_needs_it_then_to_writes_then_to_reads(smallest
 
 def test_what_is_paged_already_stays_where_it_is(smallest):
     first, second, *_ = sorted(paged_slots(smallest.graph))
-    room = HostRoom(0, pinned={first}, spill_bytes=smallest.spill_bytes)
+    room = PinningLimits(0, pinned={first}, spill_bytes=smallest.spill_bytes)
     found, added_bytes = with_pinning(smallest, room)
     assert (pinned_slots(found.graph), found.pins_spills, added_bytes) == ({first}, True, 0)
-    found, _ = with_pinning(smallest, HostRoom(1000 * MIB, filed={second}))
+    found, _ = with_pinning(smallest, PinningLimits(1000 * MIB, filed={second}))
     assert paged_slots(found.graph) - pinned_slots(found.graph) == {second}

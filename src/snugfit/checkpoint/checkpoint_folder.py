@@ -82,7 +82,7 @@ def read_entry(entry: CheckpointEntry) -> Checkpoint:
     return checkpoint
 
 
-def best_whole(directory: Path, last_step: int) -> tuple[float, int] | None:
+def best_undamaged(directory: Path, last_step: int) -> tuple[float, int] | None:
     """Return the lowest loss of an undamaged checkpoint up to `last_step`, and its step."""
     for loss, entry in by_loss(entry for entry in entries(directory) if entry.step <= last_step):
         with suppress(DamageError):

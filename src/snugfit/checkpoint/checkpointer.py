@@ -144,7 +144,7 @@ class Checkpointer:
     def _changes(self, checkpoint: Checkpoint) -> list[Change]:
         try:
             changes = self._tensors.changes(checkpoint)
-            with versioned_json.understanding(checkpoint.path / save_load.RECORD_NAME):
+            with versioned_json.parsing(checkpoint.path / save_load.RECORD_NAME):
                 states, more = self._training_changes(checkpoint)
         except ContractError as error:
             raise ContractError(f"Cannot restore {checkpoint.path}. {error}") from None

@@ -19,7 +19,7 @@ from snugfit.checkpoint.model_state import Change
 from snugfit.checkpoint.save_load import Checkpoint
 from snugfit.distributed.consistency import require_same
 from snugfit.distributed.process_group import Workers
-from snugfit.distributed.sharding import in_sending_order, shares_of
+from snugfit.distributed.sharding import in_sending_order, shards_of
 from snugfit.errors import UsageError
 from snugfit.graph.costs import PIECE_BYTES
 from snugfit.weights.safetensors_io import Computed, in_pieces
@@ -48,7 +48,7 @@ class DistributedCheckpoint:
     ) -> None:
         self._workers, self._model, self._shares = workers, model, None
         if optimizer and not workers.is_alone:
-            self._shares = shares_of(optimizer, workers.rank, workers.size)
+            self._shares = shards_of(optimizer, workers.rank, workers.size)
 
     def with_others(self, own: Callable[[], Any], write: Callable[[list[Any]], _T]) -> _T:
         """Call `write` on the leader, with what `own` returns on each other worker."""
@@ -73,9 +73,11 @@ class DistributedCheckpoint:
                     sending[key] = in_pieces(tensors[key])
                 workers.send(next(sending[key]).view(torch.uint8))
 
-        said = workers.each("saving", describe)
+        said = workers.run_on_all("saving", describe)
         others = range(1, workers.size)
-        return workers.led(lambda: write([self._decoded(r, *said[r]) for r in others]), serve)
+        return workers.run_on_leader(
+            lambda: write([self._decoded(r, *said[r]) for r in others]), serve
+        )
 
     def record(self, others: list[Any], named: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         owners = self._shares.owners if self._shares else {}
@@ -91,7 +93,7 @@ class DistributedCheckpoint:
         rank = self._workers.rank
         if rank and self._is_as_before(state):
             return state[WORKERS]["others"][rank - 1], []
-        return state, [partial(draw_apart, rank)]
+        return state, [partial(reseed_worker, rank)]
 
     def divide(
         self,
@@ -139,7 +141,7 @@ def joined_state(own: Mapping[str, Any], others: list[Mapping[str, Any]]) -> Map
     return {**own, "state": dict(sorted(states.items()))}
 
 
-def draw_apart(rank: int) -> None:
+def reseed_worker(rank: int) -> None:
     """Reseed a worker that has the leader's random state, so that their streams differ."""
     if rank:
         seed = (int(torch.randint(2**31, ())) + rank) % 2**31

@@ -96,7 +96,7 @@ class ModelState:
                 now, then = (f"{type_name(t.dtype)} {tuple(t.shape)}" for t in (tensor, source))
                 problems.append(f"{name} is {now}, and was {then}")
             else:
-                changes.append(partial(put_back, tensor, source))
+                changes.append(partial(restore_tensor, tensor, source))
         _refuse_base(problems)
         self._warn_of_buffers(checkpoint)
         trainable = contents.contract.names()
@@ -157,7 +157,7 @@ class ModelState:
 def _refuse_base(problems: list[str]) -> None:
     if problems:
         raise ContractError(
-            f"It was trained on another base:\n{fingerprints.listed(problems)}"
+            f"It was trained on another base:\n{fingerprints.indented_lines(problems)}"
             "Build the model as it was. A frozen tensor that is made at random must be named in "
             "`include` before it is saved."
         )
@@ -205,7 +205,7 @@ def _named(wanted: str, held: Mapping[str, NamedTensor]) -> list[str]:
     return found
 
 
-def put_back(tensor: torch.Tensor, source: FileBytes) -> None:
+def restore_tensor(tensor: torch.Tensor, source: FileBytes) -> None:
     """Restore a tensor from `source`. A file-backed weight is pointed at `source` instead."""
     if not isinstance(tensor, StoredWeight):
         fill(tensor, source)
@@ -223,7 +223,7 @@ def _set_buffer(module: torch.nn.Module, name: str, source: FileBytes | None) ->
 
 def _go_back(held: NamedTensor, places: _Places, first: PlainBytes) -> None:
     if isinstance(first, FileBytes):
-        put_back(held.tensor, first)
+        restore_tensor(held.tensor, first)
     elif (held.tensor.shape, held.tensor.dtype) == (first.shape, first.dtype):
         held.tensor.detach().copy_(first)
     else:

@@ -9,7 +9,7 @@ import torch
 
 from snugfit.checkpoint import state_encoding
 from snugfit.checkpoint.distributed import joined_state
-from snugfit.checkpoint.model_state import Change, put_back
+from snugfit.checkpoint.model_state import Change, restore_tensor
 from snugfit.checkpoint.named_tensors import tensors_of
 from snugfit.errors import ContractError
 from snugfit.graph.values import Role
@@ -80,7 +80,7 @@ def optimizer_change(
         if named[name].shape != source.shape
     ]:
         raise ContractError(
-            f"The optimizer differs:\n{fingerprints.listed(problems)}Make it as it was."
+            f"The optimizer differs:\n{fingerprints.indented_lines(problems)}Make it as it was."
         )
     saved = state_encoding.decode(record["state_dict"], tensors, lazy=True)
     states = _states_by_parameter(saved, record["names"], groups, named)
@@ -112,7 +112,7 @@ def optimizer_change(
     def change() -> None:
         optimizer.state.clear()
         for name, source in outside.items():
-            put_back(named[name], source)
+            restore_tensor(named[name], source)
         for target, source in zip(targets, sources, strict=True):
             fill(target, source)
         load()

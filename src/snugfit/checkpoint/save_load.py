@@ -69,7 +69,7 @@ def write(folder: Path, contents: Contents, tensors: Mapping[str, dict[str, torc
 def read_contents(folder: Path) -> Contents:
     """Read and verify only the checkpoint's JSON record."""
     record = FORMAT.read(folder / RECORD_NAME)
-    with versioned_json.understanding(folder / RECORD_NAME):
+    with versioned_json.parsing(folder / RECORD_NAME):
         return _contents(record)
 
 
@@ -80,7 +80,7 @@ def read(folder: Path) -> Checkpoint:
             raise DamageError(f"{path} is a link, and could lead outside the checkpoint")
     record = FORMAT.read(folder / RECORD_NAME)
     tensors, damage = {}, []
-    with versioned_json.understanding(folder / RECORD_NAME):
+    with versioned_json.parsing(folder / RECORD_NAME):
         contents = _contents(record)
         wanted = {WEIGHTS, STATE} if contents.optimizer is None else set(FILE_NAMES)
         if record["files"].keys() != wanted:

@@ -14,10 +14,7 @@ from typing import Any
 
 import xxhash
 
-from snugfit.checkpoint.atomic_files import flush as flush
-from snugfit.checkpoint.atomic_files import replacing as replacing
-from snugfit.checkpoint.atomic_files import write_whole as write_whole
-from snugfit.checkpoint.atomic_files import writing as writing
+from snugfit.checkpoint.atomic_files import write_whole
 from snugfit.errors import CheckpointError, DamageError
 from snugfit.sizes import MIB
 
@@ -81,7 +78,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def understanding(path: Path) -> Iterator[None]:
+def parsing(path: Path) -> Iterator[None]:
     """Turn any error from parsing a record's fields into a `DamageError`."""
     try:
         yield

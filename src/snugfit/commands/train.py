@@ -26,7 +26,7 @@ def train(options: TrainOptions, reporter: Reporter, workers: Workers = ALONE) -
     distributed.require_same_options(options, resources, workers)
     with distributed.shared_folder(options.out, workers) as folder:
         recorded = recorded_identity(folder.checkpoints)
-        workers.led(partial(require_resumable, folder))
+        workers.run_on_leader(partial(require_resumable, folder))
         try:
             job = _prepared(options, resources, reporter, recorded, workers)
             TrainingLoop(job, folder, reporter, workers).run(recorded)

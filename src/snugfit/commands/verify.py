@@ -16,7 +16,7 @@ from snugfit.paths import ADAPTER_NAME, CHECKPOINTS, MANIFEST_NAME, QUANTIZED_BA
 from snugfit.sizes import counted
 from snugfit.training.metrics import MetricsFile
 from snugfit.training.run_folder import is_run, read_run
-from snugfit.weights.fingerprints import listed
+from snugfit.weights.fingerprints import indented_lines
 from snugfit.weights.safetensors_io import open_tensors
 
 
@@ -47,10 +47,10 @@ def verify(path: Path, base: str | None) -> Iterator[Check]:
         yield from _series(path, found)
         yield from _base_of(found, _manifest_or_none(path.resolve().parent / TEMPLATE), base)
     elif (path / MANIFEST_NAME).exists():
-        yield _checked("files", partial(_sealed, path))
+        yield _checked("files", partial(_with_manifest, path))
         yield from _base_of([], _manifest_or_none(path), base)
     elif any((path / name).exists() for name in ("config.json", ADAPTER_NAME)):
-        yield _checked("weights", partial(_unsealed, path))
+        yield _checked("weights", partial(_without_manifest, path))
         yield Check("note", "checksums", "none were recorded, so changed numbers cannot be seen")
         if (path / ADAPTER_NAME).exists():
             yield Check("note", "base", "not checked, for the adapter has no fingerprint of it")
@@ -71,24 +71,24 @@ def _run(run: Path, base: str | None) -> Iterator[Check]:
         yield Check("damaged", "run.json", "it cannot be read. Resuming writes it again")
     template, result = _manifest_or_none(run / TEMPLATE), _manifest_or_none(run)
     if (run / TEMPLATE).exists() or checkpoint_folder.entries(run / CHECKPOINTS):
-        yield _checked(TEMPLATE, partial(_sealed, run / TEMPLATE))
+        yield _checked(TEMPLATE, partial(_with_manifest, run / TEMPLATE))
     yield from _series(run / CHECKPOINTS, found)
     last = max((checkpoint.contents.step for checkpoint in found), default=0)
     if not checkpoint_folder.entries(run / CHECKPOINTS):
         yield Check("note", CHECKPOINTS, "there are none, so the run cannot be resumed")
     yield _checked("metrics.jsonl", partial(_metrics, run, last))
     if (run / MANIFEST_NAME).exists():
-        yield _checked("result", partial(_sealed, run))
+        yield _checked("result", partial(_with_manifest, run))
         if result and (result.step or 0) < last:
             yield Check("note", "result", f"it is older than step {last}, which snugfit uses")
     elif any(run.glob("*model.safetensors")):
-        yield _checked("result", partial(_unsealed, run))
+        yield _checked("result", partial(_without_manifest, run))
         yield Check("note", "result", "it has no checksums")
     manifest, own = template or result, run / QUANTIZED_BASE
     used = quantized_base(run, manifest.base) if manifest and manifest.base else None
     # One that the run was not trained on is no part of it.
     if own.exists() and (manifest is None or used == Source(str(own.resolve()))):
-        yield _checked(QUANTIZED_BASE, partial(_sealed, own))
+        yield _checked(QUANTIZED_BASE, partial(_with_manifest, own))
         base = base or str(own)
     yield from _base_of(found, manifest, base)
 
@@ -120,7 +120,7 @@ def _manifest_or_none(folder: Path) -> Manifest | None:
         return None
 
 
-def _sealed(folder: Path) -> str:
+def _with_manifest(folder: Path) -> str:
     if (manifest := manifests.read_manifest(folder)) is None:
         raise DamageError(f"{folder / MANIFEST_NAME} is missing")
     if damage := manifests.damage_in(folder, manifest).values():
@@ -130,7 +130,7 @@ def _sealed(folder: Path) -> str:
     )
 
 
-def _unsealed(folder: Path) -> str:
+def _without_manifest(folder: Path) -> str:
     source = Source(str(folder))
     paths = sorted(folder.glob("adapter_model.safetensors"))
     if not paths and model_files.adapter_base(source) is None:
@@ -178,6 +178,6 @@ def _fingerprinted_base(checkpoint: Checkpoint, source: Source) -> str:
     present, frozen = set(BaseFingerprint.of(source).tensors.values()), checkpoint.contents.base
     if absent := [name for name in frozen if frozen[name].digest not in present]:
         raise ContractError(
-            f"{source.name} does not hold the values of:\n{listed(absent)}".rstrip()
+            f"{source.name} does not hold the values of:\n{indented_lines(absent)}".rstrip()
         )
     return f"{source.name}, {counted(len(frozen), 'frozen tensor')}"

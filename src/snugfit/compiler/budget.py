@@ -111,7 +111,7 @@ def available_budget(device: Device = CPU, sharers: int = 1) -> int:
     return device.held_bytes() + int(device.available_bytes() * _SHARE_OF_AVAILABLE / sharers)
 
 
-class Resident(Protocol):
+class ResidentMemory(Protocol):
     """What a step holds outside its arena. `passing_bytes` are held only during a step."""
 
     passing_bytes: int
@@ -126,7 +126,7 @@ class Fitter:
     planner: Planner
     costs: Costs
     arena: Arena
-    resident: Resident
+    resident: ResidentMemory
     extra_bytes: int
     cache: DiskCache
 

@@ -43,7 +43,7 @@ def capture(
     job = TraceRequest(model, batch, loss_fn or default_loss, trained, fuse=True)
     traced = Fallback(lambda: None).trace(job)
     updater = Updater(optimizer) if optimizer else None
-    return finished(traced, updater, can_update(traced, updater), clip_norm).graph
+    return with_gradient_sinks(traced, updater, can_update(traced, updater), clip_norm).graph
 
 
 def can_update(traced: Trace, updater: Updater | None) -> bool:
@@ -53,7 +53,7 @@ def can_update(traced: Trace, updater: Updater | None) -> bool:
     return not any(private_torch.gradient_hooks(found.parameter) for found in traced.gradients)
 
 
-def finished(
+def with_gradient_sinks(
     traced: Trace,
     updater: Updater | None,
     updating: bool,

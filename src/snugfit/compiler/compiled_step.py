@@ -25,7 +25,7 @@ from snugfit.runtime.snapshot import Snapshot
 from snugfit.tracing.pytree import unflatten
 from snugfit.tracing.tracer import Trace
 from snugfit.weights.scratch import has_mappings, locate
-from snugfit.weights.storage_swap import bring_in
+from snugfit.weights.storage_swap import make_resident
 
 _NEEDS_KEPT = 4
 
@@ -192,7 +192,7 @@ class CompiledStep:
         tensors = [held for held in pager.resolved(self.trace.slots) if torch.is_tensor(held)]
         if self._bound_to is None or self._arena_bytes > arena.resident_bytes:
             context.device.trim()
-            bring_in(tensors)
+            make_resident(tensors)
         arena.occupy(self._arena_bytes)
         bound_to = (arena.generation, pager.spill_file, [_place_of(t) for t in tensors])
         if self._program is None or self._bound_to != bound_to:

@@ -45,7 +45,7 @@ def measure(
         required=context.numerics.kernel if context.device.is_host else lambda _: None,
     )
     cache.add_costs(costs, settled)
-    costs = planner.evened(costs)
+    costs = planner.smoothed_costs(costs)
     for operation in planner.graph.operations:
         if operation.name in ops.OPAQUE:
             costs[operation.signature()] = runner.cost_of(trace, operation)

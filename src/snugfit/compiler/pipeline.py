@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from snugfit.compiler import budget as budgets
 from snugfit.compiler import kernel_costs
 from snugfit.compiler.budget import Fitter
-from snugfit.compiler.capture import finished
+from snugfit.compiler.capture import with_gradient_sinks
 from snugfit.compiler.compiled_step import CompiledStep
 from snugfit.compiler.context import StepContext
 from snugfit.compiler.disk_cache import DiskCache
@@ -77,7 +77,9 @@ def run_passes(request: CompileRequest, context: StepContext) -> LoweredGraph:
     options, numerics, trace = context.options, context.current_numerics(), request.trace
     context.release()
     budget = options.budget or context.available_budget()
-    ended = finished(trace, context.updater, request.updating, options.clip_norm, context.shards)
+    ended = with_gradient_sinks(
+        trace, context.updater, request.updating, options.clip_norm, context.shards
+    )
     graph = ended.at(request.sizes)
     resident = ResidentTensors(trace, graph, request.updating, context)
     is_pressed = numerics.is_pressed or (

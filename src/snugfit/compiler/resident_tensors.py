@@ -13,7 +13,7 @@ from snugfit.graph.io_traffic import NO_TRAFFIC, Traffic
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.values import Role
 from snugfit.planner.passes.paging import pageable_slots
-from snugfit.planner.pinned_memory import HostRoom
+from snugfit.planner.pinned_memory import PinningLimits
 from snugfit.runtime.chunking import piece_bytes
 from snugfit.runtime.persistent_tensors import PersistentTensor
 from snugfit.sizes import MIB
@@ -104,13 +104,13 @@ class ResidentTensors:
         """The slots of the weights that are paged now, whoever put them there."""
         return {slot for slot, i in self._pageable.items() if self._context.pager.is_evicted(i)}
 
-    def host_room(self, nbytes: int) -> HostRoom:
+    def host_room(self, nbytes: int) -> PinningLimits:
         pager, items = self._context.pager, self._pageable.items()
         pinned = {slot for slot, item in items if pager.is_pinned(item)}
         filed = {slot for slot, i in items if i.key in pager.paged and not i.has_own_file} - pinned
         spill_bytes = pager.spill_file.nbytes if isinstance(pager.spill_file, PinnedFile) else 0
         needing_memory = {slot for slot, item in items if item.needs_memory}
-        return HostRoom(nbytes, needing_memory, pinned, filed, spill_bytes)
+        return PinningLimits(nbytes, needing_memory, pinned, filed, spill_bytes)
 
     def needs(self, paged: Set[int], mapped: bool = True) -> ResidentBytes:
         """With these slots in files. `mapped` allows for weights whose pages were never read."""

@@ -265,7 +265,7 @@ class TraceCache:
         ):
             self.entries = []
         self._state, self._generation = traced.state, self._fallback.generation
-        notes = self._fallback.lasting_notes(traced)
+        notes = self._fallback.persistent_notes(traced)
         if not self._said.issuperset(notes):
             self._said.update(notes)
             warnings.warn(" ".join(notes), SnugfitWarning, stacklevel=2)

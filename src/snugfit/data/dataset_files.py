@@ -59,7 +59,7 @@ class DataFiles:
     @classmethod
     def at(cls, path: Path, reading: ReadOptions, held_out: bool = False) -> "DataFiles":
         """Of a folder with splits, choose the training split, or the test split if `held_out`."""
-        first, second = parts_of(path, reading)
+        first, second = splits_of(path, reading)
         return second if held_out and second else first
 
     @cached_property
@@ -137,7 +137,7 @@ class DataFiles:
         read = () if self.files == (self.path,) else self.files
         text = remark_on("From {}", "file", [p.relative_to(self.path) for p in read])
         others = [path.relative_to(self.path) for path in self.left_out]
-        text += remark_on("Left out {}", "other file", others) + on_outputs(self.outputs)
+        text += remark_on("Left out {}", "other file", others) + outputs_remark(self.outputs)
         if titles := [reader.title[:60] for reader in self.readers if reader.title]:
             text += f"\n  Passed over what stands above the header: {titles[0]!r}."
         kinds = zip(*(reader.stray_quote_places() for reader in self.readers), strict=True)
@@ -195,7 +195,7 @@ def _without_values(row: Mapping[str, Any], depth: int = 8) -> dict[str, Any]:
     }
 
 
-def on_outputs(outputs: Sequence[Path]) -> str:
+def outputs_remark(outputs: Sequence[Path]) -> str:
     return remark_on("Left out {} with a run or a model", "folder", outputs)
 
 
@@ -249,7 +249,7 @@ def _is_data(path: Path) -> bool:
     return files.suffix_of(path) in files.KINDS and not _ABOUT_THE_DATA.match(path.name)
 
 
-def parts_of(path: Path, reading: ReadOptions) -> tuple[DataFiles, DataFiles | None]:
+def splits_of(path: Path, reading: ReadOptions) -> tuple[DataFiles, DataFiles | None]:
     """Find the training and test splits, by the words in each file's path below `path`."""
     if not path.exists():
         raise UsageError(f"The data file {path} does not exist. Check the path.")
@@ -285,7 +285,7 @@ def _data_folders(path: Path) -> Iterator[Path]:
             yield found
 
 
-def image_parts_of(path: Path) -> tuple[Path, Path | None]:
+def image_splits_of(path: Path) -> tuple[Path, Path | None]:
     """A folder of images may hold one folder to train on, and one to evaluate on."""
     with files.readable(path):
         inside = {p.name.lower(): p for p in _data_folders(path)} if path.is_dir() else {}

@@ -17,7 +17,13 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from snugfit import system
 from snugfit.data.batches import Batch
-from snugfit.data.dataset_files import IMAGE_SUFFIXES, files_in, is_output, is_visible, on_outputs
+from snugfit.data.dataset_files import (
+    IMAGE_SUFFIXES,
+    files_in,
+    is_output,
+    is_visible,
+    outputs_remark,
+)
 from snugfit.data.formats import files
 from snugfit.data.formats.files import ReadOptions
 from snugfit.data.image_bit_depth import in_8_bits
@@ -197,6 +203,6 @@ def read_labelled_images(folder: Path, images: ImageInputs, reading: ReadOptions
         remark_on("Skipped {}", "bad image", faults)
         + remark_on("Left out {} not named as an image of a class", "file", strays)
         + remark_on("Left out {} with no image", "folder", empty)
-        + on_outputs(outputs)
+        + outputs_remark(outputs)
     )
     return found

@@ -242,7 +242,7 @@ def label_names(found: LabelledRows, title: object) -> list[str]:
     return names
 
 
-def doubts_about(found: LabelledRows) -> str:
+def label_warnings(found: LabelledRows) -> str:
     """Return remarks on the labels that may be typing mistakes."""
     counts, alike = found.counts, defaultdict(list)
     for name in counts:

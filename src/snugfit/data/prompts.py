@@ -136,7 +136,7 @@ def encode_prompt(
     return ids
 
 
-def pieces_of_text(tokenizer: Any, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
+def decode_stream(tokenizer: Any, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
     """Yield the text as it becomes certain, since one character may take several tokens."""
 
     decode = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -8,7 +8,7 @@ import torch
 
 from snugfit.distributed.process_group import Workers
 from snugfit.errors import WorkerError
-from snugfit.weights.fingerprints import fingerprint, listed
+from snugfit.weights.fingerprints import fingerprint, indented_lines
 
 Facts = Mapping[str, str]
 """Maps a subject to its value in words, as "the learning rate" to "0.01"."""
@@ -34,7 +34,7 @@ def require_same(workers: Workers, facts: Facts, about: str, advice: str) -> Non
         if first.get(name) != other.get(name)
     ]
     workers.have_failed = True
-    raise WorkerError(f"The workers disagree on {about}:\n{listed(lines)}{advice}")
+    raise WorkerError(f"The workers disagree on {about}:\n{indented_lines(lines)}{advice}")
 
 
 def facts_of_model(model: torch.nn.Module) -> Facts:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from snugfit import errors
 from snugfit.devices.registry import DEVICES
-from snugfit.errors import BudgetError, SnugfitError, UsageError, WorkerError
+from snugfit.errors import SnugfitError, UsageError, WorkerError
 
 _T = TypeVar("_T")
 
@@ -87,7 +87,7 @@ class Workers:
                 raise WorkerError(self._failure)
         return [item for _, item in said]
 
-    def each(self, doing: str, work: Callable[[], _T]) -> list[_T]:
+    def run_on_all(self, doing: str, work: Callable[[], _T]) -> list[_T]:
         """Return each worker's result of `work`. If it fails on any worker, it fails on all."""
         if self.is_alone:
             return [work()]
@@ -103,10 +103,12 @@ class Workers:
     def own(self, doing: str, work: Callable[[], _T]) -> _T:
         """Like `each`, but return only this worker's result, which is not sent."""
         results: list[_T] = []
-        self.each(doing, lambda: results.append(work()))
+        self.run_on_all(doing, lambda: results.append(work()))
         return results[0]
 
-    def led(self, work: Callable[[], _T], serve: Callable[[Any], None] = lambda _: None) -> _T:
+    def run_on_leader(
+        self, work: Callable[[], _T], serve: Callable[[Any], None] = lambda _: None
+    ) -> _T:
         """Run `work` on the leader with no timeout, and give every worker its result or error.
 
         Meanwhile the other workers call `serve` for each request that the leader makes with `ask`.
@@ -223,12 +225,12 @@ class Workers:
         if not failed:
             return
         self.have_failed = True
-        rank, (kind, text, numbers) = next(iter(failed.items()))
+        rank, (kind, text, others) = next(iter(failed.items()))
         is_common = all(found.get("error") == failed[rank] for found in outcomes)
         if own and (is_common or not isinstance(own, SnugfitError)):
             return
         message = text if is_common else f"Worker {rank}: {text}"
-        raise getattr(errors, kind)(message, *numbers) from own
+        raise getattr(errors, kind)(message, *others) from own
 
 
 ALONE = Workers(False)
@@ -244,8 +246,8 @@ def _described(error: Exception) -> list[Any]:
     if not isinstance(error, SnugfitError):
         return [WorkerError.__name__, f"{type(error).__name__}: {error}", []]
     kind = next(k for k in type(error).__mro__ if k.__module__ == errors.__name__)
-    numbers = [error.minimum_bytes] if isinstance(error, BudgetError) else []
-    return [kind.__name__, str(error), numbers]
+    text, *others = error.fields()
+    return [kind.__name__, text, others]
 
 
 def _real(vector: torch.Tensor) -> torch.Tensor:

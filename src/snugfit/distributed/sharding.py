@@ -109,7 +109,7 @@ _shards: "weakref.WeakKeyDictionary[torch.optim.Optimizer, ParameterShards]" = (
 )
 
 
-def shares_of(optimizer: torch.optim.Optimizer, rank: int, size: int) -> ParameterShards:
+def shards_of(optimizer: torch.optim.Optimizer, rank: int, size: int) -> ParameterShards:
     """Return the optimizer's shards, which a step and a checkpointer share."""
     found = _shards.get(optimizer)
     if found is None or (found.rank, found.size) != (rank, size):

@@ -171,7 +171,7 @@ class Fallback:
                 "which that code needs more."
             )
 
-    def lasting_notes(self, traced: Trace) -> list[str]:
+    def persistent_notes(self, traced: Trace) -> list[str]:
         """The notes on what runs eagerly, unless all of it does so only in the first step."""
         reasons = [self._whole] if self._whole else self._opaque.values()
         return [] if all(reason.may_settle for reason in reasons) else list(self._notes(traced))

@@ -8,6 +8,7 @@ import torch
 
 from snugfit.devices.raw_bytes import bytes_in
 from snugfit.devices.registry import DEVICES
+from snugfit.runtime.snapshot import Snapshot
 from snugfit.sizes import MIB
 from snugfit.tracing.python_state import PythonState
 
@@ -25,15 +26,13 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
-class Rollback:
-    """Restores the `states`, their tensors, the generators, and any tensors given to `save`."""
+class Rollback(Snapshot):
+    """A snapshot that also covers Python `states`, their tensors, and any given to `save`."""
 
     def __init__(self, *states: PythonState, generators: Sequence[torch.Generator]) -> None:
         self._states = states
-        generators = [*generators, *(g for state in states for g in state.generators)]
-        self._generators = [(generator, generator.get_state()) for generator in generators]
+        super().__init__(generators=[*generators, *(g for s in states for g in s.generators)])
         self._python, self._numpy = random.getstate(), np.random.get_state()
-        self._contents: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         self._wrapped: dict[torch.Tensor, torch.Tensor] = {}
         self._gradients: dict[torch.Tensor, torch.Tensor | None] = {}
         held = {t for state in states for t in state.tensors() if is_plain(t) and t.is_leaf}
@@ -48,7 +47,7 @@ class Rollback:
 
     @property
     def nbytes(self) -> int:
-        return sum(copy.nbytes() for copy in self._contents.values())
+        return sum(len(copy) for copy in self._contents.values())
 
     def save(self, tensors: Iterable[torch.Tensor]) -> None:
         """Copy the tensors' contents. Call this before they are written."""
@@ -56,8 +55,8 @@ class Rollback:
             if not is_plain(tensor):
                 if tensor not in self._wrapped and not torch.nn.parameter.is_lazy(tensor):
                     self._wrapped[tensor] = tensor.detach().clone()
-            elif (storage := tensor.untyped_storage()) not in self._contents:
-                self._contents[storage] = bytes_in(storage).clone().untyped_storage()
+            else:
+                self.add(tensor.untyped_storage())
 
     def set_aside_gradient(self, leaf: torch.Tensor) -> None:
         if leaf not in self._gradients:
@@ -71,16 +70,13 @@ class Rollback:
             if tensor in aliases and aliases[tensor].untyped_storage() is not storage:
                 return True
             saved = self._contents.get(storage)
-            if saved is not None and not torch.equal(bytes_in(storage), bytes_in(saved)):
+            if saved is not None and not torch.equal(bytes_in(storage), saved):
                 return True
         return False
 
     def restore_tensors(self) -> None:
+        super().restore_tensors()
         with torch.no_grad():
-            for storage, copy in self._contents.items():
-                if storage.nbytes() != copy.nbytes():
-                    storage.resize_(copy.nbytes())
-                bytes_in(storage).copy_(bytes_in(copy))
             for tensor, contents in self._wrapped.items():
                 tensor.copy_(contents)
         for tensor, alias, requires_grad in self._aliases:
@@ -93,8 +89,6 @@ class Rollback:
     def restore(self) -> None:
         for state in self._states:
             state.restore()
-        self.restore_tensors()
-        for generator, saved in self._generators:
-            generator.set_state(saved)
+        super().restore()
         random.setstate(self._python)
         np.random.set_state(self._numpy)

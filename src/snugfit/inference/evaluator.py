@@ -121,7 +121,7 @@ class Evaluator:
             self._step.plan(self._examples.blank(height, length))
 
     def __call__(self, progress: Progress) -> Evaluation:
-        parts = self._workers.each("evaluating", lambda: self._own_part(progress))
+        parts = self._workers.run_on_all("evaluating", lambda: self._own_part(progress))
         total, labels, rows, *sums = _added([part["sums"] for part in parts])
         outcomes = Counter[tuple[str, str]]()
         for part in parts:

@@ -13,12 +13,12 @@ from peft.utils.transformers_weight_conversion import (
 )
 from transformers.pytorch_utils import Conv1D
 
-from snugfit.checkpoint.model_state import put_back
+from snugfit.checkpoint.model_state import restore_tensor
 from snugfit.checkpoint.named_tensors import tensors_of
 from snugfit.checkpoint.save_load import WEIGHTS, Checkpoint
 from snugfit.errors import ContractError, UsageError
 from snugfit.models.model_files import Source, file_of, opening
-from snugfit.weights.fingerprints import listed
+from snugfit.weights.fingerprints import indented_lines
 from snugfit.weights.safetensors_io import open_tensors
 from snugfit.weights.stored_weight import NEW_MARK, make_absent
 
@@ -186,7 +186,7 @@ def _take_checkpoint(adapted: Any, checkpoint: Checkpoint) -> None:
     needed = [name for name, tensor in held.items() if tensor.requires_grad]
     _require_fit(str(checkpoint.path), sources, held, needed)
     for name, source in sources.items():
-        put_back(held[name], source)
+        restore_tensor(held[name], source)
         if name not in needed:
             setattr(held[name], NEW_MARK, False)
 
@@ -228,6 +228,6 @@ def _require_fit(
             problems.append(f"{name} is {tuple(tensor.shape)}, not {tuple(held[name].shape)}")
     if problems:
         raise ContractError(
-            f"{title} does not fit its base or its configuration:\n{listed(problems)}"
+            f"{title} does not fit its base or its configuration:\n{indented_lines(problems)}"
             "Use the base, and the adapter_config.json, that it was trained with."
         )

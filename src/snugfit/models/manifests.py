@@ -6,13 +6,13 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from snugfit.checkpoint import versioned_json
+from snugfit.checkpoint import atomic_files, versioned_json
 from snugfit.errors import ContractError, DamageError
 from snugfit.models import model_files
 from snugfit.models.model_files import Source
 from snugfit.models.quantized_files import origin_of
 from snugfit.paths import MANIFEST_NAME
-from snugfit.weights.fingerprints import digest_of, listed
+from snugfit.weights.fingerprints import digest_of, indented_lines
 from snugfit.weights.safetensors_io import open_tensors
 
 FORMAT = versioned_json.JsonFormat("snugfit result", 1)
@@ -72,7 +72,8 @@ class BaseFingerprint:
         ]
         if lines:
             raise ContractError(
-                f"{source.name} is not the model that {result} was trained on:\n{listed(lines)}"
+                f"{source.name} is not the model that {result} was trained on:\n"
+                f"{indented_lines(lines)}"
                 f"It was trained on {self.name}, as that was then. Name a copy of that with --base."
             )
 
@@ -105,7 +106,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     files = {}
     for path in sorted(filter(Path.is_file, folder.rglob("*"))):
         files[path.relative_to(folder).as_posix()] = versioned_json.describe_file(path)
-        versioned_json.flush(path)
+        atomic_files.flush(path)
     FORMAT.write(folder / MANIFEST_NAME, asdict(manifest) | {"files": files}, indent=1)
 
 
@@ -114,7 +115,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     if not path.exists():
         return None
     record = FORMAT.read(path)
-    with versioned_json.understanding(path):
+    with versioned_json.parsing(path):
         if outside := [name for name in record["files"] if not versioned_json.is_inside(name)]:
             raise DamageError(f"{path} names {outside[0]!r}, which is outside its folder")
         base = None

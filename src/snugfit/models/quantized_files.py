@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from snugfit.checkpoint import versioned_json
+from snugfit.checkpoint import atomic_files, versioned_json
 from snugfit.errors import CheckpointError, DamageError
 from snugfit.graph.quantized_layout import PLANES, Packing
 from snugfit.models import model_files
@@ -40,7 +40,7 @@ def write_quantized(
             # Write the bytes as they are stored, so that a 16-bit tensor does not grow.
             plain = plain_bytes(tensor.weight.stored)
             written[name] = StoredWeight(Weight(plain, plain.dtype))
-    with versioned_json.replacing(folder / QUANTIZED_WEIGHTS_NAME) as partial:
+    with atomic_files.replacing(folder / QUANTIZED_WEIGHTS_NAME) as partial:
         write_tensors(partial, written)
     contents = {"origin": origin and asdict(origin), "tensors": layouts, **more}
     FORMAT.write(folder / QUANTIZATION_NAME, contents, indent=1)
@@ -57,7 +57,7 @@ def read_record(source: Source) -> dict[str, Any]:
 
 def origin_of(source: Source) -> Source | None:
     """Return the model that a quantized model was made from, if that is known."""
-    with versioned_json.understanding(Path(source.name, QUANTIZATION_NAME)):
+    with versioned_json.parsing(Path(source.name, QUANTIZATION_NAME)):
         found = read_record(source)["origin"]
         return Source.from_record(found) if found else None
 
@@ -69,7 +69,7 @@ def packed_weights(
     record = read_record(source)
     path = Path(source.name, QUANTIZATION_NAME)
     try:
-        with versioned_json.understanding(path):
+        with versioned_json.parsing(path):
             layouts = dict(record["tensors"])
             for name, stored in tensors.items():
                 if stored.dtype is torch.uint8 and len(stored.shape) == 2 and name not in layouts:

@@ -9,7 +9,7 @@ import torch
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
-from snugfit.checkpoint import versioned_json
+from snugfit.checkpoint import atomic_files
 from snugfit.errors import SnugfitWarning, UsageError
 from snugfit.models.model_files import Source
 from snugfit.models.quantized_files import origin_of, write_quantized
@@ -48,7 +48,7 @@ def save_pretrained(model: Any, save_directory: str | os.PathLike[str], **option
     if is_packed:
         write_quantized(folder, as_saved(model, tensors), _origin(model))
     else:
-        with versioned_json.replacing(folder / WEIGHTS_NAME) as partial:
+        with atomic_files.replacing(folder / WEIGHTS_NAME) as partial:
             write_tensors(partial, as_saved(model, tensors))
     model.config.dtype = model.dtype
     save_configuration(model, folder)

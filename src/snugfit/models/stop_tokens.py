@@ -18,7 +18,7 @@ _LEAST_DISTANCE, _LEAST_NORM_SHARE = 0.1, 0.01
 _COMPARED_ROWS = 256
 
 
-def listed(ids: Any) -> list[int]:
+def token_ids(ids: Any) -> list[int]:
     """Make a list of a configuration's token ids, which may be one, several or none."""
     return [n for n in (ids if isinstance(ids, list | tuple) else [ids]) if type(n) is int]
 
@@ -27,15 +27,15 @@ def stops_of(source: Source, config: Any) -> set[int]:
     with model_files.opening(source, "generation settings"):
         path = model_files.file_of(source, GENERATION_NAME, fetch=True)
         own = json.loads(path.read_bytes()).get("eos_token_id") if path else None
-    return set(listed(own) or listed(getattr(config.get_text_config(), "eos_token_id", None)))
+    return set(token_ids(own) or token_ids(getattr(config.get_text_config(), "eos_token_id", None)))
 
 
 def add_stops(model: Any, usage: Mapping[str, Any]) -> bool:
     """Add the stop tokens that a run taught to the base's own. Return False if there are none."""
-    stops, settings = listed(usage.get("stops")), getattr(model, "generation_config", None)
+    stops, settings = token_ids(usage.get("stops")), getattr(model, "generation_config", None)
     if not stops or settings is None:
         return False
-    settings.eos_token_id = list(dict.fromkeys([*listed(settings.eos_token_id), *stops]))
+    settings.eos_token_id = list(dict.fromkeys([*token_ids(settings.eos_token_id), *stops]))
     # Some tools read only the model's configuration. A few config classes take only one token.
     with suppress(StrictDataclassFieldValidationError):
         model.config.get_text_config().eos_token_id = settings.eos_token_id

@@ -14,7 +14,7 @@ from snugfit.planner.plan import Plan
 
 
 @dataclass(frozen=True)
-class HostRoom:
+class PinningLimits:
     """The CPU memory that a plan may pin, `nbytes`, and the slots whose place is already decided.
 
     Slots that are `pinned` already take none of that memory, and nor do spills of up to
@@ -28,7 +28,7 @@ class HostRoom:
     spill_bytes: int = 0
 
 
-def with_pinning(plan: Plan, room: HostRoom) -> tuple[Plan, int]:
+def with_pinning(plan: Plan, room: PinningLimits) -> tuple[Plan, int]:
     """The pinned plan, and the CPU memory that it adds. That exceeds the room only if it must."""
     graph, moved = plan.graph, Counter[int]()
     paged = {value.slot: value for value in graph.values if value.tier.is_paged}

@@ -66,7 +66,7 @@ class Planner:
                     if is_timed or not part.facts.fetches:
                         yield graph, part, around
 
-    def evened(self, costs: Costs) -> dict[Hashable, Cost]:
+    def smoothed_costs(self, costs: Costs) -> dict[Hashable, Cost]:
         """The costs with timing noise removed, so that a row always costs less in a larger tile."""
         found = dict(costs)
         for loop in (operation.body for operation in self.graph.operations if operation.body):

@@ -28,9 +28,9 @@ from snugfit.runtime.persistent_tensors import PersistentTensor, Places
 from snugfit.runtime.weight_copies import copies_on
 from snugfit.weights import scratch
 from snugfit.weights.pinned_file import PinnedFile, is_pinned
-from snugfit.weights.scratch import Home, ScratchFile, locate
+from snugfit.weights.scratch import AddressableFile, ScratchFile, locate
 from snugfit.weights.storage import FileBytes, plain_bytes
-from snugfit.weights.storage_swap import decode_into, shaped, suits, swap_storage
+from snugfit.weights.storage_swap import decode_into, has_layout_of, swap_storage, view_like
 from snugfit.weights.stored_weight import StoredWeight, replace_contents
 
 
@@ -144,7 +144,7 @@ class Pager:
                 scratch.require_space(self.folder, nbytes)
             mapping = self._home(nbytes, pins)
         return [
-            shaped(mapping.take(like.nbytes), like)
+            view_like(mapping.take(like.nbytes), like)
             if in_file
             else torch.empty_like(like, device=self._device.place)
             for (_, like), in_file in zip(wanted, filed, strict=True)
@@ -169,8 +169,12 @@ class Pager:
         room = self.gradient_rooms.get(id(item.owner)) if item.role is Role.GRADIENT else None
         return [] if room is None else [room]
 
-    def _home(self, nbytes: int, pins: bool) -> Home:
-        return PinnedFile(self._device, nbytes) if pins else scratch.Mapping(self.folder, nbytes)
+    def _home(self, nbytes: int, pins: bool) -> AddressableFile:
+        return (
+            PinnedFile(self._device, nbytes)
+            if pins
+            else scratch.ScratchMapping(self.folder, nbytes)
+        )
 
     def _lacking(self, item: PersistentTensor) -> list[int]:
         """The sizes of the stretches of scratch file that paging it would take."""
@@ -185,12 +189,12 @@ class Pager:
             # The user may still hold the last gradient that was there.
             is_free = (
                 room is not None
-                and suits(room, item.owner)
+                and has_layout_of(room, item.owner)
                 and not private_torch.has_other_users(room)
             )
             return [] if is_free else [item.nbytes]
         count, rooms = item.nbytes // item.owner.nbytes, self._rooms(item)
-        is_reserved = len(rooms) == count and all(suits(room, item.owner) for room in rooms)
+        is_reserved = len(rooms) == count and all(has_layout_of(room, item.owner) for room in rooms)
         return [] if is_reserved else [item.owner.nbytes] * count
 
     def _page_out(self, items: Mapping[PersistentTensor, bool], places: Places) -> bool:
@@ -243,9 +247,9 @@ class Pager:
                 stretch.write(bytes_in(tensor.untyped_storage()))
                 swap_storage(tensor, room)
         elif item.role is Role.GRADIENT:
-            self.gradient_rooms[id(owner)] = shaped(rooms[0], owner)
+            self.gradient_rooms[id(owner)] = view_like(rooms[0], owner)
         elif self._updater:
-            self._updater.reserved[id(owner)] = [shaped(room, owner) for room in rooms]
+            self._updater.reserved[id(owner)] = [view_like(room, owner) for room in rooms]
 
     def _page_in(self, item: PersistentTensor) -> None:
         owner, place = item.owner, self._device.place

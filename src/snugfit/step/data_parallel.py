@@ -64,7 +64,7 @@ class DataParallel:
         facts = self._facts(update)
         digest = consistency.digest_of(facts) + self._layout_digest
         counts, digests = zip(
-            *self._workers.each(_STEPPING, lambda: (count(), digest)), strict=True
+            *self._workers.run_on_all(_STEPPING, lambda: (count(), digest)), strict=True
         )
         if len(set(digests)) > 1:
             advice = "Give every worker the same settings, and change them alike."
@@ -99,7 +99,7 @@ class DataParallel:
             return {"loss": loss, **self._report()}
 
         try:
-            reports = self._workers.each("ending a step", work)
+            reports = self._workers.run_on_all("ending a step", work)
         except Exception:
             self._updater.optimizer.zero_grad()
             raise
@@ -128,7 +128,7 @@ class DataParallel:
                 updater.optimizer.zero_grad()
             return context.collector and context.collector.seen()
 
-        seen = self._workers.each("updating the weights", work)
+        seen = self._workers.run_on_all("updating the weights", work)
         if context.collector:
             context.collector.adopt(seen)
         self._exchange.spread(_persistent_buffers(self._model))

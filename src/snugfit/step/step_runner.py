@@ -12,7 +12,7 @@ from snugfit.compiler.options import StepOptions
 from snugfit.compiler.step_compiler import StepCompiler
 from snugfit.devices.registry import device_of
 from snugfit.distributed.process_group import ALONE, Workers
-from snugfit.distributed.sharding import shares_of
+from snugfit.distributed.sharding import shards_of
 from snugfit.errors import BudgetError, NonFiniteError, UsageError
 from snugfit.interrupts import uninterrupted
 from snugfit.planner.plan import Plan
@@ -47,7 +47,7 @@ class StepRunner:
         self._hooks = None if monitor is None else take_over(monitor, model, optimizer)
         shards = None
         if optimizer and not workers.is_alone:
-            shards = shares_of(optimizer, workers.rank, workers.size)
+            shards = shards_of(optimizer, workers.rank, workers.size)
         self.context = context = make_context(
             device_of(model),
             options,

@@ -9,7 +9,7 @@ from typing import Any
 
 from snugfit.data import prompts
 from snugfit.data.column_detection import Columns, detect_columns, read_texts
-from snugfit.data.dataset_files import DataFiles, image_parts_of, on_outputs, parts_of
+from snugfit.data.dataset_files import DataFiles, image_splits_of, outputs_remark, splits_of
 from snugfit.data.field_detection import Fields
 from snugfit.data.image_inputs import ImageInputs, images_in, read_labelled_images
 from snugfit.data.label_parsing import LabelKind
@@ -85,7 +85,7 @@ class ImageReader(InputReader):
                 f"{path} is not a folder with a folder of images for each class, as this model "
                 "needs."
             )
-        return image_parts_of(path)
+        return image_splits_of(path)
 
     def held_out_of(self, path: Path) -> Path:
         return self.parts(path)[1] or path
@@ -126,7 +126,7 @@ class TextReader(InputReader):
         return TextInputs(self.pad_id or 0, has_types, self._pads_left, self._reading.scratch)
 
     def parts(self, path: Path) -> tuple[DataFiles, DataFiles | None]:
-        return parts_of(path, self._reading)
+        return splits_of(path, self._reading)
 
     def held_out_of(self, path: Path) -> DataFiles:
         return DataFiles.at(path, self._reading, held_out=True)
@@ -227,7 +227,7 @@ def _image_paths(names: Sequence[str], say: Say) -> list[Path]:
     if strays:
         say(f"Left out {counted(len(strays), 'file')} not named as an image: {some(strays)}.")
     if outputs:
-        say(on_outputs(outputs).strip())
+        say(outputs_remark(outputs).strip())
     return paths
 
 

@@ -71,7 +71,7 @@ def read_labelled(kind: "type[Classifier]", request: TrainingRequest, say: Say) 
     else:
         found = reader.read(data)
     listed = kind.listed_labels(request, found, stream is not None, title)
-    say(f"Data: {summary_of(found, data, options.data)}{labelled_examples.doubts_about(found)}")
+    say(f"Data: {summary_of(found, data, options.data)}{labelled_examples.label_warnings(found)}")
     columns, ignored = reader.used, found.ignored
     task, keeps_head = kind.for_data(request, found, listed, columns.labels, title)
     task, owner = replace(task, pad_id=reader.pad_id), "--labels" if options.labels else str(title)

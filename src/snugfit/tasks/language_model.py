@@ -14,7 +14,7 @@ from snugfit.data.causal_examples import CausalExamples, read_examples
 from snugfit.data.chat.options import ChatOptions
 from snugfit.data.dataset_files import DataFiles
 from snugfit.data.field_detection import Fields
-from snugfit.data.prompts import Prompt, pieces_of_text, read_prompts, with_system
+from snugfit.data.prompts import Prompt, decode_stream, read_prompts, with_system
 from snugfit.data.rows import plain
 from snugfit.errors import UsageError
 from snugfit.inference.evaluator import Evaluator
@@ -22,7 +22,7 @@ from snugfit.inference.loaded_model import LoadedModel
 from snugfit.models import loading, model_files
 from snugfit.models.generation.causal import spare_bytes
 from snugfit.models.generation.sampling import Decoder, Sampling, generate
-from snugfit.models.stop_tokens import listed
+from snugfit.models.stop_tokens import token_ids
 from snugfit.options.inference import EvalOptions, InferenceOptions, PredictOptions
 from snugfit.resources import Say, refusing
 from snugfit.sizes import counted
@@ -48,7 +48,7 @@ class Answer:
         limit: str,
     ) -> None:
         self._prompt, self._most, self._limit, self._count = prompt, most, limit, 0
-        self._pieces = pieces_of_text(tokenizer, before, self._counted(tokens))
+        self._pieces = decode_stream(tokenizer, before, self._counted(tokens))
 
     def pieces(self) -> Iterator[str]:
         return self._pieces
@@ -148,7 +148,7 @@ class LanguageModelling(Task):
         stops = {
             tokenizer.eos_token_id,
             *chat.stops,
-            *listed(opened.generation_config.eos_token_id),
+            *token_ids(opened.generation_config.eos_token_id),
         }
         sampling = Sampling(options.temperature, options.top_k, options.top_p)
         generator = torch.Generator()

@@ -39,7 +39,7 @@ class AutotuneCache:
             return None
         try:
             record = _FORMAT.read(self._path)
-            with versioned_json.understanding(self._path):
+            with versioned_json.parsing(self._path):
                 numerics, lengths = Numerics.from_record(record), [*map(int, record["lengths"])]
         except CheckpointError as error:
             warnings.warn(f"{error}, so it is made again.", SnugfitWarning, stacklevel=2)

@@ -81,11 +81,11 @@ class CheckpointManager:
         """Returns the steps that have been taken."""
         if recorded:
             is_relabelled = self.identity.is_relabelled_since(recorded)
-            is_edited = is_relabelled and self._workers.led(
+            is_edited = is_relabelled and self._workers.run_on_leader(
                 partial(recorded.has_edited_data, self._job, self._folder.checkpoints)
             )
             check = partial(self.identity.require_same, recorded, self._folder.path, is_edited)
-            self._workers.each("resuming", check)
+            self._workers.run_on_all("resuming", check)
             if is_relabelled:
                 self._say(
                     "Warning: the release that began this run made other examples of its data. "
@@ -112,7 +112,7 @@ class CheckpointManager:
             identity.lengths.append(job.lengths[-1])
         if job.steps > identity.rates.steps:
             self._stretch(done)
-        self.best = checkpoint_folder.best_whole(folder.checkpoints, done)
+        self.best = checkpoint_folder.best_undamaged(folder.checkpoints, done)
         return done
 
     def _stretch(self, done: int) -> None:
@@ -135,7 +135,7 @@ class CheckpointManager:
         """Nothing in the folder changes before this."""
         self.identity.lengths, self.saved_at = list(lengths), time.monotonic()
         self._state.start_at(done)
-        self._workers.led(partial(self._write_beginning, done))
+        self._workers.run_on_leader(partial(self._write_beginning, done))
 
     def _write_beginning(self, done: int) -> None:
         folder, job = self._folder, self._job
@@ -162,21 +162,21 @@ class CheckpointManager:
 
     def save(self, done: int, loss: float | None = None) -> None:
         # A checkpoint must never be ahead of the metrics.
-        self._workers.led(self.metrics.flush)
+        self._workers.run_on_leader(self.metrics.flush)
         self._checkpointer.save(done, loss=loss)
         self.saved_step, self.saved_at, self._has_saved = done, time.monotonic(), True
 
     def check_best(self, done: int) -> None:
         """The best checkpoint may have been damaged since it was saved."""
         if self.best:
-            found = self._workers.led(
-                partial(checkpoint_folder.best_whole, self._folder.checkpoints, done)
+            found = self._workers.run_on_leader(
+                partial(checkpoint_folder.best_undamaged, self._folder.checkpoints, done)
             )
             self.best = (found[0], found[1]) if found else None
 
     def write_result(self, done: int) -> bool:
         """False if one of a later step stands."""
-        return self._workers.led(partial(self._write_result, done))
+        return self._workers.run_on_leader(partial(self._write_result, done))
 
     def _write_result(self, done: int) -> bool:
         step = self._result_step()

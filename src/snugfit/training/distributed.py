@@ -37,8 +37,8 @@ def shared_folder(out: Path, workers: Workers) -> Iterator[RunFolder]:
             )
 
     with ExitStack() as stack:
-        workers.led(lambda: stack.enter_context(holding(out)) and None)
-        workers.each("looking at the folder", look)
+        workers.run_on_leader(lambda: stack.enter_context(holding(out)) and None)
+        workers.run_on_all("looking at the folder", look)
         yield RunFolder(out)
 
 
@@ -73,7 +73,7 @@ def shards_of(job: Job, examples: Dataset, update: Update, workers: Workers) -> 
             made.append(examples.batch(rows, job.shard_size, job.lengths) if rows else None)
         return [batches.label_count(batch) if batch else 0 for batch in made]
 
-    counts = workers.each("making a batch", make)
+    counts = workers.run_on_all("making a batch", make)
     totals = [sum(column) for column in zip(*counts, strict=True)]
     weights = (total / max(sum(totals), 1) for total in totals)
     return list(zip(made, weights, counts[workers.rank], strict=True))

@@ -53,7 +53,7 @@ def prepare(
     # A run that --quantize would change is refused, with no need to quantize first.
     is_same = recorded is None or recorded.settings.get("quantize") == options.quantize
     if options.quantize and fetch and is_same:
-        workers.led(partial(make_base, spec, say, progress))
+        workers.run_on_leader(partial(make_base, spec, say, progress))
         spec = on_own_base(spec)
         system.trim_heap()
     open_job = partial(_open_job, spec, original, say, fetch=fetch, is_new=recorded is None)

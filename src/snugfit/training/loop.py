@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import torch
 
-from snugfit.checkpoint.distributed import draw_apart
+from snugfit.checkpoint.distributed import reseed_worker
 from snugfit.data.batches import Batch, Dataset, split_batch
 from snugfit.distributed.process_group import Workers
 from snugfit.errors import CheckpointError, NonFiniteError, SnugfitError, UsageError, WorkerError
@@ -70,13 +70,13 @@ class TrainingLoop:
     def run(self, recorded: RunIdentity | None) -> None:
         manager, say, workers = self._manager, self._reporter.say, self._workers
         distributed.require_same_identity(manager.identity, workers)
-        draw_apart(workers.rank)
+        reseed_worker(workers.rank)
         self._done = first = manager.resume(recorded)
         self._pad_to(manager.identity.lengths)
         lacks_evaluation = partial(manager.metrics.lacks_evaluation, first)
-        owes_evaluation = self._is_evaluated(first) and workers.led(lacks_evaluation)
+        owes_evaluation = self._is_evaluated(first) and workers.run_on_leader(lacks_evaluation)
         if first < self._job.steps or owes_evaluation:
-            for rank, line in enumerate(workers.each("planning", self._plan)[1:], start=1):
+            for rank, line in enumerate(workers.run_on_all("planning", self._plan)[1:], start=1):
                 say(f"Worker {rank}: {line}")
         else:
             say("It has taken all its steps. To train on, raise --steps or --epochs.")
@@ -84,7 +84,7 @@ class TrainingLoop:
         try:
             with distributed.stopping_together(workers) as is_interrupted:
                 manager.begin(first, self._job.lengths)
-                workers.led(partial(self._details.begin, first))
+                workers.run_on_leader(partial(self._details.begin, first))
                 if owes_evaluation:
                     self._evaluate()
                 self._take_steps(start, is_interrupted)
@@ -174,7 +174,7 @@ class TrainingLoop:
         update_count = self._state.update_count()
         self._state.set_rates(share := self._manager.identity.rates.share(self._done))
         try:
-            self._workers.each("planning", partial(self._plan_shards, shards))
+            self._workers.run_on_all("planning", partial(self._plan_shards, shards))
             with uninterrupted():
                 self._is_whole = False
                 metrics = Metrics(
@@ -187,7 +187,7 @@ class TrainingLoop:
                 layers = self._state.end_step(metrics.step)
                 if "change" in layers:
                     self._planned.clear()
-                self._workers.led(partial(self._log, metrics, layers))
+                self._workers.run_on_leader(partial(self._log, metrics, layers))
                 self._done, self._is_whole = metrics.step, True
         except WorkerError:
             raise
@@ -255,10 +255,10 @@ class TrainingLoop:
             if is_best:
                 self._save(again=True)
                 manager.best = found.loss, done
-            self._workers.led(partial(self._details.note_evaluation, found, done))
+            self._workers.run_on_leader(partial(self._details.note_evaluation, found, done))
             figures = {"loss": found.loss, **found.metrics}.items()
             line = {f"eval_{name}": x if math.isfinite(x) else None for name, x in figures}
-            self._workers.led(partial(manager.metrics.end_at, done, **line))
+            self._workers.run_on_leader(partial(manager.metrics.end_at, done, **line))
         self._reporter.say(
             f"step {done}: evaluation loss {found.loss:.4f}, {found.quality()}"
             + (" (the best so far)" if is_best else "")
@@ -288,7 +288,7 @@ class TrainingLoop:
             if self._autotune_cache:
                 self._autotune_cache.record(self._numerics, self._job.lengths)
             if manager.write_result(self._done):
-                report = self._workers.led(self._write_report)
+                report = self._workers.run_on_leader(self._write_report)
                 manager.check_best(self._done)
                 say(self._closing_words(first, seconds, report))
             else:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snugfit.checkpoint import versioned_json
+from snugfit.checkpoint import atomic_files, versioned_json
 
 LAYERS_NAME = "layers.jsonl"
 
@@ -41,20 +41,20 @@ class MetricsFile:
                 yield line if isinstance(line, dict) and type(line.get("step")) is int else None
 
     def append(self, line: Mapping[str, Any]) -> None:
-        with versioned_json.writing(self.path), self.path.open("a", encoding="utf-8") as file:
+        with atomic_files.writing(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
 
     def flush(self) -> None:
-        with versioned_json.writing(self.path):
+        with atomic_files.writing(self.path):
             self.path.touch()
-            versioned_json.flush(self.path)
+            atomic_files.flush(self.path)
 
     def end_at(self, step: int, **additions: Any) -> int:
         """Drops later lines, and adds to that step's. Returns how many steps have no line."""
         count = last = 0
         with (
-            versioned_json.writing(self.path),
-            versioned_json.replacing(self.path) as partial,
+            atomic_files.writing(self.path),
+            atomic_files.replacing(self.path) as partial,
             partial.open("w", encoding="utf-8") as file,
         ):
             for line in filter(None, self.lines()):

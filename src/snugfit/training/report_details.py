@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from snugfit.checkpoint import versioned_json
+from snugfit.checkpoint import atomic_files
 from snugfit.errors import DamageError
 from snugfit.inference.evaluator import Evaluation
 from snugfit.models import model_files, quantized_files
@@ -54,7 +54,7 @@ class ReportDetails:
         self._write()
 
     def _write(self) -> None:
-        with versioned_json.writing(self._path):
+        with atomic_files.writing(self._path):
             DETAILS.write(self._path, dict(sorted(self._record.items())))
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import filelock
 
-from snugfit.checkpoint import versioned_json
+from snugfit.checkpoint import atomic_files, versioned_json
 from snugfit.errors import CheckpointError, DamageError, UsageError
 from snugfit.paths import (
     CHECKPOINTS,
@@ -57,7 +57,7 @@ def is_run(folder: Path) -> bool:
 
 def check_out(folder: Path, resumable: bool) -> None:
     """Refuse, before any work is done, a folder that holds other things or cannot be written."""
-    with versioned_json.writing(folder):
+    with atomic_files.writing(folder):
         existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         if not existing.is_dir():
             raise UsageError(f"{existing} is a file, not a folder. Choose another --out.")
@@ -87,7 +87,7 @@ def check_report(path: Path) -> None:
     """Refuse to write a report over a file that is not an earlier one."""
     if not path.is_file():
         return
-    with versioned_json.writing(path), path.open("rb") as file:
+    with atomic_files.writing(path), path.open("rb") as file:
         head = file.read(_REPORT_HEAD_BYTES)
     if head and _REPORT_MARK not in head:
         raise UsageError(
@@ -102,7 +102,7 @@ def holding(folder: Path, resumable: bool = True) -> Iterator["RunFolder"]:
     check_out(folder, resumable)
     made = [path for path in (folder, *folder.absolute().parents) if not path.exists()]
     lock = filelock.FileLock(folder / _LOCK, timeout=0)
-    with versioned_json.writing(folder):
+    with atomic_files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire()
@@ -144,9 +144,9 @@ class RunFolder:
     def describe(self, record: Mapping[str, Any]) -> None:
         whole = {"format": FORMAT, "format_version": FORMAT_VERSION, **record}
         text = json.dumps(whole, indent=2, default=str) + "\n"
-        with versioned_json.writing(self.path):
-            versioned_json.write_whole(self.path / "run.json", text.encode())
-            versioned_json.flush(self.path.absolute().parent)
+        with atomic_files.writing(self.path):
+            atomic_files.write_whole(self.path / "run.json", text.encode())
+            atomic_files.flush(self.path.absolute().parent)
 
     def publish(
         self, write: Callable[[Path], _T], inside: str = "", say: Callable[[str], None] = print
@@ -158,7 +158,7 @@ class RunFolder:
         staging, folder = self.path / _STAGING, self.path / inside
         shutil.rmtree(staging, ignore_errors=True)
         try:
-            with versioned_json.writing(
+            with atomic_files.writing(
                 self.path, "The checkpoints are whole. " * self.checkpoints.exists()
             ):
                 staging.mkdir()
@@ -169,7 +169,7 @@ class RunFolder:
                     _move_result(staging, folder)
                 else:
                     staging.rename(folder)
-                    versioned_json.flush(self.path)
+                    atomic_files.flush(self.path)
                 return written
         finally:
             shutil.rmtree(staging, ignore_errors=True)
@@ -181,14 +181,14 @@ class RunFolder:
             is_kept_whole = inside == QUANTIZED_BASE or folder.is_symlink()
             if is_kept_whole or not folder.is_dir():
                 return [folder]
-        sealed, found = _sealed_files(folder), []
+        listed, found = _listed_files(folder), []
         for name in _files_in(staging):
             path = folder / name
             # A kill can leave a run's weights with no seal.
             is_own = name.name == MANIFEST_NAME or (
                 name.suffix == ".safetensors" and is_run(folder)
             )
-            if is_own or not os.path.lexists(path) or _is_as_sealed(folder, name, sealed):
+            if is_own or not os.path.lexists(path) or _is_as_listed(folder, name, listed):
                 continue
             if not (path.is_file() and filecmp.cmp(path, staging / name, shallow=False)):
                 found.append(path)
@@ -213,7 +213,7 @@ def _files_in(folder: Path) -> list[Path]:
     return [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
 
 
-def _sealed_files(folder: Path) -> Mapping[str, Mapping[str, Any]]:
+def _listed_files(folder: Path) -> Mapping[str, Mapping[str, Any]]:
     # It imports PyTorch, which checking --out must not wait for.
     from snugfit.models.manifests import read_manifest
 
@@ -223,16 +223,16 @@ def _sealed_files(folder: Path) -> Mapping[str, Mapping[str, Any]]:
     return {}
 
 
-def _is_as_sealed(folder: Path, name: Path, sealed: Mapping[str, Mapping[str, Any]]) -> bool:
+def _is_as_listed(folder: Path, name: Path, listed: Mapping[str, Mapping[str, Any]]) -> bool:
     with suppress(DamageError, KeyError):
-        versioned_json.check_file(folder / name, sealed[name.as_posix()])
+        versioned_json.check_file(folder / name, listed[name.as_posix()])
         return True
     return False
 
 
 def _remove_result(folder: Path) -> None:
     """Only the files that its seal lists, and the folders that this empties."""
-    if names := list(_sealed_files(folder)):
+    if names := list(_listed_files(folder)):
         for path in (folder / name for name in (*names, MANIFEST_NAME)):
             with suppress(OSError):
                 path.unlink()
@@ -248,4 +248,4 @@ def _move_result(staging: Path, folder: Path) -> None:
     ):
         (folder / name).parent.mkdir(exist_ok=True)
         (staging / name).replace(folder / name)
-    versioned_json.flush(folder)
+    atomic_files.flush(folder)

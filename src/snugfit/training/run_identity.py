@@ -15,7 +15,7 @@ from snugfit.options.declaration import declarations, flag_of
 from snugfit.options.training import TrainOptions
 from snugfit.training.job import Job
 from snugfit.training.optimization import Rates
-from snugfit.weights.fingerprints import listed
+from snugfit.weights.fingerprints import indented_lines
 
 STATE_NAME = "course"
 TRAIN_STATE = "learning"
@@ -90,7 +90,7 @@ class RunIdentity:
         """Digests cannot vouch for data that was read in an earlier way, so the caller does."""
         if lines := list(self._differences(recorded, is_data_edited)):
             raise UsageError(
-                f"{run} holds a run that this command would change:\n{listed(lines)}"
+                f"{run} holds a run that this command would change:\n{indented_lines(lines)}"
                 "To resume it, put these back. To start another run, choose another --out."
             )
 
@@ -150,7 +150,7 @@ def recorded_identity(checkpoints: Path) -> RunIdentity | None:
     for entry in reversed(checkpoint_folder.entries(checkpoints)):
         path = entry.path / save_load.RECORD_NAME
         try:
-            with versioned_json.understanding(path):
+            with versioned_json.parsing(path):
                 objects = save_load.read_contents(entry.path).state["objects"]
                 return _from_state(state_encoding.decode(objects[f"state[{STATE_NAME!r}]"], {}))
         except DamageError:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from snugfit.checkpoint import versioned_json
+from snugfit.checkpoint import atomic_files, versioned_json
 from snugfit.errors import DamageError, UsageError
 from snugfit.paths import DETAILS_NAME, REPORT_NAME
 from snugfit.report.page import ReportData, plotly_script, render
@@ -45,12 +45,12 @@ def write_report(run: Path, say: Callable[[str], None], out: Path | None = None)
         if "change" in line or "findings" in line:
             events.append({key: line[key] for key in line.keys() - set(_COLUMNS)})
     totals = (metrics.lines(), seconds, int(peak_bytes), samples.lines(), events, gaps)
-    with versioned_json.understanding(run / DETAILS_NAME):
+    with versioned_json.parsing(run / DETAILS_NAME):
         page = render(ReportData(run.resolve().name, described, details, *totals), plotly)
     with (
-        versioned_json.understanding(run / "run.json"),
-        versioned_json.writing(out),
-        versioned_json.replacing(out) as partial,
+        versioned_json.parsing(run / "run.json"),
+        atomic_files.writing(out),
+        atomic_files.replacing(out) as partial,
         partial.open("w", encoding="utf-8", errors="replace") as file,
     ):
         file.writelines(page)
@@ -83,7 +83,7 @@ class _Thinned:
 def _details(run: Path, gaps: list[str]) -> dict[str, Any]:
     try:
         details = DETAILS.read(path := run / DETAILS_NAME)
-        with versioned_json.understanding(path):
+        with versioned_json.parsing(path):
             return details | {"layers": [*map(str, details["layers"])]}
     except DamageError as error:
         gaps.append(f"{error}, so the model, its layers and its plan are left out.")

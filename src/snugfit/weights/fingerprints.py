@@ -68,7 +68,7 @@ def differences(
     yield from (f"{name} is extra" for name in found if name not in recorded)
 
 
-def listed(lines: Sequence[str]) -> str:
+def indented_lines(lines: Sequence[str]) -> str:
     shown = [*lines[:_LINES_SHOWN]]
     if len(lines) > len(shown):
         shown.append(f"and {len(lines) - len(shown):,} more")

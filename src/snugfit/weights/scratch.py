@@ -86,7 +86,7 @@ class ScratchFile(File):
             ) from None
 
 
-class Home(Protocol):
+class AddressableFile(Protocol):
     """A file whose bytes have addresses, so that tensors can live in it."""
 
     address: int
@@ -98,7 +98,7 @@ class Home(Protocol):
     def take(self, nbytes: int) -> torch.Tensor: ...
 
 
-class Mapping(mmap.mmap):
+class ScratchMapping(mmap.mmap):
     """A memory map of a scratch file, which lasts as long as some tensor lives in it."""
 
     file: ScratchFile
@@ -106,7 +106,7 @@ class Mapping(mmap.mmap):
     nbytes: int
     used_bytes: int
 
-    def __new__(cls, folder: Path, nbytes: int) -> "Mapping":
+    def __new__(cls, folder: Path, nbytes: int) -> "ScratchMapping":
         file = ScratchFile(folder, nbytes)
         mapping = super().__new__(cls, file.descriptor, nbytes)
         mapping.file, mapping.nbytes, mapping.used_bytes = file, nbytes, 0
@@ -122,16 +122,16 @@ class Mapping(mmap.mmap):
 
 
 # These are searched for every weight in every step, and a `WeakValueDictionary` is slow to iterate.
-_mappings: dict[int, weakref.ref[Home]] = {}
+_mappings: dict[int, weakref.ref[AddressableFile]] = {}
 
 
-def register(home: Home) -> None:
+def register(home: AddressableFile) -> None:
     """Let `locate` find the tensors that live in `home`."""
     if (key := id(home)) not in _mappings:
         _mappings[key] = weakref.ref(home, lambda _: _mappings.pop(key))
 
 
-def _live_mappings() -> list[Home]:
+def _live_mappings() -> list[AddressableFile]:
     return [found for known in list(_mappings.values()) if (found := known()) is not None]
 
 
@@ -152,7 +152,7 @@ def locate(tensor: torch.Tensor) -> FileBytes | None:
 def release() -> None:
     """Give back the memory that using paged tensors has taken. They keep their contents."""
     for mapping in _live_mappings():
-        if isinstance(mapping, Mapping):
+        if isinstance(mapping, ScratchMapping):
             with suppress(OSError):
                 system.discard_pages(mapping, 0, len(mapping))
 

@@ -11,14 +11,14 @@ from snugfit.weights.scratch import locate
 from snugfit.weights.stored_weight import StoredWeight, replace_contents
 
 
-def bring_in(tensors: Iterable[torch.Tensor]) -> None:
+def make_resident(tensors: Iterable[torch.Tensor]) -> None:
     """Make tensors resident, if they are mapped from a file that is not a scratch file."""
     for tensor in tensors:
         if tensor.is_cpu and locate(tensor) is None:
             bytes_in(tensor.untyped_storage())[:: system.PAGE_BYTES].sum()
 
 
-def suits(memory: torch.Tensor, parameter: torch.Tensor) -> bool:
+def has_layout_of(memory: torch.Tensor, parameter: torch.Tensor) -> bool:
     wanted = (parameter.dtype, parameter.shape, _strides_like(parameter))
     return (memory.dtype, memory.shape, memory.stride()) == wanted
 
@@ -27,7 +27,7 @@ def _strides_like(parameter: torch.Tensor) -> tuple[int, ...]:
     return torch.empty_like(parameter, device="meta").stride()
 
 
-def shaped(memory: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+def view_like(memory: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
     empty = memory.new_empty(0, dtype=parameter.dtype)
     return empty.set_(memory.untyped_storage(), 0, parameter.shape, _strides_like(parameter))
 

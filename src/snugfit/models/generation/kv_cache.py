@@ -79,10 +79,10 @@ def allocate(
     if nbytes <= room_bytes:
         tensors = [torch.zeros_like(like, device=device.place) for like in likes]
     else:
-        mapping: scratch.Home = (
+        mapping: scratch.AddressableFile = (
             PinnedFile(device, nbytes)
             if not device.is_host
-            else scratch.Mapping(scratch.scratch_folder(folder), nbytes)
+            else scratch.ScratchMapping(scratch.scratch_folder(folder), nbytes)
         )
         tensors = [mapping.take(like.nbytes).view(like.dtype).view(like.shape) for like in likes]
     return list(zip(tensors[::2], tensors[1::2], strict=True))

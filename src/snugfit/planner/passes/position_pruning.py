@@ -36,7 +36,7 @@ class _Choice:
         return replace(rows, shape=shape, strides=(step * self.length, *strides), offset=offset)
 
 
-def thin(graph: Graph) -> tuple[Graph, int]:
+def prune_positions(graph: Graph) -> tuple[Graph, int]:
     """The pruned graph, and how many of its operations work on the chosen position alone."""
     seed = next((op for op in graph.operations if op.name == _SPREAD), None)
     if seed is None or len(seed.output.shape) != 3 or seed.args[2] % 3 != 1:

@@ -31,7 +31,7 @@ def run_passes(graph: Graph, config: MemoryOptimizationConfig, untiled_bytes: in
         graph = rewrites.narrow_masks(graph)
     graph = rewrites.drop_unused(graph)
     if config.fuse:
-        graph, pruned = position_pruning.thin(graph)
+        graph, pruned = position_pruning.prune_positions(graph)
     if config.tile:
         graph = tile_heads(graph, untiled_bytes)
     if config.fuse:
