@@ -171,7 +171,7 @@ def test_restored_micro_batches_are_kept_and_still_reported_and_checked(tmp_path
         return step.plan(batch)
 
     assert restored(squared).micro_batches == 1
-    numerics_of(model).pieces = dict.fromkeys(numerics_of(model).pieces, 4)
+    numerics_of(model).micro_batches = dict.fromkeys(numerics_of(model).micro_batches, 4)
     snugfit.Checkpointer(tmp_path, model).save(1)
     with pytest.warns(snugfit.SnugfitWarning, match="other dropout masks"):
         assert restored(squared).micro_batches == 4

@@ -71,7 +71,7 @@ def test_all_that_a_plan_depends_on_is_in_its_key(monkeypatch):
     assert not any(plan(**other).cached for other in others)
     for module, name, changed in [
         (torch, "get_num_threads", 99),
-        (system, "processor_name", "other"),
+        (system, "cpu_name", "other"),
     ]:
         with monkeypatch.context() as patch:
             patch.setattr(module, name, lambda changed=changed: changed)

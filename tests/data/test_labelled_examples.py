@@ -17,18 +17,19 @@ from snugfit.data.column_detection import Columns, detect_columns
 from snugfit.data.dataset_files import DataFiles
 from snugfit.data.formats.files import ReadOptions
 from snugfit.data.image_inputs import ImageInputs
+from snugfit.data.label_parsing import LabelKind
 from snugfit.data.text_inputs import TextInputs, read_labelled_texts
 
 TOKENIZER = byte_tokenizer()
 
 
 def read(path, max_length=99):
-    data, task = DataFiles.at(path, ReadOptions()), "text-classification"
+    data, kind = DataFiles.at(path, ReadOptions()), LabelKind.CLASS
     columns = data.row_log().detected(data.head, lambda row: detect_columns(row, Columns()))
     tools = (TextInputs(0, False), TOKENIZER, max_length)
-    found = read_labelled_texts(data, data.rows(), columns, task, *tools)
+    found = read_labelled_texts(data, data.rows(), columns, kind, *tools)
     return found, labelled_examples.classified(
-        found, labelled_examples.label_names(found, path), task, "it"
+        found, labelled_examples.label_names(found, path), kind, "it"
     )
 
 
@@ -80,7 +81,7 @@ def test_rows_are_cut_padded_and_filled_and_empty_ones_are_reported(tmp_path):
 def remarks_on_numbers(path, *numbers, last_text="b"):
     rows = [*(("b", number) for number in numbers[:-1]), (last_text, numbers[-1])]
     data = DataFiles.at(write_table(path, ["an", *rows]), ReadOptions())
-    tools = (Columns("a", None, "n"), "regression", TextInputs(0, False), TOKENIZER, 9)
+    tools = (Columns("a", None, "n"), LabelKind.NUMBER, TextInputs(0, False), TOKENIZER, 9)
     return read_labelled_texts(data, data.rows(), *tools).remarks
 
 

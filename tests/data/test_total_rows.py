@@ -7,6 +7,7 @@ from tiny_classifiers import write_table
 from snugfit.data.column_detection import Columns
 from snugfit.data.dataset_files import DataFiles
 from snugfit.data.formats.files import ReadOptions
+from snugfit.data.label_parsing import LabelKind
 from snugfit.data.label_survey import survey_of
 
 PICK = random.Random(0)
@@ -77,6 +78,6 @@ def test_an_example_is_not_taken_for_a_total(tmp_path, rows):
 
 def test_an_average_does_not_turn_classes_into_amounts(tmp_path):
     found = surveyed(tmp_path / "t.csv", [*STARS, ("a", 5), ("Average", 3.02)])
-    assert (len(found.totals), found.forms.task()) == (1, "text-classification")
+    assert (len(found.totals), found.forms.kind()) == (1, LabelKind.CLASS)
     unnamed = surveyed(tmp_path / "u.csv", [*STARS, ("", 3.02)])
-    assert unnamed.forms.task() == "text-classification"
+    assert unnamed.forms.kind() == LabelKind.CLASS

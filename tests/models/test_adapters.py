@@ -12,6 +12,7 @@ from snugfit.models.adapters import add_lora
 from snugfit.models.export import export
 from snugfit.models.loading import open_reference
 from snugfit.models.model_reference import resolve
+from snugfit.tasks.load import open_as_trained
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -38,7 +39,7 @@ def save_trained(model, folder, **options):
 
 def exported(adapter, merge):
     (out := adapter.with_name("merged" if merge else "again")).mkdir()
-    export(resolve(str(adapter)), out, merge, torch.float32, None)
+    export(resolve(str(adapter)), open_as_trained, out, merge, torch.float32, None)
     return out
 
 
