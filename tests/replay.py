@@ -19,7 +19,7 @@ def replay(traced, inputs, config=SMALLEST):
     arena.occupy(plan.arena_bytes)
     poison_arena()
     meter.start(2**60)
-    effects = SideEffects([found.parameter for found in traced.gradients], None, None, meter)
+    effects = SideEffects([found.parameter for found in traced.gradients], meter)
     with torch.no_grad():
         spills = ScratchFile(scratch_folder(None), plan.spill_bytes + 1)
         program = Program(plan, RuntimeContext(traced.slots, arena, meter, effects, spills))

@@ -18,6 +18,11 @@ def test_every_public_name_can_be_imported_and_no_other():
         snugfit.Planner  # noqa: B018
 
 
+def test_type_checkers_see_the_same_public_names():
+    source = Path(snugfit.__file__).read_text()
+    assert sorted(re.findall(r"(\w+) as \1\b", source)) == snugfit.__all__
+
+
 def test_the_command_loads_without_pytorch():
     code = "import sys, snugfit.cli.app; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -9,108 +9,84 @@ from typing import TYPE_CHECKING, Any
 
 from snugfit.version import VERSION
 
-if TYPE_CHECKING:
-    from snugfit.checkpoint.checkpointer import Checkpointer
-    from snugfit.checkpoint.contract import TrainableParameterContract
-    from snugfit.compiler.capture import capture
-    from snugfit.errors import (
-        BudgetError,
-        CaptureError,
-        CheckpointError,
-        ContractError,
-        NonFiniteError,
-        OptimizationError,
-        SnugfitError,
-        SnugfitWarning,
-        StorageError,
-        WorkerError,
-    )
-    from snugfit.graph.step_graph import Graph
-    from snugfit.integrations.set_budget import set_budget
-    from snugfit.models.quantize import quantize
-    from snugfit.planner.analysis import MemoryAnalysis
-    from snugfit.planner.config import MemoryOptimizationConfig
-    from snugfit.planner.memory_optimizer import MemoryOptimizationReport, MemoryOptimizer
-    from snugfit.planner.plan import Plan
-    from snugfit.quantization.calibration import Calibration
-    from snugfit.quantization.quantized_tensor import QuantizedTensor, quantize_tensor
-    from snugfit.quantization.report import QuantizationReport
-    from snugfit.step.eval_step import EvalStep
-    from snugfit.step.train_step import TrainStep
-    from snugfit.summary.model_summary import ModelSummary
-    from snugfit.tasks.load import load
-    from snugfit.transfer.monitor import LayerMonitor
-    from snugfit.transfer.statistics import LayerStatistics
-    from snugfit.transfer.strategy import Strategy
-
 __version__ = VERSION
 
-__all__ = [
-    "BudgetError",
-    "Calibration",
-    "CaptureError",
-    "CheckpointError",
-    "Checkpointer",
-    "ContractError",
-    "EvalStep",
-    "Graph",
-    "LayerMonitor",
-    "LayerStatistics",
-    "MemoryAnalysis",
-    "MemoryOptimizationConfig",
-    "MemoryOptimizationReport",
-    "MemoryOptimizer",
-    "ModelSummary",
-    "NonFiniteError",
-    "OptimizationError",
-    "Plan",
-    "QuantizationReport",
-    "QuantizedTensor",
-    "SnugfitError",
-    "SnugfitWarning",
-    "StorageError",
-    "Strategy",
-    "TrainStep",
-    "TrainableParameterContract",
-    "WorkerError",
-    "capture",
-    "load",
-    "quantize",
-    "quantize_tensor",
-    "set_budget",
-]
+if TYPE_CHECKING:
+    from snugfit.checkpoint.checkpointer import Checkpointer as Checkpointer
+    from snugfit.checkpoint.contract import TrainableParameterContract as TrainableParameterContract
+    from snugfit.compiler.capture import capture as capture
+    from snugfit.errors import BudgetError as BudgetError
+    from snugfit.errors import CaptureError as CaptureError
+    from snugfit.errors import CheckpointError as CheckpointError
+    from snugfit.errors import ContractError as ContractError
+    from snugfit.errors import NonFiniteError as NonFiniteError
+    from snugfit.errors import OptimizationError as OptimizationError
+    from snugfit.errors import SnugfitError as SnugfitError
+    from snugfit.errors import SnugfitWarning as SnugfitWarning
+    from snugfit.errors import StorageError as StorageError
+    from snugfit.errors import WorkerError as WorkerError
+    from snugfit.graph.step_graph import Graph as Graph
+    from snugfit.integrations.set_budget import set_budget as set_budget
+    from snugfit.models.quantize import quantize as quantize
+    from snugfit.planner.analysis import MemoryAnalysis as MemoryAnalysis
+    from snugfit.planner.config import MemoryOptimizationConfig as MemoryOptimizationConfig
+    from snugfit.planner.memory_optimizer import (
+        MemoryOptimizationReport as MemoryOptimizationReport,
+    )
+    from snugfit.planner.memory_optimizer import MemoryOptimizer as MemoryOptimizer
+    from snugfit.planner.plan import Plan as Plan
+    from snugfit.quantization.calibration import Calibration as Calibration
+    from snugfit.quantization.quantized_tensor import QuantizedTensor as QuantizedTensor
+    from snugfit.quantization.quantized_tensor import quantize_tensor as quantize_tensor
+    from snugfit.quantization.report import QuantizationReport as QuantizationReport
+    from snugfit.step.eval_step import EvalStep as EvalStep
+    from snugfit.step.train_step import TrainStep as TrainStep
+    from snugfit.summary.model_summary import ModelSummary as ModelSummary
+    from snugfit.tasks.load import load as load
+    from snugfit.transfer.monitor import LayerMonitor as LayerMonitor
+    from snugfit.transfer.statistics import LayerStatistics as LayerStatistics
+    from snugfit.transfer.strategy import Strategy as Strategy
+else:
+    _MODULES = {
+        "BudgetError": "errors",
+        "Calibration": "quantization.calibration",
+        "CaptureError": "errors",
+        "CheckpointError": "errors",
+        "Checkpointer": "checkpoint.checkpointer",
+        "ContractError": "errors",
+        "EvalStep": "step.eval_step",
+        "Graph": "graph.step_graph",
+        "LayerMonitor": "transfer.monitor",
+        "LayerStatistics": "transfer.statistics",
+        "MemoryAnalysis": "planner.analysis",
+        "MemoryOptimizationConfig": "planner.config",
+        "MemoryOptimizationReport": "planner.memory_optimizer",
+        "MemoryOptimizer": "planner.memory_optimizer",
+        "ModelSummary": "summary.model_summary",
+        "NonFiniteError": "errors",
+        "OptimizationError": "errors",
+        "Plan": "planner.plan",
+        "QuantizationReport": "quantization.report",
+        "QuantizedTensor": "quantization.quantized_tensor",
+        "SnugfitError": "errors",
+        "SnugfitWarning": "errors",
+        "StorageError": "errors",
+        "Strategy": "transfer.strategy",
+        "TrainStep": "step.train_step",
+        "TrainableParameterContract": "checkpoint.contract",
+        "WorkerError": "errors",
+        "capture": "compiler.capture",
+        "load": "tasks.load",
+        "quantize": "models.quantize",
+        "quantize_tensor": "quantization.quantized_tensor",
+        "set_budget": "integrations.set_budget",
+    }
+    __all__ = list(_MODULES)
 
-_MODULES = {
-    "Calibration": "quantization.calibration",
-    "Checkpointer": "checkpoint.checkpointer",
-    "EvalStep": "step.eval_step",
-    "Graph": "graph.step_graph",
-    "LayerMonitor": "transfer.monitor",
-    "LayerStatistics": "transfer.statistics",
-    "MemoryAnalysis": "planner.analysis",
-    "MemoryOptimizationConfig": "planner.config",
-    "MemoryOptimizationReport": "planner.memory_optimizer",
-    "MemoryOptimizer": "planner.memory_optimizer",
-    "ModelSummary": "summary.model_summary",
-    "Plan": "planner.plan",
-    "QuantizationReport": "quantization.report",
-    "QuantizedTensor": "quantization.quantized_tensor",
-    "Strategy": "transfer.strategy",
-    "TrainStep": "step.train_step",
-    "TrainableParameterContract": "checkpoint.contract",
-    "capture": "compiler.capture",
-    "load": "tasks.load",
-    "quantize": "models.quantize",
-    "quantize_tensor": "quantization.quantized_tensor",
-    "set_budget": "integrations.set_budget",
-}
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'snugfit' has no attribute {name!r}")
+        return getattr(import_module(f"snugfit.{_MODULES[name]}"), name)
 
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'snugfit' has no attribute {name!r}")
-    return getattr(import_module(f"snugfit.{_MODULES.get(name, 'errors')}"), name)
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+    def __dir__() -> list[str]:
+        return list(__all__)

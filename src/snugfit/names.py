@@ -6,7 +6,7 @@ from typing import Literal
 
 StrategyName = Literal["fine-tune", "head", "decay", "gradual", "auto"]
 LAYER_DECAY = 0.8
-FIGURES = {
+METRIC_FORMATS = {
     "perplexity": "perplexity {:.2f}",
     "accuracy": "accuracy {:.2%}",
     "f1": "F1 {:.2%}",

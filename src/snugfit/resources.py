@@ -18,7 +18,7 @@ from snugfit.sizes import MIB, Limit, format_size, round_up
 
 Say = Callable[[str], None]
 
-LOADING_MARGIN_BYTES = 16 * MIB
+_LOADING_MARGIN_BYTES = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Resources:
         """As keywords of a step."""
         return {"budget": self.budget, "host_budget": self.host_budget, "scratch": self.scratch}
 
-    def precision_for(self, asked: Precision, say: Callable[[str], object]) -> Precision:
+    def precision_for(self, asked: Precision, say: Say = lambda _text: None) -> Precision:
         if asked != "bfloat16" or self.device.has_bfloat16:
             return asked
         say("This GPU has no bfloat16, so it computes in float16, and trains with loss scaling.")
@@ -72,6 +72,11 @@ def resources_for(options: CommonOptions, say: Say) -> Resources:
     return Resources(device, parse_budget(options.budget), host_budget, options.scratch)
 
 
+def budget_to_load(loading_bytes: int) -> int:
+    """The smallest budget to advise, where loading the model and the data took this much."""
+    return round_up(loading_bytes + _LOADING_MARGIN_BYTES, MIB)
+
+
 @contextmanager
 def refusing(
     resources: Resources, lever: str, flag: str = "--budget"
@@ -82,7 +87,7 @@ def refusing(
     its own needs are met, to be refused then.
     """
     loading_bytes, limit = resources.device.high_water_bytes(), resources.budget_bytes
-    least_bytes = round_up(loading_bytes + LOADING_MARGIN_BYTES, MIB)
+    least_bytes = budget_to_load(loading_bytes)
 
     def check_loading() -> None:
         if limit is not None and loading_bytes > limit:

@@ -18,7 +18,7 @@ def by_labels(batch, count):
 
 
 def by_rows(batch, count):
-    return [(piece, len(piece) / len(batch)) for piece in batch.chunk(count)]
+    return [(micro_batch, len(micro_batch) / len(batch)) for micro_batch in batch.chunk(count)]
 
 
 def labelled(*counts):
@@ -36,9 +36,11 @@ def too_small_for(model, batch, loss_fn, share=0.99):
 
 
 @pytest.mark.parametrize(
-    ("counts", "share", "pieces"), [((1, 9, 0), 0.5, 3), ((1, 9, 0, 0, 4), 0.7, 2)]
+    ("counts", "share", "micro_batches"), [((1, 9, 0), 0.5, 3), ((1, 9, 0, 0, 4), 0.7, 2)]
 )
-def test_uneven_and_empty_pieces_give_the_whole_batchs_gradient(counts, share, pieces):
+def test_uneven_and_empty_micro_batches_give_the_whole_batchs_gradient(
+    counts, share, micro_batches
+):
     model, batch = language_model(20).eval(), labelled(*counts)
     reference, config = copy.deepcopy(model), too_small_for(model, batch, next_word_loss, share)
     step = snugfit.TrainStep(model, loss_fn=next_word_loss, config=config, split=by_labels)
@@ -46,11 +48,11 @@ def test_uneven_and_empty_pieces_give_the_whole_batchs_gradient(counts, share, p
     expected.backward()
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
     assert_same(gradients(model), gradients(reference), 1e-5)
-    assert step.plan(batch).micro_batches == pieces
-    assert f"into {pieces} micro-batches" in str(step.plan(batch))
+    assert step.plan(batch).micro_batches == micro_batches
+    assert f"into {micro_batches} micro-batches" in str(step.plan(batch))
 
 
-def test_the_pieces_make_one_clipped_update_and_one_set_of_extras():
+def test_the_micro_batches_make_one_clipped_update_and_one_set_of_extras():
     def loss_fn(model, x):
         out = model(x)
         return out.pow(2).mean(), {"rows": out[:, 0], "mean": out.mean(), "count": (x > 0).sum()}
@@ -155,7 +157,7 @@ def test_norms_within_an_example_do_not_stop_a_split():
     assert step.plan(batch).micro_batches == 2
 
 
-def test_the_minimum_that_a_refusal_names_is_that_of_the_smallest_pieces():
+def test_the_minimum_that_a_refusal_names_is_that_of_the_smallest_micro_batches():
     model, batch = language_model(20).eval(), labelled(5, 5, 5, 5)
 
     def plan(limit):
@@ -169,7 +171,7 @@ def test_the_minimum_that_a_refusal_names_is_that_of_the_smallest_pieces():
     assert plan(refusal.value.minimum_bytes).micro_batches == plan("min").micro_batches == 4
 
 
-def test_a_piece_that_is_not_finite_leaves_no_gradients():
+def test_a_micro_batch_that_is_not_finite_leaves_no_gradients():
     model, batch = blocks().eval(), torch.randn(200, 16)
     config, batch[-1] = too_small_for(model, batch, squared), torch.nan
     with pytest.raises(snugfit.NonFiniteError):
@@ -180,9 +182,12 @@ def test_a_piece_that_is_not_finite_leaves_no_gradients():
 @pytest.mark.parametrize(
     ("split", "message"),
     [
-        (lambda batch, n: batch.chunk(n), r"must give \(piece, weight\) pairs"),
-        (lambda batch, n: [(piece, torch.nan) for piece in batch.chunk(n)], "a finite number"),
-        (lambda batch, n: [(piece, 0) for piece in batch.chunk(n)], "has the weight 0"),
+        (lambda batch, n: batch.chunk(n), r"must give \(micro-batch, weight\) pairs"),
+        (
+            lambda batch, n: [(micro_batch, torch.nan) for micro_batch in batch.chunk(n)],
+            "a finite number",
+        ),
+        (lambda batch, n: [(micro_batch, 0) for micro_batch in batch.chunk(n)], "has the weight 0"),
         ("rows", "split must be a function"),
     ],
 )

@@ -1,12 +1,13 @@
 """Shows a job's progress: a live bar on a terminal, and plain lines anywhere else."""
 
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from snugfit.cli.libraries import show_warnings
 from snugfit.data.terminal_escaping import escaped
 from snugfit.sizes import MIB, format_size
 
@@ -83,3 +84,10 @@ class ConsoleReporter:
         if self._bar:
             self._bar.stop()
             self._bar = None
+
+
+def reporting(stream: TextIO) -> closing[ConsoleReporter]:
+    """A reporter that also shows warnings, so that they do not break its bar."""
+    reporter = ConsoleReporter(stream)
+    show_warnings(reporter.say)
+    return closing(reporter)

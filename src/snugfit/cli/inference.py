@@ -3,7 +3,6 @@
 import json
 import math
 import sys
-from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -29,37 +28,21 @@ def evaluate(model: Model, data: Data, as_json: Json = False, **given: Any) -> N
     options = options_from(EvalOptions, given, model=model, data=data)
     options = replace(options, data=options.local_data(data, options.split, hub_datasets.HELD_OUT))
     with libraries.loading():
-        from snugfit.cli.console import ConsoleReporter
+        from snugfit.cli.console import reporting
         from snugfit.commands import inference
 
-    with closing(ConsoleReporter(sys.stderr if as_json else sys.stdout)) as reporter:
-        libraries.show_warnings(reporter.say)
+    with reporting(sys.stderr if as_json else sys.stdout) as reporter:
         result = inference.evaluate(options, reporter.say, reporter.evaluating)
-    print(json.dumps(_as_record(result)) if as_json else _as_text(result))
+    print(json.dumps(result.record()) if as_json else _as_text(result))
     if not math.isfinite(loss := result.evaluation.loss):
         raise UsageError(f"The loss is {loss}. Check the model's weights and --precision.")
 
 
-def _as_record(result: "EvalResult") -> dict[str, Any]:
-    found = result.evaluation
-    figures = {"loss": found.loss, **found.of_loss, **found.metrics}
-    record: dict[str, Any] = {k: x if math.isfinite(x) else None for k, x in figures.items()}
-    record |= {"examples": found.examples, "peak_bytes": result.peak_bytes}
-    if result.unit == "token":
-        record["tokens"] = found.label_count
-    if found.outcomes:
-        record["confusions"] = found.confusions(len(found.outcomes))
-    return record
-
-
 def _as_text(result: "EvalResult") -> str:
-    found, form = (
-        result.evaluation,
-        "\n  {count} of {examples} {true!r} were taken for {predicted!r}.",
-    )
-    figures = ", ".join(filter(None, (f"Loss {found.loss:.4f}", found.quality())))
+    found = result.evaluation
+    form = "\n  {count} of {examples} {true!r} were taken for {predicted!r}."
     return (
-        f"{figures}, over {counted(found.label_count, result.unit)}, at a peak of "
+        f"Loss {found.summary()}, over {counted(found.label_count, result.unit)}, at a peak of "
         f"{format_size(result.peak_bytes)}."
     ) + "".join(form.format(**mistake) for mistake in found.confusions(_CONFUSIONS_SHOWN))
 
@@ -84,10 +67,9 @@ def predict(
     options = options_from(PredictOptions, given, model=model, inputs=tuple(inputs or ()))
     if not (inputs or options.file or is_piped()):
         raise UsageError("There is nothing to answer. Give a prompt, or --file, or pipe some in.")
-    with libraries.loading():
+    with libraries.loading(libraries.say_aside):
         from snugfit.commands import inference
 
-    libraries.show_warnings(libraries.say_aside)
     for number, prediction in enumerate(inference.predict(options, libraries.say_aside)):
         if as_json:
             print(json.dumps(prediction.record()), flush=True)

@@ -26,8 +26,11 @@ def show_warnings(say: Callable[[str], None]) -> None:
 
 
 @contextmanager
-def loading() -> Iterator[None]:
-    """Around a command's imports. What they make lasts, so the collector is spared scanning it."""
+def loading(warn: Callable[[str], None] | None = None) -> Iterator[None]:
+    """Surrounds a command's imports, and then sends warnings to `warn`.
+
+    The objects that the imports make last, so the collector is spared scanning them.
+    """
     is_first = "torch" not in sys.modules
     with collector_paused():
         quieten()
@@ -38,6 +41,8 @@ def loading() -> Iterator[None]:
             if "triton" in sys.modules:
                 # It would list its objects as leaks, if they were never collected.
                 atexit.register(gc.unfreeze)
+    if warn:
+        show_warnings(warn)
 
 
 def quieten() -> None:

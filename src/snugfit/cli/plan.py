@@ -70,11 +70,10 @@ def plan(
         raise UsageError("--bandwidth is for the link between workers. Add --workers N.")
     bytes_per_second = parse_rate(bandwidth or _BANDWIDTH)
 
-    with libraries.loading():
+    say = libraries.say_aside if as_json else libraries.say
+    with libraries.loading(say):
         from snugfit.commands import plan as command
 
-    say = libraries.say_aside if as_json else libraries.say
-    libraries.show_warnings(say)
     found = command.plan(options, say, command.Network(workers, bytes_per_second))
     print(json.dumps(as_record(found), indent=2) if as_json else as_text(found))
     if not found.fits:
@@ -111,11 +110,8 @@ def as_record(forecast: "Forecast") -> dict[str, Any]:
 
 def as_text(forecast: "Forecast") -> str:
     plan, seconds = forecast.plan, forecast.plan.step_seconds
-    lines = [
-        str(plan)
-        if forecast.fits
-        else f"It does not fit. This would, without micro-batches:\n{plan}"
-    ]
+    lines = [] if forecast.fits else ["It does not fit. This would, without micro-batches:"]
+    lines.append(str(plan))
     if not plan.scratch_bytes:
         lines.append("A step writes nothing to disk.")
     if (network := forecast.network).workers > 1:
@@ -127,7 +123,7 @@ def as_text(forecast: "Forecast") -> str:
     if forecast.disk_trouble:
         lines.append(f"Warning: {forecast.disk_trouble}")
     if forecast.steps and forecast.fits:
-        written = plan.written_bytes * forecast.steps * bool(plan.scratch_bytes)
+        written = plan.written_bytes * forecast.steps if plan.scratch_bytes else 0
         lines.append(
             f"{counted(forecast.steps, 'step')} will take up to about "
             f"{format_duration(seconds * forecast.steps)}"

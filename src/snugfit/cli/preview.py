@@ -24,11 +24,10 @@ def preview(
 ) -> None:
     """Show examples as the model will see them, and what it learns. It takes train's options."""
     options = options_from(TrainOptions, given, model=model, data=data, out=out).with_local_data()
-    with libraries.loading():
+    say = libraries.say_aside if as_json else libraries.say
+    with libraries.loading(say):
         from snugfit.commands import preview as command
 
-    say = libraries.say_aside if as_json else libraries.say
-    libraries.show_warnings(say)
     count = tokens = learned = 0
     for count, (example, as_text) in enumerate(command.preview(options, say), 1):
         tokens, learned = tokens + len(example.ids), learned + example.learned_count

@@ -3,7 +3,6 @@
 import json
 import sys
 import time
-from contextlib import closing
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -27,7 +26,8 @@ def quantize(
     **given: Any,
 ) -> None:
     """Pack a model's weights into a few bits each. Every other command takes the result."""
-    start, options = time.monotonic(), options_from(QuantizeOptions, given, model=model, out=out)
+    start = time.monotonic()
+    options = options_from(QuantizeOptions, given, model=model, out=out)
     options = replace(
         options,
         data=options.data and options.local_data(options.data, None, TRAINING),
@@ -38,11 +38,10 @@ def quantize(
     check_out(out, resumable=False)
     with libraries.loading():
         from snugfit import system
-        from snugfit.cli.console import ConsoleReporter
+        from snugfit.cli.console import reporting
         from snugfit.commands import quantize as command
 
-    with closing(ConsoleReporter(sys.stderr if as_json else sys.stdout)) as reporter:
-        libraries.show_warnings(reporter.say)
+    with reporting(sys.stderr if as_json else sys.stdout) as reporter:
         report = command.quantize(options, reporter.say, reporter.working)
     peak_bytes = system.high_water_bytes()
     if as_json:

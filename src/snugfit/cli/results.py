@@ -55,12 +55,11 @@ def export(
         )
     limit = parse_budget(budget)
     check_out(out, resumable=False)
-    with libraries.loading():
+    with libraries.loading(libraries.say):
         from snugfit.commands import export as command
         from snugfit.models.model_files import TRUSTS_REMOTE_CODE
         from snugfit.models.model_reference import resolve
 
-    libraries.show_warnings(print)
     TRUSTS_REMOTE_CODE.set(given["trust_remote_code"])
     command.export(
         resolve(run, best=given["best"], base=given["base"]),

@@ -30,12 +30,11 @@ def summary(
     **given: Any,
 ) -> None:
     """Show a model's layers, parameters and bytes. It needs only the model's config.json."""
-    with libraries.loading():
+    with libraries.loading(libraries.say_aside):
         from snugfit.models import meta_model
         from snugfit.models.model_files import TRUSTS_REMOTE_CODE, Source
         from snugfit.summary.model_summary import ModelSummary
 
-    libraries.show_warnings(libraries.say_aside)
     TRUSTS_REMOTE_CODE.set(given["trust_remote_code"])
     targets = layer_names(lora_targets or "")
     rank = lora or (LORA_RANK if lora_targets else None)

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -31,7 +31,7 @@ def train(
     if os.environ.get("RANK", "0") == "0":
         check_out(out, resumable=True)
     with libraries.loading():
-        from snugfit.cli.console import ConsoleReporter
+        from snugfit.cli.console import reporting
         from snugfit.commands import train as command
         from snugfit.distributed.torchrun import joined
 
@@ -39,11 +39,9 @@ def train(
         joined(options.worker_timeout, options.device != "cpu") as workers,
         _failing_together(workers),
         Path(os.devnull).open("w", encoding="utf-8") as nowhere,
-        closing(ConsoleReporter(sys.stdout if workers.is_leader else nowhere)) as reporter,
+        reporting(sys.stdout if workers.is_leader else nowhere) as reporter,
     ):
-        if workers.is_leader:
-            libraries.show_warnings(reporter.say)
-        else:
+        if not workers.is_leader:
             libraries.show_warnings(lambda text: libraries.say(f"Worker {workers.rank}: {text}"))
         command.train(options, reporter, workers)
 

@@ -1,9 +1,9 @@
 """`snugfit eval` and `snugfit predict`, which run a model for the task that it has."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from snugfit.inference.evaluator import Evaluation, Progress
+from snugfit.inference.evaluator import Evaluation, Progress, finite_or_none
 from snugfit.inference.loaded_model import LoadedModel
 from snugfit.models import model_files
 from snugfit.models.model_reference import resolve
@@ -19,6 +19,16 @@ class EvalResult(NamedTuple):
     evaluation: Evaluation
     unit: str
     peak_bytes: int
+
+    def record(self) -> dict[str, Any]:
+        found = self.evaluation
+        record = finite_or_none({"loss": found.loss, **found.of_loss, **found.metrics})
+        record |= {"examples": found.examples, "peak_bytes": self.peak_bytes}
+        if self.unit == "token":
+            record["tokens"] = found.label_count
+        if found.outcomes:
+            record["confusions"] = found.confusions(len(found.outcomes))
+        return record
 
 
 def evaluate(options: EvalOptions, say: Say, progress: Progress) -> EvalResult:

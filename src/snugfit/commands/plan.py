@@ -17,7 +17,7 @@ from snugfit.errors import BudgetError, StorageError
 from snugfit.options.training import TrainOptions
 from snugfit.planner import network_time
 from snugfit.planner.plan import Plan
-from snugfit.resources import LOADING_MARGIN_BYTES, Resources, Say, resources_for
+from snugfit.resources import Resources, Say, budget_to_load, resources_for
 from snugfit.sizes import MIB, Limit, round_up
 from snugfit.step.micro_batches import MicroBatcher, is_worth_splitting
 from snugfit.training.job import Job
@@ -30,7 +30,7 @@ from snugfit.weights.scratch import require_space, scratch_folder
 # Kernels are timed only while the process stays under this. Larger ones are estimated.
 _MOST_BYTES = 896 * MIB
 _SHORTEST_ADVISED = 32
-# What trying the whole batch, and then ever smaller pieces, leaves behind in the process.
+# What trying the whole batch, and then ever smaller micro-batches, leaves behind in the process.
 _SPLITTING_BYTES = 28 * MIB
 _STRATEGY_NOTE = "This is for the steps that train the most layers. The others cost less."
 _QUANTIZING_NOTE = (
@@ -80,9 +80,8 @@ class Forecast:
 
 def plan(options: TrainOptions, say: Say, network: Network) -> Forecast:
     job = prepare(options, resources_for(options, say), say, fetch=False)
-    job = replace(job, worker_count=network.workers)
     with job.at_its_heaviest():
-        return _forecast(job, say, network)
+        return _forecast(replace(job, worker_count=network.workers), say, network)
 
 
 def smallest_budget(
@@ -93,27 +92,27 @@ def smallest_budget(
         warnings.simplefilter("ignore")
         job = prepare(options, resources, lambda _text: None, fetch=False, recorded=recorded)
         job = replace(job, worker_count=worker_count)
-        least_bytes = job.device.high_water_bytes() + job.absent_bytes + LOADING_MARGIN_BYTES
+        least_bytes = budget_to_load(job.device.high_water_bytes() + job.absent_bytes)
         with job.at_its_heaviest():
-            whole = _curve(job, _compiler(job, job.model, resources.budget))
-            return max(_Variations(job, whole).minimum_bytes(), round_up(least_bytes, MIB))
+            whole = _curve(job)
+            return max(_Variations(job, whole).minimum_bytes(), least_bytes)
 
 
-def _curve(job: Job, compiler: StepCompiler) -> BudgetCurve:
+def _curve(job: Job) -> BudgetCurve:
+    compiler = _compiler(job, job.model, job.resources.budget)
     budget = None if job.resources.budget is None else available_budget(job.device)
     if evaluator := job.evaluator(budget):
         # Its plans take memory that training must leave.
         evaluator.plan()
-    batch = job.examples.blank(job.shard_size, job.lengths[-1])
-    return budget_curve(compiler, batch, job.options.accumulate == 1)
+    return budget_curve(compiler, job.blank_batch(), job.updates_each_batch)
 
 
 def _forecast(job: Job, say: Say, network: Network) -> Forecast:
     options, budget, budget_bytes = job.options, job.resources.budget, job.resources.budget_bytes
     loading_bytes = job.device.high_water_bytes() + job.absent_bytes
-    least_bytes = round_up(loading_bytes + LOADING_MARGIN_BYTES, MIB)
-    say(f"Planning for batches of {job.largest_batch()}...")
-    whole = _curve(job, _compiler(job, job.model, budget))
+    least_bytes = budget_to_load(loading_bytes)
+    say(job.planning_notice())
+    whole = _curve(job)
     variations = _Variations(job, whole)
     plan, fits, minimum_bytes = whole.plan, whole.fits, variations.minimum_bytes()
     # The minimum that another process found may be a little less than this one's, and yet work.
@@ -177,12 +176,12 @@ class _Variations:
     def minimum_bytes(self) -> int:
         """The minimum with micro-batches of one row, if the job may have them."""
         job, whole = self._job, self._whole
-        rows, length = job.shard_size, job.lengths[-1]
+        length = job.lengths[-1]
         worthwhile = is_worth_splitting(whole.least_arena_bytes, whole.minimum_bytes)
-        if rows == 1 or job.options.exact or not worthwhile:
+        if job.shard_size == 1 or job.options.exact or not worthwhile:
             return whole.minimum_bytes
         batcher = MicroBatcher(_compiler(job, self._proxy.model, job.resources.budget), split_batch)
-        if batcher.interaction(job.examples.blank(rows, length), job.examples.blank(1, length)):
+        if batcher.interaction(job.blank_batch(), job.examples.blank(1, length)):
             return whole.minimum_bytes
         del batcher
         return min(whole.minimum_bytes, self._vary(1, length)[0] + _SPLITTING_BYTES)
@@ -192,7 +191,7 @@ class _Variations:
         job, found = self._job, {}
         rows, length = job.shard_size, job.lengths[-1]
         if job.hyperparameters.precision == "float32":
-            narrow = job.resources.precision_for("bfloat16", say=str)
+            narrow = job.resources.precision_for("bfloat16")
             found[f"--precision {narrow}"] = self._vary(rows, length, narrow)
         if length // 2 >= _SHORTEST_ADVISED:
             nbytes, ratio = self._vary(rows, length // 2)
@@ -207,7 +206,7 @@ class _Variations:
 
     def _measure(self, rows: int, length: int, precision: str | None = None) -> tuple[int, float]:
         job = self._job
-        update = job.options.accumulate == 1 and rows == job.shard_size
+        update = job.updates_each_batch and rows == job.shard_size
         compiler = _compiler(job, self._proxy.model, None, precision)
         found = budget_curve(compiler, job.examples.blank(rows, length), update)
         return found.minimum_bytes - found.held_bytes, self._proxy.full_seconds(found.plan)
@@ -216,9 +215,8 @@ class _Variations:
 def _divided(job: Job) -> Plan | None:
     """The plan with micro-batches, if the job then fits and needs them."""
     batcher = MicroBatcher(_compiler(job, job.model, job.resources.budget), split_batch)
-    batch = job.examples.blank(job.shard_size, job.lengths[-1])
     try:
-        found = batcher.plan(batch, job.options.accumulate == 1, settle=False)
+        found = batcher.plan(job.blank_batch(), job.updates_each_batch, settle=False)
     except BudgetError:
         return None
     return found if found.micro_batches > 1 else None

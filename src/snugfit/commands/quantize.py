@@ -1,5 +1,6 @@
 """`snugfit quantize`: calibrates a whole model on some data, and writes it quantized."""
 
+from pathlib import Path
 from typing import Any
 
 from snugfit import system
@@ -54,12 +55,12 @@ def quantize(options: QuantizeOptions, say: Say, progress: Progress) -> Quantiza
                 f"{reference.whole.name} is already quantized. Rounding twice loses more, so "
                 "start from the original model."
             )
-        read, files = _read(options, reference, config, say)
+        examples, held, files = _read(options, reference, config, say)
         system.trim_heap()
         model = quantizing.open_whole(reference)
-        for examples in filter(None, read):
-            loading.require_known_ids(model, examples.highest_id(), options.model)
-        batches, held_out = _choose(model, scheme, *read, options.samples, say)
+        for read in filter(None, (examples, held)):
+            loading.require_known_ids(model, read.highest_id(), options.model)
+        batches, held_out = _choose(model, scheme, examples, held, options.samples, say)
         quantizing.require_disk(options.out, model, scheme)
         report = quantizing.quantize_within(
             resources, "--budget", model, scheme, batches, held_out, progress
@@ -75,11 +76,11 @@ def quantize(options: QuantizeOptions, say: Say, progress: Progress) -> Quantiza
 
 def _read(
     options: QuantizeOptions, reference: ModelReference, config: Any, say: Say
-) -> tuple[tuple[CausalExamples | None, CausalExamples | None], TokenizerFiles]:
+) -> tuple[CausalExamples | None, CausalExamples | None, TokenizerFiles]:
     """The examples to calibrate on, those held out, and the tokenizer's or processor's files."""
     source, paths = reference.tokenizer, (options.data, options.eval)
     if not model_files.has_tokenizer(source) and not any(paths):
-        return (None, None), export.pack_processor(source)
+        return None, None, export.pack_processor(source)
     if any(paths) and (
         config.is_encoder_decoder or not hasattr(config.get_text_config(), "vocab_size")
     ):
@@ -89,24 +90,23 @@ def _read(
         )
     if options.eval and not model_files.is_causal(config):
         raise UsageError(f"--eval needs a causal language model, and {reference.name} is not one.")
-    chat, found = chat_for(options, reference, config), list[CausalExamples | None]()
+    chat = chat_for(options, reference, config)
     tokenizer = model_files.load_tokenizer(source)
     # The model keeps its own template, whichever the data is read with.
     files = {**export.pack_processor(source), **export.pack_tokenizer(tokenizer, source)}
     chat.installed_in(tokenizer)
     length = fitted_length(options.max_length, model_files.longest_input(config), reference.name)
-    for title, path in zip(("DataFiles", "Evaluation"), paths, strict=True):
-        limit = max(_EXAMPLES_READ, 2 * (options.samples or 0))
-        given = path and DataFiles.at(path, options.reading, held_out=title == "Evaluation")
-        found.append(
-            read_examples(given, tokenizer, length, options.fields, limit, chat=chat)
-            if given
-            else None
-        )
-        if examples := found[-1]:
-            first = "the first " if len(examples) == limit else ""
-            say(f"{title}: {first}{examples.summary(length)}")
-    return (found[0], found[1]), files
+    limit = max(_EXAMPLES_READ, 2 * (options.samples or 0))
+
+    def read(title: str, path: Path, held_out: bool) -> CausalExamples:
+        data = DataFiles.at(path, options.reading, held_out=held_out)
+        examples = read_examples(data, tokenizer, length, options.fields, limit, chat=chat)
+        say(f"{title}: {'the first ' if len(examples) == limit else ''}{examples.summary(length)}")
+        return examples
+
+    examples = read("Data", options.data, held_out=False) if options.data else None
+    held = read("Evaluation", options.eval, held_out=True) if options.eval else None
+    return examples, held, files
 
 
 def _choose(

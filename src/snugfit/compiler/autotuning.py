@@ -5,7 +5,7 @@ weights, and only if that fits the budget.
 """
 
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from snugfit.compiler.context import StepContext
+from snugfit.compiler.disk_cache import DiskCache
 from snugfit.devices.raw_bytes import bytes_in
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import PLAIN_KERNEL, Cost, estimate
@@ -21,8 +23,8 @@ from snugfit.graph.step_graph import Graph
 from snugfit.graph.values import Role, Tier, View
 from snugfit.kernels import registry
 from snugfit.kernels.calls import Call, Thunk, in_turn, make_call, window
+from snugfit.planner.pipeline import Planner
 from snugfit.planner.search.problem import ALIGNMENT_BYTES, LARGEST_HEAP_SCRATCH_BYTES, is_on_heap
-from snugfit.runtime.arena import Arena
 from snugfit.runtime.side_effects import HANDLED
 from snugfit.sizes import HUGE_PAGE_BYTES, KIB, round_up
 from snugfit.weights.scratch import locate
@@ -55,42 +57,39 @@ _measured: dict[Hashable, tuple[Cost, bool]] = {}
 
 
 def measure(
-    operations: Iterable[tuple[Graph, Operation, Operation | None]],
-    outer: Graph,
+    planner: Planner,
     slots: Sequence[Any],
-    arena: Arena,
-    *,
-    choose: bool,
+    context: StepContext,
+    cache: DiskCache,
     ceiling_bytes: int,
-    recorded: Callable[[Hashable], Cost | None] = lambda _: None,
-    required: Callable[[Hashable], str | None] = lambda _: None,
 ) -> tuple[dict[Hashable, Cost], set[Hashable]]:
-    """Cost all that `Planner.operations` lists, keeping the process under `ceiling_bytes`.
+    """Costs each of the planner's operations, keeping the process under `ceiling_bytes`.
 
-    Also returns the signatures for which every kernel was tried. A kernel whose cost is `recorded`
+    Also returns the signatures for which every kernel was tried. A kernel whose cost is cached
     still runs once, for that brings in its code and its buffers, which the plan must count.
-    Where a kernel is `required`, no other is used.
+    Where the step's `Numerics` name a kernel, no other is used.
     """
     found: dict[Hashable, Cost] = {}
     settled: set[Hashable] = set()
-    device = arena.device
+    arena, device, choose = context.arena, context.device, context.chooses_kernels
     with torch.no_grad(), device.random_state_kept(), device.steady():
-        for graph, operation, loop in operations:
+        for graph, operation, loop in planner.operations():
             signature = operation.signature()
             if signature in found or operation.name in HANDLED:
                 continue
-            names, known = _kernel_names(operation, choose), recorded(signature)
+            names, known = _kernel_names(operation, choose), cache.cost(signature)
             key: Hashable = (signature, choose, torch.get_num_threads(), device)
             cost, is_settled = _measured.get(key, (None, False))
-            name, winner = required(signature), cost if is_settled else known
+            name = context.numerics.kernel(signature) if device.is_host else None
+            winner = cost if is_settled else known
             is_forced = name is not None and (winner is None or winner.kernel != name)
             if name and is_forced:
                 # This is no fair trial, so its result is kept apart.
                 names, known, key = [name], None, (key, name)
                 cost, is_settled = _measured.get(key, (None, False))
             if not is_settled and _can_be_tried(operation, graph.tier):
-                weights = _weights(graph, operation, loop, outer, slots)
-                trial = _Trial(graph, operation, weights, slots, arena, is_exact=not choose)
+                weights = _weights(graph, operation, loop, planner.graph, slots)
+                trial = _Trial(graph, operation, weights, slots, context)
                 if known:
                     cost, is_settled = trial.warm_up(known, ceiling_bytes), True
                 elif fresh := trial.best(names, ceiling_bytes):
@@ -105,16 +104,15 @@ def measure(
     return found, settled
 
 
-def largest_trial_bytes(operations: Iterable[tuple[Graph, Operation, Operation | None]]) -> int:
+def largest_trial_bytes(planner: Planner) -> int:
     """The most that the operands of one operation take."""
-    sizes = (
-        sum(
-            {v.value: int(v.span_bytes) for v in (*op.inputs(), *ops.views_in(op.outputs))}.values()
-        )
-        for _, op, _ in operations
-        if op.name not in HANDLED
-    )
-    return max(sizes, default=0)
+    timed = (op for _, op, _ in planner.operations() if op.name not in HANDLED)
+    spans = ({view.value: int(view.span_bytes) for view in _operands(op)} for op in timed)
+    return max((sum(by_value.values()) for by_value in spans), default=0)
+
+
+def _operands(operation: Operation) -> tuple[View, ...]:
+    return *operation.inputs(), *ops.views_in(operation.outputs)
 
 
 def _can_be_tried(operation: Operation, tier: Tier) -> bool:
@@ -158,14 +156,12 @@ class _Trial:
         operation: Operation,
         weights: dict[View, Any],
         slots: Sequence[Any],
-        arena: Arena,
-        is_exact: bool,
+        context: StepContext,
     ) -> None:
-        self._is_exact, self._device = is_exact, arena.device
-        self._operation, self._weights, self._slots, self._arena = operation, weights, slots, arena
-        views = [
-            v for v in (*operation.inputs(), *ops.views_in(operation.outputs)) if v not in weights
-        ]
+        self._operation, self._weights, self._slots = operation, weights, slots
+        self._arena, self._device = context.arena, context.device
+        self._is_exact = not context.chooses_kernels
+        views = [view for view in _operands(operation) if view not in weights]
         self.tried_all = False
         self._spans: dict[int, int] = {}
         for view in views:
@@ -221,9 +217,8 @@ class _Trial:
         device.trim()
         spans = {(t.untyped_storage().data_ptr(), v.span_bytes) for v, t in self._weights.items()}
         others = device.absent_bytes(spans) + device.held_bytes() - self._arena.resident_bytes
-        return (
-            ceiling_bytes - others - device.granule_bytes - round_up(self._nbytes, HUGE_PAGE_BYTES)
-        )
+        own = device.granule_bytes + round_up(self._nbytes, HUGE_PAGE_BYTES)
+        return ceiling_bytes - others - own
 
     def _call(self, integer: int) -> Call:
         storages, offset = {}, 0
@@ -268,8 +263,9 @@ class _Trial:
             # The first run loads the kernel, and may take a library's workspace for good.
             first_seconds, scratch_bytes = self._run_on_empty_heap(thunk)
             # Its results may have fallen in a gap that a step will not have.
-            least_scratch_bytes = registry.certain_scratch_bytes(self._operation, PLAIN_KERNEL)
-            least_scratch_bytes *= registry.copies_results(self._operation) and not self._is_small
+            least_scratch_bytes = 0
+            if registry.copies_results(self._operation) and not self._is_small:
+                least_scratch_bytes = registry.certain_scratch_bytes(self._operation, PLAIN_KERNEL)
         elif scratch_bytes and first_seconds < _BRIEF_SECONDS:
             # The first run also brought in code, which stays and is counted with the process.
             _, scratch_bytes = self._run_on_empty_heap(thunk)

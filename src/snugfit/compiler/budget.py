@@ -2,9 +2,8 @@
 
 import gc
 import math
-from collections.abc import Set
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from snugfit.compiler.disk_cache import DiskCache
 from snugfit.devices.cpu import CPU
@@ -19,6 +18,9 @@ from snugfit.planner.plan import Plan
 from snugfit.planner.search.problem import is_on_heap
 from snugfit.runtime.arena import Arena
 from snugfit.sizes import HUGE_PAGE_BYTES, KIB, MIB, Limit, format_breakdown, format_size, round_up
+
+if TYPE_CHECKING:
+    from snugfit.compiler.resident_tensors import ResidentTensors
 
 MARGIN_BYTES = 8 * MIB
 """For what is too small to guard: Python's objects, stacks, and the rounding of the arena."""
@@ -111,14 +113,6 @@ def available_budget(device: Device = CPU, sharers: int = 1) -> int:
     return device.held_bytes() + int(device.available_bytes() * _SHARE_OF_AVAILABLE / sharers)
 
 
-class ResidentMemory(Protocol):
-    """What a step holds outside its arena. `passing_bytes` are held only during a step."""
-
-    passing_bytes: int
-
-    def needs(self, paged: Set[int]) -> ResidentBytes: ...
-
-
 @dataclass(frozen=True)
 class Fitter:
     """Fits a graph's plans to budgets. Their reserve has `extra_bytes` more than usual."""
@@ -126,7 +120,7 @@ class Fitter:
     planner: Planner
     costs: Costs
     arena: Arena
-    resident: ResidentMemory
+    resident: "ResidentTensors"
     extra_bytes: int
     cache: DiskCache
 
@@ -178,11 +172,8 @@ class Fitter:
             gc.collect(1 if is_again else 2)
         self.arena.device.trim()
         needs = self.resident.needs(paged_slots(plan.graph if plan else self.planner.graph))
-        held = (
-            held_bytes(self.arena, needs.written_bytes)
-            + steps * _PROGRAM_BYTES_PER_STEP * self.arena.device.is_host
-            + HUGE_PAGE_BYTES
-        )
+        program_bytes = steps * _PROGRAM_BYTES_PER_STEP if self.arena.device.is_host else 0
+        held = held_bytes(self.arena, needs.written_bytes) + program_bytes + HUGE_PAGE_BYTES
         return Footprint(needs, held, self.reserve_bytes(plan))
 
     def _closest(self, request: object, limit: Limit | None, room_bytes: int) -> Plan:
@@ -224,4 +215,6 @@ class Fitter:
         guessed = sum(c.seconds for c in costs if c.guessed) / sum(c.seconds for c in costs)
         scratch_bytes = max(cost.scratch_bytes for cost in costs)
         unknown_bytes = int(_KERNEL_CODE_BYTES * guessed + scratch_bytes * _SCRATCH_SPREAD)
-        return _NEXT_RUN_BYTES + _OTHER_KERNELS_BYTES * self.cache.was_filled + unknown_bytes
+        return (
+            _NEXT_RUN_BYTES + (_OTHER_KERNELS_BYTES if self.cache.was_filled else 0) + unknown_bytes
+        )

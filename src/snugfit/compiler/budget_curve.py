@@ -40,12 +40,12 @@ def budget_curve(compiler: StepCompiler, batch: Any, update: bool) -> BudgetCurv
         trace = compiler.trace_of(batch)
         request = pipeline.CompileRequest(trace, update and can_update(trace, context.updater), {})
         lowered = pipeline.run_passes(request, context)
-        return lowered, pipeline.time_kernels(lowered, context)
+        return lowered, pipeline.time_kernels(lowered)
 
     lowered, fitter = compiler.retrying(timed)
     planner = lowered.planner
     try:
-        plan, fits = pipeline.fit(lowered, fitter, lowered.budget, context), True
+        plan, fits = pipeline.fit(lowered, fitter, lowered.budget), True
     except BudgetError:
         plan, fits = None, False
     smallest = planner.closest_plan("min", fitter.costs, 0)
@@ -53,7 +53,7 @@ def budget_curve(compiler: StepCompiler, batch: Any, update: bool) -> BudgetCurv
     minimum_bytes = fitter.minimum_bytes(smallest, footprint)
     while plan is None:
         try:
-            plan = pipeline.fit(lowered, fitter, minimum_bytes, context)
+            plan = pipeline.fit(lowered, fitter, minimum_bytes)
         except BudgetError as error:
             minimum_bytes = error.minimum_bytes
     plan = fitter.in_the_next_run(plan)

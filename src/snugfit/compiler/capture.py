@@ -40,8 +40,8 @@ def capture(
     check_arguments(model, optimizer, loss_fn, clip_norm)
     trained = parameters_of(optimizer) if optimizer else None
     batch = moved_to(device_of(model).place, batch)
-    job = TraceRequest(model, batch, loss_fn or default_loss, trained, fuse=True)
-    traced = Fallback(lambda: None).trace(job)
+    request = TraceRequest(model, batch, loss_fn or default_loss, trained, fuse=True)
+    traced = Fallback(lambda: None).trace(request)
     updater = Updater(optimizer) if optimizer else None
     return with_gradient_sinks(traced, updater, can_update(traced, updater), clip_norm).graph
 

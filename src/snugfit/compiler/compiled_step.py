@@ -52,14 +52,14 @@ class CompiledStep:
             EagerRunner(trace, context.meter, context.tape_folder) if needs_runner(trace) else None
         )
         self._effects = SideEffects(
-            self._resident.parameters,
-            context.updater,
-            context.options.clip_norm,
-            context.meter,
-            context.pager.gradient_rooms,
-            context.collector,
-            self._runner,
-            context.exchange,
+            parameters=resident.parameters,
+            meter=context.meter,
+            updater=context.updater,
+            clip_norm=context.options.clip_norm,
+            gradient_rooms=context.pager.gradient_rooms,
+            observer=context.collector,
+            runner=self._runner,
+            sender=context.exchange,
         )
         self.is_settled = False
         self._program: Program | None = None
@@ -90,13 +90,13 @@ class CompiledStep:
 
     def peak_bytes_now(self) -> int:
         """What the step would need, given what the process holds at this moment."""
-        needs = self._needs_now()
-        outside = budgets.held_bytes(self._context.arena, needs.written_bytes) + needs.coming_bytes
-        outside, arena = outside + self._reserve_bytes, self._context.arena
+        needs, arena = self._needs_now(), self._context.arena
+        outside = budgets.held_bytes(arena, needs.written_bytes) + needs.coming_bytes
+        outside += self._reserve_bytes
         if self.plan.pooled:
             # Replacing a block that cannot shrink would have every program bound again.
             is_kept = not arena.shrinks_in_place and self._fits(outside + arena.resident_bytes)
-            self._arena_bytes = max(self.plan.arena_bytes, arena.resident_bytes * is_kept)
+            self._arena_bytes = max(self.plan.arena_bytes, arena.resident_bytes if is_kept else 0)
         return outside + max(self.plan.arena_bytes, self._arena_bytes, needs.closing_bytes)
 
     def _needs_now(self) -> budgets.ResidentBytes:
@@ -139,17 +139,12 @@ class CompiledStep:
         """
         self._check_aliases(inputs)
         if not self._context.options.forward_only:
-            inputs = [
-                *inputs,
-                torch.full((), weight, dtype=torch.float64, device=self._context.device.place),
-            ]
+            place = self._context.device.place
+            inputs = [*inputs, torch.full((), weight, dtype=torch.float64, device=place)]
         resident, runner = self._resident, self._runner
         changed = [*resident.changed_buffers, *(inputs[slot] for slot in resident.changed_inputs)]
-        with (
-            runner.running(changed, self.plan.tape_bytes, batch, weight)
-            if runner
-            else nullcontext()
-        ):
+        eagerly = runner and runner.running(changed, self.plan.tape_bytes, batch, weight)
+        with eagerly or nullcontext():
             tensors = self._run(inputs, sizes)
             if runner and whole_of(self.trace):
                 return runner.results

@@ -11,7 +11,7 @@ import torch
 from snugfit.compiler.budget import available_budget
 from snugfit.compiler.host_memory import HostMemory
 from snugfit.compiler.numerics import WORKERS, Numerics
-from snugfit.compiler.options import StepOptions, planner_config
+from snugfit.compiler.options import StepOptions
 from snugfit.devices.interface import Device
 from snugfit.distributed.gradient_exchange import GradientExchange
 from snugfit.distributed.process_group import Workers
@@ -112,7 +112,10 @@ def make_context(
             "A host budget is for a model on a GPU. This one is on the CPU, where the budget is "
             "already the host's. Leave it out."
         )
-    config = planner_config(options.config, options.exact)
+    config = options.config
+    if options.exact:
+        # These levers change the rounding.
+        config = replace(config, tile=False, fuse=False, choose_kernels=False)
     scale, updater = scale_for(scaler, optimizer), None
     if optimizer:
         owns = shards.owns if shards else None

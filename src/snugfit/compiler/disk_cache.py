@@ -50,17 +50,8 @@ def installation() -> str:
     paths = (path for kind in ("*.py", "*.c*") for path in Path(__file__).parents[1].rglob(kind))
     sources = [path.read_bytes() for path in sorted(paths)]
     variables = sorted(pair for pair in os.environ.items() if pair[0].startswith(_KERNEL_VARIABLES))
-    processor = CPU.conditions()
-    return digest(
-        (
-            FORMAT_VERSION,
-            sources,
-            torch.__version__,
-            processor,
-            variables,
-            sorted(registry.ALTERNATIVES),
-        )
-    )
+    cpu, kernels = CPU.conditions(), sorted(registry.ALTERNATIVES)
+    return digest((FORMAT_VERSION, sources, torch.__version__, cpu, variables, kernels))
 
 
 def _key(planner: Planner, device: Device) -> str:

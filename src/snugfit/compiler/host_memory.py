@@ -43,11 +43,13 @@ class HostMemory:
         opening = f"Only {format_size(system.available_bytes())} of host memory is available"
         if self.budget is not None:
             opening = f"A host budget of {format_size(self.budget)} is too small"
-        cause = f", of which {format_size(added_bytes)} is for what the GPU has no room for"
+        cause = remedy = ""
+        if added_bytes:
+            cause = f", of which {format_size(added_bytes)} is for what the GPU has no room for"
+            remedy = ", or a larger budget on the GPU"
         raise StorageError(
-            f"{opening}: this job needs {format_size(needed_bytes)}{cause * bool(added_bytes)}. "
-            f"Try a host budget of {needed_bytes // MIB}MiB"
-            f"{', or a larger budget on the GPU' * bool(added_bytes)}."
+            f"{opening}: this job needs {format_size(needed_bytes)}{cause}. "
+            f"Try a host budget of {needed_bytes // MIB}MiB{remedy}."
         )
 
     def check(self) -> None:

@@ -34,16 +34,8 @@ def measure(
     context: StepContext,
 ) -> dict[Hashable, Cost]:
     ceiling_bytes = _trial_ceiling_bytes(planner, resident, budget, context)
-    costs, settled = autotuning.measure(
-        planner.operations(),
-        planner.graph,
-        trace.slots,
-        context.arena,
-        choose=context.chooses_kernels,
-        ceiling_bytes=ceiling_bytes - context.device.children_bytes(),
-        recorded=cache.cost,
-        required=context.numerics.kernel if context.device.is_host else lambda _: None,
-    )
+    ceiling_bytes -= context.device.children_bytes()
+    costs, settled = autotuning.measure(planner, trace.slots, context, cache, ceiling_bytes)
     cache.add_costs(costs, settled)
     costs = planner.smoothed_costs(costs)
     for operation in planner.graph.operations:
@@ -88,7 +80,7 @@ def _trial_ceiling_bytes(
         least_bytes = planner.closest_plan("min", {}, 0).arena_bytes
         margin_bytes = budgets.MARGIN_BYTES + 2 * context.device.granule_bytes
         return held_bytes + least_bytes + max(coming_bytes, 0) + margin_bytes
-    largest_bytes = autotuning.largest_trial_bytes(planner.operations())
+    largest_bytes = autotuning.largest_trial_bytes(planner)
     wanted_bytes = held_bytes + largest_bytes + LARGEST_HEAP_SCRATCH_BYTES
     is_short = wanted_bytes + budgets.PLANNING_BYTES // 2 > budget
     if is_short and -coming_bytes > budgets.COMFORT_BYTES:

@@ -1,7 +1,7 @@
 """What a step is asked to do, and within which limits. It is fixed when the step is made."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from snugfit.planner.config import MemoryOptimizationConfig
@@ -37,11 +37,6 @@ class StepOptions:
     def is_minimal(self) -> bool:
         """Whether the step is to take as little memory as it can."""
         return "min" in (self.budget, self.config.limit)
-
-
-def planner_config(config: MemoryOptimizationConfig, exact: bool) -> MemoryOptimizationConfig:
-    """An exact step does without everything that changes its rounding."""
-    return replace(config, tile=False, fuse=False, choose_kernels=False) if exact else config
 
 
 def user_options(

@@ -56,6 +56,7 @@ class LoweredGraph:
     """A graph after the passes. It `is_pressed` if it might not fit without paging."""
 
     request: CompileRequest
+    context: StepContext
     budget: Limit
     resident: ResidentTensors
     planner: Planner
@@ -65,8 +66,8 @@ class LoweredGraph:
 def compile_step(request: CompileRequest, context: StepContext) -> CompiledStep:
     """Raises `BudgetError` if no plan fits, or `Mispredicted` if a kernel contradicts the trace."""
     lowered = run_passes(request, context)
-    fitter = time_kernels(lowered, context)
-    plan = fit(lowered, fitter, lowered.budget, context)
+    fitter = time_kernels(lowered)
+    plan = fit(lowered, fitter, lowered.budget)
     reserve_bytes = fitter.reserve_bytes(plan) + plan.tape_bytes
     return CompiledStep(
         request.trace, request.updating, context, plan, lowered.resident, reserve_bytes
@@ -89,23 +90,25 @@ def run_passes(request: CompileRequest, context: StepContext) -> LoweredGraph:
     # Workers must send each gradient early, however small.
     is_ample = not (is_pressed or context.shards) and options.config.limit is None
     planner = Planner(with_paged(graph, paged), options.config, keepable, request.tiles, is_ample)
-    return LoweredGraph(request, budget, resident, planner, is_pressed)
+    return LoweredGraph(request, context, budget, resident, planner, is_pressed)
 
 
-def time_kernels(lowered: LoweredGraph, context: StepContext) -> Fitter:
+def time_kernels(lowered: LoweredGraph) -> Fitter:
+    context = lowered.context
     planner, resident, request = lowered.planner, lowered.resident, lowered.request
     cache = DiskCache(planner, context.device)
     costs = kernel_costs.measure(request.trace, planner, resident, cache, lowered.budget, context)
     return Fitter(planner, costs, context.arena, resident, request.extra_reserve_bytes, cache)
 
 
-def fit(lowered: LoweredGraph, fitter: Fitter, budget: Limit, context: StepContext) -> Plan:
+def fit(lowered: LoweredGraph, fitter: Fitter, budget: Limit) -> Plan:
     """The fastest plan within `budget`. The step's `Numerics` remember how it rounds."""
-    plan = _fitted(lowered, fitter, budget, context)
+    context = lowered.context
+    plan = _fitted(lowered, fitter, budget)
     if plan.scratch_bytes and plan.scratch_bytes > context.pager.space_bytes():
         # Recomputing may be slower, but it needs no disk.
         sparing = replace(fitter, costs={**fitter.costs, WEAR_RATE: Cost(1.0)})
-        plan = _fitted(lowered, sparing, budget, context)
+        plan = _fitted(lowered, sparing, budget)
         note = "There is little or no scratch space, so the plan writes as little as it can."
         plan = replace(plan, notes=(*plan.notes, note))
     operations = lowered.planner.operations() if context.chooses_kernels else ()
@@ -134,8 +137,8 @@ def _saved_bytes(trace: Trace) -> int:
     return sum(usage.saved_bytes for usage in runner.usages_of(trace))
 
 
-def _fitted(lowered: LoweredGraph, fitter: Fitter, budget: Limit, context: StepContext) -> Plan:
-    options, resident = context.options, lowered.resident
+def _fitted(lowered: LoweredGraph, fitter: Fitter, budget: Limit) -> Plan:
+    context, options, resident = lowered.context, lowered.context.options, lowered.resident
     try:
         plan = fitter.fit(budget, options.config.limit, options.budget is not None)
     finally:

@@ -30,7 +30,10 @@ _STAGED_PIECES = 5
 
 
 class ResidentTensors:
-    """With `updating` the graph updates the weights. Without, an update from `.grad` may follow."""
+    """With `updating` the graph updates the weights. Without, an update from `.grad` may follow.
+
+    `passing_bytes` are held only during a step.
+    """
 
     def __init__(self, trace: Trace, graph: Graph, updating: bool, context: StepContext) -> None:
         # Among workers, the graph only sends the gradients.
@@ -49,14 +52,14 @@ class ResidentTensors:
             and (value.tier is graph.tier or value.tier.is_paged)
         }
         # Other code than snugfit's goes through these, and would bring them all in.
-        pinned = {Role.GRADIENT} if whole_of(trace) or context.options.keeps_gradients else set()
+        unpaged = {Role.GRADIENT} if whole_of(trace) or context.options.keeps_gradients else set()
         if context.updater and context.updater.obstacle:
-            pinned = set(Role) - {Role.FROZEN}
+            unpaged = set(Role) - {Role.FROZEN}
         self._pageable = {
             slot: item
             for slot in (pageable_slots(graph) if context.options.config.page else ())
             for item in [self.persistent[slot]]
-            if item.can_move and item.role not in pinned and item.nbytes
+            if item.can_move and item.role not in unpaged and item.nbytes
         }
         changed = {
             graph.values[old]
@@ -84,13 +87,11 @@ class ResidentTensors:
         paged, items = self._context.pager.paged, self._pageable
         settled = {slot for slot, item in items.items() if item.key in paged}
         filed = {slot for slot, item in items.items() if item.has_own_file}
-        context = self._context
-        if context.device.is_host and (
-            context.options.budget is None or context.options.forward_only
-        ):
+        options = self._context.options
+        if self._context.device.is_host and (options.budget is None or options.forward_only):
             # The page cache serves as well as a copy would, and gives way when it has to.
             settled |= filed
-        if context.options.forward_only:
+        if options.forward_only:
             # Evaluating brings in nothing that training has paged.
             settled |= self.in_scratch()
         by_size = sorted(items, key=lambda slot: items[slot].nbytes)

@@ -42,12 +42,10 @@ def dynamic_shape_for(outline: Outline, history: ShapeHistory) -> DynamicShape |
     return DynamicShape(pattern, sizes) if sizes else None
 
 
-def give_up(dynamic_shape: DynamicShape, obstacle: str, history: ShapeHistory) -> None:
+def give_up(shape: DynamicShape, obstacle: str, history: ShapeHistory) -> None:
     """A trace that holds for one shape may be on an edge, as at the length of a window."""
-    family, numbers = (
-        digest(dynamic_shape.pattern.kinds),
-        dynamic_shape.pattern.numbers_at(dynamic_shape.sizes),
-    )
+    family = digest(shape.pattern.kinds)
+    numbers = shape.pattern.numbers_at(shape.sizes)
     history.alone[family] = alone = [*history.alone[family], numbers]
     edges = _MOST_EDGES if family in history.buckets else 1
     if obstacle != FIXED or len(alone) > _SHAPES_TRACED_ALONE + edges:
@@ -60,9 +58,9 @@ def _groups(shapes: list[list[int]]) -> list[int]:
     return [columns.index(column) if len(set(column)) > 1 else -1 for column in columns]
 
 
-def serves_others(symbolic: SymbolicGraph, dynamic_shape: DynamicShape) -> bool:
+def serves_others(symbolic: SymbolicGraph, shape: DynamicShape) -> bool:
     """Whether the trace holds for any shape near its own."""
-    sizes = dynamic_shape.sizes
+    sizes = shape.sizes
     steps = [*range(-64, 0), *range(1, 65), *sizes.values()]
     return any(
         symbolic.admits(sizes | {name: sizes[name] + step for name in names})
@@ -72,10 +70,10 @@ def serves_others(symbolic: SymbolicGraph, dynamic_shape: DynamicShape) -> bool:
 
 
 def buckets_for(
-    symbolic: SymbolicGraph, dynamic_shape: DynamicShape, history: ShapeHistory, tight: bool
+    symbolic: SymbolicGraph, shape: DynamicShape, history: ShapeHistory, tight: bool
 ) -> Iterator[ShapeBucket]:
     """Those to try, in order: an earlier one, a few new ones, and the batch's own sizes."""
-    pattern, sizes = dynamic_shape
+    pattern, sizes = shape
     kept = history.buckets.get(digest(pattern.kinds), [])
     earlier = [bucket for numbers in kept if (bucket := pattern.sizes_of(numbers))]
 
@@ -94,7 +92,7 @@ def buckets_for(
             }
             # A slice of a longer tensor is traced as one that is not all of it.
             shorter = {name: max(size - 1, sizes[name]) for name, size in bucket.items()}
-            tries = [widest] * (steps == 1) + [bucket, shorter]
+            tries = [widest, bucket, shorter] if steps == 1 else [bucket, shorter]
             yield next(filter(covers, tries), sizes)
         yield sizes
 

@@ -205,18 +205,10 @@ class StepCompiler:
 
         If that does not fit, it drops the other plans, which take memory too, and then the record.
         """
-        numerics, key = (
-            self.context.current_numerics(),
-            digest((entry.key.shape, updating, *bucket)),
-        )
-        request = CompileRequest(
-            entry.trace,
-            updating,
-            dict(bucket),
-            numerics.tiles.get(key),
-            self._extra_reserve_bytes,
-            key,
-        )
+        numerics = self.context.current_numerics()
+        key = digest((entry.key.shape, updating, *bucket))
+        tiles, extra_bytes = numerics.tiles.get(key), self._extra_reserve_bytes
+        request = CompileRequest(entry.trace, updating, dict(bucket), tiles, extra_bytes, key)
         while True:
             try:
                 compiled = compile_step(request, self.context)

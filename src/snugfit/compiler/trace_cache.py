@@ -60,10 +60,13 @@ class TraceEntry:
     key: TraceKey
     trace: Trace
     outline: Outline | None
-    layouts: list[Hashable] = field(default_factory=list)
+    layouts: list[Hashable] = field(init=False)
     compiled: dict[tuple[bool, ShapeBucket], CompiledStep] = field(default_factory=dict)
     refused: set[tuple[bool, ShapeBucket]] = field(default_factory=set)
     steps: int = 0
+
+    def __post_init__(self) -> None:
+        self.note_layouts()
 
     def note_layouts(self) -> None:
         self.layouts = _layouts_of(self.trace.tensors)
@@ -75,7 +78,7 @@ class TraceEntry:
 class Found(NamedTuple):
     entry: TraceEntry
     inputs: list[torch.Tensor]
-    dynamic_shape: DynamicShape | None = None
+    shape: DynamicShape | None = None
 
 
 class TraceCache:
@@ -106,16 +109,14 @@ class TraceCache:
         key, inputs = self._key(batch)
         self.current_state()
         outline = _outline_of(inputs) if dynamic else None
-        dynamic_shape = outline and shape_buckets.dynamic_shape_for(
+        shape = outline and shape_buckets.dynamic_shape_for(
             outline, self._context.current_numerics().shapes
         )
-        if dynamic_shape:
-            shared = key._replace(shape=dynamic_shape.pattern)
-            entry = self._taken(shared, failed, dynamic_shape.sizes) or self._share(
-                batch, key, dynamic_shape
-            )
+        if shape:
+            shared = key._replace(shape=shape.pattern)
+            entry = self._taken(shared, failed, shape.sizes) or self._share(batch, key, shape)
             if entry:
-                return Found(self._kept(entry), inputs, dynamic_shape)
+                return Found(self._kept(entry), inputs, shape)
         entry = self._taken(key, failed, {})
         if entry is None or _is_outgrown(entry, batch):
             del entry
@@ -123,15 +124,13 @@ class TraceCache:
             traced = self._trace(batch)
             key, inputs = self._key(batch)
             entry = TraceEntry(key, traced, outline)
-            entry.note_layouts()
             self._count_lone_shape(entry)
         return Found(self._kept(entry), inputs)
 
     def notes_on(self, entry: TraceEntry, bucket: ShapeBucket) -> Iterator[str]:
         if isinstance(pattern := entry.key.shape, Pattern):
-            layouts = zip(
-                pattern.layouts(dict(bucket)), pattern.layouts(named(dict(bucket))), strict=True
-            )
+            sizes = dict(bucket)
+            layouts = zip(pattern.layouts(sizes), pattern.layouts(named(sizes)), strict=True)
             largest = dict.fromkeys(str(tuple(a[0])) for a, b in layouts if a != b)
             yield f"The plan is for shapes up to {' and '.join(largest)}, and runs smaller ones."
         elif obstacle := self._obstacle(entry):
@@ -158,46 +157,45 @@ class TraceCache:
         if any(e.key.structure != key.structure and e.key[1:] == key[1:] for e in self.entries):
             self._count_retrace("something in the batch that is not a tensor")
 
-    def _share(self, batch: Any, key: TraceKey, dynamic_shape: DynamicShape) -> TraceEntry | None:
+    def _share(self, batch: Any, key: TraceKey, shape: DynamicShape) -> TraceEntry | None:
         """A trace for other sizes too. If there can be none, the shape history says why."""
-        shared = key._replace(shape=dynamic_shape.pattern)
+        shared = key._replace(shape=shape.pattern)
         self._note_new(shared)
         try:
-            traced = self._fallback.trace_varying(self._job(batch), dynamic_shape, self._state)
-            obstacle = self._fault_of(traced, batch, key, dynamic_shape)
+            traced = self._fallback.trace_varying(self._request(batch), shape, self._state)
+            obstacle = self._fault_of(traced, batch, key, shape)
         except Untraceable as error:
             obstacle = error.cause + (f" at {Path(error.line).name}" if error.line else "")
         except SnugfitError:
             # The trace of this shape alone will explain it.
             return None
         if obstacle:
-            shape_buckets.give_up(dynamic_shape, obstacle, self._context.numerics.shapes)
+            shape_buckets.give_up(shape, obstacle, self._context.numerics.shapes)
             return None
         self._state = self._state or traced.state
         # A shape that has come only once may never come again, and its plan takes memory.
-        self.entries = [
-            e for e in self.entries if e.steps > 1 or not _is_of(e, dynamic_shape.pattern)
-        ]
-        entry = TraceEntry(shared, traced, None)
-        entry.note_layouts()
-        return entry
+        self.entries = [e for e in self.entries if e.steps > 1 or not _is_of(e, shape.pattern)]
+        return TraceEntry(shared, traced, None)
 
     def _fault_of(
-        self, traced: Trace, batch: Any, key: TraceKey, dynamic_shape: DynamicShape
+        self, traced: Trace, batch: Any, key: TraceKey, shape: DynamicShape
     ) -> str | None:
         """Code can tell a varying size from a number, so the trace is held against a plain one."""
         symbolic = traced.symbolic
-        if not shape_buckets.serves_others(symbolic, dynamic_shape):
+        if not shape_buckets.serves_others(symbolic, shape):
             return shape_buckets.FIXED
         for other in self.entries:
-            is_alike = (other.key.structure, other.key.conditions) == (key[0], key[2])
-            if is_alike and other.outline and _is_of(other, dynamic_shape.pattern):
-                sizes = dynamic_shape.pattern.sizes_of(other.outline.numbers)
+            is_alike = (other.key.structure, other.key.conditions) == (
+                key.structure,
+                key.conditions,
+            )
+            if is_alike and other.outline and _is_of(other, shape.pattern):
+                sizes = shape.pattern.sizes_of(other.outline.numbers)
                 if sizes and symbolic.admits(sizes):
                     if not first_difference(symbolic, sizes, other.trace.symbolic.graph):
                         return None
                     break
-        found = first_difference(symbolic, dynamic_shape.sizes, self._trace(batch).symbolic.graph)
+        found = first_difference(symbolic, shape.sizes, self._trace(batch).symbolic.graph)
         return found and f"{found} is traced differently when sizes vary"
 
     def _count_lone_shape(self, entry: TraceEntry) -> None:
@@ -240,26 +238,31 @@ class TraceCache:
                 return TraceKey(structure, kinds_of(inputs), conditions), inputs
         return TraceKey(None, None, (*conditions, self._model.training)), []
 
-    def _job(self, batch: Any) -> TraceRequest:
-        """Room is made for tracing it."""
+    def _request(self, batch: Any) -> TraceRequest:
+        """Also makes room for tracing the batch."""
         context, updater = self._context, self._context.updater
         # As after a layer is frozen, the others may be out of date too, and take memory.
         self.entries = [entry for entry in self.entries if entry.is_current()]
         context.arena.occupy(0)
         context.device.trim()
-        trained = parameters_of(updater.optimizer) if updater else None
-        observers = observers_for(self._model, context)
-        options = (context.options.forward_only, observers, context.options.config.fuse)
-        job = TraceRequest(self._model, batch, self._loss_fn, trained, *options)
-        if job.device is not context.device:
+        request = TraceRequest(
+            self._model,
+            batch,
+            self._loss_fn,
+            trained=parameters_of(updater.optimizer) if updater else None,
+            forward_only=context.options.forward_only,
+            observers=observers_for(self._model, context),
+            fuse=context.options.config.fuse,
+        )
+        if request.device is not context.device:
             raise UsageError(
-                f"The model is on {job.device.place}, but was on {context.device.place} when the "
-                "step was made. Move it first."
+                f"The model is on {request.device.place}, but was on {context.device.place} when "
+                "the step was made. Move it first."
             )
-        return job
+        return request
 
     def _trace(self, batch: Any) -> Trace:
-        traced = self._fallback.trace(self._job(batch), self._state)
+        traced = self._fallback.trace(self._request(batch), self._state)
         if self._generation != self._fallback.generation or (
             self._state is not traced.state and self._state and self._state.first_change()
         ):

@@ -138,16 +138,17 @@ class CudaDevice(Device):
         torch.cuda.set_rng_state_all(states[: torch.cuda.device_count()])
 
     def conditions(self) -> dict[str, str]:
-        products = torch.get_float32_matmul_precision
-        return {"the GPU": self.name, "the precision of its products": _or_unknown(products)}
+        try:
+            precision = torch.get_float32_matmul_precision()
+        except RuntimeError:
+            # PyTorch refuses to say, once both its older and its newer switches have been used.
+            precision = "mixed"
+        return {"the GPU": self.name, "the precision of its products": precision}
 
     def caveats(self) -> list[str]:
-        if failure := cuda_unpack.obstacle():
-            slower = (
-                f"Quantized weights are unpacked by slower kernels, for NVRTC failed: {failure}."
-            )
-            return [slower, _UNTESTED]
-        return [_UNTESTED]
+        failure = cuda_unpack.obstacle()
+        slower = f"Quantized weights are unpacked by slower kernels, for NVRTC failed: {failure}."
+        return [slower, _UNTESTED] if failure else [_UNTESTED]
 
     def held_bytes(self) -> int:
         return int(self._statistics()["reserved_bytes"]["all"]["current"])
@@ -279,11 +280,3 @@ class CudaDevice(Device):
 
 
 _device = cache(CudaDevice)
-
-
-def _or_unknown(setting: Any) -> str:
-    """PyTorch refuses to say, once both its older and its newer switches have been used."""
-    try:
-        return str(setting())
-    except RuntimeError:
-        return "mixed"

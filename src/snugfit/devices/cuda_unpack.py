@@ -24,9 +24,9 @@ def obstacle() -> str | None:
     return _failures[0] if _failures else None
 
 
-def try_unpacking(records: torch.Tensor, packing: Packing, out: torch.Tensor) -> bool:
-    """`out` is a contiguous matrix. It is filled only if the `records` are on its GPU."""
-    if records.device != out.device or out.dtype not in _ITEMS or not out.numel():
+def try_unpacking(rows: torch.Tensor, packing: Packing, out: torch.Tensor) -> bool:
+    """`out` is a contiguous matrix. It is filled only if the `rows` are on its GPU."""
+    if rows.device != out.device or out.dtype not in _ITEMS or not out.numel():
         return False
     count = _NEIGHBOURS if _is_regular(packing, out) else 1
     if (kernel := _kernel(out.device, packing.bits, out.dtype, count)) is None:
@@ -36,7 +36,7 @@ def try_unpacking(records: torch.Tensor, packing: Packing, out: torch.Tensor) ->
         kernel(
             grid=(len(out), -(-packing.columns // (count * _THREADS)), 1),
             block=(_THREADS, 1, 1),
-            args=[records.contiguous(), out, *sizes, int(packing.symmetric)],
+            args=[rows.contiguous(), out, *sizes, int(packing.symmetric)],
         )
     return True
 

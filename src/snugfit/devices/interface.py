@@ -219,17 +219,11 @@ class Device(ABC):
         self.synchronize()
         return time.perf_counter() - start
 
-    def random_state(self) -> list[torch.Tensor]:
-        return [generator.get_state() for generator in self.generators]
-
-    def set_random_state(self, states: list[torch.Tensor]) -> None:
-        for generator, state in zip(self.generators, states, strict=True):
-            generator.set_state(state)
-
     @contextmanager
     def random_state_kept(self) -> Iterator[None]:
-        states = self.random_state()
+        states = [(generator, generator.get_state()) for generator in self.generators]
         try:
             yield
         finally:
-            self.set_random_state(states)
+            for generator, state in states:
+                generator.set_state(state)

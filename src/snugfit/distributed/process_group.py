@@ -101,7 +101,7 @@ class Workers:
         return [outcome["result"] for outcome in outcomes]
 
     def own(self, doing: str, work: Callable[[], _T]) -> _T:
-        """Like `each`, but return only this worker's result, which is not sent."""
+        """Like `run_on_all`, but return only this worker's result, which is not sent."""
         results: list[_T] = []
         self.run_on_all(doing, lambda: results.append(work()))
         return results[0]

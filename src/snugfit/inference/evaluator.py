@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ import torch
 from snugfit.data import batches
 from snugfit.data.batches import Batch, BatchOrder, Dataset
 from snugfit.distributed.process_group import ALONE, Workers
-from snugfit.names import FIGURES
+from snugfit.names import METRIC_FORMATS
 from snugfit.resources import Resources
 from snugfit.sizes import MIB
 from snugfit.step.eval_step import EvalStep
@@ -36,8 +36,14 @@ class BatchMetrics(NamedTuple):
     outcomes: Sequence[tuple[str, str]] = ()
 
 
-class TaskMetrics(Protocol):
-    """The part of a task that evaluation needs. `tasks.base.Task` describes it."""
+class InferenceTask(Protocol):
+    """The part of a task that inference needs. `tasks.base.Task` describes it."""
+
+    has_tokens: ClassVar[bool]
+
+    def auto_class(self) -> Any: ...
+
+    def config_changes(self) -> dict[str, Any]: ...
 
     def eval_function(self, precision: str) -> LossFunction: ...
 
@@ -62,9 +68,11 @@ class Evaluation:
     of_loss: Mapping[str, float]
     outcomes: Mapping[tuple[str, str], int]
 
-    def quality(self) -> str:
-        figures = {**self.of_loss, **self.metrics}.items()
-        return ", ".join(FIGURES.get(name, f"{name} {{:.4g}}").format(x) for name, x in figures)
+    def summary(self) -> str:
+        """The loss, and then each metric with its name."""
+        metrics = {**self.of_loss, **self.metrics}.items()
+        named = (METRIC_FORMATS.get(name, f"{name} {{:.4g}}").format(x) for name, x in metrics)
+        return ", ".join([f"{self.loss:.4f}", *named])
 
     def confusions(self, most: int) -> list[dict[str, Any]]:
         """The commonest mistakes, each with all the `examples` of its true class."""
@@ -83,14 +91,14 @@ class Evaluation:
 class Evaluator:
     """A batch has rows of like length, and as many as make `batch_tokens`, or else one.
 
-    Workers take the rows in turn, and each gets the figures for them all.
+    Workers take the rows in turn, and each gets the metrics of them all.
     """
 
     def __init__(
         self,
         model: Any,
         examples: Dataset,
-        task: TaskMetrics,
+        task: InferenceTask,
         precision: str,
         batch_tokens: int,
         resources: Resources,
@@ -147,10 +155,14 @@ class Evaluator:
             for start in range(0, len(rows), height):
                 if self._examples.making_bytes > FREE_BYTES:
                     self._step.release()
-                batch = self._examples.batch(
-                    chosen := rows[start : start + height], height, [length]
-                )
+                chosen = rows[start : start + height]
+                batch = self._examples.batch(chosen, height, [length])
                 yield chosen, batch, self._step(batch).cpu()
+
+
+def finite_or_none(metrics: Mapping[str, float]) -> dict[str, Any]:
+    """JSON has no NaN and no infinity."""
+    return {name: x if math.isfinite(x) else None for name, x in metrics.items()}
 
 
 def _added(rows: Sequence[Sequence[float]]) -> list[float]:

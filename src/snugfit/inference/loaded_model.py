@@ -2,23 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from snugfit import system
 from snugfit.data.batches import Dataset
-from snugfit.inference.evaluator import Evaluator, TaskMetrics
+from snugfit.inference.evaluator import Evaluator, InferenceTask
 from snugfit.models import loading, model_files
 from snugfit.models.model_reference import ModelReference
 from snugfit.options.model_and_data import fitted_length
 from snugfit.resources import Resources, refusing
 
-
-class InferenceTask(TaskMetrics, Protocol):
-    """The part of a task that inference needs. `tasks.base.Task` describes it."""
-
-    def auto_class(self) -> Any: ...
-
-    def config_changes(self) -> dict[str, Any]: ...
+_TOKENS_IN_A_BATCH, _IMAGES_IN_A_BATCH = 1024, 8
 
 
 @dataclass(frozen=True)
@@ -45,19 +39,14 @@ class LoadedModel:
         loading.require_known_ids(model, highest_id, self.name)
         return model.to(self.resources.device.place)
 
-    def evaluator(
-        self,
-        task: InferenceTask,
-        examples: Dataset,
-        batch_tokens: int = 1024,
-        lever: str = "--max-length",
-    ) -> Evaluator:
+    def evaluator(self, task: InferenceTask, examples: Dataset) -> Evaluator:
         """The evaluator is planned. Under a budget its batches are half as large."""
         system.trim_heap()
         model = self.open(task, examples.highest_id())
-        tokens = batch_tokens if self.resources.budget is None else batch_tokens // 2
+        size = _TOKENS_IN_A_BATCH if task.has_tokens else _IMAGES_IN_A_BATCH
+        tokens = size if self.resources.budget is None else size // 2
         evaluator = Evaluator(model, examples, task, self.precision, tokens, self.resources)
-        with refusing(self.resources, lever):
+        with refusing(self.resources, "--max-length" if task.has_tokens else "model"):
             evaluator.plan()
             # Later plans make the process larger, and the earlier ones must still fit.
             evaluator.plan()

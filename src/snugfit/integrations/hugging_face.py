@@ -48,12 +48,8 @@ class HuggingFaceIntegration(Inert):
     def _loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
         wants_outputs = kwargs.get("return_outputs") or any(args[:1])
-        if (
-            self._is_inside
-            or wants_outputs
-            or not torch.is_grad_enabled()
-            or not trainer.is_in_train
-        ):
+        is_training = torch.is_grad_enabled() and trainer.is_in_train
+        if self._is_inside or wants_outputs or not is_training:
             return self._training.own(model, inputs, *args, **kwargs)
         if trainer.args.world_size > 1:
             raise UsageError("set_budget takes a trainer that runs in one process.")
@@ -82,10 +78,8 @@ class HuggingFaceIntegration(Inert):
 
     def _predict(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self._evaluation is None or self._evaluation[0] is not model:
-            self._evaluation = (
-                model,
-                EvalStep(model, fn=self._predicting.for_a_step(), **self.options),
-            )
+            step = EvalStep(model, fn=self._predicting.for_a_step(), **self.options)
+            self._evaluation = model, step
         with self._inside() as log:
             result, logged = self._evaluation[1]((dict(inputs), args, kwargs))
             log.append(logged)
@@ -116,10 +110,10 @@ class HuggingFaceIntegration(Inert):
         for metrics, tokens in filter(None, log):
             if _TOKENS in table:
                 table[_TOKENS] += int(tokens)
-            for mode, figures in metrics.items():
-                for name, values in figures.items():
+            for mode, logged in metrics.items():
+                for name, values in logged.items():
                     table[_METRICS][mode][name] += [float(value) for value in values]
-                if "num_tokens" in figures:
+                if "num_tokens" in logged:
                     table[_METRICS][mode]["num_tokens"] = [table[_TOKENS]]
 
 
@@ -130,19 +124,19 @@ class _Method(Inert):
         self.own, self._trainer, self._name = getattr(trainer, name), trainer, name
 
     def for_a_step(self) -> Callable[[torch.nn.Module, Any], Any]:
-        """Most of a trainer changes in every step, so only what the method names is watched."""
+        """Most of a trainer changes in every step, so only what the method names is guarded."""
         trainer = self._trainer
         names = names_reached(type(trainer), self._name)
         parts = {"trainer.state": trainer.state, "trainer.args": trainer.args, "trainer": trainer}
-        watched = [Named(item, path, names, _LOADERS) for path, item in parts.items()]
-        return partial(_Method._call, self, [*watched, self.own])
+        guarded = [Named(item, path, names, _LOADERS) for path, item in parts.items()]
+        return partial(_Method._call, self, [*guarded, self.own])
 
-    def _call(self, _watched: object, model: torch.nn.Module, batch: Any) -> Any:
+    def _call(self, _guarded: object, model: torch.nn.Module, batch: Any) -> Any:
         (inputs, args, kwargs), table = batch, vars(self._trainer)
         if not _is_trls(self._trainer):
             return self.own(model, dict(inputs), *args, **kwargs), None
         metrics = {mode: defaultdict[str, list[Any]](list) for mode in ("train", "eval")}
-        with _replaced(table, {_METRICS: metrics, _TOKENS: 0}), _FiguresAsTensors():
+        with _replaced(table, {_METRICS: metrics, _TOKENS: 0}), _MetricsAsTensors():
             return self.own(model, dict(inputs), *args, **kwargs), (metrics, table.get(_TOKENS, 0))
 
 
@@ -151,8 +145,8 @@ def _is_trls(trainer: object) -> bool:
     return _METRICS in vars(trainer) and any(kind.__module__.startswith("trl.") for kind in kinds)
 
 
-class _FiguresAsTensors(TorchFunctionMode):
-    """TRL reads each figure that it logs with `.item()`, which would stop a trace."""
+class _MetricsAsTensors(TorchFunctionMode):
+    """TRL reads each metric that it logs with `.item()`, which would stop a trace."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None

@@ -4,12 +4,11 @@ import os
 import sys
 from typing import Any, TypeVar
 
+from snugfit.compiler.options import user_options
 from snugfit.errors import UsageError
 from snugfit.integrations.hugging_face import HuggingFaceIntegration
 from snugfit.integrations.lightning import LightningIntegration
 from snugfit.planner.config import MemoryOptimizationConfig
-from snugfit.planner.memory_optimizer import checked_config
-from snugfit.sizes import parse_size
 
 _T = TypeVar("_T")
 
@@ -39,18 +38,17 @@ def set_budget(
         snugfit.set_budget(trainer, "1GiB")
         trainer.train()
     """
-    for given in (budget, host_budget):
-        if given is not None:
-            parse_size(given)
-    options: dict[str, Any] = {"budget": budget, "exact": exact, "config": checked_config(config)}
-    options |= {"scratch": scratch, "host_budget": host_budget}
+    options: dict[str, Any] = {"budget": budget, "host_budget": host_budget, "scratch": scratch}
+    options |= {"exact": exact, "config": config}
+    # The steps are made later, so their arguments are checked here.
+    user_options(**options)
     for name, integration in _INTEGRATIONS.items():
         if name in sys.modules and isinstance(trainer, sys.modules[name].Trainer):
-            if earlier := vars(trainer).get("snugfit_guest"):
+            if earlier := vars(trainer).get("snugfit_integration"):
                 earlier.close()
                 earlier.options = options
             else:
-                vars(trainer)["snugfit_guest"] = integration(trainer, options)
+                vars(trainer)["snugfit_integration"] = integration(trainer, options)
             return trainer
     raise UsageError(
         f"set_budget takes a Trainer of transformers, TRL or Lightning, not a "

@@ -65,7 +65,7 @@ def _groups(problem: _Problem) -> Iterator[tuple[slice, slice, slice]]:
             yield slice(example, example + step), slice(head, head + size), own
 
 
-def _blocks(problem: _Problem, room: Workspace) -> Iterator[_Block]:
+def _blocks(problem: _Problem, scratch: Workspace) -> Iterator[_Block]:
     triangle = torch.full((_QUERIES, _QUERIES), -math.inf, dtype=problem.key.dtype).triu(1)
     for examples, heads, own_heads in _groups(problem):
         key, value = (t[examples, heads].flatten(0, 1) for t in (problem.key, problem.value))
@@ -74,8 +74,8 @@ def _blocks(problem: _Problem, room: Workspace) -> Iterator[_Block]:
             rows = (examples, own_heads, slice(start, start + _QUERIES))
             part = problem.query[rows]
             seen, bias, unseeing = _sight(problem, rows, triangle[: part.shape[2]])
-            query = _matrices(room, "query", len(key), part, problem.scale)
-            weights = room.product("weights", query, key[:, :seen].mT)
+            query = _matrices(scratch, "query", len(key), part, problem.scale)
+            weights = scratch.product("weights", query, key[:, :seen].mT)
             by_head = weights.view(*part.shape[:3], seen)
             if bias is not None:
                 by_head[..., seen - bias.shape[-1] :].add_(bias)
@@ -83,7 +83,7 @@ def _blocks(problem: _Problem, room: Workspace) -> Iterator[_Block]:
             if unseeing is not None:
                 by_head.masked_fill_(unseeing, 0)
             bits = torch.from_numpy(np.unpackbits(problem.kept[rows].numpy(), axis=3, count=seen))
-            kept = room.tensor("kept", *weights.shape).copy_(bits.view(weights.shape))
+            kept = scratch.tensor("kept", *weights.shape).copy_(bits.view(weights.shape))
             columns = (examples, heads, slice(seen))
             yield _Block(rows, columns, query, key[:, :seen], value[:, :seen], weights, kept)
 
@@ -108,9 +108,9 @@ def _sight(
 
 
 def _matrices(
-    room: Workspace, purpose: str, count: int, part: torch.Tensor, scale: float
+    scratch: Workspace, purpose: str, count: int, part: torch.Tensor, scale: float
 ) -> torch.Tensor:
-    scaled = torch.mul(part, scale, out=room.tensor(purpose, *part.shape))
+    scaled = torch.mul(part, scale, out=scratch.tensor(purpose, *part.shape))
     return scaled.view(count, -1, part.shape[3])
 
 
@@ -123,29 +123,29 @@ def _add(target: torch.Tensor, matrices: torch.Tensor) -> None:
 
 
 def _forward(problem: _Problem, out: torch.Tensor) -> None:
-    room = Workspace(out.dtype)
-    for block in _blocks(problem, room):
-        result = room.product("result", block.weights.mul_(block.kept), block.value)
+    scratch = Workspace(out.dtype)
+    for block in _blocks(problem, scratch):
+        result = scratch.product("result", block.weights.mul_(block.kept), block.value)
         _put(out[block.rows], result, 1 / problem.probability)
 
 
 def _backward(problem: _Problem, gradient: torch.Tensor, outs: list[torch.Tensor | None]) -> None:
-    (for_query, for_key, for_value), room = outs, Workspace(gradient.dtype)
+    (for_query, for_key, for_value), scratch = outs, Workspace(gradient.dtype)
     for total in (for_key, for_value):
         if total is not None:
             total.zero_()
-    for block in _blocks(problem, room):
+    for block in _blocks(problem, scratch):
         part = gradient[block.rows]
-        given = _matrices(room, "given", len(block.key), part, 1 / problem.probability)
-        slopes = room.product("slopes", given, block.value.mT).mul_(block.kept)
+        given = _matrices(scratch, "given", len(block.key), part, 1 / problem.probability)
+        slopes = scratch.product("slopes", given, block.value.mT).mul_(block.kept)
         private_torch.softmax_backward_in_place(slopes, block.weights)
         if for_value is not None:
             dropped = block.weights.mul_(block.kept)
-            _add(for_value[block.columns], room.product("result", dropped.mT, given))
+            _add(for_value[block.columns], scratch.product("result", dropped.mT, given))
         if for_key is not None:
-            _add(for_key[block.columns], room.product("result", slopes.mT, block.query))
+            _add(for_key[block.columns], scratch.product("result", slopes.mT, block.query))
         if for_query is not None:
-            _put(for_query[block.rows], room.product("result", slopes, block.key), problem.scale)
+            _put(for_query[block.rows], scratch.product("result", slopes, block.key), problem.scale)
 
 
 def forward(call: Call) -> Thunk:

@@ -37,24 +37,24 @@ class _Grid:
     step: _Pair
     padding: _Pair = (0, 0)
 
-    def patches(self, images: torch.Tensor, room: Workspace) -> torch.Tensor:
+    def patches(self, images: torch.Tensor, scratch: Workspace) -> torch.Tensor:
         """By example, row and column of the grid, row and column of the patch, and channel."""
-        canvas = self._blank(images, room)
+        canvas = self._blank(images, scratch)
         self._inside(canvas, images).copy_(images)
         return self._windows(canvas, self.size)
 
-    def put_sums(self, images: torch.Tensor, patches: torch.Tensor, room: Workspace) -> None:
+    def put_sums(self, images: torch.Tensor, patches: torch.Tensor, scratch: Workspace) -> None:
         """Each pixel becomes the sum of its places in the patches."""
-        canvas, (down, across) = self._blank(images, room), self.step
+        canvas, (down, across) = self._blank(images, scratch), self.step
         for top, left in product(range(0, self.size[0], down), range(0, self.size[1], across)):
             part = patches[:, :, :, top : top + down, left : left + across]
             self._windows(canvas[:, top:, left:], (part.shape[3], part.shape[4])).add_(part)
         images.copy_(self._inside(canvas, images))
 
-    def _blank(self, images: torch.Tensor, room: Workspace) -> torch.Tensor:
+    def _blank(self, images: torch.Tensor, scratch: Workspace) -> torch.Tensor:
         sides = zip(self.count, self.size, self.step, self.padding, images.shape[2:], strict=True)
         shape = [max((n - 1) * step + size, pad + side) for n, size, step, pad, side in sides]
-        return room.tensor("canvas", len(images), *shape, images.shape[1]).zero_()
+        return scratch.tensor("canvas", len(images), *shape, images.shape[1]).zero_()
 
     def _inside(self, canvas: torch.Tensor, images: torch.Tensor) -> torch.Tensor:
         (top, left), (height, width) = self.padding, images.shape[2:]
@@ -106,30 +106,30 @@ def _by_channels(
     ]
 
     def run() -> None:
-        room = Workspace(weight.dtype)
+        scratch = Workspace(weight.dtype)
         for part in parts:
-            solve(part, room)
+            solve(part, scratch)
         if for_bias is not None:
             torch.sum(gradient, (0, 2, 3), out=for_bias)
 
     return run
 
 
-def _by_patches(part: _Part, room: Workspace) -> None:
+def _by_patches(part: _Part, scratch: Workspace) -> None:
     (_, _, down, across), (_, height, width, _) = part.gradient.shape, part.filters.shape
     grid = _Grid((down, across), (height, width), part.strides, part.padding)
-    matrix = room.tensor("filters", *part.filters.shape).copy_(part.filters).flatten(1)
-    total = room.tensor("total", *matrix.shape)
+    matrix = scratch.tensor("filters", *part.filters.shape).copy_(part.filters).flatten(1)
+    total = scratch.tensor("total", *matrix.shape)
     example_bytes = down * across * max(matrix.shape) * matrix.itemsize
     for piece in _evenly(len(part.images), example_bytes, 2 * _PIECE_BYTES):
         images, given = part.images[piece], part.gradient[piece].movedim(1, -1).flatten(0, 2)
         shape = (len(images), down, across, *part.filters.shape[1:])
         if part.for_filters is not None:
-            seen = room.tensor("patches", *shape).copy_(grid.patches(images, room))
+            seen = scratch.tensor("patches", *shape).copy_(grid.patches(images, scratch))
             total.addmm_(given.T, seen.view(len(given), -1), beta=min(piece.start, 1))
         if part.for_images is not None:
-            slopes = room.product("patches", given, matrix).view(shape)
-            grid.put_sums(part.for_images[piece], slopes, room)
+            slopes = scratch.product("patches", given, matrix).view(shape)
+            grid.put_sums(part.for_images[piece], slopes, scratch)
     if part.for_filters is not None:
         part.for_filters.copy_(total.view(part.filters.shape))
 
@@ -148,51 +148,51 @@ def _transforms() -> list[torch.Tensor]:
 
 
 def _both_ways(
-    purpose: str, side: torch.Tensor, squares: torch.Tensor, room: Workspace
+    purpose: str, side: torch.Tensor, squares: torch.Tensor, scratch: Workspace
 ) -> torch.Tensor:
     """Along the first two dimensions. The result may take the place of the `squares`."""
-    down = room.product("halfway", side, squares.flatten(1)).view(len(side), len(squares), -1)
-    across = room.product(purpose, side.expand(len(side), -1, -1), down)
+    down = scratch.product("halfway", side, squares.flatten(1)).view(len(side), len(squares), -1)
+    across = scratch.product(purpose, side.expand(len(side), -1, -1), down)
     return across.view(len(side), len(side), *squares.shape[2:])
 
 
 def _at_points(
-    purpose: str, side: torch.Tensor, squares: torch.Tensor, room: Workspace
+    purpose: str, side: torch.Tensor, squares: torch.Tensor, scratch: Workspace
 ) -> torch.Tensor:
     """A matrix for each point, with a row for each square and a column for each channel."""
     by_place = squares.movedim((-3, -2), (0, 1))
-    whole = room.tensor(purpose, _PATCH**2 * by_place[0, 0].numel())
+    whole = scratch.tensor(purpose, _PATCH**2 * by_place[0, 0].numel())
     gathered = whole[: by_place.numel()].view(by_place.shape).copy_(by_place)
-    return _both_ways(purpose, side, gathered, room).view(_PATCH**2, -1, squares.shape[-1])
+    return _both_ways(purpose, side, gathered, scratch).view(_PATCH**2, -1, squares.shape[-1])
 
 
 def _from_points(
-    purpose: str, side: torch.Tensor, values: torch.Tensor, lead: Sequence[int], room: Workspace
+    purpose: str, side: torch.Tensor, values: torch.Tensor, lead: Sequence[int], scratch: Workspace
 ) -> torch.Tensor:
     by_place = values.view(_PATCH, _PATCH, *lead, -1)
-    return _both_ways(purpose, side.T, by_place, room).movedim((0, 1), (-3, -2))
+    return _both_ways(purpose, side.T, by_place, scratch).movedim((0, 1), (-3, -2))
 
 
-def _winograd(part: _Part, room: Workspace) -> None:
+def _winograd(part: _Part, scratch: Workspace) -> None:
     of_patch, of_filter, of_tile = _transforms()
     down, across = (-(-side // _TILE) for side in part.gradient.shape[2:])
     tiles = _Grid((down, across), (_TILE, _TILE), (_TILE, _TILE))
     grid = _Grid((down, across), (_PATCH, _PATCH), (_TILE, _TILE), part.padding)
-    filters = _at_points("filters", of_filter, part.filters, room)
-    total = room.tensor("total", *filters.shape)
+    filters = _at_points("filters", of_filter, part.filters, scratch)
+    total = scratch.tensor("total", *filters.shape)
     example_bytes = down * across * _PATCH**2 * max(filters.shape[1:]) * filters.itemsize
     for piece in _evenly(len(part.images), example_bytes, _PIECE_BYTES):
         images = part.images[piece]
-        given = _at_points("given", of_tile, tiles.patches(part.gradient[piece], room), room)
+        given = _at_points("given", of_tile, tiles.patches(part.gradient[piece], scratch), scratch)
         if part.for_filters is not None:
-            seen = _at_points("seen", of_patch, grid.patches(images, room), room)
+            seen = _at_points("seen", of_patch, grid.patches(images, scratch), scratch)
             total.baddbmm_(given.mT, seen, beta=min(piece.start, 1))
         if part.for_images is not None:
-            slopes = room.product("seen", given, filters)
-            slopes = _from_points("seen", of_patch, slopes, (len(images), down, across), room)
-            grid.put_sums(part.for_images[piece], slopes, room)
+            slopes = scratch.product("seen", given, filters)
+            slopes = _from_points("seen", of_patch, slopes, (len(images), down, across), scratch)
+            grid.put_sums(part.for_images[piece], slopes, scratch)
     if part.for_filters is not None:
-        part.for_filters.copy_(_from_points("total", of_filter, total, total.shape[1:2], room))
+        part.for_filters.copy_(_from_points("total", of_filter, total, total.shape[1:2], scratch))
 
 
 def _applies(by_winograd: bool, operation: Operation) -> bool:

@@ -63,9 +63,9 @@ def _as_bits(draw: Draw, call: Call) -> Thunk:
     rows = max(PIECE_BYTES // columns, 1) if _continues(draw) else len(packed)
 
     def run() -> None:
-        room = torch.empty((min(rows, len(packed)), columns), dtype=torch.uint8)
+        scratch = torch.empty((min(rows, len(packed)), columns), dtype=torch.uint8)
         for piece in packed.split(rows):
-            draw(drawn := room[: len(piece)], probability)
+            draw(drawn := scratch[: len(piece)], probability)
             piece.numpy()[:] = np.packbits(drawn.numpy(), axis=1)
 
     return run

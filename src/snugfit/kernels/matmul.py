@@ -8,7 +8,6 @@ where sizes vary, it is given blocks of one shape, and PyTorch multiplies what i
 """
 
 import functools
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 
 from snugfit import private_torch
+from snugfit.devices.cpu import CPU
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import arithmetic
 from snugfit.graph.operations import Operation
@@ -83,12 +83,12 @@ def _factors(name: str, args: Sequence[Any]) -> tuple[Any, Any, Any]:
 def _steady_sizes(operation: Operation, sizes: tuple[int, ...]) -> list[int]:
     """Each size as it is, unless it is short of the plan's. Then a fixed share of that."""
     left, right = _factors(operation.name, operation.args)[1:]
-    planned = (*left.shape[-2:], right.shape[-1])
+    bounds = (*left.shape[-2:], right.shape[-1])
     return [
-        max(round_up(int(top) // _STEADY_PIECES, 64), _LEAST_STEADY)
-        if type(top) is Size and size != int(top)
+        max(round_up(int(bound) // _STEADY_PIECES, 64), _LEAST_STEADY)
+        if type(bound) is Size and size != int(bound)
         else size
-        for size, top in zip(sizes, planned, strict=True)
+        for size, bound in zip(sizes, bounds, strict=True)
     ]
 
 
@@ -202,11 +202,6 @@ def is_native(dtype: str) -> bool:
 
     def seconds(kind: torch.dtype) -> float:
         matrix = torch.ones(256, 256, dtype=kind)
-        runs = []
-        for _ in range(5):
-            start = time.perf_counter()
-            torch.mm(matrix, matrix)
-            runs.append(time.perf_counter() - start)
-        return min(runs)
+        return min(CPU.seconds(partial(torch.mm, matrix, matrix)) for _ in range(5))
 
     return seconds(getattr(torch, dtype)) < 2 * seconds(torch.float32)

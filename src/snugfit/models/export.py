@@ -6,7 +6,6 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -35,39 +34,31 @@ _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 
 
 def pack_tokenizer(tokenizer: Any, source: Source) -> TokenizerFiles:
-    with _temporary_folder() as folder:
-        tokenizer.save_pretrained(folder)
-        # transformers no longer writes it, and converters to other formats still read it.
-        if original := model_files.file_of(source, "tokenizer.model", fetch=False):
-            shutil.copyfile(original, Path(folder, original.name))
-        paths = filter(Path.is_file, Path(folder).rglob("*"))
-        return {path.relative_to(folder): zlib.compress(path.read_bytes(), 1) for path in paths}
-
-
-def pack_processor(source: Source) -> TokenizerFiles:
-    """The settings that prepare images or sound, if the model has any."""
-    with model_files.opening(source, "processor"):
-        paths = filter(
-            None, (model_files.file_of(source, name, fetch=True) for name in _PROCESSORS)
-        )
-        return {Path(path.name): zlib.compress(path.read_bytes(), 1) for path in paths}
-
-
-def pack_image_processor(processor: Any) -> TokenizerFiles:
-    return {Path(_PROCESSORS[0]): zlib.compress(processor.to_json_string().encode(), 1)}
-
-
-@contextmanager
-def _temporary_folder() -> Iterator[str]:
     try:
         with tempfile.TemporaryDirectory() as folder:
-            yield folder
+            tokenizer.save_pretrained(folder)
+            # transformers does not write it, and converters to other formats read it.
+            if original := model_files.file_of(source, "tokenizer.model", fetch=False):
+                shutil.copyfile(original, Path(folder, original.name))
+            paths = filter(Path.is_file, Path(folder).rglob("*"))
+            return {path.relative_to(folder): zlib.compress(path.read_bytes(), 1) for path in paths}
     except Exception as error:
         # The tokenizers library reports a full disk with a bare Exception.
         raise StorageError(
             f"Cannot write the tokenizer to the temporary folder: {error}. "
             "Make room, or set TMPDIR."
         ) from error
+
+
+def pack_processor(source: Source) -> TokenizerFiles:
+    """The settings that prepare images or sound, if the model has any."""
+    with model_files.opening(source, "processor"):
+        paths = (model_files.file_of(source, name, fetch=True) for name in _PROCESSORS)
+        return {Path(path.name): zlib.compress(path.read_bytes(), 1) for path in paths if path}
+
+
+def pack_image_processor(processor: Any) -> TokenizerFiles:
+    return {Path(_PROCESSORS[0]): zlib.compress(processor.to_json_string().encode(), 1)}
 
 
 def write_result(
@@ -80,9 +71,8 @@ def write_result(
     """Fills an empty folder. With no `tensors` it is a template, which lacks only the weights."""
     is_adapter = isinstance(model, peft.PeftModel)
     if tensors is not None:
-        write_tensors(
-            folder / (ADAPTER_WEIGHTS_NAME if is_adapter else saving.WEIGHTS_NAME), tensors
-        )
+        file_name = ADAPTER_WEIGHTS_NAME if is_adapter else saving.WEIGHTS_NAME
+        write_tensors(folder / file_name, tensors)
     if stop_tokens.add_stops(model, manifest.usage) and is_adapter:
         model.generation_config.to_json_file(folder / GENERATION_NAME)
     if is_adapter:
@@ -91,15 +81,11 @@ def write_result(
         # Even a quantized one, which PEFT refuses: on any other, its results would be wrong.
         config.base_model_name_or_path, config.revision = manifest.base.name, manifest.base.revision
         config.inference_mode = True
-        if (
-            config.task_type is None
-            and model.can_generate()
-            and model_files.is_causal(model.config)
-        ):
-            config.task_type = "CAUSAL_LM"
-        for name, setting in vars(config).items():
-            if isinstance(setting, set):
-                setattr(config, name, sorted(setting))
+        if model.can_generate() and model_files.is_causal(model.config):
+            config.task_type = config.task_type or "CAUSAL_LM"
+        for name, value in vars(config).items():
+            if isinstance(value, set):
+                setattr(config, name, sorted(value))
         config.save_pretrained(folder)
     else:
         saving.save_configuration(model, folder)
@@ -183,21 +169,24 @@ def export(
     if merge:
         model.config.dtype = dtype
     else:
-        manifest = replace(
-            manifest, base=BaseFingerprint.of(model_files.pinned(for_base or reference.whole))
-        )
+        base = BaseFingerprint.of(model_files.pinned(for_base or reference.whole))
+        manifest = replace(manifest, base=base)
     tensors = {name: _converted(name, tensor, dtype) for name, tensor in tensors.items()}
     nbytes = sum((t.like if isinstance(t, Computed) else t).nbytes for t in tensors.values())
     # One that is packed as its transpose is unpacked whole, and then turned.
     turned = (p for p in model.parameters() if merge and packed_of(p) and not p.is_contiguous())
     _require_memory(max([most_bytes, *(2 * p.nbytes for p in turned)]), budget_bytes)
-    if (free_bytes := shutil.disk_usage(folder).free) < nbytes:
-        raise UsageError(
-            f"The export needs {format_size(nbytes)}, but its disk has only "
-            f"{format_size(free_bytes)} free. Make room, or choose another --out."
-        )
+    require_disk(folder, nbytes, "The export needs")
     write_result(folder, model, tokenizer_files, manifest, tensors)
     return nbytes
+
+
+def require_disk(folder: Path, nbytes: int, who_needs: str) -> None:
+    if (free_bytes := shutil.disk_usage(folder).free) < nbytes:
+        raise UsageError(
+            f"{who_needs} {format_size(nbytes)}, but its disk has only "
+            f"{format_size(free_bytes)} free. Make room, or choose another --out."
+        )
 
 
 def _untied(model: Any, replacements: Mapping[str, Computed]) -> dict[str, torch.Tensor | Computed]:

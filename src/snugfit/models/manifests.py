@@ -1,6 +1,7 @@
 """Reads and writes a result's manifest: its base model, and the checksum of each of its files."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from types import NoneType
@@ -153,3 +154,11 @@ def damage_in(folder: Path, manifest: Manifest) -> dict[str, str]:
         except DamageError as error:
             found[name] = str(error)
     return found
+
+
+def intact_manifest(folder: Path) -> Manifest | None:
+    """None if the folder has no manifest, or if that or any file that it lists is damaged."""
+    with suppress(DamageError):
+        if (manifest := read_manifest(folder)) and not damage_in(folder, manifest):
+            return manifest
+    return None

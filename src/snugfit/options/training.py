@@ -1,8 +1,9 @@
 """The options of `train`, which `plan` and `preview` take too."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from snugfit.data import hub_datasets
 from snugfit.errors import UsageError
@@ -32,20 +33,10 @@ HOLDOUT_SHARE, MOST_HELD_OUT = 0.1, 500
 WARMUP_SHARE = 0.05
 
 
-def _method(default: Any, text: str, **facts: Any) -> Any:
-    return option(default, text, Section.METHOD, fixed=True, **facts)
-
-
-def _optimization(default: Any, text: str, **facts: Any) -> Any:
-    return option(default, text, Section.OPTIMIZATION, **{"fixed": True} | facts)
-
-
-def _data(default: Any, text: str, **facts: Any) -> Any:
-    return option(default, text, Section.DATA, fixed=True, by_task=True, **facts)
-
-
-def _saving(default: Any, text: str, **facts: Any) -> Any:
-    return option(default, text, Section.SAVING, range=POSITIVE, **facts)
+_method = partial(option, section=Section.METHOD, fixed=True)
+_optimization = partial(option, section=Section.OPTIMIZATION, fixed=True)
+_data = partial(option, section=Section.DATA, fixed=True, by_task=True)
+_saving = partial(option, section=Section.SAVING, range=POSITIVE)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from snugfit.errors import needing
-from snugfit.names import FIGURES, listed_layers
+from snugfit.names import METRIC_FORMATS, listed_layers
 from snugfit.report import figures
 from snugfit.report.figures import Line
 from snugfit.sizes import KIB, format_duration, format_size
@@ -100,7 +100,7 @@ def _facts(data: ReportData, settings: Mapping[str, Any]) -> Iterator[tuple[str,
     yield "Peak memory", f"{format_size(data.peak_bytes)}{budget}"
     if evaluated := [line for line in metrics if line.get("eval_loss") is not None]:
         yield "Held-out loss", f"{evaluated[-1]['eval_loss']:.4f}"
-        for name, form in FIGURES.items():
+        for name, form in METRIC_FORMATS.items():
             if (figure := evaluated[-1].get(f"eval_{name}")) is not None:
                 title, text = form.format(figure).split()
                 yield f"Held-out {title}", text

@@ -170,11 +170,9 @@ class Pager:
         return [] if room is None else [room]
 
     def _home(self, nbytes: int, pins: bool) -> AddressableFile:
-        return (
-            PinnedFile(self._device, nbytes)
-            if pins
-            else scratch.ScratchMapping(self.folder, nbytes)
-        )
+        if pins:
+            return PinnedFile(self._device, nbytes)
+        return scratch.ScratchMapping(self.folder, nbytes)
 
     def _lacking(self, item: PersistentTensor) -> list[int]:
         """The sizes of the stretches of scratch file that paging it would take."""
@@ -207,15 +205,13 @@ class Pager:
         has_spill_file = self.spill_file and self.spill_file.nbytes >= places.spill_bytes
         spill_bytes = 0 if has_spill_file else places.spill_bytes
         filed_bytes = sum(nbytes for (_, pins), nbytes in wanted.items() if not pins)
-        if filed_bytes := filed_bytes + spill_bytes * (not places.pins_spills):
+        if filed_bytes := filed_bytes + (0 if places.pins_spills else spill_bytes):
             scratch.require_space(self.folder, filed_bytes)
         homes = {key: self._home(nbytes, key[1]) for key, nbytes in wanted.items()}
-        if spill_bytes:
-            self.spill_file = (
-                PinnedFile(self._device, spill_bytes)
-                if places.pins_spills
-                else ScratchFile(self.folder, spill_bytes)
-            )
+        if spill_bytes and places.pins_spills:
+            self.spill_file = PinnedFile(self._device, spill_bytes)
+        elif spill_bytes:
+            self.spill_file = ScratchFile(self.folder, spill_bytes)
         for item, sizes in lacking.items():
             self._move_out(item, [*map(homes[item.role, items[item]].take, sizes)])
         dropped = self._evict({i.owner: pins for i, pins in items.items() if i.has_own_file})

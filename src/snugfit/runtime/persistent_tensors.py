@@ -43,12 +43,11 @@ class PersistentTensor:
         return not (self.has_own_file or self.role is Role.OPTIMIZER_STATE)
 
     def taken_bytes(self, device: Device) -> int:
-        count = (
-            self.nbytes // self.owner.nbytes if self.role in _OF_A_PARAMETER and self.nbytes else 1
-        )
-        if device.is_host or not count:
+        if device.is_host:
             return self.nbytes
-        return count * device.taken_bytes(self.nbytes // count)
+        is_per_parameter = self.role in _OF_A_PARAMETER and self.nbytes
+        count = self.nbytes // self.owner.nbytes if is_per_parameter else 1
+        return count * device.taken_bytes(self.nbytes // count) if count else self.nbytes
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from snugfit.runtime.graph_replay import Replayer
 from snugfit.runtime.memory_meter import MemoryMeter
 from snugfit.runtime.operands import Memory, Operands
 from snugfit.runtime.side_effects import HANDLED, SideEffects
+from snugfit.runtime.snapshot import Snapshot
 from snugfit.weights.storage import File, FileBytes
 
 
@@ -61,7 +62,7 @@ class Program:
         self._operands = Operands(plan, context.slots, context.meter, sizes or {}, memory)
         self._device = context.arena.device
         self._flying: dict[int, Work] = {}
-        self._random_states: dict[int, list[torch.Tensor]] = {}
+        self._random_states: dict[int, Snapshot] = {}
         self._redrawn = plan.redrawn()
         self._announcements = prefetching.announcements(plan)
         self._thunks = [*map(self._thunk_at, range(len(plan.steps)))]
@@ -70,13 +71,9 @@ class Program:
         operations = [step.operation for step in plan.steps]
         caches = [context.slots[op.args[0].slot] for op in operations if op.name == ops.CACHE]
         self._cache = caches[0] if caches else None
-        spared = spared_by_cache(plan.graph, operations) if caches else set()
-        self._after_a_hit = [
-            partial(self._operands.free, plan.steps[position].frees)
-            if position in spared
-            else thunk
-            for position, thunk in enumerate(self._thunks)
-        ] * bool(caches)
+        self._after_a_hit = list(self._thunks) if caches else []
+        for position in spared_by_cache(plan.graph, operations) if caches else ():
+            self._after_a_hit[position] = partial(self._operands.free, plan.steps[position].frees)
         observed = (i for i, op in enumerate(operations, start=1) if op.name == ops.OBSERVE)
         self.observing_steps = max(observed, default=0)
         self.identity, self._replayer = object(), None
@@ -113,9 +110,8 @@ class Program:
             if isinstance(error, torch.linalg.LinAlgError):  # type: ignore[attr-defined]
                 # Code that factors a matrix often catches this, and tries another way.
                 raise Mispredicted(f"linear algebra in {where} failed on a batch") from error
-            outcome = (
-                "Some weights or gradients had" if self._context.effects.changed else "Nothing"
-            )
+            has_changed = self._context.effects.changed
+            outcome = "Some weights or gradients had" if has_changed else "Nothing"
             raise UsageError(
                 f"{operation.kind} failed in {where}: "
                 f"{str(error).splitlines()[0].rstrip('.')}. {outcome} changed. Check the batch, "
@@ -129,21 +125,7 @@ class Program:
 
     @cached_property
     def _bound_to_sizes(self) -> list[int]:
-        return [
-            position
-            for position, step in enumerate(self._plan.steps)
-            for op in [step.operation]
-            for tree in [(op.args, op.kwargs, op.outputs)]
-            if (
-                op.name != ops.UPDATE
-                and varies(
-                    map_views(tree, lambda _: None)
-                    if follows_operands(op, step.cost.kernel)
-                    else tree
-                )
-            )
-            or (op.body and type(op.body.rows) is Size)
-        ]
+        return [i for i, step in enumerate(self._plan.steps) if _is_bound_to_sizes(step)]
 
     def _thunk_at(self, position: int) -> Thunk:
         plan, step = self._plan, self._plan.steps[position]
@@ -257,12 +239,12 @@ class Program:
         return on_loan
 
     def _draw(self, index: int, thunk: Thunk) -> None:
-        self._random_states[index] = self._device.random_state()
+        self._random_states[index] = Snapshot(generators=self._device.generators)
         thunk()
 
     def _redraw(self, index: int, thunk: Thunk) -> None:
         with self._device.random_state_kept():
-            self._device.set_random_state(self._random_states[index])
+            self._random_states[index].restore_generators()
             thunk()
 
     def _loop(self, step: Instruction, call: Call) -> Thunk:
@@ -292,6 +274,17 @@ class Program:
                     tile.run([*call.args, indices], tile.observing_steps)
 
         return run
+
+
+def _is_bound_to_sizes(step: Instruction) -> bool:
+    """Whether the call must be bound again when the sizes change."""
+    op = step.operation
+    if op.name == ops.UPDATE:
+        return False
+    tree: Any = (op.args, op.kwargs, op.outputs)
+    if follows_operands(op, step.cost.kernel):
+        tree = map_views(tree, lambda _: None)
+    return varies(tree) or bool(op.body and type(op.body.rows) is Size)
 
 
 def _takes_moving_windows(operation: Operation, inputs: list[View]) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
@@ -18,9 +19,9 @@ from snugfit.runtime.optimizers.updater import Gradients, UpdateObserver, Update
 from snugfit.weights.scratch import locate
 from snugfit.weights.storage import FileBytes
 
-_STAGED = frozenset({*ops.OPAQUE, ops.ASSUME})
+_EAGER = frozenset({*ops.OPAQUE, ops.ASSUME})
 HANDLED = frozenset(
-    {ops.CHECK, ops.RESULT, ops.CLIP_FACTOR, *ops.CONSUMERS, ops.OBSERVE, ops.CACHE, *_STAGED}
+    {ops.CHECK, ops.RESULT, ops.CLIP_FACTOR, *ops.CONSUMERS, ops.OBSERVE, ops.CACHE, *_EAGER}
 )
 
 
@@ -67,6 +68,7 @@ def clip_factor(
     return torch.clamp(clip_norm / (norm + 1e-6), max=1.0)
 
 
+@dataclass(eq=False)
 class SideEffects:
     """`results` are those of the last run. `changed` says whether it has touched a weight yet.
 
@@ -74,33 +76,26 @@ class SideEffects:
     change, by when later work has been launched.
     """
 
-    def __init__(
-        self,
-        parameters: Sequence[torch.Tensor],
-        updater: Updater | None,
-        clip_norm: float | None,
-        meter: MemoryMeter,
-        gradient_rooms: Mapping[int, torch.Tensor] | None = None,
-        observer: UpdateObserver | None = None,
-        runner: EagerParts | None = None,
-        sender: GradientSender | None = None,
-    ) -> None:
-        self._sender = sender
-        self.results: dict[int, torch.Tensor] = {}
-        self.changed = False
-        self._read_loss: Callable[[], float] | None = None
-        self._parameters, self._updater, self._meter = parameters, updater, meter
-        self._clip_norm, self._observer, self._runner = clip_norm, observer, runner
-        self._gradient_rooms = {} if gradient_rooms is None else gradient_rooms
+    parameters: Sequence[torch.Tensor]
+    meter: MemoryMeter
+    updater: Updater | None = None
+    clip_norm: float | None = None
+    gradient_rooms: Mapping[int, torch.Tensor] = field(default_factory=dict)
+    observer: UpdateObserver | None = None
+    runner: EagerParts | None = None
+    sender: GradientSender | None = None
+    results: dict[int, torch.Tensor] = field(default_factory=dict)
+    changed: bool = False
+    _read_loss: Callable[[], float] | None = None
 
     @property
     def is_sampling(self) -> bool:
-        return self._observer is not None and self._observer.is_sampling
+        return self.observer is not None and self.observer.is_sampling
 
     @property
     def is_predictable(self) -> bool:
         """Whether this run makes only the plan's own calls, with no eager code and no monitor."""
-        return not (self.is_sampling or (self._runner and self._runner.has_eager_code))
+        return not (self.is_sampling or (self.runner and self.runner.has_eager_code))
 
     def begin(self) -> None:
         self.changed, self._read_loss = False, None
@@ -113,9 +108,9 @@ class SideEffects:
 
     def bind(self, call: Call) -> Thunk:
         name, args = call.operation.name, call.args
-        if name in _STAGED:
-            assert self._runner is not None
-            return self._runner.bind(call)
+        if name in _EAGER:
+            assert self.runner is not None
+            return self.runner.bind(call)
         if name == ops.CHECK:
             return partial(self._start_check, args[0])
         if name == ops.RESULT:
@@ -127,22 +122,22 @@ class SideEffects:
         if name == ops.UPDATE:
             return self.bind_updates([call])
         consume = self._send if name == ops.SEND else self._accumulate
-        return partial(consume, self._parameters[args[0]], args[2])
+        return partial(consume, self.parameters[args[0]], args[2])
 
     def bind_updates(self, calls: Sequence[Call]) -> Thunk:
         """Binds updates that follow one another as one call."""
-        pairs = [(self._parameters[call.args[0]], call.args[3]) for call in calls]
+        pairs = [(self.parameters[call.args[0]], call.args[3]) for call in calls]
         return partial(self._update, pairs, calls[0].args[5])
 
     def paged_operands(self, operation: Operation) -> list[FileBytes]:
         """What an update or an accumulation will read from files."""
-        parameter = self._parameters[operation.args[0]]
-        if operation.name == ops.UPDATE and self._updater:
-            return stretches_of([parameter, *self._updater.state_tensors(parameter)])
+        parameter = self.parameters[operation.args[0]]
+        if operation.name == ops.UPDATE and self.updater:
+            return stretches_of([parameter, *self.updater.state_tensors(parameter)])
         return stretches_of([parameter.grad])
 
     def _start_check(self, loss: torch.Tensor) -> None:
-        device = self._meter.device
+        device = self.meter.device
         self._read_loss = device.read_later(loss)
         if device.is_host or not self.is_predictable:
             self.finish_check()
@@ -152,46 +147,46 @@ class SideEffects:
         self.changed = True
 
     def _result(self, index: int, tensor: torch.Tensor) -> None:
-        self._meter.make_room(tensor.nbytes)
+        self.meter.make_room(tensor.nbytes)
         self.results[index] = tensor.clone()
 
     def _clip(self, norms: Sequence[torch.Tensor], out: torch.Tensor) -> None:
-        assert self._clip_norm is not None
-        assert self._updater is not None
+        assert self.clip_norm is not None
+        assert self.updater is not None
         self.finish_check()
-        if runner := self._runner:
+        if runner := self.runner:
             # Even a zero would change how the sum is rounded.
-            pairs = zip(norms, self._parameters, strict=True)
+            pairs = zip(norms, self.parameters, strict=True)
             norms = [norm for norm, parameter in pairs if not runner.lacks(parameter)]
-        out.copy_(clip_factor(norms, self._clip_norm, self._updater.scale))
+        out.copy_(clip_factor(norms, self.clip_norm, self.updater.scale))
 
     def _update(self, gradients: Gradients, factor: torch.Tensor | None) -> None:
-        assert self._updater is not None
-        if runner := self._runner:
+        assert self.updater is not None
+        if runner := self.runner:
             gradients = [pair for pair in gradients if not runner.lacks(pair[0])]
         if gradients:
             self._begin_change()
-            self._updater.update(gradients, factor, self._meter.make_room)
+            self.updater.update(gradients, factor, self.meter.make_room)
 
     def _send(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
-        assert self._sender is not None
+        assert self.sender is not None
         self._begin_change()
-        is_lacking = self._runner and self._runner.lacks(parameter)
-        self._sender.offer(parameter, None if is_lacking else gradient)
+        is_lacking = self.runner and self.runner.lacks(parameter)
+        self.sender.offer(parameter, None if is_lacking else gradient)
 
     def _accumulate(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
-        if not (self._runner and self._runner.lacks(parameter)):
+        if not (self.runner and self.runner.lacks(parameter)):
             self._add(parameter, gradient)
-        if self._sender:
+        if self.sender:
             self._begin_change()
-            self._sender.offer(parameter)
+            self.sender.offer(parameter)
 
     def _add(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         self._begin_change()
         total = parameter.grad
         add = torch.Tensor.copy_ if total is None else torch.Tensor.add_
         if total is None:
-            parameter.grad = total = new_gradient(self._gradient_rooms, self._meter, parameter)
+            parameter.grad = total = new_gradient(self.gradient_rooms, self.meter, parameter)
         # A sum has the same bits in pieces.
         for part, addend in staged([total], [gradient], in_pieces=locate(total) is not None):
             add(part, addend)

@@ -160,9 +160,8 @@ class DataParallel:
     def _drop_others_state(self) -> None:
         """Every worker may have loaded the whole of it."""
         states = self._updater.optimizer.state
-        for parameter in [
-            p for p in states if p in self._shards.order and not self._shards.owns(p)
-        ]:
+        shards = self._shards
+        for parameter in [p for p in states if p in shards.order and not shards.owns(p)]:
             del states[parameter]
 
     def _facts(self, update: bool) -> Facts:
@@ -176,8 +175,8 @@ class DataParallel:
             "the monitor": collector.description() if collector else "absent",
         }
         for number, group in enumerate(optimizer.param_groups):
-            settings = group.keys() - {"params", "param_names", "foreach", "fused"}
-            found |= {f"{key} of group {number}": str(group[key]) for key in settings}
+            keys = group.keys() - {"params", "param_names", "foreach", "fused"}
+            found |= {f"{key} of group {number}": str(group[key]) for key in keys}
         return found
 
 
@@ -198,6 +197,5 @@ def _persistent_buffers(model: torch.nn.Module) -> list[torch.Tensor]:
     if not buffers:
         return []
     held = model.state_dict(keep_vars=True).values()
-    return [
-        *dict.fromkeys(t for t in held if torch.is_tensor(t) and t in buffers and not t.is_sparse)
-    ]
+    dense = (t for t in held if torch.is_tensor(t) and t in buffers and not t.is_sparse)
+    return list(dict.fromkeys(dense))

@@ -22,7 +22,7 @@ class EvalStep:
     Args:
         model: Any module. Each submodule's mode is put back after a call.
         budget: The peak memory of the process on the model's device, as for `TrainStep`.
-        fn: Returns any nest of tensors. By default it is `model(**batch).loss`.
+        fn: Returns any pytree of tensors. By default it is `model(**batch).loss`.
         exact: Give eager PyTorch's results bit for bit.
         config: The planner's switches.
         scratch: A folder on a disk, for what is paged.

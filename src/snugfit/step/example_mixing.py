@@ -1,4 +1,4 @@
-"""Finds where the examples of a batch affect one another, so that its pieces would not add up.
+"""Finds where the examples of a batch affect one another, so that it cannot be split.
 
 It compares the forward pass on the batch with that on fewer examples. A value that belongs to the
 examples shrinks in proportion, and a summary of them does not shrink. Linear in the graph's size.
@@ -43,7 +43,7 @@ def unforeseeable(trace: Trace) -> str | None:
 
 
 def once_a_batch(graph: Graph) -> str | None:
-    """What the step does once for the whole batch, and would do again for each piece."""
+    """What the step does once for the whole batch, and would do again for each micro-batch."""
     for operation in graph.operations:
         # Instance norms come as batch norms of one example, with a channel for each of theirs.
         training = operation.kind == "native_batch_norm" and operation.args[5]
@@ -51,66 +51,63 @@ def once_a_batch(graph: Graph) -> str | None:
             return f"{_place(operation)} normalises by the statistics of the whole batch"
     for old in (old for operation in graph.operations for old, _ in operation.overwrites):
         if graph.values[old].role in (Role.FROZEN, Role.TRAINABLE):
-            return f"each piece would change {graph.values[old].name} again"
+            return f"each micro-batch would change {graph.values[old].name} again"
     return None
 
 
 def fewer_examples(
-    whole: Sequence[torch.Tensor], piece: Sequence[torch.Tensor]
+    whole: Sequence[torch.Tensor], micro_batch: Sequence[torch.Tensor]
 ) -> tuple[list[torch.Tensor], float] | None:
-    """The batch's tensors with only as many examples as the piece, and the share that this is.
+    """The batch's tensors cut to the micro-batch's examples, and the share that those are.
 
-    Examples run along the first dimension in which the two differ. A piece may be shorter too.
+    Examples run along the first dimension in which the two differ. Later ones may differ too.
     """
-    if [tensor.dim() for tensor in whole] != [tensor.dim() for tensor in piece]:
+    if [tensor.dim() for tensor in whole] != [tensor.dim() for tensor in micro_batch]:
         return None
-    tensors, shards = [], set()
-    for tensor, part in zip(whole, piece, strict=True):
+    tensors, ratios = [], set()
+    for tensor, part in zip(whole, micro_batch, strict=True):
         sizes = zip(tensor.shape, part.shape, strict=True)
         axis = next((axis for axis, (n, m) in enumerate(sizes) if m < n), None)
         if axis is not None:
-            shards.add(part.shape[axis] / tensor.shape[axis])
+            ratios.add(part.shape[axis] / tensor.shape[axis])
             tensor = tensor.narrow(axis, 0, part.shape[axis]).contiguous()
         tensors.append(tensor)
-    return (tensors, shards.pop()) if len(shards) == 1 else None
+    return (tensors, ratios.pop()) if len(ratios) == 1 else None
 
 
 def mixing(whole: Graph, fewer: Graph, share: float) -> str | None:
     """Where the loss pairs examples, feeds a summary back to each, or is not linear in one."""
-    operations, twins = _toward_the_loss(whole), _twins(whole, fewer)
+    operations, counterparts = _toward_the_loss(whole), _counterparts(whole, fewer)
     roles = [value.role for value in whole.values]
     batched = _reach(operations, (n for n, role in enumerate(roles) if role is Role.INPUT))
     trained = _reach(operations, (n for n, role in enumerate(roles) if role is Role.TRAINABLE))
-    # Counts of labels and masks are left out: the weights of the pieces allow for those.
+    # Counts of labels and masks are left out: the weights of the micro-batches allow for those.
     given = (
         view for op in operations for view in op.inputs() if roles[view.value] is not Role.TEMPORARY
     )
     measured = _reach(operations, (view.value for view in given if "float" in view.dtype))
     summaries: dict[int, Operation] = {}
     for operation in operations:
-        twin = twins.get(id(operation))
-        if twin and operation.kind == "randperm" and _numel(twin) != _numel(operation):
+        smaller = counterparts.get(id(operation))
+        if smaller and operation.kind == "randperm" and _numel(smaller) != _numel(operation):
             return f"{_place(operation)} pairs the examples at random"
-        if twin is None or batched.isdisjoint(operation.reads) or not _numel(operation):
+        if smaller is None or batched.isdisjoint(operation.reads) or not _numel(operation):
             continue
-        ratio = _numel(twin) / _numel(operation)
-        if (ratio != 1 and not math.isclose(ratio, share)) or _runs_along_examples(operation, twin):
+        ratio = _numel(smaller) / _numel(operation)
+        is_in_proportion = ratio == 1 or math.isclose(ratio, share)
+        if not is_in_proportion or _runs_along_examples(operation, smaller):
             return f"{_place(operation)} compares the examples with one another"
         read = [view for view in operation.inputs() if view.value in summaries]
         origin = summaries[read[0].value] if read else operation
         if read and ratio < 1:
             return f"{_place(origin)} pools the examples, and each then depends on the result"
-        if (
-            ratio < 1
-            or measured.isdisjoint(operation.reads)
-            or not (read or _pools(operation, twin))
-        ):
+        is_summary = ratio >= 1 and (read or _pools(operation, smaller))
+        if not is_summary or measured.isdisjoint(operation.reads):
             continue
         learned = [view for view in read if view.value in trained]
         unadditive = not read and operation.kind in _UNADDITIVE_POOLS
-        if (unadditive and not trained.isdisjoint(operation.reads)) or not _is_linear(
-            operation, learned
-        ):
+        is_trained = not trained.isdisjoint(operation.reads)
+        if (unadditive and is_trained) or not _is_linear(operation, learned):
             return f"{_place(origin)} pools the examples, and the loss is not a sum over them"
         summaries.update(dict.fromkeys(operation.writes, origin))
     return None
@@ -135,7 +132,7 @@ def _reach(operations: list[Operation], sources: Iterable[int]) -> set[int]:
     return found
 
 
-def _twins(whole: Graph, fewer: Graph) -> dict[int, Operation]:
+def _counterparts(whole: Graph, fewer: Graph) -> dict[int, Operation]:
     """By the id of an operation, the same one on fewer examples. Copies may have none."""
 
     def by_place(graph: Graph) -> dict[tuple[str, str], list[Operation]]:
@@ -147,22 +144,20 @@ def _twins(whole: Graph, fewer: Graph) -> dict[int, Operation]:
 
     small = by_place(fewer)
     return {
-        id(operation): twin
+        id(operation): smaller
         for place, operations in by_place(whole).items()
         if len(operations) == len(small[place])
-        for operation, twin in zip(operations, small[place], strict=True)
+        for operation, smaller in zip(operations, small[place], strict=True)
     }
 
 
-def _runs_along_examples(operation: Operation, twin: Operation) -> bool:
+def _runs_along_examples(operation: Operation, smaller: Operation) -> bool:
     if operation.name == ops.ATTENTION or "scaled_dot_product" in operation.kind:
-        return bool(operation.args[1].shape[-2] != twin.args[1].shape[-2])
+        return bool(operation.args[1].shape[-2] != smaller.args[1].shape[-2])
     if operation.kind not in _ALONG:
         return False
-    position, (shape, fewer) = (
-        _ALONG[operation.kind],
-        (op.args[0].shape for op in (operation, twin)),
-    )
+    position = _ALONG[operation.kind]
+    shape, fewer = (op.args[0].shape for op in (operation, smaller))
     axes = operation.args[position] if position < len(operation.args) else None
     if axes is None:
         axes = () if operation.kind == "roll" else dict(operation.kwargs).get("dim", -1)
@@ -184,8 +179,8 @@ def _numel(operation: Operation) -> int:
     return next((view.numel for view in views_in((*operation.outputs, *changed))), 0)
 
 
-def _pools(operation: Operation, twin: Operation) -> bool:
-    return sum(v.numel for v in twin.inputs()) < sum(v.numel for v in operation.inputs())
+def _pools(operation: Operation, smaller: Operation) -> bool:
+    return sum(v.numel for v in smaller.inputs()) < sum(v.numel for v in operation.inputs())
 
 
 def _place(operation: Operation) -> str:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,19 +14,14 @@ from snugfit.compiler.budget import Shortfall
 from snugfit.compiler.numerics import digest
 from snugfit.compiler.step_compiler import StepCompiler
 from snugfit.compiler.trace_cache import kinds_of
-from snugfit.errors import (
-    BudgetError,
-    NonFiniteError,
-    SnugfitWarning,
-    UsageError,
-)
+from snugfit.errors import BudgetError, NonFiniteError, SnugfitWarning, UsageError
 from snugfit.planner.plan import Plan
 from snugfit.step import example_mixing
 from snugfit.tracing.pytree import batch_tensors, flatten, unflatten
 
 Split = Callable[[Any, int], Iterable[tuple[Any, float]]]
 
-# Halving the pieces again is worth its while only if it saves this share of the memory.
+# Halving the micro-batches again is worth its while only if it saves this share of the memory.
 _LEAST_GAIN = 0.03
 
 
@@ -43,12 +39,16 @@ def _key_of(batch: Any, update: bool) -> str:
     return digest((kinds_of(batch_tensors(batch)), update))
 
 
+def _one_of_each_shape(micro_batches: list[MicroBatch]) -> list[Any]:
+    return list({kinds_of(batch_tensors(m.batch)): m.batch for m in micro_batches}.values())
+
+
 def is_worth_splitting(arena_bytes: int, peak_bytes: int) -> bool:
     return arena_bytes / 2 >= _LEAST_GAIN * peak_bytes
 
 
 class MicroBatcher:
-    """Finds into how few pieces each shape of batch has to go, and remembers."""
+    """Finds into how few micro-batches each shape of batch has to go, and remembers."""
 
     def __init__(self, compiler: StepCompiler, split: Split | None) -> None:
         self._compiler, self._split, self.can_split = compiler, split, split is not None
@@ -56,9 +56,9 @@ class MicroBatcher:
         self._judged: dict[str, object] = {}
 
     def known_split(self, batch: Any, update: bool) -> list[MicroBatch] | None:
-        """The pieces that such a batch has run as, unless it has to be judged again.
+        """The micro-batches that such a batch has run as, unless it has to be judged again.
 
-        Running the first piece shows whether that still fits. The others have been checked.
+        Running the first micro-batch shows whether that still fits. The others have been checked.
         """
         if not self.can_split:
             return self._cut(batch, 1)
@@ -69,25 +69,24 @@ class MicroBatcher:
         may_stay_whole = count == 1 and not context.options.is_minimal
         if not (may_stay_whole or self._judged[key] is self._compiler.current_state()):
             return None
-        pieces = self._weighty(batch, count)
-        shapes = {kinds_of(batch_tensors(p.batch)): p.batch for p in pieces} if count > 1 else {}
+        micro_batches = self._with_weight(batch, count)
         with suppress(BudgetError):
-            for other in list(shapes.values())[1:]:
+            for other in _one_of_each_shape(micro_batches)[1:] if count > 1 else ():
                 self._compiler.prepare(other, False, is_whole=False, settle=False)
-            return pieces
+            return micro_batches
         return None
 
     def split(self, batch: Any, update: bool) -> list[MicroBatch]:
-        """The fewest pieces that fit. If the batch can be split at all, they have been planned."""
-        return self._weighty(batch, self._count(batch, update))
+        """The fewest micro-batches that fit. If splitting is allowed, they have been planned."""
+        return self._with_weight(batch, self._count(batch, update))
 
     def plan(self, batch: Any, update: bool, settle: bool = True) -> Plan:
-        """The plan of the largest piece, with the time and the traffic of them all."""
+        """The plan of the largest micro-batch, with the time and the traffic of them all."""
         if (count := self._count(batch, update)) == 1:
             return self._compiler.prepare(batch, update, settle=settle).compiled.plan
         plans = [
-            self._compiler.prepare(piece.batch, False, is_whole=False, settle=settle).compiled.plan
-            for piece in self._cut(batch, count)
+            self._compiler.prepare(m.batch, False, is_whole=False, settle=settle).compiled.plan
+            for m in self._cut(batch, count)
         ]
         plan = replace(
             max(plans, key=lambda plan: plan.peak_bytes),
@@ -99,11 +98,11 @@ class MicroBatcher:
         )
         return plan.update_of(1) if update else plan
 
-    def _weighty(self, batch: Any, count: int) -> list[MicroBatch]:
-        if pieces := [piece for piece in self._cut(batch, count) if piece.weight]:
-            return pieces
+    def _with_weight(self, batch: Any, count: int) -> list[MicroBatch]:
+        if micro_batches := [m for m in self._cut(batch, count) if m.weight]:
+            return micro_batches
         raise NonFiniteError(
-            "Every piece of the batch has the weight 0",
+            "Every micro-batch has the weight 0",
             "it has no loss, and no weight was changed. Check that the batch has at least "
             "one label.",
         )
@@ -115,7 +114,9 @@ class MicroBatcher:
         numerics, state = compiler.context.current_numerics(), compiler.current_state()
         count = numerics.micro_batches.get(key)
         # A model that has changed, as by `train()`, is judged afresh.
-        is_known = self._judged[key] is state if key in self._judged else self._may(batch, count)
+        is_known = (
+            self._judged[key] is state if key in self._judged else self._still_suits(batch, count)
+        )
         if count and is_known:
             with suppress(BudgetError):
                 self._largest_plan(batch, update, count)
@@ -127,7 +128,7 @@ class MicroBatcher:
         self._judged[key] = compiler.current_state()
         return fewest
 
-    def _may(self, batch: Any, count: int | None) -> bool:
+    def _still_suits(self, batch: Any, count: int | None) -> bool:
         """Whether a count that was restored still suits the model and its loss."""
         if count is None or count == 1:
             return True
@@ -140,28 +141,25 @@ class MicroBatcher:
             return [MicroBatch(batch, 1.0, is_whole=True)]
         given = self._split(batch, count)
         try:
-            pieces = [MicroBatch(piece, float(weight)) for piece, weight in given]
+            micro_batches = [MicroBatch(part, float(weight)) for part, weight in given]
         except (TypeError, ValueError):
-            pieces = []
-        if not pieces or not all(math.isfinite(piece.weight) for piece in pieces):
+            micro_batches = []
+        if not micro_batches or not all(math.isfinite(m.weight) for m in micro_batches):
             raise UsageError(
-                f"split(batch, {count}) must give (piece, weight) pairs, where each weight is the "
-                "piece's share of the loss: a finite number."
+                f"split(batch, {count}) must give (micro-batch, weight) pairs, where each weight "
+                "is the micro-batch's share of the loss: a finite number."
             )
-        return pieces
+        return micro_batches
 
     def _distinct(self, batch: Any, count: int) -> list[Any]:
-        """One piece of each shape, the largest first."""
-        shapes = {kinds_of(batch_tensors(p.batch)): p.batch for p in self._cut(batch, count)}
-        return sorted(shapes.values(), key=_size, reverse=True)
+        """One micro-batch of each shape, the largest first."""
+        return sorted(_one_of_each_shape(self._cut(batch, count)), key=_size, reverse=True)
 
     def _largest_plan(self, batch: Any, update: bool, count: int) -> Plan:
         is_whole = count == 1
+        prepare = partial(self._compiler.prepare, is_whole=is_whole, settle=False)
         plans = [
-            self._compiler.prepare(
-                p, update and is_whole, is_whole=is_whole, settle=False
-            ).compiled.plan
-            for p in self._distinct(batch, count)
+            prepare(p, update and is_whole).compiled.plan for p in self._distinct(batch, count)
         ]
         return max(plans, key=lambda plan: plan.arena_bytes)
 
@@ -181,8 +179,8 @@ class MicroBatcher:
                 break
             # Each try leaves the process a little larger, so those that cannot work are skipped.
             more = count * 2 ** math.ceil(math.log2(factor))
-            pieces, finer = self._distinct(batch, count), self._distinct(batch, more)
-            if _size(finer[0]) >= _size(pieces[0]):
+            micro_batches, finer = self._distinct(batch, count), self._distinct(batch, more)
+            if _size(finer[0]) >= _size(micro_batches[0]):
                 break
             if count == 1 and (reason := self.interaction(batch, finer[0])):
                 if best is None and refusal:
@@ -201,39 +199,39 @@ class MicroBatcher:
         return best
 
     def _forget(self, batch: Any, count: int) -> None:
-        for piece in self._distinct(batch, count):
-            self._compiler.forget(piece)
+        for micro_batch in self._distinct(batch, count):
+            self._compiler.forget(micro_batch)
 
     def _limited_bytes(self, plan: Plan) -> int:
         own = self._compiler.context.options.config.limit == "min"
         return plan.arena_bytes if own else plan.peak_bytes
 
     def _factor_to_minimum(self, plan: Plan) -> float:
-        """By how much to shrink pieces that already fit."""
+        """By how much to shrink micro-batches that already fit."""
         if not self._compiler.context.options.is_minimal:
             return 1
         return 2 if is_worth_splitting(plan.arena_bytes, self._limited_bytes(plan)) else 1
 
     def _factor_to_fit(self, error: BudgetError) -> float:
-        """The least by which the pieces must shrink: to fit, or else to find the minimum."""
+        """The least by which the micro-batches must shrink: to fit, or else to find the minimum."""
         if not isinstance(error, Shortfall):
             return 2
         if error.room_bytes > 0:
             return max(error.arena_bytes / error.room_bytes, 2)
         return error.arena_bytes / (2 * _LEAST_GAIN * error.minimum_bytes)
 
-    def interaction(self, batch: Any, piece: Any) -> str | None:
-        """Why the batch may not be split into such pieces, if it may not."""
+    def interaction(self, batch: Any, micro_batch: Any) -> str | None:
+        """Why the batch may not be split into such micro-batches, if it may not."""
         traced = self._compiler.trace_of(batch)
         whole = traced.symbolic.graph
         if reason := example_mixing.unforeseeable(traced) or example_mixing.once_a_batch(whole):
             return reason
-        if (
-            found := example_mixing.fewer_examples(batch_tensors(batch), batch_tensors(piece))
-        ) is None:
+        found = example_mixing.fewer_examples(batch_tensors(batch), batch_tensors(micro_batch))
+        if found is None:
             warnings.warn(
-                "The pieces that split gives are not the batch with fewer examples, so snugfit "
-                "cannot check that the examples do not interact. Make sure of that yourself.",
+                "The micro-batches that split gives are not the batch with fewer examples, so "
+                "snugfit cannot check that the examples do not interact. Make sure of that "
+                "yourself.",
                 SnugfitWarning,
                 stacklevel=6,
             )
@@ -241,8 +239,8 @@ class MicroBatcher:
         probe = unflatten(flatten(batch, "batch")[1], found[0])
         return example_mixing.mixing(whole, self._compiler.trace_of(probe).symbolic.graph, found[1])
 
-    def _warn_of_masks(self, piece: Any, count: int) -> None:
-        if any(op.random for op in self._compiler.trace_of(piece).symbolic.graph.operations):
+    def _warn_of_masks(self, micro_batch: Any, count: int) -> None:
+        if any(op.random for op in self._compiler.trace_of(micro_batch).symbolic.graph.operations):
             warnings.warn(
                 f"To fit, the batch runs as up to {count} micro-batches. They draw other dropout "
                 "masks than the whole batch would. A larger budget avoids that.",

@@ -113,26 +113,32 @@ class StepRunner:
         return self._run_micro_batches(self._batcher.split(batch, update), update, weight, losses)
 
     def _run_micro_batches(
-        self, pieces: list[MicroBatch], update: bool, weight: float, losses: list[torch.Tensor]
+        self,
+        micro_batches: list[MicroBatch],
+        update: bool,
+        weight: float,
+        losses: list[torch.Tensor],
     ) -> torch.Tensor:
-        """Adds each piece's loss to `losses`. A failure drops the gradients that they made."""
-        if pieces[0].is_whole:
-            return self._run(pieces[0], update, weight)
+        """Adds each micro-batch's loss to `losses`. A failure drops the gradients made so far."""
+        if micro_batches[0].is_whole:
+            return self._run(micro_batches[0], update, weight)
         snapshot, extras = Snapshot(parameters=self._model.parameters()), []
         with uninterrupted():
             try:
-                for number, piece in enumerate(pieces, start=1):
-                    is_last = number == len(pieces)
-                    losses.append(piece.weight * self._run(piece, update and is_last, weight))
+                for number, micro_batch in enumerate(micro_batches, start=1):
+                    is_last = number == len(micro_batches)
+                    loss = self._run(micro_batch, update and is_last, weight)
+                    losses.append(micro_batch.weight * loss)
                     extras.append(self.extras)
             except Exception:
                 snapshot.restore()
                 raise
-        self.extras = joined_extras(extras, [piece.weight for piece in pieces])
+        self.extras = joined_extras(extras, [micro_batch.weight for micro_batch in micro_batches])
         return torch.stack(losses).sum(0)
 
-    def _run(self, piece: MicroBatch, update: bool, weight: float) -> torch.Tensor:
-        running = self._compiler.running(piece.batch, update, weight * piece.weight, piece.is_whole)
+    def _run(self, micro_batch: MicroBatch, update: bool, weight: float) -> torch.Tensor:
+        batch, share, is_whole = micro_batch
+        running = self._compiler.running(batch, update, weight * share, is_whole)
         with running as (compiled, (loss, self.extras)):
             # Among workers, the graph only sends the gradients.
             if self.context.updater and (self._parallel or not compiled.updating):
@@ -170,8 +176,8 @@ class StepRunner:
         if not (examples := example_count(batch)):
             return 0
         total = 0.0
-        for piece, _, is_whole in self._batcher.split(batch, update):
-            ready = self._compiler.prepare(piece, update and is_whole, is_whole=is_whole)
+        for micro_batch, _, is_whole in self._batcher.split(batch, update):
+            ready = self._compiler.prepare(micro_batch, update and is_whole, is_whole=is_whole)
             if (counter := ready.compiled.label_counter) is None:
                 warn_of_ignored_labels(batch)
                 return examples

@@ -34,9 +34,9 @@ class TrainStep:
         clip_norm: Clip the gradients by their global norm, as `clip_grad_norm_` does.
         exact: Give eager PyTorch's results bit for bit, and so use no tiles or other kernels.
         config: The planner's switches.
-        split: `split(batch, n)` gives about `n` pairs of a piece of the batch and its share of
-            the loss. It is used only if nothing else makes the step fit, and never with `exact`.
-        monitor: A `LayerMonitor` of this model. Its figures are then taken inside the graph.
+        split: `split(batch, n)` gives about `n` pairs of a micro-batch and its share of the loss.
+            It is used only if nothing else makes the step fit, and never with `exact`.
+        monitor: A `LayerMonitor` of this model. Its statistics are then taken inside the graph.
         scratch: A folder on a disk, for what is paged. By default, the temporary folder.
         cache_prefix: Keep on that disk what the frozen first layers give for each example, so that
             they are left out when it comes again. It changes no bit.
@@ -83,7 +83,9 @@ class TrainStep:
     ) -> None:
         check_arguments(model, optimizer, loss_fn, clip_norm)
         if split is not None and not callable(split):
-            raise UsageError("split must be a function of (batch, n) that gives (piece, weight).")
+            raise UsageError(
+                "split must be a function of (batch, n) that gives (micro-batch, weight)."
+            )
         options = user_options(
             budget=budget,
             host_budget=host_budget,
@@ -125,11 +127,8 @@ class TrainStep:
             raise UsageError(f"count must be a number from 0 up, not {count!r}.")
         runner = self._runner
         loss = runner.step(batch, update, weight, count)
-        self.extras, self.peak_bytes, self.skipped = (
-            runner.extras,
-            runner.peak_bytes,
-            runner.skipped,
-        )
+        self.extras, self.peak_bytes = runner.extras, runner.peak_bytes
+        self.skipped = runner.skipped
         return loss
 
     def plan(self, batch: Any, *, update: bool = True) -> Plan:

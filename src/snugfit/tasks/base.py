@@ -114,12 +114,12 @@ class Task(ABC):
         name: The value of --task.
         model_class: The name of the `transformers` auto class that opens its models.
         options: The options that it accepts, of those declared `by_task`.
-        batch_size: The default, as are `epochs` and `label_smoothing`.
+        batch_size: The default, as are `epochs` and `label_smoothing`. A task with several epochs
+            is by default evaluated at most once in each.
         trains_in_full: Whether the default is to train the model's own weights.
         has_head: Whether it puts a head on the backbone, which is trained whole and may be new.
         has_tokens: Whether an example has a length, in tokens.
         groups_by_length: Whether a batch should have examples of like length.
-        evaluates_by_epoch: Whether an epoch must pass between two evaluations, by default.
         eval_unit: What the loss is the mean over.
         calibration_limit: The most examples that --quantize calibrates on.
     """
@@ -135,7 +135,6 @@ class Task(ABC):
     has_head: ClassVar[bool] = False
     has_tokens: ClassVar[bool] = True
     groups_by_length: ClassVar[bool] = False
-    evaluates_by_epoch: ClassVar[bool] = False
     eval_unit: ClassVar[str] = "token"
     calibration_limit: ClassVar[int | None] = None
 

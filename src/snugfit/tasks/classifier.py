@@ -69,7 +69,7 @@ class Classifier(Task):
     problem_type: ClassVar[str] = "single_label_classification"
     label_smoothing: ClassVar[float | None] = LABEL_SMOOTHING
     epochs, eval_unit = CLASSIFIER_EPOCHS, "example"
-    has_head = groups_by_length = evaluates_by_epoch = True
+    has_head = groups_by_length = True
 
     @classmethod
     @abstractmethod
@@ -241,19 +241,15 @@ class Classifier(Task):
         say(f"Data: {summary_of(found, given, options.data)}")
         owner = f"the training of {model.name}"
         examples = labelled_examples.classified(found, self.labels, self.label_kind, owner)
-        return replace(self, pad_id=reader.pad_id).planned(model, examples.spread(options.limit))
-
-    def planned(self, model: LoadedModel, examples: Dataset) -> Evaluator:
-        return model.evaluator(self, examples)
+        return model.evaluator(replace(self, pad_id=reader.pad_id), examples.spread(options.limit))
 
     def predict(self, model: LoadedModel, options: PredictOptions, say: Say) -> Iterator[Verdict]:
         reader = self._reader_for(model, options, None)
         inputs, shown, from_folders = reader.to_classify(options, say)
         examples = LabelledExamples.unlabelled(inputs, self.labels, self.label_kind)
+        evaluator = model.evaluator(replace(self, pad_id=reader.pad_id), examples)
         waiting, done = dict[int, torch.Tensor](), 0
-        for rows, _, scores in (
-            replace(self, pad_id=reader.pad_id).planned(model, examples).results()
-        ):
+        for rows, _, scores in evaluator.results():
             if not scores.isfinite().all():
                 raise UsageError(
                     "The scores are not finite. Check the model's weights and --precision."
@@ -263,7 +259,8 @@ class Classifier(Task):
             while done in waiting:
                 pairs = zip(self.labels, waiting.pop(done).tolist(), strict=True)
                 ranking = sorted(pairs, key=lambda pair: -pair[1])
-                (line, fields), top = self.verdict(ranking, options), ranking[: options.top_k or 0]
+                line, fields = self.verdict(ranking, options)
+                top = ranking[: options.top_k or 0]
                 cells = [f"{name} ({share:.1%})" for name, share in top] or [line]
                 if from_folders and shown[done] in from_folders:
                     cells.append(shown[done])

@@ -110,16 +110,11 @@ class TextReader(InputReader):
         self._kind, self._max_length = kind, setup.max_length or 0
         self._tokenizer = tokenizer = model_files.load_tokenizer(setup.source)
         configured = getattr(setup.config.get_text_config(), "pad_token_id", None)
-        ids = (
-            setup.usage.get("pad_id", configured),
-            tokenizer.pad_token_id,
-            tokenizer.eos_token_id,
-            0,
-        )
+        trained_with = setup.usage.get("pad_id", configured)
+        ids = (trained_with, tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
         self.pad_id = next(found for found in ids if isinstance(found, int) and found >= 0)
-        self._pads_left = tokenizer.padding_side == "left" and not model_files.is_causal(
-            setup.config
-        )
+        is_causal = model_files.is_causal(setup.config)
+        self._pads_left = tokenizer.padding_side == "left" and not is_causal
 
     def empty(self) -> TextInputs:
         has_types = "token_type_ids" in self._tokenizer("a")
@@ -186,9 +181,7 @@ class TextReader(InputReader):
 
     def _asked_texts(self, options: PredictOptions, say: Say) -> Iterator[tuple[str, list[str]]]:
         file, pair = options.file, options.pair
-        data = (
-            DataFiles.at(file, self._reading, held_out=True) if file and str(file) != "-" else None
-        )
+        data = self.held_out_of(file) if file and str(file) != "-" else None
         data = None if data and data.is_text else data
         if options.inputs or data is None:
             if self.used.pair and pair is None:

@@ -26,7 +26,7 @@ _PROBE = "The river runs past the old mill and on to the sea."
 
 
 class Generation(LanguageModelling):
-    name, model_class = "generation", "AutoModelForCausalLM"
+    name, model_class, continues_prompt = "generation", "AutoModelForCausalLM", True
     options = LanguageModelling.options | {
         *("text_field", "pack", "chat_template", "template_option", "omit", "chat")
     }
@@ -68,9 +68,8 @@ class Generation(LanguageModelling):
             yield ExamplePreview(ids, [IGNORED, *labels[1:]], sum(labelled[1:]))
 
     def preview_text(self, example: ExamplePreview, tokenizer: Any) -> str:
-        return example_display.marked(
-            tokenizer, example.ids, [n != IGNORED for n in example.labels]
-        )
+        learned = [label != IGNORED for label in example.labels]
+        return example_display.marked(tokenizer, example.ids, learned)
 
     def check_for_inference(self, model: LoadedModel) -> None:
         model_files.require_causal(model.reference.whole, model.config)
@@ -91,9 +90,6 @@ class Generation(LanguageModelling):
             replace(p, talk=replace(p.talk, options={**usual, **p.talk.options})) for p in prompts
         )
         return [encode_prompt(p, encoder, as_chat, model.usage.get("layout")) for p in asked]
-
-    def continued(self, prompt: list[int]) -> list[int]:
-        return prompt
 
     def decoder(
         self, model: LoadedModel, opened: Any, tokenizer: Any, width: int, tokens: int

@@ -1,15 +1,11 @@
 """The task of giving an image one class."""
 
-from snugfit.data.batches import Dataset
 from snugfit.data.dataset_files import has_images
-from snugfit.inference.evaluator import Evaluator
 from snugfit.inference.loaded_model import LoadedModel
 from snugfit.tasks.base import TrainingRequest
 from snugfit.tasks.classifier import Classifier, unsupported_scores
 from snugfit.tasks.classifier_inputs import ImageReader, ReaderSetup
 from snugfit.tasks.text_classification import TextClassification
-
-_IMAGES_IN_AN_EVALUATION = 8
 
 
 class ImageClassification(Classifier):
@@ -32,6 +28,3 @@ class ImageClassification(Classifier):
     def check_for_inference(self, model: LoadedModel) -> None:
         if len(self.labels) < 2 or model.config.problem_type not in (None, self.problem_type):
             raise unsupported_scores(model)
-
-    def planned(self, model: LoadedModel, examples: Dataset) -> Evaluator:
-        return model.evaluator(self, examples, _IMAGES_IN_AN_EVALUATION, lever="model")

@@ -1,8 +1,8 @@
 """Reads the data of a task whose model writes."""
 
 import heapq
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from snugfit.data import example_display, sharding
 from snugfit.data.batches import Dataset
@@ -17,8 +17,11 @@ from snugfit.models import export, model_files
 from snugfit.options.model_and_data import MAX_LENGTH
 from snugfit.resources import Say
 from snugfit.sizes import round_up
-from snugfit.tasks.base import Task, TaskData, TrainingRequest
+from snugfit.tasks.base import TaskData, TrainingRequest
 from snugfit.tasks.chat_options import chat_for
+
+if TYPE_CHECKING:
+    from snugfit.tasks.language_model import LanguageModelling
 
 _LENGTH_MULTIPLE = 64
 # For a model whose configuration and tokenizer name no limit.
@@ -34,15 +37,12 @@ def default_length(data: DataFiles | None, config: Any, tokenizer: Any) -> int:
     return min(limit, MAX_LENGTH) if data is None or data.is_text else limit
 
 
-def read_language(
-    task: Task, empty: Callable[[int], CausalExamples], request: TrainingRequest, say: Say
-) -> TaskData:
-    """`empty` makes the task's examples, with none in them, for a length to cut rows at."""
+def read_language(task: "LanguageModelling", request: TrainingRequest, say: Say) -> TaskData:
     options, source, data = request.options, request.reference.tokenizer, request.files
     chat = chat_for(options, request.reference, request.config)
 
     def read(data: DataFiles, tokenizer: Any, **which: Any) -> CausalExamples:
-        into = empty(length)
+        into = task.empty_examples(length, options.scratch)
         return read_examples(data, tokenizer, length, options.fields, into=into, chat=chat, **which)
 
     def packed(examples: CausalExamples) -> CausalExamples:
@@ -58,7 +58,8 @@ def read_language(
     tokenizer: Any = chat.installed_in(model_files.load_tokenizer(source)) if has_rows else None
     given_length = options.max_length or request.resumed_length
     length = given_length or default_length(data, request.config, tokenizer)
-    examples, held_out, stream, remarks = empty(length), None, None, ""
+    examples = task.empty_examples(length, options.scratch)
+    held_out, stream, remarks = None, None, ""
     if not has_rows:
         return TaskData(task, packed(examples), max_length=length)
     if data and sharding.is_large(data):

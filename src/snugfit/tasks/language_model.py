@@ -4,9 +4,10 @@ import math
 import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -33,42 +34,41 @@ from snugfit.tasks.language_data import default_length, read_language
 _LARGEST_EXPONENT = 709
 
 
+@dataclass
 class Answer:
-    """A generated text. `limit` is what allowed it no more than `most` tokens."""
+    """A generated text, which follows the tokens of `context`. `limit` is what set `most`."""
 
-    is_paragraph = True
-
-    def __init__(
-        self,
-        prompt: str,
-        tokenizer: Any,
-        before: list[int],
-        tokens: Iterator[int],
-        most: int,
-        limit: str,
-    ) -> None:
-        self._prompt, self._most, self._limit, self._count = prompt, most, limit, 0
-        self._pieces = decode_stream(tokenizer, before, self._counted(tokens))
+    prompt: str
+    tokenizer: Any
+    context: list[int]
+    tokens: Iterator[int]
+    most: int
+    limit: str
+    count: int = 0
+    is_paragraph: bool = True
 
     def pieces(self) -> Iterator[str]:
-        return self._pieces
+        return decode_stream(self.tokenizer, self.context, self._counted())
 
     def record(self) -> dict[str, Any]:
-        record = {"input": self._prompt, "output": "".join(self._pieces)}
-        return record | {"tokens": self._count, "cut": self._count == self._most}
+        record = {"input": self.prompt, "output": "".join(self.pieces())}
+        return record | {"tokens": self.count, "cut": self.count == self.most}
 
     def remark(self) -> str:
-        if self._count < self._most:
+        if self.count < self.most:
             return ""
-        return f"[Cut short at {counted(self._count, 'token')}, by {self._limit}.]"
+        return f"[Cut short at {counted(self.count, 'token')}, by {self.limit}.]"
 
-    def _counted(self, tokens: Iterator[int]) -> Iterator[int]:
-        for token in tokens:
-            self._count += 1
+    def _counted(self) -> Iterator[int]:
+        for token in self.tokens:
+            self.count += 1
             yield token
 
 
 class LanguageModelling(Task):
+    """If the task `continues_prompt`, an answer shares the model's context with its prompt."""
+
+    continues_prompt: ClassVar[bool]
     options = frozenset(
         {"prompt_field", "answer_field", "messages_field", "max_length"}
         | {"temperature", "top_k", "system"}
@@ -88,10 +88,6 @@ class LanguageModelling(Task):
     ) -> list[list[int]]: ...
 
     @abstractmethod
-    def continued(self, prompt: list[int]) -> list[int]:
-        """The tokens of a prompt that its answer goes on from."""
-
-    @abstractmethod
     def decoder(
         self, model: LoadedModel, opened: Any, tokenizer: Any, width: int, tokens: int
     ) -> Decoder:
@@ -103,10 +99,7 @@ class LanguageModelling(Task):
 
     @classmethod
     def read(cls, request: TrainingRequest, say: Say) -> TaskData:
-        task = cls()
-        return read_language(
-            task, partial(task.empty_examples, scratch=request.options.scratch), request, say
-        )
+        return read_language(cls(), request, say)
 
     def metrics_of_loss(self, loss: float) -> dict[str, float]:
         return {"perplexity": math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)}
@@ -117,10 +110,8 @@ class LanguageModelling(Task):
         length = default_length(data, model.config, tokenizer)
         if options.max_length or model.usage.get("max_length"):
             length = model.max_length(options.max_length)
-        into, fields = (
-            self.empty_examples(length, options.scratch),
-            _fields_for(model, options, data),
-        )
+        into = self.empty_examples(length, options.scratch)
+        fields = _fields_for(model, options, data)
         examples = read_examples(
             data, tokenizer, length, fields, options.limit, into=into, chat=chat
         )
@@ -138,26 +129,23 @@ class LanguageModelling(Task):
         encoded = self.encode_prompts(model, prompts, chat, tokenizer, options.chat)
         longest = _require_room(model, prompts, encoded)
         opened, resources = model.open(self, max(map(max, encoded))), model.resources
-        widest = max(encoded, key=len)
-        tokens = min(len(self.continued(widest)) + options.max_new_tokens, longest or sys.maxsize)
+        contexts = [ids if self.continues_prompt else [] for ids in encoded]
+        tokens = min(max(map(len, contexts)) + options.max_new_tokens, longest or sys.maxsize)
         if resources.device.is_host:
             # Each token uses every weight, so reading them is most of its time.
             loading.read_into_memory(opened, spare_bytes(resources.budget, resources.device))
         with refusing(resources, "--max-new-tokens"):
-            decoder = self.decoder(model, opened, tokenizer, len(widest), tokens)
-        stops = {
-            tokenizer.eos_token_id,
-            *chat.stops,
-            *token_ids(opened.generation_config.eos_token_id),
-        }
+            decoder = self.decoder(model, opened, tokenizer, max(map(len, encoded)), tokens)
+        configured = token_ids(opened.generation_config.eos_token_id)
+        stops = {tokenizer.eos_token_id, *chat.stops, *configured}
         sampling = Sampling(options.temperature, options.top_k, options.top_p)
         generator = torch.Generator()
         generator.manual_seed(generator.seed() if options.seed is None else options.seed)
-        for prompt, ids in zip(prompts, encoded, strict=True):
-            most = min(options.max_new_tokens, tokens - len(self.continued(ids)))
+        for prompt, ids, context in zip(prompts, encoded, contexts, strict=True):
+            most = min(options.max_new_tokens, tokens - len(context))
             limit = "--max-new-tokens" if most == options.max_new_tokens else "the model's limit"
             made = generate(decoder, ids, most, stops, sampling, generator)
-            yield Answer(prompt.text, tokenizer, self.continued(ids), made, most, limit)
+            yield Answer(prompt.text, tokenizer, context, made, most, limit)
 
 
 def _require_room(

@@ -21,6 +21,7 @@ _LORA_RATE, _FULL_RATE = 1e-3, 1e-4
 
 class Seq2Seq(LanguageModelling):
     name, model_class, batch_size = "sequence-to-sequence", "AutoModelForSeq2SeqLM", 8
+    continues_prompt = False
 
     @classmethod
     def suits(cls, config: Any) -> bool:
@@ -63,9 +64,6 @@ class Seq2Seq(LanguageModelling):
         as_chat: bool | None,
     ) -> list[list[int]]:
         return [tokenizer(source_of(p.talk.messages), verbose=False).input_ids for p in prompts]
-
-    def continued(self, prompt: list[int]) -> list[int]:
-        return []
 
     def decoder(
         self, model: LoadedModel, opened: Any, tokenizer: Any, width: int, tokens: int

@@ -2,8 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,10 +14,11 @@ from snugfit import system
 from snugfit.checkpoint import checkpoint_folder
 from snugfit.checkpoint.checkpointer import Checkpointer
 from snugfit.distributed.process_group import Workers
-from snugfit.errors import DamageError, UsageError
+from snugfit.errors import UsageError
 from snugfit.models import export, manifests
 from snugfit.models.manifests import BaseFingerprint, Manifest
 from snugfit.paths import TEMPLATE
+from snugfit.resources import Say
 from snugfit.runtime.optimizers.updater import parameters_of
 from snugfit.sizes import counted, format_size
 from snugfit.training.job import Job
@@ -52,12 +52,7 @@ class CheckpointManager:
     """
 
     def __init__(
-        self,
-        folder: RunFolder,
-        job: Job,
-        state: TrainState,
-        say: Callable[[str], None],
-        workers: Workers,
+        self, folder: RunFolder, job: Job, state: TrainState, say: Say, workers: Workers
     ) -> None:
         self._workers = workers
         self._folder, self._job, self._state, self._say = folder, job, state, say
@@ -116,11 +111,9 @@ class CheckpointManager:
         return done
 
     def _stretch(self, done: int) -> None:
-        before, steps, peak_rate = (
-            self.identity.rates,
-            self._job.steps,
-            self._job.hyperparameters.lr,
-        )
+        before = self.identity.rates
+        steps = self._job.steps
+        peak_rate = self._job.hyperparameters.lr
         self.identity.rates = after = before.stretched(done, steps)
         rate = f"{peak_rate * after.share(done):.3g}"
         how = f"goes on from {rate}"
@@ -153,7 +146,7 @@ class CheckpointManager:
                 "workers": job.worker_count,
             }
         )
-        template = self._whole_manifest(folder.path / TEMPLATE)
+        template = manifests.intact_manifest(folder.path / TEMPLATE)
         if template is None or not self._is_current(template, folder.path / TEMPLATE):
             self._publish(TEMPLATE, None)
         self._state.log.end_at(done)
@@ -186,22 +179,11 @@ class CheckpointManager:
 
     def _result_step(self) -> int:
         """0 if it must be written again: it is absent, damaged, or names a base that has moved."""
-        manifest = self._whole_manifest(self._folder.path)
-        if manifest and (manifest.step or 0) > self.saved_step:
-            return manifest.step or 0
-        return (
-            (manifest.step or 0)
-            if manifest and self._is_current(manifest, self._folder.path)
-            else 0
-        )
-
-    def _whole_manifest(self, folder: Path) -> Manifest | None:
-        with suppress(DamageError):
-            if (manifest := manifests.read_manifest(folder)) and not manifests.damage_in(
-                folder, manifest
-            ):
-                return manifest
-        return None
+        path = self._folder.path
+        if (manifest := manifests.intact_manifest(path)) is None:
+            return 0
+        step = manifest.step or 0
+        return step if step > self.saved_step or self._is_current(manifest, path) else 0
 
     def _is_current(self, manifest: Manifest, folder: Path) -> bool:
         base = None if self._job.hyperparameters.full else self._manifest.base
@@ -222,10 +204,8 @@ class CheckpointManager:
     def _require_disk(self) -> None:
         path, job = self._folder.path, self._job
         trained_bytes = sum(p.nbytes for p in parameters_of(self._state.optimizer))
-        whole_bytes, free_bytes = (
-            sum(p.nbytes for p in job.model.parameters()),
-            shutil.disk_usage(path).free,
-        )
+        whole_bytes = sum(p.nbytes for p in job.model.parameters())
+        free_bytes = shutil.disk_usage(path).free
         result_bytes = whole_bytes if job.hyperparameters.full else trained_bytes
         checkpoint_bytes = result_bytes + _MOMENTS * trained_bytes
         if free_bytes < checkpoint_bytes + result_bytes:

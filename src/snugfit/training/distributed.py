@@ -48,7 +48,7 @@ def require_same_options(options: TrainOptions, resources: Resources, workers: W
     facts = {flag_of(name): shown(getattr(options, name)) for name in shared}
     facts |= {"--eval": "given" if options.eval else "not set", "snugfit": VERSION}
     facts["--device"] = resources.device.place.type
-    facts["--precision"] = resources.precision_for(options.precision, say=str)
+    facts["--precision"] = resources.precision_for(options.precision)
     require_same(workers, facts, "the settings", _SAME_COMMAND)
 
 

@@ -94,7 +94,7 @@ def duration_for(
     steps = options.steps or max(math.ceil(round(epochs * steps_per_epoch, 9)), least_steps)
     warmup = round(steps * WARMUP_SHARE) if options.warmup_steps is None else options.warmup_steps
     between = _TRAINED_FOR_EACH_EVALUATED * held_out / (batch_size * options.accumulate)
-    if data.task.evaluates_by_epoch:
+    if data.task.epochs > 1:
         between = max(between, steps_per_epoch)
     every = options.eval_every or math.ceil(max(steps / _EVALUATIONS, between))
     return Duration(steps, warmup, every if held_out else None)

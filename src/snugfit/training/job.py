@@ -10,7 +10,7 @@ from typing import Any
 from snugfit.compiler.numerics import digest
 from snugfit.compiler.options import StepOptions
 from snugfit.data import batches
-from snugfit.data.batches import BatchOrder, Dataset
+from snugfit.data.batches import Batch, BatchOrder, Dataset
 from snugfit.devices.interface import Device
 from snugfit.distributed.process_group import ALONE, Workers
 from snugfit.inference.evaluator import FREE_BYTES, Evaluator
@@ -58,15 +58,11 @@ class JobSpec:
 
     def settings(self) -> dict[str, Any]:
         """The options with every default filled in, as `run.json` has them."""
-        resolved = {"task": self.task.name, "max_length": self.data.max_length, "epochs": None}
-        resolved |= {"device": str(self.device.place)}
-        found = (
-            asdict(self.options) | asdict(self.hyperparameters) | asdict(self.duration) | resolved
-        )
+        found = asdict(self.options) | asdict(self.hyperparameters) | asdict(self.duration)
         # The paths of the data stand for these.
-        return {
-            k: v for k, v in found.items() if k not in ("dataset_config", "split", "eval_split")
-        }
+        del found["dataset_config"], found["split"], found["eval_split"]
+        found |= {"task": self.task.name, "max_length": self.data.max_length, "epochs": None}
+        return found | {"device": str(self.device.place)}
 
     def made_trainable(self, model: Any, filled: bool) -> Any:
         """Unless `filled`, a new adapter has shapes and no numbers."""
@@ -133,11 +129,20 @@ class Job(JobSpec):
     def examples(self) -> Dataset:
         return self.data.examples
 
-    def largest_batch(self) -> str:
+    @property
+    def updates_each_batch(self) -> bool:
+        return self.options.accumulate == 1
+
+    def blank_batch(self, length: int | None = None) -> Batch:
+        """A batch to plan this worker's step on. By default it is the longest."""
+        return self.examples.blank(self.shard_size, length or self.lengths[-1])
+
+    def planning_notice(self) -> str:
+        shape = counted(self.shard_size, "image")
+        if self.task.has_tokens:
+            shape = f"{self.shard_size} x {self.lengths[-1]} tokens"
         where = f" on each of {self.worker_count} workers" if self.worker_count > 1 else ""
-        if not self.task.has_tokens:
-            return counted(self.shard_size, "image") + where
-        return f"{self.shard_size} x {self.lengths[-1]} tokens{where}"
+        return f"Planning for batches of {shape}{where}..."
 
     @property
     def steps_per_epoch(self) -> int:
@@ -178,14 +183,13 @@ class Job(JobSpec):
         """The updates after the first `done`. A stream is read again up to there."""
         if (stream := self.data.stream) is None:
             return ((self.examples, update) for update in self.order.updates(self.steps, done))
+        options, size = self.options, self.batch_size
         every = (
             (shard, update)
             for epoch in count()
             for number, shard in enumerate(chain([self.examples], stream.later(make_room, say)))
             if len(shard)
-            for update in order_of(shard, self.data, self.options, self.batch_size, number).epoch(
-                epoch
-            )
+            for update in order_of(shard, self.data, options, size, number).epoch(epoch)
         )
         return islice(every, done, self.steps)
 
@@ -204,19 +208,10 @@ class Job(JobSpec):
         if self.task.groups_by_length:
             # The same whether or not the budget has cut the lengths yet.
             tokens = self.shard_size * self.choose_lengths()[0]
-        precision, resources = (
-            self.hyperparameters.precision,
-            replace(self.resources, budget=budget),
-        )
+        precision, exact = self.hyperparameters.precision, self.options.exact
+        resources = replace(self.resources, budget=budget)
         return Evaluator(
-            self.model,
-            held_out,
-            self.task,
-            precision,
-            tokens,
-            resources,
-            self.options.exact,
-            workers,
+            self.model, held_out, self.task, precision, tokens, resources, exact, workers
         )
 
     def usage(self) -> dict[str, Any]:

@@ -18,18 +18,18 @@ _LENGTH_BYTES = 40 * MIB
 
 def fit(job: Job, step: StepRunner, say: Say, workers: Workers) -> tuple[Plan, Evaluator | None]:
     """Plans the longest batch, for if that fits then all do."""
-    update, refusals = job.options.accumulate == 1, list[BudgetError]()
-    say(f"Planning for batches of {job.largest_batch()}...")
+    refusals: list[BudgetError] = []
+    say(job.planning_notice())
     lever = f"--batch-size or {'--max-length' if job.task.has_tokens else '--image-size'}"
     with refusing(job.resources, lever), job.at_its_heaviest():
         if job.options.pack:
             _attempt(lambda: require_isolation(job), refusals)
         # Evaluation is planned first, since its plans take memory that training must leave.
-        evaluator = spare = job.evaluator(job.resources.budget, workers)
+        evaluator = job.evaluator(job.resources.budget, workers)
         is_refused = evaluator and not _attempt(evaluator.plan, refusals)
-        if is_refused and (spare := job.evaluator(None, workers)):
-            spare.plan()
-        batch = job.examples.blank(job.shard_size, job.lengths[-1])
+        if is_refused and (unlimited := job.evaluator(None, workers)):
+            unlimited.plan()
+        batch, update = job.blank_batch(), job.updates_each_batch
         _attempt(lambda: step.plan(batch, update), refusals)
         if evaluator:
             _attempt(evaluator.plan, refusals)

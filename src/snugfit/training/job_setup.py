@@ -103,11 +103,9 @@ def _pinned_reference(options: TrainOptions, recorded: RunIdentity | None) -> Mo
             "Make a model of it with `snugfit export`, and train that."
         )
     whole = reference.whole
-    if recorded and (recorded.model["base"], recorded.model["asked_revision"]) == (
-        whole.name,
-        options.revision,
-    ):
-        whole = Source(whole.name, recorded.model["revision"])
+    then = recorded.model if recorded else {}
+    if then and (then["base"], then["asked_revision"]) == (whole.name, options.revision):
+        whole = Source(whole.name, then["revision"])
     whole = model_files.pinned(whole)
     tokenizer = whole if reference.tokenizer == reference.whole else reference.tokenizer
     return replace(reference, whole=whole, tokenizer=tokenizer)
@@ -134,10 +132,9 @@ def _open_job(spec: JobSpec, original: Source, say: Say, *, fetch: bool, is_new:
     )
     task.start_head(model, data, has_weights=fetch)
     loading.require_whole(model, reference, may_lack_head=task.has_head)
-    can_check = (
-        is_new and data.learned_ids and model_files.weight_files(reference.whole, fetch=False)
-    )
-    untrained = task.untrained_tokens(model, data) if can_check else []
+    untrained = []
+    if is_new and data.learned_ids and model_files.weight_files(reference.whole, fetch=False):
+        untrained = task.untrained_tokens(model, data)
     names = some([data.special_tokens[token] for token in untrained]) if untrained else ""
     if untrained and spec.hyperparameters.lora:
         spec = replace(spec, hyperparameters=replace(spec.hyperparameters, adapts_head=True))

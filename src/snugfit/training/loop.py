@@ -15,7 +15,7 @@ from snugfit.checkpoint.distributed import reseed_worker
 from snugfit.data.batches import Batch, Dataset, split_batch
 from snugfit.distributed.process_group import Workers
 from snugfit.errors import CheckpointError, NonFiniteError, SnugfitError, UsageError, WorkerError
-from snugfit.inference.evaluator import FREE_BYTES, Evaluator
+from snugfit.inference.evaluator import FREE_BYTES, Evaluator, finite_or_none
 from snugfit.interrupts import uninterrupted
 from snugfit.paths import REPORT_NAME
 from snugfit.runtime.snapshot import Snapshot
@@ -63,7 +63,7 @@ class TrainingLoop:
         self._details = ReportDetails(folder.path, job, state.layer_names())
         self._evaluator: Evaluator | None = None
         self._autotune_cache: AutotuneCache | None = None
-        self._done, self._notes, self._planned = 0, set[str](), set[object]()
+        self._done, self._notes, self._planned_shapes = 0, set[str](), set[object]()
         self._is_whole, self._has_diverged = True, False
         self._evaluation_losses: dict[int, float] = {}
 
@@ -128,8 +128,7 @@ class TrainingLoop:
         if self._autotune_cache:
             # So the first checkpoint already says how every length rounds.
             for length in reversed(job.lengths[:-1]):
-                batch = job.examples.blank(job.shard_size, length)
-                self._plan_for(batch, job.options.accumulate == 1)
+                self._plan_for(job.blank_batch(length), job.updates_each_batch)
             self._autotune_cache.record(self._numerics, self._job.lengths)
         return str(plan.update_of(job.options.accumulate)).partition("\n")[0]
 
@@ -160,9 +159,8 @@ class TrainingLoop:
 
     def _has_passed(self, since: float, minutes: float) -> bool:
         """By the leader's clock."""
-        return bool(
-            self._workers.gather("telling the time", time.monotonic() - since)[0] > 60 * minutes
-        )
+        seconds: float = self._workers.gather("telling the time", time.monotonic() - since)[0]
+        return seconds > 60 * minutes
 
     def _take_step(self, examples: Dataset, update: Update) -> Metrics:
         job = self._job
@@ -177,16 +175,19 @@ class TrainingLoop:
             self._workers.run_on_all("planning", partial(self._plan_shards, shards))
             with uninterrupted():
                 self._is_whole = False
+                loss, step_seconds, peak_bytes = self._update(shards)
                 metrics = Metrics(
-                    self._done + 1,
-                    *self._update(shards),
+                    step=self._done + 1,
+                    loss=loss,
+                    step_seconds=step_seconds,
+                    peak_bytes=peak_bytes,
                     learning_rate=job.hyperparameters.lr * share,
                     tokens=job.token_count(examples, update),
                     examples=sum(map(len, update)),
                 )
                 layers = self._state.end_step(metrics.step)
                 if "change" in layers:
-                    self._planned.clear()
+                    self._planned_shapes.clear()
                 self._workers.run_on_leader(partial(self._log, metrics, layers))
                 self._done, self._is_whole = metrics.step, True
         except WorkerError:
@@ -195,19 +196,16 @@ class TrainingLoop:
             self._take_back(snapshot, update_count)
             if isinstance(error, NonFiniteError):
                 self._has_diverged = True
-                raise NonFiniteError(
-                    _not_finite(error, self._done, job.hyperparameters.lr)
-                ) from error
+                raise _not_finite(error, self._done, job.hyperparameters.lr) from error
             raise UsageError(f"Step {self._done + 1}: {error}") from error
         return metrics
 
     def _plan_shards(self, shards: list[distributed.Shard]) -> None:
         for batch in filter(None, (batch for batch, _, _ in shards)):
-            if (
-                kind := (len(shards) == 1, *(t.shape for t in batch.values()))
-            ) not in self._planned:
+            key = (len(shards) == 1, *(tensor.shape for tensor in batch.values()))
+            if key not in self._planned_shapes:
                 self._plan_for(batch, len(shards) == 1)
-                self._planned.add(kind)
+                self._planned_shapes.add(key)
 
     def _log(self, metrics: Metrics, layers: dict[str, Any]) -> None:
         if layers:
@@ -256,13 +254,11 @@ class TrainingLoop:
                 self._save(again=True)
                 manager.best = found.loss, done
             self._workers.run_on_leader(partial(self._details.note_evaluation, found, done))
-            figures = {"loss": found.loss, **found.metrics}.items()
-            line = {f"eval_{name}": x if math.isfinite(x) else None for name, x in figures}
+            metrics = finite_or_none({"loss": found.loss, **found.metrics})
+            line = {f"eval_{name}": number for name, number in metrics.items()}
             self._workers.run_on_leader(partial(manager.metrics.end_at, done, **line))
-        self._reporter.say(
-            f"step {done}: evaluation loss {found.loss:.4f}, {found.quality()}"
-            + (" (the best so far)" if is_best else "")
-        )
+        remark = " (the best so far)" if is_best else ""
+        self._reporter.say(f"step {done}: evaluation loss {found.summary()}{remark}")
 
     def _save(self, again: bool = False) -> None:
         """A step that was evaluated has its loss, so that it can stand in for a damaged best."""
@@ -340,11 +336,12 @@ def _running_statistics(model: torch.nn.Module) -> list[torch.Tensor]:
     return [buffer for norm in norms for buffer in norm.buffers()]
 
 
-def _not_finite(error: NonFiniteError, done: int, lr: float) -> str:
+def _not_finite(error: NonFiniteError, done: int, lr: float) -> NonFiniteError:
     finding = f"Step {done + 1}: {error.finding}. {error.origin}".rstrip()
-    if not done:
-        return f"{finding} Nothing has been trained, so check the model's weights and --precision."
-    return (
-        f"{finding} The weights of step {done} were saved, but may have diverged already. "
-        f"Try again with an --lr below {lr:g}, and another --out."
-    )
+    advice = "Nothing has been trained, so check the model's weights and --precision."
+    if done:
+        advice = (
+            f"The weights of step {done} were saved, but may have diverged already. "
+            f"Try again with an --lr below {lr:g}, and another --out."
+        )
+    return NonFiniteError(f"{finding} {advice}")

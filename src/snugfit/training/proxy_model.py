@@ -1,4 +1,4 @@
-"""Builds a copy of a job's model with only a few blocks, on which to try settings quickly."""
+"""Builds a copy of a job's model with only a few blocks, on which to try options quickly."""
 
 import copy
 from collections.abc import Callable
@@ -34,9 +34,9 @@ def make_proxy(model: Any, build: Callable[[Any], Any]) -> ProxyModel:
     if blocks <= _BLOCKS:
         return ProxyModel(model, 1)
     try:
-        for name, setting in list(vars(text).items()):
-            if isinstance(setting, list) and len(setting) == blocks:
-                setattr(text, name, setting[:_BLOCKS])
+        for name, value in list(vars(text).items()):
+            if isinstance(value, list) and len(value) == blocks:
+                setattr(text, name, value[:_BLOCKS])
         text.num_hidden_layers = _BLOCKS
         return ProxyModel(build(config), blocks / _BLOCKS)
     except (SnugfitError, AttributeError, NotImplementedError, ValueError):

@@ -110,14 +110,12 @@ def _recipe_in(path: Path) -> str | None:
 
 def _is_usable(path: Path, recipe: str, folder: RunFolder) -> bool:
     """A run that has trained keeps the base that it did so on. Resuming checks all else."""
+    known = _recipe_in(path)
+    if not (known and manifests.intact_manifest(path)):
+        return False
+    if known == recipe or not folder.has_trained():
+        return known == recipe
     with suppress(DamageError):
-        known, manifest = _recipe_in(path), manifests.read_manifest(path)
-        if not known or manifest is None or manifests.damage_in(path, manifest):
-            return False
-        if known == recipe or not folder.has_trained():
-            return known == recipe
-        with suppress(DamageError):
-            if (template := manifests.read_manifest(folder.path / TEMPLATE)) and template.base:
-                return template.base.tensors == BaseFingerprint.of(Source(str(path))).tensors
-        return True
-    return False
+        if (template := manifests.read_manifest(folder.path / TEMPLATE)) and template.base:
+            return template.base.tensors == BaseFingerprint.of(Source(str(path))).tensors
+    return True

@@ -1,6 +1,5 @@
 """What `snugfit quantize` and `train --quantize` share: from opening a model to writing it."""
 
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,11 +18,12 @@ from snugfit.quantization.pipeline import Progress, choose_targets
 from snugfit.quantization.report import QuantizationReport
 from snugfit.quantization.scheme import Scheme
 from snugfit.resources import Resources, refusing
-from snugfit.sizes import counted, format_size
+from snugfit.sizes import counted
 from snugfit.tasks.load import open_as_trained
 
 # A layer's moments need several samples for each of its inputs.
 _TOKENS_FOR_EACH_INPUT, _FEWEST_TOKENS = 8, 8192
+_NEEDS = "The quantized model needs at least"
 
 
 def open_whole(reference: ModelReference) -> Any:
@@ -90,7 +90,7 @@ def write_model(
     **more: Any,
 ) -> None:
     tensors = saving.as_saved(model, model.state_dict(keep_vars=True))
-    _require_disk(folder, more["report"]["bytes_after"])
+    export.require_disk(folder, more["report"]["bytes_after"], _NEEDS)
     quantized_files.write_quantized(folder, tensors, origin, **more)
     export.write_result(folder, model, files, manifest, None)
 
@@ -98,12 +98,5 @@ def write_model(
 def require_disk(folder: Path, model: Any, scheme: Scheme) -> None:
     """Checks before the work. With --size the weights' bits are not known beforehand."""
     targets = [] if scheme.size_bytes else choose_targets(model, scheme)[0]
-    _require_disk(folder, sum(scheme.packed_bytes(t, scheme.bits_of(t)) for t in targets))
-
-
-def _require_disk(folder: Path, nbytes: int) -> None:
-    if (free_bytes := shutil.disk_usage(folder).free) < nbytes:
-        raise UsageError(
-            f"The quantized model needs at least {format_size(nbytes)}, but its disk has only "
-            f"{format_size(free_bytes)} free. Make room, or choose another --out."
-        )
+    nbytes = sum(scheme.packed_bytes(t, scheme.bits_of(t)) for t in targets)
+    export.require_disk(folder, nbytes, _NEEDS)

@@ -40,9 +40,7 @@ class ReportDetails:
             earlier = DETAILS.read(self._path) if done else {}
         if (earlier.get("evaluation") or {}).get("step", 0) > done:
             del earlier["evaluation"]
-        kept = {
-            key: earlier[key] for key in ("memory", "budget_bytes", "evaluation") if key in earlier
-        }
+        kept = {k: x for k, x in earlier.items() if k in ("memory", "budget_bytes", "evaluation")}
         layers = self._record["layers"] or earlier.get("layers", [])
         self._record = kept | self._record | {"layers": layers}
         self._write()
@@ -61,11 +59,7 @@ class ReportDetails:
 def _quantization(job: Job) -> dict[str, Any] | None:
     """A model that was saved from the library has no report."""
     whole = job.reference.whole
-    report = (
-        quantized_files.read_record(whole).get("report")
-        if model_files.is_quantized(whole)
-        else None
-    )
+    report = model_files.is_quantized(whole) and quantized_files.read_record(whole).get("report")
     if not report:
         return None
     keys = ("name", "bits", "error", "output_error")

@@ -78,9 +78,8 @@ def _is_harmless(path: Path, resumable: bool) -> bool:
         return resumable
     if path.name not in _LEFTOVERS or path.is_symlink():
         return False
-    return path.is_dir() == (path.name == _STAGING) and not (
-        path.name == _LOCK and path.stat().st_size
-    )
+    is_filled_lock = path.name == _LOCK and path.stat().st_size
+    return path.is_dir() == (path.name == _STAGING) and not is_filled_lock
 
 
 def check_report(path: Path) -> None:
@@ -157,10 +156,9 @@ class RunFolder:
         """
         staging, folder = self.path / _STAGING, self.path / inside
         shutil.rmtree(staging, ignore_errors=True)
+        remark = "The checkpoints are whole. " if self.checkpoints.exists() else ""
         try:
-            with atomic_files.writing(
-                self.path, "The checkpoints are whole. " * self.checkpoints.exists()
-            ):
+            with atomic_files.writing(self.path, remark):
                 staging.mkdir()
                 written = write(staging)
                 for path in self._in_the_way(staging, inside):
@@ -184,7 +182,7 @@ class RunFolder:
         listed, found = _listed_files(folder), []
         for name in _files_in(staging):
             path = folder / name
-            # A kill can leave a run's weights with no seal.
+            # A kill can leave a run's weights with no manifest.
             is_own = name.name == MANIFEST_NAME or (
                 name.suffix == ".safetensors" and is_run(folder)
             )
@@ -231,7 +229,7 @@ def _is_as_listed(folder: Path, name: Path, listed: Mapping[str, Mapping[str, An
 
 
 def _remove_result(folder: Path) -> None:
-    """Only the files that its seal lists, and the folders that this empties."""
+    """Removes only the files that its manifest lists, and the folders that this empties."""
     if names := list(_listed_files(folder)):
         for path in (folder / name for name in (*names, MANIFEST_NAME)):
             with suppress(OSError):
@@ -240,12 +238,11 @@ def _remove_result(folder: Path) -> None:
 
 
 def _move_result(staging: Path, folder: Path) -> None:
-    """The configuration marks a model as present, and the seal as whole, so they come last."""
+    """The configuration marks a model as present, and the manifest as whole, so they come last."""
     (folder / MANIFEST_NAME).unlink(missing_ok=True)
     files = _files_in(staging)
-    for name in sorted(
-        files, key=lambda p: (p.name == MANIFEST_NAME, p.name.endswith("config.json"))
-    ):
+    files.sort(key=lambda p: (p.name == MANIFEST_NAME, p.name.endswith("config.json")))
+    for name in files:
         (folder / name).parent.mkdir(exist_ok=True)
         (staging / name).replace(folder / name)
     atomic_files.flush(folder)

@@ -104,9 +104,8 @@ class RunIdentity:
             yield f"{flag_of(name)} is {now}, and was {old}"
         if self.rates.steps < then.rates.steps:
             yield f"it would take {self.rates.steps:,} steps, and was to take {then.rates.steps:,}"
-        yield from (
-            f"MODEL: {x}" for x in config_differences(then.model["config"], self.model["config"])
-        )
+        for difference in config_differences(then.model["config"], self.model["config"]):
+            yield f"MODEL: {difference}"
         for part in ("weights", "adapter"):
             if self.model[part] != then.model[part]:
                 what = "other weights" if part == "weights" else "another adapter"
@@ -134,10 +133,10 @@ def _data_differences(title: str, now: Mapping[str, Any], then: Mapping[str, Any
     yield f"{title}: {now['name']} gives {how}"
 
 
-def shown(setting: Any) -> str:
-    if isinstance(setting, bool):
-        return "on" if setting else "off"
-    return "not set" if setting in (None, "", ()) else str(setting)
+def shown(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "not set" if value in (None, "", ()) else str(value)
 
 
 def _from_state(state: Mapping[str, Any]) -> RunIdentity:

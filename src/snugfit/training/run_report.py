@@ -16,7 +16,7 @@ from snugfit.training.run_folder import is_run, read_run
 DETAILS = versioned_json.JsonFormat("snugfit details", 1)
 
 _MOST_POINTS, _MOST_SAMPLES = 4000, 400
-_FIGURES, _COLUMNS = ("loss", "step_seconds", "peak_bytes"), ("gradient", "update", "variance")
+_MEASUREMENTS, _COLUMNS = ("loss", "step_seconds", "peak_bytes"), ("gradient", "update", "variance")
 
 Line = dict[str, Any]
 
@@ -32,21 +32,31 @@ def write_report(run: Path, say: Callable[[str], None], out: Path | None = None)
     if described is None or not isinstance(described.get("settings"), dict):
         described = {}
         gaps.append(f"{run / 'run.json'} is missing or damaged, so the settings are left out.")
-    metrics, seconds, peak_bytes = _Thinned(_MOST_POINTS), 0.0, 0
+    metrics, seconds, peak_bytes = _Downsampled(_MOST_POINTS), 0.0, 0
     for line in _lines(MetricsFile(run), _is_metrics, gaps):
         metrics.add(line, is_notable="eval_loss" in line)
         seconds, peak_bytes = seconds + line["step_seconds"], max(peak_bytes, line["peak_bytes"])
     if not metrics.lines():
         raise UsageError(f"{run} has no steps to report yet. Let its train command go on first.")
-    samples, events, count = _Thinned(_MOST_SAMPLES), [], len(details.get("layers", ()))
+    samples, events, count = _Downsampled(_MOST_SAMPLES), [], len(details.get("layers", ()))
     for line in _lines(MetricsFile(run, LAYERS_NAME), lambda x: _is_layers(x, count), gaps):
         if "gradient" in line and count:
             samples.add(line)
         if "change" in line or "findings" in line:
             events.append({key: line[key] for key in line.keys() - set(_COLUMNS)})
-    totals = (metrics.lines(), seconds, int(peak_bytes), samples.lines(), events, gaps)
+    data = ReportData(
+        title=run.resolve().name,
+        run=described,
+        details=details,
+        metrics=metrics.lines(),
+        seconds=seconds,
+        peak_bytes=int(peak_bytes),
+        samples=samples.lines(),
+        events=events,
+        gaps=gaps,
+    )
     with versioned_json.parsing(run / DETAILS_NAME):
-        page = render(ReportData(run.resolve().name, described, details, *totals), plotly)
+        page = render(data, plotly)
     with (
         versioned_json.parsing(run / "run.json"),
         atomic_files.writing(out),
@@ -59,7 +69,7 @@ def write_report(run: Path, say: Callable[[str], None], out: Path | None = None)
     return out
 
 
-class _Thinned:
+class _Downsampled:
     """At most so many lines, evenly spaced, beside the notable ones and the last."""
 
     def __init__(self, most: int) -> None:
@@ -69,8 +79,10 @@ class _Thinned:
         self._last: list[Line] = []
 
     def add(self, line: Line, is_notable: bool = False) -> None:
-        self._notable += [line] * is_notable
-        self._even += [line] * (not self._count % self._stride)
+        if is_notable:
+            self._notable.append(line)
+        if not self._count % self._stride:
+            self._even.append(line)
         self._count, self._last = self._count + 1, [line]
         if len(self._even) > self._most:
             self._even, self._stride = self._even[::2], 2 * self._stride
@@ -107,7 +119,7 @@ def _is_number(item: object, least: float = -math.inf) -> bool:
 
 def _is_metrics(line: Line) -> bool:
     given = [line[key] for key in line if key.startswith("eval_") and line[key] is not None]
-    return all(map(_is_number, [*given, *map(line.get, _FIGURES)]))
+    return all(map(_is_number, [*given, *map(line.get, _MEASUREMENTS)]))
 
 
 def _is_layers(line: Line, count: int) -> bool:

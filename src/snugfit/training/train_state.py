@@ -1,12 +1,13 @@
 """A run's optimizer, strategy and monitor, and `layers.jsonl`, which tells what they did."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from snugfit.resources import Say
 from snugfit.training.job import Job
 from snugfit.training.metrics import LAYERS_NAME, MetricsFile
 from snugfit.training.optimization import make_optimizer, make_scaler
@@ -16,11 +17,12 @@ from snugfit.transfer.statistics import Sample
 
 
 class TrainState:
-    def __init__(self, job: Job, run: Path, say: Callable[[str], None]) -> None:
+    def __init__(self, job: Job, run: Path, say: Say) -> None:
         self._strategy, self._say = job.strategy, say
         self.optimizer = make_optimizer(job)
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
-        self.log, self.monitor, self._said = MetricsFile(run, LAYERS_NAME), None, 0
+        self.log = MetricsFile(run, LAYERS_NAME)
+        self.monitor, self._said = None, 0
         self.scaler = make_scaler(job.hyperparameters.precision)
         if (every := job.options.monitor_every) != 0:
             self.monitor = LayerMonitor(
@@ -53,19 +55,19 @@ class TrainState:
 
     def state_dict(self) -> dict[str, Any]:
         """It has no tensors, so a checkpoint's record holds it all."""
-        watched = self.monitor and self.monitor.state_dict()
-        if watched:
-            watched["figures"] = watched["figures"].tolist()
+        monitor = self.monitor and self.monitor.state_dict()
+        if monitor:
+            monitor["figures"] = monitor["figures"].tolist()
         scaling = {"scaler": self.scaler.state_dict()} if self.scaler else {}
-        return {"strategy": self._strategy.state_dict(), "monitor": watched, **scaling}
+        return {"strategy": self._strategy.state_dict(), "monitor": monitor, **scaling}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._strategy.load_state_dict(state["strategy"])
         if self.scaler:
             self.scaler.load_state_dict(state["scaler"])
-        if self.monitor and (watched := state["monitor"]):
-            figures = torch.tensor(watched["figures"], dtype=torch.float64)
-            self.monitor.load_state_dict(watched | {"figures": figures})
+        if self.monitor and (saved := state["monitor"]):
+            statistics = torch.tensor(saved["figures"], dtype=torch.float64)
+            self.monitor.load_state_dict(saved | {"figures": statistics})
 
     def start_at(self, step: int) -> None:
         """A monitor may be new to a run that resumes."""

@@ -44,15 +44,15 @@ class Seq2SeqDecoder:
     """Plans for inputs of up to `width` tokens and answers of up to `most`, within the `limits`."""
 
     def __init__(self, model: Any, width: int, most: int, precision: str, **limits: Any) -> None:
-        settings, self._width = model.generation_config, width
-        start = settings.decoder_start_token_id
+        self._width = width
+        start = model.generation_config.decoder_start_token_id
         start = getattr(model.config, "decoder_start_token_id", None) if start is None else start
         if start is None:
             raise UsageError(
                 "This model has no decoder_start_token_id. Add one to its config.json."
             )
         self._start = start
-        self.first_token: int | None = settings.forced_bos_token_id
+        self.first_token: int | None = model.generation_config.forced_bos_token_id
         self._lengths = [most]
         while self._lengths[0] // _GROWTH >= _SHORTEST:
             self._lengths.insert(0, self._lengths[0] // _GROWTH)

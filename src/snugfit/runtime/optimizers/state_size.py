@@ -36,14 +36,16 @@ class _AnyNumber(TorchFunctionMode):
 def state_bytes_of(optimizer: torch.optim.Optimizer) -> dict[int, int]:
     """By the id of each parameter."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    twins = {id(p): torch.empty_like(p, device="meta").requires_grad_() for p in parameters}
-    for twin in twins.values():
-        twin.grad = torch.empty_like(twin)
-    # An optimizer may do anything; one that cannot be rehearsed is taken to be like Adam.
+    stand_ins = {id(p): torch.empty_like(p, device="meta").requires_grad_() for p in parameters}
+    for stand_in in stand_ins.values():
+        stand_in.grad = torch.empty_like(stand_in)
+    # An optimizer may do anything; one that cannot be stepped so is taken to be like Adam.
     with suppress(Exception), torch.random.fork_rng(devices=[]), _AnyNumber():
         double = object.__new__(type(optimizer))
         fresh = {id(optimizer.state): type(optimizer.state)(dict)}
-        vars(double).update(copy.deepcopy(private_torch.without_hooks(optimizer), twins | fresh))
+        vars(double).update(
+            copy.deepcopy(private_torch.without_hooks(optimizer), stand_ins | fresh)
+        )
         private_torch.unhooked_step(double)
-        return {key: bytes_held(double.state.get(twin)) for key, twin in twins.items()}
+        return {key: bytes_held(double.state.get(stand_in)) for key, stand_in in stand_ins.items()}
     return {id(p): 2 * p.nbytes for p in parameters}

@@ -1,4 +1,4 @@
-"""Updates one weight at a time, with the optimizer's own state and its settings of the moment."""
+"""Applies an optimizer's update to the weights, one at a time or in batches."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -68,11 +68,12 @@ def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
 
 
 class Updater:
-    """Updates weights by the optimizer's rule, with its own state and its current settings.
+    """Updates weights by the optimizer's rule, with its own state and its current groups.
 
     Args:
         fuse: Lets the rule use a fused kernel, which needs no scratch. It agrees to rounding.
-        in_pieces: Updates a weight in chunks if it is paged or needs scratch. So does this.
+        in_pieces: Updates a weight in chunks if it is paged or needs scratch. That too agrees
+            only to rounding.
         owns: Among workers, this one keeps state only for the parameters that it owns.
         scale: Gradients come multiplied by it. If one has overflowed, nothing is updated.
 
@@ -140,11 +141,11 @@ class Updater:
         return sum(self.state_bytes(p) for p in fresh if id(p) not in self.reserved)
 
     def scratch_bytes(self, parameter: torch.Tensor) -> int:
-        """A watcher adds a copy of what is being updated, and a piece to work in."""
+        """An observer adds a copy of what is being updated, and a chunk to work in."""
         is_cut = self.in_pieces and parameter.is_contiguous()
         part_bytes = min(parameter.nbytes, piece_bytes(parameter))
-        watched_bytes = part_bytes + (part_bytes if is_cut else parameter.nbytes)
-        return self._own_scratch_bytes(parameter) + (watched_bytes if self._observer else 0)
+        observed_bytes = part_bytes + (part_bytes if is_cut else parameter.nbytes)
+        return self._own_scratch_bytes(parameter) + (observed_bytes if self._observer else 0)
 
     def _own_scratch_bytes(self, parameter: torch.Tensor) -> int:
         group = self._groups[id(parameter)]
