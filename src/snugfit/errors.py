@@ -83,12 +83,12 @@ class SnugfitWarning(UserWarning):
 
 
 class InvariantError(AssertionError):
-    """snugfit broke one of its own rules. Never the user's doing."""
+    """snugfit broke one of its own rules, through no fault of the user's."""
 
 
 @contextmanager
 def needing(package: str, users: str) -> Iterator[None]:
-    """Around an import that only some work needs. `users` is a plural, such as "The charts"."""
+    """Surrounds an import that only some work needs. `users` is a plural, such as "The charts"."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""Holds back Ctrl-C and other endings while half of the weights may have been updated."""
+"""Holds back Ctrl-C and other signals while half of the weights may have been updated."""
 
 import signal
 import threading
@@ -10,7 +10,7 @@ TERMINATIONS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasat
 
 @contextmanager
 def uninterrupted() -> Iterator[dict[int, None]]:
-    """A signal that comes inside is delivered on the way out. Gives those that have come."""
+    """Delays signals until the context ends, and yields those that have come so far."""
     held: dict[int, None] = {}
     if threading.current_thread() is not threading.main_thread():
         yield held

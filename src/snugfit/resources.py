@@ -30,16 +30,16 @@ class Resources:
 
     @property
     def budget_bytes(self) -> int | None:
-        """None unless the budget is a size."""
+        """The budget, or None unless it is a size."""
         return self.budget if isinstance(self.budget, int) else None
 
     @property
     def on_host(self) -> "Resources":
-        """For the work that is always the CPU's, such as reading the data."""
+        """The resources for work that is always the CPU's, such as reading the data."""
         return self if self.device.is_host else Resources(CPU, self.host_budget, None, self.scratch)
 
     def limits(self) -> dict[str, Any]:
-        """As keywords of a step."""
+        """The budgets and the scratch folder, as keyword arguments of a step."""
         return {"budget": self.budget, "host_budget": self.host_budget, "scratch": self.scratch}
 
     def precision_for(self, asked: Precision, say: Say = lambda _text: None) -> Precision:

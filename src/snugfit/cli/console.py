@@ -62,7 +62,7 @@ class ConsoleReporter:
             self.say(line)
 
     def _show_bar(self, line: str, done: int, total: int) -> bool:
-        """False where there is no terminal to show it on."""
+        """Returns False where there is no terminal to show the bar on."""
         if not self._stream.isatty():
             return False
         with suppress(OSError):

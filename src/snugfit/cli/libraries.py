@@ -46,7 +46,7 @@ def loading(warn: Callable[[str], None] | None = None) -> Iterator[None]:
 
 
 def quieten() -> None:
-    """Their notices are for programmers. Downloads still show their progress on a terminal."""
+    """Hides the libraries' notices. Downloads still show their progress on a terminal."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -87,7 +87,7 @@ def plan(options: TrainOptions, say: Say, network: Network) -> Forecast:
 def smallest_budget(
     options: TrainOptions, resources: Resources, recorded: RunIdentity | None, worker_count: int
 ) -> int:
-    """A forecast's minimum alone, for a job that has already said all that it has to."""
+    """The minimum that `plan` would give. The job's messages and warnings are not shown again."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         job = prepare(options, resources, lambda _text: None, fetch=False, recorded=recorded)
@@ -150,7 +150,7 @@ def _forecast(job: Job, say: Say, network: Network) -> Forecast:
 def _compiler(
     job: Job, model: Any, budget: Limit | None, precision: str | None = None
 ) -> StepCompiler:
-    """For the first worker, which owns the largest tensor, so that its plan is the one to fit."""
+    """Compiles for the first worker. It owns the largest tensor, so its plan is the one to fit."""
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
     shards = ParameterShards(0, job.worker_count) if job.worker_count > 1 else None
     if shards:
@@ -187,7 +187,7 @@ class _Variations:
         return min(whole.minimum_bytes, self._vary(1, length)[0] + _SPLITTING_BYTES)
 
     def others(self) -> dict[str, tuple[int, float]]:
-        """By the option that would be added."""
+        """The minimum and the relative time, by the option that would be added."""
         job, found = self._job, {}
         rows, length = job.shard_size, job.lengths[-1]
         if job.hyperparameters.precision == "float32":

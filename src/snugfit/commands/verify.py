@@ -113,7 +113,7 @@ def _checkpoint(read: Callable[[], Checkpoint], found: list[Checkpoint]) -> str:
 
 
 def _manifest_or_none(folder: Path) -> Manifest | None:
-    """Its damage is reported where its files are checked."""
+    """A damaged manifest is reported where the folder's files are checked."""
     try:
         return manifests.read_manifest(folder)
     except SnugfitError:

@@ -23,14 +23,14 @@ if TYPE_CHECKING:
     from snugfit.compiler.resident_tensors import ResidentTensors
 
 MARGIN_BYTES = 8 * MIB
-"""For what is too small to guard: Python's objects, stacks, and the rounding of the arena."""
+"""The allowance for what is too small to guard: Python's objects, stacks and rounding."""
 
 COMFORT_BYTES = 32 * MIB
 """Left free where the budget allows it, so that the allocator can keep the kernels' scratch from
 one to the next, and the process can grow a little without a new plan."""
 
 LEFT_FREE_BYTES = COMFORT_BYTES + 20 * MIB
-"""The same, and what the search for a plan itself adds to the process."""
+"""`COMFORT_BYTES`, and what the search for a plan itself adds to the process."""
 
 PLANNING_BYTES = 160 * MIB
 """Kernels' code and scratch, and the planner's own objects."""

@@ -18,7 +18,7 @@ _POINT_MULTIPLE_BYTES = 16 * MIB
 
 @dataclass(frozen=True)
 class BudgetCurve:
-    """For the batch as a whole. `plan` is the one for the budget, or else for the minimum.
+    """The costs of an unsplit batch. `plan` is the one for the budget, or else for the minimum.
 
     Of the minimum, `held_bytes` do not depend on the batch.
     `curve` pairs budgets with seconds, from the minimum to where more memory gains nothing.

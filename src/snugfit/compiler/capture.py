@@ -47,7 +47,7 @@ def capture(
 
 
 def can_update(traced: Trace, updater: Updater | None) -> bool:
-    """Not if autograd itself fills `.grad`, or a weight's hook might look at other weights."""
+    """The graph cannot update if autograd fills `.grad`, or a hook might look at other weights."""
     if updater is None or updater.obstacle or whole_of(traced):
         return False
     return not any(private_torch.gradient_hooks(found.parameter) for found in traced.gradients)

@@ -53,7 +53,7 @@ class HostMemory:
         )
 
     def check(self) -> None:
-        """After a step."""
+        """Warns, after a step, if the process is over its host budget."""
         if isinstance(self.budget, int) and (held_bytes := _held_bytes()) > self.budget:
             warnings.warn(
                 f"The process holds {format_size(held_bytes)} of host memory, over the host budget "

@@ -27,12 +27,12 @@ _LIKELIHOODS = ("nll_loss_forward", "nll_loss2d_forward")
 
 
 def example_count(batch: Any) -> int:
-    """The length of its first tensor. A batch with none is one example."""
+    """The length of the batch's first tensor. A batch with no tensor is one example."""
     return next((len(t) for t in batch_tensors(batch) if t.dim()), int(batch is not None))
 
 
 def warn_of_ignored_labels(batch: Any) -> None:
-    """For a batch that is weighed by its examples."""
+    """Warns if a batch that is weighed by its examples seems to have ignored labels."""
     if any(
         t.dtype is torch.int64 and bool((t == _USUALLY_IGNORED).any()) for t in batch_tensors(batch)
     ):

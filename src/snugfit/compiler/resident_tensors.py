@@ -114,7 +114,7 @@ class ResidentTensors:
         return PinningLimits(nbytes, needing_memory, pinned, filed, spill_bytes)
 
     def needs(self, paged: Set[int], mapped: bool = True) -> ResidentBytes:
-        """With these slots in files. `mapped` allows for weights whose pages were never read."""
+        """What the step holds if these slots are paged. `mapped` allows for pages not yet read."""
         held = dict.fromkeys(Role, 0)
         for slot, item in self.persistent.items():
             held[item.role] += 0 if slot in paged else item.taken_bytes(self._context.device)

@@ -27,7 +27,7 @@ _family_of = lru_cache(digest)
 
 
 def dynamic_shape_for(outline: Outline, history: ShapeHistory) -> DynamicShape | None:
-    """None if the batch is to have a trace of its own. A new shape is remembered."""
+    """Returns None if the batch is to have a trace of its own. A new shape is remembered."""
     family, numbers = _family_of(outline.kinds), list(outline.numbers)
     seen, alone = history.seen.get(family, []), history.alone.get(family, [])
     if numbers in alone or family in history.obstacles:
@@ -43,7 +43,7 @@ def dynamic_shape_for(outline: Outline, history: ShapeHistory) -> DynamicShape |
 
 
 def give_up(shape: DynamicShape, obstacle: str, history: ShapeHistory) -> None:
-    """A trace that holds for one shape may be on an edge, as at the length of a window."""
+    """Traces the shape alone. It may only be an edge case, such as the length of a window."""
     family = digest(shape.pattern.kinds)
     numbers = shape.pattern.numbers_at(shape.sizes)
     history.alone[family] = alone = [*history.alone[family], numbers]
@@ -72,7 +72,7 @@ def serves_others(symbolic: SymbolicGraph, shape: DynamicShape) -> bool:
 def buckets_for(
     symbolic: SymbolicGraph, shape: DynamicShape, history: ShapeHistory, tight: bool
 ) -> Iterator[ShapeBucket]:
-    """Those to try, in order: an earlier one, a few new ones, and the batch's own sizes."""
+    """The buckets to try, in order: an earlier one, a few new ones, and the batch's own sizes."""
     pattern, sizes = shape
     kept = history.buckets.get(digest(pattern.kinds), [])
     earlier = [bucket for numbers in kept if (bucket := pattern.sizes_of(numbers))]

@@ -180,7 +180,7 @@ class TraceCache:
     def _fault_of(
         self, traced: Trace, batch: Any, key: TraceKey, shape: DynamicShape
     ) -> str | None:
-        """Code can tell a varying size from a number, so the trace is held against a plain one."""
+        """Why the trace cannot be shared, if it cannot. It must match a trace of fixed sizes."""
         symbolic = traced.symbolic
         if not shape_buckets.serves_others(symbolic, shape):
             return shape_buckets.FIXED
@@ -214,7 +214,7 @@ class TraceCache:
         self.entries = [entry for entry in self.entries if entry.key != key]
 
     def give_way(self, failure: GuardFailure | Mispredicted, failed: Sequence[TraceEntry]) -> None:
-        """The batch has left each of these traces, and the last by `failure`."""
+        """None of the `failed` traces holds for the batch, and `failure` is that of the last."""
         if isinstance(failure, Mispredicted):
             failure = failure_for(failure, self._model)
         if not failure.is_branch or len(failed) >= _BRANCHES_KEPT:
@@ -290,7 +290,7 @@ def _is_of(entry: TraceEntry, pattern: Pattern) -> bool:
 
 
 def _outline_of(tensors: Sequence[torch.Tensor]) -> Outline | None:
-    """None for a batch that could not be traced."""
+    """Returns None for a batch that could not be traced."""
     is_plain = all(
         t.layout is torch.strided and not (t.is_nested or t.is_conj() or t.requires_grad)
         for t in tensors

@@ -42,10 +42,10 @@ class _Allocation:
         return part_of(self._memory, offset, nbytes)
 
     def touch(self, start: int, stop: int) -> None:
-        """All of it is there from the start."""
+        """The whole block is in memory from the start."""
 
     def discard(self, start: int, stop: int) -> None:
-        """And it stays."""
+        """The block is freed only as a whole."""
 
 
 class _Registered:
@@ -154,7 +154,7 @@ class CudaDevice(Device):
         return int(self._statistics()["reserved_bytes"]["all"]["current"])
 
     def cached_bytes(self) -> int:
-        """Whole segments that are free."""
+        """Only segments that are wholly free count."""
         found, names = self._statistics(), ("reserved", "active", "inactive_split")
         reserved, active, gaps = (int(found[f"{name}_bytes"]["all"]["current"]) for name in names)
         return reserved - active - gaps
@@ -230,7 +230,7 @@ class CudaDevice(Device):
         return cuda_unpack.try_unpacking(rows, packing, out)
 
     def has_grouped_attention(self, query: torch.Tensor) -> bool:
-        """Only in 16-bit types, and only from Ampere on."""
+        """CUDA has it only in 16-bit types, and only from Ampere on."""
         is_narrow = torch.is_autocast_enabled("cuda") or query.element_size() == 2
         return is_narrow and self.has_bfloat16
 
@@ -247,7 +247,6 @@ class CudaDevice(Device):
 
     @cached_property
     def bus_seconds_per_byte(self) -> float:
-        """From pinned memory to the GPU."""
         out = torch.empty(_PROBE_BYTES, dtype=torch.uint8, device=self.place)
         pinned = self.pinned(_PROBE_BYTES)
 
@@ -263,7 +262,7 @@ class CudaDevice(Device):
 
     @cached_property
     def _buffers(self) -> deque[tuple[torch.Tensor, Any]]:
-        """Each with the event after which it is free."""
+        """The staging buffers, each with the event after which it is free."""
         self._staging = self.pinned(self.staging_bytes)
         return deque((part, torch.cuda.Event()) for part in self._staging.on_host.chunk(_BUFFERS))
 

@@ -15,7 +15,7 @@ from snugfit.garbage_collection import collector_paused
 
 @functools.cache
 def _capture_stream(place: torch.device) -> Any:
-    """One for the process, since cuBLAS keeps a workspace for each stream that it has seen."""
+    """The process has one such stream, since cuBLAS keeps a workspace for each that it has seen."""
     return torch.cuda.Stream(place)
 
 

@@ -6,7 +6,7 @@ import torch
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """Of a contiguous tensor on the host. Unlike `.numpy()`, this leaves its storage resizable."""
+    """The bytes of a contiguous CPU tensor. Unlike `.numpy()`, it leaves the storage resizable."""
     assert tensor.is_cpu
     return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
@@ -16,7 +16,7 @@ def bytes_in(storage: torch.UntypedStorage) -> torch.Tensor:
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A view of a contiguous tensor."""
+    """A contiguous tensor, viewed as bytes."""
     return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
@@ -25,7 +25,7 @@ def new_storage(nbytes: int, place: torch.device) -> torch.UntypedStorage:
 
 
 def part_of(whole: torch.Tensor, start: int, nbytes: int) -> torch.Tensor:
-    """Some bytes of its storage, in one of their own that keeps it alive and cannot be resized."""
+    """Some of a tensor's bytes, in a storage that keeps the tensor alive and cannot be resized."""
     if not nbytes:
         return whole.new_empty(0)
     return bytes_in(whole.untyped_storage()[start : start + nbytes])

@@ -10,7 +10,7 @@ from snugfit.devices.interface import Device
 from snugfit.errors import UsageError
 
 DEVICES: dict[str, type[Device]] = {"cpu": CpuDevice, "cuda": CudaDevice}
-"""By PyTorch's name for their type. The last that is available is the default."""
+"""The kinds of device, by PyTorch's name for each. The last that is available is the default."""
 
 
 def device_at(place: torch.device) -> Device:
@@ -20,7 +20,7 @@ def device_at(place: torch.device) -> Device:
 
 
 def device_of(model: torch.nn.Module) -> Device:
-    """That of its parameters, or else of its first buffer. Meta tensors are passed over."""
+    """The device of the parameters, or else of the first buffer. Meta tensors are passed over."""
     places: dict[torch.device, str] = {}
     for name, parameter in model.named_parameters():
         if not parameter.is_meta:

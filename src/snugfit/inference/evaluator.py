@@ -22,7 +22,7 @@ from snugfit.tracing.model_call import LossFunction
 Progress = Callable[[int, int], None]
 
 FREE_BYTES = 8 * MIB
-"""What making a batch may take without the arena being released."""
+"""The memory that making a batch may take, without the arena being released."""
 
 # Each is a plan, which takes memory.
 _LENGTHS_UNDER_A_BUDGET = 2

@@ -40,7 +40,7 @@ class LoadedModel:
         return model.to(self.resources.device.place)
 
     def evaluator(self, task: InferenceTask, examples: Dataset) -> Evaluator:
-        """The evaluator is planned. Under a budget its batches are half as large."""
+        """Opens the model and plans its evaluation. Under a budget, batches are half as large."""
         system.trim_heap()
         model = self.open(task, examples.highest_id())
         size = _TOKENS_IN_A_BATCH if task.has_tokens else _IMAGES_IN_A_BATCH

@@ -26,7 +26,7 @@ _SAVING = ("save_model", "_save_optimizer_and_scheduler")
 
 
 class HuggingFaceIntegration(Inert):
-    """It takes the place of a few of the trainer's methods, and calls them from inside a step."""
+    """Replaces a few of the trainer's methods, and calls the originals from inside a step."""
 
     def __init__(self, trainer: Any, options: dict[str, Any]) -> None:
         self.options, self._trainer = options, trainer

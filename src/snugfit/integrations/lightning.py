@@ -23,7 +23,7 @@ class _Skipped(SnugfitError):
 
 
 class LightningIntegration(Inert):
-    """It takes the place of the methods by which the trainer's strategy calls the module."""
+    """Replaces the methods by which the trainer's strategy calls the module."""
 
     def __init__(self, trainer: Any, options: dict[str, Any]) -> None:
         self.options, self._trainer, self._view = options, trainer, _TrainerView(trainer)

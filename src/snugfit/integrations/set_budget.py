@@ -1,4 +1,4 @@
-"""Tells the kinds of trainer apart, without importing any of their libraries."""
+"""`set_budget`, which tells the kinds of trainer apart without importing their libraries."""
 
 import os
 import sys

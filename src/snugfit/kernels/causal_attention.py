@@ -64,7 +64,7 @@ def _queries(blocks: torch.Tensor, keys: torch.Tensor, is_diagonal: bool) -> tor
 
 
 def _like(target: torch.Tensor, result: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Both in one shape, however many heads each of the result's stands for."""
+    """Views both in one shape, however many heads each of the result's stands for."""
     target = target.unflatten(1, (result.shape[1], -1))
     return target, result.unflatten(2, target.shape[2:4])
 

@@ -38,7 +38,7 @@ class _Grid:
     padding: _Pair = (0, 0)
 
     def patches(self, images: torch.Tensor, scratch: Workspace) -> torch.Tensor:
-        """By example, row and column of the grid, row and column of the patch, and channel."""
+        """Indexed by example, row and column of the grid, those of the patch, and channel."""
         canvas = self._blank(images, scratch)
         self._inside(canvas, images).copy_(images)
         return self._windows(canvas, self.size)
@@ -136,7 +136,7 @@ def _by_patches(part: _Part, scratch: Workspace) -> None:
 
 @cache
 def _transforms() -> list[torch.Tensor]:
-    """For a patch, a filter and a tile of the result: from one side to its values at six points."""
+    """The matrices that take a side of a patch, a filter and a tile to its values at six points."""
     points = torch.tensor([0, 1, -1, 2, -0.5], dtype=torch.float64)
 
     def evaluation(terms: int) -> torch.Tensor:
@@ -150,7 +150,7 @@ def _transforms() -> list[torch.Tensor]:
 def _both_ways(
     purpose: str, side: torch.Tensor, squares: torch.Tensor, scratch: Workspace
 ) -> torch.Tensor:
-    """Along the first two dimensions. The result may take the place of the `squares`."""
+    """Transforms the first two dimensions. The result may take the place of the `squares`."""
     down = scratch.product("halfway", side, squares.flatten(1)).view(len(side), len(squares), -1)
     across = scratch.product(purpose, side.expand(len(side), -1, -1), down)
     return across.view(len(side), len(side), *squares.shape[2:])

@@ -160,7 +160,7 @@ def _is_large(first: View, second: View) -> bool:
 
 
 def _is_fixed_forward(operation: Operation) -> bool:
-    """Its bits are compared with the plain kernel's, which says nothing of other sizes."""
+    """A forward kernel's bits are compared with the plain one's, which holds only at one size."""
     return operation.kind == "convolution" and not varies(operation.args[0])
 
 

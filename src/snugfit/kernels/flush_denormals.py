@@ -22,7 +22,7 @@ _ENVIRONMENT_BYTES = 256
 
 @functools.cache
 def _library() -> Any:
-    """By way of PyTorch's, so that the OpenMP is its own. None where that has no such calls."""
+    """PyTorch's own library, so that the OpenMP is its own. None where it lacks these calls."""
     try:
         library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
     except OSError:

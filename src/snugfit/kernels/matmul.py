@@ -81,7 +81,7 @@ def _factors(name: str, args: Sequence[Any]) -> tuple[Any, Any, Any]:
 
 
 def _steady_sizes(operation: Operation, sizes: tuple[int, ...]) -> list[int]:
-    """Each size as it is, unless it is short of the plan's. Then a fixed share of that."""
+    """Each size as it is, or a fixed share of the plan's size if it is short of that."""
     left, right = _factors(operation.name, operation.args)[1:]
     bounds = (*left.shape[-2:], right.shape[-1])
     return [

@@ -127,7 +127,7 @@ def _lstm_backward(call: Call) -> Thunk:
 
 
 def passes_on(operation: Operation) -> bool:
-    """Whether its kernel uses the call's own tensors, and makes no views of them beforehand."""
+    """Whether the kernel uses the call's own tensors, and makes no views of them beforehand."""
     if operation.name == ops.COPY:
         return "complex" not in operation.args[0].dtype
     return operation.name in _WITHOUT_VIEWS

@@ -63,7 +63,7 @@ def kernel_named(operation: Operation, name: str) -> Kernel:
 
 
 def as_run(operation: Operation, thunk: Thunk, is_exact: bool) -> Thunk:
-    """A prepared kernel as a step runs it."""
+    """Wraps a prepared kernel as a step runs it, which may be with denormals flushed."""
     is_flushed = not is_exact and flush_denormals.is_worthwhile(operation)
     return flush_denormals.flushing(thunk) if is_flushed else thunk
 
@@ -120,7 +120,7 @@ def guess_scratch_bytes(operation: Operation, kernel: str) -> int:
 
 
 def copies_results(operation: Operation) -> bool:
-    """Whether its plain kernel allocates them, and they are then copied to the arena."""
+    """Whether the plain kernel allocates its results, which are then copied to the arena."""
     return operation.name not in DIRECT | _IN_PIECES and not writes_directly(operation)
 
 

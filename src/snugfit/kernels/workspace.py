@@ -19,6 +19,6 @@ class Workspace:
         return buffer[:count].view(shape)
 
     def product(self, purpose: str, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-        """Of two matrices, or two batches of them."""
+        """The product of two matrices, or of two batches of them."""
         out = self.tensor(purpose, *left.shape[:-1], right.shape[-1])
         return (torch.bmm if left.dim() == 3 else torch.mm)(left, right, out=out)

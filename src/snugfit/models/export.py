@@ -1,4 +1,4 @@
-"""Writes a result that plain transformers and PEFT open: an adapter or a whole model, sealed."""
+"""Writes a result that plain transformers and PEFT open: an adapter or a whole model."""
 
 import copy
 import json
@@ -27,7 +27,7 @@ from snugfit.weights.safetensors_io import Computed, in_pieces, write_tensors
 from snugfit.weights.stored_weight import NEW_MARK, packed_of
 
 TokenizerFiles = Mapping[Path, bytes]
-"""Compressed, for a tokenizer takes many times the memory of its files."""
+"""The files are kept compressed, for a tokenizer takes many times the memory of its files."""
 
 _MARGIN_BYTES = 24 * MIB
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
@@ -51,7 +51,7 @@ def pack_tokenizer(tokenizer: Any, source: Source) -> TokenizerFiles:
 
 
 def pack_processor(source: Source) -> TokenizerFiles:
-    """The settings that prepare images or sound, if the model has any."""
+    """The processor's files, which say how to prepare images or sound, if the model has any."""
     with model_files.opening(source, "processor"):
         paths = (model_files.file_of(source, name, fetch=True) for name in _PROCESSORS)
         return {Path(path.name): zlib.compress(path.read_bytes(), 1) for path in paths if path}
@@ -102,7 +102,7 @@ def names_base(folder: Path, base: BaseFingerprint) -> bool:
 
 
 def result_tensors(model: Any) -> Mapping[str, torch.Tensor]:
-    """Under the names that PEFT or transformers expects."""
+    """The tensors to save, under the names that PEFT or transformers expects."""
     if not isinstance(model, peft.PeftModel):
         return saving.as_saved(model, model.state_dict(keep_vars=True))
     # Left to itself, PEFT would ask the hub whether the vocabulary has changed.

@@ -16,7 +16,7 @@ from snugfit.sizes import MIB, Limit, parse_size
 Precision = Literal["float32", "bfloat16", "float16"]
 
 MAX_LENGTH = 512
-"""For a classifier, for windows of plain text, and where there are no rows to go by."""
+"""The default for a classifier, for windows of plain text, and where there is no data."""
 _OMITTABLE = ("reasoning", "tools")
 
 

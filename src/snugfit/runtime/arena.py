@@ -93,7 +93,7 @@ class Arena:
             self.graphs.clear()
 
     def start_afresh(self) -> None:
-        """In a forked process, which has not inherited the block."""
+        """Resets the arena in a forked process, which has not inherited the block."""
         # Closing it would unmap whatever has since been put at its address.
         _never_closed.append(self._block)
         self._forget()

@@ -14,7 +14,7 @@ def piece_bytes(tensor: torch.Tensor) -> int:
 
 
 def stretch_of(tensor: torch.Tensor) -> FileBytes | None:
-    """From the tensor's first element to its last, if it is in a scratch file."""
+    """The bytes from the tensor's first element to its last, if it is in a scratch file."""
     if (found := locate(tensor)) is None or not tensor.numel():
         return None
     last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
@@ -22,7 +22,7 @@ def stretch_of(tensor: torch.Tensor) -> FileBytes | None:
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
-    """Its dimensions, from the one with the longest stride."""
+    """The tensor's dimensions, starting with the one that has the longest stride."""
     return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
 
 
@@ -60,7 +60,7 @@ def staged(
 
 
 def norm(tensor: torch.Tensor, in_pieces: bool) -> torch.Tensor:
-    """It rounds alike whether or not the tensor is paged."""
+    """The norm rounds alike whether or not the tensor is paged."""
     parts = staged([], [tensor], in_pieces)
     norms = [torch.linalg.vector_norm(part) for (part,) in parts]
     total: torch.Tensor = torch.linalg.vector_norm(torch.stack(norms))

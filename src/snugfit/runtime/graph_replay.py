@@ -46,7 +46,7 @@ class Replayer:
         return sorted((plain | self._graphs[shape]).items())
 
     def _make_room(self) -> bool:
-        """For the graphs of one more shape."""
+        """Makes room for the graphs of one more shape, and returns whether there is any."""
         if len(self._graphs) >= _MOST_SHAPES:
             return False
         # What the allocator has cached for plain calls is of no use to a graph.

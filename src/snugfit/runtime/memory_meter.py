@@ -63,7 +63,7 @@ class MemoryMeter:
 
     @contextmanager
     def repeating(self, work: Hashable) -> Iterator[None]:
-        """Around `work` that always allocates alike, from a GPU's allocator.
+        """Surrounds `work` that always allocates alike, from a GPU's allocator.
 
         If it once began in the present state and needed no trimming, nothing is asked inside.
         """

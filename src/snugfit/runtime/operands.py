@@ -73,7 +73,7 @@ class Operands:
         self.forget_views()
 
     def forget_views(self) -> None:
-        """Unless they are to be resized."""
+        """Drops the cached views, unless they are to be resized."""
         if not self._keeps_views:
             self._views.clear()
 
@@ -86,7 +86,7 @@ class Operands:
         return [view for view in operation.inputs() if values[view.value].role is Role.INPUT]
 
     def call(self, operation: Operation, offsets: Mapping[int, int], is_late: bool) -> Call:
-        """One that `is_late` is made during the step, on the batch's own tensors."""
+        """A call that `is_late` is made during the step, on the batch's own tensors."""
         operand = partial(self._operand, operation, offsets, is_late)
         return make_call(operation, operand, self._slots.__getitem__, self.number_of)
 
@@ -111,7 +111,7 @@ class Operands:
         return self._views[key]
 
     def present(self, view: View) -> View:
-        """At the present sizes."""
+        """The view at the present sizes."""
         if not self.sizes:
             return view
         shape, strides, offset = self._layout_of(view.shape, view.strides, view.offset)
@@ -142,7 +142,7 @@ class Operands:
 
 
 def _start_of(given: torch.Tensor, view: View) -> int:
-    """In elements of the view's type."""
+    """The tensor's storage offset, in elements of the view's type."""
     return int(given.storage_offset()) * given.element_size() // ITEM_BYTES[view.dtype]
 
 

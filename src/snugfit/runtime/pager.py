@@ -78,7 +78,7 @@ class Pager:
         return locate(item.owner) is not None
 
     def resident_bytes(self, items: Iterable[PersistentTensor], mapped: bool) -> int:
-        """What they hold of memory now. With `mapped`, pages that were never read are left out."""
+        """The memory that the items hold now. With `mapped`, pages never yet read are left out."""
         storages = {
             storage.data_ptr(): storage
             for item in items
@@ -151,7 +151,7 @@ class Pager:
         ]
 
     def _tensors(self, item: PersistentTensor) -> list[torch.Tensor]:
-        """The plain tensors that hold it now."""
+        """The plain tensors that hold the item now."""
         if item.role is Role.OPTIMIZER_STATE:
             state = self._updater.state_tensors(item.owner) if self._updater else []
             return [tensor for tensor in state if not tensor.is_sparse]
@@ -163,7 +163,7 @@ class Pager:
         return [] if held is None or held.is_sparse else [held]
 
     def _rooms(self, item: PersistentTensor) -> list[torch.Tensor]:
-        """Those that wait for a gradient, or for state, that it does not have yet."""
+        """The tensors reserved for a gradient, or for optimizer state, that does not exist yet."""
         if item.role is Role.OPTIMIZER_STATE and self._updater:
             return self._updater.reserved.get(id(item.owner), [])
         room = self.gradient_rooms.get(id(item.owner)) if item.role is Role.GRADIENT else None
@@ -175,7 +175,7 @@ class Pager:
         return scratch.ScratchMapping(self.folder, nbytes)
 
     def _lacking(self, item: PersistentTensor) -> list[int]:
-        """The sizes of the stretches of scratch file that paging it would take."""
+        """The sizes of the stretches of scratch file that paging the item would take."""
         if item.has_own_file:
             return []
         if item.role is Role.TRAINABLE and isinstance(item.owner, StoredWeight):
@@ -219,7 +219,7 @@ class Pager:
         return bool(lacking) or dropped
 
     def _evict(self, weights: Mapping[FileBytes, bool]) -> bool:
-        """The same for those with files of their own."""
+        """Pages out the weights that have files of their own, as `_page_out` does the others."""
         copies = self._copies
         if fresh := [held for held, pins in weights.items() if pins and held not in copies.pinned]:
             file = PinnedFile(self._device, sum(scratch.space_for(held.nbytes) for held in fresh))

@@ -31,7 +31,7 @@ class PersistentTensor:
 
     @property
     def can_move(self) -> bool:
-        """Not if other processes share it, or an update could not take it in pieces."""
+        """It cannot move if other processes share it, or an update could not take it in chunks."""
         if self.has_own_file or isinstance(self.owner, StoredWeight):
             return True
         dense = self.role is Role.FROZEN or flat_views([self.owner.detach()]) is not None

@@ -81,7 +81,7 @@ class Program:
             self._replayer = Replayer(self._thunks, plan.segments, pool, context.meter)
 
     def resize(self, sizes: Sizes) -> None:
-        """Few calls need be bound again."""
+        """Only the few calls that depend on the sizes are bound again."""
         if sizes == self._operands.sizes:
             return
         self._operands.resize(sizes)
@@ -89,7 +89,7 @@ class Program:
             self._thunks[position] = self._thunk_at(position)
 
     def run(self, inputs: Sequence[Any], steps: int | None = None) -> None:
-        """All of it, or only its first `steps`."""
+        """Runs the whole plan, or only its first `steps`."""
         position = 0
         calls: Iterable[tuple[int, Thunk]] = enumerate(self._thunks)
         if self._cache and self._cache.look_up(inputs):
@@ -288,7 +288,7 @@ def _is_bound_to_sizes(step: Instruction) -> bool:
 
 
 def _takes_moving_windows(operation: Operation, inputs: list[View]) -> bool:
-    """Not if other code might keep one of its tensors, or an input might be no plain tensor."""
+    """False if other code might keep one of the tensors, or an input might be no plain tensor."""
     is_plain = not any(view.packing or view.conjugated or view.negated for view in inputs)
     reaches_files = operation.name in ops.STORED_ARGUMENTS
     return is_plain and not (operation.effect or reaches_files)

@@ -44,7 +44,7 @@ class GradientSender(Protocol):
 def new_gradient(
     rooms: Mapping[int, torch.Tensor], meter: MemoryMeter, parameter: torch.Tensor
 ) -> torch.Tensor:
-    """Uninitialised, and in the room that the plan has for it if it is paged."""
+    """An uninitialised gradient. If it is paged, it is in the room that the plan has for it."""
     room = rooms.get(id(parameter))
     meter.make_room(parameter.nbytes if room is None else 0)
     return torch.empty_like(parameter) if room is None else room.detach()

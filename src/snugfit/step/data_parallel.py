@@ -48,7 +48,7 @@ class DataParallel:
         self._described: object = None
 
     def follow(self) -> None:
-        """Catch up with what is trained now. It needs no other worker."""
+        """Updates the shards for the parameters that are trained now. It needs no other worker."""
         shards = self._shards
         shards.follow(self._model, self._updater.optimizer)
         if self._described is not shards.order:
@@ -158,14 +158,14 @@ class DataParallel:
         self._has_met = True
 
     def _drop_others_state(self) -> None:
-        """Every worker may have loaded the whole of it."""
+        """Every worker may have loaded the whole of the optimizer state."""
         states = self._updater.optimizer.state
         shards = self._shards
         for parameter in [p for p in states if p in shards.order and not shards.owns(p)]:
             del states[parameter]
 
     def _facts(self, update: bool) -> Facts:
-        """What may change from one step to the next."""
+        """The facts that workers must agree on, and that may change from one step to the next."""
         optimizer, collector = self._updater.optimizer, self._context.collector
         found = {
             "update": str(update),

@@ -133,7 +133,7 @@ def _reach(operations: list[Operation], sources: Iterable[int]) -> set[int]:
 
 
 def _counterparts(whole: Graph, fewer: Graph) -> dict[int, Operation]:
-    """By the id of an operation, the same one on fewer examples. Copies may have none."""
+    """Maps each operation's id to the same operation on fewer examples. Copies may have none."""
 
     def by_place(graph: Graph) -> dict[tuple[str, str], list[Operation]]:
         found = defaultdict(list)
@@ -166,7 +166,7 @@ def _runs_along_examples(operation: Operation, smaller: Operation) -> bool:
 
 
 def _is_linear(operation: Operation, learned: list[View]) -> bool:
-    """In the summaries that depend on trainable weights."""
+    """Whether the operation is linear in the summaries that depend on trainable weights."""
     if operation.kind in ("mul", "mul_"):
         return len(learned) < 2
     if operation.kind in ("div", "div_"):

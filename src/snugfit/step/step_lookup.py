@@ -27,7 +27,7 @@ _attached: "weakref.WeakKeyDictionary[torch.nn.Module, _Attachment]" = weakref.W
 
 
 def attach(model: torch.nn.Module, context: StepContext) -> None:
-    """A step takes over the choices that were restored before it was made."""
+    """A step takes over the `Numerics` that were restored before it was made."""
     if (found := _attached.get(unwrapped(model))) and found.context is None:
         context.numerics.follow(found.numerics)
     _attached[unwrapped(model)] = _Attachment(context.numerics, weakref.ref(context))

@@ -187,7 +187,7 @@ class StepRunner:
     def _step_by_closure(
         self, optimizer: torch.optim.Optimizer, batch: Any, update: bool, weight: float
     ) -> torch.Tensor:
-        """For an optimizer such as L-BFGS. Returns the loss before the step."""
+        """Steps an optimizer such as L-BFGS, and returns the loss before the step."""
         if not update:
             raise UsageError(
                 f"{type(optimizer).__name__} takes the gradients afresh during its step, so they "

@@ -64,7 +64,7 @@ class TrainerStep:
         self._runner.context.release()
 
     def loss(self, batch: Any, weight: float) -> torch.Tensor:
-        """The trainer is to multiply it by `weight`, and then call `backward()` on it once."""
+        """The trainer must multiply the loss by `weight`, and then call `backward()` on it once."""
         loss = self._runner.accumulate(batch, weight)
         self._hide(self._runner.grad_update.gradients())
         finish = partial(self._finish, weight)
@@ -72,7 +72,7 @@ class TrainerStep:
         return done
 
     def close(self) -> None:
-        """The optimizer is an ordinary one again."""
+        """Removes the hooks, so that the optimizer is an ordinary one again."""
         for handle in self._handles:
             handle.remove()
         self._show_gradients()

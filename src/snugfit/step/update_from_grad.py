@@ -24,7 +24,7 @@ class GradUpdate:
         return self.context.updater
 
     def gradients(self) -> Gradients:
-        """In the order in which eager code sums their norm."""
+        """The gradients, in the order in which eager code sums their norm."""
         ranks = {id(p): rank for rank, p in enumerate(self._model.parameters())}
         held = [(p, p.grad) for p in parameters_of(self.updater.optimizer) if p.grad is not None]
         return sorted(held, key=lambda pair: ranks.get(id(pair[0]), len(ranks)))

@@ -100,10 +100,10 @@ class Prediction(Protocol):
     def record(self) -> dict[str, Any]: ...
 
     def pieces(self) -> Iterator[str]:
-        """Its text, as that is made."""
+        """Yields the prediction's text as it is made."""
 
     def remark(self) -> str:
-        """What to say of it once it is whole, if anything."""
+        """What to say of the prediction once its text is whole, if anything."""
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ class Task(ABC):
 
     @classmethod
     def of_model(cls, config: Any) -> Self | None:
-        """The task, if the model was saved for it."""
+        """An instance of this task, if the model was saved for it."""
         return None
 
     @classmethod
@@ -191,7 +191,7 @@ class Task(ABC):
 
     @classmethod
     def learning_rates(cls, full: bool, width: int | None) -> tuple[float, float | None]:
-        """The default for the backbone, and for the head if that has its own."""
+        """The default rate for the backbone, and for the head if that has its own."""
         return FULL_RATE if full else LORA_RATE, None
 
     @classmethod
@@ -246,7 +246,7 @@ class Task(ABC):
         return BatchMetrics(output.item())
 
     def metrics(self, means: Sequence[float]) -> dict[str, float]:
-        """From the batches' sums, each divided by the number of examples."""
+        """Computes the metrics from the batches' sums, each divided by the number of examples."""
         return {}
 
     def metrics_of_loss(self, loss: float) -> dict[str, float]:

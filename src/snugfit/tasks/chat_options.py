@@ -32,7 +32,7 @@ def chat_for(options: CommonOptions, reference: ModelReference, config: Any) -> 
 
 
 def parse_options(given: Sequence[str]) -> dict[str, Any]:
-    """A value is JSON if it can be, and text if not."""
+    """Parses NAME=VALUE pairs. A value is JSON if it can be, and text if not."""
     options = {}
     for option in given:
         name, is_pair, text = (part.strip() for part in option.partition("="))
@@ -70,7 +70,7 @@ def _template(named: str) -> str | Mapping[str, str]:
 
 
 def _read(path: Path) -> str:
-    """A Jinja file, or a JSON file with a `chat_template`, as a tokenizer's configuration is."""
+    """Reads a Jinja file, or a JSON file with a `chat_template`, such as a tokenizer's."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(_LARGEST_TEMPLATE_BYTES)

@@ -113,7 +113,7 @@ class Classifier(Task):
     def listed_labels(
         cls, request: TrainingRequest, found: LabelledRows, is_stream: bool, title: Path
     ) -> tuple[str, ...]:
-        """The classes that are settled before the data has its say. Other rows may be left out."""
+        """The classes that are settled without the data. Rows of other classes may be left out."""
         listed, resumed = request.options.labels, request.resumed_task
         # A head that has been trained cannot gain or lose a class.
         if isinstance(resumed, cls) and resumed.name == cls.name:
@@ -194,7 +194,7 @@ class Classifier(Task):
         )
 
     def loss_function(self, precision: str, smoothing: float | None = None) -> LossFunction:
-        """The model's own loss, where that is the same."""
+        """Uses the model's own loss where that is the same as `loss`."""
         if self.label_kind is LabelKind.CLASS and not smoothing:
             return in_precision(precision, default_loss)
         return in_precision(precision, partial(_loss, self, smoothing or 0.0))
@@ -272,7 +272,7 @@ class Classifier(Task):
         return scores.softmax(1)
 
     def verdict(self, ranking: Ranking, options: PredictOptions) -> tuple[str, dict[str, Any]]:
-        """As text, and as the fields of a JSON record."""
+        """The result for one input, as text and as the fields of a JSON record."""
         label, probability = ranking[0]
         return label, {"label": label, "probability": probability}
 

@@ -59,7 +59,7 @@ class Generation(LanguageModelling):
         return in_precision(precision, _loss)
 
     def previews(self, examples: Dataset) -> Iterator[ExamplePreview]:
-        """Packed examples come singly."""
+        """A packed row is shown as its separate examples."""
         assert isinstance(examples, CausalExamples)
         for row in range(len(examples.tokens)):
             ids, labelled = examples.tokens[row]

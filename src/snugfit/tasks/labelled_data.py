@@ -104,7 +104,7 @@ def read_labelled(kind: "type[Classifier]", request: TrainingRequest, say: Say) 
 def _first_shard(
     reader: TextReader, data: DataFiles, parts: Shards, kind: LabelKind
 ) -> LabelledRows:
-    """Its classes are those of all the data, so that no later label can stop the run."""
+    """Reads the first shard and the classes of all the data, so no later label can stop the run."""
     found = reader.read_rows(data, next(iter(parts)))
     reader.require_texts(found, data)
     found.forget_counts()

@@ -110,7 +110,7 @@ def _usage(request: TrainingRequest, examples: CausalExamples, chat: ChatOptions
 
 
 def _largest_rows(data: DataFiles, parts: Shards) -> tuple[list[Row], float]:
-    """Of all the data if it can be looked through, with how much longer another might be."""
+    """The largest rows, of all the data if it is small enough, and the room to leave for others."""
     is_surveyed = parts.nbytes <= SURVEYED_BYTES
     rows = data.rows() if is_surveyed else next(iter(parts))
     largest = heapq.nlargest(_LARGEST_ROWS, rows, key=lambda row: len(str(row.content)))

@@ -91,7 +91,7 @@ class LanguageModelling(Task):
     def decoder(
         self, model: LoadedModel, opened: Any, tokenizer: Any, width: int, tokens: int
     ) -> Decoder:
-        """For prompts of up to `width`, and up to `tokens` in the text that is written."""
+        """A decoder for prompts of up to `width` tokens, whose own text has up to `tokens`."""
 
     def usage(self) -> dict[str, Any]:
         """The model's configuration says which of these tasks it is for."""

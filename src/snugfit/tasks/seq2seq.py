@@ -33,7 +33,7 @@ class Seq2Seq(LanguageModelling):
 
     @classmethod
     def of_model(cls, config: Any) -> Self | None:
-        """One that was saved as a classifier, such as BART for MNLI, is that."""
+        """A model that was saved as a classifier, such as BART for MNLI, is not for this task."""
         classifies = any(
             name.endswith("SequenceClassification") for name in config.architectures or ()
         )

@@ -20,7 +20,7 @@ _KINDS = {"regression": LabelKind.NUMBER, "multi_label_classification": LabelKin
 
 
 class TextClassification(Classifier):
-    """It is also the base of the tasks that label a text in other ways."""
+    """This is also the base of the tasks that label a text in other ways."""
 
     name, model_class = "text-classification", "AutoModelForSequenceClassification"
     options = TEXT_OPTIONS | {"labels", "label_smoothing", "top_k"}
@@ -43,7 +43,7 @@ class TextClassification(Classifier):
 
 
 def _label_kind(request: TrainingRequest) -> LabelKind:
-    """That of the model's own head if it is to be kept, and otherwise that of the data's labels."""
+    """The kind of the model's own head if that is to be kept, or else of the data's labels."""
     own, data = request.own_task, request.files
     own_kind = own.label_kind if isinstance(own, TextClassification) else LabelKind.CLASS
     if own_kind is not LabelKind.CLASS and (request.reference.manifest.usage or data is None):

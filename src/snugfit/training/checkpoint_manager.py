@@ -125,7 +125,7 @@ class CheckpointManager:
         )
 
     def begin(self, done: int, lengths: Sequence[int]) -> None:
-        """Nothing in the folder changes before this."""
+        """Starts the run's records. Nothing in the folder changes before this call."""
         self.identity.lengths, self.saved_at = list(lengths), time.monotonic()
         self._state.start_at(done)
         self._workers.run_on_leader(partial(self._write_beginning, done))
@@ -168,7 +168,7 @@ class CheckpointManager:
             self.best = (found[0], found[1]) if found else None
 
     def write_result(self, done: int) -> bool:
-        """False if one of a later step stands."""
+        """Returns False if the folder has the result of a later step, which then stays."""
         return self._workers.run_on_leader(partial(self._write_result, done))
 
     def _write_result(self, done: int) -> bool:
@@ -178,7 +178,7 @@ class CheckpointManager:
         return step <= done
 
     def _result_step(self) -> int:
-        """0 if it must be written again: it is absent, damaged, or names a base that has moved."""
+        """The result's step, or 0 if it is absent, is damaged, or names a base that has moved."""
         path = self._folder.path
         if (manifest := manifests.intact_manifest(path)) is None:
             return 0

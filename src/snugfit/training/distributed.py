@@ -27,7 +27,7 @@ Shard = tuple[Batch | None, float, int]
 
 @contextmanager
 def shared_folder(out: Path, workers: Workers) -> Iterator[RunFolder]:
-    """The leader holds it, and alone writes to it. The others must be able to read it."""
+    """The leader locks the folder, and alone writes to it. The others must be able to read it."""
 
     def look() -> None:
         if not RunFolder(out).is_held():
@@ -65,7 +65,7 @@ def require_same_identity(identity: RunIdentity, workers: Workers) -> None:
 
 
 def shards_of(job: Job, examples: Dataset, update: Update, workers: Workers) -> list[Shard]:
-    """Weighted so that the update's gradient is that of all its batches joined."""
+    """This worker's shards, weighted so that the gradient is that of all the batches joined."""
     start, made = workers.rank * job.shard_size, list[Batch | None]()
 
     def make() -> list[int]:

@@ -158,7 +158,7 @@ class TrainingLoop:
                 return
 
     def _has_passed(self, since: float, minutes: float) -> bool:
-        """By the leader's clock."""
+        """Every worker goes by the leader's clock."""
         seconds: float = self._workers.gather("telling the time", time.monotonic() - since)[0]
         return seconds > 60 * minutes
 

@@ -13,7 +13,7 @@ LAYERS_NAME = "layers.jsonl"
 
 @dataclass(frozen=True)
 class Metrics:
-    """One line. A step that was evaluated also has `eval_loss`, and its task's figures."""
+    """One step's line. A step that was evaluated also has `eval_loss`, and its task's metrics."""
 
     step: int
     loss: float
@@ -29,7 +29,7 @@ class MetricsFile:
         self.path = run / name
 
     def lines(self) -> Iterator[dict[str, Any] | None]:
-        """None for one that is damaged."""
+        """Yields None in place of a damaged line."""
         if not self.path.exists():
             return
         with versioned_json.reading(self.path), self.path.open("rb") as file:

@@ -23,7 +23,7 @@ class Rates:
     progress: float = 0.0
 
     def share(self, index: int) -> float:
-        """Of the full rate, at a step counted from 0. No step is wasted at a rate of 0."""
+        """The share of the full rate at a step, counted from 0. No step has a rate of 0."""
         if index < self.warmup_steps:
             return (index + 1) / (self.warmup_steps + 1)
         progress = self._progress_at(index)
@@ -51,5 +51,5 @@ def make_optimizer(job: Job) -> torch.optim.AdamW:
 
 
 def make_scaler(precision: str) -> torch.amp.GradScaler | None:
-    """Its state is plain numbers, so the kind of device that it is made for does not matter."""
+    """A scaler's state is plain numbers, so the device that it is made for does not matter."""
     return torch.amp.GradScaler("cpu") if precision == "float16" else None

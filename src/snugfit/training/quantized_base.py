@@ -25,7 +25,7 @@ from snugfit.training.run_folder import RunFolder
 
 
 class QuantizingRefusal(BudgetError):
-    """Its minimum is for making a run's quantized base, and training on that may need more."""
+    """The minimum is for making a run's quantized base. Training on that may need more."""
 
 
 def make_base(spec: JobSpec, say: Say, progress: Progress) -> None:
@@ -102,7 +102,7 @@ def _recipe(source: Source, bits: int, examples: Dataset) -> str:
 
 
 def _recipe_in(path: Path) -> str | None:
-    """None unless `train --quantize` made the folder."""
+    """The folder's recipe, or None unless `train --quantize` made the folder."""
     with suppress(CheckpointError):
         return quantized_files.FORMAT.read(path / QUANTIZATION_NAME).get("recipe")
     return None

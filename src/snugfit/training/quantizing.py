@@ -71,7 +71,7 @@ def calibration_tokens(model: Any, scheme: Scheme) -> int:
 
 
 def spread(examples: Dataset, rows: Sequence[int], tokens: int) -> list[int]:
-    """Evenly spaced ones of the rows, with about so many tokens."""
+    """Evenly spaced rows that have about this many tokens in all."""
     if not rows:
         return []
     return evenly(rows, max(round(tokens / examples.lengths()[list(rows)].mean()), 1))
@@ -96,7 +96,7 @@ def write_model(
 
 
 def require_disk(folder: Path, model: Any, scheme: Scheme) -> None:
-    """Checks before the work. With --size the weights' bits are not known beforehand."""
+    """Checks the free space before the work. With --size the weights' bits are not known yet."""
     targets = [] if scheme.size_bytes else choose_targets(model, scheme)[0]
     nbytes = sum(scheme.packed_bytes(t, scheme.bits_of(t)) for t in targets)
     export.require_disk(folder, nbytes, _NEEDS)

@@ -73,7 +73,7 @@ def check_out(folder: Path, resumable: bool) -> None:
 
 
 def _is_harmless(path: Path, resumable: bool) -> bool:
-    """Whether a command can start beside it, and lose nothing of the user's."""
+    """Whether a command can start beside this path, and lose nothing of the user's."""
     if path.name.removeprefix(SET_ASIDE).rstrip("_") == QUANTIZED_BASE:
         return resumable
     if path.name not in _LEFTOVERS or path.is_symlink():
@@ -124,7 +124,7 @@ def holding(folder: Path, resumable: bool = True) -> Iterator["RunFolder"]:
 
 
 class RunFolder:
-    """Make it before the command writes, for it notes what was there already."""
+    """Make this before the command writes, because it notes which files were there already."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoints = path, path / CHECKPOINTS

@@ -22,13 +22,13 @@ TRAIN_STATE = "learning"
 """The key, in the same state, of where the strategy and the monitor have got to."""
 
 READING = 2
-"""Goes up whenever the same rows come to give other examples. A record without one has 1."""
+"""This rises whenever the same rows come to give other examples. A record without it has 1."""
 
 _STEPS_DIGESTED = 100
 
 
 def fixed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a job's settings that may not change when it resumes."""
+    """The settings (the options as `run.json` has them) that may not change on resuming."""
     fixed = {name: settings[name] for name, _, d in declarations(TrainOptions) if d.fixed}
     for name in ("lora_targets", "freeze", "template_option", "omit"):
         fixed[name] = ",".join(sorted(fixed[name]))
@@ -145,7 +145,7 @@ def _from_state(state: Mapping[str, Any]) -> RunIdentity:
 
 
 def recorded_identity(checkpoints: Path) -> RunIdentity | None:
-    """From the newest checkpoint whose record is whole. Restoring reports those that are not."""
+    """The identity in the newest checkpoint whose record is whole. Restoring reports the others."""
     for entry in reversed(checkpoint_folder.entries(checkpoints)):
         path = entry.path / save_load.RECORD_NAME
         try:

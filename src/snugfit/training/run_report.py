@@ -70,7 +70,7 @@ def write_report(run: Path, say: Callable[[str], None], out: Path | None = None)
 
 
 class _Downsampled:
-    """At most so many lines, evenly spaced, beside the notable ones and the last."""
+    """Keeps at most `most` evenly spaced lines, and also the notable ones and the last."""
 
     def __init__(self, most: int) -> None:
         self._most, self._stride, self._count = most, 1, 0

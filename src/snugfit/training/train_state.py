@@ -34,7 +34,7 @@ class TrainState:
             group["lr"] = rate * share
 
     def update_count(self) -> float:
-        """It rises as soon as any weight has been updated."""
+        """A number that rises as soon as any weight has been updated."""
         return sum(float(state["step"]) for state in self.optimizer.state.values())
 
     def layer_names(self) -> list[str]:
@@ -54,7 +54,7 @@ class TrainState:
         return line and {"step": step} | line
 
     def state_dict(self) -> dict[str, Any]:
-        """It has no tensors, so a checkpoint's record holds it all."""
+        """The state has no tensors, so a checkpoint's record holds all of it."""
         monitor = self.monitor and self.monitor.state_dict()
         if monitor:
             monitor["figures"] = monitor["figures"].tolist()
@@ -70,7 +70,7 @@ class TrainState:
             self.monitor.load_state_dict(saved | {"figures": statistics})
 
     def start_at(self, step: int) -> None:
-        """A monitor may be new to a run that resumes."""
+        """Sets the monitor's step, since a run that resumes may not have had a monitor."""
         if self.monitor:
             self.monitor.load_state_dict(self.monitor.state_dict() | {"steps": step})
             self._said = len(self.monitor.findings())

@@ -115,7 +115,7 @@ class CausalDecoder:
             self._step.plan(_batch([0], 0, width))
 
     def _try_the_cache(self, text: list[int]) -> str | None:
-        """Why the model cannot use it, if it cannot."""
+        """Why the model cannot use the key-value cache, if it cannot."""
         forward, model = self._forward, self._model
         if forward.cache_name not in forward.accepted:
             return "it is recurrent, or has a learned prompt"

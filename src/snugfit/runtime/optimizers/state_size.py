@@ -34,7 +34,7 @@ class _AnyNumber(TorchFunctionMode):
 
 
 def state_bytes_of(optimizer: torch.optim.Optimizer) -> dict[int, int]:
-    """By the id of each parameter."""
+    """The bytes of optimizer state, by the id of each parameter."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     stand_ins = {id(p): torch.empty_like(p, device="meta").requires_grad_() for p in parameters}
     for stand_in in stand_ins.values():

@@ -131,12 +131,12 @@ class Updater:
         return len(self._rule.state_names(self._groups[id(parameter)])) * parameter.nbytes
 
     def state_tensors(self, parameter: torch.Tensor) -> list[torch.Tensor]:
-        """The state that it has now. Adam's count of steps is too small to count, or to page."""
+        """A weight's optimizer state. Adam's count of steps is too small to count, or to page."""
         state = self.optimizer.state.get(parameter, {})
         return tensors_of([part for name, part in state.items() if self.obstacle or name != "step"])
 
     def missing_bytes(self, parameters: Iterable[torch.Tensor]) -> int:
-        """The memory that their first update will add."""
+        """The memory that the first update of these parameters will add."""
         fresh = (p for p in parameters if not self.optimizer.state.get(p))
         return sum(self.state_bytes(p) for p in fresh if id(p) not in self.reserved)
 
