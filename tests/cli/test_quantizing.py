@@ -99,6 +99,11 @@ def test_a_model_quantized_in_python_is_saved_packed(tmp_path, kind, opener):
         again.save_pretrained("model")
 
 
+def test_quantizing_says_what_data_it_has_read():
+    said = invoke("quantize model --out small --data sums.jsonl --eval sums.jsonl")
+    assert {"Data", "Evaluation"} <= {line.partition(":")[0] for line in said.splitlines()}
+
+
 def test_an_image_model_keeps_its_processor():
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1])
     model = transformers.ResNetForImageClassification(config).eval()
