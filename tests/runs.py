@@ -6,8 +6,8 @@ from types import SimpleNamespace
 from tiny_hub import save_model, sums, write_rows
 
 from snugfit.commands.train import train
+from snugfit.device_and_budget import resources_for
 from snugfit.options.training import TrainOptions
-from snugfit.resources import resources_for
 from snugfit.training import job_setup
 
 

@@ -28,14 +28,14 @@ if TYPE_CHECKING:
     from snugfit.graph.step_graph import Graph as Graph
     from snugfit.integrations.set_budget import set_budget as set_budget
     from snugfit.models.quantize import quantize as quantize
-    from snugfit.planner.analysis import MemoryAnalysis as MemoryAnalysis
     from snugfit.planner.config import MemoryOptimizationConfig as MemoryOptimizationConfig
+    from snugfit.planner.memory_analysis import MemoryAnalysis as MemoryAnalysis
     from snugfit.planner.memory_optimizer import (
         MemoryOptimizationReport as MemoryOptimizationReport,
     )
     from snugfit.planner.memory_optimizer import MemoryOptimizer as MemoryOptimizer
     from snugfit.planner.plan import Plan as Plan
-    from snugfit.quantization.calibration import Calibration as Calibration
+    from snugfit.quantization.calibration_methods import Calibration as Calibration
     from snugfit.quantization.quantized_tensor import QuantizedTensor as QuantizedTensor
     from snugfit.quantization.quantized_tensor import quantize_tensor as quantize_tensor
     from snugfit.quantization.report import QuantizationReport as QuantizationReport
@@ -49,7 +49,7 @@ if TYPE_CHECKING:
 else:
     _MODULES = {
         "BudgetError": "errors",
-        "Calibration": "quantization.calibration",
+        "Calibration": "quantization.calibration_methods",
         "CaptureError": "errors",
         "CheckpointError": "errors",
         "Checkpointer": "checkpoint.checkpointer",
@@ -58,7 +58,7 @@ else:
         "Graph": "graph.step_graph",
         "LayerMonitor": "transfer.monitor",
         "LayerStatistics": "transfer.statistics",
-        "MemoryAnalysis": "planner.analysis",
+        "MemoryAnalysis": "planner.memory_analysis",
         "MemoryOptimizationConfig": "planner.config",
         "MemoryOptimizationReport": "planner.memory_optimizer",
         "MemoryOptimizer": "planner.memory_optimizer",

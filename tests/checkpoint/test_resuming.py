@@ -17,7 +17,7 @@ from torch.optim import lr_scheduler as schedulers
 import snugfit
 from snugfit.checkpoint import save_load
 from snugfit.compiler import autotuning
-from snugfit.step.step_lookup import numerics_of
+from snugfit.step.checkpoint_link import numerics_of
 from snugfit.weights.scratch import locate
 
 HERE = Path(__file__).parent

@@ -8,13 +8,19 @@ import subprocess
 import sys
 
 import pytest
+import typer
 from outside import run_measured
 from runs import run, settings_in
 from tiny_hub import save_model, sums, tiny_decoder, write_rows
 from typer.testing import CliRunner
 
+import snugfit
 from snugfit import SnugfitError
 from snugfit.cli import app, libraries
+from snugfit.cli.flags import options_from
+from snugfit.options.inference import PredictOptions
+from snugfit.options.training import TrainOptions
+from snugfit.tasks.registry import task_named
 
 COMMAND = [sys.executable, "-m", "snugfit", "train"]
 JOB = ["model", "sums.jsonl", "--out", "run"]
@@ -161,3 +167,19 @@ def test_without_plotly_a_run_ends_well_and_says_why_it_has_no_report(tmp_path, 
     _, said = run(settings_in(tmp_path)(steps=1))
     assert "no report. The report's charts need plotly, which is not installed." in said
     assert [*(tmp_path / "run").glob("*report*")] == []
+
+
+def test_only_a_repeatable_flag_adds_up():
+    given = {"lora_targets": "b, c", "freeze": ["a,b", "c"], "omit": None, "labels": None}
+    options = options_from(TrainOptions, given, model="m")
+    assert (options.lora_targets, options.freeze) == (("b", "c"), ("a", "b", "c"))
+    train = typer.main.get_command(app.app).commands["train"]
+    repeatable = {parameter.name for parameter in train.params if parameter.multiple}
+    assert repeatable == {"freeze", "omit", "template_option"}
+
+
+def test_an_option_of_another_task_is_refused_even_if_it_is_zero():
+    task = task_named("generation")
+    task.check_options(TrainOptions(model="m", holdout=0))
+    with pytest.raises(snugfit.SnugfitError, match="--threshold has no meaning in generation"):
+        task.check_options(PredictOptions(model="m", threshold=0))

@@ -15,8 +15,8 @@ from snugfit.graph import operations as ops
 from snugfit.graph.costs import Cost
 from snugfit.graph.io_traffic import READ_RATE, WEAR_RATE, WRITE_RATE
 from snugfit.graph.values import Role, Tier
+from snugfit.planner.offload_targets import PinningLimits, with_pinning
 from snugfit.planner.passes.paging import pageable_slots, paged_slots, pinned_slots, with_paged
-from snugfit.planner.pinned_memory import PinningLimits, with_pinning
 from snugfit.planner.pipeline import Planner
 from snugfit.planner.replay_segments import graph_segments
 from snugfit.planner.verifier import verify

@@ -10,7 +10,7 @@ from tiny import language_model, next_word_loss, word_batches
 import snugfit
 from snugfit.errors import InvariantError
 from snugfit.graph import operations as ops
-from snugfit.planner import placement
+from snugfit.planner import buffer_assignment
 from snugfit.planner.passes.paging import pageable_slots, with_paged
 from snugfit.planner.verifier import verify
 
@@ -85,7 +85,7 @@ def test_random_draws_in_another_order(graph):
 
 
 def test_a_fault_in_the_planner_never_reaches_the_user(graph, monkeypatch):
-    monkeypatch.setattr(placement.allocator, "place", lambda buffers, _: [0] * len(buffers))
+    monkeypatch.setattr(buffer_assignment.allocator, "place", lambda buffers, _: [0] * len(buffers))
     with pytest.raises(InvariantError):
         snugfit.MemoryOptimizer().optimize(graph)
 

@@ -13,7 +13,7 @@ from tiny_classifiers import save_encoder, words, write_table
 from tiny_hub import sums, write_rows
 
 from snugfit import SnugfitError
-from snugfit.data import sharding
+from snugfit.data import stream_shards
 from snugfit.data.dataset_files import DataFiles
 from snugfit.data.formats import file_reader
 from snugfit.data.formats.files import ReadOptions
@@ -23,7 +23,7 @@ from snugfit.tasks import labelled_data
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
     for name, nbytes in (("WHOLE_BYTES", 300), ("SHARD_BYTES", 300), ("_PIECE_BYTES", 40)):
-        monkeypatch.setattr(sharding, name, nbytes)
+        monkeypatch.setattr(stream_shards, name, nbytes)
     monkeypatch.setattr(file_reader, "_LEAST_SPAN_BYTES", 40)
 
 
@@ -32,12 +32,12 @@ def small_shards(monkeypatch):
 def test_shards_hold_every_row_once_and_are_mixed_where_they_can_be(
     tmp_path, monkeypatch, name, is_spooled
 ):
-    monkeypatch.setattr(sharding, "SPOOLED_BYTES", 10**6 * is_spooled)
+    monkeypatch.setattr(stream_shards, "SPOOLED_BYTES", 10**6 * is_spooled)
     rows = [{"n": n} for n in range(200)]
     content = write_rows(path := tmp_path / name, rows).read_bytes()
     content = json.dumps(rows).encode() if name.endswith("json") else content
     path.write_bytes(gzip.compress(content) if name.endswith("gz") else content)
-    parts = sharding.Shards(DataFiles.at(path, ReadOptions()), seed=0)
+    parts = stream_shards.Shards(DataFiles.at(path, ReadOptions()), seed=0)
     found = [[row.fields["n"] for row in shard] for shard in parts]
     assert sorted(n for shard in found for n in shard) == list(range(200))
     assert len(found) > 4
@@ -87,7 +87,7 @@ def classifying(folder, rows):
 
 
 def test_a_class_that_the_first_shard_lacks_is_found_before_training(tmp_path, monkeypatch):
-    monkeypatch.setattr(sharding, "SPOOLED_BYTES", 0)
+    monkeypatch.setattr(stream_shards, "SPOOLED_BYTES", 0)
     settings = classifying(tmp_path, [*words(60), ("dd", "dd")])
     assert prepare(settings, print).data.task.labels == ("aa", "bb", "cc", "dd")
     with pytest.raises(SnugfitError, match="line 182: the label 'dd' was never seen in --labels"):

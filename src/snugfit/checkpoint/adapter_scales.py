@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from snugfit.checkpoint.named_tensors import modules_of
+from snugfit.checkpoint.tensor_names import modules_of
 
 _NAME = re.compile(r"(?!_)(\w+_)?(scale|scaling|alpha|multiplier)")
 

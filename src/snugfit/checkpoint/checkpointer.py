@@ -34,7 +34,7 @@ from snugfit.errors import CheckpointError, ContractError, DamageError, SnugfitW
 from snugfit.interrupts import uninterrupted
 from snugfit.kernels.calls import in_turn
 from snugfit.paths import CHECKPOINTS_KEPT, set_aside
-from snugfit.step import step_lookup
+from snugfit.step import checkpoint_link
 from snugfit.weights import scratch
 from snugfit.weights.safetensors_io import can_write
 
@@ -159,7 +159,7 @@ class Checkpointer:
         }
 
     def _numerics(self) -> dict[str, Any] | None:
-        numerics = step_lookup.numerics_of(self._model)
+        numerics = checkpoint_link.numerics_of(self._model)
         return numerics.to_record() if numerics and numerics.conditions else None
 
     def _reconcile(self, contents: Contents) -> tuple[Contents, list[Path]]:
@@ -272,7 +272,7 @@ class Checkpointer:
         changes.append(optimizer_state.gradients_change(model, named, pending))
         if own["choices"]:
             numerics = Numerics.from_record(own["choices"])
-            changes.append(lambda: step_lookup.restore_numerics(model, numerics))
+            changes.append(lambda: checkpoint_link.restore_numerics(model, numerics))
         states = {n: state_encoding.decode(objects[n], tensors[STATE]) for n in self._objects}
         return states, changes
 

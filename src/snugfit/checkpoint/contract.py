@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from snugfit.checkpoint.named_tensors import tensors_of
+from snugfit.checkpoint.tensor_names import tensors_of
 from snugfit.checkpoint.versioned_json import too_new
 from snugfit.errors import ContractError
 from snugfit.sizes import counted

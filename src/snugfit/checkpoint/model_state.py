@@ -11,12 +11,12 @@ import torch
 
 from snugfit.checkpoint import adapter_scales
 from snugfit.checkpoint.contract import TrainableParameterContract as Contract
-from snugfit.checkpoint.named_tensors import NamedTensor, buffer_places, tensors_of
 from snugfit.checkpoint.save_load import WEIGHTS, Checkpoint, Contents
+from snugfit.checkpoint.tensor_names import NamedTensor, buffer_places, tensors_of
 from snugfit.errors import ContractError, SnugfitWarning, UsageError
 from snugfit.graph.values import Role
 from snugfit.sizes import MIB
-from snugfit.step.step_lookup import make_rooms
+from snugfit.step.checkpoint_link import make_rooms
 from snugfit.weights import fingerprints
 from snugfit.weights.fingerprints import fingerprint
 from snugfit.weights.safetensors_io import can_write, fill, stored_bytes

@@ -10,11 +10,11 @@ import torch
 from snugfit.checkpoint import state_encoding
 from snugfit.checkpoint.distributed import joined_state
 from snugfit.checkpoint.model_state import Change, restore_tensor
-from snugfit.checkpoint.named_tensors import tensors_of
+from snugfit.checkpoint.tensor_names import tensors_of
 from snugfit.errors import ContractError
 from snugfit.graph.values import Role
 from snugfit.runtime.optimizers.updater import parameters_of
-from snugfit.step.step_lookup import make_rooms
+from snugfit.step.checkpoint_link import make_rooms
 from snugfit.weights import fingerprints
 from snugfit.weights.safetensors_io import fill
 from snugfit.weights.storage import FileBytes

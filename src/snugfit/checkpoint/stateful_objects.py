@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from snugfit.checkpoint.named_tensors import modules_of
+from snugfit.checkpoint.tensor_names import modules_of
 from snugfit.devices.registry import DEVICES
 from snugfit.errors import CheckpointError, UsageError
 

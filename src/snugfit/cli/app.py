@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from snugfit import __version__
-from snugfit.cli import inference, plan, preview, quantize, results, summary, train
+from snugfit.cli import export_report_verify, inference, plan, preview, quantize, summary, train
 from snugfit.cli.flags import InSections
 from snugfit.data.terminal_escaping import escaped
 from snugfit.errors import SnugfitError
@@ -50,9 +50,9 @@ for _name, _command in {
     "eval": inference.evaluate,
     "predict": inference.predict,
     "quantize": quantize.quantize,
-    "export": results.export,
-    "report": results.report,
-    "verify": results.verify,
+    "export": export_report_verify.export,
+    "report": export_report_verify.report,
+    "verify": export_report_verify.verify,
 }.items():
     app.command(_name, cls=InSections)(_command)
 

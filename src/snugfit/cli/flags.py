@@ -56,7 +56,7 @@ def with_options(
             continue
         annotation, names = types[name], declared.flags or (flag_of(name),)
         if default == ():
-            annotation, default = list[str] | None, None
+            annotation, default = list[str] | None if declared.repeats else str | None, None
         elif name == "task":
             annotation = Literal[tuple(TASKS)] | None
         elif default is True:
@@ -82,11 +82,11 @@ def with_options(
 
 
 def options_from(kind: type[_T], given: Mapping[str, Any], **arguments: Any) -> _T:
-    lists = {
-        name: tuple(item for text in given[name] or () for item in declared.split(text))
-        for name, default, declared in declarations(kind)
-        if default == () and name in given
-    }
+    lists = {}
+    for name, default, declared in declarations(kind):
+        if default == () and name in given:
+            texts = (given[name] or ()) if declared.repeats else [given[name] or ""]
+            lists[name] = tuple(item for text in texts for item in declared.split(text))
     return kind(**{**given, **lists, **arguments})
 
 

@@ -62,7 +62,7 @@ def predict(
     **given: Any,
 ) -> None:
     """Give each input's label or number, or generate an answer to it."""
-    from snugfit.data.prompts import is_piped
+    from snugfit.data.predict_inputs import is_piped
 
     options = options_from(PredictOptions, given, model=model, inputs=tuple(inputs or ()))
     if not (inputs or options.file or is_piped()):

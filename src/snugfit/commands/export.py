@@ -4,10 +4,10 @@ from pathlib import Path
 
 import torch
 
+from snugfit.device_and_budget import Say
 from snugfit.models import export as exporting
 from snugfit.models import model_files
 from snugfit.models.model_reference import ModelReference
-from snugfit.resources import Say
 from snugfit.sizes import format_size
 from snugfit.tasks.load import how_to_open, open_as_trained
 from snugfit.tasks.registry import task_of

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from snugfit.device_and_budget import Say, configure_process, resources_for
 from snugfit.inference.evaluator import Evaluation, Progress, finite_or_none
 from snugfit.inference.loaded_model import LoadedModel
 from snugfit.models import model_files
 from snugfit.models.model_reference import resolve
 from snugfit.options.inference import EvalOptions, InferenceOptions, PredictOptions
-from snugfit.resources import Say, configure_process, resources_for
 from snugfit.tasks.base import Prediction, Task
 from snugfit.tasks.registry import task_of
 

@@ -12,12 +12,12 @@ from snugfit.compiler.budget_curve import BudgetCurve, budget_curve
 from snugfit.compiler.context import make_context
 from snugfit.compiler.step_compiler import StepCompiler
 from snugfit.data.batches import split_batch
+from snugfit.device_and_budget import Resources, Say, budget_to_load, resources_for
 from snugfit.distributed.sharding import ParameterShards
 from snugfit.errors import BudgetError, StorageError
 from snugfit.options.training import TrainOptions
 from snugfit.planner import network_time
 from snugfit.planner.plan import Plan
-from snugfit.resources import Resources, Say, budget_to_load, resources_for
 from snugfit.sizes import MIB, Limit, round_up
 from snugfit.step.micro_batches import MicroBatcher, is_worth_splitting
 from snugfit.training.job import Job

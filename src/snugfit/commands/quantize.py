@@ -7,6 +7,7 @@ from snugfit import system
 from snugfit.data.batches import Batch
 from snugfit.data.causal_examples import CausalExamples, read_examples
 from snugfit.data.dataset_files import DataFiles
+from snugfit.device_and_budget import Resources, Say, configure_process
 from snugfit.errors import UsageError
 from snugfit.models import export, loading, model_files
 from snugfit.models.export import TokenizerFiles
@@ -15,11 +16,10 @@ from snugfit.models.model_reference import ModelReference, resolve
 from snugfit.models.quantize import size_in_bytes
 from snugfit.options.inference import QuantizeOptions
 from snugfit.options.model_and_data import fitted_length, parse_budget
-from snugfit.quantization.calibration import calibration_named
+from snugfit.quantization.calibration_methods import calibration_named
 from snugfit.quantization.pipeline import Progress
 from snugfit.quantization.report import QuantizationReport
 from snugfit.quantization.scheme import Scheme
-from snugfit.resources import Resources, Say, configure_process
 from snugfit.sizes import counted
 from snugfit.tasks.chat_options import chat_for
 from snugfit.training import quantizing

@@ -3,10 +3,10 @@
 from functools import partial
 
 from snugfit.commands import plan
+from snugfit.device_and_budget import Resources, resources_for
 from snugfit.distributed.process_group import ALONE, Workers
 from snugfit.errors import BudgetError, SnugfitError
 from snugfit.options.training import TrainOptions
-from snugfit.resources import Resources, resources_for
 from snugfit.sizes import MIB, format_size, round_up
 from snugfit.training import distributed
 from snugfit.training.checkpoint_manager import require_resumable

@@ -18,9 +18,9 @@ from snugfit.graph.step_graph import Graph
 from snugfit.graph.symbolic_sizes import Sizes
 from snugfit.graph.values import Tier
 from snugfit.kernels import dropout, registry
+from snugfit.planner.offload_targets import with_pinning
 from snugfit.planner.passes.paging import paged_slots, pinned_slots, with_paged
 from snugfit.planner.passes.sequence import unplanned_bytes
-from snugfit.planner.pinned_memory import with_pinning
 from snugfit.planner.pipeline import Planner
 from snugfit.planner.plan import Plan
 from snugfit.planner.replay_segments import graph_segments

@@ -12,14 +12,14 @@ from snugfit.graph import operations as ops
 from snugfit.graph.io_traffic import NO_TRAFFIC, Traffic
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.values import Role
+from snugfit.planner.offload_targets import PinningLimits
 from snugfit.planner.passes.paging import pageable_slots
-from snugfit.planner.pinned_memory import PinningLimits
 from snugfit.runtime.chunking import piece_bytes
 from snugfit.runtime.persistent_tensors import PersistentTensor
 from snugfit.sizes import MIB
 from snugfit.tracing.gradient_sinks import gradient_slot, state_slot
 from snugfit.tracing.tracer import Trace
-from snugfit.weights.pinned_file import PinnedFile
+from snugfit.weights.pinned_memory import PinnedFile
 from snugfit.weights.scratch import space_for
 
 # The smallest tensors are most of the reads and little of the memory, so they are never paged.

@@ -7,7 +7,7 @@ from itertools import count
 from snugfit import system
 from snugfit.data.batches import Dataset
 from snugfit.data.rows import Row
-from snugfit.data.sharding import SHARD_BYTES, Shards
+from snugfit.data.stream_shards import SHARD_BYTES, Shards
 from snugfit.sizes import format_size
 
 

@@ -12,9 +12,9 @@ import torch
 
 from snugfit.data import batches
 from snugfit.data.batches import Batch, BatchOrder, Dataset
+from snugfit.device_and_budget import Resources
 from snugfit.distributed.process_group import ALONE, Workers
 from snugfit.names import METRIC_FORMATS
-from snugfit.resources import Resources
 from snugfit.sizes import MIB
 from snugfit.step.eval_step import EvalStep
 from snugfit.tracing.model_call import LossFunction

@@ -6,11 +6,11 @@ from typing import Any
 
 from snugfit import system
 from snugfit.data.batches import Dataset
+from snugfit.device_and_budget import Resources, refusing
 from snugfit.inference.evaluator import Evaluator, InferenceTask
 from snugfit.models import loading, model_files
 from snugfit.models.model_reference import ModelReference
 from snugfit.options.model_and_data import fitted_length
-from snugfit.resources import Resources, refusing
 
 _TOKENS_IN_A_BATCH, _IMAGES_IN_A_BATCH = 1024, 8
 

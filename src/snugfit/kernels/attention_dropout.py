@@ -15,7 +15,7 @@ import torch
 
 from snugfit import private_torch
 from snugfit.kernels.calls import Call, Thunk
-from snugfit.kernels.workspace import Workspace
+from snugfit.kernels.scratch_buffers import Workspace
 
 _QUERIES, _BLOCK_ELEMENTS = 128, 2**19
 

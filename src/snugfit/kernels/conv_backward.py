@@ -15,7 +15,7 @@ import torch
 from snugfit.graph.costs import arithmetic
 from snugfit.graph.operations import Operation
 from snugfit.kernels.calls import Alternative, Call, Thunk
-from snugfit.kernels.workspace import Workspace
+from snugfit.kernels.scratch_buffers import Workspace
 from snugfit.sizes import MIB
 
 BY_PATCHES, WINOGRAD = "backward by patches", "backward by Winograd's method"

@@ -14,8 +14,8 @@ from peft.utils.transformers_weight_conversion import (
 from transformers.pytorch_utils import Conv1D
 
 from snugfit.checkpoint.model_state import restore_tensor
-from snugfit.checkpoint.named_tensors import tensors_of
 from snugfit.checkpoint.save_load import WEIGHTS, Checkpoint
+from snugfit.checkpoint.tensor_names import tensors_of
 from snugfit.errors import ContractError, UsageError
 from snugfit.models.model_files import Source, file_of, opening
 from snugfit.weights.fingerprints import indented_lines

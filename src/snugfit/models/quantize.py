@@ -14,8 +14,8 @@ from rich.progress import Progress as Bar
 
 from snugfit.compiler.capture import check_arguments
 from snugfit.errors import CaptureError, SnugfitError, UsageError
-from snugfit.quantization.calibration import Calibration, calibration_named
 from snugfit.quantization.calibration_examples import IGNORED, batches_in, examples_of
+from snugfit.quantization.calibration_methods import Calibration, calibration_named
 from snugfit.quantization.pipeline import (
     Progress,
     QuantizationInputs,

@@ -41,6 +41,7 @@ class Declaration:
         flags: Its flags, where they are not just its name.
         shown: Describes a default that depends on the job.
         split: Turns one use of the flag into items, for an option that is a tuple.
+        repeats: Each use of the flag adds to that tuple. Otherwise the last use counts.
         by_task: Only the tasks that list the option accept it.
         fixed: A run cannot be resumed with another value.
         per_worker: Each of torchrun's workers may have its own value.
@@ -53,6 +54,7 @@ class Declaration:
     metavar: str | None = None
     range: Range | None = None
     split: Callable[[str], tuple[str, ...]] = lambda text: (text,)
+    repeats: bool = False
     by_task: bool = False
     fixed: bool = False
     per_worker: bool = False

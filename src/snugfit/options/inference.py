@@ -144,7 +144,7 @@ class QuantizeOptions(InferenceOptions):
                 check_bits(bits, flag)
         if self.samples and not self.data:
             raise UsageError("--samples needs a file to take them from: --data FILE.")
-        if self.pair_field or self.label_field:
+        if (self.pair_field, self.label_field) != (None, None):
             raise UsageError(
                 "Calibration takes no labels. Leave out --pair-field and --label-field."
             )

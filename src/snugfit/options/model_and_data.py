@@ -137,6 +137,7 @@ class CommonOptions:
         "Set a variable of the chat template, such as enable_thinking=false.",
         Section.CHAT,
         metavar="NAME=VALUE",
+        repeats=True,
         by_task=True,
         fixed=True,
     )
@@ -145,6 +146,7 @@ class CommonOptions:
         f"Leave this out of every conversation: {' or '.join(_OMITTABLE)}.",
         Section.CHAT,
         metavar="PART",
+        repeats=True,
         by_task=True,
         fixed=True,
     )

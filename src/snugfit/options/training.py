@@ -81,6 +81,7 @@ class TrainOptions(CommonOptions):
     freeze: tuple[str, ...] = _method(
         (),
         "Layers never to train, such as embeddings,layer.[0-2].",
+        repeats=True,
         metavar="NAMES",
         split=layer_names,
     )

@@ -7,8 +7,8 @@ from typing import Self
 
 from snugfit.errors import OptimizationError, UsageError
 from snugfit.graph.step_graph import Graph
-from snugfit.planner.analysis import MemoryAnalysis, analyse
 from snugfit.planner.config import MemoryOptimizationConfig
+from snugfit.planner.memory_analysis import MemoryAnalysis, analyse
 from snugfit.planner.pipeline import Planner
 from snugfit.planner.plan import Plan
 from snugfit.sizes import format_size

@@ -14,8 +14,8 @@ from snugfit.errors import BudgetError, SnugfitError, UsageError
 from snugfit.graph.quantized_layout import PLANES
 from snugfit.quantization import sensitivity
 from snugfit.quantization.block_replay import BlockReplay
-from snugfit.quantization.calibration import Calibration, require_finite
 from snugfit.quantization.calibration_examples import CalibrationExample
+from snugfit.quantization.calibration_methods import Calibration, require_finite
 from snugfit.quantization.gptq import feedback_for
 from snugfit.quantization.input_moments import MomentCollector, moment_bytes
 from snugfit.quantization.memory_budget import MemoryBudget, MemoryNeeds, find_room

@@ -6,7 +6,12 @@ from dataclasses import dataclass, field
 import torch
 
 from snugfit.graph.quantized_layout import check_bits
-from snugfit.quantization.calibration import Calibration, as_matrix, calibration_named, grid_for
+from snugfit.quantization.calibration_methods import (
+    Calibration,
+    as_matrix,
+    calibration_named,
+    grid_for,
+)
 from snugfit.quantization.range_search import Lattice, grouped
 from snugfit.weights.bit_packing import pack_codes, unpack_codes
 

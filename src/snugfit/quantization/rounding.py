@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from snugfit.graph.costs import PIECE_BYTES
-from snugfit.quantization.calibration import Calibration, grid_for
+from snugfit.quantization.calibration_methods import Calibration, grid_for
 from snugfit.quantization.gptq import Feedback, round_with_feedback
 from snugfit.quantization.input_moments import InputMoments
 from snugfit.quantization.range_search import Grid, Lattice, grouped

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from snugfit.errors import UsageError
 from snugfit.graph.quantized_layout import Packing, check_bits
-from snugfit.quantization.calibration import Calibration, check_group_size, size_of_groups
+from snugfit.quantization.calibration_methods import Calibration, check_group_size, size_of_groups
 from snugfit.quantization.targets import Target
 
 # An embedding's error is not averaged over a sum, as a product's is.

@@ -27,7 +27,7 @@ from snugfit.runtime.optimizers.updater import Updater
 from snugfit.runtime.persistent_tensors import PersistentTensor, Places
 from snugfit.runtime.weight_copies import copies_on
 from snugfit.weights import scratch
-from snugfit.weights.pinned_file import PinnedFile, is_pinned
+from snugfit.weights.pinned_memory import PinnedFile, is_pinned
 from snugfit.weights.scratch import AddressableFile, ScratchFile, locate
 from snugfit.weights.storage import FileBytes, plain_bytes
 from snugfit.weights.storage_swap import decode_into, has_layout_of, swap_storage, view_like

@@ -18,9 +18,9 @@ from snugfit.interrupts import uninterrupted
 from snugfit.planner.plan import Plan
 from snugfit.runtime.optimizers.updater import parameters_of
 from snugfit.runtime.snapshot import Snapshot
+from snugfit.step.checkpoint_link import attach
 from snugfit.step.data_parallel import DataParallel
 from snugfit.step.micro_batches import MicroBatch, MicroBatcher, Split, joined_extras
-from snugfit.step.step_lookup import attach
 from snugfit.step.update_from_grad import GradUpdate
 from snugfit.tracing.model_call import LossFunction
 from snugfit.transfer.monitor import LayerMonitor, require_no_hooks, take_over

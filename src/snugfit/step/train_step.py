@@ -50,11 +50,6 @@ class TrainStep:
         scaler: For float16 under autocast. The step scales the loss, unscales the gradients, and
             updates the scaler. If a gradient overflows, it changes no weight.
 
-    Attributes:
-        extras: What `loss_fn` last returned beside the loss, detached.
-        peak_bytes: The measured peak of the process during the last step.
-        skipped: Whether the last update was left out, because a scaled gradient overflowed.
-
     Example:
         step = snugfit.TrainStep(model, optimizer, budget="1GiB")
         for batch in loader:
@@ -106,8 +101,21 @@ class TrainStep:
             workers=workers_of(group),
             scaler=scaler,
         )
-        self.extras: Any = None
-        self.peak_bytes, self.skipped = 0, False
+
+    @property
+    def extras(self) -> Any:
+        """What `loss_fn` last returned beside the loss, detached."""
+        return self._runner.extras
+
+    @property
+    def peak_bytes(self) -> int:
+        """The measured peak of the process during the last step."""
+        return self._runner.peak_bytes
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the last update was left out, because a scaled gradient overflowed."""
+        return self._runner.skipped
 
     def __call__(
         self, batch: Any, *, update: bool = True, weight: float = 1.0, count: float | None = None
@@ -125,11 +133,7 @@ class TrainStep:
             raise UsageError(f"weight must be a finite number, not {weight!r}.")
         if count is not None and not (isinstance(count, int | float) and 0 <= count < math.inf):
             raise UsageError(f"count must be a number from 0 up, not {count!r}.")
-        runner = self._runner
-        loss = runner.step(batch, update, weight, count)
-        self.extras, self.peak_bytes = runner.extras, runner.peak_bytes
-        self.skipped = runner.skipped
-        return loss
+        return self._runner.step(batch, update, weight, count)
 
     def plan(self, batch: Any, *, update: bool = True) -> Plan:
         """The plan that a step on this batch would follow.

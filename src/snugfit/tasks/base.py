@@ -12,6 +12,7 @@ import transformers
 from snugfit.data.batches import Batch, Dataset
 from snugfit.data.dataset_files import DataFiles
 from snugfit.data.streaming import Stream
+from snugfit.device_and_budget import Resources, Say
 from snugfit.errors import UsageError
 from snugfit.inference.evaluator import BatchMetrics, Evaluator
 from snugfit.inference.loaded_model import LoadedModel
@@ -22,7 +23,6 @@ from snugfit.options.declaration import declarations, flag_of
 from snugfit.options.inference import EvalOptions, PredictOptions
 from snugfit.options.model_and_data import CommonOptions
 from snugfit.options.training import FULL_RATE, LORA_RATE, TrainOptions
-from snugfit.resources import Resources, Say
 from snugfit.tracing.model_call import LossFunction, computing_in, default_loss
 
 
@@ -180,7 +180,8 @@ class Task(ABC):
     def check_options(cls, options: CommonOptions) -> None:
         for name, default, declared in declarations(options):
             given = getattr(options, name)
-            is_given = bool(given) or (given is False and default is None)
+            # --holdout 0 and --label-smoothing 0 ask for what any task does without them.
+            is_given = given != default and not (given == 0 and isinstance(options, TrainOptions))
             if declared.by_task and is_given and name not in cls.options:
                 advice = ", or name another --task" if isinstance(options, TrainOptions) else ""
                 raise UsageError(

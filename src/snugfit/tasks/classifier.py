@@ -16,6 +16,7 @@ from snugfit.data.example_display import CLOSING, OPENING
 from snugfit.data.label_parsing import LabelKind
 from snugfit.data.labelled_examples import LabelledExamples, LabelledRows
 from snugfit.data.terminal_escaping import escaped
+from snugfit.device_and_budget import Say
 from snugfit.errors import UsageError
 from snugfit.inference.evaluator import BatchMetrics, Evaluator
 from snugfit.inference.loaded_model import LoadedModel
@@ -23,7 +24,6 @@ from snugfit.models import classifier_head
 from snugfit.options.inference import EvalOptions, InferenceOptions, PredictOptions
 from snugfit.options.training import CLASSIFIER_EPOCHS, LABEL_SMOOTHING
 from snugfit.paths import MANIFEST_NAME
-from snugfit.resources import Say
 from snugfit.sizes import counted, some
 from snugfit.tasks.base import ExamplePreview, Task, TaskData, TrainingRequest, in_precision
 from snugfit.tasks.classifier_inputs import InputReader, ReaderSetup, summary_of

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from snugfit.data import prompts
+from snugfit.data import predict_inputs
 from snugfit.data.column_detection import Columns, detect_columns, read_texts
 from snugfit.data.dataset_files import DataFiles, image_splits_of, outputs_remark, splits_of
 from snugfit.data.field_detection import Fields
@@ -17,13 +17,13 @@ from snugfit.data.labelled_examples import Inputs, LabelledRows
 from snugfit.data.rows import Row, RowError, plain
 from snugfit.data.terminal_escaping import escaped
 from snugfit.data.text_inputs import TextInputs, read_labelled_texts
+from snugfit.device_and_budget import Say
 from snugfit.errors import UsageError
 from snugfit.models import export, model_files
 from snugfit.models.export import TokenizerFiles
 from snugfit.models.model_files import Source
 from snugfit.options.inference import PredictOptions
 from snugfit.options.model_and_data import CommonOptions
-from snugfit.resources import Say
 from snugfit.sizes import counted, some
 
 
@@ -203,8 +203,10 @@ class TextReader(InputReader):
             say(f"Inputs:{remarks}")
 
 
-def _lines(options: PredictOptions, file: Path | None, say: Say) -> list[prompts.Prompt]:
-    return prompts.read_prompts(options.inputs, file, options.reading, lambda _: Fields(), say)
+def _lines(options: PredictOptions, file: Path | None, say: Say) -> list[predict_inputs.Prompt]:
+    return predict_inputs.read_prompts(
+        options.inputs, file, options.reading, lambda _: Fields(), say
+    )
 
 
 def _image_paths(names: Sequence[str], say: Say) -> list[Path]:

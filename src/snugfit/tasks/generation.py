@@ -12,14 +12,14 @@ from snugfit.data.causal_examples import CausalExamples
 from snugfit.data.chat.options import ChatOptions
 from snugfit.data.column_detection import LABELS
 from snugfit.data.field_detection import has_answers
-from snugfit.data.prompts import Prompt, encode_prompt
+from snugfit.data.predict_inputs import Prompt, encode_prompt
 from snugfit.data.rows import plain
 from snugfit.data.tokenization import RowEncoder
 from snugfit.inference.loaded_model import LoadedModel
 from snugfit.models import model_files, stop_tokens
 from snugfit.models.generation.causal import CausalDecoder
 from snugfit.tasks.base import ExamplePreview, TaskData, TrainingRequest, in_precision
-from snugfit.tasks.language_model import LanguageModelling
+from snugfit.tasks.language_base import LanguageModelling
 from snugfit.tracing.model_call import LossFunction, default_loss
 
 _PROBE = "The river runs past the old mill and on to the sea."

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.data import labelled_examples, sharding, unlabelled_rows
+from snugfit.data import labelled_examples, stream_shards, unlabelled_rows
 from snugfit.data.batches import Dataset
 from snugfit.data.column_detection import read_texts
 from snugfit.data.dataset_files import DataFiles
@@ -16,12 +16,12 @@ from snugfit.data.label_parsing import DecimalMarks, LabelKind, read_label
 from snugfit.data.label_survey import survey_of
 from snugfit.data.labelled_examples import LabelledExamples, LabelledRows, classified
 from snugfit.data.rows import Row
-from snugfit.data.sharding import Shards
+from snugfit.data.stream_shards import Shards
 from snugfit.data.streaming import Stream
+from snugfit.device_and_budget import Say
 from snugfit.models import model_files
 from snugfit.options.model_and_data import fitted_length
 from snugfit.options.training import HOLDOUT_SHARE, MOST_HELD_OUT, TrainOptions
-from snugfit.resources import Say
 from snugfit.sizes import counted
 from snugfit.tasks.base import TaskData, TrainingRequest
 from snugfit.tasks.classifier_inputs import ReaderSetup, TextReader, summary_of
@@ -63,7 +63,7 @@ def read_labelled(kind: "type[Classifier]", request: TrainingRequest, say: Say) 
         return shard.only(np.flatnonzero(~is_copy)), later.left_out
 
     stream = None
-    if isinstance(reader, TextReader) and sharding.is_large(data):
+    if isinstance(reader, TextReader) and stream_shards.is_large(data):
         stream = Stream(Shards(data, options.seed), read_shard)
         with stream.shards.unchanged():
             found = _first_shard(reader, data, stream.shards, kind.label_kind)

@@ -4,24 +4,24 @@ import heapq
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from snugfit.data import example_display, sharding
+from snugfit.data import example_display, stream_shards
 from snugfit.data.batches import Dataset
 from snugfit.data.causal_examples import CausalExamples, read_examples, require_some
 from snugfit.data.chat.options import ChatOptions
 from snugfit.data.dataset_files import SURVEYED_BYTES, DataFiles
 from snugfit.data.packing import PackedExamples
 from snugfit.data.rows import Row
-from snugfit.data.sharding import Shards
+from snugfit.data.stream_shards import Shards
 from snugfit.data.streaming import Stream
+from snugfit.device_and_budget import Say
 from snugfit.models import export, model_files
 from snugfit.options.model_and_data import MAX_LENGTH
-from snugfit.resources import Say
 from snugfit.sizes import round_up
 from snugfit.tasks.base import TaskData, TrainingRequest
 from snugfit.tasks.chat_options import chat_for
 
 if TYPE_CHECKING:
-    from snugfit.tasks.language_model import LanguageModelling
+    from snugfit.tasks.language_base import LanguageModelling
 
 _LENGTH_MULTIPLE = 64
 # For a model whose configuration and tokenizer name no limit.
@@ -62,7 +62,7 @@ def read_language(task: "LanguageModelling", request: TrainingRequest, say: Say)
     held_out, stream, remarks = None, None, ""
     if not has_rows:
         return TaskData(task, packed(examples), max_length=length)
-    if data and sharding.is_large(data):
+    if data and stream_shards.is_large(data):
         stream = Stream(Shards(data, options.seed), read_shard)
         with stream.shards.unchanged():
             if not (given_length or data.is_text):

@@ -7,13 +7,13 @@ from typing import Any, Self
 from snugfit.data.batches import Dataset
 from snugfit.data.chat.options import ChatOptions
 from snugfit.data.example_display import CLOSING, OPENING
-from snugfit.data.prompts import Prompt
+from snugfit.data.predict_inputs import Prompt
 from snugfit.data.seq2seq_examples import Seq2SeqExamples, source_of
 from snugfit.inference.loaded_model import LoadedModel
 from snugfit.models import model_files
 from snugfit.models.generation.seq2seq import Seq2SeqDecoder
 from snugfit.tasks.base import ExamplePreview, TrainingRequest
-from snugfit.tasks.language_model import LanguageModelling
+from snugfit.tasks.language_base import LanguageModelling
 
 # T5 was trained with Adafactor, which leaves large weights.
 _LORA_RATE, _FULL_RATE = 1e-3, 1e-4

@@ -13,12 +13,12 @@ import torch
 from snugfit import system
 from snugfit.checkpoint import checkpoint_folder
 from snugfit.checkpoint.checkpointer import Checkpointer
+from snugfit.device_and_budget import Say
 from snugfit.distributed.process_group import Workers
 from snugfit.errors import UsageError
 from snugfit.models import export, manifests
 from snugfit.models.manifests import BaseFingerprint, Manifest
 from snugfit.paths import TEMPLATE
-from snugfit.resources import Say
 from snugfit.runtime.optimizers.updater import parameters_of
 from snugfit.sizes import counted, format_size
 from snugfit.training.job import Job

@@ -7,13 +7,13 @@ from pathlib import Path
 from snugfit.compiler.numerics import digest
 from snugfit.data import batches
 from snugfit.data.batches import Batch, Dataset
+from snugfit.device_and_budget import Resources
 from snugfit.distributed.consistency import require_same
 from snugfit.distributed.process_group import Workers
 from snugfit.errors import UsageError, WorkerError
 from snugfit.interrupts import uninterrupted
 from snugfit.options.declaration import declarations, flag_of
 from snugfit.options.training import TrainOptions
-from snugfit.resources import Resources
 from snugfit.training.job import Job, Update
 from snugfit.training.run_folder import RunFolder, holding
 from snugfit.training.run_identity import RunIdentity, shown

@@ -11,6 +11,7 @@ from snugfit.compiler.numerics import digest
 from snugfit.compiler.options import StepOptions
 from snugfit.data import batches
 from snugfit.data.batches import Batch, BatchOrder, Dataset
+from snugfit.device_and_budget import Resources, Say
 from snugfit.devices.interface import Device
 from snugfit.distributed.process_group import ALONE, Workers
 from snugfit.inference.evaluator import FREE_BYTES, Evaluator
@@ -20,7 +21,6 @@ from snugfit.models.model_files import Source
 from snugfit.models.model_reference import ModelReference
 from snugfit.names import LAYER_DECAY
 from snugfit.options.training import TrainOptions
-from snugfit.resources import Resources, Say
 from snugfit.sizes import Limit, counted
 from snugfit.tasks.base import Task, TaskData
 from snugfit.tracing.model_call import LossFunction

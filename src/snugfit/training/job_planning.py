@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
+from snugfit.device_and_budget import Say, refusing
 from snugfit.distributed.process_group import Workers
 from snugfit.errors import BudgetError
 from snugfit.inference.evaluator import Evaluator
 from snugfit.planner.plan import Plan
-from snugfit.resources import Say, refusing
 from snugfit.sizes import MIB
 from snugfit.step.step_runner import StepRunner
 from snugfit.training.job import Job

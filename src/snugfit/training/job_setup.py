@@ -10,6 +10,7 @@ import torch
 
 from snugfit import system
 from snugfit.data.example_display import LEGEND
+from snugfit.device_and_budget import Resources, Say, configure_process
 from snugfit.distributed.process_group import ALONE, Workers
 from snugfit.errors import DamageError, UsageError
 from snugfit.models import loading, model_files, stop_tokens
@@ -21,7 +22,6 @@ from snugfit.options.training import TrainOptions
 from snugfit.paths import CHECKPOINTS, TEMPLATE
 from snugfit.quantization.pipeline import Progress, quantize_shapes
 from snugfit.quantization.scheme import Scheme
-from snugfit.resources import Resources, Say, configure_process
 from snugfit.sizes import some
 from snugfit.tasks.base import Task, TrainingRequest
 from snugfit.tasks.registry import choose_task, recorded_task, task_of

@@ -9,6 +9,7 @@ from typing import Any
 
 from snugfit.compiler.numerics import digest
 from snugfit.data.batches import Dataset
+from snugfit.device_and_budget import Say
 from snugfit.errors import BudgetError, CheckpointError, DamageError, UsageError
 from snugfit.models import loading, manifests, model_files, quantized_files
 from snugfit.models.manifests import BaseFingerprint, Manifest
@@ -17,7 +18,6 @@ from snugfit.paths import GENERATION_NAME, QUANTIZATION_NAME, QUANTIZED_BASE, TE
 from snugfit.quantization.pipeline import Progress
 from snugfit.quantization.report import QuantizationReport
 from snugfit.quantization.scheme import Scheme
-from snugfit.resources import Say
 from snugfit.sizes import counted
 from snugfit.training import quantizing
 from snugfit.training.job import JobSpec

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from snugfit.data.batches import Batch, Dataset
+from snugfit.device_and_budget import Resources, refusing
 from snugfit.errors import UsageError
 from snugfit.models import export, loading, quantized_files, saving
 from snugfit.models.export import TokenizerFiles
@@ -17,7 +18,6 @@ from snugfit.models.quantize import quantize_on
 from snugfit.quantization.pipeline import Progress, choose_targets
 from snugfit.quantization.report import QuantizationReport
 from snugfit.quantization.scheme import Scheme
-from snugfit.resources import Resources, refusing
 from snugfit.sizes import counted
 from snugfit.tasks.load import open_as_trained
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from snugfit.resources import Say
+from snugfit.device_and_budget import Say
 from snugfit.training.job import Job
 from snugfit.training.metrics import LAYERS_NAME, MetricsFile
 from snugfit.training.optimization import make_optimizer, make_scaler

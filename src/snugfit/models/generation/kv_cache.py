@@ -12,7 +12,7 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 
 from snugfit.devices.interface import Device
 from snugfit.weights import scratch
-from snugfit.weights.pinned_file import PinnedFile
+from snugfit.weights.pinned_memory import PinnedFile
 
 KeyValues = list[tuple[torch.Tensor, torch.Tensor]]
 

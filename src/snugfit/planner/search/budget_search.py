@@ -23,10 +23,10 @@ from snugfit.graph.io_traffic import Traffic
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.values import Tier
 from snugfit.planner import copy_overlap
+from snugfit.planner.buffer_assignment import place_steps
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.lifetimes import lay_out
 from snugfit.planner.passes import paging
-from snugfit.planner.placement import place_steps
 from snugfit.planner.plan import Plan, Recipe
 from snugfit.planner.search import residency, spilling
 from snugfit.planner.search.candidates import Candidate, Candidates

@@ -17,9 +17,9 @@ from snugfit.graph import operations as ops
 from snugfit.graph.costs import Cost, Costs
 from snugfit.graph.io_traffic import WEAR_RATE, Traffic
 from snugfit.graph.step_graph import Graph
+from snugfit.planner.buffer_assignment import loop_seconds, place_steps
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.lifetimes import Timeline, lay_out
-from snugfit.planner.placement import loop_seconds, place_steps
 from snugfit.planner.plan import Tiling
 from snugfit.planner.search import eviction, spilling
 from snugfit.planner.search.min_cut import Cut, MinCutSolver

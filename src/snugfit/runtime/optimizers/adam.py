@@ -36,6 +36,8 @@ class AdamRule(UpdateRule):
         if is_first:
             place = weight.device if group["fused"] else "cpu"
             state["step"] = torch.zeros((), dtype=torch.float32, device=place)
+            # PyTorch's own state has the count first, and a checkpoint's bytes follow that order.
+            state.update({name: state.pop(name) for name in names})
         # Counted first, so that an update which fails part of the way shows.
         state["step"] += 1
         for chunk in chunks([state[name] for name in names]):

@@ -110,9 +110,15 @@ class Updater:
     def fingerprint(self) -> tuple[object, ...]:
         """Changes when a plan made for the optimizer might no longer fit it."""
         flags = ("momentum", "amsgrad", "maximize", "weight_decay", "nesterov", "fused", "foreach")
-        groups = (tuple(bool(g.get(flag)) for flag in flags) for g in self.optimizer.param_groups)
+        groups = [
+            (*(bool(group.get(flag)) for flag in flags), self.obstacle or self._rule_needs(group))
+            for group in self.optimizer.param_groups
+        ]
         owned = self._owns and tuple(map(self._owns, parameters_of(self.optimizer)))
         return (tuple(self._groups), self.obstacle, owned, *groups)
+
+    def _rule_needs(self, group: ParameterGroup) -> tuple[int, int]:
+        return len(self._rule.state_names(group)), self._rule.temporaries(group, is_whole=True)
 
     def state_bytes(self, parameter: torch.Tensor) -> int:
         """The state that the optimizer keeps for a weight once it has taken a step."""

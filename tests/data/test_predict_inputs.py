@@ -8,7 +8,7 @@ from snugfit import SnugfitError
 from snugfit.data.chat.options import ChatOptions
 from snugfit.data.field_detection import Fields
 from snugfit.data.formats.files import ReadOptions
-from snugfit.data.prompts import decode_stream, encode_prompt, read_prompts, with_system
+from snugfit.data.predict_inputs import decode_stream, encode_prompt, read_prompts, with_system
 from snugfit.data.tokenization import RowEncoder
 
 

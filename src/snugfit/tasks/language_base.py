@@ -15,8 +15,9 @@ from snugfit.data.causal_examples import CausalExamples, read_examples
 from snugfit.data.chat.options import ChatOptions
 from snugfit.data.dataset_files import DataFiles
 from snugfit.data.field_detection import Fields
-from snugfit.data.prompts import Prompt, decode_stream, read_prompts, with_system
+from snugfit.data.predict_inputs import Prompt, decode_stream, read_prompts, with_system
 from snugfit.data.rows import plain
+from snugfit.device_and_budget import Say, refusing
 from snugfit.errors import UsageError
 from snugfit.inference.evaluator import Evaluator
 from snugfit.inference.loaded_model import LoadedModel
@@ -25,7 +26,6 @@ from snugfit.models.generation.causal import spare_bytes
 from snugfit.models.generation.sampling import Decoder, Sampling, generate
 from snugfit.models.stop_tokens import token_ids
 from snugfit.options.inference import EvalOptions, InferenceOptions, PredictOptions
-from snugfit.resources import Say, refusing
 from snugfit.sizes import counted
 from snugfit.tasks.base import Task, TaskData, TrainingRequest
 from snugfit.tasks.chat_options import chat_for
