@@ -106,8 +106,8 @@ def test_what_is_damaged_or_missing_is_said_and_the_rest_is_shown(trained, brows
         run_report.write_report(tmp_path, said.append)
 
 
-def test_a_long_run_is_thinned_but_keeps_its_evaluations_and_its_end():
-    lines = run_report._Thinned(10)
+def test_a_long_run_is_sampled_but_keeps_its_evaluations_and_its_end():
+    lines = run_report._Downsampled(10)
     for step in range(1, 1001):
         lines.add({"step": step}, is_notable=step == 333)
     assert [line["step"] for line in lines.lines()] == sorted([*range(1, 1000, 128), 333, 1000])
