@@ -65,6 +65,7 @@ UNFAITHFUL = {
     "mask": (lambda m, x: x[x > 0], "depends on a tensor's values"),
     "tolist": (lambda m, x: x * m.average.tolist(), "a list depends"),
     "numpy": (lambda m, x: x * float(np.exp(m.average.numpy())), r"\.numpy\(\)"),
+    "address": (lambda m, x: x * bool(x.data_ptr()), "takes a tensor's address"),
     "python random": (lambda m, x: x * random.random(), "random numbers from Python or NumPy"),
     "numpy random": (lambda m, x: x * np.random.rand(), "random numbers from Python or NumPy"),
     "own python random": (lambda m, x: x * m.python.random(), r"changes model\.1\.python"),

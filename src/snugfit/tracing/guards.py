@@ -15,6 +15,8 @@ from snugfit.tracing.graph_breaks import GraphBreak, Stack
 _READS_VALUES = {torch.Tensor.numpy: ".numpy()", torch.Tensor.__array__: "NumPy"}
 # These would copy all that a fake tensor refers to, and PyTorch would free some of it twice.
 _COPIES_OBJECT = (torch.Tensor.__deepcopy__, torch.Tensor.__reduce_ex__)
+# A kernel that is given the address, as Triton's are, would run outside the graph.
+_TAKES_ADDRESS = (torch.Tensor.data_ptr, torch.Tensor.__dlpack__)
 _SETS_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _SETS_REQUIRES_GRAD = (
     torch.Tensor.requires_grad_,
@@ -200,6 +202,8 @@ class TraceGuard(TorchFunctionMode):
             raise GraphBreak(
                 f"it reads a tensor's values with {_READS_VALUES[function]}", USE_TENSORS
             )
+        if function in _TAKES_ADDRESS:
+            raise GraphBreak("it takes a tensor's address", "Wrap the kernel in a custom operator")
         if function in _COPIES_OBJECT:
             raise GraphBreak("it copies a tensor with copy or pickle", "Use .clone()")
         if function in _SETS_REQUIRES_GRAD and not private_torch.is_fake(args[0]):
