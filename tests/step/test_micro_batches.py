@@ -113,6 +113,11 @@ def attending(_, x):
         (Function(lambda m, x: x[1:] - x[:-1]), squared, "sub in 1 compares"),
         (Function(lambda m, x: x.log_softmax(0)), squared, "softmax in 1 compares"),
         (Function(lambda m, x: x + x[torch.randperm(len(x))]), squared, "at random"),
+        (Function(lambda m, x: x + x[x.argmax(1)]), squared, "picks examples"),
+        (Function(lambda m, x: x + x[torch.arange(len(x)) - 1]), squared, "picks examples"),
+        (Function(lambda m, x: x + x.index_select(0, x.argmax(1))), squared, "picks examples"),
+        (Function(lambda m, x: x.gather(0, x.argsort(1))), squared, "picks examples"),
+        (Function(lambda m, x: x.index_add(0, x.argmax(1), x)), squared, "picks examples"),
         (nn.Identity(), lambda m, x: squared(m, x).sqrt(), "not a sum over them"),
         (nn.Identity(), lambda m, x: m(x).std(0).mean(), "not a sum over them"),
         (nn.Identity(), lambda m, x: (m(x) * x).sum() / m(x).sum(), "not a sum over them"),
@@ -147,6 +152,18 @@ def test_a_masked_mean_a_penalty_and_any_extras_do_not_stop_a_split():
     step = snugfit.TrainStep(model, loss_fn=loss_fn, config=config, split=by_labels)
     assert step(batch).item() == pytest.approx(loss_fn(model, batch)[0].item(), rel=1e-5)
     assert step.plan(batch).micro_batches == 2
+
+
+def test_indices_within_an_example_do_not_stop_a_split():
+    def loss_fn(model, x):
+        out = model(x)
+        return (out[torch.arange(len(x)), x.argmax(1)] + out.gather(1, x.argsort(1))[:, 0]).mean()
+
+    model, batch = blocks(1).eval(), torch.randn(200, 16)
+    config = too_small_for(model, batch, loss_fn)
+    step = snugfit.TrainStep(model, loss_fn=loss_fn, config=config, split=by_rows)
+    assert step(batch).item() == pytest.approx(loss_fn(model, batch).item(), rel=1e-5)
+    assert step.plan(batch).micro_batches > 1
 
 
 def test_norms_within_an_example_do_not_stop_a_split():

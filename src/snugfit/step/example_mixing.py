@@ -22,6 +22,11 @@ _ALONG = {
     **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"], 1),
     "roll": 2,
 }
+# These take or put entries along the dimension in their second argument, by indices in the third.
+_BY_INDEX = frozenset(
+    {"index_select", "gather", "index_add", "index_copy", "index_fill", "index_reduce"}
+    | {"scatter", "scatter_add", "scatter_reduce"}
+)
 _UNADDITIVE_POOLS = frozenset(
     {"std", "var", "std_mean", "var_mean", "linalg_vector_norm", "logsumexp", "prod"}
     | {"max", "min", "amax", "amin", "median", "topk"}
@@ -87,6 +92,7 @@ def mixing(whole: Graph, fewer: Graph, share: float) -> str | None:
     )
     measured = _reach(operations, (view.value for view in given if "float" in view.dtype))
     summaries: dict[int, Operation] = {}
+    counting = {op.output.value for op in operations if _counts_from_zero(op)}
     for operation in operations:
         smaller = counterparts.get(id(operation))
         if smaller and operation.kind == "randperm" and _numel(smaller) != _numel(operation):
@@ -97,6 +103,8 @@ def mixing(whole: Graph, fewer: Graph, share: float) -> str | None:
         is_in_proportion = ratio == 1 or math.isclose(ratio, share)
         if not is_in_proportion or _runs_along_examples(operation, smaller):
             return f"{_place(operation)} compares the examples with one another"
+        if any(index.value not in counting for index in _indices_of_examples(operation, smaller)):
+            return f"{_place(operation)} picks examples by their indices"
         read = [view for view in operation.inputs() if view.value in summaries]
         origin = summaries[read[0].value] if read else operation
         if read and ratio < 1:
@@ -163,6 +171,31 @@ def _runs_along_examples(operation: Operation, smaller: Operation) -> bool:
         axes = () if operation.kind == "roll" else dict(operation.kwargs).get("dim", -1)
     axes = (axes,) if isinstance(axes, int) else axes or range(len(shape))
     return any(shape[axis] != fewer[axis] for axis in axes if shape)
+
+
+def _counts_from_zero(operation: Operation) -> bool:
+    """As an index, such a tensor leaves each example in its place."""
+    if operation.kind != "arange":
+        return False
+    start, _, step = (*operation.args, 1)[:3] if operation.args[1:] else (0, None, 1)
+    return bool(start == 0 and step == 1)
+
+
+def _indices_of_examples(operation: Operation, smaller: Operation) -> list[View]:
+    """The indices that an operation applies to a dimension which shrinks with the batch."""
+    kind, args = operation.kind.rstrip("_"), operation.args
+    if kind in _BY_INDEX:
+        by_axis = {args[1]: args[2]}
+    elif kind in ("index", "index_put"):
+        by_axis = {axis: index for axis, index in enumerate(args[1]) if index is not None}
+    elif kind in ("embedding", "take"):
+        by_axis = dict.fromkeys(range(len(args[0].shape) if kind == "take" else 1), args[1])
+    else:
+        return []
+    shape, fewer = args[0].shape, smaller.args[0].shape
+    shrinking = (index for axis, index in by_axis.items() if shape and shape[axis] != fewer[axis])
+    # A mask selects in place.
+    return [index for index in shrinking if index.dtype != "bool"]
 
 
 def _is_linear(operation: Operation, learned: list[View]) -> bool:
