@@ -71,21 +71,26 @@ TRAINERS = {
 
 
 def history(trainer):
-    timed = ("runtime", "per_second")
+    timed = ("runtime", "per_second", "step_time")
     logs = trainer.state.log_history
     return [{k: v for k, v in log.items() if not k.endswith(timed)} for log in logs]
+
+
+def assert_trains_alike(make, tmp_path):
+    # A trainer seeds PyTorch when it is made.
+    theirs = make(tmp_path / "theirs")
+    theirs.train()
+    ours = snugfit.set_budget(make(tmp_path / "ours"), "min")
+    ours.train()
+    for found, expected in zip(history(ours), history(theirs), strict=True):
+        assert found == pytest.approx(expected, rel=1e-4)
+    assert_same(ours.model.state_dict(), theirs.model.state_dict(), 1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:The step keeps being planned again")
 @pytest.mark.parametrize("name", TRAINERS)
 def test_all_that_is_logged_and_learned_is_as_without_a_budget(name, tmp_path):
-    theirs = TRAINERS[name](tmp_path / "theirs")
-    theirs.train()
-    ours = snugfit.set_budget(TRAINERS[name](tmp_path / "ours"), "min")
-    ours.train()
-    for found, expected in zip(history(ours), history(theirs), strict=True):
-        assert found == pytest.approx(expected, rel=1e-4)
-    assert_same(ours.model.state_dict(), theirs.model.state_dict(), 1e-4)
+    assert_trains_alike(TRAINERS[name], tmp_path)
 
 
 @pytest.mark.parametrize("name", ["plain", "supervised"])
@@ -156,3 +161,72 @@ def test_what_is_no_trainer_or_no_budget_is_named(tmp_path):
         snugfit.set_budget(torch.nn.Linear(1, 1), "1GiB")
     with pytest.raises(snugfit.SnugfitError, match="plenty"):
         snugfit.set_budget(plain(tmp_path), "plenty")
+
+
+def test_weights_of_a_second_optimizer_get_their_gradients(tmp_path):
+    def make(folder):
+        trainer = plain(folder, settings={"save_strategy": "no"})
+        weights = list(trainer.model.parameters())
+        trainer.optimizer, second = (
+            torch.optim.AdamW(weights[:3]),
+            torch.optim.SGD(weights[3:], 0.1),
+        )
+
+        class Second(transformers.TrainerCallback):
+            def on_optimizer_step(self, *args, **kwargs):
+                second.step()
+
+        trainer.add_callback(Second())
+        return trainer
+
+    assert_trains_alike(make, tmp_path)
+
+
+def skipping(remainder):
+    class Skipping(transformers.Trainer):
+        calls = 0
+
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            loss = self.compute_loss(model.train(), inputs, num_items_in_batch=num_items_in_batch)
+            self.calls += 1
+            if self.calls % 4 != remainder:
+                self.accelerator.backward(loss)
+            return loss.detach()
+
+    return Skipping
+
+
+def test_a_skipped_backward_adds_nothing(tmp_path):
+    assert_trains_alike(lambda folder: plain(folder, skipping(1)), tmp_path)
+
+
+def test_a_skipped_backward_that_cannot_be_taken_back_stops_before_the_update(tmp_path):
+    trainer = snugfit.set_budget(plain(tmp_path, skipping(2)), None)
+    before = copy.deepcopy(trainer.model.state_dict())
+    with pytest.raises(snugfit.SnugfitError, match="skipped backward"):
+        trainer.train()
+    assert_same(trainer.model.state_dict(), before, 0)
+
+
+def test_a_batch_with_no_labels_does_what_the_trainer_would_do(tmp_path):
+    def make(folder):
+        settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
+        trainer = plain(folder, settings=settings)
+        trainer.train_dataset = [*rows(2), rows(1)[0] | {"labels": [-100] * 9}]
+        return trainer
+
+    assert_trains_alike(make, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::snugfit.SnugfitWarning")
+def test_grpo_evaluates_as_without_a_budget(tmp_path):
+    def reward(completions, **_):
+        return [float(sum(map(ord, text)) % 7) for text in completions]
+
+    def make(folder):
+        data = datasets.Dataset.from_list([{"prompt": f"row {n}"} for n in range(4)])
+        settings = SETTINGS | {"max_steps": 2, "num_generations": 2, "max_completion_length": 4}
+        arguments = trl.GRPOConfig(str(folder), **settings)
+        return trl.GRPOTrainer(tiny_decoder(), reward, arguments, data, data, byte_tokenizer())
+
+    assert_trains_alike(make, tmp_path)

@@ -60,6 +60,7 @@ class CompiledStep:
             observer=context.collector,
             runner=self._runner,
             sender=context.exchange,
+            checks_loss=not context.options.under_trainer,
         )
         self.is_settled = False
         self._program: Program | None = None

@@ -15,7 +15,8 @@ class StepOptions:
 
     Attributes:
         forward_only: The step computes no gradients.
-        keeps_gradients: Gradients are never paged, because other code reads them.
+        under_trainer: Another library's trainer uses the gradients. So every trainable weight gets
+            one, none is paged, and the trainer decides what a loss that is not finite means.
         between_bytes: The memory needed between two steps, once the arena has been released.
         forecast_bytes: The step will never run, and timing its kernels may take only this much.
     """
@@ -29,7 +30,7 @@ class StepOptions:
     dynamic: bool = False
     cache_prefix: bool = False
     forward_only: bool = False
-    keeps_gradients: bool = False
+    under_trainer: bool = False
     between_bytes: int = 0
     forecast_bytes: int | None = None
 

@@ -52,7 +52,7 @@ class ResidentTensors:
             and (value.tier is graph.tier or value.tier.is_paged)
         }
         # Other code than snugfit's goes through these, and would bring them all in.
-        unpaged = {Role.GRADIENT} if whole_of(trace) or context.options.keeps_gradients else set()
+        unpaged = {Role.GRADIENT} if whole_of(trace) or context.options.under_trainer else set()
         if context.updater and context.updater.obstacle:
             unpaged = set(Role) - {Role.FROZEN}
         self._pageable = {

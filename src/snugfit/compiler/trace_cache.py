@@ -245,11 +245,13 @@ class TraceCache:
         self.entries = [entry for entry in self.entries if entry.is_current()]
         context.arena.occupy(0)
         context.device.trim()
+        under_trainer = self._context.options.under_trainer
         request = TraceRequest(
             self._model,
             batch,
             self._loss_fn,
-            trained=parameters_of(updater.optimizer) if updater else None,
+            trained=parameters_of(updater.optimizer) if updater and not under_trainer else None,
+            checks_loss=not under_trainer,
             forward_only=context.options.forward_only,
             observers=observers_for(self._model, context),
             fuse=context.options.config.fuse,

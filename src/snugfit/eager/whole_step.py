@@ -64,7 +64,7 @@ class EagerStep:
             if job.forward_only:
                 return [result]
             loss, extras = loss_and_extras(result)
-            if not tracker.is_trial:
+            if job.checks_loss and not tracker.is_trial:
                 require_finite(loss.item())
             with autocasting(NO_AUTOCAST):
                 # A trial must not free the history of a tensor that comes from outside.
@@ -90,7 +90,15 @@ def size_of(batch: Any) -> int:
 
 def as_whole(job: TraceRequest, is_reversible: bool, folder: Folder) -> Trace:
     """The whole step as one eager operation. If it `is_reversible`, a trial run measures it."""
-    bare = TraceRequest(job.model, None, job.loss_fn, job.trained, job.forward_only, job.observers)
+    bare = TraceRequest(
+        job.model,
+        None,
+        job.loss_fn,
+        job.trained,
+        job.forward_only,
+        job.observers,
+        checks_loss=job.checks_loss,
+    )
     whole = EagerStep(bare, autocast_types(), _UNMEASURED, float("inf"))
     held = dict.fromkeys((*job.model.parameters(), *job.model.buffers(), *(job.trained or ())))
     for tensor in held:

@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -62,7 +62,7 @@ class HuggingFaceIntegration(Inert):
             )
         weight = self._weight(kwargs.get("num_items_in_batch"))
         with self._inside() as log:
-            loss = self._step.loss((dict(inputs), args, kwargs), weight)
+            loss = self._step.loss((_copied(inputs), args, kwargs), weight)
             log.append(self._step.extras)
         return loss
 
@@ -81,7 +81,7 @@ class HuggingFaceIntegration(Inert):
             step = EvalStep(model, fn=self._predicting.for_a_step(), **self.options)
             self._evaluation = model, step
         with self._inside() as log:
-            result, logged = self._evaluation[1]((dict(inputs), args, kwargs))
+            result, logged = self._evaluation[1]((_copied(inputs), args, kwargs))
             log.append(logged)
         return result
 
@@ -108,13 +108,14 @@ class HuggingFaceIntegration(Inert):
         finally:
             self._is_inside = False
         for metrics, tokens in filter(None, log):
+            earlier = table.get(_TOKENS, 0)
             if _TOKENS in table:
                 table[_TOKENS] += int(tokens)
             for mode, logged in metrics.items():
                 for name, values in logged.items():
                     table[_METRICS][mode][name] += [float(value) for value in values]
                 if "num_tokens" in logged:
-                    table[_METRICS][mode]["num_tokens"] = [table[_TOKENS]]
+                    table[_METRICS][mode]["num_tokens"] = [earlier + int(logged["num_tokens"][-1])]
 
 
 class _Method(Inert):
@@ -134,10 +135,18 @@ class _Method(Inert):
     def _call(self, _guarded: object, model: torch.nn.Module, batch: Any) -> Any:
         (inputs, args, kwargs), table = batch, vars(self._trainer)
         if not _is_trls(self._trainer):
-            return self.own(model, dict(inputs), *args, **kwargs), None
+            return self.own(model, _copied(inputs), *args, **kwargs), None
         metrics = {mode: defaultdict[str, list[Any]](list) for mode in ("train", "eval")}
         with _replaced(table, {_METRICS: metrics, _TOKENS: 0}), _MetricsAsTensors():
-            return self.own(model, dict(inputs), *args, **kwargs), (metrics, table.get(_TOKENS, 0))
+            return self.own(model, _copied(inputs), *args, **kwargs), (
+                metrics,
+                table.get(_TOKENS, 0),
+            )
+
+
+def _copied(inputs: Any) -> Any:
+    """A trainer may take entries out of its batch. Most batches are mappings, but not GRPO's."""
+    return dict(inputs) if isinstance(inputs, Mapping) else inputs
 
 
 def _is_trls(trainer: object) -> bool:

@@ -11,7 +11,7 @@ import torch
 from snugfit.errors import NonFiniteError
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Operation
-from snugfit.kernels.calls import Call, Thunk
+from snugfit.kernels.calls import Call, Thunk, nothing
 from snugfit.runtime.chunking import staged, stretches_of
 from snugfit.runtime.memory_meter import MemoryMeter
 from snugfit.runtime.optimizers.loss_scaling import LossScale
@@ -84,6 +84,7 @@ class SideEffects:
     observer: UpdateObserver | None = None
     runner: EagerParts | None = None
     sender: GradientSender | None = None
+    checks_loss: bool = True
     results: dict[int, torch.Tensor] = field(default_factory=dict)
     changed: bool = False
     _read_loss: Callable[[], float] | None = None
@@ -112,7 +113,7 @@ class SideEffects:
             assert self.runner is not None
             return self.runner.bind(call)
         if name == ops.CHECK:
-            return partial(self._start_check, args[0])
+            return partial(self._start_check, args[0]) if self.checks_loss else nothing
         if name == ops.RESULT:
             return partial(self._result, *args)
         if name in (ops.OBSERVE, ops.CACHE):

@@ -11,7 +11,7 @@ from snugfit.compiler.capture import check_arguments
 from snugfit.compiler.options import user_options
 from snugfit.errors import UsageError
 from snugfit.interrupts import uninterrupted
-from snugfit.runtime.optimizers.updater import Gradients
+from snugfit.runtime.optimizers.updater import Gradients, parameters_of
 from snugfit.step.step_runner import StepRunner
 from snugfit.tracing.model_call import LossFunction
 
@@ -45,8 +45,9 @@ class TrainerStep:
         **given: Any,
     ) -> None:
         check_arguments(model, optimizer, loss_fn, None)
-        options = user_options(**given, dynamic=True, keeps_gradients=True)
+        options = user_options(**given, dynamic=True, under_trainer=True)
         self.optimizer, self._runner = optimizer, StepRunner(model, optimizer, loss_fn, options)
+        self._model, self._awaited_sums = model, 0
         self._hidden: Gradients = ()
         before, after = partial(self._before_step), partial(self._show_gradients)
         for hook in (before, after):
@@ -64,10 +65,17 @@ class TrainerStep:
         self._runner.context.release()
 
     def loss(self, batch: Any, weight: float) -> torch.Tensor:
-        """The trainer must multiply the loss by `weight`, and then call `backward()` on it once."""
+        """The trainer must multiply the loss by `weight`, and then call `backward()` on it once.
+
+        Until it does, only the loss holds the gradients. So a loss that is dropped adds nothing.
+        """
+        parameters = dict.fromkeys([*self._model.parameters(), *parameters_of(self.optimizer)])
+        is_sum = any(parameter.grad is not None for parameter in parameters)
         loss = self._runner.accumulate(batch, weight)
-        self._hide(self._runner.grad_update.gradients())
-        finish = partial(self._finish, weight)
+        gradients = [(p, p.grad) for p in parameters if p.grad is not None]
+        _clear(gradients)
+        self._awaited_sums += is_sum
+        finish = partial(self._finish, gradients, is_sum, weight)
         done: torch.Tensor = _Done.apply(loss.requires_grad_(), finish)  # type: ignore[no-untyped-call]
         return done
 
@@ -78,14 +86,16 @@ class TrainerStep:
         self._show_gradients()
         self.release()
 
-    def _finish(self, expected: float, found: float) -> None:
+    def _finish(self, gradients: list[Any], is_sum: bool, expected: float, found: float) -> None:
         # The loss may be of a 16-bit type.
         if not math.isclose(found, expected, rel_tol=1e-2):
             raise UsageError(
                 f"The trainer multiplies the loss by {found:g}, but its gradients were taken with "
                 f"{expected:g}. Scale the loss where it is computed, and use no gradient scaler."
             )
-        self._show_gradients()
+        self._awaited_sums -= is_sum
+        _add(gradients)
+        gradients.clear()
 
     def _before_step(self, _optimizer: object, args: Any, kwargs: Any) -> Any:
         closure = args[1] if args[1:] else kwargs.get("closure")
@@ -101,6 +111,13 @@ class TrainerStep:
         return args[:1], kwargs | {"closure": then_update}
 
     def _update(self) -> None:
+        if self._awaited_sums > 0:
+            self._awaited_sums = 0
+            raise UsageError(
+                "The trainer skipped backward() for a batch whose gradient had already been added "
+                "to earlier ones, so no update was made. Skip such a batch before its loss is "
+                "computed, or do not accumulate gradients."
+            )
         update = self._runner.grad_update
         held = update.gradients()
         update.updater.refresh()
@@ -109,15 +126,20 @@ class TrainerStep:
                 update.make_room(held)
             else:
                 update.apply()
-                self._hide(held)
-
-    def _hide(self, held: Gradients) -> None:
-        self._hidden = [*self._hidden, *held]
-        for parameter, _ in held:
-            parameter.grad = None
+                self._hidden = held
+                _clear(held)
 
     def _show_gradients(self, *_: object) -> None:
         hidden, self._hidden = self._hidden, ()
-        for parameter, gradient in hidden:
-            total = parameter.grad
-            parameter.grad = gradient if total is None else gradient.add_(total)
+        _add(hidden)
+
+
+def _clear(gradients: Gradients) -> None:
+    for parameter, _ in gradients:
+        parameter.grad = None
+
+
+def _add(gradients: Gradients) -> None:
+    for parameter, gradient in gradients:
+        total = parameter.grad
+        parameter.grad = gradient if total is None else gradient.add_(total)

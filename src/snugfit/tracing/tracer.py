@@ -100,6 +100,7 @@ class TraceRequest:
     forward_only: bool = False
     observers: Observers = field(default_factory=dict)
     fuse: bool = False
+    checks_loss: bool = True
 
     @cached_property
     def device(self) -> Device:

@@ -122,7 +122,7 @@ class Updater:
 
     def state_bytes(self, parameter: torch.Tensor) -> int:
         """The state that the optimizer keeps for a weight once it has taken a step."""
-        if self._owns and not self._owns(parameter):
+        if id(parameter) not in self._groups or (self._owns and not self._owns(parameter)):
             return 0
         if self.needs_closure:
             # L-BFGS keeps two vectors for each step that it remembers.
@@ -148,6 +148,8 @@ class Updater:
 
     def scratch_bytes(self, parameter: torch.Tensor) -> int:
         """An observer adds a copy of what is being updated, and a chunk to work in."""
+        if id(parameter) not in self._groups:
+            return 0
         is_cut = self.in_pieces and parameter.is_contiguous()
         part_bytes = min(parameter.nbytes, piece_bytes(parameter))
         observed_bytes = part_bytes + (part_bytes if is_cut else parameter.nbytes)
