@@ -58,7 +58,7 @@ def _for_low_bytes(tile: Any) -> Any:
     return type(tile)(*changed) if hasattr(tile, "_fields") else changed
 
 
-def _strips(image: Image.Image) -> Iterator[_Box]:
+def strips(image: Image.Image) -> Iterator[_Box]:
     rows = max(_STRIP_PIXELS // image.width, 1)
     for top in range(0, image.height, rows):
         yield 0, top, image.width, min(top + rows, image.height)
@@ -66,11 +66,11 @@ def _strips(image: Image.Image) -> Iterator[_Box]:
 
 def _fill(result: Image.Image, values: _Values, is_float: bool) -> None:
     least, most = math.inf, -math.inf
-    for strip in map(values, _strips(result)):
+    for strip in map(values, strips(result)):
         if (finite := strip[np.isfinite(strip)]).size:
             least, most = min(least, float(finite.min())), max(most, float(finite.max()))
     black, step = _levels(least, most, is_float)
-    for box in _strips(result):
+    for box in strips(result):
         levels = np.nan_to_num((values(box).astype(np.float64) - black) / step)
         pixels = levels.clip(0, 255).astype(np.uint8)
         if result.mode == "RGBA":

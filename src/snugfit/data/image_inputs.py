@@ -26,7 +26,7 @@ from snugfit.data.dataset_files import (
 )
 from snugfit.data.formats import files
 from snugfit.data.formats.files import ReadOptions
-from snugfit.data.image_bit_depth import in_8_bits
+from snugfit.data.image_bit_depth import in_8_bits, strips
 from snugfit.data.labelled_examples import LabelledRows
 from snugfit.data.rows import remark_on
 from snugfit.data.terminal_escaping import escaped
@@ -40,6 +40,8 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "PPM")
 _OVERSAMPLING = 3
 # Decoding, turning upright and converting to RGB each take four bytes a pixel.
 _BYTES_FOR_EACH_PIXEL = 12
+# The decoders of these formats hold the whole file, and pixels of their own.
+_DECODER_BYTES_FOR_EACH_PIXEL = {"WEBP": 10, "AVIF": 8, "TIFF": 4}
 # A JPEG is decoded at as little as an eighth of its size, and counts as that.
 MOST_PIXELS = 2**26
 _DIGEST_BYTES = hashlib.sha1().digest_size
@@ -117,9 +119,12 @@ class ImageInputs:
         open_image = partial(Image.open, path, formats=formats)
         try:
             with warnings.catch_warnings(action="ignore"), open_image() as image:
+                decoder_bytes = _decoder_bytes(image, path)
                 image.draft(None, (side, side))
-                self._require_memory(image.width, image.height)
-                upright = _as_rgb(ImageOps.exif_transpose(in_8_bits(image, open_image)))
+                self._require_memory(image.width, image.height, decoder_bytes)
+                upright = in_8_bits(image, open_image)
+                ImageOps.exif_transpose(upright, in_place=True)
+                upright = _as_rgb(upright)
         except Exception as error:
             # Pillow raises errors of every kind for a damaged file.
             reason = getattr(error, "strerror", None) or str(error).rstrip(".")
@@ -127,14 +132,16 @@ class ImageInputs:
                 reason = "it is not in a format that is known"
             problem = f"Cannot read the image {escaped(path)}: {reason}."
             if "pixels" in reason:
-                raise _TooLargeError(f"{problem} Make it smaller.") from None
+                other = ", or raise --budget" if "budget" in reason else ""
+                raise _TooLargeError(f"{problem} Make it smaller{other}.") from None
             raise UsageError(f"{problem} Remove it, or save it again.") from None
         return upright.reduce(factor) if (factor := min(upright.size) // side) > 1 else upright
 
-    def _require_memory(self, width: int, height: int) -> None:
+    def _require_memory(self, width: int, height: int, decoder_bytes: int) -> None:
         if width * height > MOST_PIXELS:
             raise ValueError(f"it has {width} x {height} pixels, and the limit is {MOST_PIXELS:,}")
-        nbytes, budget_bytes = _BYTES_FOR_EACH_PIXEL * width * height, self._budget_bytes
+        nbytes = _BYTES_FOR_EACH_PIXEL * width * height + decoder_bytes
+        budget_bytes = self._budget_bytes
         if nbytes <= self.making_bytes:
             return
         if budget_bytes and nbytes > 16 * MIB and system.resident_bytes() + nbytes > budget_bytes:
@@ -152,12 +159,28 @@ def _digest_of(path: Path) -> bytes:
     return b""
 
 
+def _decoder_bytes(image: Any, path: Path) -> int:
+    """What the format's library holds beside Pillow's image, whatever size it is decoded at."""
+    pixels: int = image.width * image.height
+    if image.format in ("JPEG", "MPO") and image.info.get("progressive"):
+        # Two bytes for each coefficient, of which a subsampled channel has fewer.
+        samples: list[int] = [across * down for _, across, down, _ in image.layer]
+        return 2 * pixels * sum(samples) // max(samples)
+    if image.format in _DECODER_BYTES_FOR_EACH_PIXEL:
+        return _DECODER_BYTES_FOR_EACH_PIXEL[image.format] * pixels + path.stat().st_size
+    return 0
+
+
 def _as_rgb(image: Image.Image) -> Image.Image:
     """Transparent pixels become white."""
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    result = Image.new("RGB", image.size)
+    for box in strips(image):
+        strip = image.crop(box).convert("RGBA")
+        white = Image.new("RGBA", strip.size, "white")
+        result.paste(Image.alpha_composite(white, strip), box)
+    return result
 
 
 def images_in(folder: Path, strays: list[str], outputs: list[Path]) -> Iterator[Path]:
