@@ -1,5 +1,6 @@
 import io
 import sys
+import tracemalloc
 
 import pytest
 from tiny_hub import byte_tokenizer, write_rows
@@ -88,3 +89,17 @@ def test_a_character_of_several_tokens_comes_whole():
     tokenizer = byte_tokenizer()
     prompt, answer = (tokenizer(text)["input_ids"] for text in ("日本語 ok", "a é😀"))
     assert list(decode_stream(tokenizer, prompt, answer)) == ["a", " ", "é", "😀"]
+
+
+def test_prompts_are_read_only_as_they_are_asked_for(tmp_path):
+    (path := tmp_path / "prompts.txt").write_text(
+        "".join(f"{n} {'x' * 999}\n" for n in range(20_000))
+    )
+    tracemalloc.start()
+    try:
+        count = sum(1 for _ in read_prompts([], path, ReadOptions(), lambda _: Fields(), print))
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert count == 20_000
+    assert peak_bytes < path.stat().st_size / 2

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from snugfit.data.rows import Place, RowError, is_unicode
 from snugfit.data.seq2seq_examples import source_of
 from snugfit.data.tokenization import RowEncoder
 from snugfit.errors import UsageError
+from snugfit.sizes import MIB
 
 FieldsOf = Callable[[DataFiles], field_detection.Fields]
 """Gives the fields that are named, and so need no detection."""
@@ -44,44 +46,52 @@ def read_prompts(
     reading: ReadOptions,
     fields_of: FieldsOf,
     say: Callable[[str], None],
-) -> list[Prompt]:
+) -> Iterator[Prompt]:
     """An input of "-" is all of stdin. With no input at all, each line of stdin is a prompt."""
-    prompts = [
+    of_data = partial(_of_data, fields_of=fields_of, say=say)
+    prompts: Iterator[Prompt] = (
         _asked(f"Input {number}", _standard_input() if text == _STANDARD_INPUT else text)
         for number, text in enumerate(inputs, start=1)
-    ]
+    )
     if file is not None and str(file) != _STANDARD_INPUT:
-        prompts += _of_data(DataFiles.at(file, reading, held_out=True), fields_of, say)
+        prompts = chain(prompts, of_data(DataFiles.at(file, reading, held_out=True)))
     elif file is not None or (not inputs and is_piped()):
-        with tempfile.TemporaryDirectory() as folder:
-            copy = Path(folder, "input")
-            copy.write_bytes(given := _standard_bytes())
-            try:
-                found = (
-                    _of_data(DataFiles.at(copy, reading), fields_of, say) if given.strip() else []
-                )
-            except UsageError as error:
-                raise UsageError(str(error).replace(str(copy), _PIPE)) from None
-            prompts += [Prompt(p.place.replace(str(copy), _PIPE), p.talk) for p in found]
-    if not prompts:
+        prompts = chain(prompts, _of_pipe(reading, of_data))
+    if (first := next(prompts, None)) is None:
         raise UsageError("There is nothing to answer. Give a prompt, or --file, or pipe some in.")
-    return prompts
+    return chain([first], prompts)
+
+
+def _of_pipe(
+    reading: ReadOptions, of_data: Callable[[DataFiles], Iterator[Prompt]]
+) -> Iterator[Prompt]:
+    with tempfile.TemporaryDirectory(dir=reading.scratch) as folder:
+        copy, is_blank = Path(folder, "input"), True
+        with copy.open("wb") as target:
+            while block := _standard_bytes(MIB):
+                target.write(block)
+                is_blank = is_blank and block.isspace()
+        try:
+            for prompt in () if is_blank else of_data(DataFiles.at(copy, reading)):
+                yield replace(prompt, place=prompt.place.replace(str(copy), _PIPE))
+        except UsageError as error:
+            raise UsageError(str(error).replace(str(copy), _PIPE)) from None
 
 
 def is_piped() -> bool:
     return sys.stdin is not None and not sys.stdin.isatty()
 
 
-def _standard_bytes() -> bytes:
-    return b"" if sys.stdin is None else sys.stdin.buffer.read()
+def _standard_bytes(most: int = -1) -> bytes:
+    return b"" if sys.stdin is None else sys.stdin.buffer.read(most)
 
 
 def _standard_input() -> str:
     return _standard_bytes().decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
 
 
-def _of_data(data: DataFiles, fields_of: FieldsOf, say: Callable[[str], None]) -> list[Prompt]:
-    fields, row_log, found = fields_of(data), data.row_log(), []
+def _of_data(data: DataFiles, fields_of: FieldsOf, say: Callable[[str], None]) -> Iterator[Prompt]:
+    fields, row_log = fields_of(data), data.row_log()
     if fields:
         data.require_fields()
     for path in data.files if data.is_text else ():
@@ -90,13 +100,12 @@ def _of_data(data: DataFiles, fields_of: FieldsOf, say: Callable[[str], None]) -
                 if fault := files.fault_in(line, data.reading):
                     raise fault
                 if line.strip():
-                    found.append(_asked(str(place), line.rstrip("\n")))
+                    yield _asked(str(place), line.rstrip("\n"))
     for row in () if data.is_text else data.rows():
         with row_log.guarding(row.place):
-            found.append(Prompt(str(row.place), field_detection.read_question(row.fields, fields)))
+            yield Prompt(str(row.place), field_detection.read_question(row.fields, fields))
     if remarks := row_log.remarks("") + data.remarks():
         say(f"Inputs:{remarks}")
-    return found
 
 
 def _asked(place: str, text: str) -> Prompt:

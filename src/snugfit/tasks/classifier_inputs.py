@@ -203,7 +203,7 @@ class TextReader(InputReader):
             say(f"Inputs:{remarks}")
 
 
-def _lines(options: PredictOptions, file: Path | None, say: Say) -> list[predict_inputs.Prompt]:
+def _lines(options: PredictOptions, file: Path | None, say: Say) -> Iterator[predict_inputs.Prompt]:
     return predict_inputs.read_prompts(
         options.inputs, file, options.reading, lambda _: Fields(), say
     )

@@ -1,7 +1,7 @@
 """The task of a causal language model: to continue a text, or to answer in a conversation."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -74,22 +74,20 @@ class Generation(LanguageModelling):
     def check_for_inference(self, model: LoadedModel) -> None:
         model_files.require_causal(model.reference.whole, model.config)
 
-    def encode_prompts(
-        self,
-        model: LoadedModel,
-        prompts: list[Prompt],
-        chat: ChatOptions,
-        tokenizer: Any,
-        as_chat: bool | None,
-    ) -> list[list[int]]:
+    def prompt_encoder(
+        self, model: LoadedModel, chat: ChatOptions, tokenizer: Any, as_chat: bool | None
+    ) -> Callable[[Prompt], list[int]]:
         longest = model_files.longest_input(model.config) or sys.maxsize
         encoder = RowEncoder(tokenizer, longest, chat.writer(tokenizer))
         trained_with = model.usage.get("template_options", {})
         usual = {name: given for name, given in trained_with.items() if name not in chat.options}
-        asked = (
-            replace(p, talk=replace(p.talk, options={**usual, **p.talk.options})) for p in prompts
-        )
-        return [encode_prompt(p, encoder, as_chat, model.usage.get("layout")) for p in asked]
+
+        def encode(prompt: Prompt) -> list[int]:
+            talk = replace(prompt.talk, options={**usual, **prompt.talk.options})
+            asked = replace(prompt, talk=talk)
+            return encode_prompt(asked, encoder, as_chat, model.usage.get("layout"))
+
+        return encode
 
     def decoder(
         self, model: LoadedModel, opened: Any, tokenizer: Any, width: int, tokens: int

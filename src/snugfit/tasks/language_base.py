@@ -3,7 +3,7 @@
 import math
 import sys
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from snugfit.data.dataset_files import DataFiles
 from snugfit.data.field_detection import Fields
 from snugfit.data.predict_inputs import Prompt, decode_stream, read_prompts, with_system
 from snugfit.data.rows import plain
+from snugfit.data.token_store import DiskList, TokenStore
 from snugfit.device_and_budget import Say, refusing
 from snugfit.errors import UsageError
 from snugfit.inference.evaluator import Evaluator
@@ -78,14 +79,9 @@ class LanguageModelling(Task):
     def empty_examples(self, max_length: int, scratch: Path | None) -> CausalExamples: ...
 
     @abstractmethod
-    def encode_prompts(
-        self,
-        model: LoadedModel,
-        prompts: list[Prompt],
-        chat: ChatOptions,
-        tokenizer: Any,
-        as_chat: bool | None,
-    ) -> list[list[int]]: ...
+    def prompt_encoder(
+        self, model: LoadedModel, chat: ChatOptions, tokenizer: Any, as_chat: bool | None
+    ) -> Callable[[Prompt], list[int]]: ...
 
     @abstractmethod
     def decoder(
@@ -124,42 +120,39 @@ class LanguageModelling(Task):
             say("Warning: --top-k and --top-p have no effect without a --temperature.")
         fields = partial(_fields_for, model, options)
         prompts = read_prompts(options.inputs, options.file, options.reading, fields, say)
-        prompts = [with_system(prompt, options.system) for prompt in prompts]
         chat, tokenizer = _chat_and_tokenizer(model, options)
-        encoded = self.encode_prompts(model, prompts, chat, tokenizer, options.chat)
-        longest = _require_room(model, prompts, encoded)
-        opened, resources = model.open(self, max(map(max, encoded))), model.resources
-        contexts = [ids if self.continues_prompt else [] for ids in encoded]
-        tokens = min(max(map(len, contexts)) + options.max_new_tokens, longest or sys.maxsize)
+        encode = self.prompt_encoder(model, chat, tokenizer, options.chat)
+        longest = model_files.longest_input(model.config) or sys.maxsize
+        texts, encoded = DiskList(options.reading.scratch), TokenStore(options.reading.scratch)
+        for prompt in prompts:
+            ids = encode(with_system(prompt, options.system))
+            if len(ids) >= longest:
+                raise UsageError(
+                    f"{prompt.place} has {len(ids):,} tokens, and {model.name} takes {longest:,} "
+                    "with its answer. Shorten it."
+                )
+            texts.add(prompt.text.encode())
+            encoded.add(ids, bytes(len(ids)))
+        opened, resources = model.open(self, encoded.highest_id), model.resources
+        width = int(encoded.lengths().max())
+        tokens = min(width * self.continues_prompt + options.max_new_tokens, longest)
         if resources.device.is_host:
             # Each token uses every weight, so reading them is most of its time.
             loading.read_into_memory(opened, spare_bytes(resources.budget, resources.device))
         with refusing(resources, "--max-new-tokens"):
-            decoder = self.decoder(model, opened, tokenizer, max(map(len, encoded)), tokens)
+            decoder = self.decoder(model, opened, tokenizer, width, tokens)
         configured = token_ids(opened.generation_config.eos_token_id)
         stops = {tokenizer.eos_token_id, *chat.stops, *configured}
         sampling = Sampling(options.temperature, options.top_k, options.top_p)
         generator = torch.Generator()
         generator.manual_seed(generator.seed() if options.seed is None else options.seed)
-        for prompt, ids, context in zip(prompts, encoded, contexts, strict=True):
+        for index in range(len(texts)):
+            ids, _ = encoded[index]
+            context = ids if self.continues_prompt else []
             most = min(options.max_new_tokens, tokens - len(context))
             limit = "--max-new-tokens" if most == options.max_new_tokens else "the model's limit"
             made = generate(decoder, ids, most, stops, sampling, generator)
-            yield Answer(prompt.text, tokenizer, context, made, most, limit)
-
-
-def _require_room(
-    model: LoadedModel, prompts: Sequence[Prompt], encoded: Sequence[list[int]]
-) -> int | None:
-    """Returns the most tokens that the model takes, if it has a limit."""
-    longest = model_files.longest_input(model.config)
-    for prompt, ids in zip(prompts, encoded, strict=True):
-        if longest and len(ids) >= longest:
-            raise UsageError(
-                f"{prompt.place} has {len(ids):,} tokens, and {model.name} takes {longest:,} with "
-                "its answer. Shorten it."
-            )
-    return longest
+            yield Answer(texts[index].decode(), tokenizer, context, made, most, limit)
 
 
 def _fields_for(model: LoadedModel, options: InferenceOptions, data: DataFiles) -> Fields:

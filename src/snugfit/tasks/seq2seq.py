@@ -1,6 +1,6 @@
 """The task of an encoder-decoder, such as T5: to write a target text for a source text."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -55,15 +55,10 @@ class Seq2Seq(LanguageModelling):
         source, target = tokenizer.decode(example.ids), tokenizer.decode(example.labels)
         return f"{source}\n{OPENING}{target}{CLOSING}"
 
-    def encode_prompts(
-        self,
-        model: LoadedModel,
-        prompts: list[Prompt],
-        chat: ChatOptions,
-        tokenizer: Any,
-        as_chat: bool | None,
-    ) -> list[list[int]]:
-        return [tokenizer(source_of(p.talk.messages), verbose=False).input_ids for p in prompts]
+    def prompt_encoder(
+        self, model: LoadedModel, chat: ChatOptions, tokenizer: Any, as_chat: bool | None
+    ) -> Callable[[Prompt], list[int]]:
+        return lambda prompt: tokenizer(source_of(prompt.talk.messages), verbose=False).input_ids
 
     def decoder(
         self, model: LoadedModel, opened: Any, tokenizer: Any, width: int, tokens: int
