@@ -42,10 +42,10 @@ def plain(folder, kind=transformers.Trainer, settings=None, **more):
     return kind(model, arguments, train_dataset=rows(), eval_dataset=rows(4), **more)
 
 
-def supervised(folder, more=""):
+def supervised(folder, more="", kind=trl.SFTTrainer):
     data = datasets.Dataset.from_list([{"text": f"row {n:03} of {more * n}"} for n in range(12)])
     arguments = trl.SFTConfig(str(folder), **SETTINGS)
-    return trl.SFTTrainer(tiny_decoder(), arguments, None, data, data, byte_tokenizer())
+    return kind(tiny_decoder(), arguments, None, data, data, byte_tokenizer())
 
 
 class Scheduled(transformers.Trainer):
@@ -230,3 +230,36 @@ def test_grpo_evaluates_as_without_a_budget(tmp_path):
         return trl.GRPOTrainer(tiny_decoder(), reward, arguments, data, data, byte_tokenizer())
 
     assert_trains_alike(make, tmp_path)
+
+
+ESCAPES = {
+    "own call": lambda trainer, model, inputs: model(**inputs).loss,
+    "outputs": lambda trainer, model, inputs: trainer.compute_loss(model, inputs, True)[0],
+    "second call": lambda t, model, inputs: t.compute_loss(model, inputs) + model(**inputs).loss,
+}
+
+
+@pytest.mark.parametrize("name", ESCAPES)
+def test_a_training_step_that_would_escape_the_budget_is_refused(name, tmp_path):
+    class Escaping(transformers.Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            self.accelerator.backward(loss := ESCAPES[name](self, model, inputs))
+            return loss.detach()
+
+    trainer = snugfit.set_budget(plain(tmp_path, Escaping), None)
+    with pytest.raises(snugfit.SnugfitError, match="outside the budget"):
+        trainer.train()
+    assert trainer.model(torch.tensor([[1, 2]])).logits.requires_grad
+
+
+@pytest.mark.filterwarnings("ignore::snugfit.SnugfitWarning")
+@pytest.mark.parametrize("value", [torch.Tensor.item, torch.Tensor.dim], ids=["eager", "planned"])
+def test_a_log_from_inside_the_loss_is_made_once_with_the_totals_so_far(value, tmp_path):
+    class Logging(trl.SFTTrainer):
+        def compute_loss(self, *args, **kwargs):
+            found = super().compute_loss(*args, **kwargs)
+            if self.model.training:
+                self.log({"own": value(found)})
+            return found
+
+    assert_trains_alike(lambda folder: supervised(folder, kind=Logging), tmp_path)

@@ -1,24 +1,21 @@
 """Runs the loss and the evaluation of a `transformers.Trainer`, or a subclass, as planned steps."""
 
-import sys
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 from snugfit.errors import UsageError
+from snugfit.integrations import trl_logging
 from snugfit.step.eval_step import EvalStep
 from snugfit.step.trainer_step import TrainerStep
 from snugfit.tracing.bytecode import names_reached
 from snugfit.tracing.python_state import Inert, Named
 from snugfit.weights import scratch
 
-# Where TRL's trainers add up what they log.
-_METRICS, _TOKENS = "_metrics", "_total_train_tokens"
 # Accelerate makes this list anew at each epoch and evaluation. It reads it to drop the rows that
 # it has added for other processes, so never with one.
 _LOADERS = frozenset({"_dataloader_references_ref"})
@@ -35,15 +32,32 @@ class HuggingFaceIntegration(Inert):
         self._training = _Method(trainer, "compute_loss")
         self._predicting = _Method(trainer, "prediction_step")
         self._is_inside = False
+        self._watch: RemovableHandle | None = None
+        trainer.training_step = partial(self._training_step, trainer.training_step)
         trainer.compute_loss, trainer.prediction_step = self._loss, self._predict
         for name in _SAVING:
             setattr(trainer, name, partial(self._save, getattr(trainer, name)))
+        # As an attribute of the instance, it can be replaced during a step.
+        trainer.log = trainer.log
         trainer.train = partial(self._then_close, trainer.train)
 
     def close(self) -> None:
         if self._step:
             self._step.close()
         self._step = self._evaluation = None
+
+    def _training_step(self, method: Callable[..., Any], model: Any, *args: Any, **kw: Any) -> Any:
+        """A forward pass that keeps activations outside the plan is refused before it runs."""
+        self._set_watch(model)
+        try:
+            return method(model, *args, **kw)
+        finally:
+            self._set_watch(None)
+
+    def _set_watch(self, model: torch.nn.Module | None) -> None:
+        if self._watch:
+            self._watch.remove()
+        self._watch = None if model is None else model.register_forward_pre_hook(_refuse_gradients)
 
     def _loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
@@ -61,9 +75,13 @@ class HuggingFaceIntegration(Inert):
                 model, optimizer, loss_fn=self._training.for_a_step(), **self.options
             )
         weight = self._weight(kwargs.get("num_items_in_batch"))
-        with self._inside() as log:
+        is_watched = self._watch is not None
+        # A trace must not see the hook.
+        self._set_watch(None)
+        with self._inside():
             loss = self._step.loss((_copied(inputs), args, kwargs), weight)
-            log.append(self._step.extras)
+        trl_logging.replay(trainer, self._step.extras)
+        self._set_watch(model if is_watched else None)
         return loss
 
     def _weight(self, items: object) -> float:
@@ -80,9 +98,9 @@ class HuggingFaceIntegration(Inert):
         if self._evaluation is None or self._evaluation[0] is not model:
             step = EvalStep(model, fn=self._predicting.for_a_step(), **self.options)
             self._evaluation = model, step
-        with self._inside() as log:
-            result, logged = self._evaluation[1]((_copied(inputs), args, kwargs))
-            log.append(logged)
+        with self._inside():
+            result, records = self._evaluation[1]((_copied(inputs), args, kwargs))
+        trl_logging.replay(self._trainer, records)
         return result
 
     def _save(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -98,24 +116,13 @@ class HuggingFaceIntegration(Inert):
             self.close()
 
     @contextmanager
-    def _inside(self) -> Iterator[list[Any]]:
-        """TRL's totals are out of the step's sight. What is put in the list is added to them."""
-        table, log = vars(self._trainer), list[Any]()
+    def _inside(self) -> Iterator[None]:
         self._is_inside = True
         try:
-            with _replaced(table, {_METRICS: None, _TOKENS: 0} if _is_trls(self._trainer) else {}):
-                yield log
+            with trl_logging.hiding_totals(self._trainer):
+                yield
         finally:
             self._is_inside = False
-        for metrics, tokens in filter(None, log):
-            earlier = table.get(_TOKENS, 0)
-            if _TOKENS in table:
-                table[_TOKENS] += int(tokens)
-            for mode, logged in metrics.items():
-                for name, values in logged.items():
-                    table[_METRICS][mode][name] += [float(value) for value in values]
-                if "num_tokens" in logged:
-                    table[_METRICS][mode]["num_tokens"] = [earlier + int(logged["num_tokens"][-1])]
 
 
 class _Method(Inert):
@@ -133,45 +140,20 @@ class _Method(Inert):
         return partial(_Method._call, self, [*guarded, self.own])
 
     def _call(self, _guarded: object, model: torch.nn.Module, batch: Any) -> Any:
-        (inputs, args, kwargs), table = batch, vars(self._trainer)
-        if not _is_trls(self._trainer):
-            return self.own(model, _copied(inputs), *args, **kwargs), None
-        metrics = {mode: defaultdict[str, list[Any]](list) for mode in ("train", "eval")}
-        with _replaced(table, {_METRICS: metrics, _TOKENS: 0}), _MetricsAsTensors():
-            return self.own(model, _copied(inputs), *args, **kwargs), (
-                metrics,
-                table.get(_TOKENS, 0),
-            )
+        inputs, args, kwargs = batch
+        with trl_logging.recording(self._trainer) as records:
+            return self.own(model, _copied(inputs), *args, **kwargs), records
+
+
+def _refuse_gradients(_model: torch.nn.Module, _args: object) -> None:
+    if torch.is_grad_enabled():
+        raise UsageError(
+            "The trainer's training_step calls the model itself, or asks compute_loss for its "
+            "outputs, so that call would run outside the budget. Move it into compute_loss, and "
+            "return only the loss."
+        )
 
 
 def _copied(inputs: Any) -> Any:
     """A trainer may take entries out of its batch. Most batches are mappings, but not GRPO's."""
     return dict(inputs) if isinstance(inputs, Mapping) else inputs
-
-
-def _is_trls(trainer: object) -> bool:
-    kinds = type(trainer).__mro__
-    return _METRICS in vars(trainer) and any(kind.__module__.startswith("trl.") for kind in kinds)
-
-
-class _MetricsAsTensors(TorchFunctionMode):
-    """TRL reads each metric that it logs with `.item()`, which would stop a trace."""
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function is torch.Tensor.item:
-            caller = sys._getframe(1).f_globals.get("__name__", "")  # noqa: SLF001
-            if caller.startswith("trl.trainer."):
-                return args[0].detach().reshape(())
-        return function(*args, **(kwargs or {}))
-
-
-@contextmanager
-def _replaced(table: dict[str, Any], stand_ins: dict[str, Any]) -> Iterator[None]:
-    saved = {name: table[name] for name in stand_ins if name in table}
-    table.update({name: stand_ins[name] for name in saved})
-    try:
-        yield
-    finally:
-        table.update(saved)

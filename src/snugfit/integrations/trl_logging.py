@@ -1,0 +1,89 @@
+"""Turns what TRL's trainers log inside a step into results of the step, to be logged after it."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+# Where TRL's trainers add up what they log.
+_METRICS, _TOKENS = "_metrics", "_total_train_tokens"
+
+Records = list[tuple[Any, Any, Any]]
+"""Metrics, a count of tokens, and the arguments of the call of `log` that followed them, if any."""
+
+
+def hiding_totals(trainer: Any) -> AbstractContextManager[None]:
+    """The totals change in every step, so a trace must not be guarded by them."""
+    stand_ins = {_METRICS: None, _TOKENS: 0} if _is_trls(trainer) else {}
+    return _replaced(vars(trainer), stand_ins)
+
+
+@contextmanager
+def recording(trainer: Any) -> Iterator[Records]:
+    """The records are complete on exit. Another library's trainer has none."""
+    table, records = vars(trainer), Records()
+    if not _is_trls(trainer):
+        yield records
+        return
+
+    def record(call: object) -> None:
+        records.append((table[_METRICS], table.get(_TOKENS, 0), call))
+        table.update({name: empty for name, empty in _no_totals().items() if name in table})
+
+    # `log` empties the totals, so each call waits until those before it have been added.
+    stand_ins = _no_totals() | {"log": lambda *args, **kwargs: record((args, kwargs))}
+    with _replaced(table, stand_ins), _MetricsAsTensors():
+        yield records
+        record(None)
+
+
+def replay(trainer: Any, records: Records) -> None:
+    table = vars(trainer)
+    for metrics, tokens, call in records:
+        earlier = table.get(_TOKENS, 0)
+        if _TOKENS in table:
+            table[_TOKENS] += int(tokens)
+        for mode, logged in metrics.items():
+            for name, values in logged.items():
+                table[_METRICS][mode][name] += [float(value) for value in values]
+            if "num_tokens" in logged:
+                table[_METRICS][mode]["num_tokens"] = [earlier + int(logged["num_tokens"][-1])]
+        if call:
+            trainer.log(*call[0], **call[1])
+
+
+def _no_totals() -> dict[str, Any]:
+    metrics = {mode: defaultdict[str, list[Any]](list) for mode in ("train", "eval")}
+    return {_METRICS: metrics, _TOKENS: 0}
+
+
+def _is_trls(trainer: object) -> bool:
+    kinds = type(trainer).__mro__
+    return _METRICS in vars(trainer) and any(kind.__module__.startswith("trl.") for kind in kinds)
+
+
+class _MetricsAsTensors(TorchFunctionMode):
+    """TRL reads each metric that it logs with `.item()`, which would stop a trace."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.Tensor.item:
+            caller = sys._getframe(1).f_globals.get("__name__", "")  # noqa: SLF001
+            if caller.startswith("trl.trainer."):
+                return args[0].detach().reshape(())
+        return function(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _replaced(table: dict[str, Any], stand_ins: dict[str, Any]) -> Iterator[None]:
+    saved = {name: table[name] for name in stand_ins if name in table}
+    table.update({name: stand_ins[name] for name in saved})
+    try:
+        yield
+    finally:
+        table.update(saved)
