@@ -245,7 +245,7 @@ class TraceCache:
         self.entries = [entry for entry in self.entries if entry.is_current()]
         context.arena.occupy(0)
         context.device.trim()
-        under_trainer = self._context.options.under_trainer
+        under_trainer = context.options.under_trainer
         request = TraceRequest(
             self._model,
             batch,

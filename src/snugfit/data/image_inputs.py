@@ -51,6 +51,10 @@ class _TooLargeError(UsageError):
     """The image is valid, but too large to decode."""
 
 
+class _NoRoomError(ValueError):
+    """A larger budget would let the image be decoded."""
+
+
 class ImageInputs:
     """`processor` is the model's image processor, and must give every image the same size.
 
@@ -132,7 +136,7 @@ class ImageInputs:
                 reason = "it is not in a format that is known"
             problem = f"Cannot read the image {escaped(path)}: {reason}."
             if "pixels" in reason:
-                other = ", or raise --budget" if "budget" in reason else ""
+                other = ", or raise --budget" if isinstance(error, _NoRoomError) else ""
                 raise _TooLargeError(f"{problem} Make it smaller{other}.") from None
             raise UsageError(f"{problem} Remove it, or save it again.") from None
         return upright.reduce(factor) if (factor := min(upright.size) // side) > 1 else upright
@@ -145,7 +149,7 @@ class ImageInputs:
         if nbytes <= self.making_bytes:
             return
         if budget_bytes and nbytes > 16 * MIB and system.resident_bytes() + nbytes > budget_bytes:
-            raise ValueError(
+            raise _NoRoomError(
                 f"decoding its {width} x {height} pixels takes {format_size(nbytes)}, which the "
                 "budget has no room for"
             )

@@ -5,7 +5,7 @@ file, and the optimizer state may still be paged.
 """
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -90,15 +90,7 @@ def size_of(batch: Any) -> int:
 
 def as_whole(job: TraceRequest, is_reversible: bool, folder: Folder) -> Trace:
     """The whole step as one eager operation. If it `is_reversible`, a trial run measures it."""
-    bare = TraceRequest(
-        job.model,
-        None,
-        job.loss_fn,
-        job.trained,
-        job.forward_only,
-        job.observers,
-        checks_loss=job.checks_loss,
-    )
+    bare = replace(job, batch=None, fuse=False)
     whole = EagerStep(bare, autocast_types(), _UNMEASURED, float("inf"))
     held = dict.fromkeys((*job.model.parameters(), *job.model.buffers(), *(job.trained or ())))
     for tensor in held:
