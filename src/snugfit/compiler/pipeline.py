@@ -154,8 +154,13 @@ def _fitted(lowered: LoweredGraph, fitter: Fitter, budget: Limit) -> Plan:
         closing=resident.closing_traffic(paged),
         notes=tuple(_notes(plan, fitter, context)),
         sharing=context.shards.sharing() if context.shards else None,
-        segments=graph_segments(plan) if options.config.cuda_graphs and budget != "min" else (),
     )
+    if (
+        (pool := context.arena.graphs) is not None
+        and options.config.cuda_graphs
+        and budget != "min"
+    ):
+        plan = replace(plan, segments=graph_segments(plan), segment_name=pool.name)
     if saved_bytes := _saved_bytes(lowered.request.trace):
         room_bytes = 0
         if budget != "min" and options.config.limit is None:

@@ -20,7 +20,7 @@ def _capture_stream(place: torch.device) -> Any:
 
 
 class CudaGraphPool(GraphPool):
-    name = "CUDA graphs"
+    name = "CUDA graph"
 
     def __init__(self, place: torch.device) -> None:
         self._place, self._has_workspace = place, False

@@ -113,8 +113,9 @@ class Plan:
     # How many operations leave out the positions that cannot reach the loss.
     pruned: int = field(default=0, repr=False)
     pins_spills: bool = field(default=False, repr=False)
-    # The runs of steps that use graph replay on a GPU.
+    # The runs of steps that use graph replay on a GPU, and what the device calls such a graph.
     segments: tuple[range, ...] = field(default=(), repr=False)
+    segment_name: str = field(default="graph", repr=False)
     outside: tuple[tuple[str, int], ...] = field(default=(), repr=False)
     sharing: Sharing | None = field(default=None, repr=False)
     budget_bytes: int | None = None
@@ -217,7 +218,7 @@ class Plan:
         if self.segments:
             yield (
                 f"Replays {sum(map(len, self.segments)):,} of {len(self.steps):,} operations as "
-                f"{counted(len(self.segments), 'CUDA graph')}, once a batch shape repeats."
+                f"{counted(len(self.segments), self.segment_name)}, once a batch shape repeats."
             )
         yield from (text.format(self.counts[k]) for k, text in _COUNTED.items() if self.counts[k])
 

@@ -74,7 +74,7 @@ class Replayer:
     def _give_way(self, reason: str) -> None:
         if self._pool.patience == 1:
             warnings.warn(
-                f"The step runs without {self._pool.name}, because {reason}. It may be slower.",
+                f"The step runs without {self._pool.name}s, because {reason}. It may be slower.",
                 SnugfitWarning,
                 stacklevel=2,
             )
