@@ -26,6 +26,7 @@ from snugfit.errors import StorageError
 Operator = torch._ops.OpOverload
 DispatchMode = _python_dispatch.TorchDispatchMode
 FakeMode = fake_tensor.FakeTensorMode
+FakeTensor = fake_tensor.FakeTensor
 without_dispatch_modes = _python_dispatch._disable_current_modes
 without_dispatch = torch._C._DisableTorchDispatch
 without_function_modes = torch._C.DisableTorchFunction
@@ -38,6 +39,7 @@ VALUE_DEPENDENT = (
 """What fake tensors raise when a number, or a shape, depends on their values."""
 
 _META = torch.device("meta")
+_BLANK = torch.empty(0, device=_META)
 _T = TypeVar("_T", bound=torch.Tensor)
 
 
@@ -132,6 +134,12 @@ def wrapper_tensor(cls: type[_T], like: torch.Tensor, place: torch.device) -> _T
     return torch.Tensor._make_wrapper_subclass(
         cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=place
     )
+
+
+def blank_tensor(cls: type[_T]) -> _T:
+    """An instance of a tensor subclass with no elements, made without its constructor or a mode."""
+    with without_dispatch(), without_function_modes():
+        return torch.Tensor._make_subclass(cls, _BLANK)
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -387,6 +395,30 @@ def gradients(
         return torch.autograd.graph._engine_run_backward(
             (loss,), (seed,), False, False, tuple(inputs), True, accumulate_grad=False
         )
+
+
+@contextmanager
+def custom_functions_through(call: Callable[[Any, tuple[Any, ...], Any], Any]) -> Iterator[None]:
+    """Inside, this thread's `function.apply(*args)` is `call(function, args, apply)`.
+
+    `apply(function, *args)` is the usual way. Even a stored `function.apply` is diverted.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+    before, thread = vars(base).get("apply"), threading.get_ident()
+
+    def apply(function: Any, *args: Any) -> Any:
+        return super(base, function).apply(*args)
+
+    def diverted(function: Any, *args: Any) -> Any:
+        if threading.get_ident() == thread:
+            return call(function, args, apply)
+        return (before.__func__ if before else apply)(function, *args)
+
+    base.apply = classmethod(diverted)
+    try:
+        yield
+    finally:
+        setattr(base, "apply", before) if before else delattr(base, "apply")
 
 
 def after_backward(call: Callable[[], None]) -> None:

@@ -33,6 +33,11 @@ def is_whole(plan):
     return "The whole step runs eagerly" in str(plan)
 
 
+def eagerly(forward):
+    """No trace can follow code that takes a tensor's address."""
+    return lambda m, x: forward(m, x) if x.data_ptr() else None
+
+
 def linear(forward, **members):
     return Function(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 4), **members)
 
@@ -138,10 +143,10 @@ PARTS = {
     "random backward": lambda: linear(lambda m, x: NoisyBackward.apply(m.a(x))),
     "forward hook": lambda: hooked(lambda m: m.register_forward_hook(note_output)),
     "backward hook": lambda: hooked(lambda m: m.register_full_backward_hook(note_gradient)),
-    "warm-up": lambda: linear(warm_up, steps=0),
+    "warm-up": lambda: linear(eagerly(warm_up), steps=0),
     "scale from values": lambda: linear(quantize),
     "norm inside": lambda: linear(
-        lambda m, x: m.n(m.a(x)) * random.random(), n=nn.BatchNorm1d(4), d=nn.Dropout()
+        eagerly(lambda m, x: m.n(m.a(x)) * random.random()), n=nn.BatchNorm1d(4), d=nn.Dropout()
     ),
     "dropout inside": lambda: linear(lambda m, x: F.dropout(m.a(x), random.random())),
     "graph": lambda: linear(
@@ -197,7 +202,7 @@ def changes_its_argument(m, x):
 
 
 def outer(inner, forward):
-    return Function(forward, inner=linear(inner, penalty=None, count=0), c=nn.Linear(4, 4))
+    return Function(forward, inner=linear(eagerly(inner), penalty=None, count=0), c=nn.Linear(4, 4))
 
 
 def counts(m, x):
@@ -355,7 +360,7 @@ def test_planning_changes_nothing_though_it_tries_the_parts():
 @pytest.mark.parametrize("is_whole", [False, True])
 def test_a_loss_that_is_not_finite_changes_no_weight_or_buffer(is_whole):
     model = between_blocks(PARTS["norm inside"]())
-    loss_fn = (lambda m, x: squared(m, x) * random.random()) if is_whole else squared
+    loss_fn = eagerly(squared) if is_whole else squared
     step = snugfit.TrainStep(model, adamw(model.parameters()), loss_fn=loss_fn)
     step(torch.randn(3, 4))
     before = copy.deepcopy(model.state_dict())
@@ -403,7 +408,7 @@ def test_a_batch_is_not_split_where_eager_code_might_compare_its_examples():
 
 def test_what_a_part_saves_waits_in_a_file_when_there_is_no_room():
     def part():
-        return Function(lambda m, x: m.net(x) * random.random(), net=blocks(3, 64))
+        return Function(eagerly(lambda m, x: m.net(x)), net=blocks(3, 64))
 
     batches = noise(256, 64)
     tight = assert_like_eager(part(), batches, optimizer=adamw, config=SMALLEST)
@@ -416,7 +421,7 @@ def test_the_scratch_of_a_part_is_measured():
     def greedy(m, x):
         return m.a(x) * torch.ones(10 * 2**20).mean().item() * random.random()
 
-    step = snugfit.TrainStep(between_blocks(linear(greedy)), loss_fn=squared)
+    step = snugfit.TrainStep(between_blocks(linear(eagerly(greedy))), loss_fn=squared)
     steps = step.plan(torch.ones(3, 4)).steps
     (forward,) = (s for s in steps if s.operation.name == ops.OPAQUE_FORWARD)
     assert 40 <= forward.cost.scratch_bytes / 2**20 < 60

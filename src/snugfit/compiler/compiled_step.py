@@ -23,6 +23,7 @@ from snugfit.runtime.program import Program, RuntimeContext
 from snugfit.runtime.side_effects import SideEffects
 from snugfit.runtime.snapshot import Snapshot
 from snugfit.tracing.pytree import unflatten
+from snugfit.tracing.shadow.shadow_run import ShadowRun
 from snugfit.tracing.tracer import Trace
 from snugfit.weights.scratch import has_mappings, locate
 from snugfit.weights.storage_swap import make_resident
@@ -132,7 +133,12 @@ class CompiledStep:
         self.is_settled = True
 
     def run(
-        self, batch: Any, inputs: Sequence[torch.Tensor], sizes: Sizes, weight: float
+        self,
+        batch: Any,
+        inputs: Sequence[torch.Tensor],
+        sizes: Sizes,
+        weight: float,
+        shadow: ShadowRun | None,
     ) -> list[Any]:
         """The loss and the extras, or else only what a forward pass returns.
 
@@ -150,7 +156,7 @@ class CompiledStep:
             if runner and whole_of(self.trace):
                 return runner.results
         loss = [] if self._context.options.forward_only else [tensors.pop(0)]
-        return [*loss, unflatten(self.trace.extras, tensors)]
+        return [*loss, shadow.finish(tensors) if shadow else unflatten(self.trace.extras, tensors)]
 
     def _run(self, inputs: Sequence[torch.Tensor], sizes: Sizes) -> list[torch.Tensor]:
         program, effects = self._ready(sizes), self._effects

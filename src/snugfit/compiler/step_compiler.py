@@ -19,7 +19,7 @@ from snugfit.compiler.pipeline import CompileRequest, compile_step
 from snugfit.compiler.shape_buckets import ShapeBucket
 from snugfit.compiler.trace_cache import TraceCache, TraceEntry
 from snugfit.eager.guard_failures import GuardFailure
-from snugfit.errors import BudgetError, SnugfitWarning
+from snugfit.errors import BudgetError, NonFiniteError, SnugfitWarning
 from snugfit.garbage_collection import collector_paused
 from snugfit.graph.symbolic_sizes import Sizes
 from snugfit.interrupts import uninterrupted
@@ -28,8 +28,8 @@ from snugfit.runtime.optimizers.updater import parameters_of
 from snugfit.sizes import format_size
 from snugfit.tracing.dynamic_shapes import DynamicShape
 from snugfit.tracing.model_call import NO_AUTOCAST, LossFunction, autocasting
-from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.pytree import moved_to
+from snugfit.tracing.shadow.shadow_run import ShadowRun
 from snugfit.tracing.tracer import Trace
 from snugfit.weights import scratch
 
@@ -45,6 +45,7 @@ class PreparedBatch:
     sizes: Sizes
     compiled: CompiledStep
     needed_bytes: int
+    shadow: ShadowRun | None
 
 
 class StepCompiler:
@@ -62,7 +63,10 @@ class StepCompiler:
         self, batch: Any, update: bool, *, is_whole: bool = True, settle: bool = True
     ) -> PreparedBatch:
         """With `settle`, the weights and the optimizer's state are then where the plan has them."""
-        return self.retrying(lambda failed: self._prepare(batch, update, is_whole, settle, failed))
+        ready = self.retrying(lambda failed: self._prepare(batch, update, is_whole, settle, failed))
+        if ready.shadow:
+            ready.shadow.undo()
+        return ready
 
     @contextmanager
     def running(
@@ -76,11 +80,13 @@ class StepCompiler:
             ready = self._prepare(batch, update and is_whole, is_whole, True, failed)
             if context.exchange and update:
                 context.exchange.expect(found.parameter for found in ready.compiled.trace.gradients)
-            with ExitStack() as stack:
+            with _undone_on_failure(ready.shadow), ExitStack() as stack:
                 if not context.options.forward_only:
                     stack.enter_context(uninterrupted())
                 stack.enter_context(self._metered(ready))
-                outputs = ready.compiled.run(ready.batch, ready.inputs, ready.sizes, weight)
+                outputs = ready.compiled.run(
+                    ready.batch, ready.inputs, ready.sizes, weight, ready.shadow
+                )
                 return ready.compiled, outputs, stack.pop_all()
 
         compiled, outputs, stack = self.retrying(attempt)
@@ -122,10 +128,18 @@ class StepCompiler:
 
     @collector_paused()
     def trace_of(self, batch: Any) -> Trace:
-        return self._traces.entry_for(self._moved(batch)).entry.trace
+        found = self._traces.entry_for(self._moved(batch))
+        if found.shadow:
+            found.shadow.undo()
+        return found.entry.trace
 
-    def current_state(self) -> PythonState | None:
-        return self._traces.current_state()
+    def revision(self) -> int:
+        """It rises when the step has changed. Some changes show only once a batch is prepared."""
+        return self._traces.revision()
+
+    @property
+    def has_shadow_runs(self) -> bool:
+        return any(entry.trace.calls for entry in self._traces.entries)
 
     def forget(self, batch: Any) -> None:
         self._traces.forget(self._moved(batch))
@@ -140,15 +154,18 @@ class StepCompiler:
         scratch.release()
         self._follow_numerics()
         options, batch = self.context.options, self._moved(batch)
-        entry, inputs, shape = self._traces.entry_for(batch, failed, options.dynamic and is_whole)
+        found = self._traces.entry_for(batch, failed, options.dynamic and is_whole)
+        entry, inputs, shape, shadow = found
         updating = update and self._can_update(entry)
         if options.forward_only:
             # Training may have paged more since, and that is to stay where it is.
             entry.compiled = {k: c for k, c in entry.compiled.items() if not c.would_page_in()}
-        if shape is None:
-            return PreparedBatch(batch, inputs, {}, *self._fitting(entry, updating, (), settle))
-        fitting = self._fitting_in_some_bucket(entry, updating, shape, settle)
-        return PreparedBatch(batch, inputs, shape.sizes, *fitting)
+        with _undone_on_failure(shadow):
+            if shape is None:
+                fitting = self._fitting(entry, updating, (), settle)
+            else:
+                fitting = self._fitting_in_some_bucket(entry, updating, shape, settle)
+        return PreparedBatch(batch, inputs, shape.sizes if shape else {}, *fitting, shadow)
 
     def _can_update(self, entry: TraceEntry) -> bool:
         """Whether the graph can make the update itself."""
@@ -261,3 +278,14 @@ class StepCompiler:
         if self._generation != self.context.numerics.generation:
             self._generation = self.context.numerics.generation
             self._forget_plans()
+
+
+@contextmanager
+def _undone_on_failure(shadow: ShadowRun | None) -> Iterator[None]:
+    """A batch whose loss is not finite has had its side effects, as in eager PyTorch."""
+    try:
+        yield
+    except BaseException as error:
+        if shadow and (shadow.awaits_tensors or not isinstance(error, NonFiniteError)):
+            shadow.undo()
+        raise

@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +30,8 @@ from snugfit.tracing.graph_breaks import Untraceable
 from snugfit.tracing.model_call import LossFunction, autocast_types, kernel_switches
 from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.pytree import Structure, flatten
+from snugfit.tracing.shadow.call_log import ShadowPolicy
+from snugfit.tracing.shadow.shadow_run import Divergence, ShadowRun
 from snugfit.tracing.tracer import Trace, TraceRequest
 from snugfit.weights.stored_weight import StoredWeight
 
@@ -37,6 +39,9 @@ _SHAPES_KEPT = 16
 _BRANCHES_KEPT = 4
 _RETRACES_BEFORE_WARNING = 3
 _SHAPES_BEFORE_WARNING = 6
+# Code with side effects runs eagerly once it has needed this many new traces, and one more for each
+# so many steps.
+_RETRACES_BEFORE_EAGER, _STEPS_PER_RETRACE = 3, 25
 
 
 class TraceKey(NamedTuple):
@@ -64,6 +69,7 @@ class TraceEntry:
     compiled: dict[tuple[bool, ShapeBucket], CompiledStep] = field(default_factory=dict)
     refused: set[tuple[bool, ShapeBucket]] = field(default_factory=set)
     steps: int = 0
+    is_new: bool = True
 
     def __post_init__(self) -> None:
         self.note_layouts()
@@ -79,6 +85,7 @@ class Found(NamedTuple):
     entry: TraceEntry
     inputs: list[torch.Tensor]
     shape: DynamicShape | None = None
+    shadow: ShadowRun | None = None
 
 
 class TraceCache:
@@ -88,26 +95,76 @@ class TraceCache:
         self.entries: list[TraceEntry] = []
         self._model, self._loss_fn, self._context = model, loss_fn, context
         self._fallback, self._generation = Fallback(context.tape_folder), 0
+        self._policy, self._revision = ShadowPolicy(), 0
+        # It guards the traces that have no shadow runs.
         self._state: PythonState | None = None
+        self._steps = self._divergences = 0
         self._retraces: Counter[str] = Counter()
         self._said: set[str] = set()
         self._lone_shapes: set[Hashable] = set()
 
-    def current_state(self) -> PythonState | None:
-        """The Python state that the traces hold for. If it has changed, they are all dropped."""
+    def revision(self) -> int:
+        """A number that rises whenever the traces are dropped, because the step has changed."""
         if self._generation != self._fallback.generation:
-            self._generation, self._state, self.entries = self._fallback.generation, None, []
+            self._drop_all()
         if self._state and (changed := self._state.first_change()):
-            self._state, self.entries = None, []
+            self._drop_all()
             self._count_retrace(changed)
-        return self._state
+        return self._revision
 
     def entry_for(
         self, batch: Any, failed: Sequence[TraceEntry] = (), dynamic: bool = False
     ) -> Found:
-        """The trace for this batch, made now if anything that it depends on has changed."""
+        """A trace that holds for this batch now. The caller must finish or undo its shadow run."""
+        while True:
+            found = self._candidate(batch, failed, dynamic)
+            trace, structure = found.entry.trace, found.entry.key.structure
+            is_new, found.entry.is_new = found.entry.is_new, False
+            if trace.calls is None or (is_new and not trace.calls.has_side_effects):
+                return found
+            assert structure is not None
+            shadow, changed = ShadowRun(trace, self._bare_request(), self._context.device), None
+            try:
+                changed = trace.state.refresh()
+                shadow.run(structure, found.shape.sizes if found.shape else {})
+                return found._replace(shadow=shadow)
+            except Divergence as divergence:
+                shadow.undo()
+                self._follow(divergence, found.entry, changed)
+            except Untraceable as error:
+                self._fallback.give_way(error)
+            except BaseException:
+                shadow.undo()
+                raise
+            del found, trace, shadow
+
+    def _follow(self, divergence: Divergence, entry: TraceEntry, changed: str | None) -> None:
+        """Makes the next trace allow for what has changed. `changed` is a path in the state."""
+        assert entry.trace.calls is not None
+        policy = self._policy
+        policy.varying |= dict.fromkeys(divergence.variables, True)
+        self._drop_all()
+        if divergence.is_only_values:
+            return
+        policy.expects_side_effects |= divergence.is_side_effect
+        if divergence.stores_tensor and entry.steps <= 1:
+            self._fallback.give_way(Untraceable("it stores a tensor where snugfit cannot see it"))
+        elif entry.trace.calls.has_side_effects:
+            self._divergences += 1
+            most = _RETRACES_BEFORE_EAGER + self._steps // _STEPS_PER_RETRACE
+            policy.allows_side_effects &= self._divergences < most
+        else:
+            self._count_retrace(changed or divergence.subject)
+
+    def _drop_all(self) -> None:
+        self._generation, self._state, self.entries = self._fallback.generation, None, []
+        self._revision += 1
+        self._policy.forget_states()
+
+    def _candidate(self, batch: Any, failed: Sequence[TraceEntry], dynamic: bool) -> Found:
+        """The trace for this batch, made now if there is none or if the state has changed."""
         key, inputs = self._key(batch)
-        self.current_state()
+        self.revision()
         outline = _outline_of(inputs) if dynamic else None
         shape = outline and shape_buckets.dynamic_shape_for(
             outline, self._context.current_numerics().shapes
@@ -172,7 +229,7 @@ class TraceCache:
         if obstacle:
             shape_buckets.give_up(shape, obstacle, self._context.numerics.shapes)
             return None
-        self._state = self._state or traced.state
+        self._state = self._state or (None if traced.calls else traced.state)
         # A shape that has come only once may never come again, and its plan takes memory.
         self.entries = [e for e in self.entries if e.steps > 1 or not _is_of(e, shape.pattern)]
         return TraceEntry(shared, traced, None)
@@ -222,6 +279,7 @@ class TraceCache:
 
     def after_step(self) -> None:
         self.entries[-1].steps += 1
+        self._steps += 1
         self._fallback.after_step()
 
     def _key(self, batch: Any) -> tuple[TraceKey, list[torch.Tensor]]:
@@ -238,6 +296,10 @@ class TraceCache:
                 return TraceKey(structure, kinds_of(inputs), conditions), inputs
         return TraceKey(None, None, (*conditions, self._model.training)), []
 
+    def _bare_request(self) -> TraceRequest:
+        forward_only = self._context.options.forward_only
+        return TraceRequest(self._model, None, self._loss_fn, forward_only=forward_only)
+
     def _request(self, batch: Any) -> TraceRequest:
         """Also makes room for tracing the batch."""
         context, updater = self._context, self._context.updater
@@ -246,15 +308,14 @@ class TraceCache:
         context.arena.occupy(0)
         context.device.trim()
         under_trainer = context.options.under_trainer
-        request = TraceRequest(
-            self._model,
-            batch,
-            self._loss_fn,
+        request = replace(
+            self._bare_request(),
+            batch=batch,
             trained=parameters_of(updater.optimizer) if updater and not under_trainer else None,
             checks_loss=not under_trainer,
-            forward_only=context.options.forward_only,
             observers=observers_for(self._model, context),
             fuse=context.options.config.fuse,
+            policy=self._policy,
         )
         if request.device is not context.device:
             raise UsageError(
@@ -268,8 +329,8 @@ class TraceCache:
         if self._generation != self._fallback.generation or (
             self._state is not traced.state and self._state and self._state.first_change()
         ):
-            self.entries = []
-        self._state, self._generation = traced.state, self._fallback.generation
+            self._drop_all()
+        self._state = self._state if traced.calls else traced.state
         notes = self._fallback.persistent_notes(traced)
         if not self._said.issuperset(notes):
             self._said.update(notes)

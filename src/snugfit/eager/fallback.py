@@ -77,7 +77,8 @@ class Fallback:
         if self._opaque:
             raise Untraceable("a part of the step runs eagerly")
         trials = TrialRunner(self._modules, self._reads, self._folder)
-        return trace(job, varying=varying, state=state, aid=trials)
+        traced = trace(job, varying=varying, state=state, aid=trials)
+        return self._with_outside_state(job, traced, trials)
 
     def give_way(self, error: Untraceable | GuardFailure) -> None:
         if isinstance(error, GuardFailure):
@@ -129,9 +130,13 @@ class Fallback:
         return type(module), _pattern(self._paths.get(id(module), ""))
 
     def _with_outside_state(self, job: TraceRequest, traced: Trace, trials: TrialRunner) -> Trace:
-        """The trace, with a snapshot of only the state that traced code can reach."""
+        """The trace, with a snapshot of only the state that traced code can reach.
+
+        That leaves out sealed modules, which have their own, unless eager code might change them.
+        """
         if not self._opaque:
-            return traced
+            sealed = traced.calls.sealed_states().keys() if traced.calls else None
+            return replace(traced, state=snapshot(job, left_out=sealed)) if sealed else traced
         inside = (inner for module in self._modules.values() for inner in module.modules())
         outside = snapshot(job, {id(module): self._reads[id(module)] for module in inside})
         used = {held for held in traced.slots if isinstance(held, OpaqueModule)}

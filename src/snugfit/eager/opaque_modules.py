@@ -17,9 +17,10 @@ from snugfit.eager.guard_failures import GuardFailure, eager_failure
 from snugfit.eager.operation_tracking import OperationMemory, OperationTracker
 from snugfit.eager.rollback import is_plain
 from snugfit.graph.costs import Cost
-from snugfit.tracing.graph_breaks import GraphBreak, Stack
+from snugfit.tracing.graph_breaks import Stack
 from snugfit.tracing.model_call import Autocast, autocasting, hooks_replaced, isolated
 from snugfit.tracing.pytree import Structure, first_floats, flatten, unflatten
+from snugfit.tracing.shadow.stand_ins import Withheld
 from snugfit.tracing.tracer import Observers
 
 
@@ -59,29 +60,6 @@ class TreeLayout(NamedTuple):
 
     def around(self, tensors: Sequence[torch.Tensor]) -> Any:
         return unflatten(self.structure, [tensors[place] for place in self.places])
-
-
-class Withheld:
-    """Stands for an object that eager code returned. Traced code may only pass it on."""
-
-    def __init__(self, item: object, _path: str = "") -> None:
-        vars(self)["kind"] = type(item)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        return vars(self)["kind"]
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is Withheld and vars(other) == vars(self)
-
-    def __hash__(self) -> int:
-        return hash(vars(self)["kind"])
-
-    def _refuse(self, *_: Any) -> Any:
-        kind = vars(self)["kind"].__name__
-        raise GraphBreak(f"it uses a {kind} that eager code returned", "Return tensors")
-
-    __getattr__ = __setattr__ = __bool__ = __len__ = __getitem__ = __iter__ = __call__ = _refuse
 
 
 @dataclass(frozen=True)

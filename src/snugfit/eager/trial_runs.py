@@ -85,7 +85,7 @@ class TrialRunner:
             return object.__getattribute__(module, name)
 
         inside = {id(inner) for module in self.opaque.values() for inner in module.modules()}
-        guard.call = call
+        guard.call, guard.eager_modules = call, self.opaque
         torch.nn.Module.__getattribute__ = read  # type: ignore[assignment,method-assign]
         try:
             yield

@@ -38,6 +38,8 @@ _LINEAR = frozenset(
 
 def unforeseeable(trace: Trace) -> str | None:
     """What may depend on the whole batch in a way that no graph shows."""
+    if trace.calls and trace.calls.has_side_effects:
+        return "each micro-batch would change Python's state, or draw its random numbers, again"
     for operation in trace.symbolic.graph.operations:
         place = operation.source or "the model or its loss"
         if operation.name in ops.OPAQUE:

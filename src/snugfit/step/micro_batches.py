@@ -52,8 +52,8 @@ class MicroBatcher:
 
     def __init__(self, compiler: StepCompiler, split: Split | None) -> None:
         self._compiler, self._split, self.can_split = compiler, split, split is not None
-        # The model's state when each kind of batch was judged.
-        self._judged: dict[str, object] = {}
+        # The compiler's revision when each kind of batch was judged.
+        self._judged: dict[str, int] = {}
 
     def known_split(self, batch: Any, update: bool) -> list[MicroBatch] | None:
         """The micro-batches that such a batch has run as, unless it has to be judged again.
@@ -62,18 +62,22 @@ class MicroBatcher:
         """
         if not self.can_split:
             return self._cut(batch, 1)
-        context, key = self._compiler.context, _key_of(batch, update)
+        compiler, context, key = self._compiler, self._compiler.context, _key_of(batch, update)
         count = context.current_numerics().micro_batches.get(key)
         if count is None or key not in self._judged:
             return None
         may_stay_whole = count == 1 and not context.options.is_minimal
-        if not (may_stay_whole or self._judged[key] is self._compiler.current_state()):
+        if not (may_stay_whole or self._judged[key] == compiler.revision()):
             return None
         micro_batches = self._with_weight(batch, count)
-        with suppress(BudgetError):
-            for other in _one_of_each_shape(micro_batches)[1:] if count > 1 else ():
-                self._compiler.prepare(other, False, is_whole=False, settle=False)
+        if count == 1:
             return micro_batches
+        with suppress(BudgetError):
+            # A shadow run may find that the examples have begun to interact.
+            for other in _one_of_each_shape(micro_batches)[0 if compiler.has_shadow_runs else 1 :]:
+                compiler.prepare(other, False, is_whole=False, settle=False)
+            if not compiler.has_shadow_runs or self._judged[key] == compiler.revision():
+                return micro_batches
         return None
 
     def split(self, batch: Any, update: bool) -> list[MicroBatch]:
@@ -111,21 +115,20 @@ class MicroBatcher:
         if not self.can_split:
             return 1
         compiler, key = self._compiler, _key_of(batch, update)
-        numerics, state = compiler.context.current_numerics(), compiler.current_state()
-        count = numerics.micro_batches.get(key)
+        numerics, revision = compiler.context.current_numerics(), compiler.revision()
+        count, was_judged = numerics.micro_batches.get(key), key in self._judged
         # A model that has changed, as by `train()`, is judged afresh.
-        is_known = (
-            self._judged[key] is state if key in self._judged else self._still_suits(batch, count)
-        )
+        is_known = self._judged[key] == revision if was_judged else self._still_suits(batch, count)
         if count and is_known:
             with suppress(BudgetError):
                 self._largest_plan(batch, update, count)
-                if count > 1 and key not in self._judged:
+                if count > 1 and not was_judged:
                     self._warn_of_masks(self._distinct(batch, count)[0], count)
-                self._judged[key] = compiler.current_state()
-                return count
+                if not was_judged or compiler.revision() == revision:
+                    self._judged[key] = compiler.revision()
+                    return count
         numerics.note_micro_batches(key, fewest := self._fewest(batch, update))
-        self._judged[key] = compiler.current_state()
+        self._judged[key] = compiler.revision()
         return fewest
 
     def _still_suits(self, batch: Any, count: int | None) -> bool:

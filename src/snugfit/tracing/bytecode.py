@@ -1,4 +1,4 @@
-"""Reads from a function's bytecode the names that the function can use."""
+"""Tells whose code a function is, and reads from its bytecode the names that it can use."""
 
 import dis
 import functools
@@ -15,6 +15,10 @@ _LIBRARY_FOLDERS = (
     *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
     f"{Path(__file__).parents[1]}{os.sep}",
 )
+
+
+# The modules of these read nothing but their own state and their arguments.
+_AUDITED = ("torch", "transformers", "peft", "accelerate", "snugfit")
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -53,6 +57,29 @@ def is_users(item: types.FunctionType | types.ModuleType | type) -> bool:
     if module is None or module.__name__ == "__main__":
         return True
     return not (vars(module).get("__file__") or _LIBRARY_FOLDERS[0]).startswith(_LIBRARY_FOLDERS)
+
+
+def is_audited(item: Any) -> bool:
+    """Whether a class, a function or an object belongs to a library whose behaviour is known."""
+    while isinstance(item, functools.partial | types.MethodType):
+        item = item.func if isinstance(item, functools.partial) else item.__func__
+    if isinstance(item, types.FunctionType):
+        # Its `__module__` may be that of a function that it wraps.
+        return _is_audited_module(item.__globals__.get("__name__"))
+    return _is_audited_module((item if isinstance(item, type) else type(item)).__module__)
+
+
+def is_audited_frame(frame: types.FrameType) -> bool:
+    return _is_audited_module(frame.f_globals.get("__name__"))
+
+
+@functools.cache
+def _is_audited_module(name: str | None) -> bool:
+    """The integrations only call a trainer's code. A user's file may have a standard name."""
+    package = (name or "").partition(".")[0]
+    if package in sys.stdlib_module_names and (module := sys.modules.get(package)):
+        return not is_users(module)
+    return package in _AUDITED and not (name or "").startswith("snugfit.integrations")
 
 
 def methods_of(cls: type) -> Iterator[tuple[str, types.FunctionType]]:

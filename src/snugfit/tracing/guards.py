@@ -1,7 +1,7 @@
 """Guards a trace on the Python side: follows module calls, and refuses what a graph would miss."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,9 +27,10 @@ _READS_GRADIENT = torch.Tensor.grad.__get__  # type: ignore[union-attr]
 USE_TENSORS = "Keep it in tensor operations (torch.where, masks), or move it outside the step"
 
 
-def _python_random_state() -> tuple[Any, ...]:
-    _, keys, *rest = np.random.get_state()
-    return (random.getstate(), np.asarray(keys).tobytes(), *rest)
+def python_random_state(python: Any = None, numpy: Any = None) -> tuple[Any, ...]:
+    """The states of Python's and NumPy's global generators, in a form that can be compared."""
+    _, keys, *rest = numpy or np.random.get_state()
+    return (python or random.getstate(), np.asarray(keys).tobytes(), *rest)
 
 
 def _call_plainly(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
@@ -43,10 +44,11 @@ def _refuse_reading(_tensor: torch.Tensor, how: str) -> Any:
 class TraceGuard(TorchFunctionMode):
     """Raises `GraphBreak` where the code reads a tensor's values or uses random state unseen.
 
-    The guard's owner may replace five callbacks. `call(module, args, kwargs)` calls each module,
+    The guard's owner may replace six callbacks. `call(module, args, kwargs)` calls each module,
     `apply` calls each of PyTorch's functions, and `read(tensor, how)` gives a tensor's values.
     `at_boundary` is told of each entry to a module and exit from it, and `after_call` of each
-    module's result.
+    module's result. `accepts_draw` says whether the code may draw from Python's generators now.
+    `eager_modules` has the ids of those that `call` does not trace.
     """
 
     def __init__(self, model: torch.nn.Module, generators: Sequence[torch.Generator]) -> None:
@@ -64,6 +66,8 @@ class TraceGuard(TorchFunctionMode):
         self.read: Callable[[torch.Tensor, str], Any] = _refuse_reading
         self.at_boundary: Callable[[Stack], None] = lambda _: None
         self.after_call: Callable[[torch.nn.Module, Any], None] = lambda *_: None
+        self.accepts_draw: Callable[[], bool] = lambda: False
+        self.eager_modules: Collection[int] = ()
         self._python_random: tuple[Any, ...] = ()
         self._torch_random: list[bytes] = []
 
@@ -75,7 +79,7 @@ class TraceGuard(TorchFunctionMode):
             # Moving each generator on makes even a reseeding to the present state show.
             random.random()
             np.random.random()
-            self._python_random = _python_random_state()
+            self._python_random = python_random_state()
             self._advance()
             with self, private_torch.calls_through(self._follow):
                 self._is_inside = True
@@ -143,6 +147,14 @@ class TraceGuard(TorchFunctionMode):
                 )
         self._advance()
 
+    def check_python_random(self) -> None:
+        if (state := python_random_state()) != self._python_random and not self.accepts_draw():
+            raise GraphBreak(
+                "it draws random numbers from Python or NumPy, and a graph would repeat one draw",
+                "Draw them with torch, or outside the step as part of the batch",
+            )
+        self._python_random = state
+
     def _advance(self) -> None:
         with private_torch.without_dispatch_modes():
             for generator in self._generators:
@@ -159,12 +171,7 @@ class TraceGuard(TorchFunctionMode):
 
     def _cross_boundary(self, may_draw: bool = True) -> None:
         if may_draw:
-            if _python_random_state() != self._python_random:
-                raise GraphBreak(
-                    "it draws random numbers from Python or NumPy, and a graph would repeat one "
-                    "draw",
-                    "Draw them with torch, or outside the step as part of the batch",
-                )
+            self.check_python_random()
             self._check_torch_random()
         # A node that dispatches nothing in its forward pass, as a hook's does, has a module too.
         latest, stack = private_torch.latest_node_number(), tuple(self._stack)

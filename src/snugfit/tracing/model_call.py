@@ -42,8 +42,12 @@ def _argument_name() -> str:
     return "loss_fn" if torch.is_grad_enabled() else "fn"
 
 
+def split_result(result: Any) -> tuple[Any, Any]:
+    return result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+
+
 def loss_and_extras(result: Any) -> tuple[torch.Tensor, Any]:
-    loss, extras = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+    loss, extras = split_result(result)
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
         found = type(loss).__name__
         if isinstance(loss, torch.Tensor):
@@ -84,6 +88,19 @@ def isolated(gradients: bool) -> Iterator[None]:
             yield
     finally:
         torch.clear_autocast_cache()
+
+
+@contextmanager
+def as_traced(forward_only: bool) -> Iterator[None]:
+    """The modes in which a step's code is traced."""
+    # Without gradients, the fast path of `nn.TransformerEncoder` reads its mask's values.
+    has_fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(has_fast_path and not forward_only)
+    try:
+        with isolated(gradients=not forward_only):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(has_fast_path)
 
 
 @contextmanager

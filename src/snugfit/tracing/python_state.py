@@ -1,12 +1,11 @@
-"""Snapshots the Python state that a trace freezes, so that a change to it is not missed.
+"""Snapshots Python state, so that a change to it can be found and undone.
 
 A snapshot covers every attribute of every module, and the containers and objects that they hold.
 From the user's own functions it follows closures, globals and defaults. In the objects found that
-way it covers the attributes that any reachable code mentions, so a trainer's step counter is
-covered only if the loss might read it.
+way it covers the attributes that any reachable code mentions.
 
-Comparing a snapshot across a trace finds side effects. Comparing it before a step finds that the
-trace is stale. In a module that runs eagerly, a snapshot need only cover what traced code reads.
+That cannot be complete for the user's code, so a snapshot guards a trace only where it is known to
+be complete. Elsewhere a shadow run is the guard, and the snapshot serves to undo side effects.
 """
 
 import copy
@@ -30,6 +29,7 @@ from snugfit import private_torch
 from snugfit.sizes import MIB
 from snugfit.tracing.bytecode import (
     global_names,
+    is_audited,
     is_users,
     mentioned_names,
     methods_of,
@@ -75,7 +75,7 @@ _IMPLICIT = frozenset(
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Probe:
     """One piece of state, with its saved value and the ways to read it and write it back."""
 
@@ -112,15 +112,24 @@ class PythonState:
 
     PyTorch's `generators` are only listed, since a step advances them as eager code does. `modules`
     has each module's path, by its id. For the modules whose ids are in `private`, only the
-    attributes named there are followed.
+    attributes named there are followed, and those in `left_out` are not followed at all.
+    `incomplete_roots` hold unaudited code, or more than a snapshot covers.
     """
 
     def __init__(
-        self, roots: Mapping[str, object], private: Mapping[int, Set[str]] | None = None
+        self,
+        roots: Mapping[str, object],
+        private: Mapping[int, Set[str]] | None = None,
+        left_out: Set[int] = frozenset(),
     ) -> None:
+        self._roots, self._private, self._left_out = roots, private or {}, left_out
+        self._take()
+
+    def _take(self) -> None:
         self.generators: list[torch.Generator] = []
         self.modules: dict[int, str] = {}
-        self._private = private or {}
+        self.incomplete_roots: set[str] = set()
+        vars(self).pop("_keys", None)
         # Most containers are empty tables of hooks, and checking those apart is far quicker.
         self._empty: list[Any] = []
         self._empty_paths: list[str] = []
@@ -131,8 +140,11 @@ class PythonState:
         self._holders: list[_Holder] = []
         self._iterators: list[str] = []
         self._calls_next = False
-        for path, root in roots.items():
+        for path, root in self._roots.items():
+            self._is_complete = True
             self._walk(root, path, _OBJECT_DEPTH, whole=False)
+            if not self._is_complete:
+                self.incomplete_roots.add(path)
         while any([self._follow_mentions(holder) for holder in self._holders]):  # noqa: C419
             pass
         for holder in self._holders:
@@ -159,6 +171,26 @@ class PythonState:
 
     def first_change(self) -> str | None:
         return next((path for _, path in self.changes()), None)
+
+    def refresh(self) -> str | None:
+        """Makes the snapshot current, and returns the path of a change, if there was one."""
+        if (changed := self.first_change()) is None:
+            return None
+        # Only a new object needs a new walk.
+        is_shallow = not any(self._empty)
+        for number, (path, container, saved) in enumerate(self._filled):
+            if not _unchanged(container, saved):
+                self._filled[number] = path, container, (now := _contents(container))
+                known = set(map(id, saved))
+                is_shallow &= all(id(x) in known or isinstance(x, _IGNORED) for x in now)
+        for probe in self._probes:
+            if not probe.same(found := probe.read(), probe.saved):
+                is_shallow &= probe.same is not _same or isinstance(found, _IGNORED)
+                is_shallow &= probe.key[1] is not _ABSENT
+                probe.saved = found
+        if not is_shallow:
+            self._take()
+        return changed
 
     def covers(self, key: Key) -> bool:
         return key in self._keys or (key[0], None) in self._keys
@@ -218,8 +250,10 @@ class PythonState:
         if isinstance(item, _IGNORED) or id(item) in self._seen:
             return
         self._seen[id(item)] = item
+        self._is_complete &= isinstance(item, types.ModuleType) or is_audited(item)
         if isinstance(item, torch.nn.Module):
-            self._walk_module(item, path)
+            if id(item) not in self._left_out:
+                self._walk_module(item, path)
         elif isinstance(item, dict | list | set | deque | tuple):
             self._walk_container(item, path, depth, whole)
         elif isinstance(item, Named):
@@ -236,12 +270,18 @@ class PythonState:
         elif isinstance(item, type | types.ModuleType):
             if is_users(item):
                 self._holders.append(_Holder(item, item.__name__, _OBJECT_DEPTH - 1))
-        elif not self._track_numbers(item, path) and depth:
-            if isinstance(item, Iterator):
-                self._iterators.append(path)
-            if whole and hasattr(item, "__dict__"):
-                self._walk_attributes(item, path, depth - 1)
-            self._holders.append(_Holder(item, path, depth - 1))
+        elif not self._track_numbers(item, path):
+            self._walk_object(item, path, depth, whole)
+
+    def _walk_object(self, item: Any, path: str, depth: int, whole: bool) -> None:
+        self._is_complete &= whole and depth > 0 and not isinstance(item, Iterator)
+        if not depth:
+            return
+        if isinstance(item, Iterator):
+            self._iterators.append(path)
+        if whole and hasattr(item, "__dict__"):
+            self._walk_attributes(item, path, depth - 1)
+        self._holders.append(_Holder(item, path, depth - 1))
 
     def _walk_module(self, module: torch.nn.Module, path: str) -> None:
         if isinstance(module, torch.jit.ScriptModule):
@@ -302,6 +342,7 @@ class PythonState:
 
     def _walk_container(self, container: Any, path: str, depth: int, whole: bool) -> None:
         if len(container) > _LARGEST_CONTAINER:
+            self._is_complete = False
             truncate = functools.partial(_truncate, container)
             self._probe((id(container), None), path, container.__len__, truncate)
             return

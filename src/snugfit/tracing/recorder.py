@@ -4,7 +4,7 @@ The model keeps its own parameters, so autograd, ties and closures work as they 
 tensor is swapped for a fake only on its way into a kernel, and so is never read or written.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -35,7 +35,8 @@ class Recorder(private_torch.DispatchMode):
     """Builds a graph from the operations that PyTorch dispatches.
 
     `slots` collects the caller's objects that the graph names, and `seen` each real tensor.
-    `changes` counts the in-place changes.
+    `changes` counts the in-place changes, and `dispatches` all operations. `intercept(operator,
+    args, dispatch)` may give an operation's result in the recorder's place.
     """
 
     def __init__(
@@ -49,7 +50,8 @@ class Recorder(private_torch.DispatchMode):
         self.sizes: dict[str, int] = {}
         self._numbers: dict[Formula, int] = {}
         self.phase = Phase.FORWARD
-        self.changes = 0
+        self.changes = self.dispatches = 0
+        self.intercept: Callable[[Any, Any, Any], Any] = lambda *_: None
         self._guard = guard
         self._names = names
         self._forward_only = forward_only
@@ -104,6 +106,8 @@ class Recorder(private_torch.DispatchMode):
         self._guard.follow_backward()
         # The guard would otherwise be called for each look at a shape.
         with private_torch.without_function_modes():
+            if (result := self.intercept(operator, args, self._dispatch)) is not None:
+                return result
             if not self.symbols:
                 return self._dispatch(operator, args, kwargs or {})
             with private_torch.symbolic_kernels():
@@ -112,7 +116,7 @@ class Recorder(private_torch.DispatchMode):
     def _dispatch(self, operator: Any, args: Sequence[Any], kwargs: Any) -> Any:
         if self._paused or operator.namespace in ("prim", "profiler"):
             return operator(*args, **kwargs)
-        kind = operator.overloadpacket.__name__
+        kind, self.dispatches = operator.overloadpacket.__name__, self.dispatches + 1
         fake_args = self._fake(args)
         fake_kwargs = {key: self._fake(item) for key, item in kwargs.items()}
         if kind.startswith("lift_fresh"):

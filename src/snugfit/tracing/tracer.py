@@ -21,21 +21,24 @@ from snugfit.graph.operations import Handle, Phase
 from snugfit.graph.symbolic_graph import SymbolicGraph
 from snugfit.graph.symbolic_sizes import named
 from snugfit.graph.values import View
+from snugfit.tracing.bytecode import is_audited
 from snugfit.tracing.dynamic_shapes import DynamicShape
 from snugfit.tracing.graph_breaks import GraphBreak, Stack, Untraceable, summary_of
 from snugfit.tracing.guards import TraceGuard
 from snugfit.tracing.model_call import (
     NO_AUTOCAST,
     LossFunction,
+    as_traced,
     autocasting,
     hooks_replaced,
-    isolated,
     loss_and_extras,
 )
 from snugfit.tracing.patterns import PatternMatcher, TraceUnfused
 from snugfit.tracing.python_state import Key, PythonState
 from snugfit.tracing.pytree import Structure, first_floats, flatten, unflatten
 from snugfit.tracing.recorder import Recorder
+from snugfit.tracing.shadow.call_log import CallLog, ShadowPolicy
+from snugfit.tracing.shadow.call_logger import CallLogger, TraceAgain
 from snugfit.tracing.symint_patches import sizes_as_ints
 
 Observers = Mapping[torch.nn.Module, Callable[[torch.Tensor], None] | None]
@@ -68,8 +71,8 @@ class Trace:
 
     The first `input_count` slots are the batch's tensors and then the loss's weight. Result 0 is
     the loss, and the rest are the tensors of `extras`. `token` is made once the loss is known to
-    be finite. `tensors` are all the real tensors that the step uses. The trace holds for as long
-    as `state` does not change.
+    be finite. `tensors` are all the real tensors that the step uses. A trace with `calls` holds
+    while a shadow run repeats them, and any other for as long as `state` does not change.
 
     A trace of the forward pass alone has no weight, loss, gradients or token: `extras` is all
     that the function returned.
@@ -83,6 +86,7 @@ class Trace:
     extras: Structure
     tensors: tuple[torch.Tensor, ...]
     state: PythonState
+    calls: CallLog | None = None
 
     def with_notes(self, *notes: str) -> "Trace":
         graph = replace(self.symbolic.graph, notes=(*self.symbolic.graph.notes, *notes))
@@ -91,7 +95,10 @@ class Trace:
 
 @dataclass(frozen=True, eq=False)
 class TraceRequest:
-    """What to trace. `trained` limits which tensors get gradients. `fuse` turns on `patterns`."""
+    """What to trace. `trained` limits which tensors get gradients. `fuse` turns on `patterns`.
+
+    With a `policy`, the trace logs its calls for shadow runs, unless all of the step is sealed.
+    """
 
     model: torch.nn.Module
     batch: Any
@@ -101,6 +108,7 @@ class TraceRequest:
     observers: Observers = field(default_factory=dict)
     fuse: bool = False
     checks_loss: bool = True
+    policy: ShadowPolicy | None = None
 
     @cached_property
     def device(self) -> Device:
@@ -126,10 +134,14 @@ Aid = Callable[[Recording], AbstractContextManager[object]]
 """A context around a trace, which handles some of what the trace would refuse."""
 
 
-def snapshot(job: TraceRequest, private: Mapping[int, Set[str]] | None = None) -> PythonState:
+def snapshot(
+    job: TraceRequest,
+    private: Mapping[int, Set[str]] | None = None,
+    left_out: Set[int] = frozenset(),
+) -> PythonState:
     hooks = private_torch.global_module_hooks()
-    roots = {"model": job.model, "loss_fn": job.loss_fn, "global module hooks": hooks}
-    return PythonState(roots, private)
+    roots = {"model": job.model, "global module hooks": hooks, "loss_fn": job.loss_fn}
+    return PythonState(roots, private, left_out)
 
 
 def trace(
@@ -152,24 +164,27 @@ def trace(
         before.restore()
         unfused = trace(replace(job, fuse=False), varying=varying, state=before, aid=aid)
         return unfused.with_notes(f"Norms, activations and attention are not fused, for {reason}.")
+    except TraceAgain:
+        before.restore()
+        return trace(job, varying=varying, state=before, aid=aid)
     except BaseException:
         before.restore()
         raise
     changed = dict(before.changes())
     if not changed:
         return first
-    if varying:
-        before.restore()
-        raise Untraceable(f"it changes {next(iter(changed.values()))}")
-    # Many models settle a setting on their first call. That is harmless if it then stays
-    # settled, and the first step computes what the second does.
-    after = snapshot(job)
-    if not any(map(private_torch.is_fake, after.tensors())):
-        with suppress(SnugfitError):
-            second = record(after)
-            if second.symbolic == first.symbolic and not after.first_change():
-                return second
+    log = first.calls
+    if not (varying or (log and log.has_side_effects)) and (
+        settled := _settled(job, first, record)
+    ):
+        return settled
     before.restore()
+    if log and log.allows_side_effects:
+        sealed = log.sealed_states().values()
+        if not any(state.covers(key) for state in sealed for key in changed):
+            return replace(first, calls=replace(log, has_side_effects=True))
+    if varying:
+        raise Untraceable(f"it changes {next(iter(changed.values()))}")
     changed_in: dict[Key, Stack] = {}
 
     def note_changes(stack: Stack) -> None:
@@ -189,6 +204,22 @@ def trace(
     )
 
 
+def _settled(
+    job: TraceRequest, first: Trace, record: Callable[[PythonState], Trace]
+) -> Trace | None:
+    """A second trace, if the first only settled a setting, as many models do on their first call.
+
+    That is harmless if the setting then stays, and the first step computes what the second does.
+    """
+    after = snapshot(job)
+    if not any(map(private_torch.is_fake, after.tensors())):
+        with suppress(SnugfitError, TraceAgain):
+            second = record(after)
+            if second.symbolic == first.symbolic and not after.first_change():
+                return second
+    return None
+
+
 def _record(
     job: TraceRequest,
     varying: DynamicShape | None,
@@ -206,12 +237,8 @@ def _record(
     guard.after_call = partial(_record_output, recorder, job.observers)
     try:
         with ExitStack() as stack:
-            stack.enter_context(isolated(gradients=not forward_only))
+            stack.enter_context(as_traced(forward_only))
             stack.enter_context(private_torch.without_fake_logs())
-            # Without gradients, the fast path of `nn.TransformerEncoder` reads its mask's values.
-            has_fast_path = torch.backends.mha.get_fastpath_enabled()
-            stack.callback(torch.backends.mha.set_fastpath_enabled, has_fast_path)
-            torch.backends.mha.set_fastpath_enabled(has_fast_path and not forward_only)
             stack.enter_context(aid(Recording(job, recorder, guard, [*inputs.values()], state)))
             stack.enter_context(guard.active())
             if varying:
@@ -222,15 +249,23 @@ def _record(
             if not forward_only:
                 recorder.add_input(weight, "weight")
             stack.enter_context(recorder)
-            result = job.loss_fn(job.model, unflatten(structure, fakes))
-            token, gradients = None, tuple[Gradient, ...]()
-            if forward_only:
-                extras_structure = _record_results(recorder, [], result, "the result")
-            else:
-                loss, extras = loss_and_extras(result)
-                token = _record_check(recorder, loss)
-                extras_structure = _record_results(recorder, [loss], extras, "extras")
+            call = partial(job.loss_fn, job.model, unflatten(structure, fakes))
+            logger = job.policy and CallLogger(job.policy, guard, recorder, state, job.fuse)
+            if logger:
+                stack.enter_context(logger.active())
+                call = partial(logger.run, job.loss_fn, fakes, call, _is_sealed(job, state))
+            loss, extras = (None, call()) if forward_only else loss_and_extras(call())
+            token = None if loss is None else _record_check(recorder, loss)
+            results, extras_structure = _results(loss, extras)
+            if logger:
+                logger.log_return(results)
+                results += logger.kept_among(_stored_fakes(job, state, guard, logger))
+            for index, tensor in enumerate(results):
+                recorder.record(ops.RESULT, [index, tensor], [], effect=True)
+            gradients = tuple[Gradient, ...]()
+            if loss is not None:
                 gradients = _record_backward(recorder, loss, weight, job.trained, names)
+            calls = logger.finished(_stored_fakes(job, state, guard, logger)) if logger else None
             guards = private_torch.size_guards(mode, recorder.symbols)
     except SnugfitError:
         raise
@@ -245,7 +280,23 @@ def _record(
         extras=extras_structure,
         tensors=tuple(recorder.seen.values()),
         state=state,
+        calls=calls,
     )
+
+
+def _is_sealed(job: TraceRequest, state: PythonState) -> bool:
+    """Whether the snapshot alone can guard the whole step."""
+    assert job.policy is not None
+    is_audited_loss = is_audited(job.loss_fn) and id(job.loss_fn) not in job.policy.unsealed
+    return is_audited_loss and state.incomplete_roots <= {"loss_fn"}
+
+
+def _stored_fakes(
+    job: TraceRequest, state: PythonState, guard: TraceGuard, logger: CallLogger
+) -> list[torch.Tensor]:
+    with guard.suspended():
+        held = snapshot(job).tensors() if logger.has_calls and state.first_change() else ()
+        return list({id(t): t for t in held if private_torch.is_fake(t)}.values())
 
 
 def _fake_inputs(
@@ -298,15 +349,11 @@ def _record_check(recorder: Recorder, loss: torch.Tensor) -> View:
     return recorder.view_of(token)
 
 
-def _record_results(
-    recorder: Recorder, first: list[torch.Tensor], tree: Any, title: str
-) -> Structure:
-    tensors, structure = flatten(tree, title)
-    if not first and not tensors:
-        raise UsageError(f"fn must return at least one tensor, but it returns {tree!r}.")
-    for index, tensor in enumerate([*first, *tensors.values()]):
-        recorder.record(ops.RESULT, [index, tensor], [], effect=True)
-    return structure
+def _results(loss: torch.Tensor | None, extras: Any) -> tuple[list[torch.Tensor], Structure]:
+    tensors, structure = flatten(extras, "the result" if loss is None else "extras")
+    if loss is None and not tensors:
+        raise UsageError(f"fn must return at least one tensor, but it returns {extras!r}.")
+    return [*([] if loss is None else [loss]), *tensors.values()], structure
 
 
 def _record_backward(

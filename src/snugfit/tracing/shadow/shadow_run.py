@@ -1,0 +1,230 @@
+"""Runs the user's code on stand-ins, and compares each of its calls with a trace's log.
+
+It is linear in the calls outside sealed modules, and changes none of the user's tensors.
+"""
+
+import gc
+import random
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from snugfit import private_torch
+from snugfit.devices.interface import Device
+from snugfit.graph.symbolic_sizes import Sizes
+from snugfit.tracing.graph_breaks import GraphBreak, summary_of
+from snugfit.tracing.guards import python_random_state
+from snugfit.tracing.model_call import NO_AUTOCAST, as_traced, autocasting, split_result
+from snugfit.tracing.pytree import Structure, flatten, unflatten
+from snugfit.tracing.shadow import varying_arguments as varying
+from snugfit.tracing.shadow.call_log import Event, LoggedCall, Variable, by_position, present_modes
+from snugfit.tracing.shadow.stand_ins import AutogradProxy, StandIn, custom_forward
+from snugfit.tracing.shadow.templates import Scope
+from snugfit.tracing.tracer import Trace, TraceRequest
+
+
+class Divergence(BaseException):
+    """The code no longer does what was traced. It is no `Exception`, so the code cannot catch it.
+
+    Attributes:
+        subject: What has changed.
+        variables: The arguments that have new values.
+        is_only_values: Whether nothing else has changed.
+        is_side_effect: Whether the code has begun to change Python's state, or to draw from it.
+        stores_tensor: Whether the code stores a tensor that the graph does not give.
+    """
+
+    def __init__(self, subject: str) -> None:
+        super().__init__(subject)
+        self.subject, self.variables = subject, list[Variable]()
+        self.is_only_values = self.is_side_effect = self.stores_tensor = False
+
+
+class ShadowRun:
+    """One run of a step's Python. Its side effects stand, unless it is undone."""
+
+    def __init__(self, trace: Trace, job: TraceRequest, device: Device) -> None:
+        assert trace.calls is not None
+        self._log, self._state, self._job = trace.calls, trace.state, job
+        self._device = device
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+        self._extras, self._kept = trace.extras, list[StandIn]()
+
+    def run(self, structure: Structure, sizes: Sizes) -> None:
+        """`structure` is the batch's. Raises `Divergence`, after which the run must be undone."""
+        scope, generators = Scope(sizes), [*self._device.generators, *self._state.generators]
+        seeds = [generator.get_state() for generator in generators]
+        replies = _Replies(self._log.calls, scope)
+        try:
+            self._extras = replies.run(self._job, structure)
+        except (GraphBreak, Exception) as error:
+            # The new trace will fail in the same way, if the fault is the code's own.
+            raise replies.diverged(f"what it does ({summary_of(error)})") from None
+        if any(not seed.equal(g.get_state()) for seed, g in zip(seeds, generators, strict=True)):
+            for seed, generator in zip(seeds, generators, strict=True):
+                generator.set_state(seed)
+            raise replies.diverged("PyTorch's random state")
+        if replies.variables:
+            (found := replies.diverged("an argument")).is_only_values = True
+            raise found
+        if not self._log.has_side_effects and (changed := self._side_effect()):
+            (found := replies.diverged(changed)).is_side_effect = True
+            raise found
+        self._kept = [scope.stand_ins[number] for number in self._log.kept]
+        if _count_in_use(scope.stand_ins, len(self._kept)) > len(self._kept):
+            (found := replies.diverged("what it stores")).stores_tensor = True
+            raise found
+
+    def finish(self, tensors: list[torch.Tensor]) -> Any:
+        """The extras around the graph's results. The stored stand-ins become real tensors."""
+        for stand_in in reversed(self._kept):
+            torch.utils.swap_tensors(stand_in, tensors.pop())
+        self._kept = []
+        return unflatten(self._extras, tensors)
+
+    @property
+    def awaits_tensors(self) -> bool:
+        return bool(self._kept)
+
+    def undo(self) -> None:
+        self._state.restore()
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+
+    def _side_effect(self) -> str | None:
+        if python_random_state() != python_random_state(self._python, self._numpy):
+            return "Python's random state"
+        return self._state.first_change()
+
+
+def _count_in_use(stand_ins: list[StandIn], expected: int) -> int:
+    """Empties the list, and counts the stand-ins that something else refers to."""
+    references = [*map(weakref.ref, stand_ins)]
+    stand_ins.clear()
+    # A cycle of garbage may hold one. It is young, and so quick to collect.
+    for generation in (None, 0, 2):
+        if generation is not None:
+            gc.collect(generation)
+        if (count := sum(reference() is not None for reference in references)) <= expected:
+            break
+    return count
+
+
+class _Replies(TorchFunctionMode):
+    """Answers the code's calls from the log. `variables` gains the arguments with new values."""
+
+    def __init__(self, calls: Sequence[LoggedCall], scope: Scope) -> None:
+        super().__init__()
+        self.variables: list[Variable] = []
+        self._calls, self._scope, self._position = calls, scope, 0
+        self._callbacks: list[Callable[..., Any]] = []
+
+    def run(self, job: TraceRequest, structure: Structure) -> Structure:
+        """Returns the structure of the extras, whose constants may differ from the trace's."""
+        with ExitStack() as stack:
+            stack.callback(self._callbacks.clear)
+            stack.enter_context(as_traced(job.forward_only))
+            stack.enter_context(private_torch.calls_through(self._call_module))
+            stack.enter_context(private_torch.custom_functions_through(self._apply))
+            stack.enter_context(_NoOperations(self))
+            stack.enter_context(self)
+            result = job.loss_fn(job.model, unflatten(structure, self.reply(Event.INPUTS)))
+            loss, extras = (None, result) if job.forward_only else split_result(result)
+            tensors, extras_structure = flatten(extras, "extras")
+            self.reply(Event.RETURN, *([] if job.forward_only else [loss]), *tensors.values())
+            while self._calls[self._position].callee is Event.CALLBACK:
+                number, gradients = self.reply(Event.CALLBACK)
+                self._run_callback(self._callbacks[number], *gradients, is_backward=True)
+            self.reply(Event.END)
+        return extras_structure
+
+    def diverged(self, subject: str | None = None) -> Divergence:
+        site = self._calls[max(self._position - 1, 0)].site
+        found = Divergence(subject or f"what the step does near {site}")
+        found.variables = self.variables
+        return found
+
+    def reply(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = self._calls[self._position]
+        self._position += 1
+        given = by_position(args, kwargs)
+        if not (call.callee is callee or call.callee == callee):
+            raise self.diverged()
+        if given.keys() != call.arguments.keys() or (call.modes and call.modes != present_modes()):
+            raise self.diverged()
+        for position, template in call.arguments.items():
+            if template is not None and not template.matches(given[position], self._scope):
+                self._note_new_value(call, position)
+        if call.result is None:
+            return callee(*args, **kwargs)
+        if call.held is not None:
+            with private_torch.without_dispatch(), private_torch.without_function_modes():
+                if not varying.refill(call.held, callee(*args, **kwargs)):
+                    raise self.diverged()
+        return call.result.build(self._scope)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.Tensor.register_hook:
+            self.reply(function, args[0])
+            self._callbacks.append(args[1])
+            return AutogradProxy(self.reply)
+        return self.reply(function, *args, **(kwargs or {}))
+
+    def _note_new_value(self, call: LoggedCall, position: int | str) -> None:
+        position = varying.DATA if varying.DATA in call.variable else position
+        if position not in call.variable:
+            raise self.diverged()
+        self.variables.append(Variable(call.site, call.callee, position))
+
+    def _call_module(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        call = self._calls[self._position]
+        if call.callee is not module:
+            return private_torch.call_with_hooks(module, *args, **kwargs)
+        with private_torch.without_function_modes():
+            if call.state and (changed := call.state.first_change()):
+                raise self.diverged(changed)
+            return self.reply(module, *args, **kwargs)
+
+    def _apply(self, function: Any, args: tuple[Any, ...], _apply: object) -> Any:
+        self.reply(function, *args)
+        context = AutogradProxy(self.reply)
+        self._callbacks.append(partial(function.backward, context))
+        self._run_callback(custom_forward, function, context, args, is_backward=False)
+        return self.reply(Event.OUTPUTS)
+
+    def _run_callback(self, callback: Callable[..., Any], *args: Any, is_backward: bool) -> None:
+        """Autograd sets these modes without a call that the log would show."""
+        stack = ExitStack()
+        with private_torch.without_function_modes():
+            stack.enter_context(torch.no_grad())
+            if is_backward:
+                stack.enter_context(autocasting(NO_AUTOCAST))
+        try:
+            self.reply(Event.RETURN, callback(*args))
+        finally:
+            with private_torch.without_function_modes():
+                stack.close()
+
+
+class _NoOperations(private_torch.DispatchMode):
+    """Compares an operation that comes by no function with the log too, so that none is run."""
+
+    def __init__(self, replies: _Replies) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._replies = replies
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        with private_torch.without_function_modes():
+            if operator.namespace == "profiler":
+                return operator(*args, **(kwargs or {}))
+            return self._replies.reply(operator, *args)

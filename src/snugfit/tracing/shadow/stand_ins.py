@@ -1,0 +1,93 @@
+"""What the user's code is given in place of real tensors and objects."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from snugfit import private_torch
+from snugfit.errors import UsageError
+from snugfit.tracing.graph_breaks import GraphBreak
+
+_PROPERTIES = frozenset({"saved_tensors", "needs_input_grad"})
+_METHODS = frozenset(
+    {
+        "save_for_backward",
+        "mark_dirty",
+        "mark_non_differentiable",
+        "set_materialize_grads",
+        "remove",
+    }
+)
+
+
+class StandIn(private_torch.FakeTensor):
+    """A tensor in a shadow run. It is a fake, so libraries treat it as they did in the trace."""
+
+    device: Any = None
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<a stand-in for a tensor of a snugfit step>"
+
+    @classmethod
+    def __torch_dispatch__(cls, *_args: Any, **_kwargs: Any) -> Any:
+        raise UsageError(
+            "This tensor was stored during a step, in a place that snugfit cannot see, so it has "
+            "no values. Return it from the loss function instead, as `(loss, extras)`."
+        )
+
+
+def new_stand_in(place: torch.device) -> StandIn:
+    stand_in = private_torch.blank_tensor(StandIn)
+    stand_in.device = place
+    return stand_in
+
+
+class Withheld:
+    """Stands for an object that a module returned, and that other code may only pass on."""
+
+    def __init__(self, item: object, _path: str = "") -> None:
+        vars(self)["kind"] = item.__class__
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return vars(self)["kind"]
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Withheld and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(vars(self)["kind"])
+
+    def _refuse(self, *_: Any) -> Any:
+        kind = vars(self)["kind"].__name__
+        raise GraphBreak(f"it uses a {kind} that eager code returned", "Return tensors")
+
+    __getattr__ = __setattr__ = __bool__ = __len__ = __getitem__ = __iter__ = __call__ = _refuse
+
+
+class AutogradProxy:
+    """Stands for a custom function's `ctx` or a hook's handle, so that each use of one is logged.
+
+    `use(name, *args)` gives a property or calls a method. The code's own attributes stay here.
+    """
+
+    def __init__(self, use: Callable[..., Any]) -> None:
+        self.__use = use
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _PROPERTIES:
+            return self.__use(name)
+        if name in _METHODS:
+            return partial(self.__use, name)
+        raise AttributeError(name)
+
+
+def custom_forward(function: Any, context: AutogradProxy, args: tuple[Any, ...]) -> Any:
+    """The forward pass of a `torch.autograd.Function`, in either of its two styles."""
+    if function.setup_context is torch.autograd.Function.setup_context:
+        return function.forward(context, *args)
+    result = function.forward(*args)
+    function.setup_context(context, args, result)
+    return result

@@ -1,0 +1,110 @@
+"""Turns an argument that changes from step to step into a tensor that the graph reads.
+
+The trace is given that tensor in the argument's place, and each shadow run writes the present value
+to it. Only an argument that has been seen to change is treated so, since constants fuse better.
+"""
+
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from snugfit import private_torch
+from snugfit.sizes import MIB
+from snugfit.tracing.shadow.templates import Scope, leaves_of
+
+Arguments = Mapping[int | str, Any]
+"""A call's arguments, by their positions or their keywords."""
+
+DATA = "data"
+"""The position that stands for all the arguments of a call that makes a tensor from data."""
+
+_FROM_DATA = (torch.tensor, torch.as_tensor, torch.scalar_tensor, torch.full)
+# Given a tensor of no dimensions, these give the very bits that they do for a number.
+_ARITHMETIC = frozenset(
+    {"add", "sub", "mul", "div", "truediv", "radd", "rsub", "rmul", "rdiv", "rtruediv"}
+    | {"iadd", "isub", "imul", "idiv", "itruediv", "lt", "le", "gt", "ge", "eq", "ne"}
+)
+_TO_ROUNDING = frozenset({"pow"})
+_LARGEST_COPIED_BYTES = MIB
+
+
+class VaryingNumber(NamedTuple):
+    held: torch.Tensor
+
+    def matches(self, item: Any, scope: Scope) -> bool:
+        if not _is_number(item) or not (self.held.is_floating_point() or _is_whole(item)):
+            return False
+        with private_torch.without_dispatch():
+            return refill(self.held, torch.tensor(item, dtype=self.held.dtype, device="cpu"))
+
+    def build(self, scope: Scope) -> Any:
+        return self.held
+
+
+class VaryingTensor(NamedTuple):
+    held: torch.Tensor
+
+    def matches(self, item: Any, scope: Scope) -> bool:
+        with private_torch.without_dispatch():
+            return _is_small_tensor(item) and refill(self.held, item)
+
+    def build(self, scope: Scope) -> Any:
+        return self.held
+
+
+def refill(held: torch.Tensor, source: torch.Tensor) -> bool:
+    """Returns whether the source has the layout that was traced. Call it outside any mode."""
+    layouts = {(t.dtype, t.shape, t.stride(), t.device, t.requires_grad) for t in (held, source)}
+    # A write would empty the cache of a frozen prefix, and on a GPU a comparison would wait.
+    if len(layouts) == 1 and not (held.is_cpu and _same_bits(held, source)):
+        held.copy_(source)
+    return len(layouts) == 1
+
+
+def variable_positions(
+    function: Callable[..., Any], arguments: Arguments, may_round: bool
+) -> list[int | str]:
+    """The arguments of a call that could be read from a tensor instead."""
+    if function in _FROM_DATA:
+        is_data = not any(isinstance(x, torch.Tensor | torch.SymInt) for x in leaves_of(arguments))
+        return [DATA] if is_data and not arguments.get("requires_grad") else []
+    found = [position for position, item in arguments.items() if _is_small_tensor(item)]
+    name = getattr(function, "__name__", "").strip("_")
+    is_arithmetic = name in _ARITHMETIC or (may_round and name in _TO_ROUNDING)
+    if is_arithmetic and torch.is_tensor(arguments.get(0)) and _is_number(arguments.get(1)):
+        found.append(1)
+    return found
+
+
+def held_for(item: Any, operand: Any) -> VaryingNumber | VaryingTensor:
+    """A new real tensor with the item's value. A number is one that is to meet the `operand`."""
+    if isinstance(item, torch.Tensor):
+        return VaryingTensor(item.clone())
+    dtype = torch.result_type(torch.empty((), dtype=operand.dtype), item)
+    # Kernels for 16-bit types take a number as float32.
+    dtype = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+    return VaryingNumber(torch.tensor(item, dtype=dtype, device="cpu"))
+
+
+def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch.equal(*(t.reshape(-1).view(torch.uint8) for t in (first, second)))
+
+
+def _is_number(item: object) -> bool:
+    return isinstance(item, numbers.Real) and not isinstance(item, bool)
+
+
+def _is_whole(item: object) -> bool:
+    return isinstance(item, numbers.Integral)
+
+
+def _is_small_tensor(item: Any) -> bool:
+    return (
+        type(item) is torch.Tensor
+        and item.layout is torch.strided
+        and not (item.requires_grad or item.is_nested or item.is_conj())
+        and item.is_contiguous()
+        and item.nbytes <= _LARGEST_COPIED_BYTES
+    )
