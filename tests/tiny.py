@@ -21,6 +21,11 @@ class Function(nn.Module):
         return self.function(self, x)
 
 
+def eagerly(forward):
+    """No trace can follow code that takes a tensor's address."""
+    return lambda m, x: forward(m, x) if x.data_ptr() else None
+
+
 class Adapted(nn.Module):
     """A frozen linear layer with a low-rank adapter whose factors are both non-zero."""
 

@@ -205,6 +205,11 @@ def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
 
 
+def knows_value(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is a fake of a constant, as `torch.tensor(2.0)` makes."""
+    return isinstance(tensor, FakeTensor) and tensor.constant is not None
+
+
 def device_of_fake(fake: Any) -> torch.device:
     """Return a fake's device directly. PyTorch asks for it often, through every dispatch mode."""
     return _META if fake.fake_mode.in_kernel_invocation else fake.fake_device
@@ -261,6 +266,9 @@ def fake_tensors(symbolic: bool = False) -> Iterator[FakeMode]:
             # To name a line in its logs, PyTorch would import 400 modules in the middle of a run.
             shapes._get_user_frame = lambda: None  # type: ignore[method-assign]
             stack.enter_context(_arithmetic_remembered(shapes))
+        # A fake's own `tolist` reads one number at a time, and no function mode sees the call.
+        stack.callback(setattr, FakeTensor, "tolist", FakeTensor.tolist)
+        FakeTensor.tolist = torch.Tensor.tolist  # type: ignore[method-assign]
         # A fallback would run the real kernel on zeros, outside any budget.
         yield stack.enter_context(FakeMode(shape_env=shapes, allow_fallback_kernels=False))
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from oracle import SMALLEST, adamw, assert_like_eager, assert_same, gradients, squared
-from tiny import Block, Function, blocks, noise
+from tiny import Block, Function, blocks, eagerly, noise
 from torch import nn
 from torch.nn import functional as F
 from untraceable import UNFAITHFUL, module_of
@@ -31,11 +31,6 @@ def opaque_sources(plan):
 
 def is_whole(plan):
     return "The whole step runs eagerly" in str(plan)
-
-
-def eagerly(forward):
-    """No trace can follow code that takes a tensor's address."""
-    return lambda m, x: forward(m, x) if x.data_ptr() else None
 
 
 def linear(forward, **members):
@@ -110,7 +105,7 @@ class NoisyBackward(torch.autograd.Function):
 
 
 def hooked(register):
-    module = linear(lambda m, x: m.a(x), seen=[])
+    module = linear(eagerly(lambda m, x: m.a(x)), seen=[])
     register(module)
     return module
 
@@ -144,7 +139,7 @@ PARTS = {
     "forward hook": lambda: hooked(lambda m: m.register_forward_hook(note_output)),
     "backward hook": lambda: hooked(lambda m: m.register_full_backward_hook(note_gradient)),
     "warm-up": lambda: linear(eagerly(warm_up), steps=0),
-    "scale from values": lambda: linear(quantize),
+    "scale from values": lambda: linear(eagerly(quantize)),
     "norm inside": lambda: linear(
         eagerly(lambda m, x: m.n(m.a(x)) * random.random()), n=nn.BatchNorm1d(4), d=nn.Dropout()
     ),
@@ -303,10 +298,7 @@ class Sample:
 
 
 WHOLES = {
-    "a branch in the loss": (
-        lambda m, x: squared(m, x) * (1 + float(m(x).detach().mean())),
-        noise(3, 16, count=3),
-    ),
+    "an address in the loss": (eagerly(squared), noise(3, 16, count=3)),
     "objects as batches": (
         lambda m, sample: squared(m, torch.from_numpy(sample.x)),
         [Sample(rows) for rows in (3, 2, 5)],

@@ -118,7 +118,8 @@ def _operands(operation: Operation) -> tuple[View, ...]:
 def _can_be_tried(operation: Operation, tier: Tier) -> bool:
     has_integers = any("int" in view.dtype for view in operation.inputs())
     is_safe = operation.pointwise or operation.kind.startswith(_TAKING_ZEROS) or not has_integers
-    return not operation.effect and (is_safe or tier is Tier.HOST)
+    is_plain = not (operation.effect or operation.facts.sized_by_values)
+    return is_plain and (is_safe or tier is Tier.HOST)
 
 
 def _guess(operation: Operation, names: list[str], tier: Tier) -> Cost:

@@ -1,16 +1,17 @@
 """A plan bound to its tensors and ready to run, and the memory that it needs at this moment."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from snugfit.compiler import budget as budgets
 from snugfit.compiler.context import StepContext
-from snugfit.compiler.label_count import LabelCounter, label_counter
+from snugfit.compiler.label_count import label_counter
 from snugfit.compiler.resident_tensors import ResidentTensors
+from snugfit.eager.graph_slice import GraphSlice
 from snugfit.eager.guard_failures import GuardFailure
 from snugfit.eager.runner import EagerRunner, needs_runner, whole_of
 from snugfit.errors import CaptureError, UsageError
@@ -19,7 +20,7 @@ from snugfit.kernels.calls import Mispredicted
 from snugfit.planner.passes.paging import paged_slots, pinned_slots
 from snugfit.planner.plan import Plan
 from snugfit.runtime.persistent_tensors import Places
-from snugfit.runtime.program import Program, RuntimeContext
+from snugfit.runtime.program import Lead, Program, RuntimeContext
 from snugfit.runtime.side_effects import SideEffects
 from snugfit.runtime.snapshot import Snapshot
 from snugfit.tracing.pytree import unflatten
@@ -73,7 +74,7 @@ class CompiledStep:
         self._program = None
 
     @cached_property
-    def label_counter(self) -> LabelCounter | None:
+    def label_counter(self) -> GraphSlice | None:
         return label_counter(self.trace, self._context.device)
 
     @cached_property
@@ -151,14 +152,22 @@ class CompiledStep:
         resident, runner = self._resident, self._runner
         changed = [*resident.changed_buffers, *(inputs[slot] for slot in resident.changed_inputs)]
         eagerly = runner and runner.running(changed, self.plan.tape_bytes, batch, weight)
+
+        def lead(run_next: Callable[[], None]) -> None:
+            assert shadow is not None
+            assert runner is not None
+            shadow.run(partial(runner.next_shown, run_next))
+
         with eagerly or nullcontext():
-            tensors = self._run(inputs, sizes)
+            tensors = self._run(inputs, sizes, lead if shadow and shadow.has_reads else None)
             if runner and whole_of(self.trace):
                 return runner.results
         loss = [] if self._context.options.forward_only else [tensors.pop(0)]
         return [*loss, shadow.finish(tensors) if shadow else unflatten(self.trace.extras, tensors)]
 
-    def _run(self, inputs: Sequence[torch.Tensor], sizes: Sizes) -> list[torch.Tensor]:
+    def _run(
+        self, inputs: Sequence[torch.Tensor], sizes: Sizes, lead: Lead | None
+    ) -> list[torch.Tensor]:
         program, effects = self._ready(sizes), self._effects
         meter, device = self._context.meter, self._context.device
         meter.make_room(self._resident.passing_bytes)
@@ -169,7 +178,7 @@ class CompiledStep:
         work = (program.identity, *sizes.values())
         try:
             with device.steady(), meter.repeating(work) if repeats else nullcontext():
-                program.run(inputs)
+                program.run(inputs, lead=lead)
                 effects.finish_check()
                 meter.read()
             return [effects.results[index] for index in range(len(effects.results))]

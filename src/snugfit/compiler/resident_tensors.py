@@ -70,7 +70,7 @@ class ResidentTensors:
         self.changed_buffers: list[torch.Tensor] = [
             trace.slots[v.slot] for v in changed if v.role in (Role.FROZEN, Role.TRAINABLE)
         ]
-        results = [op.args[1] for op in graph.operations if op.name == ops.RESULT]
+        results = [op.args[-1] for op in graph.operations if op.name in (ops.RESULT, ops.SHOW)]
         # The last step's extras, and the next batch, are alive beside this step's.
         self.passing_bytes = int(
             2 * sum(view.nbytes for view in results)

@@ -29,7 +29,7 @@ from snugfit.sizes import format_size
 from snugfit.tracing.dynamic_shapes import DynamicShape
 from snugfit.tracing.model_call import NO_AUTOCAST, LossFunction, autocasting
 from snugfit.tracing.pytree import moved_to
-from snugfit.tracing.shadow.shadow_run import ShadowRun
+from snugfit.tracing.shadow.shadow_run import Divergence, ShadowRun
 from snugfit.tracing.tracer import Trace
 from snugfit.weights import scratch
 
@@ -63,10 +63,7 @@ class StepCompiler:
         self, batch: Any, update: bool, *, is_whole: bool = True, settle: bool = True
     ) -> PreparedBatch:
         """With `settle`, the weights and the optimizer's state are then where the plan has them."""
-        ready = self.retrying(lambda failed: self._prepare(batch, update, is_whole, settle, failed))
-        if ready.shadow:
-            ready.shadow.undo()
-        return ready
+        return self.retrying(lambda failed: self._prepare(batch, update, is_whole, settle, failed))
 
     @contextmanager
     def running(
@@ -77,7 +74,7 @@ class StepCompiler:
 
         def attempt(failed: Sequence[TraceEntry]) -> tuple[CompiledStep, list[Any], ExitStack]:
             # Only for a whole batch may the graph make the update itself.
-            ready = self._prepare(batch, update and is_whole, is_whole, True, failed)
+            ready = self._prepare(batch, update and is_whole, is_whole, True, failed, is_run=True)
             if context.exchange and update:
                 context.exchange.expect(found.parameter for found in ready.compiled.trace.gradients)
             with _undone_on_failure(ready.shadow), ExitStack() as stack:
@@ -109,6 +106,9 @@ class StepCompiler:
                 failed += self._traces.entries[-1:]
                 self._traces.give_way(failure, failed)
                 rewind()
+            except Divergence as divergence:
+                self._traces.follow(divergence)
+                rewind()
 
     def check_peak(self, peak_bytes: int) -> None:
         """After a step that went over its budget, later plans keep more in reserve."""
@@ -128,10 +128,7 @@ class StepCompiler:
 
     @collector_paused()
     def trace_of(self, batch: Any) -> Trace:
-        found = self._traces.entry_for(self._moved(batch))
-        if found.shadow:
-            found.shadow.undo()
-        return found.entry.trace
+        return self.retrying(lambda _: self._traces.entry_for(self._moved(batch)).entry.trace)
 
     def revision(self) -> int:
         """It rises when the step has changed. Some changes show only once a batch is prepared."""
@@ -149,12 +146,18 @@ class StepCompiler:
 
     @collector_paused()
     def _prepare(
-        self, batch: Any, update: bool, is_whole: bool, settle: bool, failed: Sequence[TraceEntry]
+        self,
+        batch: Any,
+        update: bool,
+        is_whole: bool,
+        settle: bool,
+        failed: Sequence[TraceEntry],
+        is_run: bool = False,
     ) -> PreparedBatch:
         scratch.release()
         self._follow_numerics()
         options, batch = self.context.options, self._moved(batch)
-        found = self._traces.entry_for(batch, failed, options.dynamic and is_whole)
+        found = self._traces.entry_for(batch, failed, options.dynamic and is_whole, is_run)
         entry, inputs, shape, shadow = found
         updating = update and self._can_update(entry)
         if options.forward_only:

@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,12 +11,13 @@ from typing import Any, NamedTuple
 import torch
 
 from snugfit import private_torch
-from snugfit.compiler import shape_buckets
+from snugfit.compiler import probing, shape_buckets
 from snugfit.compiler.compiled_step import CompiledStep
 from snugfit.compiler.context import StepContext
 from snugfit.compiler.layer_observers import observers_for, with_cached_prefix
 from snugfit.compiler.numerics import digest
 from snugfit.compiler.shape_buckets import ShapeBucket
+from snugfit.eager.assumptions import CountsNeeded, SizeCounter
 from snugfit.eager.fallback import Fallback
 from snugfit.eager.guard_failures import GuardFailure, failure_for
 from snugfit.eager.runner import whole_of
@@ -29,14 +31,15 @@ from snugfit.tracing.dynamic_shapes import DynamicShape, Outline, Pattern
 from snugfit.tracing.graph_breaks import Untraceable
 from snugfit.tracing.model_call import LossFunction, autocast_types, kernel_switches
 from snugfit.tracing.python_state import PythonState
-from snugfit.tracing.pytree import Structure, flatten
+from snugfit.tracing.pytree import Structure, batch_tensors, flatten
 from snugfit.tracing.shadow.call_log import ShadowPolicy
 from snugfit.tracing.shadow.shadow_run import Divergence, ShadowRun
-from snugfit.tracing.tracer import Trace, TraceRequest
+from snugfit.tracing.tracer import Trace, TraceRequest, Unfinished
 from snugfit.weights.stored_weight import StoredWeight
 
 _SHAPES_KEPT = 16
 _BRANCHES_KEPT = 4
+_MOST_PROBES = 4
 _RETRACES_BEFORE_WARNING = 3
 _SHAPES_BEFORE_WARNING = 6
 # Code with side effects runs eagerly once it has needed this many new traces, and one more for each
@@ -47,12 +50,17 @@ _RETRACES_BEFORE_EAGER, _STEPS_PER_RETRACE = 3, 25
 class TraceKey(NamedTuple):
     """A step that runs eagerly as a whole takes any batch, so has no `structure` or `shape`.
 
-    Where sizes vary, the `shape` is a `Pattern`.
+    Where sizes vary, the `shape` is a `Pattern`. It takes each size that is counted from the
+    batch's values for the length of one more tensor.
     """
 
     structure: Structure | None
     shape: Hashable
     conditions: Hashable
+
+    def is_like(self, other: "TraceKey") -> bool:
+        """Whether the two differ at most in their shapes."""
+        return (self.structure, self.conditions) == (other.structure, other.conditions)
 
 
 @dataclass(eq=False)
@@ -65,6 +73,7 @@ class TraceEntry:
     key: TraceKey
     trace: Trace
     outline: Outline | None
+    counter: SizeCounter
     layouts: list[Hashable] = field(init=False)
     compiled: dict[tuple[bool, ShapeBucket], CompiledStep] = field(default_factory=dict)
     refused: set[tuple[bool, ShapeBucket]] = field(default_factory=set)
@@ -98,6 +107,9 @@ class TraceCache:
         self._policy, self._revision = ShadowPolicy(), 0
         # It guards the traces that have no shadow runs.
         self._state: PythonState | None = None
+        self._has_counts = False
+        # What had changed in Python's state before the last shadow run.
+        self._changed: str | None = None
         self._steps = self._divergences = 0
         self._retraces: Counter[str] = Counter()
         self._said: set[str] = set()
@@ -113,33 +125,71 @@ class TraceCache:
         return self._revision
 
     def entry_for(
-        self, batch: Any, failed: Sequence[TraceEntry] = (), dynamic: bool = False
+        self,
+        batch: Any,
+        failed: Sequence[TraceEntry] = (),
+        dynamic: bool = False,
+        is_run: bool = False,
     ) -> Found:
-        """A trace that holds for this batch now. The caller must finish or undo its shadow run."""
-        while True:
-            found = self._candidate(batch, failed, dynamic)
-            trace, structure = found.entry.trace, found.entry.key.structure
-            is_new, found.entry.is_new = found.entry.is_new, False
-            if trace.calls is None or (is_new and not trace.calls.has_side_effects):
-                return found
-            assert structure is not None
-            shadow, changed = ShadowRun(trace, self._bare_request(), self._context.device), None
-            try:
-                changed = trace.state.refresh()
-                shadow.run(structure, found.shape.sizes if found.shape else {})
-                return found._replace(shadow=shadow)
-            except Divergence as divergence:
-                shadow.undo()
-                self._follow(divergence, found.entry, changed)
-            except Untraceable as error:
-                self._fallback.give_way(error)
-            except BaseException:
-                shadow.undo()
-                raise
-            del found, trace, shadow
+        """A trace that holds for this batch now.
 
-    def _follow(self, divergence: Divergence, entry: TraceEntry, changed: str | None) -> None:
-        """Makes the next trace allow for what has changed. `changed` is a path in the state."""
+        If the step `is_run`, the caller must finish its shadow run or undo it. One that reads
+        values has not begun, and may yet diverge.
+        """
+        try:
+            while not (found := self._checked(batch, failed, dynamic, is_run)):
+                pass
+        finally:
+            self._policy.probed.clear()
+        return found
+
+    def _checked(
+        self, batch: Any, failed: Sequence[TraceEntry], dynamic: bool, is_run: bool
+    ) -> Found | None:
+        """None means that something has been learnt, and that the next try may succeed."""
+        try:
+            found = self._candidate(batch, failed, dynamic)
+        except Unfinished as unfinished:
+            self._probe(unfinished, batch)
+            return None
+        entry, log = found.entry, found.entry.trace.calls
+        is_new, entry.is_new = entry.is_new, False
+        if log is None or (is_new and not (log.has_side_effects or log.has_reads)):
+            # Tracing has run the code.
+            return found
+        try:
+            self._changed = entry.trace.state.refresh()
+        except Untraceable as error:
+            self._fallback.give_way(error)
+            return None
+        assert entry.key.structure is not None
+        job, sizes = self._bare_request(), found.shape.sizes if found.shape else {}
+        shadow = ShadowRun(entry.trace, job, self._context.device, entry.key.structure, sizes)
+        if log.has_reads and (is_run or is_new):
+            return found._replace(shadow=shadow if is_run else None)
+        is_kept = False
+        try:
+            shadow.run()
+            is_kept = is_run
+        except Divergence as divergence:
+            self.follow(divergence)
+            return None
+        finally:
+            if not is_kept:
+                shadow.undo()
+        return found._replace(shadow=shadow if is_run else None)
+
+    def _probe(self, unfinished: Unfinished, batch: Any) -> None:
+        probed = self._policy.probed
+        if unfinished.read in probed or len(probed) >= _MOST_PROBES:
+            self._policy.allows_side_effects = False
+            return
+        results = probing.results_of(unfinished.trace, batch_tensors(batch), self._context)
+        probed[unfinished.read] = dict(zip(unfinished.numbers, results or (), strict=False))
+
+    def follow(self, divergence: Divergence) -> None:
+        """Makes the next trace allow for what the last one's shadow run has found."""
+        entry = self.entries[-1]
         assert entry.trace.calls is not None
         policy = self._policy
         policy.varying |= dict.fromkeys(divergence.variables, True)
@@ -149,12 +199,12 @@ class TraceCache:
         policy.expects_side_effects |= divergence.is_side_effect
         if divergence.stores_tensor and entry.steps <= 1:
             self._fallback.give_way(Untraceable("it stores a tensor where snugfit cannot see it"))
-        elif entry.trace.calls.has_side_effects:
+        elif entry.trace.calls.has_side_effects or entry.trace.calls.has_reads:
             self._divergences += 1
             most = _RETRACES_BEFORE_EAGER + self._steps // _STEPS_PER_RETRACE
             policy.allows_side_effects &= self._divergences < most
         else:
-            self._count_retrace(changed or divergence.subject)
+            self._count_retrace(self._changed or divergence.subject)
 
     def _drop_all(self) -> None:
         self._generation, self._state, self.entries = self._fallback.generation, None, []
@@ -165,24 +215,58 @@ class TraceCache:
         """The trace for this batch, made now if there is none or if the state has changed."""
         key, inputs = self._key(batch)
         self.revision()
-        outline = _outline_of(inputs) if dynamic else None
+        counts = self._counts(key, inputs, failed) if self._has_counts else []
+        if counts is None:
+            counts = self._kept(self._static_entry(batch, dynamic)).counter.traced
+            key, inputs = self._key(batch)
+        key = _with_counts(key, counts)
+        outline = _outline_of([*inputs, *_vectors(counts)]) if dynamic and key.structure else None
         shape = outline and shape_buckets.dynamic_shape_for(
             outline, self._context.current_numerics().shapes
         )
         if shape:
             shared = key._replace(shape=shape.pattern)
-            entry = self._taken(shared, failed, shape.sizes) or self._share(batch, key, shape)
+            try:
+                entry = self._taken(shared, failed, shape.sizes) or self._share(batch, key, shape)
+            except CountsNeeded:
+                self._has_counts, self.entries = True, []
+                return self._candidate(batch, failed, dynamic)
             if entry:
                 return Found(self._kept(entry), inputs, shape)
         entry = self._taken(key, failed, {})
         if entry is None or _is_outgrown(entry, batch):
             del entry
             self._note_new(key)
-            traced = self._trace(batch)
-            key, inputs = self._key(batch)
-            entry = TraceEntry(key, traced, outline)
+            entry = self._static_entry(batch, dynamic)
+            if entry.counter.traced and not self._has_counts:
+                self._has_counts, self.entries = True, [entry]
+                return self._candidate(batch, failed, dynamic)
             self._count_lone_shape(entry)
-        return Found(self._kept(entry), inputs)
+        return Found(self._kept(entry), self._key(batch)[1] if entry.is_new else inputs)
+
+    def _counts(
+        self, key: TraceKey, inputs: list[torch.Tensor], failed: Sequence[TraceEntry]
+    ) -> list[int] | None:
+        """The sizes that the batch's values give, if some trace can tell."""
+        outline = _outline_of(inputs)
+        for entry in reversed(self.entries):
+            if entry in failed or not entry.key.is_like(key):
+                continue
+            if isinstance(pattern := entry.key.shape, Pattern):
+                sizes = pattern.leading_sizes(outline) if outline else None
+            else:
+                sizes = {} if entry.key == _with_counts(key, entry.counter.traced) else None
+            # The trace may not hold for these sizes.
+            with suppress(RuntimeError, IndexError, Mispredicted):
+                if sizes is not None:
+                    return entry.counter.counts(inputs, sizes)
+        return None
+
+    def _static_entry(self, batch: Any, dynamic: bool) -> TraceEntry:
+        traced = self._trace(batch)
+        (key, inputs), counter = self._key(batch), SizeCounter(traced, self._context.device)
+        outline = _outline_of([*inputs, *_vectors(counter.traced)]) if dynamic else None
+        return TraceEntry(_with_counts(key, counter.traced), traced, outline, counter)
 
     def notes_on(self, entry: TraceEntry, bucket: ShapeBucket) -> Iterator[str]:
         if isinstance(pattern := entry.key.shape, Pattern):
@@ -232,7 +316,7 @@ class TraceCache:
         self._state = self._state or (None if traced.calls else traced.state)
         # A shape that has come only once may never come again, and its plan takes memory.
         self.entries = [e for e in self.entries if e.steps > 1 or not _is_of(e, shape.pattern)]
-        return TraceEntry(shared, traced, None)
+        return TraceEntry(shared, traced, None, SizeCounter(traced, self._context.device))
 
     def _fault_of(
         self, traced: Trace, batch: Any, key: TraceKey, shape: DynamicShape
@@ -242,11 +326,7 @@ class TraceCache:
         if not shape_buckets.serves_others(symbolic, shape):
             return shape_buckets.FIXED
         for other in self.entries:
-            is_alike = (other.key.structure, other.key.conditions) == (
-                key.structure,
-                key.conditions,
-            )
-            if is_alike and other.outline and _is_of(other, shape.pattern):
+            if other.key.is_like(key) and other.outline and _is_of(other, shape.pattern):
                 sizes = shape.pattern.sizes_of(other.outline.numbers)
                 if sizes and symbolic.admits(sizes):
                     if not first_difference(symbolic, sizes, other.trace.symbolic.graph):
@@ -346,6 +426,14 @@ class TraceCache:
                 SnugfitWarning,
                 stacklevel=2,
             )
+
+
+def _vectors(counts: Sequence[int]) -> list[torch.Tensor]:
+    return [torch.empty(count, dtype=torch.uint8, device="meta") for count in counts]
+
+
+def _with_counts(key: TraceKey, counts: Sequence[int]) -> TraceKey:
+    return key._replace(shape=(key.shape, *counts)) if counts else key
 
 
 def _is_of(entry: TraceEntry, pattern: Pattern) -> bool:

@@ -1,6 +1,6 @@
 """Runs a trace's opaque operations and assumptions, and rolls the step back if one fails."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from snugfit.graph.operations import Operation, Phase
 from snugfit.graph.values import Role
 from snugfit.kernels.calls import Call, Mispredicted, Thunk
 from snugfit.runtime.memory_meter import MemoryMeter
+from snugfit.tracing.shadow.shadow_run import Divergence
 from snugfit.tracing.tracer import Trace
 
 _HOOK_COPIES = 3
@@ -34,7 +35,8 @@ def usages_of(trace: Trace) -> list[MemoryUsage]:
 
 
 def needs_runner(trace: Trace) -> bool:
-    return any(op.name in (*ops.OPAQUE, ops.ASSUME) for op in trace.symbolic.graph.operations)
+    names = (*ops.OPAQUE, ops.ASSUME, ops.COUNT, ops.SHOW)
+    return any(op.name in names for op in trace.symbolic.graph.operations)
 
 
 def whole_of(trace: Trace) -> EagerStep | None:
@@ -59,6 +61,7 @@ class EagerRunner:
 
     def __init__(self, trace: Trace, meter: MemoryMeter, folder: Folder) -> None:
         self.results: list[Any] = []
+        self._shown: list[torch.Tensor] = []
         self._trace, self._meter = trace, meter
         self._tape = SavedTensors(folder() if usages_of(trace) else None)
         self._requests = [held.request for held in trace.slots if isinstance(held, OpaqueModule)]
@@ -98,7 +101,7 @@ class EagerRunner:
         undo.save(changed)
         try:
             yield
-        except (GuardFailure, Mispredicted):
+        except (GuardFailure, Mispredicted, Divergence):
             undo.restore()
             raise
         except NonFiniteError:
@@ -107,6 +110,7 @@ class EagerRunner:
         finally:
             self._undo, self._given, self._changed = None, (None, 1.0), ()
             self.results = []
+            self._shown.clear()
             self._runs.clear()
             self._absent.clear()
 
@@ -115,14 +119,26 @@ class EagerRunner:
 
     def bind(self, call: Call) -> Thunk:
         name, held = call.operation.name, call.args[0]
-        if name == ops.ASSUME:
-            return partial(held.check, call.args[1])
+        if name in (ops.ASSUME, ops.COUNT):
+            return partial(held.check, *call.args[1:])
+        if name == ops.SHOW:
+            return partial(self._show, held)
         if name == ops.HOOK:
             return partial(self._call_hooks, held[0], call.args[1], call.out)
         if isinstance(held, EagerStep):
             return partial(self._run_whole, held)
         run = self._forward if name == ops.OPAQUE_FORWARD else self._backward
         return partial(run, call.operation.args[0].slot, held, call.args[1], call.outs)
+
+    def next_shown(self, run_next: Callable[[], None]) -> torch.Tensor:
+        """Runs the program's next calls until one shows a tensor."""
+        while not self._shown:
+            run_next()
+        return self._shown.pop()
+
+    def _show(self, tensor: torch.Tensor) -> None:
+        self._meter.make_room(tensor.nbytes)
+        self._shown[:] = [tensor.clone()]
 
     def _tracker(self, usage: MemoryUsage, with_tape: bool = True) -> OperationTracker:
         tracker = OperationTracker(self._tape if with_tape else None, self._undo, self._meter)

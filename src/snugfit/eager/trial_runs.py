@@ -16,7 +16,8 @@ from typing import Any
 import torch
 
 from snugfit import private_torch
-from snugfit.eager.branch_assumptions import assume
+from snugfit.eager.assumptions import assume, computed, count
+from snugfit.eager.graph_slice import GraphSlice
 from snugfit.eager.guard_failures import GuardFailure, eager_failure
 from snugfit.eager.opaque_modules import (
     CallSpec,
@@ -28,7 +29,6 @@ from snugfit.eager.opaque_modules import (
 )
 from snugfit.eager.operation_tracking import OperationTracker
 from snugfit.eager.rollback import Rollback, is_plain
-from snugfit.eager.sample_inputs import SampleInputs
 from snugfit.eager.saved_tensors import Folder, SavedTensors
 from snugfit.errors import StorageError
 from snugfit.graph import operations as ops
@@ -63,7 +63,8 @@ class TrialRunner:
     @contextmanager
     def __call__(self, recording: Recording) -> Iterator[None]:
         guard = recording.guard
-        guard.read = partial(assume, recording)
+        guard.read, guard.count = partial(assume, recording), partial(count, recording)
+        guard.compute = partial(computed, recording)
         if not self.opaque:
             yield
             return
@@ -114,7 +115,8 @@ class TrialRunner:
                 raise failure.as_untraceable(may_settle=True)
             earlier = (trial for trial in self.done if trial.part.request == request)
             if (trial := next(earlier, None)) is None:
-                trial = self._try(recording, request, state, SampleInputs(recording, views))
+                given = GraphSlice(recorder.builder, recorder.slots, recorder.device, views)
+                trial = self._try(recording, request, state, given)
                 self.done.append(trial)
         apply: Any = _Recorded.apply
         return trial.part.outcome.result.around(
@@ -122,13 +124,14 @@ class TrialRunner:
         )
 
     def _try(
-        self, recording: Recording, request: CallSpec, state: PythonState, given: SampleInputs
+        self, recording: Recording, request: CallSpec, state: PythonState, given: GraphSlice
     ) -> TrialRun:
         for fill in (torch.Tensor.normal_, lambda tensor: tensor.uniform_(0.1, 0.9)):
             undo = Rollback(state, generators=recording.job.device.generators)
             try:
                 with recording.job.device.steady():
-                    return self._run(recording, request, state, undo, partial(given.draw, fill))
+                    draw = partial(given.compute, recording.inputs, fill=fill)
+                    return self._run(recording, request, state, undo, draw)
             except GuardFailure as error:
                 raise error.as_untraceable() from None
             except StorageError:

@@ -186,6 +186,8 @@ class Facts:
     barrier: bool = False
     # It runs the user's own code, on the model's own tensors.
     opaque: bool = False
+    # The shape of its result depends on its operands' values, so made-up ones will not do.
+    sized_by_values: bool = False
     # It is a copy that a GPU can run on its side stream.
     side_copy: bool = False
     # It never waits for the GPU, so graph replay can capture it. None means "if it is pointwise".
@@ -291,6 +293,12 @@ OPAQUE_FORWARD = _own("opaque_forward", Facts(opaque=True, barrier=True))
 OPAQUE_BACKWARD = _own("opaque_backward", Facts(opaque=True))
 # (assumption, tensor): stops the step unless the tensor has the values that were traced
 ASSUME = _own("assume", Facts(barrier=True))
+# (assumption, tensor, size): stops the step unless the tensor holds the size that was counted
+COUNT = _own("count", Facts())
+# (tensor): hands a copy to the user's code, which is waiting for it
+SHOW = _own("show", Facts(priced_by_size=True))
+# (tensor) -> a copy, made only once the user's code has seen all that was shown before
+LATE_COPY = _own("late_copy", Facts())
 # (hooks, gradient, weight) -> the gradient after the weight's hooks
 HOOK = _own("hook", Facts(opaque=True))
 # (*tensors): runs a `graph.loops.Loop` tile by tile. Its body says which tensors may be stored.
@@ -352,6 +360,7 @@ _aten(
     "index_copy_ masked_fill.Scalar masked_fill_.Scalar",
     _REPLAYABLE,
 )
+_aten("nonzero _unique2 bincount repeat_interleave", Facts(sized_by_values=True))
 # The overloads that fill with a tensor read its value on the CPU.
 _aten("masked_fill masked_fill_", Facts(replayable=False))
 

@@ -143,6 +143,7 @@ _WITHOUT_VIEWS: dict[str, Kernel] = {
 DIRECT: dict[str, Kernel] = {
     **_WITHOUT_VIEWS,
     ops.COPY: _copy,
+    ops.LATE_COPY: _copy,
     ops.READ: lambda call: partial(read_into, call.args[0], call.out),
     ops.DECODE: lambda call: partial(read_into, call.args[0], call.out),
     ops.READ_ROWS: lambda call: partial(read_rows, call.args[0], call.args[1], call.out),

@@ -1,6 +1,6 @@
 """Runs a plan. Views and kernels are bound once, so that a step is a flat list of calls."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import groupby, islice
@@ -29,6 +29,9 @@ from snugfit.runtime.operands import Memory, Operands
 from snugfit.runtime.side_effects import HANDLED, SideEffects
 from snugfit.runtime.snapshot import Snapshot
 from snugfit.weights.storage import File, FileBytes
+
+Lead = Callable[[Callable[[], None]], None]
+"""Makes as many of a run's first calls as it needs, one at a time, by the function it is given."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,9 @@ class Program:
         for position in self._bound_to_sizes:
             self._thunks[position] = self._thunk_at(position)
 
-    def run(self, inputs: Sequence[Any], steps: int | None = None) -> None:
+    def run(
+        self, inputs: Sequence[Any], steps: int | None = None, lead: Lead | None = None
+    ) -> None:
         """Runs the whole plan, or only its first `steps`."""
         position = 0
         calls: Iterable[tuple[int, Thunk]] = enumerate(self._thunks)
@@ -98,7 +103,16 @@ class Program:
             calls = self._replayer.calls(self._operands.sizes)
         try:
             self._operands.begin(inputs)
-            for position, thunk in islice(calls, steps):  # noqa: B007
+            waiting = islice(calls, steps)
+
+            def run_next() -> None:
+                nonlocal position
+                position, thunk = next(waiting)
+                thunk()
+
+            if lead:
+                lead(run_next)
+            for position, thunk in waiting:  # noqa: B007
                 thunk()
         except SnugfitError:
             raise

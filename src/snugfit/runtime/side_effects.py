@@ -19,7 +19,7 @@ from snugfit.runtime.optimizers.updater import Gradients, UpdateObserver, Update
 from snugfit.weights.scratch import locate
 from snugfit.weights.storage import FileBytes
 
-_EAGER = frozenset({*ops.OPAQUE, ops.ASSUME})
+_EAGER = frozenset({*ops.OPAQUE, ops.ASSUME, ops.COUNT, ops.SHOW})
 HANDLED = frozenset(
     {ops.CHECK, ops.RESULT, ops.CLIP_FACTOR, *ops.CONSUMERS, ops.OBSERVE, ops.CACHE, *_EAGER}
 )

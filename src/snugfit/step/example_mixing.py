@@ -44,6 +44,8 @@ def unforeseeable(trace: Trace) -> str | None:
         place = operation.source or "the model or its loss"
         if operation.name in ops.OPAQUE:
             return f"{place} runs eagerly, and may compare the examples with one another"
+        if operation.name in (ops.COUNT, ops.SHOW):
+            return f"{place} uses a tensor's values as a size or as a Python number"
         if operation.name == ops.ASSUME and not trace.slots[operation.args[0].slot].is_drawn:
             return f"{place} branches on a tensor's values"
     return None

@@ -181,7 +181,7 @@ class StepRunner:
             if (counter := ready.compiled.label_counter) is None:
                 warn_of_ignored_labels(batch)
                 return examples
-            total += counter(ready.inputs, ready.sizes)
+            total += float(counter.compute(ready.inputs, ready.sizes)[0])
         return total
 
     def _step_by_closure(

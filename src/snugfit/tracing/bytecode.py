@@ -18,7 +18,7 @@ _LIBRARY_FOLDERS = (
 
 
 # The modules of these read nothing but their own state and their arguments.
-_AUDITED = ("torch", "transformers", "peft", "accelerate", "snugfit")
+_AUDITED = ("torch", "transformers", "peft", "accelerate", "kernels", "snugfit")
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -75,11 +75,12 @@ def is_audited_frame(frame: types.FrameType) -> bool:
 
 @functools.cache
 def _is_audited_module(name: str | None) -> bool:
-    """The integrations only call a trainer's code. A user's file may have a standard name."""
+    """The integrations only call a trainer's code. A user's file may have a library's name."""
     package = (name or "").partition(".")[0]
-    if package in sys.stdlib_module_names and (module := sys.modules.get(package)):
-        return not is_users(module)
-    return package in _AUDITED and not (name or "").startswith("snugfit.integrations")
+    if package not in _AUDITED and package not in sys.stdlib_module_names:
+        return False
+    is_installed = package not in sys.modules or not is_users(sys.modules[package])
+    return is_installed and not (name or "").startswith("snugfit.integrations")
 
 
 def methods_of(cls: type) -> Iterator[tuple[str, types.FunctionType]]:

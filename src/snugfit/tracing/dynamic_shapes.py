@@ -67,6 +67,14 @@ class Pattern:
         sizes = {e: n for e, n in zip(self.entries, numbers, strict=True) if isinstance(e, str)}
         return sizes if self.numbers_at(sizes) == list(numbers) else None
 
+    def leading_sizes(self, outline: Outline) -> dict[str, int] | None:
+        """As `sizes_of`, for an outline of only the pattern's first tensors."""
+        if self.kinds[: len(outline.kinds)] != outline.kinds:
+            return None
+        return Pattern(outline.kinds, self.entries[: len(outline.numbers)]).sizes_of(
+            outline.numbers
+        )
+
     def numbers_at(self, sizes: dict[str, Any]) -> list[Any]:
         return [sizes[entry] if isinstance(entry, str) else entry for entry in self.entries]
 

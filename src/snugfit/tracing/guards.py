@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ _COPIES_OBJECT = (torch.Tensor.__deepcopy__, torch.Tensor.__reduce_ex__)
 # A kernel that is given the address, as Triton's are, would run outside the graph.
 _TAKES_ADDRESS = (torch.Tensor.data_ptr, torch.Tensor.__dlpack__)
 _SETS_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
-_SETS_REQUIRES_GRAD = (
+SETS_REQUIRES_GRAD = (
     torch.Tensor.requires_grad_,
     torch.Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
 )
@@ -41,14 +41,25 @@ def _refuse_reading(_tensor: torch.Tensor, how: str) -> Any:
     raise GraphBreak(f"{how} depends on a tensor's values", USE_TENSORS)
 
 
+def refuse_count(kind: str) -> NoReturn:
+    raise GraphBreak(f"a shape depends on a tensor's values ({kind})", USE_TENSORS)
+
+
 class TraceGuard(TorchFunctionMode):
     """Raises `GraphBreak` where the code reads a tensor's values or uses random state unseen.
 
-    The guard's owner may replace six callbacks. `call(module, args, kwargs)` calls each module,
-    `apply` calls each of PyTorch's functions, and `read(tensor, how)` gives a tensor's values.
-    `at_boundary` is told of each entry to a module and exit from it, and `after_call` of each
-    module's result. `accepts_draw` says whether the code may draw from Python's generators now.
-    `eager_modules` has the ids of those that `call` does not trace.
+    The guard's owner may replace these attributes.
+
+    Attributes:
+        call: `call(module, args, kwargs)` calls each module.
+        apply: Calls each of PyTorch's functions.
+        read: `read(tensor, how)` gives a tensor's values.
+        count: `count(tensor, kind)` gives the size that a tensor holds, for an operation's result.
+        compute: `compute(view, values, is_forced)` gives a view's real tensor, if that is cheap.
+        at_boundary: Is told of each entry to a module and exit from it.
+        after_call: Is told of each module's result.
+        accepts_draw: Says whether the code may draw from Python's generators now.
+        eager_modules: The ids of the modules that `call` does not trace.
     """
 
     def __init__(self, model: torch.nn.Module, generators: Sequence[torch.Generator]) -> None:
@@ -61,9 +72,12 @@ class TraceGuard(TorchFunctionMode):
         self._failure: tuple[BaseException | None, Stack] = (None, ())
         self._latest_backward: Stack = ()
         self._is_suspended = self._is_inside = False
+        self._toggled: dict[torch.Tensor, tuple[bool, Stack]] = {}
         self.call: Callable[[torch.nn.Module, Any, Any], Any] = _call_plainly
         self.apply: Callable[[Any, Any, Any], Any] = lambda f, args, kwargs: f(*args, **kwargs)
         self.read: Callable[[torch.Tensor, str], Any] = _refuse_reading
+        self.count: Callable[[torch.Tensor, str], Any] = lambda _, kind: refuse_count(kind)
+        self.compute: Callable[..., torch.Tensor | None] = lambda *_: None
         self.at_boundary: Callable[[Stack], None] = lambda _: None
         self.after_call: Callable[[torch.nn.Module, Any], None] = lambda *_: None
         self.accepts_draw: Callable[[], bool] = lambda: False
@@ -87,6 +101,8 @@ class TraceGuard(TorchFunctionMode):
             self._cross_boundary()
         finally:
             self._is_inside = False
+            for tensor, (requires_grad, _) in self._toggled.items():
+                tensor.requires_grad_(requires_grad)
             random.setstate(saved[0])
             np.random.set_state(saved[1])
             for generator, state in zip(self._generators, saved[2], strict=True):
@@ -114,6 +130,18 @@ class TraceGuard(TorchFunctionMode):
             return self._latest_backward
         self._stacks.setdefault(private_torch.latest_node_number(), stack := tuple(self._stack))
         return stack
+
+    def is_trained(self, real: torch.Tensor) -> bool:
+        """Whether the tensor needs a gradient between steps. A step may freeze it for a while."""
+        return self._toggled[real][0] if real in self._toggled else real.requires_grad
+
+    def check_toggles(self) -> None:
+        """Call once the forward pass has ended."""
+        for tensor, (requires_grad, stack) in self._toggled.items():
+            if tensor.requires_grad != requires_grad:
+                error = GraphBreak("it freezes or unfreezes a weight", "Do that between steps")
+                self._failure = error, stack
+                raise error
 
     def follow_backward(self) -> None:
         """Note the module whose backward pass is running, so that a failure there can name it."""
@@ -213,10 +241,10 @@ class TraceGuard(TorchFunctionMode):
             raise GraphBreak("it takes a tensor's address", "Wrap the kernel in a custom operator")
         if function in _COPIES_OBJECT:
             raise GraphBreak("it copies a tensor with copy or pickle", "Use .clone()")
-        if function in _SETS_REQUIRES_GRAD and not private_torch.is_fake(args[0]):
+        if function in SETS_REQUIRES_GRAD and not private_torch.is_fake(args[0]):
             wanted = args[1] if args[1:] else (kwargs or {}).get("requires_grad", True)
             if wanted != args[0].requires_grad:
-                raise GraphBreak("it freezes or unfreezes a weight", "Do that between steps")
+                self._toggled.setdefault(args[0], (not wanted, self.stack()))
         if function == _SETS_DATA:
             raise GraphBreak("it assigns to a tensor's .data", "Use .copy_() under torch.no_grad()")
         if function == _READS_GRADIENT and not private_torch.is_fake(args[0]):

@@ -19,10 +19,10 @@ from snugfit.graph.operations import Handle, Operation, Phase, TorchName
 from snugfit.graph.step_graph import GraphBuilder
 from snugfit.graph.symbolic_sizes import Formula, evaluate
 from snugfit.graph.values import ITEM_BYTES, Role, Tier, Value, View
-from snugfit.tracing import op_schemas
+from snugfit.tracing import op_schemas, value_sizes
 from snugfit.tracing.fake_tensor_cache import FakeTensorCache
 from snugfit.tracing.graph_breaks import GraphBreak
-from snugfit.tracing.guards import USE_TENSORS, TraceGuard
+from snugfit.tracing.guards import TraceGuard, refuse_count
 from snugfit.tracing.pytree import tensors_in
 from snugfit.weights.storage import FileBytes, PackedBytes, plain_bytes, type_name
 from snugfit.weights.stored_weight import StoredWeight
@@ -36,7 +36,9 @@ class Recorder(private_torch.DispatchMode):
 
     `slots` collects the caller's objects that the graph names, and `seen` each real tensor.
     `changes` counts the in-place changes, and `dispatches` all operations. `intercept(operator,
-    args, dispatch)` may give an operation's result in the recorder's place.
+    args, dispatch)` may give an operation's result in the recorder's place. `count_sizes` are
+    the varying sizes that await operations sized by values. `refilled` has the ids of the real
+    tensors that shadow runs write to.
     """
 
     def __init__(
@@ -48,6 +50,8 @@ class Recorder(private_torch.DispatchMode):
         self.seen: dict[int, torch.Tensor] = {}
         self.symbols: dict[str, str] = {}
         self.sizes: dict[str, int] = {}
+        self.count_sizes: list[Any] = []
+        self.refilled: set[int] = set()
         self._numbers: dict[Formula, int] = {}
         self.phase = Phase.FORWARD
         self.changes = self.dispatches = 0
@@ -56,6 +60,7 @@ class Recorder(private_torch.DispatchMode):
         self._names = names
         self._forward_only = forward_only
         self._paused = False
+        self._decomposed_kind: str | None = None
         self._cache = FakeTensorCache()
         self._fakes: dict[int, torch.Tensor] = {}
         # Storages are held so that their ids stay theirs.
@@ -137,12 +142,15 @@ class Recorder(private_torch.DispatchMode):
             else:
                 result = self._cache.call(kernel, fake_args, fake_kwargs)
         except private_torch.VALUE_DEPENDENT:
-            if kind not in op_schemas.READERS:
-                cause = f"a shape depends on a tensor's values ({kind})"
-                raise GraphBreak(cause, USE_TENSORS) from None
-            with self:
-                wanted = op_schemas.READERS[kind](*args, **kwargs)
-            return self._guard.read(wanted, "a branch or a number")
+            if kind in op_schemas.READERS:
+                with self:
+                    wanted = op_schemas.READERS[kind](*args, **kwargs)
+                return self._guard.read(wanted, "a branch or a number")
+            if kind in value_sizes.DECOMPOSITIONS and not written:
+                return self._decomposed(kind, args, kwargs)
+            if written or kind not in value_sizes.RESULTS:
+                refuse_count(kind)
+            result = self._sized_by_values(kind, args, kwargs)
         if not written:
             result = op_schemas.corrected(kind, fake_args, result)
         results = list(result) if isinstance(result, list | tuple) else [result]
@@ -156,6 +164,26 @@ class Recorder(private_torch.DispatchMode):
             return result
         self._record_call(operator, fake_args, fake_kwargs, results, self._fake(written))
         return result
+
+    def _decomposed(self, kind: str, args: Any, kwargs: Any) -> Any:
+        self._decomposed_kind = kind
+        try:
+            with self:
+                return value_sizes.DECOMPOSITIONS[kind](*args, **kwargs)
+        finally:
+            self._decomposed_kind = None
+
+    def _sized_by_values(self, kind: str, args: Any, kwargs: Any) -> Any:
+        """The operations that count are recorded, and the results are not yet in the graph."""
+
+        def count(tensor: torch.Tensor) -> Any:
+            return self._guard.count(tensor, self._decomposed_kind or kind)
+
+        with self:
+            results = value_sizes.RESULTS[kind](count, *args, **kwargs)
+        layouts = ((t.shape, t.stride(), t.dtype, t.device) for t in tensors_in(results))
+        fresh = [torch.empty_strided(n, steps, dtype=d, device=p) for n, steps, d, p in layouts]
+        return tuple(fresh) if isinstance(results, tuple) else fresh[0]
 
     def _view_by(self, operator: Any, args: Any, kwargs: Any) -> Any:
         result = self._cache.call(operator, args, kwargs)
@@ -347,7 +375,8 @@ class Recorder(private_torch.DispatchMode):
             count = storage.nbytes() // real.element_size()
             options = {"dtype": real.dtype, "device": real.device}
             whole = self._cache.call(_NEW_EMPTY, [self._blank, [count]], options)
-            role = Role.TRAINABLE if real.requires_grad and not self._forward_only else Role.FROZEN
+            is_trained = self._guard.is_trained(real) and not self._forward_only
+            role = Role.TRAINABLE if is_trained else Role.FROZEN
             value = Value(storage.nbytes(), role, self._tier_of(real), self.slot_for(real), name)
             self._assign(whole, self.builder.add_value(value))
             self._stand_ins[id(storage)] = (storage, whole)
@@ -364,7 +393,7 @@ class Recorder(private_torch.DispatchMode):
         self.seen[id(stored)] = stored
         if stored.device != self.device.place:
             raise _elsewhere(name, stored, self.device)
-        if stored.requires_grad and not self._forward_only:
+        if self._guard.is_trained(stored) and not self._forward_only:
             if not stored.is_leaf:
                 raise _computed_outside(name)
             return stored.window(self._filed(stored, weight.shape, name, Role.TRAINABLE))

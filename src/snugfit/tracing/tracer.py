@@ -17,7 +17,7 @@ from snugfit.devices.interface import Device
 from snugfit.devices.registry import device_of
 from snugfit.errors import SnugfitError, UsageError
 from snugfit.graph import operations as ops
-from snugfit.graph.operations import Handle, Phase
+from snugfit.graph.operations import Handle, Operation, Phase
 from snugfit.graph.symbolic_graph import SymbolicGraph
 from snugfit.graph.symbolic_sizes import named
 from snugfit.graph.values import View
@@ -39,6 +39,7 @@ from snugfit.tracing.pytree import Structure, first_floats, flatten, unflatten
 from snugfit.tracing.recorder import Recorder
 from snugfit.tracing.shadow.call_log import CallLog, ShadowPolicy
 from snugfit.tracing.shadow.call_logger import CallLogger, TraceAgain
+from snugfit.tracing.shadow.reads import ProbeNeeded
 from snugfit.tracing.symint_patches import sizes_as_ints
 
 Observers = Mapping[torch.nn.Module, Callable[[torch.Tensor], None] | None]
@@ -91,6 +92,14 @@ class Trace:
     def with_notes(self, *notes: str) -> "Trace":
         graph = replace(self.symbolic.graph, notes=(*self.symbolic.graph.notes, *notes))
         return replace(self, symbolic=replace(self.symbolic, graph=graph))
+
+
+class Unfinished(BaseException):
+    """A trace has stopped at a read. The results of the `trace` so far are what is `needed`."""
+
+    def __init__(self, trace: Trace, needed: ProbeNeeded) -> None:
+        super().__init__()
+        self.trace, self.read, self.numbers = trace, needed.read, list(needed.views)
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,7 +183,7 @@ def trace(
     if not changed:
         return first
     log = first.calls
-    if not (varying or (log and log.has_side_effects)) and (
+    if not (varying or (log and (log.has_side_effects or log.has_reads))) and (
         settled := _settled(job, first, record)
     ):
         return settled
@@ -213,7 +222,7 @@ def _settled(
     """
     after = snapshot(job)
     if not any(map(private_torch.is_fake, after.tensors())):
-        with suppress(SnugfitError, TraceAgain):
+        with suppress(SnugfitError, TraceAgain, Unfinished):
             second = record(after)
             if second.symbolic == first.symbolic and not after.first_change():
                 return second
@@ -255,6 +264,7 @@ def _record(
                 stack.enter_context(logger.active())
                 call = partial(logger.run, job.loss_fn, fakes, call, _is_sealed(job, state))
             loss, extras = (None, call()) if forward_only else loss_and_extras(call())
+            guard.check_toggles()
             token = None if loss is None else _record_check(recorder, loss)
             results, extras_structure = _results(loss, extras)
             if logger:
@@ -267,6 +277,8 @@ def _record(
                 gradients = _record_backward(recorder, loss, weight, job.trained, names)
             calls = logger.finished(_stored_fakes(job, state, guard, logger)) if logger else None
             guards = private_torch.size_guards(mode, recorder.symbols)
+    except ProbeNeeded as needed:
+        raise Unfinished(_up_to(needed, recorder, state), needed) from None
     except SnugfitError:
         raise
     except (GraphBreak, Exception) as error:
@@ -282,6 +294,18 @@ def _record(
         state=state,
         calls=calls,
     )
+
+
+def _up_to(needed: ProbeNeeded, recorder: Recorder, state: PythonState) -> Trace:
+    """What has been recorded, at the traced sizes, as a forward pass that shows nothing."""
+    builder, views = recorder.builder, needed.views.values()
+    kept = (op for op in builder.operations if op.name not in (ops.OBSERVE, ops.SHOW))
+    results = (Operation(ops.RESULT, pair, effect=True) for pair in enumerate(views))
+    sizes = {name: int(size) for name, size in recorder.sizes.items()}
+    graph = SymbolicGraph(builder.build([*kept, *results])).with_sizes(sizes)
+    extras = Structure(list, None, (Structure(torch.Tensor),) * len(views))
+    tensors = tuple(recorder.seen.values())
+    return Trace(SymbolicGraph(graph), tuple(recorder.slots), 0, (), None, extras, tensors, state)
 
 
 def _is_sealed(job: TraceRequest, state: PythonState) -> bool:
@@ -320,6 +344,8 @@ def _fake_inputs(
             raise GraphBreak(f"{path} is not an ordinary dense tensor", "Use one that is")
         shape, strides = next(layouts) if layouts else (real.shape, real.stride())
         fakes[path] = torch.empty_strided(shape, strides, dtype=real.dtype, device=real.device)
+    # The pattern ends with a vector for each count.
+    recorder.count_sizes = [shape[0] for shape, _ in layouts or ()]
     for path, fake in fakes.items():
         recorder.add_input(fake, path)
     return list(fakes.values())

@@ -13,6 +13,7 @@ from snugfit import private_torch
 from snugfit.tracing.bytecode import is_audited
 from snugfit.tracing.model_call import autocast_types, kernel_switches
 from snugfit.tracing.python_state import PythonState
+from snugfit.tracing.shadow.reads import Probed
 from snugfit.tracing.shadow.templates import Template
 
 
@@ -23,6 +24,7 @@ class Event(enum.Enum):
     RETURN = "the loss function or a callback returns"
     OUTPUTS = "a custom function's results are given"
     CALLBACK = "the backward pass calls a hook or a custom function"
+    READ = "the code reads a tensor's values"
     END = "the step ends"
 
 
@@ -76,12 +78,14 @@ class CallLog:
         kept: The numbers of the tensors that the code stores. They are the graph's last results.
         allows_side_effects: Whether a shadow run would make all the step's changes to Python state.
         has_side_effects: Whether the code changes such state, or draws Python's random numbers.
+        has_reads: Whether it reads tensors' values, so that it must run beside the graph.
     """
 
     calls: tuple[LoggedCall, ...]
     kept: tuple[int, ...]
     allows_side_effects: bool
     has_side_effects: bool
+    has_reads: bool
 
     def sealed_states(self) -> dict[int, PythonState]:
         return {id(call.callee): call.state for call in self.calls if call.state}
@@ -99,12 +103,14 @@ class ShadowPolicy:
         unsealed: The ids of modules in which other code has run, and of the loss function if so.
         expects_side_effects: A shadow run has found a side effect that its trace did not.
         allows_side_effects: Otherwise, code with side effects runs eagerly.
+        probed: For the batch that is being traced, the values at some reads, by the reads' numbers.
     """
 
     varying: dict[Variable, bool] = field(default_factory=dict)
     unsealed: set[int] = field(default_factory=set)
     expects_side_effects: bool = False
     allows_side_effects: bool = True
+    probed: dict[int, Probed] = field(default_factory=dict)
     _states: dict[int, PythonState] = field(default_factory=dict)
 
     def sealed_state(self, module: torch.nn.Module) -> PythonState | None:

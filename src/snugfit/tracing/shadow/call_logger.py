@@ -12,12 +12,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from snugfit import private_torch
-from snugfit.graph.values import Role
+from snugfit.graph import operations as ops
+from snugfit.graph.operations import Phase
+from snugfit.graph.values import Role, View
+from snugfit.sizes import MIB
 from snugfit.tracing.bytecode import is_audited_frame
 from snugfit.tracing.graph_breaks import GraphBreak
 from snugfit.tracing.guards import TraceGuard
 from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.recorder import Recorder
+from snugfit.tracing.shadow import reads
 from snugfit.tracing.shadow import varying_arguments as varying
 from snugfit.tracing.shadow.call_log import (
     CallLog,
@@ -30,10 +34,18 @@ from snugfit.tracing.shadow.call_log import (
     present_modes,
 )
 from snugfit.tracing.shadow.stand_ins import AutogradProxy, custom_forward
-from snugfit.tracing.shadow.templates import Encoder, Raised, Template, Unloggable, leaves_of
+from snugfit.tracing.shadow.templates import (
+    AnyReal,
+    Encoder,
+    Raised,
+    Template,
+    Unloggable,
+    leaves_of,
+)
 
 _LIFT_FRESH = private_torch.operator_named("aten.lift_fresh.default")
 _CLONE = private_torch.operator_named("aten.clone.default")
+_PROBED_BYTES = 4 * MIB
 _REMEDY = "Use PyTorch's functions on tensors"
 
 
@@ -65,6 +77,7 @@ class CallLogger(TorchFunctionMode):
         self._allows_side_effects = policy.allows_side_effects
         self._callbacks, self._kept = 0, list[int]()
         self._copied: list[tuple[Variable, torch.Tensor]] = []
+        self._reads, self._values = 0, dict[int, torch.UntypedStorage]()
         self._withholders: list[torch.nn.Module] = []
 
     @contextmanager
@@ -126,7 +139,7 @@ class CallLogger(TorchFunctionMode):
         self._log(Event.END, ())
         allows = self._allows_side_effects and len(stored) == len(self._kept)
         has = self._has_drawn or (allows and self._policy.expects_side_effects)
-        return CallLog(tuple(self._calls), tuple(self._kept), allows, has)
+        return CallLog(tuple(self._calls), tuple(self._kept), allows, has, bool(self._reads))
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -138,9 +151,12 @@ class CallLogger(TorchFunctionMode):
 
     def _call_function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         site, given = _site(), by_position(args, kwargs)
-        if function is torch.Tensor.__repr__ and private_torch.is_fake(args[0]):
-            raise GraphBreak("it prints a tensor", "Return the tensor as `(loss, extras)`")
         with self._hearing(False):
+            if reads.is_read(function, args) and not private_torch.knows_value(args[0]):
+                if self._allows_side_effects and self._recorder.phase is Phase.FORWARD:
+                    return self._read(function, args, kwargs)
+                if function is torch.Tensor.__repr__:
+                    raise GraphBreak("it prints a tensor", "Return it as `(loss, extras)`")
             if function is torch.Tensor.register_hook:
                 return self._register_hook(*args, **kwargs)
             with self._guard.suspended():
@@ -155,7 +171,7 @@ class CallLogger(TorchFunctionMode):
                 else:
                     holders = {p: varying.held_for(given[p], given.get(0)) for p in chosen}
             if varying.DATA in chosen:
-                result = held.clone()
+                result = self._refilled(held).clone()
                 self._append(function, site, dict.fromkeys(given), result, held=held)
                 return result
             for position, holder in holders.items():
@@ -175,7 +191,9 @@ class CallLogger(TorchFunctionMode):
         variable: tuple[int | str, ...],
     ) -> Any:
         count, modes = self._recorder.dispatches, present_modes()
-        used = given | {position: holder.held for position, holder in holders.items()}
+        used = given | {
+            position: self._refilled(holder.held) for position, holder in holders.items()
+        }
         args = [item for position, item in used.items() if type(position) is int]
         kwargs = {key: item for key, item in used.items() if isinstance(key, str)}
         try:
@@ -192,12 +210,53 @@ class CallLogger(TorchFunctionMode):
             result = result.to(args[0].dtype) if args[0].is_floating_point() else result
         has_dispatched = self._recorder.dispatches != count
         if not has_dispatched and not any(map(_is_traced, leaves_of([given, result]))):
-            self._calls.append(LoggedCall(function, site, self._comparable(given), None))
+            real = {p: AnyReal() for p, item in given.items() if torch.is_tensor(item)}
+            self._calls.append(LoggedCall(function, site, self._comparable(given) | real, None))
             return result
         arguments = self._arguments(given) | holders
         modes = modes if has_dispatched else None
         self._append(function, site, arguments, result, modes=modes, variable=variable)
         return result
+
+    def _refilled(self, held: torch.Tensor) -> torch.Tensor:
+        """How the graph reads a tensor that shadow runs write to, which may be after a read."""
+        self._recorder.refilled.add(id(held))
+        if not self._reads:
+            return held
+        with self._recorder.paused():
+            late = torch.empty(held.shape, dtype=held.dtype, device=held.device)
+        self._recorder.record(ops.LATE_COPY, [held], [late], effect=True)
+        return late
+
+    def _read(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        recorder, number, fakes = self._recorder, self._reads, self._encoder.fakes()
+        self._log(Event.READ, args[:1])
+        for index, contents in self._policy.probed.get(number, {}).items():
+            value = recorder.view_of(fakes[index]).value if index < len(fakes) else None
+            if value is not None and int(recorder.builder.values[value].nbytes) == len(contents):
+                self._values[value] = contents.untyped_storage()
+        view = recorder.view_of(args[0])
+        with self._guard.suspended():
+            real = self._guard.compute(view, self._values, number in self._policy.probed)
+            result = None if real is None else reads.answer(function, real, args, kwargs)
+        if real is None:
+            raise reads.ProbeNeeded(number, self._worth_probing(view))
+        recorder.record(ops.SHOW, [args[0]], [], effect=True)
+        self._reads += 1
+        return result
+
+    def _worth_probing(self, read: View) -> dict[int, View]:
+        """The value that is read, and the latest small ones, from which other reads may follow."""
+        found: dict[int, tuple[int, View]] = {}
+        values, room_bytes = self._recorder.builder.values, _PROBED_BYTES
+        for index, fake in reversed([*enumerate(self._encoder.fakes())]):
+            number = self._recorder.view_of(fake).value
+            nbytes, is_read = int(values[number].nbytes), number == read.value
+            is_small = nbytes <= min(room_bytes, _PROBED_BYTES // 8)
+            if values[number].temporary and number not in found and (is_read or is_small):
+                found[number] = index, View.contiguous(number, "uint8", (nbytes,))
+                room_bytes -= nbytes
+        return dict(found.values())
 
     def _call_module(self, call: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
         if not self._is_listening:
@@ -215,6 +274,7 @@ class CallLogger(TorchFunctionMode):
         if state is None and not is_eager:
             return call(module, args, kwargs)
         site, modes = _site(), present_modes()
+        self._guard.check_python_random()
         with self._hearing(False, is_watching=not is_eager):
             result = call(module, args, kwargs)
             self._guard.check_python_random()
@@ -239,7 +299,7 @@ class CallLogger(TorchFunctionMode):
         # `torch.from_numpy` and `torch.FloatTensor` show only in this way.
         with self._guard.suspended():
             held = args[0].clone()
-        result = dispatch(_CLONE, (held,), {})
+        result = dispatch(_CLONE, (self._refilled(held),), {})
         self._append(operator, _site(), {0: None}, result, held=held)
         return result
 

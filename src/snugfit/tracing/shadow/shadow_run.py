@@ -19,9 +19,16 @@ from snugfit import private_torch
 from snugfit.devices.interface import Device
 from snugfit.graph.symbolic_sizes import Sizes
 from snugfit.tracing.graph_breaks import GraphBreak, summary_of
-from snugfit.tracing.guards import python_random_state
-from snugfit.tracing.model_call import NO_AUTOCAST, as_traced, autocasting, split_result
+from snugfit.tracing.guards import SETS_REQUIRES_GRAD, python_random_state
+from snugfit.tracing.model_call import (
+    NO_AUTOCAST,
+    as_traced,
+    autocast_types,
+    autocasting,
+    split_result,
+)
 from snugfit.tracing.pytree import Structure, flatten, unflatten
+from snugfit.tracing.shadow import reads
 from snugfit.tracing.shadow import varying_arguments as varying
 from snugfit.tracing.shadow.call_log import Event, LoggedCall, Variable, by_position, present_modes
 from snugfit.tracing.shadow.stand_ins import AutogradProxy, StandIn, custom_forward
@@ -46,33 +53,44 @@ class Divergence(BaseException):
         self.is_only_values = self.is_side_effect = self.stores_tensor = False
 
 
+class _Stopped(BaseException):
+    """Carries the graph's own error, if it has one, out through the user's code."""
+
+    def __init__(self, error: Exception | None = None) -> None:
+        self.error = error
+
+
 class ShadowRun:
     """One run of a step's Python. Its side effects stand, unless it is undone."""
 
-    def __init__(self, trace: Trace, job: TraceRequest, device: Device) -> None:
+    def __init__(
+        self, trace: Trace, job: TraceRequest, device: Device, structure: Structure, sizes: Sizes
+    ) -> None:
+        """`structure` and `sizes` are the batch's."""
         assert trace.calls is not None
         self._log, self._state, self._job = trace.calls, trace.state, job
-        self._device = device
+        self._device, self._structure, self._sizes = device, structure, sizes
         self._python, self._numpy = random.getstate(), np.random.get_state()
+        self._autocast, self.has_reads = autocast_types(), trace.calls.has_reads
         self._extras, self._kept = trace.extras, list[StandIn]()
 
-    def run(self, structure: Structure, sizes: Sizes) -> None:
-        """`structure` is the batch's. Raises `Divergence`, after which the run must be undone."""
-        scope, generators = Scope(sizes), [*self._device.generators, *self._state.generators]
-        seeds = [generator.get_state() for generator in generators]
-        replies = _Replies(self._log.calls, scope)
+    def run(self, next_shown: Callable[[], torch.Tensor] | None = None) -> None:
+        """Raises `Divergence`, after which the run must be undone.
+
+        `next_shown` runs the graph until it shows a tensor. Without it, the run ends at a read.
+        """
+        scope, generators = Scope(self._sizes), [*self._device.generators, *self._state.generators]
+        replies = _Replies(self._log.calls, scope, generators, next_shown)
         try:
-            self._extras = replies.run(self._job, structure)
+            with autocasting(self._autocast):
+                self._extras = replies.run(self._job, self._structure)
+        except _Stopped as stop:
+            if stop.error:
+                raise stop.error from stop.error.__cause__
+            return
         except (GraphBreak, Exception) as error:
             # The new trace will fail in the same way, if the fault is the code's own.
             raise replies.diverged(f"what it does ({summary_of(error)})") from None
-        if any(not seed.equal(g.get_state()) for seed, g in zip(seeds, generators, strict=True)):
-            for seed, generator in zip(seeds, generators, strict=True):
-                generator.set_state(seed)
-            raise replies.diverged("PyTorch's random state")
-        if replies.variables:
-            (found := replies.diverged("an argument")).is_only_values = True
-            raise found
         if not self._log.has_side_effects and (changed := self._side_effect()):
             (found := replies.diverged(changed)).is_side_effect = True
             raise found
@@ -117,18 +135,27 @@ def _count_in_use(stand_ins: list[StandIn], expected: int) -> int:
 
 
 class _Replies(TorchFunctionMode):
-    """Answers the code's calls from the log. `variables` gains the arguments with new values."""
+    """Answers the code's calls from the log."""
 
-    def __init__(self, calls: Sequence[LoggedCall], scope: Scope) -> None:
+    def __init__(
+        self,
+        calls: Sequence[LoggedCall],
+        scope: Scope,
+        generators: Sequence[torch.Generator],
+        next_shown: Callable[[], torch.Tensor] | None,
+    ) -> None:
         super().__init__()
-        self.variables: list[Variable] = []
         self._calls, self._scope, self._position = calls, scope, 0
+        self._generators, self._next_shown = generators, next_shown
+        self._seeds = [generator.get_state() for generator in generators]
+        self._variables: list[Variable] = []
         self._callbacks: list[Callable[..., Any]] = []
+        self._toggled: dict[torch.Tensor, bool] = {}
 
     def run(self, job: TraceRequest, structure: Structure) -> Structure:
         """Returns the structure of the extras, whose constants may differ from the trace's."""
         with ExitStack() as stack:
-            stack.callback(self._callbacks.clear)
+            stack.callback(self._clean_up)
             stack.enter_context(as_traced(job.forward_only))
             stack.enter_context(private_torch.calls_through(self._call_module))
             stack.enter_context(private_torch.custom_functions_through(self._apply))
@@ -142,12 +169,47 @@ class _Replies(TorchFunctionMode):
                 number, gradients = self.reply(Event.CALLBACK)
                 self._run_callback(self._callbacks[number], *gradients, is_backward=True)
             self.reply(Event.END)
+            with private_torch.without_function_modes():
+                if any(tensor.requires_grad != was for tensor, was in self._toggled.items()):
+                    raise self.diverged("which weights are frozen")
+        self._require_same_values()
         return extras_structure
+
+    def _require_same_values(self) -> None:
+        """New values are all noted before this, so that one new trace can allow for them all."""
+        for seed, generator in zip(self._seeds, self._generators, strict=True):
+            if not seed.equal(generator.get_state()):
+                generator.set_state(seed)
+                raise self.diverged("PyTorch's random state")
+        if self._variables:
+            (found := self.diverged("an argument")).is_only_values = True
+            raise found
+
+    def _read(self, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        self.reply(Event.READ, args[0])
+        with private_torch.without_dispatch_modes(), private_torch.without_function_modes():
+            self._require_same_values()
+            if function not in reads.READERS:
+                raise self.diverged()
+            if self._next_shown is None:
+                raise _Stopped
+            try:
+                with torch.no_grad(), autocasting(NO_AUTOCAST):
+                    real = self._next_shown()
+            except Exception as error:
+                raise _Stopped(error) from None
+            self._seeds = [generator.get_state() for generator in self._generators]
+            return reads.answer(function, real, args, kwargs)
+
+    def _clean_up(self) -> None:
+        self._callbacks.clear()
+        for tensor, requires_grad in self._toggled.items():
+            tensor.requires_grad_(requires_grad)
 
     def diverged(self, subject: str | None = None) -> Divergence:
         site = self._calls[max(self._position - 1, 0)].site
         found = Divergence(subject or f"what the step does near {site}")
-        found.variables = self.variables
+        found.variables = self._variables
         return found
 
     def reply(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -162,6 +224,8 @@ class _Replies(TorchFunctionMode):
             if template is not None and not template.matches(given[position], self._scope):
                 self._note_new_value(call, position)
         if call.result is None:
+            if callee in SETS_REQUIRES_GRAD:
+                self._toggled.setdefault(args[0], args[0].requires_grad)
             return callee(*args, **kwargs)
         if call.held is not None:
             with private_torch.without_dispatch(), private_torch.without_function_modes():
@@ -176,13 +240,15 @@ class _Replies(TorchFunctionMode):
             self.reply(function, args[0])
             self._callbacks.append(args[1])
             return AutogradProxy(self.reply)
+        if self._calls[self._position].callee is Event.READ and args:
+            return self._read(function, args, kwargs or {})
         return self.reply(function, *args, **(kwargs or {}))
 
     def _note_new_value(self, call: LoggedCall, position: int | str) -> None:
         position = varying.DATA if varying.DATA in call.variable else position
         if position not in call.variable:
             raise self.diverged()
-        self.variables.append(Variable(call.site, call.callee, position))
+        self._variables.append(Variable(call.site, call.callee, position))
 
     def _call_module(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         call = self._calls[self._position]

@@ -26,9 +26,7 @@ class StandIn(private_torch.FakeTensor):
     """A tensor in a shadow run. It is a fake, so libraries treat it as they did in the trace."""
 
     device: Any = None
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return "<a stand-in for a tensor of a snugfit step>"
+    tolist: Any = torch.Tensor.tolist
 
     @classmethod
     def __torch_dispatch__(cls, *_args: Any, **_kwargs: Any) -> Any:

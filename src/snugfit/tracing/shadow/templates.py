@@ -58,6 +58,16 @@ class Identical(NamedTuple):
         return self.value
 
 
+class AnyReal:
+    """A real tensor of which the code only asks a property, such as its shape."""
+
+    def matches(self, item: Any, scope: Scope) -> bool:
+        return isinstance(item, torch.Tensor) and type(item) is not StandIn
+
+    def build(self, scope: Scope) -> Any:
+        raise NotImplementedError
+
+
 class Traced(NamedTuple):
     """A tensor that the step makes. They are numbered in the order in which calls return them."""
 
@@ -179,6 +189,10 @@ class Encoder:
 
     def number_of(self, fake: torch.Tensor) -> int | None:
         return self._traced[id(fake)][0].number if id(fake) in self._traced else None
+
+    def fakes(self) -> list[torch.Tensor]:
+        """In the order of their numbers."""
+        return [fake for _, fake in self._traced.values()]
 
     def _known(self, fake: torch.Tensor) -> Template:
         return self._traced[id(fake)][0] if id(fake) in self._traced else _refuse(fake)
