@@ -17,7 +17,9 @@ from snugfit.compiler.context import StepContext
 from snugfit.compiler.numerics import digest
 from snugfit.compiler.pipeline import CompileRequest, compile_step
 from snugfit.compiler.shape_buckets import ShapeBucket
-from snugfit.compiler.trace_cache import TraceCache, TraceEntry
+from snugfit.compiler.trace_cache import TraceCache
+from snugfit.compiler.trace_checker import TraceChecker
+from snugfit.compiler.trace_entries import TraceEntry
 from snugfit.eager.guard_failures import GuardFailure
 from snugfit.errors import BudgetError, NonFiniteError, SnugfitWarning
 from snugfit.garbage_collection import collector_paused
@@ -30,7 +32,7 @@ from snugfit.tracing.dynamic_shapes import DynamicShape
 from snugfit.tracing.model_call import NO_AUTOCAST, LossFunction, autocasting
 from snugfit.tracing.pytree import moved_to
 from snugfit.tracing.shadow.shadow_run import Divergence, ShadowRun
-from snugfit.tracing.tracer import Trace
+from snugfit.tracing.tracer import Trace, Unfinished
 from snugfit.weights import scratch
 
 _T = TypeVar("_T")
@@ -58,6 +60,7 @@ class StepCompiler:
         self.context, self.peak_bytes = context, 0
         self._extra_reserve_bytes = self._generation = 0
         self._traces = TraceCache(model, loss_fn, context)
+        self._checker = TraceChecker(self._traces, context)
 
     def prepare(
         self, batch: Any, update: bool, *, is_whole: bool = True, settle: bool = True
@@ -90,25 +93,31 @@ class StepCompiler:
         with stack:
             yield compiled, outputs
         self._traces.after_step()
+        self._checker.steps += 1
 
     def retrying(self, attempt: Callable[[Sequence[TraceEntry]], _T]) -> _T:
-        """Attempts again for as long as the model or a kernel contradicts its trace.
+        """Attempts again for as long as the code or a kernel contradicts a trace, or one stops.
 
         The attempt is given the traces that have failed so far.
         """
         failed: list[TraceEntry] = []
         collector = self.context.collector
         rewind = collector.bookmark() if collector else lambda: None
+        self._traces.policy.probed.clear()
         while True:
             try:
                 return attempt(failed)
             except (GuardFailure, Mispredicted) as failure:
                 failed += self._traces.entries[-1:]
                 self._traces.give_way(failure, failed)
-                rewind()
             except Divergence as divergence:
-                self._traces.follow(divergence)
-                rewind()
+                failed += self._traces.entries[-1:]
+                self._checker.follow(divergence, failed)
+            except Unfinished as unfinished:
+                self._checker.probe(unfinished)
+            rewind()
+            # A trace that has been dropped must not keep its plans' memory.
+            failed = [entry for entry in failed if entry in self._traces.entries]
 
     def check_peak(self, peak_bytes: int) -> None:
         """After a step that went over its budget, later plans keep more in reserve."""
@@ -128,7 +137,12 @@ class StepCompiler:
 
     @collector_paused()
     def trace_of(self, batch: Any) -> Trace:
-        return self.retrying(lambda _: self._traces.entry_for(self._moved(batch)).entry.trace)
+        def attempt(failed: Sequence[TraceEntry]) -> Trace:
+            found = self._traces.entry_for(moved := self._moved(batch), failed, dynamic=False)
+            self._checker.shadow_run(found, moved, is_run=False)
+            return found.entry.trace
+
+        return self.retrying(attempt)
 
     def revision(self) -> int:
         """It rises when the step has changed. Some changes show only once a batch is prepared."""
@@ -157,8 +171,9 @@ class StepCompiler:
         scratch.release()
         self._follow_numerics()
         options, batch = self.context.options, self._moved(batch)
-        found = self._traces.entry_for(batch, failed, options.dynamic and is_whole, is_run)
-        entry, inputs, shape, shadow = found
+        found = self._traces.entry_for(batch, failed, options.dynamic and is_whole)
+        entry, shape = found.entry, found.shape
+        shadow = self._checker.shadow_run(found, batch, is_run)
         updating = update and self._can_update(entry)
         if options.forward_only:
             # Training may have paged more since, and that is to stay where it is.
@@ -168,7 +183,7 @@ class StepCompiler:
                 fitting = self._fitting(entry, updating, (), settle)
             else:
                 fitting = self._fitting_in_some_bucket(entry, updating, shape, settle)
-        return PreparedBatch(batch, inputs, shape.sizes if shape else {}, *fitting, shadow)
+        return PreparedBatch(batch, found.inputs, found.sizes, *fitting, shadow)
 
     def _can_update(self, entry: TraceEntry) -> bool:
         """Whether the graph can make the update itself."""

@@ -59,13 +59,26 @@ class SizeCounter:
     def __init__(self, trace: Trace, device: Device) -> None:
         counting = [op for op in trace.symbolic.graph.operations if op.name == ops.COUNT]
         self.traced = [int(operation.args[2]) for operation in counting]
-        views = [operation.args[1] for operation in counting]
-        self._slice = (
-            GraphSlice(trace.symbolic.graph, trace.slots, device, views) if views else None
-        )
+        self._slices = [
+            GraphSlice(trace.symbolic.graph, trace.slots, device, [op.args[1]]) for op in counting
+        ]
 
-    def counts(self, inputs: Sequence[torch.Tensor], sizes: Sizes) -> list[int]:
-        return [int(count) for count in self._slice.compute(inputs, sizes)] if self._slice else []
+    def counts(
+        self, inputs: Sequence[torch.Tensor], sizes: Sizes, entries: Sequence[int | str]
+    ) -> list[int] | None:
+        """`sizes` are the batch's own. `entries` has each count's name, or its traced value.
+
+        None if a count depends on an earlier one, and the trace does not hold for that.
+        """
+        sizes, found, holds = dict(sizes), [], True
+        for piece, entry in zip(self._slices, entries, strict=True):
+            if not holds and any(operation.facts.sized_by_values for operation in piece.operations):
+                return None
+            found.append(number := int(piece.compute(inputs, sizes)[0]))
+            expected = sizes.setdefault(entry, number) if isinstance(entry, str) else entry
+            # A size that varies is traced for 2 or more.
+            holds &= number == expected and (number > 1 or isinstance(entry, int))
+        return found
 
 
 def assume(recording: Recording, tensor: torch.Tensor, how: str) -> Any:
@@ -119,7 +132,6 @@ def _can_be_counted(recording: Recording, found: GraphSlice) -> bool:
     return (
         found.is_known
         and _is_small(recording, found)
-        and not any(operation.facts.sized_by_values for operation in found.operations)
         and not any(id(recorder.slots[slot]) in recorder.refilled for slot in found.held_slots)
     )
 

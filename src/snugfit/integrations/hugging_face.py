@@ -9,7 +9,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from snugfit.errors import UsageError
-from snugfit.integrations import trl_logging
+from snugfit.integrations import trl_trainers
 from snugfit.step.eval_step import EvalStep
 from snugfit.step.trainer_step import TrainerStep
 from snugfit.tracing.bytecode import names_reached
@@ -31,7 +31,7 @@ class HuggingFaceIntegration(Inert):
         self._evaluation: tuple[torch.nn.Module, EvalStep] | None = None
         self._training = _Method(trainer, "compute_loss")
         self._predicting = _Method(trainer, "prediction_step")
-        self._is_inside = False
+        self._is_inside = self._was_checkpointing = False
         self._watch: RemovableHandle | None = None
         trainer.training_step = partial(self._training_step, trainer.training_step)
         trainer.compute_loss, trainer.prediction_step = self._loss, self._predict
@@ -45,6 +45,9 @@ class HuggingFaceIntegration(Inert):
         if self._step:
             self._step.close()
         self._step = self._evaluation = None
+        if self._was_checkpointing:
+            self._was_checkpointing, trainer = False, self._trainer
+            trainer.model.gradient_checkpointing_enable(trainer.args.gradient_checkpointing_kwargs)
 
     def _training_step(self, method: Callable[..., Any], model: Any, *args: Any, **kw: Any) -> Any:
         """A forward pass that keeps activations outside the plan is refused before it runs."""
@@ -79,10 +82,13 @@ class HuggingFaceIntegration(Inert):
         # A trace must not see the hook.
         self._set_watch(None)
         with self._inside():
-            loss = self._step.loss((_copied(inputs), args, kwargs), weight)
-        trl_logging.replay(trainer, self._step.extras)
+            loss = self._step.loss(self._batch(inputs, args, kwargs), weight)
+        trl_trainers.replay(trainer, self._step.extras)
         self._set_watch(model if is_watched else None)
         return loss
+
+    def _batch(self, inputs: Any, args: Any, kwargs: Any) -> Any:
+        return _copied(trl_trainers.with_tensor_labels(self._trainer, inputs)), args, kwargs
 
     def _weight(self, items: object) -> float:
         """What `training_step` is about to multiply the loss by."""
@@ -99,8 +105,8 @@ class HuggingFaceIntegration(Inert):
             step = EvalStep(model, fn=self._predicting.for_a_step(), **self.options)
             self._evaluation = model, step
         with self._inside():
-            result, records = self._evaluation[1]((_copied(inputs), args, kwargs))
-        trl_logging.replay(self._trainer, records)
+            result, records = self._evaluation[1](self._batch(inputs, args, kwargs))
+        trl_trainers.replay(self._trainer, records)
         return result
 
     def _save(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -117,9 +123,10 @@ class HuggingFaceIntegration(Inert):
 
     @contextmanager
     def _inside(self) -> Iterator[None]:
+        self._was_checkpointing |= trl_trainers.stop_checkpointing(self._trainer)
         self._is_inside = True
         try:
-            with trl_logging.hiding_totals(self._trainer):
+            with trl_trainers.hiding_totals(self._trainer):
                 yield
         finally:
             self._is_inside = False
@@ -141,7 +148,7 @@ class _Method(Inert):
 
     def _call(self, _guarded: object, model: torch.nn.Module, batch: Any) -> Any:
         inputs, args, kwargs = batch
-        with trl_logging.recording(self._trainer) as records:
+        with trl_trainers.recording(self._trainer) as records:
             return self.own(model, _copied(inputs), *args, **kwargs), records
 
 

@@ -82,7 +82,7 @@ class LightningIntegration(Inert):
 
     def _batch(self, batch: Any, numbers: tuple[int, ...]) -> Any:
         """The batch's number is a tensor, so that one trace serves for all."""
-        return batch, list(map(torch.tensor, numbers[:1])), numbers[1:], self._view.facts()
+        return batch, list(map(torch.tensor, numbers[:1])), numbers[1:]
 
     def _log(self, logs: list[tuple[Any, Any, Any, bool]]) -> None:
         module = self._trainer.lightning_module
@@ -106,20 +106,15 @@ def _both(first: Callable[[], None], second: Callable[[], None]) -> None:
 
 
 class _TrainerView(Inert):
-    """Stands for the trainer, whose counters change in every step. It notes what a trace reads."""
+    """Stands for the trainer, so that a step reads only its numbers, and changes nothing in it."""
 
     def __init__(self, trainer: Any) -> None:
-        vars(self).update(_trainer=trainer, _read={}, is_tracing=False)
-
-    def facts(self) -> dict[str, Any]:
-        return {name: getattr(self._trainer, name) for name in self._read}
+        vars(self).update(_trainer=trainer, is_tracing=False)
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._trainer, name)
-        if self.is_tracing:
-            if not isinstance(value, CONSTANTS):
-                raise GraphBreak(f"it uses trainer.{name}", "Use it in another hook")
-            self._read[name] = None
+        if self.is_tracing and not isinstance(value, CONSTANTS):
+            raise GraphBreak(f"it uses trainer.{name}", "Use it in another hook")
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -145,7 +140,7 @@ class _Call:
 
     def evaluate(self, module: Any, batch: Any) -> Any:
         """The last result is there so that at least one is a tensor."""
-        (given, index, numbers, _), logs, nothing = batch, [], torch.zeros(0)
+        (given, index, numbers), logs, nothing = batch, [], torch.zeros(0)
 
         def log(name: str, value: Any, *args: Any, **kwargs: Any) -> None:
             paths = (path for path, member in module.named_modules() if member is value)

@@ -13,7 +13,7 @@ import torch
 from snugfit.compiler.budget import Shortfall
 from snugfit.compiler.numerics import digest
 from snugfit.compiler.step_compiler import StepCompiler
-from snugfit.compiler.trace_cache import kinds_of
+from snugfit.compiler.trace_entries import kinds_of
 from snugfit.errors import BudgetError, NonFiniteError, SnugfitWarning, UsageError
 from snugfit.planner.plan import Plan
 from snugfit.step import example_mixing

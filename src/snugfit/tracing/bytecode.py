@@ -63,10 +63,12 @@ def is_audited(item: Any) -> bool:
     """Whether a class, a function or an object belongs to a library whose behaviour is known."""
     while isinstance(item, functools.partial | types.MethodType):
         item = item.func if isinstance(item, functools.partial) else item.__func__
+    name = (item if isinstance(item, type) else type(item)).__module__
     if isinstance(item, types.FunctionType):
         # Its `__module__` may be that of a function that it wraps.
-        return _is_audited_module(item.__globals__.get("__name__"))
-    return _is_audited_module((item if isinstance(item, type) else type(item)).__module__)
+        name = item.__globals__.get("__name__", "")
+    # The integrations only call a trainer's code.
+    return _is_audited_module(name) and not str(name).startswith("snugfit.integrations")
 
 
 def is_audited_frame(frame: types.FrameType) -> bool:
@@ -75,12 +77,11 @@ def is_audited_frame(frame: types.FrameType) -> bool:
 
 @functools.cache
 def _is_audited_module(name: str | None) -> bool:
-    """The integrations only call a trainer's code. A user's file may have a library's name."""
+    """A user's file may have a library's name, and a library may be the user's edited copy."""
     package = (name or "").partition(".")[0]
     if package not in _AUDITED and package not in sys.stdlib_module_names:
         return False
-    is_installed = package not in sys.modules or not is_users(sys.modules[package])
-    return is_installed and not (name or "").startswith("snugfit.integrations")
+    return package not in sys.modules or not is_users(sys.modules[package])
 
 
 def methods_of(cls: type) -> Iterator[tuple[str, types.FunctionType]]:

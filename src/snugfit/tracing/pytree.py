@@ -22,6 +22,13 @@ class Structure(NamedTuple):
     label: Any = None
     children: tuple["Structure", ...] = ()
 
+    def has_form_of(self, other: "Structure | None") -> bool:
+        """Whether the two differ at most in their constants' values."""
+        if other is None or (self.kind, len(self.children)) != (other.kind, len(other.children)):
+            return False
+        is_alike = self.label == other.label or issubclass(self.kind, CONSTANTS)
+        return is_alike and all(map(Structure.has_form_of, self.children, other.children))
+
     def others(self) -> Iterator[object]:
         """The stand-in for each item that is neither a tensor, a constant nor a container."""
         if self.kind is object:

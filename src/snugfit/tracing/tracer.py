@@ -97,9 +97,10 @@ class Trace:
 class Unfinished(BaseException):
     """A trace has stopped at a read. The results of the `trace` so far are what is `needed`."""
 
-    def __init__(self, trace: Trace, needed: ProbeNeeded) -> None:
+    def __init__(self, trace: Trace, inputs: list[torch.Tensor], needed: ProbeNeeded) -> None:
         super().__init__()
-        self.trace, self.read, self.numbers = trace, needed.read, list(needed.views)
+        self.trace, self.inputs = trace, inputs
+        self.read, self.numbers = needed.read, list(needed.views)
 
 
 @dataclass(frozen=True, eq=False)
@@ -278,7 +279,7 @@ def _record(
             calls = logger.finished(_stored_fakes(job, state, guard, logger)) if logger else None
             guards = private_torch.size_guards(mode, recorder.symbols)
     except ProbeNeeded as needed:
-        raise Unfinished(_up_to(needed, recorder, state), needed) from None
+        raise Unfinished(_up_to(needed, recorder, state), [*inputs.values()], needed) from None
     except SnugfitError:
         raise
     except (GraphBreak, Exception) as error:

@@ -433,4 +433,4 @@ def _site() -> Site:
     return Site(frame.f_code, frame.f_lasti, frame.f_lineno)
 
 
-_NOT_SITES = ("torch.", "snugfit.tracing.", "snugfit.private_torch", "contextlib")
+_NOT_SITES = ("torch.", "snugfit.", "contextlib")

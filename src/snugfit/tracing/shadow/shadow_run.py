@@ -3,6 +3,7 @@
 It is linear in the calls outside sealed modules, and changes none of the user's tensors.
 """
 
+import enum
 import gc
 import random
 import weakref
@@ -18,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from snugfit import private_torch
 from snugfit.devices.interface import Device
 from snugfit.graph.symbolic_sizes import Sizes
-from snugfit.tracing.graph_breaks import GraphBreak, summary_of
+from snugfit.tracing.graph_breaks import GraphBreak
 from snugfit.tracing.guards import SETS_REQUIRES_GRAD, python_random_state
 from snugfit.tracing.model_call import (
     NO_AUTOCAST,
@@ -36,21 +37,23 @@ from snugfit.tracing.shadow.templates import Scope
 from snugfit.tracing.tracer import Trace, TraceRequest
 
 
+class Change(enum.Enum):
+    VALUES = "only arguments that a graph could read from tensors"
+    CALLS = "the calls, or their other arguments"
+    STATE = "a sealed module's state"
+    SIDE_EFFECT = "the code has begun to change Python's state, or to draw from its generators"
+    STORED_TENSOR = "the code stores a tensor that the graph does not give"
+
+
 class Divergence(BaseException):
     """The code no longer does what was traced. It is no `Exception`, so the code cannot catch it.
 
-    Attributes:
-        subject: What has changed.
-        variables: The arguments that have new values.
-        is_only_values: Whether nothing else has changed.
-        is_side_effect: Whether the code has begun to change Python's state, or to draw from it.
-        stores_tensor: Whether the code stores a tensor that the graph does not give.
+    `subject` names what has changed, and `variables` are the arguments that have new values.
     """
 
-    def __init__(self, subject: str) -> None:
+    def __init__(self, change: Change, subject: str, variables: Sequence[Variable] = ()) -> None:
         super().__init__(subject)
-        self.subject, self.variables = subject, list[Variable]()
-        self.is_only_values = self.is_side_effect = self.stores_tensor = False
+        self.change, self.subject, self.variables = change, subject, variables
 
 
 class _Stopped(BaseException):
@@ -88,16 +91,14 @@ class ShadowRun:
             if stop.error:
                 raise stop.error from stop.error.__cause__
             return
-        except (GraphBreak, Exception) as error:
+        except (GraphBreak, Exception):
             # The new trace will fail in the same way, if the fault is the code's own.
-            raise replies.diverged(f"what it does ({summary_of(error)})") from None
+            raise replies.diverged() from None
         if not self._log.has_side_effects and (changed := self._side_effect()):
-            (found := replies.diverged(changed)).is_side_effect = True
-            raise found
+            raise Divergence(Change.SIDE_EFFECT, changed)
         self._kept = [scope.stand_ins[number] for number in self._log.kept]
         if _count_in_use(scope.stand_ins, len(self._kept)) > len(self._kept):
-            (found := replies.diverged("what it stores")).stores_tensor = True
-            raise found
+            raise Divergence(Change.STORED_TENSOR, "what the step stores")
 
     def finish(self, tensors: list[torch.Tensor]) -> Any:
         """The extras around the graph's results. The stored stand-ins become real tensors."""
@@ -182,8 +183,7 @@ class _Replies(TorchFunctionMode):
                 generator.set_state(seed)
                 raise self.diverged("PyTorch's random state")
         if self._variables:
-            (found := self.diverged("an argument")).is_only_values = True
-            raise found
+            raise Divergence(Change.VALUES, "an argument", self._variables)
 
     def _read(self, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
         self.reply(Event.READ, args[0])
@@ -208,9 +208,8 @@ class _Replies(TorchFunctionMode):
 
     def diverged(self, subject: str | None = None) -> Divergence:
         site = self._calls[max(self._position - 1, 0)].site
-        found = Divergence(subject or f"what the step does near {site}")
-        found.variables = self._variables
-        return found
+        subject = subject or f"what the step does near {site}"
+        return Divergence(Change.CALLS, subject, self._variables)
 
     def reply(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = self._calls[self._position]
@@ -256,7 +255,7 @@ class _Replies(TorchFunctionMode):
             return private_torch.call_with_hooks(module, *args, **kwargs)
         with private_torch.without_function_modes():
             if call.state and (changed := call.state.first_change()):
-                raise self.diverged(changed)
+                raise Divergence(Change.STATE, changed, self._variables)
             return self.reply(module, *args, **kwargs)
 
     def _apply(self, function: Any, args: tuple[Any, ...], _apply: object) -> Any:

@@ -1,8 +1,12 @@
-"""Turns what TRL's trainers log inside a step into results of the step, to be logged after it."""
+"""Lets one trace serve all the steps of one of TRL's trainers.
+
+What they log inside a step becomes a result of the step, and is logged after it. So it is logged
+once even in a step that is traced, and no trace has to wait for its values.
+"""
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -17,9 +21,27 @@ Records = list[tuple[Any, Any, Any]]
 
 
 def hiding_totals(trainer: Any) -> AbstractContextManager[None]:
-    """The totals change in every step, so a trace must not be guarded by them."""
+    """The totals change in every step, and what the step adds to them is recorded instead."""
     stand_ins = {_METRICS: None, _TOKENS: 0} if _is_trls(trainer) else {}
     return _replaced(vars(trainer), stand_ins)
+
+
+def stop_checkpointing(trainer: Any) -> bool:
+    """Returns whether it was on. A planned step ignores it.
+
+    TRL would switch it off and on again around each reference and generation, which gives each
+    layer a new function and the embedding one more hook.
+    """
+    if was_on := _is_trls(trainer) and getattr(trainer.model, "is_gradient_checkpointing", False):
+        trainer.model.gradient_checkpointing_disable()
+    return was_on
+
+
+def with_tensor_labels(trainer: Any, inputs: Any) -> Any:
+    """KTO's labels are a list, and the sizes of its two groups can be counted only in a tensor."""
+    if _is_trls(trainer) and isinstance(inputs, Mapping) and type(inputs.get("label")) is list:
+        return {**inputs, "label": torch.tensor(inputs["label"], device=trainer.args.device)}
+    return inputs
 
 
 @contextmanager
