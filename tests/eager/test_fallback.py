@@ -184,7 +184,7 @@ def test_the_user_is_told_once_which_parts_and_why():
         [step(torch.randn(rows, 4)) for rows in (3, 3, 5)]
     assert len(caught) == 1
     assert "test_fallback.py:" in str(caught[0].message)
-    assert "The budget is not promised for a batch on which" in str(step.plan(torch.ones(3, 4)))
+    assert "A later batch on which that code needs more" in str(step.plan(torch.ones(3, 4)))
 
 
 def stores_a_loss(m, x):
@@ -322,12 +322,12 @@ def test_the_last_resort_is_the_whole_step(name, optimizer):
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_torchscript_cannot_be_tried_so_the_budget_is_not_promised():
+def test_torchscript_cannot_be_tried_and_the_plan_says_so():
     reference = nn.Sequential(nn.Linear(4, 4))
     model = nn.Sequential(torch.jit.script(copy.deepcopy(reference[0])))
     plan = assert_like_eager(model, noise(3, 4), optimizer=adamw, reference=reference)
     assert "is TorchScript" in str(plan)
-    assert "the budget is not promised" in str(plan)
+    assert "It cannot be tried beforehand" in str(plan)
 
 
 def test_an_iterator_gives_one_item_a_step():

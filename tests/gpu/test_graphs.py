@@ -145,14 +145,14 @@ def never_waiting_or_asking(monkeypatch):
     """While a program runs."""
     run = Program.run
 
-    def watched(program, *arguments):
+    def watched(program, *arguments, **options):
         with monkeypatch.context() as patch:
             patch.delattr(torch.cuda, "memory_stats_as_nested_dict")
             patch.delattr(torch.cuda, "synchronize")
             patch.setattr(Program, "run", run)
             torch.cuda.set_sync_debug_mode("error")
             try:
-                run(program, *arguments)
+                run(program, *arguments, **options)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
 

@@ -263,3 +263,39 @@ def test_a_log_from_inside_the_loss_is_made_once_with_the_totals_so_far(value, t
             return found
 
     assert_trains_alike(lambda folder: supervised(folder, kind=Logging), tmp_path)
+
+
+def test_the_plan_and_the_peak_can_be_read(tmp_path):
+    trainer = snugfit.set_budget(plain(tmp_path), "8GiB")
+    assert trainer.snugfit.plan is None
+    trainer.train()
+    assert 100 * 2**20 < trainer.snugfit.peak_bytes <= trainer.snugfit.plan.budget_bytes == 2**33
+
+
+def test_generation_in_an_evaluation_is_not_traced(tmp_path, monkeypatch):
+    def made():
+        torch.manual_seed(0)
+        sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+        config = transformers.T5Config(vocab_size=257, decoder_start_token_id=0, **sizes)
+        arguments = transformers.Seq2SeqTrainingArguments(
+            str(tmp_path), use_cpu=True, predict_with_generate=True, generation_max_length=9
+        )
+        return transformers.Seq2SeqTrainer(
+            transformers.T5ForConditionalGeneration(config), arguments
+        )
+
+    monkeypatch.delattr(fallback, "trace")
+    found, expected = (t.predict(rows(4)) for t in (snugfit.set_budget(made(), "8GiB"), made()))
+    assert (found.predictions == expected.predictions).all()
+    assert found.metrics["test_loss"] == expected.metrics["test_loss"]
+
+
+def test_a_call_without_gradients_in_the_training_step_keeps_to_the_budget(tmp_path):
+    class Greedy(transformers.Trainer):
+        def training_step(self, model, inputs, *args):
+            with torch.no_grad():
+                model(inputs["input_ids"]).logits[..., None].repeat(1, 1, 1, 2**26)
+            return super().training_step(model, inputs, *args)
+
+    with pytest.raises(snugfit.BudgetError, match="runs eagerly: repeat would take"):
+        snugfit.set_budget(plain(tmp_path, Greedy), "8GiB").train()

@@ -87,7 +87,7 @@ def test_rows_with_no_label_are_not_computed(monkeypatch):
     batch = {"ids": torch.ones(2, 24).long(), "labels": torch.full((2, 24), -100)}
     batch["labels"][1, 5] = 3
     runs, run = [], Program.run
-    monkeypatch.setattr(Program, "run", lambda self, inputs: runs.append(1) or run(self, inputs))
+    monkeypatch.setattr(Program, "run", lambda *a, **k: runs.append(1) or run(*a, **k))
     step(batch)
     assert step.plan(batch).counts["tile"] == 1
     assert len(runs) == 2  # the step, and one tile

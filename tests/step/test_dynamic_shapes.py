@@ -164,10 +164,14 @@ def test_a_loop_over_chunks_is_traced_for_each_number_of_turns(traces):
     assert "range" not in globals()
 
 
+def test_a_size_that_is_read_from_a_tensor_shares_a_trace():
+    model = linear(lambda m, x: m.a(x) * int(torch.arange(x.shape[1]).max()))
+    assert "runs smaller ones" in str(assert_like_eager(model, sequences(range(2, 11))))
+
+
 LONE = {
     "takes a size as a fixed number": lambda m, x: sum(m.a(x[:, n]) for n in range(x.shape[1])),
     "is traced differently": lambda m, x: m.a(x) * (2 if type(x.shape[1]) is int else 3),
-    "depends on a tensor's values": lambda m, x: m.a(x) * int(torch.arange(x.shape[1]).max()),
 }
 
 

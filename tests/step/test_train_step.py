@@ -206,12 +206,18 @@ def test_a_change_between_steps_is_followed(name):
     pair.take(torch.randn(8, 16))
 
 
-def test_a_number_that_keeps_changing_is_followed_with_a_warning():
+def test_a_number_or_a_text_in_the_batch_may_change_in_every_step(traces):
     pair = Pair(blocks(1), loss_fn=lambda m, b: squared(m, b["x"]) * b["scale"])
-    for scale in (1, 2, 3):
-        pair.take({"x": torch.randn(8, 16), "scale": scale})
-    with pytest.warns(snugfit.SnugfitWarning, match="keeps being planned again"):
-        pair.take({"x": torch.randn(8, 16), "scale": 4})
+    for scale in range(1, 7):
+        pair.take({"x": torch.randn(8, 16), "scale": scale, "file": f"{scale}.png"})
+    assert len(traces) == 2
+
+
+def test_a_text_in_the_batch_that_picks_a_branch_has_a_trace_for_each(traces):
+    pair = Pair(blocks(2), loss_fn=lambda m, b: squared(m[b["task"] == "second"], b["x"]))
+    for task in ("first", "second") * 4:
+        pair.take({"x": torch.randn(8, 16), "task": task})
+    assert len(traces) == 2
 
 
 def test_a_batch_is_any_tree_and_its_tensors_may_be_slices(traces):
@@ -252,7 +258,8 @@ def test_a_parameter_outside_the_model_is_trained_and_one_outside_the_optimizer_
     model, scale = nn.Linear(4, 1), nn.Parameter(torch.ones(()))
     optimizer, batch = optim.SGD([scale, model.weight], lr=1), torch.randn(3, 4)
     step = snugfit.TrainStep(model, optimizer, loss_fn=lambda m, x: squared(m, x) * scale)
-    loss = step(batch)
+    with pytest.warns(snugfit.SnugfitWarning, match="such as bias, are not in the optimizer"):
+        loss = step(batch)
     assert scale == 1 - loss
     assert "such as bias, are not in the optimizer" in str(step.plan(batch))
 

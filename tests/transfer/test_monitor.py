@@ -263,7 +263,8 @@ def test_a_layer_that_the_optimizer_lacks_is_not_called_dead():
     optimizer = torch.optim.SGD(model[2].parameters(), 0.1)
     monitor = snugfit.LayerMonitor(model, optimizer)
     step = snugfit.TrainStep(model, optimizer, loss_fn=squared, monitor=monitor)
-    step(torch.randn(2, 4)), step(torch.randn(2, 4))
+    with pytest.warns(snugfit.SnugfitWarning, match="they get no gradients"):
+        step(torch.randn(2, 4)), step(torch.randn(2, 4))
     with pytest.warns(
         snugfit.SnugfitWarning, match="0 can be trained, but is not in the optimizer"
     ):

@@ -13,6 +13,7 @@ from snugfit.compiler.label_count import label_counter
 from snugfit.compiler.resident_tensors import ResidentTensors
 from snugfit.eager.graph_slice import GraphSlice
 from snugfit.eager.guard_failures import GuardFailure
+from snugfit.eager.memory_limit import MemoryLimit
 from snugfit.eager.runner import EagerRunner, needs_runner, whole_of
 from snugfit.errors import CaptureError, UsageError
 from snugfit.graph.symbolic_sizes import Sizes
@@ -50,9 +51,12 @@ class CompiledStep:
         self._places = Places(self._paged, pinned, self.plan.spill_bytes, self.plan.pins_spills)
         self._arena_bytes = self.plan.arena_bytes if self.plan.pooled else 0
         self._reserve_bytes = reserve_bytes
-        self._runner = (
-            EagerRunner(trace, context.meter, context.tape_folder) if needs_runner(trace) else None
-        )
+        self._runner = None
+        if needs_runner(trace):
+            budget = context.options.budget
+            budget = budget if isinstance(budget, int) else context.available_budget()
+            limit = MemoryLimit(context.device, budget)
+            self._runner = EagerRunner(trace, context.meter, context.tape_folder, limit)
         self._effects = SideEffects(
             parameters=resident.parameters,
             meter=context.meter,

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from snugfit.compiler import shape_buckets
+from snugfit.compiler import shape_buckets, trial_room
 from snugfit.compiler.budget import MARGIN_BYTES
 from snugfit.compiler.capture import can_update
 from snugfit.compiler.compiled_step import CompiledStep
@@ -21,11 +21,13 @@ from snugfit.compiler.trace_cache import TraceCache
 from snugfit.compiler.trace_checker import TraceChecker
 from snugfit.compiler.trace_entries import TraceEntry
 from snugfit.eager.guard_failures import GuardFailure
+from snugfit.eager.memory_limit import Shortage
 from snugfit.errors import BudgetError, NonFiniteError, SnugfitWarning
 from snugfit.garbage_collection import collector_paused
 from snugfit.graph.symbolic_sizes import Sizes
 from snugfit.interrupts import uninterrupted
 from snugfit.kernels.calls import Mispredicted
+from snugfit.planner.plan import Plan
 from snugfit.runtime.optimizers.updater import parameters_of
 from snugfit.sizes import format_size
 from snugfit.tracing.dynamic_shapes import DynamicShape
@@ -51,13 +53,14 @@ class PreparedBatch:
 
 
 class StepCompiler:
-    """`peak_bytes` is that of the process and its children, during the last run.
+    """`peak_bytes` is that of the process and its children, during the last run, of `last_plan`.
 
     A batch that `is_whole` is no micro-batch, so its sizes may vary if the options allow that.
     """
 
     def __init__(self, model: torch.nn.Module, loss_fn: LossFunction, context: StepContext) -> None:
         self.context, self.peak_bytes = context, 0
+        self.last_plan: Plan | None = None
         self._extra_reserve_bytes = self._generation = 0
         self._traces = TraceCache(model, loss_fn, context)
         self._checker = TraceChecker(self._traces, context)
@@ -115,9 +118,20 @@ class StepCompiler:
                 self._checker.follow(divergence, failed)
             except Unfinished as unfinished:
                 self._checker.probe(unfinished)
+            except Shortage as shortage:
+                self._make_room(shortage)
             rewind()
             # A trace that has been dropped must not keep its plans' memory.
             failed = [entry for entry in failed if entry in self._traces.entries]
+
+    def _make_room(self, shortage: Shortage) -> None:
+        """Gives eager code more room in the next try, or raises `BudgetError`."""
+        if shortage.is_in_step:
+            lacking_bytes = max(shortage.guess_bytes - self.context.meter.ceiling_bytes, 0)
+            self._extra_reserve_bytes += lacking_bytes + MARGIN_BYTES
+        elif not trial_room.page_out(self._traces.job.model, self.context):
+            raise shortage.refusal() from None
+        self._forget_plans()
 
     def check_peak(self, peak_bytes: int) -> None:
         """After a step that went over its budget, later plans keep more in reserve."""
@@ -286,7 +300,7 @@ class StepCompiler:
         meter.start(allowed_bytes - others_bytes - MARGIN_BYTES)
         with torch.no_grad(), autocasting(NO_AUTOCAST):
             yield
-        self.peak_bytes = meter.peak_bytes() + others_bytes
+        self.peak_bytes, self.last_plan = meter.peak_bytes() + others_bytes, ready.compiled.plan
 
     def _forget_plans(self) -> None:
         for entry in self._traces.entries:

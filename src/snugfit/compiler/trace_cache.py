@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from snugfit.compiler import shape_buckets
+from snugfit.compiler import shape_buckets, trial_room
 from snugfit.compiler.context import StepContext
 from snugfit.compiler.layer_observers import observers_for, with_cached_prefix
 from snugfit.compiler.numerics import digest
@@ -29,7 +29,7 @@ from snugfit.tracing.model_call import LossFunction, autocast_types, kernel_swit
 from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.pytree import flatten
 from snugfit.tracing.shadow.call_log import ShadowPolicy
-from snugfit.tracing.tracer import Trace, TraceRequest
+from snugfit.tracing.tracer import NOT_IN_OPTIMIZER, Trace, TraceRequest
 
 _SHAPES_KEPT = 16
 BRANCHES_KEPT = 4
@@ -251,13 +251,15 @@ class TraceCache:
         return request
 
     def _trace(self, batch: Any) -> Trace:
-        traced = self.fallback.trace(self._request(batch), self._state)
+        request, limit = self._request(batch), trial_room.limit_for(self._model, self._context)
+        traced = self.fallback.trace(request, self._state, limit)
         if self._generation != self.fallback.generation or (
             self._state is not traced.state and self._state and self._state.first_change()
         ):
             self.revise()
         self._state = self._state if traced.calls else traced.state
         notes = self.fallback.persistent_notes(traced)
+        notes += [note for note in traced.symbolic.graph.notes if NOT_IN_OPTIMIZER in note]
         if not self._said.issuperset(notes):
             self._said.update(notes)
             warnings.warn(" ".join(notes), SnugfitWarning, stacklevel=2)

@@ -10,7 +10,7 @@ from snugfit.compiler.trace_entries import Found, TraceEntry
 from snugfit.eager.guard_failures import GuardFailure
 from snugfit.tracing.graph_breaks import Untraceable
 from snugfit.tracing.pytree import flatten
-from snugfit.tracing.shadow.shadow_run import Change, Divergence, ShadowRun
+from snugfit.tracing.shadow.shadow_run import Difference, Divergence, ShadowRun
 from snugfit.tracing.tracer import Unfinished
 
 _MOST_PROBES = 4
@@ -46,7 +46,7 @@ class TraceChecker:
             self._changed = trace.state.refresh()
         except Untraceable as error:
             self._traces.fallback.give_way(error)
-            raise Divergence(Change.STATE, error.cause) from None
+            raise Divergence(Difference.STATE, error.cause) from None
         structure, device = flatten(batch, "batch")[1], self._context.device
         shadow = ShadowRun(trace, self._traces.job, device, structure, found.sizes)
         if log.has_reads and is_run:
@@ -63,21 +63,21 @@ class TraceChecker:
 
     def follow(self, divergence: Divergence, failed: Sequence[TraceEntry]) -> None:
         """Makes the next try allow for what was found in the last of the `failed` traces."""
-        traces, entry, change = self._traces, failed[-1], divergence.change
+        traces, entry, difference = self._traces, failed[-1], divergence.difference
         assert entry.trace.calls is not None
         traces.policy.varying |= dict.fromkeys(divergence.variables, True)
-        traces.policy.expects_side_effects |= change is Change.SIDE_EFFECT
-        if change is Change.STORED_TENSOR and entry.steps <= 1:
+        traces.policy.expects_side_effects |= difference is Difference.SIDE_EFFECT
+        if difference is Difference.STORED_TENSOR and entry.steps <= 1:
             traces.give_way(GuardFailure("it stores a tensor where snugfit cannot see it"), failed)
-        if change is not Change.VALUES:
+        if difference is not Difference.VALUES:
             has_effects = entry.trace.calls.has_side_effects or entry.trace.calls.has_reads
-            subject = divergence.subject if change is Change.STATE else self._changed
+            subject = divergence.subject if difference is Difference.STATE else self._changed
             self._failure = (
                 subject or divergence.subject,
-                has_effects and change is not Change.STATE,
+                has_effects and difference is not Difference.STATE,
             )
         # The code may take the old branch again.
-        is_branch = change is Change.CALLS and entry.uses_weights_of(traces.job.model)
+        is_branch = difference is Difference.CALLS and entry.uses_weights_of(traces.job.model)
         dropped = failed[BRANCHES_KEPT - 1 :]
         traces.revise(
             [e for e in traces.entries if is_branch and e.trace.calls and e not in dropped]

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from snugfit.eager.guard_failures import GuardFailure, eager_failure
+from snugfit.eager.memory_limit import MemoryLimit
 from snugfit.eager.opaque_modules import OpaqueModule
 from snugfit.eager.saved_tensors import Folder
 from snugfit.eager.trial_runs import TrialRunner
@@ -52,12 +53,17 @@ class Fallback:
     def is_whole(self) -> bool:
         return self._whole is not None
 
-    def trace(self, job: TraceRequest, state: PythonState | None = None) -> Trace:
-        """Trace the step. `state` is a current snapshot from an earlier trace, if there is one."""
+    def trace(
+        self, job: TraceRequest, state: PythonState | None = None, limit: MemoryLimit | None = None
+    ) -> Trace:
+        """Trace the step. `state` is a current snapshot from an earlier trace, if there is one.
+
+        A trial of eager code raises `Shortage` rather than pass the `limit`.
+        """
         held = (*job.model.parameters(), *job.model.buffers())
         if lazy := any(map(torch.nn.parameter.is_lazy, held)):
             self._whole = _Reason("a lazy module has yet to make its weights", may_settle=True)
-        trials = TrialRunner(self._modules, self._reads, self._folder)
+        trials = TrialRunner(self._modules, self._reads, self._folder, limit)
         while not self._whole:
             try:
                 before = state if state and not self._opaque else snapshot(job)
@@ -67,7 +73,7 @@ class Fallback:
                 self.give_way(error)
             else:
                 return traced.with_notes(*self._notes(traced))
-        traced = as_whole(job, self._is_reversible and not lazy, self._folder)
+        traced = as_whole(job, self._is_reversible and not lazy, self._folder, limit)
         return traced.with_notes(*self._notes(traced))
 
     def trace_varying(
@@ -157,7 +163,7 @@ class Fallback:
             step = "first step" if self._whole.may_settle else "step"
             yield f"The whole {step} runs eagerly, because {self._whole.text}."
             if not whole.is_measured:
-                yield "It cannot be tried beforehand, so the budget is not promised."
+                yield "It cannot be tried beforehand, so it is refused only if memory runs out."
                 return
         groups: dict[tuple[_Reason, str, str], dict[str, None]] = defaultdict(dict)
         called = (held.request.stack[-1] for held in traced.slots if isinstance(held, OpaqueModule))
@@ -172,8 +178,8 @@ class Fallback:
             yield f"{subject} eagerly{when}, because {reason.text}."
         if groups or self._whole:
             yield (
-                "Eager memory was measured in one trial. The budget is not promised for a batch on "
-                "which that code needs more."
+                "Eager memory was measured in one trial. A later batch on which that code needs "
+                "more may be refused."
             )
 
     def persistent_notes(self, traced: Trace) -> list[str]:

@@ -15,6 +15,7 @@ import torch
 from snugfit import private_torch
 from snugfit.devices.cpu import CPU
 from snugfit.devices.interface import Device
+from snugfit.eager.memory_limit import COPIES_IN_BOTH_PASSES, MemoryLimit, call_key
 from snugfit.eager.rollback import Rollback, is_plain
 from snugfit.eager.saved_tensors import SavedTensors
 from snugfit.graph.costs import Cost
@@ -57,7 +58,7 @@ class OperationTracker(private_torch.DispatchMode):
 
     In a trial the ceiling is 0, and `cost` is that of the last `tracking` block. Of the storages
     that the code did not make, `touched` has those that it used in a trial, and `written` those
-    that it changed.
+    that it changed. A call that no trial has measured raises `Shortage` if it is past the `limit`.
     """
 
     supports_higher_order_operators = True
@@ -68,6 +69,7 @@ class OperationTracker(private_torch.DispatchMode):
         undo: Rollback | None,
         meter: MemoryMeter | None = None,
         device: Device = CPU,
+        limit: MemoryLimit | None = None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.touched: set[torch.UntypedStorage] = set()
@@ -76,7 +78,7 @@ class OperationTracker(private_torch.DispatchMode):
         self.cost = Cost(0.0)
         self.is_trial, self._meter = meter is None, meter or MemoryMeter(device)
         self._device = self._meter.device
-        self._tape, self._undo = tape, undo
+        self._tape, self._undo, self._limit = tape, undo, limit
         self._own = weakref.WeakSet[torch.UntypedStorage]()
         self._last_call: Hashable = None
         self._operations = self._trimmed_bytes = self._last_bytes = self._peak_bytes = 0
@@ -144,7 +146,8 @@ class OperationTracker(private_torch.DispatchMode):
             self._note(operator, args, kwargs, given)
         if not operator.is_view:
             is_large = any(storage.nbytes() >= _LARGE_BYTES for storage in storages)
-            self.tend(_call_key(operator, args, kwargs), is_large)
+            self.tend(call := call_key(operator, args, kwargs), is_large)
+            self._check_limit(call, operator, args, kwargs)
         result = operator(*args, **kwargs)
         self._operations += 1
         if operator.overloadpacket is not torch.ops.aten.set_:
@@ -153,6 +156,15 @@ class OperationTracker(private_torch.DispatchMode):
             if self.is_trial and not operator.is_view:
                 self.headroom.note(self._last_call, sum(storage.nbytes() for storage in new))
         return result
+
+    def _check_limit(self, call: Hashable, operator: Any, args: Any, kwargs: Any) -> None:
+        if self._limit is None:
+            return
+        if self.is_trial:
+            self._limit.require(operator, args, kwargs)
+        elif not self.headroom.knows(call) and private_torch.running_node_number() is None:
+            # The backward pass cannot be stopped, so its room is asked for now.
+            self._limit.require(operator, args, kwargs, COPIES_IN_BOTH_PASSES)
 
     def _note(self, operator: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> None:
         assert self._undo is not None
@@ -168,20 +180,3 @@ class OperationTracker(private_torch.DispatchMode):
         older = [tensor for tensor in written if not self.is_own(tensor)]
         self.written.update(tensor.untyped_storage() for tensor in older if is_plain(tensor))
         self._undo.save(older)
-
-
-def _call_key(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
-    """A key for all that decides a call's memory, or None if its tensors' values do."""
-    if torch.Tag.dynamic_output_shape in operator.tags:
-        return None
-    return operator, _outline([*args, *kwargs.values()])
-
-
-def _outline(item: Any) -> Hashable:
-    if isinstance(item, torch.Tensor):
-        is_dense = item.layout is torch.strided and not item.is_nested
-        # A sparse or nested tensor's shape says little of its size, so its key matches no other.
-        return (item.dtype, item.shape, item.stride()) if is_dense else object()
-    if isinstance(item, list | tuple):
-        return tuple(map(_outline, item))
-    return item if isinstance(item, int | float | str | torch.dtype) else None

@@ -9,6 +9,7 @@ import torch
 
 from snugfit import private_torch
 from snugfit.eager.guard_failures import GuardFailure, eager_failure
+from snugfit.eager.memory_limit import MemoryLimit, Shortage
 from snugfit.eager.opaque_modules import MemoryUsage, OpaqueModule, OpaqueRun, Outcome, copy_between
 from snugfit.eager.operation_tracking import OperationTracker
 from snugfit.eager.rollback import Rollback, is_plain
@@ -59,10 +60,12 @@ class EagerRunner:
     has zeros, and the runner knows that they stand for None.
     """
 
-    def __init__(self, trace: Trace, meter: MemoryMeter, folder: Folder) -> None:
+    def __init__(
+        self, trace: Trace, meter: MemoryMeter, folder: Folder, limit: MemoryLimit
+    ) -> None:
         self.results: list[Any] = []
         self._shown: list[torch.Tensor] = []
-        self._trace, self._meter = trace, meter
+        self._trace, self._meter, self._limit = trace, meter, limit
         self._tape = SavedTensors(folder() if usages_of(trace) else None)
         self._requests = [held.request for held in trace.slots if isinstance(held, OpaqueModule)]
         self._whole = whole_of(trace)
@@ -104,6 +107,13 @@ class EagerRunner:
         except (GuardFailure, Mispredicted, Divergence):
             undo.restore()
             raise
+        except Shortage as shortage:
+            undo.restore()
+            if self._whole:
+                # No other plan would give it more room.
+                raise shortage.refusal() from None
+            shortage.is_in_step = True
+            raise
         except NonFiniteError:
             undo.restore_tensors()
             raise
@@ -141,7 +151,9 @@ class EagerRunner:
         self._shown[:] = [tensor.clone()]
 
     def _tracker(self, usage: MemoryUsage, with_tape: bool = True) -> OperationTracker:
-        tracker = OperationTracker(self._tape if with_tape else None, self._undo, self._meter)
+        tracker = OperationTracker(
+            self._tape if with_tape else None, self._undo, self._meter, limit=self._limit
+        )
         tracker.headroom = usage.headroom
         return tracker
 

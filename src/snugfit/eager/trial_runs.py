@@ -19,6 +19,7 @@ from snugfit import private_torch
 from snugfit.eager.assumptions import assume, computed, count
 from snugfit.eager.graph_slice import GraphSlice
 from snugfit.eager.guard_failures import GuardFailure, eager_failure
+from snugfit.eager.memory_limit import MemoryLimit
 from snugfit.eager.opaque_modules import (
     CallSpec,
     MemoryUsage,
@@ -58,6 +59,7 @@ class TrialRunner:
     opaque: Mapping[int, torch.nn.Module]
     reads: defaultdict[int, set[str]]
     folder: Folder
+    limit: MemoryLimit | None = None
     done: list[TrialRun] = field(default_factory=list)
 
     @contextmanager
@@ -151,7 +153,7 @@ class TrialRunner:
         draw: Callable[[], list[torch.Tensor]],
     ) -> TrialRun:
         module, tape = request.stack[-1], SavedTensors(self.folder())
-        tracker = OperationTracker(tape, undo, device=recording.job.device)
+        tracker = OperationTracker(tape, undo, device=recording.job.device, limit=self.limit)
         run = OpaqueRun(request, tracker)
         outcome, outputs = run.forward(draw(), {})
         del outputs

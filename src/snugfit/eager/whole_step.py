@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from snugfit import private_torch
+from snugfit.eager.memory_limit import MemoryLimit
 from snugfit.eager.opaque_modules import MemoryUsage, observing
 from snugfit.eager.operation_tracking import OperationMemory, OperationTracker
 from snugfit.eager.rollback import Rollback, is_plain
@@ -88,7 +89,9 @@ def size_of(batch: Any) -> int:
     return sum(tensor.numel() for tensor in tensors.values()) + sum(sizes)
 
 
-def as_whole(job: TraceRequest, is_reversible: bool, folder: Folder) -> Trace:
+def as_whole(
+    job: TraceRequest, is_reversible: bool, folder: Folder, limit: MemoryLimit | None
+) -> Trace:
     """The whole step as one eager operation. If it `is_reversible`, a trial run measures it."""
     bare = replace(job, batch=None, fuse=False)
     whole = EagerStep(bare, autocast_types(), _UNMEASURED, float("inf"))
@@ -103,7 +106,7 @@ def as_whole(job: TraceRequest, is_reversible: bool, folder: Folder) -> Trace:
     tensors = [t for t in held if is_plain(t) or (isinstance(t, StoredWeight) and t.requires_grad)]
     if is_reversible:
         tape = SavedTensors(folder())
-        whole = _measured(whole, job, tape, [tensor for tensor in tensors if tensor.requires_grad])
+        whole = _measured(whole, job, tape, [t for t in tensors if t.requires_grad], limit)
     recorder = Recorder(TraceGuard(job.model, ()), job.names(), job.forward_only, job.device)
     with private_torch.fake_tensors():
         args = [Handle(recorder.slot_for(whole)), (), tensors]
@@ -126,14 +129,18 @@ def as_whole(job: TraceRequest, is_reversible: bool, folder: Folder) -> Trace:
 
 
 def _measured(
-    whole: EagerStep, job: TraceRequest, tape: SavedTensors, weights: list[torch.Tensor]
+    whole: EagerStep,
+    job: TraceRequest,
+    tape: SavedTensors,
+    weights: list[torch.Tensor],
+    limit: MemoryLimit | None,
 ) -> EagerStep:
     # Some of PyTorch, such as `torch.func.grad`, refuses to have its saved tensors taken over.
     for used in (tape, None):
         undo = Rollback(
             snapshot(job), PythonState({"batch": job.batch}), generators=job.device.generators
         )
-        tracker = OperationTracker(used, undo, device=job.device)
+        tracker = OperationTracker(used, undo, device=job.device, limit=limit)
 
         def leave_out(weight: torch.Tensor, tracker: OperationTracker = tracker) -> None:
             tracker.excluded_bytes += weight.nbytes if is_plain(weight.grad) else 0  # type: ignore[arg-type]

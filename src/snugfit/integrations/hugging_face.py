@@ -1,15 +1,20 @@
 """Runs the loss and the evaluation of a `transformers.Trainer`, or a subclass, as planned steps."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from snugfit import private_torch
+from snugfit.compiler.options import user_options
+from snugfit.devices.registry import device_of
+from snugfit.eager.memory_limit import LimitedMode, MemoryLimit
 from snugfit.errors import UsageError
 from snugfit.integrations import trl_trainers
+from snugfit.integrations.base import Integration
 from snugfit.step.eval_step import EvalStep
 from snugfit.step.trainer_step import TrainerStep
 from snugfit.tracing.bytecode import names_reached
@@ -22,11 +27,11 @@ _LOADERS = frozenset({"_dataloader_references_ref"})
 _SAVING = ("save_model", "_save_optimizer_and_scheduler")
 
 
-class HuggingFaceIntegration(Inert):
+class HuggingFaceIntegration(Integration):
     """Replaces a few of the trainer's methods, and calls the originals from inside a step."""
 
     def __init__(self, trainer: Any, options: dict[str, Any]) -> None:
-        self.options, self._trainer = options, trainer
+        super().__init__(trainer, options)
         self._step: TrainerStep | None = None
         self._evaluation: tuple[torch.nn.Module, EvalStep] | None = None
         self._training = _Method(trainer, "compute_loss")
@@ -53,9 +58,24 @@ class HuggingFaceIntegration(Inert):
         """A forward pass that keeps activations outside the plan is refused before it runs."""
         self._set_watch(model)
         try:
-            return method(model, *args, **kw)
+            with self._limited(model):
+                return method(model, *args, **kw)
         finally:
             self._set_watch(None)
+
+    def _limited(self, model: torch.nn.Module) -> AbstractContextManager[object]:
+        """Holds code that no step plans, such as generation, to the budget."""
+        if not isinstance(budget := user_options(**self.options).budget, int):
+            return nullcontext()
+        device = device_of(model)
+        if self._step is None and device.held_bytes() > budget:
+            # The first plan will page the weights, or name a budget that works.
+            return nullcontext()
+        return LimitedMode(MemoryLimit(device, budget, self._release))
+
+    def _release(self) -> None:
+        if step := self._step or (self._evaluation and self._evaluation[1]):
+            step.release()
 
     def _set_watch(self, model: torch.nn.Module | None) -> None:
         if self._watch:
@@ -83,6 +103,7 @@ class HuggingFaceIntegration(Inert):
         self._set_watch(None)
         with self._inside():
             loss = self._step.loss(self._batch(inputs, args, kwargs), weight)
+        self._note_step(self._step)
         trl_trainers.replay(trainer, self._step.extras)
         self._set_watch(model if is_watched else None)
         return loss
@@ -101,17 +122,22 @@ class HuggingFaceIntegration(Inert):
         return float(1 / (batches * trainer.accelerator.gradient_accumulation_steps))
 
     def _predict(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        wants_only_loss = kwargs.get("prediction_loss_only", any(args[:1]))
+        if getattr(self._trainer.args, "predict_with_generate", False) and not wants_only_loss:
+            # Each token depends on the last, so no one trace would serve.
+            with self._limited(model):
+                return self._predicting.own(model, inputs, *args, **kwargs)
         if self._evaluation is None or self._evaluation[0] is not model:
             step = EvalStep(model, fn=self._predicting.for_a_step(), **self.options)
             self._evaluation = model, step
         with self._inside():
             result, records = self._evaluation[1](self._batch(inputs, args, kwargs))
+        self._note_step(self._evaluation[1])
         trl_trainers.replay(self._trainer, records)
         return result
 
     def _save(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if step := self._step or (self._evaluation and self._evaluation[1]):
-            step.release()
+        self._release()
         with scratch.releasing():
             return method(*args, **kwargs)
 
@@ -126,7 +152,7 @@ class HuggingFaceIntegration(Inert):
         self._was_checkpointing |= trl_trainers.stop_checkpointing(self._trainer)
         self._is_inside = True
         try:
-            with trl_trainers.hiding_totals(self._trainer):
+            with trl_trainers.hiding_totals(self._trainer), private_torch.without_dispatch_modes():
                 yield
         finally:
             self._is_inside = False

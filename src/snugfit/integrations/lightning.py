@@ -9,6 +9,7 @@ import torch
 
 from snugfit import private_torch
 from snugfit.errors import SnugfitError, UsageError
+from snugfit.integrations.base import Integration
 from snugfit.step.eval_step import EvalStep
 from snugfit.step.trainer_step import TrainerStep
 from snugfit.tracing.graph_breaks import GraphBreak
@@ -22,11 +23,12 @@ class _Skipped(SnugfitError):
     """`training_step` has returned None."""
 
 
-class LightningIntegration(Inert):
+class LightningIntegration(Integration):
     """Replaces the methods by which the trainer's strategy calls the module."""
 
     def __init__(self, trainer: Any, options: dict[str, Any]) -> None:
-        self.options, self._trainer, self._view = options, trainer, _TrainerView(trainer)
+        super().__init__(trainer, options)
+        self._view = _TrainerView(trainer)
         self._step: TrainerStep | None = None
         self._evaluations: dict[str, EvalStep] = {}
         strategy = trainer.strategy
@@ -65,6 +67,7 @@ class LightningIntegration(Inert):
                 loss = step.loss(self._batch(batch, numbers), 1 / batches)
         except _Skipped:
             return None
+        self._note_step(step)
         others, logs = step.extras
         self._log(logs)
         return loss if others is None else {"loss": loss, **others}
@@ -77,6 +80,7 @@ class LightningIntegration(Inert):
         context = getattr(precision, f"{name.replace('validation', 'val')}_context")
         with torch.inference_mode(False), self._inside(context):
             result, logs, _ = self._evaluations[name](self._batch(batch, numbers))
+        self._note_step(self._evaluations[name])
         self._log(logs)
         return result
 

@@ -31,7 +31,8 @@ def set_budget(
     """Make a trainer run its training and evaluation steps within `budget`, and return it.
 
     It takes a `transformers.Trainer` or a subclass, such as TRL's `SFTTrainer`, or Lightning's
-    `Trainer`. The other arguments are those of `TrainStep`.
+    `Trainer`. The other arguments are those of `TrainStep`. `trainer.snugfit` then has the latest
+    `plan`, and the highest `peak_bytes` of any step.
 
     Example:
         trainer = transformers.Trainer(model, arguments, train_dataset=rows)
@@ -44,11 +45,11 @@ def set_budget(
     user_options(**options)
     for name, integration in _INTEGRATIONS.items():
         if name in sys.modules and isinstance(trainer, sys.modules[name].Trainer):
-            if earlier := vars(trainer).get("snugfit_integration"):
+            if earlier := vars(trainer).get("snugfit"):
                 earlier.close()
                 earlier.options = options
             else:
-                vars(trainer)["snugfit_integration"] = integration(trainer, options)
+                vars(trainer)["snugfit"] = integration(trainer, options)
             return trainer
     raise UsageError(
         f"set_budget takes a Trainer of transformers, TRL or Lightning, not a "

@@ -17,6 +17,7 @@ from snugfit.distributed.process_group import Workers
 from snugfit.distributed.sharding import ParameterShards
 from snugfit.errors import NonFiniteError, UsageError, WorkerError
 from snugfit.runtime.chunking import memory_order
+from snugfit.runtime.optimizers.several import SeveralOptimizers
 from snugfit.step.update_from_grad import GradUpdate
 
 _STEPPING = "taking a step"
@@ -34,6 +35,10 @@ class DataParallel:
             raise UsageError(
                 "In a process group, TrainStep needs the optimizer, whose state it divides among "
                 "the workers. Pass one, or group=False for a step of this process alone."
+            )
+        if isinstance(context.updater.optimizer, SeveralOptimizers):
+            raise UsageError(
+                "Workers divide the state of one optimizer among them. Pass one, or group=False."
             )
         if context.updater.needs_closure:
             raise UsageError(

@@ -65,6 +65,10 @@ class StepRunner:
         self._compiler = StepCompiler(model, loss_fn, context)
         self._batcher = MicroBatcher(self._compiler, None if options.exact else split)
 
+    @property
+    def last_plan(self) -> Plan | None:
+        return self._compiler.last_plan
+
     def plan(self, batch: Any, update: bool) -> Plan:
         require_no_hooks(self._model)
         with self.context.arena.lock:

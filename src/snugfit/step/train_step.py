@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from snugfit.distributed.process_group import Group, workers_of
 from snugfit.errors import UsageError
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.plan import Plan
+from snugfit.runtime.optimizers.several import as_one
 from snugfit.step.micro_batches import Split
 from snugfit.step.step_runner import StepRunner
 from snugfit.tracing.model_call import LossFunction, default_loss
@@ -25,7 +27,8 @@ class TrainStep:
         model: Any module, on the CPU or on one GPU. Between steps it is an ordinary model. A batch
             that is all on the CPU is moved to it.
         optimizer: With one, a step updates the weights and leaves no gradients. With none, it
-            adds to `.grad`, as `backward()` does.
+            adds to `.grad`, as `backward()` does. A list of them, each with its own weights, are
+            stepped in turn.
         budget: The peak resident memory of the whole process: bytes, a size such as "1GiB", or
             "min". By default, what the machine or the container has available. On a GPU, it is
             the memory that PyTorch reserves there.
@@ -60,7 +63,7 @@ class TrainStep:
     def __init__(
         self,
         model: torch.nn.Module,
-        optimizer: torch.optim.Optimizer | None = None,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
         *,
         budget: int | str | None = None,
         loss_fn: LossFunction | None = None,
@@ -76,6 +79,7 @@ class TrainStep:
         host_budget: int | str | None = None,
         scaler: torch.amp.GradScaler | None = None,
     ) -> None:
+        optimizer = as_one(optimizer)
         check_arguments(model, optimizer, loss_fn, clip_norm)
         if split is not None and not callable(split):
             raise UsageError(

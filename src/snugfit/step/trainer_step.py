@@ -11,6 +11,7 @@ from snugfit.compiler.capture import check_arguments
 from snugfit.compiler.options import user_options
 from snugfit.errors import UsageError
 from snugfit.interrupts import uninterrupted
+from snugfit.planner.plan import Plan
 from snugfit.runtime.optimizers.updater import Gradients, parameters_of
 from snugfit.step.step_runner import StepRunner
 from snugfit.tracing.model_call import LossFunction
@@ -60,6 +61,14 @@ class TrainerStep:
     @property
     def extras(self) -> Any:
         return self._runner.extras
+
+    @property
+    def last_plan(self) -> Plan | None:
+        return self._runner.last_plan
+
+    @property
+    def peak_bytes(self) -> int:
+        return self._runner.peak_bytes
 
     def release(self) -> None:
         self._runner.context.release()

@@ -45,6 +45,10 @@ from snugfit.tracing.symint_patches import sizes_as_ints
 Observers = Mapping[torch.nn.Module, Callable[[torch.Tensor], None] | None]
 """For each module whose output the graph marks, the function that receives that output."""
 
+NOT_IN_OPTIMIZER = (
+    "are not in the optimizer, so they get no gradients. Freeze them, or pass a list of optimizers."
+)
+
 _NOT_THE_USERS = (
     *(str(Path(torch.__file__).parent), str(Path(__file__).parents[1])),
     *(inspect.getfile(ExitStack), inspect.getfile(deepcopy)),
@@ -397,8 +401,7 @@ def _record_backward(
         wanted = {id(tensor) for tensor in trained}
         if left := [names.get(key, "a tensor outside it") for key in order if key not in wanted]:
             recorder.builder.notes.append(
-                f"{len(left)} trainable tensors, such as {left[0]}, are not in the optimizer, so "
-                "they get no gradients."
+                f"{len(left)} trainable tensors, such as {left[0]}, {NOT_IN_OPTIMIZER}"
             )
         order = [key for key in order if key in wanted]
     if not order:

@@ -8,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from snugfit import private_torch
+from snugfit.runtime.optimizers.several import SeveralOptimizers
 
 
 def tensors_of(state: Any) -> list[torch.Tensor]:
@@ -35,6 +36,8 @@ class _AnyNumber(TorchFunctionMode):
 
 def state_bytes_of(optimizer: torch.optim.Optimizer) -> dict[int, int]:
     """The bytes of optimizer state, by the id of each parameter."""
+    if isinstance(optimizer, SeveralOptimizers):
+        return {k: n for member in optimizer.members for k, n in state_bytes_of(member).items()}
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     stand_ins = {id(p): torch.empty_like(p, device="meta").requires_grad_() for p in parameters}
     for stand_in in stand_ins.values():

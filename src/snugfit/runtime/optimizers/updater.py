@@ -7,10 +7,12 @@ from typing import Protocol
 import torch
 
 from snugfit import private_torch
+from snugfit.errors import UsageError
 from snugfit.runtime.chunking import piece_bytes, staged
 from snugfit.runtime.optimizers.adam import AdamRule
 from snugfit.runtime.optimizers.loss_scaling import LossScale
 from snugfit.runtime.optimizers.rule import ParameterGroup, UpdateRule
+from snugfit.runtime.optimizers.several import SeveralOptimizers
 from snugfit.runtime.optimizers.sgd import SgdRule
 from snugfit.runtime.optimizers.state_size import bytes_held, state_bytes_of, tensors_of
 from snugfit.weights.scratch import has_mappings, locate
@@ -49,6 +51,8 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 def why_not_early(optimizer: torch.optim.Optimizer) -> str | None:
     """Why the optimizer must take its ordinary step after the backward pass, if it must."""
+    if isinstance(optimizer, SeveralOptimizers):
+        return "The optimizer is made of several"
     if type(optimizer) not in RULES:
         *others, last = (kind.__name__ for kind in RULES)
         return f"{type(optimizer).__name__} is not {', '.join(others)} or {last}"
@@ -63,6 +67,8 @@ def why_not_early(optimizer: torch.optim.Optimizer) -> str | None:
 
 def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
     """Whether its step takes the loss and the gradients itself, as often as it likes."""
+    if isinstance(optimizer, SeveralOptimizers) and any(map(needs_closure, optimizer.members)):
+        raise UsageError("An optimizer that needs a closure, as LBFGS does, must be the only one.")
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
 

@@ -37,7 +37,7 @@ from snugfit.tracing.shadow.templates import Scope
 from snugfit.tracing.tracer import Trace, TraceRequest
 
 
-class Change(enum.Enum):
+class Difference(enum.Enum):
     VALUES = "only arguments that a graph could read from tensors"
     CALLS = "the calls, or their other arguments"
     STATE = "a sealed module's state"
@@ -51,9 +51,11 @@ class Divergence(BaseException):
     `subject` names what has changed, and `variables` are the arguments that have new values.
     """
 
-    def __init__(self, change: Change, subject: str, variables: Sequence[Variable] = ()) -> None:
+    def __init__(
+        self, difference: Difference, subject: str, variables: Sequence[Variable] = ()
+    ) -> None:
         super().__init__(subject)
-        self.change, self.subject, self.variables = change, subject, variables
+        self.difference, self.subject, self.variables = difference, subject, variables
 
 
 class _Stopped(BaseException):
@@ -95,10 +97,10 @@ class ShadowRun:
             # The new trace will fail in the same way, if the fault is the code's own.
             raise replies.diverged() from None
         if not self._log.has_side_effects and (changed := self._side_effect()):
-            raise Divergence(Change.SIDE_EFFECT, changed)
+            raise Divergence(Difference.SIDE_EFFECT, changed)
         self._kept = [scope.stand_ins[number] for number in self._log.kept]
         if _count_in_use(scope.stand_ins, len(self._kept)) > len(self._kept):
-            raise Divergence(Change.STORED_TENSOR, "what the step stores")
+            raise Divergence(Difference.STORED_TENSOR, "what the step stores")
 
     def finish(self, tensors: list[torch.Tensor]) -> Any:
         """The extras around the graph's results. The stored stand-ins become real tensors."""
@@ -183,7 +185,7 @@ class _Replies(TorchFunctionMode):
                 generator.set_state(seed)
                 raise self.diverged("PyTorch's random state")
         if self._variables:
-            raise Divergence(Change.VALUES, "an argument", self._variables)
+            raise Divergence(Difference.VALUES, "an argument", self._variables)
 
     def _read(self, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
         self.reply(Event.READ, args[0])
@@ -209,7 +211,7 @@ class _Replies(TorchFunctionMode):
     def diverged(self, subject: str | None = None) -> Divergence:
         site = self._calls[max(self._position - 1, 0)].site
         subject = subject or f"what the step does near {site}"
-        return Divergence(Change.CALLS, subject, self._variables)
+        return Divergence(Difference.CALLS, subject, self._variables)
 
     def reply(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = self._calls[self._position]
@@ -255,7 +257,7 @@ class _Replies(TorchFunctionMode):
             return private_torch.call_with_hooks(module, *args, **kwargs)
         with private_torch.without_function_modes():
             if call.state and (changed := call.state.first_change()):
-                raise Divergence(Change.STATE, changed, self._variables)
+                raise Divergence(Difference.STATE, changed, self._variables)
             return self.reply(module, *args, **kwargs)
 
     def _apply(self, function: Any, args: tuple[Any, ...], _apply: object) -> Any:
