@@ -471,23 +471,30 @@ def global_module_hooks() -> list[Mapping[int, Any]]:
     return [tables[f"_global_{kind}_hooks"] for kind in kinds]
 
 
+class _Direct:
+    @staticmethod
+    def apply(function: Callable[..., Any], _preserve: bool, *args: Any) -> Any:
+        return function(*args)
+
+
+def _idle(*_args: Any, **_kwargs: Any) -> Iterator[None]:
+    yield
+
+
+# Later releases call a second generator, whose name begins alike.
+_WITHOUT_CHECKPOINTING = {"CheckpointFunction": _Direct} | {
+    name: _idle
+    for name in vars(torch.utils.checkpoint)
+    if name.startswith("_checkpoint_without_reentrant_generator")
+}
+
+
 @contextmanager
 def checkpointing_off() -> Iterator[None]:
     """Inside, `torch.utils.checkpoint` just calls its function, however it was imported."""
-    module: Any = torch.utils.checkpoint
-
-    class Direct:
-        @staticmethod
-        def apply(function: Callable[..., Any], _preserve: bool, *args: Any) -> Any:
-            return function(*args)
-
-    def idle(*_args: Any, **_kwargs: Any) -> Iterator[None]:
-        yield
-
-    # Later releases call a second generator, whose name begins alike.
-    names = [n for n in vars(module) if n.startswith("_checkpoint_without_reentrant_generator")]
-    saved = {name: vars(module)[name] for name in ("CheckpointFunction", *names)}
-    vars(module).update(dict.fromkeys(names, idle), CheckpointFunction=Direct)
+    module = torch.utils.checkpoint
+    saved = {name: vars(module)[name] for name in _WITHOUT_CHECKPOINTING}
+    vars(module).update(_WITHOUT_CHECKPOINTING)
     try:
         yield
     finally:

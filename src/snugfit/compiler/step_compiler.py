@@ -153,7 +153,7 @@ class StepCompiler:
     def trace_of(self, batch: Any) -> Trace:
         def attempt(failed: Sequence[TraceEntry]) -> Trace:
             found = self._traces.entry_for(moved := self._moved(batch), failed, dynamic=False)
-            self._checker.shadow_run(found, moved, is_run=False)
+            self._checker.shadow_run(found, moved, is_run=False, is_whole=False)
             return found.entry.trace
 
         return self.retrying(attempt)
@@ -187,7 +187,7 @@ class StepCompiler:
         options, batch = self.context.options, self._moved(batch)
         found = self._traces.entry_for(batch, failed, options.dynamic and is_whole)
         entry, shape = found.entry, found.shape
-        shadow = self._checker.shadow_run(found, batch, is_run)
+        shadow = self._checker.shadow_run(found, batch, is_run, is_whole)
         updating = update and self._can_update(entry)
         if options.forward_only:
             # Training may have paged more since, and that is to stay where it is.

@@ -28,7 +28,9 @@ class TraceChecker:
         # Why the last trace did not hold, and whether its code could run eagerly instead.
         self._failure: tuple[str, bool] | None = None
 
-    def shadow_run(self, found: Found, batch: Any, is_run: bool) -> ShadowRun | None:
+    def shadow_run(
+        self, found: Found, batch: Any, is_run: bool, is_whole: bool
+    ) -> ShadowRun | None:
         """Raises `Divergence` if the trace does not hold.
 
         If the step `is_run`, the caller must finish the result or undo it. A shadow run that reads
@@ -48,7 +50,8 @@ class TraceChecker:
             self._traces.fallback.give_way(error)
             raise Divergence(Difference.STATE, error.cause) from None
         structure, device = flatten(batch, "batch")[1], self._context.device
-        shadow = ShadowRun(trace, self._traces.job, device, structure, found.sizes)
+        is_alone = is_whole and log.allows_side_effects
+        shadow = ShadowRun(trace, self._traces.job, device, structure, found.sizes, is_alone)
         if log.has_reads and is_run:
             return shadow
         try:

@@ -433,7 +433,7 @@ class PythonState:
 
 
 def _unchanged(container: Any, saved: tuple[Any, ...]) -> bool:
-    now = _contents(container)
+    now = (*container, *container.values()) if isinstance(container, dict) else container
     return len(now) == len(saved) and (
         all(map(operator.is_, now, saved)) or all(map(_same, now, saved))
     )

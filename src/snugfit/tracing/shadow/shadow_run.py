@@ -8,7 +8,7 @@ import gc
 import random
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -69,14 +69,24 @@ class ShadowRun:
     """One run of a step's Python. Its side effects stand, unless it is undone."""
 
     def __init__(
-        self, trace: Trace, job: TraceRequest, device: Device, structure: Structure, sizes: Sizes
+        self,
+        trace: Trace,
+        job: TraceRequest,
+        device: Device,
+        structure: Structure,
+        sizes: Sizes,
+        is_alone: bool,
     ) -> None:
-        """`structure` and `sizes` are the batch's."""
+        """`structure` and `sizes` are the batch's.
+
+        A new side effect may stand if the run `is_alone`: the step's only one, with no eager code.
+        """
         assert trace.calls is not None
         self._log, self._state, self._job = trace.calls, trace.state, job
         self._device, self._structure, self._sizes = device, structure, sizes
         self._python, self._numpy = random.getstate(), np.random.get_state()
         self._autocast, self.has_reads = autocast_types(), trace.calls.has_reads
+        self._may_have_effects = is_alone or trace.calls.has_side_effects
         self._extras, self._kept = trace.extras, list[StandIn]()
 
     def run(self, next_shown: Callable[[], torch.Tensor] | None = None) -> None:
@@ -87,7 +97,8 @@ class ShadowRun:
         scope, generators = Scope(self._sizes), [*self._device.generators, *self._state.generators]
         replies = _Replies(self._log.calls, scope, generators, next_shown)
         try:
-            with autocasting(self._autocast):
+            # A run that reads values starts inside the graph's run.
+            with autocasting(self._autocast) if next_shown else nullcontext():
                 self._extras = replies.run(self._job, self._structure)
         except _Stopped as stop:
             if stop.error:
@@ -96,7 +107,7 @@ class ShadowRun:
         except (GraphBreak, Exception):
             # The new trace will fail in the same way, if the fault is the code's own.
             raise replies.diverged() from None
-        if not self._log.has_side_effects and (changed := self._side_effect()):
+        if not self._may_have_effects and (changed := self._side_effect()):
             raise Divergence(Difference.SIDE_EFFECT, changed)
         self._kept = [scope.stand_ins[number] for number in self._log.kept]
         if _count_in_use(scope.stand_ins, len(self._kept)) > len(self._kept):
