@@ -6,7 +6,7 @@ import pytest
 import transformers
 import trl
 from oracle import assert_same
-from tiny_hub import byte_tokenizer, save_model
+from tiny_hub import byte_tokenizer, save_model, tiny_decoder
 
 import snugfit
 from snugfit.compiler import step_compiler
@@ -69,3 +69,12 @@ def test_the_logs_and_the_weights_are_as_without_a_budget(make, is_adapted, tmp_
         assert found == pytest.approx(expected, rel=1e-3, abs=1e-5)
     assert_same(ours.model.state_dict(), theirs.model.state_dict(), 1e-4)
     assert len(plans) <= 5
+
+
+def test_the_head_is_computed_in_narrow_chunks(tmp_path):
+    model = save_model(tmp_path / "model", tiny_decoder(vocab_size=9000))
+    trainer = snugfit.set_budget(preference(str(model), str(tmp_path)), None)
+    trainer.args.max_steps = 1
+    trainer.train()
+    products = (s.operation.args[1] for s in trainer.snugfit.plan.steps if s.operation.kind == "mm")
+    assert max(max(right.shape) for right in products) < 9000

@@ -36,7 +36,7 @@ class HuggingFaceIntegration(Integration):
         self._evaluation: tuple[torch.nn.Module, EvalStep] | None = None
         self._training = _Method(trainer, "compute_loss")
         self._predicting = _Method(trainer, "prediction_step")
-        self._is_inside = self._was_checkpointing = False
+        self._is_inside = False
         self._watch: RemovableHandle | None = None
         trainer.training_step = partial(self._training_step, trainer.training_step)
         trainer.compute_loss, trainer.prediction_step = self._loss, self._predict
@@ -50,9 +50,6 @@ class HuggingFaceIntegration(Integration):
         if self._step:
             self._step.close()
         self._step = self._evaluation = None
-        if self._was_checkpointing:
-            self._was_checkpointing, trainer = False, self._trainer
-            trainer.model.gradient_checkpointing_enable(trainer.args.gradient_checkpointing_kwargs)
 
     def _training_step(self, method: Callable[..., Any], model: Any, *args: Any, **kw: Any) -> Any:
         """A forward pass that keeps activations outside the plan is refused before it runs."""
@@ -149,10 +146,15 @@ class HuggingFaceIntegration(Integration):
 
     @contextmanager
     def _inside(self) -> Iterator[None]:
-        self._was_checkpointing |= trl_trainers.stop_checkpointing(self._trainer)
+        trainer = self._trainer
+        trl_trainers.stop_checkpointing(trainer)
         self._is_inside = True
         try:
-            with trl_trainers.hiding_totals(self._trainer), private_torch.without_dispatch_modes():
+            with (
+                trl_trainers.hiding_totals(trainer),
+                nullcontext() if self.options["exact"] else trl_trainers.narrow_head(trainer),
+                private_torch.without_dispatch_modes(),
+            ):
                 yield
         finally:
             self._is_inside = False

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 # Where TRL's trainers add up what they log.
 _METRICS, _TOKENS = "_metrics", "_total_train_tokens"
+_HEAD_COLUMNS, _NARROW_COLUMNS = "_CHUNKED_LOGPROB_CHUNK_SIZE", 4096
 
 Records = list[tuple[Any, Any, Any]]
 """Metrics, a count of tokens, and the arguments of the call of `log` that followed them, if any."""
@@ -26,15 +27,26 @@ def hiding_totals(trainer: Any) -> AbstractContextManager[None]:
     return _replaced(vars(trainer), stand_ins)
 
 
-def stop_checkpointing(trainer: Any) -> bool:
-    """Returns whether it was on. A planned step ignores it.
+def narrow_head(trainer: Any) -> AbstractContextManager[None]:
+    """TRL computes its head in chunks of the vocabulary, which no plan can make smaller.
 
-    TRL would switch it off and on again around each reference and generation, which gives each
-    layer a new function and the embedding one more hook.
+    At its own width, a few thousand tokens take over a gibibyte. Narrower ones agree to rounding.
     """
-    if was_on := _is_trls(trainer) and getattr(trainer.model, "is_gradient_checkpointing", False):
-        trainer.model.gradient_checkpointing_disable()
-    return was_on
+    library = sys.modules.get("trl.trainer.utils") if _is_trls(trainer) else None
+    return _replaced(vars(library) if library else {}, {_HEAD_COLUMNS: _NARROW_COLUMNS})
+
+
+def stop_checkpointing(trainer: Any) -> None:
+    """A planned step ignores checkpointing, and the trainer's next `train` turns it on again.
+
+    TRL would switch it off and on around each reference and generation, which gives each layer a
+    new function and the embedding one more hook.
+    """
+    model = trainer.model
+    # transformers has renamed these.
+    kind = "activation" if hasattr(model, "is_activation_checkpointing") else "gradient"
+    if _is_trls(trainer) and getattr(model, f"is_{kind}_checkpointing", False):
+        getattr(model, f"{kind}_checkpointing_disable")()
 
 
 def with_tensor_labels(trainer: Any, inputs: Any) -> Any:
