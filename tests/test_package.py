@@ -44,10 +44,10 @@ def test_a_budget_error_crosses_a_process_boundary():
     assert isinstance(error, snugfit.SnugfitError)
 
 
-def test_private_pytorch_is_used_in_one_module():
+def test_private_pytorch_is_used_in_one_package():
     private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]")
-    users = [p.name for p in (ROOT / "src").rglob("*.py") if private.search(p.read_text())]
-    assert users == ["private_torch.py"]
+    users = {p.parent.name for p in (ROOT / "src").rglob("*.py") if private.search(p.read_text())}
+    assert users == {"private_torch"}
 
 
 def test_a_commands_help_is_plain_and_imports_nothing_large():
@@ -67,7 +67,7 @@ def test_no_class_name_is_defined_twice():
 @pytest.mark.parametrize(
     ("pattern", "owners"),
     [
-        (r"torch\.cuda|is_cuda|devices\.cuda|[\"']cuda[\"']", ("devices", "private_torch.py")),
+        (r"torch\.cuda|is_cuda|devices\.cuda|[\"']cuda[\"']", ("devices", "private_torch")),
         (r"sys\.platform|/proc/", ("system.py",)),
         (
             r"[\"'](generation|regression|sequence-to-sequence|[a-z-]+-classification)[\"']",

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from snugfit import private_torch
 from snugfit.graph.symbolic_sizes import evaluate
+from snugfit.tracing.shadow.stand_ins import StandIn
 
 aten = torch.ops.aten
 
@@ -415,3 +416,34 @@ def test_a_layer_is_bare_until_it_has_a_hook():
     for register in (layer.register_forward_hook, layer.register_forward_pre_hook):
         with register(print):
             assert not private_torch.is_bare_layer(layer)
+
+
+def test_a_blank_tensor_is_made_under_any_mode_without_its_constructor():
+    with Spy() as spy, FunctionSpy() as function_spy:
+        blank = private_torch.blank_tensor(StandIn)
+    assert (type(blank), spy.seen, function_spy.seen) == (StandIn, [], [])
+    assert private_torch.is_fake(blank)
+
+
+def test_only_the_fake_of_a_constant_knows_its_value():
+    with private_torch.fake_tensors():
+        assert private_torch.knows_value(torch.tensor(2.0))
+        assert not private_torch.knows_value(torch.empty(()))
+
+
+def test_a_fakes_tolist_is_one_call_that_a_mode_sees():
+    with private_torch.fake_tensors(), FunctionSpy() as spy, pytest.raises(RuntimeError):
+        torch.empty(3).tolist()
+    assert spy.seen == [torch.empty, torch.Tensor.tolist]
+
+
+def test_a_custom_function_is_diverted_however_its_apply_was_found():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(_context, x):
+            return 2 * x
+
+    stored, one = Double.apply, torch.ones(())
+    with private_torch.custom_functions_through(lambda f, args, apply: apply(f, *args) + 1):
+        assert stored(one) == Double.apply(one) == 3
+    assert stored(one) == 2

@@ -23,13 +23,14 @@ from snugfit.graph.equivalence import first_difference
 from snugfit.graph.symbolic_sizes import Sizes, named
 from snugfit.kernels.calls import Mispredicted
 from snugfit.runtime.optimizers.updater import parameters_of
+from snugfit.tracing.backward_pass import NOT_IN_OPTIMIZER
 from snugfit.tracing.dynamic_shapes import DynamicShape, Pattern
 from snugfit.tracing.graph_breaks import Untraceable
 from snugfit.tracing.model_call import LossFunction, autocast_types, kernel_switches
 from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.pytree import flatten
 from snugfit.tracing.shadow.call_log import ShadowPolicy
-from snugfit.tracing.tracer import NOT_IN_OPTIMIZER, Trace, TraceRequest
+from snugfit.tracing.tracer import Trace, TraceRequest
 
 _SHAPES_KEPT = 16
 BRANCHES_KEPT = 4

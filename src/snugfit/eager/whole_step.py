@@ -22,6 +22,7 @@ from snugfit.graph.costs import Cost
 from snugfit.graph.operations import Handle
 from snugfit.graph.symbolic_graph import SymbolicGraph
 from snugfit.runtime.side_effects import require_finite
+from snugfit.tracing.backward_pass import Gradient
 from snugfit.tracing.graph_breaks import summary_of
 from snugfit.tracing.guards import TraceGuard
 from snugfit.tracing.model_call import (
@@ -34,7 +35,7 @@ from snugfit.tracing.model_call import (
 from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.pytree import Structure, flatten, unflatten
 from snugfit.tracing.recorder import Recorder
-from snugfit.tracing.tracer import Gradient, Trace, TraceRequest, snapshot
+from snugfit.tracing.tracer import Trace, TraceRequest, snapshot
 from snugfit.weights.stored_weight import StoredWeight
 
 _UNMEASURED = MemoryUsage(Cost(1.0, guessed=True), Cost(0.0), 0, 0, OperationMemory())

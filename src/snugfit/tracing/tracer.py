@@ -1,13 +1,9 @@
 """Traces the forward and backward passes of a step, or refuses with the cause and the place."""
 
-import inspect
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,20 +13,19 @@ from snugfit.devices.interface import Device
 from snugfit.devices.registry import device_of
 from snugfit.errors import SnugfitError, UsageError
 from snugfit.graph import operations as ops
-from snugfit.graph.operations import Handle, Operation, Phase
+from snugfit.graph.operations import Handle, Operation
 from snugfit.graph.symbolic_graph import SymbolicGraph
-from snugfit.graph.symbolic_sizes import named
 from snugfit.graph.values import View
+from snugfit.tracing.backward_pass import Gradient, record_backward
 from snugfit.tracing.bytecode import is_audited
 from snugfit.tracing.dynamic_shapes import DynamicShape
-from snugfit.tracing.graph_breaks import GraphBreak, Stack, Untraceable, summary_of
+from snugfit.tracing.explanations import explained
+from snugfit.tracing.fake_inputs import fake_inputs
+from snugfit.tracing.graph_breaks import GraphBreak, Stack, Untraceable
 from snugfit.tracing.guards import TraceGuard
 from snugfit.tracing.model_call import (
-    NO_AUTOCAST,
     LossFunction,
     as_traced,
-    autocasting,
-    hooks_replaced,
     loss_and_extras,
 )
 from snugfit.tracing.patterns import PatternMatcher, TraceUnfused
@@ -38,36 +33,13 @@ from snugfit.tracing.python_state import Key, PythonState
 from snugfit.tracing.pytree import Structure, first_floats, flatten, unflatten
 from snugfit.tracing.recorder import Recorder
 from snugfit.tracing.shadow.call_log import CallLog, ShadowPolicy
-from snugfit.tracing.shadow.call_logger import CallLogger, TraceAgain
+from snugfit.tracing.shadow.call_logger import CallLogger
+from snugfit.tracing.shadow.log_writer import TraceAgain
 from snugfit.tracing.shadow.reads import ProbeNeeded
 from snugfit.tracing.symint_patches import sizes_as_ints
 
 Observers = Mapping[torch.nn.Module, Callable[[torch.Tensor], None] | None]
 """For each module whose output the graph marks, the function that receives that output."""
-
-NOT_IN_OPTIMIZER = (
-    "are not in the optimizer, so they get no gradients. Freeze them, or pass a list of optimizers."
-)
-
-_NOT_THE_USERS = (
-    *(str(Path(torch.__file__).parent), str(Path(__file__).parents[1])),
-    *(inspect.getfile(ExitStack), inspect.getfile(deepcopy)),
-)
-
-# Each key is the name of a file or a function in the traceback.
-_KNOWN_REMEDIES = {
-    "_detect_is_causal_mask": "Pass is_causal (or tgt_is_causal) beside the mask",
-    str(Path("torch", "distributions")): "Make the distribution with validate_args=False",
-}
-
-
-@dataclass(frozen=True, eq=False)
-class Gradient:
-    """A parameter and its views. `gradient` is None where the step itself adds to `.grad`."""
-
-    parameter: torch.Tensor
-    weight: View
-    gradient: View | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -258,7 +230,7 @@ def _record(
             if varying:
                 stack.enter_context(sizes_as_ints())
             mode = stack.enter_context(private_torch.fake_tensors(symbolic=varying is not None))
-            fakes = _fake_inputs(inputs, varying, mode, recorder)
+            fakes = fake_inputs(inputs, varying, mode, recorder)
             weight = torch.empty((), dtype=torch.float64, device=job.device.place)
             if not forward_only:
                 recorder.add_input(weight, "weight")
@@ -279,7 +251,7 @@ def _record(
                 recorder.record(ops.RESULT, [index, tensor], [], effect=True)
             gradients = tuple[Gradient, ...]()
             if loss is not None:
-                gradients = _record_backward(recorder, loss, weight, job.trained, names)
+                gradients = record_backward(recorder, loss, weight, job.trained, names)
             calls = logger.finished(_stored_fakes(job, state, guard, logger)) if logger else None
             guards = private_torch.size_guards(mode, recorder.symbols)
     except ProbeNeeded as needed:
@@ -287,7 +259,7 @@ def _record(
     except SnugfitError:
         raise
     except (GraphBreak, Exception) as error:
-        raise _explained(error, guard) from error
+        raise explained(error, guard) from error
     return Trace(
         symbolic=SymbolicGraph(recorder.builder.build(), tuple(dict.fromkeys(guards))),
         slots=tuple(recorder.slots),
@@ -328,44 +300,6 @@ def _stored_fakes(
         return list({id(t): t for t in held if private_torch.is_fake(t)}.values())
 
 
-def _fake_inputs(
-    inputs: Mapping[str, torch.Tensor],
-    varying: DynamicShape | None,
-    mode: private_torch.FakeMode,
-    recorder: Recorder,
-) -> list[torch.Tensor]:
-    """A fake of its own for each input, even where two are one tensor."""
-    layouts = _symbolic_layouts(varying, mode, recorder) if varying else None
-    fakes = {}
-    for path, real in inputs.items():
-        if real.requires_grad and torch.is_grad_enabled():
-            raise GraphBreak(f"{path} needs a gradient", "Detach it")
-        if not (real.is_cpu or real.device == recorder.device.place):
-            raise UsageError(
-                f"{path} is on {real.device}, and the model on {recorder.device.place}. Move it."
-            )
-        is_plain = type(real) in (torch.Tensor, torch.nn.Parameter) and not real.is_nested
-        if real.layout is not torch.strided or real.is_conj() or not is_plain:
-            raise GraphBreak(f"{path} is not an ordinary dense tensor", "Use one that is")
-        shape, strides = next(layouts) if layouts else (real.shape, real.stride())
-        fakes[path] = torch.empty_strided(shape, strides, dtype=real.dtype, device=real.device)
-    # The pattern ends with a vector for each count.
-    recorder.count_sizes = [shape[0] for shape, _ in layouts or ()]
-    for path, fake in fakes.items():
-        recorder.add_input(fake, path)
-    return list(fakes.values())
-
-
-def _symbolic_layouts(
-    varying: DynamicShape, mode: private_torch.FakeMode, recorder: Recorder
-) -> Iterator[tuple[Sequence[Any], Sequence[Any]]]:
-    sizes, recorder.sizes = {}, named(varying.sizes)
-    for name, traced in varying.sizes.items():
-        sizes[name], symbol = private_torch.symbolic_size(mode, name, traced)
-        recorder.symbols[symbol] = name
-    return varying.pattern.layouts(sizes)
-
-
 def _record_output(
     recorder: Recorder, observers: Observers, module: torch.nn.Module, result: Any
 ) -> None:
@@ -385,67 +319,3 @@ def _results(loss: torch.Tensor | None, extras: Any) -> tuple[list[torch.Tensor]
     if loss is None and not tensors:
         raise UsageError(f"fn must return at least one tensor, but it returns {extras!r}.")
     return [*([] if loss is None else [loss]), *tensors.values()], structure
-
-
-def _record_backward(
-    recorder: Recorder,
-    loss: torch.Tensor,
-    weight: torch.Tensor,
-    trained: Sequence[torch.Tensor] | None,
-    names: Mapping[int, str],
-) -> tuple[Gradient, ...]:
-    used = {id(t): t for t in recorder.seen.values() if t.requires_grad}
-    # The model's own order is the one in which eager code sums the norm for clipping.
-    order = [key for key in names if key in used] + [key for key in used if key not in names]
-    if trained is not None:
-        wanted = {id(tensor) for tensor in trained}
-        if left := [names.get(key, "a tensor outside it") for key in order if key not in wanted]:
-            recorder.builder.notes.append(
-                f"{len(left)} trainable tensors, such as {left[0]}, {NOT_IN_OPTIMIZER}"
-            )
-        order = [key for key in order if key in wanted]
-    if not order:
-        raise UsageError(
-            "The loss depends on none of the optimizer's parameters. Was the optimizer made for "
-            "this model?"
-        )
-    for key in order:
-        if private_torch.has_accumulation_hooks(used[key]):
-            cause = f"{names.get(key, 'a parameter')} has a hook that follows its .grad"
-            raise Untraceable(cause, "Use register_hook", is_reversible=False)
-    parameters = [used[key] for key in order]
-    recorder.phase = Phase.BACKWARD
-    hooks = {p: partial(_record_hooks, recorder, p) for p in parameters}
-    with autocasting(NO_AUTOCAST), hooks_replaced(hooks, only_hooked=True):
-        seed = weight.to(loss.device, loss.dtype).view(loss.shape)
-        found = private_torch.gradients(loss, seed, parameters)
-    return tuple(
-        Gradient(parameter, recorder.view_of(parameter), recorder.view_of(gradient))
-        for parameter, gradient in zip(parameters, found, strict=True)
-        if gradient is not None
-    )
-
-
-def _record_hooks(recorder: Recorder, parameter: torch.Tensor, gradient: Any) -> Any:
-    if gradient is None:
-        return None
-    with recorder.paused():
-        result = torch.empty_like(gradient)
-    args = [Handle(recorder.slot_for([parameter])), gradient, parameter]
-    recorder.record(ops.HOOK, args, [result], effect=True)
-    return result
-
-
-def _explained(error: BaseException, guard: TraceGuard) -> Untraceable:
-    stack = guard.stack_at(error)
-    if isinstance(error, GraphBreak):
-        cause, remedy = error.cause, error.remedy
-    else:
-        cause = summary_of(error)
-        remedy = "If the step runs in plain PyTorch with this batch, that operation has no trace"
-    frames = traceback.extract_tb(error.__traceback__)
-    trail = " ".join(f"{frame.filename} {frame.name}" for frame in frames)
-    remedy = next((known for sign, known in _KNOWN_REMEDIES.items() if sign in trail), remedy)
-    in_users_code = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
-    line = f"{in_users_code[-1].filename}:{in_users_code[-1].lineno}" if in_users_code else ""
-    return Untraceable(cause, remedy, causes={stack: cause}, place=guard.place(stack), line=line)

@@ -13,7 +13,6 @@ from snugfit import private_torch
 from snugfit.tracing.bytecode import is_audited
 from snugfit.tracing.model_call import autocast_types, kernel_switches
 from snugfit.tracing.python_state import PythonState
-from snugfit.tracing.shadow.reads import Probed
 from snugfit.tracing.shadow.templates import Template
 
 
@@ -103,14 +102,15 @@ class ShadowPolicy:
         unsealed: The ids of modules in which other code has run, and of the loss function if so.
         expects_side_effects: A shadow run has found a side effect that its trace did not.
         allows_side_effects: Otherwise, code with side effects runs eagerly.
-        probed: For the batch that is being traced, the values at some reads, by the reads' numbers.
+        probed: For the batch that is being traced, and by the number of a read, the bytes of the
+            values under some of the log's tensors, by those tensors' numbers.
     """
 
     varying: dict[Variable, bool] = field(default_factory=dict)
     unsealed: set[int] = field(default_factory=set)
     expects_side_effects: bool = False
     allows_side_effects: bool = True
-    probed: dict[int, Probed] = field(default_factory=dict)
+    probed: dict[int, dict[int, torch.Tensor]] = field(default_factory=dict)
     _states: dict[int, PythonState] = field(default_factory=dict)
 
     def sealed_state(self, module: torch.nn.Module) -> PythonState | None:

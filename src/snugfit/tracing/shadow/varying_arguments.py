@@ -88,6 +88,12 @@ def held_for(item: Any, operand: Any) -> VaryingNumber | VaryingTensor:
     return VaryingNumber(torch.tensor(item, dtype=dtype, device="cpu"))
 
 
+def as_for_a_number(result: torch.Tensor, operand: torch.Tensor) -> torch.Tensor:
+    """Where neither has dimensions, a float32 tensor widens a result, and a number does not."""
+    is_real = result.is_floating_point() and operand.is_floating_point()
+    return result.to(operand.dtype) if is_real else result
+
+
 def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     return torch.equal(*(t.reshape(-1).view(torch.uint8) for t in (first, second)))
 
