@@ -447,3 +447,11 @@ def test_a_custom_function_is_diverted_however_its_apply_was_found():
     with private_torch.custom_functions_through(lambda f, args, apply: apply(f, *args) + 1):
         assert stored(one) == Double.apply(one) == 3
     assert stored(one) == 2
+
+
+def test_a_mode_sees_where_vmap_wraps_a_tensor():
+    rows, found = torch.ones(2, 3), []
+    with private_torch.batching_seen(), FunctionSpy() as spy:
+        torch.vmap(lambda row: found.append(private_torch.is_batched(row)) or row)(rows)
+    assert (found, private_torch.is_batched(rows)) == ([True], False)
+    assert sum(function.__name__ == "call" for function in spy.seen) == 2

@@ -40,7 +40,13 @@ def by_repeats(m, hidden, labels):
     return m.head(repeated).sin().sum() / torch.bincount(labels.clamp(min=0).flatten()).max()
 
 
-LOSSES = [labelled, by_places, by_selection, by_columns, by_classes, by_repeats]
+def by_assignment(m, hidden, labels):
+    keep, merged = labels > 3, hidden.clone()
+    merged[keep] = m.body(hidden[keep])
+    return m.head(merged).sin().sum()
+
+
+LOSSES = [by_assignment, labelled, by_places, by_selection, by_columns, by_classes, by_repeats]
 
 
 def model():

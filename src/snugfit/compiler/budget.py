@@ -115,7 +115,10 @@ def available_budget(device: Device = CPU, sharers: int = 1) -> int:
 
 @dataclass(frozen=True)
 class Fitter:
-    """Fits a graph's plans to budgets. Their reserve has `extra_bytes` more than usual."""
+    """Fits a graph's plans to budgets. Their reserve has `extra_bytes` more than usual.
+
+    The minimum that a refusal names has `later_bytes` for what later batches add to the process.
+    """
 
     planner: Planner
     costs: Costs
@@ -123,6 +126,7 @@ class Fitter:
     resident: "ResidentTensors"
     extra_bytes: int
     cache: DiskCache
+    later_bytes: int = 0
 
     def fit(self, budget: Limit, own_limit: Limit | None, named: bool) -> Plan:
         """The fastest plan within the budget, and within the config's `own_limit` on the arena.
@@ -215,6 +219,5 @@ class Fitter:
         guessed = sum(c.seconds for c in costs if c.guessed) / sum(c.seconds for c in costs)
         scratch_bytes = max(cost.scratch_bytes for cost in costs)
         unknown_bytes = int(_KERNEL_CODE_BYTES * guessed + scratch_bytes * _SCRATCH_SPREAD)
-        return (
-            _NEXT_RUN_BYTES + (_OTHER_KERNELS_BYTES if self.cache.was_filled else 0) + unknown_bytes
-        )
+        other_bytes = _OTHER_KERNELS_BYTES if self.cache.was_filled else 0
+        return _NEXT_RUN_BYTES + other_bytes + unknown_bytes + self.later_bytes

@@ -17,6 +17,7 @@ class StepOptions:
         forward_only: The step computes no gradients.
         under_trainer: Another library's trainer uses the gradients. So every trainable weight gets
             one, none is paged, and the trainer decides what a loss that is not finite means.
+        has_unknown_shapes: Nobody has planned for the shapes of batch that may yet come.
         between_bytes: The memory needed between two steps, once the arena has been released.
         forecast_bytes: The step will never run, and timing its kernels may take only this much.
     """
@@ -31,6 +32,7 @@ class StepOptions:
     cache_prefix: bool = False
     forward_only: bool = False
     under_trainer: bool = False
+    has_unknown_shapes: bool = False
     between_bytes: int = 0
     forecast_bytes: int | None = None
 
@@ -48,5 +50,6 @@ def user_options(
         config=checked_config(config),
         budget=None if budget is None else parse_size(budget),
         host_budget=None if host_budget is None else parse_size(host_budget),
+        has_unknown_shapes=others.get("dynamic", False),
         **others,
     )

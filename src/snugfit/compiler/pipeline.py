@@ -24,11 +24,13 @@ from snugfit.planner.passes.sequence import unplanned_bytes
 from snugfit.planner.pipeline import Planner
 from snugfit.planner.plan import Plan
 from snugfit.planner.replay_segments import graph_segments
-from snugfit.sizes import Limit, counted, format_size
+from snugfit.sizes import MIB, Limit, counted, format_size
 from snugfit.tracing.tracer import Trace
 
 # Eager code may save more in a step than it did in its trial.
 _SAVED_SPREAD = 1.25
+# What shorter batches add: a symbolic trace with SymPy's caches, more plans, and more kernels.
+_OTHER_SHAPES_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,9 @@ def time_kernels(lowered: LoweredGraph) -> Fitter:
     planner, resident, request = lowered.planner, lowered.resident, lowered.request
     cache = DiskCache(planner, context.device)
     costs = kernel_costs.measure(request.trace, planner, resident, cache, lowered.budget, context)
-    return Fitter(planner, costs, context.arena, resident, request.extra_reserve_bytes, cache)
+    is_open = context.options.has_unknown_shapes and context.device.is_host
+    extra_bytes, later_bytes = request.extra_reserve_bytes, _OTHER_SHAPES_BYTES if is_open else 0
+    return Fitter(planner, costs, context.arena, resident, extra_bytes, cache, later_bytes)
 
 
 def fit(lowered: LoweredGraph, fitter: Fitter, budget: Limit) -> Plan:

@@ -314,10 +314,11 @@ class StepCompiler:
 
 @contextmanager
 def _undone_on_failure(shadow: ShadowRun | None) -> Iterator[None]:
-    """A batch whose loss is not finite has had its side effects, as in eager PyTorch."""
+    """A batch that fails as it would in eager PyTorch has had its side effects."""
     try:
         yield
     except BaseException as error:
-        if shadow and (shadow.awaits_tensors or not isinstance(error, NonFiniteError)):
-            shadow.undo()
+        if shadow:
+            is_own = shadow.has_raised or isinstance(error, NonFiniteError)
+            shadow.abandon() if is_own else shadow.undo()
         raise

@@ -8,8 +8,11 @@ from snugfit.compiler.context import StepContext
 from snugfit.compiler.trace_cache import BRANCHES_KEPT, TraceCache
 from snugfit.compiler.trace_entries import Found, TraceEntry
 from snugfit.eager.guard_failures import GuardFailure
+from snugfit.kernels.calls import Mispredicted
 from snugfit.tracing.graph_breaks import Untraceable
+from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.pytree import flatten
+from snugfit.tracing.shadow.call_log import CallLog
 from snugfit.tracing.shadow.shadow_run import Difference, Divergence, ShadowRun
 from snugfit.tracing.tracer import Unfinished
 
@@ -23,6 +26,7 @@ class TraceChecker:
     def __init__(self, traces: TraceCache, context: StepContext) -> None:
         self.steps = 0
         self._traces, self._context, self._retraces = traces, context, 0
+        self._sealed: tuple[set[int], PythonState] | None = None
         # The path of what had changed in Python's state before the last shadow run.
         self._changed: str | None = None
         # Why the last trace did not hold, and whether its code could run eagerly instead.
@@ -51,27 +55,46 @@ class TraceChecker:
             raise Divergence(Difference.STATE, error.cause) from None
         structure, device = flatten(batch, "batch")[1], self._context.device
         is_alone = is_whole and log.allows_side_effects
-        shadow = ShadowRun(trace, self._traces.job, device, structure, found.sizes, is_alone)
+        shadow = ShadowRun(
+            trace,
+            self._sealed_state(log),
+            self._traces.job,
+            device,
+            structure,
+            found.sizes,
+            is_alone,
+        )
         if log.has_reads and is_run:
             return shadow
         try:
             shadow.run()
         except BaseException:
-            shadow.undo()
+            shadow.abandon() if is_run and shadow.has_raised else shadow.undo()
             raise
         if is_run:
             return shadow
         shadow.undo()
         return None
 
+    def _sealed_state(self, log: CallLog) -> PythonState:
+        """The code may change a sealed module too, as `model.eval()` does."""
+        modules = {id(call.callee): call.callee for call in log.calls if call.state}
+        if self._sealed is None or self._sealed[0] != modules.keys():
+            self._sealed = set(modules), PythonState({"a module": tuple(modules.values())})
+        self._sealed[1].refresh()
+        return self._sealed[1]
+
     def follow(self, divergence: Divergence, failed: Sequence[TraceEntry]) -> None:
         """Makes the next try allow for what was found in the last of the `failed` traces."""
         traces, entry, difference = self._traces, failed[-1], divergence.difference
         assert entry.trace.calls is not None
+        self._sealed = None
         traces.policy.varying |= dict.fromkeys(divergence.variables, True)
         traces.policy.expects_side_effects |= difference is Difference.SIDE_EFFECT
         if difference is Difference.STORED_TENSOR and entry.steps <= 1:
-            traces.give_way(GuardFailure("it stores a tensor where snugfit cannot see it"), failed)
+            # A cache may be filled only once.
+            cause = "it stores a tensor where snugfit cannot see it"
+            traces.fallback.give_way(Untraceable(cause, may_settle=True))
         if difference is not Difference.VALUES:
             has_effects = entry.trace.calls.has_side_effects or entry.trace.calls.has_reads
             subject = divergence.subject if difference is Difference.STATE else self._changed
@@ -92,7 +115,11 @@ class TraceChecker:
         if unfinished.read in policy.probed or len(policy.probed) >= _MOST_PROBES:
             policy.allows_side_effects = False
             return
-        results = probing.results_of(unfinished.trace, unfinished.inputs, self._context)
+        try:
+            results = probing.results_of(unfinished.trace, unfinished.inputs, self._context)
+        except (GuardFailure, Mispredicted) as failure:
+            self._traces.give_way(failure, ())
+            return
         policy.probed[unfinished.read] = dict(zip(unfinished.numbers, results or (), strict=False))
 
     def _count_retrace(self, subject: str, may_run_eagerly: bool) -> None:

@@ -93,7 +93,7 @@ def count(recording: Recording, tensor: torch.Tensor, kind: str) -> Any:
     view = recorder.view_of(tensor)
     with recording.guard.suspended():
         found = _slice_of(recording, view)
-        may_count = recorder.phase is Phase.FORWARD and _can_be_counted(recording, found)
+        may_count = _can_be_counted(recording, found)
         number = int(found.compute(recording.inputs)[0]) if may_count else None
     if number is None:
         return _assumed(recording, tensor, cause, is_choice=True)

@@ -1,9 +1,12 @@
 """Dispatch modes, the ways out of them, and tensor subclasses."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
+from torch._functorch import vmap
 from torch.utils import _python_dispatch
 
 DispatchMode = _python_dispatch.TorchDispatchMode
@@ -27,3 +30,33 @@ def blank_tensor(cls: type[_T]) -> _T:
     """An instance of a tensor subclass with no elements, made without its constructor or a mode."""
     with without_dispatch(), without_function_modes():
         return torch.Tensor._make_subclass(cls, _BLANK)
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is one that `torch.vmap` gives its function."""
+    return bool(torch._C._functorch.is_batchedtensor(tensor))
+
+
+def _seen_by_modes(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(tensor: torch.Tensor, *args: Any) -> Any:
+        if torch.overrides.has_torch_function((tensor,)):
+            return torch.overrides.handle_torch_function(call, (tensor,), tensor, *args)
+        return function(tensor, *args)
+
+    return call
+
+
+_BATCHING = {
+    name: _seen_by_modes(vars(vmap)[name]) for name in ("_add_batch_dim", "_remove_batch_dim")
+}
+
+
+@contextmanager
+def batching_seen() -> Iterator[None]:
+    """Inside, function modes see where `torch.vmap` wraps a tensor and unwraps one."""
+    saved = {name: vars(vmap)[name] for name in _BATCHING}
+    vars(vmap).update(_BATCHING)
+    try:
+        yield
+    finally:
+        vars(vmap).update(saved)

@@ -1,6 +1,7 @@
 """Runs a plan. Views and kernels are bound once, so that a step is a flat list of calls."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import groupby, islice
@@ -95,29 +96,44 @@ class Program:
         self, inputs: Sequence[Any], steps: int | None = None, lead: Lead | None = None
     ) -> None:
         """Runs the whole plan, or only its first `steps`."""
-        position = 0
-        calls: Iterable[tuple[int, Thunk]] = enumerate(self._thunks)
-        if self._cache and self._cache.look_up(inputs):
-            calls = enumerate(self._after_a_hit)
-        elif self._replayer:
-            calls = self._replayer.calls(self._operands.sizes)
+        position, waiting = 0, islice(self._calls(inputs), steps)
+
+        def run_next() -> None:
+            nonlocal position
+            position, thunk = next(waiting)
+            with self._explained(lambda: position):
+                thunk()
+
         try:
             self._operands.begin(inputs)
-            waiting = islice(calls, steps)
-
-            def run_next() -> None:
-                nonlocal position
-                position, thunk = next(waiting)
-                thunk()
-
             if lead:
                 lead(run_next)
-            for position, thunk in waiting:  # noqa: B007
-                thunk()
+            with self._explained(lambda: position):
+                for position, thunk in waiting:  # noqa: B007
+                    thunk()
+        finally:
+            for value in list(self._flying):
+                self._await(value)
+            self._operands.end()
+            self._random_states.clear()
+
+    def _calls(self, inputs: Sequence[Any]) -> Iterator[tuple[int, Thunk]]:
+        """The cache is asked only at the first call, since a lead may change what it depends on."""
+        if self._cache and self._cache.look_up(inputs):
+            yield from enumerate(self._after_a_hit)
+        elif self._replayer:
+            yield from self._replayer.calls(self._operands.sizes)
+        else:
+            yield from enumerate(self._thunks)
+
+    @contextmanager
+    def _explained(self, position: Callable[[], int]) -> Iterator[None]:
+        try:
+            yield
         except SnugfitError:
             raise
         except (RuntimeError, IndexError) as error:
-            operation = self._plan.steps[position].operation
+            operation = self._plan.steps[position()].operation
             if operation.name in ops.OPAQUE or isinstance(error, torch.OutOfMemoryError):
                 raise
             where = operation.source or "the model or its loss"
@@ -131,11 +147,6 @@ class Program:
                 f"{str(error).splitlines()[0].rstrip('.')}. {outcome} changed. Check the batch, "
                 "for example that its token ids and labels are within the model's range."
             ) from error
-        finally:
-            for value in list(self._flying):
-                self._await(value)
-            self._operands.end()
-            self._random_states.clear()
 
     @cached_property
     def _bound_to_sizes(self) -> list[int]:

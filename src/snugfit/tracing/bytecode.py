@@ -59,6 +59,14 @@ def is_users(item: types.FunctionType | types.ModuleType | type) -> bool:
     return not (vars(module).get("__file__") or _LIBRARY_FOLDERS[0]).startswith(_LIBRARY_FOLDERS)
 
 
+def is_cached_function(item: Any) -> bool:
+    """Whether it is one of the user's functions under `functools.lru_cache`."""
+    is_cache = type(item) is type(mentioned_names)
+    return (
+        is_cache and isinstance(item.__wrapped__, types.FunctionType) and is_users(item.__wrapped__)
+    )
+
+
 def is_audited(item: Any) -> bool:
     """Whether a class, a function or an object belongs to a library whose behaviour is known."""
     while isinstance(item, functools.partial | types.MethodType):

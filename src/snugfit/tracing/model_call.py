@@ -97,7 +97,7 @@ def as_traced(forward_only: bool) -> Iterator[None]:
     has_fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(has_fast_path and not forward_only)
     try:
-        with isolated(gradients=not forward_only):
+        with isolated(gradients=not forward_only), private_torch.batching_seen():
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(has_fast_path)

@@ -8,6 +8,7 @@ That cannot be complete for the user's code, so a snapshot guards a trace only w
 be complete. Elsewhere a shadow run is the guard, and the snapshot serves to undo side effects.
 """
 
+import array
 import copy
 import functools
 import inspect
@@ -30,6 +31,7 @@ from snugfit.sizes import MIB
 from snugfit.tracing.bytecode import (
     global_names,
     is_audited,
+    is_cached_function,
     is_users,
     mentioned_names,
     methods_of,
@@ -58,15 +60,16 @@ class Named:
 
 
 _OBJECT_DEPTH = 4
-_LARGEST_CONTAINER = 10_000
+_MOST_WALKED_ITEMS, _MOST_COPIED_ITEMS = 10_000, 1_000_000
 _LARGEST_ARRAY_BYTES = 64 * MIB
 _IGNORED = (*CONSTANTS, torch.Tensor, logging.Logger, io.IOBase, Inert)
-_LARGEST_COPIED_BYTES = MIB
+_LARGEST_COPIED_BYTES = 16 * MIB
 _ABSENT = object()
 
 Key = tuple[int, object]
 """Names one place in every snapshot: the id of what holds it, and its name there."""
 
+_BY_COMPUTED_NAME = frozenset({"getattr", "setattr", "vars", "__dict__"})
 # Python or PyTorch calls these without the code naming them.
 _IMPLICIT = frozenset(
     {"forward", "backward", "setup_context"}
@@ -97,6 +100,7 @@ class _Holder:
     only: Set[str] | None = None
     named: Named | None = None
     handled: set[str] = field(default_factory=set)
+    is_whole: bool = False
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -127,6 +131,7 @@ class PythonState:
 
     def _take(self) -> None:
         self.generators: list[torch.Generator] = []
+        self.arrays: list[Any] = []
         self.modules: dict[int, str] = {}
         self.incomplete_roots: set[str] = set()
         vars(self).pop("_keys", None)
@@ -139,7 +144,7 @@ class PythonState:
         self._mentioned = set(_IMPLICIT)
         self._holders: list[_Holder] = []
         self._iterators: list[str] = []
-        self._calls_next = False
+        self._calls_next = self._computes_names = False
         for path, root in self._roots.items():
             self._is_complete = True
             self._walk(root, path, _OBJECT_DEPTH, whole=False)
@@ -211,20 +216,40 @@ class PythonState:
                 if isinstance(part, torch.Tensor):
                     yield part
 
-    def restore(self) -> None:
-        for container in filter(None, self._empty):
-            container.clear()
-        for _, container, saved in self._filled:
+    def restore(self, holding: type | None = None) -> None:
+        """Puts back all that has changed, or only the places now `holding` such an item."""
+
+        def is_due(item: Any, depth: int = _OBJECT_DEPTH) -> bool:
+            if holding and depth and isinstance(item, dict | list | tuple | set | deque):
+                return any(is_due(part, depth - 1) for part in _contents(item))
+            return holding in (None, type(item))
+
+        emptied = (("", container, ()) for container in self._empty if container)
+        for _, container, saved in (*emptied, *self._filled):
             if _unchanged(container, saved):
                 continue
-            container.clear()
             if isinstance(container, dict):
-                for key, value in _as_dict(saved).items():
+                entries = _as_dict(saved)
+                if holding:
+                    # An object's other attributes stay.
+                    due = {
+                        key
+                        for key, item in container.items()
+                        if item is not entries.get(key) and is_due(item)
+                    }
+                    entries = {
+                        k: entries[k] if k in due else item
+                        for k, item in container.items()
+                        if k not in due or k in entries
+                    }
+                container.clear()
+                for key, value in entries.items():
                     container[key] = value
-            else:
+            elif is_due(container):
+                container.clear()
                 (container.update if isinstance(container, set) else container.extend)(saved)
         for probe in self._probes:
-            if not probe.same(probe.read(), probe.saved):
+            if not probe.same(found := probe.read(), probe.saved) and is_due(found):
                 probe.write(probe.saved)
 
     def _probe(
@@ -237,6 +262,17 @@ class PythonState:
     ) -> Any:
         self._probes.append(_Probe(key, path, read, write, same, read()))
         return self._probes[-1].saved
+
+    def _track_cache(self, function: Any, path: str) -> None:
+        """A trace may put fakes in a function's cache, which can only be emptied as a whole."""
+        self._is_complete = False
+
+        def empty(_: object) -> None:
+            function.cache_clear()
+            probe.saved = 0
+
+        self._probe((id(function), None), path, lambda: function.cache_info().misses, empty)
+        probe = self._probes[-1]
 
     def _track_container(self, container: Any, path: str) -> None:
         if container:
@@ -265,6 +301,12 @@ class PythonState:
             self._mentioned.add(item.__name__)
             self._walk(item.__func__, path, depth, whole=False)
             self._walk(item.__self__, "self", depth, whole=False)
+        elif isinstance(item, types.BuiltinMethodType | types.MethodWrapperType):
+            self._calls_next |= item.__name__ in ("__next__", "send")
+            self._walk(item.__self__, path, depth, whole)
+        elif is_cached_function(item):
+            self._track_cache(item, path)
+            self._walk(item.__wrapped__, path, depth, whole)
         elif isinstance(item, types.FunctionType):
             self._walk_function(item)
         elif isinstance(item, type | types.ModuleType):
@@ -281,7 +323,8 @@ class PythonState:
             self._iterators.append(path)
         if whole and hasattr(item, "__dict__"):
             self._walk_attributes(item, path, depth - 1)
-        self._holders.append(_Holder(item, path, depth - 1))
+        # Only names that the code mentions lead on from the user's own objects, however far.
+        self._holders.append(_Holder(item, path, depth - (whole or not _is_users_object(item))))
 
     def _walk_module(self, module: torch.nn.Module, path: str) -> None:
         if isinstance(module, torch.jit.ScriptModule):
@@ -341,13 +384,15 @@ class PythonState:
             self._walk(member, f"{path}.{name}", depth, whole=True)
 
     def _walk_container(self, container: Any, path: str, depth: int, whole: bool) -> None:
-        if len(container) > _LARGEST_CONTAINER:
-            self._is_complete = False
+        self._is_complete &= len(container) <= _MOST_WALKED_ITEMS
+        if len(container) > _MOST_COPIED_ITEMS:
             truncate = functools.partial(_truncate, container)
             self._probe((id(container), None), path, container.__len__, truncate)
             return
         if not isinstance(container, tuple):
             self._track_container(container, path)
+        if len(container) > _MOST_WALKED_ITEMS:
+            return
         pairs = container.items() if isinstance(container, dict) else enumerate(container)
         for key, child in pairs:
             if not isinstance(child, _IGNORED):
@@ -366,6 +411,7 @@ class PythonState:
         self._mentioned |= mentioned_names(code)
         scope, used = function.__globals__, global_names(code)
         self._calls_next |= "next" in used
+        self._computes_names |= not _BY_COMPUTED_NAME.isdisjoint(mentioned_names(code))
         for name in used:
             self._walk(self._track_entry(scope, name, name), name, _OBJECT_DEPTH, whole=False)
         for name, cell in cells.items():
@@ -378,9 +424,15 @@ class PythonState:
 
     def _follow_mentions(self, holder: _Holder) -> bool:
         """Track the names mentioned since the last visit, and return whether there were any."""
-        fresh = set(self._mentioned if holder.only is None else holder.only) - holder.handled
+        item, fresh = holder.item, set(self._mentioned if holder.only is None else holder.only)
+        is_open = self._computes_names and holder.only is None and _is_users_object(item)
+        if is_open and type(table := getattr(item, "__dict__", None)) is dict:
+            fresh.update(table)
+            if not holder.is_whole:
+                holder.is_whole = True
+                self._track_container(table, f"{holder.path}.")
+        fresh -= holder.handled
         holder.handled |= fresh
-        item = holder.item
         for name, method in methods_of(item if isinstance(item, type) else type(item)):
             if name in fresh:
                 self._walk(method, name, _OBJECT_DEPTH, whole=False)
@@ -414,7 +466,10 @@ class PythonState:
         probe = functools.partial(self._probe, (id(item), None), path)
         if isinstance(item, torch.Generator):
             self.generators.append(item)
+        elif isinstance(item, array.array | bytearray):
+            probe(lambda: item[:], functools.partial(item.__setitem__, slice(None)), operator.eq)
         elif isinstance(item, np.ndarray):
+            self.arrays.append(item)
             if item.nbytes <= _LARGEST_COPIED_BYTES and not item.dtype.hasobject:
                 probe(item.tobytes, functools.partial(_refill, item))
             elif item.nbytes <= _LARGEST_ARRAY_BYTES:
@@ -430,6 +485,10 @@ class PythonState:
         else:
             return False
         return True
+
+
+def _is_users_object(item: object) -> bool:
+    return isinstance(item, types.SimpleNamespace) or is_users(type(item))
 
 
 def _unchanged(container: Any, saved: tuple[Any, ...]) -> bool:
@@ -474,5 +533,5 @@ def _truncate(container: Any, length: int) -> None:
         container.popitem() if isinstance(container, dict) else container.pop()
 
 
-def _refill(array: Any, contents: bytes) -> None:
-    array[...] = np.frombuffer(contents, array.dtype).reshape(array.shape)
+def _refill(target: Any, contents: bytes) -> None:
+    target[...] = np.frombuffer(contents, target.dtype).reshape(target.shape)

@@ -236,7 +236,9 @@ class Recorder(private_torch.DispatchMode):
             if kind in op_schemas.EMPTIES:
                 return self._add(ops.EMPTY, (), results)
             if kind in op_schemas.COPIES:
-                return self._add(ops.COPY, self._encode(args[:1]), results)
+                # Inside `vmap`, a Python number can reach a conversion.
+                name = ops.COPY if isinstance(args[0], torch.Tensor) else ops.FILL
+                return self._add(name, self._encode(args[:1]), results)
             if fill := op_schemas.FILLS.get(kind):
                 return self._add(ops.FILL, self._encode([fill(args)]), results)
         if kind in op_schemas.UNUSED_OUTPUTS:

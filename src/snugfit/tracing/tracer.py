@@ -167,7 +167,9 @@ def trace(
     before.restore()
     if log and log.allows_side_effects:
         sealed = log.sealed_states().values()
-        if not any(state.covers(key) for state in sealed for key in changed):
+        is_hidden = any(state.covers(key) for state in sealed for key in changed)
+        written = (array for array in before.arrays if (id(array), None) in changed)
+        if not is_hidden and not any(_lies_under(array, first.tensors) for array in written):
             return replace(first, calls=replace(log, has_side_effects=True))
     if varying:
         raise Untraceable(f"it changes {next(iter(changed.values()))}")
@@ -188,6 +190,15 @@ def trace(
         causes=causes,
         may_settle=True,
     )
+
+
+def _lies_under(array: Any, tensors: Sequence[torch.Tensor]) -> bool:
+    """A shadow run would write to such an array before the graph has read the tensor."""
+    start = array.ctypes.data
+    storages = (
+        t.untyped_storage() for t in tensors if type(t) in (torch.Tensor, torch.nn.Parameter)
+    )
+    return any(-array.nbytes < start - s.data_ptr() < s.nbytes() for s in storages)
 
 
 def _settled(
@@ -236,7 +247,7 @@ def _record(
                 recorder.add_input(weight, "weight")
             stack.enter_context(recorder)
             call = partial(job.loss_fn, job.model, unflatten(structure, fakes))
-            logger = job.policy and CallLogger(job.policy, guard, recorder, state, job.fuse)
+            logger = job.policy and CallLogger(job.policy, guard, recorder, state)
             if logger:
                 stack.enter_context(logger.active())
                 call = partial(logger.run, job.loss_fn, fakes, call, _is_sealed(job, state))

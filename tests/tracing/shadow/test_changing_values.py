@@ -339,6 +339,7 @@ USES = {
     "in place": lambda y, w: y.clone().mul_(w).add_(w).square().mean(),
     "comparison": lambda y, w: (y * (y > w)).mean(),
     "whole numbers": lambda y, w: (y * (torch.arange(16) * int(w * 10) / 7)).mean(),
+    "one number": lambda y, w: (w - (y[0, 0] + w)) * w,
     "data": lambda y, w: (y * torch.tensor(w) + torch.full((16,), w)).mean(),
     "array": lambda y, w: (y * torch.as_tensor(np.full(16, w, "float32"))).mean(),
 }
@@ -430,3 +431,37 @@ def test_what_the_step_cannot_read_causes_no_new_trace(monkeypatch):
         trainer.steps_taken += 1
         loss = step(torch.ones(1))
     assert len(traces) == 1
+
+
+class Scaling(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, factor, _anything):
+        context.factor = factor
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.factor, None, None
+
+
+def with_lent_weights(m, x, w):
+    lent = {name: weight * w for name, weight in m.named_parameters()}
+    return torch.func.functional_call(m, lent, x)
+
+
+CALLS = {
+    "a custom function": lambda m, x, w: Scaling.apply(m(x), -w, lambda: w),
+    "vmap": lambda m, x, w: torch.vmap(lambda row: row.dot(row.sin()) * w)(m(x)),
+    "lent weights": with_lent_weights,
+    "a variable": lambda m, x, w: m(torch.autograd.Variable(x)) * w,
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_other_ways_into_pytorch_are_planned_once(name, plans):
+    def loss_fn(m, batch):
+        return CALLS[name](m, *batch).square().mean()
+
+    batches = [(x, 1 + number / 7) for number, x in enumerate(noise(3, 4, count=5))]
+    assert_like_eager(nn.Sequential(nn.Linear(4, 4)), batches, loss_fn, optimizer=adamw)
+    assert len(plans) == 2

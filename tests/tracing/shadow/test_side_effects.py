@@ -222,3 +222,27 @@ def test_an_adapter_may_be_switched_off_for_a_reference():
     model = peft.get_peft_model(tiny_decoder(), peft.LoraConfig(init_lora_weights=False))
     batches = [{"input_ids": ids} for ids in torch.randint(99, (3, 2, 8))]
     assert_like_eager(model, batches, loss_fn, optimizer=adamw)
+
+
+def test_a_weight_may_be_read_before_anything_else():
+    def forward(m, x):
+        m.log += [m.scale.item(), m.scale.detach().numpy().copy()]
+        return x * m.scale
+
+    model = Function(forward, scale=nn.Parameter(torch.tensor(3.0)), log=[])
+    reference = copy.deepcopy(model)
+    assert_like_eager(model, noise(3, count=3), optimizer=adamw, reference=reference)
+    assert model.log == reference.log
+
+
+def test_a_cached_prefix_follows_a_schedule_in_a_step_that_reads():
+    def loss_fn(m, x):
+        log.append((loss := squared(m, x * len(log))).item())
+        return loss
+
+    model, x, log = blocks(12, 512).eval(), torch.randn(2, 64, 512), [None]
+    model[:11].requires_grad_(False)
+    step = snugfit.TrainStep(model, loss_fn=loss_fn, cache_prefix=True, exact=True)
+    for scale in range(1, 6):
+        assert step(x) == squared(model, x * scale)
+    assert "Caches on disk" in str(step.plan(x))

@@ -38,8 +38,10 @@ class AutogradLogger:
             def backward(context: Any, *gradients: Any) -> Any:
                 return call_back(partial(function.backward, context.proxy), *gradients)
 
-        # What it does with any other object shows in its own calls.
-        writer.add(function, writer.comparable(by_position(args, {})), None)
+        # What it does with any other argument shows in its own calls.
+        given = by_position(args, {})
+        tensors = {position: item for position, item in given.items() if torch.is_tensor(item)}
+        writer.add(function, dict.fromkeys(given) | writer.arguments(tensors), None)
         with writer.listening(False):
             return writer.log(Event.OUTPUTS, (), apply(Logged, *args))
 

@@ -121,8 +121,11 @@ class ShadowPolicy:
         if state is None or state.first_change():
             hooks = private_torch.global_module_hooks()
             state = PythonState({type(module).__name__: module, "global module hooks": hooks})
+        # `functional_call` lends a module some of the trace's own tensors.
+        if state.incomplete_roots or any(map(private_torch.is_fake, state.tensors())):
+            return None
         self._states[id(module)] = state
-        return None if state.incomplete_roots else state
+        return state
 
     def forget_states(self) -> None:
         """The snapshots would keep a model's old tensors alive."""

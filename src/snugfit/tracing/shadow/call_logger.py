@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -29,16 +30,17 @@ from snugfit.tracing.shadow.call_log import (
 from snugfit.tracing.shadow.log_writer import USE_FUNCTIONS, LogWriter, TraceAgain, site
 from snugfit.tracing.shadow.module_logger import ModuleLogger
 from snugfit.tracing.shadow.reads import ReadLogger, is_read
-from snugfit.tracing.shadow.templates import AnyReal, Raised, leaves_of
+from snugfit.tracing.shadow.templates import AnyReal, Raised, is_traced, leaves_of
 
 _LIFT_FRESH = private_torch.operator_named("aten.lift_fresh.default")
+_DETACH = private_torch.operator_named("aten.detach.default")
 _CLONE = private_torch.operator_named("aten.clone.default")
 
 
 class CallLogger(TorchFunctionMode):
     """Sits above the guard, so that it sees each call as the user's code makes it.
 
-    Make it once the guard has its aid. With `may_round`, more of the numbers can be made to vary.
+    Make it once the guard has its aid.
     """
 
     def __init__(
@@ -47,7 +49,6 @@ class CallLogger(TorchFunctionMode):
         guard: TraceGuard,
         recorder: Recorder,
         state: PythonState,
-        may_round: bool,
     ) -> None:
         super().__init__()
         self._policy, self._guard, self._recorder = policy, guard, recorder
@@ -57,7 +58,9 @@ class CallLogger(TorchFunctionMode):
         self._reads = ReadLogger(writer, guard, recorder)
         # Eager modules run during the graph, and so out of turn with a shadow run.
         self._allows_side_effects = policy.allows_side_effects and not guard.eager_modules
-        self._may_round, self._has_drawn, self._kept = may_round, False, list[int]()
+        self._has_drawn, self._kept = False, list[int]()
+        # The values that stand for tensors on the memory of NumPy's arrays.
+        self._from_arrays: set[int] = set()
         self._copied: list[tuple[Variable, torch.Tensor]] = []
 
     @contextmanager
@@ -100,7 +103,10 @@ class CallLogger(TorchFunctionMode):
         """`stored` are all the fakes in Python's state, now that the backward pass has run."""
         if not self.has_calls:
             return None
-        slots, changed = self._recorder.slots, self._recorder.builder.build().changed_slots()
+        slots, graph = self._recorder.slots, self._recorder.builder.build()
+        if not self._from_arrays.isdisjoint(graph.changed_before_updates()):
+            raise GraphBreak("it writes to a NumPy array through a tensor", "Write to a .clone()")
+        changed = graph.changed_slots()
         written = {slots[s].untyped_storage() for s in changed if type(slots[s]) is torch.Tensor}
         if fixed := [variable for variable, t in self._copied if t.untyped_storage() in written]:
             # A copy would miss the write, or hide it.
@@ -133,17 +139,20 @@ class CallLogger(TorchFunctionMode):
                 return self._autograd.register_hook(*args, **kwargs)
             given = by_position(args, kwargs)
             variables = self._variables(function, given)
-            if not ((data := variables.get(varying.DATA)) and self._policy.varying.get(data)):
-                return self._call(function, given, variables)
-            with self._guard.suspended():
-                held = function(*args, **kwargs).clone()
-            result = self._reads.refilled(held).clone()
-            self._writer.add(function, dict.fromkeys(given), result, held=held)
+            if (data := variables.get(varying.DATA)) and self._policy.varying.get(data):
+                with self._guard.suspended():
+                    held = function(*args, **kwargs).clone()
+                result = self._reads.refilled(held).clone()
+                self._writer.add(function, dict.fromkeys(given), result, held=held)
+            else:
+                result = self._call(function, given, variables)
+            if function is torch.as_tensor and isinstance(given.get(0), np.ndarray):
+                self._from_arrays.add(self._recorder.view_of(result).value)
             return result
 
     def _variables(self, function: Any, given: varying.Arguments) -> dict[int | str, Variable]:
         with self._guard.suspended():
-            positions = varying.variable_positions(function, given, self._may_round)
+            positions = varying.variable_positions(function, given)
         if self._guard.eager_modules:
             # An eager module may write to the original of a copy.
             positions = [p for p in positions if not torch.is_tensor(given.get(p))]
@@ -155,7 +164,9 @@ class CallLogger(TorchFunctionMode):
         writer, known, used, holders = self._writer, self._policy.varying, dict(given), {}
         for position in (p for p, variable in variables.items() if known.get(variable)):
             with self._guard.suspended():
-                holders[position] = holder = varying.held_for(given[position], given.get(0))
+                holders[position] = holder = varying.held_for(
+                    function, given[position], given.get(0)
+                )
             used[position] = self._reads.refilled(holder.held)
             if torch.is_tensor(original := given[position]):
                 self._copied += [(variables[position], t) for t in (holder.held, original)]
@@ -170,7 +181,7 @@ class CallLogger(TorchFunctionMode):
         if type(holders.get(1)) is varying.VaryingNumber:
             result = varying.as_for_a_number(result, args[0])
         has_dispatched = self._recorder.dispatches != count
-        if has_dispatched or any(map(_is_traced, leaves_of([given, result]))):
+        if has_dispatched or any(map(is_traced, leaves_of([given, result]))):
             undecided = tuple(p for p, variable in variables.items() if variable not in known)
             fields = {"modes": modes if has_dispatched else None, "variable": undecided}
             writer.add(function, writer.arguments(given) | holders, result, **fields)
@@ -183,6 +194,9 @@ class CallLogger(TorchFunctionMode):
         """Handles an operation that no logged call has made. Returns None for all others."""
         if not self._writer.is_listening or operator.namespace in ("prim", "profiler"):
             return None
+        if operator is _DETACH:
+            # As `torch.autograd.Variable` does.
+            return self._writer.log(operator, args, dispatch(operator, args, {}))
         if operator is not _LIFT_FRESH:
             raise GraphBreak(f"{operator} is called from compiled code", USE_FUNCTIONS)
         # `torch.from_numpy` and `torch.FloatTensor` show only in this way.
@@ -190,6 +204,8 @@ class CallLogger(TorchFunctionMode):
             held = args[0].clone()
         result = dispatch(_CLONE, (self._reads.refilled(held),), {})
         self._writer.add(operator, {0: None}, result, held=held)
+        if not args[0].untyped_storage().resizable():
+            self._from_arrays.add(self._recorder.view_of(result).value)
         return result
 
     def _can_be_kept(self, fake: torch.Tensor) -> bool:
@@ -203,8 +219,3 @@ class CallLogger(TorchFunctionMode):
         accepts = self._writer.is_listening and self._allows_side_effects
         self._has_drawn |= accepts
         return accepts
-
-
-def _is_traced(item: object) -> bool:
-    is_fake = isinstance(item, torch.Tensor) and private_torch.is_fake(item)
-    return is_fake or isinstance(item, torch.SymInt)

@@ -5,7 +5,7 @@ real values too, since the code may log them. It computes them from the batch wh
 and otherwise stops, so that the graph so far can be run within the budget.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -44,20 +44,27 @@ class ReadLogger:
         self._probed: dict[int, torch.UntypedStorage] = {}
 
     def read(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        recorder, fakes = self._recorder, self._writer.encoder.fakes()
         self._writer.log(Event.READ, args[:1])
+        recorder, shown = self._recorder, args[0]
+        if not recorder.builder.values[recorder.view_of(shown).value].temporary:
+            # Only what the graph makes can be probed.
+            shown = shown.detach().clone()
+        fakes = [*filter(private_torch.is_fake, self._writer.encoder.fakes()), shown]
         probed = self._writer.policy.probed.get(self.count)
         for number, contents in (probed or {}).items():
             value = recorder.view_of(fakes[number]).value if number < len(fakes) else None
             if value is not None and int(recorder.builder.values[value].nbytes) == len(contents):
                 self._probed[value] = contents.untyped_storage()
-        view = recorder.view_of(args[0])
+        view = recorder.view_of(shown)
         with self._guard.suspended():
             real = self._guard.compute(view, self._probed, probed is not None)
-            result = None if real is None else answer(function, real, args, kwargs)
+            result = None if real is None else function(real, *args[1:], **kwargs)
         if real is None:
-            raise ProbeNeeded(self.count, self._worth_probing(view))
-        recorder.record(ops.SHOW, [args[0]], [], effect=True)
+            raise ProbeNeeded(self.count, self._worth_probing(view, fakes))
+        if isinstance(result, np.ndarray) and result.base is not None:
+            # A write to this copy would be lost, so it stops the trace.
+            result.flags.writeable = False
+        recorder.record(ops.SHOW, [shown], [], effect=True)
         self.count += 1
         return result
 
@@ -71,11 +78,11 @@ class ReadLogger:
         self._recorder.record(ops.LATE_COPY, [held], [late], effect=True)
         return late
 
-    def _worth_probing(self, read: View) -> dict[int, View]:
+    def _worth_probing(self, read: View, fakes: Sequence[torch.Tensor]) -> dict[int, View]:
         """The value that is read, and the latest small ones, from which other reads may follow."""
         found: dict[int, tuple[int, View]] = {}
         values, room_bytes = self._recorder.builder.values, _PROBED_BYTES
-        for number, fake in reversed([*enumerate(self._writer.encoder.fakes())]):
+        for number, fake in reversed([*enumerate(fakes)]):
             value = self._recorder.view_of(fake).value
             nbytes = int(values[value].nbytes)
             is_wanted = value == read.value or nbytes <= min(room_bytes, _PROBED_BYTES // 8)
@@ -90,13 +97,6 @@ def is_read(function: Any, args: Any) -> bool:
     if function not in READERS or not isinstance(tensor := args[0], torch.Tensor):
         return False
     is_small = tensor.numel() * tensor.element_size() <= _LARGEST_READ_BYTES
-    return bool(is_small) and not private_torch.knows_value(tensor)
-
-
-def answer(function: Callable[..., Any], real: torch.Tensor, args: Any, kwargs: Any) -> Any:
-    """What the reading function gives for the real tensor. Call it outside any mode."""
-    result = function(real, *args[1:], **kwargs)
-    if isinstance(result, np.ndarray) and result.base is not None:
-        # A write to the copy would be lost.
-        result.flags.writeable = False
-    return result
+    return bool(is_small) and not (
+        private_torch.knows_value(tensor) or private_torch.is_batched(tensor)
+    )

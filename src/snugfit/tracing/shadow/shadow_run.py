@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from snugfit import private_torch
 from snugfit.devices.interface import Device
 from snugfit.graph.symbolic_sizes import Sizes
-from snugfit.tracing.graph_breaks import GraphBreak
+from snugfit.tracing.graph_breaks import GraphBreak, Untraceable
 from snugfit.tracing.guards import SETS_REQUIRES_GRAD, python_random_state
 from snugfit.tracing.model_call import (
     NO_AUTOCAST,
@@ -28,6 +28,7 @@ from snugfit.tracing.model_call import (
     autocasting,
     split_result,
 )
+from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.pytree import Structure, flatten, unflatten
 from snugfit.tracing.shadow import reads
 from snugfit.tracing.shadow import varying_arguments as varying
@@ -66,27 +67,33 @@ class _Stopped(BaseException):
 
 
 class ShadowRun:
-    """One run of a step's Python. Its side effects stand, unless it is undone."""
+    """One run of a step's Python. Its side effects stand, unless it is undone.
+
+    `has_raised` means that the code has raised an error of its own.
+    """
 
     def __init__(
         self,
         trace: Trace,
+        sealed: PythonState,
         job: TraceRequest,
         device: Device,
         structure: Structure,
         sizes: Sizes,
         is_alone: bool,
     ) -> None:
-        """`structure` and `sizes` are the batch's.
+        """`structure` and `sizes` are the batch's. `sealed` is a current snapshot of the
+        modules that the trace's own leaves out.
 
         A new side effect may stand if the run `is_alone`: the step's only one, with no eager code.
         """
         assert trace.calls is not None
-        self._log, self._state, self._job = trace.calls, trace.state, job
+        self._log, self._states, self._job = trace.calls, [trace.state, sealed], job
         self._device, self._structure, self._sizes = device, structure, sizes
         self._python, self._numpy = random.getstate(), np.random.get_state()
         self._autocast, self.has_reads = autocast_types(), trace.calls.has_reads
         self._may_have_effects = is_alone or trace.calls.has_side_effects
+        self.has_raised = False
         self._extras, self._kept = trace.extras, list[StandIn]()
 
     def run(self, next_shown: Callable[[], torch.Tensor] | None = None) -> None:
@@ -94,7 +101,10 @@ class ShadowRun:
 
         `next_shown` runs the graph until it shows a tensor. Without it, the run ends at a read.
         """
-        scope, generators = Scope(self._sizes), [*self._device.generators, *self._state.generators]
+        scope, generators = (
+            Scope(self._sizes),
+            [*self._device.generators, *self._states[0].generators],
+        )
         replies = _Replies(self._log.calls, scope, generators, next_shown)
         try:
             # A run that reads values starts inside the graph's run.
@@ -104,9 +114,11 @@ class ShadowRun:
             if stop.error:
                 raise stop.error from stop.error.__cause__
             return
-        except (GraphBreak, Exception):
-            # The new trace will fail in the same way, if the fault is the code's own.
+        except (GraphBreak, Untraceable):
             raise replies.diverged() from None
+        except Exception:
+            self.has_raised = True
+            raise
         if not self._may_have_effects and (changed := self._side_effect()):
             raise Divergence(Difference.SIDE_EFFECT, changed)
         self._kept = [scope.stand_ins[number] for number in self._log.kept]
@@ -120,19 +132,21 @@ class ShadowRun:
         self._kept = []
         return unflatten(self._extras, tensors)
 
-    @property
-    def awaits_tensors(self) -> bool:
-        return bool(self._kept)
+    def abandon(self) -> None:
+        """The step has failed as in eager PyTorch, so only its stored tensors are undone."""
+        for state in self._states:
+            state.restore(holding=StandIn)
 
     def undo(self) -> None:
-        self._state.restore()
+        for state in self._states:
+            state.restore()
         random.setstate(self._python)
         np.random.set_state(self._numpy)
 
     def _side_effect(self) -> str | None:
         if python_random_state() != python_random_state(self._python, self._numpy):
             return "Python's random state"
-        return self._state.first_change()
+        return self._states[0].first_change() or self._states[1].first_change()
 
 
 def _count_in_use(stand_ins: list[StandIn], expected: int) -> int:
@@ -212,7 +226,7 @@ class _Replies(TorchFunctionMode):
             except Exception as error:
                 raise _Stopped(error) from None
             self._seeds = [generator.get_state() for generator in self._generators]
-            return reads.answer(function, real, args, kwargs)
+            return function(real, *args[1:], **kwargs)
 
     def _clean_up(self) -> None:
         self._callbacks.clear()

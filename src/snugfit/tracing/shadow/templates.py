@@ -214,7 +214,7 @@ class Encoder:
         if kind is Withheld:
             return other(item)
         if isinstance(item, torch.Tensor):
-            return fake(item) if private_torch.is_fake(item) else Identical(item)
+            return fake(item) if is_traced(item) else Identical(item)
         if kind is torch.SymInt:
             return _Size(private_torch.size_formula(item, self._symbols))
         if kind in (torch.SymFloat, torch.SymBool):
@@ -228,6 +228,13 @@ class Encoder:
             return other(item)
         tensors, structure = flatten(item, "", leaf)
         return _Tree(structure, tuple(self._encode(t, fake, other, leaf) for t in tensors.values()))
+
+
+def is_traced(item: object) -> bool:
+    """Whether it is a tensor or a size that exists only in the trace."""
+    if isinstance(item, torch.Tensor):
+        return private_torch.is_fake(item) or private_torch.is_batched(item)
+    return isinstance(item, torch.SymInt)
 
 
 def leaves_of(item: Any) -> Iterator[Any]:

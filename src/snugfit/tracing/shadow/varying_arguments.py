@@ -26,15 +26,17 @@ _ARITHMETIC = frozenset(
     {"add", "sub", "mul", "div", "truediv", "radd", "rsub", "rmul", "rdiv", "rtruediv"}
     | {"iadd", "isub", "imul", "idiv", "itruediv", "lt", "le", "gt", "ge", "eq", "ne"}
 )
-_TO_ROUNDING = frozenset({"pow"})
 _LARGEST_COPIED_BYTES = MIB
 
 
 class VaryingNumber(NamedTuple):
+    """`is_whole` is set where the number's type decides that of the result."""
+
     held: torch.Tensor
+    is_whole: bool | None
 
     def matches(self, item: Any, scope: Scope) -> bool:
-        if not _is_number(item) or not (self.held.is_floating_point() or _is_whole(item)):
+        if not _is_number(item) or self.is_whole not in (None, _is_whole(item)):
             return False
         with private_torch.without_dispatch():
             return refill(self.held, torch.tensor(item, dtype=self.held.dtype, device="cpu"))
@@ -63,29 +65,35 @@ def refill(held: torch.Tensor, source: torch.Tensor) -> bool:
     return len(layouts) == 1
 
 
-def variable_positions(
-    function: Callable[..., Any], arguments: Arguments, may_round: bool
-) -> list[int | str]:
+def variable_positions(function: Callable[..., Any], arguments: Arguments) -> list[int | str]:
     """The arguments of a call that could be read from a tensor instead."""
     if function in _FROM_DATA:
         is_data = not any(isinstance(x, torch.Tensor | torch.SymInt) for x in leaves_of(arguments))
         return [DATA] if is_data and not arguments.get("requires_grad") else []
     found = [position for position, item in arguments.items() if _is_small_tensor(item)]
-    name = getattr(function, "__name__", "").strip("_")
-    is_arithmetic = name in _ARITHMETIC or (may_round and name in _TO_ROUNDING)
-    if is_arithmetic and torch.is_tensor(arguments.get(0)) and _is_number(arguments.get(1)):
+    if (
+        _name_of(function) in _ARITHMETIC
+        and torch.is_tensor(arguments.get(0))
+        and _is_number(arguments.get(1))
+    ):
         found.append(1)
     return found
 
 
-def held_for(item: Any, operand: Any) -> VaryingNumber | VaryingTensor:
+def held_for(function: Any, item: Any, operand: Any) -> VaryingNumber | VaryingTensor:
     """A new real tensor with the item's value. A number is one that is to meet the `operand`."""
     if isinstance(item, torch.Tensor):
         return VaryingTensor(item.clone())
     dtype = torch.result_type(torch.empty((), dtype=operand.dtype), item)
-    # Kernels for 16-bit types take a number as float32.
-    dtype = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-    return VaryingNumber(torch.tensor(item, dtype=dtype, device="cpu"))
+    is_whole = None if operand.is_floating_point() or operand.is_complex() else _is_whole(item)
+    # Kernels for 16-bit types take a factor or a divisor as float32.
+    if dtype.is_floating_point and (operand.dim() or _name_of(function).endswith(("mul", "div"))):
+        dtype = torch.promote_types(dtype, torch.float32)
+    return VaryingNumber(torch.tensor(item, dtype=dtype, device="cpu"), is_whole)
+
+
+def _name_of(function: Any) -> str:
+    return str(getattr(function, "__name__", "")).strip("_")
 
 
 def as_for_a_number(result: torch.Tensor, operand: torch.Tensor) -> torch.Tensor:
@@ -109,6 +117,7 @@ def _is_whole(item: object) -> bool:
 def _is_small_tensor(item: Any) -> bool:
     return (
         type(item) is torch.Tensor
+        and not private_torch.is_batched(item)
         and item.layout is torch.strided
         and not (item.requires_grad or item.is_nested or item.is_conj())
         and item.is_contiguous()
