@@ -37,7 +37,7 @@ TOLERANCES = {False: 1e-4, True: 3e-2}
 def step_for(job: Job, model: Any, optimizer: Any, budget: int) -> snugfit.TrainStep:
     config = snugfit.MemoryOptimizationConfig(**dict.fromkeys(job.off, False))
     options = {"clip_norm": 1.0 if job.clips else None, "exact": job.exact, "config": config}
-    return snugfit.TrainStep(model, optimizer, budget=budget, **options)
+    return snugfit.TrainStep(model, optimizer, budget=budget, loss_fn=job.loss_fn(), **options)
 
 
 def outcome(model: Any, optimizer: Any, losses: list[torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -77,10 +77,10 @@ def compare(job: Job, folder: Path, _parent: Any) -> dict[str, float]:
     """The relative error of each kind of result."""
     model, optimizer = job.build(folder)
     torch.manual_seed(job.seed)
-    losses = []
+    losses, loss_fn = [], job.loss_fn()
     for number in range(STEPS):
         with job.autocast():
-            loss = model(**job.batch(number))["loss"]
+            loss = loss_fn(model, job.batch(number))
         loss.backward()
         losses.append(loss.detach())
         if optimizer and job.updates_at(number):
@@ -167,7 +167,9 @@ def main() -> None:
             except ChildProcessError as error:
                 verdict, facts = "FAILED", str(error)
         verdicts[verdict] += 1
-        print(seed, verdict, facts, job if verdict != "ok" else job.model, flush=True)
+        print(
+            seed, verdict, facts, job if verdict != "ok" else f"{job.model}, {job.loss}", flush=True
+        )
     print(dict(verdicts))
     sys.exit(verdicts.keys() != {"ok"})
 

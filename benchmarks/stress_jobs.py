@@ -21,6 +21,7 @@ from transformers import (
 
 import snugfit
 from snugfit.planner.config import LEVERS
+from snugfit.tracing.model_call import default_loss
 
 IN_FILES = ("llama from files", "llama in 4 bits")
 MODELS = ("llama", *IN_FILES, "gpt2", "bert", "t5", "vit", "resnet", "lstm")
@@ -30,6 +31,7 @@ OPTIMIZERS = {
     "AdamW": lambda weights: torch.optim.AdamW(weights, lr=1e-6),
     "RMSprop": lambda weights: torch.optim.RMSprop(weights, lr=1e-7),
 }
+LOSSES = ("plain", "plain", "plain", "logged", "masked", "beside an eager part")
 STEPS = 4
 
 
@@ -51,6 +53,7 @@ class Job:
     clips: bool
     accumulates: bool
     room: float
+    loss: str
 
     @classmethod
     def of(cls, seed: int) -> "Job":
@@ -73,10 +76,25 @@ class Job:
             clips=optimizer != "none" and draw.random() < 0.5,
             accumulates=draw.random() < 0.25,
             room=draw.choice([1, 1, 1, 1.02, 1.05, 1.1, 1.3]),
+            loss=draw.choice(LOSSES),
         )
 
     def autocast(self) -> Any:
         return torch.autocast("cpu", torch.bfloat16) if self.bfloat16 else nullcontext()
+
+    def loss_fn(self) -> Any:
+        """A new one, since it may have state of its own."""
+        history: list[float] = []
+
+        def logged(model: nn.Module, batch: Any) -> torch.Tensor:
+            history.append((loss := model(**batch)["loss"]).item())
+            return loss * (1 + 1 / len(history))
+
+        def masked(model: nn.Module, batch: Any) -> torch.Tensor:
+            output = model(**batch)
+            return output["loss"] + output["logits"][batch["labels"] > 0].tanh().sum() / 1e4
+
+        return {"logged": logged, "masked": masked}.get(self.loss, default_loss)
 
     def updates_at(self, number: int) -> bool:
         return not self.accumulates or number % 2 == 1
@@ -97,6 +115,11 @@ class Job:
             torch.manual_seed(self.seed)
             options = {"target_modules": "all-linear", "init_lora_weights": False}
             model = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_dropout=0.1, **options))
+        if self.loss == "beside an eager part":
+            layers = [m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d)]
+            layers[len(layers) // 2].register_forward_pre_hook(
+                lambda _, x: x[0].data_ptr() and None
+            )
         weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
         return model.train(), OPTIMIZERS[self.optimizer](weights)
 
@@ -144,4 +167,5 @@ class Recurrent(nn.Module):
 
     def forward(self, input_ids: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
         logits = self.head(self.lstm(self.table(input_ids))[0])
-        return {"loss": nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())}
+        loss = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+        return {"loss": loss, "logits": logits}

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from oracle import SMALLEST, adamw, assert_like_eager, assert_same, repeated_kinds, squared
-from tiny import Function, blocks, language_model, next_word_loss, noise, word_batches
+from tiny import Function, blocks, eagerly, language_model, next_word_loss, noise, word_batches
 from torch import nn
 from torch.nn import functional as F
 
@@ -132,17 +132,28 @@ def routed(m, x):
 
 @pytest.mark.parametrize("is_whole", [False, True])
 def test_what_cannot_be_traced_runs_eagerly(is_whole):
-    model = Function(routed, linear=nn.Linear(256, 256))
+    model = Function(eagerly(routed), linear=nn.Linear(256, 256))
     model = model if is_whole else nn.Sequential(blocks(1, 256), model, blocks(1, 256))
-
-    def loss_fn(model, x):
-        return squared(model, x[x[:, 1] > -1] if is_whole else x)
-
+    loss_fn = eagerly(squared) if is_whole else squared
     with pytest.warns(snugfit.SnugfitWarning, match="eagerly"):
         plan = assert_like_eager(
             model.cuda(), on_gpu(noise(64, 256)), loss_fn, optimizer=sgd, tolerance=ROUNDING
         )
     assert "waits in a scratch file" in str(plan)
+
+
+def scheduled_and_logged(m, x):
+    y = m.linear(x[x[:, 0] > 0]) * (1 + len(m.log) / 4)
+    m.log.append(y.abs().max().item())
+    return F.dropout(m.linear(y / m.log[-1]))
+
+
+def test_a_schedule_a_mask_and_a_log_are_planned():
+    model = Function(scheduled_and_logged, linear=nn.Linear(16, 16), log=[]).cuda()
+    reference, batches = copy.deepcopy(model), on_gpu(noise(32, 16, count=4) * 2)
+    options = {"optimizer": sgd, "config": None, "tolerance": ROUNDING, "reference": reference}
+    assert_like_eager(model, batches, **options)
+    assert model.log == pytest.approx(reference.log, rel=ROUNDING)
 
 
 def test_a_batch_on_the_host_is_moved():
