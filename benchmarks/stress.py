@@ -37,6 +37,8 @@ TOLERANCES = {False: 1e-4, True: 3e-2}
 def step_for(job: Job, model: Any, optimizer: Any, budget: int) -> snugfit.TrainStep:
     config = snugfit.MemoryOptimizationConfig(**dict.fromkeys(job.off, False))
     options = {"clip_norm": 1.0 if job.clips else None, "exact": job.exact, "config": config}
+    # With one shape, the minimum has no room for others.
+    options["dynamic"] = len(set(job.lengths)) > 1
     return snugfit.TrainStep(model, optimizer, budget=budget, loss_fn=job.loss_fn(), **options)
 
 
