@@ -97,11 +97,10 @@ class TraceChecker:
             traces.fallback.give_way(Untraceable(cause, may_settle=True))
         if difference is not Difference.VALUES:
             has_effects = entry.trace.calls.has_side_effects or entry.trace.calls.has_reads
-            subject = divergence.subject if difference is Difference.STATE else self._changed
-            self._failure = (
-                subject or divergence.subject,
-                has_effects and difference is not Difference.STATE,
-            )
+            if difference is Difference.STATE:
+                self._failure = divergence.subject, False
+            else:
+                self._failure = self._changed or divergence.subject, has_effects
         # The code may take the old branch again.
         is_branch = difference is Difference.CALLS and entry.uses_weights_of(traces.job.model)
         dropped = failed[BRANCHES_KEPT - 1 :]

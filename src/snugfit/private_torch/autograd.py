@@ -2,11 +2,13 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
+
+from snugfit.private_torch.dispatch import globals_replaced
 
 
 def latest_node_number() -> int:
@@ -115,13 +117,6 @@ _WITHOUT_CHECKPOINTING = {"CheckpointFunction": _Direct} | {
 }
 
 
-@contextmanager
-def checkpointing_off() -> Iterator[None]:
+def checkpointing_off() -> AbstractContextManager[None]:
     """Inside, `torch.utils.checkpoint` just calls its function, however it was imported."""
-    module = torch.utils.checkpoint
-    saved = {name: vars(module)[name] for name in _WITHOUT_CHECKPOINTING}
-    vars(module).update(_WITHOUT_CHECKPOINTING)
-    try:
-        yield
-    finally:
-        vars(module).update(saved)
+    return globals_replaced(torch.utils.checkpoint, _WITHOUT_CHECKPOINTING)

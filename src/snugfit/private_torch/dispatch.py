@@ -1,7 +1,8 @@
 """Dispatch modes, the ways out of them, and tensor subclasses."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -51,12 +52,16 @@ _BATCHING = {
 }
 
 
-@contextmanager
-def batching_seen() -> Iterator[None]:
+def batching_seen() -> AbstractContextManager[None]:
     """Inside, function modes see where `torch.vmap` wraps a tensor and unwraps one."""
-    saved = {name: vars(vmap)[name] for name in _BATCHING}
-    vars(vmap).update(_BATCHING)
+    return globals_replaced(vmap, _BATCHING)
+
+
+@contextmanager
+def globals_replaced(module: ModuleType, members: Mapping[str, Any]) -> Iterator[None]:
+    saved = {name: vars(module)[name] for name in members}
+    vars(module).update(members)
     try:
         yield
     finally:
-        vars(vmap).update(saved)
+        vars(module).update(saved)

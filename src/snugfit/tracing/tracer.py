@@ -1,6 +1,6 @@
 """Traces the forward and backward passes of a step, or refuses with the cause and the place."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -160,17 +160,12 @@ def trace(
     if not changed:
         return first
     log = first.calls
-    if not (varying or (log and (log.has_side_effects or log.has_reads))) and (
-        settled := _settled(job, first, record)
-    ):
+    is_repeated = log is not None and (log.has_side_effects or log.has_reads)
+    if not (varying or is_repeated) and (settled := _settled(job, first, record)):
         return settled
     before.restore()
-    if log and log.allows_side_effects:
-        sealed = log.sealed_states().values()
-        is_hidden = any(state.covers(key) for state in sealed for key in changed)
-        written = (array for array in before.arrays if (id(array), None) in changed)
-        if not is_hidden and not any(_lies_under(array, first.tensors) for array in written):
-            return replace(first, calls=replace(log, has_side_effects=True))
+    if log and _can_be_shadowed(first, log, changed.keys()):
+        return replace(first, calls=replace(log, has_side_effects=True))
     if varying:
         raise Untraceable(f"it changes {next(iter(changed.values()))}")
     changed_in: dict[Key, Stack] = {}
@@ -192,13 +187,20 @@ def trace(
     )
 
 
-def _lies_under(array: Any, tensors: Sequence[torch.Tensor]) -> bool:
-    """A shadow run would write to such an array before the graph has read the tensor."""
-    start = array.ctypes.data
-    storages = (
-        t.untyped_storage() for t in tensors if type(t) in (torch.Tensor, torch.nn.Parameter)
+def _can_be_shadowed(traced: Trace, log: CallLog, changed: Collection[Key]) -> bool:
+    """Whether a shadow run would make these changes, and in their turn.
+
+    It does not run a sealed module, and would write to an array before the graph has read it.
+    """
+    is_sealed = any(state.covers(key) for state in log.sealed_states().values() for key in changed)
+    arrays = [array for array in traced.state.arrays if (id(array), None) in changed]
+    plain = (t for t in traced.tensors if type(t) in (torch.Tensor, torch.nn.Parameter))
+    is_read = any(
+        -array.nbytes < array.ctypes.data - storage.data_ptr() < storage.nbytes()
+        for storage in (tensor.untyped_storage() for tensor in plain)
+        for array in arrays
     )
-    return any(-array.nbytes < start - s.data_ptr() < s.nbytes() for s in storages)
+    return log.allows_side_effects and not (is_sealed or is_read)
 
 
 def _settled(

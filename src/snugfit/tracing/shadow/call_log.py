@@ -13,7 +13,7 @@ from snugfit import private_torch
 from snugfit.tracing.bytecode import is_audited
 from snugfit.tracing.model_call import autocast_types, kernel_switches
 from snugfit.tracing.python_state import PythonState
-from snugfit.tracing.shadow.templates import Template
+from snugfit.tracing.shadow.templates import Reply, Template
 
 
 class Event(enum.Enum):
@@ -62,7 +62,7 @@ class LoggedCall:
     callee: Any
     site: Site
     arguments: dict[int | str, Template | None]
-    result: Template | None
+    result: Reply | None
     modes: Hashable = None
     variable: tuple[int | str, ...] = ()
     state: PythonState | None = None

@@ -69,7 +69,14 @@ class _Stopped(BaseException):
 class ShadowRun:
     """One run of a step's Python. Its side effects stand, unless it is undone.
 
-    `has_raised` means that the code has raised an error of its own.
+    Args:
+        sealed: A current snapshot of the modules that the trace's own snapshot leaves out.
+        structure: The batch's.
+        sizes: The batch's, where they vary.
+        is_alone: The run is the step's only one, with no eager code. A new side effect may stand.
+
+    Attributes:
+        has_raised: The code has raised an error of its own.
     """
 
     def __init__(
@@ -82,11 +89,6 @@ class ShadowRun:
         sizes: Sizes,
         is_alone: bool,
     ) -> None:
-        """`structure` and `sizes` are the batch's. `sealed` is a current snapshot of the
-        modules that the trace's own leaves out.
-
-        A new side effect may stand if the run `is_alone`: the step's only one, with no eager code.
-        """
         assert trace.calls is not None
         self._log, self._states, self._job = trace.calls, [trace.state, sealed], job
         self._device, self._structure, self._sizes = device, structure, sizes
@@ -101,10 +103,8 @@ class ShadowRun:
 
         `next_shown` runs the graph until it shows a tensor. Without it, the run ends at a read.
         """
-        scope, generators = (
-            Scope(self._sizes),
-            [*self._device.generators, *self._states[0].generators],
-        )
+        generators = [*self._device.generators, *self._states[0].generators]
+        scope = Scope(self._sizes)
         replies = _Replies(self._log.calls, scope, generators, next_shown)
         try:
             # A run that reads values starts inside the graph's run.

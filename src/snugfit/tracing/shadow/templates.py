@@ -27,7 +27,13 @@ class Scope:
 
 
 class Template(Protocol):
+    """What a shadow run expects of an argument."""
+
     def matches(self, item: Any, scope: Scope) -> bool: ...
+
+
+class Reply(Protocol):
+    """How a shadow run makes a call's result."""
 
     def build(self, scope: Scope) -> Any: ...
 
@@ -64,9 +70,6 @@ class AnyReal:
     def matches(self, item: Any, scope: Scope) -> bool:
         return isinstance(item, torch.Tensor) and type(item) is not StandIn
 
-    def build(self, scope: Scope) -> Any:
-        raise NotImplementedError
-
 
 class Traced(NamedTuple):
     """A tensor that the step makes. They are numbered in the order in which calls return them."""
@@ -88,9 +91,6 @@ class Raised(NamedTuple):
 
     error: Exception
 
-    def matches(self, item: Any, scope: Scope) -> bool:
-        return False
-
     def build(self, scope: Scope) -> Any:
         raise copy.copy(self.error)
 
@@ -111,15 +111,12 @@ class _NumpyArray(NamedTuple):
     def matches(self, item: Any, scope: Scope) -> bool:
         return isinstance(item, np.ndarray) and _fingerprint(item) == self.fingerprint
 
-    def build(self, scope: Scope) -> Any:
-        raise NotImplementedError
-
 
 class _Container(NamedTuple):
     """One of Python's own containers. `keys` are a dict's."""
 
     kind: Any
-    members: tuple[Template, ...]
+    members: tuple[Any, ...]
     keys: tuple[Any, ...] = ()
 
     def matches(self, item: Any, scope: Scope) -> bool:
@@ -140,7 +137,7 @@ class _Tree(NamedTuple):
     """Any other pytree, such as a model's output."""
 
     structure: Structure
-    tensors: tuple[Template, ...]
+    tensors: tuple[Any, ...]
 
     def matches(self, item: Any, scope: Scope) -> bool:
         tensors, structure = flatten(item, "", lambda other, _: id(other))
@@ -177,15 +174,14 @@ class Encoder:
                 return Identical(found)
             raise Unloggable(found)
 
-        return self._encode(item, self._known, other, lambda found, _: _refuse(found))
+        template: Template = self._encode(item, self._known, other, _refuse)
+        return template
 
-    def result(self, item: Any, withholds: bool = False) -> Template:
+    def result(self, item: Any, withholds: bool = False) -> Reply:
         """If it `withholds`, an unknown object becomes one that can only be passed on."""
-        if not withholds:
-            return self._encode(item, self._numbered, _refuse, lambda found, _: _refuse(found))
-        return self._encode(
-            item, self._numbered, lambda found: Identical(Withheld(found)), Withheld
-        )
+        other, leaf = (_withheld, Withheld) if withholds else (_refuse, _refuse)
+        reply: Reply = self._encode(item, self._numbered, other, leaf)
+        return reply
 
     def number_of(self, fake: torch.Tensor) -> int | None:
         return self._traced[id(fake)][0].number if id(fake) in self._traced else None
@@ -208,7 +204,7 @@ class Encoder:
         fake: Callable[[torch.Tensor], Template],
         other: Callable[[Any], Template],
         leaf: Callable[[Any, str], object],
-    ) -> Template:
+    ) -> Any:
         """`other` encodes an unknown object, and `leaf` stands for one inside a `_Tree`."""
         kind = type(item)
         if kind is Withheld:
@@ -246,7 +242,11 @@ def leaves_of(item: Any) -> Iterator[Any]:
         yield item
 
 
-def _refuse(item: object) -> Template:
+def _withheld(item: object) -> Template:
+    return Identical(Withheld(item))
+
+
+def _refuse(item: object, _path: str = "") -> Template:
     raise Unloggable(item)
 
 

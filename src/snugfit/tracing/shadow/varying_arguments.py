@@ -41,9 +41,6 @@ class VaryingNumber(NamedTuple):
         with private_torch.without_dispatch():
             return refill(self.held, torch.tensor(item, dtype=self.held.dtype, device="cpu"))
 
-    def build(self, scope: Scope) -> Any:
-        return self.held
-
 
 class VaryingTensor(NamedTuple):
     held: torch.Tensor
@@ -51,9 +48,6 @@ class VaryingTensor(NamedTuple):
     def matches(self, item: Any, scope: Scope) -> bool:
         with private_torch.without_dispatch():
             return _is_small_tensor(item) and refill(self.held, item)
-
-    def build(self, scope: Scope) -> Any:
-        return self.held
 
 
 def refill(held: torch.Tensor, source: torch.Tensor) -> bool:
