@@ -462,3 +462,9 @@ def test_a_factorisation_that_fails_on_a_later_batch_is_caught_as_in_eager():
     batches = [x.abs() * sign for x, sign in zip(noise(3, 4, count=3), (1, -1, 1), strict=True)]
     plan = assert_like_eager(linear(forward), batches, optimizer=adamw)
     assert "eagerly, because linear algebra in the model or its loss failed" in str(plan)
+
+
+def test_a_whole_step_whose_budget_is_under_the_process_is_refused():
+    step = snugfit.TrainStep(blocks(1), loss_fn=eagerly(squared), budget="1MiB")
+    with pytest.raises(snugfit.BudgetError, match="needs at least"):
+        step(torch.ones(3, 16))

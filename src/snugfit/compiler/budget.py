@@ -151,7 +151,7 @@ class Fitter:
                 plan = footprint.around(plan, min(spare_bytes, slack_bytes))
                 return replace(plan, budget_bytes=budget if named else None)
             used_bytes = plan.arena_bytes + plan.kept_bytes
-            if used_bytes > room_bytes and not (plan.cached and room_bytes):
+            if not room_bytes or (used_bytes > room_bytes and not plan.cached):
                 raise self._refusal(budget, plan, footprint, named)
             room_bytes = room_within(min(used_bytes, room_bytes) + spare_bytes)
 

@@ -163,6 +163,8 @@ def trace(
     is_repeated = log is not None and (log.has_side_effects or log.has_reads)
     if not (varying or is_repeated) and (settled := _settled(job, first, record)):
         return settled
+    if log and log.allows_side_effects and (settled := _settled_inside(job, first, record)):
+        return settled
     before.restore()
     if log and _can_be_shadowed(first, log, changed.keys()):
         return replace(first, calls=replace(log, has_side_effects=True))
@@ -216,6 +218,29 @@ def _settled(
             second = record(after)
             if second.symbolic == first.symbolic and not after.first_change():
                 return second
+    return None
+
+
+def _settled_inside(
+    job: TraceRequest, first: Trace, record: Callable[[PythonState], Trace]
+) -> Trace | None:
+    """As `_settled`, where a sealed module has settled and other code has side effects."""
+    assert first.calls is not None
+    modules = [
+        call.callee for call in first.calls.calls if call.state and call.state.first_change()
+    ]
+    inside = PythonState({"a module": tuple(modules)})
+    if not modules or any(map(private_torch.is_fake, inside.tensors())):
+        return None
+    first.state.restore()
+    inside.restore()
+    after = snapshot(job)
+    with suppress(SnugfitError, TraceAgain, Unfinished):
+        second = record(after)
+        changed, log = dict(after.changes()), second.calls
+        after.restore()
+        if log and second.symbolic == first.symbolic and _can_be_shadowed(second, log, changed):
+            return replace(second, calls=replace(log, has_side_effects=True))
     return None
 
 

@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import torchmetrics
+import transformers
 from oracle import adamw, assert_like_eager, assert_same, squared
 from tiny import Block, Function, blocks, language_model, next_word_loss, noise, word_batches
 from tiny_hub import tiny_decoder
@@ -246,3 +247,19 @@ def test_a_cached_prefix_follows_a_schedule_in_a_step_that_reads():
     for scale in range(1, 6):
         assert step(x) == squared(model, x * scale)
     assert "Caches on disk" in str(step.plan(x))
+
+
+def test_a_model_that_settles_on_its_first_call_is_planned_from_that_call():
+    def loss_fn(m, batch):
+        history.append((loss := m(**batch).loss).item())
+        return loss
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 99}
+    model, history = (
+        transformers.BertForSequenceClassification(transformers.BertConfig(**sizes)),
+        [],
+    )
+    batch = {"input_ids": torch.randint(99, (2, 8)), "labels": torch.arange(2)}
+    step = snugfit.TrainStep(model, loss_fn=loss_fn)
+    assert "eagerly" not in str(step.plan(batch))
+    assert [step(batch).item() for _ in range(2)] == history
