@@ -1,5 +1,6 @@
 """What the integrations with all kinds of trainer share."""
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 from snugfit.planner.plan import Plan
@@ -7,7 +8,7 @@ from snugfit.step.trainer_step import TrainerStep
 from snugfit.tracing.python_state import Inert
 
 
-class Integration(Inert):
+class Integration(Inert, ABC):
     """`trainer.snugfit`, once the trainer has a budget.
 
     Attributes:
@@ -19,9 +20,9 @@ class Integration(Inert):
         self.plan: Plan | None = None
         self.peak_bytes, self.options, self._trainer = 0, options, trainer
 
+    @abstractmethod
     def close(self) -> None:
         """Drops the steps, and makes the optimizer an ordinary one again."""
-        raise NotImplementedError
 
     def _note_step(self, step: Any) -> None:
         self.peak_bytes = max(self.peak_bytes, step.peak_bytes)
