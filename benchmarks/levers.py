@@ -49,7 +49,7 @@ def compare(workload: str, levers: list[str], steps: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=BUDGETS, default=["smollm2", "gpt2"])
-    choices = [*(lever for lever in LEVERS if lever != "cuda_graphs"), "twister"]
+    choices = [*(lever for lever in LEVERS if lever != "graph_replay"), "twister"]
     parser.add_argument("--levers", nargs="+", choices=choices, default=choices)
     parser.add_argument("--steps", type=int, default=3, help="timed steps for each contestant")
     arguments = parser.parse_args()

@@ -71,7 +71,7 @@ class Job:
             lengths=(longest, *shorter),
             bfloat16=draw.random() < 0.25,
             exact=draw.random() < 0.4,
-            off=tuple(x for x in LEVERS if x != "cuda_graphs" and draw.random() < 0.12),
+            off=tuple(x for x in LEVERS if x != "graph_replay" and draw.random() < 0.12),
             optimizer=optimizer,
             clips=optimizer != "none" and draw.random() < 0.5,
             accumulates=draw.random() < 0.25,

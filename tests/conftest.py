@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from snugfit.compiler import step_compiler
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
 )
@@ -33,3 +35,16 @@ def own_cache(tmp_path_factory, monkeypatch):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Gains each plan that a step makes."""
+    made, compile_step = [], step_compiler.compile_step
+
+    def noted(*arguments):
+        made.append((compiled := compile_step(*arguments)).plan)
+        return compiled
+
+    monkeypatch.setattr(step_compiler, "compile_step", noted)
+    return made

@@ -67,8 +67,8 @@ def test_no_class_name_is_defined_twice():
 @pytest.mark.parametrize(
     ("pattern", "owners"),
     [
-        (r"torch\.cuda|is_cuda|devices\.cuda|[\"']cuda[\"']", ("devices", "private_torch")),
-        (r"sys\.platform|/proc/", ("system.py",)),
+        (r"torch\.cuda|is_cuda|devices\.cuda|[\"']cuda[\"']", ("devices",)),
+        (r"sys\.platform|/proc/", ("system",)),
         (
             r"[\"'](generation|regression|sequence-to-sequence|[a-z-]+-classification)[\"']",
             ("tasks",),

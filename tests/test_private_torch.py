@@ -159,7 +159,7 @@ def test_a_cuda_kernel_is_compiled_without_looking_for_a_toolkit(monkeypatch):
         return source, name, torch.utils.cpp_extension.include_paths("cuda")
 
     monkeypatch.setattr(torch.cuda, "_compile_kernel", compile_kernel)
-    assert private_torch.compiled_cuda_kernel("text", "name") == ("text", "name", [])
+    assert private_torch.compiled_kernel(torch.cuda, "text", "name") == ("text", "name", [])
 
 
 def test_arithmetic_on_sizes_is_worked_out_once_in_each_trace():

@@ -105,13 +105,14 @@ def test_a_containers_limit_bounds_what_is_available(tmp_path, membership, folde
 WITHOUT_LINUX = """
 import mmap, os, sys, torch
 from snugfit import system
-system._LINUX = system.CAN_STEER_HEAP = system.CAN_DISCARD_PAGES = False
-system._GLIBC = None
+for module in (system, system.memory):
+    module.CAN_STEER_HEAP = module.CAN_DISCARD_PAGES = False
+system.memory._LINUX, system.memory._GLIBC = False, None
 for name in ("pread", "preadv", "pwrite", "posix_fadvise", "posix_fallocate", "waitid"):
     delattr(os, name)
 for name in [name for name in vars(mmap) if name.startswith("MADV_")]:
     delattr(mmap, name)
-system._opened = system._page_flags = lambda *_: open("/no/such/table")
+system.memory._opened = system.memory._page_flags = lambda *_: open("/no/such/table")
 
 sys.path.append(sys.argv[1])
 import snugfit

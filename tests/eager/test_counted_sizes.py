@@ -8,7 +8,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import snugfit
-from snugfit.compiler import step_compiler
 from snugfit.graph import operations as ops
 
 
@@ -70,11 +69,7 @@ def test_the_results_are_eagers_bit_for_bit(loss, lengths):
     assert ops.COUNT in {step.operation.name for step in plan.steps}
 
 
-def test_many_counts_share_a_few_plans_with_the_head_tiled(monkeypatch):
-    plans, compile_step = [], step_compiler.compile_step
-    monkeypatch.setattr(
-        step_compiler, "compile_step", lambda *a: plans.append(1) or compile_step(*a)
-    )
+def test_many_counts_share_a_few_plans_with_the_head_tiled(plans):
     batches = [batch(40, count) for count in range(120, 60, -2)]
     plan = assert_like_eager(model(), batches, lambda m, b: labelled(m, m(b[0]), b[1]), exact=False)
     assert len(plans) <= 4

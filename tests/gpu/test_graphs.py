@@ -50,7 +50,7 @@ def test_replayed_steps_draw_and_compute_what_eager_does(optimizer, replays):
 
 
 def test_graphs_can_be_switched_off(replays):
-    config = snugfit.MemoryOptimizationConfig(cuda_graphs=False)
+    config = snugfit.MemoryOptimizationConfig(graph_replay=False)
     plan = assert_like_eager(blocks().cuda(), on_gpu(noise(8, 16, count=3)), config=config)
     assert not replays
     assert "CUDA graph" not in str(plan)

@@ -9,7 +9,6 @@ from oracle import assert_same
 from tiny_hub import byte_tokenizer, save_model, tiny_decoder
 
 import snugfit
-from snugfit.compiler import step_compiler
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -53,11 +52,7 @@ def logs(trainer):
 
 @pytest.mark.parametrize("is_adapted", [False, True])
 @pytest.mark.parametrize("make", [preference, unpaired, rewarded])
-def test_the_logs_and_the_weights_are_as_without_a_budget(make, is_adapted, tmp_path, monkeypatch):
-    plans, compile_step = [], step_compiler.compile_step
-    monkeypatch.setattr(
-        step_compiler, "compile_step", lambda *a: plans.append(1) or compile_step(*a)
-    )
+def test_the_logs_and_the_weights_are_as_without_a_budget(make, is_adapted, tmp_path, plans):
     model, trainers = str(save_model(tmp_path / "model")), []
     for has_budget in (False, True):
         transformers.set_seed(0)

@@ -13,7 +13,7 @@ from snugfit.graph.costs import Cost
 from snugfit.planner.config import LEVERS
 from snugfit.planner.pipeline import Planner
 
-GRAPH_LEVERS = [lever for lever in LEVERS if lever not in ("choose_kernels", "cuda_graphs")]
+GRAPH_LEVERS = [lever for lever in LEVERS if lever not in ("choose_kernels", "graph_replay")]
 
 
 def captured(model, batch, loss_fn=squared):

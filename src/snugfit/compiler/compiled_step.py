@@ -53,9 +53,7 @@ class CompiledStep:
         self._reserve_bytes = reserve_bytes
         self._runner = None
         if needs_runner(trace):
-            budget = context.options.budget
-            budget = budget if isinstance(budget, int) else context.available_budget()
-            limit = MemoryLimit(context.device, budget)
+            limit = MemoryLimit(context.device, context.budget_bytes())
             self._runner = EagerRunner(trace, context.meter, context.tape_folder, limit)
         self._effects = SideEffects(
             parameters=resident.parameters,
@@ -175,8 +173,9 @@ class CompiledStep:
         program, effects = self._ready(sizes), self._effects
         meter, device = self._context.meter, self._context.device
         meter.make_room(self._resident.passing_bytes)
-        own = (held for held in self.trace.slots if isinstance(held, torch.Generator))
-        snapshot = Snapshot(self._resident.changed_buffers, [*device.generators, *own])
+        snapshot = Snapshot(
+            self._resident.changed_buffers, [*device.generators, *self.trace.generators]
+        )
         effects.begin()
         repeats = effects.is_predictable and not device.is_host
         work = (program.identity, *sizes.values())

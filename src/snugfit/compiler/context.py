@@ -81,6 +81,11 @@ class StepContext:
         sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if is_shared else 1
         return available_budget(self.device, sharers)
 
+    def budget_bytes(self) -> int:
+        """The budget if it is a number, and otherwise what is available."""
+        budget = self.options.budget
+        return budget if isinstance(budget, int) else self.available_budget()
+
     def tape_folder(self) -> Path | None:
         """Where what eager code saves for its backward pass may wait."""
         return self.pager.folder if self.options.config.page and self.pager.space_bytes() else None

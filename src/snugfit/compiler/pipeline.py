@@ -161,7 +161,7 @@ def _fitted(lowered: LoweredGraph, fitter: Fitter, budget: Limit) -> Plan:
     )
     if (
         (pool := context.arena.graphs) is not None
-        and options.config.cuda_graphs
+        and options.config.graph_replay
         and budget != "min"
     ):
         plan = replace(plan, segments=graph_segments(plan), segment_name=pool.name)

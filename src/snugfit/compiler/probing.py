@@ -27,9 +27,8 @@ def results_of(
         return None
     changed = trace.symbolic.graph.changed_slots()
     written = [inputs[slot] if slot < len(inputs) else trace.slots[slot] for slot in changed]
-    own = (held for held in trace.slots if isinstance(held, torch.Generator))
     compiled.settle()
-    snapshot = Snapshot(written, [*context.device.generators, *own])
+    snapshot = Snapshot(written, [*context.device.generators, *trace.generators])
     forward.meter.start(compiled.plan.peak_bytes)
     try:
         with torch.no_grad(), autocasting(NO_AUTOCAST):

@@ -19,11 +19,13 @@ _LEAST_PAGED_BYTES = MIB
 
 def limit_for(model: torch.nn.Module, context: StepContext) -> MemoryLimit:
     """A budget that no paging could meet is not kept, so that its refusal can be precise."""
-    budget, device = context.options.budget, context.device
-    if isinstance(budget, int) and (excess_bytes := device.held_bytes() - budget) > 0:
+    budget_bytes = context.budget_bytes()
+    excess_bytes = context.device.held_bytes() - budget_bytes
+    if excess_bytes > 0:
         pageable_bytes = context.pager.resident_bytes(_pageable(model, context), mapped=True)
-        budget = budget if excess_bytes < pageable_bytes else None
-    return MemoryLimit(device, budget if isinstance(budget, int) else context.available_budget())
+        if excess_bytes >= pageable_bytes:
+            budget_bytes = context.available_budget()
+    return MemoryLimit(context.device, budget_bytes)
 
 
 def page_out(model: torch.nn.Module, context: StepContext) -> bool:

@@ -60,7 +60,7 @@ def _kernel(
     source += resources.files(__package__).joinpath("unpack.cu").read_text(encoding="utf-8")
     try:
         with torch.cuda.device(place):
-            return private_torch.compiled_cuda_kernel(source, "unpack")
+            return private_torch.compiled_kernel(torch.cuda, source, "unpack")
     except (RuntimeError, OSError, ImportError) as error:
         _failures.append(str(error).partition("\n")[0].rstrip(".:"))
         return None

@@ -98,8 +98,11 @@ class EagerRunner:
         self._given, self._changed = (batch, weight), changed
         self._tape.start(room_bytes)
         states = [part_state(self._requests), self._trace.state] if self._requests else []
-        own = (held for held in self._trace.slots if isinstance(held, torch.Generator))
-        generators = [*self._meter.device.generators, *self._trace.state.generators, *own]
+        generators = [
+            *self._meter.device.generators,
+            *self._trace.state.generators,
+            *self._trace.generators,
+        ]
         self._undo = undo = Rollback(*states, generators=generators)
         undo.save(changed)
         try:

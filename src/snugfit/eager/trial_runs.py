@@ -36,9 +36,10 @@ from snugfit.graph import operations as ops
 from snugfit.graph.operations import Handle, Phase
 from snugfit.tracing.graph_breaks import GraphBreak, Stack, summary_of
 from snugfit.tracing.model_call import NO_AUTOCAST, autocast_types, autocasting, kernel_switches
-from snugfit.tracing.python_state import Key, PythonState
+from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.recorder import Recorder
 from snugfit.tracing.tracer import Recording
+from snugfit.tracing.tracked_places import Key
 
 _UNCHANGING = (slice, range, type, types.BuiltinFunctionType, types.EllipsisType)
 

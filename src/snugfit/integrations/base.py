@@ -5,7 +5,7 @@ from typing import Any
 
 from snugfit.planner.plan import Plan
 from snugfit.step.trainer_step import TrainerStep
-from snugfit.tracing.python_state import Inert
+from snugfit.tracing.tracked_places import Inert
 
 
 class Integration(Inert, ABC):

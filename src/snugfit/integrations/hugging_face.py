@@ -18,7 +18,8 @@ from snugfit.integrations.base import Integration
 from snugfit.step.eval_step import EvalStep
 from snugfit.step.trainer_step import TrainerStep
 from snugfit.tracing.bytecode import names_reached
-from snugfit.tracing.python_state import Inert, Named
+from snugfit.tracing.python_state import Named
+from snugfit.tracing.tracked_places import Inert
 from snugfit.weights import scratch
 
 # Accelerate makes this list anew at each epoch and evaluation. It reads it to drop the rows that

@@ -13,8 +13,8 @@ from snugfit.integrations.base import Integration
 from snugfit.step.eval_step import EvalStep
 from snugfit.step.trainer_step import TrainerStep
 from snugfit.tracing.graph_breaks import GraphBreak
-from snugfit.tracing.python_state import Inert
 from snugfit.tracing.pytree import CONSTANTS
+from snugfit.tracing.tracked_places import Inert
 
 _EVALUATIONS = ("validation_step", "test_step", "predict_step")
 

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from snugfit.patching import entries_replaced
+
 # Where TRL's trainers add up what they log.
 _METRICS, _TOKENS = "_metrics", "_total_train_tokens"
 _HEAD_COLUMNS, _NARROW_COLUMNS = "_CHUNKED_LOGPROB_CHUNK_SIZE", 4096
@@ -24,7 +26,7 @@ Records = list[tuple[Any, Any, Any]]
 def hiding_totals(trainer: Any) -> AbstractContextManager[None]:
     """The totals change in every step, and what the step adds to them is recorded instead."""
     stand_ins = {_METRICS: None, _TOKENS: 0} if _is_trls(trainer) else {}
-    return _replaced(vars(trainer), stand_ins)
+    return entries_replaced(vars(trainer), stand_ins)
 
 
 def narrow_head(trainer: Any) -> AbstractContextManager[None]:
@@ -33,7 +35,7 @@ def narrow_head(trainer: Any) -> AbstractContextManager[None]:
     At its own width, a few thousand tokens take over a gibibyte. Narrower ones agree to rounding.
     """
     library = sys.modules.get("trl.trainer.utils") if _is_trls(trainer) else None
-    return _replaced(vars(library) if library else {}, {_HEAD_COLUMNS: _NARROW_COLUMNS})
+    return entries_replaced(vars(library) if library else {}, {_HEAD_COLUMNS: _NARROW_COLUMNS})
 
 
 def stop_checkpointing(trainer: Any) -> None:
@@ -70,7 +72,7 @@ def recording(trainer: Any) -> Iterator[Records]:
 
     # `log` empties the totals, so each call waits until those before it have been added.
     stand_ins = _no_totals() | {"log": lambda *args, **kwargs: record((args, kwargs))}
-    with _replaced(table, stand_ins), _MetricsAsTensors():
+    with entries_replaced(table, stand_ins), _MetricsAsTensors():
         yield records
         record(None)
 
@@ -111,13 +113,3 @@ class _MetricsAsTensors(TorchFunctionMode):
             if caller.startswith("trl.trainer."):
                 return args[0].detach().reshape(())
         return function(*args, **(kwargs or {}))
-
-
-@contextmanager
-def _replaced(table: dict[str, Any], stand_ins: dict[str, Any]) -> Iterator[None]:
-    saved = {name: table[name] for name in stand_ins if name in table}
-    table.update({name: stand_ins[name] for name in saved})
-    try:
-        yield
-    finally:
-        table.update(saved)

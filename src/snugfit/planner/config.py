@@ -28,7 +28,7 @@ class MemoryOptimizationConfig:
     early_update: bool = True
     choose_kernels: bool = True
     fuse: bool = True
-    cuda_graphs: bool = True
+    graph_replay: bool = True
 
     def __post_init__(self) -> None:
         if self.max_memory_usage is not None:

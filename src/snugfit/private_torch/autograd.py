@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from snugfit.private_torch.dispatch import globals_replaced
+from snugfit.patching import entries_replaced
 
 
 def latest_node_number() -> int:
@@ -119,4 +119,4 @@ _WITHOUT_CHECKPOINTING = {"CheckpointFunction": _Direct} | {
 
 def checkpointing_off() -> AbstractContextManager[None]:
     """Inside, `torch.utils.checkpoint` just calls its function, however it was imported."""
-    return globals_replaced(torch.utils.checkpoint, _WITHOUT_CHECKPOINTING)
+    return entries_replaced(vars(torch.utils.checkpoint), _WITHOUT_CHECKPOINTING)

@@ -1,14 +1,15 @@
 """Dispatch modes, the ways out of them, and tensor subclasses."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from types import ModuleType
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
 from torch._functorch import vmap
 from torch.utils import _python_dispatch
+
+from snugfit.patching import entries_replaced
 
 DispatchMode = _python_dispatch.TorchDispatchMode
 without_dispatch_modes = _python_dispatch._disable_current_modes
@@ -54,14 +55,4 @@ _BATCHING = {
 
 def batching_seen() -> AbstractContextManager[None]:
     """Inside, function modes see where `torch.vmap` wraps a tensor and unwraps one."""
-    return globals_replaced(vmap, _BATCHING)
-
-
-@contextmanager
-def globals_replaced(module: ModuleType, members: Mapping[str, Any]) -> Iterator[None]:
-    saved = {name: vars(module)[name] for name in members}
-    vars(module).update(members)
-    try:
-        yield
-    finally:
-        vars(module).update(saved)
+    return entries_replaced(vars(vmap), _BATCHING)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from operator import attrgetter
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -65,14 +66,14 @@ def onednn_linear() -> Callable[..., torch.Tensor] | None:
     return lambda x, weight, bias=None: linear(x, weight, bias, "none", [], "")
 
 
-def compiled_cuda_kernel(source: str, name: str) -> Callable[..., None]:
-    """Compile a kernel for the current GPU, without looking for a CUDA toolkit's headers."""
+def compiled_kernel(backend: ModuleType, source: str, name: str) -> Callable[..., None]:
+    """Compile a kernel for a backend's current device, without looking for a toolkit's headers."""
     from unittest import mock
 
     from torch.utils import cpp_extension
 
     with mock.patch.object(cpp_extension, "include_paths", return_value=[]):
-        kernel: Callable[..., None] = torch.cuda._compile_kernel(source, name)
+        kernel: Callable[..., None] = backend._compile_kernel(source, name)
     return kernel
 
 

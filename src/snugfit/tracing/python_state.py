@@ -1,4 +1,4 @@
-"""Snapshots Python state, so that a change to it can be found and undone.
+"""Finds the Python state that a step can reach, and takes a snapshot of it.
 
 A snapshot covers every attribute of every module, and the containers and objects that they hold.
 From the user's own functions it follows closures, globals and defaults. In the objects found that
@@ -8,26 +8,17 @@ That cannot be complete for the user's code, so a snapshot guards a trace only w
 be complete. Elsewhere a shadow run is the guard, and the snapshot serves to undo side effects.
 """
 
-import array
-import copy
 import functools
 import inspect
-import io
-import logging
-import operator
-import random
 import types
-import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 from snugfit import private_torch
-from snugfit.sizes import MIB
 from snugfit.tracing.bytecode import (
     global_names,
     is_audited,
@@ -39,10 +30,7 @@ from snugfit.tracing.bytecode import (
 )
 from snugfit.tracing.graph_breaks import Untraceable
 from snugfit.tracing.pytree import CONSTANTS
-
-
-class Inert:
-    """An object of snugfit's own that does nothing in a trace, so its state does not matter."""
+from snugfit.tracing.tracked_places import ABSENT, LEAVES, OBJECT_DEPTH, TrackedPlaces
 
 
 @dataclass(frozen=True)
@@ -59,16 +47,7 @@ class Named:
     ignored: Set[str] = frozenset()
 
 
-_OBJECT_DEPTH = 4
 _MOST_WALKED_ITEMS, _MOST_COPIED_ITEMS = 10_000, 1_000_000
-_LARGEST_ARRAY_BYTES = 64 * MIB
-_IGNORED = (*CONSTANTS, torch.Tensor, logging.Logger, io.IOBase, Inert)
-_LARGEST_COPIED_BYTES = 16 * MIB
-_ABSENT = object()
-
-Key = tuple[int, object]
-"""Names one place in every snapshot: the id of what holds it, and its name there."""
-
 _BY_COMPUTED_NAME = frozenset({"getattr", "setattr", "vars", "__dict__"})
 # Python or PyTorch calls these without the code naming them.
 _IMPLICIT = frozenset(
@@ -76,18 +55,6 @@ _IMPLICIT = frozenset(
     | {f"__{name}__" for name in ("call", "getitem", "getattr", "iter", "next", "len", "enter")}
     | {f"__{name}__" for name in ("bool", "int", "float", "mul", "rmul", "add", "radd")}
 )
-
-
-@dataclass
-class _Probe:
-    """One piece of state, with its saved value and the ways to read it and write it back."""
-
-    key: Key
-    path: str
-    read: Callable[[], Any]
-    write: Callable[[Any], object]
-    same: Callable[[Any, Any], bool]
-    saved: Any
 
 
 @dataclass
@@ -103,20 +70,11 @@ class _Holder:
     is_whole: bool = False
 
 
-def _same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and isinstance(a, CONSTANTS) and a == b)
-
-
-def _contents(container: Any) -> tuple[Any, ...]:
-    return (*container, *container.values()) if isinstance(container, dict) else tuple(container)
-
-
-class PythonState:
+class PythonState(TrackedPlaces):
     """A snapshot of all that can be reached from the named `roots`.
 
-    PyTorch's `generators` are only listed, since a step advances them as eager code does. `modules`
-    has each module's path, by its id. For the modules whose ids are in `private`, only the
-    attributes named there are followed, and those in `left_out` are not followed at all.
+    `modules` has each module's path, by its id. For the modules whose ids are in `private`, only
+    the attributes named there are followed, and those in `left_out` are not followed at all.
     `incomplete_roots` hold unaudited code, or more than a snapshot covers.
     """
 
@@ -130,16 +88,9 @@ class PythonState:
         self._take()
 
     def _take(self) -> None:
-        self.generators: list[torch.Generator] = []
-        self.arrays: list[Any] = []
+        self._clear()
         self.modules: dict[int, str] = {}
         self.incomplete_roots: set[str] = set()
-        vars(self).pop("_keys", None)
-        # Most containers are empty tables of hooks, and checking those apart is far quicker.
-        self._empty: list[Any] = []
-        self._empty_paths: list[str] = []
-        self._filled: list[tuple[str, Any, tuple[Any, ...]]] = []
-        self._probes: list[_Probe] = []
         self._seen: dict[int, object] = {}
         self._mentioned = set(_IMPLICIT)
         self._holders: list[_Holder] = []
@@ -147,13 +98,13 @@ class PythonState:
         self._calls_next = self._computes_names = False
         for path, root in self._roots.items():
             self._is_complete = True
-            self._walk(root, path, _OBJECT_DEPTH, whole=False)
+            self._walk(root, path, OBJECT_DEPTH, whole=False)
             if not self._is_complete:
                 self.incomplete_roots.add(path)
         while any([self._follow_mentions(holder) for holder in self._holders]):  # noqa: C419
             pass
         for holder in self._holders:
-            self._track_additions(holder)
+            self._walk_additions(holder)
         containers = (dict, list, set, deque, tuple)
         self._seen = {k: item for k, item in self._seen.items() if not isinstance(item, containers)}
         self._holders.clear()
@@ -164,126 +115,22 @@ class PythonState:
                 is_reversible=False,
             )
 
-    def changes(self) -> Iterator[tuple[Key, str]]:
-        """Each place that differs from the snapshot, with its path."""
-        if any(self._empty):
-            for path, container in zip(self._empty_paths, self._empty, strict=True):
-                yield from _differences(path, container, ()) if container else ()
-        for path, container, saved in self._filled:
-            if not _unchanged(container, saved):
-                yield from _differences(path, container, saved)
-        yield from ((p.key, p.path) for p in self._probes if not p.same(p.read(), p.saved))
-
-    def first_change(self) -> str | None:
-        return next((path for _, path in self.changes()), None)
-
     def refresh(self) -> str | None:
         """Makes the snapshot current, and returns the path of a change, if there was one."""
         if (changed := self.first_change()) is None:
             return None
         # Only a new object needs a new walk.
-        is_shallow = not any(self._empty)
-        for number, (path, container, saved) in enumerate(self._filled):
-            if not _unchanged(container, saved):
-                self._filled[number] = path, container, (now := _contents(container))
-                known = set(map(id, saved))
-                is_shallow &= all(id(x) in known or isinstance(x, _IGNORED) for x in now)
-        for probe in self._probes:
-            if not probe.same(found := probe.read(), probe.saved):
-                is_shallow &= probe.same is not _same or isinstance(found, _IGNORED)
-                is_shallow &= probe.key[1] is not _ABSENT
-                probe.saved = found
-        if not is_shallow:
+        if not self._save_again():
             self._take()
         return changed
-
-    def covers(self, key: Key) -> bool:
-        return key in self._keys or (key[0], None) in self._keys
 
     def knows(self, item: object) -> bool:
         """Whether this object, which is no container, was there when the snapshot was taken."""
         return id(item) in self._seen
 
-    @functools.cached_property
-    def _keys(self) -> set[Key]:
-        containers = (*self._empty, *(container for _, container, _ in self._filled))
-        return {(id(container), None) for container in containers} | {p.key for p in self._probes}
-
-    def tensors(self) -> Iterator[torch.Tensor]:
-        held = (item for _, _, saved in self._filled for item in saved)
-        for item in (*held, *(probe.saved for probe in self._probes)):
-            for part in item if isinstance(item, tuple) else (item,):
-                if isinstance(part, torch.Tensor):
-                    yield part
-
-    def restore(self, holding: type | None = None) -> None:
-        """Puts back all that has changed, or only the places now `holding` such an item."""
-
-        def is_due(item: Any, depth: int = _OBJECT_DEPTH) -> bool:
-            if holding and depth and isinstance(item, dict | list | tuple | set | deque):
-                return any(is_due(part, depth - 1) for part in _contents(item))
-            return holding in (None, type(item))
-
-        emptied = (("", container, ()) for container in self._empty if container)
-        for _, container, saved in (*emptied, *self._filled):
-            if _unchanged(container, saved):
-                continue
-            if isinstance(container, dict):
-                entries = _as_dict(saved)
-                if holding:
-                    # An object's other attributes stay.
-                    due = {
-                        key
-                        for key, item in container.items()
-                        if item is not entries.get(key) and is_due(item)
-                    }
-                    entries = {
-                        k: entries[k] if k in due else item
-                        for k, item in container.items()
-                        if k not in due or k in entries
-                    }
-                container.clear()
-                for key, value in entries.items():
-                    container[key] = value
-            elif is_due(container):
-                container.clear()
-                (container.update if isinstance(container, set) else container.extend)(saved)
-        for probe in self._probes:
-            if not probe.same(found := probe.read(), probe.saved) and is_due(found):
-                probe.write(probe.saved)
-
-    def _probe(
-        self,
-        key: Key,
-        path: str,
-        read: Callable[[], Any],
-        write: Callable[[Any], object] = lambda _: None,
-        same: Callable[[Any, Any], bool] = _same,
-    ) -> Any:
-        self._probes.append(_Probe(key, path, read, write, same, read()))
-        return self._probes[-1].saved
-
-    def _track_cache(self, function: Any, path: str) -> None:
-        """A trace may put fakes in a function's cache, which can only be emptied as a whole."""
-        self._is_complete = False
-
-        def empty(_: object) -> None:
-            function.cache_clear()
-            probe.saved = 0
-
-        self._probe((id(function), None), path, lambda: function.cache_info().misses, empty)
-        probe = self._probes[-1]
-
-    def _track_container(self, container: Any, path: str) -> None:
-        if container:
-            self._filled.append((path, container, _contents(container)))
-        else:
-            self._empty.append(container)
-            self._empty_paths.append(path)
-
     def _walk(self, item: Any, path: str, depth: int, whole: bool) -> None:
         """Track an item. An object in a module is tracked `whole`, since a library may read it."""
-        if isinstance(item, _IGNORED) or id(item) in self._seen:
+        if isinstance(item, LEAVES) or id(item) in self._seen:
             return
         self._seen[id(item)] = item
         self._is_complete &= isinstance(item, types.ModuleType) or is_audited(item)
@@ -294,7 +141,7 @@ class PythonState:
             self._walk_container(item, path, depth, whole)
         elif isinstance(item, Named):
             self._seen[id(item.item)] = item.item
-            self._holders.append(_Holder(item.item, item.path, _OBJECT_DEPTH - 1, item.names, item))
+            self._holders.append(_Holder(item.item, item.path, OBJECT_DEPTH - 1, item.names, item))
         elif isinstance(item, functools.partial):
             self._walk((item.func, item.args, item.keywords), path, depth, whole)
         elif isinstance(item, types.MethodType):
@@ -305,14 +152,15 @@ class PythonState:
             self._calls_next |= item.__name__ in ("__next__", "send")
             self._walk(item.__self__, path, depth, whole)
         elif is_cached_function(item):
-            self._track_cache(item, path)
+            self._is_complete = False
+            self.track_cache(item, path)
             self._walk(item.__wrapped__, path, depth, whole)
         elif isinstance(item, types.FunctionType):
             self._walk_function(item)
         elif isinstance(item, type | types.ModuleType):
             if is_users(item):
-                self._holders.append(_Holder(item, item.__name__, _OBJECT_DEPTH - 1))
-        elif not self._track_numbers(item, path):
+                self._holders.append(_Holder(item, item.__name__, OBJECT_DEPTH - 1))
+        elif not self.track_numbers(item, path):
             self._walk_object(item, path, depth, whole)
 
     def _walk_object(self, item: Any, path: str, depth: int, whole: bool) -> None:
@@ -340,33 +188,25 @@ class PythonState:
         for name in ("_modules", "_parameters", "_buffers"):
             members = vars(module)[name]
             self._seen[id(members)] = members
-            self._track_container(members, f"{path}.")
+            self.track_container(members, f"{path}.")
         for name, child in module.named_children():
-            self._walk(child, f"{path}.{name}", _OBJECT_DEPTH, whole=True)
-        self._walk_attributes(module, path, _OBJECT_DEPTH)
-        self._walk(type(module), path, _OBJECT_DEPTH, whole=False)
+            self._walk(child, f"{path}.{name}", OBJECT_DEPTH, whole=True)
+        self._walk_attributes(module, path, OBJECT_DEPTH)
+        self._walk(type(module), path, OBJECT_DEPTH, whole=False)
 
     def _walk_private(self, module: torch.nn.Module, path: str) -> None:
         children, names = private_torch.children(module), self._private[id(module)]
         for name, child in children.items():
-            self._walk(child, f"{path}.{name}", _OBJECT_DEPTH, whole=True)
+            self._walk(child, f"{path}.{name}", OBJECT_DEPTH, whole=True)
         for name in names:
             for table in (vars(module), *private_torch.own_tensors(module)[:2]):
-                held = self._track_entry(table, name, f"{path}.{name}")
-                self._walk(held, f"{path}.{name}", _OBJECT_DEPTH, whole=True)
+                held = self.track_entry(table, name, f"{path}.{name}")
+                self._walk(held, f"{path}.{name}", OBJECT_DEPTH, whole=True)
         # The module's class is followed only for the members that are named.
         if is_users(type(module)):
-            self._holders.append(_Holder(type(module), path, _OBJECT_DEPTH - 1, only=names))
+            self._holders.append(_Holder(type(module), path, OBJECT_DEPTH - 1, only=names))
 
-    def _track_entry(self, table: dict[str, Any], name: str, path: str) -> Any:
-        def write(item: Any) -> None:
-            table[name] = item
-            if item is _ABSENT:
-                del table[name]
-
-        return self._probe((id(table), name), path, lambda: table.get(name, _ABSENT), write)
-
-    def _track_additions(self, holder: _Holder) -> None:
+    def _walk_additions(self, holder: _Holder) -> None:
         """Track the attributes that code mentions, and that the object does not have yet."""
         if type(table := getattr(holder.item, "__dict__", None)) is not dict:
             return
@@ -376,26 +216,25 @@ class PythonState:
             for name in absent.intersection(table):
                 del table[name]
 
-        self._probe((id(table), _ABSENT), holder.path, lambda: absent.isdisjoint(table), remove)
+        self.probe((id(table), ABSENT), holder.path, lambda: absent.isdisjoint(table), remove)
 
     def _walk_attributes(self, item: Any, path: str, depth: int) -> None:
-        self._track_container(vars(item), f"{path}.")
+        self.track_container(vars(item), f"{path}.")
         for name, member in vars(item).items():
             self._walk(member, f"{path}.{name}", depth, whole=True)
 
     def _walk_container(self, container: Any, path: str, depth: int, whole: bool) -> None:
         self._is_complete &= len(container) <= _MOST_WALKED_ITEMS
         if len(container) > _MOST_COPIED_ITEMS:
-            truncate = functools.partial(_truncate, container)
-            self._probe((id(container), None), path, container.__len__, truncate)
+            self.track_length(container, path)
             return
         if not isinstance(container, tuple):
-            self._track_container(container, path)
+            self.track_container(container, path)
         if len(container) > _MOST_WALKED_ITEMS:
             return
         pairs = container.items() if isinstance(container, dict) else enumerate(container)
         for key, child in pairs:
-            if not isinstance(child, _IGNORED):
+            if not isinstance(child, LEAVES):
                 label = repr(key) if isinstance(key, CONSTANTS) else "..."
                 self._walk(child, f"{path}[{label}]", depth, whole)
 
@@ -406,21 +245,21 @@ class PythonState:
             # A library's decorator holds the user's function in its closure.
             for name, cell in cells.items():
                 if isinstance(held := _cell_contents(cell), types.FunctionType | types.MethodType):
-                    self._walk(held, name, _OBJECT_DEPTH, whole=False)
+                    self._walk(held, name, OBJECT_DEPTH, whole=False)
             return
         self._mentioned |= mentioned_names(code)
         scope, used = function.__globals__, global_names(code)
         self._calls_next |= "next" in used
         self._computes_names |= not _BY_COMPUTED_NAME.isdisjoint(mentioned_names(code))
         for name in used:
-            self._walk(self._track_entry(scope, name, name), name, _OBJECT_DEPTH, whole=False)
+            self._walk(self.track_entry(scope, name, name), name, OBJECT_DEPTH, whole=False)
         for name, cell in cells.items():
             read = functools.partial(_cell_contents, cell)
             write = functools.partial(setattr, cell, "cell_contents")
-            held = self._probe((id(cell), None), name, read, write)
-            self._walk(held, name, _OBJECT_DEPTH, whole=False)
+            held = self.probe((id(cell), None), name, read, write)
+            self._walk(held, name, OBJECT_DEPTH, whole=False)
         carried = (function.__defaults__, function.__kwdefaults__, vars(function))
-        self._walk(carried, function.__name__, _OBJECT_DEPTH, whole=False)
+        self._walk(carried, function.__name__, OBJECT_DEPTH, whole=False)
 
     def _follow_mentions(self, holder: _Holder) -> bool:
         """Track the names mentioned since the last visit, and return whether there were any."""
@@ -430,29 +269,29 @@ class PythonState:
             fresh.update(table)
             if not holder.is_whole:
                 holder.is_whole = True
-                self._track_container(table, f"{holder.path}.")
+                self.track_container(table, f"{holder.path}.")
         fresh -= holder.handled
         holder.handled |= fresh
         for name, method in methods_of(item if isinstance(item, type) else type(item)):
             if name in fresh:
-                self._walk(method, name, _OBJECT_DEPTH, whole=False)
+                self._walk(method, name, OBJECT_DEPTH, whole=False)
                 # A library's method, such as a scheduler's, says what it reads of its object.
                 if not isinstance(item, type) and holder.only is None:
                     self._mentioned |= mentioned_names(method.__code__)
         for name in fresh.intersection(dir(item)):
-            found = inspect.getattr_static(item, name, _ABSENT)
+            found = inspect.getattr_static(item, name, ABSENT)
             if isinstance(found, types.MemberDescriptorType) and not isinstance(item, type):
-                read = functools.partial(getattr, item, name, _ABSENT)
+                read = functools.partial(getattr, item, name, ABSENT)
             elif name.startswith("__") or (
                 hasattr(type(found), "__get__") and name not in getattr(item, "__dict__", ())
             ):
                 continue
             else:
-                read = functools.partial(inspect.getattr_static, item, name, _ABSENT)
+                read = functools.partial(inspect.getattr_static, item, name, ABSENT)
             path = f"{holder.path}.{name}"
             table = getattr(item, "__dict__", None)
             key = (id(table if type(table) is dict else item), name)
-            held = self._probe(key, path, read, functools.partial(setattr, item, name))
+            held = self.probe(key, path, read, functools.partial(setattr, item, name))
             count = len(self._holders)
             self._walk(held, path, holder.depth, whole=False)
             for inner in self._holders[count:]:
@@ -461,77 +300,13 @@ class PythonState:
                     inner.named = holder.named
         return bool(fresh)
 
-    def _track_numbers(self, item: Any, path: str) -> bool:
-        """Track an array or a random generator. Return False for anything else."""
-        probe = functools.partial(self._probe, (id(item), None), path)
-        if isinstance(item, torch.Generator):
-            self.generators.append(item)
-        elif isinstance(item, array.array | bytearray):
-            probe(lambda: item[:], functools.partial(item.__setitem__, slice(None)), operator.eq)
-        elif isinstance(item, np.ndarray):
-            self.arrays.append(item)
-            if item.nbytes <= _LARGEST_COPIED_BYTES and not item.dtype.hasobject:
-                probe(item.tobytes, functools.partial(_refill, item))
-            elif item.nbytes <= _LARGEST_ARRAY_BYTES:
-                probe(lambda: zlib.crc32(item.data if item.flags.c_contiguous else item.tobytes()))
-        elif isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
-            probe(item.getstate, item.setstate, operator.eq)
-        elif isinstance(item, np.random.RandomState):
-            probe(item.get_state, item.set_state, _same_numpy_state)
-        elif isinstance(item, np.random.Generator):
-            source = item.bit_generator
-            write = functools.partial(setattr, source, "state")
-            probe(lambda: copy.deepcopy(source.state), write, _same_numpy_state)
-        else:
-            return False
-        return True
-
 
 def _is_users_object(item: object) -> bool:
     return isinstance(item, types.SimpleNamespace) or is_users(type(item))
-
-
-def _unchanged(container: Any, saved: tuple[Any, ...]) -> bool:
-    now = (*container, *container.values()) if isinstance(container, dict) else container
-    return len(now) == len(saved) and (
-        all(map(operator.is_, now, saved)) or all(map(_same, now, saved))
-    )
-
-
-def _same_numpy_state(a: Any, b: Any) -> bool:
-    with np.printoptions(threshold=10_000):
-        return repr(a) == repr(b)
 
 
 def _cell_contents(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
-        return _ABSENT
-
-
-def _as_dict(contents: tuple[Any, ...]) -> dict[Any, Any]:
-    half = len(contents) // 2
-    return dict(zip(contents[:half], contents[half:], strict=True))
-
-
-def _differences(path: str, container: Any, saved: tuple[Any, ...]) -> list[tuple[Key, str]]:
-    found: list[tuple[Key, str]] = []
-    if isinstance(container, dict):
-        before = _as_dict(saved)
-        found = [
-            ((id(container), key), f"{path}{key}" if path.endswith(".") else f"{path}[{key!r}]")
-            for key in {**before, **container}
-            if not _same(before.get(key, _ABSENT), container.get(key, _ABSENT))
-        ]
-    return found or [((id(container), None), path.rstrip("."))]
-
-
-def _truncate(container: Any, length: int) -> None:
-    """Remove the items that were added at the end."""
-    while len(container) > length and not isinstance(container, set):
-        container.popitem() if isinstance(container, dict) else container.pop()
-
-
-def _refill(target: Any, contents: bytes) -> None:
-    target[...] = np.frombuffer(contents, target.dtype).reshape(target.shape)
+        return ABSENT

@@ -29,7 +29,7 @@ from snugfit.tracing.model_call import (
     loss_and_extras,
 )
 from snugfit.tracing.patterns import PatternMatcher, TraceUnfused
-from snugfit.tracing.python_state import Key, PythonState
+from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.pytree import Structure, first_floats, flatten, unflatten
 from snugfit.tracing.recorder import Recorder
 from snugfit.tracing.shadow.call_log import CallLog, ShadowPolicy
@@ -37,6 +37,7 @@ from snugfit.tracing.shadow.call_logger import CallLogger
 from snugfit.tracing.shadow.log_writer import TraceAgain
 from snugfit.tracing.shadow.reads import ProbeNeeded
 from snugfit.tracing.symint_patches import sizes_as_ints
+from snugfit.tracing.tracked_places import Key
 
 Observers = Mapping[torch.nn.Module, Callable[[torch.Tensor], None] | None]
 """For each module whose output the graph marks, the function that receives that output."""
@@ -64,6 +65,11 @@ class Trace:
     tensors: tuple[torch.Tensor, ...]
     state: PythonState
     calls: CallLog | None = None
+
+    @property
+    def generators(self) -> list[torch.Generator]:
+        """Those that the graph draws from, other than the device's own."""
+        return [held for held in self.slots if isinstance(held, torch.Generator)]
 
     def with_notes(self, *notes: str) -> "Trace":
         graph = replace(self.symbolic.graph, notes=(*self.symbolic.graph.notes, *notes))

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from snugfit import private_torch
-from snugfit.tracing.python_state import Inert
 from snugfit.tracing.pytree import first_floats
+from snugfit.tracing.tracked_places import Inert
 from snugfit.transfer.statistics_collector import StatisticsCollector
 
 

@@ -77,8 +77,8 @@ class Weight:
     def decoded_briefly(self) -> torch.Tensor:
         """Decode for one operation, into memory that NumPy allocates.
 
-        glibc may not reuse a freed block for an aligned one of the same size, which is what PyTorch
-        asks for. A forward pass would then leave a copy of each weight on the heap.
+        malloc may not reuse a freed block for an aligned one of the same size, which is what
+        PyTorch asks for. A forward pass would then leave a copy of each weight on the heap.
         """
         if self.is_decoded or self.device.type != "cpu" or not self.nbytes:
             return self.decoded()

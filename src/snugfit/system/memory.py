@@ -1,18 +1,11 @@
-"""Measures and controls memory and files through the operating system and the C allocator.
-
-All code that is specific to Linux or glibc is here. Elsewhere, memory is measured by psutil, files
-are read by seeking, and the controls do nothing. Those fallbacks have been tested only on Linux,
-with its own calls removed.
-"""
+"""Measures the memory of this process and of the machine, and gives pages back."""
 
 import ctypes
 import functools
-import io
 import mmap
 import os
 import platform
 import sys
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -30,11 +23,6 @@ CAN_STEER_HEAP, CAN_DISCARD_PAGES = _GLIBC is not None, _LINUX
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _PRESENT_BIT, _FILE_BIT = 63, 61
-# The kernel limits how much it reads ahead for one call of `posix_fadvise`.
-_ADVICE_BYTES = 2 * MIB
-_MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
-
-_seeking = threading.Lock()
 
 
 def shortcoming() -> str | None:
@@ -181,15 +169,6 @@ def available_bytes(root: Path = Path("/")) -> int:
     return max(min(limits), 0)
 
 
-@functools.cache
-def cpu_name() -> str:
-    with suppress(OSError, KeyError):
-        lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
-        facts = {key.strip(): text.strip() for key, _, text in (x.partition(":") for x in lines)}
-        return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
-    return platform.processor() or platform.machine()
-
-
 def trim_heap() -> None:
     """Give the allocator's free memory back to the system."""
     if _GLIBC:
@@ -231,48 +210,3 @@ def discard_pages(memory: mmap.mmap, start: int, stop: int) -> None:
     """Release pages. Private memory becomes zeros, and a shared file keeps its contents."""
     if CAN_DISCARD_PAGES and start < stop:
         memory.madvise(mmap.MADV_DONTNEED, start, stop - start)
-
-
-def open_to_read(path: Path) -> int:
-    return os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-
-
-def read_at(descriptor: int, offset_bytes: int, target: memoryview) -> int:
-    """Return the number of bytes read, which may be fewer than `target` holds."""
-    if hasattr(os, "preadv"):
-        return os.preadv(descriptor, [target], offset_bytes)
-    with _seeking, io.FileIO(descriptor, closefd=False) as file:
-        file.seek(offset_bytes)
-        return file.readinto(target) or 0
-
-
-def write_at(descriptor: int, offset_bytes: int, source: memoryview) -> int:
-    if hasattr(os, "pwrite"):
-        return os.pwrite(descriptor, source, offset_bytes)
-    with _seeking:
-        os.lseek(descriptor, offset_bytes, os.SEEK_SET)
-        return os.write(descriptor, source)
-
-
-def read_ahead(descriptor: int, offset_bytes: int, nbytes: int) -> None:
-    """Have the system start to read these bytes into the page cache."""
-    for done in range(0, nbytes, _ADVICE_BYTES) if hasattr(os, "posix_fadvise") else ():
-        count = min(_ADVICE_BYTES, nbytes - done)
-        os.posix_fadvise(descriptor, offset_bytes + done, count, os.POSIX_FADV_WILLNEED)
-
-
-def reserve_file(descriptor: int, nbytes: int) -> None:
-    """Set a file's length, and allocate its disk space at once where the system can."""
-    if hasattr(os, "posix_fallocate"):
-        os.posix_fallocate(descriptor, 0, nbytes)
-    os.ftruncate(descriptor, nbytes)
-
-
-def lives_in_memory(folder: Path) -> bool:
-    folder = folder.resolve()
-    mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
-    # Of two mounts at one place, the later hides the earlier.
-    mount = max(reversed(mounts), key=lambda m: len(m.mountpoint), default=None)
-    return mount is not None and (
-        mount.fstype in _MEMORY_FILE_SYSTEMS or mount.device.startswith("/dev/zram")
-    )
