@@ -195,7 +195,7 @@ def test_a_backward_node_has_the_number_that_it_was_made_with():
     y = x * 2
     made = private_torch.latest_node_number()
     y.grad_fn.register_prehook(lambda _: running.append(private_torch.running_node_number()))
-    assert private_torch.gradients(y, torch.tensor(3.0), [x]) == (6,)
+    assert private_torch.gradients([y], [torch.tensor(3.0)], [x]) == (6,)
     assert (running, private_torch.running_node_number(), x.grad) == ([made], None, None)
 
 
@@ -455,3 +455,24 @@ def test_a_mode_sees_where_vmap_wraps_a_tensor():
         torch.vmap(lambda row: found.append(private_torch.is_batched(row)) or row)(rows)
     assert (found, private_torch.is_batched(rows)) == ([True], False)
     assert sum(function.__name__ == "call" for function in spy.seen) == 2
+
+
+def test_the_modes_are_listed_and_function_modes_can_be_turned_on_again():
+    with Spy() as spy, FunctionSpy() as function_spy:
+        assert private_torch.innermost_dispatch_mode() is spy
+        assert private_torch.function_modes() == [function_spy]
+        with private_torch.without_function_modes():
+            torch.zeros(1)
+            with private_torch.with_function_modes():
+                torch.ones(1)
+    assert function_spy.seen == [torch.ones]
+
+
+def test_the_hooks_on_saved_tensors_are_set_aside_and_put_back():
+    weight, packed = torch.ones(2, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(packed.append, lambda _: weight):
+        with private_torch.without_saved_tensor_hooks():
+            weight.sin()
+        assert not packed
+        weight.sin()
+    assert len(packed) == 1

@@ -29,8 +29,15 @@ TILED = {
     "shifted the other way": lambda x, y: entropy(x[:, 2:], y[:, :-2]),
 }
 
+# Their gradients depend on the finished loss.
+TILED_TWICE = {
+    "squared": lambda x, y: entropy(x, y) ** 2,
+    "by sequence": lambda x, y: (
+        entropy(x, y, reduction="none").view(len(y), -1).mean(1).logsumexp(0)
+    ),
+}
+
 UNTILED = {
-    "squared": (lambda x, y: entropy(x, y) ** 2, "depends on the finished loss"),
     "classes second": (lambda x, y: F.cross_entropy(x.transpose(1, 2), y), "flatten them"),
     "centred over rows": (lambda x, y: entropy(x - x.mean(1, keepdim=True), y), "whole"),
     "every other token": (lambda x, y: entropy(x[:, ::2], y[:, ::2]), "whole"),
@@ -48,10 +55,10 @@ def planned(loss, batch_size=2, **model):
 
 
 @pytest.mark.parametrize("batch_size", [1, 2])
-@pytest.mark.parametrize("name", TILED)
+@pytest.mark.parametrize("name", TILED | TILED_TWICE)
 def test_a_tiled_loss_equals_the_whole(name, batch_size):
-    plan = planned(TILED[name], batch_size)
-    assert (plan.counts["tile"], plan.graph.notes) == (1, ())
+    plan = planned((TILED | TILED_TWICE)[name], batch_size)
+    assert (plan.counts["tile"], plan.graph.notes) == (1 + (name in TILED_TWICE), ())
 
 
 @pytest.mark.parametrize("width", [200, 46])

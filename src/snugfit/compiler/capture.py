@@ -10,6 +10,7 @@ from snugfit.argument_checks import require_module, require_optimizer
 from snugfit.devices.registry import device_of
 from snugfit.distributed.sharding import ParameterShards
 from snugfit.eager.fallback import Fallback
+from snugfit.eager.inner_calls import InnerPolicy
 from snugfit.eager.runner import whole_of
 from snugfit.errors import UsageError
 from snugfit.graph.step_graph import Graph
@@ -18,6 +19,7 @@ from snugfit.runtime.optimizers.updater import Updater, parameters_of
 from snugfit.tracing.gradient_sinks import with_accumulation, with_sending, with_update
 from snugfit.tracing.model_call import LossFunction, default_loss
 from snugfit.tracing.pytree import moved_to
+from snugfit.tracing.shadow.call_log import ShadowPolicy
 from snugfit.tracing.tracer import Trace, TraceRequest
 
 
@@ -41,7 +43,7 @@ def capture(
     trained = parameters_of(optimizer) if optimizer else None
     batch = moved_to(device_of(model).place, batch)
     request = TraceRequest(model, batch, loss_fn or default_loss, trained, fuse=True)
-    traced = Fallback(lambda: None).trace(request)
+    traced = Fallback(lambda: None, InnerPolicy(ShadowPolicy())).trace(request)
     updater = Updater(optimizer) if optimizer else None
     return with_gradient_sinks(traced, updater, can_update(traced, updater), clip_norm).graph
 

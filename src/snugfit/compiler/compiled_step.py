@@ -153,7 +153,7 @@ class CompiledStep:
             inputs = [*inputs, torch.full((), weight, dtype=torch.float64, device=place)]
         resident, runner = self._resident, self._runner
         changed = [*resident.changed_buffers, *(inputs[slot] for slot in resident.changed_inputs)]
-        eagerly = runner and runner.running(changed, self.plan.tape_bytes, batch, weight)
+        eagerly = runner and runner.running(changed, self.plan.tape_bytes, batch, sizes, weight)
 
         def lead(run_next: Callable[[], None]) -> None:
             assert shadow is not None
@@ -164,6 +164,11 @@ class CompiledStep:
             tensors = self._run(inputs, sizes, lead if shadow and shadow.has_reads else None)
             if runner and whole_of(self.trace):
                 return runner.results
+            if runner and (eager_loss := runner.loss):
+                return [
+                    *tensors[: not self._context.options.forward_only],
+                    eager_loss.bypass.extras,
+                ]
         loss = [] if self._context.options.forward_only else [tensors.pop(0)]
         return [*loss, shadow.finish(tensors) if shadow else unflatten(self.trace.extras, tensors)]
 

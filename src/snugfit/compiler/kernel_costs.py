@@ -40,7 +40,7 @@ def measure(
     costs = planner.smoothed_costs(costs)
     for operation in planner.graph.operations:
         if operation.name in ops.OPAQUE:
-            costs[operation.signature()] = runner.cost_of(trace, operation)
+            costs[operation.signature()] = runner.cost_of(trace, resident.usages, operation)
         if operation.name == ops.UPDATE and context.updater:
             nbytes = context.updater.scratch_bytes(resident.parameters[operation.args[0]])
             known = costs.get(operation.signature(), Cost(0)).scratch_bytes

@@ -11,7 +11,6 @@ from snugfit.compiler.compiled_step import CompiledStep
 from snugfit.compiler.context import StepContext
 from snugfit.compiler.disk_cache import DiskCache
 from snugfit.compiler.resident_tensors import ResidentTensors
-from snugfit.eager import runner
 from snugfit.graph.costs import Cost
 from snugfit.graph.io_traffic import WEAR_RATE
 from snugfit.graph.step_graph import Graph
@@ -84,9 +83,9 @@ def run_passes(request: CompileRequest, context: StepContext) -> LoweredGraph:
         trace, context.updater, request.updating, options.clip_norm, context.shards
     )
     graph = ended.at(request.sizes)
-    resident = ResidentTensors(trace, graph, request.updating, context)
+    resident = ResidentTensors(trace, graph, request.sizes, request.updating, context)
     is_pressed = numerics.is_pressed or (
-        request.tiles is None and _may_not_fit(trace, graph, resident, budget, context)
+        request.tiles is None and _may_not_fit(graph, resident, budget, context)
     )
     paged, keepable = resident.offer(is_pressed)
     # Workers must send each gradient early, however small.
@@ -123,22 +122,17 @@ def fit(lowered: LoweredGraph, fitter: Fitter, budget: Limit) -> Plan:
 
 
 def _may_not_fit(
-    trace: Trace, graph: Graph, resident: ResidentTensors, budget: Limit, context: StepContext
+    graph: Graph, resident: ResidentTensors, budget: Limit, context: StepContext
 ) -> bool:
     """Whether the step might not fit with everything in memory, and nothing recomputed."""
     if budget == "min" or context.options.forecast_bytes:
         return True
-    usages, needs = list(runner.usages_of(trace)), resident.needs(frozenset())
-    passes = (cost for usage in usages for cost in (usage.forward, usage.backward))
-    eager_bytes = _saved_bytes(trace) + max((cost.scratch_bytes for cost in passes), default=0)
+    usages, needs = resident.usages.values(), resident.needs(frozenset())
+    passes = (cost for usage in usages for cost in (*usage.forward, *usage.backward))
+    eager_bytes = resident.saved_bytes + max((cost.scratch_bytes for cost in passes), default=0)
     outside_bytes = budgets.held_bytes(context.arena, needs.written_bytes) + needs.coming_bytes
     outside_bytes += resident.passing_bytes + budgets.PLANNING_BYTES
     return outside_bytes + unplanned_bytes(graph) + eager_bytes + needs.closing_bytes > budget
-
-
-def _saved_bytes(trace: Trace) -> int:
-    """What eager code saves for its backward pass."""
-    return sum(usage.saved_bytes for usage in runner.usages_of(trace))
 
 
 def _fitted(lowered: LoweredGraph, fitter: Fitter, budget: Limit) -> Plan:
@@ -165,7 +159,7 @@ def _fitted(lowered: LoweredGraph, fitter: Fitter, budget: Limit) -> Plan:
         and budget != "min"
     ):
         plan = replace(plan, segments=graph_segments(plan), segment_name=pool.name)
-    if saved_bytes := _saved_bytes(lowered.request.trace):
+    if saved_bytes := resident.saved_bytes:
         room_bytes = 0
         if budget != "min" and options.config.limit is None:
             room_bytes = budgets.room_within(budget - plan.peak_bytes)

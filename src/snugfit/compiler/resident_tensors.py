@@ -11,6 +11,7 @@ from snugfit.eager.runner import usages_of, whole_of
 from snugfit.graph import operations as ops
 from snugfit.graph.io_traffic import NO_TRAFFIC, Traffic
 from snugfit.graph.step_graph import Graph
+from snugfit.graph.symbolic_sizes import Sizes
 from snugfit.graph.values import Role
 from snugfit.planner.offload_targets import PinningLimits
 from snugfit.planner.passes.paging import pageable_slots
@@ -32,10 +33,13 @@ _STAGED_PIECES = 5
 class ResidentTensors:
     """With `updating` the graph updates the weights. Without, an update from `.grad` may follow.
 
-    `passing_bytes` are held only during a step.
+    `passing_bytes` are held only during a step. `usages` are those of the eager code.
     """
 
-    def __init__(self, trace: Trace, graph: Graph, updating: bool, context: StepContext) -> None:
+    def __init__(
+        self, trace: Trace, graph: Graph, sizes: Sizes, updating: bool, context: StepContext
+    ) -> None:
+        self.usages = usages_of(trace, sizes)
         # Among workers, the graph only sends the gradients.
         self._context, self._updating = context, updating and not context.shards
         self.parameters = [found.parameter for found in trace.gradients]
@@ -76,8 +80,13 @@ class ResidentTensors:
             2 * sum(view.nbytes for view in results)
             + graph.bytes_of(Role.INPUT)
             + sum(held.untyped_storage().nbytes() for held in self.changed_buffers)
-            + sum(usage.held_bytes for usage in usages_of(trace))
+            + sum(usage.held_bytes for usage in self.usages.values())
         )
+
+    @property
+    def saved_bytes(self) -> int:
+        """What eager code saves for its backward pass."""
+        return sum(usage.saved_bytes for usage in self.usages.values())
 
     def offer(self, pressed: bool) -> tuple[frozenset[int], frozenset[int]]:
         """The slots that a plan may page, and those of them that it may also keep.

@@ -18,6 +18,9 @@ from snugfit.compiler.trace_entries import Found, TraceEntry, TraceKey, kinds_of
 from snugfit.eager.assumptions import CountsNeeded, SizeCounter
 from snugfit.eager.fallback import Fallback
 from snugfit.eager.guard_failures import GuardFailure, failure_for
+from snugfit.eager.inner_calls import InnerPolicy
+from snugfit.eager.memory_limit import MemoryLimit
+from snugfit.eager.runner import usages_of
 from snugfit.errors import SnugfitError, SnugfitWarning, UsageError
 from snugfit.graph.equivalence import first_difference
 from snugfit.graph.symbolic_sizes import Sizes, named
@@ -25,10 +28,10 @@ from snugfit.kernels.calls import Mispredicted
 from snugfit.runtime.optimizers.updater import parameters_of
 from snugfit.tracing.backward_pass import NOT_IN_OPTIMIZER
 from snugfit.tracing.dynamic_shapes import DynamicShape, Pattern
-from snugfit.tracing.graph_breaks import Untraceable
+from snugfit.tracing.graph_breaks import Extent, Untraceable
 from snugfit.tracing.model_call import LossFunction, autocast_types, kernel_switches
 from snugfit.tracing.python_state import PythonState
-from snugfit.tracing.pytree import flatten
+from snugfit.tracing.pytree import batch_tensors, flatten
 from snugfit.tracing.shadow.call_log import ShadowPolicy
 from snugfit.tracing.tracer import Trace, TraceRequest
 
@@ -36,6 +39,7 @@ _SHAPES_KEPT = 16
 BRANCHES_KEPT = 4
 _RETRACES_BEFORE_WARNING = 3
 _SHAPES_BEFORE_WARNING = 6
+_EAGER_SIZES = "the sizes in the part that runs eagerly cannot be foretold"
 
 
 class TraceCache:
@@ -43,7 +47,10 @@ class TraceCache:
 
     def __init__(self, model: torch.nn.Module, loss_fn: LossFunction, context: StepContext) -> None:
         self.entries: list[TraceEntry] = []
-        self.policy, self.fallback = ShadowPolicy(), Fallback(context.tape_folder)
+        self.policy = ShadowPolicy()
+        # Across an inner call's edge, gradients are summed in another order.
+        inner = InnerPolicy(self.policy, is_on=not context.options.exact)
+        self.fallback = Fallback(context.tape_folder, inner)
         self.job = TraceRequest(model, None, loss_fn, forward_only=context.options.forward_only)
         self._model, self._context = model, context
         self._generation = self._revision = 0
@@ -155,7 +162,9 @@ class TraceCache:
         shared = key._replace(shape=shape.pattern)
         self._note_new(shared)
         try:
-            traced = self.fallback.trace_varying(self._request(batch), shape, self._state)
+            traced = self.fallback.trace_varying(
+                self._request(batch), shape, self._state, self._limit()
+            )
             obstacle = self._fault_of(traced, batch, key, shape)
         except Untraceable as error:
             obstacle = error.cause + (f" at {Path(error.line).name}" if error.line else "")
@@ -206,7 +215,13 @@ class TraceCache:
         """None of the `failed` traces holds for the batch, and `failure` is that of the last."""
         if isinstance(failure, Mispredicted):
             failure = failure_for(failure, self._model)
-        if not failure.is_branch or len(failed) >= BRANCHES_KEPT:
+        pattern = failed[-1].key.shape if failed else None
+        is_guessed = isinstance(pattern, Pattern) and bool(usages_of(failed[-1].trace, {}))
+        if isinstance(pattern, Pattern) and is_guessed and failure.extent is not Extent.NOTHING:
+            # The sizes of eager code's tensors may not vary as was guessed.
+            self._context.numerics.shapes.obstacles[digest(pattern.kinds)] = _EAGER_SIZES
+            self.entries.remove(failed[-1])
+        elif not failure.is_branch or len(failed) >= BRANCHES_KEPT:
             self.fallback.give_way(failure)
 
     def after_step(self) -> None:
@@ -217,7 +232,7 @@ class TraceCache:
         if updater := self._context.updater:
             updater.refresh()
         conditions = (autocast_types(), kernel_switches(), updater and updater.fingerprint())
-        if not self.fallback.is_whole:
+        if not (self.fallback.is_whole or self.fallback.has_eager_loss):
             try:
                 tensors, structure = flatten(batch, "batch")
             except Untraceable as error:
@@ -225,7 +240,8 @@ class TraceCache:
             else:
                 inputs = list(tensors.values())
                 return TraceKey(structure, kinds_of(inputs), conditions), inputs
-        return TraceKey(None, None, (*conditions, self._model.training)), []
+        inputs = batch_tensors(batch) if self.fallback.has_eager_loss else []
+        return TraceKey(None, kinds_of(inputs), (*conditions, self._model.training)), inputs
 
     def _request(self, batch: Any) -> TraceRequest:
         """Also makes room for tracing the batch."""
@@ -251,9 +267,11 @@ class TraceCache:
             )
         return request
 
+    def _limit(self) -> MemoryLimit:
+        return trial_room.limit_for(self._model, self._context)
+
     def _trace(self, batch: Any) -> Trace:
-        request, limit = self._request(batch), trial_room.limit_for(self._model, self._context)
-        traced = self.fallback.trace(request, self._state, limit)
+        traced = self.fallback.trace(self._request(batch), self._state, self._limit())
         if self._generation != self.fallback.generation or (
             self._state is not traced.state and self._state and self._state.first_change()
         ):

@@ -4,7 +4,7 @@ import torch
 
 from snugfit.errors import SnugfitError
 from snugfit.kernels.calls import Mispredicted
-from snugfit.tracing.graph_breaks import Stack, Untraceable
+from snugfit.tracing.graph_breaks import Extent, Stack, Untraceable
 
 
 class GuardFailure(SnugfitError):
@@ -14,16 +14,24 @@ class GuardFailure(SnugfitError):
     of a branch would serve.
     """
 
-    def __init__(self, cause: str, stack: Stack = (), is_branch: bool = False) -> None:
+    def __init__(
+        self, cause: str, stack: Stack = (), is_branch: bool = False, extent: Extent = Extent.MODULE
+    ) -> None:
         super().__init__(cause)
-        self.cause, self.stack, self.is_branch = cause, stack, is_branch
+        self.cause, self.stack, self.is_branch, self.extent = cause, stack, is_branch, extent
 
     def as_untraceable(self, may_settle: bool = False) -> Untraceable:
-        return Untraceable(self.cause, causes={self.stack: self.cause}, may_settle=may_settle)
+        causes = {self.stack: self.cause}
+        return Untraceable(self.cause, causes=causes, may_settle=may_settle, extent=self.extent)
 
 
-def eager_failure(stack: Stack, deed: str) -> GuardFailure:
-    """A failure of the eager module that ends `stack`, whose caller must then run eagerly too."""
+def eager_failure(stack: Stack, deed: str, has_inner_calls: bool = False) -> GuardFailure:
+    """A failure of the eager module that ends `stack`, whose caller must then run eagerly too.
+
+    If it `has_inner_calls`, those may be to blame, so they are the first to run eagerly.
+    """
+    if has_inner_calls:
+        return GuardFailure(f"it {deed}", stack, extent=Extent.ALL_INSIDE)
     return GuardFailure(f"{type(stack[-1]).__name__} runs eagerly and {deed}", stack)
 
 

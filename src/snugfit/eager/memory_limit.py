@@ -94,13 +94,16 @@ class MemoryLimit:
         weights = [t for t in tensors_in(args) if _is_paged(t)] if self.device.is_host else ()
         wanted_bytes = copies * call_bytes + sum(tensor.nbytes for tensor in weights)
         wanted_bytes += min(_LEAST_MARGIN_BYTES + 2 * wanted_bytes, _MOST_MARGIN_BYTES)
+        self.require_bytes(operator, wanted_bytes, call_bytes)
+
+    def require_bytes(self, operator: Any, wanted_bytes: int, call_bytes: int = 0) -> None:
         if self.device.held_bytes() + wanted_bytes <= self.budget_bytes:
             return
         self.make_room()
         self.device.trim()
         if (total_bytes := self.device.held_bytes() + wanted_bytes) > self.budget_bytes:
             kind = operator.overloadpacket.__name__
-            raise Shortage(kind, call_bytes, total_bytes, self.budget_bytes)
+            raise Shortage(kind, call_bytes or wanted_bytes, total_bytes, self.budget_bytes)
 
 
 class LimitedMode(private_torch.DispatchMode):

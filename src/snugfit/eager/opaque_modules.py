@@ -5,115 +5,23 @@ The module gets copies of its inputs, because the plan reuses their memory.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from snugfit import private_torch
 from snugfit.eager.guard_failures import GuardFailure, eager_failure
-from snugfit.eager.operation_tracking import OperationMemory, OperationTracker
-from snugfit.eager.rollback import is_plain
-from snugfit.graph.costs import Cost
-from snugfit.tracing.graph_breaks import Stack
-from snugfit.tracing.model_call import Autocast, autocasting, hooks_replaced, isolated
-from snugfit.tracing.pytree import Structure, first_floats, flatten, unflatten
+from snugfit.eager.inner_calls import InnerCalls, nodes_behind
+from snugfit.eager.layouts import TensorLayout, TreeLayout, copy_between
+from snugfit.eager.opaque_records import CallSpec, Outcome
+from snugfit.eager.operation_tracking import OperationTracker
+from snugfit.eager.rollback import is_ordinary
+from snugfit.tracing.model_call import autocasting, hooks_replaced, isolated
+from snugfit.tracing.pytree import first_floats
 from snugfit.tracing.shadow.stand_ins import Withheld
 from snugfit.tracing.tracer import Observers
-
-
-class TensorLayout(NamedTuple):
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    place: torch.device
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> "TensorLayout":
-        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.device)
-
-    def empty(self) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.place)
-
-    def holds(self, other: "TensorLayout") -> bool:
-        """Whether the two put each element in the same place."""
-        steps = zip(self.shape, self.strides, other.strides, strict=False)
-        is_alike = (self[:2], self.place) == (other[:2], other.place)
-        return is_alike and all(n < 2 or a == b for n, a, b in steps)
-
-
-class TreeLayout(NamedTuple):
-    """A pytree without its distinct tensors. `places` says which of those each leaf is."""
-
-    structure: Structure
-    places: tuple[int, ...]
-
-    @classmethod
-    def of(
-        cls, tree: Any, other: Callable[[Any, str], object]
-    ) -> tuple["TreeLayout", list[torch.Tensor]]:
-        named, structure = flatten(tree, "", other)
-        numbers = {tensor: n for n, tensor in enumerate(dict.fromkeys(named.values()))}
-        return cls(structure, tuple(numbers[t] for t in named.values())), list(numbers)
-
-    def around(self, tensors: Sequence[torch.Tensor]) -> Any:
-        return unflatten(self.structure, [tensors[place] for place in self.places])
-
-
-@dataclass(frozen=True)
-class CallSpec:
-    """A description of a call, without its tensors' values. `stack` ends with the module."""
-
-    stack: Stack = field(compare=False)
-    ids: tuple[int, ...]
-    arguments: TreeLayout
-    layouts: tuple[TensorLayout, ...]
-    needs_gradient: tuple[bool, ...]
-    autocast: Autocast
-    with_gradients: bool
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """A result without its tensors' values. `is_shared` means that one aliases another tensor."""
-
-    result: TreeLayout
-    layouts: tuple[TensorLayout, ...]
-    has_gradient: tuple[bool, ...]
-    is_shared: bool
-
-
-@dataclass(frozen=True)
-class MemoryUsage:
-    """The memory that a trial run took. `saved_bytes` may wait in a file, and `held_bytes` not."""
-
-    forward: Cost
-    backward: Cost
-    saved_bytes: int
-    held_bytes: int
-    headroom: OperationMemory
-
-
-@dataclass(frozen=True, eq=False)
-class OpaqueModule:
-    """A call as its trial found it. `gradients` are laid out for the inputs, then the `weights`."""
-
-    request: CallSpec
-    outcome: Outcome
-    weights: tuple[torch.Tensor, ...]
-    gradients: tuple[TensorLayout, ...]
-    usage: MemoryUsage
-    observers: Observers
-
-
-def copy_between(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """Copy between two tensors of one layout, in which elements may overlap."""
-    steps = zip(target.shape, target.stride(), strict=True)
-    span = 1 + sum((n - 1) * step for n, step in steps) if target.numel() else 0
-    target.as_strided([span], [1]).copy_(source.as_strided([span], [1]))
-    return target
 
 
 def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -138,10 +46,10 @@ class _InputCopy(torch.autograd.Function):
 class OpaqueRun:
     """One run of a call. `leaves` are the trainable tensors that its forward pass used."""
 
-    def __init__(self, request: CallSpec, tracker: OperationTracker) -> None:
+    def __init__(self, request: CallSpec, tracker: OperationTracker, inner: InnerCalls) -> None:
         self.leaves: list[torch.Tensor] = []
-        self._request, self._tracker = request, tracker
-        self._anchor = torch.empty(0, requires_grad=True)
+        self._request, self._tracker, self._inner = request, tracker, inner
+        self._anchor = inner.anchor
         self._edges: list[GradientEdge | None] = []
         self._receivers: list[Callable[[int, torch.Tensor], None]] = []
 
@@ -156,6 +64,7 @@ class OpaqueRun:
             autocasting(request.autocast),
             _no_backward(),
             observing(observers),
+            self._inner.diverting(),
         ):
             copies = [self._enter(number, tensor) for number, tensor in enumerate(inputs)]
             versions = list(map(private_torch.version_of, copies))
@@ -169,9 +78,12 @@ class OpaqueRun:
         ):
             raise eager_failure(request.stack, "changes an argument in place")
         tree, outputs = TreeLayout.of(result, Withheld)
-        if not all(type(t) in (torch.Tensor, torch.nn.Parameter) and is_plain(t) for t in outputs):
-            raise eager_failure(request.stack, "returns a tensor that is not an ordinary dense one")
+        self._inner.require_real(outputs)
+        if not all(map(is_ordinary, outputs)):
+            deed = "returns a tensor that is not an ordinary dense one"
+            raise eager_failure(request.stack, deed, self._inner.has_calls)
         self._edges = [get_gradient_edge(t) if t.requires_grad else None for t in outputs]
+        del result
         self._find_leaves(first_node)
         storages = [tensor.untyped_storage() for tensor in (*copies, *outputs)]
         is_shared = len(set(storages)) < len(storages) or not all(
@@ -202,7 +114,13 @@ class OpaqueRun:
 
         numbered = enumerate(weights, start=len(self._request.layouts))
         hooks = {weight: partial(take, number) for number, weight in numbered}
-        with self._tracker.tracking(), _no_backward(), hooks_replaced(hooks):
+        with (
+            self._tracker.tracking(),
+            _no_backward(),
+            hooks_replaced(hooks),
+            # The plan's own operations run inside, and a GPU's would be in another thread.
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             if live:
                 # The plan may use a gradient again, and eager code may write to it.
                 seeds = [_copy_of(given) for _, given in live]
@@ -220,21 +138,12 @@ class OpaqueRun:
         return copy
 
     def _find_leaves(self, first_node: int) -> None:
-        waiting = [edge.node for edge in self._edges if edge]
-        seen = set(waiting)
-        while waiting:
-            node = waiting.pop()
-            if hasattr(node, "variable"):
-                if node.variable is not self._anchor:
-                    self.leaves.append(node.variable)
-            elif private_torch.node_number(node) <= first_node:
-                raise eager_failure(
-                    self._request.stack,
-                    "uses a tensor that was computed elsewhere, and then stored",
-                )
-            fresh = {earlier for earlier, _ in node.next_functions if earlier is not None} - seen
-            seen |= fresh
-            waiting += fresh
+        found = nodes_behind([edge for edge in self._edges if edge], first_node)
+        if found is None:
+            deed = "uses a tensor that was computed elsewhere, and then stored"
+            raise eager_failure(self._request.stack, deed)
+        self.leaves = [leaf for leaf in found.leaves if leaf is not self._anchor]
+        self._inner.end_forward(found.edges)
 
 
 def _pass_on(receivers: list[Any], number: int, gradient: torch.Tensor | None) -> None:

@@ -56,9 +56,10 @@ class OperationMemory:
 class OperationTracker(private_torch.DispatchMode):
     """Trims the heap before an operation whose `headroom` reaches past the meter's ceiling.
 
-    In a trial the ceiling is 0, and `cost` is that of the last `tracking` block. Of the storages
-    that the code did not make, `touched` has those that it used in a trial, and `written` those
-    that it changed. A call that no trial has measured raises `Shortage` if it is past the `limit`.
+    In a trial the ceiling is 0, and `costs` are those of the turns in the last `tracking` block.
+    `counts` are the sizes that it has seen values decide. Of the storages that the code did not
+    make, `touched` has those that it used in a trial, and `written` those that it changed. A call
+    that no trial has measured raises `Shortage` if it is past the `limit`.
     """
 
     supports_higher_order_operators = True
@@ -75,7 +76,8 @@ class OperationTracker(private_torch.DispatchMode):
         self.touched: set[torch.UntypedStorage] = set()
         self.written: set[torch.UntypedStorage] = set()
         self.headroom, self.excluded_bytes = OperationMemory(), 0
-        self.cost = Cost(0.0)
+        self.costs, self.counts, self.most_held_bytes = list[Cost](), set[int](), 0
+        self._first_bytes, self._start = 0, 0.0
         self.is_trial, self._meter = meter is None, meter or MemoryMeter(device)
         self._device = self._meter.device
         self._tape, self._undo, self._limit = tape, undo, limit
@@ -85,22 +87,38 @@ class OperationTracker(private_torch.DispatchMode):
 
     @contextmanager
     def tracking(self) -> Iterator[None]:
-        if self.is_trial:
-            self._device.trim()
-        first_bytes, start = self._device.held_bytes(), time.perf_counter()
-        self._trimmed_bytes = self._last_bytes = self._peak_bytes = first_bytes
-        self.excluded_bytes = 0
+        self.costs, self.excluded_bytes = [], 0
+        self._begin_turn()
         with ExitStack() as stack:
             if self._tape:
                 hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, self._tape.unpack)
                 stack.enter_context(hooks)
             stack.enter_context(self)
             yield
+        self._end_turn()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Ends the code's turn, and begins its next on exit. Nothing inside is tracked."""
+        with private_torch.without_dispatch_modes(), private_torch.without_saved_tensor_hooks():
+            self._end_turn()
+            if self.is_trial:
+                self.most_held_bytes = max(self.most_held_bytes, self.held_bytes())
+            yield
+            self._begin_turn()
+
+    def _begin_turn(self) -> None:
+        if self.is_trial:
+            self._device.trim()
+        self._first_bytes, self._start = self._device.held_bytes(), time.perf_counter()
+        self._trimmed_bytes = self._last_bytes = self._peak_bytes = self._first_bytes
+
+    def _end_turn(self) -> None:
         self.tend()
         if self.is_trial:
             self._device.synchronize()
-        scratch_bytes = int((self._peak_bytes - first_bytes) * _MARGIN)
-        self.cost = Cost(time.perf_counter() - start, scratch_bytes)
+        scratch_bytes = int((self._peak_bytes - self._first_bytes) * _MARGIN)
+        self.costs.append(Cost(time.perf_counter() - self._start, scratch_bytes))
 
     def held_bytes(self) -> int:
         """The size of the code's own tensors that are still alive, and of its autograd nodes."""
@@ -150,6 +168,8 @@ class OperationTracker(private_torch.DispatchMode):
             self._check_limit(call, operator, args, kwargs)
         result = operator(*args, **kwargs)
         self._operations += 1
+        if self.is_trial and _counts_values(operator, given):
+            self.counts.update(tensors_in(result)[0].shape[:1])
         if operator.overloadpacket is not torch.ops.aten.set_:
             made = (tensor.untyped_storage() for tensor in tensors_in(result) if is_plain(tensor))
             self._own.update(new := set(made) - storages)
@@ -162,9 +182,13 @@ class OperationTracker(private_torch.DispatchMode):
             return
         if self.is_trial:
             self._limit.require(operator, args, kwargs)
-        elif not self.headroom.knows(call) and private_torch.running_node_number() is None:
-            # The backward pass cannot be stopped, so its room is asked for now.
-            self._limit.require(operator, args, kwargs, COPIES_IN_BOTH_PASSES)
+        elif private_torch.running_node_number() is None:
+            # The backward pass cannot be stopped, so a new call's room is asked for now.
+            if not self.headroom.knows(call):
+                self._limit.require(operator, args, kwargs, COPIES_IN_BOTH_PASSES)
+            elif self.costs:
+                # With an inner call left out, this turn may go on for longer than the trial's did.
+                self._limit.require_bytes(operator, self.headroom.bytes_for(call))
 
     def _note(self, operator: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> None:
         assert self._undo is not None
@@ -180,3 +204,10 @@ class OperationTracker(private_torch.DispatchMode):
         older = [tensor for tensor in written if not self.is_own(tensor)]
         self.written.update(tensor.untyped_storage() for tensor in older if is_plain(tensor))
         self._undo.save(older)
+
+
+def _counts_values(operator: Any, given: Sequence[torch.Tensor]) -> bool:
+    """Indexing is tagged so too, but its size depends on values only with a mask."""
+    if operator.overloadpacket is torch.ops.aten.index:
+        return any(index.dtype is torch.bool for index in given[1:])
+    return torch.Tag.dynamic_output_shape in operator.tags

@@ -26,6 +26,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether it is plain, and of no subclass."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_plain(tensor)
+
+
 class Rollback(Snapshot):
     """A snapshot that also covers Python `states`, their tensors, and any given to `save`."""
 

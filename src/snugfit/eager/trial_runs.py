@@ -7,7 +7,7 @@ that the call changes, nor the call on what traced code changes, since they run 
 import sys
 import types
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,40 +17,28 @@ import torch
 
 from snugfit import private_torch
 from snugfit.eager.assumptions import assume, computed, count
+from snugfit.eager.eager_loss import EagerLoss
 from snugfit.eager.graph_slice import GraphSlice
 from snugfit.eager.guard_failures import GuardFailure, eager_failure
+from snugfit.eager.inner_calls import InnerCall, InnerPolicy
+from snugfit.eager.inner_tracing import InnerTracer, TracedCall
+from snugfit.eager.layouts import SizeGuesser, TensorLayout, TreeLayout
 from snugfit.eager.memory_limit import MemoryLimit
-from snugfit.eager.opaque_modules import (
-    CallSpec,
-    MemoryUsage,
-    OpaqueModule,
-    OpaqueRun,
-    TensorLayout,
-    TreeLayout,
-)
+from snugfit.eager.opaque_modules import OpaqueRun
+from snugfit.eager.opaque_recording import TrialRun, record_opaque
+from snugfit.eager.opaque_records import CallSpec, MemoryUsage, OpaqueModule, Outcome
 from snugfit.eager.operation_tracking import OperationTracker
 from snugfit.eager.rollback import Rollback, is_plain
 from snugfit.eager.saved_tensors import Folder, SavedTensors
 from snugfit.errors import StorageError
-from snugfit.graph import operations as ops
-from snugfit.graph.operations import Handle, Phase
-from snugfit.tracing.graph_breaks import GraphBreak, Stack, summary_of
+from snugfit.graph.costs import Cost
+from snugfit.graph.operations import Phase
+from snugfit.tracing.graph_breaks import GraphBreak, Interruption, Stack, Untraceable, summary_of
 from snugfit.tracing.model_call import NO_AUTOCAST, autocast_types, autocasting, kernel_switches
 from snugfit.tracing.python_state import PythonState
-from snugfit.tracing.recorder import Recorder
 from snugfit.tracing.tracer import Recording
-from snugfit.tracing.tracked_places import Key
 
 _UNCHANGING = (slice, range, type, types.BuiltinFunctionType, types.EllipsisType)
-
-
-@dataclass(frozen=True)
-class TrialRun:
-    """What a trial found: the tensors `held` beside the inputs, and `changes` to Python state."""
-
-    part: OpaqueModule
-    held: tuple[torch.Tensor, ...]
-    changes: dict[Key, str]
 
 
 @dataclass
@@ -60,8 +48,10 @@ class TrialRunner:
     opaque: Mapping[int, torch.nn.Module]
     reads: defaultdict[int, set[str]]
     folder: Folder
+    policy: InnerPolicy
     limit: MemoryLimit | None = None
     done: list[TrialRun] = field(default_factory=list)
+    _is_in_trial: bool = False
 
     @contextmanager
     def __call__(self, recording: Recording) -> Iterator[None]:
@@ -76,12 +66,13 @@ class TrialRunner:
         def call(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
             if id(module) not in self.opaque:
                 return plain(module, args, kwargs)
-            if kernel_switches() != switches or recording.recorder.phase is not Phase.FORWARD:
+            is_forward = recording.recorder.phase is Phase.FORWARD and not self._is_in_trial
+            if kernel_switches() != switches or not is_forward:
                 raise GraphBreak("an eager module is called under other settings", "")
             return self._record(recording, (args, kwargs))
 
         def read(module: torch.nn.Module, name: str) -> Any:
-            if id(module) in inside and guard.is_active:
+            if id(module) in inside and guard.is_active and not self._is_in_trial:
                 caller = sys._getframe(1).f_globals  # noqa: SLF001
                 # PyTorch goes through `__dict__` only on its way to a name that was noted already.
                 if name != "__dict__" or caller is not vars(torch.nn.modules.module):
@@ -91,83 +82,133 @@ class TrialRunner:
         inside = {id(inner) for module in self.opaque.values() for inner in module.modules()}
         guard.call, guard.eager_modules = call, self.opaque
         torch.nn.Module.__getattribute__ = read  # type: ignore[assignment,method-assign]
+        first = len(self.done)
         try:
             yield
         finally:
             del torch.nn.Module.__getattribute__
+        for traced in (traced for trial in self.done[first:] for traced in trial.traced):
+            traced.call.log = traced.logger.finished([])
 
     def _record(self, recording: Recording, arguments: Any) -> Any:
         recorder, guard = recording.recorder, recording.guard
         stack = guard.stack()
         tree, inputs = TreeLayout.of(arguments, partial(_passed, recording.state, stack))
+        views, guesser = list(map(recorder.view_of, inputs)), SizeGuesser(recorder)
+        guesser.learn(inputs)
         request = CallSpec(
             stack=stack,
             ids=tuple(map(id, stack)),
             arguments=tree,
-            layouts=tuple(map(TensorLayout.of, inputs)),
+            layouts=tuple(map(TensorLayout.of_view, views, (t.device for t in inputs))),
             needs_gradient=tuple(tensor.requires_grad for tensor in inputs),
             autocast=autocast_types(),
             with_gradients=torch.is_grad_enabled(),
         )
-        views = list(map(recorder.view_of, inputs))
         with guard.suspended():
             state = part_state([request])
             stale = (path for key, path in recording.state.changes() if state.covers(key))
             if path := next(stale, None):
                 failure = eager_failure(stack, f"may read {path}, which its caller changes")
                 raise failure.as_untraceable(may_settle=True)
-            earlier = (trial for trial in self.done if trial.part.request == request)
+            # The operations of inner calls can be used only once.
+            earlier = (t for t in self.done if t.part.request == request and not t.traced)
             if (trial := next(earlier, None)) is None:
+                guard.note_trained(t for t in state.tensors() if isinstance(t, torch.nn.Parameter))
                 given = GraphSlice(recorder.builder, recorder.slots, recorder.device, views)
-                trial = self._try(recording, request, state, given)
-                self.done.append(trial)
-        apply: Any = _Recorded.apply
-        return trial.part.outcome.result.around(
-            apply(recorder, trial, *inputs, *trial.part.weights)
-        )
+                self.done.append(trial := self._try(recording, request, state, given, guesser))
+        return record_opaque(recorder, guesser, trial, inputs)
 
     def _try(
-        self, recording: Recording, request: CallSpec, state: PythonState, given: GraphSlice
-    ) -> TrialRun:
-        for fill in (torch.Tensor.normal_, lambda tensor: tensor.uniform_(0.1, 0.9)):
-            undo = Rollback(state, generators=recording.job.device.generators)
-            try:
-                with recording.job.device.steady():
-                    draw = partial(given.compute, recording.inputs, fill=fill)
-                    return self._run(recording, request, state, undo, draw)
-            except GuardFailure as error:
-                raise error.as_untraceable() from None
-            except StorageError:
-                raise
-            except Exception as error:
-                summary = summary_of(error)
-            finally:
-                undo.restore()
-        raise eager_failure(request.stack, f"fails on made-up inputs ({summary})").as_untraceable()
-
-    def _run(
         self,
         recording: Recording,
         request: CallSpec,
         state: PythonState,
-        undo: Rollback,
-        draw: Callable[[], list[torch.Tensor]],
+        given: GraphSlice,
+        guesser: SizeGuesser,
     ) -> TrialRun:
-        module, tape = request.stack[-1], SavedTensors(self.folder())
-        tracker = OperationTracker(tape, undo, device=recording.job.device, limit=self.limit)
-        run = OpaqueRun(request, tracker)
+        device = recording.job.device
+        for fill in (torch.Tensor.normal_, lambda tensor: tensor.uniform_(0.1, 0.9)):
+            undo = Rollback(state, generators=device.generators)
+            tape = SavedTensors(self.folder())
+            tracker = OperationTracker(tape, undo, device=device, limit=self.limit)
+            inner = InnerTracer(recording, self.opaque, self.policy, tracker, guesser, fill)
+            self._is_in_trial = True
+            try:
+                with device.steady(), Interruption.unwrapped():
+                    draw = partial(given.compute, recording.inputs, fill=fill)
+                    return _Trial(request, state, undo, tape, tracker, inner).run(recording, draw)
+            except GuardFailure as error:
+                raise error.as_untraceable() from None
+            except (StorageError, Untraceable):
+                raise
+            except Exception as error:
+                deed = f"fails on made-up inputs ({summary_of(error)})"
+            finally:
+                self._is_in_trial = False
+                undo.restore()
+            if inner.has_calls and any(_writes_buffers(recording, t) for t in inner.traced):
+                break
+        raise eager_failure(request.stack, deed, inner.has_calls).as_untraceable()
+
+
+@dataclass(frozen=True)
+class _Trial:
+    request: CallSpec
+    state: PythonState
+    undo: Rollback
+    tape: SavedTensors
+    tracker: OperationTracker
+    inner: InnerTracer
+
+    def run(self, recording: Recording, draw: Callable[[], list[torch.Tensor]]) -> TrialRun:
+        request, state, tracker, module = (
+            self.request,
+            self.state,
+            self.tracker,
+            self.request.stack[-1],
+        )
+        run = OpaqueRun(request, tracker, self.inner)
         outcome, outputs = run.forward(draw(), {})
         del outputs
         tracker.tend()
-        forward, held_bytes = tracker.cost, tracker.held_bytes() + undo.nbytes
+        forward, held_bytes = tracker.costs, tracker.held_bytes()
+        traced = self.inner.with_siblings()
+        calls = tuple(found.call for found in traced)
+        planned = {inner for call in calls for inner in call.stack[-1].modules()}
+        # A later call may use parameters and buffers of the module that this one did not.
+        unplanned = [inner for inner in module.modules() if inner not in planned]
+        own = [t for m in unplanned for t in (*m.parameters(False), *m.buffers(False))]
         # A trainable tensor that the call makes for itself is no weight.
         leaves = {leaf for leaf in run.leaves if not tracker.is_own(leaf)}
-        # A later call may use parameters and buffers of the module that this one did not.
-        own = (*module.parameters(), *module.buffers())
         known = dict.fromkeys((*own, *(t for t in state.tensors() if t in leaves), *leaves))
         trainable = (t for t in known if t.requires_grad and t.is_leaf)
         weights = tuple(trainable) if any(outcome.has_gradient) else ()
-        layouts = [_dense(layout) for layout in (*request.layouts, *map(TensorLayout.of, weights))]
+        layouts = self._backward(run, outcome, weights)
+        # A gradient that comes before the last turn waits for it.
+        waiting_bytes = sum(weight.nbytes for weight in weights) if calls else 0
+        usage = MemoryUsage(
+            forward=self._by_turn(forward, calls, range(len(self.inner.calls)), is_forward=True),
+            backward=self._by_turn(tracker.costs, calls, self.inner.passed, is_forward=False),
+            saved_bytes=self.tape.saved_bytes,
+            held_bytes=max(held_bytes, tracker.most_held_bytes) + self.undo.nbytes + waiting_bytes,
+            headroom=tracker.headroom,
+        )
+        watched = set(unplanned) - {module}
+        observers = {m: observer for m, observer in recording.job.observers.items() if m in watched}
+        used = (
+            t for t in state.tensors() if is_plain(t) and t.untyped_storage() in tracker.touched
+        )
+        held = (t for t in known | dict.fromkeys(used) if t.requires_grad or is_plain(t))
+        policy = self.inner.policy
+        part = OpaqueModule(request, outcome, weights, layouts, usage, observers, calls, policy)
+        return TrialRun(part, tuple(t for t in held if t.is_leaf), dict(state.changes()), traced)
+
+    def _backward(
+        self, run: OpaqueRun, outcome: Outcome, weights: Sequence[torch.Tensor]
+    ) -> tuple[TensorLayout, ...]:
+        """Returns the layouts of the gradients."""
+        layouts = [x.dense() for x in (*self.request.layouts, *map(TensorLayout.of, weights))]
 
         def receive(number: int, gradient: torch.Tensor) -> None:
             if not is_plain(gradient):
@@ -182,29 +223,40 @@ class TrialRunner:
         ]
         with autocasting(NO_AUTOCAST):
             run.backward(seeds, weights, receive)
-        usage = MemoryUsage(forward, tracker.cost, tape.saved_bytes, held_bytes, tracker.headroom)
-        inner = set(module.modules()) - {module}
-        observers = {m: observer for m, observer in recording.job.observers.items() if m in inner}
-        changes = dict(state.changes())
-        used = (
-            t for t in state.tensors() if is_plain(t) and t.untyped_storage() in tracker.touched
-        )
-        held = (t for t in known | dict.fromkeys(used) if t.requires_grad or is_plain(t))
-        part = OpaqueModule(request, outcome, weights, tuple(layouts), usage, observers)
-        return TrialRun(part, tuple(t for t in held if t.is_leaf), changes)
+        return tuple(layouts)
+
+    def _by_turn(
+        self,
+        costs: Sequence[Cost],
+        calls: Sequence[InnerCall],
+        ran: Sequence[int],
+        is_forward: bool,
+    ) -> tuple[Cost, ...]:
+        """The costs by the numbers of the turns. `ran` numbers the trial's calls in this pass."""
+        found = [Cost(0.0)] * (len(calls) + 1)
+        turns = [calls.index(self.inner.calls[number]) + is_forward for number in ran]
+        for turn, cost in zip([0 if is_forward else len(calls), *turns], costs, strict=True):
+            found[turn] = cost
+        # A turn goes on past a call that is left out. The trial's turns too may have done so.
+        optional = [n for n, call in enumerate(calls) if self.inner.is_optional(call)]
+        for number in (*optional, *reversed(optional)):
+            most = max(cost.scratch_bytes for cost in found[number : number + 2])
+            found[number : number + 2] = [Cost(c.seconds, most) for c in found[number : number + 2]]
+        return tuple(found)
+
+
+def _writes_buffers(recording: Recording, traced: TracedCall) -> bool:
+    """The trace could not go on without such a call's operations."""
+    return bool(recording.recorder.builder.build(traced.operations).changed_slots())
 
 
 def part_state(requests: Collection[CallSpec]) -> PythonState:
     """All the Python state that these calls can reach."""
     roots = {type(r.stack[-1]).__name__ + " " * n: r.stack[-1] for n, r in enumerate(requests)}
     passed = [list(r.arguments.structure.others()) for r in requests]
+    passed += [[m.bypass.batch] for m in roots.values() if isinstance(m, EagerLoss)]
     hooks = private_torch.global_module_hooks()
     return PythonState({**roots, "an argument": passed, "global module hooks": hooks})
-
-
-def _dense(layout: TensorLayout) -> TensorLayout:
-    meta = torch.empty_strided(layout.shape, layout.strides, device="meta")
-    return layout._replace(strides=torch.empty_like(meta).stride())
 
 
 def _passed(state: PythonState, stack: Stack, item: object, _path: str) -> object:
@@ -212,31 +264,3 @@ def _passed(state: PythonState, stack: Stack, item: object, _path: str) -> objec
     if isinstance(item, _UNCHANGING) or state.knows(item):
         return item
     raise eager_failure(stack, f"is given a new {type(item).__name__}").as_untraceable()
-
-
-class _Recorded(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, recorder: Recorder, trial: TrialRun, *tensors: torch.Tensor) -> Any:
-        part, handle = trial.part, Handle(recorder.slot_for(trial.part))
-        token = recorder.new_token()
-        with recorder.paused():
-            outputs = [layout.empty() for layout in part.outcome.layouts]
-        args = (handle, tensors[: len(part.request.layouts)], trial.held)
-        recorder.record(ops.OPAQUE_FORWARD, args, [token, *outputs], effect=True)
-        pairs = zip(outputs, part.outcome.has_gradient, strict=True)
-        context.mark_non_differentiable(*(output for output, has in pairs if not has))
-        context.set_materialize_grads(False)
-        context.call = (recorder, trial, handle, token)
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> Any:
-        recorder, trial, handle, token = context.call
-        if recorder.phase is not Phase.BACKWARD:
-            raise GraphBreak("it takes a gradient through a module that runs eagerly", "")
-        with recorder.paused():
-            pairs = zip(trial.part.gradients, context.needs_input_grad[2:], strict=True)
-            results = [layout.empty() if is_needed else None for layout, is_needed in pairs]
-        args = (handle, gradients, trial.held, token)
-        recorder.record(ops.OPAQUE_BACKWARD, args, results, effect=True)
-        return (None, None, *results)

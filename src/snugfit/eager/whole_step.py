@@ -12,7 +12,8 @@ import torch
 
 from snugfit import private_torch
 from snugfit.eager.memory_limit import MemoryLimit
-from snugfit.eager.opaque_modules import MemoryUsage, observing
+from snugfit.eager.opaque_modules import observing
+from snugfit.eager.opaque_records import MemoryUsage
 from snugfit.eager.operation_tracking import OperationMemory, OperationTracker
 from snugfit.eager.rollback import Rollback, is_plain
 from snugfit.eager.saved_tensors import Folder, SavedTensors
@@ -33,12 +34,12 @@ from snugfit.tracing.model_call import (
     loss_and_extras,
 )
 from snugfit.tracing.python_state import PythonState
-from snugfit.tracing.pytree import Structure, flatten, unflatten
+from snugfit.tracing.pytree import Structure, detached, flatten
 from snugfit.tracing.recorder import Recorder
 from snugfit.tracing.tracer import Trace, TraceRequest, snapshot
 from snugfit.weights.stored_weight import StoredWeight
 
-_UNMEASURED = MemoryUsage(Cost(1.0, guessed=True), Cost(0.0), 0, 0, OperationMemory())
+_UNMEASURED = MemoryUsage((Cost(1.0, guessed=True),), (), 0, 0, OperationMemory())
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +73,7 @@ class EagerStep:
                 # A trial must not free the history of a tensor that comes from outside.
                 seed = torch.full_like(loss, weight)
                 torch.autograd.backward(loss, seed, retain_graph=tracker.is_trial or None)
-        tensors, structure = flatten(extras, "extras", lambda item, _: item)
-        return [loss.detach(), unflatten(structure, [t.detach() for t in tensors.values()])]
+        return [loss.detach(), detached(extras)]
 
 
 def size_of(batch: Any) -> int:
@@ -110,7 +110,7 @@ def as_whole(
         whole = _measured(whole, job, tape, [t for t in tensors if t.requires_grad], limit)
     recorder = Recorder(TraceGuard(job.model, ()), job.names(), job.forward_only, job.device)
     with private_torch.fake_tensors():
-        args = [Handle(recorder.slot_for(whole)), (), tensors]
+        args = [Handle(recorder.slot_for(whole)), (), tensors, None, 0]
         recorder.record(ops.OPAQUE_FORWARD, args, [], effect=True)
         wanted = held if job.trained is None else set(job.trained)
         trained = (t for t in tensors if t.requires_grad and t in wanted and not job.forward_only)
@@ -162,7 +162,7 @@ def _measured(
         finally:
             undo.restore()
         saved_bytes = used.saved_bytes if used else 0
-        usage = MemoryUsage(tracker.cost, Cost(0.0), saved_bytes, 0, tracker.headroom)
+        usage = MemoryUsage(tuple(tracker.costs), (), saved_bytes, 0, tracker.headroom)
         return EagerStep(whole.job, whole.autocast, usage, size_of(job.batch), used is not None)
     raise CaptureError(
         f"The step fails in plain PyTorch too: {summary_of(failure)}. Check the batch and the loss."

@@ -287,10 +287,16 @@ UPDATE = _own("update", replace(_CONSUMER, stored=(1, 2)))
 ACCUMULATE = _own("accumulate", replace(_CONSUMER, stored=(1,)))
 # (index, total, gradient, token): adds the gradient to `total` on the worker that owns it
 SEND = _own("send", replace(_CONSUMER, stored=(1,)))
-# (module, inputs, the tensors that the module holds) -> a token, outputs
+# Eager code runs in turns, between which come the inner calls that are planned. The first turn
+# takes the module's inputs, and each other one a call's results. The last gives the outputs.
+# (module, tensors, the tensors that the module holds, token, turn) -> a token, outputs
 OPAQUE_FORWARD = _own("opaque_forward", Facts(opaque=True, barrier=True))
-# (module, gradients, the tensors that the module holds, token) -> gradients
+# (module, gradients, the tensors that the module holds, token, turn) -> a token, gradients
 OPAQUE_BACKWARD = _own("opaque_backward", Facts(opaque=True))
+# (module, call) -> the arguments that eager code gives an inner call
+INNER_ARGUMENTS = _own("inner_arguments", Facts(opaque=True, barrier=True))
+# (module, call) -> the gradients that eager code gives an inner call's results
+INNER_GRADIENTS = _own("inner_gradients", Facts(opaque=True))
 # (assumption, tensor): stops the step unless the tensor has the values that were traced
 ASSUME = _own("assume", Facts(barrier=True))
 # (assumption, tensor, size): stops the step unless the tensor holds the size that was counted
@@ -365,6 +371,7 @@ _aten("nonzero _unique2 bincount repeat_interleave", Facts(sized_by_values=True)
 _aten("masked_fill masked_fill_", Facts(replayable=False))
 
 OPAQUE = frozenset(name for name, facts in FACTS.items() if facts.opaque)
+TURNS = frozenset({OPAQUE_FORWARD, OPAQUE_BACKWARD})
 CONSUMERS = frozenset(name for name, facts in FACTS.items() if facts.consumer)
 COPIES = frozenset(name for name, facts in FACTS.items() if facts.side_copy)
 STORED_ARGUMENTS = {name: facts.stored for name, facts in FACTS.items() if facts.stored}

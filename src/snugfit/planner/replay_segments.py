@@ -8,6 +8,7 @@ capture cannot be undone, so a run holds only kernels that are known never to wa
 from itertools import groupby
 
 from snugfit.graph.values import Role, Tier
+from snugfit.planner.inner_regions import inner_regions
 from snugfit.planner.plan import Instruction, Plan
 
 # Launching a graph costs about as much as launching this many kernels.
@@ -17,6 +18,9 @@ _FEWEST_KERNELS = 4
 def graph_segments(plan: Plan) -> tuple[range, ...]:
     """Each run that is worth capturing, as a range of positions in the plan's steps."""
     if plan.graph.tier is not Tier.DEVICE or not plan.pooled:
+        return ()
+    if inner_regions(plan):
+        # Which of its steps run is known only as it goes.
         return ()
     # A capture hides the generator's state.
     redrawn = plan.redrawn()

@@ -23,13 +23,13 @@ def running_node_number() -> int | None:
 
 
 def gradients(
-    loss: torch.Tensor, seed: torch.Tensor, inputs: Sequence[torch.Tensor]
+    outputs: Sequence[torch.Tensor], seeds: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
 ) -> tuple[torch.Tensor | None, ...]:
     """`torch.autograd.grad`, but with function modes left on inside custom backward passes."""
     # On a GPU, the backward pass would otherwise run in another thread.
     with torch.autograd.set_multithreading_enabled(False):
         return torch.autograd.graph._engine_run_backward(
-            (loss,), (seed,), False, False, tuple(inputs), True, accumulate_grad=False
+            tuple(outputs), tuple(seeds), False, False, tuple(inputs), True, accumulate_grad=False
         )
 
 
@@ -55,6 +55,20 @@ def custom_functions_through(call: Callable[[Any, tuple[Any, ...], Any], Any]) -
         yield
     finally:
         setattr(base, "apply", before) if before else delattr(base, "apply")
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    engine: Any = torch._C._autograd
+    popped = []
+    while pair := engine._top_saved_tensors_default_hooks(True):
+        popped.append(pair)
+        engine._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for pair in reversed(popped):
+            engine._push_saved_tensors_default_hooks(*pair)
 
 
 def after_backward(call: Callable[[], None]) -> None:

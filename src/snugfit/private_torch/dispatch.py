@@ -15,6 +15,9 @@ DispatchMode = _python_dispatch.TorchDispatchMode
 without_dispatch_modes = _python_dispatch._disable_current_modes
 without_dispatch = torch._C._DisableTorchDispatch
 without_function_modes = torch._C.DisableTorchFunction
+with_function_modes: Any = torch._C._EnableTorchFunction
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
+innermost_dispatch_mode: Callable[[], Any] = _python_dispatch._get_current_dispatch_mode
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 _BLANK = torch.empty(0, device="meta")

@@ -1,7 +1,7 @@
 """Runs a plan. Views and kernels are bound once, so that a step is a flat list of calls."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import groupby, islice
@@ -20,6 +20,7 @@ from snugfit.graph.symbolic_sizes import Size, Sizes
 from snugfit.graph.values import View
 from snugfit.kernels.calls import Call, Mispredicted, Thunk, in_turn, nothing
 from snugfit.kernels.registry import as_run, follows_operands, kernel_named
+from snugfit.planner.inner_regions import inner_regions
 from snugfit.planner.passes.frozen_prefix import spared_by_cache
 from snugfit.planner.plan import Instruction, Plan
 from snugfit.runtime import prefetching
@@ -69,6 +70,7 @@ class Program:
         self._random_states: dict[int, Snapshot] = {}
         self._redrawn = plan.redrawn()
         self._announcements = prefetching.announcements(plan)
+        self._regions, self._run_next = inner_regions(plan), nothing
         self._thunks = [*map(self._thunk_at, range(len(plan.steps)))]
         self._gather_updates()
         self._operands.forget_views()
@@ -77,7 +79,7 @@ class Program:
         self._cache = caches[0] if caches else None
         self._after_a_hit = list(self._thunks) if caches else []
         for position in spared_by_cache(plan.graph, operations) if caches else ():
-            self._after_a_hit[position] = partial(self._operands.free, plan.steps[position].frees)
+            self._after_a_hit[position] = self._skipped(position)
         observed = (i for i, op in enumerate(operations, start=1) if op.name == ops.OBSERVE)
         self.observing_steps = max(observed, default=0)
         self.identity, self._replayer = object(), None
@@ -104,6 +106,7 @@ class Program:
             with self._explained(lambda: position):
                 thunk()
 
+        self._run_next = run_next
         try:
             self._operands.begin(inputs)
             if lead:
@@ -116,15 +119,23 @@ class Program:
                 self._await(value)
             self._operands.end()
             self._random_states.clear()
+            self._run_next = nothing
 
     def _calls(self, inputs: Sequence[Any]) -> Iterator[tuple[int, Thunk]]:
         """The cache is asked only at the first call, since a lead may change what it depends on."""
-        if self._cache and self._cache.look_up(inputs):
-            yield from enumerate(self._after_a_hit)
-        elif self._replayer:
+        is_hit = self._cache and self._cache.look_up(inputs)
+        thunks = self._after_a_hit if is_hit else self._thunks
+        if self._replayer and not is_hit:
             yield from self._replayer.calls(self._operands.sizes)
+        elif self._regions and (runner := self._context.effects.runner):
+            for position, thunk in enumerate(thunks):
+                is_skipped = self._regions.get(position) in runner.skipped
+                yield position, self._skipped(position) if is_skipped else thunk
         else:
-            yield from enumerate(self._thunks)
+            yield from enumerate(thunks)
+
+    def _skipped(self, position: int) -> Thunk:
+        return partial(self._operands.free, self._plan.steps[position].frees)
 
     @contextmanager
     def _explained(self, position: Callable[[], int]) -> Iterator[None]:
@@ -157,10 +168,16 @@ class Program:
         inputs = self._operands.inputs_of(step.operation)
         is_late = not plan.pooled or (inputs and not _takes_moving_windows(step.operation, inputs))
         thunk = partial(self._bind_and_run, step) if is_late else self._bind(step)
+        if step.operation.name in ops.TURNS:
+            thunk = in_turn([thunk, self._take_turn])
         if step.aside:
             thunk = partial(self._start_aside, next(iter(step.offsets)), thunk)
         announce = [self._announcer(plan.steps[i]) for i in self._announcements.get(position, ())]
         return in_turn([*announce, thunk]) if announce else thunk
+
+    def _take_turn(self) -> None:
+        assert self._context.effects.runner is not None
+        self._context.effects.runner.take_turn(self._run_next)
 
     def _start_aside(self, value: int, copy: Thunk) -> None:
         self._flying[value] = self._device.start_aside(copy)
@@ -211,6 +228,9 @@ class Program:
             thunk = partial(self._spilled(operation).read_into, call.out)
         elif operation.name == ops.AWAIT:
             thunk = partial(self._await, operation.reads[0])
+        elif operation.name in ops.TURNS:
+            assert self._context.effects.runner is not None
+            thunk = self._context.effects.runner.bind_turn(call, partial(self._room, step))
         elif operation.name in HANDLED:
             thunk = self._with_scratch(step, self._context.effects.bind(call))
         else:
@@ -250,18 +270,23 @@ class Program:
             meter.make_room(nbytes)
             thunk()
 
-        offset, room_bytes = step.workspace
-        if not room_bytes or self._base is None:
-            return guarded
-        lend = partial(self._context.arena.lend, self._base + offset, room_bytes)
-
         def on_loan() -> None:
-            meter.read()
-            with lend():
-                guarded()
-                meter.read()
+            with self._room(step):
+                thunk()
 
-        return on_loan
+        return on_loan if step.workspace[1] else guarded
+
+    @contextmanager
+    def _room(self, step: Instruction) -> Iterator[None]:
+        """Makes room for a step's scratch, for which the arena may lend its pages."""
+        meter, (offset, room_bytes) = self._context.meter, step.workspace
+        with ExitStack() as stack:
+            if room_bytes and self._base is not None:
+                meter.read()
+                stack.enter_context(self._context.arena.lend(self._base + offset, room_bytes))
+                stack.callback(meter.read)
+            meter.make_room(step.cost.scratch_bytes)
+            yield
 
     def _draw(self, index: int, thunk: Thunk) -> None:
         self._random_states[index] = Snapshot(generators=self._device.generators)

@@ -1,7 +1,8 @@
 """The operations that reach outside the graph: checks, results, gradients and updates."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
@@ -12,6 +13,7 @@ from snugfit.errors import NonFiniteError
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Operation
 from snugfit.kernels.calls import Call, Thunk, nothing
+from snugfit.planner.inner_regions import Region
 from snugfit.runtime.chunking import staged, stretches_of
 from snugfit.runtime.memory_meter import MemoryMeter
 from snugfit.runtime.optimizers.loss_scaling import LossScale
@@ -30,7 +32,16 @@ class EagerParts(Protocol):
 
     has_eager_code: bool
 
+    @property
+    def skipped(self) -> Set[Region]: ...
+
     def bind(self, call: Call) -> Thunk: ...
+
+    def bind_turn(
+        self, call: Call, room: Callable[[], AbstractContextManager[object]]
+    ) -> Thunk: ...
+
+    def take_turn(self, run_next: Callable[[], None]) -> None: ...
 
     def lacks(self, parameter: torch.Tensor) -> bool: ...
 

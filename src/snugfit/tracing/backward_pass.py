@@ -65,7 +65,7 @@ def record_backward(
     hooks = {p: partial(_record_hooks, recorder, p) for p in parameters}
     with autocasting(NO_AUTOCAST), hooks_replaced(hooks, only_hooked=True):
         seed = weight.to(loss.device, loss.dtype).view(loss.shape)
-        found = private_torch.gradients(loss, seed, parameters)
+        found = private_torch.gradients([loss], [seed], parameters)
     return tuple(
         Gradient(parameter, recorder.view_of(parameter), recorder.view_of(gradient))
         for parameter, gradient in zip(parameters, found, strict=True)

@@ -31,7 +31,7 @@ class Outline:
         for tensor in tensors:
             strides = tensor.stride()
             order = tuple(sorted(range(tensor.dim()), key=strides.__getitem__, reverse=True))
-            is_dense = _dense_strides(tensor.shape, order) == list(strides)
+            is_dense = dense_strides(tensor.shape, order) == list(strides)
             kinds.append(Kind(tensor.dtype, tensor.dim(), order if is_dense else None))
             numbers += [*tensor.shape, *(() if is_dense else strides)]
         return cls(tuple(kinds), tuple(numbers))
@@ -84,7 +84,7 @@ class Pattern:
         for _, rank, order in self.kinds:
             shape = [next(numbers) for _ in range(rank)]
             given = [next(numbers) for _ in range(rank if order is None else 0)]
-            yield shape, given if order is None else _dense_strides(shape, order)
+            yield shape, given if order is None else dense_strides(shape, order)
 
 
 class DynamicShape(NamedTuple):
@@ -94,7 +94,8 @@ class DynamicShape(NamedTuple):
     sizes: dict[str, int]
 
 
-def _dense_strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
+def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
+    """`order` has the dimensions, outermost first. One that it lacks is broadcast."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
         strides[axis], step = step, step * shape[axis]

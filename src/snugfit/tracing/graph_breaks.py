@@ -1,6 +1,8 @@
 """Graph breaks: the exceptions that say why a trace stops, and in which module."""
 
-from collections.abc import Mapping
+import enum
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 
@@ -10,6 +12,14 @@ Stack = tuple[torch.nn.Module, ...]
 """The modules that are running, from the outermost in."""
 
 
+class Extent(enum.Enum):
+    """What is to run eagerly after a failure in a module."""
+
+    NOTHING = "a new trace will do"
+    MODULE = "the module's own code or, if that runs eagerly already, its caller's"
+    ALL_INSIDE = "the module, with all that it calls"
+
+
 class GraphBreak(BaseException):
     """Stops a trace. It is not an `Exception`, so that the model's own code cannot catch it."""
 
@@ -17,6 +27,21 @@ class GraphBreak(BaseException):
         super().__init__(cause)
         self.cause = cause
         self.remedy = remedy
+
+
+class Interruption(BaseException):
+    """Carries an `error` of snugfit's out through the user's code, which could catch that."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+    @staticmethod
+    @contextmanager
+    def unwrapped() -> Iterator[None]:
+        try:
+            yield
+        except Interruption as interruption:
+            raise interruption.error from interruption.error.__cause__
 
 
 class Untraceable(CaptureError):
@@ -36,13 +61,14 @@ class Untraceable(CaptureError):
         line: str = "",
         may_settle: bool = False,
         is_reversible: bool = True,
+        extent: Extent = Extent.MODULE,
     ) -> None:
         where = ", ".join(filter(None, (place, line)))
         lines = (f"Cannot capture the step: {cause}", where and f"  In {where}", remedy)
         super().__init__("\n".join(f"{text}." for text in lines if text))
         self.cause, self.remedy, self.line = cause, remedy, line
         self.causes = causes or {(): cause}
-        self.may_settle, self.is_reversible = may_settle, is_reversible
+        self.may_settle, self.is_reversible, self.extent = may_settle, is_reversible, extent
 
 
 def summary_of(error: BaseException) -> str:

@@ -1,7 +1,7 @@
 """Guards a trace on the Python side: follows module calls, and refuses what a graph would miss."""
 
 import random
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -117,6 +117,23 @@ class TraceGuard(TorchFunctionMode):
                 yield
         finally:
             self._is_suspended = before
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Guard a stretch of suspended code, from the random state that that code has reached."""
+        before = self._python_random, self._torch_random
+        self._python_random, self._torch_random = python_random_state(), self._torch_random_states()
+        self._is_suspended = False
+        try:
+            with private_torch.with_function_modes(), private_torch.calls_through(self._follow):
+                yield
+        finally:
+            self._is_suspended, (self._python_random, self._torch_random) = True, before
+
+    def note_trained(self, weights: Iterable[torch.Tensor]) -> None:
+        """Call before suspended code, which may freeze these for a while."""
+        for weight in weights:
+            self._toggled.setdefault(weight, (weight.requires_grad, self.stack()))
 
     @property
     def is_active(self) -> bool:

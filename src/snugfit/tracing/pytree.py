@@ -109,6 +109,11 @@ def _rebuild(structure: Structure, tensors: Iterator[torch.Tensor]) -> Any:
     return instance
 
 
+def detached(tree: Any) -> Any:
+    tensors, structure = flatten(tree, "", lambda item, _: item)
+    return unflatten(structure, [tensor.detach() for tensor in tensors.values()])
+
+
 def moved_to(place: torch.device, batch: Any) -> Any:
     """Move a batch that is wholly on the CPU to a GPU. Any other batch is left as it is."""
     if place.type == "cpu":

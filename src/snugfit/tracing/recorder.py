@@ -38,7 +38,7 @@ class Recorder(private_torch.DispatchMode):
     `changes` counts the in-place changes, and `dispatches` all operations. `intercept(operator,
     args, dispatch)` may give an operation's result in the recorder's place. `count_sizes` are
     the varying sizes that await operations sized by values. `refilled` has the ids of the real
-    tensors that shadow runs write to.
+    tensors that shadow runs write to, and `inputs` the batch's fakes.
     """
 
     def __init__(
@@ -52,6 +52,7 @@ class Recorder(private_torch.DispatchMode):
         self.sizes: dict[str, int] = {}
         self.count_sizes: list[Any] = []
         self.refilled: set[int] = set()
+        self.inputs: list[torch.Tensor] = []
         self._numbers: dict[Formula, int] = {}
         self.phase = Phase.FORWARD
         self.changes = self.dispatches = 0
@@ -84,6 +85,7 @@ class Recorder(private_torch.DispatchMode):
         nbytes = self._number(fake.untyped_storage().nbytes())
         value = Value(nbytes, Role.INPUT, self._tier_of(fake), self.slot_for(None), name)
         self._assign(fake, self.builder.add_value(value))
+        self.inputs.append(fake)
 
     def record(self, name: str, args: Sequence[Any], results: Sequence[Any], **flags: Any) -> None:
         """Add an operation on tensors, whose `results` are new fake tensors."""

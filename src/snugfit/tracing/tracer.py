@@ -15,6 +15,7 @@ from snugfit.errors import SnugfitError, UsageError
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Handle, Operation
 from snugfit.graph.symbolic_graph import SymbolicGraph
+from snugfit.graph.symbolic_sizes import Sizes
 from snugfit.graph.values import View
 from snugfit.tracing.backward_pass import Gradient, record_backward
 from snugfit.tracing.bytecode import is_audited
@@ -51,6 +52,7 @@ class Trace:
     the loss, and the rest are the tensors of `extras`. `token` is made once the loss is known to
     be finite. `tensors` are all the real tensors that the step uses. A trace with `calls` holds
     while a shadow run repeats them, and any other for as long as `state` does not change.
+    If its sizes vary, `sizes` are those that were traced.
 
     A trace of the forward pass alone has no weight, loss, gradients or token: `extras` is all
     that the function returned.
@@ -65,6 +67,7 @@ class Trace:
     tensors: tuple[torch.Tensor, ...]
     state: PythonState
     calls: CallLog | None = None
+    sizes: Sizes = field(default_factory=dict)
 
     @property
     def generators(self) -> list[torch.Generator]:
@@ -120,6 +123,7 @@ class Recording:
     guard: TraceGuard
     inputs: list[torch.Tensor]
     state: PythonState
+    mode: private_torch.FakeMode
 
 
 Aid = Callable[[Recording], AbstractContextManager[object]]
@@ -269,11 +273,12 @@ def _record(
         with ExitStack() as stack:
             stack.enter_context(as_traced(forward_only))
             stack.enter_context(private_torch.without_fake_logs())
-            stack.enter_context(aid(Recording(job, recorder, guard, [*inputs.values()], state)))
             stack.enter_context(guard.active())
             if varying:
                 stack.enter_context(sizes_as_ints())
             mode = stack.enter_context(private_torch.fake_tensors(symbolic=varying is not None))
+            recording = Recording(job, recorder, guard, [*inputs.values()], state, mode)
+            stack.enter_context(aid(recording))
             fakes = fake_inputs(inputs, varying, mode, recorder)
             weight = torch.empty((), dtype=torch.float64, device=job.device.place)
             if not forward_only:
@@ -314,6 +319,7 @@ def _record(
         tensors=tuple(recorder.seen.values()),
         state=state,
         calls=calls,
+        sizes=varying.sizes if varying else {},
     )
 
 

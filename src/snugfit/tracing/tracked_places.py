@@ -11,7 +11,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -30,6 +30,9 @@ LEAVES = (*CONSTANTS, torch.Tensor, logging.Logger, io.IOBase, Inert)
 
 ABSENT = object()
 _LARGEST_COPIED_BYTES, _LARGEST_ARRAY_BYTES = 16 * MIB, 64 * MIB
+
+# A function such as `random.random` leads to these. Traces and steps follow them in any case.
+_GLOBAL_GENERATORS = [cast(Any, draw).__self__ for draw in (random.random, np.random.random)]
 
 Key = tuple[int, object]
 """Names one place in every snapshot: the id of what holds it, and its name there."""
@@ -194,7 +197,9 @@ class TrackedPlaces:
     def track_numbers(self, item: Any, path: str) -> bool:
         """Track an array or a random generator. Return False for anything else."""
         probe = functools.partial(self.probe, (id(item), None), path)
-        if isinstance(item, torch.Generator):
+        if any(item is generator for generator in _GLOBAL_GENERATORS):
+            pass
+        elif isinstance(item, torch.Generator):
             self.generators.append(item)
         elif isinstance(item, array.array | bytearray):
             probe(lambda: item[:], functools.partial(item.__setitem__, slice(None)), operator.eq)

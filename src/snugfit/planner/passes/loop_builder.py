@@ -5,7 +5,7 @@ from typing import Any
 
 from snugfit.graph import operations as ops
 from snugfit.graph.loops import ROWS, Loop
-from snugfit.graph.operations import Operation
+from snugfit.graph.operations import Operation, Phase
 from snugfit.graph.step_graph import Graph, GraphBuilder
 from snugfit.graph.symbolic_graph import SymbolicGraph
 from snugfit.graph.symbolic_sizes import named
@@ -59,7 +59,9 @@ class LoopBuilder:
             for result, part in zip(form.outputs, outputs, strict=True):
                 self._keep(operation, result, part)
 
-    def finish(self, tile_choices: tuple[int, ...], may_skip: bool) -> list[Operation]:
+    def finish(
+        self, tile_choices: tuple[int, ...], may_skip: bool, phase: Phase
+    ) -> list[Operation]:
         _, labels, _, _, ignored = self._loss.args
         arguments = tuple(self._arguments)
         indices = self._inner.values[self._indices.value]
@@ -72,7 +74,7 @@ class LoopBuilder:
         )
         loop = self._loss.beside(ops.LOOP, arguments, overwrites=tuple(self._overwrites), body=body)
         source = next((op.source for op in self._inner.operations if op.source), "")
-        return [*self._before, replace(loop, source=source), *self._after]
+        return [*self._before, replace(loop, source=source, phase=phase), *self._after]
 
     def _tile(self, dtype: str, row_shape: tuple[int, ...]) -> View:
         return self._inner.tensor(dtype, (self._rows, *row_shape))

@@ -2,14 +2,16 @@
 
 From each `nll_loss`, the pass follows the logits through the graph, forward and backward. If every
 operation on them works row by row or ends in a sum, they become one loop over tiles of rows. It
-goes by pattern, so biases, adapters, scales and caps need no cases. After Cut Cross-Entropy
-(Wijmans et al., 2024). Linear in the size of the graph for each loss.
+goes by pattern, so biases, adapters, scales and caps need no cases. Where the gradient depends on
+the finished loss, each pass has a loop, and the second computes the logits again. After Cut
+Cross-Entropy (Wijmans et al., 2024). Linear in the size of the graph for each loss.
 """
 
 from dataclasses import replace
+from itertools import chain
 
 from snugfit.graph import operations as ops
-from snugfit.graph.operations import Operation
+from snugfit.graph.operations import Operation, Phase
 from snugfit.graph.step_graph import Graph, GraphBuilder
 from snugfit.graph.values import Tier, View
 from snugfit.planner.passes.label_shift import shift_labels
@@ -23,6 +25,10 @@ _NARROWEST_HEAD = 8
 # Larger tiles are no faster, and skip ignored rows more coarsely.
 _LARGEST_TILE_BYTES = {Tier.HOST: 128 * MIB, Tier.DEVICE: 256 * MIB}
 _FEWEST_ROWS_IN_LARGEST_TILE = 128
+
+
+Region = dict[int, RowForm]
+"""Some of a graph's operations by their positions, each cut by rows."""
 
 
 def tile_heads(graph: Graph, least_bytes: int = 0) -> Graph:
@@ -68,22 +74,54 @@ def _tile(graph: Graph, loss: Operation) -> Graph:
     if not any(graph.operations[producers[v]].kind in ("mm", "addmm") for v in wide & set(made)):
         raise CannotTile("they do not come row by row from a matrix product")
 
-    body = LoopBuilder(graph, rows, set(leaving), loss)
-    for index in sorted(region):
-        body.add(graph.operations[index], region[index])
-    # To count the rows that have labels, the CPU would have to wait for a GPU.
-    may_skip = graph.tier is Tier.HOST and _only_zeros(graph, region, loss, leaving)
-    inserted = body.finish(tile_choices(int(rows), int(width), graph.tier), may_skip)
-    operations: list[Operation] = []
-    for index, operation in enumerate(graph.operations):
-        if operation is loss:
-            operations += inserted
-        elif index not in region:
-            operations.append(operation)
-    ordered = in_dependency_order(body.outer.build(operations))
-    if ordered is None:
-        raise CannotTile("their gradient depends on the finished loss, or on all of them at once")
-    return ordered
+    position = next(i for i in region if graph.operations[i] is loss)
+    tiled = _with_loops(graph, loss, region, {position: region}) or _with_loops(
+        graph, loss, region, _by_pass(graph, position, region)
+    )
+    if tiled is None:
+        raise CannotTile("their gradient depends on all of them at once")
+    return tiled
+
+
+def _by_pass(graph: Graph, position: int, region: Region) -> dict[int, Region]:
+    """A loop for each pass, where the gradient must wait for the loss. The second recomputes."""
+    operations = graph.operations
+    forward = {i: form for i, form in region.items() if operations[i].phase is Phase.FORWARD}
+    backward = {i: form for i, form in region.items() if i not in forward}
+    if not backward:
+        return {position: forward}
+    first, needed = min(backward), {value for i in backward for value in operations[i].reads}
+    for index in sorted(forward, reverse=True):
+        if not needed.isdisjoint(operations[index].writes):
+            needed.update(operations[index].reads)
+            backward[index] = forward[index]
+    return {position: forward, first: backward}
+
+
+def _with_loops(
+    graph: Graph, loss: Operation, region: Region, loops: dict[int, Region]
+) -> Graph | None:
+    """Puts each of the `loops` at its position. Returns None if the graph then has a cycle."""
+    rows, width = loss.args[0].shape
+    readers, built, inserted, done = graph.readers(), graph, {}, set[int]()
+    for position, members in loops.items():
+        # Only the first loop that makes a value hands it on.
+        made = [value for i in members.keys() - done for value in graph.operations[i].writes]
+        outside = (v for v in made if any(i not in region for i in readers.get(v, ())))
+        leaving = sorted(outside)
+        body = LoopBuilder(built, rows, set(leaving), loss)
+        for index in sorted(members):
+            body.add(graph.operations[index], members[index])
+        # To count the rows that have labels, the CPU would have to wait for a GPU.
+        may_skip = graph.tier is Tier.HOST and _only_zeros(graph, members, loss, leaving)
+        choices = tile_choices(int(rows), int(width), graph.tier)
+        inserted[position] = body.finish(choices, may_skip, graph.operations[position].phase)
+        built, done = body.outer.build(), done | members.keys()
+    kept = (
+        inserted.get(index, () if index in region else (operation,))
+        for index, operation in enumerate(graph.operations)
+    )
+    return in_dependency_order(replace(built, operations=tuple(chain.from_iterable(kept))))
 
 
 def _as_sum(graph: Graph, loss: Operation) -> tuple[Graph, Operation]:
@@ -105,12 +143,10 @@ def _as_sum(graph: Graph, loss: Operation) -> tuple[Graph, Operation]:
     return builder.build(), summed
 
 
-def _find_region(
-    graph: Graph, loss: Operation, rows: int, width: int
-) -> tuple[dict[int, RowForm], set[int]]:
+def _find_region(graph: Graph, loss: Operation, rows: int, width: int) -> tuple[Region, set[int]]:
     """The operations that touch the logits row by row, and the values as large as the logits."""
     producers, readers = graph.producers(), graph.readers()
-    region: dict[int, RowForm] = {}
+    region: Region = {}
     wide = {loss.args[0].value}
     pending = list(wide)
     while pending:
@@ -135,9 +171,7 @@ def _find_region(
     return region, wide
 
 
-def _only_zeros(
-    graph: Graph, region: dict[int, RowForm], loss: Operation, leaving: list[int]
-) -> bool:
+def _only_zeros(graph: Graph, region: Region, loss: Operation, leaving: list[int]) -> bool:
     """Whether a row with an ignored label adds only zeros to everything that leaves the loop."""
     zero: set[int] = set()
     for index in sorted(region):

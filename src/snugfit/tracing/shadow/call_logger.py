@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from snugfit import private_torch
 from snugfit.graph.operations import Phase
 from snugfit.graph.values import Role
+from snugfit.patching import entries_replaced
 from snugfit.tracing.graph_breaks import GraphBreak
 from snugfit.tracing.guards import TraceGuard
 from snugfit.tracing.python_state import PythonState
@@ -65,12 +66,25 @@ class CallLogger(TorchFunctionMode):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        guard = self._guard
-        guard.call, guard.accepts_draw = self._modules.call, self._accepts_draw
-        guard.after_call = self._writer.listening(False)(guard.after_call)
-        self._recorder.intercept = self._intercept
-        with self, private_torch.custom_functions_through(self._autograd.apply):
+        hooks = {
+            "call": self._modules.call,
+            "accepts_draw": self._accepts_draw,
+            "after_call": self._writer.listening(False)(self._guard.after_call),
+        }
+        with (
+            entries_replaced(vars(self._guard), hooks),
+            entries_replaced(vars(self._recorder), {"intercept": self._intercept}),
+            self,
+            private_torch.custom_functions_through(self._autograd.apply),
+        ):
             yield
+
+    def unseal_changed(self) -> None:
+        """Raises `TraceAgain` if a sealed module has changed itself, as no shadow run would."""
+        calls = self._writer.calls
+        if changed := [call.callee for call in calls if call.state and call.state.first_change()]:
+            self._writer.unseal(changed)
+            raise TraceAgain
 
     def run(self, loss_fn: Any, inputs: list[Any], call: Callable[[], Any], is_sealed: bool) -> Any:
         """Makes the `call` of the loss function. If that `is_sealed`, nothing is logged."""

@@ -4,13 +4,11 @@ It is linear in the calls outside sealed modules, and changes none of the user's
 """
 
 import enum
-import gc
 import random
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from snugfit import private_torch
 from snugfit.devices.interface import Device
 from snugfit.graph.symbolic_sizes import Sizes
-from snugfit.tracing.graph_breaks import GraphBreak, Untraceable
+from snugfit.tracing.graph_breaks import GraphBreak, Interruption, Untraceable
 from snugfit.tracing.guards import SETS_REQUIRES_GRAD, python_random_state
 from snugfit.tracing.model_call import (
     NO_AUTOCAST,
@@ -32,10 +30,19 @@ from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.pytree import Structure, flatten, unflatten
 from snugfit.tracing.shadow import reads
 from snugfit.tracing.shadow import varying_arguments as varying
-from snugfit.tracing.shadow.call_log import Event, LoggedCall, Variable, by_position, present_modes
-from snugfit.tracing.shadow.stand_ins import AutogradProxy, StandIn, custom_forward
+from snugfit.tracing.shadow.call_log import (
+    CallLog,
+    Event,
+    LoggedCall,
+    Variable,
+    by_position,
+    present_modes,
+)
+from snugfit.tracing.shadow.stand_ins import AutogradProxy, StandIn, count_in_use, custom_forward
 from snugfit.tracing.shadow.templates import Scope
 from snugfit.tracing.tracer import Trace, TraceRequest
+
+_T = TypeVar("_T")
 
 
 class Difference(enum.Enum):
@@ -60,10 +67,7 @@ class Divergence(BaseException):
 
 
 class _Stopped(BaseException):
-    """Carries the graph's own error, if it has one, out through the user's code."""
-
-    def __init__(self, error: Exception | None = None) -> None:
-        self.error = error
+    """Ends a run at a read, where there is no graph to give the values."""
 
 
 class ShadowRun:
@@ -109,11 +113,11 @@ class ShadowRun:
         try:
             # A run that reads values starts inside the graph's run.
             with autocasting(self._autocast) if next_shown else nullcontext():
-                self._extras = replies.run(self._job, self._structure)
-        except _Stopped as stop:
-            if stop.error:
-                raise stop.error from stop.error.__cause__
+                self._extras = replies.run(self._call_loss, self._job.forward_only)
+        except _Stopped:
             return
+        except Interruption as interruption:
+            raise interruption.error from interruption.error.__cause__
         except (GraphBreak, Untraceable):
             raise replies.diverged() from None
         except Exception:
@@ -122,7 +126,7 @@ class ShadowRun:
         if not self._may_have_effects and (changed := self._side_effect()):
             raise Divergence(Difference.SIDE_EFFECT, changed)
         self._kept = [scope.stand_ins[number] for number in self._log.kept]
-        if _count_in_use(scope.stand_ins, len(self._kept)) > len(self._kept):
+        if count_in_use(scope.stand_ins, len(self._kept)) > len(self._kept):
             raise Divergence(Difference.STORED_TENSOR, "what the step stores")
 
     def finish(self, tensors: list[torch.Tensor]) -> Any:
@@ -143,23 +147,38 @@ class ShadowRun:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
 
+    def _call_loss(self, inputs: list[StandIn]) -> tuple[Structure, list[Any]]:
+        """The extras' constants may differ from the trace's."""
+        job = self._job
+        result = job.loss_fn(job.model, unflatten(self._structure, inputs))
+        loss, extras = (None, result) if job.forward_only else split_result(result)
+        tensors, structure = flatten(extras, "extras")
+        return structure, [*([] if job.forward_only else [loss]), *tensors.values()]
+
     def _side_effect(self) -> str | None:
         if python_random_state() != python_random_state(self._python, self._numpy):
             return "Python's random state"
         return self._states[0].first_change() or self._states[1].first_change()
 
 
-def _count_in_use(stand_ins: list[StandIn], expected: int) -> int:
-    """Empties the list, and counts the stand-ins that something else refers to."""
-    references = [*map(weakref.ref, stand_ins)]
-    stand_ins.clear()
-    # A cycle of garbage may hold one. It is young, and so quick to collect.
-    for generation in (None, 0, 2):
-        if generation is not None:
-            gc.collect(generation)
-        if (count := sum(reference() is not None for reference in references)) <= expected:
-            break
-    return count
+def shadow_call(
+    log: CallLog,
+    sizes: Sizes,
+    generators: Sequence[torch.Generator],
+    call: Callable[[list[StandIn]], tuple[_T, Sequence[Any]]],
+) -> _T:
+    """Makes one `call` on stand-ins, which describes its result and lists the result's tensors.
+
+    Raises `Divergence` unless it does what was logged, and stores no tensor.
+    """
+    replies = _Replies(log.calls, scope := Scope(sizes), generators, None)
+    try:
+        described = replies.run(call, forward_only=not torch.is_grad_enabled())
+    except (GraphBreak, Untraceable):
+        raise replies.diverged() from None
+    if count_in_use(scope.stand_ins):
+        raise Divergence(Difference.STORED_TENSOR, "what it stores")
+    return described
 
 
 class _Replies(TorchFunctionMode):
@@ -180,19 +199,18 @@ class _Replies(TorchFunctionMode):
         self._callbacks: list[Callable[..., Any]] = []
         self._toggled: dict[torch.Tensor, bool] = {}
 
-    def run(self, job: TraceRequest, structure: Structure) -> Structure:
-        """Returns the structure of the extras, whose constants may differ from the trace's."""
+    def run(
+        self, call: Callable[[list[StandIn]], tuple[_T, Sequence[Any]]], forward_only: bool
+    ) -> _T:
         with ExitStack() as stack:
             stack.callback(self._clean_up)
-            stack.enter_context(as_traced(job.forward_only))
+            stack.enter_context(as_traced(forward_only))
             stack.enter_context(private_torch.calls_through(self._call_module))
             stack.enter_context(private_torch.custom_functions_through(self._apply))
             stack.enter_context(_NoOperations(self))
             stack.enter_context(self)
-            result = job.loss_fn(job.model, unflatten(structure, self.reply(Event.INPUTS)))
-            loss, extras = (None, result) if job.forward_only else split_result(result)
-            tensors, extras_structure = flatten(extras, "extras")
-            self.reply(Event.RETURN, *([] if job.forward_only else [loss]), *tensors.values())
+            described, tensors = call(self.reply(Event.INPUTS))
+            self.reply(Event.RETURN, *tensors)
             while self._calls[self._position].callee is Event.CALLBACK:
                 number, gradients = self.reply(Event.CALLBACK)
                 self._run_callback(self._callbacks[number], *gradients, is_backward=True)
@@ -201,7 +219,7 @@ class _Replies(TorchFunctionMode):
                 if any(tensor.requires_grad != was for tensor, was in self._toggled.items()):
                     raise self.diverged("which weights are frozen")
         self._require_same_values()
-        return extras_structure
+        return described
 
     def _require_same_values(self) -> None:
         """New values are all noted before this, so that one new trace can allow for them all."""
@@ -224,7 +242,7 @@ class _Replies(TorchFunctionMode):
                 with torch.no_grad(), autocasting(NO_AUTOCAST):
                     real = self._next_shown()
             except Exception as error:
-                raise _Stopped(error) from None
+                raise Interruption(error) from None
             self._seeds = [generator.get_state() for generator in self._generators]
             return function(real, *args[1:], **kwargs)
 

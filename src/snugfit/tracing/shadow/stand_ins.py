@@ -1,5 +1,7 @@
 """What the user's code is given in place of real tensors and objects."""
 
+import gc
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -60,7 +62,7 @@ class Withheld:
 
     def _refuse(self, *_: Any) -> Any:
         kind = vars(self)["kind"].__name__
-        raise GraphBreak(f"it uses a {kind} that eager code returned", "Return tensors")
+        raise GraphBreak(f"a {kind} passes between eager code and traced code", "Return tensors")
 
     __getattr__ = __setattr__ = __bool__ = __len__ = __getitem__ = __iter__ = __call__ = _refuse
 
@@ -89,3 +91,16 @@ def custom_forward(function: Any, context: AutogradProxy, args: tuple[Any, ...])
     result = function.forward(*args)
     function.setup_context(context, args, result)
     return result
+
+
+def count_in_use(items: list[Any], expected: int = 0) -> int:
+    """Empties the list, and counts the items that something else refers to."""
+    references = [*map(weakref.ref, items)]
+    items.clear()
+    # A cycle of garbage may hold one. It is young, and so quick to collect.
+    for generation in (None, 0, 2):
+        if generation is not None:
+            gc.collect(generation)
+        if (count := sum(reference() is not None for reference in references)) <= expected:
+            break
+    return count
