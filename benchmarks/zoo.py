@@ -18,13 +18,25 @@ import numpy as np
 import torch
 import transformers
 from miniatures import KINDS, architectures, miniature
+from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
 import snugfit
+from snugfit import private_torch
+from snugfit.eager.operation_tracking import OperationTracker
 from snugfit.graph.operations import OPAQUE
 
 # For each tensor: of its own norm, and of the norm of all of its kind.
 OWN_TOLERANCE, SHARED_TOLERANCE = 1e-3, 1e-5
 MOST_SECONDS = 900
+
+ATTENTION = {
+    getattr(torch.ops.aten, f"_scaled_dot_product_flash_attention_for_cpu{suffix}"): count
+    for suffix, count in {
+        "": lambda *shapes, **_: sdpa_flop_count(*shapes[:3]),
+        "_backward": lambda *shapes, **_: sdpa_backward_flop_count(*shapes[:4]),
+    }.items()
+}
+FLOPS = FlopCounterMode(custom_mapping=ATTENTION).flop_registry
 
 
 class Wrong(Exception):
@@ -96,6 +108,41 @@ def check(model, batches, **options):
     return step.plan(batches[-1]), max(errors)
 
 
+class Counting(private_torch.DispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.flops = 0
+
+    def add(self, operator, args, kwargs, result):
+        if count := FLOPS.get(operator.overloadpacket):
+            self.flops += count(*args, **(kwargs or {}), out_val=result)
+        return result
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        return self.add(operator, args, kwargs, operator(*args, **(kwargs or {})))
+
+
+def eager_share(model, batches):
+    """The share of the matrix products' arithmetic that eager code does, after 15 steps."""
+    step, ours, whole = snugfit.TrainStep(model), Counting(), Counting()
+    dispatch = OperationTracker.__torch_dispatch__
+
+    def counted(tracker, operator, types, args=(), kwargs=None):
+        result = dispatch(tracker, operator, types, args, kwargs)
+        return result if tracker.is_trial else ours.add(operator, args, kwargs, result)
+
+    for batch in batches * 5:
+        step(batch)
+    for seed, batch in enumerate(batches):
+        with mock.patch.object(OperationTracker, "__torch_dispatch__", counted):
+            transformers.set_seed(seed)
+            step(batch)
+        with whole:
+            transformers.set_seed(seed)
+            model(**copy.deepcopy(batch)).loss.backward()
+    return ours.flops / whole.flops
+
+
 def judge(kind, name, options):
     try:
         model, batches = miniature(kind, name)
@@ -107,7 +154,8 @@ def judge(kind, name, options):
         verdict = "wrong" if isinstance(error, Wrong) else "failed"
         return {"verdict": verdict, "why": repr(error)[:400]}
     if any(step.operation.name in OPAQUE for step in plan.steps):
-        return {"verdict": "opaque", "error": error, "why": " ".join(plan.graph.notes[:-1])}
+        why, share = " ".join(plan.graph.notes[:-1]), round(eager_share(model, batches), 3)
+        return {"verdict": "opaque", "error": error, "eager share": share, "why": why}
     return {"verdict": "planned", "error": error}
 
 

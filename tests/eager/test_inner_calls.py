@@ -288,7 +288,9 @@ def test_inner_calls_follow_autocast():
 
 def test_many_lengths_share_a_few_plans(plans):
     batches = [torch.randn(2, length, 16) for length in range(33, 60, 2)]
-    plan = like_eager(layers(dropping(lambda: torch.rand([])), 6), batches, largest_only)
+    plan = like_eager(
+        layers(dropping(lambda: torch.rand([])), 6), batches, largest_only, config=None
+    )
     assert inner_calls(plan) == 6
     assert len(plans) <= 3
 

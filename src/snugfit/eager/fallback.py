@@ -138,7 +138,8 @@ class Fallback:
             first = self._reason_for(stack[-1] if stack else self._loss)
             may_settle = error.may_settle or bool(first and first.may_settle)
             may_settle &= not self._has_stepped
-            reason = _Reason(f"{first.text}, and {cause}" if first else cause + at, may_settle)
+            text = f"{first.text}, and {cause}" if first and cause not in first.text else cause + at
+            reason = _Reason(text, may_settle)
             if module is not None:
                 modules = {id(member): member for member in self._with_siblings(module, stack)}
                 self._modules |= modules
@@ -227,7 +228,11 @@ class Fallback:
         for module in (module for module in inside if id(module) in self._opaque):
             path = self._paths[id(module)].removeprefix("model.")
             groups[self._opaque[id(module)], type(module).__name__, _pattern(path)][path] = None
+        texts = [reason.text for reason, _, _ in groups]
         for (reason, kind, pattern), paths in groups.items():
+            if any(text.startswith(f"{reason.text}, and ") for text in texts):
+                # Its caller's note tells of it.
+                continue
             subject = f"{next(iter(paths))} ({kind}) runs"
             if len(paths) > 1:
                 subject = f"{pattern} ({counted(len(paths), 'module')} of {kind}) run"
