@@ -2,10 +2,12 @@
 
 A job has three processes, forked from this one once it has imported the libraries. One is refused a
 budget, and so learns the minimum. One trains. One trains in eager PyTorch, and compares. This
-process reads the second's high-water mark, from the end of its first plan, as the library promises.
-It needs Linux.
+process reads the second's high-water mark. It needs Linux.
 
-    python benchmarks/stress.py [--jobs 200] [--first 0] [--seeds N...]
+With --cgroup, the process that trains starts afresh in a control group of its own, made inside the
+given one, whose memory limit is the budget.
+
+    python benchmarks/stress.py [--jobs 200] [--first 0] [--seeds N...] [--cgroup FOLDER]
 """
 
 import argparse
@@ -16,30 +18,23 @@ import tempfile
 import traceback
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from safetensors.torch import load_file
-from stress_jobs import IN_FILES, STEPS, Job
+from stress_jobs import IN_FILES, Job
+from stress_loops import run
 
 import snugfit
 from snugfit.sizes import MIB
 from snugfit.weights.safetensors_io import write_tensors
 
-FORK = multiprocessing.get_context("fork")
 # The relative error of the losses, and of the gradients or the optimizer's averages of them.
 TOLERANCES = {False: 1e-4, True: 3e-2}
-
-
-def step_for(job: Job, model: Any, optimizer: Any, budget: int) -> snugfit.TrainStep:
-    config = snugfit.MemoryOptimizationConfig(**dict.fromkeys(job.off, False))
-    options = {"clip_norm": 1.0 if job.clips else None, "exact": job.exact, "config": config}
-    # With one shape, the minimum has no room for others.
-    options["dynamic"] = len(set(job.lengths)) > 1
-    return snugfit.TrainStep(model, optimizer, budget=budget, loss_fn=job.loss_fn(), **options)
 
 
 def outcome(model: Any, optimizer: Any, losses: list[torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -55,8 +50,7 @@ def outcome(model: Any, optimizer: Any, losses: list[torch.Tensor]) -> dict[str,
 
 def find_minimum(job: Job, folder: Path, _parent: Any) -> int:
     try:
-        with job.autocast():
-            step_for(job, *job.build(folder), MIB).plan(job.batch(0), update=job.updates_at(0))
+        run(job, *job.build(folder), folder, MIB)
     except snugfit.BudgetError as error:
         return error.minimum_bytes
     raise AssertionError("a budget of 1 MiB was not refused")
@@ -64,13 +58,7 @@ def find_minimum(job: Job, folder: Path, _parent: Any) -> int:
 
 def train(job: Job, folder: Path, budget: int, parent: Any) -> None:
     model, optimizer = job.build(folder)
-    step, losses = step_for(job, model, optimizer, budget), []
-    with job.autocast():
-        step.plan(job.batch(0), update=job.updates_at(0))
-        parent("planned")
-        torch.manual_seed(job.seed)
-        for number in range(STEPS):
-            losses.append(step(job.batch(number), update=job.updates_at(number)))
+    losses = run(job, model, optimizer, folder, budget)
     parent("trained")
     write_tensors(folder / "outcome", outcome(model, optimizer, losses))
 
@@ -78,18 +66,7 @@ def train(job: Job, folder: Path, budget: int, parent: Any) -> None:
 def compare(job: Job, folder: Path, _parent: Any) -> dict[str, float]:
     """The relative error of each kind of result."""
     model, optimizer = job.build(folder)
-    torch.manual_seed(job.seed)
-    losses, loss_fn = [], job.loss_fn()
-    for number in range(STEPS):
-        with job.autocast():
-            loss = loss_fn(model, job.batch(number))
-        loss.backward()
-        losses.append(loss.detach())
-        if optimizer and job.updates_at(number):
-            if job.clips:
-                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
+    losses = run(job, model, optimizer, folder, None)
     found, expected = load_file(folder / "outcome"), outcome(model, optimizer, losses)
     assert found.keys() == expected.keys(), found.keys() ^ expected.keys()
     gaps, sizes = Counter[str](), Counter[str]()
@@ -101,18 +78,43 @@ def compare(job: Job, folder: Path, _parent: Any) -> dict[str, float]:
     return {kind: (gap / (sizes[kind] or 1)) ** 0.5 for kind, gap in gaps.items()}
 
 
-def forked(work: Callable[..., Any], *arguments: Any, at: Callable[..., None] = print) -> Any:
+def serve(work: Callable[..., Any], arguments: Any, pipe: Any) -> None:
+    quieten()
+    try:
+        found = work(*arguments, lambda place: (pipe.send((place, None)), pipe.recv()))
+        pipe.send(("returned", found))
+    except Exception:
+        pipe.send(("failed", traceback.format_exc()))
+
+
+@contextmanager
+def limited(parent: Path | None, nbytes: int) -> Iterator[Path | None]:
+    """A new control group, of either version."""
+    if parent is None:
+        yield None
+        return
+    (group := parent / f"stress-{os.getpid()}").mkdir()
+    try:
+        names = ("memory.max", "memory.limit_in_bytes")
+        next(group / name for name in names if (group / name).exists()).write_text(str(nbytes))
+        yield group
+    finally:
+        group.rmdir()
+
+
+def in_a_child(
+    work: Callable[..., Any],
+    *arguments: Any,
+    start: str = "fork",
+    group: Path | None = None,
+    at: Callable[..., None] = print,
+) -> Any:
     """The child waits while `at` is told of each place that it reaches, and its id."""
-    ours, theirs = FORK.Pipe()
-
-    def run() -> None:
-        try:
-            found = work(*arguments, lambda place: (theirs.send((place, None)), theirs.recv()))
-            theirs.send(("returned", found))
-        except Exception:
-            theirs.send(("failed", traceback.format_exc()))
-
-    (child := FORK.Process(target=run)).start()
+    context: Any = multiprocessing.get_context(start)
+    ours, theirs = context.Pipe()
+    (child := context.Process(target=serve, args=(work, arguments, theirs))).start()
+    if group:
+        (group / "cgroup.procs").write_text(str(child.pid))
     theirs.close()
     try:
         while (message := ours.recv())[0] not in ("returned", "failed"):
@@ -125,20 +127,19 @@ def forked(work: Callable[..., Any], *arguments: Any, at: Callable[..., None] = 
     return message[1]
 
 
-def judge(job: Job, folder: Path) -> tuple[str, str]:
+def judge(job: Job, folder: Path, cgroup: Path | None) -> tuple[str, str]:
     if job.model in IN_FILES:
-        forked(lambda _parent: job.build(folder) and None)
-    budget, peaks = int(forked(find_minimum, job, folder) * job.room), []
+        in_a_child(lambda _parent: job.build(folder) and None)
+    start, peaks = "spawn" if cgroup else "fork", []
+    budget = int(in_a_child(find_minimum, job, folder, start=start) * job.room)
 
-    def look(place: str, pid: int) -> None:
-        if place == "planned":
-            Path(f"/proc/{pid}/clear_refs").write_text("5")
-        else:
-            status = Path(f"/proc/{pid}/status").read_text()
-            peaks.append(int(status.partition("VmHWM:")[2].split()[0]) * 1024)
+    def look(_place: str, pid: int) -> None:
+        status = Path(f"/proc/{pid}/status").read_text()
+        peaks.append(int(status.partition("VmHWM:")[2].split()[0]) * 1024)
 
-    forked(train, job, folder, budget, at=look)
-    errors = forked(compare, job, folder)
+    with limited(cgroup, budget) as group:
+        in_a_child(train, job, folder, budget, start=start, group=group, at=look)
+    errors = in_a_child(compare, job, folder)
     error = max(errors.values())
     facts = f"{peaks[0] / MIB:.0f} of {budget / MIB:.0f} MiB, error {error:.1e}"
     if peaks[0] > budget:
@@ -148,15 +149,20 @@ def judge(job: Job, folder: Path) -> tuple[str, str]:
     return "ok", facts
 
 
+def quieten() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    warnings.simplefilter("ignore")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--jobs", type=int, default=200)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--seeds", type=int, nargs="+", help="these, in place of a range")
+    parser.add_argument("--cgroup", type=Path, help="a control group that this user may add to")
     arguments = parser.parse_args()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    warnings.simplefilter("ignore")
+    quieten()
     for name in ("TrainStep", "load", "quantize"):
         getattr(snugfit, name)
     verdicts = Counter[str]()
@@ -165,12 +171,16 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["SNUGFIT_CACHE"] = folder
             try:
-                verdict, facts = judge(job, Path(folder))
+                verdict, facts = judge(job, Path(folder), arguments.cgroup)
             except ChildProcessError as error:
                 verdict, facts = "FAILED", str(error)
         verdicts[verdict] += 1
         print(
-            seed, verdict, facts, job if verdict != "ok" else f"{job.model}, {job.loss}", flush=True
+            seed,
+            verdict,
+            facts,
+            job if verdict != "ok" else f"{job.model}, {job.loss}, {job.loop}",
+            flush=True,
         )
     print(dict(verdicts))
     sys.exit(verdicts.keys() != {"ok"})

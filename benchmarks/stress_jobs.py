@@ -1,7 +1,6 @@
 """The seeded jobs of `stress.py`. A seed decides the model, its batches and every option."""
 
 import random
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,7 +30,8 @@ OPTIMIZERS = {
     "AdamW": lambda weights: torch.optim.AdamW(weights, lr=1e-6),
     "RMSprop": lambda weights: torch.optim.RMSprop(weights, lr=1e-7),
 }
-LOSSES = ("plain", "plain", "plain", "logged", "masked", "beside an eager part")
+LOSSES = ("plain", "plain", "logged", "masked", "beside an eager part", "eager", "dropping")
+LOOPS = ("own", "own", "Trainer", "Lightning")
 STEPS = 4
 
 
@@ -54,6 +54,7 @@ class Job:
     accumulates: bool
     room: float
     loss: str
+    loop: str
 
     @classmethod
     def of(cls, seed: int) -> "Job":
@@ -77,10 +78,11 @@ class Job:
             accumulates=draw.random() < 0.25,
             room=draw.choice([1, 1, 1, 1.02, 1.05, 1.1, 1.3]),
             loss=draw.choice(LOSSES),
+            loop="own" if optimizer == "none" else draw.choice(LOOPS),
         )
 
     def autocast(self) -> Any:
-        return torch.autocast("cpu", torch.bfloat16) if self.bfloat16 else nullcontext()
+        return torch.autocast("cpu", torch.bfloat16, enabled=self.bfloat16)
 
     def loss_fn(self) -> Any:
         """A new one, since it may have state of its own."""
@@ -94,7 +96,11 @@ class Job:
             output = model(**batch)
             return output["loss"] + output["logits"][batch["labels"] > 0].tanh().sum() / 1e4
 
-        return {"logged": logged, "masked": masked}.get(self.loss, default_loss)
+        def eager(model: nn.Module, batch: Any) -> torch.Tensor:
+            loss = model(**batch)["loss"]
+            return loss.sqrt() if loss.data_ptr() and loss > 5 else loss
+
+        return {"logged": logged, "masked": masked, "eager": eager}.get(self.loss, default_loss)
 
     def updates_at(self, number: int) -> bool:
         return not self.accumulates or number % 2 == 1
@@ -120,6 +126,10 @@ class Job:
             layers[len(layers) // 2].register_forward_pre_hook(
                 lambda _, x: x[0].data_ptr() and None
             )
+        if self.loss == "dropping":
+            parent = next(m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d))
+            parent.extra = Dropping()
+            parent.register_forward_hook(lambda module, _, y: module.extra(y))
         weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
         return model.train(), OPTIMIZERS[self.optimizer](weights)
 
@@ -157,6 +167,20 @@ class Job:
             return ResNetForImageClassification(transformers.ResNetConfig(**stages))
         config = transformers.LlamaConfig(vocab_size=words, num_key_value_heads=2, **wide)
         return LlamaForCausalLM(config)
+
+
+class Dropping(nn.Module):
+    """Small layers along the last dimension's first few entries, under LayerDrop."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        front = x[..., :8]
+        for layer in self.layers:
+            front = front if torch.rand([]) < 0.3 else layer(front)
+        return torch.cat([front, x[..., 8:]], -1)
 
 
 class Recurrent(nn.Module):

@@ -196,16 +196,9 @@ def skipping(remainder):
     return Skipping
 
 
-def test_a_skipped_backward_adds_nothing(tmp_path):
-    assert_trains_alike(lambda folder: plain(folder, skipping(1)), tmp_path)
-
-
-def test_a_skipped_backward_that_cannot_be_taken_back_stops_before_the_update(tmp_path):
-    trainer = snugfit.set_budget(plain(tmp_path, skipping(2)), None)
-    before = copy.deepcopy(trainer.model.state_dict())
-    with pytest.raises(snugfit.SnugfitError, match="skipped backward"):
-        trainer.train()
-    assert_same(trainer.model.state_dict(), before, 0)
+@pytest.mark.parametrize("remainder", [1, 2])
+def test_a_skipped_backward_adds_nothing(remainder, tmp_path):
+    assert_trains_alike(lambda folder: plain(folder, skipping(remainder)), tmp_path)
 
 
 def test_a_batch_with_no_labels_does_what_the_trainer_would_do(tmp_path):

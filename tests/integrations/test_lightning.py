@@ -122,6 +122,20 @@ def test_each_kind_of_step_is_traced_once(monkeypatch):
     assert len(made) == 3
 
 
+def test_torchmetrics_leaves_the_step_planned(plans):
+    fit(Measuring, None)
+    assert not [note for plan in plans for note in plan.graph.notes if "eagerly" in note]
+    assert len(plans) <= 5
+
+
+def test_a_checkpoint_is_written_with_no_copy_in_memory_and_opens_as_usual(tmp_path, monkeypatch):
+    monkeypatch.setattr("lightning.fabric.plugins.io.torch_io._atomic_save", None)
+    module, _ = fit(Plain, "min")
+    module.trainer.save_checkpoint(path := tmp_path / "new" / "last.ckpt")
+    assert_same(Plain.load_from_checkpoint(path).state_dict(), module.state_dict())
+    assert list(path.parent.iterdir()) == [path]
+
+
 def test_optimizing_by_hand_is_refused():
     class Manual(Plain):
         def __init__(self):

@@ -72,11 +72,9 @@ def _trial_ceiling_bytes(
     paged, held_bytes = paged_slots(planner.graph), budgets.held_bytes(context.arena)
     if context.options.forecast_bytes:
         return context.options.forecast_bytes
-    if budget != "min" and budget <= held_bytes:
-        # A budget that is already broken cannot be kept, but its refusal can be precise.
-        return budgets.available_budget(context.device)
     coming_bytes = resident.needs(paged).coming_bytes
-    if budget == "min":
+    # A budget that is already broken cannot be kept, and its refusal takes as little as it can.
+    if budget == "min" or budget <= held_bytes:
         least_bytes = planner.closest_plan("min", {}, 0).arena_bytes
         margin_bytes = budgets.MARGIN_BYTES + 2 * context.device.granule_bytes
         return held_bytes + least_bytes + max(coming_bytes, 0) + margin_bytes

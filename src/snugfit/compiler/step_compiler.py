@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -31,6 +32,7 @@ from snugfit.planner.plan import Plan
 from snugfit.runtime.optimizers.updater import parameters_of
 from snugfit.sizes import format_size
 from snugfit.tracing.dynamic_shapes import DynamicShape
+from snugfit.tracing.held_output import drop_output, output_held
 from snugfit.tracing.model_call import NO_AUTOCAST, LossFunction, autocasting
 from snugfit.tracing.pytree import moved_to
 from snugfit.tracing.shadow.shadow_run import Divergence, ShadowRun
@@ -69,7 +71,8 @@ class StepCompiler:
         self, batch: Any, update: bool, *, is_whole: bool = True, settle: bool = True
     ) -> PreparedBatch:
         """With `settle`, the weights and the optimizer's state are then where the plan has them."""
-        return self.retrying(lambda failed: self._prepare(batch, update, is_whole, settle, failed))
+        with output_held(is_wanted=False):
+            return self.retrying(partial(self._prepare, batch, update, is_whole, settle))
 
     @contextmanager
     def running(
@@ -92,11 +95,11 @@ class StepCompiler:
                 )
                 return ready.compiled, outputs, stack.pop_all()
 
-        compiled, outputs, stack = self.retrying(attempt)
+        with output_held(is_wanted=True):
+            compiled, outputs, stack = self.retrying(attempt)
         with stack:
             yield compiled, outputs
         self._traces.after_step()
-        self._checker.steps += 1
 
     def retrying(self, attempt: Callable[[Sequence[TraceEntry]], _T]) -> _T:
         """Attempts again for as long as the code or a kernel contradicts a trace, or one stops.
@@ -121,6 +124,7 @@ class StepCompiler:
             except Shortage as shortage:
                 self._make_room(shortage)
             rewind()
+            drop_output()
             # A trace that has been dropped must not keep its plans' memory.
             failed = [entry for entry in failed if entry in self._traces.entries]
 
@@ -156,7 +160,8 @@ class StepCompiler:
             self._checker.shadow_run(found, moved, is_run=False, is_whole=False)
             return found.entry.trace
 
-        return self.retrying(attempt)
+        with output_held(is_wanted=False):
+            return self.retrying(attempt)
 
     def revision(self) -> int:
         """It rises when the step has changed. Some changes show only once a batch is prepared."""

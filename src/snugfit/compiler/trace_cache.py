@@ -47,16 +47,16 @@ class TraceCache:
 
     def __init__(self, model: torch.nn.Module, loss_fn: LossFunction, context: StepContext) -> None:
         self.entries: list[TraceEntry] = []
-        self.policy = ShadowPolicy()
-        # Across an inner call's edge, gradients are summed in another order.
-        inner = InnerPolicy(self.policy, is_on=not context.options.exact)
-        self.fallback = Fallback(context.tape_folder, inner)
+        self.policy, self.steps = ShadowPolicy(is_exact=context.options.exact), 0
+        self.fallback = Fallback(context.tape_folder, InnerPolicy(self.policy))
         self.job = TraceRequest(model, None, loss_fn, forward_only=context.options.forward_only)
         self._model, self._context = model, context
         self._generation = self._revision = 0
         # It guards the traces that have no call logs.
         self._state: PythonState | None = None
         self._has_counts = False
+        # A hash of which weights were trained, at each trace that found that changed.
+        self._trained: list[int] = []
         self._retraces: Counter[str] = Counter()
         self._said: set[str] = set()
         self._lone_shapes: set[Hashable] = set()
@@ -66,8 +66,11 @@ class TraceCache:
         if self._generation != self.fallback.generation:
             self.revise()
         if self._state and (changed := self._state.first_change()):
+            if self.policy.note_changed(self._state.changed_modules(), self.steps):
+                self.policy.unsealed.add(id(self.job.loss_fn))
+            else:
+                self.count_retrace(changed)
             self.revise()
-            self.count_retrace(changed)
         return self._revision
 
     def revise(self, kept: Sequence[TraceEntry] = ()) -> None:
@@ -144,9 +147,10 @@ class TraceCache:
         self, key: TraceKey, failed: Sequence[TraceEntry], sizes: Sizes
     ) -> TraceEntry | None:
         for entry in reversed(self.entries):
-            if entry.key == key and entry not in failed and entry.trace.symbolic.admits(sizes):
+            is_usable = entry.key == key and entry not in failed
+            if is_usable and entry.trace.symbolic.admits(sizes) and entry.is_current():
                 self.entries.remove(entry)
-                return entry if entry.is_current() else None
+                return entry
         return None
 
     def _kept(self, entry: TraceEntry) -> TraceEntry:
@@ -225,6 +229,7 @@ class TraceCache:
             self.fallback.give_way(failure)
 
     def after_step(self) -> None:
+        self.steps += 1
         self.entries[-1].steps += 1
         self.fallback.after_step()
 
@@ -246,8 +251,7 @@ class TraceCache:
     def _request(self, batch: Any) -> TraceRequest:
         """Also makes room for tracing the batch."""
         context, updater = self._context, self._context.updater
-        # As after a layer is frozen, the others may be out of date too, and take memory.
-        self.entries = [entry for entry in self.entries if entry.is_current()]
+        self._drop_outdated()
         context.arena.occupy(0)
         context.device.trim()
         under_trainer = context.options.under_trainer
@@ -266,6 +270,18 @@ class TraceCache:
                 "the step was made. Move it first."
             )
         return request
+
+    def _drop_outdated(self) -> None:
+        """They take memory. But layers that have been frozen and thawed may go on taking turns."""
+        trained = hash(tuple(weight.requires_grad for weight in self._model.parameters()))
+        if self._trained[-1:] != [trained]:
+            self._trained.append(trained)
+        takes_turns = len(set(self._trained)) < len(self._trained)
+        self.entries = [
+            entry
+            for entry in self.entries
+            if entry.is_current() or (takes_turns and entry.is_for_other_frozen())
+        ]
 
     def _limit(self) -> MemoryLimit:
         return trial_room.limit_for(self._model, self._context)

@@ -24,7 +24,6 @@ _RETRACES_BEFORE_EAGER, _STEPS_PER_RETRACE = 3, 25
 
 class TraceChecker:
     def __init__(self, traces: TraceCache, context: StepContext) -> None:
-        self.steps = 0
         self._traces, self._context, self._retraces = traces, context, 0
         self._sealed: tuple[set[int], PythonState] | None = None
         # The path of what had changed in Python's state before the last shadow run.
@@ -95,7 +94,8 @@ class TraceChecker:
             # A cache may be filled only once.
             cause = "it stores a tensor where snugfit cannot see it"
             traces.fallback.give_way(Untraceable(cause, may_settle=True))
-        if difference is not Difference.VALUES:
+        is_unsealed = traces.policy.note_changed(divergence.modules, traces.steps)
+        if difference is not Difference.VALUES and not is_unsealed:
             has_effects = entry.trace.calls.has_side_effects or entry.trace.calls.has_reads
             if difference is Difference.STATE:
                 self._failure = divergence.subject, False
@@ -126,5 +126,5 @@ class TraceChecker:
             self._traces.count_retrace(subject)
             return
         self._retraces += 1
-        most = _RETRACES_BEFORE_EAGER + self.steps // _STEPS_PER_RETRACE
+        most = _RETRACES_BEFORE_EAGER + self._traces.steps // _STEPS_PER_RETRACE
         self._traces.policy.allows_side_effects &= self._retraces < most

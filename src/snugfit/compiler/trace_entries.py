@@ -51,7 +51,7 @@ class TraceEntry:
     trace: Trace
     outline: Outline | None
     counter: SizeCounter
-    layouts: list[Hashable] = field(init=False)
+    layouts: list[tuple[Hashable, ...]] = field(init=False)
     compiled: dict[tuple[bool, ShapeBucket], CompiledStep] = field(default_factory=dict)
     refused: set[tuple[bool, ShapeBucket]] = field(default_factory=set)
     steps: int = 0
@@ -64,6 +64,11 @@ class TraceEntry:
 
     def is_current(self) -> bool:
         return self.layouts == _layouts_of(self.trace.tensors)
+
+    def is_for_other_frozen(self) -> bool:
+        """Whether it is out of date only in which weights are frozen."""
+        now = _layouts_of(self.trace.tensors)
+        return now != self.layouts and [x[1:] for x in now] == [x[1:] for x in self.layouts]
 
     def uses_weights_of(self, model: torch.nn.Module) -> bool:
         """Whether all its weights are the model's. Others may have been replaced, and be dead."""
@@ -115,16 +120,16 @@ def outline_of(tensors: Sequence[torch.Tensor], counts: Sequence[int] = ()) -> O
     return Outline.of([*tensors, *vectors]) if tensors and is_plain else None
 
 
-def _layouts_of(tensors: Sequence[torch.Tensor]) -> list[Hashable]:
+def _layouts_of(tensors: Sequence[torch.Tensor]) -> list[tuple[Hashable, ...]]:
     """All that a trace takes for granted about the real tensors that it used."""
     sharing: dict[int, int] = {}
     return [
         (
+            tensor.requires_grad,
             (tensor.weight, id(tensor.weight.stored))
             if isinstance(tensor, StoredWeight)
             else sharing.setdefault(id(tensor.untyped_storage()), index),
             (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.device),
-            tensor.requires_grad,
             private_torch.has_gradient_hooks(tensor),
         )
         for index, tensor in enumerate(tensors)

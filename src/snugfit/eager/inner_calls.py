@@ -38,7 +38,6 @@ class InnerPolicy:
     returned must not stop a head from being tiled.
 
     Attributes:
-        is_on: Otherwise nothing inside an opaque module is planned.
         unplanned: The ids of the modules that run eagerly with all that they call.
         all_results: The kinds of module whose other results are wanted too.
         all_gradients: Those whose results get other gradients than in a trial.
@@ -46,12 +45,16 @@ class InnerPolicy:
     """
 
     shadow: ShadowPolicy
-    is_on: bool = True
     unplanned: set[int] = field(default_factory=set)
     all_results: set[type] = field(default_factory=set)
     all_gradients: set[type] = field(default_factory=set)
     runs: Counter[int] = field(default_factory=Counter)
     divergences: Counter[int] = field(default_factory=Counter)
+
+    @property
+    def is_on(self) -> bool:
+        """Across an inner call's edge, gradients are summed in another order than eager's."""
+        return not self.shadow.is_exact
 
 
 class Operand(NamedTuple):

@@ -95,7 +95,9 @@ class InnerRunner(InnerCalls):
             return shadow_call(call.log, self._step.sizes, self._step.generators, make)
         except Divergence as divergence:
             policy.shadow.varying |= dict.fromkeys(divergence.variables, True)
-            policy.divergences[id(module)] += divergence.difference is not Difference.VALUES
+            is_learned = policy.shadow.note_changed(divergence.modules, policy.runs[id(module)])
+            is_learned |= divergence.difference is Difference.VALUES
+            policy.divergences[id(module)] += not is_learned
             most = _RETRACES_BEFORE_EAGER + policy.runs[id(module)] // _RUNS_PER_RETRACE
             cause, extent = f"{divergence.subject} keeps changing", Extent.NOTHING
             if divergence.difference is Difference.STORED_TENSOR:

@@ -34,6 +34,7 @@ from snugfit.errors import StorageError
 from snugfit.graph.costs import Cost
 from snugfit.graph.operations import Phase
 from snugfit.tracing.graph_breaks import GraphBreak, Interruption, Stack, Untraceable, summary_of
+from snugfit.tracing.held_output import output_dropped
 from snugfit.tracing.model_call import NO_AUTOCAST, autocast_types, autocasting, kernel_switches
 from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.tracer import Recording
@@ -135,7 +136,7 @@ class TrialRunner:
             inner = InnerTracer(recording, self.opaque, self.policy, tracker, guesser, fill)
             self._is_in_trial = True
             try:
-                with device.steady(), Interruption.unwrapped():
+                with device.steady(), output_dropped(), Interruption.unwrapped():
                     draw = partial(given.compute, recording.inputs, fill=fill)
                     return _Trial(request, state, undo, tape, tracker, inner).run(recording, draw)
             except GuardFailure as error:

@@ -26,6 +26,7 @@ from snugfit.runtime.side_effects import require_finite
 from snugfit.tracing.backward_pass import Gradient
 from snugfit.tracing.graph_breaks import summary_of
 from snugfit.tracing.guards import TraceGuard
+from snugfit.tracing.held_output import drop_output
 from snugfit.tracing.model_call import (
     NO_AUTOCAST,
     Autocast,
@@ -59,6 +60,7 @@ class EagerStep:
     def run(self, batch: Any, weight: float, tracker: OperationTracker) -> list[Any]:
         """The loss and the extras, or else all that a forward pass returns."""
         job = self.job
+        drop_output()
         with tracker.tracking(), torch.set_grad_enabled(not job.forward_only):
             with autocasting(self.autocast), observing({} if tracker.is_trial else job.observers):
                 result = job.loss_fn(job.model, batch)

@@ -324,6 +324,8 @@ PRODUCT_SUM = _own(
 )
 # (probability, columns) -> a dropout mask, eight elements to a byte
 DRAW_BITS = _own("draw_bits", Facts(draws=8))
+# (a probability, as a tensor) -> what dropout multiplies by
+DRAW_NOISE = _own("draw_noise", Facts())
 # (q, k, v, mask, dropout mask, probability, causal, scale) -> the result
 ATTENTION = _own("attention", Facts(flops=_attention_flops))
 # (gradient, the arguments of `ATTENTION`) -> the gradients of q, k and v

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import product, zip_longest
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -115,9 +115,7 @@ class Evaluator:
         groups = np.searchsorted(lengths, sizes)
         is_own = np.arange(count) % workers.size == workers.rank
         self._own_count = int(is_own.sum())
-        self._rows = {
-            n: np.flatnonzero(is_own & (groups == i)).tolist() for i, n in enumerate(lengths)
-        }
+        self._rows = {n: np.flatnonzero(is_own & (groups == i)) for i, n in enumerate(lengths)}
         self._heights = {
             length: max(min(batch_tokens // length, len(rows)), 1)
             for length, rows in self._rows.items()
@@ -148,14 +146,19 @@ class Evaluator:
             progress(len(self._examples) * done // self._own_count, len(self._examples))
         return {"sums": sums, "outcomes": [*outcomes.items()]}
 
-    def results(self) -> Iterator[tuple[list[int], Batch, torch.Tensor]]:
-        """Yields each batch's rows, the batch, and what the task's `eval_function` gave."""
-        for length, rows in self._rows.items():
+    def results(self, window: int | None = None) -> Iterator[tuple[list[int], Batch, torch.Tensor]]:
+        """Yields each batch's rows, the batch, and what the task's `eval_function` gave.
+
+        Batches go by length within each `window` of so many rows, which by default is all of them.
+        """
+        count = len(self._examples)
+        for first, (length, rows) in product(range(0, count, window or count), self._rows.items()):
+            low, high = np.searchsorted(rows, [first, first + (window or count)])
             height = self._heights[length]
-            for start in range(0, len(rows), height):
+            for start in range(low, high, height):
                 if self._examples.making_bytes > FREE_BYTES:
                     self._step.release()
-                chosen = rows[start : start + height]
+                chosen = rows[start : min(start + height, high)].tolist()
                 batch = self._examples.batch(chosen, height, [length])
                 yield chosen, batch, self._step(batch).cpu()
 

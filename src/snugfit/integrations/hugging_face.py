@@ -9,7 +9,6 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from snugfit import private_torch
-from snugfit.compiler.options import user_options
 from snugfit.devices.registry import device_of
 from snugfit.eager.memory_limit import LimitedMode, MemoryLimit
 from snugfit.errors import UsageError
@@ -39,8 +38,12 @@ class HuggingFaceIntegration(Integration):
         self._predicting = _Method(trainer, "prediction_step")
         self._is_inside = False
         self._watch: RemovableHandle | None = None
+        # The libraries' own trainers call `backward()` on every loss.
+        owner = getattr(trainer.training_step, "__module__", "")
+        self._may_skip = not owner.startswith(("transformers.", "trl."))
         trainer.training_step = partial(self._training_step, trainer.training_step)
         trainer.compute_loss, trainer.prediction_step = self._loss, self._predict
+        trainer.evaluation_loop = partial(self._evaluation_loop, trainer.evaluation_loop)
         for name in _SAVING:
             setattr(trainer, name, partial(self._save, getattr(trainer, name)))
         # As an attribute of the instance, it can be replaced during a step.
@@ -60,10 +63,17 @@ class HuggingFaceIntegration(Integration):
                 return method(model, *args, **kw)
         finally:
             self._set_watch(None)
+            if self._step:
+                self._step.drop_skipped()
+
+    def _evaluation_loop(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The predictions that the trainer gathers count too."""
+        with self._limited(self._trainer.model):
+            return method(*args, **kwargs)
 
     def _limited(self, model: torch.nn.Module) -> AbstractContextManager[object]:
         """Holds code that no step plans, such as generation, to the budget."""
-        if not isinstance(budget := user_options(**self.options).budget, int):
+        if not isinstance(budget := self.options["budget"], int):
             return nullcontext()
         device = device_of(model)
         if self._step is None and device.held_bytes() > budget:
@@ -92,9 +102,8 @@ class HuggingFaceIntegration(Integration):
         optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
         if self._step is None or self._step.optimizer is not optimizer:
             self.close()
-            self._step = TrainerStep(
-                model, optimizer, loss_fn=self._training.for_a_step(), **self.options
-            )
+            loss_fn, may_skip = self._training.for_a_step(), self._may_skip
+            self._step = TrainerStep(model, optimizer, loss_fn, may_skip, **self.options)
         weight = self._weight(kwargs.get("num_items_in_batch"))
         is_watched = self._watch is not None
         # A trace must not see the hook.
@@ -123,8 +132,7 @@ class HuggingFaceIntegration(Integration):
         wants_only_loss = kwargs.get("prediction_loss_only", any(args[:1]))
         if getattr(self._trainer.args, "predict_with_generate", False) and not wants_only_loss:
             # Each token depends on the last, so no one trace would serve.
-            with self._limited(model):
-                return self._predicting.own(model, inputs, *args, **kwargs)
+            return self._predicting.own(model, inputs, *args, **kwargs)
         if self._evaluation is None or self._evaluation[0] is not model:
             step = EvalStep(model, fn=self._predicting.for_a_step(), **self.options)
             self._evaluation = model, step

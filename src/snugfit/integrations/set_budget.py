@@ -42,7 +42,7 @@ def set_budget(
     options: dict[str, Any] = {"budget": budget, "host_budget": host_budget, "scratch": scratch}
     options |= {"exact": exact, "config": config}
     # The steps are made later, so their arguments are checked here.
-    user_options(**options)
+    options["budget"] = user_options(**options).budget
     for name, integration in _INTEGRATIONS.items():
         if name in sys.modules and isinstance(trainer, sys.modules[name].Trainer):
             if earlier := vars(trainer).get("snugfit"):

@@ -80,6 +80,16 @@ def _vectorised(call: Call) -> Thunk:
 draw_bits: Kernel = partial(_as_bits, torch.Tensor.bernoulli_)
 
 
+def draw_noise(call: Call) -> Thunk:
+    """PyTorch's own steps, for a probability that changes. At 0 and at 1 it draws nothing."""
+
+    def run() -> None:
+        kept = 1 - float(call.args[0])
+        call.out.bernoulli_(kept).div_(kept) if 0 < kept < 1 else call.out.fill_(kept)
+
+    return run
+
+
 def is_large_mask(operation: Operation) -> bool:
     if operation.name == ops.DRAW_BITS:
         return 8 * operation.output.numel >= _FEWEST_DRAWS

@@ -26,6 +26,7 @@ _IN_PIECES: dict[str, Kernel] = {
     ops.ADD_PRODUCT: matmul.add_product,
     ops.PRODUCT_SUM: matmul.product_sum,
     ops.DRAW_BITS: dropout.draw_bits,
+    ops.DRAW_NOISE: dropout.draw_noise,
     ops.ATTENTION: attention_dropout.forward,
     ops.ATTENTION_BACKWARD: attention_dropout.backward,
 }

@@ -3,18 +3,22 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from snugfit.compiler.capture import check_arguments
 from snugfit.compiler.options import user_options
+from snugfit.devices.raw_bytes import bytes_in
 from snugfit.errors import UsageError
 from snugfit.interrupts import uninterrupted
 from snugfit.planner.plan import Plan
 from snugfit.runtime.optimizers.updater import Gradients, parameters_of
 from snugfit.step.step_runner import StepRunner
 from snugfit.tracing.model_call import LossFunction
+from snugfit.weights.scratch import ScratchFile
+from snugfit.weights.storage import FileBytes
 
 
 class _Done(torch.autograd.Function):
@@ -31,11 +35,30 @@ class _Done(torch.autograd.Function):
         return None, None
 
 
+class _EarlierSums:
+    """A copy in a scratch file of the gradients that a batch is about to add to."""
+
+    def __init__(self, gradients: Gradients, folder: Path) -> None:
+        self._gradients, self._spool = gradients, list[tuple[torch.Tensor, FileBytes]]()
+        storages = dict.fromkeys(g.untyped_storage() for _, g in gradients)
+        file, offset = ScratchFile(folder, sum(map(len, storages)) or 1), 0
+        for contents in map(bytes_in, storages):
+            self._spool.append((contents, FileBytes(file, offset, torch.uint8, (len(contents),))))
+            self._spool[-1][1].write(contents)
+            offset += len(contents)
+
+    def restored(self) -> Gradients:
+        for contents, filed in self._spool:
+            filed.read_into(contents)
+        return self._gradients
+
+
 class TrainerStep:
     """The trainer sees what it would in eager PyTorch, in the same order.
 
     So the gradients stay in memory, for it to clip and to log. Hooks on the optimizer make the
-    update that the plan has foreseen, and hide the gradients from the optimizer's own step.
+    update that the plan has foreseen, and hide the gradients from the optimizer's own step. A
+    trainer that `may_skip` a batch's `backward()` must call `drop_skipped` after each batch.
     """
 
     def __init__(
@@ -43,12 +66,14 @@ class TrainerStep:
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
         loss_fn: LossFunction,
+        may_skip: bool = False,
         **given: Any,
     ) -> None:
         check_arguments(model, optimizer, loss_fn, None)
         options = user_options(**given, dynamic=True, under_trainer=True)
         self.optimizer, self._runner = optimizer, StepRunner(model, optimizer, loss_fn, options)
-        self._model, self._awaited_sums = model, 0
+        self._model, self._awaited_sums, self._may_skip = model, 0, may_skip
+        self._earlier: _EarlierSums | None = None
         self._hidden: Gradients = ()
         before, after = partial(self._before_step), partial(self._show_gradients)
         for hook in (before, after):
@@ -79,7 +104,10 @@ class TrainerStep:
         Until it does, only the loss holds the gradients. So a loss that is dropped adds nothing.
         """
         parameters = dict.fromkeys([*self._model.parameters(), *parameters_of(self.optimizer)])
-        is_sum = any(parameter.grad is not None for parameter in parameters)
+        earlier = [(p, p.grad) for p in parameters if p.grad is not None]
+        is_dense = not any(gradient.is_sparse for _, gradient in earlier)
+        if (is_sum := bool(earlier)) and self._may_skip and is_dense:
+            self._earlier = _EarlierSums(earlier, self._runner.context.pager.folder)
         loss = self._runner.accumulate(batch, weight)
         gradients = [(p, p.grad) for p in parameters if p.grad is not None]
         _clear(gradients)
@@ -87,6 +115,13 @@ class TrainerStep:
         finish = partial(self._finish, gradients, is_sum, weight)
         done: torch.Tensor = _Done.apply(loss.requires_grad_(), finish)  # type: ignore[no-untyped-call]
         return done
+
+    def drop_skipped(self) -> None:
+        """If the last loss has had no `backward()`, puts back the gradients from before it."""
+        earlier, self._earlier = self._earlier, None
+        if earlier:
+            self._awaited_sums -= 1
+            _add(earlier.restored())
 
     def close(self) -> None:
         """Removes the hooks, so that the optimizer is an ordinary one again."""
@@ -102,7 +137,7 @@ class TrainerStep:
                 f"The trainer multiplies the loss by {found:g}, but its gradients were taken with "
                 f"{expected:g}. Scale the loss where it is computed, and use no gradient scaler."
             )
-        self._awaited_sums -= is_sum
+        self._awaited_sums, self._earlier = self._awaited_sums - is_sum, None
         _add(gradients)
         gradients.clear()
 

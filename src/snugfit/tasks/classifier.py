@@ -38,6 +38,8 @@ _NARROW = 384
 _FULL_RATE, _LORA_RATE, _HEAD_RATE = 2e-4, 1e-3, 1e-2
 # Under batch norms a weight's size does not matter, so pretraining lets it grow.
 _CONVOLUTION_RATE = 2e-3
+# So many results of `predict` may wait for an earlier input's.
+_WAITING_SCORES, _WAITING_ROWS, _LEAST_WAITING_ROWS = 2**19, 2048, 16
 
 
 @dataclass
@@ -245,11 +247,12 @@ class Classifier(Task):
 
     def predict(self, model: LoadedModel, options: PredictOptions, say: Say) -> Iterator[Verdict]:
         reader = self._reader_for(model, options, None)
-        inputs, shown, from_folders = reader.to_classify(options, say)
+        inputs, shown = reader.to_classify(options, say)
         examples = LabelledExamples.unlabelled(inputs, self.labels, self.label_kind)
         evaluator = model.evaluator(replace(self, pad_id=reader.pad_id), examples)
         waiting, done = dict[int, torch.Tensor](), 0
-        for rows, _, scores in evaluator.results():
+        window = max(min(_WAITING_SCORES // len(self.labels), _WAITING_ROWS), _LEAST_WAITING_ROWS)
+        for rows, _, scores in evaluator.results(window):
             if not scores.isfinite().all():
                 raise UsageError(
                     "The scores are not finite. Check the model's weights and --precision."
@@ -262,9 +265,10 @@ class Classifier(Task):
                 line, fields = self.verdict(ranking, options)
                 top = ranking[: options.top_k or 0]
                 cells = [f"{name} ({share:.1%})" for name, share in top] or [line]
-                if from_folders and shown[done] in from_folders:
-                    cells.append(shown[done])
-                fields = {"input": shown[done]} | fields | ({"top": dict(top)} if top else {})
+                given, is_from_folder = shown[done]
+                if is_from_folder:
+                    cells.append(given)
+                fields = {"input": given} | fields | ({"top": dict(top)} if top else {})
                 yield Verdict(cells, fields)
                 done += 1
 

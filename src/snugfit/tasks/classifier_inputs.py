@@ -1,7 +1,8 @@
 """Reads a classifier's inputs, which are texts or images, in training and afterwards."""
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from snugfit.data.labelled_examples import Inputs, LabelledRows
 from snugfit.data.rows import Row, RowError, plain
 from snugfit.data.terminal_escaping import escaped
 from snugfit.data.text_inputs import TextInputs, read_labelled_texts
+from snugfit.data.token_store import DiskList
 from snugfit.device_and_budget import Say
 from snugfit.errors import UsageError
 from snugfit.models import export, model_files
@@ -38,6 +40,19 @@ class ReaderSetup:
     max_length: int | None
     budget_bytes: int | None
     image_size: int | None = None
+
+
+class ShownInputs:
+    """Keeps in a scratch file how each input is shown, and whether it was found in a folder."""
+
+    def __init__(self, scratch: Path | None) -> None:
+        self._records = DiskList(scratch)
+
+    def add(self, shown: str | list[str], is_from_folder: bool = False) -> None:
+        self._records.add(json.dumps([shown, is_from_folder]).encode())
+
+    def __getitem__(self, row: int) -> Any:
+        return json.loads(self._records[row])
 
 
 class InputReader(ABC):
@@ -64,8 +79,8 @@ class InputReader(ABC):
     def read(self, part: Any) -> LabelledRows: ...
 
     @abstractmethod
-    def to_classify(self, options: PredictOptions, say: Say) -> tuple[Inputs, list[Any], set[Any]]:
-        """The inputs of `predict`, how each is shown, and those that were found in a folder."""
+    def to_classify(self, options: PredictOptions, say: Say) -> tuple[Inputs, ShownInputs]:
+        """The inputs of `predict`, and how each is shown."""
 
     @abstractmethod
     def files(self) -> TokenizerFiles: ...
@@ -93,12 +108,13 @@ class ImageReader(InputReader):
     def read(self, part: Path) -> LabelledRows:
         return read_labelled_images(part, self.empty(), self._reading)
 
-    def to_classify(self, options: PredictOptions, say: Say) -> tuple[Inputs, list[Any], set[Any]]:
-        named, images = [line.text for line in _lines(options, options.file, say)], self.empty()
-        for path in _image_paths(named, say):
+    def to_classify(self, options: PredictOptions, say: Say) -> tuple[Inputs, ShownInputs]:
+        images, shown = self.empty(), ShownInputs(self._reading.scratch)
+        named = (line.text for line in _lines(options, options.file, say))
+        for path, is_from_folder in _image_paths(named, say):
             images.add(path)
-        paths = [*map(images.path_of, range(len(images)))]
-        return images, paths, {*paths} - {str(Path(name)) for name in named}
+            shown.add(str(path), is_from_folder)
+        return images, shown
 
     def files(self) -> TokenizerFiles:
         return export.pack_image_processor(self._processor)
@@ -145,15 +161,15 @@ class TextReader(InputReader):
                 f"{found.left_out}"
             )
 
-    def to_classify(self, options: PredictOptions, say: Say) -> tuple[Inputs, list[Any], set[Any]]:
-        texts, shown = self.empty(), list[Any]()
+    def to_classify(self, options: PredictOptions, say: Say) -> tuple[Inputs, ShownInputs]:
+        texts, shown = self.empty(), ShownInputs(self._reading.scratch)
         for place, parts in self._asked_texts(options, say):
             if not any(parts) or not texts.add(parts, self._tokenizer, self._max_length):
                 raise UsageError(f"{place} has no text. Give it some, or leave it out.")
-            shown.append(parts if len(parts) > 1 else parts[0])
+            shown.add(parts if len(parts) > 1 else parts[0])
         if texts.cut_count:
             say(f"Cut {counted(texts.cut_count, 'text')} short, as in training.")
-        return texts, shown, set()
+        return texts, shown
 
     def files(self) -> TokenizerFiles:
         return export.pack_tokenizer(self._tokenizer, self._setup.source)
@@ -209,21 +225,24 @@ def _lines(options: PredictOptions, file: Path | None, say: Say) -> Iterator[pre
     )
 
 
-def _image_paths(names: Sequence[str], say: Say) -> list[Path]:
-    paths, strays, outputs = list[Path](), list[str](), list[Path]()
-    for path in map(Path, names):
+def _image_paths(names: Iterable[str], say: Say) -> Iterator[tuple[Path, bool]]:
+    """Yields each path, and whether it was found in a folder."""
+    strays, outputs, first, has_any = list[str](), list[Path](), "", False
+    for name in names:
+        path, first = Path(name), first or name
         if not path.exists():
             raise UsageError(
                 f"{escaped(path)} does not exist. This model takes the paths of images."
             )
-        paths += images_in(path, strays, outputs) if path.is_dir() else [path]
-    if not paths:
-        raise UsageError(f"There is no image in {names[0]}. Check the path.")
+        for found in images_in(path, strays, outputs) if path.is_dir() else [path]:
+            has_any = True
+            yield found, found != path
+    if not has_any:
+        raise UsageError(f"There is no image in {first}. Check the path.")
     if strays:
         say(f"Left out {counted(len(strays), 'file')} not named as an image: {some(strays)}.")
     if outputs:
         say(outputs_remark(outputs).strip())
-    return paths
 
 
 def summary_of(found: LabelledRows, given: DataFiles | Path, named: Path | None) -> str:

@@ -49,10 +49,14 @@ def global_names(code: types.CodeType) -> frozenset[str]:
     )
 
 
+def is_users_file(path: str) -> bool:
+    return not path.startswith((*_LIBRARY_FOLDERS, "<frozen"))
+
+
 def is_users(item: types.FunctionType | types.ModuleType | type) -> bool:
     """Whether the item is the user's own code, and not part of an installed library."""
     if isinstance(item, types.FunctionType):
-        return not item.__code__.co_filename.startswith((*_LIBRARY_FOLDERS, "<frozen"))
+        return is_users_file(item.__code__.co_filename)
     module = sys.modules.get(item.__module__) if isinstance(item, type) else item
     if module is None or module.__name__ == "__main__":
         return True

@@ -124,6 +124,15 @@ class PythonState(TrackedPlaces):
             self._take()
         return changed
 
+    def changed_modules(self) -> set[int]:
+        """The ids of the innermost modules in which something has changed."""
+        ids, found = {path: key for key, path in self.modules.items()}, set()
+        for _, path in self.changes():
+            while path and path not in ids:
+                path = path.rpartition(".")[0]
+            found |= {ids[path]} if path else set()
+        return found
+
     def knows(self, item: object) -> bool:
         """Whether this object, which is no container, was there when the snapshot was taken."""
         return id(item) in self._seen

@@ -24,6 +24,7 @@ from snugfit.tracing.explanations import explained
 from snugfit.tracing.fake_inputs import fake_inputs
 from snugfit.tracing.graph_breaks import GraphBreak, Stack, Untraceable
 from snugfit.tracing.guards import TraceGuard
+from snugfit.tracing.held_output import drop_output
 from snugfit.tracing.model_call import (
     LossFunction,
     as_traced,
@@ -261,6 +262,7 @@ def _record(
     state: PythonState,
     at_boundary: Callable[[Stack], None] = lambda _: None,
 ) -> Trace:
+    drop_output()
     names, forward_only = job.names(), job.forward_only
     inputs, structure = flatten(job.batch, "batch")
     guard = TraceGuard(job.model, [*job.device.generators, *state.generators])

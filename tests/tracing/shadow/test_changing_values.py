@@ -341,6 +341,11 @@ USES = {
     "whole numbers": lambda y, w: (y * (torch.arange(16) * int(w * 10) / 7)).mean(),
     "one number": lambda y, w: (w - (y[0, 0] + w)) * w,
     "data": lambda y, w: (y * torch.tensor(w) + torch.full((16,), w)).mean(),
+    "bounds": lambda y, w: (y.clamp(-1, w) + y.clamp(min=-w)).square().mean(),
+    "filling": lambda y, w: (y.masked_fill(y < 0, w) * torch.where(y > 1, y, w)).mean(),
+    "full": lambda y, w: (y * torch.full_like(y, w) + y.new_full((16,), w)).square().mean(),
+    "new tensor": lambda y, w: (y[:, :2] * y.new_tensor([w, 1 - w])).mean(),
+    "dropout": lambda y, w: F.dropout(y.T, min(w * 1.5, 1)).square().mean() + y.mean(),
     "array": lambda y, w: (y * torch.as_tensor(np.full(16, w, "float32"))).mean(),
 }
 
@@ -365,7 +370,69 @@ def test_a_schedule_gives_eagers_bits_with_one_more_plan(name, dtype, plans):
         optimizer=adamw,
         context=partial(torch.autocast, "cpu", dtype, enabled=dtype is not None),
     )
-    assert len(plans) <= (3 if name == "data" else 2)
+    assert len(plans) <= (3 if name in ("data", "full") else 2)
+
+
+ROUNDED_USES = {
+    "power": lambda y, w: (y.sigmoid() ** (1 + w)).mean(),
+    "interpolation": lambda y, w: y.lerp(y.square(), w).mean(),
+    "alpha": lambda y, w: y.add(y.square(), alpha=w).mean(),
+    "smoothing": lambda y, w: F.cross_entropy(y, torch.arange(8), label_smoothing=w),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDED_USES)
+def test_a_schedule_gives_eagers_results_with_one_more_plan(name, plans):
+    batches = [(x, number / 7) for number, x in enumerate(noise(8, 16, count=6))]
+
+    def loss_fn(m, batch):
+        return ROUNDED_USES[name](m(batch[0]), batch[1])
+
+    assert_like_eager(blocks(2), batches, loss_fn, exact=False, tolerance=1e-5)
+    assert len(plans) == 2
+
+
+def test_a_share_that_leaves_its_range_raises_eagers_error():
+    step = snugfit.TrainStep(blocks(1), loss_fn=lambda m, b: F.dropout(m(b[0]), b[1]).sum())
+    for share in (0.1, 0.2):
+        step((torch.ones(2, 16), share))
+    with pytest.raises(snugfit.SnugfitError, match="between 0 and 1"):
+        step((torch.ones(2, 16), 1.5))
+
+
+def scale_adapters(model, number):
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.scaling["default"] = 1 + number / 3
+
+
+def drop_more(model, number):
+    for layer in model.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.p = 0.1 + number / 20
+
+
+def freeze_in_turn(model, number):
+    for name, weight in model.named_parameters():
+        weight.requires_grad_("lora_" + "AB"[number % 2] in name)
+
+
+@pytest.mark.parametrize(
+    "change", [scale_adapters, drop_more, freeze_in_turn, lambda m, n: m.train(bool(n % 2))]
+)
+@pytest.mark.parametrize("loss_fn", [None, lambda m, batch: m(**batch).loss])
+def test_a_librarys_model_that_changes_at_each_step_soon_needs_no_new_plans(change, loss_fn, plans):
+    config = peft.LoraConfig(lora_dropout=0.1, init_lora_weights=False)
+    model = peft.get_peft_model(tiny_decoder(), config).train()
+    batch = dict.fromkeys(["input_ids", "labels"], torch.randint(100, (2, 8)))
+    step = snugfit.TrainStep(model, loss_fn=loss_fn, exact=True)
+    for number in range(9):
+        change(model, number)
+        torch.manual_seed(number)
+        expected = model(**batch).loss
+        torch.manual_seed(number)
+        assert step(batch) == expected
+    assert len(plans) <= 4
 
 
 def test_a_number_in_the_extras_is_each_steps_own(plans):

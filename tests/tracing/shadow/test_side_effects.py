@@ -263,3 +263,17 @@ def test_a_model_that_settles_on_its_first_call_is_planned_from_that_call():
     step = snugfit.TrainStep(model, loss_fn=loss_fn)
     assert "eagerly" not in str(step.plan(batch))
     assert [step(batch).item() for _ in range(2)] == history
+
+
+@pytest.mark.filterwarnings("ignore:.*eagerly:snugfit.SnugfitWarning")
+def test_stored_views_of_one_tensor_still_share_their_memory():
+    model, kept = torch.nn.Linear(4, 4), {}
+
+    def loss_fn(m, x):
+        kept["all"] = (y := m(x)).detach()
+        kept["first"] = kept["all"][0]
+        return y.sum()
+
+    snugfit.TrainStep(model, loss_fn=loss_fn)(torch.ones(3, 4))
+    kept["all"].zero_()
+    assert not kept["first"].any()

@@ -1,7 +1,8 @@
 """The log of the calls that the user's code made in a trace, and the policy for making one."""
 
 import enum
-from collections.abc import Hashable
+import math
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType
@@ -14,6 +15,8 @@ from snugfit.tracing.bytecode import is_audited
 from snugfit.tracing.model_call import autocast_types, kernel_switches
 from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.shadow.templates import Reply, Template
+
+_OFTEN_STEPS = 25
 
 
 class Event(enum.Enum):
@@ -98,6 +101,7 @@ class ShadowPolicy:
     state. Its call is one entry of the log, and a shadow run compares the snapshot instead.
 
     Attributes:
+        is_exact: Nothing may be traced in a way that would change its bits.
         varying: Whether each argument that has changed between steps is read from a tensor.
         unsealed: The ids of modules in which other code has run, and of the loss function if so.
         expects_side_effects: A shadow run has found a side effect that its trace did not.
@@ -106,12 +110,14 @@ class ShadowPolicy:
             values under some of the log's tensors, by those tensors' numbers.
     """
 
+    is_exact: bool = False
     varying: dict[Variable, bool] = field(default_factory=dict)
     unsealed: set[int] = field(default_factory=set)
     expects_side_effects: bool = False
     allows_side_effects: bool = True
     probed: dict[int, dict[int, torch.Tensor]] = field(default_factory=dict)
     _states: dict[int, PythonState] = field(default_factory=dict)
+    _changed_at: dict[int, int] = field(default_factory=dict)
 
     def sealed_state(self, module: torch.nn.Module) -> PythonState | None:
         """A current snapshot of the module, if it is sealed. Traces share it."""
@@ -126,6 +132,16 @@ class ShadowPolicy:
             return None
         self._states[id(module)] = state
         return state
+
+    def note_changed(self, modules: Collection[int], step: int) -> bool:
+        """Unseals each module whose attributes change often, and returns whether there is one.
+
+        A shadow run then sees its numbers as arguments, and its switches as branches.
+        """
+        often = {m for m in modules if step - self._changed_at.get(m, -math.inf) <= _OFTEN_STEPS}
+        self._changed_at |= dict.fromkeys(modules, step)
+        self.unsealed |= often
+        return bool(often)
 
     def forget_states(self) -> None:
         """The snapshots would keep a model's old tensors alive."""

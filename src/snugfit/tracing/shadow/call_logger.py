@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ from snugfit.tracing.shadow.log_writer import USE_FUNCTIONS, LogWriter, TraceAga
 from snugfit.tracing.shadow.module_logger import ModuleLogger
 from snugfit.tracing.shadow.reads import ReadLogger, is_read
 from snugfit.tracing.shadow.templates import AnyReal, Raised, is_traced, leaves_of
+from snugfit.tracing.shadow.tensor_forms import FORMS
 
 _LIFT_FRESH = private_torch.operator_named("aten.lift_fresh.default")
 _DETACH = private_torch.operator_named("aten.detach.default")
@@ -108,6 +110,10 @@ class CallLogger(TorchFunctionMode):
         """The fakes that the code has stored, if real results of the graph can take their place."""
         numbers = [*map(self._writer.encoder.number_of, stored)]
         self._allows_side_effects &= None not in numbers and all(map(self._can_be_kept, stored))
+        # Copies could not share their memory.
+        self._allows_side_effects &= len({self._recorder.view_of(t).value for t in stored}) == len(
+            stored
+        )
         if not self._allows_side_effects:
             return []
         self._kept = [number for number in numbers if number is not None]
@@ -155,7 +161,9 @@ class CallLogger(TorchFunctionMode):
             variables = self._variables(function, given)
             if (data := variables.get(varying.DATA)) and self._policy.varying.get(data):
                 with self._guard.suspended():
-                    held = function(*args, **kwargs).clone()
+                    held = varying.from_data(
+                        function, args, kwargs, args[0] if args else None
+                    ).clone()
                 result = self._reads.refilled(held).clone()
                 self._writer.add(function, dict.fromkeys(given), result, held=held)
             else:
@@ -166,7 +174,7 @@ class CallLogger(TorchFunctionMode):
 
     def _variables(self, function: Any, given: varying.Arguments) -> dict[int | str, Variable]:
         with self._guard.suspended():
-            positions = varying.variable_positions(function, given)
+            positions = varying.variable_positions(function, given, self._policy.is_exact)
         if self._guard.eager_modules:
             # An eager module may write to the original of a copy.
             positions = [p for p in positions if not torch.is_tensor(given.get(p))]
@@ -178,21 +186,21 @@ class CallLogger(TorchFunctionMode):
         writer, known, used, holders = self._writer, self._policy.varying, dict(given), {}
         for position in (p for p, variable in variables.items() if known.get(variable)):
             with self._guard.suspended():
-                holders[position] = holder = varying.held_for(
-                    function, given[position], given.get(0)
-                )
+                holders[position] = holder = varying.held_for(function, position, given)
             used[position] = self._reads.refilled(holder.held)
             if torch.is_tensor(original := given[position]):
                 self._copied += [(variables[position], t) for t in (holder.held, original)]
         count, modes = self._recorder.dispatches, present_modes()
         args = [item for position, item in used.items() if isinstance(position, int)]
+        has_form = any(varying.needs_form(function, p, given[p]) for p in holders)
+        call = partial(FORMS[function].call, self._recorder, function) if has_form else function
         try:
-            result = function(*args, **{k: item for k, item in used.items() if isinstance(k, str)})
+            result = call(*args, **{k: item for k, item in used.items() if isinstance(k, str)})
         except Exception as error:
             raised = Raised(copy.copy(error))
             writer.calls.append(LoggedCall(function, site(), writer.arguments(given), raised))
             raise
-        if type(holders.get(1)) is varying.VaryingNumber:
+        if type(holders.get(1)) is varying.VaryingNumber and not has_form:
             result = varying.as_for_a_number(result, args[0])
         has_dispatched = self._recorder.dispatches != count
         if has_dispatched or any(map(is_traced, leaves_of([given, result]))):

@@ -5,7 +5,7 @@ It is linear in the calls outside sealed modules, and changes none of the user's
 
 import enum
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -19,6 +19,7 @@ from snugfit.devices.interface import Device
 from snugfit.graph.symbolic_sizes import Sizes
 from snugfit.tracing.graph_breaks import GraphBreak, Interruption, Untraceable
 from snugfit.tracing.guards import SETS_REQUIRES_GRAD, python_random_state
+from snugfit.tracing.held_output import drop_output
 from snugfit.tracing.model_call import (
     NO_AUTOCAST,
     as_traced,
@@ -57,12 +58,18 @@ class Divergence(BaseException):
     """The code no longer does what was traced. It is no `Exception`, so the code cannot catch it.
 
     `subject` names what has changed, and `variables` are the arguments that have new values.
+    `modules` are the ids of those whose state has changed.
     """
 
     def __init__(
-        self, difference: Difference, subject: str, variables: Sequence[Variable] = ()
+        self,
+        difference: Difference,
+        subject: str,
+        variables: Sequence[Variable] = (),
+        modules: Collection[int] = (),
     ) -> None:
         super().__init__(subject)
+        self.modules = modules
         self.difference, self.subject, self.variables = difference, subject, variables
 
 
@@ -107,6 +114,7 @@ class ShadowRun:
 
         `next_shown` runs the graph until it shows a tensor. Without it, the run ends at a read.
         """
+        drop_output()
         generators = [*self._device.generators, *self._states[0].generators]
         scope = Scope(self._sizes)
         replies = _Replies(self._log.calls, scope, generators, next_shown)
@@ -273,7 +281,9 @@ class _Replies(TorchFunctionMode):
             return callee(*args, **kwargs)
         if call.held is not None:
             with private_torch.without_dispatch(), private_torch.without_function_modes():
-                if not varying.refill(call.held, callee(*args, **kwargs)):
+                if not varying.refill(
+                    call.held, varying.from_data(callee, args, kwargs, call.held)
+                ):
                     raise self.diverged()
         return call.result.build(self._scope)
 
@@ -300,7 +310,8 @@ class _Replies(TorchFunctionMode):
             return private_torch.call_with_hooks(module, *args, **kwargs)
         with private_torch.without_function_modes():
             if call.state and (changed := call.state.first_change()):
-                raise Divergence(Difference.STATE, changed, self._variables)
+                modules = call.state.changed_modules()
+                raise Divergence(Difference.STATE, changed, self._variables, modules)
             return self.reply(module, *args, **kwargs)
 
     def _apply(self, function: Any, args: tuple[Any, ...], _apply: object) -> Any:

@@ -5,7 +5,7 @@ to it. Only an argument that has been seen to change is treated so, since consta
 """
 
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ import torch
 from snugfit import private_torch
 from snugfit.sizes import MIB
 from snugfit.tracing.shadow.templates import Scope, leaves_of
+from snugfit.tracing.shadow.tensor_forms import FORMS
 
 Arguments = Mapping[int | str, Any]
 """A call's arguments, by their positions or their keywords."""
@@ -20,7 +21,13 @@ Arguments = Mapping[int | str, Any]
 DATA = "data"
 """The position that stands for all the arguments of a call that makes a tensor from data."""
 
-_FROM_DATA = (torch.tensor, torch.as_tensor, torch.scalar_tensor, torch.full)
+_FROM_DATA = (
+    torch.tensor,
+    torch.as_tensor,
+    torch.scalar_tensor,
+    torch.full,
+    torch.Tensor.new_tensor,
+)
 # Given a tensor of no dimensions, these give the very bits that they do for a number.
 _ARITHMETIC = frozenset(
     {"add", "sub", "mul", "div", "truediv", "radd", "rsub", "rmul", "rdiv", "rtruediv"}
@@ -34,9 +41,10 @@ class VaryingNumber(NamedTuple):
 
     held: torch.Tensor
     is_whole: bool | None
+    is_share: bool = False
 
     def matches(self, item: Any, scope: Scope) -> bool:
-        if not _is_number(item) or self.is_whole not in (None, _is_whole(item)):
+        if not _is_number(item, self.is_share) or self.is_whole not in (None, _is_whole(item)):
             return False
         with private_torch.without_dispatch():
             return refill(self.held, torch.tensor(item, dtype=self.held.dtype, device="cpu"))
@@ -59,10 +67,13 @@ def refill(held: torch.Tensor, source: torch.Tensor) -> bool:
     return len(layouts) == 1
 
 
-def variable_positions(function: Callable[..., Any], arguments: Arguments) -> list[int | str]:
+def variable_positions(
+    function: Callable[..., Any], arguments: Arguments, is_exact: bool
+) -> list[int | str]:
     """The arguments of a call that could be read from a tensor instead."""
     if function in _FROM_DATA:
-        is_data = not any(isinstance(x, torch.Tensor | torch.SymInt) for x in leaves_of(arguments))
+        data = [*arguments.values()][function is torch.Tensor.new_tensor :]
+        is_data = not any(isinstance(x, torch.Tensor | torch.SymInt) for x in leaves_of(data))
         return [DATA] if is_data and not arguments.get("requires_grad") else []
     found = [position for position, item in arguments.items() if _is_small_tensor(item)]
     if (
@@ -71,13 +82,37 @@ def variable_positions(function: Callable[..., Any], arguments: Arguments) -> li
         and _is_number(arguments.get(1))
     ):
         found.append(1)
+    elif (form := FORMS.get(function)) and (form.is_exact or not is_exact):
+        operand = arguments.get(form.operand)
+        if torch.is_tensor(operand) and operand.is_floating_point() and form.applies(operand):
+            found += [p for p in form.positions if _is_number(arguments.get(p), form.is_share)]
     return found
 
 
-def held_for(function: Any, item: Any, operand: Any) -> VaryingNumber | VaryingTensor:
-    """A new real tensor with the item's value. A number is one that is to meet the `operand`."""
+def from_data(function: Any, args: Sequence[Any], kwargs: Any, like: Any) -> torch.Tensor:
+    """Makes such a call for real. `like` has the type and device of `new_tensor`'s own tensor."""
+    if function is torch.Tensor.new_tensor:
+        args = (torch.empty(0, dtype=like.dtype, device=like.device), *args[1:])
+    made: torch.Tensor = function(*args, **kwargs)
+    return made
+
+
+def needs_form(function: Any, position: int | str, item: Any) -> bool:
+    """Whether the function itself could not take a tensor for this argument."""
+    return _is_number(item) and not (position == 1 and _name_of(function) in _ARITHMETIC)
+
+
+def held_for(
+    function: Any, position: int | str, arguments: Arguments
+) -> VaryingNumber | VaryingTensor:
+    """A new real tensor with an argument's value."""
+    item, operand = arguments[position], arguments.get(0)
     if isinstance(item, torch.Tensor):
         return VaryingTensor(item.clone())
+    if needs_form(function, position, item):
+        held = torch.tensor(item, dtype=torch.float64, device="cpu")
+        return VaryingNumber(held, None, FORMS[function].is_share)
+    assert operand is not None
     dtype = torch.result_type(torch.empty((), dtype=operand.dtype), item)
     is_whole = None if operand.is_floating_point() or operand.is_complex() else _is_whole(item)
     # Kernels for 16-bit types take a factor or a divisor as float32.
@@ -100,8 +135,9 @@ def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     return torch.equal(*(t.reshape(-1).view(torch.uint8) for t in (first, second)))
 
 
-def _is_number(item: object) -> bool:
-    return isinstance(item, numbers.Real) and not isinstance(item, bool)
+def _is_number(item: Any, is_share: bool = False) -> bool:
+    is_real = isinstance(item, numbers.Real) and not isinstance(item, bool)
+    return is_real and (not is_share or 0 <= item <= 1)
 
 
 def _is_whole(item: object) -> bool:

@@ -1,0 +1,87 @@
+"""Holds back what the user's own code prints or logs, so that it comes out once for each step.
+
+That code may run several times: in traces, in trials on made-up values, and in runs that start
+again. Only the output of the last run is let out. Libraries' output is not held, since some of it
+is given only once in a process.
+"""
+
+import logging
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
+from typing import Any
+
+from snugfit.tracing.bytecode import is_users_file
+
+
+class _Held(threading.local):
+    calls: list[Callable[[], object]] | None = None
+
+
+_held = _Held()
+_handle = logging.Logger.handle
+
+
+class _Stream:
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> Any:
+        caller = sys._getframe().f_back  # noqa: SLF001
+        if _held.calls is None or not (caller and is_users_file(caller.f_code.co_filename)):
+            return self._stream.write(text)
+        _held.calls.append(partial(self._stream.write, text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _hold_record(logger: logging.Logger, record: logging.LogRecord) -> None:
+    if _held.calls is None or not is_users_file(record.pathname):
+        _handle(logger, record)
+        return
+    # Its arguments may be stand-ins, which have values only now.
+    record.msg, record.args = record.getMessage(), ()
+    _held.calls.append(partial(_handle, logger, record))
+
+
+@contextmanager
+def output_held(is_wanted: bool) -> Iterator[None]:
+    """What is still held comes out on exit, if it `is_wanted` or there has been an error."""
+    if _held.calls is not None or sys.gettrace() is not None:
+        # Someone at a debugger wants to see it at once.
+        yield
+        return
+    _held.calls = calls = list[Callable[[], object]]()
+    try:
+        with ExitStack() as stack:
+            if logging.Logger.handle is _handle:
+                logging.Logger.handle = _hold_record  # type: ignore[method-assign,assignment]
+                stack.callback(setattr, logging.Logger, "handle", _handle)
+            for redirect, stream in ((redirect_stdout, sys.stdout), (redirect_stderr, sys.stderr)):
+                if stream is not None and threading.current_thread() is threading.main_thread():
+                    stack.enter_context(redirect(_Stream(stream)))
+            yield
+        if not is_wanted:
+            calls.clear()
+    finally:
+        _held.calls = None
+        for call in calls:
+            call()
+
+
+def drop_output(kept: int = 0) -> None:
+    """Call when the user's code is about to run again."""
+    if _held.calls:
+        del _held.calls[kept:]
+
+
+@contextmanager
+def output_dropped() -> Iterator[None]:
+    """Drops the output of the code inside, unless that fails."""
+    kept = len(_held.calls or ())
+    yield
+    drop_output(kept)

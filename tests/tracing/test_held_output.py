@@ -1,0 +1,51 @@
+import logging
+import sys
+
+import pytest
+import torch
+from oracle import squared
+from tiny import Function, blocks, eagerly
+from torch import nn
+
+import snugfit
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*eagerly:snugfit.SnugfitWarning")
+
+
+def reporting(loss):
+    print(f"loss {loss:.6f}")
+    logging.getLogger("training").warning("loss %.6f", loss)
+    return loss
+
+
+STEPS = {
+    "a read": lambda m, x: reporting(squared(m, x)),
+    "an eager loss": eagerly(lambda m, x: reporting(squared(m, x))),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("exact", [False, True])
+def test_each_step_prints_and_logs_once_with_its_real_values(name, exact, capsys, caplog):
+    step = snugfit.TrainStep(blocks(2), loss_fn=STEPS[name], exact=exact)
+    step.plan(torch.ones(3, 16))
+    expected = [f"loss {step(torch.randn(rows, 16)):.6f}" for rows in (3, 3, 4, 5, 6)]
+    assert capsys.readouterr().out.splitlines() == expected
+    assert [r.message for r in caplog.records if r.name == "training"] == expected
+
+
+def test_a_step_that_is_only_traced_prints_once_and_so_does_an_eager_module(capsys):
+    inner = Function(eagerly(lambda m, x: print("inner") or m.a(x)), a=nn.Linear(4, 4))
+    for model in (nn.Linear(4, 4), nn.Sequential(inner)):
+        step = snugfit.TrainStep(model, loss_fn=lambda m, x: print("loss") or squared(m, x))
+        for rows in (3, 3, 4):
+            step(torch.ones(rows, 4))
+    assert capsys.readouterr().out.split() == ["loss"] * 3 + ["loss", "inner"] * 3
+
+
+def test_what_a_failing_step_printed_comes_out(capsys):
+    step = snugfit.TrainStep(nn.Linear(4, 4), loss_fn=lambda m, x: print("here") or m(x).sum())
+    with pytest.raises(snugfit.SnugfitError, match="fails in plain PyTorch too"):
+        step(torch.ones(5))
+    assert capsys.readouterr().out == "here\n"
+    assert type(sys.stdout).__name__ != "_Stream"
