@@ -74,6 +74,8 @@ def under_trainer(job: Job, model: Any, optimizer: Any, folder: Path, options: A
         report_to="none",
         disable_tqdm=True,
         use_cpu=True,
+        # Without a cache, eager code looks at the positions and a trace does not, so bits differ.
+        use_cache=True,
     )
     trainer = Trainer(model, arguments, optimizers=(optimizer, None), train_dataset=[None])
     trainer.remove_callback(transformers.PrinterCallback)

@@ -1,5 +1,6 @@
 import json
 import os
+import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 
@@ -118,3 +119,11 @@ def test_only_the_latest_files_are_kept(monkeypatch):
         plan(rows=rows)
     assert len(files()) == 2
     assert plan(rows=4).cached
+
+
+def test_naming_the_installation_takes_little_memory():
+    tracemalloc.start()
+    disk_cache.installation.__wrapped__()
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak_bytes < 4 * 2**20

@@ -10,6 +10,7 @@ import torch
 from awkward import CALLERS, PARTS, WHOLES, between_blocks
 from oracle import SMALLEST, adamw, assert_like_eager, assert_same, gradients, squared
 from tiny import Block, Function, blocks, eagerly, language_model, noise, word_batches
+from tiny_hub import tiny_decoder
 from torch import nn
 from torch.nn import functional as F
 from untraceable import UNFAITHFUL, module_of
@@ -357,3 +358,17 @@ def test_the_head_is_tiled_though_eager_code_takes_the_loss():
 
     plan = like_eager(WithLoss(), word_batches(3), loss_fn, config=SMALLEST, tolerance=1e-4)
     assert "rows at a time" in str(plan)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_eager_code_saves_a_weight_that_is_in_its_file(exact, tmp_path):
+    (reference := tiny_decoder()).save_pretrained(tmp_path)
+    model, batch = snugfit.load(tmp_path), torch.randint(100, (2, 8))
+    for one in (model, reference.requires_grad_(False)):
+        one.model.layers[0].input_layernorm.requires_grad_(True)
+        one.model.layers[0].mlp.up_proj.register_forward_pre_hook(
+            lambda _, x: x[0].data_ptr() and None
+        )
+    snugfit.TrainStep(model, exact=exact)({"input_ids": batch, "labels": batch})
+    reference(batch, labels=batch).loss.backward()
+    assert_same(gradients(model), gradients(reference), 1e-5)

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 
 from snugfit.compiler.numerics import digest
 from snugfit.devices.cpu import CPU
@@ -31,6 +32,7 @@ from snugfit.sizes import MIB
 
 FORMAT_VERSION = 1
 
+_SOURCES = (".py", ".c", ".h", ".cu")
 _FILES_KEPT = 200
 _RECIPES_KEPT = 8
 _NOISE_SHARE = 0.3
@@ -47,8 +49,8 @@ def folder() -> Path:
 
 @functools.cache
 def installation() -> str:
-    paths = (path for kind in ("*.py", "*.c*") for path in Path(__file__).parents[1].rglob(kind))
-    sources = [path.read_bytes() for path in sorted(paths)]
+    paths = (path for path in Path(__file__).parents[1].rglob("*") if path.suffix in _SOURCES)
+    sources = [xxhash.xxh3_64_intdigest(path.read_bytes()) for path in sorted(paths)]
     variables = sorted(pair for pair in os.environ.items() if pair[0].startswith(_KERNEL_VARIABLES))
     cpu, kernels = CPU.conditions(), sorted(registry.ALTERNATIVES)
     return digest((FORMAT_VERSION, sources, torch.__version__, cpu, variables, kernels))

@@ -13,6 +13,7 @@ import torch
 
 from snugfit import private_torch
 from snugfit.devices.raw_bytes import bytes_in
+from snugfit.eager.rollback import is_plain
 from snugfit.sizes import KIB, MIB
 from snugfit.weights.scratch import ScratchFile, space_for
 from snugfit.weights.storage import FileBytes
@@ -65,7 +66,11 @@ class SavedTensors:
 
     def pack(self, tensor: torch.Tensor, is_own: bool) -> _Saved:
         """Save a tensor. `is_own` means that the eager code made it."""
-        alias, version = tensor.detach(), private_torch.version_of(tensor)
+        version = private_torch.version_of(tensor)
+        if not is_plain(tensor):
+            # With dispatch off, its alias would be a plain tensor with no memory.
+            return _Saved(tensor, version)
+        alias = tensor.detach()
         if not is_own or self._folder is None or tensor.is_conj() or tensor.is_neg():
             return _Saved(alias, version)
         storage = tensor.untyped_storage()
