@@ -110,7 +110,7 @@ PARTS = {
     "norm inside": lambda: linear(
         eagerly(lambda m, x: m.n(m.a(x)) * random.random()), n=nn.BatchNorm1d(4), d=nn.Dropout()
     ),
-    "dropout inside": lambda: linear(lambda m, x: F.dropout(m.a(x), random.random())),
+    "dropout inside": lambda: linear(eagerly(lambda m, x: F.dropout(m.a(x), random.random()))),
     "graph": lambda: linear(
         lambda m, x: torch.sparse.mm((x @ x.T > 0).float().to_sparse(), m.a(x))
     ),

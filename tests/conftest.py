@@ -1,6 +1,9 @@
 import gc
+import os
+import platform
 import signal
 
+import emulation
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
@@ -15,6 +18,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The default precision and the kernels depend on the CPU. A test that wants AVX-512 asks for it.
+if platform.machine() == "x86_64":
+    os.environ.setdefault("ATEN_CPU_CAPABILITY", "avx2")
 
 # A shell's background job starts out ignoring Ctrl-C, which several tests send.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -48,3 +54,9 @@ def plans(monkeypatch):
 
     monkeypatch.setattr(step_compiler, "compile_step", noted)
     return made
+
+
+@pytest.fixture
+def without_compiler(monkeypatch):
+    """As after an installation with no C compiler, where PyTorch's kernels are timed and chosen."""
+    emulation.use(None, monkeypatch)

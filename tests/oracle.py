@@ -58,7 +58,8 @@ def assert_same(found, expected, tolerance=0):
     if not tolerance:
         assert [key for key in keys if not torch.equal(found[key], expected[key])] == []
     elif keys:
-        assert relative_error([found[k] for k in keys], [expected[k] for k in keys]) < tolerance
+        error = relative_error([found[k] for k in keys], [expected[k] for k in keys])
+        assert error < tolerance, error
 
 
 def gradients(model):

@@ -128,7 +128,7 @@ def kernels_and_tiles(plan):
 
 @pytest.mark.parametrize("step_comes_first", [False, True])
 def test_the_recorded_kernels_and_tiles_are_kept_whatever_timing_says(
-    tmp_path, monkeypatch, step_comes_first
+    tmp_path, monkeypatch, step_comes_first, without_compiler
 ):
     model, (batch,) = language_model(1500, 64, 1), word_batches(1, (2, 128), 1500)
 

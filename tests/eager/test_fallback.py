@@ -76,7 +76,7 @@ def test_the_user_is_told_once_which_parts_and_why():
     with pytest.warns(snugfit.SnugfitWarning, match=said) as caught:
         [step(torch.randn(rows, 4)) for rows in (3, 3, 5)]
     assert len(caught) == 1
-    assert "test_fallback.py:" in str(caught[0].message)
+    assert "awkward.py:" in str(caught[0].message)
     assert "A later batch on which that code needs more" in str(step.plan(torch.ones(3, 4)))
 
 

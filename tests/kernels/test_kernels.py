@@ -19,12 +19,13 @@ from snugfit.kernels import (
     dropout,
     flush_denormals,
     matmul,
+    openmp,
     registry,
 )
 
 
 @pytest.fixture
-def force(monkeypatch):
+def force(monkeypatch, without_compiler):
     monkeypatch.setattr(autotuning, "_measured", {})
     monkeypatch.setattr(matmul, "_BLOCK_ELEMENTS", 64 * 128)
     monkeypatch.setattr(matmul, "_SMALLEST_FLOPS", 0)
@@ -239,7 +240,7 @@ def test_without_the_compiled_kernel_the_plan_says_so(force, monkeypatch):
     assert "built without a C compiler" in str(plan)
 
 
-@pytest.mark.skipif(flush_denormals._library() is None, reason="this build has another OpenMP")
+@pytest.mark.skipif(openmp.library() is None, reason="this build has another OpenMP")
 def test_every_thread_flushes_subnormals_and_then_keeps_them_again():
     def fail():
         found.append(int((tiny * 2).view(torch.int32).count_nonzero()))

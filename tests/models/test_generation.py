@@ -1,11 +1,13 @@
+import emulation
 import peft
 import pytest
 import torch
 from tiny_hub import tiny_decoder
 
 from snugfit import SnugfitWarning
+from snugfit.models.generation.batched import BatchedDecoder
 from snugfit.models.generation.causal import CausalDecoder
-from snugfit.models.generation.sampling import Sampling, generate
+from snugfit.models.generation.sampling import DecoderSize, Request, Sampling, generate
 from snugfit.weights.scratch import locate
 
 PROBE = range(1, 9)
@@ -23,13 +25,21 @@ def greedy(model, prompt, count):
     return text[len(prompt) :]
 
 
+def answers(generation, prompts, sampling=None, stops=()):
+    requests = (Request(prompt, 6) for prompt in prompts)
+    return [*map(list, generate(generation, requests, stops, sampling or Sampling(), 0))]
+
+
+def some_prompts():
+    """A short one must not see what a long one left in the cache. Some begin alike."""
+    first, *others = (torch.randint(1, 257, (length,)).tolist() for length in (70, 3, 70, 1))
+    return [first, *others, first, first[:30], [*first[:50], *others[0]]]
+
+
 def assert_generates_as_eager(model, generation):
-    """A long prompt and then a short one, which must not see what the first left in the cache."""
-    for length in (70, 3):
-        prompt = torch.randint(1, 257, (length,)).tolist()
-        found = list(generate(generation, prompt, 6, (), Sampling(), torch.Generator()))
-        assert found == greedy(model, prompt, 6)
-        assert len(set(found)) > 1
+    found = answers(generation, prompts := some_prompts())
+    assert found == [greedy(model, prompt, 6) for prompt in prompts]
+    assert len(set(found[0])) > 1
 
 
 @pytest.mark.parametrize(
@@ -43,11 +53,53 @@ def assert_generates_as_eager(model, generation):
 def test_the_cache_gives_the_tokens_that_reading_all_again_does(kind, changes):
     model = decoder(kind, **changes)
     assert_generates_as_eager(model, CausalDecoder(model, 76, PROBE))
+    assert_generates_as_eager(model, BatchedDecoder(model, DecoderSize(3, 70, 76)))
 
 
-def test_a_cache_that_has_no_room_is_paged():
+@pytest.mark.parametrize("kernels", [None, "avx512"])
+def test_a_batch_is_right_with_any_kernels(kernels, monkeypatch):
+    emulation.use(kernels, monkeypatch)
+    model = decoder("mistral", sliding_window=40, num_key_value_heads=1, tie_word_embeddings=False)
+    assert_generates_as_eager(model, BatchedDecoder(model, DecoderSize(7, 70, 76)))
+
+
+@pytest.mark.parametrize("kernels", [None, "avx2", "avx512_bfloat16"])
+def test_a_batch_in_bfloat16_has_nearly_the_same_scores(kernels, monkeypatch):
+    emulation.use(kernels, monkeypatch)
+    model, prompt = decoder("llama", num_key_value_heads=1), some_prompts()[0]
+    generation = BatchedDecoder(model, DecoderSize(2, 70, 76), "bfloat16")
+    generation.start(1, prompt)
+    for answer in ([], [5]):
+        wanted = model(torch.tensor([prompt + answer])).logits[0, -1]
+        assert (generation.scores({1: answer})[1] - wanted).std() < 0.05 * wanted.std()
+
+
+def test_a_sampled_answer_does_not_depend_on_the_batch():
+    model, prompts, stops = decoder("llama"), some_prompts(), range(0, 257, 5)
+    alone, together = (
+        answers(BatchedDecoder(model, DecoderSize(rows, 70, 76)), prompts, Sampling(1.0), stops)
+        for rows in (1, 4)
+    )
+    assert alone == together
+    assert alone[0] != alone[4]
+    assert len({*map(len, alone)}) > 1
+
+
+def test_a_shared_prefix_is_read_once(monkeypatch):
+    generation, read = BatchedDecoder(decoder("llama"), DecoderSize(8, 102, 108)), []
+    plain = generation._read
+    monkeypatch.setattr(generation, "_read", lambda *a: read.extend(a[0]) or plain(*a))
+    answers(generation, [[*range(1, 101), n, n] for n in range(8)])
+    assert sum(len(tokens) for _, tokens in read) < 2 * 102 + 8 * 8
+
+
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_a_cache_that_has_no_room_is_paged(is_batched):
     model = decoder("llama", tie_word_embeddings=False)
-    generation = CausalDecoder(model, 76, PROBE, budget="min")
+    if is_batched:
+        generation = BatchedDecoder(model, DecoderSize(3, 70, 76), budget="min")
+    else:
+        generation = CausalDecoder(model, 76, PROBE, budget="min")
     assert_generates_as_eager(model, generation)
     assert locate(generation._forward.held[0][0])
 

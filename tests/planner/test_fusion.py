@@ -16,7 +16,7 @@ def operations_of(model, shape=(64, 16), **options):
     return [step.operation for step in plan.steps if not step.repeat]
 
 
-def test_an_adapter_is_added_by_its_product_and_scaled_where_it_is_narrow():
+def test_an_adapter_is_added_by_its_product_and_scaled_where_it_is_narrow(without_compiler):
     model = nn.Sequential(nn.Linear(16, 32), Adapted(32, 32), nn.Tanh())
     inside = [op for op in operations_of(model) if op.source.startswith("1")]
     assert sum(op.kind == "product_sum" for op in inside) == 2

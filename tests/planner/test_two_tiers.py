@@ -34,7 +34,7 @@ def planner():
         model, torch.randn(512, 256), squared, optimizer=adamw(trainable(model))
     )
     values = tuple(replace(value, tier=Tier.DEVICE) for value in graph.values)
-    graph = replace(graph, values=values, tier=Tier.DEVICE)
+    graph = replace(graph, values=values, tier=Tier.DEVICE, compiled=None)
     slots = pageable_slots(graph).keys()
     return Planner(with_paged(graph, slots), snugfit.MemoryOptimizationConfig(), slots)
 

@@ -24,7 +24,7 @@ def traces(monkeypatch):
     made, trace = [], fallback.trace
 
     def counted(*args, **kwargs):
-        made.append("varying" in kwargs)
+        made.append(kwargs["varying"] is not None)
         return trace(*args, **kwargs)
 
     monkeypatch.setattr(fallback, "trace", counted)

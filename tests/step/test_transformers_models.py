@@ -1,10 +1,14 @@
+import copy
 import warnings
 
+import emulation
 import peft
 import pytest
 import torch
 import transformers
-from oracle import adamw, assert_like_eager
+from oracle import adamw, assert_like_eager, gradients, relative_error, seed_all
+
+import snugfit
 
 DECODER = {
     "vocab_size": 300,
@@ -122,18 +126,30 @@ def test_gradients_agree_to_rounding_with_every_lever(name):
     assert any(step.tiling for step in plan.steps) == (batch not in (classes, pictures))
 
 
+def narrow():
+    return torch.autocast("cpu", torch.bfloat16)
+
+
 @pytest.mark.parametrize("name", ["llama with lora", "gpt2", "resnet"])
-@pytest.mark.parametrize("exact", [True, False])
-def test_autocast_to_bfloat16(name, exact):
+def test_autocast_to_bfloat16(name):
     model, batch = MODELS[name]
-    assert_like_eager(
-        model().train(),
-        [batch(), batch()],
-        None,
-        exact=exact,
-        tolerance=0 if exact else 1e-2,
-        context=lambda: torch.autocast("cpu", torch.bfloat16),
-    )
+    assert_like_eager(model().train(), [batch(), batch()], None, context=narrow)
+
+
+@pytest.mark.parametrize("name", ["llama with lora", "gpt2", "resnet"])
+@pytest.mark.parametrize("kernels", [None, "avx2", "avx512_bfloat16"])
+def test_bfloat16_is_as_near_to_float32_as_autocast_is(name, kernels, monkeypatch):
+    def gradient(take_step):
+        seed_all(0)
+        take_step(trained := copy.deepcopy(model))
+        return [found for found in gradients(trained).values() if found is not None]
+
+    emulation.use(kernels, monkeypatch)
+    model, batch = MODELS[name][0]().train(), MODELS[name][1]()
+    wide = gradient(lambda m: m(**batch).loss.backward())
+    eager = gradient(lambda m: narrow()(m)(**batch).loss.backward())
+    ours = gradient(lambda m: narrow()(snugfit.TrainStep(m))(batch))
+    assert 0 < relative_error(ours, wide) < 1.25 * relative_error(eager, wide)
 
 
 def test_a_model_stored_in_bfloat16():

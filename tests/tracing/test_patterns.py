@@ -2,6 +2,7 @@
 
 import math
 
+import emulation
 import pytest
 import torch
 from oracle import assert_like_eager
@@ -72,10 +73,14 @@ def test_a_pattern_has_a_shorter_backward_pass(name, fuse):
     assert (spelled_out in backward_kinds(plan)) != fuse
 
 
-def test_patterns_follow_varying_sizes():
+@pytest.mark.parametrize(
+    ("kernels", "fused"), [(None, {"gelu_backward", "addcmul_"}), ("portable", {"elementwise"})]
+)
+def test_patterns_follow_varying_sizes(kernels, fused, monkeypatch):
+    emulation.use(kernels, monkeypatch)
     shapes = [(3, length, 8) for length in (5, 6, 9, 7, 12)]
     kinds, plan = kinds_in(lambda m, x: rotary(gelu(rms_norm(x)), *m.tables), shapes)
-    assert {"gelu_backward", "addcmul_"} <= kinds
+    assert fused <= kinds
     assert "runs smaller ones" in str(plan)
 
 

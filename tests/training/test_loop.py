@@ -14,6 +14,7 @@ from tiny_hub import save_model, tiny_decoder
 
 from snugfit import NonFiniteError, SnugfitError
 from snugfit.step.micro_batches import MicroBatcher
+from snugfit.tasks import end_to_end_check
 from snugfit.training.hyperparameters import duration_for
 from snugfit.training.optimization import Rates
 from snugfit.training.run_folder import read_run
@@ -37,12 +38,15 @@ def test_the_losses_are_those_of_a_plain_peft_loop(settings, options):
     assert metrics[-1]["loss"] < metrics[0]["loss"] - 0.1
 
 
-def test_paging_and_micro_batches_change_no_loss(settings, monkeypatch):
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_paging_and_micro_batches_change_no_loss(settings, monkeypatch, is_padded):
     # In so small a model, no piece saves enough to be chosen.
     monkeypatch.setattr(MicroBatcher, "_fewest", lambda *_: 4)
+    if is_padded:
+        monkeypatch.setattr(end_to_end_check, "obstacle", lambda _: "it is told to")
     job = settings(epochs=2, lr=0.02, batch_size=5, budget="min")
     _, said = run(job)
-    assert "into 3 micro-batches" in said
+    assert ("into 3 micro-batches" if is_padded else "an update runs as rows of up to") in said
     assert "of optimizer state" in said
     differences = runpy.run_path(ROOT / "benchmarks/follow_peft.py")["loss_differences"](job.out)
     assert max(differences) < 1e-5

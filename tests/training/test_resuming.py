@@ -80,7 +80,9 @@ def test_interrupted_and_moved_a_run_goes_on_bit_for_bit(settings, tmp_path, opt
     assert {finding.verdict for finding in verify(broken.out, None)} == {"ok"}
 
 
-def test_the_same_job_repeats_its_numerics_whatever_timing_says(settings, tmp_path, monkeypatch):
+def test_the_same_job_repeats_its_numerics_whatever_timing_says(
+    settings, tmp_path, monkeypatch, without_compiler
+):
     model = str(save_model(tmp_path / "wide", tiny_decoder(hidden_size=128, num_hidden_layers=1)))
 
     def kernels(name, favourite):

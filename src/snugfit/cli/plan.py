@@ -96,6 +96,7 @@ def as_record(forecast: "Forecast") -> dict[str, Any]:
         "workers": forecast.network.workers,
         "network_seconds": forecast.network_seconds,
         "steps": forecast.steps,
+        "job_seconds": forecast.job_seconds,
         "micro_batches": plan.micro_batches,
         "read_bytes": plan.read_bytes,
         "written_bytes": plan.written_bytes,
@@ -109,7 +110,7 @@ def as_record(forecast: "Forecast") -> dict[str, Any]:
 
 
 def as_text(forecast: "Forecast") -> str:
-    plan, seconds = forecast.plan, forecast.plan.step_seconds
+    plan = forecast.plan
     lines = [] if forecast.fits else ["It does not fit. This would, without micro-batches:"]
     lines.append(str(plan))
     if not plan.scratch_bytes:
@@ -122,12 +123,12 @@ def as_text(forecast: "Forecast") -> str:
         )
     if forecast.disk_trouble:
         lines.append(f"Warning: {forecast.disk_trouble}")
-    if forecast.steps and forecast.fits:
+    if forecast.steps and forecast.job_seconds and forecast.fits:
         written = plan.written_bytes * forecast.steps if plan.scratch_bytes else 0
         lines.append(
-            f"{counted(forecast.steps, 'step')} will take up to about "
-            f"{format_duration(seconds * forecast.steps)}"
-            f"{f', and write {format_size(written)} in all' if written else ''}."
+            f"{counted(forecast.steps, 'step')} will take about "
+            f"{format_duration(forecast.job_seconds)} from start to exit"
+            f"{f', and write up to {format_size(written)}' if written else ''}."
         )
     smallest = f"The smallest budget is {format_size(forecast.minimum_bytes)}"
     if forecast.minimum_bytes < forecast.unsplit_minimum_bytes:

@@ -30,6 +30,7 @@ def train(
     # Only the first of torchrun's workers writes there.
     if os.environ.get("RANK", "0") == "0":
         check_out(out, resumable=True)
+        libraries.say("Loading PyTorch and transformers...")
     with libraries.loading():
         from snugfit.cli.console import reporting
         from snugfit.commands import train as command

@@ -1,6 +1,7 @@
 """`snugfit plan`: what a job will cost, and what would lower that. No weight is fetched."""
 
 import math
+import time
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +22,8 @@ from snugfit.planner.plan import Plan
 from snugfit.sizes import MIB, Limit, round_up
 from snugfit.step.micro_batches import MicroBatcher, is_worth_splitting
 from snugfit.training.job import Job
+from snugfit.training.job_duration import steps_seconds
+from snugfit.training.job_planning import expect_rows, with_fitting_rows
 from snugfit.training.job_setup import prepare
 from snugfit.training.optimization import make_scaler
 from snugfit.training.proxy_model import make_proxy
@@ -63,6 +66,7 @@ class Forecast:
     Batches that are not split need `unsplit_minimum_bytes`, and a job that does not fit has the
     plan for that. `curve` pairs the budgets from there upwards with an update's seconds. Among
     workers, all this is for one, and includes `network_seconds` of waiting for the others.
+    `job_seconds` is for the whole command, on the data's own batches.
     """
 
     plan: Plan
@@ -71,6 +75,7 @@ class Forecast:
     minimum_bytes: int
     unsplit_minimum_bytes: int
     steps: int | None
+    job_seconds: float | None
     curve: list[tuple[int, float]]
     alternatives: list[Variation]
     disk_trouble: str | None
@@ -79,9 +84,11 @@ class Forecast:
 
 
 def plan(options: TrainOptions, say: Say, network: Network) -> Forecast:
+    start = time.monotonic()
     job = prepare(options, resources_for(options, say), say, fetch=False)
+    job = replace(job, worker_count=network.workers)
     with job.at_its_heaviest():
-        return _forecast(replace(job, worker_count=network.workers), say, network)
+        return _forecast(replace(job, lengths=job.choose_lengths()), say, network, start)
 
 
 def smallest_budget(
@@ -92,6 +99,7 @@ def smallest_budget(
         warnings.simplefilter("ignore")
         job = prepare(options, resources, lambda _text: None, fetch=False, recorded=recorded)
         job = replace(job, worker_count=worker_count)
+        job = replace(job, lengths=job.choose_lengths())
         least_bytes = budget_to_load(job.device.high_water_bytes() + job.absent_bytes)
         with job.at_its_heaviest():
             whole = _curve(job)
@@ -104,29 +112,36 @@ def _curve(job: Job) -> BudgetCurve:
     if evaluator := job.evaluator(budget):
         # Its plans take memory that training must leave.
         evaluator.plan()
+    if job.unpadded:
+        expect_rows(job, compiler)
     return budget_curve(compiler, job.blank_batch(), job.updates_each_batch)
 
 
-def _forecast(job: Job, say: Say, network: Network) -> Forecast:
+def _forecast(job: Job, say: Say, network: Network, start: float) -> Forecast:
     options, budget, budget_bytes = job.options, job.resources.budget, job.resources.budget_bytes
     loading_bytes = job.device.high_water_bytes() + job.absent_bytes
     least_bytes = budget_to_load(loading_bytes)
     say(job.planning_notice())
-    whole = _curve(job)
+    whole, fitted = _curve(job), job
+    # Training begins with the same work.
+    starting_seconds = time.monotonic() - start
     variations = _Variations(job, whole)
     plan, fits, minimum_bytes = whole.plan, whole.fits, variations.minimum_bytes()
     # The minimum that another process found may be a little less than this one's, and yet work.
     may_fit = (budget_bytes or 0) >= minimum_bytes - _SPLITTING_BYTES
     wants_less = budget == "min" or (not fits and may_fit)
     if wants_less and minimum_bytes < whole.minimum_bytes and (split := _divided(job)):
-        plan, fits = split, True
+        (fitted, plan), fits = split, True
     waited = network_time.waiting_seconds(plan, network.bytes_per_second)
-    plan = plan.update_of(options.accumulate)
+    job_seconds = starting_seconds + steps_seconds(fitted, plan) + waited * job.steps
+    plan = plan.update_of(fitted.batches_in_an_update)
+    if fitted is not job:
+        plan = replace(plan, micro_batches=fitted.batches_in_an_update)
     alternatives = [
         Variation(option, max(nbytes, least_bytes), plan.step_seconds * ratio + waited)
         for option, (nbytes, ratio) in variations.others().items()
     ]
-    curve = {max(b, least_bytes): s * options.accumulate + waited for b, s in whole.curve}
+    curve = {max(b, least_bytes): s * job.batches_in_an_update + waited for b, s in whole.curve}
     plan = replace(plan, step_seconds=plan.step_seconds + waited)
     if options.quantize:
         plan = replace(plan, notes=(*plan.notes, _QUANTIZING_NOTE))
@@ -139,6 +154,7 @@ def _forecast(job: Job, say: Say, network: Network) -> Forecast:
         minimum_bytes=max(minimum_bytes, least_bytes),
         unsplit_minimum_bytes=max(whole.minimum_bytes, least_bytes),
         steps=job.steps if options.data else None,
+        job_seconds=job_seconds if options.data else None,
         curve=list(curve.items()),
         alternatives=sorted(alternatives, key=lambda other: other.step_seconds),
         disk_trouble=_disk_trouble(job, plan),
@@ -178,6 +194,9 @@ class _Variations:
         job, whole = self._job, self._whole
         length = job.lengths[-1]
         worthwhile = is_worth_splitting(whole.least_arena_bytes, whole.minimum_bytes)
+        if job.unpadded:
+            shortest_bytes = self._vary(1, job.longest)[0] if job.longest < length else math.inf
+            return int(min(whole.minimum_bytes, shortest_bytes + _SPLITTING_BYTES))
         if job.shard_size == 1 or job.options.exact or not worthwhile:
             return whole.minimum_bytes
         batcher = MicroBatcher(_compiler(job, self._proxy.model, job.resources.budget), split_batch)
@@ -193,9 +212,9 @@ class _Variations:
         if job.hyperparameters.precision == "float32":
             narrow = job.resources.precision_for("bfloat16")
             found[f"--precision {narrow}"] = self._vary(rows, length, narrow)
-        if length // 2 >= _SHORTEST_ADVISED:
-            nbytes, ratio = self._vary(rows, length // 2)
-            found[f"--max-length {length // 2}"] = min(nbytes, self._whole.minimum_bytes), ratio
+        if (half := (job.longest if job.unpadded else length) // 2) >= _SHORTEST_ADVISED:
+            nbytes, ratio = self._vary(rows, min(rows * half, length) if job.unpadded else half)
+            found[f"--max-length {half}"] = min(nbytes, self._whole.minimum_bytes), ratio
         return found
 
     def _vary(self, rows: int, length: int, precision: str | None = None) -> tuple[int, float]:
@@ -208,18 +227,21 @@ class _Variations:
         job = self._job
         update = job.updates_each_batch and rows == job.shard_size
         compiler = _compiler(job, self._proxy.model, None, precision)
-        found = budget_curve(compiler, job.examples.blank(rows, length), update)
+        found = budget_curve(compiler, job.blank_of(rows, length), update)
         return found.minimum_bytes - found.held_bytes, self._proxy.full_seconds(found.plan)
 
 
-def _divided(job: Job) -> Plan | None:
-    """The plan with micro-batches, if the job then fits and needs them."""
-    batcher = MicroBatcher(_compiler(job, job.model, job.resources.budget), split_batch)
+def _divided(job: Job) -> tuple[Job, Plan] | None:
+    """The job and its plan with micro-batches or shorter rows, if it then fits and needs them."""
+    compiler = _compiler(job, job.model, job.resources.budget)
+    fitted = with_fitting_rows(job, compiler, lambda _text: None) if job.unpadded else job
+    batcher = MicroBatcher(compiler, None if job.unpadded else split_batch)
     try:
-        found = batcher.plan(job.blank_batch(), job.updates_each_batch, settle=False)
+        found = batcher.plan(fitted.blank_batch(), fitted.updates_each_batch, settle=False)
     except BudgetError:
         return None
-    return found if found.micro_batches > 1 else None
+    is_divided = found.micro_batches > 1 or fitted.lengths[-1] < job.lengths[-1]
+    return (fitted, found) if is_divided else None
 
 
 def _disk_trouble(job: Job, plan: Plan) -> str | None:

@@ -304,12 +304,16 @@ def _score(cost: Cost) -> float:
 
 
 def _spread_indices(call: Call) -> None:
-    """With zeros, a grouped product would do nothing, and a GPU would add rows one at a time."""
+    """With zeros, a grouped product or attention would be idle, and a GPU would add rows singly."""
     kind, first = call.operation.kind, next(iter(call.args), None)
     if kind == "_grouped_mm" and call.args[2:] and (ends := call.args[2]) is not None:
         left, right = call.args[:2]
         if (left.dim(), right.dim()) == (2, 3):
             ends.copy_(torch.arange(1, len(ends) + 1) * len(left) // len(ends))
+    elif kind.startswith(("span_attention", "cached_attention")):
+        spans, length = call.args[-3], call.args[-1]
+        places = torch.arange(spans.shape[1])
+        spans.zero_()[..., 2:] = torch.stack([places // length * length, places + 1], 1)
     elif kind.startswith("index_put") and first is not None and not first.is_cpu:
         for indices in call.args[1]:
             if indices is not None and indices.dtype is torch.int64 and indices.is_contiguous():

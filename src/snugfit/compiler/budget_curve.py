@@ -37,7 +37,7 @@ def budget_curve(compiler: StepCompiler, batch: Any, update: bool) -> BudgetCurv
     context = compiler.context
 
     def timed(_failed: object) -> tuple[pipeline.LoweredGraph, Fitter]:
-        trace = compiler.trace_of(batch)
+        trace = compiler.trace_of(batch, context.options.dynamic)
         request = pipeline.CompileRequest(trace, update and can_update(trace, context.updater), {})
         lowered = pipeline.run_passes(request, context)
         return lowered, pipeline.time_kernels(lowered)

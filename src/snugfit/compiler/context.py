@@ -17,6 +17,7 @@ from snugfit.distributed.gradient_exchange import GradientExchange
 from snugfit.distributed.process_group import Workers
 from snugfit.distributed.sharding import ParameterShards
 from snugfit.errors import UsageError
+from snugfit.kernels import native
 from snugfit.planner.config import LEVERS
 from snugfit.runtime.arena import Arena, shared_arena
 from snugfit.runtime.memory_meter import MemoryMeter
@@ -66,6 +67,8 @@ class StepContext:
             "PyTorch": str(torch.__version__),
             "snugfit": VERSION,
         }
+        if self.device.is_host:
+            conditions["the compiled kernels"] = "built" if native.instruction_sets() else "absent"
         if self.options.config.tile or self.options.config.choose_kernels:
             conditions["the budget"] = _limit_name(self.options.budget)
             conditions["max_memory_usage"] = _limit_name(self.options.config.limit)

@@ -24,7 +24,7 @@ from snugfit.devices.cpu import CPU
 from snugfit.devices.interface import Device
 from snugfit.errors import InvariantError, SnugfitWarning
 from snugfit.graph.costs import Cost, Costs
-from snugfit.kernels import registry
+from snugfit.kernels import native, registry
 from snugfit.paths import cache_folder
 from snugfit.planner.pipeline import Planner
 from snugfit.planner.plan import Plan, Recipe
@@ -52,7 +52,7 @@ def installation() -> str:
     paths = (path for path in Path(__file__).parents[1].rglob("*") if path.suffix in _SOURCES)
     sources = [xxhash.xxh3_64_intdigest(path.read_bytes()) for path in sorted(paths)]
     variables = sorted(pair for pair in os.environ.items() if pair[0].startswith(_KERNEL_VARIABLES))
-    cpu, kernels = CPU.conditions(), sorted(registry.ALTERNATIVES)
+    cpu, kernels = CPU.conditions(), sorted([*registry.ALTERNATIVES, *native.instruction_sets()])
     return digest((FORMAT_VERSION, sources, torch.__version__, cpu, variables, kernels))
 
 

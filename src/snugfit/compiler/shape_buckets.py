@@ -19,7 +19,7 @@ FIXED = "the code takes a size as a fixed number, as `len(x)` and `range(n)` do"
 _SHAPES_TRACED_ALONE = 2
 _MOST_EDGES = 6
 # A plan recomputes as much for a small batch as for its bucket, so it serves down to this share.
-_REACH = 8
+BUCKET_REACH = 8
 # Into how many steps a doubling is cut, for each try at a bucket.
 _ROOMY_STEPS, _TIGHT_STEPS = (1, 4), (8,)
 
@@ -40,6 +40,13 @@ def dynamic_shape_for(outline: Outline, history: ShapeHistory) -> DynamicShape |
     pattern = Pattern.of(outline, seen)
     sizes = pattern.sizes_of(numbers)
     return DynamicShape(pattern, sizes) if sizes else None
+
+
+def expect(largest: Outline, other: Outline, history: ShapeHistory) -> None:
+    """Has the first trace vary the sizes in which the two differ, with a plan for the largest."""
+    family = _family_of(largest.kinds)
+    history.seen[family], history.buckets[family] = [[*other.numbers]], [[*largest.numbers]]
+    history.alone.setdefault(family, [])
 
 
 def give_up(shape: DynamicShape, obstacle: str, history: ShapeHistory) -> None:
@@ -78,7 +85,7 @@ def buckets_for(
     earlier = [bucket for numbers in kept if (bucket := pattern.sizes_of(numbers))]
 
     def covers(bucket: dict[str, int]) -> bool:
-        is_near = all(size <= bucket[name] <= _REACH * size for name, size in sizes.items())
+        is_near = all(size <= bucket[name] <= BUCKET_REACH * size for name, size in sizes.items())
         return is_near and symbolic.admits(bucket) and symbolic.fits_within(sizes, bucket)
 
     def options() -> Iterator[dict[str, int]]:
@@ -87,7 +94,9 @@ def buckets_for(
             bucket = {name: _rounded(size, steps) for name, size in sizes.items()}
             # With several sizes, each pair of roundings would have a plan of its own.
             widest = {
-                name: max([size, *(t[name] for t in earlier if t[name] <= _REACH * sizes[name])])
+                name: max(
+                    [size, *(t[name] for t in earlier if t[name] <= BUCKET_REACH * sizes[name])]
+                )
                 for name, size in bucket.items()
             }
             # A slice of a longer tensor is traced as one that is not all of it.

@@ -31,10 +31,10 @@ from snugfit.kernels.calls import Mispredicted
 from snugfit.planner.plan import Plan
 from snugfit.runtime.optimizers.updater import parameters_of
 from snugfit.sizes import format_size
-from snugfit.tracing.dynamic_shapes import DynamicShape
+from snugfit.tracing.dynamic_shapes import DynamicShape, Outline, Pattern
 from snugfit.tracing.held_output import drop_output, output_held
 from snugfit.tracing.model_call import NO_AUTOCAST, LossFunction, autocasting
-from snugfit.tracing.pytree import moved_to
+from snugfit.tracing.pytree import batch_tensors, moved_to
 from snugfit.tracing.shadow.shadow_run import Divergence, ShadowRun
 from snugfit.tracing.tracer import Trace, Unfinished
 from snugfit.weights import scratch
@@ -154,14 +154,24 @@ class StepCompiler:
             )
 
     @collector_paused()
-    def trace_of(self, batch: Any) -> Trace:
+    def trace_of(self, batch: Any, dynamic: bool = False) -> Trace:
         def attempt(failed: Sequence[TraceEntry]) -> Trace:
-            found = self._traces.entry_for(moved := self._moved(batch), failed, dynamic=False)
+            found = self._traces.entry_for(moved := self._moved(batch), failed, dynamic)
             self._checker.shadow_run(found, moved, is_run=False, is_whole=False)
             return found.entry.trace
 
         with output_held(is_wanted=False):
             return self.retrying(attempt)
+
+    def expect(self, largest: Any, other: Any) -> None:
+        """Says that batches will differ in the sizes that these do, up to the `largest`."""
+        outlines = [Outline.of(batch_tensors(batch)) for batch in (largest, other)]
+        shape_buckets.expect(outlines[0], outlines[1], self.context.current_numerics().shapes)
+
+    @property
+    def shares_traces(self) -> bool:
+        """Whether the last batch's trace serves other shapes too."""
+        return any(isinstance(entry.key.shape, Pattern) for entry in self._traces.entries[-1:])
 
     def revision(self) -> int:
         """It rises when the step has changed. Some changes show only once a batch is prepared."""

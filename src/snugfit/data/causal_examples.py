@@ -70,6 +70,9 @@ class CausalExamples:
             batch["labels"][row, : len(ids)] = tokens.where(torch.tensor(labelled) > 0, IGNORED)
         return batch
 
+    def examples_in(self, rows: Sequence[int]) -> list[tuple[list[int], list[int]]]:
+        return [self.tokens[row] for row in rows]
+
     def blank(self, size: int, length: int) -> Batch:
         """Return a batch of zeros, which is enough for planning."""
         names = ("input_ids", "labels")

@@ -54,6 +54,10 @@ class PackedExamples(CausalExamples):
                 start = stop
         return batch
 
+    def examples_in(self, rows: Sequence[int]) -> list[tuple[list[int], list[int]]]:
+        members = (self._members[self._ends[row] : self._ends[row + 1]] for row in rows)
+        return [self.tokens[member] for row in members for member in row]
+
     def blank(self, size: int, length: int) -> Batch:
         return super().blank(size, length) | {"position_ids": torch.arange(length).repeat(size, 1)}
 

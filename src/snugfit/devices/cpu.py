@@ -54,6 +54,13 @@ class CpuDevice(Device):
             "its instruction set": torch.backends.cpu.get_cpu_capability(),
         }
 
+    @property
+    def is_fast_in_bfloat16(self) -> bool:
+        flags = system.cpu_flags()
+        # PyTorch can be told to use an older instruction set.
+        is_allowed = torch.backends.cpu.get_cpu_capability() == "AVX512"
+        return "bf16" in flags or ("avx512_bf16" in flags and is_allowed)
+
     def caveats(self) -> list[str]:
         return list(filter(None, [system.shortcoming()]))
 

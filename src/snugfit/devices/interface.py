@@ -204,6 +204,11 @@ class Device(ABC):
         """Unpacks quantized rows into `out`, if the device has a kernel of its own for that."""
         return False
 
+    @property
+    def is_fast_in_bfloat16(self) -> bool:
+        """Whether its hardware multiplies in that type."""
+        return self.has_bfloat16
+
     def has_grouped_attention(self, query: torch.Tensor) -> bool:
         """Whether fused attention on this query can share keys between heads."""
         return True

@@ -55,7 +55,7 @@ class _Recorded(torch.autograd.Function):
 
 
 class _Turns:
-    """Turn `n` comes just before call `n` in the forward pass, and just after it backward."""
+    """EagerTurn `n` comes just before call `n` in the forward pass, and just after it backward."""
 
     def __init__(self, recorder: Recorder, guesser: SizeGuesser, trial: TrialRun) -> None:
         self.trial, self._recorder, self._guesser = trial, recorder, guesser

@@ -20,7 +20,7 @@ from snugfit.eager.operation_tracking import OperationTracker
 from snugfit.eager.rollback import Rollback, is_plain
 from snugfit.eager.saved_tensors import Folder, SavedTensors
 from snugfit.eager.trial_runs import part_state
-from snugfit.eager.turns import Room, Turn, Turns
+from snugfit.eager.turns import EagerTurn, Room, Turns
 from snugfit.eager.whole_step import EagerStep
 from snugfit.errors import NonFiniteError
 from snugfit.graph import operations as ops
@@ -185,7 +185,7 @@ class EagerRunner:
         )
 
     def bind_turn(self, call: Call, room: Room) -> Thunk:
-        return partial(self._turns.post, Turn(call, room))
+        return partial(self._turns.post, EagerTurn(call, room))
 
     def take_turn(self, run_next: Callable[[], None]) -> None:
         """Starts the eager code whose first turn has been posted, unless it is running already."""

@@ -138,7 +138,9 @@ class TrialRunner:
             try:
                 with device.steady(), output_dropped(), Interruption.unwrapped():
                     draw = partial(given.compute, recording.inputs, fill=fill)
-                    return _Trial(request, state, undo, tape, tracker, inner).run(recording, draw)
+                    return _EagerTrial(request, state, undo, tape, tracker, inner).run(
+                        recording, draw
+                    )
             except GuardFailure as error:
                 raise error.as_untraceable() from None
             except (StorageError, Untraceable):
@@ -154,7 +156,7 @@ class TrialRunner:
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _EagerTrial:
     request: CallSpec
     state: PythonState
     undo: Rollback

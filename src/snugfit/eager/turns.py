@@ -21,7 +21,7 @@ Room = Callable[[], AbstractContextManager[object]]
 """Inside, there is memory for what a turn allocates."""
 
 
-class Turn(NamedTuple):
+class EagerTurn(NamedTuple):
     call: Call
     room: Room
 
@@ -47,16 +47,16 @@ class Turns:
     def __init__(self) -> None:
         self.skipped, self.absent = set[Region](), set[int]()
         self.is_eager, self._rooms = False, ExitStack()
-        self._posted: Turn | None = None
+        self._posted: EagerTurn | None = None
         self._run_next: Callable[[], None] | None = None
         self._handed: Mapping[int, Any] = {}
 
     @property
-    def present(self) -> Turn:
+    def present(self) -> EagerTurn:
         assert self._posted is not None
         return self._posted
 
-    def post(self, turn: Turn) -> None:
+    def post(self, turn: EagerTurn) -> None:
         self._posted = turn
 
     @contextmanager
@@ -70,7 +70,7 @@ class Turns:
         finally:
             self.is_eager, self._run_next, self._posted, self._handed = False, None, None, {}
 
-    def advance(self, number: int, handed: Mapping[int, Any] | None = None) -> Turn:
+    def advance(self, number: int, handed: Mapping[int, Any] | None = None) -> EagerTurn:
         """Runs the program up to a turn. `handed` has the tensors for a call on the way."""
         assert self._run_next is not None
         if self.present.number == number:

@@ -17,7 +17,7 @@ WEAR_RATE = "wearing the disk by a byte"
 # The default seconds for a byte assume a warm page cache.
 READ_SECONDS = 1 / 5e9
 WRITE_SECONDS = 1 / 3e9
-_CALL_SECONDS = 1e-5
+_CALL_SECONDS = 3e-5
 
 
 @dataclass(frozen=True, slots=True)

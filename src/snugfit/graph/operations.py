@@ -211,6 +211,11 @@ def _attention_flops(op: Operation) -> int:
     return int(4 * op.args[0].numel * op.args[1].shape[-2])
 
 
+def _span_flops(op: Operation, per_element: int) -> int:
+    """A query sees half of a typical example."""
+    return int(per_element * op.args[0].numel * min(int(op.args[0].shape[2]), op.args[-1]) // 2)
+
+
 def _convolution_flops(op: Operation) -> int:
     if op.kind.endswith("backward"):
         wanted = len(views_in(op.outputs[:2]))
@@ -322,6 +327,27 @@ PRODUCT_SUM = _own(
         replayable=True,
     ),
 )
+# (base or None, bias or None, a, b, a, b...) -> base + bias + the sum of each a @ b
+PRODUCTS = _own(
+    "products",
+    Facts(
+        flops=lambda op: 2 * op.output.numel * sum(b.shape[0] for b in op.args[3::2]),
+        in_place=InPlace.FIRST_INPUT,
+    ),
+)
+# (a `graph.programs.VectorProgram`, *tensors) -> tensors
+ELEMENTWISE = _own("elementwise", Facts(in_place=InPlace.ANY_INPUT))
+# (logits, labels, ignored label, factors or None) -> each row's loss, the gradient or None
+CROSS_ENTROPY = _own("cross_entropy", Facts())
+# (q, k, v, spans, scale, typical length) -> the result, the logs of the softmax's divisors
+SPAN_ATTENTION = _own("span_attention", Facts(flops=lambda op: _span_flops(op, 4)))
+# (gradient, the result, the logs, the arguments of `SPAN_ATTENTION`) -> the gradients of q, k and v
+SPAN_ATTENTION_BACKWARD = _own(
+    "span_attention_backward", Facts(flops=lambda op: _span_flops(op, 10))
+)
+# (q, k, v, cached k, cached v, spans, scale, typical length) -> as `SPAN_ATTENTION`. The spans
+# count the cached keys first.
+CACHED_ATTENTION = _own("cached_attention", Facts(flops=lambda op: _span_flops(op, 4)))
 # (probability, columns) -> a dropout mask, eight elements to a byte
 DRAW_BITS = _own("draw_bits", Facts(draws=8))
 # (a probability, as a tensor) -> what dropout multiplies by

@@ -2,10 +2,17 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from snugfit.graph.operations import CONSUMERS, Operation, views_in
 from snugfit.graph.values import ITEM_BYTES, Role, Tier, Value, View
 from snugfit.sizes import format_size
+
+
+class CompiledKernels(NamedTuple):
+    """They run element-wise programs and cross-entropy, and sums of products of these types."""
+
+    product_types: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -13,13 +20,14 @@ class Graph:
     """A whole step as data: operations in a valid order, over numbered values.
 
     `tier` is the memory that the step computes in. `notes` tell the user of anything left out or
-    done another way.
+    done another way. `compiled` says what snugfit's compiled kernels can do for it.
     """
 
     values: tuple[Value, ...] = field(repr=False)
     operations: tuple[Operation, ...] = field(repr=False)
     tier: Tier = Tier.HOST
     notes: tuple[str, ...] = ()
+    compiled: CompiledKernels | None = None
 
     def producers(self) -> dict[int, int]:
         """For each value that an operation writes, the index of that operation."""
@@ -81,6 +89,7 @@ class GraphBuilder:
         self.values: list[Value] = list(start.values) if start else []
         self.operations: list[Operation] = []
         self.tier = start.tier if start else tier
+        self.compiled = start.compiled if start else None
         self.notes: list[str] = list(start.notes) if start else []
 
     def add_value(self, value: Value) -> int:
@@ -111,4 +120,4 @@ class GraphBuilder:
 
     def build(self, operations: Iterable[Operation] | None = None) -> Graph:
         chosen = self.operations if operations is None else operations
-        return Graph(tuple(self.values), tuple(chosen), self.tier, tuple(self.notes))
+        return Graph(tuple(self.values), tuple(chosen), self.tier, tuple(self.notes), self.compiled)

@@ -64,6 +64,8 @@ class Alternative:
         works_in_pieces: Whether its scratch stays small, however large its operands are.
         is_fallback: Whether it may be chosen without a trial, for needing the least scratch.
         replaces_plain: Whether PyTorch's kernel is never tried where this one applies.
+        is_unrivalled: Whether no other kernel at all is tried there.
+        follows_operands: Whether it still works once its tensors get other shapes in place.
         plain_scratch_limit: PyTorch's kernel is not tried either if it is sure to need more
             than this multiple of the largest scratch that the heap serves.
     """
@@ -74,6 +76,8 @@ class Alternative:
     works_in_pieces: bool = True
     is_fallback: bool = True
     replaces_plain: bool = False
+    is_unrivalled: bool = False
+    follows_operands: bool = False
     plain_scratch_limit: float = 1.5
 
 

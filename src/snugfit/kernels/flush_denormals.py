@@ -5,29 +5,17 @@ keep them, since a logarithm or a quotient can tell one from zero.
 """
 
 import ctypes
-import functools
-from pathlib import Path
-from typing import Any
 
 import torch
 
 from snugfit.graph.costs import arithmetic
 from snugfit.graph.operations import Operation
+from snugfit.kernels import openmp
 from snugfit.kernels.calls import Thunk
 
 _SMALLEST_FLOPS, _SMALLEST_NORM = 2**28, 2**18
 # More than any system's `fenv_t`.
 _ENVIRONMENT_BYTES = 256
-
-
-@functools.cache
-def _library() -> Any:
-    """PyTorch's own library, so that the OpenMP is its own. None where it lacks these calls."""
-    try:
-        library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
-    except OSError:
-        return None
-    return library if all(hasattr(library, f) for f in ("GOMP_parallel", "fesetenv")) else None
 
 
 def is_worthwhile(operation: Operation) -> bool:
@@ -39,7 +27,7 @@ def is_worthwhile(operation: Operation) -> bool:
 
 def flushing(thunk: Thunk) -> Thunk:
     """PyTorch's own switch reaches only the thread that calls it, so each of the others is told."""
-    if (library := _library()) is None:
+    if (library := openmp.library()) is None:
         return thunk
     before, flushed = (ctypes.create_string_buffer(_ENVIRONMENT_BYTES) for _ in range(2))
 

@@ -4,18 +4,24 @@ from collections.abc import Iterable
 from functools import partial
 
 from snugfit.graph import operations as ops
-from snugfit.graph.costs import PLAIN_KERNEL
+from snugfit.graph.costs import PLAIN_KERNEL, arithmetic
 from snugfit.graph.io_traffic import block_product
 from snugfit.graph.operations import Operation
+from snugfit.graph.products import is_mixed
 from snugfit.graph.values import View
 from snugfit.kernels import (
     attention_dropout,
     causal_attention,
+    compiled_attention,
+    compiled_products,
     conv_backward,
     convolution,
     dropout,
     flush_denormals,
+    fused,
     matmul,
+    native,
+    span_attention,
 )
 from snugfit.kernels.calls import Alternative, Kernel, Thunk, ordinary, writes_directly
 from snugfit.kernels.out_variants import BY_COPY, DIRECT, passes_on
@@ -25,13 +31,30 @@ from snugfit.planner.search.problem import LARGEST_HEAP_SCRATCH_BYTES
 _IN_PIECES: dict[str, Kernel] = {
     ops.ADD_PRODUCT: matmul.add_product,
     ops.PRODUCT_SUM: matmul.product_sum,
+    ops.PRODUCTS: compiled_products.products,
+    ops.ELEMENTWISE: fused.elementwise,
+    ops.CROSS_ENTROPY: fused.cross_entropy,
+    ops.CACHED_ATTENTION: compiled_attention.bind,
     ops.DRAW_BITS: dropout.draw_bits,
     ops.DRAW_NOISE: dropout.draw_noise,
     ops.ATTENTION: attention_dropout.forward,
     ops.ATTENTION_BACKWARD: attention_dropout.backward,
 }
-_OWN = DIRECT | BY_COPY | _IN_PIECES
-_FAMILIES = (matmul, conv_backward, convolution, causal_attention, dropout)
+_BY_COPY = BY_COPY | {
+    ops.SPAN_ATTENTION: span_attention.forward,
+    ops.SPAN_ATTENTION_BACKWARD: span_attention.backward,
+}
+_OWN = DIRECT | _BY_COPY | _IN_PIECES
+_COMPILED = (ops.PRODUCTS, ops.ELEMENTWISE, ops.CROSS_ENTROPY, ops.CACHED_ATTENTION)
+_FAMILIES = (
+    matmul,
+    conv_backward,
+    convolution,
+    causal_attention,
+    dropout,
+    compiled_products,
+    compiled_attention,
+)
 ALTERNATIVES: dict[str, Alternative] = {
     kernel.name: kernel for family in _FAMILIES for kernel in family.KERNELS
 }
@@ -49,6 +72,8 @@ def alternatives(operation: Operation) -> list[str]:
 def candidates(operation: Operation) -> list[str]:
     """The kernels that are worth timing on an operation."""
     kernels = [ALTERNATIVES[name] for name in alternatives(operation)]
+    if unrivalled := [kernel.name for kernel in kernels if kernel.is_unrivalled]:
+        return unrivalled
     plain_share = least_scratch_bytes(operation, PLAIN_KERNEL) / LARGEST_HEAP_SCRATCH_BYTES
     is_outdone = any(k.replaces_plain or plain_share > k.plain_scratch_limit for k in kernels)
     names = [kernel.name for kernel in kernels]
@@ -59,7 +84,9 @@ def kernel_named(operation: Operation, name: str) -> Kernel:
     if operation.name == ops.STREAMED:
         return partial(streamed, kernel_named(block_product(operation), name))
     if name == PLAIN_KERNEL:
-        return _OWN.get(operation.name, ordinary)
+        return (
+            compiled_products.product if is_mixed(operation) else _OWN.get(operation.name, ordinary)
+        )
     return ALTERNATIVES[name].bind
 
 
@@ -71,8 +98,21 @@ def as_run(operation: Operation, thunk: Thunk, is_exact: bool) -> Thunk:
 
 def follows_operands(operation: Operation, name: str) -> bool:
     """Whether the prepared kernel still works once its tensors are given other shapes in place."""
+    if name != PLAIN_KERNEL:
+        return ALTERNATIVES[name].follows_operands and operation.name != ops.STREAMED
     is_ordinary = operation.name not in _OWN and operation.name.partition(".")[0] != "snugfit"
-    return name == PLAIN_KERNEL and (is_ordinary or passes_on(operation))
+    return is_ordinary or operation.name in _COMPILED or passes_on(operation)
+
+
+def takes_any_shape(operation: Operation, name: str) -> bool:
+    """Whether the kernel keeps no memory for the shapes that it has seen, as oneDNN does."""
+    return not arithmetic(operation) or _is_compiled(operation, name)
+
+
+def _is_compiled(operation: Operation, name: str) -> bool:
+    return operation.name in _COMPILED or (
+        name != PLAIN_KERNEL and ALTERNATIVES[name].is_unrivalled
+    )
 
 
 def leanest(operation: Operation, names: list[str]) -> str:
@@ -112,10 +152,12 @@ def certain_scratch_bytes(operation: Operation, kernel: str) -> int:
 def guess_scratch_bytes(operation: Operation, kernel: str) -> int:
     """A generous figure, for a kernel that cannot be measured."""
     made = _total_bytes(ops.views_in(operation.outputs))
+    if _is_compiled(operation, kernel):
+        return native.scratch_bytes()
     copies = 2 * made + _total_bytes(operation.inputs())
     if _works_in_pieces(operation, kernel):
         return min(copies, LARGEST_HEAP_SCRATCH_BYTES)
-    if operation.name in BY_COPY:
+    if operation.name in _BY_COPY:
         return copies
     return 0 if operation.name in DIRECT or writes_directly(operation) else copies
 

@@ -220,10 +220,11 @@ class TrainOptions(CommonOptions):
         "The number of latest checkpoints to keep, beside the best.",
         flags=("--keep", "--save-total-limit"),
     )
-    precision: Precision = option(
-        "float32",
+    precision: Precision | None = option(
+        None,
         "The 16-bit types are autocast, and float16 scales the loss. Weights stay float32.",
         Section.MACHINE,
+        shown="bfloat16 if the hardware has it, or else float32",
         fixed=True,
     )
     exact: bool = option(

@@ -66,9 +66,11 @@ def new_fake(beside: Any, layout: FakeLayout, is_view: bool) -> torch.Tensor:
     """Make a fake in the mode of `beside`, and on its storage if `is_view`, with no dispatch."""
     mode, (dtype, shape, strides, offset, place) = beside.fake_mode, layout
     with without_dispatch(), mode.shape_env.suppress_guards() if mode.shape_env else nullcontext():
-        meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
         if is_view:
+            meta = torch.empty(0, dtype=dtype, device="meta")
             meta.set_(beside.untyped_storage(), offset, shape, strides)
+        else:
+            meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
     return fake_tensor.FakeTensor(mode, meta, place)
 
 

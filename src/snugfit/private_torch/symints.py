@@ -16,27 +16,35 @@ def size_key(size: torch.SymInt) -> Hashable:
 
 
 _SIZE_ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "eq", "ne", "lt", "le", "gt", "ge")
+# Only the first of each of these adds a guard, and their arguments are for messages.
+_SIZE_QUESTIONS = ("maybe_as_int", "guard_or_false", "guard_or_true", "expect_true", "guard_bool")
 
 
 @contextmanager
 def arithmetic_remembered(shapes: object) -> Iterator[None]:
-    """Cache arithmetic on sizes. Every layer repeats it, and SymPy would take half of a trace."""
+    """Cache arithmetic on sizes. Every layer repeats it, and SymPy would take most of a trace."""
     from torch.fx.experimental.sym_node import SymNode
+    from torch.fx.experimental.symbolic_shapes import TLS
 
     def remembered(method: Callable[..., Any]) -> Callable[..., Any]:
         results: dict[object, Any] = {}
+        is_question = method.__name__ in _SIZE_QUESTIONS
 
         def call(node: Any, *others: Any) -> Any:
             if node.shape_env is not shapes:
                 return method(node, *others)
-            key = tuple([(x._expr, x.pytype) if type(x) is SymNode else x for x in (node, *others)])
-            if (result := results.get(key)) is None:
+            # A question that was answered with its guard suppressed must be asked again without.
+            other = getattr(TLS, "suppress_guards", False) if is_question else others[0]
+            other = (other._expr, other.pytype) if type(other) is SymNode else other
+            key = (node._expr, node.pytype, other)
+            if (result := results.get(key, results)) is results:
                 result = results[key] = method(node, *others)
             return result
 
         return call
 
-    plain = {name: vars(SymNode)[name] for name in (*_SIZE_ARITHMETIC, "wrap_int")}
+    names = (*_SIZE_ARITHMETIC, *_SIZE_QUESTIONS, "wrap_int")
+    plain = {name: vars(SymNode)[name] for name in names}
     for name, method in plain.items():
         setattr(SymNode, name, remembered(method))
     try:

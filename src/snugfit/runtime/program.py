@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import groupby, islice
 from typing import Any
 
@@ -19,7 +19,7 @@ from snugfit.graph.symbolic_graph import varies
 from snugfit.graph.symbolic_sizes import Size, Sizes
 from snugfit.graph.values import View
 from snugfit.kernels.calls import Call, Mispredicted, Thunk, in_turn, nothing
-from snugfit.kernels.registry import as_run, follows_operands, kernel_named
+from snugfit.kernels.registry import as_run, follows_operands, kernel_named, takes_any_shape
 from snugfit.planner.inner_regions import inner_regions
 from snugfit.planner.passes.frozen_prefix import spared_by_cache
 from snugfit.planner.plan import Instruction, Plan
@@ -30,6 +30,7 @@ from snugfit.runtime.memory_meter import MemoryMeter
 from snugfit.runtime.operands import Memory, Operands
 from snugfit.runtime.side_effects import HANDLED, SideEffects
 from snugfit.runtime.snapshot import Snapshot
+from snugfit.sizes import round_up
 from snugfit.weights.storage import File, FileBytes
 
 Lead = Callable[[Callable[[], None]], None]
@@ -304,25 +305,29 @@ class Program:
         memory = partial(part_of, self._operands.memory(offset, nbytes))
         base = None if self._base is None else self._base + offset
         total = self._operands.number_of(loop.rows)
-        programs = {
-            count: Program(body, self._context, {**self._operands.sizes, ROWS: count}, base, memory)
-            for count in {min(rows, total), total % rows} - {0}
-        }
+        # Other kernels keep memory for each shape that they have seen.
+        unit = 1 if all(takes_any_shape(s.operation, s.cost.kernel) for s in body.steps) else rows
+
+        @lru_cache(maxsize=3)
+        def program(count: int) -> Program:
+            return Program(body, self._context, {**self._operands.sizes, ROWS: count}, base, memory)
 
         def run() -> None:
             order, count = torch.arange(total, device=self._device.place), total
             if loop.labels is not None:
                 ignored = call.args[loop.labels] == loop.ignored
                 order, count = ignored.argsort(stable=True), count - int(ignored.sum())
-            for start in range(0, total, rows):
-                indices = order[start : start + rows]
-                tile = programs[len(indices)]
-                if start < count:
-                    tile.run([*call.args, indices])
-                elif self._context.effects.is_sampling:
-                    # Rows with no label add nothing to the loss, but are part of a layer's output.
-                    tile.run([*call.args, indices], tile.observing_steps)
+            count = min(round_up(count, unit), total)
+            for start in range(0, count, rows):
+                indices = order[start : min(start + rows, count)]
+                program(len(indices)).run([*call.args, indices])
+            # Rows with no label add nothing to the loss, but are part of a layer's output.
+            for start in range(count, total if self._context.effects.is_sampling else 0, rows):
+                tile = program(len(indices := order[start : start + rows]))
+                tile.run([*call.args, indices], tile.observing_steps)
 
+        for count in {min(rows, total), total % rows} - {0} if unit > 1 else ():
+            program(count)
         return run
 
 

@@ -62,19 +62,23 @@ class StepRunner:
             None if workers.is_alone else DataParallel(model, self.grad_update, workers)
         )
         attach(model, context)
-        self._compiler = StepCompiler(model, loss_fn, context)
-        self._batcher = MicroBatcher(self._compiler, None if options.exact else split)
+        self.compiler = StepCompiler(model, loss_fn, context)
+        self._batcher = MicroBatcher(self.compiler, None if options.exact else split)
 
     @property
     def last_plan(self) -> Plan | None:
-        return self._compiler.last_plan
+        return self.compiler.last_plan
 
     def plan(self, batch: Any, update: bool) -> Plan:
         require_no_hooks(self._model)
         with self.context.arena.lock:
-            if self._parallel:
-                self._parallel.follow()
+            self.follow_workers()
             return self._batcher.plan(batch, update)
+
+    def follow_workers(self) -> None:
+        """Shares the trained weights among the workers, which the `compiler` needs to know."""
+        if self._parallel:
+            self._parallel.follow()
 
     def step(
         self, batch: Any, update: bool, weight: float, count: float | None = None
@@ -94,7 +98,7 @@ class StepRunner:
             if scale and update:
                 self.skipped = scale.has_overflowed
                 scale.end_update()
-            self._compiler.check_peak(self.peak_bytes)
+            self.compiler.check_peak(self.peak_bytes)
         return loss
 
     def accumulate(self, batch: Any, weight: float) -> torch.Tensor:
@@ -102,7 +106,7 @@ class StepRunner:
         with self.context.arena.lock:
             self.peak_bytes = 0
             loss = self._run_batch(batch, False, weight)
-            self._compiler.check_peak(self.peak_bytes)
+            self.compiler.check_peak(self.peak_bytes)
         return loss
 
     def _run_batch(self, batch: Any, update: bool, weight: float) -> torch.Tensor:
@@ -142,7 +146,7 @@ class StepRunner:
 
     def _run(self, micro_batch: MicroBatch, update: bool, weight: float) -> torch.Tensor:
         batch, share, is_whole = micro_batch
-        running = self._compiler.running(batch, update, weight * share, is_whole)
+        running = self.compiler.running(batch, update, weight * share, is_whole)
         with running as (compiled, (loss, self.extras)):
             # Among workers, the graph only sends the gradients.
             if self.context.updater and (self._parallel or not compiled.updating):
@@ -150,7 +154,7 @@ class StepRunner:
                 if update and not self._parallel:
                     self.grad_update.apply()
                     self.context.updater.optimizer.zero_grad()
-        self.peak_bytes = max(self.peak_bytes, self._compiler.peak_bytes)
+        self.peak_bytes = max(self.peak_bytes, self.compiler.peak_bytes)
         result: torch.Tensor = loss
         return result
 
@@ -181,7 +185,7 @@ class StepRunner:
             return 0
         total = 0.0
         for micro_batch, _, is_whole in self._batcher.split(batch, update):
-            ready = self._compiler.prepare(micro_batch, update and is_whole, is_whole=is_whole)
+            ready = self.compiler.prepare(micro_batch, update and is_whole, is_whole=is_whole)
             if (counter := ready.compiled.label_counter) is None:
                 warn_of_ignored_labels(batch)
                 return examples

@@ -211,6 +211,10 @@ class Task(ABC):
         """Gives the model a new head, if it needs one."""
         return
 
+    def unpadded(self, model: Any, data: TaskData, has_weights: bool) -> "Unpadded | str | None":
+        """How to lay the examples end to end, or why that cannot be done with this model."""
+        return None
+
     def untrained_tokens(self, model: Any, data: TaskData) -> list[int]:
         """The tokens to learn that cannot be learned unless the model's output head is trained."""
         return []
@@ -262,6 +266,19 @@ class Task(ABC):
         self, model: LoadedModel, options: PredictOptions, say: Say
     ) -> Iterator[Prediction]:
         """Every input is checked, and the budget, before the first prediction."""
+
+
+class Unpadded(Protocol):
+    """Makes a task's batches with no padding, as rows of at most some number of tokens."""
+
+    def batches(
+        self, examples: Dataset, rows: Sequence[int], most_tokens: int, lengths: Sequence[int]
+    ) -> list[Batch]:
+        """Each batch is filled to the first of the `lengths` that holds it, if there is one."""
+
+    def blank(self, length: int) -> Batch: ...
+
+    def loss(self, model: Any, batch: Batch) -> Any: ...
 
 
 def in_precision(precision: str, function: LossFunction) -> LossFunction:

@@ -1,12 +1,12 @@
 """The task of a causal language model: to continue a text, or to answer in a conversation."""
 
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from snugfit.data import example_display
+from snugfit.data import example_display, token_rows
 from snugfit.data.batches import IGNORED, Batch, Dataset
 from snugfit.data.causal_examples import CausalExamples
 from snugfit.data.chat.options import ChatOptions
@@ -16,9 +16,12 @@ from snugfit.data.predict_inputs import Prompt, encode_prompt
 from snugfit.data.rows import plain
 from snugfit.data.tokenization import RowEncoder
 from snugfit.inference.loaded_model import LoadedModel
-from snugfit.models import model_files, stop_tokens
+from snugfit.models import end_to_end, model_files, stop_tokens
+from snugfit.models.generation.batched import BatchedDecoder
 from snugfit.models.generation.causal import CausalDecoder
-from snugfit.tasks.base import ExamplePreview, TaskData, TrainingRequest, in_precision
+from snugfit.models.generation.sampling import Decoder, DecoderSize
+from snugfit.tasks import end_to_end_check
+from snugfit.tasks.base import ExamplePreview, TaskData, TrainingRequest, Unpadded, in_precision
 from snugfit.tasks.language_base import LanguageModelling
 from snugfit.tracing.model_call import LossFunction, default_loss
 
@@ -55,6 +58,18 @@ class Generation(LanguageModelling):
             return []
         return stop_tokens.untrained(head.weight, learned, special)
 
+    def unpadded(self, model: Any, data: TaskData, has_weights: bool) -> Unpadded | str:
+        assert isinstance(data.examples, CausalExamples)
+        reason = end_to_end_check.obstacle(model)
+        if has_weights:
+            reason = reason or end_to_end_check.tried_obstacle(model, data.examples.tokens[0][0])
+        if reason:
+            return reason
+        lengths = data.examples.tokens.lengths()
+        # A token of a long example sees more keys.
+        typical = int((lengths**2).sum() // lengths.sum()) if len(lengths) else data.max_length
+        return _EndToEnd(not end_to_end_check.has_dropout(model), typical or 1)
+
     def loss_function(self, precision: str, smoothing: float | None = None) -> LossFunction:
         return in_precision(precision, _loss)
 
@@ -90,10 +105,31 @@ class Generation(LanguageModelling):
         return encode
 
     def decoder(
-        self, model: LoadedModel, opened: Any, tokenizer: Any, width: int, tokens: int
-    ) -> CausalDecoder:
-        probe = tokenizer(_PROBE)["input_ids"]
-        return CausalDecoder(opened, tokens, probe, model.precision, **model.resources.limits())
+        self, model: LoadedModel, opened: Any, tokenizer: Any, size: DecoderSize
+    ) -> Decoder:
+        probe, limits = tokenizer(_PROBE)["input_ids"], model.resources.limits()
+        if end_to_end_check.obstacle(opened) or end_to_end_check.tried_obstacle(opened, probe):
+            return CausalDecoder(opened, size.tokens, probe, model.precision, **limits)
+        return BatchedDecoder(opened, size, model.precision, **limits)
+
+
+@dataclass(frozen=True)
+class _EndToEnd:
+    shares_prefix: bool
+    typical_length: int
+
+    def batches(
+        self, examples: Dataset, rows: Sequence[int], most_tokens: int, lengths: Sequence[int]
+    ) -> list[Batch]:
+        assert isinstance(examples, CausalExamples)
+        divided = token_rows.in_rows(examples.examples_in(rows), most_tokens)
+        return [token_rows.batch_of(row, self.shares_prefix, lengths) for row in divided]
+
+    def blank(self, length: int) -> Batch:
+        return token_rows.blank(length)
+
+    def loss(self, model: Any, batch: Batch) -> Any:
+        return end_to_end.call(model, batch, end_to_end.within_row(self.typical_length)).loss
 
 
 def _loss(model: Any, batch: Batch) -> Any:

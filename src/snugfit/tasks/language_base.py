@@ -23,8 +23,8 @@ from snugfit.errors import UsageError
 from snugfit.inference.evaluator import Evaluator
 from snugfit.inference.loaded_model import LoadedModel
 from snugfit.models import loading, model_files
-from snugfit.models.generation.causal import spare_bytes
-from snugfit.models.generation.sampling import Decoder, Sampling, generate
+from snugfit.models.generation.kv_cache import spare_bytes
+from snugfit.models.generation.sampling import Decoder, DecoderSize, Request, Sampling, generate
 from snugfit.models.stop_tokens import token_ids
 from snugfit.options.inference import EvalOptions, InferenceOptions, PredictOptions
 from snugfit.sizes import counted
@@ -85,9 +85,8 @@ class LanguageModelling(Task):
 
     @abstractmethod
     def decoder(
-        self, model: LoadedModel, opened: Any, tokenizer: Any, width: int, tokens: int
-    ) -> Decoder:
-        """A decoder for prompts of up to `width` tokens, whose own text has up to `tokens`."""
+        self, model: LoadedModel, opened: Any, tokenizer: Any, size: DecoderSize
+    ) -> Decoder: ...
 
     def usage(self) -> dict[str, Any]:
         """The model's configuration says which of these tasks it is for."""
@@ -140,18 +139,23 @@ class LanguageModelling(Task):
             # Each token uses every weight, so reading them is most of its time.
             loading.read_into_memory(opened, spare_bytes(resources.budget, resources.device))
         with refusing(resources, "--max-new-tokens"):
-            decoder = self.decoder(model, opened, tokenizer, width, tokens)
+            decoder = self.decoder(model, opened, tokenizer, DecoderSize(len(texts), width, tokens))
         configured = token_ids(opened.generation_config.eos_token_id)
         stops = {tokenizer.eos_token_id, *chat.stops, *configured}
         sampling = Sampling(options.temperature, options.top_k, options.top_p)
-        generator = torch.Generator()
-        generator.manual_seed(generator.seed() if options.seed is None else options.seed)
-        for index in range(len(texts)):
+        seed = torch.Generator().seed() if options.seed is None else options.seed
+
+        def request(index: int) -> Request:
             ids, _ = encoded[index]
-            context = ids if self.continues_prompt else []
-            most = min(options.max_new_tokens, tokens - len(context))
+            return Request(
+                ids, min(options.max_new_tokens, tokens - len(ids) * self.continues_prompt)
+            )
+
+        answers = generate(decoder, map(request, range(len(texts))), stops, sampling, seed)
+        for index, made in enumerate(answers):
+            asked, most = request(index)
+            context = [*asked] if self.continues_prompt else []
             limit = "--max-new-tokens" if most == options.max_new_tokens else "the model's limit"
-            made = generate(decoder, ids, most, stops, sampling, generator)
             yield Answer(texts[index].decode(), tokenizer, context, made, most, limit)
 
 

@@ -11,6 +11,7 @@ from snugfit.data.predict_inputs import Prompt
 from snugfit.data.seq2seq_examples import Seq2SeqExamples, source_of
 from snugfit.inference.loaded_model import LoadedModel
 from snugfit.models import model_files
+from snugfit.models.generation.sampling import DecoderSize
 from snugfit.models.generation.seq2seq import Seq2SeqDecoder
 from snugfit.tasks.base import ExamplePreview, TrainingRequest
 from snugfit.tasks.language_base import LanguageModelling
@@ -61,6 +62,7 @@ class Seq2Seq(LanguageModelling):
         return lambda prompt: tokenizer(source_of(prompt.talk.messages), verbose=False).input_ids
 
     def decoder(
-        self, model: LoadedModel, opened: Any, tokenizer: Any, width: int, tokens: int
+        self, model: LoadedModel, opened: Any, tokenizer: Any, size: DecoderSize
     ) -> Seq2SeqDecoder:
-        return Seq2SeqDecoder(opened, width, tokens, model.precision, **model.resources.limits())
+        limits = model.resources.limits()
+        return Seq2SeqDecoder(opened, size.width, size.tokens, model.precision, **limits)

@@ -15,9 +15,9 @@ from snugfit.tracing.recorder import Recorder
 
 
 def is_ordinary(item: Any) -> bool:
-    """Whether the item is a fake float32 or float64 tensor. In 16 bits, fusing would show."""
+    """Whether the item is a fake tensor of a type in which a shorter formula cannot overflow."""
     is_fake = isinstance(item, torch.Tensor) and private_torch.is_fake(item)
-    return is_fake and item.dtype in (torch.float32, torch.float64)
+    return is_fake and item.dtype in (torch.float32, torch.float64, torch.bfloat16)
 
 
 def _applied(function: Any, *args: Any) -> torch.Tensor:
@@ -25,12 +25,14 @@ def _applied(function: Any, *args: Any) -> torch.Tensor:
     return result
 
 
-def gelu(x: torch.Tensor) -> torch.Tensor:
+def gelu(_recorder: Recorder, x: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.gelu(x, approximate="tanh")
 
 
-def rms_norm(x: torch.Tensor, scale: torch.Tensor, epsilon: Any) -> torch.Tensor | None:
-    if isinstance(epsilon, torch.Tensor) or not x.requires_grad:
+def rms_norm(
+    _recorder: Recorder, x: torch.Tensor, scale: torch.Tensor, epsilon: Any
+) -> torch.Tensor | None:
+    if isinstance(epsilon, torch.Tensor) or not x.requires_grad or x.dtype is torch.bfloat16:
         return None
     return _applied(_RmsNorm, x, scale.detach())
 
@@ -48,13 +50,29 @@ class _RmsNorm(torch.autograd.Function):
         return torch.addcmul(gradient, x, slope, value=-1) * scale, None
 
 
-def rotary(x: torch.Tensor, cos: Any, sin: Any) -> torch.Tensor | None:
-    for table in (cos, sin):
-        if not isinstance(table, torch.Tensor) or table.requires_grad or table.dtype != x.dtype:
-            return None
+def rotary(recorder: Recorder, x: torch.Tensor, cos: Any, sin: Any) -> torch.Tensor | None:
+    if not all(is_ordinary(table) and not table.requires_grad for table in (cos, sin)):
+        return None
     if sin.shape[-1:] != x.shape[-1:]:
         return None
-    return _applied(_Rotary, x, cos, sin)
+    if recorder.builder.compiled:
+        # A vector program does all of this in one pass, and its gradient in another.
+        front, back = sin.chunk(2, -1)
+        return _applied(_SwappingRotary, x, cos, torch.cat([-front, back], -1))
+    return _applied(_Rotary, x, cos, sin) if x.dtype == cos.dtype == sin.dtype else None
+
+
+class _SwappingRotary(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Any:
+        context.save_for_backward(cos, sin)
+        swapped = x.roll(x.shape[-1] // 2, -1) * sin
+        return x * cos + swapped
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
+        cos, sin = context.saved_tensors
+        return gradient * cos + (gradient * sin).roll(gradient.shape[-1] // 2, -1), None, None
 
 
 class _Rotary(torch.autograd.Function):
@@ -107,6 +125,7 @@ def attention(
         type(dropout_p) is not float
         or not 0 < dropout_p < 1
         or torch.is_autocast_enabled("cpu")
+        or query.dtype is torch.bfloat16
         or not query.is_cpu
         or not all(is_ordinary(t) and t.dim() == 4 and t.dtype == query.dtype for t in tensors)
         or type(width := query.shape[3]) is not int

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from snugfit import private_torch
+from snugfit.kernels.span_attention import cached_attention, span_attention
 from snugfit.tracing import pattern_replacements as replacements
+from snugfit.tracing import span_patterns
 from snugfit.tracing.recorder import Recorder
 
 Formula = str | float | tuple[Any, ...]
@@ -75,9 +77,12 @@ class PatternMatcher:
             self._calls.clear()
         if function is torch.nn.functional.scaled_dot_product_attention:
             args, kwargs = replacements.with_own_keys(*args, **kwargs)
-        if not torch.is_grad_enabled():
+        if function is span_attention or function is cached_attention:
+            shorter = span_patterns.REPLACEMENTS[function](self._recorder, *args)
+            return function(*args) if shorter is None else shorter
+        if not (torch.is_grad_enabled() or self._recorder.builder.compiled):
             return function(*args, **kwargs)
-        if function is torch.nn.functional.scaled_dot_product_attention:
+        if function is torch.nn.functional.scaled_dot_product_attention and torch.is_grad_enabled():
             shorter = replacements.attention(self._recorder, *args, **kwargs)
             self._is_used |= shorter is not None
             return function(*args, **kwargs) if shorter is None else shorter
@@ -95,13 +100,9 @@ class PatternMatcher:
         for pattern, compute in _PATTERNS:
             for bound in self._matches(pattern, result, {}):
                 x = bound["x"]
-                if (
-                    replacements.is_ordinary(x)
-                    and x.shape == result.shape
-                    and x.dtype == result.dtype
-                ):
-                    shorter = compute(**bound)
-                    if shorter is not None and shorter.stride() == result.stride():
+                if replacements.is_ordinary(x) and x.shape == result.shape:
+                    shorter = compute(self._recorder, **bound)
+                    if shorter is not None and _layout(shorter) == _layout(result):
                         self._is_used = True
                         return shorter
         return result
@@ -130,6 +131,10 @@ class PatternMatcher:
         elif len(patterns) == len(items):
             for more in self._matches(patterns[0], items[0], bound):
                 yield from self._all_match(patterns[1:], items[1:], more)
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.stride()
 
 
 def _first(args: Sequence[Any]) -> Any:

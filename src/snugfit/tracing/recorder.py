@@ -4,7 +4,7 @@ The model keeps its own parameters, so autograd, ties and closures work as they 
 tensor is swapped for a fake only on its way into a kernel, and so is never read or written.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -16,9 +16,10 @@ from snugfit import private_torch
 from snugfit.devices.interface import Device
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Handle, Operation, Phase, TorchName
-from snugfit.graph.step_graph import GraphBuilder
-from snugfit.graph.symbolic_sizes import Formula, evaluate
+from snugfit.graph.step_graph import CompiledKernels, GraphBuilder
+from snugfit.graph.symbolic_sizes import evaluate
 from snugfit.graph.values import ITEM_BYTES, Role, Tier, Value, View
+from snugfit.kernels import native
 from snugfit.tracing import op_schemas, value_sizes
 from snugfit.tracing.fake_tensor_cache import FakeTensorCache
 from snugfit.tracing.graph_breaks import GraphBreak
@@ -46,6 +47,8 @@ class Recorder(private_torch.DispatchMode):
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.device, self.builder = device, GraphBuilder(tier=device.tier)
+        if device.is_host and native.instruction_sets():
+            self.builder.compiled = CompiledKernels(native.best_types())
         self.slots: list[Any] = []
         self.seen: dict[int, torch.Tensor] = {}
         self.symbols: dict[str, str] = {}
@@ -53,7 +56,7 @@ class Recorder(private_torch.DispatchMode):
         self.count_sizes: list[Any] = []
         self.refilled: set[int] = set()
         self.inputs: list[torch.Tensor] = []
-        self._numbers: dict[Formula, int] = {}
+        self._numbers: dict[Hashable, int] = {}
         self.phase = Phase.FORWARD
         self.changes = self.dispatches = 0
         self.intercept: Callable[[Any, Any, Any], Any] = lambda *_: None
@@ -327,13 +330,15 @@ class Recorder(private_torch.DispatchMode):
     def _number(self, number: Any) -> int:
         if not isinstance(number, torch.SymInt):
             return int(number)
-        formula = private_torch.size_formula(number, self.symbols)
-        if formula not in self._numbers:
-            self._numbers[formula] = evaluate(formula, self.sizes)
-        return self._numbers[formula]
+        if (known := self._numbers.get(key := private_torch.size_key(number))) is None:
+            formula = private_torch.size_formula(number, self.symbols)
+            known = self._numbers[key] = evaluate(formula, self.sizes)
+        return known
 
     def _encode(self, item: Any) -> Any:
         """An argument as plain data."""
+        if type(item) is int:
+            return item
         if isinstance(item, torch.Tensor):
             return self._view(item)
         if isinstance(item, list | tuple):

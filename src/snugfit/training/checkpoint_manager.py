@@ -103,8 +103,8 @@ class CheckpointManager:
             )
         self._say(f"Resuming {folder.path} from step {done:,}.")
         # A longer run may reach a longer row. The others are padded as before.
-        if job.lengths[-1] > identity.lengths[-1]:
-            identity.lengths.append(job.lengths[-1])
+        if (longest := job.longest if job.unpadded else job.lengths[-1]) > identity.lengths[-1]:
+            identity.lengths.append(longest)
         if job.steps > identity.rates.steps:
             self._stretch(done)
         self.best = checkpoint_folder.best_undamaged(folder.checkpoints, done)

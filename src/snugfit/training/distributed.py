@@ -48,7 +48,7 @@ def require_same_options(options: TrainOptions, resources: Resources, workers: W
     facts = {flag_of(name): shown(getattr(options, name)) for name in shared}
     facts |= {"--eval": "given" if options.eval else "not set", "snugfit": VERSION}
     facts["--device"] = resources.device.place.type
-    facts["--precision"] = resources.precision_for(options.precision)
+    facts["--precision"] = shown(options.precision and resources.precision_for(options.precision))
     require_same(workers, facts, "the settings", _SAME_COMMAND)
 
 
@@ -66,14 +66,17 @@ def require_same_identity(identity: RunIdentity, workers: Workers) -> None:
 
 def shards_of(job: Job, examples: Dataset, update: Update, workers: Workers) -> list[Shard]:
     """This worker's shards, weighted so that the gradient is that of all the batches joined."""
-    start, made = workers.rank * job.shard_size, list[Batch | None]()
+    made: list[Batch | None] = []
 
     def make() -> list[int]:
-        for rows in (batch[start : start + job.shard_size] for batch in update):
-            made.append(examples.batch(rows, job.shard_size, job.lengths) if rows else None)
+        made.extend(job.batches_of(examples, update, workers.rank))
         return [batches.label_count(batch) if batch else 0 for batch in made]
 
-    counts = workers.run_on_all("making a batch", make)
+    # Unpadded examples may take more rows on one worker than on another.
+    found = workers.run_on_all("making a batch", make)
+    most = max(map(len, found))
+    counts = [[0] * (most - len(own)) + own for own in found]
+    made[:0] = [None] * (most - len(made))
     totals = [sum(column) for column in zip(*counts, strict=True)]
     weights = (total / max(sum(totals), 1) for total in totals)
     return list(zip(made, weights, counts[workers.rank], strict=True))

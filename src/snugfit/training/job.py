@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from itertools import chain, count, islice
 from typing import Any
 
 from snugfit.compiler.numerics import digest
 from snugfit.compiler.options import StepOptions
+from snugfit.compiler.shape_buckets import BUCKET_REACH
 from snugfit.data import batches
 from snugfit.data.batches import Batch, BatchOrder, Dataset
 from snugfit.device_and_budget import Resources, Say
@@ -22,11 +24,14 @@ from snugfit.models.model_reference import ModelReference
 from snugfit.names import LAYER_DECAY
 from snugfit.options.training import TrainOptions
 from snugfit.sizes import Limit, counted
-from snugfit.tasks.base import Task, TaskData
+from snugfit.tasks.base import Task, TaskData, Unpadded, in_precision
 from snugfit.tracing.model_call import LossFunction
 from snugfit.training.hyperparameters import Duration, Hyperparameters
 from snugfit.transfer.strategy import Strategy
 from snugfit.weights.fingerprints import fingerprint
+
+# A longer row is no faster for each token, and takes more memory.
+_ROW_TOKENS = 4096
 
 Update = list[list[int]]
 """The rows of each of an update's batches."""
@@ -104,7 +109,9 @@ class Job(JobSpec):
 
     Attributes:
         original: The whole model that was named, which --quantize replaces in the `reference`.
-        lengths: Each batch is padded to one of these.
+        lengths: Each batch is padded to one of these. For `unpadded` examples, the last is the
+            most tokens in a row, and a row is padded only if there are others.
+        unpadded: Lays the examples end to end, if the task and the model allow that.
         absent_bytes: What an adapter would take that has been given no numbers.
         worker_count: Each batch is divided among so many workers.
     """
@@ -115,6 +122,7 @@ class Job(JobSpec):
     absent_bytes: int
     worker_count: int = 1
     lengths: tuple[int, ...] = ()
+    unpadded: Unpadded | None = None
 
     @property
     def batch_size(self) -> int:
@@ -130,16 +138,66 @@ class Job(JobSpec):
         return self.data.examples
 
     @property
+    def longest(self) -> int:
+        """The most tokens that an example of the run can have."""
+        sizes = self.examples.lengths()
+        return int(sizes.max()) if len(sizes) and not self.reads_on else self.data.max_length or 1
+
+    @cached_property
+    def update_tokens(self) -> int:
+        """The most tokens that one worker can have in an update."""
+        rows = self.shard_size * self.options.accumulate
+        if self.reads_on or not len(self.examples):
+            return rows * self.longest
+        sizes, updates = self.examples.lengths(), self.order.updates(self.steps)
+        own = (
+            [row for batch in update for row in self.shard_of(batch, rank)]
+            for update in updates
+            for rank in range(self.worker_count)
+        )
+        return max(int(sizes[rows].sum()) for rows in own)
+
+    @property
+    def batches_in_an_update(self) -> int:
+        """About how many there are in the largest."""
+        if self.unpadded:
+            return -(-self.update_tokens // self.lengths[-1])
+        return self.options.accumulate
+
+    @property
     def updates_each_batch(self) -> bool:
-        return self.options.accumulate == 1
+        return self.batches_in_an_update == 1
+
+    def shard_of(self, rows: list[int], rank: int) -> list[int]:
+        return rows[rank * self.shard_size : (rank + 1) * self.shard_size]
+
+    def batches_of(self, examples: Dataset, update: Update, rank: int) -> list[Batch | None]:
+        """One worker's part of an update."""
+        shards = [self.shard_of(rows, rank) for rows in update]
+        if self.unpadded is None:
+            return [examples.batch(s, self.shard_size, self.lengths) if s else None for s in shards]
+        most = self.lengths[-1]
+        # A much shorter row would get a plan of its own.
+        lengths = self.lengths if self.lengths[1:] else (max(-(-most // BUCKET_REACH), 2),)
+        return [*self.unpadded.batches(examples, [*chain(*shards)], most, lengths)]
+
+    def with_rows_of(self, most_tokens: int, length_count: int = 1) -> "Job":
+        """The job with its examples end to end, in rows of so many lengths up to `most_tokens`."""
+        lengths = (max(-(-most_tokens * n // length_count), 2) for n in range(1, length_count + 1))
+        return replace(self, lengths=tuple(dict.fromkeys(lengths)))
 
     def blank_batch(self, length: int | None = None) -> Batch:
         """A batch to plan this worker's step on. By default it is the longest."""
-        return self.examples.blank(self.shard_size, length or self.lengths[-1])
+        return self.blank_of(self.shard_size, length or self.lengths[-1])
+
+    def blank_of(self, rows: int, length: int) -> Batch:
+        return self.unpadded.blank(length) if self.unpadded else self.examples.blank(rows, length)
 
     def planning_notice(self) -> str:
         shape = counted(self.shard_size, "image")
-        if self.task.has_tokens:
+        if self.unpadded:
+            shape = f"up to {self.lengths[-1]:,} tokens"
+        elif self.task.has_tokens:
             shape = f"{self.shard_size} x {self.lengths[-1]} tokens"
         where = f" on each of {self.worker_count} workers" if self.worker_count > 1 else ""
         return f"Planning for batches of {shape}{where}..."
@@ -153,6 +211,11 @@ class Job(JobSpec):
         """Whether the job goes beyond the first shard of a stream."""
         return self.data.stream is not None and self.steps > self.order.steps_per_epoch
 
+    @property
+    def caches_prefix(self) -> bool:
+        """The cache has an entry for each row, so it needs padded examples."""
+        return self.options.cache and self.steps > self.steps_per_epoch and not self.unpadded
+
     def step_options(self) -> StepOptions:
         stream, read = self.data.stream, (self.examples, self.data.held_out)
         needs = [examples.making_bytes for examples in read if examples is not None]
@@ -161,12 +224,15 @@ class Job(JobSpec):
             **self.resources.limits(),
             exact=self.options.exact,
             clip_norm=self.options.clip_norm or None,
+            dynamic=self.unpadded is not None,
             between_bytes=making_bytes if making_bytes > FREE_BYTES else 0,
         )
 
     def choose_lengths(self, most: float = math.inf) -> tuple[int, ...]:
         """The lengths to pad to. A shard that is still to come may have a row of any."""
         longest, sizes = self.data.max_length or 1, self.examples.lengths()
+        if self.unpadded:
+            return (max(self.longest, min(self.update_tokens, _ROW_TOKENS), 2),)
         if self.order.groups and most == math.inf:
             found = list(batches.group_by_length(sizes, self.batch_size, longest))
         elif len(sizes):
@@ -198,13 +264,15 @@ class Job(JobSpec):
 
     def loss_function(self, precision: str | None = None) -> LossFunction:
         chosen = self.hyperparameters
+        if self.unpadded:
+            return in_precision(precision or chosen.precision, self.unpadded.loss)
         return self.task.loss_function(precision or chosen.precision, chosen.label_smoothing)
 
     def evaluator(self, budget: Limit | None, workers: Workers = ALONE) -> Evaluator | None:
         """Evaluation's batches are no larger than training's, so they fit where those do."""
         if (held_out := self.data.held_out) is None:
             return None
-        tokens = self.lengths[-1]
+        tokens = self.longest if self.unpadded else self.lengths[-1]
         if self.task.groups_by_length:
             # The same whether or not the budget has cut the lengths yet.
             tokens = self.shard_size * self.choose_lengths()[0]
@@ -213,6 +281,9 @@ class Job(JobSpec):
         return Evaluator(
             self.model, held_out, self.task, precision, tokens, resources, exact, workers
         )
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"end_to_end": self.unpadded is not None}
 
     def usage(self) -> dict[str, Any]:
         own = {"max_length": self.data.max_length, "precision": self.hyperparameters.precision}

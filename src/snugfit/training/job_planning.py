@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 
+from snugfit.compiler.budget import Shortfall
+from snugfit.compiler.shape_buckets import BUCKET_REACH
+from snugfit.compiler.step_compiler import StepCompiler
 from snugfit.device_and_budget import Say, refusing
 from snugfit.distributed.process_group import Workers
 from snugfit.errors import BudgetError
 from snugfit.inference.evaluator import Evaluator
+from snugfit.kernels import native
 from snugfit.planner.plan import Plan
 from snugfit.sizes import MIB
 from snugfit.step.step_runner import StepRunner
@@ -14,21 +18,28 @@ from snugfit.training.packing_check import require_isolation
 
 # What one more planned length may add to the process: its graph, its plan and its kernels.
 _LENGTH_BYTES = 40 * MIB
+# Where each length of row needs a trace of its own, there are so many.
+_TRACED_LENGTHS = 4
 
 
-def fit(job: Job, step: StepRunner, say: Say, workers: Workers) -> tuple[Plan, Evaluator | None]:
-    """Plans the longest batch, for if that fits then all do."""
+def fit(
+    job: Job, step: StepRunner, say: Say, workers: Workers
+) -> tuple[Job, Plan, Evaluator | None]:
+    """Plans the longest batch, for if that fits then all do. The job's rows may be made shorter."""
     refusals: list[BudgetError] = []
     say(job.planning_notice())
     lever = f"--batch-size or {'--max-length' if job.task.has_tokens else '--image-size'}"
-    with refusing(job.resources, lever), job.at_its_heaviest():
-        if job.options.pack:
+    with refusing(job.resources, "--max-length" if job.unpadded else lever), job.at_its_heaviest():
+        if job.options.pack and not job.unpadded:
             _attempt(lambda: require_isolation(job), refusals)
         # Evaluation is planned first, since its plans take memory that training must leave.
         evaluator = job.evaluator(job.resources.budget, workers)
         is_refused = evaluator and not _attempt(evaluator.plan, refusals)
         if is_refused and (unlimited := job.evaluator(None, workers)):
             unlimited.plan()
+        if job.unpadded:
+            step.follow_workers()
+            job = with_fitting_rows(job, step.compiler, say)
         batch, update = job.blank_batch(), job.updates_each_batch
         _attempt(lambda: step.plan(batch, update), refusals)
         if evaluator:
@@ -36,13 +47,44 @@ def fit(job: Job, step: StepRunner, say: Say, workers: Workers) -> tuple[Plan, E
         if refusals:
             raise max(refusals, key=lambda error: error.minimum_bytes)
         plan = step.plan(batch, update)
-    say(str(plan.update_of(job.options.accumulate)))
-    return plan, evaluator
+    say(str(plan.update_of(job.batches_in_an_update)))
+    return job, plan, evaluator
+
+
+def expect_rows(job: Job, compiler: StepCompiler) -> None:
+    """Has one trace and one plan serve the job's rows of unpadded examples."""
+    compiler.expect(job.blank_batch(), job.blank_batch(job.lengths[-1] + 1))
+
+
+def with_fitting_rows(job: Job, compiler: StepCompiler, say: Say) -> Job:
+    """The job with the longest rows of unpadded examples that fit, or else with the shortest."""
+    most, count = job.lengths[-1], len(job.lengths)
+    least = min(most, max(job.longest, 2))
+    most = least if job.resources.budget == "min" else most
+    while True:
+        fitted = job.with_rows_of(most, count)
+        expect_rows(fitted, compiler)
+        try:
+            compiler.prepare(fitted.blank_batch(), fitted.updates_each_batch, settle=False)
+            break
+        except BudgetError as error:
+            if most == least:
+                return fitted
+            is_near = isinstance(error, Shortfall) and 2 * error.room_bytes > error.arena_bytes
+            most = max(most // 2, least) if is_near else least
+    if most < job.lengths[-1]:
+        say(f"To fit the budget, an update runs as rows of up to {most:,} tokens.")
+    if not compiler.shares_traces:
+        return job.with_rows_of(most, _TRACED_LENGTHS)
+    # PyTorch's kernels for 16-bit products keep memory for each shape that they have seen.
+    precision = job.hyperparameters.precision
+    is_any_length = precision == "float32" or precision in native.best_types()
+    return fitted if is_any_length else job.with_rows_of(most, BUCKET_REACH)
 
 
 def affordable_lengths(job: Job, plan: Plan, say: Say) -> tuple[int, ...]:
     """The lengths to pad to, given that each has a plan, and that plans take memory."""
-    is_limited = job.resources.budget and job.device.is_host
+    is_limited = job.resources.budget and job.device.is_host and not job.unpadded
     if not is_limited or (room := _room_for_plans(plan)) >= len(job.lengths):
         return job.lengths
     say(f"The budget has room to plan {room} of {len(job.lengths)} batch lengths.")

@@ -17,7 +17,7 @@ from snugfit.models import loading, model_files, stop_tokens
 from snugfit.models.manifests import read_manifest
 from snugfit.models.model_files import Source
 from snugfit.models.model_reference import ModelReference, resolve
-from snugfit.options.model_and_data import fitted_length
+from snugfit.options.model_and_data import Precision, fitted_length
 from snugfit.options.training import TrainOptions
 from snugfit.paths import CHECKPOINTS, TEMPLATE
 from snugfit.quantization.pipeline import Progress, quantize_shapes
@@ -46,7 +46,9 @@ def prepare(
     Unless `fetch`, the job can only be planned: no weight is fetched, and no adapter is filled.
     A run that resumes takes its warm-up, and its model's commit, from what is `recorded`.
     """
-    spec = workers.own("reading the data", partial(read_job, options, resources, say, recorded))
+    is_native = all(workers.gather("choosing a precision", resources.device.is_fast_in_bfloat16))
+    read = partial(read_job, options, resources, say, recorded, is_native)
+    spec = workers.own("reading the data", read)
     original = spec.reference.whole
     if fetch and spec.data.sample:
         say(f"  The first example ({LEGEND}):\n    {spec.data.sample}")
@@ -58,14 +60,32 @@ def prepare(
         system.trim_heap()
     open_job = partial(_open_job, spec, original, say, fetch=fetch, is_new=recorded is None)
     job = replace(workers.own("opening the model", open_job), worker_count=workers.size)
+    job = workers.own("trying the model", partial(_laid_out, job, say, fetch))
     return replace(job, lengths=job.choose_lengths())
 
 
+def _laid_out(job: Job, say: Say, has_weights: bool) -> Job:
+    """Attention over spans has no kernel for a GPU, and gives other bits than a padded batch."""
+    if job.options.exact or not job.device.is_host:
+        return job
+    found = job.task.unpadded(job.model, job.data, has_weights)
+    if isinstance(found, str):
+        say(f"  The examples are padded, and not laid end to end, since {found}.")
+        return job
+    return replace(job, unpadded=found)
+
+
 def read_job(
-    options: TrainOptions, resources: Resources, say: Say, recorded: RunIdentity | None = None
+    options: TrainOptions,
+    resources: Resources,
+    say: Say,
+    recorded: RunIdentity | None = None,
+    is_fast_in_bfloat16: bool = False,
 ) -> JobSpec:
     configure_process(options)
-    precision = resources.precision_for(options.precision, say)
+    usual: Precision = "bfloat16" if is_fast_in_bfloat16 else "float32"
+    usual = recorded.settings["precision"] if recorded else usual
+    precision = resources.precision_for(options.precision or usual, say)
     reference = _pinned_reference(options, recorded)
     config = model_files.load_config(reference.whole)
     own_task, resumed_task = task_of(config, reference.manifest.usage), _resumed_task(options.out)
@@ -154,8 +174,11 @@ def _open_job(spec: JobSpec, original: Source, say: Say, *, fetch: bool, is_new:
     if untrained:
         _require_trained_head(model, spec, names)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    precision: str = spec.hyperparameters.precision
+    if precision == "bfloat16" and is_new and not options.precision:
+        precision += f", which this {'CPU' if spec.device.is_host else 'GPU'} has"
     say(
-        f"Model: {options.model} {_method(spec)}, in {spec.hyperparameters.precision}. Training "
+        f"Model: {options.model} {_method(spec)}, in {precision}. Training "
         f"{sum(p.numel() for p in trained):,} of {sum(p.numel() for p in model.parameters()):,} "
         f"parameters{' at first' if options.strategy in ('gradual', 'auto') else ''}."
     )

@@ -47,13 +47,13 @@ class TrainingLoop:
     def __init__(self, job: Job, folder: RunFolder, reporter: Reporter, workers: Workers) -> None:
         self._job, self._folder, self._reporter, self._workers = job, folder, reporter, workers
         self._state = state = TrainState(job, folder.path, reporter.say)
-        caches_prefix = job.options.cache and job.steps > job.steps_per_epoch
+        caches_prefix = job.caches_prefix
         self._step = StepRunner(
             job.model,
             state.optimizer,
             job.loss_function(),
             replace(job.step_options(), cache_prefix=caches_prefix),
-            split=split_batch,
+            split=None if job.unpadded else split_batch,
             monitor=state.monitor,
             workers=workers,
             scaler=state.scaler,
@@ -111,7 +111,9 @@ class TrainingLoop:
             self._autotune_cache = AutotuneCache(self._job, identity, self._workers.rank)
             earlier_lengths = self._autotune_cache.follow(self._numerics)
             self._pad_to(earlier_lengths or self._job.lengths)
-        plan, self._evaluator = job_planning.fit(self._job, self._step, say, self._workers)
+        self._job, plan, self._evaluator = job_planning.fit(
+            self._job, self._step, say, self._workers
+        )
         if not (self._done or earlier_lengths):
             self._pad_to(job_planning.affordable_lengths(self._job, plan, say))
         job, chosen = self._job, self._job.hyperparameters
@@ -121,16 +123,17 @@ class TrainingLoop:
         share = f"{epochs:.1%} of the data" if epochs <= 1 else f"{epochs:.1f} epochs"
         head = f" ({chosen.head_lr:g} for the head)" if chosen.head_lr else ""
         padding = f", padding to {' or '.join(map(str, job.lengths))} tokens"
+        padding = ", with the examples end to end" if job.unpadded else padding
         say(
             f"Training for {counted(job.steps, 'step')} ({share}) at a learning rate of "
             f"{chosen.lr:g}{head}{padding if job.task.has_tokens else ''}."
         )
         if self._autotune_cache:
             # So the first checkpoint already says how every length rounds.
-            for length in reversed(job.lengths[:-1]):
+            for length in () if job.unpadded else reversed(job.lengths[:-1]):
                 self._plan_for(job.blank_batch(length), job.updates_each_batch)
             self._autotune_cache.record(self._numerics, self._job.lengths)
-        return str(plan.update_of(job.options.accumulate)).partition("\n")[0]
+        return str(plan.update_of(job.batches_in_an_update)).partition("\n")[0]
 
     def _plan_for(self, batch: Batch, update: bool) -> None:
         """Planning is done apart from the step, so that it is not timed and can be interrupted."""
@@ -203,6 +206,7 @@ class TrainingLoop:
     def _plan_shards(self, shards: list[distributed.Shard]) -> None:
         for batch in filter(None, (batch for batch, _, _ in shards)):
             key = (len(shards) == 1, *(tensor.shape for tensor in batch.values()))
+            key = key[:1] if self._job.unpadded else key
             if key not in self._planned_shapes:
                 self._plan_for(batch, len(shards) == 1)
                 self._planned_shapes.add(key)

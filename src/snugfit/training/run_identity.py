@@ -33,6 +33,7 @@ def fixed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("lora_targets", "freeze", "template_option", "omit"):
         fixed[name] = ",".join(sorted(fixed[name]))
     fixed |= {"labels": ",".join(fixed["labels"]), "adapts_head": settings["adapts_head"]}
+    fixed["end_to_end"] = settings["end_to_end"] or None
     # A record lacks the settings that came after it, so each is None when it is not used.
     later = ("freeze", "adapt_norms", "pack", "labels", "adapts_head", "template_option", "omit")
     return fixed | {name: fixed[name] or None for name in later}
@@ -57,7 +58,9 @@ class RunIdentity:
         recorded = _from_state(state)
         if lines := list(self._differences(recorded)):
             raise UsageError(f"it is another run's: {'; '.join(lines)}")
-        self.lengths, self.rates = recorded.lengths, recorded.rates
+        if self.settings["end_to_end"] == recorded.settings.get("end_to_end"):
+            self.lengths = recorded.lengths
+        self.rates = recorded.rates
         self.evaluation = self.evaluation or recorded.evaluation
 
     @property
@@ -96,6 +99,8 @@ class RunIdentity:
 
     def _differences(self, then: "RunIdentity", is_data_edited: bool = False) -> Iterator[str]:
         changed = [name for name, now in self.settings.items() if then.settings.get(name) != now]
+        # That changes only the rounding.
+        changed = [name for name in changed if name != "end_to_end"]
         if not then.is_read_as_now:
             # A template may now refuse rows until one of these is given.
             changed = [name for name in changed if name not in ("template_option", "omit")]

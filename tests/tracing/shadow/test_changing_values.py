@@ -307,7 +307,7 @@ def test_the_users_code_inside_a_librarys_model_is_followed(change, loss_fn, mon
 def test_a_librarys_model_needs_no_shadow_run_or_is_one_call_of_it():
     def calls_of(loss_fn):
         step = snugfit.TrainStep(model, loss_fn=loss_fn)
-        log = step._runner._compiler.trace_of(batch).calls
+        log = step._runner.compiler.trace_of(batch).calls
         return log and [call.callee for call in log.calls if not isinstance(call.callee, Event)]
 
     model = peft.get_peft_model(tiny_decoder(), peft.LoraConfig())

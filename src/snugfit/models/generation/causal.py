@@ -1,35 +1,27 @@
-"""Scores a causal language model's next token on `EvalStep`, and so within a budget.
+"""Scores the next token of one text, for a causal model that cannot read several end to end.
 
 There are two graphs: one reads the prompt a chunk at a time, and one makes each further token.
 """
 
 import inspect
-import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from snugfit.devices.interface import Device
 from snugfit.devices.registry import device_of
 from snugfit.errors import CaptureError, SnugfitWarning
-from snugfit.graph import operations as ops
 from snugfit.models.generation import kv_cache
 from snugfit.models.generation.kv_cache import KeyValues
-from snugfit.models.generation.sampling import NextScores
 from snugfit.models.model_files import longest_input
-from snugfit.sizes import MIB, Limit, round_up
+from snugfit.sizes import round_up
 from snugfit.step.eval_step import EvalStep
 from snugfit.tracing.graph_breaks import Untraceable
-from snugfit.tracing.model_call import computing_in, evaluating
-from snugfit.tracing.pytree import moved_to
-from snugfit.tracing.tracer import TraceRequest, trace
+from snugfit.tracing.model_call import computing_in
 
 _CHUNK_TOKENS = 64
 _PROBE_TOKENS, _TOLERANCE, _NARROW_TOLERANCE = 8, 3e-3, 0.3
-# Three traces, their plans and an arena.
-_PLANNING_BYTES = 192 * MIB
 
 
 class _Forward:
@@ -83,6 +75,7 @@ class CausalDecoder:
     """
 
     first_token: int | None = None
+    rows = 1
 
     def __init__(
         self,
@@ -120,8 +113,8 @@ class CausalDecoder:
         if forward.cache_name not in forward.accepted:
             return "it is recurrent, or has a learned prompt"
         try:
-            likes = self._shapes(model)
-            room_bytes = spare_bytes(self._limits.get("budget"), self._device)
+            likes = kv_cache.likes(model, forward, _batch([0], 0, 1), forward.length)
+            room_bytes = kv_cache.spare_bytes(self._limits.get("budget"), self._device)
             forward.held = kv_cache.allocate(
                 likes, room_bytes, self._limits.get("scratch"), self._device
             )
@@ -137,26 +130,12 @@ class CausalDecoder:
         is_wrong = (found - wanted).std() > tolerance * wanted.std()
         return "its results with one differ" if is_wrong else None
 
-    def _shapes(self, model: Any) -> list[torch.Tensor]:
-        with evaluating(model):
-            batch = moved_to(self._device.place, _batch([0], 0, 1))
-            traced = trace(TraceRequest(model, batch, self._forward, forward_only=True))
-        results = [op.args[1] for op in traced.symbolic.graph.operations if op.name == ops.RESULT]
-        return [
-            torch.empty(
-                (*view.shape[:2], self._forward.length, view.shape[3]),
-                dtype=getattr(torch, view.dtype),
-                device="meta",
-            )
-            for view in results[1:]
-        ]
+    def start(self, row: int, prompt: Sequence[int]) -> None:
+        self._prompt = prompt
 
-    def start(self, prompt: Sequence[int]) -> NextScores:
-        def next_scores(answer: Sequence[int]) -> torch.Tensor:
-            text = [*prompt, *answer]
-            return self._read(text, len(text) - 1 if answer else 0)
-
-        return next_scores
+    def scores(self, answers: Mapping[int, Sequence[int]]) -> dict[int, torch.Tensor]:
+        text = [*self._prompt, *answers[0]]
+        return {0: self._read(text, len(text) - 1 if answers[0] else 0)}
 
     def _read(self, text: list[int], done: int) -> torch.Tensor:
         """The scores of the next token, where the cache holds the first `done` already."""
@@ -166,13 +145,5 @@ class CausalDecoder:
             done, width = 0, forward.length
         for start in range(done, len(text), width):
             logits, made = self._step(_batch(text[start : start + width], start, width))
-            kv_cache.store(forward.held, made, start)
+            kv_cache.store(forward.held, made, torch.arange(start, start + width))
         return logits
-
-
-def spare_bytes(budget: Limit | None, device: Device) -> float:
-    """What may be filled before planning. With no budget, half of what is available."""
-    limit = math.inf if budget is None else budget
-    if limit == "min":
-        return 0
-    return min(limit - device.held_bytes() - _PLANNING_BYTES, device.available_bytes() / 2)

@@ -4,6 +4,7 @@ A step only reads the cache, and returns the keys and values that it made. So th
 the cache like any frozen weight.
 """
 
+import math
 import os
 from typing import Any
 
@@ -11,10 +12,19 @@ import torch
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from snugfit.devices.interface import Device
+from snugfit.devices.registry import device_of
+from snugfit.graph import operations as ops
+from snugfit.sizes import MIB, Limit
+from snugfit.tracing.model_call import LossFunction, evaluating
+from snugfit.tracing.pytree import moved_to
+from snugfit.tracing.tracer import TraceRequest, trace
 from snugfit.weights import scratch
 from snugfit.weights.pinned_memory import PinnedFile
 
 KeyValues = list[tuple[torch.Tensor, torch.Tensor]]
+
+# Three traces, their plans and an arena.
+_PLANNING_BYTES = 192 * MIB
 
 
 class _Layer(CacheLayerMixin):
@@ -68,6 +78,28 @@ def made_by(cache: Any) -> KeyValues:
     return [layer.made[0] for layer in cache.layers]
 
 
+def spare_bytes(budget: Limit | None, device: Device) -> float:
+    """What may be filled before planning. With no budget, half of what is available."""
+    limit = math.inf if budget is None else budget
+    if limit == "min":
+        return 0
+    return min(limit - device.held_bytes() - _PLANNING_BYTES, device.available_bytes() / 2)
+
+
+def likes(model: Any, forward: LossFunction, batch: Any, length: int) -> list[torch.Tensor]:
+    """Meta tensors for a cache of this length. `forward` gives scores, and then `KeyValues`."""
+    with evaluating(model):
+        batch = moved_to(device_of(model).place, batch)
+        traced = trace(TraceRequest(model, batch, forward, forward_only=True, fuse=True))
+    _, *made = (op.args[1] for op in traced.symbolic.graph.operations if op.name == ops.RESULT)
+    return [
+        torch.empty(
+            (*v.shape[:2], length, v.shape[3]), dtype=getattr(torch, v.dtype), device="meta"
+        )
+        for v in made
+    ]
+
+
 def allocate(
     likes: list[torch.Tensor],
     room_bytes: float,
@@ -88,9 +120,10 @@ def allocate(
     return list(zip(tensors[::2], tensors[1::2], strict=True))
 
 
-def store(held: KeyValues, made: KeyValues, start: int) -> None:
+def store(held: KeyValues, made: KeyValues, places: torch.Tensor) -> None:
+    """Writes as many of the first keys and values that were `made` as there are `places`."""
     for pair, fresh in zip(held, made, strict=True):
         for old, new in zip(pair, fresh, strict=True):
-            old[:, :, start : start + new.shape[2]] = new
+            old.index_copy_(2, places.to(old.device), new[:, :, : len(places)].to(old.device))
         # Writing to a paged cache brings in the pages around the place.
         scratch.release()

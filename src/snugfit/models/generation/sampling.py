@@ -1,23 +1,43 @@
-"""The loop that generates an answer, and how it chooses each token."""
+"""The loop that generates answers, several at a time, and how it chooses each token."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 import torch
 
 from snugfit.errors import NonFiniteError
 
-NextScores = Callable[[Sequence[int]], torch.Tensor]
-"""Gives the scores of the token after the answer so far, which grows by one at each call."""
+# For each row, so many answers may be finished and wait for an earlier one.
+_MOST_WAITING = 8
+# With a step of 1, the next seed would give the same answers, moved along by one.
+_SEED_STEP = 0x9E3779B97F4A7C15
+
+
+class DecoderSize(NamedTuple):
+    """For so many `prompts` of up to `width` tokens. The decoder's text has up to `tokens`."""
+
+    prompts: int
+    width: int
+    tokens: int
+
+
+class Request(NamedTuple):
+    prompt: Sequence[int]
+    most_tokens: int
 
 
 class Decoder(Protocol):
-    """`first_token` is forced at the start of every answer."""
+    """Writes an answer in each of its `rows`. `first_token` is forced at the start of every one."""
 
     first_token: int | None
+    rows: int
 
-    def start(self, prompt: Sequence[int]) -> NextScores: ...
+    def start(self, row: int, prompt: Sequence[int]) -> None: ...
+
+    def scores(self, answers: Mapping[int, Sequence[int]]) -> Mapping[int, torch.Tensor]:
+        """The scores of the token after each row's answer, which grows by one at each call."""
 
 
 @dataclass(frozen=True)
@@ -29,31 +49,68 @@ class Sampling:
     top_p: float = 1.0
 
     def choose(self, logits: torch.Tensor, generator: torch.Generator) -> int:
-        if logits.isnan().any():
+        best, likeliest = logits.max(0)
+        if best.isnan():
             raise NonFiniteError("The model's scores are NaN. Check its weights and --precision.")
         if not self.temperature:
-            return int(logits.argmax())
+            return int(likeliest)
         scores, tokens = logits.cpu().double().sort(descending=True, stable=True)
         chances = ((scores[: self.top_k] - scores[0]) / self.temperature).softmax(0)
         chances[1:][chances.cumsum(0)[:-1] >= self.top_p] = 0
         return int(tokens[torch.multinomial(chances, 1, generator=generator)])
 
 
+@dataclass(eq=False)
+class _Writing:
+    most_tokens: int
+    generator: torch.Generator
+    tokens: list[int] = field(default_factory=list)
+
+
 def generate(
     decoder: Decoder,
-    prompt: Sequence[int],
-    count: int,
+    requests: Iterable[Request],
     stops: Collection[int],
     sampling: Sampling,
-    generator: torch.Generator,
-) -> Iterator[int]:
-    """Yields up to `count` tokens. The token that stops the answer is not among them."""
-    next_scores, answer = decoder.start(prompt), list[int]()
-    for _ in range(count):
-        token = None if answer else decoder.first_token
-        if token is None:
-            token = sampling.choose(next_scores(answer), generator)
-        if token in stops:
-            return
-        answer.append(token)
-        yield token
+    seed: int,
+) -> Iterator[Iterator[int]]:
+    """Yields the tokens of each answer, in order, without the one that stops it.
+
+    A row takes the next request as soon as it is free. Each answer draws from a generator of its
+    own, so it does not depend on the others or on the number of rows.
+    """
+    coming, waiting, writing = enumerate(requests), deque[_Writing](), dict[int, _Writing]()
+
+    def add(row: int, token: int) -> None:
+        answer = writing[row]
+        answer.tokens += [] if token in stops else [token]
+        if token in stops or len(answer.tokens) == answer.most_tokens:
+            del writing[row]
+
+    def fill_rows() -> None:
+        for row in range(decoder.rows):
+            has_room = len(waiting) < _MOST_WAITING * decoder.rows
+            if row not in writing and has_room and (found := next(coming, None)):
+                number, (prompt, most_tokens) = found
+                generator = torch.Generator().manual_seed((seed + number * _SEED_STEP) % 2**64)
+                waiting.append(writing.setdefault(row, _Writing(most_tokens, generator)))
+                decoder.start(row, prompt)
+                if decoder.first_token is not None:
+                    add(row, decoder.first_token)
+
+    def tokens_of(answer: _Writing) -> Iterator[int]:
+        done = 0
+        while done < len(answer.tokens) or answer in writing.values():
+            if done < len(answer.tokens):
+                yield answer.tokens[done]
+                done += 1
+                continue
+            fill_rows()
+            for row, scores in decoder.scores({r: a.tokens for r, a in writing.items()}).items():
+                add(row, sampling.choose(scores, writing[row].generator))
+
+    fill_rows()
+    while waiting:
+        yield (tokens := tokens_of(waiting.popleft()))
+        deque(tokens, maxlen=0)
+        fill_rows()

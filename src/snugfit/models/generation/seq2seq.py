@@ -4,7 +4,7 @@ The encoder runs once. The decoder has no cache: for each token it reads the ans
 to one of a few lengths.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,6 @@ import torch
 from transformers.modeling_outputs import BaseModelOutput
 
 from snugfit.errors import UsageError
-from snugfit.models.generation.sampling import NextScores
 from snugfit.step.eval_step import EvalStep
 from snugfit.tracing.model_call import computing_in
 
@@ -43,6 +42,8 @@ def _beside(states: torch.Tensor, *others: torch.Tensor) -> tuple[torch.Tensor, 
 class Seq2SeqDecoder:
     """Plans for inputs of up to `width` tokens and answers of up to `most`, within the `limits`."""
 
+    rows = 1
+
     def __init__(self, model: Any, width: int, most: int, precision: str, **limits: Any) -> None:
         self._width = width
         start = model.generation_config.decoder_start_token_id
@@ -64,12 +65,11 @@ class Seq2SeqDecoder:
         states = self._encoder((_padded([], width), mask))
         self._decoder.plan(_beside(states, mask, _padded([], most), torch.tensor([0])))
 
-    def start(self, prompt: Sequence[int]) -> NextScores:
-        mask = _padded([1] * len(prompt), self._width)
-        states = self._encoder((_padded(prompt, self._width), mask))
+    def start(self, row: int, prompt: Sequence[int]) -> None:
+        self._mask = _padded([1] * len(prompt), self._width)
+        self._states = self._encoder((_padded(prompt, self._width), self._mask))
 
-        def next_scores(answer: Sequence[int]) -> Any:
-            ids = _padded([self._start, *answer], next(n for n in self._lengths if n > len(answer)))
-            return self._decoder(_beside(states, mask, ids, torch.tensor([len(answer)])))
-
-        return next_scores
+    def scores(self, answers: Mapping[int, Sequence[int]]) -> dict[int, torch.Tensor]:
+        count = len(answers[0])
+        ids = _padded([self._start, *answers[0]], next(n for n in self._lengths if n > count))
+        return {0: self._decoder(_beside(self._states, self._mask, ids, torch.tensor([count])))}

@@ -1,5 +1,6 @@
-"""Joins neighbouring operations into kernels that PyTorch has, so that less goes through memory.
+"""Joins neighbouring operations, so that less goes through memory.
 
+The passes here use kernels that PyTorch has. Those that they call need snugfit's compiled ones.
 Results agree to rounding. Each pass is linear in the graph's size.
 """
 
@@ -12,22 +13,33 @@ from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph, GraphBuilder
 from snugfit.graph.values import View
 from snugfit.planner.passes import paging
+from snugfit.planner.passes.elementwise_fusion import fuse_elementwise
+from snugfit.planner.passes.loss_fusion import fuse_losses
+from snugfit.planner.passes.product_fusion import fuse_products
 from snugfit.planner.passes.rewrites import drop_unused
 
 _SCALINGS = ("aten.mul.Tensor", "aten.mul.Scalar")
 _PRODUCT, _SUM = "aten.mm.default", "aten.add.Tensor"
-# In a 16-bit type, another order of roundings would show.
-_TYPES = ("float32", "float64")
+_IN_SUMS = (_PRODUCT, "aten.addmm.default", _SUM, ops.COPY, *_SCALINGS)
+# In float16, a factor that is moved could make a result overflow.
+_TYPES = ("float32", "float64", "bfloat16")
 
 
 def fuse(graph: Graph) -> Graph:
-    return drop_unused(_join_sums(drop_unused(_move_factors(graph))))
+    graph = drop_unused(_move_factors(graph))
+    if graph.compiled:
+        graph = fuse_losses(fuse_products(graph, graph.compiled.product_types))
+    graph = drop_unused(_join_sums(graph))
+    return fuse_elementwise(graph) if graph.compiled else graph
 
 
 def may_vanish(graph: Graph, value: int) -> bool:
     """Whether fusing might leave the value out, so that keeping it would change a rounding."""
     maker = graph.operations[graph.producers()[value]].name
     users = {user.name for user in _users(graph).get(value, ())}
+    is_term = users <= {_SUM, ops.COPY, *_SCALINGS} and len(_users(graph).get(value, ())) == 1
+    if graph.compiled and graph.compiled.product_types and maker in _IN_SUMS and is_term:
+        return True
     if maker in _SCALINGS:
         return not users.isdisjoint({_SUM, _PRODUCT, *_SCALINGS})
     return maker == _PRODUCT and not users.isdisjoint({_SUM, *_SCALINGS})
@@ -107,6 +119,8 @@ def _join_sums(graph: Graph) -> Graph:
                     replace(maker.output, value=v.value, offset=v.offset) for v in (base, out)
                 )
                 return maker.beside(ops.PRODUCT_SUM, (base, left, right, factor), out)
+        if graph.compiled:
+            return None
         if maker and maker.name in _SCALINGS and maker.output == term and len(maker.inputs()) == 2:
             args, kwargs = (base, *maker.args), (("value", factor),)
             return replace(total, name="aten.addcmul.default", args=args, kwargs=kwargs)

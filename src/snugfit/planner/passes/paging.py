@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Operation
+from snugfit.graph.products import PLAIN_PRODUCTS, can_multiply, is_compilable
 from snugfit.graph.step_graph import Graph, GraphBuilder
 from snugfit.graph.values import ITEM_BYTES, Role, Tier, Value, View
 from snugfit.planner.passes.rewrites import drop_unused
@@ -21,6 +22,7 @@ from snugfit.sizes import MIB, round_up
 LARGEST_WHOLE_BYTES = 16 * MIB
 BLOCK_BYTES = 8 * MIB
 _BLOCK_ROWS_MULTIPLE = 64
+_WIDE = frozenset({"float32"})
 
 
 def pageable_slots(graph: Graph) -> dict[int, int]:
@@ -57,20 +59,25 @@ def with_paged(graph: Graph, slots: Set[int]) -> Graph:
     return replace(graph, values=tuple(map(placed, graph.values)))
 
 
-def read_on_use(graph: Graph, tile: bool) -> Graph:
-    """Add a read before each use. `tile` streams large products, which reorders their sums."""
+def read_on_use(graph: Graph, tile: bool, fuse: bool) -> Graph:
+    """Add a read before each use.
+
+    `tile` streams large products, which reorders their sums. With `fuse`, a product's own kernel
+    widens its matrix, where it can.
+    """
     origins = _origins(graph)
     if not origins:
         return graph
     builder = GraphBuilder(graph)
+    widens = bool(fuse and graph.compiled and "float32" in graph.compiled.product_types)
     for operation in graph.operations:
         if not origins.keys().isdisjoint(operation.reads):
             if operation.name == ops.LOOP:
-                operation = _streamed_loop(operation, origins)
+                operation = _streamed_loop(operation, origins, widens)
             operation = (
                 _by_rows(operation, origins)
-                or (tile and _streamed(builder, operation, origins))
-                or operation
+                or (tile and _streamed(builder, operation, origins, widens))
+                or (_with_narrow_factors(operation, origins) if widens else operation)
             )
             operation = _after_reads(builder, operation, origins)
         builder.add(operation)
@@ -153,8 +160,31 @@ def _by_rows(operation: Operation, origins: Mapping[int, View | None]) -> Operat
     return operation.beside(ops.READ_ROWS, (table, operation.args[1]), operation.output)
 
 
+def _can_stay_narrow(operation: Operation, left: View, right: View, stored: View | None) -> bool:
+    return (
+        stored is not None
+        and (stored.dtype, right.dtype) == ("bfloat16", "float32")
+        and (operation.name == ops.PRODUCTS or is_compilable(operation, _WIDE))
+        and can_multiply(left, right, _WIDE)
+    )
+
+
+def _with_narrow_factors(operation: Operation, origins: Mapping[int, View | None]) -> Operation:
+    """The product on its right factors as they are stored, if that is in bfloat16."""
+    if operation.name not in (ops.PRODUCTS, *PLAIN_PRODUCTS):
+        return operation
+    args = list(operation.args)
+    for position in range(len(args) - 1, 1 if operation.name == ops.PRODUCTS else 0, -2):
+        left, right = args[position - 1 : position + 1]
+        if (stored := origins.get(right.value)) and _can_stay_narrow(
+            operation, left, right, stored
+        ):
+            args[position] = replace(right, value=stored.value, dtype=stored.dtype)
+    return replace(operation, args=tuple(args))
+
+
 def _streamed(
-    builder: GraphBuilder, operation: Operation, origins: Mapping[int, View | None]
+    builder: GraphBuilder, operation: Operation, origins: Mapping[int, View | None], widens: bool
 ) -> Operation | None:
     if operation.name not in ("aten.mm.default", "aten.addmm.default") or operation.kwargs:
         return None
@@ -172,10 +202,12 @@ def _streamed(
     ):
         return None
     rows, columns = matrix.decoded_shape
-    height = max(BLOCK_BYTES * builder.tier.grain // (columns * ITEM_BYTES[right.dtype]), 1)
+    is_narrow = widens and _can_stay_narrow(operation, left, right, matrix)
+    dtype = matrix.dtype if is_narrow else right.dtype
+    height = max(BLOCK_BYTES * builder.tier.grain // (columns * ITEM_BYTES[dtype]), 1)
     if height > _BLOCK_ROWS_MULTIPLE:
         height -= height % _BLOCK_ROWS_MULTIPLE
-    block, total = builder.tensor(right.dtype, (min(height, int(rows)), columns)), None
+    block, total = builder.tensor(dtype, (min(height, int(rows)), columns)), None
     if not transposed and ITEM_BYTES[out.dtype] < 4:
         # Sums are kept in float32, as a single kernel would keep them.
         wide = builder.temporary(2 * builder.values[out.value].nbytes)
@@ -184,7 +216,7 @@ def _streamed(
     return replace(streamed, outputs=(out, block, total))
 
 
-def _streamed_loop(loop: Operation, origins: Mapping[int, View | None]) -> Operation:
+def _streamed_loop(loop: Operation, origins: Mapping[int, View | None], widens: bool) -> Operation:
     """Pass the loop each matrix in its stored form, if the body can stream every use of it."""
     body, args = loop.body.symbolic.graph, list(loop.args)
     for number, value in enumerate(body.values):
@@ -198,7 +230,8 @@ def _streamed_loop(loop: Operation, origins: Mapping[int, View | None]) -> Opera
         builder.values[number] = replace(value, nbytes=whole.nbytes)
         inner = {number: replace(whole, value=number, offset=0)}
         changed = [
-            _streamed(builder, op, inner) if number in op.reads else op for op in body.operations
+            _streamed(builder, op, inner, widens) if number in op.reads else op
+            for op in body.operations
         ]
         if None not in changed:
             body, args[value.slot] = builder.build(filter(None, changed)), whole

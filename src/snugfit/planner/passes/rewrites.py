@@ -7,6 +7,8 @@ from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph, GraphBuilder
 from snugfit.graph.values import View
 
+_SHARED = (ops.COPY, "aten.cat.default", "aten.neg.default")
+
 
 def drop_unused(graph: Graph) -> Graph:
     """Remove dead operations. A random draw stays, because it moves the generator on."""
@@ -17,6 +19,26 @@ def drop_unused(graph: Graph) -> Graph:
             needed.update(operation.reads)
             kept.append(operation)
     return replace(graph, operations=tuple(reversed(kept)))
+
+
+def drop_repeats(graph: Graph) -> Graph:
+    """Convert a tensor once for all the layers that read it, and likewise join it or negate it."""
+    changed = graph.changed_before_updates()
+    handed_over = {v for operation in graph.operations if operation.effect for v in operation.reads}
+    first, originals, operations = dict[object, int](), dict[int, int](), []
+    for operation in graph.operations:
+        if not originals.keys().isdisjoint(operation.reads):
+            operation = operation.with_inputs(lambda v: v.on(originals.get(v.value, v.value)))
+        if operation.name in _SHARED and operation.output.value not in handed_over:
+            values, result = (*operation.reads, *operation.writes), operation.output
+            if changed.isdisjoint(values) and all(graph.values[v].temporary for v in values):
+                tier = graph.values[result.value].tier
+                key = (operation.name, operation.args, operation.phase, result.on(0), tier)
+                if (original := first.setdefault(key, result.value)) != result.value:
+                    originals[result.value] = original
+                    continue
+        operations.append(operation)
+    return replace(graph, operations=tuple(operations))
 
 
 def free_whole_copies(graph: Graph) -> Graph:

@@ -27,6 +27,8 @@ def run_passes(graph: Graph, config: MemoryOptimizationConfig, untiled_bytes: in
     if not config.page:
         graph = paging.with_paged(graph, set())
     graph = rewrites.skip_round_trips(rewrites.free_whole_copies(graph))
+    if config.fuse:
+        graph = rewrites.drop_repeats(graph)
     if config.recompute and graph.tier is Tier.HOST:
         graph = rewrites.narrow_masks(graph)
     graph = rewrites.drop_unused(graph)
@@ -43,7 +45,7 @@ def run_passes(graph: Graph, config: MemoryOptimizationConfig, untiled_bytes: in
         order, count = frugal_order(graph, config.early_update)
         if _live_bytes(reordered := permuted(graph, order), config) <= _live_bytes(graph, config):
             graph, moved = reordered, count
-    return PassResults(paging.read_on_use(graph, config.tile), pruned, fused, moved)
+    return PassResults(paging.read_on_use(graph, config.tile, config.fuse), pruned, fused, moved)
 
 
 def unplanned_bytes(graph: Graph) -> int:

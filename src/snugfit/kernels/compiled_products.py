@@ -1,0 +1,49 @@
+"""Matrix products by the compiled kernel, which keeps no memory for the shapes that it has seen."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from snugfit.graph import operations as ops
+from snugfit.graph.operations import Operation
+from snugfit.graph.products import is_compilable
+from snugfit.kernels import native
+from snugfit.kernels.calls import Alternative, Call, Thunk
+from snugfit.kernels.native import Routine, matrix
+
+
+def multiply(
+    kernels: int,
+    out: torch.Tensor,
+    base: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    factors: Sequence[torch.Tensor],
+) -> None:
+    row = (0, 0, 0, 0) if bias is None else (*matrix(bias)[:2], 0, 1)
+    fields = [*out.shape, len(factors) // 2, *matrix(out), *matrix(base), *row]
+    for left, right in zip(factors[::2], factors[1::2], strict=True):
+        fields += (left.shape[1], *matrix(left), *matrix(right))
+    native.run(kernels, Routine.PRODUCTS, fields)
+
+
+def products(call: Call) -> Thunk:
+    base, bias, *factors = call.args
+    return partial(multiply, native.set_for(factors[0].dtype), call.out, base, bias, factors)
+
+
+def product(call: Call) -> Thunk:
+    *first, left, right = call.args
+    kernels = native.set_for(left.dtype)
+    if call.operation.name == ops.ADD_PRODUCT:
+        return partial(multiply, kernels, first[0], first[0], None, (left, right))
+    return partial(multiply, kernels, call.out, None, next(iter(first), None), (left, right))
+
+
+def applies(operation: Operation) -> bool:
+    return is_compilable(operation, native.best_types())
+
+
+KERNELS = (
+    Alternative("compiled product", product, applies, is_unrivalled=True, follows_operands=True),
+)

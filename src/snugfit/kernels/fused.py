@@ -1,0 +1,53 @@
+"""The kernels of vector programs and of the fused cross-entropy, which are both compiled."""
+
+import functools
+import struct
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from snugfit.graph.programs import VectorProgram
+from snugfit.kernels import native
+from snugfit.kernels.calls import Call, Thunk
+from snugfit.kernels.native import Routine, matrix
+
+_RANK = 4
+
+
+@functools.lru_cache(maxsize=1024)
+def _packed(program: VectorProgram) -> NDArray[np.uint8]:
+    steps = (struct.pack("4q2d", *step) for step in program.instructions)
+    return np.frombuffer(b"".join(steps), np.uint8)
+
+
+def elementwise(call: Call) -> Thunk:
+    program, *inputs = call.args
+    tensors, kernels, code = [*inputs, *call.outs], native.set_for(None), _packed(program)
+    missing = _RANK - len(call.operation.output.shape)
+    opening = (program.registers, program.is_by_rows, len(program.instructions), *[1] * missing)
+    kinds = [(native.TYPES[tensor.dtype], *[0] * missing) for tensor in tensors]
+    address = code.ctypes.data
+
+    def run(_code: object = code) -> None:
+        fields = [*opening, *inputs[0].shape, address]
+        for tensor, kind in zip(tensors, kinds, strict=True):
+            fields += (tensor.data_ptr(), *kind, *tensor.stride())
+        native.run(kernels, Routine.ELEMENTWISE, fields)
+
+    return run
+
+
+def cross_entropy(call: Call) -> Thunk:
+    (logits, labels, ignored, factors), (losses, gradient) = call.args, call.outs
+    kernels = native.set_for(None)
+
+    def run() -> None:
+        is_wrong = (labels != ignored) & ((labels < 0) | (labels >= logits.shape[1]))
+        if is_wrong.any():
+            raise IndexError(f"Target {int(labels[is_wrong][0])} is out of bounds.")
+        operands: tuple[torch.Tensor | None, ...] = (logits, labels, losses, gradient, factors)
+        fields = [field for operand in operands for field in matrix(operand)]
+        native.run(kernels, Routine.CROSS_ENTROPY, [*logits.shape, ignored, *fields])
+
+    return run

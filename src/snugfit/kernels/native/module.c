@@ -1,0 +1,110 @@
+/* The Python module of the compiled kernels, and their threads. */
+
+#define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "native.h"
+
+enum { ALIGNMENT = 64 };
+
+/* The threads are PyTorch's own, since a second pool would compete with their spinning. Each OpenMP
+ * runtime has this entry point. */
+typedef void Fork(void (*)(void *), void *, unsigned, unsigned);
+static Fork *fork_threads;
+static _Thread_local Int threads;
+
+typedef struct {
+    void (*work)(const void *, Int, char *);
+    const void *job;
+    Int tasks, bytes;
+    char *scratch;
+    atomic_llong next_thread, next_task;
+} Team;
+
+static void take_tasks(void *given) {
+    Team *team = given;
+    char *scratch = team->scratch + team->next_thread++ * team->bytes;
+    for (Int task; (task = team->next_task++) < team->tasks;) team->work(team->job, task, scratch);
+}
+
+Int thread_count(void) { return threads; }
+
+bool in_parallel(void (*work)(const void *, Int, char *), const void *job, Int tasks, Int bytes) {
+    // A smaller team would make the runtime end some of its threads.
+    Int count = tasks > 1 ? threads : 1;
+    Team team = {work, job, tasks, (bytes / ALIGNMENT + 1) * ALIGNMENT};
+    char *memory = malloc(count * team.bytes + ALIGNMENT);
+    if (!memory) return false;
+    team.scratch = memory + ALIGNMENT - (uintptr_t)memory % ALIGNMENT;
+    if (count > 1) fork_threads(take_tasks, &team, count, 0);
+    else take_tasks(&team);
+    free(memory);
+    return true;
+}
+
+static int add_set(PyObject *sets, const char *name, const Kernels *kernels) {
+    PyObject *address = PyLong_FromVoidPtr((void *)kernels);
+    int status = address ? PyDict_SetItemString(sets, name, address) : -1;
+    Py_XDECREF(address);
+    return status;
+}
+
+static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
+    PyObject *sets = PyDict_New();
+    int status = sets ? add_set(sets, "portable", &portable) : -1;
+#ifdef __x86_64__
+#define HAS __builtin_cpu_supports
+    if (!status && HAS("avx2") && HAS("fma")) status = add_set(sets, "avx2", &avx2);
+    if (!status && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl")) {
+        status = add_set(sets, "avx512", &avx512);
+        if (!status && HAS("avx512bf16")) status = add_set(sets, "avx512_bfloat16", &avx512_bfloat16);
+    }
+#endif
+    if (status) Py_CLEAR(sets);
+    return sets;
+}
+
+static PyObject *use_threads_of(PyObject *module, PyObject *address) {
+    fork_threads = (Fork *)PyLong_AsVoidPtr(address);
+    if (PyErr_Occurred()) return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *run(PyObject *module, PyObject *args) {
+    unsigned long long set;
+    int kernel, count;
+    const char *packed;
+    Py_ssize_t size;
+    union {
+        Products products;
+        Attention attention;
+        Elementwise elementwise;
+        CrossEntropy cross_entropy;
+    } call;
+    if (!PyArg_ParseTuple(args, "Kiiy#", &set, &kernel, &count, &packed, &size)) return NULL;
+    if (size > (Py_ssize_t)sizeof call) return PyErr_Format(PyExc_ValueError, "too many operands");
+    memset(&call, 0, sizeof call);
+    memcpy(&call, packed, size);
+    threads = fork_threads ? count : 1;
+    bool is_done;
+    Py_BEGIN_ALLOW_THREADS
+    is_done = ((bool (*const *)(const void *))(uintptr_t)set)[kernel](&call);
+    Py_END_ALLOW_THREADS
+    if (!is_done) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {
+    {"instruction_sets", instruction_sets, METH_NOARGS, "Those that this CPU has, the best last."},
+    {"use_threads_of", use_threads_of, METH_O, "Takes the address of GOMP_parallel."},
+    {"run", run, METH_VARARGS, "run(set, kernel's number, threads, packed call)"},
+    {NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "compiled", NULL, -1, functions};
+
+PyMODINIT_FUNC PyInit_compiled(void) { return PyModule_Create(&definition); }
