@@ -6,6 +6,7 @@ import sys
 import time
 import warnings
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -109,7 +110,9 @@ def clipping_is_by_the_norm_of_all_and_each_holds_a_third_of_the_state(group, fo
 def workers_may_recompute_page_and_split_as_their_own_budgets_ask(group, folder):
     options = [{}, {"config": SMALLEST}, {"budget": "min"}][dist.get_rank()]
     model = nn.Sequential(*(nn.Linear(200, 200) for _ in range(4)))
-    step, *_ = assert_like_one(model, noise(6, 200, count=3), CUTS, squared, group=group, **options)
+    # Some gradients are near the default epsilon, where Adam magnifies their rounding.
+    options |= {"group": group, "make": partial(torch.optim.AdamW, lr=1e-2, eps=1e-6)}
+    step, *_ = assert_like_one(model, noise(6, 200, count=3), CUTS, squared, **options)
     if dist.get_rank() == 2:
         assert step.plan(torch.ones(2, 200)).graph.bytes_of(Role.GRADIENT, Tier.FILE)
 

@@ -66,6 +66,18 @@ def test_sums_of_products_are_pytorchs(dtype, rows, columns, terms, has_base, ha
     assert out._base.isnan().sum() == out._base.numel() - out.numel()
 
 
+@pytest.mark.parametrize("share", [0.3, 1])
+@pytest.mark.parametrize("rows", [60, 1900])
+def test_rows_of_zeros_change_no_product(dtype, rows, share):
+    gradient, weight, inputs, base = (matrix(*n, dtype) for n in [(rows, 50), (50, 70), *[(rows, 70)] * 2])
+    gradient[torch.rand(rows) < share] = 0
+    gradient[7, -1] = share != 1
+    for first, left, right in [(base, gradient, weight), (None, gradient.T, inputs), (None, inputs.T, gradient)]:
+        out = matrix(len(left), right.shape[1], torch.float32)
+        compiled_products.multiply(native.set_for(dtype), out, first, None, (left, right))
+        assert_near(out, left.double() @ right.double() + (0 if first is None else first), out.dtype)
+
+
 def spans_of(lengths, window, shared):
     spans, start = [(0, 0, max(i + 1 - window, 0), i + 1) for i in range(shared)], shared
     for length in lengths:

@@ -1,5 +1,7 @@
 """Opens a Hugging Face model without reading its weights into memory."""
 
+from snugfit.kernels import native
+from snugfit.weights.storage import FileBytes
 import copy
 import json
 import warnings
@@ -173,7 +175,15 @@ def read_into_memory(model: torch.nn.Module, room_bytes: float) -> None:
     """Make stored weights resident while they fit. Embeddings gain least, so they come last."""
     tables = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Embedding)}
     for parameter in sorted(model.parameters(), key=lambda p: id(p) in tables):
-        if isinstance(parameter, StoredWeight) and parameter.nbytes <= room_bytes:
+        if not isinstance(parameter, StoredWeight):
+            continue
+        stored = parameter.weight.stored
+        # The compiled kernels multiply by these as they are.
+        if isinstance(stored, FileBytes) and stored.dtype is torch.bfloat16 and native.best_types():
+            if stored.nbytes <= room_bytes:
+                room_bytes -= stored.nbytes
+                parameter.weight.stored = stored.read()
+        elif parameter.nbytes <= room_bytes:
             room_bytes -= parameter.nbytes
             replace_contents(parameter, parameter.decoded())
 

@@ -71,14 +71,14 @@ INLINE Ints is_within(Ints key, const Ints bounds[4]) {
 /* The dot products of some rows with the lanes' vectors. */
 INLINE void dots(float *out, Rows rows, Int count, const Word *lanes) {
     Run run = {rows.data, rows.step * ITEM, 4, rows.width / PAIR, lanes};
-    multiply(&run, 1, 0, count, PANEL, out, false);
+    multiply(&run, 1, count, PANEL, out, false);
 }
 
 /* Adds the rows to each lane's total, by the `weights`, which it may change. */
 static void add_rows(float *totals, Rows rows, Int count, float *weights, Word *packed) {
     if (PAIR == 1) {
         Run run = {rows.data, 4, 4 * rows.step, count, (const Word *)weights};
-        return multiply(&run, 1, 0, rows.width, PANEL, totals, true);
+        return multiply(&run, 1, rows.width, PANEL, totals, true);
     }
     for (Int i = 0; i < count; i += 2) {
         const Floats *first = (const Floats *)(weights + i * PANEL), *second = first + VECTORS;
@@ -89,9 +89,10 @@ static void add_rows(float *totals, Rows rows, Int count, float *weights, Word *
     }
     for (Int j = 0; j < rows.width; j += PANEL) {
         Int width = MIN(PANEL, rows.width - j);
-        pack(packed, PANEL, (Block){rows.data + j * ITEM, OWN_TYPE, count, rows.step, width, 1});
+        Block block = {rows.data + j * ITEM, OWN_TYPE, count, rows.step, width, 1};
+        pack((Parts){packed, PANEL, PANEL}, block);
         Run run = from_packed(packed, PANEL, count, (const Word *)weights);
-        multiply(&run, 1, 0, width, PANEL, totals + j * PANEL, true);
+        multiply(&run, 1, width, PANEL, totals + j * PANEL, true);
     }
 }
 

@@ -11,18 +11,32 @@ enum { ITEM = 4 / PAIR, OWN_TYPE = PAIR == 2 ? BFLOAT16 : FLOAT32 };
 
 typedef uint32_t Word __attribute__((aligned(2), may_alias));
 
+/* The numbers of the rows or depths that count, in order. NULL stands for all of them. */
+typedef const int32_t *Chosen;
+
+INLINE Int chosen(Chosen numbers, Int index) { return numbers ? numbers[index] : index; }
+
 /* A stretch of the sum. The steps of `left` are in bytes, and `depth` is in words. */
 typedef struct {
     const char *left;
     Int row_step, depth_step, depth;
     const Word *panel;
+    Chosen rows;
 } Run;
 
-/* What is to be packed, as a right factor. The steps are in elements, and one of them is 1. */
+/* What is to be packed, as a right factor. The steps are in elements, and one of them is 1. It must
+ * be `step` if only some `depths` are chosen. */
 typedef struct {
     const char *data;
     Int type, depth, depth_step, columns, step;
+    Chosen depths;
 } Block;
+
+/* Each `width` of a block's columns becomes a part, with `pitch` words for each word of depth. */
+typedef struct {
+    Word *start;
+    Int width, pitch, part_words;
+} Parts;
 
 INLINE Floats multiply_add(Floats total, Words left, Words right) {
 #if PAIR == 2
@@ -38,22 +52,26 @@ INLINE Words paired(Floats first, Floats second) {
     return ((Words)first >> 16) | (Words)second;
 }
 
-INLINE void pack_rows(Word *panel, Int pitch, Block block, const Int type) {
-    const Int next = block.depth_step * size_of(type);
-    for (Int k = 0; k < block.depth; k += PAIR, panel += pitch, block.data += PAIR * next) {
-        __builtin_prefetch(block.data + 16 * next);
-        for (Int j = 0; j < block.columns; j += LANES) {
-            const char *source = block.data + j * size_of(type);
-            Floats first = load(source, type, block.columns - j), second = {0};
-            if (PAIR == 2 && k + 1 < block.depth)
-                second = load(source + next, type, block.columns - j);
-            *(Words *)(panel + j) = paired(first, second);
+INLINE void pack_rows(Parts parts, Block block, const Int type) {
+    const Int step = block.depth_step * size_of(type);
+    for (Int k = 0; k < block.depth; k += PAIR) {
+        const char *row = block.data + chosen(block.depths, k) * step;
+        const char *next = block.data + chosen(block.depths, MIN(k + 1, block.depth - 1)) * step;
+        Word *part = parts.start + k / PAIR * parts.pitch;
+        for (Int j = 0; j < block.columns; j += parts.width, part += parts.part_words) {
+            __builtin_prefetch(row + 4 * step + j * size_of(type));
+            for (Int i = j; i < MIN(j + parts.width, block.columns); i += LANES) {
+                Floats first = load(row + i * size_of(type), type, block.columns - i), second = {0};
+                if (PAIR == 2 && k + 1 < block.depth)
+                    second = load(next + i * size_of(type), type, block.columns - i);
+                *(Words *)(part + i - j) = paired(first, second);
+            }
         }
     }
 }
 
 /* Words are transposed whole, so bfloat16 for a float32 panel is split only afterwards. */
-INLINE void pack_columns(Word *panel, Int pitch, Block block, const Int type) {
+INLINE void pack_columns(Word *part, Int pitch, Block block, const Int type) {
     const Int bytes = block.depth * size_of(type), words = CEILING(bytes, 4);
     for (Int j = 0; j < block.columns; j += LANES) {
         for (Int k = 0; k < words; k += LANES) {
@@ -67,25 +85,28 @@ INLINE void pack_columns(Word *panel, Int pitch, Block block, const Int type) {
             UNROLLED for (int i = 0; i < LANES; i++) {
                 if (k + i >= words) break;
                 if (type == OWN_TYPE) {
-                    *(Words *)(panel + (k + i) * pitch + j) = square[i];
+                    *(Words *)(part + (k + i) * pitch + j) = square[i];
                     continue;
                 }
-                *(Words *)(panel + 2 * (k + i) * pitch + j) = square[i] << 16;
+                *(Words *)(part + 2 * (k + i) * pitch + j) = square[i] << 16;
                 if (2 * (k + i) + 1 < block.depth)
-                    *(Words *)(panel + (2 * (k + i) + 1) * pitch + j) = square[i] & 0xffff0000;
+                    *(Words *)(part + (2 * (k + i) + 1) * pitch + j) = square[i] & 0xffff0000;
             }
         }
     }
 }
 
-/* Copies the block so that it has `pitch` words for each word of depth. */
-static void pack(Word *panel, Int pitch, Block block) {
+/* It writes whole vectors, so a part needs a vector's room after its end. */
+static void pack(Parts parts, Block block) {
     bool is_wide = PAIR == 1 && block.type == FLOAT32;
-    if (block.step == 1 || block.columns == 1) {
-        if (is_wide) pack_rows(panel, pitch, block, FLOAT32);
-        else pack_rows(panel, pitch, block, BFLOAT16);
-    } else if (is_wide) pack_columns(panel, pitch, block, FLOAT32);
-    else pack_columns(panel, pitch, block, BFLOAT16);
+    if (block.step == 1 || block.columns == 1)
+        return is_wide ? pack_rows(parts, block, FLOAT32) : pack_rows(parts, block, BFLOAT16);
+    for (Int left = block.columns; left > 0; left -= parts.width) {
+        block.columns = MIN(parts.width, left);
+        if (is_wide) pack_columns(parts.start, parts.pitch, block, FLOAT32);
+        else pack_columns(parts.start, parts.pitch, block, BFLOAT16);
+        parts.start += parts.part_words, block.data += parts.width * block.step * size_of(block.type);
+    }
 }
 
 /* The left factor of a run, when it has been packed as its transpose. */
@@ -103,8 +124,9 @@ INLINE void tile(const int height, const int vectors, const Run *runs, int count
     for (const Run *run = runs; run < runs + count; run++) {
         // Rows beyond the last repeat it, and are not stored.
         Int offsets[TALL];
-        UNROLLED for (int i = 0; i < height; i++) offsets[i] = MIN(i, rows - 1) * run->row_step;
-        const char *left = run->left + row * run->row_step;
+        UNROLLED for (int i = 0; i < height; i++)
+            offsets[i] = chosen(run->rows, row + MIN(i, rows - 1)) * run->row_step;
+        const char *left = run->left;
         const Word *panel = run->panel;
         for (Int k = run->depth; k; k--, left += run->depth_step, panel += PANEL) {
             Words right[VECTORS];
@@ -121,11 +143,11 @@ INLINE void tile(const int height, const int vectors, const Run *runs, int count
             if (i < rows) ((Floats *)(sums + i * PANEL))[j] = totals[i][j];
 }
 
-/* Sets or `adds` to `sums`, which has a panel's width, some rows of the product of the runs. */
-static __attribute__((noinline)) void multiply(const Run *runs, int count, Int first, Int rows,
-                                               Int columns, float *sums, bool adds) {
+/* Sets or `adds` to `sums`, which has a panel's width, the product of the runs. */
+static __attribute__((noinline)) void multiply(const Run *runs, int count, Int rows, Int columns,
+                                               float *sums, bool adds) {
     Int vectors = CEILING(columns, LANES), height = vectors == 1 ? TALL : HEIGHT;
-    for (Int row = first; rows > 0; row += height, rows -= height, sums += height * PANEL) {
+    for (Int row = 0; rows > 0; row += height, rows -= height, sums += height * PANEL) {
         if (vectors == 1) tile(TALL, 1, runs, count, row, rows, sums, adds);
         else if (rows <= 4) tile(4, VECTORS, runs, count, row, rows, sums, adds);
         else if (vectors == 2) tile(HEIGHT, 2, runs, count, row, rows, sums, adds);

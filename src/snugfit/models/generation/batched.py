@@ -27,7 +27,7 @@ _MOST_ROWS, _CHUNK_TOKENS = 32, 128
 _COLUMNS = ("input_ids", "position_ids", "starts", "shared", "bases")
 
 
-class _Forward:
+class _RowForward:
     """The function that is planned. With nothing `held`, it serves to find the cache's shapes."""
 
     def __init__(self, precision: str, length: int) -> None:
@@ -65,7 +65,7 @@ class BatchedDecoder:
         self, model: Any, size: DecoderSize, precision: str = "float32", **limits: Any
     ) -> None:
         device, self._length, self.rows = device_of(model), size.tokens, 1
-        self._forward = forward = _Forward(precision, size.tokens)
+        self._forward = forward = _RowForward(precision, size.tokens)
         likes = kv_cache.likes(model, forward, self._batch([], 2), size.tokens)
         room_bytes = kv_cache.spare_bytes(limits.get("budget"), device)
         fitting = int(room_bytes // sum(scratch.space_for(like.nbytes) for like in likes))
