@@ -20,6 +20,9 @@ TRICKS = {
     "backward": "optimizer in backward",
     "nhwc": "channels last",
     "compile": "torch.compile",
+    "grouped": "grouped by length",
+    "single": "one row at a time",
+    "nf4": "bitsandbytes' 4 bits",
 }
 _MOST_MICRO_BATCHES = 4
 

@@ -69,13 +69,21 @@ def test_sums_of_products_are_pytorchs(dtype, rows, columns, terms, has_base, ha
 @pytest.mark.parametrize("share", [0.3, 1])
 @pytest.mark.parametrize("rows", [60, 1900])
 def test_rows_of_zeros_change_no_product(dtype, rows, share):
-    gradient, weight, inputs, base = (matrix(*n, dtype) for n in [(rows, 50), (50, 70), *[(rows, 70)] * 2])
+    gradient, weight, inputs, base = (
+        matrix(*n, dtype) for n in [(rows, 50), (50, 70), *[(rows, 70)] * 2]
+    )
     gradient[torch.rand(rows) < share] = 0
     gradient[7, -1] = share != 1
-    for first, left, right in [(base, gradient, weight), (None, gradient.T, inputs), (None, inputs.T, gradient)]:
+    for first, left, right in [
+        (base, gradient, weight),
+        (None, gradient.T, inputs),
+        (None, inputs.T, gradient),
+    ]:
         out = matrix(len(left), right.shape[1], torch.float32)
         compiled_products.multiply(native.set_for(dtype), out, first, None, (left, right))
-        assert_near(out, left.double() @ right.double() + (0 if first is None else first), out.dtype)
+        assert_near(
+            out, left.double() @ right.double() + (0 if first is None else first), out.dtype
+        )
 
 
 def spans_of(lengths, window, shared):
@@ -92,7 +100,7 @@ def attention_and_gradients(forward, backward, tensors, spans, gradient):
     out, sums = torch.empty_like(gradient), torch.empty(gradient.shape[:3])
     forward(call_of(ops.SPAN_ATTENTION, [*tensors, spans, 0.2, 1], [out, sums]))()
     gradients = [torch.full_like(tensor, torch.nan) for tensor in tensors]
-    args = [gradient, out, sums, *tensors, spans, 0.2, 1]
+    args = [out, gradient, sums, *tensors, spans, 0.2, 1]
     backward(call_of(ops.SPAN_ATTENTION_BACKWARD, args, gradients))()
     return [out, *gradients]
 

@@ -23,13 +23,16 @@ from snugfit.planner.passes.sequence import unplanned_bytes
 from snugfit.planner.pipeline import Planner
 from snugfit.planner.plan import Plan
 from snugfit.planner.replay_segments import graph_segments
-from snugfit.sizes import MIB, Limit, counted, format_size
+from snugfit.sizes import GIB, MIB, Limit, counted, format_size
 from snugfit.tracing.tracer import Trace
 
 # Eager code may save more in a step than it did in its trial.
 _SAVED_SPREAD = 1.25
 # What shorter batches add: a symbolic trace with SymPy's caches, more plans, and more kernels.
 _OTHER_SHAPES_BYTES = 64 * MIB
+# More than this in each step outgrows a page cache and wears a disk fast. A byte is then priced so
+# that matrix products are recomputed instead, though not a long row's attention.
+_HEAVY_SPILL_BYTES, _HEAVY_WEAR_SECONDS = 8 * GIB, 2e-8
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,9 @@ def fit(lowered: LoweredGraph, fitter: Fitter, budget: Limit) -> Plan:
     """The fastest plan within `budget`. The step's `Numerics` remember how it rounds."""
     context = lowered.context
     plan = _fitted(lowered, fitter, budget)
+    if plan.spill_bytes > _HEAVY_SPILL_BYTES and not plan.pins_spills:
+        wary = replace(fitter, costs={**fitter.costs, WEAR_RATE: Cost(_HEAVY_WEAR_SECONDS)})
+        plan = min(plan, _fitted(lowered, wary, budget), key=lambda found: found.spill_bytes)
     if plan.scratch_bytes and plan.scratch_bytes > context.pager.space_bytes():
         # Recomputing may be slower, but it needs no disk.
         sparing = replace(fitter, costs={**fitter.costs, WEAR_RATE: Cost(1.0)})

@@ -4,7 +4,7 @@ What all of a row's examples begin with, such as a system prompt, is in the row 
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -17,23 +17,26 @@ Example = tuple[list[int], list[int]]
 _NAMES = ("input_ids", "labels", "position_ids", "starts", "shared")
 
 
-def shared_count(examples: Sequence[Example]) -> int:
+def shared_count(examples: Iterable[Example]) -> int:
     """How many first tokens can be computed once. None may be learned, or predict one that is."""
-    if len(examples) < 2:
-        return 0
-    common = len(os.path.commonprefix([ids for ids, _ in examples]))  # noqa: RUF071
-    return min(common, *(marks.index(1, 1) - 1 for _, marks in examples))
+    common: list[int] | None = None
+    for ids, marks in examples:
+        own = ids[: marks.index(1, 1) - 1]
+        common = own if common is None else os.path.commonprefix([common, own])  # type: ignore[assignment]  # noqa: RUF071
+        if not common:
+            break
+    return len(common or ())
 
 
-def in_rows(examples: Sequence[Example], most_tokens: int) -> list[list[Example]]:
+def in_rows(examples: Sequence[Example], most_tokens: int, shared: int = 0) -> list[list[Example]]:
     """Divides the examples among as few rows as it can, of about equal lengths."""
-    count = -(-sum(len(ids) for ids, _ in examples) // most_tokens)
+    count = -(-sum(len(ids) - shared for ids, _ in examples) // (most_tokens - shared))
     while True:
         rows: list[list[Example]] = [[] for _ in range(count)]
-        totals = [0] * count
+        totals = [shared] * count
         for example in sorted(examples, key=lambda example: -len(example[0]) if count > 1 else 0):
             rows[shortest := totals.index(min(totals))].append(example)
-            totals[shortest] += len(example[0])
+            totals[shortest] += len(example[0]) - shared
         if max(totals, default=0) <= most_tokens or count >= len(examples):
             return [row for row in rows if row]
         count += 1

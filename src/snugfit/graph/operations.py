@@ -341,9 +341,10 @@ ELEMENTWISE = _own("elementwise", Facts(in_place=InPlace.ANY_INPUT))
 CROSS_ENTROPY = _own("cross_entropy", Facts())
 # (q, k, v, spans, scale, typical length) -> the result, the logs of the softmax's divisors
 SPAN_ATTENTION = _own("span_attention", Facts(flops=lambda op: _span_flops(op, 4)))
-# (gradient, the result, the logs, the arguments of `SPAN_ATTENTION`) -> the gradients of q, k and v
+# (the result, its gradient, the logs, the arguments of `SPAN_ATTENTION`) -> the gradients of q, k and v
 SPAN_ATTENTION_BACKWARD = _own(
-    "span_attention_backward", Facts(flops=lambda op: _span_flops(op, 10))
+    "span_attention_backward",
+    Facts(flops=lambda op: _span_flops(op, 10), in_place=InPlace.FIRST_INPUT),
 )
 # (q, k, v, cached k, cached v, spans, scale, typical length) -> as `SPAN_ATTENTION`. The spans
 # count the cached keys first.

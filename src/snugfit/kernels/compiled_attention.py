@@ -59,7 +59,7 @@ def bind(call: Call) -> Thunk:
         operands = _Operands(query, key, value, outs[0], outs[1], spans, *cached)
         return partial(_attend, operands, False, scale)
     if name == ops.SPAN_ATTENTION_BACKWARD:
-        gradient, out, sums, query, key, value, spans, scale, _ = args
+        out, gradient, sums, query, key, value, spans, scale, _ = args
         operands = _Operands(query, key, value, out, sums, spans)
         return partial(_attend, operands, False, scale, [gradient, *outs])
     if name == _FORWARD:

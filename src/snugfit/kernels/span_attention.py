@@ -87,7 +87,7 @@ def _forward(call: Call) -> None:
 
 
 def _backward(call: Call) -> None:
-    gradient, out, sums, query, key, value, spans, scale, _ = call.args
+    out, gradient, sums, query, key, value, spans, scale, _ = call.args
     kernel = partial(private_torch.operator_named(_BACKWARD), scale=scale)
     totals = [torch.zeros_like(tensor, dtype=sums.dtype) for tensor in (key, value)]
     for rows, keys, mask in _blocks(spans, query.dtype):

@@ -1,7 +1,5 @@
 """Opens a Hugging Face model without reading its weights into memory."""
 
-from snugfit.kernels import native
-from snugfit.weights.storage import FileBytes
 import copy
 import json
 import warnings
@@ -18,6 +16,7 @@ from transformers.models.auto.auto_factory import add_generation_mixin_to_remote
 from snugfit.blocks import is_in_backbone
 from snugfit.checkpoint.save_load import WEIGHTS
 from snugfit.errors import SnugfitWarning, UsageError
+from snugfit.kernels import native
 from snugfit.models.model_files import (
     TRUSTS_REMOTE_CODE,
     Source,

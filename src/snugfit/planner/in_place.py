@@ -5,9 +5,10 @@ from snugfit.graph.step_graph import Graph
 
 
 def overwritable_inputs(graph: Graph, operation: Operation) -> list[int]:
-    """The temporary values whose memory the operation's one result could take over."""
+    """The temporary values whose memory the operation's first result could take over."""
     facts, outputs = operation.facts, operation.outputs
-    if not facts.in_place or len(outputs) != 1 or operation.overwrites or outputs[0] is None:
+    is_simple = len(outputs) == 1 or facts.in_place is InPlace.FIRST_INPUT
+    if not (facts.in_place and is_simple) or operation.overwrites or outputs[0] is None:
         return []
     result = operation.output
     if facts.dim_argument is not None:

@@ -271,6 +271,10 @@ class Task(ABC):
 class Unpadded(Protocol):
     """Makes a task's batches with no padding, as rows of at most some number of tokens."""
 
+    @property
+    def shared_tokens(self) -> int:
+        """How many first tokens all the examples have in common, which a row holds only once."""
+
     def batches(
         self, examples: Dataset, rows: Sequence[int], most_tokens: int, lengths: Sequence[int]
     ) -> list[Batch]:

@@ -68,7 +68,9 @@ class Generation(LanguageModelling):
         lengths = data.examples.tokens.lengths()
         # A token of a long example sees more keys.
         typical = int((lengths**2).sum() // lengths.sum()) if len(lengths) else data.max_length
-        return _EndToEnd(not end_to_end_check.has_dropout(model), typical or 1)
+        shares, tokens = not end_to_end_check.has_dropout(model), data.examples.tokens
+        every = (tokens[row] for row in range(len(tokens)) if shares)
+        return _EndToEnd(shares, token_rows.shared_count(every), typical or 1)
 
     def loss_function(self, precision: str, smoothing: float | None = None) -> LossFunction:
         return in_precision(precision, _loss)
@@ -116,13 +118,16 @@ class Generation(LanguageModelling):
 @dataclass(frozen=True)
 class _EndToEnd:
     shares_prefix: bool
+    shared_tokens: int
     typical_length: int
 
     def batches(
         self, examples: Dataset, rows: Sequence[int], most_tokens: int, lengths: Sequence[int]
     ) -> list[Batch]:
         assert isinstance(examples, CausalExamples)
-        divided = token_rows.in_rows(examples.examples_in(rows), most_tokens)
+        own = examples.examples_in(rows)
+        shared = token_rows.shared_count(own) if self.shares_prefix else 0
+        divided = token_rows.in_rows(own, most_tokens, shared)
         return [token_rows.batch_of(row, self.shares_prefix, lengths) for row in divided]
 
     def blank(self, length: int) -> Batch:

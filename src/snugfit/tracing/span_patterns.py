@@ -22,8 +22,11 @@ def _over_spans(recorder: Recorder, *args: Any) -> Any:
         given = [tensor.to(torch.get_autocast_dtype("cpu")) for tensor in given]
     if dropout or not _are_alike(given):
         return None
+    dtype = given[0].dtype
+    if native.attends_in("float32") and not native.attends_in(type_name(dtype)):
+        given = [tensor.to(torch.promote_types(dtype, torch.float32)) for tensor in given]
     tensors = [*map(_by_rows, given), spans.contiguous()]
-    return _SpanAttention.apply(recorder, (scale, typical_length), *tensors)  # type: ignore[no-untyped-call]
+    return _SpanAttention.apply(recorder, (scale, typical_length), *tensors).to(dtype)  # type: ignore[no-untyped-call]
 
 
 def _over_cache(recorder: Recorder, *args: Any) -> Any:
@@ -78,6 +81,6 @@ class _SpanAttention(torch.autograd.Function):
         with recorder.paused():
             pairs = zip(tensors[2:5], context.needs_input_grad[2:5], strict=True)
             results = [torch.empty_like(tensor) if needed else None for tensor, needed in pairs]
-        args = [_by_rows(gradient), *tensors, *options]
+        args = [tensors[0], _by_rows(gradient), *tensors[1:], *options]
         recorder.record(ops.SPAN_ATTENTION_BACKWARD, args, results)
         return None, None, *results, None

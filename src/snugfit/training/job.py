@@ -155,7 +155,8 @@ class Job(JobSpec):
             for update in updates
             for rank in range(self.worker_count)
         )
-        return max(int(sizes[rows].sum()) for rows in own)
+        shared = self.unpadded.shared_tokens if self.unpadded else 0
+        return max(int((sizes[rows] - shared).sum()) for rows in own) + shared
 
     @property
     def batches_in_an_update(self) -> int:
