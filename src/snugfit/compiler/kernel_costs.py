@@ -10,12 +10,13 @@ from snugfit.compiler.disk_cache import DiskCache
 from snugfit.compiler.resident_tensors import ResidentTensors
 from snugfit.eager import runner
 from snugfit.graph import operations as ops
-from snugfit.graph.costs import Cost, estimate
+from snugfit.graph.costs import Cost, Costs, estimate
 from snugfit.graph.io_traffic import READ_RATE, READ_SECONDS
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.values import Role, Tier
 from snugfit.planner.passes.paging import paged_slots
 from snugfit.planner.pipeline import Planner
+from snugfit.planner.search.candidates import WEAR_SECONDS_PER_BYTE
 from snugfit.planner.search.problem import LARGEST_HEAP_SCRATCH_BYTES
 from snugfit.runtime.persistent_tensors import Places
 from snugfit.sizes import Limit
@@ -23,6 +24,10 @@ from snugfit.tracing.tracer import Trace
 
 DISK_BYTES_PER_SECOND = 1e9
 """A modest solid-state disk."""
+
+# Linux writes a changed page to the disk after this long, or once such pages fill this share.
+_WRITEBACK_SECONDS, _DIRTY_SHARE = 30, 0.1
+_LEAST_WEAR_SHARE = 1 / 8
 
 
 def measure(
@@ -47,6 +52,17 @@ def measure(
             seconds = estimate(operation, planner.graph.tier).seconds
             costs[operation.signature()] = Cost(seconds, max(nbytes, known))
     return costs | _paging_rates(planner.graph, context)
+
+
+def cached_wear(graph: Graph, costs: Costs) -> Cost:
+    """The wear of a byte that is spilled to the page cache, which few steps' writes get through."""
+    known = (costs.get(operation.signature()) for operation in graph.operations)
+    share = sum(cost.seconds for cost in known if cost) / _WRITEBACK_SECONDS
+    return Cost(WEAR_SECONDS_PER_BYTE * min(max(share, _LEAST_WEAR_SHARE), 1))
+
+
+def stays_in_page_cache(nbytes: int) -> bool:
+    return nbytes < _DIRTY_SHARE * system.available_bytes()
 
 
 def exceeds_page_cache(graph: Graph) -> bool:

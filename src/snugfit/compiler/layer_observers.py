@@ -27,7 +27,9 @@ def observers_for(model: torch.nn.Module, context: StepContext) -> Observers:
         found |= {layer.module: None for layer in find_layers(model)}
     if collector := context.collector:
         found |= {
-            layer.module: partial(collector.see_output, layer.name) for layer in collector.layers
+            layer.module: partial(collector.see_output, layer.name)
+            for layer in collector.layers
+            if layer.module is not context.options.unobserved
         }
     return found
 

@@ -20,6 +20,7 @@ class StepOptions:
         has_unknown_shapes: Nobody has planned for the shapes of batch that may yet come.
         between_bytes: The memory needed between two steps, once the arena has been released.
         forecast_bytes: The step will never run, and timing its kernels may take only this much.
+        unobserved: A head whose output no monitor sees, so that it can skip rows with no label.
     """
 
     budget: Limit | None = None
@@ -35,6 +36,7 @@ class StepOptions:
     has_unknown_shapes: bool = False
     between_bytes: int = 0
     forecast_bytes: int | None = None
+    unobserved: object = None
 
     @property
     def is_minimal(self) -> bool:

@@ -110,20 +110,32 @@ def time_kernels(lowered: LoweredGraph) -> Fitter:
 def fit(lowered: LoweredGraph, fitter: Fitter, budget: Limit) -> Plan:
     """The fastest plan within `budget`. The step's `Numerics` remember how it rounds."""
     context = lowered.context
-    plan = _fitted(lowered, fitter, budget)
-    if plan.spill_bytes > _HEAVY_SPILL_BYTES and not plan.pins_spills:
-        wary = replace(fitter, costs={**fitter.costs, WEAR_RATE: Cost(_HEAVY_WEAR_SECONDS)})
-        plan = min(plan, _fitted(lowered, wary, budget), key=lambda found: found.spill_bytes)
-    if plan.scratch_bytes and plan.scratch_bytes > context.pager.space_bytes():
-        # Recomputing may be slower, but it needs no disk.
-        sparing = replace(fitter, costs={**fitter.costs, WEAR_RATE: Cost(1.0)})
-        plan = _fitted(lowered, sparing, budget)
-        note = "There is little or no scratch space, so the plan writes as little as it can."
-        plan = replace(plan, notes=(*plan.notes, note))
+    plan = _with_tolerable_writes(lowered, fitter, budget)
     operations = lowered.planner.operations() if context.chooses_kernels else ()
     signatures = [op.signature() for _, op, _ in operations if registry.alternatives(op)]
     kernels = {signature: fitter.costs[signature].kernel for signature in signatures}
     context.numerics.note_plan(lowered.request.key, plan.recipe.tiles, kernels, lowered.is_pressed)
+    return plan
+
+
+def _with_tolerable_writes(lowered: LoweredGraph, fitter: Fitter, budget: Limit) -> Plan:
+    """The more a step writes, the more each byte counts for against recomputing it."""
+
+    def priced(wear: Cost) -> Plan:
+        return _fitted(lowered, replace(fitter, costs={**fitter.costs, WEAR_RATE: wear}), budget)
+
+    context, plan = lowered.context, None
+    if lowered.is_pressed and context.device.is_host and budget != "min":
+        plan = priced(kernel_costs.cached_wear(lowered.planner.graph, fitter.costs))
+    if plan is None or not kernel_costs.stays_in_page_cache(plan.scratch_bytes):
+        plan = _fitted(lowered, fitter, budget)
+    if plan.spill_bytes > _HEAVY_SPILL_BYTES and not plan.pins_spills:
+        plan = min(plan, priced(Cost(_HEAVY_WEAR_SECONDS)), key=lambda found: found.spill_bytes)
+    if plan.scratch_bytes and plan.scratch_bytes > context.pager.space_bytes():
+        # Recomputing may be slower, but it needs no disk.
+        plan = priced(Cost(1.0))
+        note = "There is little or no scratch space, so the plan writes as little as it can."
+        plan = replace(plan, notes=(*plan.notes, note))
     return plan
 
 

@@ -341,7 +341,7 @@ ELEMENTWISE = _own("elementwise", Facts(in_place=InPlace.ANY_INPUT))
 CROSS_ENTROPY = _own("cross_entropy", Facts())
 # (q, k, v, spans, scale, typical length) -> the result, the logs of the softmax's divisors
 SPAN_ATTENTION = _own("span_attention", Facts(flops=lambda op: _span_flops(op, 4)))
-# (the result, its gradient, the logs, the arguments of `SPAN_ATTENTION`) -> the gradients of q, k and v
+# (the result, its gradient, the logs, the arguments of `SPAN_ATTENTION`) -> those of q, k and v
 SPAN_ATTENTION_BACKWARD = _own(
     "span_attention_backward",
     Facts(flops=lambda op: _span_flops(op, 10), in_place=InPlace.FIRST_INPUT),

@@ -214,7 +214,6 @@ class Job(JobSpec):
 
     @property
     def caches_prefix(self) -> bool:
-        """The cache has an entry for each row, so it needs padded examples."""
         return self.options.cache and self.steps > self.steps_per_epoch and not self.unpadded
 
     def step_options(self) -> StepOptions:

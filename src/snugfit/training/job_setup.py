@@ -69,6 +69,9 @@ def _laid_out(job: Job, say: Say, has_weights: bool) -> Job:
     if job.options.exact or not job.device.is_host:
         return job
     found = job.task.unpadded(job.model, job.data, has_weights)
+    freezes = job.options.freeze or job.options.strategy in ("head", "gradual", "auto")
+    if found and freezes and job.caches_prefix:
+        found = "the frozen layers' outputs are cached for each one"
     if isinstance(found, str):
         say(f"  The examples are padded, and not laid end to end, since {found}.")
         return job

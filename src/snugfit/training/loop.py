@@ -47,12 +47,12 @@ class TrainingLoop:
     def __init__(self, job: Job, folder: RunFolder, reporter: Reporter, workers: Workers) -> None:
         self._job, self._folder, self._reporter, self._workers = job, folder, reporter, workers
         self._state = state = TrainState(job, folder.path, reporter.say)
-        caches_prefix = job.caches_prefix
+        head = job.model.get_output_embeddings()
         self._step = StepRunner(
             job.model,
             state.optimizer,
             job.loss_function(),
-            replace(job.step_options(), cache_prefix=caches_prefix),
+            replace(job.step_options(), cache_prefix=job.caches_prefix, unobserved=head),
             split=None if job.unpadded else split_batch,
             monitor=state.monitor,
             workers=workers,
