@@ -10,7 +10,9 @@ typedef uint32_t __m512i __attribute__((vector_size(64)));
 typedef uint16_t __m512bh __attribute__((vector_size(64)));
 typedef uint16_t __m256i __attribute__((vector_size(32)));
 
-static inline __m512i _mm512_cvtepu16_epi32(__m256i x) { return __builtin_convertvector(x, __m512i); }
+static inline __m512i _mm512_cvtepu16_epi32(__m256i x) {
+    return __builtin_convertvector(x, __m512i);
+}
 
 static inline __m256i _mm512_cvtneps_pbh(__m512 x) {
     __m512i bits = (__m512i)x, is_nan = (__m512i)(x != x);

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import assert_same, gradients
+from oracle import assert_like_eager, assert_same, gradients
 from runs import run, settings_in
 from tiny_hub import save_model, tiny_decoder
 from torch.nn.utils.rnn import pad_sequence
@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 import snugfit
 from snugfit.data import token_rows
 from snugfit.models import end_to_end
-from snugfit.tasks import end_to_end_check
+from snugfit.tasks import end_to_end_check, generation
 
 TEXT = [5, 9, 200, 31, 7]
 WINDOWED = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
@@ -26,6 +26,7 @@ APART = {
     "gemma3_text": WINDOWED,
     "gpt2": {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
     "gpt_neox": {},
+    "llama4_text": {"attention_chunk_size": 8, "intermediate_size_mlp": 32, "pad_token_id": 0},
     "phi3": {"pad_token_id": 0},
     "granitemoe": {"num_local_experts": 4},
 }
@@ -79,6 +80,7 @@ def test_that_holds_with_any_kernels(kernels, monkeypatch):
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "would mix them"),
         ("gemma2", {}, "softcap"),
         ("gpt2", {}, "dropout"),
+        ("opt", {"layerdrop": 0.1, "ffn_dim": 32, "word_embed_proj_dim": 24}, "drops layers"),
     ],
 )
 def test_a_model_that_cannot_says_why(kind, changes, reason):
@@ -91,6 +93,21 @@ def test_mixing_outside_attention_is_found_by_trying():
     layers = list(model.model.layers)
     assert end_to_end_check.tried_obstacle(model, TEXT) == "its layers would mix them"
     assert list(model.model.layers) == layers
+
+
+def test_attention_with_sinks_is_named():
+    model = tiny_decoder("gpt_oss", num_local_experts=2, num_experts_per_tok=1)
+    assert end_to_end_check.tried_obstacle(model, TEXT) == "its attention has a sink"
+
+
+@pytest.mark.filterwarnings("ignore::snugfit.SnugfitWarning")
+def test_a_model_that_turns_out_to_run_eagerly_still_follows_each_batch():
+    model = tiny_decoder("opt", layerdrop=0.3, dropout=0.0, ffn_dim=32, word_embed_proj_dim=24)
+    orders = [(20, 13, 41), (41, 13, 20), (13, 41, 20)] * 3
+    batches = [token_rows.batch_of(examples(lengths), shares_prefix=True) for lengths in orders]
+    assert_like_eager(
+        model, batches, generation._EndToEnd(True, 0, 20).loss, exact=False, config=None
+    )
 
 
 def test_the_command_says_when_it_pads(tmp_path):

@@ -27,15 +27,14 @@ def span_attention(
     spans: torch.Tensor,
     scale: float,
     typical_length: int,
-    dropout: float = 0.0,
 ) -> torch.Tensor:
     """`spans` are 32-bit, by example and query. A trace replaces this, which makes a whole mask."""
     if has_torch_function((query,)):
-        given = (query, key, value, spans, scale, typical_length, dropout)
+        given = (query, key, value, spans, scale, typical_length)
         found: torch.Tensor = handle_torch_function(span_attention, (query,), *given)
         return found
     return F.scaled_dot_product_attention(
-        query, key, value, _mask_for(spans, key), dropout, scale=scale, enable_gqa=True
+        query, key, value, _mask_for(spans, key), scale=scale, enable_gqa=True
     )
 
 

@@ -1,5 +1,5 @@
 /* PyTorch's Bernoulli draws, from its own Mersenne Twister (Matsumoto and Nishimura, 1998), in
- * loops that a compiler can vectorise. Optional: `masks.py` checks it against PyTorch before use. */
+ * loops that a compiler can vectorise. Optional: `dropout.py` checks it against PyTorch before use. */
 
 #define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN

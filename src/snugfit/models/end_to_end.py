@@ -13,7 +13,9 @@ import torch
 import transformers
 from transformers import masking_utils
 
+from snugfit import private_torch
 from snugfit.kernels.span_attention import span_attention
+from snugfit.tracing.graph_breaks import GraphBreak
 
 Batch = Mapping[str, Any]
 Attend = Callable[..., torch.Tensor]
@@ -22,7 +24,12 @@ Attend = Callable[..., torch.Tensor]
 _NAME = "snugfit_spans"
 _OWN_KEYS = ("starts", "shared", "bases")
 # These change the scores in ways that spans cannot.
-_UNSUPPORTED = ("softcap", "s_aux", "position_bias", "dropout")
+_UNSUPPORTED = {
+    "softcap": "a softcap",
+    "s_aux": "a sink",
+    "position_bias": "a bias",
+    "dropout": "dropout",
+}
 _HALVINGS = 24
 
 _current: contextvars.ContextVar[tuple[Batch, Attend]] = contextvars.ContextVar("end to end")
@@ -53,10 +60,13 @@ def call(model: Any, batch: Batch, attend: Attend) -> Any:
 def _spans(mask_function: Any, **_: Any) -> torch.Tensor:
     batch, _attend = _current.get()
     positions, starts, shared = batch["position_ids"], batch["starts"], batch["shared"]
+    if private_torch.is_fake(positions) != private_torch.is_fake(torch.empty(0)):
+        # The batch is no argument of the model's, so a trace of that alone would keep this one.
+        raise GraphBreak("its mask is not made in the same trace as its batch", "Pad the examples")
     first, bases = torch.zeros_like(positions), batch.get("bases", 0)
     if mask_function is not masking_utils.causal_mask_function:
         # Each position sees all from some first one up to itself.
-        last, zero = positions, torch.zeros_like(positions[0, 0])
+        last, zero = positions, first
         for _halving in range(_HALVINGS):
             middle = (first + last) // 2
             is_seen = mask_function(zero, zero, positions, middle)
@@ -74,9 +84,9 @@ def _attention(
     scaling: float | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    for name in _UNSUPPORTED:
+    for name, title in _UNSUPPORTED.items():
         if torch.is_tensor(given := others.get(name)) or given:
-            raise NotImplementedError(f"its attention has a {name}")
+            raise NotImplementedError(f"its attention has {title}")
     _batch, attend = _current.get()
     out = attend(query, key, value, attention_mask, scaling or query.shape[-1] ** -0.5)
     return out.transpose(1, 2).contiguous(), None

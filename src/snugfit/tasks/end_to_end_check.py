@@ -1,6 +1,7 @@
 """Finds out whether a causal language model can read texts end to end, and if not, why not."""
 
 import inspect
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from snugfit.blocks import outermost_blocks
 from snugfit.data import token_rows
 from snugfit.errors import SnugfitError
+from snugfit.graph import operations as ops
 from snugfit.models import end_to_end
 from snugfit.step.eval_step import EvalStep
 
@@ -30,6 +32,8 @@ def obstacle(model: Any) -> str | None:
         return _MIXING
     if getattr(config, "attn_logit_softcapping", None):
         return "its attention has a softcap"
+    if model.training and getattr(config, "layerdrop", 0):
+        return "it drops layers"
     training = (module for module in model.modules() if module.training)
     shares = (getattr(m, n, 0) for m in training for n in ("attention_dropout", "attn_dropout"))
     return "its attention has dropout" if any(getattr(s, "p", s) for s in shares) else None
@@ -52,14 +56,24 @@ def tried_obstacle(model: Any, text: Sequence[int]) -> str | None:
     # So few tokens take less than any budget that the model can be run in.
     step = EvalStep(model, fn=_scores, dynamic=False)
     try:
-        with _first_blocks(model):
-            found, wanted = step((torch.tensor([ids]), batch))
-    except NotImplementedError as error:
-        return str(error)
-    except (SnugfitError, RuntimeError, TypeError, ValueError, LookupError, AttributeError):
-        return "it cannot take another kind of attention"
+        with _first_blocks(model), warnings.catch_warnings(action="ignore"):
+            found, wanted = step(given := (torch.tensor([ids]), batch))
+            operations = step.plan(given).graph.operations
+    except (
+        SnugfitError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+        LookupError,
+        AttributeError,
+    ) as error:
+        causes = (error, error.__cause__, error.__context__)
+        named = (str(cause) for cause in causes if isinstance(cause, NotImplementedError))
+        return next(named, "it cannot take another kind of attention")
     finally:
         step.release()
+    if any(operation.name in ops.OPAQUE for operation in operations):
+        return "a part of it runs eagerly"
     return _MIXING if (found - wanted).std() > _TOLERANCE * wanted.std() else None
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from snugfit.data.field_detection import has_answers
 from snugfit.data.predict_inputs import Prompt, encode_prompt
 from snugfit.data.rows import plain
 from snugfit.data.tokenization import RowEncoder
+from snugfit.errors import CaptureError
 from snugfit.inference.loaded_model import LoadedModel
 from snugfit.models import end_to_end, model_files, stop_tokens
 from snugfit.models.generation.batched import BatchedDecoder
@@ -110,9 +112,13 @@ class Generation(LanguageModelling):
         self, model: LoadedModel, opened: Any, tokenizer: Any, size: DecoderSize
     ) -> Decoder:
         probe, limits = tokenizer(_PROBE)["input_ids"], model.resources.limits()
-        if end_to_end_check.obstacle(opened) or end_to_end_check.tried_obstacle(opened, probe):
-            return CausalDecoder(opened, size.tokens, probe, model.precision, **limits)
-        return BatchedDecoder(opened, size, model.precision, **limits)
+        if not (
+            end_to_end_check.obstacle(opened) or end_to_end_check.tried_obstacle(opened, probe)
+        ):
+            # The other decoder says why a model cannot be traced.
+            with suppress(CaptureError):
+                return BatchedDecoder(opened, size, model.precision, **limits)
+        return CausalDecoder(opened, size.tokens, probe, model.precision, **limits)
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,10 @@ from snugfit.weights.storage import type_name
 
 
 def _over_spans(recorder: Recorder, *args: Any) -> Any:
-    *given, spans, scale, typical_length, dropout = args
+    *given, spans, scale, typical_length = args
     if torch.is_autocast_enabled("cpu") and given[0].dtype is not torch.float64:
         given = [tensor.to(torch.get_autocast_dtype("cpu")) for tensor in given]
-    if dropout or not _are_alike(given):
+    if not _are_alike(given):
         return None
     dtype = given[0].dtype
     if native.attends_in("float32") and not native.attends_in(type_name(dtype)):

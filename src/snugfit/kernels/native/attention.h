@@ -1,8 +1,8 @@
 /* Attention that never holds more than a block of scores, after FlashAttention (Dao, 2023).
  *
- * A task takes a panel's width of queries as the lanes of its vectors, and goes through the keys that
- * they see, a block at a time. So no sum crosses lanes or threads, and the results do not depend on
- * the number of threads.
+ * A task takes a panel's width of queries as the lanes of its vectors, and goes through the keys
+ * that they see, a block at a time. So no sum crosses lanes or threads, and the results do not
+ * depend on the number of threads.
  */
 
 enum { BLOCK = 96 };
@@ -39,13 +39,17 @@ static Workspace workspace_in(char *scratch, const Attention *call) {
     Int block = BLOCK * PANEL, size = widest(call) * PANEL;
     float *blocks = (float *)scratch, *wide = blocks + 3 * block;
     return (Workspace){
-        blocks, blocks + block, {wide, wide + size},
-        {(Word *)(wide + 2 * size), (Word *)(wide + 3 * size)}, (Word *)(blocks + 2 * block),
+        blocks,
+        blocks + block,
+        {wide, wide + size},
+        {(Word *)(wide + 2 * size), (Word *)(wide + 3 * size)},
+        (Word *)(blocks + 2 * block),
     };
 }
 
 INLINE Int offset_of(const Heads *tensor, Place at) {
-    return at.example * tensor->steps[0] + at.head * tensor->steps[1] + at.position * tensor->steps[2];
+    return at.example * tensor->steps[0] + at.head * tensor->steps[1]
+           + at.position * tensor->steps[2];
 }
 
 INLINE Rows rows_at(const Heads *tensor, Place at, Int width) {
@@ -82,7 +86,7 @@ static void add_rows(float *totals, Rows rows, Int count, float *weights, Word *
     }
     for (Int i = 0; i < count; i += 2) {
         const Floats *first = (const Floats *)(weights + i * PANEL), *second = first + VECTORS;
-        UNROLLED for (int v = 0; v < VECTORS; v++) {
+    UNROLLED for (int v = 0; v < VECTORS; v++) {
             Floats next = i + 1 < count ? rounded(second[v]) : (Floats){0};
             ((Words *)(weights + i / 2 * PANEL))[v] = paired(rounded(first[v]), next);
         }

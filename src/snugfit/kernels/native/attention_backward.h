@@ -12,7 +12,8 @@ INLINE void differentiate(const Workspace *space, Int at, Ints is_seen, Floats s
 }
 
 static float dot_of(Rows first, Rows second, Int row) {
-    const char *a = first.data + row * first.step * ITEM, *b = second.data + row * second.step * ITEM;
+    const char *a = first.data + row * first.step * ITEM,
+               *b = second.data + row * second.step * ITEM;
     Floats dot = {0};
     for (Int j = 0, left; (left = first.width - j) > 0; j += LANES)
         dot += load(a + j * ITEM, OWN_TYPE, left) * load(b + j * ITEM, OWN_TYPE, left);
@@ -36,7 +37,7 @@ static void queries_backward_task(const void *given, Int task, char *scratch) {
     memset(space.totals[0], 0, 4 * PANEL * widest(call));
     to_lanes(space.lanes[0], rows_at(&call->query, q.own, call->width), q.count);
     to_lanes(space.lanes[1], gradients, q.count);
-    FOR_EACH_BLOCK(q, key, count) {
+    FOR_EACH_BLOCK (q, key, count) {
         Rows keys = rows_at(&call->key, key, call->width);
         dots(space.scores, keys, count, space.lanes[0]);
         dots(space.slopes, rows_at(&call->value, key, call->value_width), count, space.lanes[1]);
@@ -63,7 +64,7 @@ static void add_queries(const Attention *call, const Workspace *space, Place que
     for (Int i = 0; i < count; i++) {
         Span span = span_of(call, query.example, query.position + i);
         Ints bounds[4];
-        UNROLLED for (int b = 0; b < 4; b++) bounds[b] = span.bounds[b] + (Ints){0};
+    UNROLLED for (int b = 0; b < 4; b++) bounds[b] = span.bounds[b] + (Ints){0};
         Floats sum = all(*number_at(&call->sums, query, i));
         Floats dot = all(*number_at(&call->dots, query, i));
         UNROLLED for (int v = 0; v < VECTORS; v++) {

@@ -1,19 +1,8 @@
 #ifdef __x86_64__
-#include <immintrin.h>
-
-#ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,fma"))), apply_to = function)
-#else
-#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,fma")
-#endif
-
 #define NAME avx512_bfloat16
+#define TARGET "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,fma"
 #define LANES 16
 #define VECTORS 4
 #define PAIR 2
 #include "kernels.h"
-
-#ifdef __clang__
-#pragma clang attribute pop
-#endif
 #endif

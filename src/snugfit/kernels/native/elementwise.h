@@ -19,11 +19,13 @@ typedef struct {
 
 INLINE char *row_of(const Elementwise *call, Int operand, const Chunk *chunk, Int row) {
     const Int *steps = call->operands[operand].steps, *index = chunk->indices[row];
-    Int offset = index[0] * steps[0] + index[1] * steps[1] + index[2] * steps[2] + chunk->column * steps[3];
+    Int offset =
+        index[0] * steps[0] + index[1] * steps[1] + index[2] * steps[2] + chunk->column * steps[3];
     return call->operands[operand].data + offset * size_of(call->operands[operand].type);
 }
 
-INLINE void load_rows(const Elementwise *call, Int operand, const Chunk *chunk, float *target, const Int type) {
+INLINE void load_rows(const Elementwise *call, Int operand, const Chunk *chunk, float *target,
+                      const Int type) {
     const Int columns = chunk->columns;
     for (Int row = 0; row < chunk->rows; row++, target += chunk->pitch) {
         const char *source = row_of(call, operand, chunk, row);
@@ -37,7 +39,8 @@ INLINE void load_rows(const Elementwise *call, Int operand, const Chunk *chunk, 
     }
 }
 
-INLINE void store_rows(const Elementwise *call, Int operand, const Chunk *chunk, const float *source, const Int type) {
+INLINE void store_rows(const Elementwise *call, Int operand, const Chunk *chunk,
+                       const float *source, const Int type) {
     const Int columns = call->operands[operand].steps[RANK - 1] ? chunk->columns : 1;
     for (Int row = 0; row < chunk->rows; row++, source += chunk->pitch) {
         char *target = row_of(call, operand, chunk, row);
@@ -74,15 +77,16 @@ static void inverse_roots(Floats *target, const Floats *source, Int count) {
     for (Int i = 0; i < count; i++) {
         Floats x = source[i];
         if (memcmp(&x, &last, sizeof x)) {
-            UNROLLED for (int lane = 0; lane < LANES; lane++) root[lane] = 1 / sqrtf(x[lane]);
+    UNROLLED for (int lane = 0; lane < LANES; lane++) root[lane] = 1 / sqrtf(x[lane]);
             last = x;
         }
         target[i] = root;
     }
 }
 
+#define BY_FOURS _Pragma("GCC unroll 4")
 #define EACH(formula) \
-    _Pragma("GCC unroll 4") for (Int i = 0; i < count; i++) out[i] = formula; \
+    BY_FOURS for (Int i = 0; i < count; i++) out[i] = formula; \
     break
 
 static void run_program(const Elementwise *call, const Chunk *chunk, float *registers, Int size) {

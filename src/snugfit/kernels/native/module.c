@@ -61,7 +61,8 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     if (!status && HAS("avx2") && HAS("fma")) status = add_set(sets, "avx2", &avx2);
     if (!status && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl")) {
         status = add_set(sets, "avx512", &avx512);
-        if (!status && HAS("avx512bf16")) status = add_set(sets, "avx512_bfloat16", &avx512_bfloat16);
+        if (!status && HAS("avx512bf16"))
+            status = add_set(sets, "avx512_bfloat16", &avx512_bfloat16);
     }
 #endif
     if (status) Py_CLEAR(sets);

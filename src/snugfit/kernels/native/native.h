@@ -34,9 +34,9 @@ typedef struct {
 } Heads;
 
 /* Each query sees two runs of keys, whose bounds are four 32-bit numbers in `spans`. With no spans
- * it sees all the keys or, if `is_causal`, those up to its own. `sums` are the logs of the softmax's
- * divisors. In the forward pass, so many of the first keys may be `cached`, in tensors of their own.
- * The gradients are for the backward pass, which also fills `dots`. */
+ * it sees all the keys or, if `is_causal`, those up to its own. `sums` are the logs of the
+ * softmax's divisors. In the forward pass, so many of the first keys may be `cached`, in tensors of
+ * their own. The gradients are for the backward pass, which also fills `dots`. */
 typedef struct {
     Int examples, heads, key_heads, queries, keys, width, value_width, is_causal, cached;
     double scale;

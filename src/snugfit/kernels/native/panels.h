@@ -76,7 +76,7 @@ INLINE void pack_columns(Word *part, Int pitch, Block block, const Int type) {
     for (Int j = 0; j < block.columns; j += LANES) {
         for (Int k = 0; k < words; k += LANES) {
             Words square[LANES];
-            UNROLLED for (int i = 0; i < LANES; i++) {
+    UNROLLED for (int i = 0; i < LANES; i++) {
                 const char *row = block.data + (j + i) * block.step * size_of(type) + 4 * k;
                 __builtin_prefetch(row + 256);
                 square[i] = load_bytes(row, j + i < block.columns ? bytes - 4 * k : 0);

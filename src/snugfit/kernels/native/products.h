@@ -37,7 +37,7 @@ INLINE void write_sums(const ProductsJob *job, const float *sums, Int first, Int
     for (Int i = 0; i < rows; i++) {
         Int row = chosen(job->rows, first + i);
         char *target = out.data + (row * out.row_step + column) * size_of(type);
-        UNROLLED for (Int j = 0; j < MIN(columns, PANEL); j += LANES) {
+    UNROLLED for (Int j = 0; j < MIN(columns, PANEL); j += LANES) {
             Floats x = *(const Floats *)(sums + i * PANEL + j);
             if (bias.data) x += load(element(&bias, 0, column + j), bias.type, columns - j);
             if (base.data) x += load(element(&base, row, column + j), base.type, columns - j);

@@ -18,8 +18,9 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(2), may_al
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 
 #if LANES == 16
-#define ZIPPED(n) n, n + 16, n + 1, n + 17, n + 2, n + 18, n + 3, n + 19, \
-                  n + 4, n + 20, n + 5, n + 21, n + 6, n + 22, n + 7, n + 23
+#define ZIPPED(n) \
+    n, n + 16, n + 1, n + 17, n + 2, n + 18, n + 3, n + 19, n + 4, n + 20, n + 5, n + 21, n + 6, \
+        n + 22, n + 7, n + 23
 #elif LANES == 8
 #define ZIPPED(n) n, n + 8, n + 1, n + 9, n + 2, n + 10, n + 3, n + 11
 #else

@@ -1,0 +1,91 @@
+"""Every causal architecture in miniature, with its examples end to end, against eager PyTorch.
+
+Where the command would lay examples end to end, the gradient is compared with that of the examples
+one at a time. Batched generation's scores are compared with those of a whole forward pass.
+"""
+
+import argparse
+import copy
+import multiprocessing
+import warnings
+from collections import Counter
+
+import torch
+import transformers
+import zoo
+from miniatures import architectures, miniature
+
+import snugfit
+from snugfit.data import token_rows
+from snugfit.models import end_to_end
+from snugfit.models.generation.batched import BatchedDecoder
+from snugfit.models.generation.sampling import DecoderSize
+from snugfit.tasks import end_to_end_check
+
+_LENGTHS, _SHARED, _IDS = (30, 13, 41), 6, (3, 90)
+
+
+def gradients(model):
+    found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {"the gradient of": {name: g for name, g in found.items() if g.any()}}
+
+
+def check(model, texts):
+    reference, count = copy.deepcopy(model), sum(_LENGTHS) - len(_LENGTHS) * (_SHARED + 1)
+    for ids in (torch.tensor([text]) for text in texts):
+        labels = ids.where(torch.arange(ids.shape[1]) > _SHARED, -100)
+        loss = reference(input_ids=ids, labels=labels, use_cache=False).loss
+        (loss * (labels >= 0).sum() / count).backward()
+    step = snugfit.TrainStep(
+        model, loss_fn=lambda m, batch: end_to_end.call(m, batch, end_to_end.within_row(30)).loss
+    )
+    examples = [(text, [int(n > _SHARED) for n in range(len(text))]) for text in texts]
+    step(token_rows.batch_of(examples, shares_prefix=True))
+    zoo.compare(gradients(model), gradients(reference))
+    try:
+        decoder = BatchedDecoder(model, DecoderSize(len(texts), max(_LENGTHS), max(_LENGTHS) + 2))
+    except snugfit.CaptureError:
+        # The command then takes one prompt at a time.
+        return
+    for row, text in enumerate(texts):
+        decoder.start(row, text[:-1])
+    decoder.scores(dict.fromkeys(range(len(texts)), ()))
+    for row, found in decoder.scores({row: text[-1:] for row, text in enumerate(texts)}).items():
+        wanted = reference(input_ids=torch.tensor([texts[row]]), use_cache=False).logits[0, -1]
+        if not (found - wanted).std() < 1e-3 * wanted.std():
+            raise zoo.Wrong("generation's scores differ")
+
+
+def judge(name):
+    try:
+        model = miniature("causal", name)[0].eval()
+    except Exception as error:
+        return "unbuilt", repr(error)[:80]
+    prefix = torch.randint(*_IDS, (_SHARED,)).tolist()
+    texts = [prefix + torch.randint(*_IDS, (n - _SHARED,)).tolist() for n in _LENGTHS]
+    try:
+        reason = end_to_end_check.obstacle(model) or end_to_end_check.tried_obstacle(
+            model, texts[0]
+        )
+        if not reason:
+            check(model, texts)
+    except Exception as error:
+        return "wrong" if isinstance(error, zoo.Wrong) else "failed", repr(error)[:300]
+    return ("padded", reason) if reason else ("end to end", "")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="model types; by default all")
+    names = parser.parse_args().names or [n for kind, n in architectures() if kind == "causal"]
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)
+    # Once, for all the processes that are forked.
+    judge("llama")
+    verdicts = Counter()
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        for name, (verdict, why) in zip(names, pool.imap(judge, names), strict=True):
+            verdicts[verdict] += 1
+            print(name, verdict, why, flush=True)
+    print(dict(verdicts))
