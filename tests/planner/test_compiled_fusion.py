@@ -55,6 +55,7 @@ STEPS = [
     lambda m, a, b: -a.sigmoid() / 3,
     lambda m, a, b: a * (a.pow(2).mean(-1, keepdim=True) + 0.1).rsqrt(),
     lambda m, a, b: a - b.sum(-1, keepdim=True) / 40,
+    lambda m, a, b: a + b.mean(-1, keepdim=True).sum(-1, keepdim=True),
     lambda m, a, b: a.roll(a.shape[-1] // 2, -1),
     lambda m, a, b: a * m.linear.bias,
     lambda m, a, b: a + b[:, :1],
@@ -85,3 +86,15 @@ def test_a_gated_unit_becomes_vector_programs():
     kinds = [op.kind for op in operations_of(model, noise(8, 4))]
     assert "elementwise" in kinds
     assert not any("silu" in kind for kind in kinds)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x: (x * 2).sum(-1, keepdim=True).sum(-1, keepdim=True),
+        lambda x: (x * 2).mean(-1, keepdim=True).mean(-1, keepdim=True),
+        lambda x: x + x.detach() * 1e-40 / 1e-40 * 0,
+    ],
+)
+def test_what_a_vector_program_cannot_do_is_left_out_of_it(formula):
+    operations_of(Function(lambda m, x: formula(m.a(x)), a=nn.Linear(4, 32)), noise(16, 4))

@@ -80,6 +80,7 @@ def test_that_holds_with_any_kernels(kernels, monkeypatch):
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "would mix them"),
         ("gemma2", {}, "softcap"),
         ("gpt2", {}, "dropout"),
+        ("mixtral", {"output_router_logits": True}, "router's loss"),
         ("opt", {"layerdrop": 0.1, "ffn_dim": 32, "word_embed_proj_dim": 24}, "drops layers"),
     ],
 )

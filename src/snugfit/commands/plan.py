@@ -85,10 +85,11 @@ class Forecast:
 
 def plan(options: TrainOptions, say: Say, network: Network) -> Forecast:
     start = time.monotonic()
-    job = prepare(options, resources_for(options, say), say, fetch=False)
-    job = replace(job, worker_count=network.workers)
+    job = prepare(
+        options, resources_for(options, say), say, fetch=False, planned_workers=network.workers
+    )
     with job.at_its_heaviest():
-        return _forecast(replace(job, lengths=job.choose_lengths()), say, network, start)
+        return _forecast(job, say, network, start)
 
 
 def smallest_budget(
@@ -97,9 +98,14 @@ def smallest_budget(
     """The minimum that `plan` would give. The job's messages and warnings are not shown again."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        job = prepare(options, resources, lambda _text: None, fetch=False, recorded=recorded)
-        job = replace(job, worker_count=worker_count)
-        job = replace(job, lengths=job.choose_lengths())
+        job = prepare(
+            options,
+            resources,
+            lambda _text: None,
+            fetch=False,
+            recorded=recorded,
+            planned_workers=worker_count,
+        )
         least_bytes = budget_to_load(job.device.high_water_bytes() + job.absent_bytes)
         with job.at_its_heaviest():
             whole = _curve(job)

@@ -34,6 +34,8 @@ def obstacle(model: Any) -> str | None:
         return "its attention has a softcap"
     if model.training and getattr(config, "layerdrop", 0):
         return "it drops layers"
+    if model.training and getattr(config, "output_router_logits", False):
+        return "its router's loss depends on the batch's layout"
     training = (module for module in model.modules() if module.training)
     shares = (getattr(m, n, 0) for m in training for n in ("attention_dropout", "attn_dropout"))
     return "its attention has dropout" if any(getattr(s, "p", s) for s in shares) else None
@@ -74,7 +76,9 @@ def tried_obstacle(model: Any, text: Sequence[int]) -> str | None:
         step.release()
     if any(operation.name in ops.OPAQUE for operation in operations):
         return "a part of it runs eagerly"
-    return _MIXING if (found - wanted).std() > _TOLERANCE * wanted.std() else None
+    # A model may rule tokens out with scores of minus infinity.
+    found, wanted = (x.where(x != -torch.inf, 0) for x in (found, wanted))
+    return None if (found - wanted).std() <= _TOLERANCE * wanted.std() else _MIXING
 
 
 def _scores(model: Any, given: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
 from itertools import chain, count, islice
 from typing import Any
 
@@ -32,6 +31,7 @@ from snugfit.weights.fingerprints import fingerprint
 
 # A longer row is no faster for each token, and takes more memory.
 _ROW_TOKENS = 4096
+_MOST_UPDATES_COUNTED = 100_000
 
 Update = list[list[int]]
 """The rows of each of an update's batches."""
@@ -112,6 +112,7 @@ class Job(JobSpec):
         lengths: Each batch is padded to one of these. For `unpadded` examples, the last is the
             most tokens in a row, and a row is padded only if there are others.
         unpadded: Lays the examples end to end, if the task and the model allow that.
+        update_tokens: The most tokens that one worker then has in an update.
         absent_bytes: What an adapter would take that has been given no numbers.
         worker_count: Each batch is divided among so many workers.
     """
@@ -123,6 +124,7 @@ class Job(JobSpec):
     worker_count: int = 1
     lengths: tuple[int, ...] = ()
     unpadded: Unpadded | None = None
+    update_tokens: int = 0
 
     @property
     def batch_size(self) -> int:
@@ -143,20 +145,18 @@ class Job(JobSpec):
         sizes = self.examples.lengths()
         return int(sizes.max()) if len(sizes) and not self.reads_on else self.data.max_length or 1
 
-    @cached_property
-    def update_tokens(self) -> int:
-        """The most tokens that one worker can have in an update."""
-        rows = self.shard_size * self.options.accumulate
-        if self.reads_on or not len(self.examples):
-            return rows * self.longest
-        sizes, updates = self.examples.lengths(), self.order.updates(self.steps)
-        own = (
-            [row for batch in update for row in self.shard_of(batch, rank)]
-            for update in updates
-            for rank in range(self.worker_count)
-        )
-        shared = self.unpadded.shared_tokens if self.unpadded else 0
-        return max(int((sizes[rows] - shared).sum()) for rows in own) + shared
+    def laid_end_to_end(self, unpadded: Unpadded) -> "Job":
+        most = self.shard_size * self.options.accumulate * self.longest
+        if len(self.examples) and not self.reads_on and self.steps <= _MOST_UPDATES_COUNTED:
+            updates, shared = self.order.updates(self.steps), unpadded.shared_tokens
+            own = (
+                [row for batch in update for row in self.shard_of(batch, rank)]
+                for update in updates
+                for rank in range(self.worker_count)
+            )
+            sizes = self.examples.lengths() - shared
+            most = max(int(sizes[rows].sum()) for rows in own) + shared
+        return replace(self, unpadded=unpadded, update_tokens=most)
 
     @property
     def batches_in_an_update(self) -> int:

@@ -40,10 +40,12 @@ def prepare(
     recorded: RunIdentity | None = None,
     progress: Progress = lambda _what, _share: None,
     workers: Workers = ALONE,
+    planned_workers: int | None = None,
 ) -> Job:
     """Everything that can be wrong with the data is found before any weight is fetched.
 
     Unless `fetch`, the job can only be planned: no weight is fetched, and no adapter is filled.
+    It may then be for so many `planned_workers`.
     A run that resumes takes its warm-up, and its model's commit, from what is `recorded`.
     """
     is_native = all(workers.gather("choosing a precision", resources.device.is_fast_in_bfloat16))
@@ -59,7 +61,8 @@ def prepare(
         spec = on_own_base(spec)
         system.trim_heap()
     open_job = partial(_open_job, spec, original, say, fetch=fetch, is_new=recorded is None)
-    job = replace(workers.own("opening the model", open_job), worker_count=workers.size)
+    job = workers.own("opening the model", open_job)
+    job = replace(job, worker_count=planned_workers or workers.size)
     job = workers.own("trying the model", partial(_laid_out, job, say, fetch))
     return replace(job, lengths=job.choose_lengths())
 
@@ -75,7 +78,7 @@ def _laid_out(job: Job, say: Say, has_weights: bool) -> Job:
     if isinstance(found, str):
         say(f"  The examples are padded, and not laid end to end, since {found}.")
         return job
-    return replace(job, unpadded=found)
+    return job.laid_end_to_end(found) if found else job
 
 
 def read_job(

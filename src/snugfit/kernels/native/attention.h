@@ -86,7 +86,7 @@ static void add_rows(float *totals, Rows rows, Int count, float *weights, Word *
     }
     for (Int i = 0; i < count; i += 2) {
         const Floats *first = (const Floats *)(weights + i * PANEL), *second = first + VECTORS;
-    UNROLLED for (int v = 0; v < VECTORS; v++) {
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
             Floats next = i + 1 < count ? rounded(second[v]) : (Floats){0};
             ((Words *)(weights + i / 2 * PANEL))[v] = paired(rounded(first[v]), next);
         }
@@ -102,7 +102,8 @@ static void add_rows(float *totals, Rows rows, Int count, float *weights, Word *
 
 static void to_lanes(Word *lanes, Rows rows, Int count) {
     if (count < PANEL) memset(lanes, 0, 4 * PANEL * (rows.width / PAIR));
-    pack_columns(lanes, PANEL, (Block){rows.data, OWN_TYPE, rows.width, 1, count, rows.step}, OWN_TYPE);
+    pack_columns(lanes, PANEL, (Block){rows.data, OWN_TYPE, rows.width, 1, count, rows.step},
+                 OWN_TYPE);
 }
 
 /* Writes each lane's total as a row. */
@@ -110,8 +111,9 @@ static void write_lanes(Rows rows, Int count, const float *totals) {
     for (Int lane = 0; lane < count; lane += LANES) {
         for (Int j = 0; j < rows.width; j += LANES) {
             Words square[LANES];
-            UNROLLED for (int i = 0; i < LANES; i++)
+            UNROLLED for (int i = 0; i < LANES; i++) {
                 square[i] = *(const Words *)(totals + (j + i) * PANEL + lane);
+            }
             transpose(square);
             for (int i = 0; i < MIN(LANES, count - lane); i++) {
                 char *target = rows.data + ((lane + i) * rows.step + j) * ITEM;
@@ -130,7 +132,8 @@ typedef struct {
 
 static void find_queries(Queries *found, const Attention *call, Int task) {
     // The last blocks usually see the most keys, so they are begun first.
-    Int blocks = CEILING(call->queries, PANEL), head = task % call->heads, rest = task / call->heads;
+    Int blocks = CEILING(call->queries, PANEL), head = task % call->heads,
+        rest = task / call->heads;
     Place own = {rest / blocks, head, (blocks - 1 - rest % blocks) * PANEL};
     Int key_head = head / (call->heads / call->key_heads);
     *found = (Queries){own, key_head, MIN(PANEL, call->queries - own.position)};
@@ -191,11 +194,12 @@ static void attention_task(const void *given, Int task, char *scratch) {
     for (int v = 0; v < VECTORS; v++) highest[v] = all(-3e38f), sums[v] = all(0);
     memset(totals, 0, 4 * PANEL * widest(call));
     to_lanes(space.lanes[0], rows_at(&call->query, q.own, call->width), q.count);
-    FOR_EACH_BLOCK(q, key, count) {
+    FOR_EACH_BLOCK (q, key, count) {
         bool is_cached = key.position < call->cached;
         Place at = {key.example, key.head, key.position - (is_cached ? 0 : call->cached)};
         Rows keys = rows_at(is_cached ? &call->cached_key : &call->key, at, call->width);
-        Rows values = rows_at(is_cached ? &call->cached_value : &call->value, at, call->value_width);
+        Rows values =
+            rows_at(is_cached ? &call->cached_value : &call->value, at, call->value_width);
         dots(space.scores, keys, count, space.lanes[0]);
         soften(call, &q, key.position, count, &space, highest, sums);
         add_rows(space.totals[0], values, count, space.scores, space.rows);

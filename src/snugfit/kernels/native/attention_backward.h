@@ -64,7 +64,7 @@ static void add_queries(const Attention *call, const Workspace *space, Place que
     for (Int i = 0; i < count; i++) {
         Span span = span_of(call, query.example, query.position + i);
         Ints bounds[4];
-    UNROLLED for (int b = 0; b < 4; b++) bounds[b] = span.bounds[b] + (Ints){0};
+        UNROLLED for (int b = 0; b < 4; b++) bounds[b] = span.bounds[b] + (Ints){0};
         Floats sum = all(*number_at(&call->sums, query, i));
         Floats dot = all(*number_at(&call->dots, query, i));
         UNROLLED for (int v = 0; v < VECTORS; v++) {
@@ -137,7 +137,7 @@ static bool attention_backward(const void *given) {
     Int tasks = call->examples * call->heads * blocks;
     Int key_tasks = call->examples * call->key_heads * CEILING(call->keys, PANEL);
     bool is_done = in_parallel(queries_backward_task, call, tasks, bytes)
-        && in_parallel(keys_backward_task, &(KeysJob){call, joined}, key_tasks, bytes);
+                   && in_parallel(keys_backward_task, &(KeysJob){call, joined}, key_tasks, bytes);
     free(joined);
     return is_done;
 }

@@ -77,7 +77,7 @@ static void inverse_roots(Floats *target, const Floats *source, Int count) {
     for (Int i = 0; i < count; i++) {
         Floats x = source[i];
         if (memcmp(&x, &last, sizeof x)) {
-    UNROLLED for (int lane = 0; lane < LANES; lane++) root[lane] = 1 / sqrtf(x[lane]);
+            UNROLLED for (int lane = 0; lane < LANES; lane++) root[lane] = 1 / sqrtf(x[lane]);
             last = x;
         }
         target[i] = root;
@@ -91,17 +91,21 @@ static void inverse_roots(Floats *target, const Floats *source, Int count) {
 
 static void run_program(const Elementwise *call, const Chunk *chunk, float *registers, Int size) {
     const Int count = chunk->rows * chunk->pitch / LANES;
-    for (const struct Instruction *step = call->program; step < call->program + call->length; step++) {
+    for (const struct Instruction *step = call->program; step < call->program + call->length;
+         step++) {
         Floats *out = (Floats *)(registers + step->target * size);
-        const Floats *a = (Floats *)(registers + step->first * size), *b = (Floats *)(registers + step->second * size);
+        const Floats *a = (Floats *)(registers + step->first * size),
+                     *b = (Floats *)(registers + step->second * size);
         const float factor = step->factor, offset = step->offset;
         switch (step->code) {
         case LOAD:
-            if (call->operands[step->first].type == FLOAT32) load_rows(call, step->first, chunk, (float *)out, FLOAT32);
+            if (call->operands[step->first].type == FLOAT32)
+                load_rows(call, step->first, chunk, (float *)out, FLOAT32);
             else load_rows(call, step->first, chunk, (float *)out, BFLOAT16);
             break;
         case STORE:
-            if (call->operands[step->target].type == FLOAT32) store_rows(call, step->target, chunk, (float *)a, FLOAT32);
+            if (call->operands[step->target].type == FLOAT32)
+                store_rows(call, step->target, chunk, (float *)a, FLOAT32);
             else store_rows(call, step->target, chunk, (float *)a, BFLOAT16);
             break;
         case ROUND: EACH(rounded(a[i]));
@@ -125,7 +129,8 @@ static void elementwise_task(const void *given, Int task, char *scratch) {
     Chunk chunk;
     for (Int number = task * CHUNKS_IN_A_TASK; number < stop; number++) {
         Int first = number / job->pieces * job->height;
-        chunk.rows = MIN(job->height, job->rows - first), chunk.column = number % job->pieces * job->width;
+        chunk.rows = MIN(job->height, job->rows - first),
+        chunk.column = number % job->pieces * job->width;
         chunk.columns = MIN(job->width, shape[3] - chunk.column);
         chunk.pitch = CEILING(chunk.columns, LANES) * LANES;
         Int index[] = {first / shape[2] / shape[1], first / shape[2] % shape[1], first % shape[2]};

@@ -76,7 +76,7 @@ INLINE void pack_columns(Word *part, Int pitch, Block block, const Int type) {
     for (Int j = 0; j < block.columns; j += LANES) {
         for (Int k = 0; k < words; k += LANES) {
             Words square[LANES];
-    UNROLLED for (int i = 0; i < LANES; i++) {
+            UNROLLED for (int i = 0; i < LANES; i++) {
                 const char *row = block.data + (j + i) * block.step * size_of(type) + 4 * k;
                 __builtin_prefetch(row + 256);
                 square[i] = load_bytes(row, j + i < block.columns ? bytes - 4 * k : 0);
@@ -105,7 +105,8 @@ static void pack(Parts parts, Block block) {
         block.columns = MIN(parts.width, left);
         if (is_wide) pack_columns(parts.start, parts.pitch, block, FLOAT32);
         else pack_columns(parts.start, parts.pitch, block, BFLOAT16);
-        parts.start += parts.part_words, block.data += parts.width * block.step * size_of(block.type);
+        parts.start += parts.part_words,
+            block.data += parts.width * block.step * size_of(block.type);
     }
 }
 
@@ -118,14 +119,14 @@ INLINE void tile(const int height, const int vectors, const Run *runs, int count
                  float *sums, bool adds) {
     Floats totals[TALL][VECTORS];
     UNROLLED for (int i = 0; i < height; i++) {
-        const Floats *earlier = (const Floats *)(sums + MIN(i, rows - 1) * PANEL);
-        UNROLLED for (int j = 0; j < vectors; j++) totals[i][j] = adds ? earlier[j] : (Floats){0};
+        UNROLLED for (int j = 0; j < vectors; j++) totals[i][j] = (Floats){0};
     }
     for (const Run *run = runs; run < runs + count; run++) {
         // Rows beyond the last repeat it, and are not stored.
         Int offsets[TALL];
-        UNROLLED for (int i = 0; i < height; i++)
+        UNROLLED for (int i = 0; i < height; i++) {
             offsets[i] = chosen(run->rows, row + MIN(i, rows - 1)) * run->row_step;
+        }
         const char *left = run->left;
         const Word *panel = run->panel;
         for (Int k = run->depth; k; k--, left += run->depth_step, panel += PANEL) {
@@ -133,14 +134,20 @@ INLINE void tile(const int height, const int vectors, const Run *runs, int count
             UNROLLED for (int j = 0; j < vectors; j++) right[j] = ((const Words *)panel)[j];
             UNROLLED for (int i = 0; i < height; i++) {
                 Words word = *(const Word *)(left + offsets[i]) + (Words){0};
-                UNROLLED for (int j = 0; j < vectors; j++)
+                UNROLLED for (int j = 0; j < vectors; j++) {
                     totals[i][j] = multiply_add(totals[i][j], word, right[j]);
+                }
             }
         }
     }
-    UNROLLED for (int i = 0; i < height; i++)
-        UNROLLED for (int j = 0; j < vectors; j++)
-            if (i < rows) ((Floats *)(sums + i * PANEL))[j] = totals[i][j];
+    // The earlier sums are added last, so that a long sum loses less to rounding.
+    UNROLLED for (int i = 0; i < height; i++) {
+        Floats *row_sums = (Floats *)(sums + i * PANEL);
+        UNROLLED for (int j = 0; j < vectors; j++) {
+            if (i < rows && adds) row_sums[j] += totals[i][j];
+            else if (i < rows) row_sums[j] = totals[i][j];
+        }
+    }
 }
 
 /* Sets or `adds` to `sums`, which has a panel's width, the product of the runs. */

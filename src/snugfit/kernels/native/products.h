@@ -37,7 +37,7 @@ INLINE void write_sums(const ProductsJob *job, const float *sums, Int first, Int
     for (Int i = 0; i < rows; i++) {
         Int row = chosen(job->rows, first + i);
         char *target = out.data + (row * out.row_step + column) * size_of(type);
-    UNROLLED for (Int j = 0; j < MIN(columns, PANEL); j += LANES) {
+        UNROLLED for (Int j = 0; j < MIN(columns, PANEL); j += LANES) {
             Floats x = *(const Floats *)(sums + i * PANEL + j);
             if (bias.data) x += load(element(&bias, 0, column + j), bias.type, columns - j);
             if (base.data) x += load(element(&base, row, column + j), base.type, columns - j);
@@ -72,7 +72,8 @@ INLINE bool is_direct(const Matrix *left, Int depth) {
 }
 
 /* Some columns of a right factor, or of a left factor's transpose. */
-static Block block_of(const ProductsJob *job, Matrix factor, Stretch stretch, Int first, Int count) {
+static Block block_of(const ProductsJob *job, Matrix factor, Stretch stretch, Int first,
+                      Int count) {
     Chosen depths = job->depths ? job->depths + stretch.start : NULL;
     const char *data = element(&factor, depths ? 0 : stretch.start, first);
     Int step = factor.column_step;
@@ -82,7 +83,8 @@ static Block block_of(const ProductsJob *job, Matrix factor, Stretch stretch, In
 INLINE Matrix transposed(Matrix m) { return (Matrix){m.data, m.type, m.column_step, m.row_step}; }
 
 /* A run on the rows from `row`. A packed factor is packed a strip at a time, in `parts`. */
-static Run run_on(const ProductsJob *job, Stretch stretch, Int top, Int row, Int stop, Parts parts) {
+static Run run_on(const ProductsJob *job, Stretch stretch, Int top, Int row, Int stop,
+                  Parts parts) {
     const Matrix *left = &job->call.terms[stretch.term].left;
     if (is_direct(left, job->call.terms[stretch.term].depth)) {
         const char *start = element(left, job->rows ? 0 : row, stretch.start);
@@ -91,7 +93,8 @@ static Run run_on(const ProductsJob *job, Stretch stretch, Int top, Int row, Int
     }
     Int place = (row - top) % STRIP;
     if (!place) pack(parts, block_of(job, transposed(*left), stretch, row, MIN(STRIP, stop - row)));
-    return from_packed(parts.start + place / parts.width * parts.part_words, TALL, stretch.depth, NULL);
+    return from_packed(parts.start + place / parts.width * parts.part_words, TALL, stretch.depth,
+                       NULL);
 }
 
 static void products_task(const void *given, Int task, char *scratch) {
@@ -109,7 +112,8 @@ static void products_task(const void *given, Int task, char *scratch) {
         Int places[MOST_TERMS + 1] = {0};
         for (int s = 0; s < count; s++) {
             Parts panels = {rights + places[s] * PANEL, PANEL, PANEL, job->depth * PANEL};
-            pack(panels, block_of(job, call->terms[stretches[s].term].right, stretches[s], first, columns));
+            pack(panels,
+                 block_of(job, call->terms[stretches[s].term].right, stretches[s], first, columns));
             places[s + 1] = places[s] + CEILING(stretches[s].depth, PAIR);
         }
         for (Int row = top; row < stop; row += step) {
@@ -154,12 +158,15 @@ static bool is_zero(const Matrix *matrix, Int row, Int columns) {
 static void skip_zeros(ProductsJob *job, int32_t *numbers) {
     Products *call = &job->call;
     bool by_rows = true;
-    for (Int t = 0; t < call->count; t++) by_rows &= is_direct(&call->terms[t].left, call->terms[t].depth);
+    for (Int t = 0; t < call->count; t++)
+        by_rows &= is_direct(&call->terms[t].left, call->terms[t].depth);
     Matrix left = transposed(call->terms[0].left), right = call->terms[0].right;
-    bool by_depths = call->count == 1 && left.column_step == 1 && left.row_step != 1 && right.column_step == 1;
+    bool by_depths =
+        call->count == 1 && left.column_step == 1 && left.row_step != 1 && right.column_step == 1;
     Int *size = by_rows ? &call->rows : &call->terms[0].depth, kept = 0, end = *size;
     for (Int i = 0; (by_rows || by_depths) && i < *size; i++) {
-        bool is_idle = by_rows || is_zero(&left, i, call->rows) || is_zero(&right, i, call->columns);
+        bool is_idle =
+            by_rows || is_zero(&left, i, call->rows) || is_zero(&right, i, call->columns);
         for (Int t = 0; by_rows && is_idle && t < call->count; t++)
             is_idle = is_zero(&call->terms[t].left, i, call->terms[t].depth);
         numbers[is_idle && i ? --end : kept++] = i;
@@ -168,7 +175,9 @@ static void skip_zeros(ProductsJob *job, int32_t *numbers) {
 }
 
 /* The size of the pieces when `size` is cut evenly into `count`, as a multiple of `unit`. */
-INLINE Int piece(Int size, Int count, Int unit) { return CEILING(CEILING(size, count), unit) * unit; }
+INLINE Int piece(Int size, Int count, Int unit) {
+    return CEILING(CEILING(size, count), unit) * unit;
+}
 
 static bool products(const void *given) {
     ProductsJob job = {*(const Products *)given};

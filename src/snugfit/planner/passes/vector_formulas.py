@@ -94,14 +94,18 @@ def formula_of(operation: Operation) -> Formula | None:
     width, last = x.shape[-1], ((-1,), (len(x.shape) - 1,))
     if name == "aten.pow.Tensor_Scalar" and args[1] == 2:
         return lambda x, _: x * x
-    if type(width) is int and width <= _WIDEST_ROW and not operation.kwargs:
+    if type(width) is int and 1 < width <= _WIDEST_ROW and not operation.kwargs:
         if name in _ROW_SUMS and len(args) == 3 and args[1] in last and args[2]:
             return lambda x, *_: x.apply(Code.SUM, factor=1 / width if "mean" in name else 1)
         if name == "aten.roll.default" and args[1:] in [((width / 2,), axis) for axis in last]:
             return lambda x, *_: x.apply(Code.SWAP)
     numbers = (item for item in (*args, *dict(operation.kwargs).values()) if type(item) is not View)
     is_plain = all(type(item) in (int, float, str) for item in numbers)
-    return _POINTWISE.get(name) if is_plain and not ("div" in name and args[1] == 0) else None
+    # A quotient by a number is a product with its reciprocal.
+    is_extreme = (
+        "div" in name and type(args[-1]) in (int, float) and not 1e-30 < abs(args[-1]) < 1e30
+    )
+    return _POINTWISE.get(name) if is_plain and not is_extreme else None
 
 
 def is_row_sum(operation: Operation) -> bool:
