@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import assert_like_eager, assert_same, gradients
-from runs import run, settings_in
-from tiny_hub import save_model, tiny_decoder
+from runs import prepare, run, settings_in
+from tiny_hub import save_model, sums, tiny_decoder, write_rows
 from torch.nn.utils.rnn import pad_sequence
 
 import snugfit
@@ -129,3 +129,11 @@ def test_rows_hold_each_example_once_and_fit(lengths, most):
     rows = token_rows.in_rows(given, most)
     assert sorted(example for row in rows for example in row) == given
     assert all(sum(len(ids) for ids, _ in row) <= most for row in rows)
+
+
+def test_one_long_example_does_not_pad_the_others(tmp_path):
+    data = write_rows(tmp_path / "odd.jsonl", [*sums(40), {"question": "?", "answer": "!" * 900}])
+    model = str(save_model(tmp_path / "long", tiny_decoder(max_position_embeddings=1024)))
+    job = prepare(settings_in(tmp_path)(model=model, data=data, batch_size=1), print)
+    (batch,) = job.batches_of(job.examples, [[5]], 0)
+    assert batch["input_ids"].shape == (1, job.examples.lengths()[5])

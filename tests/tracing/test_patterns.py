@@ -74,7 +74,8 @@ def test_a_pattern_has_a_shorter_backward_pass(name, fuse):
 
 
 @pytest.mark.parametrize(
-    ("kernels", "fused"), [(None, {"gelu_backward", "addcmul_"}), ("portable", {"elementwise"})]
+    ("kernels", "fused"),
+    [(None, {"gelu_backward", "addcmul_"}), ("portable", {"gelu_backward", "roll"})],
 )
 def test_patterns_follow_varying_sizes(kernels, fused, monkeypatch):
     emulation.use(kernels, monkeypatch)

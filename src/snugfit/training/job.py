@@ -178,8 +178,10 @@ class Job(JobSpec):
         if self.unpadded is None:
             return [examples.batch(s, self.shard_size, self.lengths) if s else None for s in shards]
         most = self.lengths[-1]
-        # A much shorter row would get a plan of its own.
-        lengths = self.lengths if self.lengths[1:] else (max(-(-most // BUCKET_REACH), 2),)
+        # A much shorter row gets a plan of its own, which pays only if such rows are usual.
+        usual = int(examples.lengths().mean() * self.shard_size * self.options.accumulate)
+        least = max(min(-(-most // BUCKET_REACH), usual // 2), 2)
+        lengths = self.lengths if self.lengths[1:] else (least,)
         return [*self.unpadded.batches(examples, [*chain(*shards)], most, lengths)]
 
     def with_rows_of(self, most_tokens: int, length_count: int = 1) -> "Job":
