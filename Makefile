@@ -54,9 +54,11 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed
-	$(BIN)/pip install --quiet matplotlib
+# DATA is a folder with gsm8k/ and banking77/, each with its train and test files.
+bench: .venv/installed-dev
+	$(BIN)/pip install --quiet matplotlib bitsandbytes
 	mkdir -p build
+	$(BIN)/python benchmarks/jobs.py build/jobs.json $(DATA)
 	$(BIN)/python benchmarks/race.py build/race.jsonl --plot build/race.png
 	$(BIN)/python benchmarks/paging.py
 

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ class Job:
 _GROUPED = "grouped+tcmalloc"
 JOBS = {
     "small": Job(
-        "SmolLM2-135M, LoRA, 120 GSM8K rows, batches of 4",
+        "SmolLM2-135M, LoRA, {} GSM8K rows, batches of 4",
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "gsm8k/{}.jsonl",
         ("--batch-size", "4", "--budget", "1280MiB"),
@@ -48,7 +48,7 @@ JOBS = {
         held_out_rows=40,
     ),
     "large": Job(
-        "SmolLM2-1.7B, LoRA, 64 GSM8K rows, batches of 4",
+        "SmolLM2-1.7B, LoRA, {} GSM8K rows, batches of 4",
         "HuggingFaceTB/SmolLM2-1.7B-Instruct",
         "gsm8k/{}.jsonl",
         ("--batch-size", "4", "--budget", "1.5GiB"),
@@ -107,7 +107,7 @@ def run(job: Job, name: str, folder: Path, settings: Any) -> dict[str, Any]:
 
 def show(job: Job, results: dict[str, Any]) -> None:
     ours = results["snugfit"]
-    print(f"\n{job.title}; {ours['machine']}, {ours['settings']['precision']}\n")
+    print(f"\n{job.title.format(job.rows)}; {ours['machine']}, {ours['settings']['precision']}\n")
     print(
         "| Contestant | Seconds | snugfit against it | Peak, MiB | Held out |\n" + "|---" * 5 + "|"
     )
@@ -127,10 +127,12 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder that has gsm8k/ and banking77/")
     parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--rivals", nargs="*", help="in place of each job's own")
+    parser.add_argument("--rows", type=int, help="in place of each job's own number")
     given = parser.parse_args()
     log = json.loads(given.log.read_text()) if given.log.exists() else {}
     for key in given.only:
-        job, results = JOBS[key], log.setdefault(key, {})
+        job = replace(JOBS[key], rows=given.rows or JOBS[key].rows)
+        results = log.setdefault(job.title.format(job.rows), {})
         for name in ("snugfit", *(job.rivals if given.rivals is None else given.rivals)):
             if name not in results:
                 found = run(job, name, given.data, results.get("snugfit", {}).get("settings"))

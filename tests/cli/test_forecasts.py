@@ -7,12 +7,16 @@ import pytest
 import torch
 import transformers
 from outside import run_measured
+from runs import prepare
 from tiny_hub import save_model, sums, tiny_decoder, write_rows
 from typer.testing import CliRunner
 
+import snugfit
 from snugfit import BudgetError, SnugfitError
 from snugfit.cli import app, libraries
+from snugfit.options.training import TrainOptions
 from snugfit.sizes import GIB, MIB
+from snugfit.training.job_duration import steps_seconds
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the meter is tested on Linux")
 
@@ -37,7 +41,7 @@ def measured(*arguments):
 
 @linux_only
 @pytest.mark.slow
-def test_the_minimum_that_plan_reports_runs_in_micro_batches_at_the_predicted_peak(tmp_path):
+def test_the_minimum_that_plan_reports_runs_in_shorter_rows_at_the_predicted_peak(tmp_path):
     sizes = {"intermediate_size": 20_000, "num_hidden_layers": 3}
     save_model(tmp_path / "model", tiny_decoder(**sizes))
     job = ["model", "sums.jsonl", "--full", "--batch-size", "13", "--steps", "2"]
@@ -48,7 +52,7 @@ def test_the_minimum_that_plan_reports_runs_in_micro_batches_at_the_predicted_pe
     assert forecast["peak_bytes"] == pytest.approx(trained.peak_bytes, rel=0.05)
     assert forecast["micro_batches"] > 1
     assert forecast["written_bytes"] > 0
-    assert "micro-batches" in trained.stdout
+    assert "an update runs as rows of up to" in trained.stdout
 
 
 @linux_only
@@ -76,6 +80,7 @@ def test_a_configuration_alone_is_planned_as_the_whole_model_is(tmp_path):
     assert sum(alone["memory"].values()) == alone["peak_bytes"]
     budgets, seconds = zip(*(point.values() for point in alone["curve"]), strict=True)
     assert (sorted(budgets), sorted(seconds, reverse=True)) == (list(budgets), list(seconds))
+    assert alone["job_seconds"] is None
     options = {other["option"] for other in alone["alternatives"]}
     assert options == {"--precision bfloat16", "--max-length 64"}
 
@@ -107,3 +112,12 @@ def test_a_summary_shows_an_adapter_and_a_batch(tmp_path):
     assert "3x128x257" in shown
     with pytest.raises(SnugfitError, match="Use at most 128"):
         invoke("summary", "model", "--max-length", "129")
+
+
+def test_a_jobs_time_follows_its_own_rows_and_not_the_longest(tmp_path):
+    save_model(tmp_path / "model")
+    short = [{"question": "1?", "answer": "2"}] * 199
+    write_rows(tmp_path / "rows.jsonl", [*short, {"question": "1?", "answer": "2" * 90}])
+    job = prepare(TrainOptions(model="model", data=tmp_path / "rows.jsonl", out=None), print)
+    plan = snugfit.TrainStep(job.model, loss_fn=job.loss_function()).plan(job.blank_batch())
+    assert 0.1 < steps_seconds(job, plan) / (job.steps * plan.step_seconds) < 0.8

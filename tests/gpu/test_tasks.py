@@ -97,9 +97,7 @@ def image_classification():
 def eagerly(monkeypatch):
     def take(step, batch, update, weight):
         context = step.context
-        loss = step.compiler._traces.job.loss_fn(
-            step._model, moved_to(context.device.place, batch)
-        )
+        loss = step.compiler._traces.job.loss_fn(step._model, moved_to(context.device.place, batch))
         (loss * weight).backward()
         if update:
             optimizer = context.updater.optimizer

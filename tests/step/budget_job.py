@@ -1,13 +1,13 @@
 """A job large enough for its budget to matter. Usage: budget_job.py JOB BUDGET [BUDGET...]"""
 
 import json
-import random
 import sys
 import warnings
 from pathlib import Path
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 import snugfit
 
@@ -24,8 +24,9 @@ if job.startswith("convolutions"):
     batches = tiny.noise(16, 3, 96, 96)
 elif job == "eager":
     warnings.filterwarnings("ignore", ".*runs eagerly")
-    net = nn.Sequential(tiny.blocks(4, 512), nn.Linear(512, 8), nn.Upsample(scale_factor=8192))
-    model = tiny.Function(lambda m, x: m.net(x).tanh().sum(-1) * random.random(), net=net)
+    net = nn.Sequential(tiny.blocks(4, 512), nn.Linear(512, 8))
+    widened = tiny.eagerly(lambda m, x: F.interpolate(m.net(x), scale_factor=8192).tanh().sum(-1))
+    model = tiny.Function(widened, net=net)
     batches = tiny.noise(2, 200, 512)
 else:
     model, batches = tiny.language_model(8000, 128, 8), tiny.word_batches(2, (4, 512), 8000)
