@@ -1,7 +1,7 @@
 """What each lever is worth: it is switched off, with all the others on.
 
 The time is against snugfit with none off, under the same budget and in turn with it. The smallest
-budget is the peak of a step under "min". "twister" is the kernel that needs a C compiler to build.
+budget is the peak of a step under "min". "twister" is the dropout kernel, which needs a C compiler.
 """
 
 import argparse
