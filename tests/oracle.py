@@ -5,6 +5,7 @@ import random
 from contextlib import nullcontext
 
 import numpy as np
+import pytest
 import torch
 
 import snugfit
@@ -123,3 +124,17 @@ def assert_like_eager(
 
 def repeated_kinds(plan):
     return {step.operation.kind for step in plan.steps if step.repeat}
+
+
+def assert_monitored_like_eager(model, batch, tolerance, **options):
+    models = [model, copy.deepcopy(model)]
+    optimizers = [adamw(m.parameters()) for m in models]
+    ours, theirs = map(snugfit.LayerMonitor, models, optimizers)
+    snugfit.TrainStep(model, optimizers[0], loss_fn=squared, monitor=ours, **options)(batch)
+    squared(models[1], batch).backward()
+    optimizers[1].step()
+    for name, expected in theirs.statistics().items():
+        found, wanted = (
+            [n or 0 for n in vars(s).values()] for s in (ours.statistics()[name], expected)
+        )
+        assert found == pytest.approx(wanted, rel=tolerance)

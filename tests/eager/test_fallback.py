@@ -7,7 +7,15 @@ from collections import Counter
 import pytest
 import torch
 from awkward import CALLERS, PARTS, WHOLES, Experts, between_blocks, drop_layers, linear
-from oracle import SMALLEST, adamw, assert_like_eager, assert_same, gradients, squared
+from oracle import (
+    SMALLEST,
+    adamw,
+    assert_like_eager,
+    assert_monitored_like_eager,
+    assert_same,
+    gradients,
+    squared,
+)
 from tiny import Block, Function, blocks, eagerly, noise
 from torch import nn
 from torch.nn import functional as F
@@ -205,18 +213,8 @@ def test_evaluation_and_extras_pass_through(scale):
 
 
 def test_a_monitor_sees_inside_a_part_as_it_does_in_a_plain_loop():
-    models = [model := between_blocks(Experts()).eval(), copy.deepcopy(model)]
-    optimizers = [adamw(m.parameters()) for m in models]
-    ours, theirs = map(snugfit.LayerMonitor, models, optimizers)
-    batch = torch.randn(40, 4)
-    snugfit.TrainStep(model, optimizers[0], loss_fn=squared, monitor=ours, exact=True)(batch)
-    squared(models[1], batch).backward()
-    optimizers[1].step()
-    for name, expected in theirs.statistics().items():
-        found, wanted = (
-            [n or 0 for n in vars(s).values()] for s in (ours.statistics()[name], expected)
-        )
-        assert found == pytest.approx(wanted, rel=1e-5)
+    model = between_blocks(Experts()).eval()
+    assert_monitored_like_eager(model, torch.randn(40, 4), 1e-5, exact=True)
 
 
 def test_a_batch_is_not_split_where_eager_code_might_compare_its_examples():

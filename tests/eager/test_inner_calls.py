@@ -8,7 +8,15 @@ from functools import partial
 import pytest
 import torch
 from awkward import CALLERS, PARTS, WHOLES, between_blocks
-from oracle import SMALLEST, adamw, assert_like_eager, assert_same, gradients, squared
+from oracle import (
+    SMALLEST,
+    adamw,
+    assert_like_eager,
+    assert_monitored_like_eager,
+    assert_same,
+    gradients,
+    squared,
+)
 from tiny import Block, Function, blocks, eagerly, language_model, noise, word_batches
 from tiny_hub import tiny_decoder
 from torch import nn
@@ -327,18 +335,7 @@ def test_an_error_in_a_planned_call_names_its_operation():
 
 
 def test_a_monitor_sees_the_layers_of_inner_calls():
-    models = [model := layers(eagerly(in_turn)).eval(), copy.deepcopy(model)]
-    optimizers = [adamw(m.parameters()) for m in models]
-    ours, theirs = map(snugfit.LayerMonitor, models, optimizers)
-    batch = torch.randn(40, 16)
-    snugfit.TrainStep(model, optimizers[0], loss_fn=squared, monitor=ours)(batch)
-    squared(models[1], batch).backward()
-    optimizers[1].step()
-    for name, expected in theirs.statistics().items():
-        found, wanted = (
-            [n or 0 for n in vars(s).values()] for s in (ours.statistics()[name], expected)
-        )
-        assert found == pytest.approx(wanted, rel=1e-3)
+    assert_monitored_like_eager(layers(eagerly(in_turn)).eval(), torch.randn(40, 16), 1e-3)
 
 
 class WithLoss(nn.Module):

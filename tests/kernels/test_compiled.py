@@ -142,9 +142,9 @@ def test_attention_without_a_mask_is_pytorchs(dtype, is_causal, queries, keys):
         torch.empty(2, 3, queries),
         compiled_attention.bind,
     )
-    bind(call_of(compiled_attention._FORWARD, [*tensors, 0.0, is_causal], [out, sums]))()
+    bind(call_of(ops.CPU_ATTENTION, [*tensors, 0.0, is_causal], [out, sums]))()
     args, found = [gradient, *tensors, out, sums, 0.0, is_causal], [*map(torch.empty_like, tensors)]
-    bind(call_of(compiled_attention._BACKWARD, args, found))()
+    bind(call_of(ops.CPU_ATTENTION_BACKWARD, args, found))()
     assert_near(out, wanted.detach(), dtype)
     for pair in zip(found, torch.autograd.grad(wanted, wide, gradient.double()), strict=True):
         assert_near(*pair, dtype)

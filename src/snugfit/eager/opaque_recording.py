@@ -55,7 +55,7 @@ class _Recorded(torch.autograd.Function):
 
 
 class _Turns:
-    """EagerTurn `n` comes just before call `n` in the forward pass, and just after it backward."""
+    """Turn `n` comes just before call `n` in the forward pass, and just after it backward."""
 
     def __init__(self, recorder: Recorder, guesser: SizeGuesser, trial: TrialRun) -> None:
         self.trial, self._recorder, self._guesser = trial, recorder, guesser

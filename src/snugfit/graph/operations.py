@@ -339,6 +339,9 @@ PRODUCTS = _own(
 ELEMENTWISE = _own("elementwise", Facts(in_place=InPlace.ANY_INPUT))
 # (logits, labels, ignored label, factors or None) -> each row's loss, the gradient or None
 CROSS_ENTROPY = _own("cross_entropy", Facts())
+# PyTorch's own attention on the CPU, which several kernels call or stand for.
+CPU_ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu.default"
+CPU_ATTENTION_BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
 # (q, k, v, spans, scale, typical length) -> the result, the logs of the softmax's divisors
 SPAN_ATTENTION = _own("span_attention", Facts(flops=lambda op: _span_flops(op, 4)))
 # (the result, its gradient, the logs, the arguments of `SPAN_ATTENTION`) -> those of q, k and v

@@ -2,6 +2,7 @@
 
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Operation
+from snugfit.graph.step_graph import COMPILED_TYPES
 from snugfit.graph.values import View
 
 PLAIN_PRODUCTS = ("aten.mm.default", "aten.addmm.default", ops.ADD_PRODUCT)
@@ -21,7 +22,7 @@ def is_compilable(operation: Operation, types: frozenset[str]) -> bool:
     is_sum = operation.name == ops.ADD_PRODUCT
     out = first[0] if is_sum else operation.output
     is_row = is_sum or all((bias.shape, bias.strides) == (out.shape[1:], (1,)) for bias in first)
-    is_fit = is_row and out.strides[1] == 1 and out.dtype in ("float32", "bfloat16")
+    is_fit = is_row and out.strides[1] == 1 and out.dtype in COMPILED_TYPES
     return is_fit and can_multiply(left, right, types)
 
 

@@ -8,6 +8,9 @@ from snugfit.graph.operations import CONSUMERS, Operation, views_in
 from snugfit.graph.values import ITEM_BYTES, Role, Tier, Value, View
 from snugfit.sizes import format_size
 
+COMPILED_TYPES = ("float32", "bfloat16")
+"""The types that the compiled kernels read and write."""
+
 
 class CompiledKernels(NamedTuple):
     """They run element-wise programs and cross-entropy, and sums of products of these types."""

@@ -13,11 +13,10 @@ from functools import partial
 import torch
 
 from snugfit import private_torch
+from snugfit.graph import operations as ops
 from snugfit.graph.operations import Operation
 from snugfit.kernels.calls import Alternative, Call, Thunk
 
-_FORWARD = "aten._scaled_dot_product_flash_attention_for_cpu.default"
-_BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
 _SMALLEST_BLOCK = 64
 
 # From one example's tensor, by head and position, to a batch of its blocks.
@@ -70,7 +69,7 @@ def _like(target: torch.Tensor, result: torch.Tensor) -> tuple[torch.Tensor, tor
 
 
 def _forward(call: Call) -> None:
-    kernel = partial(private_torch.operator_named(_FORWARD), **call.kwargs)
+    kernel = partial(private_torch.operator_named(ops.CPU_ATTENTION), **call.kwargs)
     for query, key, value, out, sums in zip(*call.args[:3], *call.outs, strict=True):
         for rows, columns, is_diagonal in _blocks(query.shape[1], key.shape[1]):
             queries = _queries(rows(query), key, is_diagonal)
@@ -86,7 +85,7 @@ def _forward(call: Call) -> None:
 
 
 def _backward(call: Call) -> None:
-    kernel = partial(private_torch.operator_named(_BACKWARD), **call.kwargs)
+    kernel = partial(private_torch.operator_named(ops.CPU_ATTENTION_BACKWARD), **call.kwargs)
     for example in zip(*call.args[:6], *call.outs, strict=True):
         gradient, query, key, value, out, sums, *totals = example
         for rows, columns, is_diagonal in _blocks(query.shape[1], key.shape[1]):
@@ -109,13 +108,15 @@ def _store(target: torch.Tensor, result: torch.Tensor, is_first: bool) -> None:
 
 
 def _in_halves(call: Call) -> Thunk:
-    return partial(_forward if call.operation.name == _FORWARD else _backward, call)
+    return partial(_forward if call.operation.name == ops.CPU_ATTENTION else _backward, call)
 
 
 def _is_long_and_causal(operation: Operation) -> bool:
-    if operation.name not in (_FORWARD, _BACKWARD) or dict(operation.kwargs).get("attn_mask"):
+    if operation.name not in (ops.CPU_ATTENTION, ops.CPU_ATTENTION_BACKWARD) or dict(
+        operation.kwargs
+    ).get("attn_mask"):
         return False
-    is_forward = operation.name == _FORWARD
+    is_forward = operation.name == ops.CPU_ATTENTION
     query, flags = operation.args[0 if is_forward else 1], operation.args[4 if is_forward else 7 :]
     return any(flags) and query.dtype == "float32" and query.shape[2] >= 4 * _SMALLEST_BLOCK
 

@@ -12,8 +12,6 @@ from snugfit.kernels import native
 from snugfit.kernels.calls import Alternative, Call, Thunk
 from snugfit.kernels.native import Routine
 
-_FORWARD = "aten._scaled_dot_product_flash_attention_for_cpu.default"
-_BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
 _SPANS = (ops.SPAN_ATTENTION, ops.SPAN_ATTENTION_BACKWARD)
 # With fewer, most of the lanes would be idle.
 _FEWEST_QUERIES = 32
@@ -62,7 +60,7 @@ def bind(call: Call) -> Thunk:
         out, gradient, sums, query, key, value, spans, scale, _ = args
         operands = _Operands(query, key, value, out, sums, spans)
         return partial(_attend, operands, False, scale, [gradient, *outs])
-    if name == _FORWARD:
+    if name == ops.CPU_ATTENTION:
         return partial(_attend, _Operands(*args[:3], *outs), any(args[4:]), scale)
     return partial(_attend, _Operands(*args[1:6]), args[7], scale, [args[0], *outs])
 
@@ -81,7 +79,7 @@ KERNELS = (
     Alternative(
         "compiled attention",
         bind,
-        partial(_applies, (_FORWARD, _BACKWARD)),
+        partial(_applies, (ops.CPU_ATTENTION, ops.CPU_ATTENTION_BACKWARD)),
         follows_operands=True,
     ),
     Alternative(

@@ -13,10 +13,9 @@ from torch.nn import functional as F
 from torch.overrides import handle_torch_function, has_torch_function
 
 from snugfit import private_torch
+from snugfit.graph import operations as ops
 from snugfit.kernels.calls import Call, Thunk
 
-_FORWARD = "aten._scaled_dot_product_flash_attention_for_cpu.default"
-_BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
 _QUERIES = 128
 
 
@@ -80,14 +79,14 @@ def _blocks(spans: torch.Tensor, dtype: torch.dtype) -> Iterator[tuple[Any, Any,
 
 def _forward(call: Call) -> None:
     (query, key, value, spans, scale, _), (out, sums) = call.args, call.outs
-    kernel = partial(private_torch.operator_named(_FORWARD), scale=scale)
+    kernel = partial(private_torch.operator_named(ops.CPU_ATTENTION), scale=scale)
     for rows, keys, mask in _blocks(spans, query.dtype):
         out[rows], sums[rows] = kernel(query[rows], key[keys], value[keys], attn_mask=mask)
 
 
 def _backward(call: Call) -> None:
     out, gradient, sums, query, key, value, spans, scale, _ = call.args
-    kernel = partial(private_torch.operator_named(_BACKWARD), scale=scale)
+    kernel = partial(private_torch.operator_named(ops.CPU_ATTENTION_BACKWARD), scale=scale)
     totals = [torch.zeros_like(tensor, dtype=sums.dtype) for tensor in (key, value)]
     for rows, keys, mask in _blocks(spans, query.dtype):
         operands = (gradient[rows], query[rows], key[keys], value[keys], out[rows], sums[rows])

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from snugfit import private_torch
 from snugfit.errors import CaptureError
+from snugfit.graph import operations as ops
 from snugfit.tracing.model_call import call_on
 from snugfit.tracing.python_state import PythonState
 from snugfit.tracing.pytree import flatten, unflatten
@@ -37,7 +38,7 @@ def _recurrent_flops(inputs: Any, first: Any, second: Any, *_: Any, **__: Any) -
 
 # PyTorch's own counter leaves out these CPU operators.
 _MORE_FLOPS = {
-    "aten._scaled_dot_product_flash_attention_for_cpu.default": _attention_flops,
+    ops.CPU_ATTENTION: _attention_flops,
     "aten.mkldnn_rnn_layer.default": _recurrent_flops,
     "aten.mv.default": lambda matrix, *_, **__: 2 * math.prod(matrix),
     "aten.dot.default": lambda vector, *_, **__: 2 * math.prod(vector),

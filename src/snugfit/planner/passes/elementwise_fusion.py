@@ -11,11 +11,10 @@ from dataclasses import dataclass, field, replace
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Operation
 from snugfit.graph.programs import Code, VectorInstruction
-from snugfit.graph.step_graph import Graph
+from snugfit.graph.step_graph import COMPILED_TYPES, Graph
 from snugfit.graph.values import View
 from snugfit.planner.passes.vector_formulas import Register, allocated, formula_of, is_row_sum
 
-_TYPES = ("float32", "bfloat16")
 _LEAST_ELEMENTS, _LEAST_WIDTH, _MOST_LEADING = 256, 16, 3
 _MOST_OPERANDS, _FARTHEST = 16, 32
 # Alone, these give the same bits by PyTorch's kernels.
@@ -104,7 +103,7 @@ def _member(
     # Converting a weight is for paging to do, as it reads the weight.
     is_weight = source in stored or not graph.values[source].temporary
     if (operation.name == ops.COPY and is_weight) or any(
-        view.dtype not in _TYPES or view.negated or view.value in changed for view in views
+        view.dtype not in COMPILED_TYPES or view.negated or view.value in changed for view in views
     ):
         return None
     shape = (operation.args[0] if is_row_sum(operation) else operation.output).shape

@@ -36,8 +36,9 @@ def fuse(graph: Graph) -> Graph:
 def may_vanish(graph: Graph, value: int) -> bool:
     """Whether fusing might leave the value out, so that keeping it would change a rounding."""
     maker = graph.operations[graph.producers()[value]].name
-    users = {user.name for user in _users(graph).get(value, ())}
-    is_term = users <= {_SUM, ops.COPY, *_SCALINGS} and len(_users(graph).get(value, ())) == 1
+    readers = _users(graph).get(value, ())
+    users = {user.name for user in readers}
+    is_term = users <= {_SUM, ops.COPY, *_SCALINGS} and len(readers) == 1
     if graph.compiled and graph.compiled.product_types and maker in _IN_SUMS and is_term:
         return True
     if maker in _SCALINGS:

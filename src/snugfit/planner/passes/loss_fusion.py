@@ -7,13 +7,12 @@ from dataclasses import replace
 
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Operation
-from snugfit.graph.step_graph import Graph, GraphBuilder
+from snugfit.graph.step_graph import COMPILED_TYPES, Graph, GraphBuilder
 from snugfit.graph.values import View
 from snugfit.planner.passes.reordering import in_dependency_order
 from snugfit.planner.passes.rewrites import drop_unused
 from snugfit.planner.passes.row_wise_ops import MEAN, NO_REDUCTION
 
-_TYPES = ("float32", "bfloat16")
 _FORWARD, _BACKWARD, _SOFTMAX_BACKWARD = _USERS = (
     "nll_loss_forward",
     "nll_loss_backward",
@@ -56,7 +55,7 @@ def _with_cross_entropy(body: Graph) -> Graph | None:
     if (maker := operations[producers[logits.value]]).name == ops.COPY and maker.output == logits:
         is_changed = maker.args[0].value in body.changed_before_updates()
         logits = logits if is_changed or maker.args[0].shape != logits.shape else maker.args[0]
-    if logits.dtype not in _TYPES or not logits.is_contiguous:
+    if logits.dtype not in COMPILED_TYPES or not logits.is_contiguous:
         return None
     builder, factors, gradient = GraphBuilder(body), None, None
     if backward and last:

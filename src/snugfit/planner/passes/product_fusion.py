@@ -11,12 +11,11 @@ from typing import NamedTuple
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Operation
 from snugfit.graph.products import is_compilable
-from snugfit.graph.step_graph import Graph, GraphBuilder
+from snugfit.graph.step_graph import COMPILED_TYPES, Graph, GraphBuilder
 from snugfit.graph.values import View
 from snugfit.planner.passes import paging
 from snugfit.planner.passes.rewrites import drop_unused
 
-_TYPES = ("float32", "bfloat16")
 _SCALINGS = ("aten.mul.Tensor", "aten.mul.Scalar")
 # A product waits for the sum, and keeps its factors alive meanwhile.
 _MOST_TERMS, _FARTHEST = 8, 96
@@ -78,7 +77,7 @@ def _is_plain(operation: Operation, changed: set[int]) -> bool:
         and not (operation.kwargs or operation.effect or operation.overwrites)
         and operation.outputs[0] is not None
         and operation.output.is_contiguous
-        and all(v.dtype in _TYPES and v.value not in changed for v in operation.views())
+        and all(v.dtype in COMPILED_TYPES and v.value not in changed for v in operation.views())
     )
 
 
