@@ -64,9 +64,7 @@ def judge(name):
     prefix = torch.randint(*_IDS, (_SHARED,)).tolist()
     texts = [prefix + torch.randint(*_IDS, (n - _SHARED,)).tolist() for n in _LENGTHS]
     try:
-        reason = end_to_end_check.obstacle(model) or end_to_end_check.tried_obstacle(
-            model, texts[0]
-        )
+        reason = end_to_end_check.obstacle(model, texts[0])
         if not reason:
             check(model, texts)
     except Exception as error:

@@ -9,7 +9,13 @@ from torch.nn import functional as F
 
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Operation
-from snugfit.kernels import compiled_attention, compiled_products, fused, native, span_attention
+from snugfit.kernels import (
+    compiled_attention,
+    compiled_elementwise,
+    compiled_products,
+    native,
+    span_attention,
+)
 from snugfit.kernels.calls import Call
 
 
@@ -157,7 +163,9 @@ def test_cross_entropy_and_its_gradient_are_pytorchs(dtype, columns):
     wide = logits.double().requires_grad_()
     wanted = F.cross_entropy(wide, labels, reduction="none")
     outs = [torch.empty(9), torch.empty_like(logits)]
-    fused.cross_entropy(call_of(ops.CROSS_ENTROPY, [logits, labels, -100, factors], outs))()
+    compiled_elementwise.cross_entropy(
+        call_of(ops.CROSS_ENTROPY, [logits, labels, -100, factors], outs)
+    )()
     assert_near(outs[0], wanted.detach(), torch.float32)
     assert_near(outs[1], torch.autograd.grad(wanted, wide, factors.double())[0], dtype)
 
@@ -167,14 +175,16 @@ def test_a_logit_that_is_not_finite_spoils_the_loss(dtype, bad):
     logits, losses = torch.zeros(1, 40, dtype=dtype), torch.empty(1)
     logits[0, 20] = bad
     args = [logits, torch.tensor([1]), -100, None]
-    fused.cross_entropy(call_of(ops.CROSS_ENTROPY, args, [losses, None]))()
+    compiled_elementwise.cross_entropy(call_of(ops.CROSS_ENTROPY, args, [losses, None]))()
     assert losses.isnan().all()
 
 
 def test_a_label_out_of_range_is_refused():
     args = [torch.zeros(1, 4), torch.tensor([4]), -100, None]
     with pytest.raises(IndexError, match="Target 4 is out of bounds"):
-        fused.cross_entropy(call_of(ops.CROSS_ENTROPY, args, [torch.empty(1), None]))()
+        compiled_elementwise.cross_entropy(
+            call_of(ops.CROSS_ENTROPY, args, [torch.empty(1), None])
+        )()
 
 
 def test_the_bits_do_not_depend_on_the_threads():

@@ -62,8 +62,7 @@ def assert_like_padded(model):
 @pytest.mark.parametrize("kind", APART)
 def test_a_row_gives_the_gradient_of_a_padded_batch(kind):
     model = tiny_decoder(kind, initializer_range=0.2, **APART[kind])
-    assert end_to_end_check.obstacle(model) is None
-    assert end_to_end_check.tried_obstacle(model, TEXT) is None
+    assert end_to_end_check.obstacle(model, TEXT) is None
     assert_like_padded(model)
 
 
@@ -92,13 +91,13 @@ def test_mixing_outside_attention_is_found_by_trying():
     model = tiny_decoder(num_hidden_layers=4)
     model.model.layers[1].mlp.register_forward_hook(lambda _, given, out: out + given[0].cumsum(1))
     layers = list(model.model.layers)
-    assert end_to_end_check.tried_obstacle(model, TEXT) == "its layers would mix them"
+    assert end_to_end_check.obstacle(model, TEXT) == "its layers would mix them"
     assert list(model.model.layers) == layers
 
 
 def test_attention_with_sinks_is_named():
     model = tiny_decoder("gpt_oss", num_local_experts=2, num_experts_per_tok=1)
-    assert end_to_end_check.tried_obstacle(model, TEXT) == "its attention has a sink"
+    assert end_to_end_check.obstacle(model, TEXT) == "its attention has a sink"
 
 
 @pytest.mark.filterwarnings("ignore::snugfit.SnugfitWarning")

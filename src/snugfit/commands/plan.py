@@ -23,7 +23,7 @@ from snugfit.sizes import MIB, Limit, round_up
 from snugfit.step.micro_batches import MicroBatcher, is_worth_splitting
 from snugfit.training.job import Job
 from snugfit.training.job_duration import steps_seconds
-from snugfit.training.job_planning import expect_rows, with_fitting_rows
+from snugfit.training.job_planning import expect_lengths, with_close_lengths, with_fitting_rows
 from snugfit.training.job_setup import prepare
 from snugfit.training.optimization import make_scaler
 from snugfit.training.proxy_model import make_proxy
@@ -108,19 +108,21 @@ def smallest_budget(
         )
         least_bytes = budget_to_load(job.device.high_water_bytes() + job.absent_bytes)
         with job.at_its_heaviest():
-            whole = _curve(job)
+            whole, _ = _curve(job)
             return max(_Variations(job, whole).minimum_bytes(), least_bytes)
 
 
-def _curve(job: Job) -> BudgetCurve:
+def _curve(job: Job) -> tuple[BudgetCurve, Job]:
+    """Also returns the job with the lengths that its batches would have."""
     compiler = _compiler(job, job.model, job.resources.budget)
     budget = None if job.resources.budget is None else available_budget(job.device)
     if evaluator := job.evaluator(budget):
         # Its plans take memory that training must leave.
         evaluator.plan()
-    if job.unpadded:
-        expect_rows(job, compiler)
-    return budget_curve(compiler, job.blank_batch(), job.updates_each_batch)
+    if job.shares_trace:
+        expect_lengths(job, compiler)
+    curve = budget_curve(compiler, job.blank_batch(), job.updates_each_batch)
+    return curve, (curve.fits and with_close_lengths(job, curve.plan, compiler)) or job
 
 
 def _forecast(job: Job, say: Say, network: Network, start: float) -> Forecast:
@@ -128,7 +130,8 @@ def _forecast(job: Job, say: Say, network: Network, start: float) -> Forecast:
     loading_bytes = job.device.high_water_bytes() + job.absent_bytes
     least_bytes = budget_to_load(loading_bytes)
     say(job.planning_notice())
-    whole, fitted = _curve(job), job
+    whole, job = _curve(job)
+    fitted = job
     # Training begins with the same work.
     starting_seconds = time.monotonic() - start
     variations = _Variations(job, whole)

@@ -314,6 +314,8 @@ def _spread_indices(call: Call) -> None:
         spans, length = call.args[-3], call.args[-1]
         places = torch.arange(spans.shape[1])
         spans.zero_()[..., 2:] = torch.stack([places // length * length, places + 1], 1)
+    elif kind.startswith("masked_attention") and (spans := call.args[-6]) is not None:
+        spans.zero_()[..., 1] = call.args[-7].shape[2]
     elif kind.startswith("index_put") and first is not None and not first.is_cpu:
         for indices in call.args[1]:
             if indices is not None and indices.dtype is torch.int64 and indices.is_contiguous():

@@ -20,10 +20,12 @@ from snugfit.graph.symbolic_sizes import Sizes
 from snugfit.kernels.calls import Mispredicted
 from snugfit.planner.passes.paging import paged_slots, pinned_slots
 from snugfit.planner.plan import Plan
+from snugfit.runtime.arena import Arena
 from snugfit.runtime.persistent_tensors import Places
 from snugfit.runtime.program import Lead, Program, RuntimeContext
 from snugfit.runtime.side_effects import SideEffects
 from snugfit.runtime.snapshot import Snapshot
+from snugfit.sizes import HUGE_PAGE_BYTES, round_up
 from snugfit.tracing.pytree import unflatten
 from snugfit.tracing.shadow.shadow_run import ShadowRun
 from snugfit.tracing.tracer import Trace
@@ -99,10 +101,27 @@ class CompiledStep:
         outside = budgets.held_bytes(arena, needs.written_bytes) + needs.coming_bytes
         outside += self._reserve_bytes
         if self.plan.pooled:
-            # Replacing a block that cannot shrink would have every program bound again.
-            is_kept = not arena.shrinks_in_place and self._fits(outside + arena.resident_bytes)
-            self._arena_bytes = max(self.plan.arena_bytes, arena.resident_bytes if is_kept else 0)
+            self._arena_bytes = self.plan.arena_bytes
+            if self._would_keep(arena) and self._fits(outside + arena.resident_bytes):
+                self._arena_bytes = arena.resident_bytes
         return outside + max(self.plan.arena_bytes, self._arena_bytes, needs.closing_bytes)
+
+    @property
+    def spare_arena_bytes(self) -> int:
+        """What the last `peak_bytes_now` counted for an arena that is larger than the plan's."""
+        return max(self._arena_bytes - self.plan.arena_bytes, 0)
+
+    def _would_keep(self, arena: Arena) -> bool:
+        """Whether the arena is larger than this plan's, and would be slow to shrink.
+
+        Another plan of the step would fault its pages in again. Replacing a block that cannot
+        shrink would have every program bound again.
+        """
+        if arena.resident_bytes <= round_up(self.plan.arena_bytes, HUGE_PAGE_BYTES):
+            return False
+        others = (user for user in arena.users if isinstance(user, CompiledStep))
+        sizes = (c.plan.arena_bytes for c in others if c._context is self._context)  # noqa: SLF001
+        return not arena.shrinks_in_place or max(sizes) + HUGE_PAGE_BYTES > arena.resident_bytes
 
     def _needs_now(self) -> budgets.ResidentBytes:
         """A brief step is spared going through all its tensors again, where that is safe."""

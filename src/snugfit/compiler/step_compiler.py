@@ -251,7 +251,8 @@ class StepCompiler:
             if compiled := entry.compiled.get(key):
                 needed_bytes = compiled.peak_bytes_now()
                 # What a GPU's allocator has cached is left out already.
-                if needed_bytes > compiled.plan.peak_bytes and device.is_host:
+                own_bytes = needed_bytes - compiled.spare_arena_bytes
+                if own_bytes > compiled.plan.peak_bytes and device.is_host:
                     device.trim()
                     needed_bytes = compiled.peak_bytes_now()
                 if not isinstance(budget, int) or needed_bytes <= budget:

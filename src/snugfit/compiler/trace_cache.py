@@ -219,9 +219,9 @@ class TraceCache:
         """None of the `failed` traces holds for the batch, and `failure` is that of the last."""
         if isinstance(failure, Mispredicted):
             failure = failure_for(failure, self._model)
-        pattern = failed[-1].key.shape if failed else None
-        is_guessed = isinstance(pattern, Pattern) and bool(usages_of(failed[-1].trace, {}))
-        if isinstance(pattern, Pattern) and is_guessed and failure.extent is not Extent.NOTHING:
+        has_eager_part = bool(failed and usages_of(failed[-1].trace, {}))
+        pattern = failed[-1].key.shape if has_eager_part else None
+        if isinstance(pattern, Pattern) and failure.extent is not Extent.NOTHING:
             # The sizes of eager code's tensors may not vary as was guessed.
             self._context.numerics.shapes.obstacles[digest(pattern.kinds)] = _EAGER_SIZES
             self.entries.remove(failed[-1])

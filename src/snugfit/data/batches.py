@@ -22,6 +22,7 @@ _PLANNING_TOKENS = 2500
 _LEAST_SAVING = 0.01
 # A classifier's plan is worth more tokens: the model is small, and freezing a layer plans again.
 _GROUP_MULTIPLE, _GROUP_TOKENS, _GROUP_SAVING, _MOST_GROUPS = 4, 8000, 0.08, 4
+_SORTED_BATCHES, _LENGTHS_IN_A_DOUBLING, _SHORTEST = 50, 16, 8
 
 
 class Dataset(Protocol):
@@ -55,6 +56,7 @@ class BatchOrder:
     """Assigns examples to updates. Each epoch's shuffle depends only on the seed.
 
     With `groups`, each batch comes from one group, and a group's batches are of similar size.
+    With the examples' `lengths` too, each few dozen batches are dealt in order of length.
     """
 
     example_count: int
@@ -62,6 +64,7 @@ class BatchOrder:
     accumulate: int
     seed: int
     groups: Sequence[NDArray[np.int64]] = ()
+    lengths: NDArray[np.int64] | None = None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -77,9 +80,8 @@ class BatchOrder:
     def epoch(self, epoch: int) -> Iterator[list[list[int]]]:
         generator, size = np.random.default_rng([self.seed, epoch]), self.batch_size
         if self.groups:
-            parts = (
-                np.array_split(generator.permutation(g), -(-len(g) // size)) for g in self.groups
-            )
+            shuffles = (self._partly_sorted(generator.permutation(g)) for g in self.groups)
+            parts = (np.array_split(rows, -(-len(rows) // size)) for rows in shuffles)
             listed = [batch for part in parts for batch in part]
             batches = (listed[index] for index in generator.permutation(len(listed)))
         else:
@@ -87,6 +89,13 @@ class BatchOrder:
             batches = (shuffled[start : start + size] for start in range(0, len(shuffled), size))
         while update := [batch.tolist() for batch in islice(batches, self.accumulate)]:
             yield update
+
+    def _partly_sorted(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Every other window descends, so a batch that straddles two has like lengths too."""
+        if self.lengths is None:
+            return rows
+        windows = np.arange(len(rows)) // (_SORTED_BATCHES * self.batch_size)
+        return rows[np.lexsort((self.lengths[rows] * (-1) ** windows, windows))]
 
 
 def group_by_length(
@@ -102,6 +111,17 @@ def group_by_length(
             places = np.searchsorted(bounds, rounded)
             return {size: np.flatnonzero(places == place) for place, size in enumerate(bounds)}
         price *= 1.25
+
+
+def close_lengths(lengths: NDArray[np.int64], shortest: int, longest: int) -> list[int]:
+    """Lengths to pad to where they cost no plans. Some kernels keep memory for each, so not all."""
+
+    def rounded(length: int) -> int:
+        unit = max((1 << length.bit_length() - 1) // _LENGTHS_IN_A_DOUBLING, 1)
+        return min(round_up(length, unit), longest)
+
+    sizes = np.unique(lengths.clip(max(shortest, _SHORTEST))).tolist()
+    return sorted({longest, *map(rounded, sizes)})
 
 
 def choose_lengths(
@@ -129,8 +149,8 @@ def choose_lengths(
 def _cheapest(
     sizes: list[int], rows_up_to: list[float], price: float, fewest: int = 0
 ) -> list[int]:
-    # best[i]: the least cost of the i shortest sizes, and the lengths that reach it.
     """Minimise the padded tokens plus `price` for each length, by dynamic programming."""
+    # best[i]: the least cost of the i shortest sizes, and the lengths that reach it.
     best: list[tuple[float, list[int]]] = [(0.0, [])]
     for high, size in enumerate(sizes, start=1):
         best.append(

@@ -335,7 +335,7 @@ PRODUCTS = _own(
         in_place=InPlace.FIRST_INPUT,
     ),
 )
-# (a `graph.programs.VectorProgram`, *tensors) -> tensors
+# (a `graph.vector_programs.VectorProgram`, *tensors) -> tensors
 ELEMENTWISE = _own("elementwise", Facts(in_place=InPlace.ANY_INPUT))
 # (logits, labels, ignored label, factors or None) -> each row's loss, the gradient or None
 CROSS_ENTROPY = _own("cross_entropy", Facts())
@@ -352,6 +352,18 @@ SPAN_ATTENTION_BACKWARD = _own(
 # (q, k, v, cached k, cached v, spans, scale, typical length) -> as `SPAN_ATTENTION`. The spans
 # count the cached keys first.
 CACHED_ATTENTION = _own("cached_attention", Facts(flops=lambda op: _span_flops(op, 4)))
+# (a mask) -> its spans, its bits
+PACK_MASK = _own("pack_mask", Facts())
+# (q, k, v, spans, the mask's bits, dropout's, probability, causal, scale) -> as `SPAN_ATTENTION`.
+# Either mask may be None.
+MASKED_ATTENTION = _own("masked_attention", Facts(flops=_attention_flops))
+# (the result, its gradient, the logs, the arguments of `MASKED_ATTENTION`) -> those of q, k and v
+MASKED_ATTENTION_BACKWARD = _own(
+    "masked_attention_backward",
+    Facts(
+        flops=lambda op: 10 * op.args[0].numel * op.args[4].shape[2], in_place=InPlace.FIRST_INPUT
+    ),
+)
 # (probability, columns) -> a dropout mask, eight elements to a byte
 DRAW_BITS = _own("draw_bits", Facts(draws=8))
 # (a probability, as a tensor) -> what dropout multiplies by

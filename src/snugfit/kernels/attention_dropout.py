@@ -82,7 +82,8 @@ def _blocks(problem: _Problem, scratch: Workspace) -> Iterator[_Block]:
             torch.softmax(weights, -1, out=weights)
             if unseeing is not None:
                 by_head.masked_fill_(unseeing, 0)
-            bits = torch.from_numpy(np.unpackbits(problem.kept[rows].numpy(), axis=3, count=seen))
+            packed = problem.kept[rows].numpy()
+            bits = torch.from_numpy(np.unpackbits(packed, axis=3, count=seen, bitorder="little"))
             kept = scratch.tensor("kept", *weights.shape).copy_(bits.view(weights.shape))
             columns = (examples, heads, slice(seen))
             yield _Block(rows, columns, query, key[:, :seen], value[:, :seen], weights, kept)

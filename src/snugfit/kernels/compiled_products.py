@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 from snugfit.graph import operations as ops
+from snugfit.graph.compiled_matmul import is_compilable
 from snugfit.graph.operations import Operation
-from snugfit.graph.products import is_compilable
 from snugfit.kernels import native
 from snugfit.kernels.calls import Alternative, Call, Thunk
 from snugfit.kernels.native import Routine, matrix

@@ -66,7 +66,7 @@ def _as_bits(draw: Draw, call: Call) -> Thunk:
         scratch = torch.empty((min(rows, len(packed)), columns), dtype=torch.uint8)
         for piece in packed.split(rows):
             draw(drawn := scratch[: len(piece)], probability)
-            piece.numpy()[:] = np.packbits(drawn.numpy(), axis=1)
+            piece.numpy()[:] = np.packbits(drawn.numpy(), axis=1, bitorder="little")
 
     return run
 

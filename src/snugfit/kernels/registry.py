@@ -4,21 +4,21 @@ from collections.abc import Iterable
 from functools import partial
 
 from snugfit.graph import operations as ops
+from snugfit.graph.compiled_matmul import is_mixed
 from snugfit.graph.costs import PLAIN_KERNEL, arithmetic
 from snugfit.graph.io_traffic import block_product
 from snugfit.graph.operations import Operation
-from snugfit.graph.products import is_mixed
 from snugfit.graph.values import View
 from snugfit.kernels import (
     attention_dropout,
     causal_attention,
     compiled_attention,
+    compiled_elementwise,
     compiled_products,
     conv_backward,
     convolution,
     dropout,
     flush_denormals,
-    fused,
     matmul,
     native,
     span_attention,
@@ -28,13 +28,15 @@ from snugfit.kernels.out_variants import BY_COPY, DIRECT, passes_on
 from snugfit.kernels.streamed_matmul import streamed
 from snugfit.planner.search.problem import LARGEST_HEAP_SCRATCH_BYTES
 
+_ATTENDING = (ops.CACHED_ATTENTION, ops.MASKED_ATTENTION, ops.MASKED_ATTENTION_BACKWARD)
 _IN_PIECES: dict[str, Kernel] = {
     ops.ADD_PRODUCT: matmul.add_product,
     ops.PRODUCT_SUM: matmul.product_sum,
     ops.PRODUCTS: compiled_products.products,
-    ops.ELEMENTWISE: fused.elementwise,
-    ops.CROSS_ENTROPY: fused.cross_entropy,
-    ops.CACHED_ATTENTION: compiled_attention.bind,
+    ops.ELEMENTWISE: compiled_elementwise.elementwise,
+    ops.CROSS_ENTROPY: compiled_elementwise.cross_entropy,
+    **dict.fromkeys(_ATTENDING, compiled_attention.bind),
+    ops.PACK_MASK: compiled_attention.pack_mask,
     ops.DRAW_BITS: dropout.draw_bits,
     ops.DRAW_NOISE: dropout.draw_noise,
     ops.ATTENTION: attention_dropout.forward,
@@ -45,7 +47,7 @@ _BY_COPY = BY_COPY | {
     ops.SPAN_ATTENTION_BACKWARD: span_attention.backward,
 }
 _OWN = DIRECT | _BY_COPY | _IN_PIECES
-_COMPILED = (ops.PRODUCTS, ops.ELEMENTWISE, ops.CROSS_ENTROPY, ops.CACHED_ATTENTION)
+_COMPILED = (ops.PRODUCTS, ops.ELEMENTWISE, ops.CROSS_ENTROPY, *_ATTENDING)
 _FAMILIES = (
     matmul,
     conv_backward,

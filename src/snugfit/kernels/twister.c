@@ -1,5 +1,6 @@
 /* PyTorch's Bernoulli draws, from its own Mersenne Twister (Matsumoto and Nishimura, 1998), in
- * loops that a compiler can vectorise. Optional: `dropout.py` checks it against PyTorch before use. */
+ * loops that a compiler can vectorise. Optional: `dropout.py` checks it against PyTorch before use.
+ */
 
 #define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
@@ -35,9 +36,8 @@ static inline uint32_t tempered(uint32_t word) {
 }
 
 /* A draw takes 21 bits of one word and all 32 of the next, and is 1 if they are below the limit. */
-FOR_EACH_PROCESSOR static void compare(
-    const uint32_t *restrict words, uint8_t *restrict out, Py_ssize_t count, uint64_t limit
-) {
+FOR_EACH_PROCESSOR static void compare(const uint32_t *restrict words, uint8_t *restrict out,
+                                       Py_ssize_t count, uint64_t limit) {
     uint32_t high_limit = (uint32_t)(limit >> 32), low_limit = (uint32_t)limit;
     for (Py_ssize_t i = 0; i < count; i++) {
         uint32_t high = tempered(words[2 * i]) & 0x1fffffu, low = tempered(words[2 * i + 1]);
@@ -71,8 +71,7 @@ static PyObject *draw(PyObject *module, PyObject *args) {
     Py_buffer state, out;
     int used;
     unsigned long long limit;
-    if (!PyArg_ParseTuple(args, "w*iw*K", &state, &used, &out, &limit))
-        return NULL;
+    if (!PyArg_ParseTuple(args, "w*iw*K", &state, &used, &out, &limit)) return NULL;
     int is_valid = state.len == WORDS * sizeof(uint32_t) && used >= 0 && used <= WORDS;
     if (is_valid) {
         Py_BEGIN_ALLOW_THREADS
@@ -81,7 +80,8 @@ static PyObject *draw(PyObject *module, PyObject *args) {
     }
     PyBuffer_Release(&state);
     PyBuffer_Release(&out);
-    return is_valid ? PyLong_FromLong(used) : PyErr_Format(PyExc_ValueError, "not a twister's state");
+    return is_valid ? PyLong_FromLong(used)
+                    : PyErr_Format(PyExc_ValueError, "not a twister's state");
 }
 
 static PyMethodDef functions[] = {

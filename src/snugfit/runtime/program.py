@@ -192,17 +192,16 @@ class Program:
 
         def is_plain(position: int) -> bool:
             step = self._plan.steps[position]
-            is_busy = (
-                step.cost.scratch_bytes or step.traffic.calls or position in self._announcements
-            )
+            is_busy = step.workspace[1] or step.traffic.calls or position in self._announcements
             return step.operation.name == ops.UPDATE and self._plan.pooled and not is_busy
 
         for are_plain, run in groupby(range(len(self._thunks)), is_plain):
             first, *rest = run
             if are_plain and rest:
-                steps = (self._plan.steps[position] for position in (first, *rest))
+                steps = [self._plan.steps[position] for position in (first, *rest)]
                 calls = [self._operands.call(step.operation, step.offsets, False) for step in steps]
-                together = self._context.effects.bind_updates(calls)
+                scratch_bytes = max(step.cost.scratch_bytes for step in steps)
+                together = self._context.effects.bind_updates(calls, scratch_bytes)
                 self._thunks[first : rest[-1] + 1] = [together, *[nothing] * len(rest)]
 
     def _bind_and_run(self, step: Instruction) -> None:

@@ -136,10 +136,10 @@ class SideEffects:
         consume = self._send if name == ops.SEND else self._accumulate
         return partial(consume, self.parameters[args[0]], args[2])
 
-    def bind_updates(self, calls: Sequence[Call]) -> Thunk:
-        """Binds updates that follow one another as one call."""
+    def bind_updates(self, calls: Sequence[Call], scratch_bytes: int = 0) -> Thunk:
+        """Binds updates that follow one another as one call. Each may need `scratch_bytes`."""
         pairs = [(self.parameters[call.args[0]], call.args[3]) for call in calls]
-        return partial(self._update, pairs, calls[0].args[5])
+        return partial(self._update, pairs, calls[0].args[5], scratch_bytes)
 
     def paged_operands(self, operation: Operation) -> list[FileBytes]:
         """What an update or an accumulation will read from files."""
@@ -172,13 +172,15 @@ class SideEffects:
             norms = [norm for norm, parameter in pairs if not runner.lacks(parameter)]
         out.copy_(clip_factor(norms, self.clip_norm, self.updater.scale))
 
-    def _update(self, gradients: Gradients, factor: torch.Tensor | None) -> None:
+    def _update(
+        self, gradients: Gradients, factor: torch.Tensor | None, scratch_bytes: int
+    ) -> None:
         assert self.updater is not None
         if runner := self.runner:
             gradients = [pair for pair in gradients if not runner.lacks(pair[0])]
         if gradients:
             self._begin_change()
-            self.updater.update(gradients, factor, self.meter.make_room)
+            self.updater.update(gradients, factor, self.meter.make_room, scratch_bytes)
 
     def _send(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         assert self.sender is not None

@@ -20,8 +20,12 @@ _ATTENDING = {"full_attention", "sliding_attention", "chunked_attention"}
 _TRIED_TOKENS, _SHARED_TOKENS, _TOLERANCE = 8, 2, 3e-3
 
 
-def obstacle(model: Any) -> str | None:
-    """As far as can be told without the model's weights."""
+def obstacle(model: Any, text: Sequence[int] | None = None) -> str | None:
+    """A model that has its weights is also tried on a `text`."""
+    return _declared_obstacle(model) or (None if text is None else _tried_obstacle(model, text))
+
+
+def _declared_obstacle(model: Any) -> str | None:
     config, base = model.config, getattr(model, "get_base_model", lambda: model)()
     has_layers = _ATTENDING.issuperset(getattr(config, "layer_types", None) or ())
     if not (base.is_backend_compatible() and has_layers) or config.sub_configs:
@@ -47,7 +51,7 @@ def has_dropout(model: Any) -> bool:
     return any(rates) or any(m.p for m in model.modules() if isinstance(m, torch.nn.Dropout))
 
 
-def tried_obstacle(model: Any, text: Sequence[int]) -> str | None:
+def _tried_obstacle(model: Any, text: Sequence[int]) -> str | None:
     """Scores the start of a text alone, and after another text with which it shares a prefix."""
     ids = ([*text] * _TRIED_TOKENS)[:_TRIED_TOKENS]
     others = [*ids[:_SHARED_TOKENS], *(n ^ 1 if n > 1 else 2 for n in ids[_SHARED_TOKENS:])]

@@ -62,10 +62,8 @@ class Generation(LanguageModelling):
 
     def unpadded(self, model: Any, data: TaskData, has_weights: bool) -> Unpadded | str:
         assert isinstance(data.examples, CausalExamples)
-        reason = end_to_end_check.obstacle(model)
-        if has_weights:
-            reason = reason or end_to_end_check.tried_obstacle(model, data.examples.tokens[0][0])
-        if reason:
+        text = data.examples.tokens[0][0] if has_weights else None
+        if reason := end_to_end_check.obstacle(model, text):
             return reason
         lengths = data.examples.tokens.lengths()
         # A token of a long example sees more keys.
@@ -112,9 +110,7 @@ class Generation(LanguageModelling):
         self, model: LoadedModel, opened: Any, tokenizer: Any, size: DecoderSize
     ) -> Decoder:
         probe, limits = tokenizer(_PROBE)["input_ids"], model.resources.limits()
-        if not (
-            end_to_end_check.obstacle(opened) or end_to_end_check.tried_obstacle(opened, probe)
-        ):
+        if not end_to_end_check.obstacle(opened, probe):
             # The other decoder says why a model cannot be traced.
             with suppress(CaptureError):
                 return BatchedDecoder(opened, size, model.precision, **limits)

@@ -4,7 +4,7 @@ A replacement returns None for a case that it does not cover.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -107,51 +107,73 @@ def with_own_keys(
     return (query, key, value, *args), kwargs
 
 
-def attention(
-    recorder: Recorder,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> torch.Tensor | None:
-    """CPU attention with dropout. It keeps a bit for each score, and PyTorch three floats."""
-    tensors = (query, key, value)
+class AttentionCall(NamedTuple):
+    """The arguments of `scaled_dot_product_attention`."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    attn_mask: torch.Tensor | None = None
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+
+    @property
+    def probability(self) -> float:
+        return 1 - self.dropout_p
+
+    @property
+    def factor(self) -> float:
+        return float(self.query.shape[3] ** -0.5 if self.scale is None else self.scale)
+
+    def is_regular(self) -> bool:
+        """Whether it is on the CPU, with constant numbers and nothing broadcast but the mask."""
+        query, key, value, mask = self[:4]
+        return bool(
+            type(self.dropout_p) in (float, int)
+            and 0 <= self.dropout_p < 1
+            and type(self.scale) in (float, type(None))
+            and all(is_ordinary(t) and t.is_cpu and t.dim() == 4 and t.numel() for t in self[:3])
+            and type(query.shape[3]) is int
+            and key.shape[:3] == value.shape[:3]
+            and (key.shape[0], key.shape[3]) == (query.shape[0], query.shape[3])
+            and query.shape[1] % key.shape[1] == 0
+            and (self.enable_gqa or query.shape[1] == key.shape[1])
+            and (mask is None or not (self.is_causal or mask.requires_grad))
+        )
+
+
+def draw_bits(recorder: Recorder, rows: Sequence[int], keys: int, probability: float) -> Any:
+    with recorder.paused():
+        kept = torch.empty((*rows, (keys + 7) // 8), dtype=torch.uint8)
+    recorder.record_draw(ops.DRAW_BITS, [probability, keys], [kept])
+    return kept
+
+
+def attention(recorder: Recorder, call: AttentionCall) -> torch.Tensor | None:
+    """Attention with dropout. It keeps a bit for each score, and PyTorch three floats."""
+    query, key, value, mask = call[:4]
     if (
-        type(dropout_p) is not float
-        or not 0 < dropout_p < 1
+        not (call.is_regular() and call.dropout_p)
         or torch.is_autocast_enabled("cpu")
         or query.dtype is torch.bfloat16
-        or not query.is_cpu
-        or not all(is_ordinary(t) and t.dim() == 4 and t.dtype == query.dtype for t in tensors)
-        or type(width := query.shape[3]) is not int
-        or type(scale) not in (float, type(None))
-        or not all(tensor.numel() for tensor in tensors)
-        or key.shape[:3] != value.shape[:3]
-        or (key.shape[0], key.shape[3]) != (query.shape[0], width)
-        or (query.shape[1] % key.shape[1] if enable_gqa else query.shape[1] != key.shape[1])
+        or not query.dtype == key.dtype == value.dtype
+        or (mask is not None and mask.dtype not in (torch.bool, query.dtype))
     ):
         return None
-    if attn_mask is not None:
-        if is_causal or attn_mask.requires_grad or attn_mask.dtype not in (torch.bool, query.dtype):
-            return None
-        attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
-    options = (1 - dropout_p, bool(is_causal), width**-0.5 if scale is None else scale)
-    return _applied(_Attention, recorder, options, *tensors, attn_mask)
+    mask = None if mask is None else mask.expand(*query.shape[:3], key.shape[2])
+    options = (call.probability, bool(call.is_causal), call.factor)
+    return _applied(_Attention, recorder, options, query, key, value, mask)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, recorder: Recorder, options: Any, *tensors: Any) -> Any:
         query, key, value, _ = tensors
+        kept = draw_bits(recorder, query.shape[:3], key.shape[2], options[0])
         with recorder.paused():
-            kept = torch.empty((*query.shape[:3], (key.shape[2] + 7) // 8), dtype=torch.uint8)
             result = query.new_empty((*query.shape[:3], value.shape[3]))
-        recorder.record_draw(ops.DRAW_BITS, [options[0], key.shape[2]], [kept])
         recorder.record(ops.ATTENTION, [*tensors, kept, *options], [result])
         context.save_for_backward(*tensors, kept)
         context.call = (recorder, options)

@@ -13,8 +13,8 @@ import torch
 
 from snugfit import private_torch
 from snugfit.kernels.span_attention import cached_attention, span_attention
+from snugfit.tracing import attention_patterns
 from snugfit.tracing import pattern_replacements as replacements
-from snugfit.tracing import span_patterns
 from snugfit.tracing.recorder import Recorder
 
 Formula = str | float | tuple[Any, ...]
@@ -78,13 +78,12 @@ class PatternMatcher:
         if function is torch.nn.functional.scaled_dot_product_attention:
             args, kwargs = replacements.with_own_keys(*args, **kwargs)
         if function is span_attention or function is cached_attention:
-            shorter = span_patterns.REPLACEMENTS[function](self._recorder, *args)
+            shorter = attention_patterns.REPLACEMENTS[function](self._recorder, *args)
             return function(*args) if shorter is None else shorter
         if not (torch.is_grad_enabled() or self._recorder.builder.compiled):
             return function(*args, **kwargs)
-        if function is torch.nn.functional.scaled_dot_product_attention and torch.is_grad_enabled():
-            shorter = replacements.attention(self._recorder, *args, **kwargs)
-            self._is_used |= shorter is not None
+        if function is torch.nn.functional.scaled_dot_product_attention:
+            shorter = self._attention(replacements.AttentionCall(*args, **kwargs))
             return function(*args, **kwargs) if shorter is None else shorter
         result = function(*args, **kwargs)
         if function not in _KINDS or not replacements.is_ordinary(result):
@@ -95,6 +94,13 @@ class PatternMatcher:
             self._calls[id(result)] = call
             return self._shortened(result)
         return result
+
+    def _attention(self, call: replacements.AttentionCall) -> Any:
+        shorter = attention_patterns.with_masks(self._recorder, call)
+        if shorter is None and torch.is_grad_enabled():
+            shorter = replacements.attention(self._recorder, call)
+        self._is_used |= shorter is not None
+        return shorter
 
     def _shortened(self, result: torch.Tensor) -> torch.Tensor:
         for pattern, compute in _PATTERNS:

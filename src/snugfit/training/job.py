@@ -216,7 +216,21 @@ class Job(JobSpec):
 
     @property
     def caches_prefix(self) -> bool:
-        return self.options.cache and self.steps > self.steps_per_epoch and not self.unpadded
+        return self.options.cache and self.steps > self.steps_per_epoch and not self.shares_trace
+
+    @property
+    def needs_prefix_cache(self) -> bool:
+        """Whether it would gain more by caching its frozen layers than by computing no padding."""
+        options = self.options
+        freezes = options.freeze or options.strategy in ("head", "gradual", "auto")
+        return bool(freezes and options.cache and self.steps > self.steps_per_epoch)
+
+    @property
+    def shares_trace(self) -> bool:
+        """Whether one trace is to serve all the lengths of its batches."""
+        is_sorted = self.order.lengths is not None and self.task.has_tokens
+        is_free = self.device.is_host and not (self.options.exact or self.needs_prefix_cache)
+        return self.unpadded is not None or (is_sorted and is_free)
 
     def step_options(self) -> StepOptions:
         stream, read = self.data.stream, (self.examples, self.data.held_out)
@@ -226,7 +240,7 @@ class Job(JobSpec):
             **self.resources.limits(),
             exact=self.options.exact,
             clip_norm=self.options.clip_norm or None,
-            dynamic=self.unpadded is not None,
+            dynamic=self.shares_trace,
             between_bytes=making_bytes if making_bytes > FREE_BYTES else 0,
         )
 
@@ -251,13 +265,13 @@ class Job(JobSpec):
         """The updates after the first `done`. A stream is read again up to there."""
         if (stream := self.data.stream) is None:
             return ((self.examples, update) for update in self.order.updates(self.steps, done))
-        options, size = self.options, self.batch_size
+        options, size, is_sorted = self.options, self.batch_size, self.order.lengths is not None
         every = (
             (shard, update)
             for epoch in count()
             for number, shard in enumerate(chain([self.examples], stream.later(make_room, say)))
             if len(shard)
-            for update in order_of(shard, self.data, options, size, number).epoch(epoch)
+            for update in order_of(shard, self.data, options, size, is_sorted, number).epoch(epoch)
         )
         return islice(every, done, self.steps)
 
@@ -320,13 +334,19 @@ class Job(JobSpec):
 
 
 def order_of(
-    examples: Dataset, data: TaskData, options: TrainOptions, size: int, shard: int = 0
+    examples: Dataset,
+    data: TaskData,
+    options: TrainOptions,
+    size: int,
+    is_sorted: bool,
+    shard: int = 0,
 ) -> BatchOrder:
-    groups = {}
-    if examples and data.task.groups_by_length:
-        groups = batches.group_by_length(examples.lengths(), size, data.max_length or 1)
-    count, seed = len(examples) or size, options.seed + shard
-    return BatchOrder(count, size, options.accumulate, seed, list(groups.values()))
+    order = BatchOrder(len(examples) or size, size, options.accumulate, options.seed + shard)
+    if not (examples and data.task.groups_by_length):
+        return order
+    lengths = examples.lengths()
+    groups = list(batches.group_by_length(lengths, size, data.max_length or 1).values())
+    return replace(order, groups=groups, lengths=lengths if is_sorted else None)
 
 
 def steps_in_an_epoch(order: BatchOrder, data: TaskData) -> int:

@@ -1,10 +1,14 @@
 """Plans a command's work before it starts, so that a budget is refused now or never."""
 
 from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
 
 from snugfit.compiler.budget import Shortfall
 from snugfit.compiler.shape_buckets import BUCKET_REACH
 from snugfit.compiler.step_compiler import StepCompiler
+from snugfit.data import batches
 from snugfit.device_and_budget import Say, refusing
 from snugfit.distributed.process_group import Workers
 from snugfit.errors import BudgetError
@@ -20,6 +24,7 @@ from snugfit.training.packing_check import require_isolation
 _LENGTH_BYTES = 40 * MIB
 # Where each length of row needs a trace of its own, there are so many.
 _TRACED_LENGTHS = 4
+_MOST_BUCKETS = 8
 
 
 def fit(
@@ -37,8 +42,10 @@ def fit(
         is_refused = evaluator and not _attempt(evaluator.plan, refusals)
         if is_refused and (unlimited := job.evaluator(None, workers)):
             unlimited.plan()
-        if job.unpadded:
+        if job.shares_trace:
             step.follow_workers()
+            expect_lengths(job, step.compiler)
+        if job.unpadded:
             job = with_fitting_rows(job, step.compiler, say)
         batch, update = job.blank_batch(), job.updates_each_batch
         _attempt(lambda: step.plan(batch, update), refusals)
@@ -51,8 +58,8 @@ def fit(
     return job, plan, evaluator
 
 
-def expect_rows(job: Job, compiler: StepCompiler) -> None:
-    """Has one trace and one plan serve the job's rows of unpadded examples."""
+def expect_lengths(job: Job, compiler: StepCompiler) -> None:
+    """Has one trace serve all the job's batches, and one plan the longer ones."""
     compiler.expect(job.blank_batch(), job.blank_batch(job.lengths[-1] + 1))
 
 
@@ -63,7 +70,7 @@ def with_fitting_rows(job: Job, compiler: StepCompiler, say: Say) -> Job:
     most = least if job.resources.budget == "min" else most
     while True:
         fitted = job.with_rows_of(most, count)
-        expect_rows(fitted, compiler)
+        expect_lengths(fitted, compiler)
         try:
             compiler.prepare(fitted.blank_batch(), fitted.updates_each_batch, settle=False)
             break
@@ -76,19 +83,35 @@ def with_fitting_rows(job: Job, compiler: StepCompiler, say: Say) -> Job:
         say(f"To fit the budget, an update runs as rows of up to {most:,} tokens.")
     if not compiler.shares_traces:
         return job.with_rows_of(most, _TRACED_LENGTHS)
-    # PyTorch's kernels for 16-bit products keep memory for each shape that they have seen.
+    return fitted if _takes_any_length(job) else job.with_rows_of(most, BUCKET_REACH)
+
+
+def with_close_lengths(job: Job, plan: Plan, compiler: StepCompiler) -> Job | None:
+    """The job with hardly any padding, if its lengths need no traces of their own."""
+    is_whole = job.shares_trace and not job.unpadded and plan.micro_batches == 1
+    if not (is_whole and compiler.shares_traces and _takes_any_length(job)):
+        return None
+    longest = job.lengths[-1]
+    sizes = np.arange(1, longest) if job.reads_on else job.examples.lengths()
+    # A further plan is for a power of two, and so may reach only half as far.
+    reach = BUCKET_REACH * (BUCKET_REACH // 2) ** (_room_for_plans(job, plan) - 1)
+    return replace(job, lengths=tuple(batches.close_lengths(sizes, -(-longest // reach), longest)))
+
+
+def _takes_any_length(job: Job) -> bool:
+    """PyTorch's kernels for 16-bit products keep memory for each shape that they have seen."""
     precision = job.hyperparameters.precision
-    is_any_length = precision == "float32" or precision in native.best_types()
-    return fitted if is_any_length else job.with_rows_of(most, BUCKET_REACH)
+    return precision == "float32" or precision in native.best_types()
 
 
-def affordable_lengths(job: Job, plan: Plan, say: Say) -> tuple[int, ...]:
-    """The lengths to pad to, given that each has a plan, and that plans take memory."""
-    is_limited = job.resources.budget and job.device.is_host and not job.unpadded
-    if not is_limited or (room := _room_for_plans(plan)) >= len(job.lengths):
-        return job.lengths
+def with_affordable_lengths(job: Job, plan: Plan, compiler: StepCompiler, say: Say) -> Job:
+    """The job with the lengths to pad to, given that plans take memory."""
+    if close := with_close_lengths(job, plan, compiler):
+        return close
+    if job.unpadded or (room := _room_for_plans(job, plan)) >= len(job.lengths):
+        return job
     say(f"The budget has room to plan {room} of {len(job.lengths)} batch lengths.")
-    return job.choose_lengths(room)
+    return replace(job, lengths=job.choose_lengths(room))
 
 
 def _attempt(plan: Callable[[], object], refusals: list[BudgetError]) -> bool:
@@ -100,8 +123,10 @@ def _attempt(plan: Callable[[], object], refusals: list[BudgetError]) -> bool:
     return True
 
 
-def _room_for_plans(plan: Plan) -> int:
+def _room_for_plans(job: Job, plan: Plan) -> int:
     """Other plans may take what is free, and what the longest can give up at little cost."""
+    if not (job.resources.budget and job.device.is_host):
+        return max(len(job.lengths), _MOST_BUCKETS)
     if plan.budget_bytes is None:
         return 1
     values, used_bytes = plan.graph.values, plan.arena_bytes + plan.kept_bytes

@@ -72,8 +72,7 @@ def _laid_out(job: Job, say: Say, has_weights: bool) -> Job:
     if job.options.exact or not job.device.is_host:
         return job
     found = job.task.unpadded(job.model, job.data, has_weights)
-    freezes = job.options.freeze or job.options.strategy in ("head", "gradual", "auto")
-    if found and freezes and job.caches_prefix:
+    if found and job.needs_prefix_cache:
         found = "the frozen layers' outputs are cached for each one"
     if isinstance(found, str):
         say(f"  The examples are padded, and not laid end to end, since {found}.")
@@ -110,7 +109,7 @@ def read_job(
         reading_bytes = max(system.high_water_bytes() - system.resident_bytes(), 0)
         data = replace(data, stream=replace(data.stream, reading_bytes=reading_bytes))
     size = min(chosen.batch_size, len(data.examples) or chosen.batch_size)
-    order = order_of(data.examples, data, options, size)
+    order = order_of(data.examples, data, options, size, recorded is None or recorded.is_sorted)
     least_steps = recorded.least_steps(len(data.examples)) if recorded else 1
     epoch_steps = steps_in_an_epoch(order, data)
     duration = duration_for(options, data, chosen.batch_size, epoch_steps, least_steps)

@@ -32,6 +32,8 @@ from snugfit.training.run_folder import RunFolder, check_report
 from snugfit.training.run_identity import RunIdentity
 from snugfit.training.train_state import TrainState
 
+_LENGTHS_LISTED = 4
+
 
 class Reporter(Protocol):
     def say(self, text: str) -> None: ...
@@ -115,18 +117,17 @@ class TrainingLoop:
             self._job, self._step, say, self._workers
         )
         if not (self._done or earlier_lengths):
-            self._pad_to(job_planning.affordable_lengths(self._job, plan, say))
+            compiler = self._step.compiler
+            self._job = job_planning.with_affordable_lengths(self._job, plan, compiler, say)
         job, chosen = self._job, self._job.hyperparameters
         self._notes.update(plan.notes)
         self._details.note_plan(plan)
         epochs = job.steps / job.steps_per_epoch
         share = f"{epochs:.1%} of the data" if epochs <= 1 else f"{epochs:.1f} epochs"
         head = f" ({chosen.head_lr:g} for the head)" if chosen.head_lr else ""
-        padding = f", padding to {' or '.join(map(str, job.lengths))} tokens"
-        padding = ", with the examples end to end" if job.unpadded else padding
         say(
             f"Training for {counted(job.steps, 'step')} ({share}) at a learning rate of "
-            f"{chosen.lr:g}{head}{padding if job.task.has_tokens else ''}."
+            f"{chosen.lr:g}{head}{_layout_of(job)}."
         )
         if self._autotune_cache:
             # So the first checkpoint already says how every length rounds.
@@ -333,6 +334,15 @@ class TrainingLoop:
             how_to_open(out, job.task, job.reference.whole, is_whole=job.hyperparameters.full),
         ]
         return "\n".join(lines)
+
+
+def _layout_of(job: Job) -> str:
+    if job.unpadded:
+        return ", with the examples end to end"
+    if job.shares_trace and len(job.lengths) > _LENGTHS_LISTED:
+        return f", in batches of like lengths, from {job.lengths[0]} to {job.lengths[-1]} tokens"
+    listed = " or ".join(map(str, job.lengths))
+    return f", padding to {listed} tokens" if job.task.has_tokens else ""
 
 
 def _running_statistics(model: torch.nn.Module) -> list[torch.Tensor]:

@@ -67,6 +67,11 @@ class RunIdentity:
     def is_read_as_now(self) -> bool:
         return bool(self.data.get("reading", 1) == READING)
 
+    @property
+    def is_sorted(self) -> bool:
+        """Whether its batches are dealt in order of length. A run keeps the order that it began."""
+        return bool(self.data.get("sorted"))
+
     def least_steps(self, example_count: int) -> int:
         """A run keeps its steps if its rows give fewer examples than an earlier release made."""
         has_lost = not self.is_read_as_now and example_count < self.data["examples"]
@@ -178,7 +183,8 @@ def identity_of(job: Job) -> RunIdentity:
         settings=fixed_settings(job.settings()),
         model=model,
         data=_described(options.data, job.examples)
-        | {"digest": job.data.digest(), "order": order, "reading": READING},
+        | {"digest": job.data.digest(), "order": order, "reading": READING}
+        | {"sorted": job.order.lengths is not None},
         evaluation=_described(options.eval or options.data, held_out) if held_out else None,
         lengths=list(job.lengths),
         rates=Rates(options.schedule, job.steps, job.duration.warmup_steps),

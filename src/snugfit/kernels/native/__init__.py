@@ -33,6 +33,7 @@ class Routine(enum.IntEnum):
     ATTENTION_BACKWARD = 2
     ELEMENTWISE = 3
     CROSS_ENTROPY = 4
+    ADAM = 5
 
 
 @functools.cache

@@ -23,9 +23,9 @@ static float dot_of(Rows first, Rows second, Int row) {
 static void queries_backward_task(const void *given, Int task, char *scratch) {
     const Attention *call = given;
     const float scale = call->scale;
-    Workspace space = workspace_in(scratch, call);
     Queries q;
     find_queries(&q, call, task);
+    Workspace space = workspace_in(scratch, call, q.count);
     Floats sums[VECTORS] = {0}, own_dots[VECTORS] = {0};
     Rows gradients = rows_at(&call->out_gradient, q.own, call->value_width);
     for (Int lane = 0; lane < q.count; lane++) {
@@ -39,16 +39,18 @@ static void queries_backward_task(const void *given, Int task, char *scratch) {
     to_lanes(space.lanes[1], gradients, q.count);
     FOR_EACH_BLOCK (q, key, count) {
         Rows keys = rows_at(&call->key, key, call->width);
-        dots(space.scores, keys, count, space.lanes[0]);
-        dots(space.slopes, rows_at(&call->value, key, call->value_width), count, space.lanes[1]);
-        for (int v = 0; v < VECTORS; v++) {
+        dots(&space, 0, keys, count);
+        dots(&space, 1, rows_at(&call->value, key, call->value_width), count);
+        mask_queries(seen_mask(call), &q, key.position, count, space.scores);
+        mask_queries(kept_mask(call), &q, key.position, count, space.slopes);
+        for (int v = 0; v < space.vectors; v++) {
             Ints position = (int32_t)key.position + (Ints){0};
             for (Int i = 0; i < count; i++, position += 1) {
                 Ints is_seen = is_within(position, q.bounds[v]);
                 differentiate(&space, i * VECTORS + v, is_seen, sums[v], own_dots[v], scale);
             }
         }
-        add_rows(space.totals[0], keys, count, space.slopes, space.rows);
+        add_rows(&space, 0, keys, count, space.slopes);
     }
     write_lanes(rows_at(&call->query_gradient, q.own, call->width), q.count, space.totals[0]);
 }
@@ -59,21 +61,24 @@ static void add_queries(const Attention *call, const Workspace *space, Place que
     const float scale = call->scale;
     Rows queries = rows_at(&call->query, query, call->width);
     Rows gradients = rows_at(&call->out_gradient, query, call->value_width);
-    dots(space->scores, queries, count, space->lanes[0]);
-    dots(space->slopes, gradients, count, space->lanes[1]);
+    dots(space, 0, queries, count);
+    dots(space, 1, gradients, count);
+    mask_keys(seen_mask(call), query, count, first, space->scores);
+    mask_keys(kept_mask(call), query, count, first, space->slopes);
     for (Int i = 0; i < count; i++) {
         Span span = span_of(call, query.example, query.position + i);
         Ints bounds[4];
         UNROLLED for (int b = 0; b < 4; b++) bounds[b] = span.bounds[b] + (Ints){0};
         Floats sum = all(*number_at(&call->sums, query, i));
         Floats dot = all(*number_at(&call->dots, query, i));
-        UNROLLED for (int v = 0; v < VECTORS; v++) {
+        for (int v = 0; v < space->vectors; v++) {
             Ints is_seen = is_within(lane_numbers() + (int32_t)(first + v * LANES), bounds);
             differentiate(space, i * VECTORS + v, is_seen, sum, dot, scale);
         }
     }
-    add_rows(space->totals[0], queries, count, space->slopes, space->rows);
-    add_rows(space->totals[1], gradients, count, space->scores, space->rows);
+    mask_keys(kept_mask(call), query, count, first, space->scores);
+    add_rows(space, 0, queries, count, space->slopes);
+    add_rows(space, 1, gradients, count, space->scores);
 }
 
 /* A span that holds those of a block of queries. */
@@ -104,10 +109,10 @@ INLINE bool meets(Span span, Int first, Int stop) {
 static void keys_backward_task(const void *given, Int task, char *scratch) {
     const KeysJob *job = given;
     const Attention *call = job->call;
-    Workspace space = workspace_in(scratch, call);
     Int blocks = CEILING(call->keys, PANEL), rest = task / call->key_heads;
     Place own = {rest / blocks, task % call->key_heads, rest % blocks * PANEL};
     Int first = own.position, lanes = MIN(PANEL, call->keys - first);
+    Workspace space = workspace_in(scratch, call, lanes);
     Int group = call->heads / call->key_heads;
     const Span *joined = job->joined + own.example * CEILING(call->queries, PANEL);
     memset(space.totals[0], 0, 2 * 4 * PANEL * widest(call));

@@ -76,10 +76,7 @@ static void inverse_roots(Floats *target, const Floats *source, Int count) {
     Floats last = all(1), root = last;
     for (Int i = 0; i < count; i++) {
         Floats x = source[i];
-        if (memcmp(&x, &last, sizeof x)) {
-            UNROLLED for (int lane = 0; lane < LANES; lane++) root[lane] = 1 / sqrtf(x[lane]);
-            last = x;
-        }
+        if (memcmp(&x, &last, sizeof x)) root = 1 / root_of(last = x);
         target[i] = root;
     }
 }

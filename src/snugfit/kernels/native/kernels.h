@@ -20,12 +20,14 @@ USE(TARGET)
 #include "vectors.h"
 #include "panels.h"
 #include "products.h"
+#include "attention_blocks.h"
 #include "attention.h"
 #include "attention_backward.h"
 #include "cross_entropy.h"
 #include "elementwise.h"
+#include "adam.h"
 
-const Kernels NAME = {products, attention, attention_backward, elementwise, cross_entropy};
+const Kernels NAME = {products, attention, attention_backward, elementwise, cross_entropy, adam};
 
 #if defined(TARGET) && defined(__clang__)
 #pragma clang attribute pop

@@ -36,11 +36,13 @@ typedef struct {
 /* Each query sees two runs of keys, whose bounds are four 32-bit numbers in `spans`. With no spans
  * it sees all the keys or, if `is_causal`, those up to its own. `sums` are the logs of the
  * softmax's divisors. In the forward pass, so many of the first keys may be `cached`, in tensors of
- * their own. The gradients are for the backward pass, which also fills `dots`. */
+ * their own. `seen` and `kept` may have a bit for each score, the lowest first: a mask within the
+ * spans, and dropout's, which keeps a weight with some `probability`. The gradients are for the
+ * backward pass, which also fills `dots`. */
 typedef struct {
     Int examples, heads, key_heads, queries, keys, width, value_width, is_causal, cached;
-    double scale;
-    Heads query, key, value, out, sums, spans, cached_key, cached_value;
+    double scale, probability;
+    Heads query, key, value, out, sums, spans, seen, kept, cached_key, cached_value;
     Heads out_gradient, query_gradient, key_gradient, value_gradient, dots;
 } Attention;
 
@@ -66,6 +68,13 @@ typedef struct {
     Matrix logits, labels, losses, gradient, factors;
 } CrossEntropy;
 
+/* AdamW's update of `count` floats, from their `gradient` times the `factor`. */
+typedef struct {
+    Int count;
+    double factor, decay, beta1, beta2, rate, correction, epsilon;
+    char *weight, *mean, *square, *gradient;
+} Adam;
+
 /* Calls `work(job, task, scratch)` for each task, on all the threads, each of which has so many
  * bytes of scratch. Returns false if there was no memory for that. */
 bool in_parallel(void (*work)(const void *, Int, char *), const void *job, Int tasks, Int bytes);
@@ -77,6 +86,7 @@ typedef struct {
     bool (*attention_backward)(const void *);
     bool (*elementwise)(const void *);
     bool (*cross_entropy)(const void *);
+    bool (*adam)(const void *);
 } Kernels;
 
 extern const Kernels portable, avx2, avx512, avx512_bfloat16;

@@ -148,8 +148,8 @@ static bool is_zero(const Matrix *matrix, Int row, Int columns) {
     for (Int j = 0; j < columns; j += 4 * LANES) {
         Words found = {0};
         for (Int i = j; i < MIN(j + 4 * LANES, columns); i += LANES)
-            found |= (Words)load(start + i * size_of(matrix->type), matrix->type, columns - i) << 1;
-        if (memcmp(&found, &(Words){0}, sizeof found)) return false;
+            found |= (Words)load(start + i * size_of(matrix->type), matrix->type, columns - i);
+        if (!is_all_zero(found)) return false;
     }
     return true;
 }

@@ -54,6 +54,16 @@ INLINE float total_of(Floats x) {
     return total;
 }
 
+INLINE bool is_all_zero(Words x) {
+    x <<= 1;
+    return !memcmp(&x, &(Words){0}, sizeof x);
+}
+
+INLINE Floats root_of(Floats x) {
+    UNROLLED for (int lane = 0; lane < LANES; lane++) x[lane] = sqrtf(x[lane]);
+    return x;
+}
+
 INLINE void transpose(Words rows[LANES]) {
     UNROLLED for (int round = 1; round < LANES; round *= 2) {
         Words zipped[LANES];

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Operation
-from snugfit.graph.programs import Code, VectorInstruction
 from snugfit.graph.step_graph import COMPILED_TYPES, Graph
 from snugfit.graph.values import View
+from snugfit.graph.vector_programs import Code, VectorInstruction
 from snugfit.planner.passes.vector_formulas import Register, allocated, formula_of, is_row_sum
 
 _LEAST_ELEMENTS, _LEAST_WIDTH, _MOST_LEADING = 256, 16, 3

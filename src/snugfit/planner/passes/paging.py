@@ -11,8 +11,8 @@ from collections.abc import Mapping, Set
 from dataclasses import replace
 
 from snugfit.graph import operations as ops
+from snugfit.graph.compiled_matmul import PLAIN_PRODUCTS, can_multiply, is_compilable
 from snugfit.graph.operations import Operation
-from snugfit.graph.products import PLAIN_PRODUCTS, can_multiply, is_compilable
 from snugfit.graph.step_graph import Graph, GraphBuilder
 from snugfit.graph.values import ITEM_BYTES, Role, Tier, Value, View
 from snugfit.planner.passes.rewrites import drop_unused

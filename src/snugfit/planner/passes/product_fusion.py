@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from snugfit.graph import operations as ops
+from snugfit.graph.compiled_matmul import is_compilable
 from snugfit.graph.operations import Operation
-from snugfit.graph.products import is_compilable
 from snugfit.graph.step_graph import COMPILED_TYPES, Graph, GraphBuilder
 from snugfit.graph.values import View
 from snugfit.planner.passes import paging

@@ -6,8 +6,8 @@ from typing import Any
 
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Operation
-from snugfit.graph.programs import Code, VectorInstruction, VectorProgram
 from snugfit.graph.values import View
+from snugfit.graph.vector_programs import Code, VectorInstruction, VectorProgram
 
 _CUBIC, _TANH_SCALE = 0.044715, 2 * math.sqrt(2 / math.pi)
 _BINARY = (Code.ADD, Code.MULTIPLY, Code.DIVIDE)

@@ -4,6 +4,7 @@ import torch
 from torch.optim.adam import adam
 
 from snugfit import private_torch
+from snugfit.kernels import compiled_adam
 from snugfit.runtime.optimizers.rule import Chunks, ParameterGroup, State, UpdateRule
 
 _OPTIONS = ("lr", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")
@@ -41,8 +42,11 @@ class AdamRule(UpdateRule):
         # Counted first, so that an update which fails part of the way shows.
         state["step"] += 1
         for chunk in chunks([state[name] for name in names]):
-            is_plain = group["fused"] or all(part.is_contiguous() for part in chunk[1:])
-            if is_plain and self.is_fused(weight, group):
+            is_plain = all(part.is_contiguous() for part in chunk[1:])
+            if is_plain and self._is_compiled([weight, *chunk], group):
+                compiled_adam.update(chunk, float(state["step"]), group)
+                continue
+            if (is_plain or group["fused"]) and self.is_fused(weight, group):
                 private_torch.fused_adam([[part] for part in chunk], [state["step"]], group)
                 continue
             adam(
@@ -61,8 +65,31 @@ class AdamRule(UpdateRule):
             )
 
     def update_batch(
-        self, columns: list[list[torch.Tensor]], group: ParameterGroup, states: list[State]
+        self,
+        columns: list[list[torch.Tensor]],
+        group: ParameterGroup,
+        states: list[State],
+        factor: torch.Tensor | None,
     ) -> None:
-        steps = [state["step"] for state in states]
-        private_torch.count_step(steps)
-        private_torch.fused_adam(columns, steps, group)
+        private_torch.count_step([state["step"] for state in states])
+        others = []
+        for state, *tensors in zip(states, *columns, strict=True):
+            if self._is_compiled(tensors, group):
+                number = 1.0 if factor is None else float(factor)
+                compiled_adam.update(tensors, float(state["step"]), group, number)
+            else:
+                others.append((state["step"], *tensors))
+        if others:
+            steps, *columns = map(list, zip(*others, strict=True))
+            if factor is not None:
+                private_torch.multiply_each(columns[-1], factor)
+            private_torch.fused_adam(columns, steps, group)
+
+    def _is_compiled(self, tensors: list[torch.Tensor], group: ParameterGroup) -> bool:
+        """The whole weight comes first, so that all its chunks round alike."""
+        return (
+            self.may_fuse
+            and compiled_adam.applies(tensors[0], group)
+            and all(t.dtype is torch.float32 and t.is_cpu for t in tensors)
+            and len({t.numel() for t in tensors[-4:]}) == 1
+        )

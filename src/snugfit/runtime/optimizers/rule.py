@@ -46,7 +46,11 @@ class UpdateRule(ABC):
         return False
 
     def update_batch(
-        self, columns: list[list[torch.Tensor]], group: ParameterGroup, states: list[State]
+        self,
+        columns: list[list[torch.Tensor]],
+        group: ParameterGroup,
+        states: list[State],
+        factor: torch.Tensor | None,
     ) -> None:
-        """Updates many weights in one call. The columns are as in a chunk."""
+        """Updates many weights from `factor` times their gradients. Columns are as in a chunk."""
         raise NotImplementedError

@@ -233,9 +233,7 @@ class Updater:
         moments = ([state[name] for state in states] for name in self._rule.state_names(group))
         if self.scale:
             private_torch.multiply_each(gradients, 1 / self.scale.value)
-        if factor is not None:
-            private_torch.multiply_each(gradients, factor)
-        self._rule.update_batch([weights, *moments, gradients], group, states)
+        self._rule.update_batch([weights, *moments, gradients], group, states, factor)
         torch.autograd.graph.increment_version(weights)
 
     def _update_one(

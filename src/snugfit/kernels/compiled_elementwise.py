@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from snugfit.graph.programs import VectorProgram
+from snugfit.graph.vector_programs import VectorProgram
 from snugfit.kernels import native
 from snugfit.kernels.calls import Call, Thunk
 from snugfit.kernels.native import Routine, matrix
