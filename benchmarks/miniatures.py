@@ -154,7 +154,10 @@ def batches(kind, model, count=3):
             config = getattr(model.config, "vision_config", model.config)
             size = getattr(config, "image_size", None) or 64
             size = size if isinstance(size, list | tuple) else (size, size)
-            batch = {"pixel_values": torch.randn(2, 3, *size), "labels": torch.randint(2, (2,))}
+            # Normalised over two numbers, even eager's gradient is nothing like that in float64.
+            rows = 8 if model.config.model_type == "levit" else 2
+            images, labels = torch.randn(rows, 3, *size), torch.randint(2, (rows,))
+            batch = {"pixel_values": images, "labels": labels}
             if model.config.model_type == "siglip2":
                 batch["pixel_values"] = torch.randn(2, 4, 3 * config.patch_size**2)
                 batch["spatial_shapes"] = torch.full((2, 2), 2)

@@ -1,5 +1,6 @@
 """The modules that eager code calls are planned, and the results stay eager PyTorch's."""
 
+import contextvars
 import copy
 import random
 import types
@@ -369,3 +370,46 @@ def test_eager_code_saves_a_weight_that_is_in_its_file(exact, tmp_path):
     snugfit.TrainStep(model, exact=exact)({"input_ids": batch, "labels": batch})
     reference(batch, labels=batch).loss.backward()
     assert_same(gradients(model), gradients(reference), 1e-5)
+
+
+def test_a_layer_that_may_get_a_transposed_input_has_eagers_masks():
+    def forward(m, x):
+        return dropping(lambda: torch.rand(()))(m, m.first(x).transpose(1, 2))
+
+    make = lambda: nn.Sequential(nn.Dropout(0.3), nn.Conv1d(8, 8, 1))  # noqa: E731
+    like_eager(layers(forward, 3, make, first=nn.Linear(8, 8)), noise(3, 5, 8, count=8))
+
+
+def test_a_result_that_the_trial_did_not_use_may_get_a_gradient():
+    def best_head(heads, x):
+        return min(F.mse_loss(head(x), x) for head in heads)
+
+    heads = nn.ModuleList(nn.Linear(8, 8) for _ in range(2))
+    assert inner_calls(like_eager(heads, noise(6, 8, count=12), best_head)) == 2
+
+
+@pytest.mark.parametrize("draws", [1, 2, 3, 4])
+def test_layers_that_may_be_left_out_can_share_a_buffer(draws):
+    def forward(m, x):
+        return dropping(lambda: torch.rand(draws)[-1])(m, m.first(x))
+
+    norm = nn.BatchNorm1d(8)
+    make = lambda: nn.Sequential(nn.Linear(8, 8), norm)  # noqa: E731
+    like_eager(layers(forward, 3, make, first=nn.Linear(8, 8)), noise(6, 8, count=4))
+
+
+def test_a_layer_that_stores_its_output_in_a_context_variable_has_its_children_planned():
+    gathered = contextvars.ContextVar("gathered")
+
+    def forward(m, x):
+        gathered.set(outputs := [x])
+        dropping(lambda: torch.rand(()))(m, x)
+        gathered.set(None)
+        return sum(outputs)
+
+    model = layers(
+        forward, 3, lambda: nn.Sequential(nn.Linear(8, 8), nn.Tanh()), first=nn.Linear(8, 8)
+    )
+    for layer in model.layers:
+        layer.register_forward_hook(lambda _module, _args, out: gathered.get().append(out))
+    assert inner_calls(like_eager(model, noise(6, 8, count=6), lambda m, x: squared(m, m.first(x))))

@@ -199,10 +199,11 @@ class InnerCalls(ABC):
 
     def end_forward(self, edges: Set[tuple[Any, int]]) -> None:
         """`edges` are all that lead to the opaque module's own results."""
-        self._is_forward, seeded = False, dict[int, set[int]]()
+        # A call that no edge reaches now may be reached in another step.
+        self._is_forward, seeded = False, {n: set[int]() for n in range(len(self.calls))}
         for node, result in edges:
             if getattr(node, "owner", None) is self:
-                seeded.setdefault(node.number, set()).add(result)
+                seeded[node.number].add(result)
         for number, results in seeded.items():
             self._note_seeded(number, results)
         for call, lent in self._lent:

@@ -75,7 +75,8 @@ class InnerRunner(InnerCalls):
         for argument, tensor in zip(call.arguments, inputs, strict=True):
             wanted, found = argument.layout(self._step.sizes), TensorLayout.of(tensor)
             if not wanted.is_broadcast:
-                found = found._replace(strides=wanted.strides)
+                # Dropout draws in the order of memory, so the copy must keep that.
+                found = found.dense()
             needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
             if not wanted.holds(found) or needs_gradient > argument.requires_grad:
                 return False
@@ -95,7 +96,8 @@ class InnerRunner(InnerCalls):
             return shadow_call(call.log, self._step.sizes, self._step.generators, make)
         except Divergence as divergence:
             policy.shadow.varying |= dict.fromkeys(divergence.variables, True)
-            is_learned = policy.shadow.note_changed(divergence.modules, policy.runs[id(module)])
+            changed = {*divergence.modules, *self._changed_modules()} if divergence.modules else ()
+            is_learned = policy.shadow.note_changed(changed, policy.runs[id(module)])
             is_learned |= divergence.difference is Difference.VALUES
             policy.divergences[id(module)] += not is_learned
             most = _RETRACES_BEFORE_EAGER + policy.runs[id(module)] // _RUNS_PER_RETRACE
@@ -106,10 +108,18 @@ class InnerRunner(InnerCalls):
                 extent = Extent.MODULE
             raise _failure(call.stack, cause, extent) from None
 
+    def _changed_modules(self) -> set[int]:
+        """Those of all the calls, each of which would otherwise cost a trace of its own."""
+        logs = (call.log for call in self.calls if call.log)
+        states = (state for log in logs for state in log.sealed_states().values())
+        return {changed for state in states for changed in state.changed_modules()}
+
     def _note_seeded(self, number: int, seeded: Set[int]) -> None:
         if not seeded <= set((call := self.calls[number]).seeded):
-            self.policy.all_gradients.add(type(call.stack[-1]))
-            raise _failure(call.stack, "another result gets a gradient", Extent.NOTHING)
+            is_news = (kind := type(call.stack[-1])) not in self.policy.all_gradients
+            self.policy.all_gradients.add(kind)
+            extent = Extent.NOTHING if is_news else Extent.ALL_INSIDE
+            raise _failure(call.stack, "another result gets a gradient", extent)
 
     def _backward(self, number: int, gradients: Gradients) -> Gradients:
         handed = [gradients[result] for result in self.calls[number].seeded]

@@ -4,10 +4,12 @@ Each call's operations are set aside until the trial has ended, and the eager co
 made-up results. So the trial does none of their arithmetic, and takes none of their memory.
 """
 
+import contextvars
 from collections.abc import Callable, Collection, Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -109,7 +111,10 @@ class InnerTracer(InnerCalls):
     def _is_like(self, sibling: torch.nn.Module, module: torch.nn.Module) -> bool:
         shapes = ([p.shape for p in member.parameters()] for member in (sibling, module))
         is_alike = type(sibling) is type(module) and next(shapes) == next(shapes)
-        return is_alike and self._is_worth_tracing(sibling)
+        # It is traced out of its turn, so it would see a later version of a buffer that it shares.
+        others = (call.stack[-1].buffers() for call in self.calls)
+        shares_buffer = not set(sibling.buffers()).isdisjoint(chain(*others))
+        return is_alike and not shares_buffer and self._is_worth_tracing(sibling)
 
     def _is_worth_tracing(self, module: torch.nn.Module) -> bool:
         return (
@@ -197,6 +202,8 @@ class InnerTracer(InnerCalls):
         first, stack = len(recorder.builder.operations), (*self._stack, module)
         hooks, passed = private_torch.global_module_hooks(), [*request.tree.structure.others()]
         roots = {type(module).__name__: module, "an argument": passed, "global module hooks": hooks}
+        # transformers gathers its layers' outputs in one.
+        roots["a context variable"] = [*contextvars.copy_context().values()]
         state = PythonState(roots)
         try:
             with self._tracing(request):

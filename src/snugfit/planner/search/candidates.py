@@ -30,6 +30,7 @@ WEAR_SECONDS_PER_BYTE = 1.5e-9
 
 # The first descent starts from the last cut that adds no more than this share of time.
 _CHEAP_SHARE = 0.03
+_NEARLY_SMALLEST, _MOST_STARTS = 2, 32
 _TIME = attrgetter("nanoseconds")
 
 
@@ -156,8 +157,7 @@ class Candidates:
         sizes = [problem.size[value] for value in self._plain.value]
         typical_bytes = max(sum(sizes) // max(len(sizes), 1), 1)
         moved = replace(lever * typical_bytes, calls=lever.calls)
-        wear = problem.rates.get(WEAR_RATE, Cost(WEAR_SECONDS_PER_BYTE)).seconds
-        seconds = moved.seconds(problem.rates) + moved.written_bytes * wear
+        seconds = moved.seconds(problem.rates) + moved.written_bytes * self._wear_seconds
         price = seconds * 1e9 / typical_bytes
         cuts = [(c.nanoseconds, c.kept_bytes) for c in self._corners] if self._recomputes else []
         tiles = [
@@ -186,6 +186,8 @@ class Candidates:
         if not self.may_spill:
             return
         start = self.smallest(self.unspilled())
+        if self._wear_seconds > WEAR_SECONDS_PER_BYTE:
+            start = self._writing_least(_NEARLY_SMALLEST * self.live_bytes(start))
         timeline = lay_out(self.problem, start.schedule.order)
 
         def descent(tiles: int) -> Iterator[Candidate]:
@@ -198,6 +200,30 @@ class Candidates:
                     )
 
         yield from heapq.merge(*map(descent, self.sizes), key=_TIME)
+
+    def _writing_least(self, most_bytes: float) -> Candidate:
+        """Of the candidates up to this size, the one to spill from where writing is dear.
+
+        The very smallest recompute several layers at once, and would write those out as well.
+        """
+
+        def written_bytes(candidate: Candidate) -> int:
+            timeline = lay_out(self.problem, candidate.schedule.order)
+            levels = list(spilling.descend(self.problem, timeline, self.workspaces(tiles)))
+            usual_bytes = _NEARLY_SMALLEST * levels[-1].peak_bytes
+            gaps = next(spills for spills in levels if spills.peak_bytes <= usual_bytes).gaps
+            return sum(self.problem.size[timeline.value[life]] for life in {g[0] for g in gaps})
+
+        tiles = self.sizes[-1]
+        small: dict[Schedule, Candidate] = {}
+        for found in self.unspilled():
+            if found.schedule.live_bytes(self.tilings[tiles]) <= most_bytes:
+                small.setdefault(found.schedule, found)
+        return min([*small.values()][:: -(-len(small) // _MOST_STARTS)], key=written_bytes)
+
+    @property
+    def _wear_seconds(self) -> float:
+        return self.problem.rates.get(WEAR_RATE, Cost(WEAR_SECONDS_PER_BYTE)).seconds
 
     def workspaces(self, tiles: int) -> dict[int, int]:
         return {op: tiling.body.arena_bytes for op, tiling in self.tilings[tiles].items()}
