@@ -2,12 +2,15 @@ import emulation
 import peft
 import pytest
 import torch
+import transformers
 from tiny_hub import tiny_decoder
 
 from snugfit import SnugfitWarning
 from snugfit.models.generation.batched import BatchedDecoder
+from snugfit.models.generation.batched_seq2seq import BatchedSeq2SeqDecoder
 from snugfit.models.generation.causal import CausalDecoder
 from snugfit.models.generation.sampling import DecoderSize, Request, Sampling, generate
+from snugfit.models.generation.seq2seq import Seq2SeqDecoder
 from snugfit.weights.scratch import locate
 
 PROBE = range(1, 9)
@@ -102,6 +105,35 @@ def test_a_cache_that_has_no_room_is_paged(is_batched):
         generation = CausalDecoder(model, 76, PROBE, budget="min")
     assert_generates_as_eager(model, generation)
     assert locate(generation._forward.held[0][0])
+
+
+ENCODER_DECODERS = {
+    "t5": {"d_kv": 8, "num_layers": 2, "num_decoder_layers": 3, "initializer_factor": 3.0},
+    "bart": {"encoder_layers": 1, "decoder_layers": 2, "init_std": 0.5},
+}
+
+
+@pytest.mark.parametrize("budget", [None, "min"])
+@pytest.mark.parametrize("kind", ENCODER_DECODERS)
+def test_an_encoder_decoder_answers_in_waves_as_it_does_alone(kind, budget):
+    sizes = {"vocab_size": 257, "d_model": 32, "decoder_start_token_id": 2}
+    config = transformers.AutoConfig.for_model(kind, **sizes, **ENCODER_DECODERS[kind])
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
+    model.generation_config.forced_bos_token_id = 7 if kind == "bart" else None
+    requests = [*map(Request, some_prompts(), [20, 3, 9] * 3)]
+    together = BatchedSeq2SeqDecoder(model, DecoderSize(3, 70, 70), PROBE, "float32", budget=budget)
+    found, alone = (
+        [*map(list, generate(generation, requests, (), Sampling(), 0))]
+        for generation in (together, Seq2SeqDecoder(model, 70, 70, "float32"))
+    )
+    options = {"eos_token_id": None, "forced_eos_token_id": None, "use_cache": False}
+    wanted = [
+        model.generate(torch.tensor([prompt]), max_new_tokens=count, **options)[0, 1:].tolist()
+        for prompt, count in requests
+    ]
+    assert found == alone == wanted
+    assert together.rows == (1 if budget else 3)
+    assert len({tuple(tokens[:3]) for tokens in found}) > 1
 
 
 def test_a_model_that_misreads_the_cache_is_found_out():

@@ -38,9 +38,9 @@ def loading(warn: Callable[[str], None] | None = None) -> Iterator[None]:
         if is_first:
             gc.collect()
             gc.freeze()
-            if "triton" in sys.modules:
-                # It would list its objects as leaks, if they were never collected.
-                atexit.register(gc.unfreeze)
+            # Collecting a job's plans at exit would take a second. But Triton lists its objects
+            # as leaks if they are never collected.
+            atexit.register(gc.unfreeze if "triton" in sys.modules else gc.freeze)
     if warn:
         show_warnings(warn)
 

@@ -21,13 +21,11 @@ from snugfit.inference.loaded_model import LoadedModel
 from snugfit.models import end_to_end, model_files, stop_tokens
 from snugfit.models.generation.batched import BatchedDecoder
 from snugfit.models.generation.causal import CausalDecoder
-from snugfit.models.generation.sampling import Decoder, DecoderSize
+from snugfit.models.generation.sampling import PROBE, Decoder, DecoderSize
 from snugfit.tasks import end_to_end_check
 from snugfit.tasks.base import ExamplePreview, TaskData, TrainingRequest, Unpadded, in_precision
 from snugfit.tasks.language_base import LanguageModelling
 from snugfit.tracing.model_call import LossFunction, default_loss
-
-_PROBE = "The river runs past the old mill and on to the sea."
 
 
 class Generation(LanguageModelling):
@@ -109,7 +107,7 @@ class Generation(LanguageModelling):
     def decoder(
         self, model: LoadedModel, opened: Any, tokenizer: Any, size: DecoderSize
     ) -> Decoder:
-        probe, limits = tokenizer(_PROBE)["input_ids"], model.resources.limits()
+        probe, limits = tokenizer(PROBE)["input_ids"], model.resources.limits()
         if not end_to_end_check.obstacle(opened, probe):
             # The other decoder says why a model cannot be traced.
             with suppress(CaptureError):

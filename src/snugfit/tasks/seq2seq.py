@@ -9,9 +9,12 @@ from snugfit.data.chat.options import ChatOptions
 from snugfit.data.example_display import CLOSING, OPENING
 from snugfit.data.predict_inputs import Prompt
 from snugfit.data.seq2seq_examples import Seq2SeqExamples, source_of
+from snugfit.errors import CaptureError
 from snugfit.inference.loaded_model import LoadedModel
 from snugfit.models import model_files
-from snugfit.models.generation.sampling import DecoderSize
+from snugfit.models.generation import kv_cache
+from snugfit.models.generation.batched_seq2seq import BatchedSeq2SeqDecoder
+from snugfit.models.generation.sampling import PROBE, Decoder, DecoderSize
 from snugfit.models.generation.seq2seq import Seq2SeqDecoder
 from snugfit.tasks.base import ExamplePreview, TrainingRequest
 from snugfit.tasks.language_base import LanguageModelling
@@ -63,6 +66,10 @@ class Seq2Seq(LanguageModelling):
 
     def decoder(
         self, model: LoadedModel, opened: Any, tokenizer: Any, size: DecoderSize
-    ) -> Seq2SeqDecoder:
-        limits = model.resources.limits()
+    ) -> Decoder:
+        probe, limits = tokenizer(PROBE)["input_ids"], model.resources.limits()
+        try:
+            return BatchedSeq2SeqDecoder(opened, size, probe, model.precision, **limits)
+        except CaptureError as error:
+            kv_cache.warn_of_none(kv_cache.reason_of(error))
         return Seq2SeqDecoder(opened, size.width, size.tokens, model.precision, **limits)

@@ -32,7 +32,7 @@ static void attention_task(const void *given, Int task, char *scratch) {
     Workspace space = workspace_in(scratch, call, q.count);
     Floats highest[VECTORS], sums[VECTORS], *totals = (Floats *)space.totals[0];
     for (int v = 0; v < VECTORS; v++) highest[v] = all(-3e38f), sums[v] = all(0);
-    memset(totals, 0, 4 * PANEL * widest(call));
+    clear_totals(&space, 0, call->value_width);
     to_lanes(space.lanes[0], rows_at(&call->query, q.own, call->width), q.count);
     FOR_EACH_BLOCK (q, key, count) {
         bool is_cached = key.position < call->cached;

@@ -34,7 +34,7 @@ static void queries_backward_task(const void *given, Int task, char *scratch) {
         ((float *)sums)[lane] = *number_at(&call->sums, q.own, lane);
     }
     if (!call->query_gradient.data) return;
-    memset(space.totals[0], 0, 4 * PANEL * widest(call));
+    clear_totals(&space, 0, call->width);
     to_lanes(space.lanes[0], rows_at(&call->query, q.own, call->width), q.count);
     to_lanes(space.lanes[1], gradients, q.count);
     FOR_EACH_BLOCK (q, key, count) {
@@ -115,7 +115,7 @@ static void keys_backward_task(const void *given, Int task, char *scratch) {
     Workspace space = workspace_in(scratch, call, lanes);
     Int group = call->heads / call->key_heads;
     const Span *joined = job->joined + own.example * CEILING(call->queries, PANEL);
-    memset(space.totals[0], 0, 2 * 4 * PANEL * widest(call));
+    clear_totals(&space, 0, call->width), clear_totals(&space, 1, call->value_width);
     to_lanes(space.lanes[0], rows_at(&call->key, own, call->width), lanes);
     to_lanes(space.lanes[1], rows_at(&call->value, own, call->value_width), lanes);
     for (Int query = 0, count; query < call->queries; query += MAX(count, 1)) {

@@ -99,8 +99,16 @@ static void add_rows(const Workspace *space, int side, Rows rows, Int count, flo
     }
 }
 
+static void clear_totals(const Workspace *space, int side, Int width) {
+    Floats *row = (Floats *)space->totals[side];
+    for (Int j = 0; j < width; j++, row += VECTORS) {
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
+            if (v < space->vectors) row[v] = all(0);
+        }
+    }
+}
+
 static void to_lanes(Word *lanes, Rows rows, Int count) {
-    if (count < PANEL) memset(lanes, 0, 4 * PANEL * (rows.width / PAIR));
     pack_columns(lanes, PANEL, (Block){rows.data, OWN_TYPE, rows.width, 1, count, rows.step},
                  OWN_TYPE);
 }

@@ -5,7 +5,7 @@
  * `by_rows`. No element's result depends on the chunks.
  */
 
-enum { CHUNK = 1024, CHUNKS_IN_A_TASK = 16 };
+enum { CHUNK = 1024, CHUNKS_IN_A_TASK = 64, AHEAD = 2 * CHUNK };
 
 typedef struct {
     const Elementwise *call;
@@ -30,8 +30,10 @@ INLINE void load_rows(const Elementwise *call, Int operand, const Chunk *chunk, 
     for (Int row = 0; row < chunk->rows; row++, target += chunk->pitch) {
         const char *source = row_of(call, operand, chunk, row);
         if (call->operands[operand].steps[RANK - 1]) {
-            for (Int j = 0; j < columns; j += LANES)
+            for (Int j = 0; j < columns; j += LANES) {
+                __builtin_prefetch(source + (j + AHEAD) * size_of(type), 0, 2);
                 *(Floats *)(target + j) = load(source + j * size_of(type), type, columns - j);
+            }
             continue;
         }
         Floats same = all(load(source, type, 1)[0]);
@@ -44,8 +46,10 @@ INLINE void store_rows(const Elementwise *call, Int operand, const Chunk *chunk,
     const Int columns = call->operands[operand].steps[RANK - 1] ? chunk->columns : 1;
     for (Int row = 0; row < chunk->rows; row++, source += chunk->pitch) {
         char *target = row_of(call, operand, chunk, row);
-        for (Int j = 0; j < columns; j += LANES)
+        for (Int j = 0; j < columns; j += LANES) {
+            __builtin_prefetch(target + (j + AHEAD) * size_of(type), 0, 2);
             store(target + j * size_of(type), type, columns - j, *(const Floats *)(source + j));
+        }
     }
 }
 

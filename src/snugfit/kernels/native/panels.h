@@ -157,6 +157,7 @@ static __attribute__((noinline)) void multiply(const Run *runs, int count, Int r
     for (Int row = 0; rows > 0; row += height, rows -= height, sums += height * PANEL) {
         if (vectors == 1) tile(TALL, 1, runs, count, row, rows, sums, adds);
         else if (vectors == 2 && VECTORS > 2) tile(HEIGHT, 2, runs, count, row, rows, sums, adds);
+        else if (vectors == 3 && VECTORS > 3) tile(HEIGHT, 3, runs, count, row, rows, sums, adds);
         else if (rows <= 4) tile(4, VECTORS, runs, count, row, rows, sums, adds);
         else tile(HEIGHT, VECTORS, runs, count, row, rows, sums, adds);
     }

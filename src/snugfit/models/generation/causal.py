@@ -4,24 +4,22 @@ There are two graphs: one reads the prompt a chunk at a time, and one makes each
 """
 
 import inspect
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from snugfit.devices.registry import device_of
-from snugfit.errors import CaptureError, SnugfitWarning
+from snugfit.errors import CaptureError
 from snugfit.models.generation import kv_cache
 from snugfit.models.generation.kv_cache import KeyValues
 from snugfit.models.model_files import longest_input
 from snugfit.sizes import round_up
 from snugfit.step.eval_step import EvalStep
-from snugfit.tracing.graph_breaks import Untraceable
 from snugfit.tracing.model_call import computing_in
 
 _CHUNK_TOKENS = 64
-_PROBE_TOKENS, _TOLERANCE, _NARROW_TOLERANCE = 8, 3e-3, 0.3
+_PROBE_TOKENS = 8
 
 
 class _Forward:
@@ -33,8 +31,7 @@ class _Forward:
         if base is not model and model.active_peft_config.is_prompt_learning:
             # A learned prompt goes before the tokens on every call, and shifts their scores.
             self.accepted = frozenset()
-        # transformers has renamed it.
-        self.cache_name = "cache" if "cache" in self.accepted else "past_key_values"
+        self.cache_name = kv_cache.argument_for(model)
         config = model.config.get_text_config(decoder=True)
         shared = getattr(config, "num_kv_shared_layers", 0)
         self.layers = config.num_hidden_layers - shared if cached else 0
@@ -71,7 +68,7 @@ def _batch(ids: Sequence[int], start: int, width: int) -> tuple[torch.Tensor, ..
 class CausalDecoder:
     """Plans for a prompt and its answer of up to `tokens` in all, within `EvalStep`'s `limits`.
 
-    The cache is checked on the `probe`: a few tokens of ordinary text, on which rounding is tame.
+    The cache is checked on the first few tokens of the `probe`.
     """
 
     first_token: int | None = None
@@ -88,12 +85,7 @@ class CausalDecoder:
         self._model, self._device, self._limits = model, device_of(model), limits
         self._use(_Forward(model, round_up(tokens, _CHUNK_TOKENS), precision, cached=True))
         if reason := self._try_the_cache(list(probe[:_PROBE_TOKENS])):
-            warnings.warn(
-                f"This model cannot use a key-value cache of fixed size ({reason}), so each token "
-                "reads the whole text again.",
-                SnugfitWarning,
-                stacklevel=2,
-            )
+            kv_cache.warn_of_none(reason)
             self._use(_Forward(model, tokens, precision, cached=False))
         self._plan()
 
@@ -120,14 +112,13 @@ class CausalDecoder:
             )
             self._plan()
         except CaptureError as error:
-            return error.cause if isinstance(error, Untraceable) else str(error).rstrip(".")
+            return kv_cache.reason_of(error)
         # Some models take the newest token to be the last in the cache, and then mask wrongly.
         self._read(text[:-1], 0)
         found = self._read(text, len(text) - 1)
         plain = _Forward(model, len(text), forward.precision, cached=False)
         wanted, _ = self._step_for(plain)(_batch(text, 0, len(text)))
-        tolerance = _TOLERANCE if forward.precision == "float32" else _NARROW_TOLERANCE
-        is_wrong = (found - wanted).std() > tolerance * wanted.std()
+        is_wrong = kv_cache.is_misread(found, wanted, forward.precision)
         return "its results with one differ" if is_wrong else None
 
     def start(self, row: int, prompt: Sequence[int]) -> None:

@@ -4,17 +4,21 @@ A step only reads the cache, and returns the keys and values that it made. So th
 the cache like any frozen weight.
 """
 
+import inspect
 import math
 import os
+import warnings
 from typing import Any
 
 import torch
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers.cache_utils import Cache, CacheLayerMixin, EncoderDecoderCache
 
 from snugfit.devices.interface import Device
 from snugfit.devices.registry import device_of
+from snugfit.errors import CaptureError, SnugfitWarning
 from snugfit.graph import operations as ops
 from snugfit.sizes import MIB, Limit
+from snugfit.tracing.graph_breaks import Untraceable
 from snugfit.tracing.model_call import LossFunction, evaluating
 from snugfit.tracing.pytree import moved_to
 from snugfit.tracing.tracer import TraceRequest, trace
@@ -25,6 +29,7 @@ KeyValues = list[tuple[torch.Tensor, torch.Tensor]]
 
 # Three traces, their plans and an arena.
 _PLANNING_BYTES = 192 * MIB
+_TOLERANCE, _NARROW_TOLERANCE = 3e-3, 0.3
 
 
 class _Layer(CacheLayerMixin):
@@ -63,6 +68,54 @@ class _Layer(CacheLayerMixin):
         return self._length
 
     get_max_cache_shape = get_max_length
+
+
+class _SourceLayer(_Layer):
+    """The keys and values of an encoder's output, which are made once if they are not `held`."""
+
+    def __init__(self, held: Any, positions: torch.Tensor) -> None:
+        super().__init__(held, positions, held[0].shape[2] if held else 0)
+        self.keys, self.values = held or (None, None)
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        self.made.append((key_states, value_states))
+        return key_states, value_states
+
+    def get_seq_length(self) -> Any:
+        return self._length
+
+
+def argument_for(model: Any) -> str:
+    """The name under which the model takes a cache. transformers has changed it."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return "cache" if "cache" in inspect.signature(base.forward).parameters else "past_key_values"
+
+
+def with_source(cache: Any, held: KeyValues, positions: torch.Tensor) -> Any:
+    """A decoder's `cache`, joined with one for its attention to the encoder."""
+    pairs = (held[number] if held else None for number in range(len(cache.layers)))
+    return EncoderDecoderCache(cache, Cache(layers=[_SourceLayer(p, positions) for p in pairs]))
+
+
+def reason_of(error: CaptureError) -> str:
+    return error.cause if isinstance(error, Untraceable) else str(error).rstrip(".")
+
+
+def warn_of_none(reason: str) -> None:
+    warnings.warn(
+        f"This model cannot use a key-value cache of fixed size ({reason}), so each token reads "
+        "the whole text again.",
+        SnugfitWarning,
+        stacklevel=3,
+    )
+
+
+def is_misread(found: torch.Tensor, wanted: torch.Tensor, precision: str) -> bool:
+    """Whether scores that were `found` with a cache differ by more than rounding."""
+    tolerance = _TOLERANCE if precision == "float32" else _NARROW_TOLERANCE
+    return bool((found - wanted).std() > tolerance * wanted.std())
 
 
 def cache_for(held: KeyValues, layers: int, positions: torch.Tensor, length: int) -> Any:

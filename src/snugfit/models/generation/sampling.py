@@ -9,6 +9,9 @@ import torch
 
 from snugfit.errors import NonFiniteError
 
+PROBE = "The river runs past the old mill and on to the sea."
+"""Ordinary text, on which rounding is tame, for checking how a model uses a cache."""
+
 # For each row, so many answers may be finished and wait for an earlier one.
 _MOST_WAITING = 8
 # With a step of 1, the next seed would give the same answers, moved along by one.
@@ -37,7 +40,10 @@ class Decoder(Protocol):
     def start(self, row: int, prompt: Sequence[int]) -> None: ...
 
     def scores(self, answers: Mapping[int, Sequence[int]]) -> Mapping[int, torch.Tensor]:
-        """The scores of the token after each row's answer, which grows by one at each call."""
+        """The scores of the token after each row's answer, which then grows by one.
+
+        It may leave some rows out, for a later call.
+        """
 
 
 @dataclass(frozen=True)

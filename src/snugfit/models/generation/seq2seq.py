@@ -1,7 +1,7 @@
-"""Scores an encoder-decoder's next token on `EvalStep`, and so within a budget.
+"""Scores an encoder-decoder's next token for one text at a time, with no key-value cache.
 
-The encoder runs once. The decoder has no cache: for each token it reads the answer so far, padded
-to one of a few lengths.
+The encoder runs once. For each token the decoder reads the answer so far, padded to one of a few
+lengths.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,12 +31,28 @@ def _decode(precision: str, model: Any, batch: Any) -> Any:
     return logits[0].index_select(0, last)[0].float()
 
 
-def _padded(ids: Sequence[int], width: int) -> torch.Tensor:
+def padded(ids: Sequence[int], width: int) -> torch.Tensor:
     return torch.tensor([[*ids, *[0] * (width - len(ids))]])
 
 
 def _beside(states: torch.Tensor, *others: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return states, *(tensor.to(states.device) for tensor in others)
+
+
+def start_token(model: Any) -> int:
+    start: int | None = model.generation_config.decoder_start_token_id
+    start = getattr(model.config, "decoder_start_token_id", None) if start is None else start
+    if start is None:
+        raise UsageError("This model has no decoder_start_token_id. Add one to its config.json.")
+    return start
+
+
+def answer_lengths(most: int) -> list[int]:
+    """Each has a graph of its own, so that a short answer does not pay for the longest."""
+    lengths = [most]
+    while lengths[0] // _GROWTH >= _SHORTEST:
+        lengths.insert(0, lengths[0] // _GROWTH)
+    return lengths
 
 
 class Seq2SeqDecoder:
@@ -45,31 +61,21 @@ class Seq2SeqDecoder:
     rows = 1
 
     def __init__(self, model: Any, width: int, most: int, precision: str, **limits: Any) -> None:
-        self._width = width
-        start = model.generation_config.decoder_start_token_id
-        start = getattr(model.config, "decoder_start_token_id", None) if start is None else start
-        if start is None:
-            raise UsageError(
-                "This model has no decoder_start_token_id. Add one to its config.json."
-            )
-        self._start = start
+        self._width, self._start, self._lengths = width, start_token(model), answer_lengths(most)
         self.first_token: int | None = model.generation_config.forced_bos_token_id
-        self._lengths = [most]
-        while self._lengths[0] // _GROWTH >= _SHORTEST:
-            self._lengths.insert(0, self._lengths[0] // _GROWTH)
         self._encoder, self._decoder = (
             EvalStep(model, fn=partial(fn, precision), dynamic=False, **limits)
             for fn in (_encode, _decode)
         )
-        mask = _padded([1], width)
-        states = self._encoder((_padded([], width), mask))
-        self._decoder.plan(_beside(states, mask, _padded([], most), torch.tensor([0])))
+        mask = padded([1], width)
+        states = self._encoder((padded([], width), mask))
+        self._decoder.plan(_beside(states, mask, padded([], most), torch.tensor([0])))
 
     def start(self, row: int, prompt: Sequence[int]) -> None:
-        self._mask = _padded([1] * len(prompt), self._width)
-        self._states = self._encoder((_padded(prompt, self._width), self._mask))
+        self._mask = padded([1] * len(prompt), self._width)
+        self._states = self._encoder((padded(prompt, self._width), self._mask))
 
     def scores(self, answers: Mapping[int, Sequence[int]]) -> dict[int, torch.Tensor]:
         count = len(answers[0])
-        ids = _padded([self._start, *answers[0]], next(n for n in self._lengths if n > count))
+        ids = padded([self._start, *answers[0]], next(n for n in self._lengths if n > count))
         return {0: self._decoder(_beside(self._states, self._mask, ids, torch.tensor([count])))}

@@ -14,9 +14,10 @@ from snugfit.graph.step_graph import COMPILED_TYPES, Graph
 from snugfit.graph.values import View
 from snugfit.graph.vector_programs import Code, VectorInstruction
 from snugfit.planner.passes.vector_formulas import Register, allocated, formula_of, is_row_sum
+from snugfit.sizes import MIB
 
 _LEAST_ELEMENTS, _LEAST_WIDTH, _MOST_LEADING = 256, 16, 3
-_MOST_OPERANDS, _FARTHEST = 16, 32
+_MOST_OPERANDS, _FARTHEST, _HUGE_BYTES = 16, 32, 256 * MIB
 # Alone, these give the same bits by PyTorch's kernels.
 _EXACT = (ops.COPY, "aten.add.Tensor", "aten.sub.Tensor", "aten.mul.Tensor")
 
@@ -67,7 +68,7 @@ class _Group:
 
 
 def fuse_elementwise(graph: Graph) -> Graph:
-    changed = graph.changed_before_updates()
+    changed, readers = graph.changed_before_updates(), graph.readers()
     stored = {op.output.value for op in graph.operations if op.name == ops.DECODE}
     groups: dict[int, _Group] = {}
     open_values: dict[int, _Group] = {}
@@ -78,14 +79,13 @@ def fuse_elementwise(graph: Graph) -> Graph:
             [member], member.lead, member.width, {operation.writes[0]: member}
         )
         for source in sources:
-            if member and group and (joined := _joined(source, group, member)):
-                group = joined
+            if member and group and _is_lean(source, readers):
+                group = _joined(source, group, member) or group
             for value in source.made:
                 open_values.pop(value, None)
         if group and group.width >= _LEAST_WIDTH:
             open_values |= dict.fromkeys(group.made, group)
             groups |= {found.index: group for found in group.members}
-    readers = graph.readers()
     operations = (
         _fused(groups[index], readers) if index in groups else operation
         for index, operation in enumerate(graph.operations)
@@ -112,6 +112,12 @@ def _member(
     if not is_large or len(member.lead) > _MOST_LEADING:
         return None
     return member if all(member.steps(view)[-1] in (0, 1) for view in views) else None
+
+
+def _is_lean(source: _Group, readers: dict[int, list[int]]) -> bool:
+    """Not if a reader's program would have to hold one more huge result beside its own."""
+    result = source.members[-1].operation.output
+    return result.nbytes <= _HUGE_BYTES or len(readers[result.value]) == 1
 
 
 def _joined(source: _Group, group: _Group, reader: _Member) -> _Group | None:
