@@ -1,8 +1,9 @@
 """Other kinds of model, and batches of many lengths, in half of eager PyTorch's peak memory.
 
 The two take their steps in turn, each in its own process. Eager's peak is found first, in a short
-run apart, and snugfit's budget is half of that. For `lengths` the time is that of all 100 steps,
-with all planning. For the others it is the median of the steps after the first two.
+run apart, and snugfit's budget is half of that unless the workload names one. For `lengths` the
+time is that of all 100 steps, with all planning. For the others it is the median of the steps after
+the first two.
 """
 
 import argparse
@@ -28,7 +29,7 @@ def eager_peak_mib(workload: str) -> float:
 
 
 def compare(workload: str, steps: int) -> None:
-    budget_mib = int(eager_peak_mib(workload) / 2)
+    budget_mib = BREADTH[workload].budget_mib or int(eager_peak_mib(workload) / 2)
     eager, ours = (
         Contestant(name, ["contestant.py", workload, name, f"{budget_mib}MiB"])
         for name in ("default", "snugfit")

@@ -19,7 +19,7 @@ from workloads import adamw, build, import_for, of_many_lengths
 
 def is_too_small_to_load(workload: str, budget: str) -> bool:
     """In the usual way. SmolLM2 is stored in 16 bits, and held in both types while it loads."""
-    is_widened = workload in ("smollm2", "long") and budget.endswith("MiB")
+    is_widened = workload in ("smollm2", "long", "smolvlm") and budget.endswith("MiB")
     return budget == "min" or (is_widened and int(budget.removesuffix("MiB")) < 1280)
 
 

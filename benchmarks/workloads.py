@@ -10,6 +10,7 @@ from typing import Any
 class Workload:
     title: str
     model: str
+    budget_mib: int | None = None
 
 
 WORKLOADS = {
@@ -19,7 +20,7 @@ WORKLOADS = {
     "resnet": Workload("resnet-50, full, 16 x 224 x 224", "microsoft/resnet-50"),
     "long": Workload("SmolLM2-135M, LoRA, 1 x 2048", "HuggingFaceTB/SmolLM2-135M-Instruct"),
 }
-_WITH_ADAPTERS = ("smollm2", "long", "lengths")
+_WITH_ADAPTERS = ("smollm2", "long", "lengths", "smolvlm")
 
 BREADTH = {
     "bert": Workload("bert-base, 16 x 256", "google-bert/bert-base-uncased"),
@@ -27,6 +28,9 @@ BREADTH = {
     "vit": Workload("vit-base, 16 images", "google/vit-base-patch16-224"),
     "whisper": Workload("whisper-tiny, 8 x 30 s", "openai/whisper-tiny"),
     "wav2vec2": Workload("wav2vec2-base, 4 x 10 s", "facebook/wav2vec2-base-960h"),
+    "smolvlm": Workload(
+        "SmolVLM-256M, LoRA, one image", "HuggingFaceTB/SmolVLM-256M-Instruct", 1024
+    ),
     "lengths": Workload("SmolLM2-135M, LoRA, 2 x 32 to 512", WORKLOADS["smollm2"].model),
 }
 
@@ -65,6 +69,11 @@ def build(name: str, in_files: bool = False) -> tuple[Any, dict[str, Any]]:
     elif name == "wav2vec2":
         loader = transformers.AutoModelForCTC
         batch = {"input_values": torch.randn(4, 160_000), "labels": torch.randint(4, 32, (4, 100))}
+    elif name == "smolvlm":
+        loader, batch = (
+            transformers.AutoModelForImageTextToText,
+            _image_and_text(BREADTH[name].model),
+        )
     else:
         loader = transformers.AutoModelForCausalLM
         ids = torch.randint(40000, (1, 2048) if name == "long" else (2, 512))
@@ -79,9 +88,22 @@ def build(name: str, in_files: bool = False) -> tuple[Any, dict[str, Any]]:
     if name in _WITH_ADAPTERS:
         import peft
 
-        config = peft.LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear")
+        targets = r".*text_model.*_proj" if name == "smolvlm" else "all-linear"
+        config = peft.LoraConfig(task_type="CAUSAL_LM", r=8, target_modules=targets)
         model = peft.get_peft_model(model, config)
     return model.train(), batch
+
+
+def _image_and_text(model: str) -> dict[str, Any]:
+    import transformers
+    from PIL import Image
+
+    processor = transformers.AutoProcessor.from_pretrained(model, do_image_splitting=False)
+    image = Image.effect_noise((512, 512), 64).convert("RGB")
+    batch = dict(processor(text="<image>" + " word" * 64, images=[image], return_tensors="pt"))
+    batch["labels"] = batch["input_ids"].clone()
+    batch["labels"][:, :-64] = -100
+    return batch
 
 
 def of_many_lengths(batch: dict[str, Any]) -> list[dict[str, Any]]:

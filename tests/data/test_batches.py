@@ -1,6 +1,15 @@
 import random
 
-from snugfit.data.batches import BatchOrder, choose_lengths, split_batch
+import numpy as np
+
+from snugfit.data.batches import (
+    BatchOrder,
+    choose_lengths,
+    close_lengths,
+    fitting_length,
+    group_by_length,
+    split_batch,
+)
 from snugfit.data.causal_examples import CausalExamples
 from snugfit.data.packing import PackedExamples
 
@@ -59,3 +68,15 @@ def test_no_packed_text_is_asked_to_predict_the_start_of_the_next():
         examples.tokens.add(ids, [True] * len(ids))
     batch = PackedExamples(examples, 8, 0).batch([0], 1, [8])
     assert sorted(batch["labels"][batch["labels"] > 0].tolist()) == [2, 3, 4]
+
+
+def test_sorted_batches_need_little_padding_and_differ_between_epochs():
+    lengths = np.random.default_rng(0).integers(8, 500, 4000)
+    groups = list(group_by_length(lengths, 8, 500).values())
+    order = BatchOrder(4000, 8, 1, 0, groups, lengths)
+    first, second = ([rows for (rows,) in order.epoch(epoch)] for epoch in (0, 1))
+    assert sorted(row for rows in first for row in rows) == list(range(4000))
+    assert len({*map(frozenset, first)} & {*map(frozenset, second)}) < 10
+    padded = close_lengths(lengths, 8, 500)
+    tokens = sum(len(rows) * fitting_length(padded, lengths[rows].max()) for rows in first)
+    assert tokens < 1.05 * lengths.sum()

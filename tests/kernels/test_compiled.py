@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Operation
 from snugfit.kernels import (
+    compiled_adam,
     compiled_attention,
     compiled_elementwise,
     compiled_products,
@@ -154,6 +155,67 @@ def test_attention_without_a_mask_is_pytorchs(dtype, is_causal, queries, keys):
     assert_near(out, wanted.detach(), dtype)
     for pair in zip(found, torch.autograd.grad(wanted, wide, gradient.double()), strict=True):
         assert_near(*pair, dtype)
+
+
+def as_bits(mask):
+    spans, bits = torch.empty(*mask.shape[:2], 4).int(), torch.empty(0, dtype=torch.uint8)
+    bits = bits.new_empty(*mask.shape[:2], (mask.shape[2] + 7) // 8)
+    compiled_attention.pack_mask(call_of(ops.PACK_MASK, [mask], [spans, bits]))()
+    return spans, bits
+
+
+@settings(max_examples=25)
+@given(
+    queries=st.sampled_from([1, 9, 16, 40, 70, 130]),
+    keys=st.sampled_from([1, 7, 33, 64, 150]),
+    mask_shape=st.sampled_from([None, (2, 1), (1, None), (2, None)]),
+    probability=st.sampled_from([1.0, 0.7]),
+)
+def test_attention_with_masks_of_bits_is_pytorchs(dtype, queries, keys, mask_shape, probability):
+    shapes = [(4, queries), (2, keys), (2, keys), (4, queries)]
+    *tensors, gradient = (torch.randn(2, *shape, 12).to(dtype) for shape in shapes)
+    seen, masks = torch.ones(1, 1, keys, dtype=torch.bool), (None, None)
+    if mask_shape:
+        shape = (mask_shape[0], mask_shape[1] or queries)
+        # Some queries see no key at all.
+        seen = (torch.rand(*shape, keys) < 0.7) & (
+            torch.arange(keys) < keys * torch.rand(*shape, 1)
+        )
+        seen &= torch.arange(keys) >= keys * torch.rand(*shape, 1) / 2
+        masks = as_bits(seen)
+    kept = torch.rand(2, 4, queries, keys) < probability
+    query, key, value = wide = [tensor.double().requires_grad_() for tensor in tensors]
+    scores = (query @ key.repeat_interleave(2, 1).mT * 0.2).masked_fill(~seen[:, None], -1e9)
+    weights = scores.softmax(3) * seen[:, None] * kept / probability
+    wanted = weights @ value.repeat_interleave(2, 1)
+    kept_bits = as_bits(kept.flatten(0, 1))[1].unflatten(0, (2, 4)) if probability < 1 else None
+    args = [*tensors, *masks, kept_bits, probability, False, 0.2]
+    out, sums = torch.empty_like(gradient), torch.empty(2, 4, queries)
+    found, bind = [torch.full_like(t, torch.nan) for t in tensors], compiled_attention.bind
+    bind(call_of(ops.MASKED_ATTENTION, args, [out, sums]))()
+    bind(call_of(ops.MASKED_ATTENTION_BACKWARD, [out, gradient, sums, *args], found))()
+    assert_near(out, wanted.detach(), dtype)
+    for pair in zip(found, torch.autograd.grad(wanted, wide, gradient.double()), strict=True):
+        assert_near(*pair, dtype)
+
+
+@pytest.mark.parametrize("decay", [0, 0.1])
+def test_adamw_is_pytorchs_and_the_same_in_chunks(dtype, decay):
+    weight = torch.randn(70_001, requires_grad=True)
+    optimizer = torch.optim.AdamW([weight], lr=0.01, weight_decay=decay)
+    whole, cut = ([weight.detach().clone(), *torch.zeros(2, len(weight))] for _ in range(2))
+    group, factor = optimizer.param_groups[0], torch.tensor(0.3)
+    for step in (1, 2, 3):
+        gradient = torch.randn(len(weight))
+        gradient[1000 * step : 9000 + 1000 * step] = 0
+        weight.grad = gradient * factor
+        optimizer.step()
+        compiled_adam.update([*whole, gradient], step, group, float(factor))
+        for chunk in zip(*(tensor.split(777) for tensor in (*cut, weight.grad)), strict=True):
+            compiled_adam.update(chunk, step, group)
+    state = optimizer.state[weight]
+    torch.testing.assert_close(whole, [weight.detach(), state["exp_avg"], state["exp_avg_sq"]])
+    assert all(map(torch.equal, whole, cut))
 
 
 @pytest.mark.parametrize("columns", [1, 15, 1000])

@@ -98,3 +98,13 @@ def test_a_gated_unit_becomes_vector_programs():
 )
 def test_what_a_vector_program_cannot_do_is_left_out_of_it(formula):
     operations_of(Function(lambda m, x: formula(m.a(x)), a=nn.Linear(4, 32)), noise(16, 4))
+
+
+def test_dropout_is_applied_from_its_bytes():
+    model = nn.Sequential(nn.Linear(16, 40), nn.Dropout(0.3), nn.Linear(40, 4))
+    operations = operations_of(model, noise(64, 16))
+    readers = [op for op in operations if any(view.dtype == "uint8" for view in op.inputs())]
+    assert [op.kind for op in readers if op.outputs and op.kind != "check"][:2] == [
+        "elementwise"
+    ] * 2
+    assert "div_" not in {op.kind for op in operations}

@@ -187,3 +187,26 @@ def test_attention_keeps_a_bit_for_each_score():
         return snugfit.MemoryOptimizer().optimize(graph).peak_bytes_after
 
     assert arena_bytes(8192) < 1.2 * (2 * 4 * 8192**2 / 8)
+
+
+@pytest.mark.parametrize("kernels", ["avx2", "avx512_bfloat16"])
+@pytest.mark.parametrize("is_narrow", [False, True])
+@pytest.mark.parametrize(
+    ("name", "dropout_p"), [("plain", 0.3), ("causal", 0.3), ("padded", 0.3), ("padded", 0)]
+)
+def test_compiled_attention_has_eagers_masks(name, dropout_p, is_narrow, kernels, monkeypatch):
+    def forward(m, x):
+        query, key, value = m.a(x).unflatten(2, (-1, 4)).transpose(1, 2).split([4, 2, 2], 1)
+        given = ATTENTION[name](x) | {"dropout_p": dropout_p, "enable_gqa": True}
+        return F.scaled_dot_product_attention(query, key, value, **given).float()
+
+    emulation.use(kernels, monkeypatch)
+    plan = assert_like_eager(
+        Function(forward, a=nn.Linear(8, 32)),
+        [torch.randn(2, length, 8) for length in (9, 10, 30, 17)],
+        exact=False,
+        tolerance=1e-2 if is_narrow else 1e-5,
+        context=lambda: torch.autocast("cpu", enabled=is_narrow),
+    )
+    assert "masked_attention_backward" in {step.operation.kind for step in plan.steps}
+    assert "runs smaller ones" in str(plan)

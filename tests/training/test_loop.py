@@ -43,7 +43,7 @@ def test_paging_and_micro_batches_change_no_loss(settings, monkeypatch, is_padde
     # In so small a model, no piece saves enough to be chosen.
     monkeypatch.setattr(MicroBatcher, "_fewest", lambda *_: 4)
     if is_padded:
-        monkeypatch.setattr(end_to_end_check, "obstacle", lambda _: "it is told to")
+        monkeypatch.setattr(end_to_end_check, "obstacle", lambda *_: "it is told to")
     job = settings(epochs=2, lr=0.02, batch_size=5, budget="min")
     _, said = run(job)
     assert ("into 3 micro-batches" if is_padded else "an update runs as rows of up to") in said

@@ -12,7 +12,7 @@ from snugfit.compiler.context import StepContext
 from snugfit.compiler.disk_cache import DiskCache
 from snugfit.compiler.resident_tensors import ResidentTensors
 from snugfit.graph.costs import Cost
-from snugfit.graph.io_traffic import WEAR_RATE
+from snugfit.graph.io_traffic import NO_DISK, WEAR_RATE
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.symbolic_sizes import Sizes
 from snugfit.graph.values import Tier
@@ -133,7 +133,7 @@ def _with_tolerable_writes(lowered: LoweredGraph, fitter: Fitter, budget: Limit)
         plan = min(plan, priced(Cost(_HEAVY_WEAR_SECONDS)), key=lambda found: found.spill_bytes)
     if plan.scratch_bytes and plan.scratch_bytes > context.pager.space_bytes():
         # Recomputing may be slower, but it needs no disk.
-        plan = priced(Cost(1.0))
+        plan = priced(NO_DISK)
         note = "There is little or no scratch space, so the plan writes as little as it can."
         plan = replace(plan, notes=(*plan.notes, note))
     return plan

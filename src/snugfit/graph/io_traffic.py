@@ -19,6 +19,9 @@ READ_SECONDS = 1 / 5e9
 WRITE_SECONDS = 1 / 3e9
 _CALL_SECONDS = 3e-5
 
+NO_DISK = Cost(1.0)
+"""The `WEAR_RATE` where there is no room to write."""
+
 
 @dataclass(frozen=True, slots=True)
 class Traffic:

@@ -30,7 +30,7 @@ def _over_spans(recorder: Recorder, *args: Any) -> Any:
         return None
     tensors = [*map(_by_rows, _widened(given)), spans.contiguous()]
     call = (recorder, _SPANS, _by_positions, (scale, typical_length))
-    return _Attention.apply(call, *tensors).to(given[0].dtype)  # type: ignore[no-untyped-call]
+    return _AttentionWithSums.apply(call, *tensors).to(given[0].dtype)  # type: ignore[no-untyped-call]
 
 
 def with_masks(recorder: Recorder, call: AttentionCall) -> Any:
@@ -57,7 +57,7 @@ def with_masks(recorder: Recorder, call: AttentionCall) -> Any:
     layout = _by_heads if probability < 1 else torch.empty_like
     options = (recorder, _MASKED, layout, (probability, bool(call.is_causal), call.factor))
     tensors = [*map(_by_rows, _widened(given)), *masks]
-    return _Attention.apply(options, *tensors).to(given[0].dtype)  # type: ignore[no-untyped-call]
+    return _AttentionWithSums.apply(options, *tensors).to(given[0].dtype)  # type: ignore[no-untyped-call]
 
 
 def _over_cache(recorder: Recorder, *args: Any) -> Any:
@@ -132,7 +132,7 @@ def _results_for(recorder: Recorder, query: torch.Tensor, layout: _Layout) -> li
         return [layout(query), query.new_empty(query.shape[:3], dtype=wide)]
 
 
-class _Attention(torch.autograd.Function):
+class _AttentionWithSums(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, call: Any, *tensors: Any) -> Any:
         recorder, (name, _), layout, options = context.call = call

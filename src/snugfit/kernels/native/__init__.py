@@ -23,7 +23,7 @@ try:
 except ImportError:
     _compiled = None
 
-TYPES = {torch.float32: 0, torch.bfloat16: 1}
+TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.uint8: 2}
 _FOR_BFLOAT16 = "avx512_bfloat16"
 
 

@@ -5,6 +5,7 @@
  * `by_rows`. No element's result depends on the chunks.
  */
 
+/* Memory would be idle while a chunk is computed, unless a later one were fetched `AHEAD`. */
 enum { CHUNK = 1024, CHUNKS_IN_A_TASK = 64, AHEAD = 2 * CHUNK };
 
 typedef struct {
@@ -102,6 +103,8 @@ static void run_program(const Elementwise *call, const Chunk *chunk, float *regi
         case LOAD:
             if (call->operands[step->first].type == FLOAT32)
                 load_rows(call, step->first, chunk, (float *)out, FLOAT32);
+            else if (call->operands[step->first].type == BYTE)
+                load_rows(call, step->first, chunk, (float *)out, BYTE);
             else load_rows(call, step->first, chunk, (float *)out, BFLOAT16);
             break;
         case STORE:

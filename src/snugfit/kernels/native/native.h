@@ -9,7 +9,8 @@
 
 typedef int64_t Int;
 
-enum { FLOAT32, BFLOAT16 };
+/* Only an element-wise program reads bytes. */
+enum { FLOAT32, BFLOAT16, BYTE };
 enum { MOST_TERMS = 8, MOST_OPERANDS = 16, RANK = 4 };
 
 typedef struct {

@@ -16,6 +16,7 @@ typedef float Floats __attribute__((vector_size(4 * LANES), aligned(2), may_alia
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef uint8_t Bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 
 #if LANES == 16
 #define ZIPPED(n) \
@@ -32,7 +33,7 @@ typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_a
 #define ZIP(a, b, n) __builtin_shuffle(a, b, (Words){ZIPPED(n)})
 #endif
 
-INLINE Int size_of(Int type) { return type == BFLOAT16 ? 2 : 4; }
+INLINE Int size_of(Int type) { return 4 >> type; }
 
 INLINE Floats all(float number) { return number - (Floats){0}; }
 
@@ -119,6 +120,12 @@ INLINE Words load_bytes(const char *source, Int bytes) {
 /* At most `count` elements. */
 INLINE Floats load(const char *source, Int type, Int count) {
     if (type == FLOAT32) return (Floats)load_bytes(source, 4 * count);
+    if (type == BYTE) {
+        Words words = count >= LANES ? (Words){0} : load_bytes(source, count);
+        Bytes bytes = *(const Bytes *)(count >= LANES ? source : (const char *)&words);
+        return __builtin_convertvector((Ints)widened(__builtin_convertvector(bytes, Halves)),
+                                       Floats);
+    }
     if (count >= LANES) return (Floats)(widened(*(const Halves *)source) << 16);
     Words words = load_bytes(source, 2 * count);
     return (Floats)(widened(*(const Halves *)&words) << 16);

@@ -23,7 +23,7 @@ from snugfit.weights import scratch
 _MOST_ROWS, _PROBE_TOKENS = 32, 4
 
 
-class _Forward:
+class _WaveForward:
     """The functions that are planned. `answers` and `sources` are the two caches."""
 
     def __init__(self, model: Any, precision: str) -> None:
@@ -82,7 +82,7 @@ class BatchedSeq2SeqDecoder:
         self.first_token: int | None = model.generation_config.forced_bos_token_id
         self._start, self._width = start_token(model), size.width
         self._lengths = answer_lengths(max(size.tokens, _PROBE_TOKENS))
-        self._forward = forward = _Forward(model, precision)
+        self._forward = forward = _WaveForward(model, precision)
         self._allocate(model, size.prompts, limits)
         self._masks = torch.ones((self.rows, size.width), dtype=torch.long)
         self._wave, self._position = set[int](), 0

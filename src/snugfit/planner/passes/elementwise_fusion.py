@@ -102,9 +102,11 @@ def _member(
     views, source = operation.views(), operation.args[0].value
     # Converting a weight is for paging to do, as it reads the weight.
     is_weight = source in stored or not graph.values[source].temporary
-    if (operation.name == ops.COPY and is_weight) or any(
-        view.dtype not in COMPILED_TYPES or view.negated or view.value in changed for view in views
-    ):
+    is_copy = operation.name == ops.COPY
+    typed = views[1:] if is_copy and views[0].dtype == "uint8" else views
+    if (is_copy and is_weight) or any(view.dtype not in COMPILED_TYPES for view in typed):
+        return None
+    if any(view.negated or view.value in changed for view in views):
         return None
     shape = (operation.args[0] if is_row_sum(operation) else operation.output).shape
     member = _Member(index, operation, shape, tuple(n for n in shape[:-1] if n != 1))

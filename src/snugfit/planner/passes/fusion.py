@@ -13,6 +13,7 @@ from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph, GraphBuilder
 from snugfit.graph.values import View
 from snugfit.planner.passes import paging
+from snugfit.planner.passes.dropout_fusion import noise_at_each_use
 from snugfit.planner.passes.elementwise_fusion import fuse_elementwise
 from snugfit.planner.passes.loss_fusion import fuse_losses
 from snugfit.planner.passes.product_fusion import fuse_products
@@ -30,7 +31,7 @@ def fuse(graph: Graph) -> Graph:
     if graph.compiled:
         graph = fuse_losses(fuse_products(graph, graph.compiled.product_types))
     graph = drop_unused(_join_sums(graph))
-    return fuse_elementwise(graph) if graph.compiled else graph
+    return fuse_elementwise(noise_at_each_use(graph)) if graph.compiled else graph
 
 
 def may_vanish(graph: Graph, value: int) -> bool:
