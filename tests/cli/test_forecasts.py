@@ -119,8 +119,6 @@ def test_a_jobs_time_follows_its_own_rows_and_not_the_longest(tmp_path):
     short = [{"question": "1?", "answer": "2"}] * 199
     write_rows(tmp_path / "rows.jsonl", [*short, {"question": "1?", "answer": "2" * 90}])
     job = prepare(TrainOptions(model="model", data=tmp_path / "rows.jsonl", out=None), print)
-    graph = snugfit.capture(job.model, job.blank_batch(), job.loss_function())
-    plan = (
-        snugfit.MemoryOptimizer(snugfit.MemoryOptimizationConfig(page=False)).optimize(graph).plan
-    )
+    planner = snugfit.MemoryOptimizer(snugfit.MemoryOptimizationConfig(page=False))
+    plan = planner.optimize(snugfit.capture(job.model, job.blank_batch(), job.loss_function())).plan
     assert 0.1 < steps_seconds(job, plan) / (job.steps * plan.step_seconds) < 0.8

@@ -15,7 +15,7 @@ from operator import attrgetter
 
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import Cost, Costs
-from snugfit.graph.io_traffic import WEAR_RATE, Traffic
+from snugfit.graph.io_traffic import NO_DISK, WEAR_RATE, Traffic
 from snugfit.graph.step_graph import Graph
 from snugfit.planner.buffer_assignment import loop_seconds, place_steps
 from snugfit.planner.config import MemoryOptimizationConfig
@@ -140,7 +140,8 @@ class Candidates:
             yield candidate
 
     def unspilled(self) -> Iterator[Candidate]:
-        return self.cheaper_than(Traffic(1, 1, 2) if self.may_spill else None)
+        has_disk = self.may_spill and self.problem.rates.get(WEAR_RATE) != NO_DISK
+        return self.cheaper_than(Traffic(1, 1, 2) if has_disk else None)
 
     def smallest(self, candidates: Iterator[Candidate]) -> Candidate:
         best = None
