@@ -33,7 +33,8 @@ def main(workload: str, contestant: str, budget: str = "", precision: str = "flo
     if name == "snugfit":
         from snugfit import BudgetError, MemoryOptimizationConfig, TrainStep
     imports_mib, start = psutil.Process().memory_info().rss / 2**20, time.perf_counter()
-    model, batch = build(workload, in_files=is_too_small_to_load(workload, budget))
+    in_files = name == "snugfit" and is_too_small_to_load(workload, budget)
+    model, batch = build(workload, in_files)
     if "nhwc" in contestant and budget != "min":
         model.to(memory_format=torch.channels_last)
         batch["pixel_values"] = batch["pixel_values"].contiguous(memory_format=torch.channels_last)

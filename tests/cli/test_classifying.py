@@ -222,6 +222,20 @@ def test_a_tight_budget_pads_to_no_longer_a_batch_than_it_planned():
     assert ready.choose_lengths(1) == ready.lengths[-1:]
 
 
+def test_a_run_of_many_lengths_has_one_trace_and_keeps_its_order(plans):
+    rows = [("a" * (6 + n % 40), str(n % 2)) for n in range(240)]
+    write_table(Path("words.csv"), [("text", "label"), *rows])
+    options = {"holdout": 0, "batch_size": 8, "strategy": "head"}
+    _, said = run(job(steps=20, **options))
+    assert "in batches of like lengths" in said
+    assert len(plans) == 1
+    # With more than an epoch, the frozen layers are cached, and each length has its own trace.
+    _, said = run(job(steps=40, **options))
+    assert "from step 20" in said
+    assert "padding to" in said
+    assert len(plans) <= 5
+
+
 def test_a_plan_leaves_room_to_decode_the_largest_image():
     save_resnet(Path("resnet")), write_images(Path("photos"))
     Image.new("RGB", (5000, 5000)).save("photos/red/large.png")

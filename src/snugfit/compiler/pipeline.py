@@ -11,9 +11,10 @@ from snugfit.compiler.compiled_step import CompiledStep
 from snugfit.compiler.context import StepContext
 from snugfit.compiler.disk_cache import DiskCache
 from snugfit.compiler.resident_tensors import ResidentTensors
-from snugfit.graph.costs import Cost
+from snugfit.graph.costs import Cost, Costs, arithmetic
 from snugfit.graph.io_traffic import NO_DISK, WEAR_RATE
 from snugfit.graph.step_graph import Graph
+from snugfit.graph.symbolic_graph import varies
 from snugfit.graph.symbolic_sizes import Sizes
 from snugfit.graph.values import Tier
 from snugfit.kernels import dropout, registry
@@ -30,6 +31,7 @@ from snugfit.tracing.tracer import Trace
 _SAVED_SPREAD = 1.25
 # What shorter batches add: a symbolic trace with SymPy's caches, more plans, and more kernels.
 _OTHER_SHAPES_BYTES = 64 * MIB
+_KEPT_FOR_A_SHAPE_BYTES = MIB
 # More than this in each step outgrows a page cache and wears a disk fast. A byte is then priced so
 # that matrix products are recomputed instead, though not a long row's attention.
 _HEAVY_SPILL_BYTES, _HEAVY_WEAR_SECONDS = 8 * GIB, 2e-8
@@ -104,7 +106,21 @@ def time_kernels(lowered: LoweredGraph) -> Fitter:
     costs = kernel_costs.measure(request.trace, planner, resident, cache, lowered.budget, context)
     is_open = context.options.has_unknown_shapes and context.device.is_host
     extra_bytes, later_bytes = request.extra_reserve_bytes, _OTHER_SHAPES_BYTES if is_open else 0
+    extra_bytes += _new_shape_bytes(planner, costs) if request.sizes else 0
     return Fitter(planner, costs, context.arena, resident, extra_bytes, cache, later_bytes)
+
+
+def _new_shape_bytes(planner: Planner, costs: Costs) -> int:
+    """What the CPU's kernels for 16-bit products keep when a step first meets other sizes."""
+    growing = {
+        signature
+        for operation in planner.graph.operations
+        if arithmetic(operation) and planner.graph.tier is Tier.HOST and varies(operation.args)
+        if any("float16" in view.dtype for view in operation.inputs())
+        if (cost := costs.get(signature := operation.signature()))
+        if not registry.takes_any_shape(operation, cost.kernel)
+    }
+    return len(growing) * _KEPT_FOR_A_SHAPE_BYTES
 
 
 def fit(lowered: LoweredGraph, fitter: Fitter, budget: Limit) -> Plan:

@@ -16,6 +16,7 @@ def applies(weight: torch.Tensor, group: Mapping[str, Any]) -> bool:
     is_coupled = group["weight_decay"] and not group["decoupled_weight_decay"]
     return (
         weight.numel() >= _FEWEST_ELEMENTS
+        and type(weight) in (torch.Tensor, torch.nn.Parameter)
         and weight.is_cpu
         and weight.dtype is torch.float32
         and weight.is_contiguous()

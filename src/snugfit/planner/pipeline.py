@@ -7,7 +7,7 @@ from dataclasses import replace
 from snugfit.errors import BudgetError
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import Cost, Costs
-from snugfit.graph.io_traffic import block_product, block_read, decodes
+from snugfit.graph.io_traffic import NO_DISK, WEAR_RATE, block_product, block_read, decodes
 from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.values import Role, Tier
@@ -103,6 +103,10 @@ class Planner:
         if limit != "min" and room_bytes:
             search, limits = self.search(costs), (limit or math.inf, room_bytes)
             plan = search.overlapped(*limits) or search.fastest(*limits)
+            if plan and plan.spill_bytes and costs.get(WEAR_RATE) == NO_DISK:
+                # The search that finds the minimum may get lower with no spill.
+                other = self.search(costs, timed=False).fastest(*limits) or plan
+                plan = min(plan, other, key=lambda found: found.spill_bytes)
         if plan is None:
             # Timings differ from run to run. A minimum must hold in the next, so it ignores them.
             steady = self.search(costs, timed=False)

@@ -20,8 +20,6 @@ from snugfit.weights.storage import type_name
 _Layout = Callable[[torch.Tensor], torch.Tensor]
 _SPANS = (ops.SPAN_ATTENTION, ops.SPAN_ATTENTION_BACKWARD)
 _MASKED = (ops.MASKED_ATTENTION, ops.MASKED_ATTENTION_BACKWARD)
-# With fewer, as in generating, most of a vector's lanes would be idle.
-_FEWEST_QUERIES = 8
 
 
 def _over_spans(recorder: Recorder, *args: Any) -> Any:
@@ -41,12 +39,12 @@ def with_masks(recorder: Recorder, call: AttentionCall) -> Any:
     given = _autocast(given)
     (*rows, width), keys, kind = call.query.shape, call.key.shape[2], type_name(given[0].dtype)
     is_plain = mask is None or _serves_all_heads(mask, (rows[0], 1, rows[2], keys))
-    # PyTorch has a fused kernel of its own where there is no dropout.
+    # With no dropout PyTorch has a fused kernel too, which suits a lone query better.
     is_faster = probability < 1 or (
         mask is not None
         and kind in native.best_types()
         and all(tensor.stride(3) == 1 for tensor in given)
-        and (type(rows[2]) is not int or rows[2] >= _FEWEST_QUERIES)
+        and rows[2] != 1
     )
     is_fit = _are_alike(given) and kind in COMPILED_TYPES and width % 2 == 0 and call.factor > 0
     if not (is_plain and is_faster and is_fit):
@@ -94,11 +92,13 @@ def _autocast(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _widened(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """In float32, if the compiled kernel takes that and not their own type."""
-    dtype = tensors[0].dtype
-    if native.attends_in("float32") and not native.attends_in(type_name(dtype)):
-        return [tensor.to(torch.promote_types(dtype, torch.float32)) for tensor in tensors]
-    return tensors
+    """In float32, unless the compiled kernel takes their own type.
+
+    In 16 bits, PyTorch's kernel would keep memory for each shape of block that it has seen.
+    """
+    if native.attends_in(type_name(dtype := tensors[0].dtype)):
+        return tensors
+    return [tensor.to(torch.promote_types(dtype, torch.float32)) for tensor in tensors]
 
 
 def _serves_all_heads(mask: torch.Tensor, shape: Sequence[int]) -> bool:

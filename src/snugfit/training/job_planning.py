@@ -104,6 +104,13 @@ def _takes_any_length(job: Job) -> bool:
     return precision == "float32" or precision in native.best_types()
 
 
+def with_recorded_lengths(job: Job, plan: Plan, compiler: StepCompiler) -> Job:
+    """An earlier run's many lengths are given up if each would now need a trace of its own."""
+    if job.order.lengths is None or with_close_lengths(job, plan, compiler):
+        return job
+    return min(job, replace(job, lengths=job.choose_lengths()), key=lambda j: len(j.lengths))
+
+
 def with_affordable_lengths(job: Job, plan: Plan, compiler: StepCompiler, say: Say) -> Job:
     """The job with the lengths to pad to, given that plans take memory."""
     if close := with_close_lengths(job, plan, compiler):

@@ -116,8 +116,10 @@ class TrainingLoop:
         self._job, plan, self._evaluator = job_planning.fit(
             self._job, self._step, say, self._workers
         )
-        if not (self._done or earlier_lengths):
-            compiler = self._step.compiler
+        compiler = self._step.compiler
+        if self._done or earlier_lengths:
+            self._job = job_planning.with_recorded_lengths(self._job, plan, compiler)
+        else:
             self._job = job_planning.with_affordable_lengths(self._job, plan, compiler, say)
         job, chosen = self._job, self._job.hyperparameters
         self._notes.update(plan.notes)
