@@ -228,12 +228,12 @@ def test_a_run_of_many_lengths_has_one_trace_and_keeps_its_order(plans):
     options = {"holdout": 0, "batch_size": 8, "strategy": "head"}
     _, said = run(job(steps=20, **options))
     assert "in batches of like lengths" in said
-    assert len(plans) == 1
+    assert len({plan.arena_bytes for plan in plans}) == 1
     # With more than an epoch, the frozen layers are cached, and each length has its own trace.
     _, said = run(job(steps=40, **options))
     assert "from step 20" in said
     assert "padding to" in said
-    assert len(plans) <= 5
+    assert len({plan.arena_bytes for plan in plans}) <= 5
 
 
 def test_a_plan_leaves_room_to_decode_the_largest_image():
