@@ -59,7 +59,7 @@ def test_state_is_paged_to_make_room_for_a_part_that_runs_eagerly():
 @pytest.mark.slow
 def test_every_budget_from_the_minimum_to_plenty_holds_and_more_is_never_slower():
     minimum = minimum_of("words")
-    budgets = [minimum + extra * MIB for extra in (0, 80, 400)]
+    budgets = [minimum + extra * MIB for extra in (0, 40, 400)]
     for budget in budgets[:-1]:
         peak_bytes, (facts,) = run("words", budget)
         assert peak_bytes <= budget
