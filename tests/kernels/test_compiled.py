@@ -12,7 +12,7 @@ from snugfit.graph.operations import Operation
 from snugfit.kernels import (
     compiled_adam,
     compiled_attention,
-    compiled_elementwise,
+    compiled_cross_entropy,
     compiled_products,
     native,
     span_attention,
@@ -225,7 +225,7 @@ def test_cross_entropy_and_its_gradient_are_pytorchs(dtype, columns):
     wide = logits.double().requires_grad_()
     wanted = F.cross_entropy(wide, labels, reduction="none")
     outs = [torch.empty(9), torch.empty_like(logits)]
-    compiled_elementwise.cross_entropy(
+    compiled_cross_entropy.cross_entropy(
         call_of(ops.CROSS_ENTROPY, [logits, labels, -100, factors], outs)
     )()
     assert_near(outs[0], wanted.detach(), torch.float32)
@@ -237,14 +237,14 @@ def test_a_logit_that_is_not_finite_spoils_the_loss(dtype, bad):
     logits, losses = torch.zeros(1, 40, dtype=dtype), torch.empty(1)
     logits[0, 20] = bad
     args = [logits, torch.tensor([1]), -100, None]
-    compiled_elementwise.cross_entropy(call_of(ops.CROSS_ENTROPY, args, [losses, None]))()
+    compiled_cross_entropy.cross_entropy(call_of(ops.CROSS_ENTROPY, args, [losses, None]))()
     assert losses.isnan().all()
 
 
 def test_a_label_out_of_range_is_refused():
     args = [torch.zeros(1, 4), torch.tensor([4]), -100, None]
     with pytest.raises(IndexError, match="Target 4 is out of bounds"):
-        compiled_elementwise.cross_entropy(
+        compiled_cross_entropy.cross_entropy(
             call_of(ops.CROSS_ENTROPY, args, [torch.empty(1), None])
         )()
 

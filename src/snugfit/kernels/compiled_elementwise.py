@@ -1,16 +1,15 @@
-"""The kernels of vector programs and of the fused cross-entropy, which are both compiled."""
+"""Runs a vector program, which is a chain of element-wise operations, by the compiled kernel."""
 
 import functools
 import struct
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from snugfit.graph.vector_programs import VectorProgram
 from snugfit.kernels import native
 from snugfit.kernels.calls import Call, Thunk
-from snugfit.kernels.native import Routine, matrix
+from snugfit.kernels.native import Routine
 
 _RANK = 4
 
@@ -34,20 +33,5 @@ def elementwise(call: Call) -> Thunk:
         for tensor, kind in zip(tensors, kinds, strict=True):
             fields += (tensor.data_ptr(), *kind, *tensor.stride())
         native.run(kernels, Routine.ELEMENTWISE, fields)
-
-    return run
-
-
-def cross_entropy(call: Call) -> Thunk:
-    (logits, labels, ignored, factors), (losses, gradient) = call.args, call.outs
-    kernels = native.set_for(None)
-
-    def run() -> None:
-        is_wrong = (labels != ignored) & ((labels < 0) | (labels >= logits.shape[1]))
-        if is_wrong.any():
-            raise IndexError(f"Target {int(labels[is_wrong][0])} is out of bounds.")
-        operands: tuple[torch.Tensor | None, ...] = (logits, labels, losses, gradient, factors)
-        fields = [field for operand in operands for field in matrix(operand)]
-        native.run(kernels, Routine.CROSS_ENTROPY, [*logits.shape, ignored, *fields])
 
     return run

@@ -21,9 +21,8 @@ from snugfit.models.generation.kv_cache import KeyValues
 from snugfit.models.generation.sampling import DecoderSize
 from snugfit.step.eval_step import EvalStep
 from snugfit.tracing.model_call import NO_AUTOCAST, autocasting, computing_in
-from snugfit.weights import scratch
 
-_MOST_ROWS, _CHUNK_TOKENS = 32, 128
+_CHUNK_TOKENS = 128
 _COLUMNS = ("input_ids", "position_ids", "starts", "shared", "bases")
 
 
@@ -68,8 +67,7 @@ class BatchedDecoder:
         self._forward = forward = _RowForward(precision, size.tokens)
         likes = kv_cache.likes(model, forward, self._batch([], 2), size.tokens)
         room_bytes = kv_cache.spare_bytes(limits.get("budget"), device)
-        fitting = int(room_bytes // sum(scratch.space_for(like.nbytes) for like in likes))
-        self.rows = max(min(size.prompts, _MOST_ROWS, fitting), 1)
+        self.rows = kv_cache.rows_within(room_bytes, likes, size.prompts)
         likes = [like.repeat(1, 1, self.rows, 1) for like in likes]
         forward.held = kv_cache.allocate(likes, room_bytes, limits.get("scratch"), device)
         self._prompts: list[Sequence[int]] = [[] for _ in range(self.rows)]

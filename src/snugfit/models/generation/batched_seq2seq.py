@@ -18,9 +18,8 @@ from snugfit.models.generation.sampling import DecoderSize
 from snugfit.models.generation.seq2seq import answer_lengths, padded, start_token
 from snugfit.step.eval_step import EvalStep
 from snugfit.tracing.model_call import computing_in
-from snugfit.weights import scratch
 
-_MOST_ROWS, _PROBE_TOKENS = 32, 4
+_PROBE_TOKENS = 4
 
 
 class _WaveForward:
@@ -105,8 +104,7 @@ class BatchedSeq2SeqDecoder:
         lengths = [self._lengths[-1]] * half + [self._width] * half
         likes = [like.repeat(1, 1, n, 1) for like, n in zip(likes, lengths, strict=True)]
         room_bytes = kv_cache.spare_bytes(limits.get("budget"), device)
-        fitting = int(room_bytes // sum(scratch.space_for(like.nbytes) for like in likes))
-        self.rows = max(min(prompts, _MOST_ROWS, fitting), 1)
+        self.rows = kv_cache.rows_within(room_bytes, likes, prompts)
         likes = [like.repeat(self.rows, 1, 1, 1) for like in likes]
         held = kv_cache.allocate(likes, room_bytes, limits.get("scratch"), device)
         forward.answers, forward.sources = held[: half // 2], held[half // 2 :]

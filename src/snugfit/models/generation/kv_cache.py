@@ -29,6 +29,7 @@ KeyValues = list[tuple[torch.Tensor, torch.Tensor]]
 
 # Three traces, their plans and an arena.
 _PLANNING_BYTES = 192 * MIB
+_MOST_ROWS = 32
 _TOLERANCE, _NARROW_TOLERANCE = 3e-3, 0.3
 
 
@@ -151,6 +152,12 @@ def likes(model: Any, forward: LossFunction, batch: Any, length: int) -> list[to
         )
         for v in made
     ]
+
+
+def rows_within(room_bytes: float, likes: list[torch.Tensor], prompts: int) -> int:
+    """How many texts to write at once, if each has a cache of these `likes`. At least 1."""
+    fitting = int(room_bytes // sum(scratch.space_for(like.nbytes) for like in likes))
+    return max(min(prompts, _MOST_ROWS, fitting), 1)
 
 
 def allocate(
