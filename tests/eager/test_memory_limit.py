@@ -22,6 +22,18 @@ class Head(nn.Linear):
         x.data_ptr()
         return super().forward(x[x[:, 0] > 0]).logsumexp(1).mean()
 
+class Widening(nn.Linear):
+    def forward(self, x):
+        x.data_ptr()
+        wide = super().forward(x).tanh().repeat(1, 6)
+        wide[:, 0] = 0
+        return (wide * wide.exp()).mean()
+
+class Reading(nn.Module):
+    def forward(self, logits):
+        logits.data_ptr()
+        return logits.logsumexp(1).mean()
+
 def rows(count):
     x = -torch.rand(8192, 64)
     x[:count] *= -1
@@ -31,7 +43,15 @@ model, counts = nn.Sequential(Head(64, 8000)), {"trial": [8192], "later": [64, 6
 if case == "weights":
     model.unused = nn.ParameterList(torch.ones(2**22) for _ in range(14)).requires_grad_(False)
     counts = [2048, 2048]
-step = snugfit.TrainStep(model, budget=budget, loss_fn=lambda m, x: m[0](x))
+if case in ("widening", "whole"):
+    model, counts = nn.Sequential(Widening(64, 2000)), [8192, 8192]
+if case == "whole":
+    model[0].weight.register_hook(lambda gradient: gradient * 2)
+if case == "input":
+    model, counts = nn.Sequential(nn.Linear(64, 12000), Reading()), [8192, 8192]
+depth = 1 + (case == "input")
+optimizer = torch.optim.AdamW(model[0].parameters())
+step = snugfit.TrainStep(model, optimizer, budget=budget, loss_fn=lambda m, x: m[:depth](x))
 try:
     for count in counts:
         model.zero_grad()
@@ -45,7 +65,7 @@ BUDGET_BYTES = 640 * MIB
 
 
 @pytest.mark.skipif(system.shortcoming() is not None, reason="the budget is not promised")
-@pytest.mark.parametrize("case", ["trial", "later"])
+@pytest.mark.parametrize("case", ["trial", "later", "widening", "whole", "input"])
 def test_a_refusal_comes_first_and_names_a_budget_that_works(case):
     refused = run_measured("-c", JOB, case, BUDGET_BYTES)
     assert refused.stdout.startswith("refused"), refused.stderr
@@ -53,7 +73,7 @@ def test_a_refusal_comes_first_and_names_a_budget_that_works(case):
     named_bytes = int(refused.stdout.split()[1])
     finished = run_measured("-c", JOB, case, named_bytes)
     assert finished.stdout == "trained", finished.stderr
-    assert finished.peak_bytes <= named_bytes
+    assert named_bytes / 2 < finished.peak_bytes <= named_bytes
 
 
 @pytest.mark.skipif(system.shortcoming() is not None, reason="the budget is not promised")

@@ -136,6 +136,13 @@ def test_a_checkpoint_is_written_with_no_copy_in_memory_and_opens_as_usual(tmp_p
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_a_checkpoint_at_a_url_is_written_with_no_copy_in_memory(monkeypatch):
+    monkeypatch.setattr("lightning.fabric.plugins.io.torch_io._atomic_save", None)
+    module, _ = fit(Plain, "min")
+    module.trainer.save_checkpoint(url := "memory://runs/last.ckpt")
+    assert_same(Plain.load_from_checkpoint(url).state_dict(), module.state_dict())
+
+
 def test_optimizing_by_hand_is_refused():
     class Manual(Plain):
         def __init__(self):

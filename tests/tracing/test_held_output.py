@@ -1,3 +1,5 @@
+import csv
+import json
 import logging
 import sys
 
@@ -49,3 +51,46 @@ def test_what_a_failing_step_printed_comes_out(capsys):
         step(torch.ones(5))
     assert capsys.readouterr().out == "here\n"
     assert type(sys.stdout).__name__ != "_Stream"
+
+
+def appending(path, _file):
+    def write(text):
+        is_new = not path.exists()
+        with path.open("a") as file:
+            file.write("header\n" * is_new + text + "\n")
+
+    return write
+
+
+def by_csv(_path, file):
+    writer = csv.DictWriter(file, ["header"], lineterminator="\n")
+    writer.writeheader()
+    return lambda text: writer.writerow({"header": text})
+
+
+def by_print(_path, file):
+    print("header", file=file)
+    return lambda text: print(text, file=file, flush=True)
+
+
+def by_json(_path, file):
+    file.write("header\n")
+    files = {"loss": file}
+    return lambda text: (json.dump(float(text), files["loss"]), files["loss"].write("\n"))
+
+
+@pytest.mark.parametrize("writer", [appending, by_csv, by_print, by_json])
+@pytest.mark.parametrize("wrap", [lambda loss_fn: loss_fn, eagerly])
+def test_each_step_adds_one_line_to_a_file(writer, wrap, tmp_path):
+    with (tmp_path / "open").open("w") as file:
+        write = writer(tmp_path / "new", file)
+
+        def loss_fn(model, x):
+            write(f"{(loss := squared(model, x)).item():.6f}")
+            return loss
+
+        step = snugfit.TrainStep(blocks(2), loss_fn=wrap(loss_fn))
+        step.plan(torch.ones(3, 16))
+        expected = [float(f"{step(torch.randn(rows, 16)):.6f}") for rows in (3, 3, 4, 5, 6)]
+    header, *lines = (tmp_path / ("new" if writer is appending else "open")).read_text().split()
+    assert (header, [*map(float, lines)]) == ("header", expected)

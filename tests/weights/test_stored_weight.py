@@ -156,6 +156,16 @@ def test_a_step_follows_a_stored_weight_that_is_overwritten(tmp_path):
     assert before != step(batch) == next_word_loss(model, batch)
 
 
+def test_loading_a_weights_own_numbers_leaves_it_in_its_file(tmp_path):
+    model = adapted_model()
+    saved = copy.deepcopy(model.state_dict())
+    store(frozen(model), tmp_path, torch.bfloat16)
+    saved["0.weight"][-1, -1] += 1
+    model.load_state_dict(saved)
+    assert [p is model[0].weight for p in frozen(model) if p.weight.is_decoded] == [True]
+    assert_same(model.state_dict(), saved)
+
+
 @pytest.mark.parametrize(("nbytes", "message"), [(7, "was cut short"), (999, "changed while")])
 def test_a_file_that_changes_is_named(weight, tmp_path, nbytes, message):
     (tmp_path / "weights").write_bytes(bytes(nbytes))

@@ -1,10 +1,12 @@
 """Turns a budget for the whole process into a limit for the arena, and a plan into a promise."""
 
+import functools
 import gc
 import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from snugfit import system
 from snugfit.compiler.disk_cache import DiskCache
 from snugfit.devices.cpu import CPU
 from snugfit.devices.interface import Device
@@ -35,9 +37,10 @@ LEFT_FREE_BYTES = COMFORT_BYTES + 20 * MIB
 PLANNING_BYTES = 160 * MIB
 """Kernels' code and scratch, and the planner's own objects."""
 
+NEXT_RUN_BYTES = 16 * MIB
+"""The same job holds a little more or less in another process, and a minimum must work there."""
+
 _PROGRAM_BYTES_PER_STEP = KIB // 2
-# The same job holds a little more or less in another process, and a minimum must work there.
-_NEXT_RUN_BYTES = 16 * MIB
 # A process with no cached timings also tries the kernels that lose, and keeps their code.
 _OTHER_KERNELS_BYTES = 16 * MIB
 _SCRATCH_SPREAD = 0.25
@@ -95,6 +98,17 @@ class Shortfall(BudgetError):
     """The smallest plan needs `arena_bytes`, and the rest of the process leaves `room_bytes`."""
 
     arena_bytes = room_bytes = 0
+
+
+@functools.cache
+def drop_unused_code() -> tuple[int, int]:
+    """Once in a process. Returns the memory that it held until then, and how much was given back.
+
+    Importing PyTorch reads about 90 MiB of its libraries, and a job uses under half of that again.
+    """
+    before_bytes = system.resident_bytes()
+    system.drop_library_pages()
+    return before_bytes, before_bytes - system.resident_bytes()
 
 
 def room_within(free_bytes: int) -> int:
@@ -196,7 +210,16 @@ class Fitter:
 
     def minimum_bytes(self, smallest: Plan, footprint: Footprint) -> int:
         """A budget that is sure to be met, in another process too."""
-        return round_up(footprint.around(smallest, self._allowance_bytes(smallest)).peak_bytes, MIB)
+        return round_up(self._with_allowance(smallest, footprint).peak_bytes, MIB)
+
+    def _with_allowance(self, plan: Plan, footprint: Footprint) -> Plan:
+        """A very small job has its peak while it imports its libraries."""
+        spare_bytes = self._allowance_bytes(plan)
+        if self.arena.device.is_host:
+            before_bytes, dropped_bytes = drop_unused_code()
+            start_bytes = min(before_bytes, footprint.total_bytes + dropped_bytes) + NEXT_RUN_BYTES
+            spare_bytes = max(spare_bytes, start_bytes - footprint.around(plan, 0).peak_bytes)
+        return footprint.around(plan, spare_bytes)
 
     def _refusal(self, budget: int, plan: Plan, footprint: Footprint, named: bool) -> BudgetError:
         minimum = self.minimum_bytes(plan, footprint)
@@ -205,7 +228,7 @@ class Fitter:
         opening = f"A budget of {size if is_host else amount} is too small"
         if not named:
             opening = f"Only {amount} is available"
-        parts = format_breakdown(footprint.around(plan, self._allowance_bytes(plan)).parts())
+        parts = format_breakdown(self._with_allowance(plan, footprint).parts())
         error = Shortfall(
             f"{opening}: this job needs at least {format_size(minimum)}.\n{parts}",
             minimum,
@@ -220,4 +243,4 @@ class Fitter:
         scratch_bytes = max(cost.scratch_bytes for cost in costs)
         unknown_bytes = int(_KERNEL_CODE_BYTES * guessed + scratch_bytes * _SCRATCH_SPREAD)
         other_bytes = _OTHER_KERNELS_BYTES if self.cache.was_filled else 0
-        return _NEXT_RUN_BYTES + other_bytes + unknown_bytes + self.later_bytes
+        return NEXT_RUN_BYTES + other_bytes + unknown_bytes + self.later_bytes

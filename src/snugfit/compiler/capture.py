@@ -1,6 +1,7 @@
 """The graph of a step, as `TrainStep` would plan it."""
 
 import math
+import sys
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from snugfit.devices.registry import device_of
 from snugfit.distributed.sharding import ParameterShards
 from snugfit.eager.fallback import Fallback
 from snugfit.eager.inner_calls import InnerPolicy
+from snugfit.eager.memory_limit import MemoryLimit
 from snugfit.eager.runner import whole_of
 from snugfit.errors import UsageError
 from snugfit.graph.step_graph import Graph
@@ -43,7 +45,8 @@ def capture(
     trained = parameters_of(optimizer) if optimizer else None
     batch = moved_to(device_of(model).place, batch)
     request = TraceRequest(model, batch, loss_fn or default_loss, trained, fuse=True)
-    traced = Fallback(lambda: None, InnerPolicy(ShadowPolicy())).trace(request)
+    fallback = Fallback(lambda: None, InnerPolicy(ShadowPolicy()))
+    traced = fallback.trace(request, None, MemoryLimit(request.device, sys.maxsize))
     updater = Updater(optimizer) if optimizer else None
     return with_gradient_sinks(traced, updater, can_update(traced, updater), clip_norm).graph
 

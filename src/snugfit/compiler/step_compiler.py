@@ -134,7 +134,7 @@ class StepCompiler:
             lacking_bytes = max(shortage.guess_bytes - self.context.meter.ceiling_bytes, 0)
             self._extra_reserve_bytes += lacking_bytes + MARGIN_BYTES
         elif not trial_room.page_out(self._traces.job.model, self.context):
-            raise shortage.refusal() from None
+            raise trial_room.refusal(shortage, self.context) from None
         self._forget_plans()
 
     def check_peak(self, peak_bytes: int) -> None:

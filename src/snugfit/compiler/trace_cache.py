@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from snugfit.compiler import shape_buckets, trial_room
+from snugfit.compiler.budget import drop_unused_code
 from snugfit.compiler.context import StepContext
 from snugfit.compiler.layer_observers import observers_for, with_cached_prefix
 from snugfit.compiler.numerics import digest
@@ -19,7 +20,7 @@ from snugfit.eager.assumptions import CountsNeeded, SizeCounter
 from snugfit.eager.fallback import Fallback
 from snugfit.eager.guard_failures import GuardFailure, failure_for
 from snugfit.eager.inner_calls import InnerPolicy
-from snugfit.eager.memory_limit import MemoryLimit
+from snugfit.eager.memory_limit import MemoryLimit, Shortage
 from snugfit.eager.runner import usages_of
 from snugfit.errors import SnugfitError, SnugfitWarning, UsageError
 from snugfit.graph.equivalence import first_difference
@@ -172,7 +173,7 @@ class TraceCache:
             obstacle = self._fault_of(traced, batch, key, shape)
         except Untraceable as error:
             obstacle = error.cause + (f" at {Path(error.line).name}" if error.line else "")
-        except SnugfitError:
+        except (SnugfitError, Shortage):
             # The trace of this shape alone will explain it.
             return None
         if obstacle:
@@ -254,6 +255,7 @@ class TraceCache:
         self._drop_outdated()
         context.arena.occupy(0)
         context.device.trim()
+        drop_unused_code()
         under_trainer = context.options.under_trainer
         request = replace(
             self.job,

@@ -4,13 +4,16 @@ from collections.abc import Iterator
 
 import torch
 
+from snugfit.compiler import pipeline
+from snugfit.compiler.budget import NEXT_RUN_BYTES
 from snugfit.compiler.context import StepContext
-from snugfit.eager.memory_limit import MemoryLimit
+from snugfit.eager.memory_limit import MemoryLimit, Shortage
 from snugfit.eager.rollback import is_plain
+from snugfit.errors import BudgetError
 from snugfit.graph.values import Role
 from snugfit.runtime.optimizers.updater import parameters_of
 from snugfit.runtime.persistent_tensors import PersistentTensor, Places
-from snugfit.sizes import MIB
+from snugfit.sizes import MIB, format_size, round_up
 from snugfit.weights.storage import FileBytes, plain_bytes
 from snugfit.weights.stored_weight import StoredWeight
 
@@ -34,6 +37,24 @@ def page_out(model: torch.nn.Module, context: StepContext) -> bool:
     if has_any := bool(context.pager.resident_bytes(items.values(), mapped=False)):
         context.pager.settle(items, Places(items.keys()))
     return has_any
+
+
+def refusal(shortage: Shortage, context: StepContext) -> BudgetError:
+    """Names a budget with room for the trials, and for the smallest plan around their code."""
+    if shortage.trace is None:
+        return shortage.refusal()
+    lowered = pipeline.run_passes(pipeline.CompileRequest(shortage.trace, False, {}), context)
+    fitter = pipeline.time_kernels(lowered)
+    smallest = lowered.planner.closest_plan("min", fitter.costs, 0)
+    planned_bytes = fitter.minimum_bytes(smallest, fitter.footprint(smallest))
+    minimum = max(planned_bytes, round_up(shortage.total_bytes + NEXT_RUN_BYTES, MIB))
+    return BudgetError(
+        f"A budget of {format_size(shortage.budget_bytes)} is too small: this job needs at least "
+        f"{format_size(minimum)}. The code that runs eagerly has its peak in {shortage.kind}, "
+        f"which takes {format_size(shortage.call_bytes)}.",
+        minimum,
+        f'Try budget="{minimum // MIB}MiB", or a smaller batch.',
+    )
 
 
 def _pageable(model: torch.nn.Module, context: StepContext) -> Iterator[PersistentTensor]:

@@ -19,6 +19,7 @@ from snugfit.eager.inner_calls import InnerPolicy
 from snugfit.eager.memory_limit import MemoryLimit
 from snugfit.eager.opaque_records import OpaqueModule
 from snugfit.eager.saved_tensors import Folder
+from snugfit.eager.trial_limit import TrialLimit
 from snugfit.eager.trial_runs import TrialRunner
 from snugfit.eager.whole_step import EagerStep, as_whole
 from snugfit.sizes import counted
@@ -64,12 +65,10 @@ class Fallback:
         """Whether the loss function runs eagerly, around modules that are planned."""
         return self._loss_reason is not None and not self._whole
 
-    def trace(
-        self, job: TraceRequest, state: PythonState | None = None, limit: MemoryLimit | None = None
-    ) -> Trace:
+    def trace(self, job: TraceRequest, state: PythonState | None, limit: MemoryLimit) -> Trace:
         """Trace the step. `state` is a current snapshot from an earlier trace, if there is one.
 
-        A trial of eager code raises `Shortage` rather than pass the `limit`.
+        Raises `Shortage` if a trial of eager code would pass the `limit`.
         """
         held = (*job.model.parameters(), *job.model.buffers())
         if lazy := any(map(torch.nn.parameter.is_lazy, held)):
@@ -84,7 +83,9 @@ class Fallback:
             if not self._loss_reason or any(part.calls for part in _parts_of(traced)):
                 return traced.with_notes(*self._notes(traced))
             self._whole, self.generation = self._loss_reason, self.generation + 1
-        traced = as_whole(job, self._is_reversible and not lazy, self._folder, limit)
+        trial_limit = TrialLimit(limit)
+        traced = as_whole(job, self._is_reversible and not lazy, self._folder, trial_limit)
+        trial_limit.raise_if_short(traced)
         return traced.with_notes(*self._notes(traced))
 
     def trace_varying(
@@ -108,17 +109,21 @@ class Fallback:
         job: TraceRequest,
         varying: DynamicShape | None,
         state: PythonState | None,
-        limit: MemoryLimit | None,
+        limit: MemoryLimit,
     ) -> Trace:
         if self._loss_reason:
             self._loss = self._loss or EagerLoss(job)
             self._modules[id(self._loss)], job = self._loss, self._loss.in_place_of(job)
-        trials = TrialRunner(self._modules, self._reads, self._folder, self._policy, limit)
+        trials = TrialRunner(
+            self._modules, self._reads, self._folder, self._policy, TrialLimit(limit)
+        )
         try:
             before = state if state and not self._modules else snapshot(job)
             self._paths = before.modules
             traced = trace(job, varying=varying, state=before, aid=trials)
-            return self._with_outside_state(job, traced, trials)
+            traced = self._with_outside_state(job, traced, trials)
+            trials.limit.raise_if_short(traced)
+            return traced
         finally:
             if self._loss:
                 self._loss.bypass.clear()

@@ -15,9 +15,11 @@ import torch
 from snugfit import private_torch
 from snugfit.devices.cpu import CPU
 from snugfit.devices.interface import Device
-from snugfit.eager.memory_limit import COPIES_IN_BOTH_PASSES, MemoryLimit, call_key
+from snugfit.eager.call_sizes import call_key, counts_values
+from snugfit.eager.memory_limit import COPIES_IN_BOTH_PASSES, MemoryLimit
 from snugfit.eager.rollback import Rollback, is_plain
 from snugfit.eager.saved_tensors import SavedTensors
+from snugfit.eager.trial_limit import TrialLimit
 from snugfit.graph.costs import Cost
 from snugfit.runtime.memory_meter import MemoryMeter
 from snugfit.sizes import KIB, MIB
@@ -58,8 +60,8 @@ class OperationTracker(private_torch.DispatchMode):
 
     In a trial the ceiling is 0, and `costs` are those of the turns in the last `tracking` block.
     `counts` are the sizes that it has seen values decide. Of the storages that the code did not
-    make, `touched` has those that it used in a trial, and `written` those that it changed. A call
-    that no trial has measured raises `Shortage` if it is past the `limit`.
+    make, `touched` has those that it used in a trial, and `written` those that it changed. In a
+    step, a call that no trial has measured raises `Shortage` if it is past the `limit`.
     """
 
     supports_higher_order_operators = True
@@ -70,7 +72,7 @@ class OperationTracker(private_torch.DispatchMode):
         undo: Rollback | None,
         meter: MemoryMeter | None = None,
         device: Device = CPU,
-        limit: MemoryLimit | None = None,
+        limit: MemoryLimit | TrialLimit | None = None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.touched: set[torch.UntypedStorage] = set()
@@ -110,7 +112,8 @@ class OperationTracker(private_torch.DispatchMode):
     def _begin_turn(self) -> None:
         if self.is_trial:
             self._device.trim()
-        self._first_bytes, self._start = self._device.held_bytes(), time.perf_counter()
+        self._first_bytes = self._device.held_bytes() + self._blank_bytes()
+        self._start = time.perf_counter()
         self._trimmed_bytes = self._last_bytes = self._peak_bytes = self._first_bytes
 
     def _end_turn(self) -> None:
@@ -129,7 +132,7 @@ class OperationTracker(private_torch.DispatchMode):
 
     def tend(self, call: Hashable = None, is_large: bool = False) -> None:
         """Measure memory, and trim the heap if need be. `call` is the next call, if it is known."""
-        resident = self._meter.read()
+        resident = self._meter.read() + self._blank_bytes()
         self._peak_bytes = max(self._peak_bytes, resident - self.excluded_bytes)
         if self.is_trial:
             self.headroom.note(self._last_call, resident - self._last_bytes)
@@ -144,8 +147,11 @@ class OperationTracker(private_torch.DispatchMode):
             is_due = is_large and needed_bytes > _GROWTH_BYTES
         if is_near and (is_due or resident > self._trimmed_bytes + _GROWTH_BYTES):
             self._device.trim()
-            resident = self._trimmed_bytes = self._device.held_bytes()
+            resident = self._trimmed_bytes = self._device.held_bytes() + self._blank_bytes()
         self._last_bytes, self._last_call = resident, call
+
+    def _blank_bytes(self) -> int:
+        return self._limit.blank_bytes() if isinstance(self._limit, TrialLimit) else 0
 
     def _pack(self, tensor: torch.Tensor) -> object:
         assert self._tape is not None
@@ -162,13 +168,14 @@ class OperationTracker(private_torch.DispatchMode):
         storages = {tensor.untyped_storage() for tensor in given if is_plain(tensor)}
         if self._undo:
             self._note(operator, args, kwargs, given)
-        if not operator.is_view:
+        if operator.is_view:
+            result = operator(*args, **kwargs)
+        else:
             is_large = any(storage.nbytes() >= _LARGE_BYTES for storage in storages)
             self.tend(call := call_key(operator, args, kwargs), is_large)
-            self._check_limit(call, operator, args, kwargs)
-        result = operator(*args, **kwargs)
+            result = self._within_limit(call, operator, args, kwargs)
         self._operations += 1
-        if self.is_trial and _counts_values(operator, given):
+        if self.is_trial and counts_values(operator, given):
             self.counts.update(tensors_in(result)[0].shape[:1])
         if operator.overloadpacket is not torch.ops.aten.set_:
             made = (tensor.untyped_storage() for tensor in tensors_in(result) if is_plain(tensor))
@@ -177,18 +184,18 @@ class OperationTracker(private_torch.DispatchMode):
                 self.headroom.note(self._last_call, sum(storage.nbytes() for storage in new))
         return result
 
-    def _check_limit(self, call: Hashable, operator: Any, args: Any, kwargs: Any) -> None:
-        if self._limit is None:
-            return
-        if self.is_trial:
-            self._limit.require(operator, args, kwargs)
-        elif private_torch.running_node_number() is None:
+    def _within_limit(self, call: Hashable, operator: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(self._limit, TrialLimit):
+            return self._limit.call(operator, args, kwargs)
+        if self._limit and private_torch.running_node_number() is None:
             # The backward pass cannot be stopped, so a new call's room is asked for now.
             if not self.headroom.knows(call):
                 self._limit.require(operator, args, kwargs, COPIES_IN_BOTH_PASSES)
             elif self.costs:
                 # With an inner call left out, this turn may go on for longer than the trial's did.
-                self._limit.require_bytes(operator, self.headroom.bytes_for(call))
+                kind = operator.overloadpacket.__name__
+                self._limit.require_bytes(kind, self.headroom.bytes_for(call))
+        return operator(*args, **kwargs)
 
     def _note(self, operator: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> None:
         assert self._undo is not None
@@ -204,10 +211,3 @@ class OperationTracker(private_torch.DispatchMode):
         older = [tensor for tensor in written if not self.is_own(tensor)]
         self.written.update(tensor.untyped_storage() for tensor in older if is_plain(tensor))
         self._undo.save(older)
-
-
-def _counts_values(operator: Any, given: Sequence[torch.Tensor]) -> bool:
-    """Indexing is tagged so too, but its size depends on values only with a mask."""
-    if operator.overloadpacket is torch.ops.aten.index:
-        return any(index.dtype is torch.bool for index in given[1:])
-    return torch.Tag.dynamic_output_shape in operator.tags

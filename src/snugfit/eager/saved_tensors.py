@@ -14,6 +14,7 @@ import torch
 from snugfit import private_torch
 from snugfit.devices.raw_bytes import bytes_in
 from snugfit.eager.rollback import is_plain
+from snugfit.eager.trial_limit import TrialLimit
 from snugfit.sizes import KIB, MIB
 from snugfit.weights.scratch import ScratchFile, space_for
 from snugfit.weights.storage import FileBytes
@@ -26,13 +27,13 @@ Folder = Callable[[], Path | None]
 
 
 class _Contents:
-    """One storage's bytes, either `held` in memory or `filed` in a scratch file."""
+    """One storage's bytes, `held` in memory or `filed` in a scratch file, unless they are blank."""
 
     def __init__(self, held: torch.Tensor, run: object) -> None:
         self.held: torch.Tensor | None = held
         self.filed: FileBytes | None = None
         self.reloaded: Callable[[], torch.UntypedStorage | None] = lambda: None
-        self.run, self.place = run, held.device
+        self.run, self.place, self.nbytes = run, held.device, held.nbytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,8 +52,8 @@ class SavedTensors:
     `saved_bytes` counts all that could have left memory since `start`, whether or not it has.
     """
 
-    def __init__(self, folder: Path | None) -> None:
-        self.saved_bytes = 0
+    def __init__(self, folder: Path | None, limit: TrialLimit | None = None) -> None:
+        self.saved_bytes, self._limit = 0, limit
         self._folder, self._room_bytes, self._run = folder, 0, object()
         self._files: list[ScratchFile] = []
         self._used_bytes: list[int] = []
@@ -102,6 +103,8 @@ class SavedTensors:
             self.saved_bytes += held.nbytes
             if held.nbytes <= self._room_bytes:
                 self._room_bytes -= held.nbytes
+            elif self._limit and self._limit.is_blank(held.untyped_storage()):
+                contents.held = None
             else:
                 contents.filed = self._allocate(held.nbytes)
                 contents.filed.write(held)
@@ -113,10 +116,18 @@ class SavedTensors:
         if contents.run is not self._run:
             raise RuntimeError("the backward pass reaches into an earlier step. Detach its tensors")
         if (storage := contents.reloaded()) is None:
-            assert contents.filed is not None
-            storage = contents.filed.read(contents.place).untyped_storage()
+            storage = self._reloaded(contents)
             contents.reloaded = weakref.ref(storage)
         return storage
+
+    def _reloaded(self, contents: _Contents) -> torch.UntypedStorage:
+        with private_torch.without_dispatch_modes():
+            if limit := self._limit:
+                has_room = limit.has_room("a saved tensor", contents.nbytes)
+                if not (has_room and contents.filed):
+                    return limit.blank(contents.nbytes)
+            assert contents.filed is not None
+            return contents.filed.read(contents.place).untyped_storage()
 
     def _allocate(self, nbytes: int) -> FileBytes:
         pairs = zip(self._files, self._used_bytes, strict=True)

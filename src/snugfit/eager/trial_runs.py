@@ -23,13 +23,13 @@ from snugfit.eager.guard_failures import GuardFailure, eager_failure
 from snugfit.eager.inner_calls import InnerCall, InnerPolicy
 from snugfit.eager.inner_tracing import InnerTracer, TracedCall
 from snugfit.eager.layouts import SizeGuesser, TensorLayout, TreeLayout
-from snugfit.eager.memory_limit import MemoryLimit
 from snugfit.eager.opaque_modules import OpaqueRun
 from snugfit.eager.opaque_recording import TrialRun, record_opaque
 from snugfit.eager.opaque_records import CallSpec, MemoryUsage, OpaqueModule, Outcome
 from snugfit.eager.operation_tracking import OperationTracker
 from snugfit.eager.rollback import Rollback, is_plain
 from snugfit.eager.saved_tensors import Folder, SavedTensors
+from snugfit.eager.trial_limit import TrialLimit
 from snugfit.errors import StorageError
 from snugfit.graph.costs import Cost
 from snugfit.graph.operations import Phase
@@ -50,7 +50,7 @@ class TrialRunner:
     reads: defaultdict[int, set[str]]
     folder: Folder
     policy: InnerPolicy
-    limit: MemoryLimit | None = None
+    limit: TrialLimit
     done: list[TrialRun] = field(default_factory=list)
     _is_in_trial: bool = False
 
@@ -131,21 +131,21 @@ class TrialRunner:
         device = recording.job.device
         for fill in (torch.Tensor.normal_, lambda tensor: tensor.uniform_(0.1, 0.9)):
             undo = Rollback(state, generators=device.generators)
-            tape = SavedTensors(self.folder())
+            tape = SavedTensors(self.folder(), self.limit)
             tracker = OperationTracker(tape, undo, device=device, limit=self.limit)
             inner = InnerTracer(recording, self.opaque, self.policy, tracker, guesser, fill)
             self._is_in_trial = True
             try:
                 with device.steady(), output_dropped(), Interruption.unwrapped():
                     draw = partial(given.compute, recording.inputs, fill=fill)
-                    return _EagerTrial(request, state, undo, tape, tracker, inner).run(
-                        recording, draw
-                    )
+                    trial = _EagerTrial(request, state, undo, tape, tracker, inner, self.limit)
+                    return trial.run(recording, draw)
             except GuardFailure as error:
                 raise error.as_untraceable() from None
             except (StorageError, Untraceable):
                 raise
             except Exception as error:
+                self.limit.raise_if_short()
                 deed = f"fails on made-up inputs ({summary_of(error)})"
             finally:
                 self._is_in_trial = False
@@ -163,6 +163,7 @@ class _EagerTrial:
     tape: SavedTensors
     tracker: OperationTracker
     inner: InnerTracer
+    limit: TrialLimit
 
     def run(self, recording: Recording, draw: Callable[[], list[torch.Tensor]]) -> TrialRun:
         request, state, tracker, module = (
@@ -172,8 +173,10 @@ class _EagerTrial:
             self.request.stack[-1],
         )
         run = OpaqueRun(request, tracker, self.inner)
-        outcome, outputs = run.forward(draw(), {})
-        del outputs
+        with self.limit.applied():
+            inputs = draw()
+        outcome, outputs = run.forward(inputs, {})
+        del inputs, outputs
         tracker.tend()
         forward, held_bytes = tracker.costs, tracker.held_bytes()
         traced = self.inner.with_siblings()
@@ -220,10 +223,11 @@ class _EagerTrial:
                 layouts[number] = TensorLayout.of(gradient)
 
         pairs = zip(outcome.layouts, outcome.has_gradient, strict=True)
-        seeds = [
-            torch.ones(out.shape, dtype=out.dtype, device=out.place) if wanted else None
-            for out, wanted in pairs
-        ]
+        with self.limit.applied():
+            seeds = [
+                torch.ones(out.shape, dtype=out.dtype, device=out.place) if wanted else None
+                for out, wanted in pairs
+            ]
         with autocasting(NO_AUTOCAST):
             run.backward(seeds, weights, receive)
         return tuple(layouts)

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from snugfit import private_torch
-from snugfit.eager.memory_limit import MemoryLimit
 from snugfit.eager.opaque_modules import observing
 from snugfit.eager.opaque_records import MemoryUsage
 from snugfit.eager.operation_tracking import OperationMemory, OperationTracker
 from snugfit.eager.rollback import Rollback, is_plain
 from snugfit.eager.saved_tensors import Folder, SavedTensors
+from snugfit.eager.trial_limit import TrialLimit
 from snugfit.errors import CaptureError, SnugfitError
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import Cost
@@ -92,9 +92,7 @@ def size_of(batch: Any) -> int:
     return sum(tensor.numel() for tensor in tensors.values()) + sum(sizes)
 
 
-def as_whole(
-    job: TraceRequest, is_reversible: bool, folder: Folder, limit: MemoryLimit | None
-) -> Trace:
+def as_whole(job: TraceRequest, is_reversible: bool, folder: Folder, limit: TrialLimit) -> Trace:
     """The whole step as one eager operation. If it `is_reversible`, a trial run measures it."""
     bare = replace(job, batch=None, fuse=False)
     whole = EagerStep(bare, autocast_types(), _UNMEASURED, float("inf"))
@@ -108,7 +106,7 @@ def as_whole(
             )
     tensors = [t for t in held if is_plain(t) or (isinstance(t, StoredWeight) and t.requires_grad)]
     if is_reversible:
-        tape = SavedTensors(folder())
+        tape = SavedTensors(folder(), limit)
         whole = _measured(whole, job, tape, [t for t in tensors if t.requires_grad], limit)
     recorder = Recorder(TraceGuard(job.model, ()), job.names(), job.forward_only, job.device)
     with private_torch.fake_tensors():
@@ -136,7 +134,7 @@ def _measured(
     job: TraceRequest,
     tape: SavedTensors,
     weights: list[torch.Tensor],
-    limit: MemoryLimit | None,
+    limit: TrialLimit,
 ) -> EagerStep:
     # Some of PyTorch, such as `torch.func.grad`, refuses to have its saved tensors taken over.
     for used in (tape, None):
@@ -159,6 +157,7 @@ def _measured(
         except SnugfitError:
             raise
         except Exception as error:
+            limit.raise_if_short()
             failure = error
             continue
         finally:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from snugfit import private_torch
 from snugfit.devices.registry import device_of
 from snugfit.eager.memory_limit import LimitedMode, MemoryLimit
 from snugfit.errors import UsageError
-from snugfit.integrations import trl_trainers
+from snugfit.integrations import checkpoint_loading, trl_trainers
 from snugfit.integrations.base import Integration
 from snugfit.step.eval_step import EvalStep
 from snugfit.step.trainer_step import TrainerStep
@@ -25,6 +26,7 @@ from snugfit.weights import scratch
 # it has added for other processes, so never with one.
 _LOADERS = frozenset({"_dataloader_references_ref"})
 _SAVING = ("save_model", "_save_optimizer_and_scheduler")
+_LOADING = ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_best_model")
 
 
 class HuggingFaceIntegration(Integration):
@@ -46,6 +48,8 @@ class HuggingFaceIntegration(Integration):
         trainer.evaluation_loop = partial(self._evaluation_loop, trainer.evaluation_loop)
         for name in _SAVING:
             setattr(trainer, name, partial(self._save, getattr(trainer, name)))
+        for name in _LOADING:
+            setattr(trainer, name, partial(self._load, getattr(trainer, name)))
         # As an attribute of the instance, it can be replaced during a step.
         trainer.log = trainer.log
         trainer.train = partial(self._then_close, trainer.train)
@@ -98,8 +102,7 @@ class HuggingFaceIntegration(Integration):
             return self._training.own(model, inputs, *args, **kwargs)
         if trainer.args.world_size > 1:
             raise UsageError("set_budget takes a trainer that runs in one process.")
-        # Accelerate wraps it.
-        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+        optimizer = self._optimizer()
         if self._step is None or self._step.optimizer is not optimizer:
             self.close()
             loss_fn, may_skip = self._training.for_a_step(), self._may_skip
@@ -146,6 +149,22 @@ class HuggingFaceIntegration(Integration):
         self._release()
         with scratch.releasing():
             return method(*args, **kwargs)
+
+    def _load(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Only the best model is loaded with no folder named."""
+        trainer, given = self._trainer, [*args, *kwargs.values()]
+        folder = given[0] if given else trainer.state.best_model_checkpoint
+        self._release()
+        if not (folder and checkpoint_loading.is_tight(trainer.model, Path(folder), self.options)):
+            return method(*args, **kwargs)
+        with checkpoint_loading.mapped(
+            trainer.model, self._optimizer(), Path(folder), self.options
+        ):
+            return method(*args, **kwargs)
+
+    def _optimizer(self) -> Any:
+        """Accelerate wraps it."""
+        return getattr(self._trainer.optimizer, "optimizer", self._trainer.optimizer)
 
     def _then_close(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:

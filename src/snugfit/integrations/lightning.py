@@ -1,10 +1,8 @@
 """Runs a `LightningModule`'s steps as planned steps, under Lightning's own `Trainer`."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,12 +10,12 @@ import torch
 from snugfit import private_torch
 from snugfit.errors import SnugfitError, UsageError
 from snugfit.integrations.base import Integration
+from snugfit.integrations.lightning_checkpoints import LightningCheckpoints
 from snugfit.step.eval_step import EvalStep
 from snugfit.step.trainer_step import TrainerStep
 from snugfit.tracing.graph_breaks import GraphBreak
 from snugfit.tracing.pytree import CONSTANTS
 from snugfit.tracing.tracked_places import Inert
-from snugfit.weights import scratch
 
 _EVALUATIONS = ("validation_step", "test_step", "predict_step")
 
@@ -39,7 +37,7 @@ class LightningIntegration(Integration):
         for name in _EVALUATIONS:
             setattr(strategy, name, partial(self._evaluate, name))
         strategy.on_train_start = partial(_both, self._start, strategy.on_train_start)
-        strategy.save_checkpoint = partial(self._save, strategy.save_checkpoint)
+        LightningCheckpoints(trainer, lambda: self.options, self._release).take_over()
         strategy.teardown = partial(_both, self.close, strategy.teardown)
 
     def close(self) -> None:
@@ -47,21 +45,9 @@ class LightningIntegration(Integration):
             self._step.close()
         self._step, self._evaluations = None, {}
 
-    def _save(
-        self, method: Callable[..., None], checkpoint: Any, filepath: Any, **kwargs: Any
-    ) -> None:
-        """Lightning's own writer would put the whole checkpoint in memory first."""
+    def _release(self) -> None:
         if self._step:
             self._step.release()
-        is_plain = type(self._trainer.strategy.checkpoint_io).__name__ == "TorchCheckpointIO"
-        with scratch.releasing():
-            if not is_plain or "://" in str(filepath) or any(kwargs.values()):
-                method(checkpoint, filepath, **kwargs)
-                return
-            (path := Path(filepath)).parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
-                torch.save(checkpoint, whole := Path(folder, path.name))
-                whole.replace(path)
 
     def _start(self) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module

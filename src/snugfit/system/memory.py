@@ -6,7 +6,7 @@ import mmap
 import os
 import platform
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -23,6 +23,8 @@ CAN_STEER_HEAP, CAN_DISCARD_PAGES = _GLIBC is not None, _LINUX
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _PRESENT_BIT, _FILE_BIT = 63, 61
+# Python names it only from 3.13 on.
+_MAP_NORESERVE = 0x4000
 
 
 def shortcoming() -> str | None:
@@ -140,14 +142,25 @@ def drop_file_pages(address: int, nbytes: int) -> None:
             _GLIBC.madvise(first, ctypes.c_size_t((stop - start) * PAGE_BYTES), mmap.MADV_DONTNEED)
 
 
-def drop_library_pages() -> None:
-    """Release the pages of shared libraries' code and constants, which fault back in on use."""
+def _drop_mapped(is_wanted: Callable[[bytes, bytes], bool]) -> None:
+    """`is_wanted` is given each mapping's file and its rights."""
     with suppress(OSError):
         for line in Path("/proc/self/maps").read_bytes().splitlines():
-            span, rights, *_, name = line.split()
-            if b".so" in name and b"w" not in rights:
+            span, rights, *_, name = line.split(None, 5)
+            if is_wanted(name, rights):
                 start, stop = (int(address, 16) for address in span.split(b"-"))
                 drop_file_pages(start, stop - start)
+
+
+def drop_library_pages() -> None:
+    """Release the pages of shared libraries' code and constants, which fault back in on use."""
+    _drop_mapped(lambda name, rights: b".so" in name and b"w" not in rights)
+
+
+def drop_pages_of(files: Collection[Path]) -> None:
+    """Release what has been read of mapped files. Nothing may write to those mappings meanwhile."""
+    names = {os.fsencode(file.resolve()) for file in files}
+    _drop_mapped(lambda name, _: name in names)
 
 
 def available_bytes(root: Path = Path("/")) -> int:
@@ -204,6 +217,13 @@ def map_memory(nbytes: int) -> mmap.mmap:
         with suppress(OSError):
             memory.madvise(advice)
     return memory
+
+
+def map_zeros(nbytes: int) -> mmap.mmap:
+    """Map private memory that can be read without becoming resident."""
+    if not _LINUX:
+        return mmap.mmap(-1, nbytes)
+    return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
 
 
 def discard_pages(memory: mmap.mmap, start: int, stop: int) -> None:

@@ -8,19 +8,20 @@ is given only once in a process.
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
 from typing import Any
 
 from snugfit.tracing.bytecode import is_users_file
+from snugfit.tracing.held_files import Held, files_held
 
 
-class _Held(threading.local):
-    calls: list[Callable[[], object]] | None = None
+class _Holding(threading.local):
+    calls: list[Held] | None = None
 
 
-_held = _Held()
+_held = _Holding()
 _handle = logging.Logger.handle
 
 
@@ -32,7 +33,7 @@ class _Stream:
         caller = sys._getframe().f_back  # noqa: SLF001
         if _held.calls is None or not (caller and is_users_file(caller.f_code.co_filename)):
             return self._stream.write(text)
-        _held.calls.append(partial(self._stream.write, text))
+        _held.calls.append(Held(partial(self._stream.write, text)))
         return len(text)
 
     def __getattr__(self, name: str) -> Any:
@@ -45,7 +46,7 @@ def _hold_record(logger: logging.Logger, record: logging.LogRecord) -> None:
         return
     # Its arguments may be stand-ins, which have values only now.
     record.msg, record.args = record.getMessage(), ()
-    _held.calls.append(partial(_handle, logger, record))
+    _held.calls.append(Held(partial(_handle, logger, record)))
 
 
 @contextmanager
@@ -55,7 +56,7 @@ def output_held(is_wanted: bool) -> Iterator[None]:
         # Someone at a debugger wants to see it at once.
         yield
         return
-    _held.calls = calls = list[Callable[[], object]]()
+    _held.calls = calls = list[Held]()
     try:
         with ExitStack() as stack:
             if logging.Logger.handle is _handle:
@@ -64,19 +65,20 @@ def output_held(is_wanted: bool) -> Iterator[None]:
             for redirect, stream in ((redirect_stdout, sys.stdout), (redirect_stderr, sys.stderr)):
                 if stream is not None and threading.current_thread() is threading.main_thread():
                     stack.enter_context(redirect(_Stream(stream)))
+            stack.enter_context(files_held(calls))
             yield
         if not is_wanted:
-            calls.clear()
+            drop_output()
     finally:
         _held.calls = None
         for call in calls:
-            call()
+            call.release()
 
 
 def drop_output(kept: int = 0) -> None:
     """Call when the user's code is about to run again."""
-    if _held.calls:
-        del _held.calls[kept:]
+    while _held.calls and len(_held.calls) > kept:
+        _held.calls.pop().drop()
 
 
 @contextmanager

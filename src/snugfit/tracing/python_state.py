@@ -8,8 +8,11 @@ That cannot be complete for the user's code, so a snapshot guards a trace only w
 be complete. Elsewhere a shadow run is the guard, and the snapshot serves to undo side effects.
 """
 
+import csv
 import functools
+import gc
 import inspect
+import io
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping, Set
@@ -29,6 +32,7 @@ from snugfit.tracing.bytecode import (
     names_reached,
 )
 from snugfit.tracing.graph_breaks import Untraceable
+from snugfit.tracing.held_files import note_file
 from snugfit.tracing.pytree import CONSTANTS
 from snugfit.tracing.tracked_places import ABSENT, LEAVES, OBJECT_DEPTH, TrackedPlaces
 
@@ -48,6 +52,7 @@ class Named:
 
 
 _MOST_WALKED_ITEMS, _MOST_COPIED_ITEMS = 10_000, 1_000_000
+_CSV_WRITER = type(csv.writer(io.StringIO()))
 _BY_COMPUTED_NAME = frozenset({"getattr", "setattr", "vars", "__dict__"})
 # Python or PyTorch calls these without the code naming them.
 _IMPLICIT = frozenset(
@@ -140,6 +145,8 @@ class PythonState(TrackedPlaces):
     def _walk(self, item: Any, path: str, depth: int, whole: bool) -> None:
         """Track an item. An object in a module is tracked `whole`, since a library may read it."""
         if isinstance(item, LEAVES) or id(item) in self._seen:
+            if type(item) is io.TextIOWrapper:
+                note_file(item)
             return
         self._seen[id(item)] = item
         self._is_complete &= isinstance(item, types.ModuleType) or is_audited(item)
@@ -160,6 +167,9 @@ class PythonState(TrackedPlaces):
         elif isinstance(item, types.BuiltinMethodType | types.MethodWrapperType):
             self._calls_next |= item.__name__ in ("__next__", "send")
             self._walk(item.__self__, path, depth, whole)
+        elif isinstance(item, _CSV_WRITER):
+            # It has no attribute for its file.
+            self._walk(tuple(gc.get_referents(item)), path, depth, whole)
         elif is_cached_function(item):
             self._is_complete = False
             self.track_cache(item, path)
@@ -243,7 +253,7 @@ class PythonState(TrackedPlaces):
             return
         pairs = container.items() if isinstance(container, dict) else enumerate(container)
         for key, child in pairs:
-            if not isinstance(child, LEAVES):
+            if not isinstance(child, LEAVES) or type(child) is io.TextIOWrapper:
                 label = repr(key) if isinstance(key, CONSTANTS) else "..."
                 self._walk(child, f"{path}[{label}]", depth, whole)
 

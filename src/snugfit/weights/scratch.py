@@ -11,7 +11,7 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
@@ -158,13 +158,14 @@ def release() -> None:
 
 
 @contextmanager
-def releasing() -> Iterator[None]:
-    """Keep giving that memory back, while another library's code reads paged tensors."""
+def releasing(also: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """Keep giving that memory back, while another library's code uses paged tensors."""
     done = threading.Event()
 
     def keep_releasing() -> None:
         while not done.wait(_RELEASE_SECONDS):
             release()
+            also()
 
     (thread := threading.Thread(target=keep_releasing, daemon=True)).start()
     try:
@@ -173,3 +174,4 @@ def releasing() -> Iterator[None]:
         done.set()
         thread.join()
         release()
+        also()

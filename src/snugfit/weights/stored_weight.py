@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from snugfit import private_torch
+from snugfit.devices.raw_bytes import as_bytes
 from snugfit.devices.registry import DEVICES, device_at
 from snugfit.errors import UsageError
 from snugfit.weights.storage import (
@@ -227,6 +228,9 @@ def _without_decoding(operator: Any, tensor: StoredWeight, args: Any, kwargs: An
     if packed and packed.shape == weight.shape and _layout(args[0]) == _layout(tensor):
         weight.stored = moved(packed, weight.device)
         return tensor
+    # Another library's checkpoint has the frozen weights too, and those can stay in their files.
+    if operator is _aten.copy_.default and not weight.is_decoded and _has_bytes_of(tensor, args[0]):
+        return tensor
     return None
 
 
@@ -272,6 +276,21 @@ def _are_alike(tensor: StoredWeight, other: object) -> bool:
         and tensor.is_whole
         and other.is_whole
     )
+
+
+def _has_bytes_of(tensor: StoredWeight, other: object) -> bool:
+    if not (
+        type(other) is torch.Tensor
+        and tensor.is_whole
+        and _layout(other)[:4] == _layout(tensor)[:4]
+    ):
+        return False
+    rest = as_bytes(other)
+    for piece in map(as_bytes, read_in_pieces(tensor.weight.stored, tensor.dtype)):
+        if not torch.equal(piece.to(rest.device), rest[: len(piece)]):
+            return False
+        rest = rest[len(piece) :]
+    return True
 
 
 def _only_converts(options: dict[str, Any]) -> bool:
