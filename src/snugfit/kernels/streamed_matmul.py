@@ -6,7 +6,8 @@ import torch
 
 from snugfit.graph.io_traffic import block_product
 from snugfit.kernels.calls import Call, Kernel, Thunk, in_turn
-from snugfit.weights.storage import PREFETCH_BYTES, FileBytes, plain_bytes, read_into
+from snugfit.kernels.parallel_read import read_into
+from snugfit.weights.storage import PREFETCH_BYTES, FileBytes, plain_bytes
 
 
 def streamed(multiply: Kernel, call: Call) -> Thunk:

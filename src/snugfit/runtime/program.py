@@ -19,6 +19,7 @@ from snugfit.graph.symbolic_graph import varies
 from snugfit.graph.symbolic_sizes import Size, Sizes
 from snugfit.graph.values import View
 from snugfit.kernels.calls import Call, Mispredicted, Thunk, in_turn, nothing
+from snugfit.kernels.parallel_read import read_into
 from snugfit.kernels.registry import as_run, follows_operands, kernel_named, takes_any_shape
 from snugfit.planner.inner_regions import inner_regions
 from snugfit.planner.passes.frozen_prefix import spared_by_cache
@@ -225,7 +226,7 @@ class Program:
         elif operation.name == ops.SPILL:
             thunk = partial(self._spilled(operation).write, call.args[1])
         elif operation.name == ops.RELOAD:
-            thunk = partial(self._spilled(operation).read_into, call.out)
+            thunk = partial(read_into, self._spilled(operation), call.out)
         elif operation.name == ops.AWAIT:
             thunk = partial(self._await, operation.reads[0])
         elif operation.name in ops.TURNS:

@@ -3,6 +3,7 @@
 import io
 import os
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -41,7 +42,15 @@ def read_ahead(descriptor: int, offset_bytes: int, nbytes: int) -> None:
     """Have the system start to read these bytes into the page cache."""
     for done in range(0, nbytes, _ADVICE_BYTES) if hasattr(os, "posix_fadvise") else ():
         count = min(_ADVICE_BYTES, nbytes - done)
-        os.posix_fadvise(descriptor, offset_bytes + done, count, os.POSIX_FADV_WILLNEED)
+        if not _is_cached(descriptor, offset_bytes + done + count - 1):
+            os.posix_fadvise(descriptor, offset_bytes + done, count, os.POSIX_FADV_WILLNEED)
+
+
+def _is_cached(descriptor: int, offset_bytes: int) -> bool:
+    """Asking about one byte is far quicker than advice, which looks up each of its pages."""
+    with suppress(OSError, AttributeError):
+        return bool(os.preadv(descriptor, [bytearray(1)], offset_bytes, os.RWF_NOWAIT))
+    return False
 
 
 def reserve_file(descriptor: int, nbytes: int) -> None:

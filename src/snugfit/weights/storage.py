@@ -43,6 +43,10 @@ class File:
             raise StorageError(f"Cannot read {self.title}: {error.strerror}.") from None
         if target:
             raise StorageError(f"{self.title} was cut short while in use. Fetch it again.")
+        self.require_unchanged()
+
+    def require_unchanged(self) -> None:
+        """Raises if another program may have written to the file since it was opened."""
 
     def write(self, offset_bytes: int, source: memoryview) -> None:
         try:
@@ -86,8 +90,7 @@ class WeightsFile(File):
         status = os.fstat(self.descriptor)
         self.identity = (status.st_dev, status.st_ino, status.st_ctime_ns, *self._stamp())
 
-    def read(self, offset_bytes: int, target: memoryview) -> None:
-        super().read(offset_bytes, target)
+    def require_unchanged(self) -> None:
         if self._stamp() != (self.nbytes, self._modified):
             raise StorageError(
                 f"{self.title} changed while its weights were in use. Start again, and leave the "

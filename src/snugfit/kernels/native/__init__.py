@@ -79,6 +79,12 @@ def run(kernels: int, routine: Routine, fields: Sequence[int]) -> None:
     _compiled.run(kernels, routine, torch.get_num_threads(), packed)
 
 
+def read(descriptor: int, offset_bytes: int, out: torch.Tensor) -> bool:
+    """Fills a contiguous tensor from a file, on all the threads. Returns whether it could."""
+    threads = torch.get_num_threads()
+    return bool(_compiled.read(threads, descriptor, offset_bytes, out.data_ptr(), out.nbytes))
+
+
 def bits_of(number: float) -> int:
     """A field for a double."""
     return int(struct.unpack("q", struct.pack("d", number))[0])

@@ -6,10 +6,13 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#ifndef _WIN32
+#include <unistd.h>
+#endif
 
 #include "native.h"
 
-enum { ALIGNMENT = 64 };
+enum { ALIGNMENT = 64, READ_BYTES = 512 * 1024 };
 
 /* The threads are PyTorch's own, since a second pool would compete with their spinning. Each OpenMP
  * runtime has this entry point. */
@@ -100,10 +103,42 @@ static PyObject *run(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+typedef struct {
+    int descriptor;
+    long long offset, bytes;
+    char *target;
+    atomic_bool *has_failed;
+} Read;
+
+static void read_task(const void *given, Int task, char *scratch) {
+    const Read *job = given;
+    Int start = task * READ_BYTES, bytes = Py_MIN(READ_BYTES, job->bytes - start);
+#ifndef _WIN32
+    if (pread(job->descriptor, job->target + start, bytes, job->offset + start) == bytes) return;
+#endif
+    *job->has_failed = true;
+}
+
+static PyObject *read_file(PyObject *module, PyObject *args) {
+    unsigned long long address;
+    int count;
+    atomic_bool has_failed = false;
+    Read job = {.has_failed = &has_failed};
+    if (!PyArg_ParseTuple(args, "iiLKL", &count, &job.descriptor, &job.offset, &address, &job.bytes))
+        return NULL;
+    job.target = (char *)(uintptr_t)address, threads = fork_threads ? count : 1;
+    bool is_done;
+    Py_BEGIN_ALLOW_THREADS
+    is_done = in_parallel(read_task, &job, (job.bytes + READ_BYTES - 1) / READ_BYTES, 0);
+    Py_END_ALLOW_THREADS
+    return PyBool_FromLong(is_done && !has_failed);
+}
+
 static PyMethodDef functions[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "Those that this CPU has, the best last."},
     {"use_threads_of", use_threads_of, METH_O, "Takes the address of GOMP_parallel."},
     {"run", run, METH_VARARGS, "run(set, kernel's number, threads, packed call)"},
+    {"read", read_file, METH_VARARGS, "read(threads, descriptor, offset, address, bytes)"},
     {NULL},
 };
 

@@ -6,7 +6,7 @@
  * the depth.
  */
 
-enum { PANEL = VECTORS * LANES, HEIGHT = 6, TALL = 8 };
+enum { PANEL = VECTORS * LANES, HEIGHT = 6, TALL = 8, LINE = 64, ROWS_AHEAD = 16 };
 enum { ITEM = 4 / PAIR, OWN_TYPE = PAIR == 2 ? BFLOAT16 : FLOAT32 };
 
 typedef uint32_t Word __attribute__((aligned(2), may_alias));
@@ -58,8 +58,11 @@ INLINE void pack_rows(Parts parts, Block block, const Int type) {
         const char *row = block.data + chosen(block.depths, k) * step;
         const char *next = block.data + chosen(block.depths, MIN(k + 1, block.depth - 1)) * step;
         Word *part = parts.start + k / PAIR * parts.pitch;
+        // Each row is in a page of its own, so the processor cannot foresee these reads.
+        for (Int j = 0; j < block.columns * size_of(type) + LINE - 1; j += LINE) {
+            UNROLLED for (int i = 0; i < PAIR; i++) __builtin_prefetch(row + (ROWS_AHEAD + i) * step + j, 0, 2);
+        }
         for (Int j = 0; j < block.columns; j += parts.width, part += parts.part_words) {
-            __builtin_prefetch(row + 4 * step + j * size_of(type));
             for (Int i = j; i < MIN(j + parts.width, block.columns); i += LANES) {
                 Floats first = load(row + i * size_of(type), type, block.columns - i), second = {0};
                 if (PAIR == 2 && k + 1 < block.depth)

@@ -150,7 +150,10 @@ def _joined(source: _Group, group: _Group, reader: _Member) -> _Group | None:
 def _fused(group: _Group, readers: dict[int, list[int]]) -> Operation:
     last = group.members[-1].operation
     is_exact = last.name in _EXACT and last.args == tuple(last.inputs()) and not last.kwargs
-    return last if is_exact and len(group.members) == 1 else _program_of(group, readers)
+    # PyTorch would first convert one operand, and write that out.
+    is_mixed = len({view.dtype for view in last.inputs()}) > 1
+    is_left = is_exact and len(group.members) == 1 and not is_mixed
+    return last if is_left else _program_of(group, readers)
 
 
 def _program_of(group: _Group, readers: dict[int, list[int]]) -> Operation:
