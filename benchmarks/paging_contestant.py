@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from typing import Any
 from weakref import WeakSet
 
 from processes import answer
@@ -36,15 +37,21 @@ def command(cold: bool, arguments: list[str]) -> None:
 
     libraries.quieten()
     from snugfit.cli.console import ConsoleReporter
+    from snugfit.kernels import native
     from snugfit.training import job_planning
     from snugfit.weights.storage import File
 
-    read, fit, files = File.read, job_planning.fit, WeakSet()
+    read, read_in_parallel, fit, files = File.read, native.read, job_planning.fit, WeakSet()
 
     def read_and_evict(file: File, offset: int, target: memoryview) -> None:
         read(file, offset, target)
         files.add(file)
         os.posix_fadvise(file.descriptor, offset, len(target), os.POSIX_FADV_DONTNEED)
+
+    def read_in_parallel_and_evict(descriptor: int, offset: int, out: Any) -> bool:
+        is_done = read_in_parallel(descriptor, offset, out)
+        os.posix_fadvise(descriptor, offset, out.nbytes, os.POSIX_FADV_DONTNEED)
+        return is_done
 
     def wait_for_turn(**facts: object) -> None:
         # No one else's step is to pay for this one's writes.
@@ -60,7 +67,7 @@ def command(cold: bool, arguments: list[str]) -> None:
         return plan, evaluator
 
     if cold:
-        File.read = read_and_evict
+        File.read, native.read = read_and_evict, read_in_parallel_and_evict
     job_planning.fit = plan_and_wait
     ConsoleReporter.say = lambda *_: None
     ConsoleReporter.progress = lambda _self, metrics, *_: wait_for_turn(

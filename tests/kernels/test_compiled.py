@@ -14,6 +14,7 @@ from snugfit.kernels import (
     compiled_attention,
     compiled_cross_entropy,
     compiled_products,
+    compiled_sums,
     native,
     span_attention,
 )
@@ -216,6 +217,16 @@ def test_adamw_is_pytorchs_and_the_same_in_chunks(dtype, decay):
     state = optimizer.state[weight]
     torch.testing.assert_close(whole, [weight.detach(), state["exp_avg"], state["exp_avg_sq"]])
     assert all(map(torch.equal, whole, cut))
+
+
+@pytest.mark.parametrize("count", [0, 1, 63, 70_001])
+def test_norms_and_sums_of_magnitudes_are_pytorchs(dtype, count):
+    x, y = torch.full((2, count + 99), torch.nan)[:, :count].normal_()
+    (kernel,), norm = compiled_sums.KERNELS, torch.empty(())
+    kernel.bind(call_of("aten.linalg_vector_norm.default", [x, 2.0], [norm]))()
+    found = [float(norm), compiled_sums.absolute_sum(x), compiled_sums.absolute_sum(x, y)]
+    wanted = [x.double().norm(), x.double().norm(1), (x - y).double().norm(1)]
+    assert found == pytest.approx([*map(float, wanted)], rel=1e-6)
 
 
 @pytest.mark.parametrize("columns", [1, 15, 1000])

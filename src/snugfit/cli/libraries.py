@@ -12,6 +12,8 @@ from snugfit.data.terminal_escaping import escaped
 from snugfit.errors import SnugfitWarning
 from snugfit.garbage_collection import collector_paused
 
+_FULL_COLLECTION_INTERVAL = 1000
+
 
 def say(text: str) -> None:
     print(escaped(text, keep="\n"), flush=True)
@@ -38,6 +40,8 @@ def loading(warn: Callable[[str], None] | None = None) -> Iterator[None]:
         if is_first:
             gc.collect()
             gc.freeze()
+            # A full collection scans every plan. Planning makes one itself where that matters.
+            gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_INTERVAL)
             # Collecting a job's plans at exit would take a second. But Triton lists its objects
             # as leaks if they are never collected.
             atexit.register(gc.unfreeze if "triton" in sys.modules else gc.freeze)

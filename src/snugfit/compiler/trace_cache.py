@@ -170,6 +170,7 @@ class TraceCache:
             traced = self.fallback.trace_varying(
                 self._request(batch), shape, self._state, self._limit()
             )
+            self._state = self._state or (None if traced.calls else traced.state)
             obstacle = self._fault_of(traced, batch, key, shape)
         except Untraceable as error:
             obstacle = error.cause + (f" at {Path(error.line).name}" if error.line else "")
@@ -179,7 +180,6 @@ class TraceCache:
         if obstacle:
             shape_buckets.give_up(shape, obstacle, self._context.numerics.shapes)
             return None
-        self._state = self._state or (None if traced.calls else traced.state)
         # A shape that has come only once may never come again, and its plan takes memory.
         self.entries = [e for e in self.entries if e.steps > 1 or not e.has_shape_of(shape.pattern)]
         return TraceEntry(shared, traced, None, SizeCounter(traced, self._context.device))

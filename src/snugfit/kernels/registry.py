@@ -16,6 +16,7 @@ from snugfit.kernels import (
     compiled_cross_entropy,
     compiled_elementwise,
     compiled_products,
+    compiled_sums,
     conv_backward,
     convolution,
     dropout,
@@ -57,6 +58,7 @@ _FAMILIES = (
     dropout,
     compiled_products,
     compiled_attention,
+    compiled_sums,
 )
 ALTERNATIVES: dict[str, Alternative] = {
     kernel.name: kernel for family in _FAMILIES for kernel in family.KERNELS

@@ -66,12 +66,17 @@ def new_fake(beside: Any, layout: FakeLayout, is_view: bool) -> torch.Tensor:
     """Make a fake in the mode of `beside`, and on its storage if `is_view`, with no dispatch."""
     mode, (dtype, shape, strides, offset, place) = beside.fake_mode, layout
     with without_dispatch(), mode.shape_env.suppress_guards() if mode.shape_env else nullcontext():
-        if is_view:
+        # With symbolic sizes, a view of the meta tensor inside a fake is far quicker than `set_`.
+        inner = vars(beside).get("inner_meta") if is_view and dtype is beside.dtype else None
+        if inner is not None and inner.untyped_storage() is beside.untyped_storage():
+            meta = inner.as_strided(shape, strides, offset)
+        elif is_view:
             meta = torch.empty(0, dtype=dtype, device="meta")
             meta.set_(beside.untyped_storage(), offset, shape, strides)
         else:
             meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-    return fake_tensor.FakeTensor(mode, meta, place)
+    vars(fake := fake_tensor.FakeTensor(mode, meta, place))["inner_meta"] = meta
+    return fake
 
 
 @contextmanager

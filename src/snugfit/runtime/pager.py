@@ -22,6 +22,7 @@ from snugfit import private_torch
 from snugfit.devices.raw_bytes import bytes_in
 from snugfit.errors import StorageError
 from snugfit.graph.values import Role
+from snugfit.kernels.parallel_read import read_into
 from snugfit.runtime.arena import Arena
 from snugfit.runtime.optimizers.updater import Updater
 from snugfit.runtime.persistent_tensors import PersistentTensor, Places
@@ -252,7 +253,7 @@ class Pager:
         self.paged.pop(item.key, None)
         if item.has_own_file:
             if owner not in (copies := self._copies).resident:
-                copies.resident[owner] = copies.pinned.get(owner, owner).read(place)
+                copies.resident[owner] = _read(copies.pinned.get(owner, owner), place)
                 copies.evicted.discard(owner)
             return
         if item.role is Role.GRADIENT:
@@ -263,4 +264,9 @@ class Pager:
             decode_into(owner, owner.new_empty(math.prod(owner.weight.shape)))
         for tensor in self._tensors(item):
             if stretch := locate(tensor):
-                swap_storage(tensor, stretch.read(place))
+                swap_storage(tensor, _read(stretch, place))
+
+
+def _read(stored: FileBytes, place: torch.device) -> torch.Tensor:
+    read_into(stored, out := torch.empty(stored.shape, dtype=stored.dtype, device=place))
+    return out

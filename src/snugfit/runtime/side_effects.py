@@ -65,7 +65,9 @@ def clip_factor(
     norms: Sequence[torch.Tensor], clip_norm: float, scale: LossScale | None
 ) -> torch.Tensor:
     """What `clip_grad_norm_` would multiply gradients with these norms by, once unscaled."""
-    norm = torch.nn.utils.get_total_norm(norms)
+    # PyTorch's function would first take the norm of each number, in an order that depends on type.
+    is_uniform = len({(norm.dtype, norm.device) for norm in norms}) == 1
+    norm = torch.stack([*norms]).norm() if is_uniform else torch.nn.utils.get_total_norm(norms)
     is_finite = math.isfinite(found := norm.item())
     if scale:
         scale.has_overflowed = not is_finite

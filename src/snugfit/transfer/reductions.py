@@ -11,6 +11,7 @@ from itertools import islice
 import torch
 
 from snugfit.graph.costs import PIECE_BYTES
+from snugfit.kernels import compiled_sums
 from snugfit.weights.storage import grain_of
 
 MOST_UNREAD = 2048
@@ -58,13 +59,19 @@ class Readings:
 
     def absolute_sum(self, tensor: torch.Tensor, add: Callable[[float], None]) -> None:
         for piece in _pieces(tensor.coalesce().values() if tensor.is_sparse else tensor):
-            self._read([_widened(piece).abs().sum()], add)
+            if compiled_sums.takes(piece):
+                add(compiled_sums.absolute_sum(piece))
+            else:
+                self._read([_widened(piece).abs().sum()], add)
 
     def distance(
         self, before: torch.Tensor, after: torch.Tensor, add: Callable[[float], None]
     ) -> None:
-        """Sum the absolute changes. `before` is overwritten."""
+        """Sum the absolute changes. `before` may be overwritten."""
         for old, new in zip(_pieces(before), _pieces(after), strict=True):
+            if compiled_sums.takes(old, new):
+                add(compiled_sums.absolute_sum(old, new))
+                continue
             change = _widened(old).sub_(new)
             self._read([(change.abs() if change.is_complex() else change.abs_()).sum()], add)
 

@@ -34,6 +34,7 @@ class Routine(enum.IntEnum):
     ELEMENTWISE = 3
     CROSS_ENTROPY = 4
     ADAM = 5
+    SUM = 6
 
 
 @functools.cache

@@ -26,8 +26,11 @@ USE(TARGET)
 #include "cross_entropy.h"
 #include "elementwise.h"
 #include "adam.h"
+#include "sums.h"
 
-const Kernels NAME = {products, attention, attention_backward, elementwise, cross_entropy, adam};
+const Kernels NAME = {
+    products, attention, attention_backward, elementwise, cross_entropy, adam, vector_sum,
+};
 
 #if defined(TARGET) && defined(__clang__)
 #pragma clang attribute pop

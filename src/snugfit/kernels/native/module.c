@@ -89,6 +89,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
         Elementwise elementwise;
         CrossEntropy cross_entropy;
         Adam adam;
+        Sum sum;
     } call;
     if (!PyArg_ParseTuple(args, "Kiiy#", &set, &kernel, &count, &packed, &size)) return NULL;
     if (size > (Py_ssize_t)sizeof call) return PyErr_Format(PyExc_ValueError, "too many operands");

@@ -76,6 +76,13 @@ typedef struct {
     char *weight, *mean, *square, *gradient;
 } Adam;
 
+/* The `total` of the squares or the magnitudes of `count` floats, less any that are `subtracted`. */
+typedef struct {
+    Int count, of_squares;
+    const char *numbers, *subtracted;
+    double *total;
+} Sum;
+
 /* Calls `work(job, task, scratch)` for each task, on all the threads, each of which has so many
  * bytes of scratch. Returns false if there was no memory for that. */
 bool in_parallel(void (*work)(const void *, Int, char *), const void *job, Int tasks, Int bytes);
@@ -88,6 +95,7 @@ typedef struct {
     bool (*elementwise)(const void *);
     bool (*cross_entropy)(const void *);
     bool (*adam)(const void *);
+    bool (*sum)(const void *);
 } Kernels;
 
 extern const Kernels portable, avx2, avx512, avx512_bfloat16;
