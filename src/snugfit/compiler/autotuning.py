@@ -312,7 +312,9 @@ def _spread_indices(call: Call) -> None:
             ends.copy_(torch.arange(1, len(ends) + 1) * len(left) // len(ends))
     elif kind.startswith(("span_attention", "cached_attention")):
         spans, length = call.args[-3], call.args[-1]
-        places = torch.arange(spans.shape[1])
+        # A tile's queries stand for those of all the tiles.
+        keys = call.args[-4].shape[2] if kind.startswith("span") else spans.shape[1]
+        places = torch.arange(spans.shape[1]) * keys // spans.shape[1]
         spans.zero_()[..., 2:] = torch.stack([places // length * length, places + 1], 1)
     elif kind.startswith("masked_attention") and (spans := call.args[-6]) is not None:
         spans.zero_()[..., 1] = call.args[-7].shape[2]

@@ -213,7 +213,8 @@ def _attention_flops(op: Operation) -> int:
 
 def _span_flops(op: Operation, per_element: int) -> int:
     """A query sees half of a typical example."""
-    return int(per_element * op.args[0].numel * min(int(op.args[0].shape[2]), op.args[-1]) // 2)
+    keys = op.args[-4].shape[2] if op.name != CACHED_ATTENTION else op.args[0].shape[2]
+    return int(per_element * op.args[0].numel * min(int(keys), op.args[-1]) // 2)
 
 
 def _convolution_flops(op: Operation) -> int:

@@ -60,6 +60,9 @@ class Graph:
         changes_caller = any(not self.values[old].temporary for old, _ in operation.overwrites)
         return operation.effect or operation.random or changes_caller
 
+    def sequence_tiles(self) -> int:
+        return 1 + max((value.tile or 0 for value in self.values), default=0)
+
     def is_whole_temporary(self, view: View) -> bool:
         """Whether the view covers a temporary value exactly."""
         value = self.values[view.value]

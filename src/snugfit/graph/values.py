@@ -50,13 +50,17 @@ class Role(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Value:
-    """One version of a storage. Unless it is temporary, the caller's object at `slot` holds it."""
+    """One version of a storage. Unless it is temporary, the caller's object at `slot` holds it.
+
+    `tile` numbers the stretch of a long sequence that it is for, if it is for only one.
+    """
 
     nbytes: int
     role: Role = Role.TEMPORARY
     tier: Tier = Tier.HOST
     slot: int = -1
     name: str = ""
+    tile: int | None = None
 
     @property
     def temporary(self) -> bool:

@@ -20,9 +20,8 @@ from snugfit.sizes import MIB, Limit, format_size
 
 # A row's time in a tile is at most this share of its time in the next smaller tile.
 _LARGER_TILE = 0.99
-# With ample memory, this many bytes of weights are updated together, and of logits are not tiled.
+# With ample memory, this many bytes of weights are updated together.
 _GATHERED_BYTES = 16 * MIB
-_UNTILED_BYTES = MIB
 
 
 class Planner:
@@ -46,7 +45,7 @@ class Planner:
             config = replace(config, early_update=False)
         self.config, self.keepable, self.tiles = config, keepable, tiles
         self._unplanned_bytes = unplanned_bytes(graph)
-        self._passed = run_passes(graph, config, _UNTILED_BYTES if ample else 0)
+        self._passed = run_passes(graph, config, ample)
         self.graph = self._passed.graph
         self._searches: dict[bool, tuple[Costs, Search]] = {}
 

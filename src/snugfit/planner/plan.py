@@ -193,6 +193,8 @@ class Plan:
             )
         else:
             yield "Recomputes nothing."
+        if (tiles := self.graph.sequence_tiles()) > 1:
+            yield f"Runs the layers on {tiles} tiles of the sequence in turn."
         for step in self.steps:
             loop = step.operation.body
             if step.tiling and step.tiling.rows < loop.rows:

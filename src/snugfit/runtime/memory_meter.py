@@ -5,8 +5,11 @@ from contextlib import contextmanager
 
 from snugfit.devices.cpu import CPU
 from snugfit.devices.interface import Device, GraphPool
+from snugfit.sizes import MIB
 
 _STATES_KEPT = 256
+# For a call that allocates this little, the heap is not trimmed again for what the last one left.
+_SMALL_BYTES = 4 * MIB
 
 
 class NoRoom(Exception):
@@ -22,13 +25,13 @@ class MemoryMeter:
 
     def __init__(self, device: Device = CPU, graphs: GraphPool | None = None) -> None:
         self.device, self.ceiling_bytes, self._graphs = device, 0, graphs
-        self._peak_bytes = self._high_water_bytes = self._trims = 0
+        self._peak_bytes = self._high_water_bytes = self._trimmed_bytes = self._trims = 0
         self._may_trim, self._is_known_to_fit = True, False
         self._fitting: set[Hashable] = set()
 
     def start(self, ceiling_bytes: int) -> None:
         self.ceiling_bytes, self._peak_bytes = ceiling_bytes - self.device.granule_bytes, 0
-        self._high_water_bytes = self.device.high_water_bytes()
+        self._high_water_bytes, self._trimmed_bytes = self.device.high_water_bytes(), 0
 
     def read(self) -> int:
         held_bytes = self.device.held_bytes()
@@ -42,12 +45,15 @@ class MemoryMeter:
 
     def make_room(self, nbytes: int) -> None:
         """Call before anything allocates `nbytes`."""
-        if self._is_known_to_fit or self.read() + nbytes <= self.ceiling_bytes:
+        if self._is_known_to_fit or (held_bytes := self.read()) + nbytes <= self.ceiling_bytes:
+            return
+        if self._trimmed_bytes and held_bytes - self._trimmed_bytes <= nbytes <= _SMALL_BYTES:
             return
         if not self._may_trim:
             raise NoRoom
         self._trims += 1
         self.device.trim()
+        self._trimmed_bytes = self.read() if self.device.is_host else 0
         if self._graphs and self.read() + nbytes > self.ceiling_bytes:
             self._graphs.give_way()
             self.device.trim()

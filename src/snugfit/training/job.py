@@ -216,14 +216,18 @@ class Job(JobSpec):
 
     @property
     def caches_prefix(self) -> bool:
-        return self.options.cache and self.steps > self.steps_per_epoch and not self.shares_trace
+        return self._may_cache and not self.shares_trace
+
+    @property
+    def _may_cache(self) -> bool:
+        return self.options.cache and self.steps > self.steps_per_epoch
 
     @property
     def needs_prefix_cache(self) -> bool:
         """Whether it would gain more by caching its frozen layers than by computing no padding."""
         options = self.options
         freezes = options.freeze or options.strategy in ("head", "gradual", "auto")
-        return bool(freezes and options.cache and self.steps > self.steps_per_epoch)
+        return bool(freezes) and self._may_cache
 
     @property
     def shares_trace(self) -> bool:

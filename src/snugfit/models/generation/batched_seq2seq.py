@@ -14,8 +14,8 @@ from snugfit.devices.registry import device_of
 from snugfit.errors import CaptureError
 from snugfit.models.generation import kv_cache
 from snugfit.models.generation.kv_cache import KeyValues
-from snugfit.models.generation.sampling import DecoderSize
-from snugfit.models.generation.seq2seq import answer_lengths, padded, start_token
+from snugfit.models.generation.sampling import DecoderSize, padded
+from snugfit.models.generation.seq2seq import answer_lengths, start_token
 from snugfit.step.eval_step import EvalStep
 from snugfit.tracing.model_call import computing_in
 

@@ -13,6 +13,7 @@ from snugfit.devices.registry import device_of
 from snugfit.errors import CaptureError
 from snugfit.models.generation import kv_cache
 from snugfit.models.generation.kv_cache import KeyValues
+from snugfit.models.generation.sampling import padded
 from snugfit.models.model_files import longest_input
 from snugfit.sizes import round_up
 from snugfit.step.eval_step import EvalStep
@@ -61,8 +62,7 @@ class _Forward:
 
 def _batch(ids: Sequence[int], start: int, width: int) -> tuple[torch.Tensor, ...]:
     """Padding follows the tokens, where they never look."""
-    padded = torch.tensor([[*ids, *[0] * (width - len(ids))]])
-    return padded, torch.tensor(start), torch.tensor([len(ids) - 1])
+    return padded(ids, width), torch.tensor(start), torch.tensor([len(ids) - 1])
 
 
 class CausalDecoder:

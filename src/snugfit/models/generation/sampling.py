@@ -120,3 +120,7 @@ def generate(
         yield (tokens := tokens_of(waiting.popleft()))
         deque(tokens, maxlen=0)
         fill_rows()
+
+
+def padded(ids: Sequence[int], width: int) -> torch.Tensor:
+    return torch.tensor([[*ids, *[0] * (width - len(ids))]])

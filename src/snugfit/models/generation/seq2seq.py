@@ -12,6 +12,7 @@ import torch
 from transformers.modeling_outputs import BaseModelOutput
 
 from snugfit.errors import UsageError
+from snugfit.models.generation.sampling import padded
 from snugfit.step.eval_step import EvalStep
 from snugfit.tracing.model_call import computing_in
 
@@ -29,10 +30,6 @@ def _decode(precision: str, model: Any, batch: Any) -> Any:
     with computing_in(precision, ids.device):
         logits = model(**given, decoder_input_ids=ids, use_cache=False).logits
     return logits[0].index_select(0, last)[0].float()
-
-
-def padded(ids: Sequence[int], width: int) -> torch.Tensor:
-    return torch.tensor([[*ids, *[0] * (width - len(ids))]])
 
 
 def _beside(states: torch.Tensor, *others: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -7,7 +7,7 @@ from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph, GraphBuilder
 from snugfit.graph.values import View
 
-_SHARED = (ops.COPY, "aten.cat.default", "aten.neg.default")
+_SHARED = (ops.COPY, "aten.cat.default", "aten.neg.default", ops.PACK_MASK)
 
 
 def drop_unused(graph: Graph) -> Graph:
@@ -22,20 +22,20 @@ def drop_unused(graph: Graph) -> Graph:
 
 
 def drop_repeats(graph: Graph) -> Graph:
-    """Convert a tensor once for all the layers that read it, and likewise join it or negate it."""
+    """Convert, join, negate or pack a tensor once for all the layers that read it."""
     changed = graph.changed_before_updates()
     handed_over = {v for operation in graph.operations if operation.effect for v in operation.reads}
-    first, originals, operations = dict[object, int](), dict[int, int](), []
+    first, originals, operations = dict[object, tuple[int, ...]](), dict[int, int](), []
     for operation in graph.operations:
         if not originals.keys().isdisjoint(operation.reads):
             operation = operation.with_inputs(lambda v: v.on(originals.get(v.value, v.value)))
-        if operation.name in _SHARED and operation.output.value not in handed_over:
+        if operation.name in _SHARED and handed_over.isdisjoint(operation.writes):
             values, result = (*operation.reads, *operation.writes), operation.output
             if changed.isdisjoint(values) and all(graph.values[v].temporary for v in values):
                 tier = graph.values[result.value].tier
                 key = (operation.name, operation.args, operation.phase, result.on(0), tier)
-                if (original := first.setdefault(key, result.value)) != result.value:
-                    originals[result.value] = original
+                if (earlier := first.setdefault(key, operation.writes)) != operation.writes:
+                    originals.update(zip(operation.writes, earlier, strict=True))
                     continue
         operations.append(operation)
     return replace(graph, operations=tuple(operations))

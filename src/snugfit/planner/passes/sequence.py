@@ -8,8 +8,13 @@ from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.lifetimes import lay_out
 from snugfit.planner.passes import fusion, paging, position_pruning, rewrites
 from snugfit.planner.passes.reordering import frugal_order, permuted
+from snugfit.planner.passes.sequence_tiling import tile_sequence
 from snugfit.planner.passes.tiling import tile_heads
 from snugfit.planner.search.problem import unpriced
+from snugfit.sizes import MIB
+
+# With ample memory, logits smaller than this are not tiled.
+_UNTILED_BYTES = MIB
 
 
 class PassResults(NamedTuple):
@@ -21,8 +26,8 @@ class PassResults(NamedTuple):
     moved: int
 
 
-def run_passes(graph: Graph, config: MemoryOptimizationConfig, untiled_bytes: int) -> PassResults:
-    """Run the passes that `config` allows. Logits smaller than `untiled_bytes` are not tiled."""
+def run_passes(graph: Graph, config: MemoryOptimizationConfig, is_ample: bool) -> PassResults:
+    """Run the passes that `config` allows. Less is tiled if memory `is_ample`."""
     pruned = fused = moved = 0
     if not config.page:
         graph = paging.with_paged(graph, set())
@@ -35,7 +40,7 @@ def run_passes(graph: Graph, config: MemoryOptimizationConfig, untiled_bytes: in
     if config.fuse:
         graph, pruned = position_pruning.prune_positions(graph)
     if config.tile:
-        graph = tile_heads(graph, untiled_bytes)
+        graph = tile_heads(graph, _UNTILED_BYTES if is_ample else 0)
     if config.fuse:
         count, graph = len(graph.operations), fusion.fuse(graph)
         fused = max(count - len(graph.operations), 0)
@@ -45,6 +50,8 @@ def run_passes(graph: Graph, config: MemoryOptimizationConfig, untiled_bytes: in
         order, count = frugal_order(graph, config.early_update)
         if _live_bytes(reordered := permuted(graph, order), config) <= _live_bytes(graph, config):
             graph, moved = reordered, count
+    if config.tile and not is_ample:
+        graph = tile_sequence(graph)
     return PassResults(paging.read_on_use(graph, config.tile, config.fuse), pruned, fused, moved)
 
 

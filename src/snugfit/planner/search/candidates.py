@@ -161,6 +161,9 @@ class Candidates:
         seconds = moved.seconds(problem.rates) + moved.written_bytes * self._wear_seconds
         price = seconds * 1e9 / typical_bytes
         cuts = [(c.nanoseconds, c.kept_bytes) for c in self._corners] if self._recomputes else []
+        cuts = [
+            (s.nanoseconds - self._base.nanoseconds, s.least_bytes) for s in self._by_tiles
+        ] or cuts
         tiles = [
             (self._loop_nanoseconds[size], sum(self.workspaces(size).values()))
             for size in self.sizes
@@ -259,10 +262,21 @@ class Candidates:
         descents = [eviction.descend(problem, order, workspaces) for order in starts]
         descents.append(eviction.explore(problem, problem.base_order, workspaces))
         yield from heapq.merge(
-            sorted(schedules.values(), key=_TIME),
+            sorted([*schedules.values(), *self._by_tiles], key=_TIME),
             *map(self._ever_slower, descents),
             key=_TIME,
         )
+
+    @cached_property
+    def _by_tiles(self) -> list[Schedule]:
+        """Where a sequence is tiled, each corner's schedule that keeps no other tile's values."""
+        problem = self.problem
+        corners = self._corners if self._recomputes and problem.graph.sequence_tiles() > 1 else ()
+        makers = {cut: partial(self._cutter.order, cut, by_tiles=True) for cut in corners}
+        return [
+            Schedule(problem, problem.time_of(make()), cut.kept_bytes, make)
+            for cut, make in makers.items()
+        ]
 
     def _ever_slower(self, descent: Iterator[tuple[list[int], Timeline]]) -> Iterator[Schedule]:
         slowest = 0

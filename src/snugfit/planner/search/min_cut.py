@@ -72,11 +72,19 @@ class MinCutSolver:
                 early = (op for op in small.recomputed if op < split)
                 yield self._priced((*early, *(op for op in fast.recomputed if op >= split)))
 
-    def order(self, cut: Cut) -> list[int]:
-        """The cut's schedule, in which each recomputation runs once, just before its first use."""
+    def order(self, cut: Cut, by_tiles: bool = False) -> list[int]:
+        """The cut's schedule, in which each recomputation runs once, just before its first use.
+
+        `by_tiles`, a tile's values are recomputed each time that the backward pass comes to it.
+        """
         problem, order = self._problem, list(self._forward)
-        waiting = set(cut.recomputed)
+        waiting, last_tile, passed = set(cut.recomputed), None, 0
         for operation in self._backward:
+            if by_tiles and (tile := self._tile_of(operation)) not in (None, last_tile):
+                ran = cut.recomputed.intersection(order[passed:])
+                # Of what a tile's operations read, only the whole values are kept.
+                waiting.update(op for op in ran if not self._is_shared(op))
+                last_tile, passed = tile, len(order)
             chain, stack = [], [operation]
             while stack:
                 for value in problem.reads[stack.pop()]:
@@ -87,6 +95,14 @@ class MinCutSolver:
             order += sorted(chain)
             order.append(operation)
         return order
+
+    def _tile_of(self, operation: int) -> int | None:
+        values = self._problem.graph.values
+        return next((values[value].tile for value in self._problem.makes[operation]), None)
+
+    def _is_shared(self, operation: int) -> bool:
+        is_read = self._problem.graph.operations[operation].facts.fetches
+        return self._tile_of(operation) is None and not is_read
 
     def _priced(self, allowed: Iterable[int]) -> Cut:
         """The cut that recomputes as much of `allowed` as the backward pass needs."""
