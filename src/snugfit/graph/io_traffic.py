@@ -81,11 +81,15 @@ def traffic_of(graph: Graph, operation: Operation) -> Traffic:
 
 def block_product(operation: Operation) -> Operation:
     """The product that a `STREAMED` operation computes for one full block of its matrix."""
-    bias, left, _, transposed = operation.args
+    bias, left, _, transposed, ends = operation.args
     out, block, total = operation.outputs
     assert out is not None
     assert block is not None
     height = block.shape[0]
+    if ends is not None:
+        rows = ops.rows_of_an_expert(operation)
+        left, out = (replace(view, shape=(rows, view.shape[1])) for view in (left, out))
+        total = total and replace(total, shape=out.shape)
     if not transposed:
         part = View.contiguous(left.value, left.dtype, (left.shape[0], height))
         total = total or out

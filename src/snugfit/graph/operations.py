@@ -205,6 +205,13 @@ def _product_flops(op: Operation) -> int:
     return int(2 * op.args[-2].numel * op.args[-1].shape[-1])
 
 
+def rows_of_an_expert(streamed: Operation) -> int:
+    """The rows that each of a streamed product's weights meets, on average."""
+    _, left, _, _, ends = streamed.args
+    rows: int = left.shape[0]
+    return rows if ends is None else -(-int(rows) // int(ends.numel))
+
+
 def _attention_flops(op: Operation) -> int:
     if op.kind.endswith("backward"):
         return int(10 * op.args[1].numel * op.args[2].shape[-2])
@@ -262,11 +269,12 @@ DECODE = _own("decode", Facts(stored=(0,)))
 READ = _own("read", replace(_FETCH, side_copy=True))
 # (stored table, indices) -> those rows
 READ_ROWS = _own("read_rows", replace(_FETCH, file_access=FileAccess.READ_ROWS))
-# (bias, a, stored b, transposed) -> a @ b + bias, a block of b, a float32 sum
+# (bias, a, stored b, transposed, ends or None) -> a @ b + bias, a block of b, a float32 sum. With
+# `ends`, b is a stack of experts' matrices, each for the rows of a up to its end.
 STREAMED = _own(
     "streamed",
     Facts(
-        flops=lambda op: 2 * op.args[1].shape[0] * math.prod(op.args[2].decoded_shape),
+        flops=lambda op: 2 * rows_of_an_expert(op) * math.prod(op.args[2].decoded_shape),
         stored=(2,),
         replayable=True,
     ),

@@ -2,6 +2,7 @@
 
 import torch
 
+from snugfit.devices.raw_bytes import as_bytes
 from snugfit.kernels import native
 from snugfit.sizes import MIB
 from snugfit.weights import storage
@@ -13,14 +14,17 @@ _LEAST_BYTES = MIB
 
 def read_into(stored: StoredBytes, out: torch.Tensor) -> None:
     """The ordinary way takes whatever else there is, and explains a failure."""
-    if (
-        isinstance(stored, FileBytes)
-        and isinstance(file := stored.file, WeightsFile | ScratchFile)
-        and out.nbytes >= _LEAST_BYTES
-        and (out.is_cpu and out.dtype == stored.dtype and out.is_contiguous())
-        and native.instruction_sets()
-        and native.read(file.descriptor, stored.offset_bytes, out)
-    ):
-        file.require_unchanged()
-    else:
+    is_plain = out.is_cpu and out.dtype == stored.dtype and out.is_contiguous()
+    is_worthwhile = is_plain and out.nbytes >= _LEAST_BYTES and native.instruction_sets()
+    if not (is_worthwhile and isinstance(stored, FileBytes) and _read(stored, as_bytes(out))):
         storage.read_into(stored, out)
+
+
+def _read(stored: FileBytes, rest: torch.Tensor) -> bool:
+    for file, offset_bytes, nbytes in stored.stretches():
+        is_real = isinstance(file, WeightsFile | ScratchFile)
+        if not (is_real and native.read(file.descriptor, offset_bytes, rest[:nbytes])):
+            return False
+        file.require_unchanged()
+        rest = rest[nbytes:]
+    return True

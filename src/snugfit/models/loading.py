@@ -3,7 +3,7 @@
 import copy
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -35,6 +35,7 @@ from snugfit.models.saving import SOURCE_MARK, save_pretrained
 from snugfit.models.stop_tokens import add_stops
 from snugfit.paths import ADAPTER_NAME
 from snugfit.sizes import MIB, counted, format_size
+from snugfit.weights.rearranging import Rearranging
 from snugfit.weights.safetensors_io import open_tensors
 from snugfit.weights.storage import FileBytes
 from snugfit.weights.stored_weight import (
@@ -139,8 +140,12 @@ def open_model(
         stored = {name: StoredWeight(Weight(found, found.dtype)) for name, found in tensors.items()}
         origin = {"state_dict": stored | packed} if tensors else source.options
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            kind = type(_from_config(source, config, auto_class, dtype))
-        model, report = kind.from_pretrained(
+            blank = _from_config(source, config, auto_class, dtype)
+        if type(blank.config) is not type(config):
+            # The class is for only the text model of a multimodal checkpoint.
+            config = config.get_text_config()
+    with opening(source, "weights"), Rearranging():  # type: ignore[no-untyped-call]
+        model, report = type(blank).from_pretrained(
             None if tensors else source.name,
             config=config,
             dtype=dtype,
@@ -158,6 +163,7 @@ def open_model(
         _load_generation_config(model, source)
     made = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     _refuse_misfits(model, source, report["mismatched_keys"])
+    _refuse_leftovers(model, source, tensors, report["unexpected_keys"])
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name in made and parameter.is_floating_point())
         if name in made:
@@ -241,6 +247,30 @@ def _refuse_misfits(model: Any, source: Source, mismatches: Any) -> None:
             raise UsageError(
                 f"{name} has the shape {tuple(stored)} in the files of {source.name}, but its "
                 f"configuration asks for {tuple(wanted)}. Use the configuration that it came with."
+            )
+
+
+def _refuse_leftovers(
+    model: Any, source: Source, tensors: Mapping[str, FileBytes], unexpected: Collection[str]
+) -> None:
+    """A layer that is in use would give wrong results without one of its tensors, such as a scale.
+
+    The `unexpected` have the model's names, which may not be the files'.
+    """
+    narrow = {name for name, found in tensors.items() if found.dtype.itemsize == 1}
+    parts = (name.rpartition(".") for name in tensors)
+    scales = {last for owner, _, last in parts if f"{owner}.weight" in narrow} - {"weight", "bias"}
+    layers = {
+        name.removesuffix(".weight") for name in model.state_dict() if name.endswith(".weight")
+    }
+    for name in sorted(unexpected):
+        owner, _, last = name.rpartition(".")
+        is_idle = last == "bias" and name in tensors and not tensors[name].read().any()
+        if last in scales or (owner in layers and not is_idle):
+            raise UsageError(
+                f"{source.name} has the tensor {name}, which its layer would be run without. If "
+                "another tool quantized the model, use the original. Otherwise use the "
+                "configuration that it came with."
             )
 
 

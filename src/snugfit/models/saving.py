@@ -82,8 +82,9 @@ def _refuse_mixing(folder: Path, is_packed: bool) -> None:
 def _refuse_own_files(tensors: dict[str, torch.Tensor], folder: Path) -> None:
     for tensor in tensors.values():
         stored = plain_bytes(tensor.weight.stored) if isinstance(tensor, StoredWeight) else None
-        file = stored.file if isinstance(stored, FileBytes) else None
-        if isinstance(file, WeightsFile) and Path(file.title).parent.resolve() == folder.resolve():
+        files = {part.file for part in stored.stretches()} if isinstance(stored, FileBytes) else ()
+        titles = (file.title for file in files if isinstance(file, WeightsFile))
+        if any(Path(title).parent.resolve() == folder.resolve() for title in titles):
             raise UsageError(f"The model reads its weights from {folder}. Save it somewhere else.")
 
 

@@ -99,3 +99,8 @@ def negated_view(tensor: torch.Tensor) -> torch.Tensor:
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the indices and values uncoalesced, since coalescing would change the rounding."""
     return tensor._indices(), tensor._values()
+
+
+def is_unsafe_view(operator: Any) -> bool:
+    """Whether it is the view that `reshape` takes of a copy, which is not marked as one."""
+    return operator is torch.ops.aten._unsafe_view.default

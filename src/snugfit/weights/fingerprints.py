@@ -40,8 +40,10 @@ def digest_of(stored: StoredBytes, dtype: torch.dtype) -> str:
     hashed = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
     read = hashed if dtype in (stored.dtype, hashed) else dtype
     key = None
-    if isinstance(stored, FileBytes) and isinstance(stored.file, WeightsFile):
-        key = (stored.file.identity, stored.offset_bytes, stored.nbytes, read)
+    if isinstance(stored, FileBytes):
+        parts = [*stored.stretches()]
+        places = [(f.identity, at, n) for f, at, n in parts if isinstance(f, WeightsFile)]
+        key = (read, *places) if len(places) == len(parts) else None
     if key in _digests:
         return _digests[key]
     checksum = xxhash.xxh3_128()

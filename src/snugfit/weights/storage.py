@@ -8,9 +8,12 @@ of a bus fault.
 import math
 import os
 import weakref
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -26,6 +29,12 @@ from snugfit.weights.bit_packing import scratch_bytes_of_a_row, unpack
 
 PREFETCH_BYTES = 128 * MIB
 """How far ahead of its reads a step prefetches."""
+
+
+class Stretch(NamedTuple):
+    file: "File"
+    offset_bytes: int
+    nbytes: int
 
 
 class File:
@@ -74,6 +83,10 @@ class File:
     def prefetch(self, offset_bytes: int, nbytes: int) -> None:
         system.read_ahead(self.descriptor, offset_bytes, nbytes)
 
+    def stretches(self, offset_bytes: int, nbytes: int) -> Iterator[Stretch]:
+        """Where these bytes really are."""
+        yield Stretch(self, offset_bytes, nbytes)
+
 
 class WeightsFile(File):
     """One of the user's files. It is opened only for reading, and must not change meanwhile.
@@ -100,6 +113,31 @@ class WeightsFile(File):
     def _stamp(self) -> tuple[int, int]:
         status = os.fstat(self.descriptor)
         return status.st_size, status.st_mtime_ns
+
+
+class JoinedFile(File):
+    """Some stretches of other files, read as if they followed one another in one."""
+
+    def __init__(self, parts: Sequence[Stretch]) -> None:
+        self.title, self._parts = parts[0].file.title, parts
+        self._starts = [0, *accumulate(part.nbytes for part in parts)]
+
+    def stretches(self, offset_bytes: int, nbytes: int) -> Iterator[Stretch]:
+        number, stop = bisect_right(self._starts, offset_bytes) - 1, offset_bytes + nbytes
+        while offset_bytes < stop:
+            part, skipped = self._parts[number], offset_bytes - self._starts[number]
+            count = min(part.nbytes - skipped, stop - offset_bytes)
+            yield Stretch(part.file, part.offset_bytes + skipped, count)
+            number, offset_bytes = number + 1, offset_bytes + count
+
+    def read(self, offset_bytes: int, target: memoryview) -> None:
+        for file, start, count in self.stretches(offset_bytes, len(target)):
+            file.read(start, target[:count])
+            target = target[count:]
+
+    def prefetch(self, offset_bytes: int, nbytes: int) -> None:
+        for file, start, count in self.stretches(offset_bytes, nbytes):
+            file.prefetch(start, count)
 
 
 class AbsentFile(File):
@@ -153,6 +191,9 @@ class FileBytes:
 
     def write(self, source: torch.Tensor) -> None:
         self.file.store(self.offset_bytes, source)
+
+    def stretches(self) -> Iterator[Stretch]:
+        return self.file.stretches(self.offset_bytes, self.nbytes)
 
     def prefetch(self) -> None:
         self.file.prefetch(self.offset_bytes, self.nbytes)

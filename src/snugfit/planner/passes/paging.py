@@ -2,8 +2,8 @@
 
 Each use of a weight that is in a file, quantized or in another type gets a read of its own just
 before it. An embedding reads only its rows, and a product with a large matrix takes it a block at a
-time. `keep` undoes this for the weights that turn out to have room in memory, where quantized ones
-stay packed. Both are linear in the graph.
+time, and only the experts that have rows. `keep` undoes this for the weights that turn out to have
+room in memory, where quantized ones stay packed. Both are linear in the graph.
 """
 
 import math
@@ -183,25 +183,40 @@ def _with_narrow_factors(operation: Operation, origins: Mapping[int, View | None
     return replace(operation, args=tuple(args))
 
 
+def _is_by_experts(operation: Operation) -> bool:
+    """Whether each of a dense stack of matrices multiplies some rows."""
+    if operation.name != "aten._grouped_mm.default" or len(operation.args) != 3:
+        return False
+    left, stack, ends = operation.args
+    is_stack = (len(left.shape), len(stack.shape)) == (2, 3) and ends is not None
+    return is_stack and stack.strides[0] == math.prod(stack.shape[1:])
+
+
 def _streamed(
     builder: GraphBuilder, operation: Operation, origins: Mapping[int, View | None], widens: bool
 ) -> Operation | None:
+    ends = None
+    if _is_by_experts(operation) and builder.tier is Tier.HOST:
+        left, stack, ends = operation.args
+        right = replace(stack, shape=stack.shape[1:], strides=stack.strides[1:])
+        operation = replace(operation, name="aten.mm.default", args=(left, right))
     if operation.name not in ("aten.mm.default", "aten.addmm.default") or operation.kwargs:
         return None
     *first, left, right = operation.args
-    bias = first[0] if first else None
+    bias, experts = first[0] if first else None, ends.numel if ends else 1
     out, transposed = operation.output, not right.is_contiguous
-    matrix = _stored_matrix(right.transposed() if transposed else right, origins)
+    one = right.transposed() if transposed else right
+    matrix = _stored_matrix(replace(one, shape=(experts * one.shape[0], one.shape[1])), origins)
     if (
         matrix is None
-        or right.nbytes <= LARGEST_WHOLE_BYTES * builder.tier.grain
+        or experts * right.nbytes <= LARGEST_WHOLE_BYTES * builder.tier.grain
         or "float" not in right.dtype
         or left.value == right.value
         or not out.is_contiguous
         or (bias and bias.shape != out.shape[1:])
     ):
         return None
-    rows, columns = matrix.decoded_shape
+    rows, columns = one.shape
     is_narrow = widens and _can_stay_narrow(operation, left, right, matrix)
     dtype = matrix.dtype if is_narrow else right.dtype
     height = max(BLOCK_BYTES * builder.tier.grain // (columns * ITEM_BYTES[dtype]), 1)
@@ -212,7 +227,7 @@ def _streamed(
         # Sums are kept in float32, as a single kernel would keep them.
         wide = builder.temporary(2 * builder.values[out.value].nbytes)
         total = replace(out, value=wide, dtype="float32", offset=0)
-    streamed = operation.beside(ops.STREAMED, (bias, left, matrix, transposed))
+    streamed = operation.beside(ops.STREAMED, (bias, left, matrix, transposed, ends))
     return replace(streamed, outputs=(out, block, total))
 
 

@@ -1,0 +1,104 @@
+"""Checkpoints that transformers rearranges stay on disk, and experts are read one at a time."""
+
+import warnings
+
+import peft
+import pytest
+import torch
+import transformers
+from oracle import assert_like_eager, assert_same
+from safetensors.torch import load_file, save_file
+from tiny_hub import save_model, tiny_decoder
+
+import snugfit
+from snugfit.graph import operations as ops
+from snugfit.planner.passes import paging
+from snugfit.weights.storage import WeightsFile
+from snugfit.weights.stored_weight import StoredWeight
+
+MIXTURES = {
+    "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 16},
+    "mixtral": {"num_local_experts": 8},
+    "granitemoe": {"num_local_experts": 8},
+    "gpt_oss": {"num_local_experts": 8},
+}
+
+
+def saved_mixture(folder, kind="qwen3_moe", dtype=torch.bfloat16):
+    return save_model(folder, tiny_decoder(kind, num_experts_per_tok=2, **MIXTURES[kind]).to(dtype))
+
+
+def adapted(model):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    return peft.get_peft_model(model, config).train()
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(paging, "LARGEST_WHOLE_BYTES", 4096)
+    monkeypatch.setattr(paging, "BLOCK_BYTES", 512)
+
+
+@pytest.mark.parametrize("kind", MIXTURES)
+@pytest.mark.parametrize("kernels", ["compiled", "without_compiler"])
+def test_a_mixture_stays_on_disk_and_trains_as_in_eager(
+    tmp_path, small_blocks, request, kind, kernels
+):
+    if kernels != "compiled":
+        request.getfixturevalue(kernels)
+    model = snugfit.load(folder := saved_mixture(tmp_path / "model", kind))
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    assert {type(weight.data) for weight in model.parameters()} == {StoredWeight}
+    assert_same(model.state_dict(), reference.state_dict())
+    batches = [
+        {"input_ids": ids, "labels": ids}
+        for n in (9, 2, 14)
+        for ids in [torch.randint(257, (1, n))]
+    ]
+    options = {"exact": False, "budget": "min", "reference": adapted(reference)}
+    plan = assert_like_eager(adapted(model), batches, None, **options)
+    operations = [step.operation for step in plan.steps]
+    assert any(op.name == ops.STREAMED and op.args[4] for op in operations)
+    assert not any(op.kind == "_grouped_mm" for op in operations)
+
+
+def test_only_the_experts_that_the_router_chose_are_read(tmp_path, small_blocks, monkeypatch):
+    model = snugfit.load(saved_mixture(tmp_path / "model"))
+    step = snugfit.EvalStep(model, budget="min", fn=lambda model, ids: model(ids).logits)
+    step(ids := torch.tensor([[5]]))
+    offsets, read = set(), WeightsFile.read
+    monkeypatch.setattr(WeightsFile, "read", lambda *given: offsets.add(given[1]) or read(*given))
+    step(ids)
+    stored = model.model.layers[0].mlp.experts.down_proj.weight.stored
+    assert sum(part.offset_bytes in offsets for part in stored.stretches()) == 2
+
+
+def test_a_mixture_is_saved_whole_and_never_over_its_own_files(tmp_path):
+    model = snugfit.load(folder := saved_mixture(tmp_path / "model"))
+    with pytest.raises(snugfit.SnugfitError, match="reads its weights from"):
+        model.save_pretrained(folder)
+    model.save_pretrained(tmp_path / "copy")
+    copied = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "copy")
+    assert_same(copied.state_dict(), model.state_dict())
+
+
+def test_the_text_model_of_a_multimodal_checkpoint_opens(tmp_path):
+    text = {"vocab_size": 257, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 4}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    kind = transformers.AutoModelForCausalLM
+    with warnings.catch_warnings(action="error", category=snugfit.SnugfitWarning):
+        model = snugfit.load(tmp_path, auto_class=kind)
+    assert_same(model.state_dict(), kind.from_pretrained(tmp_path).state_dict())
+
+
+@pytest.mark.parametrize("layer", ["self_attn.q_proj", "mlp.experts.3.down_proj"])
+def test_a_scale_that_would_be_left_out_is_an_error(tmp_path, layer):
+    tensors = load_file(path := saved_mixture(tmp_path / "model") / "model.safetensors")
+    name = f"model.layers.1.{layer}.weight"
+    tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale": torch.ones(())}
+    save_file(tensors, path, {"format": "pt"})
+    with pytest.raises(snugfit.SnugfitError, match="weight_scale.*another tool quantized"):
+        snugfit.load(path.parent)
