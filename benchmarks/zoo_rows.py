@@ -1,7 +1,7 @@
 """Every causal architecture in miniature, with its examples end to end, against eager PyTorch.
 
 Where the command would lay examples end to end, the gradient is compared with that of the examples
-one at a time. Batched generation's scores are compared with those of a whole forward pass.
+one at a time. In all, generation's scores are compared with those of a whole forward pass.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import copy
 import multiprocessing
 import warnings
 from collections import Counter
+from contextlib import suppress
 
 import torch
 import transformers
@@ -19,6 +20,7 @@ import snugfit
 from snugfit.data import token_rows
 from snugfit.models import end_to_end
 from snugfit.models.generation.batched import BatchedDecoder
+from snugfit.models.generation.causal import CausalDecoder
 from snugfit.models.generation.sampling import DecoderSize
 from snugfit.tasks import end_to_end_check
 
@@ -42,18 +44,23 @@ def check(model, texts):
     examples = [(text, [int(n > _SHARED) for n in range(len(text))]) for text in texts]
     step(token_rows.batch_of(examples, shares_prefix=True))
     zoo.compare(gradients(model), gradients(reference))
-    try:
-        decoder = BatchedDecoder(model, DecoderSize(len(texts), max(_LENGTHS), max(_LENGTHS) + 2))
-    except snugfit.CaptureError:
-        # The command then takes one prompt at a time.
-        return
+
+
+def check_generation(model, texts, is_padded):
+    """Returns how many texts it takes at once."""
+    size, decoder = DecoderSize(len(texts), max(_LENGTHS), max(_LENGTHS) + 2), None
+    with suppress(snugfit.CaptureError):
+        decoder = None if is_padded else BatchedDecoder(model, size)
+    decoder = decoder or CausalDecoder(model, size, texts[0])
+    texts = texts[: decoder.rows]
     for row, text in enumerate(texts):
         decoder.start(row, text[:-1])
     decoder.scores(dict.fromkeys(range(len(texts)), ()))
     for row, found in decoder.scores({row: text[-1:] for row, text in enumerate(texts)}).items():
-        wanted = reference(input_ids=torch.tensor([texts[row]]), use_cache=False).logits[0, -1]
-        if not (found - wanted).std() < 1e-3 * wanted.std():
-            raise zoo.Wrong("generation's scores differ")
+        wanted = model(input_ids=torch.tensor([texts[row]]), use_cache=False).logits[0, -1]
+        if not (error := (found - wanted).std() / wanted.std()) < 1e-3:
+            raise zoo.Wrong(f"generation's scores differ by {error:.1e}")
+    return decoder.rows
 
 
 def judge(name):
@@ -67,9 +74,11 @@ def judge(name):
         reason = end_to_end_check.obstacle(model, texts[0])
         if not reason:
             check(model, texts)
+        is_batched = check_generation(model, texts, bool(reason)) > 1
     except Exception as error:
         return "wrong" if isinstance(error, zoo.Wrong) else "failed", repr(error)[:300]
-    return ("padded", reason) if reason else ("end to end", "")
+    layout = "padded" if reason else "end to end"
+    return f"{layout}, {'batched' if is_batched else 'one prompt at a time'}", reason or ""
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ def assert_generates_as_eager(model, generation):
 )
 def test_the_cache_gives_the_tokens_that_reading_all_again_does(kind, changes):
     model = decoder(kind, **changes)
-    assert_generates_as_eager(model, CausalDecoder(model, 76, PROBE))
+    assert_generates_as_eager(model, CausalDecoder(model, DecoderSize(3, 70, 76), PROBE))
     assert_generates_as_eager(model, BatchedDecoder(model, DecoderSize(3, 70, 76)))
 
 
@@ -102,7 +102,7 @@ def test_a_cache_that_has_no_room_is_paged(is_batched):
     if is_batched:
         generation = BatchedDecoder(model, DecoderSize(3, 70, 76), budget="min")
     else:
-        generation = CausalDecoder(model, 76, PROBE, budget="min")
+        generation = CausalDecoder(model, DecoderSize(3, 70, 76), PROBE, budget="min")
     assert_generates_as_eager(model, generation)
     assert locate(generation._forward.held[0][0])
 
@@ -136,19 +136,48 @@ def test_an_encoder_decoder_answers_in_waves_as_it_does_alone(kind, budget):
     assert len({tuple(tokens[:3]) for tokens in found}) > 1
 
 
+@pytest.mark.parametrize(
+    ("kind", "changes", "rows"),
+    [
+        ("gemma2", {"sliding_window": 16}, 3),
+        ("gpt_oss", {"num_local_experts": 4}, 3),
+        ("bloom", {}, 1),
+    ],
+)
+def test_a_model_that_must_be_padded_answers_in_waves_as_it_does_alone(kind, changes, rows):
+    model = decoder(kind, **changes, tie_word_embeddings=False)
+    generation = CausalDecoder(model, DecoderSize(3, 60, 64), PROBE)
+    # The second answer outlasts the room that the first prompt leaves in the cache.
+    requests = [*map(Request, (prompt[:60] for prompt in some_prompts()), [4, 9, 2, 9, 4, 9, 9])]
+    found = [*map(list, generate(generation, requests, (), Sampling(), 0))]
+    assert found == [greedy(model, *request) for request in requests]
+    assert generation.rows == rows
+
+
 def test_a_model_that_misreads_the_cache_is_found_out():
     local = {"attention_types": [[["global", "local"], 1]], "num_layers": 2, "window_size": 16}
     model = decoder("gpt_neo", **local, tie_word_embeddings=False)
     with pytest.warns(SnugfitWarning, match="its results with one differ"):
-        generation = CausalDecoder(model, 76, PROBE)
+        generation = CausalDecoder(model, DecoderSize(3, 70, 76), PROBE)
     assert_generates_as_eager(model, generation)
+
+
+@pytest.mark.filterwarnings("ignore:.*eagerly:snugfit.SnugfitWarning")
+def test_a_model_that_looks_ahead_is_shown_no_padding():
+    sizes = {"vocab_size": 257, "emb_dim": 16, "n_layers": 1, "n_heads": 2, "init_std": 0.5}
+    model = transformers.XLMWithLMHeadModel(transformers.XLMConfig(**sizes)).eval()
+    with pytest.warns(SnugfitWarning, match="reads the whole text again"):
+        generation = CausalDecoder(model, DecoderSize(3, 70, 76), PROBE)
+    generation.start(0, [5, 6, 7])
+    wanted = model(torch.tensor([[5, 6, 7, 8]])).logits[0, -1]
+    torch.testing.assert_close(generation.scores({0: [8]})[0], wanted)
 
 
 def test_a_learned_prompt_shifts_no_score():
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
     model = peft.get_peft_model(decoder("llama", tie_word_embeddings=False), config)
     with pytest.warns(SnugfitWarning, match="learned prompt"):
-        generation = CausalDecoder(model, 76, PROBE)
+        generation = CausalDecoder(model, DecoderSize(3, 70, 76), PROBE)
     assert_generates_as_eager(model, generation)
 
 

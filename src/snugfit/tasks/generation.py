@@ -112,7 +112,7 @@ class Generation(LanguageModelling):
             # The other decoder says why a model cannot be traced.
             with suppress(CaptureError):
                 return BatchedDecoder(opened, size, model.precision, **limits)
-        return CausalDecoder(opened, size.tokens, probe, model.precision, **limits)
+        return CausalDecoder(opened, size, probe, model.precision, **limits)
 
 
 @dataclass(frozen=True)

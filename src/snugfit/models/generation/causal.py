@@ -1,6 +1,7 @@
-"""Scores the next token of one text, for a causal model that cannot read several end to end.
+"""Scores the next tokens of some texts, for a causal model that cannot read them end to end.
 
-There are two graphs: one reads the prompt a chunk at a time, and one makes each further token.
+They go in waves, padded on the left. There are two graphs: one reads the prompts a chunk at a time,
+and one makes each further token.
 """
 
 import inspect
@@ -13,14 +14,14 @@ from snugfit.devices.registry import device_of
 from snugfit.errors import CaptureError
 from snugfit.models.generation import kv_cache
 from snugfit.models.generation.kv_cache import KeyValues
-from snugfit.models.generation.sampling import padded
+from snugfit.models.generation.sampling import DecoderSize, padded
 from snugfit.models.model_files import longest_input
 from snugfit.sizes import round_up
 from snugfit.step.eval_step import EvalStep
 from snugfit.tracing.model_call import computing_in
 
 _CHUNK_TOKENS = 64
-_PROBE_TOKENS = 8
+_PROBE_TOKENS, _PROBE_REPEATS = 8, 3
 
 
 class _Forward:
@@ -35,106 +36,147 @@ class _Forward:
         self.cache_name = kv_cache.argument_for(model)
         config = model.config.get_text_config(decoder=True)
         shared = getattr(config, "num_kv_shared_layers", 0)
-        self.layers = config.num_hidden_layers - shared if cached else 0
+        self.layers = getattr(config, "num_hidden_layers", 0) - shared if cached else 0
         self.last_position = (longest_input(config) or length) - 1
         self.length, self.precision = length, precision
         self.held: KeyValues = []
+        # Padding would move the chunks, and the positions of a model that counts them itself.
+        is_chunked = (getattr(config, "attention_chunk_size", None) or length) < length
+        self.takes_padding = "position_ids" in self.accepted and not is_chunked
 
     def __call__(self, model: Any, batch: Any) -> tuple[torch.Tensor, KeyValues]:
-        ids, start, last = batch
-        positions = start + torch.arange(ids.shape[1], device=ids.device)
+        ids, place, last, starts = batch
+        positions = place + torch.arange(ids.shape[1], device=ids.device)
         options: dict[str, Any] = {"use_cache": bool(self.layers)}
         if self.layers:
             cache = kv_cache.cache_for(self.held, self.layers, positions, self.length)
-            seen = torch.arange(self.length, device=ids.device) <= positions[-1]
-            options |= {self.cache_name: cache, "attention_mask": seen[None].long()}
+            places = torch.arange(self.length, device=ids.device)
+            seen = (places >= starts) & (places <= positions[-1])
+            options |= {self.cache_name: cache, "attention_mask": seen.long()}
             if "position_ids" in self.accepted:
                 # The padding of a last chunk may lie beyond the model's last position.
-                options["position_ids"] = positions.clamp(max=self.last_position)[None]
+                options["position_ids"] = (positions - starts).clamp(0, self.last_position)
         if "logits_to_keep" in self.accepted:
             options["logits_to_keep"] = last
         with computing_in(self.precision, ids.device):
-            logits = model(input_ids=ids, **options).logits[0]
+            logits = model(input_ids=ids, **options).logits
         if "logits_to_keep" not in options:
-            logits = logits.index_select(0, last + len(logits) - ids.shape[1])
-        return logits[0].float(), kv_cache.made_by(cache) if self.layers else []
-
-
-def _batch(ids: Sequence[int], start: int, width: int) -> tuple[torch.Tensor, ...]:
-    """Padding follows the tokens, where they never look."""
-    return padded(ids, width), torch.tensor(start), torch.tensor([len(ids) - 1])
+            logits = logits.index_select(1, last + logits.shape[1] - ids.shape[1])
+        return logits[:, 0].float(), kv_cache.made_by(cache) if self.layers else []
 
 
 class CausalDecoder:
-    """Plans for a prompt and its answer of up to `tokens` in all, within `EvalStep`'s `limits`.
+    """Has as many `rows` as the cache has room for within `EvalStep`'s `limits`, and at least 1.
 
-    The cache is checked on the first few tokens of the `probe`.
+    The cache, and then padding, are checked on the first few tokens of the `probe`.
     """
 
     first_token: int | None = None
-    rows = 1
 
     def __init__(
         self,
         model: Any,
-        tokens: int,
+        size: DecoderSize,
         probe: Sequence[int],
         precision: str = "float32",
         **limits: Any,
     ) -> None:
         self._model, self._device, self._limits = model, device_of(model), limits
-        self._use(_Forward(model, round_up(tokens, _CHUNK_TOKENS), precision, cached=True))
-        if reason := self._try_the_cache(list(probe[:_PROBE_TOKENS])):
+        self._prompts, self._wave = dict[int, Sequence[int]](), set[int]()
+        self._starts, self._end, self.rows = list[int](), 0, 1
+        # Such a model would see the padding, so each length of text has a plan of its own.
+        self._looks_ahead = False
+        length, text = round_up(size.tokens, _CHUNK_TOKENS), list(probe[:_PROBE_TOKENS])
+        reason = self._try_the_cache(_Forward(model, length, precision, True), text, size.prompts)
+        if reason and self.rows > 1:
+            reason = self._try_the_cache(_Forward(model, length, precision, True), text, 1)
+        if reason:
             kv_cache.warn_of_none(reason)
-            self._use(_Forward(model, tokens, precision, cached=False))
+            self._use(_Forward(model, size.tokens, precision, cached=False))
+            self._plan()
+            text = text[: size.tokens]
+            self._looks_ahead = self._misreads(self._begin({0: text})[0], text)
         self._plan()
 
     def _use(self, forward: _Forward) -> None:
-        self._forward, self._step = forward, self._step_for(forward)
+        self._forward, self._step, self.rows = forward, self._step_for(forward), 1
 
     def _step_for(self, forward: _Forward) -> EvalStep:
         return EvalStep(self._model, fn=forward, dynamic=False, **self._limits)
 
     def _plan(self) -> None:
         for width in (_CHUNK_TOKENS, 1) if self._forward.layers else (self._forward.length,):
-            self._step.plan(_batch([0], 0, width))
+            self._step.plan(_batch([[0]] * self.rows, 0, width, [0] * self.rows))
 
-    def _try_the_cache(self, text: list[int]) -> str | None:
-        """Why the model cannot use the key-value cache, if it cannot."""
-        forward, model = self._forward, self._model
-        if forward.cache_name not in forward.accepted:
+    def _try_the_cache(self, forward: _Forward, text: list[int], most_rows: int) -> str | None:
+        """Why the model cannot use the key-value cache with so many rows, if it cannot."""
+        self._use(forward)
+        if forward.cache_name not in forward.accepted or not forward.layers:
             return "it is recurrent, or has a learned prompt"
         try:
-            likes = kv_cache.likes(model, forward, _batch([0], 0, 1), forward.length)
-            room_bytes = kv_cache.spare_bytes(self._limits.get("budget"), self._device)
-            forward.held = kv_cache.allocate(
-                likes, room_bytes, self._limits.get("scratch"), self._device
-            )
+            self._allocate(most_rows if forward.takes_padding else 1)
             self._plan()
         except CaptureError as error:
             return kv_cache.reason_of(error)
         # Some models take the newest token to be the last in the cache, and then mask wrongly.
-        self._read(text[:-1], 0)
-        found = self._read(text, len(text) - 1)
-        plain = _Forward(model, len(text), forward.precision, cached=False)
-        wanted, _ = self._step_for(plain)(_batch(text, 0, len(text)))
-        is_wrong = kv_cache.is_misread(found, wanted, forward.precision)
+        self._begin({0: text[:-1]} | ({1: text * _PROBE_REPEATS} if self.rows > 1 else {}))
+        is_wrong = self._misreads(self._go_on({0: text})[0], text)
         return "its results with one differ" if is_wrong else None
 
+    def _misreads(self, found: torch.Tensor, text: list[int]) -> bool:
+        """Whether these are not the scores that follow the text alone."""
+        plain = _Forward(self._model, len(text), self._forward.precision, cached=False)
+        wanted, _ = self._step_for(plain)(_batch([text], 0, len(text), [0]))
+        return kv_cache.is_misread(found, wanted[0], plain.precision) or bool(found.isnan().any())
+
+    def _allocate(self, most_rows: int) -> None:
+        forward, device = self._forward, self._device
+        likes = kv_cache.likes(self._model, forward, _batch([[0]], 0, 1, [0]), forward.length)
+        room_bytes = kv_cache.spare_bytes(self._limits.get("budget"), device)
+        # A step copies each layer's cache, to put its own keys there.
+        self.rows = kv_cache.rows_within(room_bytes / 2, likes, most_rows)
+        likes = [like.repeat(self.rows, 1, 1, 1) for like in likes]
+        forward.held = kv_cache.allocate(likes, room_bytes, self._limits.get("scratch"), device)
+
     def start(self, row: int, prompt: Sequence[int]) -> None:
-        self._prompt = prompt
+        self._prompts[row] = prompt
+        self._wave.discard(row)
 
     def scores(self, answers: Mapping[int, Sequence[int]]) -> dict[int, torch.Tensor]:
-        text = [*self._prompt, *answers[0]]
-        return {0: self._read(text, len(text) - 1 if answers[0] else 0)}
+        texts = {row: [*self._prompts[row], *answer] for row, answer in answers.items()}
+        going = {row: text for row, text in texts.items() if row in self._wave}
+        if going and self._forward.layers and self._end < self._forward.length:
+            return self._go_on(going)
+        return self._begin(texts)
 
-    def _read(self, text: list[int], done: int) -> torch.Tensor:
-        """The scores of the next token, where the cache holds the first `done` already."""
-        forward, logits = self._forward, torch.empty(0)
-        width = 1 if done else _CHUNK_TOKENS
-        if not forward.layers:
-            done, width = 0, forward.length
-        for start in range(done, len(text), width):
-            logits, made = self._step(_batch(text[start : start + width], start, width))
-            kv_cache.store(forward.held, made, torch.arange(start, start + width))
-        return logits
+    def _begin(self, texts: Mapping[int, list[int]]) -> dict[int, torch.Tensor]:
+        """Starts a wave, in which all the texts end at one place in the cache."""
+        self._wave, end = set(texts), max(map(len, texts.values()))
+        rows = [texts.get(row, [0]) for row in range(self.rows)]
+        self._starts, self._end = [end - len(text) for text in rows], 0
+        rows = [[*[0] * start, *text] for start, text in zip(self._starts, rows, strict=True)]
+        width = _CHUNK_TOKENS if self._forward.layers else self._forward.length
+        width = end if self._looks_ahead else width
+        for start in range(0, end, width):
+            logits = self._read([text[start : start + width] for text in rows], width)
+        return {row: logits[row] for row in texts}
+
+    def _go_on(self, texts: Mapping[int, list[int]]) -> dict[int, torch.Tensor]:
+        logits = self._read([texts.get(row, [0])[-1:] for row in range(self.rows)], 1)
+        return {row: logits[row] for row in texts}
+
+    def _read(self, rows: list[list[int]], width: int) -> torch.Tensor:
+        """Returns the scores that follow each row's tokens, which the cache then holds."""
+        logits, made = self._step(_batch(rows, self._end, width, self._starts))
+        kv_cache.store(self._forward.held, made, torch.arange(self._end, self._end + width))
+        self._end += len(rows[0])
+        result: torch.Tensor = logits
+        return result
+
+
+def _batch(
+    rows: list[list[int]], place: int, width: int, starts: list[int]
+) -> tuple[torch.Tensor, ...]:
+    """The rows are for the cache from `place` on. They never look at the padding after them."""
+    ids = torch.cat([padded(row, width) for row in rows])
+    return ids, torch.tensor(place), torch.tensor([len(rows[0]) - 1]), torch.tensor(starts)[:, None]
