@@ -99,14 +99,15 @@ class MetaCall(NamedTuple):
 
 
 def run_on_meta(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> MetaCall | None:
-    """Returns None if shapes alone do not decide the result's."""
+    """Returns None if shapes alone do not decide the result's, or if it is not dense."""
     # Another library's operator may do anything, even on meta tensors.
     with suppress(Exception):
         if operator.namespace == "aten":
             operands = _on_meta([*args])
             options = {k: "meta" if k == "device" else _on_meta(v) for k, v in kwargs.items()}
             result = operator(*operands, **options)
-            return MetaCall(tensors_in([operands, [*options.values()]]), result)
+            if all(t.layout is torch.strided and not t.is_nested for t in tensors_in(result)):
+                return MetaCall(tensors_in([operands, [*options.values()]]), result)
     return None
 
 

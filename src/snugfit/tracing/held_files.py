@@ -27,12 +27,12 @@ class Held(NamedTuple):
     drop: Callable[[], object] = lambda: None
 
 
-class _Holding(threading.local):
+class _HeldFiles(threading.local):
     held: list[Held] | None = None
     stack: ExitStack | None = None
 
 
-_holding = _Holding()
+_holding = _HeldFiles()
 _open: Any = io.open
 _known = weakref.WeakKeyDictionary[Any, Path]()
 

@@ -17,11 +17,11 @@ from snugfit.tracing.bytecode import is_users_file
 from snugfit.tracing.held_files import Held, files_held
 
 
-class _Holding(threading.local):
+class _HeldOutput(threading.local):
     calls: list[Held] | None = None
 
 
-_held = _Holding()
+_held = _HeldOutput()
 _handle = logging.Logger.handle
 
 

@@ -31,7 +31,7 @@ PREFETCH_BYTES = 128 * MIB
 """How far ahead of its reads a step prefetches."""
 
 
-class Stretch(NamedTuple):
+class FileRange(NamedTuple):
     file: "File"
     offset_bytes: int
     nbytes: int
@@ -83,9 +83,9 @@ class File:
     def prefetch(self, offset_bytes: int, nbytes: int) -> None:
         system.read_ahead(self.descriptor, offset_bytes, nbytes)
 
-    def stretches(self, offset_bytes: int, nbytes: int) -> Iterator[Stretch]:
+    def stretches(self, offset_bytes: int, nbytes: int) -> Iterator[FileRange]:
         """Where these bytes really are."""
-        yield Stretch(self, offset_bytes, nbytes)
+        yield FileRange(self, offset_bytes, nbytes)
 
 
 class WeightsFile(File):
@@ -118,16 +118,16 @@ class WeightsFile(File):
 class JoinedFile(File):
     """Some stretches of other files, read as if they followed one another in one."""
 
-    def __init__(self, parts: Sequence[Stretch]) -> None:
+    def __init__(self, parts: Sequence[FileRange]) -> None:
         self.title, self._parts = parts[0].file.title, parts
         self._starts = [0, *accumulate(part.nbytes for part in parts)]
 
-    def stretches(self, offset_bytes: int, nbytes: int) -> Iterator[Stretch]:
+    def stretches(self, offset_bytes: int, nbytes: int) -> Iterator[FileRange]:
         number, stop = bisect_right(self._starts, offset_bytes) - 1, offset_bytes + nbytes
         while offset_bytes < stop:
             part, skipped = self._parts[number], offset_bytes - self._starts[number]
             count = min(part.nbytes - skipped, stop - offset_bytes)
-            yield Stretch(part.file, part.offset_bytes + skipped, count)
+            yield FileRange(part.file, part.offset_bytes + skipped, count)
             number, offset_bytes = number + 1, offset_bytes + count
 
     def read(self, offset_bytes: int, target: memoryview) -> None:
@@ -192,7 +192,7 @@ class FileBytes:
     def write(self, source: torch.Tensor) -> None:
         self.file.store(self.offset_bytes, source)
 
-    def stretches(self) -> Iterator[Stretch]:
+    def stretches(self) -> Iterator[FileRange]:
         return self.file.stretches(self.offset_bytes, self.nbytes)
 
     def prefetch(self) -> None:

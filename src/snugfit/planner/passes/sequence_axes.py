@@ -8,20 +8,20 @@ from snugfit.graph.operations import Operation, views_in
 from snugfit.graph.values import View
 
 
-class Cut(NamedTuple):
+class Tiled(NamedTuple):
     """An operand or a result whose `axis` runs along the sequence, with some rows to a position."""
 
     view: View
     axis: int
 
 
-class CutForm(NamedTuple):
+class TiledForm(NamedTuple):
     """An operation's arguments and results. A result that is not cut is the sum of the tiles'."""
 
     args: tuple[Any, ...]
-    outputs: tuple[Cut | View | None, ...]
+    outputs: tuple[Tiled | View | None, ...]
 
-    def cuts(self) -> list[Cut]:
+    def cuts(self) -> list[Tiled]:
         return _cuts_in((self.args, self.outputs))
 
 
@@ -40,7 +40,7 @@ _NORMS = {
 _ALONG = {"aten.cat.default": 1, "aten.roll.default": 2}
 
 
-def cut_forms(operation: Operation, length: int) -> Iterator[CutForm]:
+def cut_forms(operation: Operation, length: int) -> Iterator[TiledForm]:
     """Each way to cut the operation along an axis of `length` positions."""
     is_fixed = operation.random or (operation.effect and operation.name != ops.OBSERVE)
     if not (is_fixed or operation.overwrites or views_in(operation.kwargs)):
@@ -50,63 +50,65 @@ def cut_forms(operation: Operation, length: int) -> Iterator[CutForm]:
                 yield form
 
 
-def _forms(operation: Operation) -> Iterator[CutForm]:
+def _forms(operation: Operation) -> Iterator[TiledForm]:
     name, args, outputs = operation.name, operation.args, operation.outputs
     if name in _ATTENTION:
-        yield CutForm(*map(_at, (args, outputs), _ATTENTION[name]))
+        yield TiledForm(*map(_at, (args, outputs), _ATTENTION[name]))
     elif name in PRODUCTS and not operation.kwargs:
         yield from _products(operation)
     elif name in _NORMS:
         shape, cut_args, cut_outputs = _NORMS[name]
         for axis in range(len(args[0].shape) - len(args[shape])):
             places = (dict.fromkeys(positions, axis) for positions in (cut_args, cut_outputs))
-            yield CutForm(*map(_at, (args, outputs), places))
+            yield TiledForm(*map(_at, (args, outputs), places))
     elif name == "aten.embedding.default":
         for axis in range(len(args[1].shape)):
-            yield CutForm(_at(args, {1: axis}), _at(outputs, {0: axis}))
+            yield TiledForm(_at(args, {1: axis}), _at(outputs, {0: axis}))
     elif name in ("aten.sum.dim_IntList", "aten.mean.dim") and args[1:2] and args[1]:
         yield from _reductions(operation)
     elif name == ops.OBSERVE:
-        yield from (CutForm(_at(args, {1: axis}), ()) for axis in range(len(args[1].shape)))
+        yield from (TiledForm(_at(args, {1: axis}), ()) for axis in range(len(args[1].shape)))
     elif operation.pointwise or name in (ops.COPY, ops.ELEMENTWISE, *_ALONG):
         yield from _broadcasts(operation)
 
 
 def _at(items: Sequence[Any], axes: dict[int, int]) -> tuple[Any, ...]:
-    return tuple(Cut(x, axes[n]) if x and n in axes else x for n, x in enumerate(items))
+    return tuple(Tiled(x, axes[n]) if x and n in axes else x for n, x in enumerate(items))
 
 
-def _cuts_in(tree: Any) -> list[Cut]:
-    if type(tree) is Cut:
+def _cuts_in(tree: Any) -> list[Tiled]:
+    if type(tree) is Tiled:
         return [tree]
     return [cut for item in tree for cut in _cuts_in(item)] if type(tree) is tuple else []
 
 
-def _products(operation: Operation) -> Iterator[CutForm]:
+def _products(operation: Operation) -> Iterator[TiledForm]:
     """By the rows of the result, or by the depth of the sum, as a weight's gradient is."""
     args, result = operation.args, operation.output
     first = {ops.PRODUCTS: 2, ops.PRODUCT_SUM: 1}.get(operation.name, len(args) - 2)
     lefts = range(first, len(args) - 1, 2)
     added = [n for n in range(first) if args[n]]
     bases = [n for n in added if len(args[n].shape) == 2 and args[n].shape[0] == result.shape[0]]
-    yield CutForm(_at(args, dict.fromkeys([*bases, *lefts], 0)), (Cut(result, 0),))
+    yield TiledForm(_at(args, dict.fromkeys([*bases, *lefts], 0)), (Tiled(result, 0),))
     if not added:
-        yield CutForm(_at(args, {n + side: 1 - side for n in lefts for side in (0, 1)}), (result,))
+        yield TiledForm(
+            _at(args, {n + side: 1 - side for n in lefts for side in (0, 1)}), (result,)
+        )
 
 
-def _reductions(operation: Operation) -> Iterator[CutForm]:
+def _reductions(operation: Operation) -> Iterator[TiledForm]:
     (source, dims, *rest), result = operation.args, operation.output
     summed = {dim % len(source.shape) for dim in dims} if source.shape else set()
     for axis in range(len(source.shape)):
         args = _at(operation.args, {0: axis})
         if axis not in summed:
             gone = 0 if any(rest) else sum(dim < axis for dim in summed)
-            yield CutForm(args, (Cut(result, axis - gone),))
+            yield TiledForm(args, (Tiled(result, axis - gone),))
         elif operation.kind == "sum":
-            yield CutForm(args, (result,))
+            yield TiledForm(args, (result,))
 
 
-def _broadcasts(operation: Operation) -> Iterator[CutForm]:
+def _broadcasts(operation: Operation) -> Iterator[TiledForm]:
     """An operand that is broadcast along the axis is left whole."""
     name, results = operation.name, views_in(operation.outputs)
     rank = len(results[0].shape) if results else 0
@@ -118,9 +120,9 @@ def _broadcasts(operation: Operation) -> Iterator[CutForm]:
     for back in range(-rank, 0):
         if all((back - dim) % rank for dim in barred):
 
-            def cut(view: View, back: int = back) -> Cut | View:
+            def cut(view: View, back: int = back) -> Tiled | View:
                 is_along = len(view.shape) >= -back and view.shape[back] != 1
-                return Cut(view, len(view.shape) + back) if is_along else view
+                return Tiled(view, len(view.shape) + back) if is_along else view
 
-            if all(type(cut(result)) is Cut for result in results):
-                yield CutForm(*ops.map_views((operation.args, operation.outputs), cut))
+            if all(type(cut(result)) is Tiled for result in results):
+                yield TiledForm(*ops.map_views((operation.args, operation.outputs), cut))

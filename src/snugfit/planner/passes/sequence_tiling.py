@@ -17,7 +17,7 @@ from snugfit.graph.step_graph import Graph, GraphBuilder
 from snugfit.graph.values import ITEM_BYTES, Tier, Value, View
 from snugfit.planner.passes.elementwise_fusion import fuse_elementwise
 from snugfit.planner.passes.rewrites import drop_unused
-from snugfit.planner.passes.sequence_axes import PRODUCTS, Cut, CutForm, cut_forms
+from snugfit.planner.passes.sequence_axes import PRODUCTS, Tiled, TiledForm, cut_forms
 from snugfit.sizes import MIB
 
 # Tiles are made if one operation's operands take twice `TILE_BYTES`. Each makes planning slower.
@@ -113,24 +113,24 @@ class _Tiler:
         self._end_stage()
         return self._builder.build()
 
-    def _suits(self, form: CutForm) -> bool:
+    def _suits(self, form: TiledForm) -> bool:
         """A sum of tiles is worth making only of operands that are in tiles."""
         sums = views_in(form.outputs)
-        cuts = [cut for cut in form.outputs if type(cut) is Cut]
+        cuts = [cut for cut in form.outputs if type(cut) is Tiled]
         return (
             all(self._layout_of(cut) and cut.view.value not in self._changed for cut in cuts)
             and all("float" in view.dtype and self._graph.is_whole_temporary(view) for view in sums)
             and bool(cuts or self._tiles_read(form))
         )
 
-    def _tiles_read(self, form: CutForm) -> int:
+    def _tiles_read(self, form: TiledForm) -> int:
         return sum(map(self._is_in_tiles, form.cuts()))
 
-    def _is_in_tiles(self, cut: Cut) -> bool:
+    def _is_in_tiles(self, cut: Tiled) -> bool:
         known = self.layouts.get(cut.view.value)
         return known is not None and known == self._layout_of(cut)
 
-    def _layout_of(self, cut: Cut) -> _Layout | None:
+    def _layout_of(self, cut: Tiled) -> _Layout | None:
         """None unless each of the view's other axes stays within a position, or steps over runs."""
         (view, axis), length = cut, self._length
         item_bytes, rows = ITEM_BYTES[view.dtype], view.shape[axis] // length
@@ -171,8 +171,8 @@ class _Tiler:
                 )
                 self._stage.wait(reader.beside("aten.cat.default", (tuple(pieces), 1), whole))
 
-    def _add_tiles(self, operation: Operation, form: CutForm) -> None:
-        cuts = CutForm(form.args, ()).cuts()
+    def _add_tiles(self, operation: Operation, form: TiledForm) -> None:
+        cuts = TiledForm(form.args, ()).cuts()
         whole = [*views_in(form.args), *(cut.view for cut in cuts if not self._is_in_tiles(cut))]
         self._join(operation, (values := [view.value for view in whole]))
         if not self._stage.late.isdisjoint(values):
@@ -180,7 +180,7 @@ class _Tiler:
         stage, builder = self._stage, self._builder
         stage.read.update(operation.reads)
         stage.is_ordered |= operation.effect
-        for cut in (cut for cut in form.outputs if type(cut) is Cut):
+        for cut in (cut for cut in form.outputs if type(cut) is Tiled):
             layout = self._layout_of(cut)
             assert layout is not None
             self.layouts[value := cut.view.value] = layout
@@ -214,7 +214,7 @@ class _Tiler:
     def _part(self, item: Any, tile: int) -> Any:
         if type(item) is tuple:
             return tuple(self._part(member, tile) for member in item)
-        if type(item) is not Cut:
+        if type(item) is not Tiled:
             return item
         (view, axis), length, size = item, self._length, self._sizes[tile]
         rows = view.shape[axis] // length
