@@ -1,6 +1,7 @@
 """Checkpoints that transformers rearranges stay on disk, and experts are read one at a time."""
 
 import warnings
+from contextlib import nullcontext
 
 import peft
 import pytest
@@ -102,3 +103,18 @@ def test_a_scale_that_would_be_left_out_is_an_error(tmp_path, layer):
     save_file(tensors, path, {"format": "pt"})
     with pytest.raises(snugfit.SnugfitError, match=r"weight_scale.*another tool quantized"):
         snugfit.load(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_refused"),
+    [
+        ("model.layers.0.mlp.gate.bias", True),
+        ("model.embed_tokens._weight", False),
+        ("lm_head.bias", False),
+    ],
+)
+def test_another_leftover_is_refused_only_if_a_block_would_use_it(tmp_path, name, is_refused):
+    tensors = load_file(path := saved_mixture(tmp_path / "model") / "model.safetensors")
+    save_file(tensors | {name: torch.ones(8)}, path, {"format": "pt"})
+    with pytest.raises(snugfit.SnugfitError, match=name) if is_refused else nullcontext():
+        assert snugfit.load(path.parent).lm_head.bias is None

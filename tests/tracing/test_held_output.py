@@ -62,6 +62,26 @@ def appending(path, _file):
     return write
 
 
+def reading_back(path, _file):
+    def write(text):
+        for part in (text, "\n"):
+            with path.open("a+") as file:
+                file.write("header\n" * (not file.tell()) + part)
+        assert path.read_text().split()[-1] == text
+
+    return write
+
+
+def flagged(path, _file):
+    state = {"header": "header\n"}
+
+    def write(text):
+        with path.open("a") as file:
+            file.write(state.pop("header", "") + text + "\n")
+
+    return write
+
+
 def by_csv(_path, file):
     writer = csv.DictWriter(file, ["header"], lineterminator="\n")
     writer.writeheader()
@@ -79,7 +99,7 @@ def by_json(_path, file):
     return lambda text: (json.dump(float(text), files["loss"]), files["loss"].write("\n"))
 
 
-@pytest.mark.parametrize("writer", [appending, by_csv, by_print, by_json])
+@pytest.mark.parametrize("writer", [appending, reading_back, flagged, by_csv, by_print, by_json])
 @pytest.mark.parametrize("wrap", [lambda loss_fn: loss_fn, eagerly])
 def test_each_step_adds_one_line_to_a_file(writer, wrap, tmp_path):
     with (tmp_path / "open").open("w") as file:
@@ -92,5 +112,23 @@ def test_each_step_adds_one_line_to_a_file(writer, wrap, tmp_path):
         step = snugfit.TrainStep(blocks(2), loss_fn=wrap(loss_fn))
         step.plan(torch.ones(3, 16))
         expected = [float(f"{step(torch.randn(rows, 16)):.6f}") for rows in (3, 3, 4, 5, 6)]
-    header, *lines = (tmp_path / ("new" if writer is appending else "open")).read_text().split()
+    header, *lines = "".join(path.read_text() for path in tmp_path.iterdir()).split()
     assert (header, [*map(float, lines)]) == ("header", expected)
+
+
+def test_a_file_that_the_step_opens_and_keeps_loses_no_line(tmp_path):
+    model, path = blocks(2), tmp_path / "log"
+    model.log = None
+
+    def loss_fn(model, x):
+        if model.log is None:
+            model.log = path.open("a")
+            print("header", file=model.log)
+        print(len(x), file=model.log)
+        return squared(model, x)
+
+    step = snugfit.TrainStep(model, loss_fn=loss_fn)
+    for rows in (3, 4, 5):
+        step(torch.ones(rows, 16))
+    model.log.close()
+    assert [*dict.fromkeys(path.read_text().split())] == ["header", "3", "4", "5"]

@@ -152,7 +152,8 @@ class Fitter:
         if budget == "min":
             plan = self._closest(request, "min", 0)
             require_within(plan, own_limit)
-            return self.footprint(plan, named).around(plan, 0)
+            footprint = self.footprint(plan, named)
+            return footprint.around(plan, self._excess_at_the_start(plan, footprint))
         room_bytes = room_within(budget - self.footprint(None, named).total_bytes)
         while True:
             plan = self._closest(request, own_limit, room_bytes)
@@ -213,13 +214,16 @@ class Fitter:
         return round_up(self._with_allowance(smallest, footprint).peak_bytes, MIB)
 
     def _with_allowance(self, plan: Plan, footprint: Footprint) -> Plan:
-        """A very small job has its peak while it imports its libraries."""
-        spare_bytes = self._allowance_bytes(plan)
-        if self.arena.device.is_host:
-            before_bytes, dropped_bytes = drop_unused_code()
-            start_bytes = min(before_bytes, footprint.total_bytes + dropped_bytes) + NEXT_RUN_BYTES
-            spare_bytes = max(spare_bytes, start_bytes - footprint.around(plan, 0).peak_bytes)
-        return footprint.around(plan, spare_bytes)
+        start_bytes = self._excess_at_the_start(plan, footprint) + NEXT_RUN_BYTES
+        return footprint.around(plan, max(self._allowance_bytes(plan), start_bytes))
+
+    def _excess_at_the_start(self, plan: Plan, footprint: Footprint) -> int:
+        """A very small job has its peak before its unused code is dropped."""
+        if not self.arena.device.is_host:
+            return 0
+        before_bytes, dropped_bytes = drop_unused_code()
+        start_bytes = min(before_bytes, footprint.total_bytes + dropped_bytes) + MARGIN_BYTES
+        return max(start_bytes - footprint.around(plan, 0).peak_bytes, 0)
 
     def _refusal(self, budget: int, plan: Plan, footprint: Footprint, named: bool) -> BudgetError:
         minimum = self.minimum_bytes(plan, footprint)

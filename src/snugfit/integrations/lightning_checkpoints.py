@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -73,7 +74,9 @@ class LightningCheckpoints:
             files, name = _file_system(str(checkpoint_path))
             self._downloads = self._new_folder()
             files.get_file(name, str(path := Path(self._downloads.name, "checkpoint")))
-        if not checkpoint_loading.is_tight(self._trainer.lightning_module, path, options):
+        is_tight = checkpoint_loading.is_tight(self._trainer.lightning_module, path, options)
+        # PyTorch's first format cannot be mapped.
+        if not (is_tight and zipfile.is_zipfile(path)):
             return method(path, **kwargs)
         self._mapped = path
         return torch.load(path, map_location="cpu", mmap=True, **kwargs)

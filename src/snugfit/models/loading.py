@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import warnings
 from collections.abc import Collection, Mapping
 from functools import partial
@@ -48,6 +49,7 @@ from snugfit.weights.stored_weight import (
 )
 
 _NOTABLE_BYTES = MIB
+_QUANTIZING = re.compile("scale|zero|quant|absmax|qweight|packed|g_idx|SCB")
 _HEADS = {
     "SEQ_CLS": "SequenceClassification",
     "TOKEN_CLS": "TokenClassification",
@@ -265,8 +267,10 @@ def _refuse_leftovers(
     }
     for name in sorted(unexpected):
         owner, _, last = name.rpartition(".")
-        is_idle = last == "bias" and name in tensors and not tensors[name].read().any()
-        if last in scales or (owner in layers and not is_idle):
+        # A head may be another task's, and some checkpoints have a second name for a weight.
+        is_bias = last == "bias" and is_in_backbone(name)
+        is_bias = is_bias and (name not in tensors or bool(tensors[name].read().any()))
+        if last in scales or (owner in layers and (is_bias or _QUANTIZING.search(last))):
             raise UsageError(
                 f"{source.name} has the tensor {name}, which its layer would be run without. If "
                 "another tool quantized the model, use the original. Otherwise use the "
