@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -87,13 +87,25 @@ class MemoryLimit:
         if (total_bytes := self.device.held_bytes() + wanted_bytes) > self.budget_bytes:
             raise Shortage(kind, call_bytes or wanted_bytes, total_bytes, self.budget_bytes)
 
+    def call(self, operator: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        """Raises `BudgetError` if there is no room for the call."""
+        try:
+            self.require(operator, args, kwargs)
+        except Shortage as shortage:
+            raise shortage.refusal() from None
+        return operator(*args, **kwargs)
+
+
+class Limiter(Protocol):
+    def call(self, operator: Any, args: Sequence[Any], kwargs: Any) -> Any: ...
+
 
 class LimitedMode(private_torch.DispatchMode):
-    """Raises `BudgetError` before an operation that the limit has no room for."""
+    """Leaves each operation that may take memory to the limit."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, limit: MemoryLimit) -> None:
+    def __init__(self, limit: Limiter) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._limit = limit
 
@@ -101,10 +113,7 @@ class LimitedMode(private_torch.DispatchMode):
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if isinstance(operator, private_torch.Operator) and not operator.is_view:
-            try:
-                self._limit.require(operator, args, kwargs or {})
-            except Shortage as shortage:
-                raise shortage.refusal() from None
+            return self._limit.call(operator, args, kwargs or {})
         return operator(*args, **(kwargs or {}))
 
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from snugfit import private_torch, system
+from snugfit import system
 from snugfit.eager import call_sizes
-from snugfit.eager.memory_limit import MemoryLimit, Shortage
+from snugfit.eager.memory_limit import LimitedMode, MemoryLimit, Shortage
 from snugfit.eager.rollback import is_plain
 from snugfit.tracing import op_schemas
 from snugfit.tracing.pytree import tensors_in
@@ -119,20 +119,7 @@ class TrialLimit:
 
     def applied(self) -> AbstractContextManager[object]:
         """For what a trial makes outside the code that it tracks."""
-        return _Limited(self)
-
-
-class _Limited(private_torch.DispatchMode):
-    def __init__(self, limit: TrialLimit) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._limit = limit
-
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        if operator.is_view:
-            return operator(*args, **(kwargs or {}))
-        return self._limit.call(operator, args, kwargs or {})
+        return LimitedMode(self)
 
 
 def _any_in(
