@@ -58,7 +58,7 @@ class LightningCheckpoints:
                 yield (whole := Path(folder, path.name))
                 whole.replace(path)
             return
-        files, name = _file_system(target)
+        files, name = fsspec.url_to_fs(target)
         files.makedirs(name.rpartition("/")[0], exist_ok=True)
         with self._new_folder() as folder:
             yield (whole := Path(folder, "checkpoint"))
@@ -71,7 +71,7 @@ class LightningCheckpoints:
         if not self._is_plain or options["budget"] is None:
             return method(checkpoint_path, **kwargs)
         if "://" in str(checkpoint_path):
-            files, name = _file_system(str(checkpoint_path))
+            files, name = fsspec.url_to_fs(str(checkpoint_path))
             self._downloads = self._new_folder()
             files.get_file(name, str(path := Path(self._downloads.name, "checkpoint")))
         is_tight = checkpoint_loading.is_tight(self._trainer.lightning_module, path, options)
@@ -94,8 +94,3 @@ class LightningCheckpoints:
 
     def _new_folder(self) -> "tempfile.TemporaryDirectory[str]":
         return tempfile.TemporaryDirectory(dir=scratch.scratch_folder(self._options()["scratch"]))
-
-
-def _file_system(url: str) -> tuple[Any, str]:
-    found: tuple[Any, str] = fsspec.url_to_fs(url)
-    return found

@@ -165,7 +165,8 @@ def open_model(
         _load_generation_config(model, source)
     made = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     _refuse_misfits(model, source, report["mismatched_keys"])
-    _refuse_leftovers(model, source, tensors, report["unexpected_keys"])
+    if unexpected := report["unexpected_keys"]:
+        _refuse_leftovers(model, source, tensors, unexpected)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name in made and parameter.is_floating_point())
         if name in made:

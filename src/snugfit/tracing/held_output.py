@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from snugfit.tracing.bytecode import is_users_file
-from snugfit.tracing.held_files import Held, files_held
+from snugfit.tracing.log_file_rollback import Held, files_held
 
 
 class _HeldOutput(threading.local):

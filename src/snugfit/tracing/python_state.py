@@ -32,7 +32,7 @@ from snugfit.tracing.bytecode import (
     names_reached,
 )
 from snugfit.tracing.graph_breaks import Untraceable
-from snugfit.tracing.held_files import note_file
+from snugfit.tracing.log_file_rollback import note_file
 from snugfit.tracing.pytree import CONSTANTS
 from snugfit.tracing.tracked_places import ABSENT, LEAVES, OBJECT_DEPTH, TrackedPlaces
 

@@ -160,10 +160,9 @@ class Candidates:
         moved = replace(lever * typical_bytes, calls=lever.calls)
         seconds = moved.seconds(problem.rates) + moved.written_bytes * self._wear_seconds
         price = seconds * 1e9 / typical_bytes
-        cuts = [(c.nanoseconds, c.kept_bytes) for c in self._corners] if self._recomputes else []
-        cuts = [
-            (s.nanoseconds - self._base.nanoseconds, s.least_bytes) for s in self._by_tiles
-        ] or cuts
+        cuts = [(s.nanoseconds - self._base.nanoseconds, s.least_bytes) for s in self._by_tiles]
+        if self._recomputes and not cuts:
+            cuts = [(cut.nanoseconds, cut.kept_bytes) for cut in self._corners]
         tiles = [
             (self._loop_nanoseconds[size], sum(self.workspaces(size).values()))
             for size in self.sizes
