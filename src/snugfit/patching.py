@@ -1,4 +1,4 @@
-"""Replaces a module's globals or an object's attributes for a while."""
+"""Replaces a module's globals, an object's attributes or a class's methods for a while."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,3 +14,13 @@ def entries_replaced(table: dict[str, Any], stand_ins: Mapping[str, Any]) -> Ite
         yield
     finally:
         table.update(saved)
+
+
+@contextmanager
+def method_replaced(owner: type, name: str, stand_in: Any) -> Iterator[None]:
+    original = vars(owner)[name]
+    setattr(owner, name, stand_in)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

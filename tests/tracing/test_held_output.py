@@ -1,13 +1,19 @@
 import csv
+import itertools
 import json
 import logging
+import os
+import subprocess
 import sys
+import types
 
 import pytest
 import torch
 from oracle import squared
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import Function, blocks, eagerly
 from torch import nn
+from torch.utils.tensorboard import SummaryWriter
 
 import snugfit
 
@@ -116,19 +122,70 @@ def test_each_step_adds_one_line_to_a_file(writer, wrap, tmp_path):
     assert (header, [*map(float, lines)]) == ("header", expected)
 
 
-def test_a_file_that_the_step_opens_and_keeps_loses_no_line(tmp_path):
-    model, path = blocks(2), tmp_path / "log"
-    model.log = None
+@pytest.mark.parametrize("mode", "aw")
+@pytest.mark.parametrize("is_planned", [False, True])
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_a_file_that_the_step_opens_and_keeps_has_each_line_once(
+    mode, is_planned, is_hidden, tmp_path
+):
+    model, path, opened = blocks(2), tmp_path / "log", []
+    # No snapshot can reach what a generator holds.
+    hidden = (item for item in [{}] for _ in itertools.count())
 
     def loss_fn(model, x):
-        if model.log is None:
-            model.log = path.open("a")
-            print("header", file=model.log)
-        print(len(x), file=model.log)
+        state = next(hidden) if is_hidden else vars(model)
+        if "log" not in state:
+            opened.append(state.setdefault("log", path.open(mode)))
+            print("header", file=state["log"])
+        print(len(x), file=state["log"])
         return squared(model, x)
 
     step = snugfit.TrainStep(model, loss_fn=loss_fn)
+    if is_planned:
+        step.plan(torch.ones(3, 16))
     for rows in (3, 4, 5):
         step(torch.ones(rows, 16))
-    model.log.close()
-    assert [*dict.fromkeys(path.read_text().split())] == ["header", "3", "4", "5"]
+    opened[-1].close()
+    assert path.read_text().split() == ["header", "3", "4", "5"]
+
+
+@pytest.mark.parametrize("wrap", [lambda loss_fn: loss_fn, eagerly])
+def test_tensorboard_gets_one_point_for_each_step(wrap, tmp_path):
+    with SummaryWriter(tmp_path) as writer:
+
+        def loss_fn(model, x):
+            writer.add_scalar("loss", loss := squared(model, x), len(x))
+            return loss
+
+        step = snugfit.TrainStep(blocks(2), loss_fn=wrap(loss_fn))
+        step.plan(torch.ones(3, 16))
+        expected = [(rows, step(torch.randn(rows, 16)).item()) for rows in (3, 3, 4, 5, 6)]
+    points = EventAccumulator(str(tmp_path)).Reload().Scalars("loss")
+    assert [(point.step, point.value) for point in points] == expected
+
+
+def test_a_tracker_that_is_handed_tensors_gets_their_values_once(monkeypatch, tmp_path):
+    class Run:
+        def log(self, metrics, step=None):
+            with (tmp_path / "run").open("ab") as file:
+                file.write(b"%d %.6f %d\n" % (step, metrics["loss"], metrics["rows"].sum()))
+
+    monkeypatch.setitem(sys.modules, "trackio.run", types.SimpleNamespace(Run=Run))
+    run = Run()
+
+    def loss_fn(model, x):
+        run.log({"loss": (loss := squared(model, x)), "rows": x[:, 0] == x[:, 0]}, step=len(x))
+        return loss
+
+    step = snugfit.TrainStep(blocks(2), loss_fn=loss_fn)
+    expected = [f"{n} {step(torch.randn(n, 16)):.6f} {n}" for n in (3, 3, 4, 5)]
+    assert (tmp_path / "run").read_text().splitlines() == expected
+
+
+def test_a_package_installed_for_the_user_alone_is_a_library(tmp_path):
+    folder = tmp_path / "site-packages"
+    check = f"from snugfit.tracing.bytecode import *; exit(is_users_file({str(folder / 'a.py')!r}))"
+    paths = os.pathsep.join([str(folder), *sys.path])
+    subprocess.run(
+        [sys.executable, "-c", check], env=os.environ | {"PYTHONPATH": paths}, check=True
+    )

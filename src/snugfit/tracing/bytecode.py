@@ -11,11 +11,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+_OWN_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
 _LIBRARY_FOLDERS = (
     *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
-    f"{Path(__file__).parents[1]}{os.sep}",
+    # As after `pip install --user`, or in an environment that shares the system's packages.
+    *(folder for folder in sys.path if Path(folder).name in ("site-packages", "dist-packages")),
+    _OWN_FOLDER,
 )
-
+CallSite = tuple[tuple[types.CodeType, int], ...]
 
 # The modules of these read nothing but their own state and their arguments.
 _AUDITED = ("torch", "transformers", "peft", "accelerate", "kernels", "snugfit")
@@ -51,6 +54,16 @@ def global_names(code: types.CodeType) -> frozenset[str]:
 
 def is_users_file(path: str) -> bool:
     return not path.startswith((*_LIBRARY_FOLDERS, "<frozen"))
+
+
+def users_call_site(frame: types.FrameType | None) -> CallSite:
+    """The user's lines that lead to the frame, from where snugfit last called them."""
+    lines = []
+    while frame and not frame.f_code.co_filename.startswith(_OWN_FOLDER):
+        if is_users_file(frame.f_code.co_filename):
+            lines.append((frame.f_code, frame.f_lineno))
+        frame = frame.f_back
+    return tuple(lines)
 
 
 def is_users(item: types.FunctionType | types.ModuleType | type) -> bool:

@@ -1,4 +1,4 @@
-"""Holds back what the user's own code prints or logs, so that it comes out once for each step.
+"""Holds back what the user's code prints, logs or tracks, so that it comes out once for each step.
 
 That code may run several times: in traces, in trials on made-up values, and in runs that start
 again. Only the output of the last run is let out. Libraries' output is not held, since some of it
@@ -8,13 +8,28 @@ is given only once in a process.
 import logging
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
+
+from snugfit.patching import method_replaced
 from snugfit.tracing.bytecode import is_users_file
 from snugfit.tracing.log_file_rollback import Held, files_held
+from snugfit.tracing.pytree import flatten, unflatten
+
+# Where each experiment tracker's records pass. `wandb.log` is bound early, so `log` is too late.
+_TRACKERS = (
+    ("torch.utils.tensorboard.writer", "FileWriter", "add_event"),
+    ("tensorboardX.writer", "FileWriter", "add_event"),
+    ("wandb.sdk.wandb_run", "Run", "_log"),
+    ("trackio.run", "Run", "log"),
+    ("mlflow.tracking.client", "MlflowClient", "log_metric"),
+    ("mlflow.tracking.client", "MlflowClient", "log_batch"),
+)
 
 
 class _HeldOutput(threading.local):
@@ -49,6 +64,29 @@ def _hold_record(logger: logging.Logger, record: logging.LogRecord) -> None:
     _held.calls.append(Held(partial(_handle, logger, record)))
 
 
+def _tracker_methods() -> Iterator[tuple[type, str]]:
+    for module, kind, name in _TRACKERS:
+        owner = vars(sys.modules[module]).get(kind) if module in sys.modules else None
+        if owner and name in vars(owner):
+            yield owner, name
+
+
+def _holding(method: Callable[..., None]) -> Callable[..., None]:
+    def hold(tracker: Any, *args: Any, **kwargs: Any) -> Any:
+        if _held.calls is None:
+            return method(tracker, *args, **kwargs)
+        tensors, structure = flatten((args, kwargs), "", lambda item, _: item)
+        args, kwargs = unflatten(structure, [*map(_values_of, tensors.values())])
+        return _held.calls.append(Held(partial(method, tracker, *args, **kwargs)))
+
+    return hold
+
+
+def _values_of(tensor: torch.Tensor) -> Any:
+    """A stand-in has values only now."""
+    return np.array(tensor.tolist()) if tensor.dim() else tensor.item()
+
+
 @contextmanager
 def output_held(is_wanted: bool) -> Iterator[None]:
     """What is still held comes out on exit, if it `is_wanted` or there has been an error."""
@@ -60,8 +98,9 @@ def output_held(is_wanted: bool) -> Iterator[None]:
     try:
         with ExitStack() as stack:
             if logging.Logger.handle is _handle:
-                logging.Logger.handle = _hold_record  # type: ignore[method-assign,assignment]
-                stack.callback(setattr, logging.Logger, "handle", _handle)
+                stack.enter_context(method_replaced(logging.Logger, "handle", _hold_record))
+                for owner, name in _tracker_methods():
+                    stack.enter_context(method_replaced(owner, name, _holding(vars(owner)[name])))
             for redirect, stream in ((redirect_stdout, sys.stdout), (redirect_stderr, sys.stderr)):
                 if stream is not None and threading.current_thread() is threading.main_thread():
                     stack.enter_context(redirect(_Stream(stream)))
