@@ -160,7 +160,7 @@ def a_weight_that_only_some_use_is_updated_and_one_that_none_use_is_not(group, f
 
 @scenario
 def each_worker_adds_one_line_a_step_to_a_file_that_they_share(group, folder):
-    model, path, rank = nn.Linear(4, 4), folder / "shared.log", torch.distributed.get_rank()
+    model, path, rank = nn.Linear(4, 4), folder.with_suffix(".log"), dist.get_rank()
 
     def loss_fn(model, x):
         with path.open("a") as file:
@@ -170,7 +170,7 @@ def each_worker_adds_one_line_a_step_to_a_file_that_they_share(group, folder):
     step = snugfit.TrainStep(model, adamw(model.parameters()), loss_fn=loss_fn)
     for rows in (3, 4, 5):
         step(torch.ones(rows, 4))
-    torch.distributed.barrier()
+    dist.barrier()
     assert sorted(path.read_text().split()) == [f"{r}:{n}" for r in range(3) for n in (3, 4, 5)]
 
 

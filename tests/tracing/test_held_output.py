@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 import snugfit
+from snugfit.tracing.python_state import PythonState
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*eagerly:snugfit.SnugfitWarning")
 
@@ -167,6 +168,7 @@ def test_tensorboard_gets_one_point_for_each_step(wrap, tmp_path):
 def test_a_tracker_that_is_handed_tensors_gets_their_values_once(monkeypatch, tmp_path):
     class Run:
         def log(self, metrics, step=None):
+            assert "torch" not in str(type(metrics["loss"]))
             with (tmp_path / "run").open("ab") as file:
                 file.write(b"%d %.6f %d\n" % (step, metrics["loss"], metrics["rows"].sum()))
 
@@ -175,6 +177,7 @@ def test_a_tracker_that_is_handed_tensors_gets_their_values_once(monkeypatch, tm
 
     def loss_fn(model, x):
         run.log({"loss": (loss := squared(model, x)), "rows": x[:, 0] == x[:, 0]}, step=len(x))
+        assert "torch" in str(type(loss))
         return loss
 
     step = snugfit.TrainStep(blocks(2), loss_fn=loss_fn)
@@ -189,3 +192,10 @@ def test_a_package_installed_for_the_user_alone_is_a_library(tmp_path):
     subprocess.run(
         [sys.executable, "-c", check], env=os.environ | {"PYTHONPATH": paths}, check=True
     )
+
+
+def test_a_trackers_own_state_is_never_rolled_back(tmp_path):
+    with SummaryWriter(tmp_path) as writer:
+        state = PythonState({"a loss": lambda: writer.log_dir})
+        writer.log_dir = "changed by its thread"
+        assert state.first_change() is None

@@ -20,16 +20,7 @@ from snugfit.patching import method_replaced
 from snugfit.tracing.bytecode import is_users_file
 from snugfit.tracing.log_file_rollback import Held, files_held
 from snugfit.tracing.pytree import flatten, unflatten
-
-# Where each experiment tracker's records pass. `wandb.log` is bound early, so `log` is too late.
-_TRACKERS = (
-    ("torch.utils.tensorboard.writer", "FileWriter", "add_event"),
-    ("tensorboardX.writer", "FileWriter", "add_event"),
-    ("wandb.sdk.wandb_run", "Run", "_log"),
-    ("trackio.run", "Run", "log"),
-    ("mlflow.tracking.client", "MlflowClient", "log_metric"),
-    ("mlflow.tracking.client", "MlflowClient", "log_batch"),
-)
+from snugfit.tracing.trackers import tracker_methods
 
 
 class _HeldOutput(threading.local):
@@ -64,13 +55,6 @@ def _hold_record(logger: logging.Logger, record: logging.LogRecord) -> None:
     _held.calls.append(Held(partial(_handle, logger, record)))
 
 
-def _tracker_methods() -> Iterator[tuple[type, str]]:
-    for module, kind, name in _TRACKERS:
-        owner = vars(sys.modules[module]).get(kind) if module in sys.modules else None
-        if owner and name in vars(owner):
-            yield owner, name
-
-
 def _holding(method: Callable[..., None]) -> Callable[..., None]:
     def hold(tracker: Any, *args: Any, **kwargs: Any) -> Any:
         if _held.calls is None:
@@ -99,7 +83,7 @@ def output_held(is_wanted: bool) -> Iterator[None]:
         with ExitStack() as stack:
             if logging.Logger.handle is _handle:
                 stack.enter_context(method_replaced(logging.Logger, "handle", _hold_record))
-                for owner, name in _tracker_methods():
+                for owner, name in tracker_methods():
                     stack.enter_context(method_replaced(owner, name, _holding(vars(owner)[name])))
             for redirect, stream in ((redirect_stdout, sys.stdout), (redirect_stderr, sys.stderr)):
                 if stream is not None and threading.current_thread() is threading.main_thread():

@@ -35,6 +35,7 @@ from snugfit.tracing.graph_breaks import Untraceable
 from snugfit.tracing.log_file_rollback import note_file
 from snugfit.tracing.pytree import CONSTANTS
 from snugfit.tracing.tracked_places import ABSENT, LEAVES, OBJECT_DEPTH, TrackedPlaces
+from snugfit.tracing.trackers import is_tracker
 
 
 @dataclass(frozen=True)
@@ -184,7 +185,7 @@ class PythonState(TrackedPlaces):
 
     def _walk_object(self, item: Any, path: str, depth: int, whole: bool) -> None:
         self._is_complete &= whole and depth > 0 and not isinstance(item, Iterator)
-        if not depth:
+        if not depth or is_tracker(item):
             return
         if isinstance(item, Iterator):
             self._iterators.append(path)

@@ -27,6 +27,8 @@ _METHODS = frozenset(
 class StandIn(private_torch.FakeTensor):
     """A tensor in a shadow run. It is a fake, so libraries treat it as they did in the trace."""
 
+    # Some, such as tensorboardX, know a tensor by the name of its type's module.
+    __module__ = private_torch.FakeTensor.__module__
     device: Any = None
     tolist: Any = torch.Tensor.tolist
 
