@@ -1,11 +1,13 @@
 import random
 
 import numpy as np
+import pytest
 
 from snugfit.data.batches import (
     BatchOrder,
     choose_lengths,
     close_lengths,
+    count_to_join,
     fitting_length,
     group_by_length,
     split_batch,
@@ -80,3 +82,14 @@ def test_sorted_batches_need_little_padding_and_differ_between_epochs():
     padded = close_lengths(lengths, 8, 500)
     tokens = sum(len(rows) * fitting_length(padded, lengths[rows].max()) for rows in first)
     assert tokens < 1.05 * lengths.sum()
+
+
+@pytest.mark.parametrize(
+    ("lengths", "most_tokens", "expected"),
+    [([50] * 8, 4096, 4), ([50] * 8, 150, 2), ([2000] + [20] * 7, 10**6, 1)],
+)
+def test_batches_are_joined_unless_that_pads_more_than_reading_takes(
+    lengths, most_tokens, expected
+):
+    order = BatchOrder(len(lengths), 1, 4, seed=0)
+    assert count_to_join(np.array(lengths), order, 128, most_tokens) == expected

@@ -13,6 +13,7 @@ from runs import prepare, run, settings_in
 from tiny_hub import save_model, tiny_decoder
 
 from snugfit import NonFiniteError, SnugfitError
+from snugfit.data import batches
 from snugfit.step.micro_batches import MicroBatcher
 from snugfit.tasks import end_to_end_check
 from snugfit.training.hyperparameters import duration_for
@@ -36,6 +37,15 @@ def test_the_losses_are_those_of_a_plain_peft_loop(settings, options):
     differences = runpy.run_path(ROOT / "benchmarks/follow_peft.py")["loss_differences"](job.out)
     assert max(differences) < 1e-5
     assert metrics[-1]["loss"] < metrics[0]["loss"] - 0.1
+
+
+def test_padded_batches_of_an_update_run_as_one_with_the_same_losses(settings, monkeypatch):
+    monkeypatch.setattr(end_to_end_check, "obstacle", lambda *_: "it is told to")
+    monkeypatch.setattr(batches, "count_to_join", lambda *_: 3)
+    job = settings(epochs=3, lr=0.02, batch_size=2, accumulate=3)
+    assert "Planning for batches of 6 x" in run(job)[1]
+    differences = runpy.run_path(ROOT / "benchmarks/follow_peft.py")["loss_differences"](job.out)
+    assert max(differences) < 1e-5
 
 
 @pytest.mark.parametrize("is_padded", [False, True])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Protocol
 
 import numpy as np
@@ -20,6 +20,7 @@ _LENGTH_MULTIPLE = 16
 # Planning one more length takes about as long as training on this many more tokens.
 _PLANNING_TOKENS = 2500
 _LEAST_SAVING = 0.01
+_SAMPLED_UPDATES = 200
 # A classifier's plan is worth more tokens: the model is small, and freezing a layer plans again.
 _GROUP_MULTIPLE, _GROUP_TOKENS, _GROUP_SAVING, _MOST_GROUPS = 4, 8000, 0.08, 4
 _SORTED_BATCHES, _LENGTHS_IN_A_DOUBLING, _SHORTEST = 50, 16, 8
@@ -144,6 +145,27 @@ def choose_lengths(
     while len(chosen := _cheapest(sizes.tolist(), rows_up_to.tolist(), price)) > most:
         price *= 1.25
     return chosen
+
+
+def count_to_join(
+    lengths: NDArray[np.int64], order: BatchOrder, reading_tokens: float, most_tokens: float
+) -> int:
+    """How many of an update's batches to run as one, which has more padding, but reads each weight
+    once. Reading them all takes as long as computing `reading_tokens`.
+    """
+    updates = list(islice(order.epoch(0), _SAMPLED_UPDATES))
+
+    def cost(count: int) -> float:
+        joined = (joined_batches(update, count) for update in updates)
+        widths = [lengths[rows].max() for update in joined for rows in update]
+        return float(sum(widths) * count * order.batch_size + len(widths) * reading_tokens)
+
+    most = min(most_tokens // (order.batch_size * lengths.max()), order.accumulate)
+    return min((n for n in range(1, int(max(most, 1)) + 1) if not order.accumulate % n), key=cost)
+
+
+def joined_batches(update: Sequence[list[int]], count: int) -> list[list[int]]:
+    return [[*chain(*update[start : start + count])] for start in range(0, len(update), count)]
 
 
 def _cheapest(

@@ -18,6 +18,7 @@ from snugfit.distributed.process_group import ALONE, Workers
 from snugfit.inference.evaluator import FREE_BYTES, Evaluator
 from snugfit.models import classifier_head, loading
 from snugfit.models.adapters import add_lora, trained_whole, with_same_adapter
+from snugfit.models.experts import sparsity
 from snugfit.models.model_files import Source
 from snugfit.models.model_reference import ModelReference
 from snugfit.names import LAYER_DECAY
@@ -31,6 +32,8 @@ from snugfit.weights.fingerprints import fingerprint
 
 # A longer row is no faster for each token, and takes more memory.
 _ROW_TOKENS = 4096
+# Reading, unpacking and packing a dense model's weights take about as long as so many tokens.
+_READING_TOKENS = {"float32": 16, "bfloat16": 48, "float16": 48}
 _MOST_UPDATES_COUNTED = 100_000
 
 Update = list[list[int]]
@@ -112,6 +115,7 @@ class Job(JobSpec):
         lengths: Each batch is padded to one of these. For `unpadded` examples, the last is the
             most tokens in a row, and a row is padded only if there are others.
         unpadded: Lays the examples end to end, if the task and the model allow that.
+        joined: So many of an update's padded batches run as one.
         update_tokens: The most tokens that one worker then has in an update.
         absent_bytes: What an adapter would take that has been given no numbers.
         worker_count: Each batch is divided among so many workers.
@@ -124,11 +128,12 @@ class Job(JobSpec):
     worker_count: int = 1
     lengths: tuple[int, ...] = ()
     unpadded: Unpadded | None = None
+    joined: int = 1
     update_tokens: int = 0
 
     @property
     def batch_size(self) -> int:
-        return self.order.batch_size
+        return self.order.batch_size * self.joined
 
     @property
     def shard_size(self) -> int:
@@ -158,12 +163,22 @@ class Job(JobSpec):
             most = max(int(sizes[rows].sum()) for rows in own) + shared
         return replace(self, unpadded=unpadded, update_tokens=most)
 
+    def with_batches_joined(self) -> "Job":
+        """A router's loss is a batch's own, and a classifier's batches have unlike lengths."""
+        sizes, config = self.examples.lengths(), self.model.config
+        is_apart = self.order.groups or getattr(config, "output_router_logits", False)
+        if is_apart or self.options.exact or not (len(sizes) and self.task.has_tokens):
+            return self
+        own = (_READING_TOKENS[self.hyperparameters.precision], _ROW_TOKENS)
+        tokens = (count * sparsity(config) * self.worker_count for count in own)
+        return replace(self, joined=batches.count_to_join(sizes, self.order, *tokens))
+
     @property
     def batches_in_an_update(self) -> int:
         """About how many there are in the largest."""
         if self.unpadded:
             return -(-self.update_tokens // self.lengths[-1])
-        return self.options.accumulate
+        return self.options.accumulate // self.joined
 
     @property
     def updates_each_batch(self) -> bool:
@@ -174,7 +189,7 @@ class Job(JobSpec):
 
     def batches_of(self, examples: Dataset, update: Update, rank: int) -> list[Batch | None]:
         """One worker's part of an update."""
-        shards = [self.shard_of(rows, rank) for rows in update]
+        shards = [self.shard_of(rows, rank) for rows in batches.joined_batches(update, self.joined)]
         if self.unpadded is None:
             return [examples.batch(s, self.shard_size, self.lengths) if s else None for s in shards]
         most = self.lengths[-1]
@@ -232,9 +247,9 @@ class Job(JobSpec):
     @property
     def shares_trace(self) -> bool:
         """Whether one trace is to serve all the lengths of its batches."""
-        is_sorted = self.order.lengths is not None and self.task.has_tokens
+        is_grouped = self.order.groups and self.order.lengths is None
         is_free = self.device.is_host and not (self.options.exact or self.needs_prefix_cache)
-        return self.unpadded is not None or (is_sorted and is_free)
+        return self.unpadded is not None or (self.task.has_tokens and is_free and not is_grouped)
 
     def step_options(self) -> StepOptions:
         stream, read = self.data.stream, (self.examples, self.data.held_out)
@@ -252,13 +267,17 @@ class Job(JobSpec):
         """The lengths to pad to. A shard that is still to come may have a row of any."""
         longest, sizes = self.data.max_length or 1, self.examples.lengths()
         if self.unpadded:
-            return (max(self.longest, min(self.update_tokens, _ROW_TOKENS), 2),)
+            row_tokens = int(_ROW_TOKENS * sparsity(self.model.config))
+            return (max(self.longest, min(self.update_tokens, row_tokens), 2),)
         if self.order.groups and most == math.inf:
             found = list(batches.group_by_length(sizes, self.batch_size, longest))
         elif len(sizes):
             # Fewer lengths must not reach beyond the one that was planned.
             longest, most = max(self.lengths, default=longest), max(most - self.reads_on, 1)
-            found = batches.choose_lengths(sizes, self.order, self.steps, longest, most)
+            order = replace(
+                self.order, batch_size=self.batch_size, accumulate=self.batches_in_an_update
+            )
+            found = batches.choose_lengths(sizes, order, self.steps, longest, most)
         else:
             found = [longest]
         return tuple(sorted({*found, longest} if self.reads_on else {*found}))
@@ -269,7 +288,11 @@ class Job(JobSpec):
         """The updates after the first `done`. A stream is read again up to there."""
         if (stream := self.data.stream) is None:
             return ((self.examples, update) for update in self.order.updates(self.steps, done))
-        options, size, is_sorted = self.options, self.batch_size, self.order.lengths is not None
+        options, size, is_sorted = (
+            self.options,
+            self.order.batch_size,
+            self.order.lengths is not None,
+        )
         every = (
             (shard, update)
             for epoch in count()

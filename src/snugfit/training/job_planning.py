@@ -106,7 +106,7 @@ def _takes_any_length(job: Job) -> bool:
 
 def with_recorded_lengths(job: Job, plan: Plan, compiler: StepCompiler) -> Job:
     """An earlier run's many lengths are given up if each would now need a trace of its own."""
-    if job.order.lengths is None or with_close_lengths(job, plan, compiler):
+    if job.unpadded or with_close_lengths(job, plan, compiler):
         return job
     return min(job, replace(job, lengths=job.choose_lengths()), key=lambda j: len(j.lengths))
 

@@ -64,6 +64,7 @@ def prepare(
     job = workers.own("opening the model", open_job)
     job = replace(job, worker_count=planned_workers or workers.size)
     job = workers.own("trying the model", partial(_laid_out, job, say, fetch))
+    job = job if job.unpadded else job.with_batches_joined()
     return replace(job, lengths=job.choose_lengths())
 
 

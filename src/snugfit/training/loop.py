@@ -342,7 +342,8 @@ def _layout_of(job: Job) -> str:
     if job.unpadded:
         return ", with the examples end to end"
     if job.shares_trace and len(job.lengths) > _LENGTHS_LISTED:
-        return f", in batches of like lengths, from {job.lengths[0]} to {job.lengths[-1]} tokens"
+        kind = "of like lengths" if job.order.groups else "padded to their longest example"
+        return f", in batches {kind}, from {job.lengths[0]} to {job.lengths[-1]} tokens"
     listed = " or ".join(map(str, job.lengths))
     return f", padding to {listed} tokens" if job.task.has_tokens else ""
 
