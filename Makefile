@@ -62,7 +62,7 @@ bench: .venv/installed-dev
 	$(BIN)/python benchmarks/race.py build/race.jsonl --plot build/race.png
 	$(BIN)/python benchmarks/paging.py
 
-.venv/installed: pyproject.toml $(wildcard src/snugfit/kernels/*.c src/snugfit/kernels/native/*.[ch])
+.venv/installed: pyproject.toml $(wildcard src/snugfit/kernels/*.c src/snugfit/native/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)"
 	$(BIN)/pip install --quiet --editable .

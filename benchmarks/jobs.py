@@ -67,7 +67,7 @@ JOBS = {
 _SNUGFIT = [sys.executable, "-m", "snugfit"]
 _AS_WITH_NO_COMPILER = (
     "import sys; from snugfit.cli.app import main; "
-    "sys.modules['snugfit.kernels.native.compiled'] = sys.modules['snugfit.kernels.twister'] = None"
+    "sys.modules['snugfit.native.compiled'] = sys.modules['snugfit.kernels.twister'] = None"
     "; main()"
 )
 

@@ -36,8 +36,8 @@ def command(cold: bool, arguments: list[str]) -> None:
     from snugfit.cli import app, libraries
 
     libraries.quieten()
+    from snugfit import native
     from snugfit.cli.console import ConsoleReporter
-    from snugfit.kernels import native
     from snugfit.training import job_planning
     from snugfit.weights.storage import File
 

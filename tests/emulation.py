@@ -6,8 +6,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from snugfit import native
 from snugfit.compiler import autotuning
-from snugfit.kernels import native
 
 NAMES = ("portable", "avx2", "avx512", "avx512_bfloat16")
 _SOURCE = Path(__file__).with_name("kernels") / "emulated_avx512.c"

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+from snugfit import native
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Operation
 from snugfit.kernels import (
@@ -15,7 +16,6 @@ from snugfit.kernels import (
     compiled_cross_entropy,
     compiled_products,
     compiled_sums,
-    native,
     span_attention,
 )
 from snugfit.kernels.calls import Call

@@ -99,9 +99,9 @@ def test_the_text_model_of_a_multimodal_checkpoint_opens(tmp_path):
 def test_a_scale_that_would_be_left_out_is_an_error(tmp_path, layer):
     tensors = load_file(path := saved_mixture(tmp_path / "model") / "model.safetensors")
     name = f"model.layers.1.{layer}.weight"
-    tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale": torch.ones(())}
+    tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_gain": torch.ones(())}
     save_file(tensors, path, {"format": "pt"})
-    with pytest.raises(snugfit.SnugfitError, match=r"weight_scale.*another tool quantized"):
+    with pytest.raises(snugfit.SnugfitError, match=r"weight_gain.*cannot read"):
         snugfit.load(path.parent)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from snugfit import native
 from snugfit.compiler.budget import available_budget
 from snugfit.compiler.host_memory import HostMemory
 from snugfit.compiler.numerics import WORKERS, Numerics
@@ -17,7 +18,6 @@ from snugfit.distributed.gradient_exchange import GradientExchange
 from snugfit.distributed.process_group import Workers
 from snugfit.distributed.sharding import ParameterShards
 from snugfit.errors import UsageError
-from snugfit.kernels import native
 from snugfit.planner.config import LEVERS
 from snugfit.runtime.arena import Arena, shared_arena
 from snugfit.runtime.memory_meter import MemoryMeter

@@ -19,12 +19,13 @@ from typing import Any
 import torch
 import xxhash
 
+from snugfit import native
 from snugfit.compiler.numerics import digest
 from snugfit.devices.cpu import CPU
 from snugfit.devices.interface import Device
 from snugfit.errors import InvariantError, SnugfitWarning
 from snugfit.graph.costs import Cost, Costs
-from snugfit.kernels import native, registry
+from snugfit.kernels import registry
 from snugfit.paths import cache_folder
 from snugfit.planner.pipeline import Planner
 from snugfit.planner.plan import Plan, Recipe

@@ -100,6 +100,9 @@ class ResidentTensors:
         if self._context.device.is_host and (options.budget is None or options.forward_only):
             # The page cache serves as well as a copy would, and gives way when it has to.
             settled |= filed
+        if self._context.device.is_host:
+            # Unpacking from the page cache is as quick as converting a copy in float32.
+            settled |= {slot for slot in filed if items[slot].owner.file.density < 1}
         if options.forward_only:
             # Evaluating brings in nothing that training has paged.
             settled |= self.in_scratch()

@@ -71,6 +71,8 @@ def traffic_by_slot(graph: Graph, operation: Operation) -> dict[int, Traffic]:
             body, slot = operation.body.symbolic.graph, operation.args.index(view)
             uses = (body.values[v] for inner in body.operations for v in inner.reads)
             traffic *= sum(used.slot == slot for used in uses)
+        if value.density != 1:
+            traffic = replace(traffic, read_bytes=int(traffic.read_bytes * value.density))
         found[value.slot] = found.get(value.slot, NO_TRAFFIC) + traffic
     return found
 

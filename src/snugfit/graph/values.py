@@ -52,7 +52,8 @@ class Role(Enum):
 class Value:
     """One version of a storage. Unless it is temporary, the caller's object at `slot` holds it.
 
-    `tile` numbers the stretch of a long sequence that it is for, if it is for only one.
+    `tile` numbers the stretch of a long sequence that it is for, if it is for only one. A file
+    that is decoded as it is read stores only a `density` of a byte for each.
     """
 
     nbytes: int
@@ -61,6 +62,7 @@ class Value:
     slot: int = -1
     name: str = ""
     tile: int | None = None
+    density: float = 1.0
 
     @property
     def temporary(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from snugfit.kernels import native
+from snugfit import native
 
 # PyTorch's kernel takes many small weights in one call.
 _FEWEST_ELEMENTS = 2**16

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from snugfit import native
 from snugfit.graph import operations as ops
 from snugfit.graph.costs import PIECE_BYTES
 from snugfit.graph.operations import Operation
-from snugfit.kernels import native
 from snugfit.kernels.calls import Alternative, Call, Thunk
-from snugfit.kernels.native import Routine
+from snugfit.native import Routine
 
 _SPANS = (ops.SPAN_ATTENTION, ops.SPAN_ATTENTION_BACKWARD)
 # With fewer, most of the lanes would be idle.

@@ -2,9 +2,9 @@
 
 import torch
 
-from snugfit.kernels import native
+from snugfit import native
 from snugfit.kernels.calls import Call, Thunk
-from snugfit.kernels.native import Routine, matrix
+from snugfit.native import Routine, matrix
 
 
 def cross_entropy(call: Call) -> Thunk:

@@ -6,10 +6,10 @@ import struct
 import numpy as np
 from numpy.typing import NDArray
 
+from snugfit import native
 from snugfit.graph.vector_programs import VectorProgram
-from snugfit.kernels import native
 from snugfit.kernels.calls import Call, Thunk
-from snugfit.kernels.native import Routine
+from snugfit.native import Routine
 
 _RANK = 4
 

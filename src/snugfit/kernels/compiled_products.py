@@ -5,12 +5,12 @@ from functools import partial
 
 import torch
 
+from snugfit import native
 from snugfit.graph import operations as ops
 from snugfit.graph.compiled_matmul import is_compilable
 from snugfit.graph.operations import Operation
-from snugfit.kernels import native
 from snugfit.kernels.calls import Alternative, Call, Thunk
-from snugfit.kernels.native import Routine, matrix
+from snugfit.native import Routine, matrix
 
 
 def multiply(

@@ -5,8 +5,8 @@ import math
 
 import torch
 
+from snugfit import native
 from snugfit.graph.operations import Operation
-from snugfit.kernels import native
 from snugfit.kernels.calls import Alternative, Call, Thunk
 
 # With fewer, the call itself takes most of the time.

@@ -10,8 +10,8 @@ import torch
 
 from snugfit.graph.costs import arithmetic
 from snugfit.graph.operations import Operation
-from snugfit.kernels import openmp
 from snugfit.kernels.calls import Thunk
+from snugfit.native import openmp
 
 _SMALLEST_FLOPS, _SMALLEST_NORM = 2**28, 2**18
 # More than any system's `fenv_t`.

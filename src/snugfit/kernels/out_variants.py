@@ -10,8 +10,7 @@ from snugfit import private_torch
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Operation
 from snugfit.kernels.calls import Call, Kernel, Thunk, by_copy, nothing, ordinary
-from snugfit.kernels.parallel_read import read_into
-from snugfit.weights.storage import read_rows
+from snugfit.weights.storage import read_into, read_rows
 
 
 def _copy(call: Call) -> Thunk:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from functools import partial
 
+from snugfit import native
 from snugfit.graph import operations as ops
 from snugfit.graph.compiled_matmul import is_mixed
 from snugfit.graph.costs import PLAIN_KERNEL, arithmetic
@@ -22,7 +23,6 @@ from snugfit.kernels import (
     dropout,
     flush_denormals,
     matmul,
-    native,
     span_attention,
 )
 from snugfit.kernels.calls import Alternative, Kernel, Thunk, ordinary, writes_directly

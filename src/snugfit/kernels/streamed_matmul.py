@@ -10,8 +10,7 @@ import torch
 from snugfit.graph.io_traffic import block_product
 from snugfit.graph.operations import Operation
 from snugfit.kernels.calls import Call, Kernel, Thunk, in_turn
-from snugfit.kernels.parallel_read import read_into
-from snugfit.weights.storage import PREFETCH_BYTES, FileBytes, plain_bytes
+from snugfit.weights.storage import PREFETCH_BYTES, FileBytes, plain_bytes, read_into
 
 
 def streamed(multiply: Kernel, call: Call) -> Thunk:

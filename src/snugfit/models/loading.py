@@ -14,10 +14,11 @@ from accelerate import init_empty_weights
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
+from snugfit import native
 from snugfit.blocks import is_in_backbone
 from snugfit.checkpoint.save_load import WEIGHTS
 from snugfit.errors import SnugfitWarning, UsageError
-from snugfit.kernels import native
+from snugfit.models import prequantized
 from snugfit.models.model_files import (
     TRUSTS_REMOTE_CODE,
     Source,
@@ -28,6 +29,7 @@ from snugfit.models.model_files import (
     load_config,
     opening,
     pinned,
+    quantization_of,
     weight_files,
 )
 from snugfit.models.model_reference import ModelReference
@@ -42,7 +44,6 @@ from snugfit.weights.storage import FileBytes
 from snugfit.weights.stored_weight import (
     NEW_MARK,
     StoredWeight,
-    Weight,
     make_absent,
     replace_contents,
     set_tensor,
@@ -130,7 +131,7 @@ def open_model(
 
     Unless `fetch`, weights that are not downloaded are absent: they have shapes and no values.
     """
-    packed = {}
+    packed, settings = {}, quantization_of(source) if tensors is None else {}
     if tensors is None:
         paths = weight_files(source, fetch)
         tensors = {name: found for path in paths for name, found in open_tensors(path).items()}
@@ -139,7 +140,7 @@ def open_model(
     if not tensors and not fetch:
         return without_weights(source, config, auto_class, dtype)
     with opening(source, "weights"):
-        stored = {name: StoredWeight(Weight(found, found.dtype)) for name, found in tensors.items()}
+        stored = prequantized.weights_of(tensors, settings, source.name)
         origin = {"state_dict": stored | packed} if tensors else source.options
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
             blank = _from_config(source, config, auto_class, dtype)
@@ -274,8 +275,8 @@ def _refuse_leftovers(
         if last in scales or (owner in layers and (is_bias or _QUANTIZING.search(last))):
             raise UsageError(
                 f"{source.name} has the tensor {name}, which its layer would be run without. If "
-                "another tool quantized the model, use the original. Otherwise use the "
-                "configuration that it came with."
+                "it is quantized in a way that snugfit cannot read, use the original. Otherwise "
+                "use the configuration that it came with."
             )
 
 

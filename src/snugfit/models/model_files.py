@@ -18,7 +18,7 @@ from huggingface_hub import file_exists, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
 from snugfit.errors import SnugfitError, SnugfitWarning, UsageError
-from snugfit.models import hub_connection
+from snugfit.models import hub_connection, prequantized
 from snugfit.paths import ADAPTER_NAME, QUANTIZED_WEIGHTS_NAME
 
 _WEIGHTS = "model.safetensors"
@@ -102,9 +102,19 @@ def load_config(source: Source, **changes: Any) -> Any:
         )
     if unknown := sorted(changes.keys() & unused.keys() - _IMPLEMENTATIONS):
         raise UsageError(f"The configuration of {source.name} has no setting called {unknown[0]}.")
-    if getattr(config, "quantization_config", None):
-        raise UsageError(f"{source.name} is quantized by another tool. Use the original model.")
+    for part in (config, config.get_text_config()):
+        # snugfit decodes such weights itself, so to transformers they are plain.
+        if settings := vars(part).pop("quantization_config", None):
+            prequantized.require_supported(settings, source.name)
     return config
+
+
+def quantization_of(source: Source) -> prequantized.Settings:
+    """How another tool has quantized the model, if config.json says so."""
+    raw = raw_config(source)
+    return raw.get("quantization_config") or raw.get("text_config", {}).get(
+        "quantization_config", {}
+    )
 
 
 def raw_config(source: Source) -> dict[str, Any]:

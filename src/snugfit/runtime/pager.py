@@ -22,7 +22,6 @@ from snugfit import private_torch
 from snugfit.devices.raw_bytes import bytes_in
 from snugfit.errors import StorageError
 from snugfit.graph.values import Role
-from snugfit.kernels.parallel_read import read_into
 from snugfit.runtime.arena import Arena
 from snugfit.runtime.optimizers.updater import Updater
 from snugfit.runtime.persistent_tensors import PersistentTensor, Places
@@ -30,7 +29,7 @@ from snugfit.runtime.weight_copies import copies_on
 from snugfit.weights import scratch
 from snugfit.weights.pinned_memory import PinnedFile, is_pinned
 from snugfit.weights.scratch import AddressableFile, ScratchFile, locate
-from snugfit.weights.storage import FileBytes, plain_bytes
+from snugfit.weights.storage import FileBytes, plain_bytes, read_into
 from snugfit.weights.storage_swap import decode_into, has_layout_of, swap_storage, view_like
 from snugfit.weights.stored_weight import StoredWeight, replace_contents
 

@@ -19,7 +19,6 @@ from snugfit.graph.symbolic_graph import varies
 from snugfit.graph.symbolic_sizes import Size, Sizes
 from snugfit.graph.values import View
 from snugfit.kernels.calls import Call, Mispredicted, Thunk, in_turn, nothing
-from snugfit.kernels.parallel_read import read_into
 from snugfit.kernels.registry import as_run, follows_operands, kernel_named, takes_any_shape
 from snugfit.planner.inner_regions import inner_regions
 from snugfit.planner.passes.frozen_prefix import spared_by_cache
@@ -32,7 +31,7 @@ from snugfit.runtime.operands import Memory, Operands
 from snugfit.runtime.side_effects import HANDLED, SideEffects
 from snugfit.runtime.snapshot import Snapshot
 from snugfit.sizes import round_up
-from snugfit.weights.storage import File, FileBytes
+from snugfit.weights.storage import File, FileBytes, read_into
 
 Lead = Callable[[Callable[[], None]], None]
 """Makes as many of a run's first calls as it needs, one at a time, by the function it is given."""

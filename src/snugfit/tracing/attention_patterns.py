@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from snugfit import native
 from snugfit.graph import operations as ops
 from snugfit.graph.step_graph import COMPILED_TYPES
-from snugfit.kernels import native
 from snugfit.kernels.span_attention import cached_attention, span_attention
 from snugfit.tracing.pattern_replacements import AttentionCall, draw_bits
 from snugfit.tracing.recorder import Recorder

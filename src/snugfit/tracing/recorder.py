@@ -12,14 +12,13 @@ from typing import Any
 
 import torch
 
-from snugfit import private_torch
+from snugfit import native, private_torch
 from snugfit.devices.interface import Device
 from snugfit.graph import operations as ops
 from snugfit.graph.operations import Handle, Operation, Phase, TorchName
 from snugfit.graph.step_graph import CompiledKernels, GraphBuilder
 from snugfit.graph.symbolic_sizes import evaluate
 from snugfit.graph.values import ITEM_BYTES, Role, Tier, Value, View
-from snugfit.kernels import native
 from snugfit.tracing import op_schemas, value_sizes
 from snugfit.tracing.fake_tensor_cache import FakeTensorCache
 from snugfit.tracing.graph_breaks import GraphBreak
@@ -424,7 +423,8 @@ class Recorder(private_torch.DispatchMode):
             fake = self._fakes[id(held)] = torch.empty(
                 shape, dtype=held.dtype, device=self.device.place
             )
-            value = Value(fake.nbytes, role, Tier.FILE, self.slot_for(held), name)
+            density = held.file.density if isinstance(held, FileBytes) else 1
+            value = Value(fake.nbytes, role, Tier.FILE, self.slot_for(held), name, density=density)
             self._assign(fake, self.builder.add_value(value))
         return self._fakes[id(held)]
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from snugfit import native
 from snugfit.compiler.budget import Shortfall
 from snugfit.compiler.shape_buckets import BUCKET_REACH
 from snugfit.compiler.step_compiler import StepCompiler
@@ -13,7 +14,6 @@ from snugfit.device_and_budget import Say, refusing
 from snugfit.distributed.process_group import Workers
 from snugfit.errors import BudgetError
 from snugfit.inference.evaluator import Evaluator
-from snugfit.kernels import native
 from snugfit.planner.plan import Plan
 from snugfit.sizes import MIB
 from snugfit.step.step_runner import StepRunner

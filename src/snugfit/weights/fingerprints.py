@@ -7,9 +7,10 @@ import torch
 import xxhash
 
 from snugfit.devices.raw_bytes import bytes_of
+from snugfit.weights.decoded_files import DecodedFile, is_decoded
 from snugfit.weights.safetensors_io import stored_bytes
 from snugfit.weights.storage import FileBytes, StoredBytes, WeightsFile, read_in_pieces, type_name
-from snugfit.weights.stored_weight import packed_of
+from snugfit.weights.stored_weight import StoredWeight, packed_of
 
 _LINES_SHOWN = 12
 
@@ -28,11 +29,26 @@ def fingerprint(tensor: torch.Tensor) -> Fingerprint:
     if packed := packed_of(tensor):
         form = f"{type_name(dtype)} in {packed.packing}"
         return Fingerprint(form, shape, digest_of(packed.records, torch.uint8))
+    if isinstance(tensor, StoredWeight) and is_decoded(stored := tensor.weight.stored):
+        return Fingerprint(type_name(dtype), shape, _digest_of_parts(stored))
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     elif tensor.layout is not torch.strided:
         tensor = tensor.to_dense()
     return Fingerprint(type_name(dtype), shape, digest_of(stored_bytes(tensor), tensor.dtype))
+
+
+def _digest_of_parts(stored: FileBytes) -> str:
+    """Hash the bytes that a tensor is decoded from, which is far quicker than hashing its own."""
+    checksum = xxhash.xxh3_128()
+    for file, start, count in stored.stretches():
+        if isinstance(file, DecodedFile):
+            digests = [*map(_digest_of_parts, file.parts)]
+            checksum.update(f"{file.form} {start} {count} {digests}".encode())
+        else:
+            part = FileBytes(file, start, stored.dtype, (count // stored.dtype.itemsize,))
+            checksum.update(digest_of(part, part.dtype).encode())
+    return checksum.hexdigest()
 
 
 def digest_of(stored: StoredBytes, dtype: torch.dtype) -> str:

@@ -113,11 +113,14 @@ def stored_nbytes(tensor: torch.Tensor) -> int:
     if tensor.layout is not torch.strided:
         sparse = tensor.to_sparse().coalesce()
         return sparse.indices().nbytes + sparse.values().nbytes
-    return tensor.weight.stored.nbytes if isinstance(tensor, StoredWeight) else tensor.nbytes
+    stored = tensor.weight.stored if isinstance(tensor, StoredWeight) else tensor
+    return stored.stored_nbytes if isinstance(stored, FileBytes) else stored.nbytes
 
 
 def in_pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    return read_in_pieces(stored_bytes(tensor), tensor.dtype)
+    is_turned = isinstance(tensor, StoredWeight) and tensor.dim() > 2 and not tensor.is_whole
+    for part in tensor.detach() if is_turned else [tensor]:
+        yield from read_in_pieces(stored_bytes(part), tensor.dtype)
 
 
 def fill(target: torch.Tensor, source: StoredBytes) -> None:

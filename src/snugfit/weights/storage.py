@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import torch
 
-from snugfit import system
+from snugfit import native, system
 from snugfit.devices.raw_bytes import bytes_of
 from snugfit.devices.registry import device_at
 from snugfit.errors import StorageError
@@ -29,6 +29,8 @@ from snugfit.weights.bit_packing import scratch_bytes_of_a_row, unpack
 
 PREFETCH_BYTES = 128 * MIB
 """How far ahead of its reads a step prefetches."""
+# One thread cannot copy as fast as they all multiply.
+_LEAST_PARALLEL_BYTES = MIB // 2
 
 
 class FileRange(NamedTuple):
@@ -40,11 +42,18 @@ class FileRange(NamedTuple):
 class File:
     """An open file, which is closed when nothing refers to it any more."""
 
+    density = 1.0
+    """The bytes that are really stored for each that is read."""
+
     def __init__(self, descriptor: int, title: str) -> None:
         self.descriptor, self.title = descriptor, title
         weakref.finalize(self, os.close, descriptor)
 
     def read(self, offset_bytes: int, target: memoryview) -> None:
+        if len(target) >= _LEAST_PARALLEL_BYTES and native.read(
+            self.descriptor, offset_bytes, target
+        ):
+            target = target[:0]
         try:
             while target and (count := system.read_at(self.descriptor, offset_bytes, target)):
                 target, offset_bytes = target[count:], offset_bytes + count
@@ -71,6 +80,14 @@ class File:
     def load(self, offset_bytes: int, out: torch.Tensor) -> None:
         """Read into a contiguous tensor on any device."""
         device_at(out.device).upload(lambda at, part: self.read(offset_bytes + at, part), out)
+
+    def convert(self, offset_bytes: int, dtype: torch.dtype, out: torch.Tensor) -> None:
+        """Read numbers of `dtype` into a vector of another type, a piece at a time."""
+        count = PIECE_BYTES * grain_of(out) // dtype.itemsize
+        staging = out.new_empty(min(count, len(out)), dtype=dtype)
+        for start in range(0, len(out), count):
+            self.load(offset_bytes + start * dtype.itemsize, piece := staging[: len(out) - start])
+            out[start : start + count].copy_(piece)
 
     def store(self, offset_bytes: int, source: torch.Tensor) -> None:
         device = device_at(source.device)
@@ -121,6 +138,7 @@ class JoinedFile(File):
     def __init__(self, parts: Sequence[FileRange]) -> None:
         self.title, self._parts = parts[0].file.title, parts
         self._starts = [0, *accumulate(part.nbytes for part in parts)]
+        self.density = sum(p.nbytes * p.file.density for p in parts) / self._starts[-1]
 
     def stretches(self, offset_bytes: int, nbytes: int) -> Iterator[FileRange]:
         number, stop = bisect_right(self._starts, offset_bytes) - 1, offset_bytes + nbytes
@@ -134,6 +152,11 @@ class JoinedFile(File):
         for file, start, count in self.stretches(offset_bytes, len(target)):
             file.read(start, target[:count])
             target = target[count:]
+
+    def convert(self, offset_bytes: int, dtype: torch.dtype, out: torch.Tensor) -> None:
+        for file, start, count in self.stretches(offset_bytes, len(out) * dtype.itemsize):
+            file.convert(start, dtype, out[: count // dtype.itemsize])
+            out = out[count // dtype.itemsize :]
 
     def prefetch(self, offset_bytes: int, nbytes: int) -> None:
         for file, start, count in self.stretches(offset_bytes, nbytes):
@@ -163,6 +186,10 @@ class FileBytes:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def stored_nbytes(self) -> int:
+        return round(self.nbytes * self.file.density)
+
     def window(self, dtype: torch.dtype, offset: int, shape: tuple[int, ...]) -> "FileBytes":
         """Return the tensor that starts `offset` elements of `dtype` further on."""
         return FileBytes(self.file, self.offset_bytes + offset * dtype.itemsize, dtype, shape)
@@ -179,14 +206,19 @@ class FileBytes:
         """Read into a contiguous `out`. If its type differs, convert a piece at a time."""
         if out.dtype == self.dtype:
             self.file.load(self.offset_bytes, out)
-            return out
-        flat = out.view(-1)
-        count = PIECE_BYTES * grain_of(out) // self.dtype.itemsize
-        staging = out.new_empty(min(count, len(flat)), dtype=self.dtype)
-        for start in range(0, len(flat), count):
-            piece = staging[: len(flat) - start]
-            self.file.load(self.offset_bytes + start * self.dtype.itemsize, piece)
-            flat[start : start + count].copy_(piece)
+        else:
+            self.file.convert(self.offset_bytes, self.dtype, out.view(-1))
+        return out
+
+    def read_columns(self, columns: slice) -> torch.Tensor:
+        """Read only these columns of a matrix that is in a real file."""
+        (rows, width), item_bytes = self.shape, self.dtype.itemsize
+        out = torch.empty((rows, columns.stop - columns.start), dtype=self.dtype)
+        first, pitch_bytes = self.offset_bytes + columns.start * item_bytes, width * item_bytes
+        if not native.read(self.file.descriptor, first, bytes_of(out), rows, pitch_bytes):
+            for number, row in enumerate(out):
+                self.file.read(first + number * pitch_bytes, bytes_of(row))
+        self.file.require_unchanged()
         return out
 
     def write(self, source: torch.Tensor) -> None:

@@ -103,7 +103,18 @@ class StoredWeight(torch.Tensor):
         return tensor
 
     def decoded(self) -> torch.Tensor:
-        return self.window(self.weight.decoded())
+        part = self._narrowed()
+        return part.window(part.weight.decoded())
+
+    def _narrowed(self) -> "StoredWeight":
+        """The same view, of only as much of a file as it covers."""
+        stored, layout = self.weight.stored, (self.shape, self.stride())
+        if not (isinstance(stored, FileBytes) and 0 < self.numel() < math.prod(stored.shape)):
+            return self
+        span = 1 + sum((size - 1) * step for size, step in zip(*layout, strict=True))
+        part = stored.window(stored.dtype, int(self.storage_offset()), (span,))
+        like = torch.empty_strided(*layout, dtype=self.dtype, device="meta")
+        return StoredWeight(Weight(part, self.dtype, self.device), like)
 
     def window(self, whole: torch.Tensor) -> torch.Tensor:
         """Apply this view to `whole`, a tensor that stands for the whole weight."""
@@ -301,7 +312,10 @@ def _only_converts(options: dict[str, Any]) -> bool:
 def _decoded(item: Any) -> Any:
     if isinstance(item, list | tuple):
         return [_decoded(part) for part in item]
-    return item.window(item.weight.decoded_briefly()) if isinstance(item, StoredWeight) else item
+    if not isinstance(item, StoredWeight):
+        return item
+    part = item._narrowed()  # noqa: SLF001
+    return part.window(part.weight.decoded_briefly())
 
 
 def _layout(tensor: torch.Tensor) -> tuple[object, ...]:

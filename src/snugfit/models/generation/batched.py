@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from snugfit import native
 from snugfit.devices.registry import device_of
-from snugfit.kernels import native
 from snugfit.kernels.span_attention import cached_attention
 from snugfit.models import end_to_end
 from snugfit.models.generation import kv_cache

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import snugfit
-from snugfit.kernels.parallel_read import read_into
-from snugfit.weights.storage import FileBytes, WeightsFile
+from snugfit.weights.storage import FileBytes, WeightsFile, read_into
 
 
 @pytest.fixture

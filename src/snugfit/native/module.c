@@ -90,6 +90,8 @@ static PyObject *run(PyObject *module, PyObject *args) {
         CrossEntropy cross_entropy;
         Adam adam;
         Sum sum;
+        Blocks blocks;
+        Lookup lookup;
     } call;
     if (!PyArg_ParseTuple(args, "Kiiy#", &set, &kernel, &count, &packed, &size)) return NULL;
     if (size > (Py_ssize_t)sizeof call) return PyErr_Format(PyExc_ValueError, "too many operands");
@@ -104,34 +106,44 @@ static PyObject *run(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+/* So many stretches of `bytes`, which begin `pitch` bytes apart in the file. A task reads `piece`
+ * bytes of the target. */
 typedef struct {
     int descriptor;
-    long long offset, bytes;
+    long long offset, bytes, count, pitch, piece;
     char *target;
     atomic_bool *has_failed;
 } Read;
 
 static void read_task(const void *given, Int task, char *scratch) {
     const Read *job = given;
-    Int start = task * READ_BYTES, bytes = Py_MIN(READ_BYTES, job->bytes - start);
+    const Int stop = Py_MIN((task + 1) * job->piece, job->count * job->bytes);
+    for (Int at = task * job->piece, bytes; at < stop; at += bytes) {
+        Int skipped = at % job->bytes, offset = job->offset + at / job->bytes * job->pitch + skipped;
+        bytes = Py_MIN(job->bytes - skipped, stop - at);
 #ifndef _WIN32
-    if (pread(job->descriptor, job->target + start, bytes, job->offset + start) == bytes) return;
+        if (pread(job->descriptor, job->target + at, bytes, offset) == bytes) continue;
 #endif
-    *job->has_failed = true;
+        *job->has_failed = true;
+        return;
+    }
 }
 
 static PyObject *read_file(PyObject *module, PyObject *args) {
-    unsigned long long address;
+    Py_buffer target;
     int count;
     atomic_bool has_failed = false;
     Read job = {.has_failed = &has_failed};
-    if (!PyArg_ParseTuple(args, "iiLKL", &count, &job.descriptor, &job.offset, &address, &job.bytes))
+    if (!PyArg_ParseTuple(args, "iiLLLw*", &count, &job.descriptor, &job.offset, &job.count,
+                          &job.pitch, &target))
         return NULL;
-    job.target = (char *)(uintptr_t)address, threads = fork_threads ? count : 1;
+    job.target = target.buf, job.bytes = target.len / job.count, threads = fork_threads ? count : 1;
+    job.piece = Py_MIN(READ_BYTES, target.len / threads + 1);
     bool is_done;
     Py_BEGIN_ALLOW_THREADS
-    is_done = in_parallel(read_task, &job, (job.bytes + READ_BYTES - 1) / READ_BYTES, 0);
+    is_done = in_parallel(read_task, &job, (target.len + job.piece - 1) / job.piece, 0);
     Py_END_ALLOW_THREADS
+    PyBuffer_Release(&target);
     return PyBool_FromLong(is_done && !has_failed);
 }
 
@@ -139,7 +151,7 @@ static PyMethodDef functions[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "Those that this CPU has, the best last."},
     {"use_threads_of", use_threads_of, METH_O, "Takes the address of GOMP_parallel."},
     {"run", run, METH_VARARGS, "run(set, kernel's number, threads, packed call)"},
-    {"read", read_file, METH_VARARGS, "read(threads, descriptor, offset, address, bytes)"},
+    {"read", read_file, METH_VARARGS, "read(threads, descriptor, offset, count, pitch, target)"},
     {NULL},
 };
 

@@ -27,9 +27,11 @@ USE(TARGET)
 #include "elementwise.h"
 #include "adam.h"
 #include "sums.h"
+#include "unpacking.h"
 
 const Kernels NAME = {
-    products, attention, attention_backward, elementwise, cross_entropy, adam, vector_sum,
+    products, attention,  attention_backward, elementwise, cross_entropy,
+    adam,     vector_sum, unpack_blocks,      look_up,
 };
 
 #if defined(TARGET) && defined(__clang__)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from snugfit import system
-from snugfit.kernels import openmp
+from snugfit.native import openmp
 from snugfit.sizes import MIB
 
 try:
@@ -35,6 +35,8 @@ class Routine(enum.IntEnum):
     CROSS_ENTROPY = 4
     ADAM = 5
     SUM = 6
+    BLOCKS = 7
+    LOOKUP = 8
 
 
 @functools.cache
@@ -80,10 +82,12 @@ def run(kernels: int, routine: Routine, fields: Sequence[int]) -> None:
     _compiled.run(kernels, routine, torch.get_num_threads(), packed)
 
 
-def read(descriptor: int, offset_bytes: int, out: torch.Tensor) -> bool:
-    """Fills a contiguous tensor from a file, on all the threads. Returns whether it could."""
-    threads = torch.get_num_threads()
-    return bool(_compiled.read(threads, descriptor, offset_bytes, out.data_ptr(), out.nbytes))
+def read(
+    descriptor: int, offset_bytes: int, target: memoryview, count: int = 1, pitch_bytes: int = 0
+) -> bool:
+    """Fills the target from `count` equal stretches of a file, on all the threads, if it can."""
+    given = (torch.get_num_threads(), descriptor, offset_bytes, count, pitch_bytes, target)
+    return bool(instruction_sets() and _compiled.read(*given))
 
 
 def bits_of(number: float) -> int:

@@ -83,6 +83,23 @@ typedef struct {
     double *total;
 } Sum;
 
+/* `count` numbers from GGUF's blocks of one `kind`. */
+typedef struct {
+    Int kind, block_size, block_bytes, count, type;
+    const uint8_t *source;
+    char *out;
+} Blocks;
+
+/* out = (table[code] - zero) * scale, for codes of 4 or 8 `bits`. Each row has `groups` scales and
+ * any zeros: for `group_size` columns at a time, unless `group_of` says which each column takes. */
+typedef struct {
+    Int rows, columns, bits, is_high_first, group_size, groups, type;
+    const uint8_t *codes;
+    const float *table, *scales, *zeros;
+    const int32_t *group_of;
+    char *out;
+} Lookup;
+
 /* Calls `work(job, task, scratch)` for each task, on all the threads, each of which has so many
  * bytes of scratch. Returns false if there was no memory for that. */
 bool in_parallel(void (*work)(const void *, Int, char *), const void *job, Int tasks, Int bytes);
@@ -96,6 +113,8 @@ typedef struct {
     bool (*cross_entropy)(const void *);
     bool (*adam)(const void *);
     bool (*sum)(const void *);
+    bool (*unpack_blocks)(const void *);
+    bool (*look_up)(const void *);
 } Kernels;
 
 extern const Kernels portable, avx2, avx512, avx512_bfloat16;
