@@ -12,7 +12,10 @@ from safetensors.torch import load_file, save_file
 from tiny_hub import save_model, tiny_decoder
 
 import snugfit
+from snugfit.commands.export import export
 from snugfit.graph import operations as ops
+from snugfit.models.adapters import add_lora, describe_layers
+from snugfit.models.model_reference import resolve
 from snugfit.planner.passes import paging
 from snugfit.weights.storage import WeightsFile
 from snugfit.weights.stored_weight import StoredWeight
@@ -22,6 +25,7 @@ MIXTURES = {
     "mixtral": {"num_local_experts": 8},
     "granitemoe": {"num_local_experts": 8},
     "gpt_oss": {"num_local_experts": 8},
+    "llama4_text": {"num_local_experts": 8, "intermediate_size_mlp": 16},
 }
 
 
@@ -118,3 +122,71 @@ def test_another_leftover_is_refused_only_if_a_block_would_use_it(tmp_path, name
     save_file(tensors | {name: torch.ones(8)}, path, {"format": "pt"})
     with pytest.raises(snugfit.SnugfitError, match=name) if is_refused else nullcontext():
         assert snugfit.load(path.parent).lm_head.bias is None
+
+
+def with_expert_adapter(tmp_path, kind, rank=3):
+    """The loaded model with a LoRA on its experts too, and the same by transformers and PEFT."""
+    folder = saved_mixture(tmp_path / "model", kind)
+    model = add_lora(snugfit.load(folder), rank, 6, 0.0, ["all-linear", "experts"]).train()
+    for weight in model.parameters():
+        weight.data.normal_(std=0.2) if weight.requires_grad else None
+    model.save_pretrained(tmp_path / "adapter")
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return model, peft.PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True)
+
+
+@pytest.mark.parametrize("kind", MIXTURES)
+def test_a_lora_on_experts_trains_as_pefts_does_and_leaves_them_on_disk(
+    tmp_path, small_blocks, kind
+):
+    model, reference = with_expert_adapter(tmp_path, kind)
+    assert "the experts' gate_up_proj" in describe_layers(model)
+    batches = [dict.fromkeys(("input_ids", "labels"), torch.randint(257, (2, n))) for n in (9, 5)]
+    options = {"exact": False, "budget": "min", "reference": reference.train()}
+    plan = assert_like_eager(model, batches, None, **options)
+    assert (
+        sum(s.operation.name == ops.STREAMED and bool(s.operation.args[4]) for s in plan.steps) > 5
+    )
+
+
+@pytest.mark.parametrize("kind", MIXTURES)
+def test_a_lora_on_experts_is_merged_as_peft_merges_it(tmp_path, kind):
+    _, reference = with_expert_adapter(tmp_path, kind)
+    export(resolve(str(tmp_path / "adapter")), tmp_path / "merged", print, kind="merged")
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert_same(merged.state_dict(), reference.merge_and_unload().state_dict(), 1e-6)
+
+
+@pytest.mark.parametrize("kind", MIXTURES)
+def test_experts_follow_autocast(tmp_path, kind):
+    model, reference = with_expert_adapter(tmp_path, kind)
+    batch = dict.fromkeys(("input_ids", "labels"), torch.randint(257, (2, 9)))
+    step = snugfit.TrainStep(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss, plan = step(batch), step.plan(batch)
+    grouped = [s.operation for s in plan.steps if s.operation.kind == "_grouped_mm"]
+    assert {operation.output.dtype for operation in grouped} == {"bfloat16"}
+    assert loss.item() == pytest.approx(reference(**batch).loss.item(), rel=2e-2)
+
+
+def test_the_default_adapter_says_that_the_experts_have_none(tmp_path):
+    model = add_lora(snugfit.load(saved_mixture(tmp_path)), 2, 2, 0.0, [])
+    assert describe_layers(model) == (
+        "The adapter is on 8 layers: q_proj, k_proj, v_proj, o_proj. The experts have none; for "
+        "that, use --lora-targets all-linear,experts."
+    )
+
+
+@pytest.mark.parametrize("targets", [[], ["q_proj"]])
+def test_an_adapter_leaves_out_a_tower_that_no_text_passes(tmp_path, targets):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    text = sizes | {"vocab_size": 257, "num_hidden_layers": 11, "num_key_value_heads": 2}
+    config = transformers.Gemma3Config(text_config=text, vision_config=sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    add_lora(snugfit.load(tmp_path / "model"), 2, 2, 0.0, targets).save_pretrained(
+        tmp_path / "lora"
+    )
+    model = snugfit.load(tmp_path / "lora")
+    names = [name for name, _ in model.named_parameters() if "lora_A" in name]
+    assert len(names) == 11 * (len(targets) or 7)
+    assert all("language_model" in name for name in names)

@@ -20,6 +20,7 @@ class StepOptions:
         has_unknown_shapes: Nobody has planned for the shapes of batch that may yet come.
         between_bytes: The memory needed between two steps, once the arena has been released.
         forecast_bytes: The step will never run, and timing its kernels may take only this much.
+        has_examples_apart: No example affects another, though the graph sorts them all together.
         unobserved: A head whose output no monitor sees, so that it can skip rows with no label.
     """
 
@@ -36,6 +37,7 @@ class StepOptions:
     has_unknown_shapes: bool = False
     between_bytes: int = 0
     forecast_bytes: int | None = None
+    has_examples_apart: bool = False
     unobserved: object = None
 
     @property

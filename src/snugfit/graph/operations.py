@@ -399,6 +399,7 @@ _aten("_softmax_backward_data _log_softmax_backward_data", replace(_SOFTMAX, dim
 _aten("mm", replace(_PRODUCT, by_rows=RowRule.PRODUCT, keeps_zeros=True))
 _aten("addmm", replace(_PRODUCT, by_rows=RowRule.PRODUCT))
 _aten("bmm baddbmm", _PRODUCT)
+_aten("_grouped_mm", Facts(flops=lambda op: 2 * op.args[0].numel * op.args[1].shape[-1]))
 _aten("convolution convolution_backward", Facts(flops=_convolution_flops, replayable=True))
 _aten(
     "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward "

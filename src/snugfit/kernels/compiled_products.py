@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise, starmap
 
 import torch
 
 from snugfit import native
 from snugfit.graph import operations as ops
-from snugfit.graph.compiled_matmul import is_compilable
+from snugfit.graph.compiled_matmul import can_multiply, is_compilable
 from snugfit.graph.operations import Operation
 from snugfit.kernels.calls import Alternative, Call, Thunk
 from snugfit.native import Routine, matrix
@@ -44,6 +45,37 @@ def applies(operation: Operation) -> bool:
     return is_compilable(operation, native.best_types())
 
 
+def _grouped(call: Call) -> None:
+    """The groups are the left factor's rows, for a stack on the right, or else the depths."""
+    (left, right, ends), out = call.args, call.out
+    kernels, bounds = native.set_for(left.dtype), [0, *ends.tolist()]
+    for number, part in enumerate(starmap(slice, pairwise(bounds))):
+        if right.dim() == 3 and part.start < part.stop:
+            multiply(kernels, out[part], None, None, (left[part], right[number]))
+        elif part.start < part.stop:
+            multiply(kernels, out[number], None, None, (left[:, part], right[part]))
+        elif right.dim() == 2:
+            out[number].zero_()
+    if right.dim() == 3:
+        out[bounds[-1] :].zero_()
+
+
+def _is_grouped(operation: Operation) -> bool:
+    if operation.name != "aten._grouped_mm.default" or len(operation.args) != 3:
+        return False
+    left, right, ends = operation.args
+    is_plain = ends is not None and len(left.shape) == 2 and not operation.kwargs
+    is_plain = is_plain and operation.output.strides[-1] == 1
+    return is_plain and can_multiply(left, right, native.best_types())
+
+
 KERNELS = (
+    Alternative(
+        "compiled grouped product",
+        lambda call: partial(_grouped, call),
+        _is_grouped,
+        is_unrivalled=True,
+        follows_operands=True,
+    ),
     Alternative("compiled product", product, applies, is_unrivalled=True, follows_operands=True),
 )

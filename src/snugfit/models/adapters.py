@@ -8,6 +8,7 @@ from typing import Any
 
 import peft
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.transformers_weight_conversion import (
     convert_peft_adapter_state_dict_for_transformers,
 )
@@ -17,12 +18,15 @@ from snugfit.checkpoint.model_state import restore_tensor
 from snugfit.checkpoint.save_load import WEIGHTS, Checkpoint
 from snugfit.checkpoint.tensor_names import tensors_of
 from snugfit.errors import ContractError, UsageError
+from snugfit.models import experts
 from snugfit.models.model_files import Source, file_of, opening
+from snugfit.sizes import counted
 from snugfit.weights.fingerprints import indented_lines
 from snugfit.weights.safetensors_io import open_tensors
 from snugfit.weights.stored_weight import NEW_MARK, make_absent
 
 WEIGHTS_NAME = "adapter_model.safetensors"
+ALL_LINEAR, EXPERTS = "all-linear", "experts"
 
 _WRAPPERS = r"((base_layer|original_module|token_adapter|modules_to_save\.default)\.)*"
 _WRAPPED = re.compile(r"\.(modules_to_save|trainable_tokens_delta)\.default")
@@ -37,17 +41,31 @@ def add_lora(
     filled: bool = True,
     head: Sequence[str] = (),
     output: bool = False,
+    text_only: bool = True,
 ) -> Any:
     """Add a LoRA to `targets`: by default the backbone's linear layers, or else its convolutions.
 
     The modules of a classifier's `head` are trained whole. With `output`, a generative model's
-    output layer is adapted too. Unless `filled`, the adapter has shapes and no values.
+    output layer is adapted too. Unless `filled`, the adapter has shapes and no values. If it is
+    `text_only`, a language model's towers for pictures and sound are left out.
     """
     names = [name for name, module in model.named_modules() if hasattr(module, "weight")]
-    for target in targets:
+    towers = _towers(model) if text_only else ()
+    names = [name for name in names if not name.startswith(towers)]
+    stacks = experts.stack_names(model) if EXPERTS in targets else []
+    if EXPERTS in targets and not stacks:
+        raise UsageError(f"--lora-targets: this model has no stacks of {EXPERTS}. Leave them out.")
+    if stacks and dropout:
+        raise UsageError(f"PEFT has no dropout for a LoRA on {EXPERTS}. Leave out --lora-dropout.")
+    layers = [target for target in targets if target not in (EXPERTS, ALL_LINEAR)]
+    for target in layers:
         if not any(name == target or name.endswith(f".{target}") for name in names):
             known = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
             raise UsageError(f"--lora-targets: no layer is called {target!r}. There are: {known}.")
+    if towers:
+        layers = [name for name in names if f".{name}".endswith(tuple(f".{n}" for n in layers))]
+    if not targets or ALL_LINEAR in targets:
+        layers += [name for name in _backbone_layers(model, head) if not name.startswith(towers)]
     head_layer = model.get_output_embeddings() if output else None
     output_names = [name for name, module in model.named_modules() if module is head_layer]
     config = peft.LoraConfig(
@@ -55,7 +73,8 @@ def add_lora(
         r=rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # type: ignore[arg-type]
         lora_dropout=dropout,
-        target_modules=[*(targets or _backbone_layers(model, head)), *output_names],
+        target_modules=[*layers, *output_names],
+        target_parameters=stacks or None,
         modules_to_save=list(head) or None,
     )
     try:
@@ -79,10 +98,38 @@ def _adapted(model: Any, config: Any, filled: bool) -> Any:
     targets = copy.copy(getattr(config, "target_modules", None))
     has_stacks = any(p.dim() == 3 and "experts" in name for name, p in model.named_parameters())
     adapted: Any = peft.get_peft_model(model, config, low_cpu_mem_usage=not filled)
-    if has_stacks and isinstance(targets, set) and not getattr(config, "target_parameters", None):
+    if (has_stacks or _towers(model)) and isinstance(targets, set):
         # PEFT shortens the names, and would next read "down_proj" as meaning the experts too.
         adapted.active_peft_config.target_modules = targets
+    experts.keep_lora_apart(adapted)
     return adapted
+
+
+def _towers(model: Any) -> tuple[str, ...]:
+    """The modules that a text never passes through, each as the prefix of its layers' names."""
+    config, paths = model.config, {module: name for name, module in model.named_modules()}
+    if config.get_text_config() is config or config.is_encoder_decoder or not model.can_generate():
+        return ()
+    owner, _, own = paths.get(model.get_decoder(), "").rpartition(".")
+    others = model.get_submodule(owner).named_children() if own else ()
+    found = (
+        paths[m] for name, m in others if name != own and m is not model.get_output_embeddings()
+    )
+    return tuple(f"{path}." for path in found)
+
+
+def describe_layers(adapted: Any) -> str:
+    """Says where the adapter is, and if a mixture's experts are left without."""
+    layers = [(n, m) for n, m in adapted.named_modules() if isinstance(m, BaseTunerLayer)]
+    names = dict.fromkeys(
+        f"the experts' {stack}" if (stack := getattr(layer, "parameter_name", None)) else own
+        for name, layer in layers
+        for own in [name.rpartition(".")[2]]
+    )
+    text = f"The adapter is on {counted(len(layers), 'layer')}: {', '.join(names)}."
+    if experts.stack_names(adapted) and not any(hasattr(m, "parameter_name") for _, m in layers):
+        text += f" The experts have none; for that, use --lora-targets {ALL_LINEAR},{EXPERTS}."
+    return text
 
 
 def _task_type(model: Any, classifies: bool) -> str | None:
@@ -95,12 +142,12 @@ def _task_type(model: Any, classifies: bool) -> str | None:
 
 
 def _backbone_layers(model: Any, head: Sequence[str]) -> list[str]:
-    """Like PEFT's "all-linear", but without MoE experts, which cannot be traced or merged."""
+    """Like PEFT's "all-linear", but without stacks of experts, or a router that picks them too."""
     last = model.get_output_embeddings()
     layers = {
         name: module
         for name, module in model.named_modules()
-        if name not in head and module is not last
+        if name not in head and module is not last and not hasattr(module, "top_k")
     }
     linear = [name for name, layer in layers.items() if isinstance(layer, torch.nn.Linear | Conv1D)]
     return linear or [

@@ -18,7 +18,7 @@ from snugfit import native
 from snugfit.blocks import is_in_backbone
 from snugfit.checkpoint.save_load import WEIGHTS
 from snugfit.errors import SnugfitWarning, UsageError
-from snugfit.models import prequantized
+from snugfit.models import experts, linear_attention, prequantized
 from snugfit.models.model_files import (
     TRUSTS_REMOTE_CODE,
     Source,
@@ -175,9 +175,15 @@ def open_model(
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         if isinstance(buffer, StoredWeight):
             set_tensor(model, name, buffer.decoded())
+    _speed_up(model)
     _warn_of_resident_weights(model, source, has_files=bool(tensors))
     model.save_pretrained = partial(save_pretrained, model)
     return model
+
+
+def _speed_up(model: torch.nn.Module) -> None:
+    experts.take_over(model)
+    linear_attention.take_over(model)
 
 
 def read_into_memory(model: torch.nn.Module, room_bytes: float) -> None:
@@ -226,6 +232,7 @@ def without_weights(
     with opening(source, "configuration"), init_empty_weights(include_buffers=False):
         model = _from_config(source, config, auto_class, dtype)
     model.tie_weights()
+    _speed_up(model)
     make_absent(model, config.dtype or torch.float32, source.name)
     return model.requires_grad_(False).eval()
 

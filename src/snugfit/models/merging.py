@@ -39,7 +39,11 @@ def merged(adapted: Any) -> tuple[Any, dict[str, Computed], int]:
         if not isinstance(layer, BaseTunerLayer):
             continue
         own = dict(layer.get_base_layer().named_parameters(recurse=False))
-        if "weight" not in own or getattr(layer, "parameter_name", None):
+        if (stack := getattr(layer, "parameter_name", None)) and own[stack].dim() == 3:
+            name = f"{path.replace('.base_layer', '')}.{stack}"
+            replacements[name] = Computed(own[stack], partial(_by_experts, layer, own[stack]))
+            continue
+        if "weight" not in own or stack:
             raise UsageError(f"The adapter on {path} {_NOT_BY_TENSORS}")
         if _is_plain_lora(layer):
             replacements[f"{path}.weight"] = Computed(own["weight"], partial(_by_rows, layer))
@@ -69,6 +73,17 @@ def _by_rows(layer: Any) -> Iterator[torch.Tensor]:
     for start in range(0, len(left), height):
         block = read_as(weight[start : start + height], left.dtype)
         yield block.addmm_(left[start : start + height], right, alpha=layer.scaling[name])
+
+
+@torch.no_grad()
+def _by_experts(layer: Any, stack: torch.Tensor) -> Iterator[torch.Tensor]:
+    lefts, rights, scale = layer.get_delta_factors(*layer.active_adapters)
+    height = max(PIECE_BYTES // (8 * stack.shape[2]), 1)
+    for expert, left, right in zip(stack.detach(), lefts.double(), rights.double(), strict=True):
+        weight = stored_bytes(expert)
+        for start in range(0, len(left), height):
+            block = read_as(weight[start : start + height], left.dtype)
+            yield block.addmm_(left[start : start + height], right, alpha=scale)
 
 
 @torch.no_grad()

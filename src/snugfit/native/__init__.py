@@ -37,6 +37,7 @@ class Routine(enum.IntEnum):
     SUM = 6
     BLOCKS = 7
     LOOKUP = 8
+    SCAN = 9
 
 
 @functools.cache

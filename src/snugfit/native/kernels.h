@@ -28,10 +28,11 @@ USE(TARGET)
 #include "adam.h"
 #include "sums.h"
 #include "unpacking.h"
+#include "scan.h"
 
 const Kernels NAME = {
     products, attention,  attention_backward, elementwise, cross_entropy,
-    adam,     vector_sum, unpack_blocks,      look_up,
+    adam,     vector_sum, unpack_blocks,      look_up,     scan,
 };
 
 #if defined(TARGET) && defined(__clang__)

@@ -92,6 +92,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
         Sum sum;
         Blocks blocks;
         Lookup lookup;
+        Scan scan;
     } call;
     if (!PyArg_ParseTuple(args, "Kiiy#", &set, &kernel, &count, &packed, &size)) return NULL;
     if (size > (Py_ssize_t)sizeof call) return PyErr_Format(PyExc_ValueError, "too many operands");

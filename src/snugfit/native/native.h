@@ -47,6 +47,14 @@ typedef struct {
     Heads out_gradient, query_gradient, key_gradient, value_gradient, dots;
 } Attention;
 
+/* Linear attention in float32. `last` gets the last state's rows. With an `out_gradient`, it has
+ * that state's gradient, and the call adds to the other gradients. */
+typedef struct {
+    Int examples, heads, length, width, value_width;
+    Heads query, key, value, log_decay, rate, out, last;
+    Heads out_gradient, query_gradient, key_gradient, value_gradient, decay_gradient, rate_gradient;
+} Scan;
+
 enum { LOAD, STORE, ROUND, ADD, MULTIPLY, DIVIDE, AFFINE, EXP, SIGMOID, NORMAL, RSQRT, SUM, SWAP };
 
 /* A program of element-wise instructions, on operands whose last dimension is a row. */
@@ -115,6 +123,7 @@ typedef struct {
     bool (*sum)(const void *);
     bool (*unpack_blocks)(const void *);
     bool (*look_up)(const void *);
+    bool (*scan)(const void *);
 } Kernels;
 
 extern const Kernels portable, avx2, avx512, avx512_bfloat16;

@@ -85,4 +85,4 @@ def comma_separated(text: str) -> tuple[str, ...]:
 
 
 def layer_names(text: str) -> tuple[str, ...]:
-    return tuple(name for name in comma_separated(text) if name != "all-linear")
+    return () if (names := comma_separated(text)) == ("all-linear",) else names

@@ -62,7 +62,7 @@ class TrainOptions(CommonOptions):
     lora_dropout: float = _method(0.0, "LoRA's dropout.", range=SHARE)
     lora_targets: tuple[str, ...] = _method(
         (),
-        "The layers to adapt, such as q_proj,v_proj.",
+        "The layers to adapt, such as q_proj,v_proj, or all-linear,experts for a mixture.",
         shown="all-linear",
         metavar="NAMES",
         split=layer_names,

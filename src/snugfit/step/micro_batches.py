@@ -229,6 +229,8 @@ class MicroBatcher:
         whole = traced.symbolic.graph
         if reason := example_mixing.unforeseeable(traced) or example_mixing.once_a_batch(whole):
             return reason
+        if self._compiler.context.options.has_examples_apart:
+            return None
         found = example_mixing.fewer_examples(batch_tensors(batch), batch_tensors(micro_batch))
         if found is None:
             warnings.warn(

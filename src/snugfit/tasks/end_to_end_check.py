@@ -26,7 +26,7 @@ def obstacle(model: Any, text: Sequence[int] | None = None) -> str | None:
 
 
 def _declared_obstacle(model: Any) -> str | None:
-    config, base = model.config, getattr(model, "get_base_model", lambda: model)()
+    config, base = model.config.get_text_config(), getattr(model, "get_base_model", lambda: model)()
     has_layers = _ATTENDING.issuperset(getattr(config, "layer_types", None) or ())
     if not (base.is_backend_compatible() and has_layers) or config.sub_configs:
         return _MIXING
@@ -47,7 +47,8 @@ def _declared_obstacle(model: Any) -> str | None:
 
 def has_dropout(model: Any) -> bool:
     """Examples that share a prefix would share its masks."""
-    rates = (n for name, n in model.config.to_dict().items() if "drop" in name and type(n) is float)
+    settings = model.config.get_text_config().to_dict()
+    rates = (n for name, n in settings.items() if "drop" in name and type(n) is float)
     return any(rates) or any(m.p for m in model.modules() if isinstance(m, torch.nn.Dropout))
 
 
@@ -95,10 +96,10 @@ def _scores(model: Any, given: Any) -> tuple[torch.Tensor, torch.Tensor]:
 @contextmanager
 def _first_blocks(model: Any) -> Iterator[None]:
     """Leaves the model with two blocks, or as many as include one of each kind."""
-    count = model.config.num_hidden_layers
+    count = (config := model.config.get_text_config()).num_hidden_layers
     lists: list[Any] = [block.container for block in outermost_blocks(model)]
     blocks = next((found for found in lists if len(found) == count), torch.nn.ModuleList())
-    names = getattr(model.config, "layer_types", None) or [""] * count
+    names = getattr(config, "layer_types", None) or [""] * count
     kinds = [
         (name, *map(type, block.modules())) for name, block in zip(names, blocks, strict=False)
     ]

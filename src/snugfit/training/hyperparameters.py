@@ -19,6 +19,7 @@ class Hyperparameters:
     """With neither `full` nor `lora`, the model's own adapter is trained further.
 
     A new adapter `adapts_head` if the model has never learned to write some of the data's tokens.
+    It `spares_towers` for pictures and sound, unless it is that of a run which began on them too.
     """
 
     full: bool
@@ -30,6 +31,7 @@ class Hyperparameters:
     batch_size: int
     precision: Precision
     adapts_head: bool = False
+    spares_towers: bool = True
 
 
 @dataclass(frozen=True)

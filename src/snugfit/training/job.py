@@ -18,7 +18,7 @@ from snugfit.distributed.process_group import ALONE, Workers
 from snugfit.inference.evaluator import FREE_BYTES, Evaluator
 from snugfit.models import classifier_head, loading
 from snugfit.models.adapters import add_lora, trained_whole, with_same_adapter
-from snugfit.models.experts import sparsity
+from snugfit.models.experts import routes_tokens_alone, sparsity
 from snugfit.models.model_files import Source
 from snugfit.models.model_reference import ModelReference
 from snugfit.names import LAYER_DECAY
@@ -88,6 +88,7 @@ class JobSpec:
             filled=filled,
             head=head,
             output=chosen.adapts_head,
+            text_only=chosen.spares_towers,
         )
 
     def strategy_for(self, model: Any, freeze: bool = True) -> Strategy:
@@ -165,7 +166,7 @@ class Job(JobSpec):
 
     def with_batches_joined(self) -> "Job":
         """A router's loss is a batch's own, and a classifier's batches have unlike lengths."""
-        sizes, config = self.examples.lengths(), self.model.config
+        sizes, config = self.examples.lengths(), self.model.config.get_text_config()
         is_apart = self.order.groups or getattr(config, "output_router_logits", False)
         if is_apart or self.options.exact or not (len(sizes) and self.task.has_tokens):
             return self
@@ -259,6 +260,7 @@ class Job(JobSpec):
             **self.resources.limits(),
             exact=self.options.exact,
             clip_norm=self.options.clip_norm or None,
+            has_examples_apart=routes_tokens_alone(self.model),
             dynamic=self.shares_trace,
             between_bytes=making_bytes if making_bytes > FREE_BYTES else 0,
         )

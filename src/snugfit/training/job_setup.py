@@ -14,6 +14,7 @@ from snugfit.device_and_budget import Resources, Say, configure_process
 from snugfit.distributed.process_group import ALONE, Workers
 from snugfit.errors import DamageError, UsageError
 from snugfit.models import loading, model_files, stop_tokens
+from snugfit.models.adapters import describe_layers
 from snugfit.models.manifests import read_manifest
 from snugfit.models.model_files import Source
 from snugfit.models.model_reference import ModelReference, resolve
@@ -115,7 +116,10 @@ def read_job(
     epoch_steps = steps_in_an_epoch(order, data)
     duration = duration_for(options, data, chosen.batch_size, epoch_steps, least_steps)
     if recorded:
-        chosen = replace(chosen, adapts_head=bool(recorded.settings.get("adapts_head")))
+        kept = {
+            name: bool(recorded.settings.get(name)) for name in ("adapts_head", "spares_towers")
+        }
+        chosen = replace(chosen, **kept)  # type: ignore[arg-type]
         if options.warmup_steps is None:
             duration = replace(duration, warmup_steps=recorded.rates.warmup_steps)
     return JobSpec(options, resources, chosen, duration, reference, data, order)
@@ -188,6 +192,8 @@ def _open_job(spec: JobSpec, original: Source, say: Say, *, fetch: bool, is_new:
         f"{sum(p.numel() for p in trained):,} of {sum(p.numel() for p in model.parameters()):,} "
         f"parameters{' at first' if options.strategy in ('gradual', 'auto') else ''}."
     )
+    if spec.hyperparameters.lora:
+        say(f"  {describe_layers(model)}")
     absent_bytes = sum(p.nbytes for p in trained) if spec.hyperparameters.lora and not fetch else 0
     return Job(
         **vars(spec), original=original, model=model, strategy=strategy, absent_bytes=absent_bytes

@@ -32,10 +32,12 @@ def fixed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     fixed = {name: settings[name] for name, _, d in declarations(TrainOptions) if d.fixed}
     for name in ("lora_targets", "freeze", "template_option", "omit"):
         fixed[name] = ",".join(sorted(fixed[name]))
-    fixed |= {"labels": ",".join(fixed["labels"]), "adapts_head": settings["adapts_head"]}
+    fixed["labels"] = ",".join(fixed["labels"])
+    fixed |= {name: settings[name] for name in ("adapts_head", "spares_towers")}
     fixed["end_to_end"] = settings["end_to_end"] or None
     # A record lacks the settings that came after it, so each is None when it is not used.
-    later = ("freeze", "adapt_norms", "pack", "labels", "adapts_head", "template_option", "omit")
+    later = ("freeze", "adapt_norms", "pack", "labels", "template_option", "omit")
+    later += ("adapts_head", "spares_towers")
     return fixed | {name: fixed[name] or None for name in later}
 
 

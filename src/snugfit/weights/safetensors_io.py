@@ -104,7 +104,9 @@ def stored_bytes(tensor: torch.Tensor) -> StoredBytes:
     """Say where to read a tensor's numbers in order, without making a paged tensor resident."""
     tensor = tensor.detach()
     if isinstance(tensor, StoredWeight):
-        return tensor.weight.stored if tensor.is_whole else tensor.decoded().contiguous()
+        if isinstance(stored := tensor.weight.stored, FileBytes) and tensor.is_contiguous():
+            return stored.window(stored.dtype, int(tensor.storage_offset()), tuple(tensor.shape))
+        return stored if tensor.is_whole else tensor.decoded().contiguous()
     return _paged(tensor) or tensor.resolve_conj().resolve_neg().contiguous()
 
 

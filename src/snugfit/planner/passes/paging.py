@@ -223,7 +223,7 @@ def _streamed(
     if height > _BLOCK_ROWS_MULTIPLE:
         height -= height % _BLOCK_ROWS_MULTIPLE
     block, total = builder.tensor(dtype, (min(height, int(rows)), columns)), None
-    if not transposed and ITEM_BYTES[out.dtype] < 4:
+    if not transposed and ITEM_BYTES[out.dtype] < 4 and height < rows:
         # Sums are kept in float32, as a single kernel would keep them.
         wide = builder.temporary(2 * builder.values[out.value].nbytes)
         total = replace(out, value=wide, dtype="float32", offset=0)
