@@ -6,12 +6,13 @@ large, slow, and good for few lengths. They still serve a call that goes on from
 
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from transformers.activations import ACT2FN
 
 from snugfit.kernels.linear_scan import is_available, linear_scan
 from snugfit.patching import entries_replaced
@@ -69,4 +70,44 @@ def _state_space(own: Callable[..., Any], *args: Tensor, **options: Any) -> Any:
     return (out, last.permute(0, 2, 3, 1)) if options.get("return_final_states") else out
 
 
-_REPLACEMENTS = {"torch_chunk_gated_delta_rule": _delta_rule, "mamba2_chunk_scan": _state_space}
+def _short_convolution(own: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """PyTorch's would leave each channel's positions together, and slow all that follows."""
+    given = dict(zip(("hidden_states", "weight", "bias", "activation"), args, strict=False)) | options
+    hidden, bias, activation = given["hidden_states"], given.get("bias"), given.get("activation")
+    if given.get("dilation", 1) != 1 or not is_available(hidden):
+        return own(*args, **options)
+    out = _Taps.apply(hidden.mT, given["weight"].float().T.contiguous())  # type: ignore[no-untyped-call]
+    out = out if bias is None else out + bias
+    return (ACT2FN[activation](out) if activation else out).to(hidden.dtype).mT
+
+
+def _shifts(rows: Tensor, before: int, after: int) -> list[Tensor]:
+    padded = F.pad(rows, (0, 0, before, after))
+    return [padded.narrow(1, start, rows.shape[1]) for start in range(before + after + 1)]
+
+
+def _weighted_sum(shifts: list[Tensor], taps: Tensor) -> Tensor:
+    return reduce(torch.add, (shift.float() * tap for shift, tap in zip(shifts, taps, strict=True)))
+
+
+class _Taps(torch.autograd.Function):
+    """Each position gets a weighted sum of itself and the few before it, channel by channel."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, taps: Tensor) -> Tensor:
+        context.save_for_backward(rows if context.needs_input_grad[1] else None, taps)
+        return _weighted_sum(_shifts(rows, len(taps) - 1, 0), taps)
+
+    @staticmethod
+    def backward(context: Any, given: Tensor) -> Any:
+        rows, taps = context.saved_tensors
+        of_rows = _weighted_sum(_shifts(given, 0, len(taps) - 1)[::-1], taps)
+        shifts = [] if rows is None else _shifts(rows, len(taps) - 1, 0)
+        return of_rows, torch.stack([(given * s).sum((0, 1)) for s in shifts]) if shifts else None
+
+
+_REPLACEMENTS = {
+    "torch_chunk_gated_delta_rule": _delta_rule,
+    "mamba2_chunk_scan": _state_space,
+    "causal_conv1d_fn": _short_convolution,
+}

@@ -139,7 +139,8 @@ class _EndToEnd:
 
 def _loss(model: Any, batch: Batch) -> Any:
     # With a cache, transformers takes a packed row for one text.
-    return default_loss(model, {**batch, "use_cache": False} if "position_ids" in batch else batch)
+    caches = "position_ids" in batch or getattr(model.config.get_text_config(), "use_cache", False)
+    return default_loss(model, {**batch, "use_cache": False} if caches else batch)
 
 
 def _looks_labelled(request: TrainingRequest) -> bool:
