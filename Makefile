@@ -11,7 +11,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 GPU_TESTS := $(addprefix gpu-test-,steps kernels graphs paging tasks quantized command)
 GPU_RACES := $(addprefix gpu-,dense quantized mixture)
 
-.PHONY: demo test slow gpu gpu-tests $(GPU_TESTS) $(GPU_RACES) simulator browser lint bench
+.PHONY: demo test slow gpu gpu-tests $(GPU_TESTS) $(GPU_RACES) simulator browser llama-cpp lint bench
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -23,7 +23,7 @@ test:
 	$(PYTEST) --ignore tests/gpu -m "not slow"
 	PYTHONPATH=$(SIMULATED) $(PYTEST) tests/gpu
 
-slow: .venv/installed-dev
+slow: .venv/installed-dev llama-cpp
 	$(BIN)/python -m compileall -q src
 	$(PYTEST) --ignore tests/gpu -m slow
 
@@ -61,6 +61,11 @@ bench: .venv/installed-dev
 	$(BIN)/python benchmarks/jobs.py build/jobs.json $(DATA)
 	$(BIN)/python benchmarks/race.py build/race.jsonl --plot build/race.png
 	$(BIN)/python benchmarks/paging.py
+
+# The tests of GGUF files run llama.cpp, from here or from the path. Without it they are skipped.
+llama-cpp: .venv/installed
+	test -d .venv/llama.cpp || ! command -v micromamba > /dev/null || \
+		micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/llama.cpp" -c conda-forge llama.cpp
 
 .venv/installed: pyproject.toml $(wildcard src/snugfit/kernels/*.c src/snugfit/native/*.[ch])
 	$(PYTHON) -m venv .venv

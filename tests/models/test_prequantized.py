@@ -97,7 +97,7 @@ FORMATS = {
 
 
 def saved(folder, form):
-    """A mixture with its projections quantized, and the model of the numbers that they stand for."""
+    """A mixture with its projections quantized, and the model of their numbers."""
     settings, make, options = FORMATS[form]
     kind, experts = (
         ("gpt_oss", {}) if make is mxfp4 else ("qwen3_moe", {"moe_intermediate_size": 32})

@@ -13,6 +13,9 @@ from snugfit.options.inference import InferenceOptions
 from snugfit.options.model_and_data import parse_budget
 from snugfit.paths import REPORT_NAME
 
+GgufQuantization = Literal["Q4_K_M", "Q5_K_M", "Q6_K", "Q4_0", "Q5_0", "Q8_0", "BF16", "F16", "F32"]
+_QUANTIZATION: GgufQuantization = "Q8_0"
+
 
 @with_options(InferenceOptions, only=("best", "base", "trust_remote_code"))
 def export(
@@ -21,9 +24,19 @@ def export(
     ],
     out: NewFolder,
     kind: Annotated[
-        Literal["peft", "merged"] | None,
-        flag("The adapter alone, or a whole model.", "--format", shown="what was trained"),
+        Literal["peft", "merged", "gguf"] | None,
+        flag(
+            "The adapter alone, a whole model, or a file for llama.cpp and Ollama.",
+            "--format",
+            shown="what was trained",
+        ),
     ] = None,
+    quantization: Annotated[
+        GgufQuantization | None, flag("How a GGUF model's weights are stored.", shown=_QUANTIZATION)
+    ] = None,
+    adapter_only: Annotated[
+        bool, flag("Write the adapter as GGUF, and not the merged model.", "--adapter-only")
+    ] = False,
     dtype: Annotated[
         Literal["float32", "bfloat16", "float16"], flag("The 16-bit types round the weights.")
     ] = "float32",
@@ -45,7 +58,7 @@ def export(
     ] = None,
     **given: Any,
 ) -> None:
-    """Write an adapter for PEFT, or a merged model for transformers."""
+    """Write an adapter for PEFT, a merged model for transformers, or GGUF for llama.cpp."""
     from snugfit.training.run_folder import check_out
 
     if original_base and kind == "merged":
@@ -53,7 +66,14 @@ def export(
             "--original-base is for an adapter, so it cannot go with --format merged. To merge "
             "into the original, export with --original-base, and then export that as merged."
         )
-    limit = parse_budget(budget)
+    if kind != "gguf" and (quantization or adapter_only):
+        raise UsageError("--quantization and --adapter-only are for --format gguf. Add that.")
+    if kind == "gguf" and (original_base or dtype != "float32" or (quantization and adapter_only)):
+        raise UsageError(
+            "--format gguf takes --quantization or --adapter-only, and neither --dtype nor "
+            "--original-base. Leave the others out."
+        )
+    budget_bytes = limit if isinstance(limit := parse_budget(budget), int) else None
     check_out(out, resumable=False)
     with libraries.loading(libraries.say):
         from snugfit.commands import export as command
@@ -61,14 +81,21 @@ def export(
         from snugfit.models.model_reference import resolve
 
     TRUSTS_REMOTE_CODE.set(given["trust_remote_code"])
+    reference = resolve(run, best=given["best"], base=given["base"])
+    if kind == "gguf":
+        chosen = None if adapter_only else quantization or _QUANTIZATION
+        command.export_gguf(
+            reference, out, libraries.say, quantization=chosen, budget_bytes=budget_bytes
+        )
+        return
     command.export(
-        resolve(run, best=given["best"], base=given["base"]),
+        reference,
         out,
         libraries.say,
         kind=kind,
         dtype=dtype,
         for_original_base=original_base,
-        budget_bytes=limit if isinstance(limit, int) else None,
+        budget_bytes=budget_bytes,
     )
 
 

@@ -1,5 +1,6 @@
-"""`snugfit export`: writes a result as an adapter for PEFT, or as a model for transformers."""
+"""`snugfit export`: writes a result for PEFT, for transformers, or for llama.cpp and Ollama."""
 
+import shlex
 from pathlib import Path
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from snugfit.device_and_budget import Say
 from snugfit.models import export as exporting
 from snugfit.models import model_files
+from snugfit.models.gguf_format import export as gguf_export
 from snugfit.models.model_reference import ModelReference
 from snugfit.sizes import format_size
 from snugfit.tasks.load import how_to_open, open_as_trained
@@ -44,3 +46,31 @@ def export(
         say(f"It is for {original.name}, on which its results differ from those of training.")
     elif kind is None and not merge:
         say("For a whole model, which opens without PEFT or the base, add --format merged.")
+
+
+def export_gguf(
+    reference: ModelReference,
+    out: Path,
+    say: Say,
+    *,
+    quantization: str | None,
+    budget_bytes: int | None = None,
+) -> None:
+    """With no `quantization`, it writes the adapter alone."""
+    with holding(out, resumable=False) as folder:
+        nbytes = folder.publish(
+            lambda to: gguf_export.export(
+                reference, open_as_trained, to, quantization, budget_bytes
+            )
+        )
+    path = out / (gguf_export.MODEL_NAME if quantization else gguf_export.ADAPTER_NAME)
+    quoted = shlex.quote(str(path))
+    arguments = f"-m {quoted}" if quantization else f"-m BASE.gguf --lora {quoted}"
+    say(
+        f"Wrote the {'model' if quantization else 'adapter'} to {path}: {format_size(nbytes)} in "
+        f"{quantization or 'F32'}. Run it with\n  llama-cli {arguments}\n"
+        "or give it to Ollama with\n"
+        f"  ollama create NAME -f {shlex.quote(str(out / gguf_export.MODELFILE_NAME))}"
+    )
+    if not (quantization or reference.whole.is_gguf):
+        say(f"For Ollama, first put {reference.whole.name} there as base.gguf.")

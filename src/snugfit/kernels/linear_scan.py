@@ -41,7 +41,7 @@ def _gradients(
     of_out: Tensor,
     of_last: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    found = _zeros_for(query, key, value, log_decay)
+    found: tuple[Tensor, Tensor, Tensor, Tensor, Tensor] = _zeros_for(query, key, value, log_decay)
     _run(query, key, value, log_decay, rate, None, of_last, of_out, *found)
     return found
 

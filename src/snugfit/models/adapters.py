@@ -50,7 +50,7 @@ def add_lora(
     `text_only`, a language model's towers for pictures and sound are left out.
     """
     names = [name for name, module in model.named_modules() if hasattr(module, "weight")]
-    towers = _towers(model) if text_only else ()
+    towers = towers_of(model) if text_only else ()
     names = [name for name in names if not name.startswith(towers)]
     stacks = experts.stack_names(model) if EXPERTS in targets else []
     if EXPERTS in targets and not stacks:
@@ -98,14 +98,14 @@ def _adapted(model: Any, config: Any, filled: bool) -> Any:
     targets = copy.copy(getattr(config, "target_modules", None))
     has_stacks = any(p.dim() == 3 and "experts" in name for name, p in model.named_parameters())
     adapted: Any = peft.get_peft_model(model, config, low_cpu_mem_usage=not filled)
-    if (has_stacks or _towers(model)) and isinstance(targets, set):
+    if (has_stacks or towers_of(model)) and isinstance(targets, set):
         # PEFT shortens the names, and would next read "down_proj" as meaning the experts too.
         adapted.active_peft_config.target_modules = targets
     experts.keep_lora_apart(adapted)
     return adapted
 
 
-def _towers(model: Any) -> tuple[str, ...]:
+def towers_of(model: Any) -> tuple[str, ...]:
     """The modules that a text never passes through, each as the prefix of its layers' names."""
     config, paths = model.config, {module: name for name, module in model.named_modules()}
     if config.get_text_config() is config or config.is_encoder_decoder or not model.can_generate():

@@ -34,7 +34,7 @@ def sparsity(config: Any) -> float:
 
 
 def take_over(model: torch.nn.Module) -> None:
-    """Has the model's experts run here, where transformers would run them grouped or all at once."""
+    """Has the model's experts run here, unless another way has been asked for."""
     for module in model.modules():
         layer: Any = module
         if type(layer).__name__ == "Llama4TextMoe":
@@ -148,7 +148,7 @@ def _grouped(rows: torch.Tensor, stack: torch.Tensor, ends: torch.Tensor) -> tor
 
 
 class _Dealt(torch.autograd.Function):
-    """Takes each row `count` times. `back` says where they went, so the gradient is gathered too."""
+    """Takes each row `count` times. `back` says where they went, for the gradient's sake."""
 
     @staticmethod
     def forward(context: Any, rows: Any, order: Any, back: Any, count: int) -> Any:

@@ -24,7 +24,7 @@ from snugfit.models.model_reference import ModelReference
 from snugfit.paths import ADAPTER_NAME, GENERATION_NAME
 from snugfit.sizes import MIB, format_size, round_up
 from snugfit.weights.safetensors_io import Computed, in_pieces, write_tensors
-from snugfit.weights.stored_weight import NEW_MARK, packed_of
+from snugfit.weights.stored_weight import NEW_MARK, StoredWeight, packed_of
 
 TokenizerFiles = Mapping[Path, bytes]
 """The files are kept compressed, for a tokenizer takes many times the memory of its files."""
@@ -173,9 +173,10 @@ def export(
         manifest = replace(manifest, base=base)
     tensors = {name: _converted(name, tensor, dtype) for name, tensor in tensors.items()}
     nbytes = sum((t.like if isinstance(t, Computed) else t).nbytes for t in tensors.values())
-    # One that is packed as its transpose is unpacked whole, and then turned.
-    turned = (p for p in model.parameters() if merge and packed_of(p) and not p.is_contiguous())
-    _require_memory(max([most_bytes, *(2 * p.nbytes for p in turned)]), budget_bytes)
+    # A matrix that is stored as its transpose is unpacked whole, and then turned.
+    stored = (p for p in model.parameters() if merge and isinstance(p, StoredWeight))
+    turned = (p if packed_of(p) or p.dim() < 3 else p[0] for p in stored if not p.is_contiguous())
+    require_memory(max([most_bytes, *(2 * p.nbytes for p in turned)]), budget_bytes)
     require_disk(folder, nbytes, "The export needs")
     write_result(folder, model, tokenizer_files, manifest, tensors)
     return nbytes
@@ -218,7 +219,7 @@ def _converted(
     return Computed(torch.empty_like(given.like, dtype=dtype, device="meta"), pieces)
 
 
-def _require_memory(coming_bytes: int, budget_bytes: int | None) -> None:
+def require_memory(coming_bytes: int, budget_bytes: int | None) -> None:
     needed_bytes = max(system.high_water_bytes(), system.resident_bytes() + coming_bytes)
     if budget_bytes is not None and needed_bytes + _MARGIN_BYTES // 2 > budget_bytes:
         minimum = round_up(needed_bytes + _MARGIN_BYTES, MIB)

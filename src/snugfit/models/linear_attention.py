@@ -6,7 +6,7 @@ large, slow, and good for few lengths. They still serve a call that goes on from
 
 import sys
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,7 +72,9 @@ def _state_space(own: Callable[..., Any], *args: Tensor, **options: Any) -> Any:
 
 def _short_convolution(own: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """PyTorch's would leave each channel's positions together, and slow all that follows."""
-    given = dict(zip(("hidden_states", "weight", "bias", "activation"), args, strict=False)) | options
+    given = (
+        dict(zip(("hidden_states", "weight", "bias", "activation"), args, strict=False)) | options
+    )
     hidden, bias, activation = given["hidden_states"], given.get("bias"), given.get("activation")
     if given.get("dilation", 1) != 1 or not is_available(hidden):
         return own(*args, **options)
@@ -87,7 +89,8 @@ def _shifts(rows: Tensor, before: int, after: int) -> list[Tensor]:
 
 
 def _weighted_sum(shifts: list[Tensor], taps: Tensor) -> Tensor:
-    return reduce(torch.add, (shift.float() * tap for shift, tap in zip(shifts, taps, strict=True)))
+    terms = [shift.float() * tap for shift, tap in zip(shifts, taps, strict=True)]
+    return sum(terms[1:], terms[0])
 
 
 class _Taps(torch.autograd.Function):

@@ -19,10 +19,12 @@ from snugfit.blocks import is_in_backbone
 from snugfit.checkpoint.save_load import WEIGHTS
 from snugfit.errors import SnugfitWarning, UsageError
 from snugfit.models import experts, linear_attention, prequantized
+from snugfit.models.gguf_format import reading
 from snugfit.models.model_files import (
     TRUSTS_REMOTE_CODE,
     Source,
     file_of,
+    gguf_header,
     has_class,
     is_causal,
     is_quantized,
@@ -132,7 +134,9 @@ def open_model(
     Unless `fetch`, weights that are not downloaded are absent: they have shapes and no values.
     """
     packed, settings = {}, quantization_of(source) if tensors is None else {}
-    if tensors is None:
+    if header := gguf_header(source) if tensors is None else None:
+        tensors = reading.stored_tensors(header)
+    elif tensors is None:
         paths = weight_files(source, fetch)
         tensors = {name: found for path in paths for name, found in open_tensors(path).items()}
         if is_quantized(source):
@@ -140,10 +144,13 @@ def open_model(
     if not tensors and not fetch:
         return without_weights(source, config, auto_class, dtype)
     with opening(source, "weights"):
-        stored = prequantized.weights_of(tensors, settings, source.name)
-        origin = {"state_dict": stored | packed} if tensors else source.options
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
             blank = _from_config(source, config, auto_class, dtype)
+        if header:
+            stored = reading.weights_of(header, blank, source.name)
+        else:
+            stored = prequantized.weights_of(tensors, settings, source.name)
+        origin = {"state_dict": stored | packed} if tensors else source.options
         if type(blank.config) is not type(config):
             # The class is for only the text model of a multimodal checkpoint.
             config = config.get_text_config()
@@ -162,7 +169,7 @@ def open_model(
     found_at = pinned(source)
     model.name_or_path = model.config.name_or_path = found_at.name
     setattr(model, SOURCE_MARK, found_at)
-    if tensors and model.can_generate():
+    if tensors and model.can_generate() and not header:
         _load_generation_config(model, source)
     made = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     _refuse_misfits(model, source, report["mismatched_keys"])

@@ -51,6 +51,8 @@ class BaseFingerprint:
             for path in model_files.weight_files(source, fetch=True)
             for name, stored in open_tensors(path).items()
         }
+        if header := model_files.gguf_header(source):
+            tensors = {n: digest_of(t.stored, t.stored.dtype) for n, t in header.tensors.items()}
         if not tensors:
             pickled = model_files.weight_files(source, fetch=True, single="pytorch_model.bin")
             tensors = {

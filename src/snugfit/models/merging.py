@@ -1,6 +1,7 @@
 """Merges an adapter into its base model, computing each tensor only as it is written."""
 
 import copy
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -39,15 +40,15 @@ def merged(adapted: Any) -> tuple[Any, dict[str, Computed], int]:
         if not isinstance(layer, BaseTunerLayer):
             continue
         own = dict(layer.get_base_layer().named_parameters(recurse=False))
-        if (stack := getattr(layer, "parameter_name", None)) and own[stack].dim() == 3:
-            name = f"{path.replace('.base_layer', '')}.{stack}"
-            replacements[name] = Computed(own[stack], partial(_by_experts, layer, own[stack]))
+        attribute = getattr(layer, "parameter_name", "weight")
+        if attribute in own and factors_of(layer):
+            name, weight = f"{path.replace('.base_layer', '')}.{attribute}", own[attribute]
+            replacements[name] = Computed(weight, partial(_by_rows, layer, weight))
+            if not weight.is_contiguous():
+                most_bytes = max(most_bytes, 2 * weight.nbytes // math.prod(weight.shape[:-2]))
             continue
-        if "weight" not in own or stack:
+        if "weight" not in own or hasattr(layer, "parameter_name"):
             raise UsageError(f"The adapter on {path} {_NOT_BY_TENSORS}")
-        if _is_plain_lora(layer):
-            replacements[f"{path}.weight"] = Computed(own["weight"], partial(_by_rows, layer))
-            continue
         most_bytes = max(most_bytes, _COPIES_IN_A_MERGE * own["weight"].nbytes)
         for name, tensor in own.items():
             replacements[f"{path}.{name}"] = Computed(tensor, partial(_by_peft, layer, name))
@@ -57,33 +58,35 @@ def merged(adapted: Any) -> tuple[Any, dict[str, Computed], int]:
     return model, replacements, most_bytes
 
 
+@torch.no_grad()
+def factors_of(layer: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """The two matrices, or stacks of them, whose product a plain LoRA adds to its weight."""
+    if getattr(layer, "parameter_name", None) and layer.get_param().dim() == 3:
+        left, right, scale = layer.get_delta_factors(*layer.active_adapters)
+        return left.double() * scale, right.double()
+    if not _is_plain_lora(layer):
+        return None
+    (name,) = layer.active_adapters
+    left, right = (
+        layer.lora_B[name].weight.double() * layer.scaling[name],
+        layer.lora_A[name].weight.double(),
+    )
+    return (right.T, left.T) if layer.fan_in_fan_out else (left, right)
+
+
 def _is_plain_lora(layer: Any) -> bool:
     return type(layer) is lora.Linear and not (layer.lora_variant or any(layer.lora_bias.values()))
 
 
 @torch.no_grad()
-def _by_rows(layer: Any) -> Iterator[torch.Tensor]:
-    (name,) = layer.active_adapters
-    # The sum is in float64, so that each number is rounded only once, as it is written.
-    left, right = layer.lora_B[name].weight.double(), layer.lora_A[name].weight.double()
-    if layer.fan_in_fan_out:
-        left, right = right.T, left.T
-    weight = stored_bytes(layer.get_base_layer().weight)
-    height = max(PIECE_BYTES // right[0].nbytes, 1)
-    for start in range(0, len(left), height):
-        block = read_as(weight[start : start + height], left.dtype)
-        yield block.addmm_(left[start : start + height], right, alpha=layer.scaling[name])
-
-
-@torch.no_grad()
-def _by_experts(layer: Any, stack: torch.Tensor) -> Iterator[torch.Tensor]:
-    lefts, rights, scale = layer.get_delta_factors(*layer.active_adapters)
-    height = max(PIECE_BYTES // (8 * stack.shape[2]), 1)
-    for expert, left, right in zip(stack.detach(), lefts.double(), rights.double(), strict=True):
-        weight = stored_bytes(expert)
+def _by_rows(layer: Any, weight: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The sum is in float64, so that each number is rounded only once, as it is written."""
+    stacks = (weight.detach(), *(factors_of(layer) or ()))
+    for matrix, left, right in zip(*stacks, strict=True) if weight.dim() == 3 else [stacks]:
+        stored, height = stored_bytes(matrix), max(PIECE_BYTES // right[0].nbytes, 1)
         for start in range(0, len(left), height):
-            block = read_as(weight[start : start + height], left.dtype)
-            yield block.addmm_(left[start : start + height], right, alpha=scale)
+            block = read_as(stored[start : start + height], left.dtype)
+            yield block.addmm_(left[start : start + height], right)
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,9 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntr
 
 from snugfit.errors import SnugfitError, SnugfitWarning, UsageError
 from snugfit.models import hub_connection, prequantized
+from snugfit.models.gguf_format import configuration as gguf_configuration
+from snugfit.models.gguf_format.header import Header, read_header, shard_names
+from snugfit.models.gguf_format.vocabulary import tokenizer_from
 from snugfit.paths import ADAPTER_NAME, QUANTIZED_WEIGHTS_NAME
 
 _WEIGHTS = "model.safetensors"
@@ -40,7 +43,7 @@ TRUSTS_REMOTE_CODE = ContextVar("trusts_remote_code", default=False)
 
 @dataclass(frozen=True)
 class Source:
-    """A hub name or a folder."""
+    """A hub name, a folder, or a GGUF file: its path, or `owner/repository/file.gguf`."""
 
     name: str
     revision: str | None = None
@@ -56,6 +59,10 @@ class Source:
             "trust_remote_code": TRUSTS_REMOTE_CODE.get(),
             "local_files_only": not (Path(self.name).is_dir() or hub_connection.reaches_hub()),
         }
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.name.lower().endswith(".gguf") and not Path(self.name).is_dir()
 
     def can_fetch(self) -> bool:
         return not Path(self.name).is_dir() and hub_connection.reaches_hub()
@@ -79,27 +86,25 @@ def opening(source: Source, what: str) -> Iterator[None]:
         advice = "Check the name, your connection and, for a gated model, `hf auth login`."
         if isinstance(error, OSError) and error.errno in _CANNOT_WRITE:
             advice = "Downloads need a folder with room that you may write to: name one in HF_HOME."
-        if Path(source.name).exists():
+        if Path(source.name).is_file():
+            advice = "The file may be damaged: fetch it again."
+        elif Path(source.name).exists():
             kind = "adapter" if what == "adapter" else "model"
             advice = f"The folder must hold a whole {kind}, as save_pretrained writes it."
         raise UsageError(f"Cannot open the {what} of {source.name}: {reason}. {advice}") from error
 
 
 def load_config(source: Source, **changes: Any) -> Any:
-    path = Path(source.name)
-    if path.is_file():
-        raise UsageError(f"{path} is a file. MODEL comes first: a hub name, or a model's folder.")
-    if not path.exists() and (source.name.startswith((".", "/", "~")) or len(path.parts) > 2):
-        raise UsageError(f"The model folder {path} does not exist. Check the path.")
-    if path.is_dir() and not (path / "config.json").exists():
-        held = (
-            "an adapter, not a whole model" if (path / ADAPTER_NAME).exists() else "no config.json"
-        )
-        raise UsageError(f"{path} holds {held}. Give a hub name, or a whole model's folder.")
-    with opening(source, "configuration"):
-        config, unused = transformers.AutoConfig.from_pretrained(
-            source.name, return_unused_kwargs=True, **source.options, **changes
-        )
+    if header := gguf_header(source):
+        with opening(source, "configuration"):
+            config = gguf_configuration.config_from(
+                gguf_configuration.settings_of(header, source.name)
+            )
+            config, unused = type(config).from_dict(
+                config.to_dict(), return_unused_kwargs=True, **changes
+            )
+    else:
+        config, unused = _config_in_folder(source, changes)
     if unknown := sorted(changes.keys() & unused.keys() - _IMPLEMENTATIONS):
         raise UsageError(f"The configuration of {source.name} has no setting called {unknown[0]}.")
     for part in (config, config.get_text_config()):
@@ -109,17 +114,69 @@ def load_config(source: Source, **changes: Any) -> Any:
     return config
 
 
+def _config_in_folder(source: Source, changes: Mapping[str, Any]) -> Any:
+    path = Path(source.name)
+    if path.is_file():
+        raise UsageError(
+            f"{path} is a file. MODEL comes first: a hub name, a model's folder or a .gguf file."
+        )
+    if not path.exists() and (source.name.startswith((".", "/", "~")) or len(path.parts) > 2):
+        raise UsageError(f"The model folder {path} does not exist. Check the path.")
+    if path.is_dir() and not (path / "config.json").exists():
+        held = (
+            "an adapter, not a whole model" if (path / ADAPTER_NAME).exists() else "no config.json"
+        )
+        advice = "Give a hub name, or a whole model's folder"
+        if found := min(path.glob("*.gguf"), default=None):
+            advice = f"To open a GGUF file, name it: {found}"
+        raise UsageError(f"{path} holds {held}. {advice}.")
+    with opening(source, "configuration"):
+        return transformers.AutoConfig.from_pretrained(
+            source.name, return_unused_kwargs=True, **source.options, **changes
+        )
+
+
+def gguf_files(source: Source) -> list[Path]:
+    """The parts of a GGUF model, which are fetched if they are on the hub. Empty for any other."""
+    if not source.is_gguf:
+        return []
+    names, parts = shard_names(source.name), Path(source.name).parts
+    is_local = Path(source.name).exists() or Path(parts[0]).is_dir() or len(parts) < 3
+    if is_local or not _HUB_NAME.fullmatch(repository := "/".join(parts[:2])):
+        paths = [path if (path := Path(name)).is_file() else None for name in names]
+    else:
+        with opening(source, "weights"):
+            own, inner = Source(repository, source.revision), len(repository) + 1
+            paths = [file_of(own, n[inner:], False) or file_of(own, n[inner:], True) for n in names]
+    if None in paths:
+        missing = names[paths.index(None)]
+        role = "" if missing == source.name else f", which is a part of {source.name},"
+        raise UsageError(f"{missing}{role} was not found. Check the name, or fetch it.")
+    return [*filter(None, paths)]
+
+
+def gguf_header(source: Source) -> Header | None:
+    paths = gguf_files(source)
+    return _header_of(*((path, path.stat().st_ctime_ns) for path in paths)) if paths else None
+
+
+@lru_cache(maxsize=2)
+def _header_of(*stamped: tuple[Path, int]) -> Header:
+    return read_header([path for path, _ in stamped])
+
+
 def quantization_of(source: Source) -> prequantized.Settings:
     """How another tool has quantized the model, if config.json says so."""
     raw = raw_config(source)
-    return raw.get("quantization_config") or raw.get("text_config", {}).get(
-        "quantization_config", {}
-    )
+    found = (part.get("quantization_config") for part in (raw, raw.get("text_config") or {}))
+    return dict(next(filter(None, found), {}))
 
 
 def raw_config(source: Source) -> dict[str, Any]:
     """Return config.json as written, which does not depend on the release of transformers."""
     load_config(source)
+    if header := gguf_header(source):
+        return gguf_configuration.settings_of(header, source.name)
     with opening(source, "configuration"):
         path = file_of(source, "config.json", fetch=False)
         assert path is not None
@@ -138,6 +195,10 @@ def pinned(source: Source) -> Source:
     """Name the same files in a way that survives a change of directory or a new hub commit."""
     if Path(source.name).is_dir():
         return Source(str(Path(source.name).resolve()))
+    if paths := gguf_files(source):
+        if Path(source.name).exists():
+            return Source(str(Path(source.name).parent.resolve() / Path(source.name).name))
+        return Source(source.name, paths[0].parents[len(Path(source.name).parts) - 3].name)
     load_config(source)
     path = file_of(source, "config.json", fetch=False)
     return Source(source.name, path.parent.name if path else source.revision)
@@ -191,7 +252,7 @@ def _has_weights(source: Source, fetch: bool) -> bool:
 
 def has_tokenizer(source: Source) -> bool:
     with opening(source, "tokenizer"):
-        return file_of(source, "tokenizer_config.json", fetch=True) is not None
+        return source.is_gguf or file_of(source, "tokenizer_config.json", fetch=True) is not None
 
 
 def has_image_processor(source: Source) -> bool:
@@ -251,10 +312,16 @@ def require_causal(source: Source, config: Any) -> None:
 
 def load_tokenizer(source: Source) -> Any:
     with opening(source, "tokenizer"):
+        if paths := gguf_files(source):
+            return tokenizer_from(read_header(paths, with_strings=True).metadata, source.name)
         tokenizer = transformers.AutoTokenizer.from_pretrained(source.name, **source.options)
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise UsageError(f"{source.name} has no tokenizer files. Save its tokenizer beside it.")
     return tokenizer
+
+
+def has_weights_here(source: Source) -> bool:
+    return source.is_gguf or bool(weight_files(source, fetch=False))
 
 
 def is_quantized(source: Source) -> bool:
@@ -307,7 +374,7 @@ def _is_known_absent(source: Source, name: str) -> bool:
 
 
 def file_of(source: Source, name: str, fetch: bool) -> Path | None:
-    if Path(source.name).is_dir():
+    if source.is_gguf or Path(source.name).is_dir():
         return Path(source.name, name) if Path(source.name, name).is_file() else None
     if fetch and _is_known_absent(source, name):
         return None

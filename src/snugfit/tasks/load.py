@@ -80,6 +80,11 @@ def how_to_open(
     """The code that opens a result, and what a user must know about it."""
     if is_whole:
         return f"  transformers.{task.model_class}.from_pretrained({folder!r}, dtype={dtype!r})"
+    if base.is_gguf:
+        return (
+            f"  snugfit.load({folder!r})\nIt was trained on {base.name}, and needs that. For "
+            "llama.cpp and Ollama, use `snugfit export --format gguf`."
+        )
     if is_quantized(base):
         return (
             f"  snugfit.load({folder!r})\nIt was trained on the quantized model {base.name}, and "

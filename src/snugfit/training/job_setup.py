@@ -163,7 +163,7 @@ def _open_job(spec: JobSpec, original: Source, say: Say, *, fetch: bool, is_new:
     task.start_head(model, data, has_weights=fetch)
     loading.require_whole(model, reference, may_lack_head=task.has_head)
     untrained = []
-    if is_new and data.learned_ids and model_files.weight_files(reference.whole, fetch=False):
+    if is_new and data.learned_ids and model_files.has_weights_here(reference.whole):
         untrained = task.untrained_tokens(model, data)
     names = some([data.special_tokens[token] for token in untrained]) if untrained else ""
     if untrained and spec.hyperparameters.lora:

@@ -33,12 +33,12 @@ def fixed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("lora_targets", "freeze", "template_option", "omit"):
         fixed[name] = ",".join(sorted(fixed[name]))
     fixed["labels"] = ",".join(fixed["labels"])
-    fixed |= {name: settings[name] for name in ("adapts_head", "spares_towers")}
+    resolved = ("adapts_head", "spares_towers")
+    fixed |= {name: settings[name] for name in resolved}
     fixed["end_to_end"] = settings["end_to_end"] or None
     # A record lacks the settings that came after it, so each is None when it is not used.
     later = ("freeze", "adapt_norms", "pack", "labels", "template_option", "omit")
-    later += ("adapts_head", "spares_towers")
-    return fixed | {name: fixed[name] or None for name in later}
+    return fixed | {name: fixed[name] or None for name in (*later, *resolved)}
 
 
 @dataclass

@@ -97,6 +97,23 @@ class ReorderedColumns(DecodedFile):
         torch.index_select(found, 1, self._order, out=runs)
 
 
+class InterleavedRows(DecodedFile):
+    """A row of each of the sources, which are alike in shape, in turn."""
+
+    def __init__(self, sources: Sequence[FileBytes]) -> None:
+        rows, columns = sources[0].shape
+        super().__init__("interleaved rows", sources, len(sources) * rows, columns)
+        self.height = max(PIECE_BYTES // self.columns, 1)
+
+    def decode(self, rows: slice, out: torch.Tensor) -> None:
+        for start in range(min(count := len(self.parts), len(out))):
+            first, number = divmod(rows.start + start, count)
+            own = out[start::count]
+            own.copy_(
+                self.parts[number][first : first + len(own)].read_into(own.new_empty(own.shape))
+            )
+
+
 def is_decoded(stored: object) -> TypeGuard[FileBytes]:
     stretches = stored.stretches() if isinstance(stored, FileBytes) else ()
     return any(isinstance(stretch.file, DecodedFile) for stretch in stretches)

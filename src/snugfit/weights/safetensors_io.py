@@ -24,7 +24,7 @@ from snugfit.weights.storage import (
     read_into,
     write_to,
 )
-from snugfit.weights.stored_weight import StoredWeight
+from snugfit.weights.stored_weight import StoredWeight, packed_of
 
 _TYPES = {
     **{f"I{8 * t.itemsize}": t for t in (torch.int8, torch.int16, torch.int32, torch.int64)},
@@ -121,6 +121,7 @@ def stored_nbytes(tensor: torch.Tensor) -> int:
 
 def in_pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     is_turned = isinstance(tensor, StoredWeight) and tensor.dim() > 2 and not tensor.is_whole
+    is_turned = is_turned and not packed_of(tensor)
     for part in tensor.detach() if is_turned else [tensor]:
         yield from read_in_pieces(stored_bytes(part), tensor.dtype)
 
