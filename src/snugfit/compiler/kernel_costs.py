@@ -70,9 +70,7 @@ def exceeds_page_cache(graph: Graph) -> bool:
 
 
 def _paged_bytes(graph: Graph) -> int:
-    return int(
-        sum({v.slot: v.nbytes * v.density for v in graph.values if v.tier is Tier.FILE}.values())
-    )
+    return sum(graph.bytes_of(role, Tier.FILE) for role in Role)
 
 
 def _paging_rates(graph: Graph, context: StepContext) -> dict[Hashable, Cost]:

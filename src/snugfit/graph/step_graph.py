@@ -80,7 +80,7 @@ class Graph:
     def bytes_of(self, role: Role, tier: Tier | None = None) -> int:
         """The size of the caller's tensors of one role, in `tier` or else in the graph's own."""
         tier = tier or self.tier
-        held = {v.slot: v.nbytes for v in self.values if v.role is role and v.tier is tier}
+        held = {v.slot: v.stored_bytes for v in self.values if v.role is role and v.tier is tier}
         return sum(held.values())
 
     def __str__(self) -> str:

@@ -65,6 +65,10 @@ class Value:
     density: float = 1.0
 
     @property
+    def stored_bytes(self) -> int:
+        return self.nbytes if self.density == 1 else int(self.nbytes * self.density)
+
+    @property
     def temporary(self) -> bool:
         return self.role is Role.TEMPORARY
 

@@ -89,7 +89,7 @@ def _shifts(rows: Tensor, before: int, after: int) -> list[Tensor]:
 
 
 def _weighted_sum(shifts: list[Tensor], taps: Tensor) -> Tensor:
-    terms = [shift.float() * tap for shift, tap in zip(shifts, taps, strict=True)]
+    terms = [shift.float().mul(tap) for shift, tap in zip(shifts, taps, strict=True)]
     return sum(terms[1:], terms[0])
 
 

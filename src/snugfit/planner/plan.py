@@ -228,8 +228,10 @@ class Plan:
         operations = [step.operation for step in self.steps]
         sources = {op.output.value: op.args[0].value for op in operations if op.name == ops.READ}
         views = (view for operation in operations for view in operation.inputs())
-        if packed := {sources.get(view.value, view.value) for view in views if view.packing}:
-            nbytes = sum(self.graph.values[value].nbytes for value in packed)
+        packed = {sources.get(view.value, view.value) for view in views if view.packing}
+        packed |= {number for number, value in enumerate(self.graph.values) if value.density < 0.5}
+        if packed:
+            nbytes = sum(self.graph.values[value].stored_bytes for value in packed)
             weights = counted(len(packed), "quantized weight")
             yield f"Unpacks {weights} ({format_size(nbytes)}), each as it is used."
 

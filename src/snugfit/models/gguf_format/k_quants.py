@@ -36,7 +36,7 @@ def _as_codes(scales: torch.Tensor, most: int) -> tuple[torch.Tensor, torch.Tens
 def _planes(codes: torch.Tensor, width: int) -> torch.Tensor:
     """Packs the codes along the last dimension but one into bytes, the first lowest."""
     shifts = width * torch.arange(codes.shape[-2], dtype=torch.uint8)
-    return ((codes & 2**width - 1) << shifts[:, None]).sum(-2, dtype=torch.uint8)
+    return torch.sum((codes & 2**width - 1) << shifts[:, None], -2, dtype=torch.uint8)
 
 
 def _symmetric(groups: torch.Tensor) -> list[torch.Tensor]:

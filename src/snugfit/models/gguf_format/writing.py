@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +29,12 @@ _UNROUNDED = re.compile(r"\.bias$|\.scale$|gate_inp|ssm_conv1d|norm|ssm_[ad]$")
 
 @dataclass(frozen=True)
 class Written:
-    """One tensor of the file. `rows` gives its numbers in order, as float32 matrices."""
+    """One tensor of the file. `pieces` gives its bytes in order, once."""
 
     name: str
     shape: tuple[int, ...]
     kind: Kind
-    rows: Callable[[], Iterable[torch.Tensor]]
+    pieces: Iterable[torch.Tensor]
 
     @property
     def nbytes(self) -> int:
@@ -44,12 +43,13 @@ class Written:
 
 
 def whole(name: str, tensor: torch.Tensor) -> Written:
-    return Written(name, tuple(tensor.shape), Kind.F32, lambda: [tensor.float()])
+    return Written(name, tuple(tensor.shape), Kind.F32, [tensor.float()])
 
 
 def placed(place: Placement, tensor: Callable[[], torch.Tensor], kind: Kind = Kind.F32) -> Written:
     """`tensor` gives the model's, and is called only when its turn comes."""
-    return Written(place.name, place.shape, kind, partial(_rows, place, tensor))
+    pieces = (encoded(rows, kind, place.name) for rows in _rows(place, tensor))
+    return Written(place.name, place.shape, kind, pieces)
 
 
 def _rows(place: Placement, tensor: Callable[[], torch.Tensor]) -> Iterator[torch.Tensor]:
@@ -100,16 +100,16 @@ def write_file(
     with path.open("ab") as file:
         for tensor in tensors:
             writer.write_padding(file, file.tell())
-            for rows in tensor.rows():
-                file.write(as_bytes(_encoded(rows, tensor).contiguous()).numpy().data)
+            for piece in tensor.pieces:
+                file.write(as_bytes(piece.contiguous()).numpy().data)
         writer.write_padding(file, file.tell())
 
 
-def _encoded(rows: torch.Tensor, tensor: Written) -> torch.Tensor:
-    if tensor.kind is Kind.F16 and (rows.abs() > torch.finfo(torch.float16).max).any():
-        raise UsageError(f"{tensor.name} has numbers too large for F16. Use --quantization BF16.")
-    if tensor.kind in PLAIN_TYPES:
-        return rows.to(PLAIN_TYPES[tensor.kind])
-    if tensor.kind in _K_BITS:
-        return k_quants.quantize(rows, _K_BITS[tensor.kind])
-    return torch.from_numpy(gguf.quantize(rows.numpy(), tensor.kind))
+def encoded(rows: torch.Tensor, kind: Kind, name: str) -> torch.Tensor:
+    if kind is Kind.F16 and (rows.abs() > torch.finfo(torch.float16).max).any():
+        raise UsageError(f"{name} has numbers too large for F16. Use --quantization BF16.")
+    if kind in PLAIN_TYPES:
+        return rows.to(PLAIN_TYPES[kind])
+    if kind in _K_BITS:
+        return k_quants.quantize(rows, _K_BITS[kind])
+    return torch.from_numpy(gguf.quantize(rows.numpy(), kind))

@@ -24,7 +24,7 @@ _LOSSES = ("nll_loss_forward", "nll_loss2d_forward")
 _NARROWEST_HEAD = 8
 # Larger tiles are no faster, and skip ignored rows more coarsely.
 _LARGEST_TILE_BYTES = {Tier.HOST: 128 * MIB, Tier.DEVICE: 256 * MIB}
-_FEWEST_ROWS_IN_LARGEST_TILE = 128
+_FEWEST_ROWS_IN_LARGEST_TILE, _TALLER_TILES = 128, (512, 256)
 
 
 Region = dict[int, RowForm]
@@ -53,7 +53,9 @@ def tile_heads(graph: Graph, least_bytes: int = 0) -> Graph:
 def tile_choices(rows: int, width: int, tier: Tier) -> tuple[int, ...]:
     fitting = 1 << max(_LARGEST_TILE_BYTES[tier] // (4 * width), 1).bit_length() - 1
     largest = min(rows, max(fitting, _FEWEST_ROWS_IN_LARGEST_TILE))
-    return tuple(dict.fromkeys(-(-largest // divisor) for divisor in (1, 2, 4, 8, 32)))
+    # Each tile reads the whole head again, which on a CPU takes as long as some tens of rows do.
+    taller = (min(rows, n) for n in _TALLER_TILES if n > largest and tier is Tier.HOST)
+    return tuple(dict.fromkeys([*taller, *(-(-largest // n) for n in (1, 2, 4, 8, 32))]))
 
 
 def _tile(graph: Graph, loss: Operation) -> Graph:
