@@ -59,7 +59,12 @@ def language_trainer(settings: Any, tricks: set[str], data: str, out: str) -> An
     adapter = peft.LoraConfig(
         r=settings.lora,
         lora_alpha=settings.lora_alpha,
-        target_modules="all-linear",
+        # The same layers as snugfit's default, which has no experts among them.
+        target_modules=[
+            name
+            for name, layer in model.model.named_modules(prefix="model")
+            if isinstance(layer, torch.nn.Linear)
+        ],
         task_type="CAUSAL_LM",
     )
     config = trl.SFTConfig(**common_arguments(settings, tricks, out))

@@ -56,6 +56,15 @@ JOBS = {
         rows=64,
         held_out_rows=8,
     ),
+    "mixture": Job(
+        "granite-3.1-1b-a400m, LoRA, {} GSM8K rows, batches of 4",
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+        "gsm8k/{}.jsonl",
+        ("--batch-size", "4", "--budget", "900MiB"),
+        (_GROUPED,),
+        rows=24,
+        held_out_rows=8,
+    ),
     "classifier": Job(
         "all-MiniLM-L6-v2, full, Banking77",
         "sentence-transformers/all-MiniLM-L6-v2",

@@ -476,3 +476,9 @@ def test_the_hooks_on_saved_tensors_are_set_aside_and_put_back():
         assert not packed
         weight.sin()
     assert len(packed) == 1
+
+
+def test_a_tensor_that_is_loaded_without_its_numbers_says_where_they_are(tmp_path):
+    torch.save([torch.ones(3), torch.tensor([*b"here"], dtype=torch.uint8)], tmp_path / "saved")
+    start = private_torch.saved_offset_bytes(torch.load(tmp_path / "saved", "meta")[1])
+    assert (tmp_path / "saved").read_bytes()[start:].startswith(b"here")

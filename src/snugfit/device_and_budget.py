@@ -1,6 +1,6 @@
 """The device, budgets and precision that a command computes with, and how it refuses a budget."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,9 +79,9 @@ def budget_to_load(loading_bytes: int) -> int:
 
 @contextmanager
 def refusing(
-    resources: Resources, lever: str, flag: str = "--budget"
+    resources: Resources, *levers: str, flag: str = "--budget"
 ) -> Iterator[Callable[[], None]]:
-    """Surrounds planning. A refusal allows for what loading took, and names a `lever` to lower.
+    """Surrounds planning. A refusal allows for what loading took, and names the `levers` to lower.
 
     Loading that took too much is refused at the end. Long work calls what is yielded as soon as
     its own needs are met, to be refused then.
@@ -102,6 +102,10 @@ def refusing(
         yield check_loading
     except BudgetError as error:
         minimum = max(error.minimum_bytes, least_bytes)
-        advice = f"Try {flag} {minimum // MIB}MiB, or a smaller {lever}."
-        raise BudgetError(error.reason, minimum, advice) from None
+        raise BudgetError(error.reason, minimum, advice_for(minimum, levers, flag)) from None
     check_loading()
+
+
+def advice_for(minimum_bytes: int, levers: Sequence[str], flag: str = "--budget") -> str:
+    others = f", or a smaller {' or '.join(levers)}" if levers else ""
+    return f"Try {flag} {minimum_bytes // MIB}MiB{others}."

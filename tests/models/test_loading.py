@@ -175,12 +175,15 @@ def test_a_copy_saves_itself_and_no_model_is_saved_over_its_own_files(tmp_path):
     assert_same(plainly(tmp_path / "shards").state_dict(), plainly(tmp_path / "base").state_dict())
 
 
-def test_weights_that_are_not_safetensors_are_read_with_a_warning(tmp_path):
+def test_pickled_weights_stay_in_their_file_unless_its_form_is_old(tmp_path):
     original = tiny_decoder()
     original.config.architectures = ["LlamaForCausalLM"]
     original.config.save_pretrained(tmp_path)
-    torch.save(original.state_dict(), tmp_path / "pytorch_model.bin")
-    with pytest.warns(SnugfitWarning, match="has no safetensors files"):
+    torch.save(original.state_dict(), path := tmp_path / "pytorch_model.bin")
+    assert_same((found := load(tmp_path)).state_dict(), original.state_dict())
+    assert all("pytorch_model.bin" in repr(weight.data) for weight in found.parameters())
+    torch.save(original.state_dict(), path, _use_new_zipfile_serialization=False)
+    with pytest.warns(SnugfitWarning, match="are in an old form"):
         assert_same(load(tmp_path).state_dict(), original.state_dict())
 
 

@@ -13,9 +13,12 @@ from tiny_hub import save_model, tiny_decoder
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import snugfit
+from snugfit.models.loading import open_reference
+from snugfit.models.model_reference import resolve
 from snugfit.planner.passes import paging
 from snugfit.weights import decoded_files
 from snugfit.weights.fingerprints import fingerprint
+from snugfit.weights.safetensors_io import stored_nbytes
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
 
@@ -193,3 +196,15 @@ def test_a_part_that_is_missing_or_misshapen_is_named(tmp_path, form):
         save_file(tensors | {name: tensors[name].flatten().repeat(7)[1:]}, path, {"format": "pt"})
         with pytest.raises(snugfit.SnugfitError, match=r"quantized weight model\.layers\.0"):
             snugfit.load(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["GPTQ", "MXFP4", "FP8 by blocks"])
+def test_a_model_with_no_weights_here_has_about_their_size(tmp_path, form):
+    def size():
+        model = open_reference(resolve(str(tmp_path)), fetch=False)
+        return sum(stored_nbytes(w) for n, w in model.named_parameters() if n.endswith("_proj"))
+
+    saved(tmp_path, form)
+    real_bytes = size()
+    (tmp_path / "model.safetensors").unlink()
+    assert size() == pytest.approx(real_bytes, rel=0.25)

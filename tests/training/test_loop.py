@@ -14,6 +14,7 @@ from tiny_hub import save_model, tiny_decoder
 
 from snugfit import NonFiniteError, SnugfitError
 from snugfit.data import batches
+from snugfit.step import micro_batches
 from snugfit.step.micro_batches import MicroBatcher
 from snugfit.tasks import end_to_end_check
 from snugfit.training.hyperparameters import duration_for
@@ -194,3 +195,27 @@ def test_a_run_folder_of_format_1_opens():
 def test_a_share_of_an_epoch_is_not_rounded_up_by_its_last_bit(settings):
     job = settings(task="generation", epochs=1.1, batch_size=1)
     assert duration_for(job, prepare(job, print).data, 1, 100).steps == 110
+
+
+@pytest.mark.parametrize(
+    ("options", "levers"),
+    [
+        ({}, ["--max-length"]),
+        ({"exact": True}, ["--batch-size", "--max-length"]),
+        ({"exact": True, "batch_size": 1, "max_length": 32}, []),
+    ],
+)
+def test_only_what_can_still_be_lowered_is_advised(settings, options, levers):
+    assert prepare(settings(**options), print).levers() == levers
+
+
+def test_a_padded_mixture_may_be_split_with_the_same_losses(settings, tmp_path, monkeypatch):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    model = str(save_model(tmp_path / "mixture", tiny_decoder("qwen3_moe", **sizes)))
+    monkeypatch.setattr(end_to_end_check, "obstacle", lambda *_: "it is told to")
+    monkeypatch.setattr(micro_batches, "_LEAST_GAIN", 0)
+    options = {"model": model, "steps": 3, "lr": 0.02, "precision": "float32"}
+    found, said = run(settings(**options, budget="min"))
+    expected, _ = run(settings(**options, out=tmp_path / "whole"))
+    assert "micro-batches" in said
+    assert [m["loss"] for m in found] == pytest.approx([m["loss"] for m in expected], rel=1e-5)

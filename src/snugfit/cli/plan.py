@@ -21,7 +21,7 @@ from snugfit.cli.flags import (
 from snugfit.errors import BudgetError, UsageError
 from snugfit.options.declaration import Section
 from snugfit.options.training import TrainOptions
-from snugfit.sizes import MIB, counted, format_duration, format_size, parse_rate
+from snugfit.sizes import counted, format_duration, format_size, parse_rate
 
 if TYPE_CHECKING:
     from snugfit.commands.plan import Forecast, Variation
@@ -79,8 +79,7 @@ def plan(
     if not found.fits:
         raise BudgetError(
             f"This job needs at least {format_size(found.minimum_bytes)}, which is more than "
-            f"{'the budget' if options.budget else 'is available'}. "
-            f"Try --budget {found.minimum_bytes // MIB}MiB, or smaller batches.",
+            f"{'the budget' if options.budget else 'is available'}. {found.advice}",
             found.minimum_bytes,
         )
 

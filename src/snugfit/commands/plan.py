@@ -13,7 +13,7 @@ from snugfit.compiler.budget_curve import BudgetCurve, budget_curve
 from snugfit.compiler.context import make_context
 from snugfit.compiler.step_compiler import StepCompiler
 from snugfit.data.batches import split_batch
-from snugfit.device_and_budget import Resources, Say, budget_to_load, resources_for
+from snugfit.device_and_budget import Resources, Say, advice_for, budget_to_load, resources_for
 from snugfit.distributed.sharding import ParameterShards
 from snugfit.errors import BudgetError, StorageError
 from snugfit.options.training import TrainOptions
@@ -21,7 +21,7 @@ from snugfit.planner import network_time
 from snugfit.planner.plan import Plan
 from snugfit.sizes import MIB, Limit, round_up
 from snugfit.step.micro_batches import MicroBatcher, is_worth_splitting
-from snugfit.training.job import Job
+from snugfit.training.job import SHORTEST_ADVISED, Job
 from snugfit.training.job_duration import steps_seconds
 from snugfit.training.job_planning import expect_lengths, with_close_lengths, with_fitting_rows
 from snugfit.training.job_setup import prepare
@@ -32,7 +32,6 @@ from snugfit.weights.scratch import require_space, scratch_folder
 
 # Kernels are timed only while the process stays under this. Larger ones are estimated.
 _MOST_BYTES = 896 * MIB
-_SHORTEST_ADVISED = 32
 # What trying the whole batch, and then ever smaller micro-batches, leaves behind in the process.
 _SPLITTING_BYTES = 28 * MIB
 _STRATEGY_NOTE = "This is for the steps that train the most layers. The others cost less."
@@ -78,6 +77,7 @@ class Forecast:
     job_seconds: float | None
     curve: list[tuple[int, float]]
     alternatives: list[Variation]
+    advice: str
     disk_trouble: str | None
     network: Network
     network_seconds: float
@@ -166,6 +166,7 @@ def _forecast(job: Job, say: Say, network: Network, start: float) -> Forecast:
         job_seconds=job_seconds if options.data else None,
         curve=list(curve.items()),
         alternatives=sorted(alternatives, key=lambda other: other.step_seconds),
+        advice=advice_for(max(minimum_bytes, least_bytes), job.levers()),
         disk_trouble=_disk_trouble(job, plan),
         network=network,
         network_seconds=waited,
@@ -221,8 +222,10 @@ class _Variations:
         if job.hyperparameters.precision == "float32":
             narrow = job.resources.precision_for("bfloat16")
             found[f"--precision {narrow}"] = self._vary(rows, length, narrow)
-        if (half := (job.longest if job.unpadded else length) // 2) >= _SHORTEST_ADVISED:
-            nbytes, ratio = self._vary(rows, min(rows * half, length) if job.unpadded else half)
+        half = (job.longest if job.unpadded else length) // 2
+        shorter = rows * half if job.unpadded else half
+        if half >= SHORTEST_ADVISED and shorter < length:
+            nbytes, ratio = self._vary(rows, shorter)
             found[f"--max-length {half}"] = min(nbytes, self._whole.minimum_bytes), ratio
         return found
 

@@ -3,7 +3,7 @@
 from functools import partial
 
 from snugfit.commands import plan
-from snugfit.device_and_budget import Resources, resources_for
+from snugfit.device_and_budget import Resources, advice_for, resources_for
 from snugfit.distributed.process_group import ALONE, Workers
 from snugfit.errors import BudgetError, SnugfitError
 from snugfit.options.training import TrainOptions
@@ -65,5 +65,5 @@ def _prepared(
     raise BudgetError(
         f"{reason}\nTraining after that needs {format_size(training_bytes)}.",
         minimum,
-        f"Try --budget {minimum // MIB}MiB, or a smaller --batch-size or --max-length.",
+        advice_for(minimum, ["--max-length"]),
     )

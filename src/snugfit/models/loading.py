@@ -21,6 +21,7 @@ from snugfit.errors import SnugfitWarning, UsageError
 from snugfit.models import experts, linear_attention, prequantized
 from snugfit.models.gguf_format import reading
 from snugfit.models.model_files import (
+    PICKLE_NAME,
     TRUSTS_REMOTE_CODE,
     Source,
     file_of,
@@ -40,6 +41,7 @@ from snugfit.models.saving import SOURCE_MARK, save_pretrained
 from snugfit.models.stop_tokens import add_stops
 from snugfit.paths import ADAPTER_NAME
 from snugfit.sizes import MIB, counted, format_size
+from snugfit.weights.pickled_files import open_pickled
 from snugfit.weights.rearranging import Rearranging
 from snugfit.weights.safetensors_io import open_tensors
 from snugfit.weights.storage import FileBytes
@@ -139,6 +141,7 @@ def open_model(
     elif tensors is None:
         paths = weight_files(source, fetch)
         tensors = {name: found for path in paths for name, found in open_tensors(path).items()}
+        tensors = tensors or _pickled_tensors(source, fetch)
         if is_quantized(source):
             packed = packed_weights(source, tensors, dtype)
     if not tensors and not fetch:
@@ -186,6 +189,16 @@ def open_model(
     _warn_of_resident_weights(model, source, has_files=bool(tensors))
     model.save_pretrained = partial(save_pretrained, model)
     return model
+
+
+def _pickled_tensors(source: Source, fetch: bool) -> dict[str, FileBytes]:
+    """Empty if transformers has to read them."""
+    paths = weight_files(source, fetch, single=PICKLE_NAME)
+    with opening(source, "weights"):
+        shards = [*map(open_pickled, paths)]
+    return (
+        {} if None in shards else {n: t for shard in filter(None, shards) for n, t in shard.items()}
+    )
 
 
 def _speed_up(model: torch.nn.Module) -> None:
@@ -241,6 +254,7 @@ def without_weights(
     model.tie_weights()
     _speed_up(model)
     make_absent(model, config.dtype or torch.float32, source.name)
+    prequantized.forecast(model, quantization_of(source), source.name)
     return model.requires_grad_(False).eval()
 
 
@@ -301,7 +315,7 @@ def _warn_of_resident_weights(model: Any, source: Source, has_files: bool) -> No
         if not isinstance(parameter, StoredWeight) and not hasattr(parameter, NEW_MARK)
     ]
     if (nbytes := sum(nbytes for _, nbytes in held)) >= _NOTABLE_BYTES or not has_files:
-        reason = "it has no safetensors files"
+        reason = "its files are in an old form of PyTorch's"
         if has_files:
             reason = f"transformers rearranges {counted(len(held), 'tensor')}, such as {held[0][0]}"
         warnings.warn(

@@ -54,7 +54,7 @@ class BaseFingerprint:
         if header := model_files.gguf_header(source):
             tensors = {n: digest_of(t.stored, t.stored.dtype) for n, t in header.tensors.items()}
         if not tensors:
-            pickled = model_files.weight_files(source, fetch=True, single="pytorch_model.bin")
+            pickled = model_files.weight_files(source, fetch=True, single=model_files.PICKLE_NAME)
             tensors = {
                 path.name: versioned_json.describe_file(path)["checksum"] for path in pickled
             }

@@ -25,7 +25,7 @@ from snugfit.models.gguf_format.vocabulary import tokenizer_from
 from snugfit.paths import ADAPTER_NAME, QUANTIZED_WEIGHTS_NAME
 
 _WEIGHTS = "model.safetensors"
-_PICKLE, _INDEX = "pytorch_model.bin", ".index.json"
+PICKLE_NAME, _INDEX = "pytorch_model.bin", ".index.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 _IMPLEMENTATIONS = {"attn_implementation", "experts_implementation"}
@@ -241,7 +241,7 @@ def adapter_base(source: Source, moved_to: str | None = None) -> Source | None:
 
 def _has_weights(source: Source, fetch: bool) -> bool:
     """Look for a whole model's weights. `fetch` asks the hub, but downloads nothing."""
-    names = [name + end for name in (_WEIGHTS, _PICKLE) for end in ("", _INDEX)]
+    names = [name + end for name in (_WEIGHTS, PICKLE_NAME) for end in ("", _INDEX)]
     names.append(QUANTIZED_WEIGHTS_NAME)
     if fetch and source.can_fetch():
         # If the hub refuses, only files that are already downloaded can be opened.
@@ -321,7 +321,9 @@ def load_tokenizer(source: Source) -> Any:
 
 
 def has_weights_here(source: Source) -> bool:
-    return source.is_gguf or bool(weight_files(source, fetch=False))
+    return source.is_gguf or bool(
+        weight_files(source, False) or weight_files(source, False, PICKLE_NAME)
+    )
 
 
 def is_quantized(source: Source) -> bool:

@@ -6,6 +6,7 @@ quantized, so the scales that some checkpoints have for those are not needed.
 
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 
 from snugfit.errors import UsageError
 from snugfit.weights import scaled_codes
-from snugfit.weights.storage import FileBytes
+from snugfit.weights.storage import AbsentFile, FileBytes
 from snugfit.weights.stored_weight import StoredWeight, Weight
 
 Settings = Mapping[str, Any]
@@ -24,6 +25,8 @@ _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FOR_ACTIVATIONS = ("input_scale", "input_scale_ub", "activation_scale", "k_scale", "v_scale")
 _BITSANDBYTES = ".quant_state.bitsandbytes__"
 _MOST_STATE_BYTES = 4096
+# For each number, about.
+_SCALE_BITS = 0.25
 _SUPPORTED = "FP8, MXFP4, bitsandbytes' 4 bits, GPTQ in 4 or 8 bits, AWQ's GEMM layout, and GGUF"
 
 
@@ -48,6 +51,17 @@ def require_supported(settings: Settings, title: str) -> None:
             f"{title} is quantized by {method}{f' ({details})' if details else ''}, which snugfit "
             f"cannot read. It reads {_SUPPORTED}. Use one of those, or the original model."
         )
+
+
+def forecast(model: torch.nn.Module, settings: Settings, title: str) -> None:
+    """Gives the absent weights of a model's blocks the size that they will have in its files."""
+    method = settings.get("quant_method")
+    bits = settings.get("bits") or (4 if method in ("mxfp4", "bitsandbytes", None) else 8)
+    file = AbsentFile(title, (bits + _SCALE_BITS) / 32)
+    for name, weight in model.named_parameters() if settings else ():
+        is_chosen = weight.dim() > (2 if method == "mxfp4" else 1) and re.search(r"\.\d+\.", name)
+        if is_chosen and isinstance(weight, StoredWeight):
+            weight.weight.stored = FileBytes(file, 0, torch.float32, weight.weight.shape)
 
 
 def weights_of(tensors: Mapping[str, FileBytes], settings: Settings, title: str) -> dict[str, Any]:

@@ -26,3 +26,8 @@ def has_other_users(tensor: torch.Tensor) -> bool:
     """Whether another tensor, or an array, lies on this one's storage."""
     # The storage's Python object counts too.
     return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)) > 2
+
+
+def saved_offset_bytes(tensor: torch.Tensor) -> int:
+    """Where its storage is in the file, once `torch.load` has put it on the meta device."""
+    return int(tensor.untyped_storage()._checkpoint_offset)  # type: ignore[arg-type]

@@ -35,6 +35,7 @@ _ROW_TOKENS = 4096
 # Reading, unpacking and packing a dense model's weights take about as long as so many tokens.
 _READING_TOKENS = {"float32": 16, "bfloat16": 48, "float16": 48}
 _MOST_UPDATES_COUNTED = 100_000
+SHORTEST_ADVISED = 32
 
 Update = list[list[int]]
 """The rows of each of an update's batches."""
@@ -211,6 +212,17 @@ class Job(JobSpec):
 
     def blank_of(self, rows: int, length: int) -> Batch:
         return self.unpadded.blank(length) if self.unpadded else self.examples.blank(rows, length)
+
+    def levers(self) -> list[str]:
+        """The options that would lower the smallest budget, and are not at their least already."""
+        found = (
+            ["--batch-size"]
+            if not self.unpadded and self.order.batch_size > self.worker_count
+            else []
+        )
+        if not self.task.has_tokens:
+            return [*found, "--image-size"]
+        return [*found, "--max-length"] if self.longest > SHORTEST_ADVISED else found
 
     def planning_notice(self) -> str:
         shape = counted(self.shard_size, "image")

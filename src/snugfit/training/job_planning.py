@@ -33,8 +33,7 @@ def fit(
     """Plans the longest batch, for if that fits then all do. The job's rows may be made shorter."""
     refusals: list[BudgetError] = []
     say(job.planning_notice())
-    lever = f"--batch-size or {'--max-length' if job.task.has_tokens else '--image-size'}"
-    with refusing(job.resources, "--max-length" if job.unpadded else lever), job.at_its_heaviest():
+    with refusing(job.resources, *job.levers()), job.at_its_heaviest():
         if job.options.pack and not job.unpadded:
             _attempt(lambda: require_isolation(job), refusals)
         # Evaluation is planned first, since its plans take memory that training must leave.

@@ -46,7 +46,7 @@ def quantize_within(
     progress: Progress,
 ) -> QuantizationReport:
     """`flag` is the one that sets the budget."""
-    with refusing(resources, "--max-length", flag) as check_loading:
+    with refusing(resources, "--max-length", flag=flag) as check_loading:
 
         def checked(what: str, share: float) -> None:
             # Once any work has been done, quantizing has found its own room.

@@ -166,8 +166,8 @@ class JoinedFile(File):
 class AbsentFile(File):
     """Stands for weights that were never downloaded, on which a step can be planned but not run."""
 
-    def __init__(self, title: str) -> None:
-        self.title = title
+    def __init__(self, title: str, density: float = 1.0) -> None:
+        self.title, self.density = title, density
 
     def read(self, offset_bytes: int, target: memoryview) -> None:
         raise StorageError(f"{self.title} was opened without its weights, so it cannot be run.")
