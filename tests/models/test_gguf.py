@@ -21,7 +21,7 @@ from snugfit.commands.export import export_gguf
 from snugfit.models import model_files
 from snugfit.models.adapters import add_lora
 from snugfit.models.experts import stack_names
-from snugfit.models.gguf_format import k_quants, reading, vocabulary
+from snugfit.models.gguf_format import reading, rounding, vocabulary
 from snugfit.models.gguf_format.header import Entry, Header
 from snugfit.models.gguf_format.modelfile import modelfile
 from snugfit.models.model_files import Source
@@ -68,14 +68,36 @@ def test_any_bytes_unpack_as_the_gguf_package_has_them(monkeypatch, kernels, nam
     assert narrow.allclose(expected[2:].bfloat16(), rtol=0, atol=2e-38, equal_nan=True)
 
 
-@pytest.mark.parametrize(("bits", "error"), [(4, 0.075), (5, 0.038), (6, 0.019)])
-def test_k_quants_are_about_as_near_as_their_bits_allow(bits, error):
+@pytest.mark.parametrize(
+    ("name", "error"),
+    [("Q4_K", 0.075), ("Q5_K", 0.038), ("Q6_K", 0.019), ("Q4_0", 0.09), ("Q5_0", 0.045)],
+)
+def test_rounding_is_about_as_near_as_its_bits_allow(name, error):
     rows = torch.randn(64, 512) * torch.rand(64, 1) / 10
     rows[0], rows[1] = 0, -0.5
-    packed = k_quants.quantize(rows, bits).numpy()
-    found = torch.from_numpy(gguf.dequantize(packed, Kind[f"Q{bits}_K"]))
+    packed = rounding.quantize(rows, Kind[name]).numpy()
+    found = torch.from_numpy(gguf.dequantize(packed, Kind[name]))
     assert ((found - rows).norm(dim=1) <= 1.2 * error * rows.norm(dim=1)).all()
     assert (found - rows)[2:].norm() <= error * rows[2:].norm()
+
+
+@pytest.mark.parametrize("quantization", ["Q4_0", "Q5_0", "Q4_K_M", "Q6_K"])
+def test_a_small_adapter_survives_being_rounded_as_its_base_was(quantization):
+    save_family(Path("model"), "llama", hidden_size=256, intermediate_size=256)
+    base = snugfit.load(exported(quantization=quantization, out="base"))
+    before = {name: weight.detach().clone() for name, weight in base.named_parameters()}
+    layer = (
+        (model := add_lora(base, 4, 4, 0.0, ["up_proj"]))
+        .base_model.model.model.layers[0]
+        .mlp.up_proj
+    )
+    layer.lora_B.default.weight.data.normal_(std=0.01)
+    model.save_pretrained("adapter", save_embedding_layers=False)
+    after = snugfit.load(exported("adapter", quantization)).state_dict()
+    change, name = layer.get_delta_weight("default").detach(), "model.layers.0.mlp.up_proj.weight"
+    kept = ((after[name] - before[name]) * change).sum() / change.square().sum()
+    assert 0.7 < kept < 1.3
+    assert after["lm_head.weight"].equal(before["lm_head.weight"])
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -60,7 +60,7 @@ def export(
     system.trim_heap()
     place = partial(placements_of, architecture, config.get_text_config())
     if quantization:
-        tensors, most_bytes = _merged(model, place, quantization, bool(reference.adapter))
+        tensors, most_bytes = _merged(model, place, quantization, reference)
         tensors += [] if divisors is None else [writing.whole(rope.DIVISORS, divisors)]
         kind = gguf.LlamaFileType["ALL_F32" if quantization == "F32" else f"MOSTLY_{quantization}"]
         metadata |= {"general.file_type": int(kind)}
@@ -91,10 +91,11 @@ def _text_name(name: str) -> str:
 
 
 def _merged(
-    model: Any, place: Callable[..., Any], quantization: str, has_adapter: bool
+    model: Any, place: Callable[..., Any], quantization: str, reference: ModelReference
 ) -> tuple[list[Written], int]:
     """Also returns the most memory that one tensor needs."""
-    model, changed, most_bytes = merging.merged(model) if has_adapter else (model, {}, 0)
+    model, changed, most_bytes = merging.merged(model) if reference.adapter else (model, {}, 0)
+    base = header.tensors if (header := model_files.gguf_header(reference.whole)) else {}
     towers, given = adapters.towers_of(model), model.state_dict(keep_vars=True)
     tied = {n for n, o in model.all_tied_weights_keys.items() if given.get(n) is given.get(o)}
     tied = {n for n in tied if not changed.keys() & {n, model.all_tied_weights_keys[n]}}
@@ -108,7 +109,11 @@ def _merged(
         source = partial(_in_a_file, changed.get(name, tensor))
         for one in places:
             kind = writing.kind_for(one, quantization, block_count, "lm_head.weight" in found)
-            tensors.append(writing.placed(one, source, kind))
+            is_alike = one.name in base and base[one.name].kind is kind
+            if is_alike and name not in changed:
+                tensors.append(writing.copied(one.name, base[one.name]))
+                continue
+            tensors.append(writing.placed(one, source, kind, is_alike))
             if one.is_turned or not tensor.is_contiguous():
                 # A matrix that is stored the other way round is read whole, and then turned.
                 most_bytes = max(most_bytes, 2 * one.as_matrices(tensor)[0].nbytes)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,14 +15,13 @@ from gguf import GGMLQuantizationType as Kind
 
 from snugfit.devices.raw_bytes import as_bytes
 from snugfit.errors import UsageError
-from snugfit.models.gguf_format import k_quants
-from snugfit.models.gguf_format.header import PLAIN_TYPES
+from snugfit.models.gguf_format import rounding
+from snugfit.models.gguf_format.header import PLAIN_TYPES, Entry
 from snugfit.models.gguf_format.placements import Placement
 from snugfit.weights.safetensors_io import stored_bytes
-from snugfit.weights.storage import read_as
+from snugfit.weights.storage import read_as, read_in_pieces
 
 _NUMBERS_IN_A_PIECE = 2**18
-_K_BITS = {Kind.Q4_K: 4, Kind.Q5_K: 5, Kind.Q6_K: 6}
 # For rows that are not whole blocks.
 _FALLBACKS = {Kind.Q4_K: Kind.Q5_0, Kind.Q5_K: Kind.Q5_1, Kind.Q6_K: Kind.Q8_0}
 _UNROUNDED = re.compile(r"\.bias$|\.scale$|gate_inp|ssm_conv1d|norm|ssm_[ad]$")
@@ -46,9 +46,21 @@ def whole(name: str, tensor: torch.Tensor) -> Written:
     return Written(name, tuple(tensor.shape), Kind.F32, [tensor.float()])
 
 
-def placed(place: Placement, tensor: Callable[[], torch.Tensor], kind: Kind = Kind.F32) -> Written:
-    """`tensor` gives the model's, and is called only when its turn comes."""
-    pieces = (encoded(rows, kind, place.name) for rows in _rows(place, tensor))
+def copied(name: str, entry: Entry) -> Written:
+    return Written(name, entry.shape, entry.kind, read_in_pieces(entry.stored, torch.uint8))
+
+
+def placed(
+    place: Placement, tensor: Callable[[], torch.Tensor], kind: Kind, was_rounded_so: bool
+) -> Written:
+    """`tensor` gives the model's, and is called only when its turn comes.
+
+    If its base `was_rounded_so`, the nearest codes are the base's own, and would erase an adapter's
+    small changes. It is then rounded at random.
+    """
+    seed = zlib.crc32(place.name.encode())
+    random = torch.Generator().manual_seed(seed) if was_rounded_so else None
+    pieces = (encoded(rows, kind, place.name, random) for rows in _rows(place, tensor))
     return Written(place.name, place.shape, kind, pieces)
 
 
@@ -105,11 +117,13 @@ def write_file(
         writer.write_padding(file, file.tell())
 
 
-def encoded(rows: torch.Tensor, kind: Kind, name: str) -> torch.Tensor:
+def encoded(
+    rows: torch.Tensor, kind: Kind, name: str, random: torch.Generator | None = None
+) -> torch.Tensor:
     if kind is Kind.F16 and (rows.abs() > torch.finfo(torch.float16).max).any():
         raise UsageError(f"{name} has numbers too large for F16. Use --quantization BF16.")
     if kind in PLAIN_TYPES:
         return rows.to(PLAIN_TYPES[kind])
-    if kind in _K_BITS:
-        return k_quants.quantize(rows, _K_BITS[kind])
+    if kind in rounding.BITS:
+        return rounding.quantize(rows, kind, random)
     return torch.from_numpy(gguf.quantize(rows.numpy(), kind))
