@@ -88,11 +88,30 @@ def test_a_mixture_is_saved_whole_and_never_over_its_own_files(tmp_path):
     assert_same(copied.state_dict(), model.state_dict())
 
 
-def test_the_text_model_of_a_multimodal_checkpoint_opens(tmp_path):
+def save_multimodal(folder):
     text = {"vocab_size": 257, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 4}
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
     config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
-    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("trained_as", ["CausalLM", "ImageTextToText"])
+@pytest.mark.parametrize("asked", [None, transformers.AutoModelForCausalLM])
+def test_an_adapter_opens_on_the_part_of_a_multimodal_model_that_it_is_for(
+    tmp_path, trained_as, asked
+):
+    kind = getattr(transformers, f"AutoModelFor{trained_as}")
+    lora = peft.LoraConfig("CAUSAL_LM", target_modules=["up_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(kind.from_pretrained(save_multimodal(tmp_path / "model")), lora)
+    adapted.save_pretrained(tmp_path / "adapter")
+    assert_same(
+        snugfit.load(tmp_path / "adapter", auto_class=asked).state_dict(), adapted.state_dict()
+    )
+
+
+def test_the_text_model_of_a_multimodal_checkpoint_opens(tmp_path):
+    save_multimodal(tmp_path)
     kind = transformers.AutoModelForCausalLM
     with warnings.catch_warnings(action="error", category=snugfit.SnugfitWarning):
         model = snugfit.load(tmp_path, auto_class=kind)

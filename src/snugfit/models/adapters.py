@@ -20,6 +20,7 @@ from snugfit.checkpoint.tensor_names import tensors_of
 from snugfit.errors import ContractError, UsageError
 from snugfit.models import experts
 from snugfit.models.model_files import Source, file_of, opening
+from snugfit.models.model_reference import ModelReference
 from snugfit.sizes import counted
 from snugfit.weights.fingerprints import indented_lines
 from snugfit.weights.safetensors_io import open_tensors
@@ -28,6 +29,7 @@ from snugfit.weights.stored_weight import NEW_MARK, make_absent
 WEIGHTS_NAME = "adapter_model.safetensors"
 ALL_LINEAR, EXPERTS = "all-linear", "experts"
 
+_BASE = "base_model.model."
 _WRAPPERS = r"((base_layer|original_module|token_adapter|modules_to_save\.default)\.)*"
 _WRAPPED = re.compile(r"\.(modules_to_save|trainable_tokens_delta)\.default")
 
@@ -209,6 +211,15 @@ def with_adapter(model: Any, source: Source, checkpoint: Checkpoint | None, trai
             if not getattr(parameter, NEW_MARK, False):
                 parameter.requires_grad_(False)
     return adapted.eval()
+
+
+def adapted_names(reference: ModelReference) -> list[str]:
+    """The names of a saved adapter's tensors, each of which starts with its layer's in the base."""
+    assert reference.adapter is not None
+    with opening(reference.adapter, "adapter"):
+        checkpoint = reference.checkpoint
+        names = checkpoint.tensors[WEIGHTS] if checkpoint else _read_file(reference.adapter)
+    return [name.removeprefix(_BASE) for name in names if name.startswith(_BASE)]
 
 
 def _take_vocabulary(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> None:

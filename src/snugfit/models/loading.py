@@ -55,6 +55,7 @@ from snugfit.weights.stored_weight import (
 
 _NOTABLE_BYTES = MIB
 _QUANTIZING = re.compile("scale|zero|quant|absmax|qweight|packed|g_idx|SCB")
+_CAUSAL = transformers.AutoModelForCausalLM
 _HEADS = {
     "SEQ_CLS": "SequenceClassification",
     "TOKEN_CLS": "TokenClassification",
@@ -76,6 +77,9 @@ def open_reference(
     config = load_config(source, **options)
     if auto_class is None and reference.adapter:
         auto_class = _class_for_adapter(reference.adapter, config)
+    is_multimodal = config.get_text_config() is not config and is_causal(config)
+    if reference.adapter and is_multimodal and auto_class in (None, _CAUSAL):
+        auto_class = _CAUSAL if _adapts_text_model(reference, config) else None
     if auto_class is None and options.keys() & {"num_labels", "id2label"}:
         takes_images = has_class(config, transformers.AutoModelForImageClassification)
         inputs = "Image" if takes_images else "Sequence"
@@ -101,6 +105,18 @@ def _class_for_adapter(adapter: Source, config: Any) -> Any:
     if not head or has_class(config, transformers.AutoModelForImageClassification):
         return None
     return getattr(transformers, f"AutoModelFor{head}")
+
+
+def _adapts_text_model(reference: ModelReference, config: Any) -> bool:
+    """A multimodal model's layers have other names when its text model is opened alone."""
+    # This import is here because PEFT is slow to import, and a whole model does not need it.
+    from snugfit.models.adapters import adapted_names
+
+    with opening(reference.whole, "configuration"), torch.device("meta"):
+        text_model = _from_config(reference.whole, config, _CAUSAL, torch.float32)
+    names = text_model.state_dict()
+    layers = tuple(f"{name.rpartition('.')[0]}." for name in names)
+    return all(name.startswith(layers) for name in adapted_names(reference))
 
 
 def require_whole(model: Any, reference: ModelReference, may_lack_head: bool = False) -> None:
@@ -230,7 +246,7 @@ def new_parameters(model: torch.nn.Module) -> list[str]:
 def _from_config(source: Source, config: Any, auto_class: Any, dtype: torch.dtype) -> Any:
     config = copy.deepcopy(config)
     if auto_class is None:
-        usual = transformers.AutoModelForCausalLM if is_causal(config) else transformers.AutoModel
+        usual = _CAUSAL if is_causal(config) else transformers.AutoModel
         names = config.architectures or ()
         if TRUSTS_REMOTE_CODE.get() and (auto_map := getattr(config, "auto_map", None)):
             names = [auto for auto, code in auto_map.items() if str(code).split(".")[-1] in names]
