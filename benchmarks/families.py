@@ -122,15 +122,35 @@ def eager_loss(run: Path, data: Path) -> float:
     return total / count
 
 
-def measured(*arguments: Any) -> tuple[str, str]:
-    """The command's seconds and peak, or its error, and what it printed."""
-    with tempfile.TemporaryFile("w+") as output:
-        start = time.perf_counter()
-        process = subprocess.Popen([sys.executable, "-m", "snugfit", *arguments], stdout=output)
+class Outcome(NamedTuple):
+    """`output` is None if the command failed."""
+
+    seconds: float
+    peak_bytes: int
+    output: str | None
+
+    def __str__(self) -> str:
+        figures = f"{self.seconds:.0f} s, {self.peak_bytes / 2**20:.0f} MiB"
+        return "failed" if self.output is None else figures
+
+
+def measured(*arguments: Any) -> Outcome:
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryDirectory() as cache:
+        start, command = time.perf_counter(), [sys.executable, "-m", "snugfit", *arguments]
+        environment = os.environ | {"SNUGFIT_CACHE": cache}
+        process = subprocess.Popen(command, stdout=output, env=environment)
         _, status, usage = os.wait4(process.pid, 0)
         output.seek(0)
-        figures = f"{time.perf_counter() - start:.0f} s, {usage.ru_maxrss / 2**10:.0f} MiB"
-        return "failed" if status else figures, output.read()
+        printed = None if status else output.read()
+        return Outcome(time.perf_counter() - start, usage.ru_maxrss * 2**10, printed)
+
+
+def forecast_errors(planned: Outcome, trained: Outcome) -> str:
+    if not (planned.output and trained.output is not None):
+        return "failed"
+    forecast = json.loads(planned.output)
+    peak, seconds = forecast["peak_bytes"], forecast["job_seconds"]
+    return f"{peak / trained.peak_bytes - 1:+.0%}, {seconds / trained.seconds - 1:+.0%}"
 
 
 def try_family(name: str, folder: Path, rows: list[str], budget: str) -> list[str]:
@@ -140,18 +160,23 @@ def try_family(name: str, folder: Path, rows: list[str], budget: str) -> list[st
     # A child's peak starts from its parent's, which must stay small.
     subprocess.run([sys.executable, __file__, "--write", name, model], check=True)
     limit = ("--budget", budget)
-    cells = [measured("train", model, data, "--out", run, *limit)[0]]
-    figures, found = measured("eval", run, test, "--json", "--precision", "float32", *limit)
-    cells += [figures, measured("predict", run, "2 + 2?", "--max-new-tokens", "8", *limit)[0]]
+    planned = measured("plan", model, data, "--json", *limit)
+    trained = measured("train", model, data, "--out", run, *limit)
+    evaluated = measured("eval", run, test, "--json", "--precision", "float32", *limit)
+    predicted = measured("predict", run, "2 + 2?", "--max-new-tokens", "8", *limit)
     exporting = ("--format", "merged", "--dtype", "bfloat16", "--out", folder / "merged")
-    cells.append(measured("export", run, *exporting, *limit)[0])
+    exported = measured("export", run, *exporting, *limit)
+    cells = [
+        *map(str, (trained, evaluated, predicted, exported)),
+        forecast_errors(planned, trained),
+    ]
     shutil.rmtree(folder / "merged", ignore_errors=True)
     oracle = subprocess.run(
         [sys.executable, __file__, "--eager", run, test], stdout=subprocess.PIPE
     )
-    if oracle.returncode or not found:
+    if oracle.returncode or not evaluated.output:
         return [*cells, "no result"]
-    return [*cells, f"{abs(json.loads(found)['loss'] - float(oracle.stdout)):.0e}"]
+    return [*cells, f"{abs(json.loads(evaluated.output)['loss'] - float(oracle.stdout)):.0e}"]
 
 
 def main() -> None:
@@ -162,7 +187,8 @@ def main() -> None:
     given = parser.parse_args()
     with given.data.open(encoding="utf-8") as lines:
         rows = list(islice(lines, 4))
-    print("| Shape | `train` | `eval` | `predict` | `export` | Loss, from eager's |\n" + "|---" * 6)
+    print("| Shape | `train` | `eval` | `predict` | `export` | `plan`'s errors | Loss's error |")
+    print("|---" * 7 + "|")
     for name in given.only:
         with tempfile.TemporaryDirectory() as folder:
             print("|", " | ".join([name, *try_family(name, Path(folder), rows, given.budget)]), "|")

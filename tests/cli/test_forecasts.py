@@ -122,3 +122,18 @@ def test_a_jobs_time_follows_its_own_rows_and_not_the_longest(tmp_path):
     planner = snugfit.MemoryOptimizer(snugfit.MemoryOptimizationConfig(page=False))
     plan = planner.optimize(snugfit.capture(job.model, job.blank_batch(), job.loss_function())).plan
     assert 0.1 < steps_seconds(job, plan) / (job.steps * plan.step_seconds) < 0.8
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "reason"),
+    [
+        ("gpt_oss", {"num_local_experts": 4}, "its attention has a sink"),
+        ("jetmoe", {"kv_channels": 12, "num_attention_heads": 4}, "The examples are padded"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*run eagerly")
+def test_a_plan_knows_without_weights_what_is_padded_or_eager(tmp_path, kind, changes, reason):
+    save_model(tmp_path / "model", tiny_decoder(kind, **changes))
+    shown = invoke("plan", "model", "sums.jsonl")
+    assert reason in shown
+    assert "4 steps will take" in shown

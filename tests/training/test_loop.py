@@ -14,6 +14,7 @@ from tiny_hub import save_model, tiny_decoder
 
 from snugfit import NonFiniteError, SnugfitError
 from snugfit.data import batches
+from snugfit.graph.operations import Phase
 from snugfit.step import micro_batches
 from snugfit.step.micro_batches import MicroBatcher
 from snugfit.tasks import end_to_end_check
@@ -219,3 +220,10 @@ def test_a_padded_mixture_may_be_split_with_the_same_losses(settings, tmp_path, 
     expected, _ = run(settings(**options, out=tmp_path / "whole"))
     assert "micro-batches" in said
     assert [m["loss"] for m in found] == pytest.approx([m["loss"] for m in expected], rel=1e-5)
+
+
+def test_teaching_a_stop_token_costs_no_second_plan(settings, plans):
+    job = settings(batch_size=13)
+    run(job)
+    assert "stops" in json.loads((job.out / "snugfit.json").read_text())["usage"]
+    assert sum(any(s.operation.phase is Phase.UPDATE for s in p.steps) for p in plans) == 1

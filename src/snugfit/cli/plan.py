@@ -1,6 +1,7 @@
 """`snugfit plan`, and its forecast as text for people and as a record for programs."""
 
 import json
+import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -71,10 +72,12 @@ def plan(
     bytes_per_second = parse_rate(bandwidth or _BANDWIDTH)
 
     say = libraries.say_aside if as_json else libraries.say
+    start = time.monotonic()
     with libraries.loading(say):
         from snugfit.commands import plan as command
 
-    found = command.plan(options, say, command.Network(workers, bytes_per_second))
+    network = command.Network(workers, bytes_per_second)
+    found = command.plan(options, say, network, time.monotonic() - start)
     print(json.dumps(as_record(found), indent=2) if as_json else as_text(found))
     if not found.fits:
         raise BudgetError(

@@ -22,13 +22,14 @@ from snugfit.planner.plan import Plan
 from snugfit.sizes import MIB, Limit, round_up
 from snugfit.step.micro_batches import MicroBatcher, is_worth_splitting
 from snugfit.training.job import SHORTEST_ADVISED, Job
-from snugfit.training.job_duration import steps_seconds
+from snugfit.training.job_duration import hashing_seconds, steps_seconds
 from snugfit.training.job_planning import expect_lengths, with_close_lengths, with_fitting_rows
 from snugfit.training.job_setup import prepare
 from snugfit.training.optimization import make_scaler
 from snugfit.training.proxy_model import make_proxy
 from snugfit.training.run_identity import RunIdentity
 from snugfit.weights.scratch import require_space, scratch_folder
+from snugfit.weights.storage import AbsentFile
 
 # Kernels are timed only while the process stays under this. Larger ones are estimated.
 _MOST_BYTES = 896 * MIB
@@ -83,8 +84,11 @@ class Forecast:
     network_seconds: float
 
 
-def plan(options: TrainOptions, say: Say, network: Network) -> Forecast:
-    start = time.monotonic()
+@AbsentFile.as_zeros()
+def plan(
+    options: TrainOptions, say: Say, network: Network, importing_seconds: float = 0
+) -> Forecast:
+    start = time.monotonic() - importing_seconds
     job = prepare(
         options, resources_for(options, say), say, fetch=False, planned_workers=network.workers
     )
@@ -92,6 +96,7 @@ def plan(options: TrainOptions, say: Say, network: Network) -> Forecast:
         return _forecast(job, say, network, start)
 
 
+@AbsentFile.as_zeros()
 def smallest_budget(
     options: TrainOptions, resources: Resources, recorded: RunIdentity | None, worker_count: int
 ) -> int:
@@ -133,7 +138,7 @@ def _forecast(job: Job, say: Say, network: Network, start: float) -> Forecast:
     whole, job = _curve(job)
     fitted = job
     # Training begins with the same work.
-    starting_seconds = time.monotonic() - start
+    starting_seconds = time.monotonic() - start + hashing_seconds(job)
     variations = _Variations(job, whole)
     plan, fits, minimum_bytes = whole.plan, whole.fits, variations.minimum_bytes()
     # The minimum that another process found may be a little less than this one's, and yet work.

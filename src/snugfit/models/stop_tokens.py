@@ -35,7 +35,10 @@ def add_stops(model: Any, usage: Mapping[str, Any]) -> bool:
     stops, settings = token_ids(usage.get("stops")), getattr(model, "generation_config", None)
     if not stops or settings is None:
         return False
-    settings.eos_token_id = list(dict.fromkeys([*token_ids(settings.eos_token_id), *stops]))
+    every = list(dict.fromkeys([*token_ids(settings.eos_token_id), *stops]))
+    # Another list, though equal, would cost a planned step a new trace.
+    if every != settings.eos_token_id:
+        settings.eos_token_id = every
     # Some tools read only the model's configuration. A few config classes take only one token.
     with suppress(StrictDataclassFieldValidationError):
         model.config.get_text_config().eos_token_id = settings.eos_token_id

@@ -11,6 +11,7 @@ from snugfit.compiler.options import user_options
 from snugfit.compiler.step_compiler import StepCompiler
 from snugfit.devices.registry import device_of
 from snugfit.errors import UsageError
+from snugfit.graph.step_graph import Graph
 from snugfit.planner.config import MemoryOptimizationConfig
 from snugfit.planner.plan import Plan
 from snugfit.tracing.model_call import LossFunction, default_loss, evaluating
@@ -81,3 +82,9 @@ class EvalStep:
     def release(self) -> None:
         """Give back the arena, and the pages of paged weights, until the next call."""
         self._context.release()
+
+
+def graph_of(step: EvalStep, batch: Any) -> Graph:
+    """Traces the step, which takes no time for kernels and reads no weight that is planned."""
+    with step._context.arena.lock, evaluating(step._model):  # noqa: SLF001
+        return step._compiler.trace_of(batch).symbolic.graph  # noqa: SLF001

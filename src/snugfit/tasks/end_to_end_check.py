@@ -13,7 +13,7 @@ from snugfit.data import token_rows
 from snugfit.errors import SnugfitError
 from snugfit.graph import operations as ops
 from snugfit.models import end_to_end
-from snugfit.step.eval_step import EvalStep
+from snugfit.step.eval_step import EvalStep, graph_of
 
 _MIXING = "its layers would mix them"
 _ATTENDING = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -21,8 +21,8 @@ _TRIED_TOKENS, _SHARED_TOKENS, _TOLERANCE = 8, 2, 3e-3
 
 
 def obstacle(model: Any, text: Sequence[int] | None = None) -> str | None:
-    """A model that has its weights is also tried on a `text`."""
-    return _declared_obstacle(model) or (None if text is None else _tried_obstacle(model, text))
+    """A model that has its weights is tried on a `text`. Any other is only traced."""
+    return _declared_obstacle(model) or _tried_obstacle(model, text)
 
 
 def _declared_obstacle(model: Any) -> str | None:
@@ -52,9 +52,9 @@ def has_dropout(model: Any) -> bool:
     return any(rates) or any(m.p for m in model.modules() if isinstance(m, torch.nn.Dropout))
 
 
-def _tried_obstacle(model: Any, text: Sequence[int]) -> str | None:
+def _tried_obstacle(model: Any, text: Sequence[int] | None) -> str | None:
     """Scores the start of a text alone, and after another text with which it shares a prefix."""
-    ids = ([*text] * _TRIED_TOKENS)[:_TRIED_TOKENS]
+    ids = ([*(text or [1])] * _TRIED_TOKENS)[:_TRIED_TOKENS]
     others = [*ids[:_SHARED_TOKENS], *(n ^ 1 if n > 1 else 2 for n in ids[_SHARED_TOKENS:])]
     highest, marks = max(ids), [position > _SHARED_TOKENS for position in range(len(ids))]
     examples = [([min(n, highest) for n in tokens], [*map(int, marks)]) for tokens in (others, ids)]
@@ -64,8 +64,8 @@ def _tried_obstacle(model: Any, text: Sequence[int]) -> str | None:
     step = EvalStep(model, fn=_scores, dynamic=False)
     try:
         with _first_blocks(model), warnings.catch_warnings(action="ignore"):
-            found, wanted = step(given := (torch.tensor([ids]), batch))
-            operations = step.plan(given).graph.operations
+            operations = graph_of(step, given := (torch.tensor([ids]), batch)).operations
+            scores = text and step(given)
     except (
         SnugfitError,
         RuntimeError,
@@ -81,8 +81,10 @@ def _tried_obstacle(model: Any, text: Sequence[int]) -> str | None:
         step.release()
     if any(operation.name in ops.OPAQUE for operation in operations):
         return "a part of it runs eagerly"
+    if not scores:
+        return None
     # A model may rule tokens out with scores of minus infinity.
-    found, wanted = (x.where(x != -torch.inf, 0) for x in (found, wanted))
+    found, wanted = (x.where(x != -torch.inf, 0) for x in scores)
     return None if (found - wanted).std() <= _TOLERANCE * wanted.std() else _MIXING
 
 

@@ -1,13 +1,33 @@
 """Predicts the time of all a job's steps, from the plan for its largest batch."""
 
+import time
 from itertools import islice
 
+import torch
+
+from snugfit import system
+from snugfit.compiler.kernel_costs import DISK_BYTES_PER_SECOND
 from snugfit.data.batches import Batch, label_count
 from snugfit.graph.operations import Phase
 from snugfit.planner.plan import Plan
 from snugfit.training.job import Job
+from snugfit.weights.fingerprints import digest_of
+from snugfit.weights.storage import FileBytes
+from snugfit.weights.stored_weight import StoredWeight
 
 _SAMPLED_UPDATES = 64
+_HASHED_NUMBERS = 2**22
+
+
+def hashing_seconds(job: Job) -> float:
+    """A run reads all of its base before the first step, to record what it was trained on."""
+    stored = (p.weight.stored for p in job.model.parameters() if isinstance(p, StoredWeight))
+    nbytes = sum(part.stored_nbytes for part in stored if isinstance(part, FileBytes))
+    if nbytes > system.available_bytes():
+        return nbytes / DISK_BYTES_PER_SECOND
+    sample, start = torch.ones(_HASHED_NUMBERS, dtype=torch.bfloat16), time.perf_counter()
+    digest_of(sample, sample.dtype)
+    return (time.perf_counter() - start) * nbytes / sample.nbytes
 
 
 def steps_seconds(job: Job, plan: Plan) -> float:

@@ -179,6 +179,8 @@ def _open_job(spec: JobSpec, original: Source, say: Say, *, fetch: bool, is_new:
         known = stop_tokens.stops_of(reference.whole, model.config) - {*untrained}
         ends = sorted(data.stops.intersection(untrained))
         stop_tokens.start_like(model.get_output_embeddings(), ends, known)
+    # Saving would do this later, and a changed configuration would be traced again.
+    stop_tokens.add_stops(model, data.usage)
     model = model.to(spec.device.place)
     strategy = spec.strategy_for(model)
     if untrained:

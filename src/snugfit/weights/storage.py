@@ -10,11 +10,14 @@ import os
 import weakref
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from snugfit import native, system
@@ -166,11 +169,25 @@ class JoinedFile(File):
 class AbsentFile(File):
     """Stands for weights that were never downloaded, on which a step can be planned but not run."""
 
+    _are_zeros = ContextVar("absent weights are zeros", default=False)
+
     def __init__(self, title: str, density: float = 1.0) -> None:
         self.title, self.density = title, density
 
     def read(self, offset_bytes: int, target: memoryview) -> None:
-        raise StorageError(f"{self.title} was opened without its weights, so it cannot be run.")
+        if not self._are_zeros.get():
+            raise StorageError(f"{self.title} was opened without its weights, so it cannot be run.")
+        np.frombuffer(target, np.uint8).fill(0)
+
+    @classmethod
+    @contextmanager
+    def as_zeros(cls) -> Iterator[None]:
+        """Lets eager code be tried for its sizes, where its results are of no use."""
+        token = cls._are_zeros.set(True)
+        try:
+            yield
+        finally:
+            cls._are_zeros.reset(token)
 
 
 @dataclass(frozen=True, eq=False)
