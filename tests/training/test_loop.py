@@ -14,6 +14,7 @@ from tiny_hub import save_model, tiny_decoder
 
 from snugfit import NonFiniteError, SnugfitError
 from snugfit.data import batches
+from snugfit.devices.cpu import CPU
 from snugfit.graph.operations import Phase
 from snugfit.step import micro_batches
 from snugfit.step.micro_batches import MicroBatcher
@@ -227,3 +228,32 @@ def test_teaching_a_stop_token_costs_no_second_plan(settings, plans):
     run(job)
     assert "stops" in json.loads((job.out / "snugfit.json").read_text())["usage"]
     assert sum(any(s.operation.phase is Phase.UPDATE for s in p.steps) for p in plans) == 1
+
+
+_MAMBA = {"num_heads": 4, "n_groups": 1, "state_size": 8, "chunk_size": 8}
+_GROUPED = {"o_groups": 2, "o_lora_rank": 8, "q_lora_rank": 8, "head_dim": 16}
+_GROUPED |= {"n_routed_experts": 8, "moe_intermediate_size": 8, "num_key_value_heads": 1}
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "remark"),
+    [
+        ("mamba2", _MAMBA, "2 layers: in_proj."),
+        ("deepseek_v4", _GROUPED, "kv_proj, o_b_proj"),
+        ("bert", {"is_decoder": True}, "its attention has dropout"),
+    ],
+)
+def test_an_unusual_model_trains_by_default(settings, tmp_path, kind, changes, remark):
+    save_model(tmp_path / "other", tiny_decoder(kind, **changes))
+    lines, said = run(settings(model=str(tmp_path / "other"), steps=1))
+    assert remark in said
+    assert lines[0]["loss"] == pytest.approx(math.log(257), rel=0.2)
+
+
+@pytest.mark.filterwarnings("ignore::snugfit.SnugfitWarning")
+def test_a_model_that_fails_in_bfloat16_is_trained_in_float32(settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(type(CPU), "is_fast_in_bfloat16", True)
+    save_model(tmp_path / "other", tiny_decoder("xmod", is_decoder=True, default_language="en_XX"))
+    job = settings(model=str(tmp_path / "other"), steps=1)
+    assert "starts again in float32" in run(job)[1]
+    assert read_run(job.out)["settings"]["precision"] == "float32"

@@ -1,5 +1,8 @@
 """`snugfit train`: holds the run's folder, sets the job up, and runs its loop."""
 
+import gc
+import re
+from dataclasses import replace
 from functools import partial
 
 from snugfit.commands import plan
@@ -7,6 +10,7 @@ from snugfit.device_and_budget import Resources, advice_for, resources_for
 from snugfit.distributed.process_group import ALONE, Workers
 from snugfit.errors import BudgetError, SnugfitError
 from snugfit.options.training import TrainOptions
+from snugfit.paths import CHECKPOINTS
 from snugfit.sizes import MIB, format_size, round_up
 from snugfit.training import distributed
 from snugfit.training.checkpoint_manager import require_resumable
@@ -18,9 +22,25 @@ from snugfit.training.run_identity import RunIdentity, recorded_identity
 
 # The code and buffers of quantizing's kernels stay in the process while it trains.
 _LEFT_BY_QUANTIZING_BYTES = 32 * MIB
+# How PyTorch complains of code that was not written for autocast.
+_MIXED_TYPES = re.compile(r"\bBFloat16\b")
 
 
 def train(options: TrainOptions, reporter: Reporter, workers: Workers = ALONE) -> None:
+    try:
+        _train(options, reporter, workers)
+        return
+    except SnugfitError as error:
+        assert options.out
+        is_free = options.precision is None and not (options.out / CHECKPOINTS).exists()
+        if not (is_free and workers.size == 1 and _MIXED_TYPES.search(reason := str(error))):
+            raise
+    reporter.say(f"This model fails in bfloat16, so the run starts again in float32. {reason}")
+    gc.collect()
+    _train(replace(options, precision="float32"), reporter, workers)
+
+
+def _train(options: TrainOptions, reporter: Reporter, workers: Workers) -> None:
     assert options.out
     resources = workers.own("finding the device", partial(resources_for, options, reporter.say))
     distributed.require_same_options(options, resources, workers)

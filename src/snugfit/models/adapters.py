@@ -8,7 +8,7 @@ from typing import Any
 
 import peft
 import torch
-from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.tuners.tuners_utils import BaseTunerLayer, _check_lora_target_modules_mamba
 from peft.utils.transformers_weight_conversion import (
     convert_peft_adapter_state_dict_for_transformers,
 )
@@ -29,6 +29,7 @@ from snugfit.weights.stored_weight import NEW_MARK, make_absent
 WEIGHTS_NAME = "adapter_model.safetensors"
 ALL_LINEAR, EXPERTS = "all-linear", "experts"
 
+_ANY_LORA = peft.LoraConfig()
 _BASE = "base_model.model."
 _WRAPPERS = r"((base_layer|original_module|token_adapter|modules_to_save\.default)\.)*"
 _WRAPPED = re.compile(r"\.(modules_to_save|trainable_tokens_delta)\.default")
@@ -152,11 +153,25 @@ def _backbone_layers(model: Any, head: Sequence[str]) -> list[str]:
         if name not in head and module is not last and not hasattr(module, "top_k")
     }
     linear = [name for name, layer in layers.items() if isinstance(layer, torch.nn.Linear | Conv1D)]
-    return linear or [
+    return [name for name in linear if _takes_lora(model, name, layers[name])] or [
         name
         for name, layer in layers.items()
         if isinstance(layer, torch.nn.Conv2d) and layer.groups == 1
     ]
+
+
+def _takes_lora(model: Any, name: str, layer: Any) -> bool:
+    """PEFT refuses some of Mamba's layers, and a subclass of `Linear` may compute otherwise."""
+    try:
+        _check_lora_target_modules_mamba(_ANY_LORA, model, name.rpartition(".")[2])
+        if type(layer).forward in (torch.nn.Linear.forward, Conv1D.forward):
+            return True
+        own = {n: torch.empty(p.shape, device="meta") for n, p in layer.named_parameters()}
+        rows = torch.empty(1, 3, layer.in_features, device="meta")
+        out = torch.func.functional_call(layer, own, rows)
+        return bool(out.shape == (1, 3, layer.out_features))
+    except (ValueError, RuntimeError, TypeError, AttributeError):
+        return False
 
 
 def trained_whole(adapted: Any) -> list[str]:

@@ -278,7 +278,9 @@ def load_image_processor(source: Source, size: int | None = None) -> Any:
 
 
 def longest_input(config: Any) -> int | None:
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
+    """None if there is no limit, for which XLNet has -1."""
+    longest = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return longest if longest and longest > 0 else None
 
 
 def width_of(config: Any) -> int | None:

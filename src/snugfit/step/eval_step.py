@@ -85,6 +85,6 @@ class EvalStep:
 
 
 def graph_of(step: EvalStep, batch: Any) -> Graph:
-    """Traces the step, which takes no time for kernels and reads no weight that is planned."""
-    with step._context.arena.lock, evaluating(step._model):  # noqa: SLF001
+    """Traces the step with the model in its present mode. No kernel is timed."""
+    with step._context.arena.lock:  # noqa: SLF001
         return step._compiler.trace_of(batch).symbolic.graph  # noqa: SLF001

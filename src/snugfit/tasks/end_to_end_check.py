@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from snugfit.errors import SnugfitError
 from snugfit.graph import operations as ops
 from snugfit.models import end_to_end
 from snugfit.step.eval_step import EvalStep, graph_of
+from snugfit.tracing.model_call import evaluating
 
 _MIXING = "its layers would mix them"
 _ATTENDING = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -64,7 +65,9 @@ def _tried_obstacle(model: Any, text: Sequence[int] | None) -> str | None:
     step = EvalStep(model, fn=_scores, dynamic=False)
     try:
         with _first_blocks(model), warnings.catch_warnings(action="ignore"):
-            operations = graph_of(step, given := (torch.tensor([ids]), batch)).operations
+            given = (torch.tensor([ids]), batch)
+            with nullcontext() if has_dropout(model) else evaluating(model):
+                operations = graph_of(step, given).operations
             scores = text and step(given)
     except (
         SnugfitError,
