@@ -12,6 +12,17 @@ METRIC_FORMATS = {
     "f1": "F1 {:.2%}",
     "rmse": "RMSE {:.4g}",
     "correlation": "correlation {:.3f}",
+    "spearman": "Spearman's correlation {:.3f}",
+    "precision": "precision {:.2%}",
+    "recall": "recall {:.2%}",
+    "recall_at_1": "recall@1 {:.2%}",
+    "recall_at_10": "recall@10 {:.2%}",
+    "ndcg_at_10": "nDCG@10 {:.3f}",
+    "reward_accuracy": "reward accuracy {:.2%}",
+    "reward_margin": "reward margin {:.3f}",
+    "wer": "word error rate {:.2%}",
+    "exact_match": "exact match {:.2%}",
+    "final_number": "right final number {:.2%}",
 }
 """What an evaluation measures beside its loss, and how each is written."""
 

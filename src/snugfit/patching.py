@@ -24,3 +24,16 @@ def method_replaced(owner: type, name: str, stand_in: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, original)
+
+
+@contextmanager
+def attribute_replaced(item: object, name: str, stand_in: Any) -> Iterator[None]:
+    """For one object, whether the attribute is its own or its class's."""
+    table = vars(item)
+    own = {name: table[name]} if name in table else {}
+    table[name] = stand_in
+    try:
+        yield
+    finally:
+        del table[name]
+        table.update(own)

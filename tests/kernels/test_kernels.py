@@ -19,9 +19,9 @@ from snugfit.kernels import (
     dropout,
     flush_denormals,
     matmul,
-    openmp,
     registry,
 )
+from snugfit.native import openmp
 
 
 @pytest.fixture

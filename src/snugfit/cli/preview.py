@@ -33,7 +33,7 @@ def preview(
         tokens, learned = tokens + len(example.ids), learned + example.learned_count
         if as_json:
             inputs = {"input_ids": example.ids} if example.ids else {}
-            print(json.dumps(inputs | {"labels": example.labels}))
+            print(json.dumps(example.record or inputs | {"labels": example.labels}))
         elif count <= rows:
             print(f"\nExample {count} ({LEGEND}):")
             print(escaped(as_text(), keep="\n\t"))

@@ -10,7 +10,7 @@ from snugfit.models import model_files
 from snugfit.models.model_reference import resolve
 from snugfit.options.inference import EvalOptions, InferenceOptions, PredictOptions
 from snugfit.tasks.base import Prediction, Task
-from snugfit.tasks.registry import task_of
+from snugfit.tasks.registry import task_to_run
 
 
 class EvalResult(NamedTuple):
@@ -52,7 +52,7 @@ def _load(options: InferenceOptions, say: Say) -> tuple[Task, LoadedModel]:
     model = LoadedModel(
         options.model, reference, config, resources, resources.precision_for(asked, say)
     )
-    task = task_of(config, manifest.usage)
+    task = task_to_run(model, options)
     task.check_for_inference(model)
     task.check_options(options)
     if manifest.step is not None:

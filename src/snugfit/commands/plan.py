@@ -12,7 +12,6 @@ from snugfit.compiler.budget import available_budget
 from snugfit.compiler.budget_curve import BudgetCurve, budget_curve
 from snugfit.compiler.context import make_context
 from snugfit.compiler.step_compiler import StepCompiler
-from snugfit.data.batches import split_batch
 from snugfit.device_and_budget import Resources, Say, advice_for, budget_to_load, resources_for
 from snugfit.distributed.sharding import ParameterShards
 from snugfit.errors import BudgetError, StorageError
@@ -22,8 +21,13 @@ from snugfit.planner.plan import Plan
 from snugfit.sizes import MIB, Limit, round_up
 from snugfit.step.micro_batches import MicroBatcher, is_worth_splitting
 from snugfit.training.job import SHORTEST_ADVISED, Job
-from snugfit.training.job_duration import hashing_seconds, steps_seconds
-from snugfit.training.job_planning import expect_lengths, with_close_lengths, with_fitting_rows
+from snugfit.training.job_duration import hashing_seconds, passes_seconds, steps_seconds
+from snugfit.training.job_planning import (
+    expect_lengths,
+    plan_passes,
+    with_close_lengths,
+    with_fitting_rows,
+)
 from snugfit.training.job_setup import prepare
 from snugfit.training.optimization import make_scaler
 from snugfit.training.proxy_model import make_proxy
@@ -113,21 +117,22 @@ def smallest_budget(
         )
         least_bytes = budget_to_load(job.device.high_water_bytes() + job.absent_bytes)
         with job.at_its_heaviest():
-            whole, _ = _curve(job)
+            whole, *_ = _curve(job)
             return max(_Variations(job, whole).minimum_bytes(), least_bytes)
 
 
-def _curve(job: Job) -> tuple[BudgetCurve, Job]:
-    """Also returns the job with the lengths that its batches would have."""
+def _curve(job: Job) -> tuple[BudgetCurve, Job, float]:
+    """Also gives the job with the lengths that its batches would have, and its passes' time."""
     compiler = _compiler(job, job.model, job.resources.budget)
     budget = None if job.resources.budget is None else available_budget(job.device)
-    if evaluator := job.evaluator(budget):
-        # Its plans take memory that training must leave.
-        evaluator.plan()
+    # Their plans take memory that training must leave.
+    evaluator = job.evaluator(passes := job.forward_passes(budget))
+    plan_passes(passes, evaluator)
     if job.shares_trace:
         expect_lengths(job, compiler)
     curve = budget_curve(compiler, job.blank_batch(), job.updates_each_batch)
-    return curve, (curve.fits and with_close_lengths(job, curve.plan, compiler)) or job
+    job = (curve.fits and with_close_lengths(job, curve.plan, compiler)) or job
+    return curve, job, passes_seconds(job, passes)
 
 
 def _forecast(job: Job, say: Say, network: Network, start: float) -> Forecast:
@@ -135,7 +140,7 @@ def _forecast(job: Job, say: Say, network: Network, start: float) -> Forecast:
     loading_bytes = job.device.high_water_bytes() + job.absent_bytes
     least_bytes = budget_to_load(loading_bytes)
     say(job.planning_notice())
-    whole, job = _curve(job)
+    whole, job, passing_seconds = _curve(job)
     fitted = job
     # Training begins with the same work.
     starting_seconds = time.monotonic() - start + hashing_seconds(job)
@@ -147,7 +152,8 @@ def _forecast(job: Job, say: Say, network: Network, start: float) -> Forecast:
     if wants_less and minimum_bytes < whole.minimum_bytes and (split := _divided(job)):
         (fitted, plan), fits = split, True
     waited = network_time.waiting_seconds(plan, network.bytes_per_second)
-    job_seconds = starting_seconds + steps_seconds(fitted, plan) + waited * job.steps
+    job_seconds = starting_seconds + steps_seconds(fitted, plan) + passing_seconds
+    job_seconds += waited * job.steps
     plan = plan.update_of(fitted.batches_in_an_update)
     if fitted is not job:
         plan = replace(plan, micro_batches=fitted.batches_in_an_update)
@@ -212,9 +218,9 @@ class _Variations:
         if job.unpadded:
             shortest_bytes = self._vary(1, job.longest)[0] if job.longest < length else math.inf
             return int(min(whole.minimum_bytes, shortest_bytes + _SPLITTING_BYTES))
-        if job.shard_size == 1 or job.options.exact or not worthwhile:
+        if job.shard_size == 1 or job.options.exact or not (worthwhile and job.split):
             return whole.minimum_bytes
-        batcher = MicroBatcher(_compiler(job, self._proxy.model, job.resources.budget), split_batch)
+        batcher = MicroBatcher(_compiler(job, self._proxy.model, job.resources.budget), job.split)
         if batcher.interaction(job.blank_batch(), job.examples.blank(1, length)):
             return whole.minimum_bytes
         del batcher
@@ -252,7 +258,7 @@ def _divided(job: Job) -> tuple[Job, Plan] | None:
     """The job and its plan with micro-batches or shorter rows, if it then fits and needs them."""
     compiler = _compiler(job, job.model, job.resources.budget)
     fitted = with_fitting_rows(job, compiler, lambda _text: None) if job.unpadded else job
-    batcher = MicroBatcher(compiler, None if job.unpadded else split_batch)
+    batcher = MicroBatcher(compiler, job.split)
     try:
         found = batcher.plan(fitted.blank_batch(), fitted.updates_each_batch, settle=False)
     except BudgetError:

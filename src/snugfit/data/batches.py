@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from snugfit.sizes import round_up
 
 IGNORED = -100
+COUNTED = "counted"
+"""Where a loss is a mean over examples, this entry of a batch has 1 for each, and 0 for padding."""
 
 Batch = dict[str, torch.Tensor]
 
@@ -191,10 +193,12 @@ def fitting_length(lengths: Sequence[int], longest: int) -> int:
 
 def label_count(batch: Batch) -> int:
     """Count the labels. A causal model's batch has no mask, and its first label is never used."""
+    if COUNTED in batch:
+        return int(batch[COUNTED].sum())
     labels = batch["labels"]
     if labels.is_floating_point():
         return int((~labels[:, 0].isnan()).sum())
-    is_causal = labels.dim() > 1 and "attention_mask" not in batch
+    is_causal = labels.dim() > 1 and "input_ids" in batch and "attention_mask" not in batch
     return int(((labels[:, 1:] if is_causal else labels) != IGNORED).sum())
 
 
@@ -213,6 +217,8 @@ def split_batch(batch: Batch, count: int) -> list[tuple[Batch, float]]:
     filling = torch.arange(-size % rows) % size
     whole = {name: torch.cat([tensor, tensor[filling]]) for name, tensor in batch.items()}
     whole["labels"][size:] = no_label(whole["labels"])
+    if COUNTED in whole:
+        whole[COUNTED][size:] = 0
     pieces = zip(*(tensor.split(rows) for tensor in whole.values()), strict=True)
     parts = [dict(zip(whole, piece, strict=True)) for piece in pieces]
     counts = [label_count(part) for part in parts]

@@ -1,15 +1,18 @@
 """Reads examples for a causal language model: token ids, and which of them get the loss."""
 
+import copy
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import compress
+from itertools import compress, takewhile
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 
 from snugfit.data.batches import IGNORED, Batch, fitting_length
@@ -18,6 +21,7 @@ from snugfit.data.conversations import Conversation
 from snugfit.data.dataset_files import DataFiles, until_changed
 from snugfit.data.field_detection import Fields, RowLayout, detect, read_row
 from snugfit.data.formats.file_reader import GOES_ON, TEXT
+from snugfit.data.holdout import key_of
 from snugfit.data.rows import Row, RowError, RowLog, plain
 from snugfit.data.token_store import TokenStore
 from snugfit.data.tokenization import RowEncoder
@@ -28,6 +32,7 @@ from snugfit.sizes import counted, some
 class CausalExamples:
     """Tokenized examples, made from `row_count` rows.
 
+    Examples that have the same prompt have the same `keys`.
     `left_out` is the part of `remarks` about dropped or changed rows. The answers end with the stop
     tokens in `stops`, and the trained model should be prompted with `template_options`.
     """
@@ -40,10 +45,22 @@ class CausalExamples:
         self.row_count = self.split_count = 0
         self.stops, self.learned_ids = set[int](), set[int]()
         self.template_options: dict[str, Any] = {}
-        self.tokens = TokenStore(scratch)
+        self.tokens, self.keys, self._scratch = TokenStore(scratch), array("Q"), scratch
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def only(self, rows: NDArray[np.int64]) -> Self:
+        chosen = copy.copy(self)
+        chosen.tokens = TokenStore(self._scratch)
+        chosen.keys = array("Q", [self.keys[row] for row in rows])
+        for row in rows:
+            chosen.tokens.add(*self.tokens[row])
+        return chosen
+
+    def last_answer(self, row: int) -> tuple[list[int], list[int]]:
+        """The tokens before the last run of those that are learned, and that run."""
+        return split_at_answer(*self.tokens[row])
 
     def digest(self) -> str:
         return self.tokens.digest().hex()
@@ -140,12 +157,14 @@ def read_examples(
     given = data.rows() if rows is None else rows
     if fields:
         data.require_fields()
-    layout = RowLayout("text", (TEXT,)) if data.is_text else _usual_layout(data, fields or Fields())
+    layout = RowLayout("text", (TEXT,)) if data.is_text else usual_layout(data, fields or Fields())
     encoder, how = examples.encoder_for(data, layout, tokenizer, max_length, chat or ChatOptions())
     unused: list[str] = []
     if data.is_text:
         examples.description = f"plain text in windows of {max_length}{how}"
         _read_text(given, examples.tokens, row_log, encoder, limit)
+        windows = (repr(examples.tokens[row][0]).encode() for row in range(len(examples)))
+        examples.keys.extend(map(xxhash.xxh3_64_intdigest, windows))
     else:
         seen = _read_rows(given, examples, row_log, encoder, layout, limit)
         examples.layout, examples.description = layout.kind, layout.describe(seen) + how
@@ -163,7 +182,20 @@ def read_examples(
     return examples
 
 
-def _usual_layout(data: DataFiles, asked: Fields) -> RowLayout:
+def split_at_answer(ids: list[int], marks: Sequence[int]) -> tuple[list[int], list[int]]:
+    end = max(place for place, mark in enumerate(marks, start=1) if mark)
+    start = max((place for place, mark in enumerate(marks[:end], start=1) if not mark), default=1)
+    return ids[:start], ids[start:end]
+
+
+def prompt_key(content: str | Conversation) -> int:
+    if isinstance(content, str):
+        return key_of([content])
+    asked = takewhile(lambda message: not message.is_answer, content.messages)
+    return key_of([message.content for message in asked])
+
+
+def usual_layout(data: DataFiles, asked: Fields) -> RowLayout:
     """Return the layout that most rows show, so that the order of the rows does not matter."""
     votes = Counter[RowLayout]()
     for fields, count in data.field_sets:
@@ -200,6 +232,7 @@ def _read_rows(
                 row_log.dropped.add(row.place)
             else:
                 examples.row_count += 1
+                examples.keys.extend([prompt_key(content)] * (len(examples) - len(examples.keys)))
         if limit and len(examples) >= limit:
             break
     return seen

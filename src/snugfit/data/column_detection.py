@@ -26,6 +26,8 @@ _NUMBERINGS = ("id", "idx", "index")
 KNOWN_NAMES = frozenset(
     {*LABELS, *_LABEL_NAMES, *_SCORES, *_TEXTS, *(name for pair in _PAIRS for name in pair)}
     | {*PROMPTS, *ANSWERS, *CONVERSATIONS, *SOURCES}
+    | {"chosen", "rejected", "anchor", "positive", "negative", "passage", "tokens", "ner_tags"}
+    | {"audio", "file_name", "transcription", "image"}
 )
 
 

@@ -32,9 +32,11 @@ _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:"
 _PYTHON_OBJECTS = re.compile(r"\s*\[?\s*\{'")
 
 NO_MEDIA = (
-    "which the command cannot train on yet. As text alone, it would teach the model to answer "
-    "without looking. Use rows that have only text."
+    "which this task cannot use. As text alone, it would teach the model to answer without "
+    "looking. Use rows that have only text, or for images a vision-language model."
 )
+IMAGE_MARK = "\ufdd0"
+"""Stands for an image in a message's content. Unicode keeps this code for such inner uses."""
 
 
 @dataclass(frozen=True)

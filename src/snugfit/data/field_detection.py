@@ -30,7 +30,7 @@ _BLANK = "(no answer)"
 _OF_ANY_CONVERSATION = ("system", "tools", "functions", "chat_template_kwargs")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _MEDIA_MARKS = ("<image>", "<video>", "<audio>")
-_VERDICTS = ("label", "kto_tag")
+VERDICTS = ("label", "kto_tag")
 # These are transformers' own arguments, and not variables of a template.
 _NOT_OPTIONS = frozenset(
     {"tokenize", "add_generation_prompt", "chat_template", "conversation", "strftime_now"}
@@ -93,7 +93,7 @@ class RowLayout:
 
     def unused(self, seen: Mapping[str, None], is_judged: bool) -> list[str]:
         used = {*self.fields, *self.optional, *(name.partition(".")[0] for name in self.fields)}
-        used |= {*_VERDICTS} if is_judged else set()
+        used |= {*VERDICTS} if is_judged else set()
         return [name for name in seen if name not in used]
 
 
@@ -150,10 +150,24 @@ def _field(row: Mapping[str, Any], wanted: str) -> Any:
     return fields[wanted]
 
 
-def read_row(row: Mapping[str, Any], layout: RowLayout) -> str | Conversation:
+def filled(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that hold something, by their `plain` names."""
     # pandas writes NaN for a missing value.
     given = {plain(k): v for k, v in row.items() if not (type(v) is float and math.isnan(v))}
-    given = {name: content for name, content in given.items() if content not in (None, "", [])}
+    return {name: content for name, content in given.items() if content not in (None, "", [])}
+
+
+def media_in(row: Mapping[str, Any]) -> str | None:
+    """The field in which the row has an image, a video or a clip, if any."""
+    return next(filter(filled(row).__contains__, _MEDIA), None)
+
+
+def has_verdict(row: Mapping[str, Any]) -> bool:
+    return _verdict(filled(row)) is not None
+
+
+def read_row(row: Mapping[str, Any], layout: RowLayout) -> str | Conversation:
+    given = filled(row)
     _require_plain_kind(given, layout)
     contents = [_field(row, name) for name in layout.fields]
     if layout.kind == "text":
@@ -223,7 +237,7 @@ def _template_options(extras: Mapping[str, Any]) -> dict[str, Any]:
 
 def _require_plain_kind(given: Mapping[str, Any], layout: RowLayout) -> None:
     """Refuse a row of multimodal or preference data, unless the user has named its fields."""
-    if media := next((name for name in _MEDIA if name in given), None):
+    if media := media_in(given):
         is_shown = any(mark in str(given[name]) for name in given for mark in _MEDIA_MARKS)
         if is_shown or not layout.is_named:
             remedy = "" if is_shown else " If its text stands alone, name the fields to use."
@@ -234,7 +248,7 @@ def _require_plain_kind(given: Mapping[str, Any], layout: RowLayout) -> None:
 
 def _preference_in(given: Mapping[str, Any], layout: RowLayout | None = None) -> str | None:
     """Return the reason to refuse a row that compares answers or judges one, if it does."""
-    opening = "it is preference data, which the command cannot train on yet."
+    opening = "it is preference data, which is for `train --task preference`."
     names = {plain(name) for name in given}
     if any(name.startswith("rejected") for name in names):
         chosen = next((name for name in sorted(names) if name.startswith("chosen")), None)
@@ -250,7 +264,7 @@ def _preference_in(given: Mapping[str, Any], layout: RowLayout | None = None) ->
 
 def _verdict(given: Mapping[str, Any]) -> bool | None:
     """Whether the answer is a desirable one, if the row says."""
-    for name in _VERDICTS:
+    for name in VERDICTS:
         found = given.get(name)
         words = ["true", "false"]
         # Outside TRL's layout, a numeric "label" is more likely to be a class.

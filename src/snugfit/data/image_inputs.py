@@ -5,9 +5,8 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -47,12 +46,71 @@ MOST_PIXELS = 2**26
 _DIGEST_BYTES = hashlib.sha1().digest_size
 
 
+class ImageError(Exception):
+    """Why an image cannot be read, and what to do. It may be valid, but `is_too_large`."""
+
+    def __init__(self, text: str, is_too_large: bool) -> None:
+        super().__init__(text)
+        self.is_too_large = is_too_large
+
+
 class _TooLargeError(UsageError):
     """The image is valid, but too large to decode."""
 
 
 class _NoRoomError(ValueError):
     """A larger budget would let the image be decoded."""
+
+
+class ImageDecoder:
+    """Refuses an image that could not be decoded within `budget_bytes`, before it is read."""
+
+    def __init__(self, budget_bytes: int | None = None) -> None:
+        self.making_bytes, self._budget_bytes = 0, budget_bytes
+
+    def decoded(self, file: IO[bytes], least_side: int | None = None) -> Image.Image:
+        """Upright and in RGB. It may be shrunk, but not below `least_side`."""
+        formats = [name for name in _FORMATS if name in Image.registered_extensions().values()]
+        file_bytes = file.seek(0, os.SEEK_END)
+
+        def open_image() -> Image.Image:
+            file.seek(0)
+            return Image.open(file, formats=formats)
+
+        try:
+            with warnings.catch_warnings(action="ignore"), open_image() as image:
+                decoder_bytes = _decoder_bytes(image, file_bytes)
+                if least_side:
+                    image.draft(None, (least_side, least_side))
+                self._require_memory(image.width, image.height, decoder_bytes)
+                upright = in_8_bits(image, open_image)
+                ImageOps.exif_transpose(upright, in_place=True)
+                upright = _as_rgb(upright)
+        except Exception as error:
+            # Pillow raises errors of every kind for a damaged file.
+            reason = getattr(error, "strerror", None) or str(error).rstrip(".")
+            if isinstance(error, UnidentifiedImageError):
+                reason = "it is not in a format that is known"
+            if "pixels" in reason:
+                other = ", or raise --budget" if isinstance(error, _NoRoomError) else ""
+                raise ImageError(f"{reason}. Make it smaller{other}.", True) from None
+            raise ImageError(f"{reason}. Remove it, or save it again.", False) from None
+        factor = min(upright.size) // least_side if least_side else 1
+        return upright.reduce(factor) if factor > 1 else upright
+
+    def _require_memory(self, width: int, height: int, decoder_bytes: int) -> None:
+        if width * height > MOST_PIXELS:
+            raise ValueError(f"it has {width} x {height} pixels, and the limit is {MOST_PIXELS:,}")
+        nbytes = _BYTES_FOR_EACH_PIXEL * width * height + decoder_bytes
+        budget_bytes = self._budget_bytes
+        if nbytes <= self.making_bytes:
+            return
+        if budget_bytes and nbytes > 16 * MIB and system.resident_bytes() + nbytes > budget_bytes:
+            raise _NoRoomError(
+                f"decoding its {width} x {height} pixels takes {format_size(nbytes)}, which the "
+                "budget has no room for"
+            )
+        self.making_bytes = nbytes
 
 
 class ImageInputs:
@@ -64,8 +122,7 @@ class ImageInputs:
     def __init__(
         self, processor: Any, budget_bytes: int | None = None, scratch: Path | None = None
     ) -> None:
-        self.making_bytes = 0
-        self._processor, self._budget_bytes = processor, budget_bytes
+        self._processor, self._decoder = processor, ImageDecoder(budget_bytes)
         self._paths, self._checksum = DiskList(scratch), xxhash.xxh3_128()
         shapes = {self._pixels(Image.new("RGB", size)).shape for size in ((64, 64), (96, 48))}
         if len(shapes) > 1:
@@ -76,6 +133,10 @@ class ImageInputs:
 
     def __len__(self) -> int:
         return len(self._paths)
+
+    @property
+    def making_bytes(self) -> int:
+        return self._decoder.making_bytes
 
     def path_of(self, row: int) -> str:
         return os.fsdecode(self._paths[row][_DIGEST_BYTES:])
@@ -118,42 +179,15 @@ class ImageInputs:
         return pixels
 
     def _open(self, path: Path) -> Image.Image:
-        side = _OVERSAMPLING * max(self.shape[1:])
-        formats = [name for name in _FORMATS if name in Image.registered_extensions().values()]
-        open_image = partial(Image.open, path, formats=formats)
+        problem = f"Cannot read the image {escaped(path)}:"
         try:
-            with warnings.catch_warnings(action="ignore"), open_image() as image:
-                decoder_bytes = _decoder_bytes(image, path)
-                image.draft(None, (side, side))
-                self._require_memory(image.width, image.height, decoder_bytes)
-                upright = in_8_bits(image, open_image)
-                ImageOps.exif_transpose(upright, in_place=True)
-                upright = _as_rgb(upright)
-        except Exception as error:
-            # Pillow raises errors of every kind for a damaged file.
-            reason = getattr(error, "strerror", None) or str(error).rstrip(".")
-            if isinstance(error, UnidentifiedImageError):
-                reason = "it is not in a format that is known"
-            problem = f"Cannot read the image {escaped(path)}: {reason}."
-            if "pixels" in reason:
-                other = ", or raise --budget" if isinstance(error, _NoRoomError) else ""
-                raise _TooLargeError(f"{problem} Make it smaller{other}.") from None
-            raise UsageError(f"{problem} Remove it, or save it again.") from None
-        return upright.reduce(factor) if (factor := min(upright.size) // side) > 1 else upright
-
-    def _require_memory(self, width: int, height: int, decoder_bytes: int) -> None:
-        if width * height > MOST_PIXELS:
-            raise ValueError(f"it has {width} x {height} pixels, and the limit is {MOST_PIXELS:,}")
-        nbytes = _BYTES_FOR_EACH_PIXEL * width * height + decoder_bytes
-        budget_bytes = self._budget_bytes
-        if nbytes <= self.making_bytes:
-            return
-        if budget_bytes and nbytes > 16 * MIB and system.resident_bytes() + nbytes > budget_bytes:
-            raise _NoRoomError(
-                f"decoding its {width} x {height} pixels takes {format_size(nbytes)}, which the "
-                "budget has no room for"
-            )
-        self.making_bytes = nbytes
+            with path.open("rb") as file:
+                return self._decoder.decoded(file, _OVERSAMPLING * max(self.shape[1:]))
+        except OSError as error:
+            raise UsageError(f"{problem} {error.strerror}. Remove it, or save it again.") from None
+        except ImageError as error:
+            kind = _TooLargeError if error.is_too_large else UsageError
+            raise kind(f"{problem} {error}") from None
 
 
 def _digest_of(path: Path) -> bytes:
@@ -163,7 +197,7 @@ def _digest_of(path: Path) -> bytes:
     return b""
 
 
-def _decoder_bytes(image: Any, path: Path) -> int:
+def _decoder_bytes(image: Any, file_bytes: int) -> int:
     """What the format's library holds beside Pillow's image, whatever size it is decoded at."""
     pixels: int = image.width * image.height
     if image.format in ("JPEG", "MPO") and image.info.get("progressive"):
@@ -171,7 +205,7 @@ def _decoder_bytes(image: Any, path: Path) -> int:
         samples: list[int] = [across * down for _, across, down, _ in image.layer]
         return 2 * pixels * sum(samples) // max(samples)
     if image.format in _DECODER_BYTES_FOR_EACH_PIXEL:
-        return _DECODER_BYTES_FOR_EACH_PIXEL[image.format] * pixels + path.stat().st_size
+        return _DECODER_BYTES_FOR_EACH_PIXEL[image.format] * pixels + file_bytes
     return 0
 
 

@@ -29,7 +29,8 @@ _FEWEST_TO_JUDGE, _MOST_CLASSES = 50, 100_000
 class Inputs(Protocol):
     """Texts or images. Making the tensors of one input takes up to `making_bytes`."""
 
-    making_bytes: int
+    @property
+    def making_bytes(self) -> int: ...
 
     def __len__(self) -> int: ...
 

@@ -41,6 +41,11 @@ class Seq2SeqExamples(CausalExamples):
         self.sides: SideLengths | None = None
         self._max_length, self._sources = max_length, array("q")
 
+    def only(self, rows: NDArray[np.int64]) -> Self:
+        chosen = super().only(rows)
+        chosen._sources = array("q", [self._sources[row] for row in rows])  # noqa: SLF001
+        return chosen
+
     def settled_sides(self) -> SideLengths:
         if self.sides is None and len(self):
             both = self._both()

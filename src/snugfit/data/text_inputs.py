@@ -1,18 +1,17 @@
 """Reads and tokenizes texts to classify, alone or in pairs."""
 
-import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from numpy.typing import NDArray
 
 from snugfit.data.batches import Batch
 from snugfit.data.column_detection import Columns, read_texts
 from snugfit.data.dataset_files import DataFiles
+from snugfit.data.holdout import key_of
 from snugfit.data.label_parsing import DecimalMarks, LabelKind, read_label
 from snugfit.data.label_survey import survey_of
 from snugfit.data.labelled_examples import LabelledRows
@@ -20,9 +19,6 @@ from snugfit.data.rows import PlaceCount, Row, plain
 from snugfit.data.token_store import TokenStore
 from snugfit.data.tokenization import cut_for
 from snugfit.sizes import counted, some
-
-# A long text is hashed in pieces, since a list of its words takes many times its size.
-_KEY_CHARACTERS = 2**16
 
 
 class TextInputs:
@@ -82,17 +78,6 @@ class TextInputs:
         return batch
 
 
-def _key_of(parts: Sequence[str]) -> int:
-    """Return a hash that copies of a text share, whatever their letter case and spacing."""
-    checksum = xxhash.xxh3_64()
-    for part in parts:
-        for start in range(0, len(part), _KEY_CHARACTERS):
-            piece = unicodedata.normalize("NFKC", part[start : start + _KEY_CHARACTERS])
-            checksum.update(" ".join(piece.casefold().split()).encode())
-        checksum.update(b"\0")
-    return checksum.intdigest()
-
-
 def read_labelled_texts(
     data: DataFiles,
     rows: Iterable[Row],
@@ -115,7 +100,7 @@ def read_labelled_texts(
             if kind is LabelKind.NUMBER:
                 marks.note(row)
             if texts.add(parts, tokenizer, max_length):
-                found.add(label, row.place, _key_of(parts))
+                found.add(label, row.place, key_of(parts))
             else:
                 row_log.dropped.add(row.place)
     found.left_out = row_log.remarks("no text")

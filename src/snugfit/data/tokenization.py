@@ -66,7 +66,7 @@ class RowEncoder:
         if isinstance(content, str):
             return self._of_document(content)
         if self.writer:
-            return self._of_turns(self.writer.answers(content))
+            return self.of_turns(self.writer.answers(content))
         return self._of_pair(content)
 
     def note_unknown(self, text: str, ids: Iterable[int]) -> None:
@@ -101,7 +101,7 @@ class RowEncoder:
             context, target = self.started(context), self._ended(target)
             yield TokenizedExample(context + target, [False] * len(context) + [True] * len(target))
 
-    def _of_turns(self, turns: Iterable[Turn]) -> Iterator[TokenizedExample]:
+    def of_turns(self, turns: Iterable[Turn]) -> Iterator[TokenizedExample]:
         """An example goes on for as long as each turn's context begins with its tokens."""
         ids, labelled = list[int](), list[bool]()
         for turn in turns:

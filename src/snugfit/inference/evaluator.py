@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product, zip_longest
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -43,6 +43,8 @@ class InferenceTask(Protocol):
 
     def auto_class(self) -> Any: ...
 
+    def forward_passes(self, runner: Any) -> Any: ...
+
     def config_changes(self) -> dict[str, Any]: ...
 
     def eval_function(self, precision: str) -> LossFunction: ...
@@ -65,8 +67,8 @@ class Evaluation:
     examples: int
     label_count: int
     metrics: Mapping[str, float]
-    of_loss: Mapping[str, float]
-    outcomes: Mapping[tuple[str, str], int]
+    of_loss: Mapping[str, float] = field(default_factory=dict)
+    outcomes: Mapping[tuple[str, str], int] = field(default_factory=dict)
 
     def summary(self) -> str:
         """The loss, and then each metric with its name."""
@@ -128,7 +130,7 @@ class Evaluator:
 
     def __call__(self, progress: Progress) -> Evaluation:
         parts = self._workers.run_on_all("evaluating", lambda: self._own_part(progress))
-        total, labels, rows, *sums = _added([part["sums"] for part in parts])
+        total, labels, rows, *sums = added([part["sums"] for part in parts])
         outcomes = Counter[tuple[str, str]]()
         for part in parts:
             outcomes.update({(true, found): count for (true, found), count in part["outcomes"]})
@@ -140,7 +142,7 @@ class Evaluator:
         sums, outcomes, done = list[float](), Counter[tuple[str, str]](), 0
         for rows, batch, output in self.results():
             count, found = batches.label_count(batch), self._task.batch_metrics(output, batch)
-            sums = _added([sums, [count * found.loss, count, len(rows), *found.sums]])
+            sums = added([sums, [count * found.loss, count, len(rows), *found.sums]])
             outcomes.update(found.outcomes)
             done += len(rows)
             progress(len(self._examples) * done // self._own_count, len(self._examples))
@@ -168,5 +170,5 @@ def finite_or_none(metrics: Mapping[str, float]) -> dict[str, Any]:
     return {name: x if math.isfinite(x) else None for name, x in metrics.items()}
 
 
-def _added(rows: Sequence[Sequence[float]]) -> list[float]:
+def added(rows: Sequence[Sequence[float]]) -> list[float]:
     return [sum(column) for column in zip_longest(*rows, fillvalue=0.0)]

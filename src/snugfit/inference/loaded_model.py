@@ -7,7 +7,8 @@ from typing import Any
 from snugfit import system
 from snugfit.data.batches import Dataset
 from snugfit.device_and_budget import Resources, refusing
-from snugfit.inference.evaluator import Evaluator, InferenceTask
+from snugfit.inference.evaluator import InferenceTask
+from snugfit.inference.forward_passes import Runner
 from snugfit.models import loading, model_files
 from snugfit.models.model_reference import ModelReference
 from snugfit.options.model_and_data import fitted_length
@@ -39,13 +40,18 @@ class LoadedModel:
         loading.require_known_ids(model, highest_id, self.name)
         return model.to(self.resources.device.place)
 
-    def evaluator(self, task: InferenceTask, examples: Dataset) -> Evaluator:
-        """Opens the model and plans its evaluation. Under a budget, batches are half as large."""
+    def runner(self, task: InferenceTask, highest_id: int) -> Runner:
         system.trim_heap()
-        model = self.open(task, examples.highest_id())
+        return Runner(self.open(task, highest_id), self.precision, self.resources)
+
+    def evaluator(
+        self, task: InferenceTask, examples: Dataset, runner: Runner | None = None
+    ) -> Any:
+        """Opens the model and plans its evaluation. Under a budget, batches are half as large."""
+        passes = task.forward_passes(runner or self.runner(task, examples.highest_id()))
         size = _TOKENS_IN_A_BATCH if task.has_tokens else _IMAGES_IN_A_BATCH
         tokens = size if self.resources.budget is None else size // 2
-        evaluator = Evaluator(model, examples, task, self.precision, tokens, self.resources)
+        evaluator = passes.evaluator(examples, tokens)
         with refusing(self.resources, "--max-length" if task.has_tokens else "model"):
             evaluator.plan()
             # Later plans make the process larger, and the earlier ones must still fit.

@@ -45,15 +45,17 @@ def add_lora(
     head: Sequence[str] = (),
     output: bool = False,
     text_only: bool = True,
+    frozen: tuple[str, ...] = (),
 ) -> Any:
     """Add a LoRA to `targets`: by default the backbone's linear layers, or else its convolutions.
 
     The modules of a classifier's `head` are trained whole. With `output`, a generative model's
     output layer is adapted too. Unless `filled`, the adapter has shapes and no values. If it is
-    `text_only`, a language model's towers for pictures and sound are left out.
+    `text_only`, a language model's towers for pictures and sound are left out. So are the layers
+    whose names start as the `frozen` do.
     """
     names = [name for name, module in model.named_modules() if hasattr(module, "weight")]
-    towers = towers_of(model) if text_only else ()
+    towers = (*(towers_of(model) if text_only else ()), *frozen)
     names = [name for name in names if not name.startswith(towers)]
     stacks = experts.stack_names(model) if EXPERTS in targets else []
     if EXPERTS in targets and not stacks:
@@ -137,6 +139,8 @@ def describe_layers(adapted: Any) -> str:
 
 def _task_type(model: Any, classifies: bool) -> str | None:
     takes_tokens = model.main_input_name == "input_ids"
+    if classifies and type(model).__name__.endswith("ForTokenClassification"):
+        return "TOKEN_CLS"
     if classifies:
         return "SEQ_CLS" if takes_tokens else None
     if model.config.is_encoder_decoder:

@@ -16,7 +16,7 @@ import torch
 
 from snugfit import system
 from snugfit.errors import BudgetError, StorageError, UsageError
-from snugfit.models import merging, model_files, quantized_files, saving, stop_tokens
+from snugfit.models import embedder, merging, model_files, quantized_files, saving, stop_tokens
 from snugfit.models.adapters import WEIGHTS_NAME as ADAPTER_WEIGHTS_NAME
 from snugfit.models.manifests import BaseFingerprint, Manifest, write_manifest
 from snugfit.models.model_files import Source
@@ -57,6 +57,10 @@ def pack_processor(source: Source) -> TokenizerFiles:
         return {Path(path.name): zlib.compress(path.read_bytes(), 1) for path in paths if path}
 
 
+def packed(files: Mapping[str, bytes]) -> TokenizerFiles:
+    return {Path(name): zlib.compress(contents, 1) for name, contents in files.items()}
+
+
 def pack_image_processor(processor: Any) -> TokenizerFiles:
     return {Path(_PROCESSORS[0]): zlib.compress(processor.to_json_string().encode(), 1)}
 
@@ -89,9 +93,9 @@ def write_result(
         config.save_pretrained(folder)
     else:
         saving.save_configuration(model, folder)
-    for path, packed in tokenizer_files.items():
+    for path, contents in tokenizer_files.items():
         (folder / path).parent.mkdir(exist_ok=True)
-        (folder / path).write_bytes(zlib.decompress(packed))
+        (folder / path).write_bytes(zlib.decompress(contents))
     write_manifest(folder, manifest if is_adapter else replace(manifest, base=None))
 
 
@@ -158,6 +162,7 @@ def export(
     tokenizer_files = dict(pack_processor(source))
     if model_files.has_tokenizer(source) or not tokenizer_files:
         tokenizer_files |= pack_tokenizer(model_files.load_tokenizer(source), source)
+    tokenizer_files |= packed(embedder.files_of(source))
     system.trim_heap()
     model, manifest, most_bytes = open_model(reference), reference.manifest, 0
     tensors: dict[str, torch.Tensor | Computed]

@@ -56,6 +56,8 @@ from snugfit.weights.stored_weight import (
 _NOTABLE_BYTES = MIB
 _QUANTIZING = re.compile("scale|zero|quant|absmax|qweight|packed|g_idx|SCB")
 _CAUSAL = transformers.AutoModelForCausalLM
+# A bare encoder's pooler is never used, and wav2vec2's mark for masked sound only in training.
+_SELDOM_SAVED = re.compile(r"^(base_model\.model\.)?pooler\.|masked_spec_embed$")
 _HEADS = {
     "SEQ_CLS": "SequenceClassification",
     "TOKEN_CLS": "TokenClassification",
@@ -121,7 +123,7 @@ def _adapts_text_model(reference: ModelReference, config: Any) -> bool:
 
 def require_whole(model: Any, reference: ModelReference, may_lack_head: bool = False) -> None:
     """Refuse a model with missing weights. The head is all outside the blocks and embeddings."""
-    missing = new_parameters(model)
+    missing = [name for name in new_parameters(model) if not _SELDOM_SAVED.search(name)]
     if may_lack_head:
         missing = [name for name in missing if is_in_backbone(name)]
     if missing:

@@ -18,11 +18,11 @@ from snugfit.weights.safetensors_io import open_tensors
 
 FORMAT = versioned_json.JsonFormat("snugfit result", 1)
 _USAGE: dict[str, Any] = {
-    **dict.fromkeys(["layout", "precision", "task"], str | None),
-    **dict.fromkeys(["max_length", "pad_id"], int | None),
+    **dict.fromkeys(["layout", "precision", "task", "loss", "language"], str | None),
+    **dict.fromkeys(["max_length", "pad_id", "letters"], int | None),
     **dict.fromkeys(["labels", "stops"], list),
-    "template_options": dict,
-    "spread": int | float,
+    **dict.fromkeys(["template_options", "reference"], dict),
+    **dict.fromkeys(["spread", "beta"], int | float),
 }
 
 # These configuration keys do not affect what a model computes.

@@ -35,6 +35,11 @@ _MAPPINGS = {
     "AutoModelForSeq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
     "AutoModelForSequenceClassification": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
     "AutoModelForImageClassification": "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING",
+    "AutoModelForTokenClassification": "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING",
+    "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
+    "AutoModelForSpeechSeq2Seq": "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING",
+    "AutoModelForCTC": "MODEL_FOR_CTC_MAPPING",
+    "AutoModel": "MODEL_MAPPING",
 }
 
 TRUSTS_REMOTE_CODE = ContextVar("trusts_remote_code", default=False)
@@ -86,7 +91,9 @@ def opening(source: Source, what: str) -> Iterator[None]:
         advice = "Check the name, your connection and, for a gated model, `hf auth login`."
         if isinstance(error, OSError) and error.errno in _CANNOT_WRITE:
             advice = "Downloads need a folder with room that you may write to: name one in HF_HOME."
-        if Path(source.name).is_file():
+        if "torchvision" in str(error).lower():
+            advice = "Run `pip install torchvision`."
+        elif Path(source.name).is_file():
             advice = "The file may be damaged: fetch it again."
         elif Path(source.name).exists():
             kind = "adapter" if what == "adapter" else "model"
@@ -277,6 +284,14 @@ def load_image_processor(source: Source, size: int | None = None) -> Any:
         return type(processor).from_dict(settings | {"size": sides})
 
 
+def load_processor(source: Source) -> Any:
+    """What prepares a model's images or sound, and its text. Images go by Pillow, as above."""
+    with opening(source, "processor"):
+        return transformers.AutoProcessor.from_pretrained(
+            source.name, backend="pil", **source.options
+        )
+
+
 def longest_input(config: Any) -> int | None:
     """None if there is no limit, for which XLNet has -1."""
     longest = getattr(config.get_text_config(), "max_position_embeddings", None)
@@ -312,11 +327,13 @@ def require_causal(source: Source, config: Any) -> None:
         )
 
 
-def load_tokenizer(source: Source) -> Any:
+def load_tokenizer(source: Source, **changes: Any) -> Any:
     with opening(source, "tokenizer"):
         if paths := gguf_files(source):
             return tokenizer_from(read_header(paths, with_strings=True).metadata, source.name)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source.name, **source.options)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            source.name, **source.options, **changes
+        )
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise UsageError(f"{source.name} has no tokenizer files. Save its tokenizer beside it.")
     return tokenizer

@@ -40,6 +40,15 @@ class EvalOptions(InferenceOptions):
         range=LENGTH,
     )
     limit: int | None = option(None, "Use only so many examples.", shown="all", range=POSITIVE)
+    generate: bool = option(
+        False, "Also generate each answer, and compare it with the data's.", by_task=True
+    )
+    max_new_tokens: int | None = option(
+        None,
+        "The most tokens in such an answer.",
+        shown="twice as many as in the data's longest",
+        range=POSITIVE,
+    )
     split: str | None = option(
         None,
         "The data set's split to use.",
@@ -94,6 +103,10 @@ class PredictOptions(InferenceOptions):
     pair: str | None = option(
         None, "The second text, for a classifier of pairs.", metavar="TEXT", by_task=True
     )
+    image: tuple[str, ...] = option(
+        (), "An image to show with each prompt.", metavar="FILE", repeats=True, by_task=True
+    )
+    query: bool = option(False, "Embed the texts as queries, and not as documents.", by_task=True)
 
 
 @dataclass(frozen=True, kw_only=True)

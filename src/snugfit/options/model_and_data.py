@@ -92,6 +92,26 @@ class CommonOptions:
     text_field: str | None = _column("the texts")
     pair_field: str | None = _column("the second text of each pair")
     label_field: str | None = _column("the labels, or several with 0 and 1, as in a,b,c")
+    media_folder: Path | None = option(
+        None,
+        "The folder from which the paths of images and clips start.",
+        Section.DATA,
+        shown="the data file's",
+        metavar="DIR",
+        by_task=True,
+        per_worker=True,
+    )
+    fetch_urls: bool = option(
+        False, "Download the images and clips that rows name by URL.", Section.DATA, by_task=True
+    )
+    language: str | None = option(
+        None,
+        "The language that is spoken, such as en, for Whisper.",
+        Section.DATA,
+        shown="detected",
+        metavar="CODE",
+        by_task=True,
+    )
     skip_bad_rows: bool = option(
         False, "Leave out rows and images that cannot be read, and count them.", Section.DATA
     )

@@ -25,12 +25,14 @@ from snugfit.options.model_and_data import MAX_LENGTH, CommonOptions, Precision
 from snugfit.paths import CHECKPOINTS_KEPT
 
 Schedule = Literal["cosine", "linear", "constant"]
+PreferenceLoss = Literal["dpo", "orpo", "kto"]
 
 LORA_RANK = 8
 LORA_RATE, FULL_RATE = 2e-4, 2e-5
 CLASSIFIER_EPOCHS, LABEL_SMOOTHING = 3, 0.1
 HOLDOUT_SHARE, MOST_HELD_OUT = 0.1, 500
 WARMUP_SHARE = 0.05
+PREFERENCE_BETA, TEACHER_SHARE = 0.1, 0.5
 
 
 _method = partial(option, section=Section.METHOD, fixed=True)
@@ -71,6 +73,31 @@ class TrainOptions(CommonOptions):
         False,
         "Train the model's own weights, not an adapter. That is the default for images, and with "
         "a --strategy.",
+    )
+    train_towers: bool = _method(
+        False, "Train a vision-language model's vision tower too.", by_task=True
+    )
+    loss: PreferenceLoss | None = _method(
+        None, "The loss on preferences.", shown="dpo, or kto for unpaired rows", by_task=True
+    )
+    beta: float | None = _method(
+        None, "That loss's beta.", shown=PREFERENCE_BETA, range=POSITIVE, by_task=True
+    )
+    teacher: str | None = option(
+        None,
+        "A model with the same vocabulary, whose predictions are learned too.",
+        Section.METHOD,
+        metavar="MODEL",
+        by_task=True,
+        per_worker=True,
+    )
+    teacher_share: float | None = _method(
+        None,
+        "The teacher's share of the loss. The rest is the data's own.",
+        shown=TEACHER_SHARE,
+        metavar="SHARE",
+        range=Range("above 0 and at most 1", lambda x: 0 < x <= 1),
+        by_task=True,
     )
     strategy: StrategyName | None = _method(
         None,
@@ -136,7 +163,8 @@ class TrainOptions(CommonOptions):
     batch_size: int | None = _optimization(
         None,
         "The number of examples in a batch.",
-        shown="4, or 8 for an encoder-decoder; to classify, 32 texts or 16 images",
+        shown="4; 8 for an encoder-decoder or speech; 16 to classify images or tag words; 32 to "
+        "classify or rank texts; 64 to embed",
         range=POSITIVE,
     )
     accumulate: int = _optimization(
@@ -203,12 +231,17 @@ class TrainOptions(CommonOptions):
     )
     holdout: float | None = option(
         None,
-        "With no --eval, the share of a classifier's data to evaluate on.",
+        "With no --eval, the share of the data to evaluate on.",
         Section.SAVING,
-        shown=f"{HOLDOUT_SHARE:g}, up to {MOST_HELD_OUT} examples",
+        shown=f"{HOLDOUT_SHARE:g}, up to {MOST_HELD_OUT} examples; to write with no teacher, 0",
         metavar="SHARE",
         range=SHARE,
         fixed=True,
+    )
+    samples: int | None = _saving(
+        None,
+        "Put so many held-out answers in the report, from before and after training.",
+        metavar="N",
         by_task=True,
     )
     save_every: int | None = _saving(
@@ -258,6 +291,8 @@ class TrainOptions(CommonOptions):
             raise UsageError("--layer-decay is for --strategy decay. Add that, or leave it out.")
         if self.strategy == "auto" and self.monitor_every is not None:
             raise UsageError("--strategy auto takes its own statistics. Leave out --monitor-every.")
+        if self.teacher_share and not self.teacher:
+            raise UsageError("--teacher-share needs a teacher. Add --teacher MODEL.")
         if self.full and self.has_lora_options:
             raise UsageError("--full trains every weight, so it cannot go with --lora options.")
         if self.quantize is not None:

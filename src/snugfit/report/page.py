@@ -76,9 +76,10 @@ def _pieces_of(script: Traversable) -> Iterator[str]:
 def _figures(data: ReportData) -> dict[str, figures.Figure | None]:
     metrics, events, details = data.metrics, data.events, data.details
     budget_bytes, names = details.get("budget_bytes"), details.get("layers", [])
+    from_start = [{"step": 0, **details.get("start", {})}, *metrics]
     found = {
-        "loss": figures.loss(metrics, events),
-        "accuracy": figures.accuracy(metrics),
+        "loss": figures.loss(from_start, events),
+        "accuracy": figures.accuracy(from_start),
         "time": figures.step_time(metrics, events),
         "peaks": figures.peaks(metrics, events, budget_bytes),
     }
@@ -93,17 +94,19 @@ def _figures(data: ReportData) -> dict[str, figures.Figure | None]:
 
 def _facts(data: ReportData, settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     metrics, budget_bytes = data.metrics, data.details.get("budget_bytes")
+    start = data.details.get("start", {})
     planned = f" of {settings['steps']:,}" if settings.get("steps") else ""
     yield "Steps", f"{metrics[-1]['step']:,}{planned}"
     yield "Time in steps", format_duration(data.seconds)
     budget = f" of {format_size(budget_bytes)}" if budget_bytes else ""
     yield "Peak memory", f"{format_size(data.peak_bytes)}{budget}"
     if evaluated := [line for line in metrics if line.get("eval_loss") is not None]:
-        yield "Held-out loss", f"{evaluated[-1]['eval_loss']:.4f}"
-        for name, form in METRIC_FORMATS.items():
-            if (figure := evaluated[-1].get(f"eval_{name}")) is not None:
-                title, text = form.format(figure).split()
-                yield f"Held-out {title}", text
+        for name, form in {"loss": "loss {:.4f}", **METRIC_FORMATS}.items():
+            title, number = form.rsplit(" ", 1)
+            before, after = (x.get(f"eval_{name}") for x in (start, evaluated[-1]))
+            if after is not None:
+                shown = (number.format(x) for x in (before, after) if x is not None)
+                yield f"Held-out {title}", " → ".join(shown)
     else:
         yield "Last loss", f"{metrics[-1]['loss']:.4f}"
 

@@ -1,12 +1,14 @@
 """A forward pass, planned and run inside a memory budget."""
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from snugfit.compiler.capture import check_arguments
 from snugfit.compiler.context import make_context
+from snugfit.compiler.numerics import Numerics
 from snugfit.compiler.options import user_options
 from snugfit.compiler.step_compiler import StepCompiler
 from snugfit.devices.registry import device_of
@@ -67,7 +69,7 @@ class EvalStep:
         self._compiler = StepCompiler(model, fn or default_loss, self._context)
 
     def __call__(self, batch: Any) -> Any:
-        with self._context.arena.lock, evaluating(self._model):
+        with self._context.arena.lock, self._mode():
             with self._compiler.running(batch, update=False) as (_, outputs):
                 (result,) = outputs
             self.peak_bytes = self._compiler.peak_bytes
@@ -76,15 +78,34 @@ class EvalStep:
 
     def plan(self, batch: Any) -> Plan:
         """The plan that a call would follow. Raises `BudgetError` if there is none."""
-        with self._context.arena.lock, evaluating(self._model):
+        with self._context.arena.lock, self._mode():
             return self._compiler.prepare(batch, update=False).compiled.plan
 
     def release(self) -> None:
         """Give back the arena, and the pages of paged weights, until the next call."""
         self._context.release()
 
+    def _mode(self) -> AbstractContextManager[None]:
+        return evaluating(self._model)
 
-def graph_of(step: EvalStep, batch: Any) -> Graph:
-    """Traces the step with the model in its present mode. No kernel is timed."""
-    with step._context.arena.lock:  # noqa: SLF001
-        return step._compiler.trace_of(batch).symbolic.graph  # noqa: SLF001
+
+class CommandEvalStep(EvalStep):
+    """What the commands need beside. If it `keeps_mode`, the model's dropout stays on."""
+
+    keeps_mode = False
+
+    @property
+    def numerics(self) -> Numerics:
+        return self._context.numerics
+
+    def expect(self, largest: Any, other: Any) -> None:
+        """Says that batches will differ in the sizes that these do, up to the `largest`."""
+        self._compiler.expect(largest, other)
+
+    def graph_of(self, batch: Any) -> Graph:
+        """Traces the step, and times no kernel."""
+        with self._context.arena.lock, self._mode():
+            return self._compiler.trace_of(batch).symbolic.graph
+
+    def _mode(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.keeps_mode else super()._mode()

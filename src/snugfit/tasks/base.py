@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import torch
 import transformers
@@ -14,13 +15,14 @@ from snugfit.data.dataset_files import DataFiles
 from snugfit.data.streaming import Stream
 from snugfit.device_and_budget import Resources, Say
 from snugfit.errors import UsageError
-from snugfit.inference.evaluator import BatchMetrics, Evaluator
+from snugfit.inference.evaluator import BatchMetrics
+from snugfit.inference.forward_passes import Evaluates, ForwardPasses, Runner
 from snugfit.inference.loaded_model import LoadedModel
 from snugfit.models import model_files
 from snugfit.models.export import TokenizerFiles
 from snugfit.models.model_reference import ModelReference
 from snugfit.options.declaration import declarations, flag_of
-from snugfit.options.inference import EvalOptions, PredictOptions
+from snugfit.options.inference import EvalOptions, InferenceOptions, PredictOptions
 from snugfit.options.model_and_data import CommonOptions
 from snugfit.options.training import FULL_RATE, LORA_RATE, TrainOptions
 from snugfit.tracing.model_call import LossFunction, computing_in, default_loss
@@ -49,6 +51,30 @@ class TrainingRequest:
         """The data to train on, for a task whose data is rows or text."""
         return DataFiles.at(self.options.data, self.options.reading) if self.options.data else None
 
+    @property
+    def fields(self) -> Mapping[str, Any]:
+        """The fields that most rows have. Plain text, and a folder of images alone, have none."""
+        with suppress(UsageError):
+            return self.files.usual_fields if self.files else {}
+        return {}
+
+
+@dataclass(frozen=True)
+class JobStart:
+    """What is known of a job once its model is open. Unless it `has_weights`, it is only planned.
+
+    `is_cached` says whether results of frozen layers are worth keeping for a later epoch.
+    """
+
+    options: TrainOptions
+    reference: ModelReference
+    runner: Runner
+    has_weights: bool
+    batch_size: int
+    worker_count: int
+    is_cached: bool
+    say: Say
+
 
 @dataclass(frozen=True)
 class TaskData:
@@ -64,6 +90,7 @@ class TaskData:
         special_tokens: The names of the tokenizer's added tokens.
         learned_ids: The tokens that the answers have. Of those, the `stops` end them.
         sample: The first example, as text.
+        teacher_digest: That of the weights of a model whose outputs are learned.
     """
 
     task: "Task"
@@ -78,6 +105,7 @@ class TaskData:
     learned_ids: frozenset[int] = frozenset()
     stops: frozenset[int] = frozenset()
     sample: str = ""
+    teacher_digest: str | None = None
 
     def digest(self) -> str:
         return self.examples.digest() + (self.stream.shards.digest if self.stream else "")
@@ -90,6 +118,14 @@ class ExamplePreview:
     ids: list[int]
     labels: Any
     learned_count: int = 0
+    record: Mapping[str, Any] | None = None
+    """What `preview --json` writes, where the `ids` and `labels` do not say all."""
+
+
+class Answered(NamedTuple):
+    prompt: str
+    expected: str
+    generated: str
 
 
 class Prediction(Protocol):
@@ -120,6 +156,10 @@ class Task(ABC):
         has_head: Whether it puts a head on the backbone, which is trained whole and may be new.
         has_tokens: Whether an example has a length, in tokens.
         groups_by_length: Whether a batch should have examples of like length.
+        holds_out: Whether a part of the data is by default kept for evaluation.
+        evaluation_cost: The time of evaluating an example, as a multiple of a forward pass's.
+        length_unit: What an example's length counts.
+        may_split: Whether a batch may run as micro-batches, or several batches as one.
         eval_unit: What the loss is the mean over.
         calibration_limit: The most examples that --quantize calibrates on.
     """
@@ -135,6 +175,10 @@ class Task(ABC):
     has_head: ClassVar[bool] = False
     has_tokens: ClassVar[bool] = True
     groups_by_length: ClassVar[bool] = False
+    holds_out: ClassVar[bool] = False
+    evaluation_cost: ClassVar[float] = 1.0
+    length_unit: ClassVar[str] = "token"
+    may_split: ClassVar[bool] = True
     eval_unit: ClassVar[str] = "token"
     calibration_limit: ClassVar[int | None] = None
 
@@ -166,6 +210,11 @@ class Task(ABC):
     @classmethod
     def of_model(cls, config: Any) -> Self | None:
         """An instance of this task, if the model was saved for it."""
+        return None
+
+    @classmethod
+    def of_use(cls, model: LoadedModel, options: InferenceOptions, own: "Task") -> "Task | None":
+        """The task for `eval` or `predict`, if their inputs call for another than the `own`."""
         return None
 
     @classmethod
@@ -211,6 +260,22 @@ class Task(ABC):
         """Gives the model a new head, if it needs one."""
         return
 
+    def frozen_prefixes(self, model: Any) -> tuple[str, ...]:
+        """The starts of the names of the weights that even --full leaves alone."""
+        return ()
+
+    @property
+    def adapts_towers(self) -> bool:
+        """Whether an adapter goes on a language model's towers for pictures and sound too."""
+        return False
+
+    def started(self, data: TaskData, start: JobStart) -> TaskData:
+        """The data, and its task, with whatever they need of the open model."""
+        return data
+
+    def forward_passes(self, runner: Runner) -> ForwardPasses:
+        return ForwardPasses(self, runner)
+
     def unpadded(self, model: Any, data: TaskData, has_weights: bool) -> "Unpadded | str | None":
         """How to lay the examples end to end, or why that cannot be done with this model."""
         return None
@@ -225,6 +290,10 @@ class Task(ABC):
     def loss_function(self, precision: str, smoothing: float | None = None) -> LossFunction:
         return in_precision(precision, default_loss)
 
+    def opener(self, folder: str, is_whole: bool) -> str | None:
+        """The code that opens a result, if that is not transformers' or PEFT's auto class."""
+        return None
+
     def peft_caveat(self) -> str:
         """Why plain PEFT does not simply open an adapter for this task, if it does not."""
         return ""
@@ -236,6 +305,12 @@ class Task(ABC):
 
     @abstractmethod
     def preview_text(self, example: ExamplePreview, tokenizer: Any) -> str: ...
+
+    def answers(
+        self, model: LoadedModel, examples: Dataset, most_tokens: int
+    ) -> Iterator[Answered]:
+        """Generates an answer to each example's prompt."""
+        raise UsageError(f"{model.name} is for {self.title()}, and writes no answers.")
 
     # Evaluating and predicting.
 
@@ -258,7 +333,7 @@ class Task(ABC):
         return {}
 
     @abstractmethod
-    def evaluator(self, model: LoadedModel, options: EvalOptions, say: Say) -> Evaluator:
+    def evaluator(self, model: LoadedModel, options: EvalOptions, say: Say) -> Evaluates:
         """Reads the data of `snugfit eval`, and plans its evaluation."""
 
     @abstractmethod

@@ -1,11 +1,11 @@
-"""What the tasks that put a head on a model share. By default an input has exactly one class."""
+"""What the tasks that label a whole text or image share. By default it has exactly one class."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from torch.nn import functional as F
@@ -18,26 +18,22 @@ from snugfit.data.labelled_examples import LabelledExamples, LabelledRows
 from snugfit.data.terminal_escaping import escaped
 from snugfit.device_and_budget import Say
 from snugfit.errors import UsageError
-from snugfit.inference.evaluator import BatchMetrics, Evaluator
+from snugfit.inference.evaluator import BatchMetrics
+from snugfit.inference.forward_passes import Evaluates
 from snugfit.inference.loaded_model import LoadedModel
 from snugfit.models import classifier_head
 from snugfit.options.inference import EvalOptions, InferenceOptions, PredictOptions
-from snugfit.options.training import CLASSIFIER_EPOCHS, LABEL_SMOOTHING
-from snugfit.paths import MANIFEST_NAME
+from snugfit.options.training import LABEL_SMOOTHING
 from snugfit.sizes import counted, some
 from snugfit.tasks.base import ExamplePreview, Task, TaskData, TrainingRequest, in_precision
 from snugfit.tasks.classifier_inputs import InputReader, ReaderSetup, summary_of
+from snugfit.tasks.head_task import HeadTask
 from snugfit.tasks.labelled_data import read_labelled
 from snugfit.tracing.model_call import LossFunction, default_loss
 
 Ranking = list[tuple[str, float]]
 """Each label with its probability, from the likeliest, or else the one number."""
 
-# The rates are for a transformer of this width. A wider one takes smaller steps.
-_NARROW = 384
-_FULL_RATE, _LORA_RATE, _HEAD_RATE = 2e-4, 1e-3, 1e-2
-# Under batch norms a weight's size does not matter, so pretraining lets it grow.
-_CONVOLUTION_RATE = 2e-3
 # So many results of `predict` may wait for an earlier input's.
 _WAITING_SCORES, _WAITING_ROWS, _LEAST_WAITING_ROWS = 2**19, 2048, 16
 
@@ -61,46 +57,14 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Classifier(Task):
-    """A classifier of texts finds the end of each row by `pad_id`."""
-
-    labels: tuple[str, ...] = ()
-    pad_id: int | None = None
-
+class Classifier(HeadTask):
     label_kind: ClassVar[LabelKind] = LabelKind.CLASS
-    problem_type: ClassVar[str] = "single_label_classification"
     label_smoothing: ClassVar[float | None] = LABEL_SMOOTHING
-    epochs, eval_unit = CLASSIFIER_EPOCHS, "example"
-    has_head = groups_by_length = True
+    eval_unit = "example"
 
     @classmethod
     @abstractmethod
     def reader(cls, setup: ReaderSetup) -> InputReader: ...
-
-    @classmethod
-    def of_model(cls, config: Any) -> Self | None:
-        suffix = cls.model_class.removeprefix("AutoModel")
-        if not any(name.endswith(suffix) for name in config.architectures or ()):
-            return None
-        labels = tuple(str(config.id2label[number]) for number in sorted(config.id2label))
-        return cls(labels, getattr(config.get_text_config(), "pad_token_id", None))
-
-    @classmethod
-    def from_usage(cls, usage: Mapping[str, Any]) -> Self:
-        if not usage.get("labels"):
-            raise UsageError(f"The result's {MANIFEST_NAME} has no labels. Export it again.")
-        return cls(tuple(usage["labels"]), usage["pad_id"])
-
-    def usage(self) -> dict[str, Any]:
-        return {"task": self.name, "labels": list(self.labels), "pad_id": self.pad_id}
-
-    @classmethod
-    def learning_rates(cls, full: bool, width: int | None) -> tuple[float, float | None]:
-        """A model with batch norms has no `width`."""
-        scale = min(_NARROW / width, 1) if width else 1
-        full_rate = _FULL_RATE * scale**2 if width else _CONVOLUTION_RATE
-        rate = full_rate if full else _LORA_RATE * scale
-        return float(f"{rate:.2g}"), float(f"{_HEAD_RATE * scale:.2g}")
 
     @classmethod
     def read(cls, request: TrainingRequest, say: Say) -> TaskData:
@@ -147,53 +111,21 @@ class Classifier(Task):
         title: Path,
     ) -> tuple["Classifier", bool]:
         """The task with the data's labels, and whether the model keeps its head."""
-        own, is_run = request.own_task, bool(request.reference.manifest.usage.get("labels"))
-        own_labels = own.labels if isinstance(own, Classifier) else ()
         names = listed or (
             columns if len(columns) > 1 else labelled_examples.label_names(found, title)
         )
-        # A run that is trained further keeps its classes, even if some have no new examples.
-        is_known = set(names) <= set(own_labels) and (is_run or len(names) == len(own_labels))
-        keeps_head = own.name == cls.name and is_known
-        if request.reference.adapter and not keeps_head:
-            raise UsageError(
-                f"{request.options.model} is an adapter for other classes: {some(own_labels)}. For "
-                "these, start from its base, or from `snugfit export --format merged`."
-            )
-        return cls(own_labels if keeps_head else tuple(names)), keeps_head
-
-    def config_changes(self) -> dict[str, Any]:
-        changes = {
-            "id2label": dict(enumerate(self.labels)),
-            "label2id": {label: number for number, label in enumerate(self.labels)},
-            "problem_type": self.problem_type,
-        }
-        return changes if self.pad_id is None else changes | {"pad_token_id": self.pad_id}
+        return cls.with_labels(request, names)
 
     def start_head(self, model: Any, data: TaskData, has_weights: bool) -> None:
-        if data.keeps_head:
+        super().start_head(model, data, has_weights)
+        if data.keeps_head or not (has_weights and isinstance(data.examples, LabelledExamples)):
             return
-        classifier_head.renew_head(model)
-        assert isinstance(data.examples, LabelledExamples)
-        if has_weights and (offsets := self.first_scores(data.examples)) is not None:
+        if (offsets := self.first_scores(data.examples)) is not None:
             classifier_head.start_head(model, offsets, self.head_rate_scale)
 
     def first_scores(self, examples: LabelledExamples) -> torch.Tensor | None:
         """What a new head should give at first, where that would take many steps to learn."""
         return None
-
-    def describe_head(self, data: TaskData) -> str:
-        return f", with {'its own' if data.keeps_head else 'a new'} head for {self.head_purpose()}"
-
-    def head_purpose(self) -> str:
-        return f"{len(self.labels):,} classes"
-
-    def peft_caveat(self) -> str:
-        return (
-            f"Plain PEFT opens it on a base with num_labels={len(self.labels)}, and the labels' "
-            f"names are in {MANIFEST_NAME}. `snugfit export --format merged` makes a model "
-            "that has them."
-        )
 
     def loss_function(self, precision: str, smoothing: float | None = None) -> LossFunction:
         """Uses the model's own loss where that is the same as `loss`."""
@@ -221,7 +153,7 @@ class Classifier(Task):
         return str(self.labels[target])
 
     def eval_function(self, precision: str) -> LossFunction:
-        return in_precision(precision, _scores)
+        return in_precision(precision, scores_of)
 
     def batch_metrics(self, output: torch.Tensor, batch: Batch) -> BatchMetrics:
         count = label_count(batch)
@@ -236,14 +168,15 @@ class Classifier(Task):
     def metrics(self, means: Sequence[float]) -> dict[str, float]:
         return {"accuracy": means[0]}
 
-    def evaluator(self, model: LoadedModel, options: EvalOptions, say: Say) -> Evaluator:
+    def evaluator(self, model: LoadedModel, options: EvalOptions, say: Say) -> Evaluates:
         reader = self._reader_for(model, options, options.max_length)
         found = reader.read(given := reader.held_out_of(options.data))
         unlabelled_rows.leave_out_unless_listed(found, self.labels, options.data)
         say(f"Data: {summary_of(found, given, options.data)}")
         owner = f"the training of {model.name}"
         examples = labelled_examples.classified(found, self.labels, self.label_kind, owner)
-        return model.evaluator(replace(self, pad_id=reader.pad_id), examples.spread(options.limit))
+        task, chosen = replace(self, pad_id=reader.pad_id), examples.spread(options.limit)
+        return model.evaluator(task, chosen)  # type: ignore[no-any-return]
 
     def predict(self, model: LoadedModel, options: PredictOptions, say: Say) -> Iterator[Verdict]:
         reader = self._reader_for(model, options, None)
@@ -303,9 +236,9 @@ def unsupported_scores(model: LoadedModel) -> UsageError:
     )
 
 
-def _scores(model: Any, batch: Batch) -> Any:
+def scores_of(model: Any, batch: Batch) -> Any:
     return model(**{name: batch[name] for name in batch if name != "labels"}).logits.float()
 
 
 def _loss(task: Classifier, smoothing: float, model: Any, batch: Batch) -> torch.Tensor:
-    return task.loss(_scores(model, batch), batch["labels"], smoothing)
+    return task.loss(scores_of(model, batch), batch["labels"], smoothing)

@@ -110,7 +110,7 @@ class ImageReader(InputReader):
 
     def to_classify(self, options: PredictOptions, say: Say) -> tuple[Inputs, ShownInputs]:
         images, shown = self.empty(), ShownInputs(self._reading.scratch)
-        named = (line.text for line in _lines(options, options.file, say))
+        named = (line.text for line in input_lines(options, options.file, say))
         for path, is_from_folder in _image_paths(named, say):
             images.add(path)
             shown.add(str(path), is_from_folder)
@@ -125,10 +125,7 @@ class TextReader(InputReader):
         super().__init__(setup)
         self._kind, self._max_length = kind, setup.max_length or 0
         self._tokenizer = tokenizer = model_files.load_tokenizer(setup.source)
-        configured = getattr(setup.config.get_text_config(), "pad_token_id", None)
-        trained_with = setup.usage.get("pad_id", configured)
-        ids = (trained_with, tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
-        self.pad_id = next(found for found in ids if isinstance(found, int) and found >= 0)
+        self.pad_id = pad_id_for(setup.config, setup.usage, tokenizer)
         is_causal = model_files.is_causal(setup.config)
         self._pads_left = tokenizer.padding_side == "left" and not is_causal
 
@@ -205,7 +202,7 @@ class TextReader(InputReader):
                     "This model classifies pairs of texts. Give the second with --pair, or both "
                     "in a table or JSONL with --file."
                 )
-            for line in _lines(options, None if data else file, say):
+            for line in input_lines(options, None if data else file, say):
                 yield line.place, [line.text.strip(), *([] if pair is None else [pair.strip()])]
         if data is None:
             return
@@ -219,7 +216,15 @@ class TextReader(InputReader):
             say(f"Inputs:{remarks}")
 
 
-def _lines(options: PredictOptions, file: Path | None, say: Say) -> Iterator[predict_inputs.Prompt]:
+def pad_id_for(config: Any, usage: Mapping[str, Any], tokenizer: Any) -> int:
+    trained_with = usage.get("pad_id", getattr(config.get_text_config(), "pad_token_id", None))
+    ids = (trained_with, tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
+    return next(found for found in ids if isinstance(found, int) and found >= 0)
+
+
+def input_lines(
+    options: PredictOptions, file: Path | None, say: Say
+) -> Iterator[predict_inputs.Prompt]:
     return predict_inputs.read_prompts(
         options.inputs, file, options.reading, lambda _: Fields(), say
     )

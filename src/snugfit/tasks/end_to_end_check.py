@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,8 +13,7 @@ from snugfit.data import token_rows
 from snugfit.errors import SnugfitError
 from snugfit.graph import operations as ops
 from snugfit.models import end_to_end
-from snugfit.step.eval_step import EvalStep, graph_of
-from snugfit.tracing.model_call import evaluating
+from snugfit.step.eval_step import CommandEvalStep
 
 _MIXING = "its layers would mix them"
 _ATTENDING = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -62,12 +61,13 @@ def _tried_obstacle(model: Any, text: Sequence[int] | None) -> str | None:
     batch = token_rows.batch_of(examples, shares_prefix=True)
     del batch["labels"]
     # So few tokens take less than any budget that the model can be run in.
-    step = EvalStep(model, fn=_scores, dynamic=False)
+    step = CommandEvalStep(model, fn=_scores, dynamic=False)
     try:
         with _first_blocks(model), warnings.catch_warnings(action="ignore"):
             given = (torch.tensor([ids]), batch)
-            with nullcontext() if has_dropout(model) else evaluating(model):
-                operations = graph_of(step, given).operations
+            step.keeps_mode = has_dropout(model)
+            operations = step.graph_of(given).operations
+            step.keeps_mode = False
             scores = text and step(given)
     except (
         SnugfitError,

@@ -16,6 +16,7 @@ from snugfit.data.field_detection import has_answers
 from snugfit.data.predict_inputs import Prompt, encode_prompt
 from snugfit.data.rows import plain
 from snugfit.data.tokenization import RowEncoder
+from snugfit.device_and_budget import Say
 from snugfit.errors import CaptureError
 from snugfit.inference.loaded_model import LoadedModel
 from snugfit.models import end_to_end, model_files, stop_tokens
@@ -23,7 +24,14 @@ from snugfit.models.generation.batched import BatchedDecoder
 from snugfit.models.generation.causal import CausalDecoder
 from snugfit.models.generation.sampling import PROBE, Decoder, DecoderSize
 from snugfit.tasks import end_to_end_check
-from snugfit.tasks.base import ExamplePreview, TaskData, TrainingRequest, Unpadded, in_precision
+from snugfit.tasks.base import (
+    ExamplePreview,
+    JobStart,
+    TaskData,
+    TrainingRequest,
+    Unpadded,
+    in_precision,
+)
 from snugfit.tasks.language_base import LanguageModelling
 from snugfit.tracing.model_call import LossFunction, default_loss
 
@@ -31,7 +39,8 @@ from snugfit.tracing.model_call import LossFunction, default_loss
 class Generation(LanguageModelling):
     name, model_class, continues_prompt = "generation", "AutoModelForCausalLM", True
     options = LanguageModelling.options | {
-        *("text_field", "pack", "chat_template", "template_option", "omit", "chat")
+        *("text_field", "pack", "chat_template", "template_option", "omit", "chat"),
+        *("teacher", "teacher_share"),
     }
 
     @classmethod
@@ -47,6 +56,21 @@ class Generation(LanguageModelling):
     def recognises(cls, request: TrainingRequest) -> bool:
         is_own = isinstance(request.own_task, cls) and cls.suits(request.config)
         return is_own and not _looks_labelled(request)
+
+    @classmethod
+    def read(cls, request: TrainingRequest, say: Say) -> TaskData:
+        data = super().read(request, say)
+        if request.options.teacher:
+            # This import is here because that module extends this one.
+            from snugfit.tasks.distillation import require_suitable_teacher
+
+            require_suitable_teacher(request, data)
+        return data
+
+    def started(self, data: TaskData, start: JobStart) -> TaskData:
+        from snugfit.tasks.distillation import with_teacher
+
+        return with_teacher(data, start) if start.options.teacher else data
 
     def empty_examples(self, max_length: int, scratch: Path | None) -> CausalExamples:
         return CausalExamples(scratch)
@@ -68,7 +92,7 @@ class Generation(LanguageModelling):
         typical = int((lengths**2).sum() // lengths.sum()) if len(lengths) else data.max_length
         shares, tokens = not end_to_end_check.has_dropout(model), data.examples.tokens
         every = (tokens[row] for row in range(len(tokens)) if shares)
-        return _EndToEnd(shares, token_rows.shared_count(every), typical or 1)
+        return EndToEnd(shares, token_rows.shared_count(every), typical or 1)
 
     def loss_function(self, precision: str, smoothing: float | None = None) -> LossFunction:
         return in_precision(precision, _loss)
@@ -116,10 +140,13 @@ class Generation(LanguageModelling):
 
 
 @dataclass(frozen=True)
-class _EndToEnd:
+class EndToEnd:
+    """The loss is the model's, unless there is an `own_loss`."""
+
     shares_prefix: bool
     shared_tokens: int
     typical_length: int
+    own_loss: LossFunction | None = None
 
     def batches(
         self, examples: Dataset, rows: Sequence[int], most_tokens: int, lengths: Sequence[int]
@@ -134,6 +161,8 @@ class _EndToEnd:
         return token_rows.blank(length)
 
     def loss(self, model: Any, batch: Batch) -> Any:
+        if self.own_loss:
+            return self.own_loss(model, batch)
         return end_to_end.call(model, batch, end_to_end.within_row(self.typical_length)).loss
 
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from snugfit.data.batches import Dataset
 from snugfit.data.causal_examples import CausalExamples, read_examples
 from snugfit.data.chat.options import ChatOptions
 from snugfit.data.dataset_files import DataFiles
@@ -20,15 +21,16 @@ from snugfit.data.rows import plain
 from snugfit.data.token_store import DiskList, TokenStore
 from snugfit.device_and_budget import Say, refusing
 from snugfit.errors import UsageError
-from snugfit.inference.evaluator import Evaluator
+from snugfit.inference.forward_passes import Evaluates
 from snugfit.inference.loaded_model import LoadedModel
-from snugfit.models import loading, model_files
+from snugfit.models import loading, model_files, stop_tokens
 from snugfit.models.generation.kv_cache import spare_bytes
 from snugfit.models.generation.sampling import Decoder, DecoderSize, Request, Sampling, generate
 from snugfit.models.stop_tokens import token_ids
 from snugfit.options.inference import EvalOptions, InferenceOptions, PredictOptions
 from snugfit.sizes import counted
-from snugfit.tasks.base import Task, TaskData, TrainingRequest
+from snugfit.tasks.answer_scoring import evaluator_for
+from snugfit.tasks.base import Answered, Task, TaskData, TrainingRequest
 from snugfit.tasks.chat_options import chat_for
 from snugfit.tasks.language_data import default_length, read_language
 
@@ -72,7 +74,7 @@ class LanguageModelling(Task):
     continues_prompt: ClassVar[bool]
     options = frozenset(
         {"prompt_field", "answer_field", "messages_field", "max_length"}
-        | {"temperature", "top_k", "system"}
+        | {"temperature", "top_k", "system", "generate", "samples"}
     )
 
     @abstractmethod
@@ -99,27 +101,28 @@ class LanguageModelling(Task):
     def metrics_of_loss(self, loss: float) -> dict[str, float]:
         return {"perplexity": math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)}
 
-    def evaluator(self, model: LoadedModel, options: EvalOptions, say: Say) -> Evaluator:
+    def evaluator(self, model: LoadedModel, options: EvalOptions, say: Say) -> Evaluates:
         data = DataFiles.at(options.data, options.reading, held_out=True)
-        chat, tokenizer = _chat_and_tokenizer(model, options)
+        chat, tokenizer = chat_and_tokenizer(model, options)
         length = default_length(data, model.config, tokenizer)
         if options.max_length or model.usage.get("max_length"):
             length = model.max_length(options.max_length)
         into = self.empty_examples(length, options.scratch)
-        fields = _fields_for(model, options, data)
+        fields = fields_for(model, options, data)
         examples = read_examples(
             data, tokenizer, length, fields, options.limit, into=into, chat=chat
         )
         say(f"Data: {examples.summary(length)}")
         del tokenizer
-        return model.evaluator(self, examples)
+        if options.generate and examples.layout == "text":
+            raise UsageError(f"{data.path} has no prompts to answer. Leave out --generate.")
+        return evaluator_for(self, model, examples, options)
 
     def predict(self, model: LoadedModel, options: PredictOptions, say: Say) -> Iterator[Answer]:
-        if not options.temperature and (options.top_k or options.top_p < 1):
-            say("Warning: --top-k and --top-p have no effect without a --temperature.")
-        fields = partial(_fields_for, model, options)
+        sampling, seed = sampling_for(options, say)
+        fields = partial(fields_for, model, options)
         prompts = read_prompts(options.inputs, options.file, options.reading, fields, say)
-        chat, tokenizer = _chat_and_tokenizer(model, options)
+        chat, tokenizer = chat_and_tokenizer(model, options)
         encode = self.prompt_encoder(model, chat, tokenizer, options.chat)
         longest = model_files.longest_input(model.config) or sys.maxsize
         texts, encoded = DiskList(options.reading.scratch), TokenStore(options.reading.scratch)
@@ -132,34 +135,70 @@ class LanguageModelling(Task):
                 )
             texts.add(prompt.text.encode())
             encoded.add(ids, bytes(len(ids)))
-        opened, resources = model.open(self, encoded.highest_id), model.resources
-        width = int(encoded.lengths().max())
-        tokens = min(width * self.continues_prompt + options.max_new_tokens, longest)
+        made = self.generated(model, tokenizer, encoded, options.max_new_tokens, sampling, seed)
+        for index, (tokens, most) in enumerate(made):
+            context = encoded[index][0] if self.continues_prompt else []
+            limit = "--max-new-tokens" if most == options.max_new_tokens else "the model's limit"
+            yield Answer(texts[index].decode(), tokenizer, context, tokens, most, limit)
+
+    def answers(
+        self, model: LoadedModel, examples: Dataset, most_tokens: int
+    ) -> Iterator[Answered]:
+        tokenizer = model_files.load_tokenizer(model.reference.tokenizer)
+        prompts = TokenStore(model.resources.scratch)
+        for row in range(len(examples)):
+            ids, _ = examples.last_answer(row)  # type: ignore[attr-defined]
+            prompts.add(ids, bytes(len(ids)))
+        made = self.generated(model, tokenizer, prompts, most_tokens, Sampling(), 0)
+        for row, (tokens, _) in enumerate(made):
+            parts = (*examples.last_answer(row), [*tokens])  # type: ignore[attr-defined]
+            yield Answered(*(tokenizer.decode(ids, skip_special_tokens=True) for ids in parts))
+
+    def generated(
+        self,
+        model: LoadedModel,
+        tokenizer: Any,
+        prompts: TokenStore,
+        most_tokens: int,
+        sampling: Sampling,
+        seed: int,
+    ) -> Iterator[tuple[Iterator[int], int]]:
+        """Yields each answer's tokens as they are made, and the most that it may have."""
+        opened, resources = model.open(self, prompts.highest_id), model.resources
+        width = int(prompts.lengths().max())
+        longest = model_files.longest_input(model.config) or sys.maxsize
+        tokens = min(width * self.continues_prompt + most_tokens, longest)
         if resources.device.is_host:
             # Each token uses every weight, so reading them is most of its time.
             loading.read_into_memory(opened, spare_bytes(resources.budget, resources.device))
         with refusing(resources, "--max-new-tokens"):
-            decoder = self.decoder(model, opened, tokenizer, DecoderSize(len(texts), width, tokens))
-        configured = token_ids(opened.generation_config.eos_token_id)
-        stops = {tokenizer.eos_token_id, *chat.stops, *configured}
-        sampling = Sampling(options.temperature, options.top_k, options.top_p)
-        seed = torch.Generator().seed() if options.seed is None else options.seed
+            size = DecoderSize(len(prompts), width, tokens)
+            decoder = self.decoder(model, opened, tokenizer, size)
 
         def request(index: int) -> Request:
-            ids, _ = encoded[index]
-            return Request(
-                ids, min(options.max_new_tokens, tokens - len(ids) * self.continues_prompt)
-            )
+            ids, _ = prompts[index]
+            return Request(ids, min(most_tokens, tokens - len(ids) * self.continues_prompt))
 
-        answers = generate(decoder, map(request, range(len(texts))), stops, sampling, seed)
-        for index, made in enumerate(answers):
-            asked, most = request(index)
-            context = [*asked] if self.continues_prompt else []
-            limit = "--max-new-tokens" if most == options.max_new_tokens else "the model's limit"
-            yield Answer(texts[index].decode(), tokenizer, context, made, most, limit)
+        requests, stops = map(request, range(len(prompts))), stops_of(model, opened, tokenizer)
+        for index, made in enumerate(generate(decoder, requests, stops, sampling, seed)):
+            yield made, request(index).most_tokens
 
 
-def _fields_for(model: LoadedModel, options: InferenceOptions, data: DataFiles) -> Fields:
+def sampling_for(options: PredictOptions, say: Say) -> tuple[Sampling, int]:
+    """Also returns the seed."""
+    if not options.temperature and (options.top_k or options.top_p < 1):
+        say("Warning: --top-k and --top-p have no effect without a --temperature.")
+    seed = torch.Generator().seed() if options.seed is None else options.seed
+    return Sampling(options.temperature, options.top_k, options.top_p), seed
+
+
+def stops_of(model: LoadedModel, opened: Any, tokenizer: Any) -> set[int]:
+    own = stop_tokens.stops_of(model.reference.whole, model.config)
+    configured = token_ids(opened.generation_config.eos_token_id)
+    return {tokenizer.eos_token_id, *own, *model.usage.get("stops", ()), *configured}
+
+
+def fields_for(model: LoadedModel, options: InferenceOptions, data: DataFiles) -> Fields:
     """The fields that the user named, or else those of the run's that the data has."""
     names = {*map(plain, data.usual_fields)}
     own = (model.usage.get(f"{part}_field") for part in vars(Fields()))
@@ -167,6 +206,6 @@ def _fields_for(model: LoadedModel, options: InferenceOptions, data: DataFiles) 
     return options.fields or Fields(*found)
 
 
-def _chat_and_tokenizer(model: LoadedModel, options: InferenceOptions) -> tuple[ChatOptions, Any]:
+def chat_and_tokenizer(model: LoadedModel, options: InferenceOptions) -> tuple[ChatOptions, Any]:
     chat = chat_for(options, model.reference, model.config)
     return chat, chat.installed_in(model_files.load_tokenizer(model.reference.tokenizer))

@@ -1,8 +1,11 @@
 """Reads the data of a task whose model writes."""
 
 import heapq
+from array import array
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
 
 from snugfit.data import example_display, stream_shards
 from snugfit.data.batches import Dataset
@@ -19,6 +22,7 @@ from snugfit.options.model_and_data import MAX_LENGTH
 from snugfit.sizes import round_up
 from snugfit.tasks.base import TaskData, TrainingRequest
 from snugfit.tasks.chat_options import chat_for
+from snugfit.tasks.held_out import divided
 
 if TYPE_CHECKING:
     from snugfit.tasks.language_base import LanguageModelling
@@ -28,6 +32,14 @@ _LENGTH_MULTIPLE = 64
 _ENDLESS_CONTEXT = 2**17
 # A stream's longest example is sought among so many of its largest rows, and is given some room.
 _LARGEST_ROWS, _SURVEYED_ROOM, _UNSURVEYED_ROOM = 64, 1.25, 2
+
+
+class Taught(Protocol):
+    """What examples teach about how to prompt the model, and where it stops."""
+
+    layout: str
+    stops: set[int]
+    template_options: dict[str, Any]
 
 
 def default_length(data: DataFiles | None, config: Any, tokenizer: Any) -> int:
@@ -52,6 +64,8 @@ def read_language(task: "LanguageModelling", request: TrainingRequest, say: Say)
         assert data is not None
         later = read(data, chat.installed_in(model_files.load_tokenizer(source)), rows=rows)
         later.pad_like(examples)
+        if held_keys:
+            later = later.only(np.flatnonzero(~np.isin(later.keys, held_keys)))
         return packed(later), later.left_out
 
     has_rows = data is not None or options.eval is not None
@@ -77,9 +91,15 @@ def read_language(task: "LanguageModelling", request: TrainingRequest, say: Say)
         examples = read(data, tokenizer)
         if options.pack and not given_length:
             length = _length_for(examples, 1, length)
+    held_keys, notices = array("Q"), list[str]()
+    if data and not options.eval and (options.holdout or options.teacher):
+        rest, held = divided(examples.keys, options, notices.append)
+        if len(held):
+            examples, held_out = examples.only(rest), examples.only(held[: options.eval_limit])
+            held_keys = held_out.keys
     examples = packed(examples)
     if data:
-        say(f"Data: {examples.summary(length)}{remarks}")
+        say("\n".join([f"Data: {examples.summary(length)}{remarks}", *notices]))
     files = export.pack_tokenizer(tokenizer, source)
     if options.eval:
         given = DataFiles.at(options.eval, options.reading, held_out=True)
@@ -91,7 +111,7 @@ def read_language(task: "LanguageModelling", request: TrainingRequest, say: Say)
         held_out,
         max_length=length,
         files=files,
-        usage=_usage(request, examples, chat),
+        usage=usage_of(request, examples, chat),
         stream=stream,
         special_tokens={n: str(token) for n, token in tokenizer.added_tokens_decoder.items()},
         learned_ids=frozenset(examples.learned_ids),
@@ -100,7 +120,7 @@ def read_language(task: "LanguageModelling", request: TrainingRequest, say: Say)
     )
 
 
-def _usage(request: TrainingRequest, examples: CausalExamples, chat: ChatOptions) -> dict[str, Any]:
+def usage_of(request: TrainingRequest, examples: Taught, chat: ChatOptions) -> dict[str, Any]:
     """A run that is trained further keeps the stop tokens that it was taught."""
     options, earlier = request.options, request.reference.manifest.usage.get("stops", ())
     stops = sorted({*(examples.stops - chat.stops), *earlier})

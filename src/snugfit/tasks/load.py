@@ -78,6 +78,10 @@ def how_to_open(
     folder: str, task: "Task", base: Source, is_whole: bool, dtype: str = "float32"
 ) -> str:
     """The code that opens a result, and what a user must know about it."""
+    if (own := task.opener(folder, is_whole)) and (
+        is_whole or not (base.is_gguf or is_quantized(base))
+    ):
+        return f"  {own}"
     if is_whole:
         return f"  transformers.{task.model_class}.from_pretrained({folder!r}, dtype={dtype!r})"
     if base.is_gguf:

@@ -12,9 +12,7 @@ from snugfit.tasks.base import TrainingRequest
 from snugfit.tasks.classifier import Classifier
 from snugfit.tasks.classifier_inputs import ReaderSetup, TextReader
 
-TEXT_OPTIONS = frozenset(
-    {"text_field", "pair_field", "label_field", "max_length", "holdout", "pair"}
-)
+TEXT_OPTIONS = frozenset({"text_field", "pair_field", "label_field", "max_length", "pair"})
 
 _KINDS = {"regression": LabelKind.NUMBER, "multi_label_classification": LabelKind.CLASSES}
 

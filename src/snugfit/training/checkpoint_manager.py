@@ -14,8 +14,8 @@ from snugfit import system
 from snugfit.checkpoint import checkpoint_folder
 from snugfit.checkpoint.checkpointer import Checkpointer
 from snugfit.device_and_budget import Say
-from snugfit.distributed.process_group import Workers
 from snugfit.errors import UsageError
+from snugfit.inference.forward_passes import ForwardPasses
 from snugfit.models import export, manifests
 from snugfit.models.manifests import BaseFingerprint, Manifest
 from snugfit.paths import TEMPLATE
@@ -52,9 +52,9 @@ class CheckpointManager:
     """
 
     def __init__(
-        self, folder: RunFolder, job: Job, state: TrainState, say: Say, workers: Workers
+        self, folder: RunFolder, job: Job, state: TrainState, say: Say, passes: ForwardPasses
     ) -> None:
-        self._workers = workers
+        self._workers = workers = passes.runner.workers
         self._folder, self._job, self._state, self._say = folder, job, state, say
         self._manifest = Manifest(BaseFingerprint.of(job.reference.whole), usage=job.usage())
         self.identity, self.metrics = identity_of(job), MetricsFile(folder.path)
@@ -67,7 +67,8 @@ class CheckpointManager:
             state.optimizer,
             # A whole model's checkpoint opens without its base.
             include=[name for name, _ in tensors] if job.hyperparameters.full else (),
-            state={STATE_NAME: _SavedState(self.identity, state)},
+            state={STATE_NAME: _SavedState(self.identity, state)}
+            | ({"passes": passes} if passes.training_steps else {}),
             keep=job.options.keep,
             group=workers,
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from snugfit.compiler.numerics import digest
@@ -11,6 +12,7 @@ from snugfit.device_and_budget import Resources
 from snugfit.distributed.consistency import require_same
 from snugfit.distributed.process_group import Workers
 from snugfit.errors import UsageError, WorkerError
+from snugfit.inference.forward_passes import ForwardPasses
 from snugfit.interrupts import uninterrupted
 from snugfit.options.declaration import declarations, flag_of
 from snugfit.options.training import TrainOptions
@@ -55,6 +57,7 @@ def require_same_options(options: TrainOptions, resources: Resources, workers: W
 def require_same_identity(identity: RunIdentity, workers: Workers) -> None:
     model = {f"MODEL's {name}": str(found) for name, found in identity.model["config"].items()}
     model["the checksum of MODEL's weights"] = identity.model["weights"][:8]
+    model["the checksum of the teacher's weights"] = identity.model.get("teacher", "none")[:8]
     require_same(workers, model, "the model", "Give every worker the same MODEL.")
     data = {}
     for title, found in (("DATA", identity.data), ("the data to evaluate on", identity.evaluation)):
@@ -64,12 +67,14 @@ def require_same_identity(identity: RunIdentity, workers: Workers) -> None:
     require_same(workers, data, "the data", "Give every worker the same files.")
 
 
-def shards_of(job: Job, examples: Dataset, update: Update, workers: Workers) -> list[Shard]:
+def shards_of(job: Job, examples: Dataset, update: Update, passes: ForwardPasses) -> list[Shard]:
     """This worker's shards, weighted so that the gradient is that of all the batches joined."""
     made: list[Batch | None] = []
+    workers = passes.runner.workers
 
     def make() -> list[int]:
-        made.extend(job.batches_of(examples, update, workers.rank))
+        usual = partial(job.batches_of, examples, update, workers.rank)
+        made.extend(passes.batches(update, job.lengths, usual))
         return [batches.label_count(batch) if batch else 0 for batch in made]
 
     # Unpadded examples may take more rows on one worker than on another.

@@ -53,9 +53,13 @@ def hyperparameters_for(
             f"out {'--full' if options.full else '--quantize'}, or start from the original model."
         )
     task.check_options(options)
-    is_evaluated = options.eval or ("holdout" in task.options and options.holdout != 0)
-    if not is_evaluated and (options.eval_every or options.eval_limit):
-        raise UsageError("--eval-every and --eval-limit need a file to evaluate on: --eval DATA.")
+    is_evaluated = options.eval or options.holdout
+    is_evaluated = is_evaluated or ((task.holds_out or options.teacher) and options.holdout is None)
+    if not is_evaluated and (options.eval_every or options.eval_limit or options.samples):
+        raise UsageError(
+            "--eval-every, --eval-limit and --samples need a file to evaluate on: --eval DATA, or "
+            "--holdout SHARE."
+        )
     if has_adapter and options.full:
         raise UsageError(
             f"{options.model} is an adapter. To train every weight, first make a whole model of "
@@ -95,7 +99,8 @@ def duration_for(
     epochs, held_out = options.epochs or data.task.epochs, len(data.held_out or ())
     steps = options.steps or max(math.ceil(round(epochs * steps_per_epoch, 9)), least_steps)
     warmup = round(steps * WARMUP_SHARE) if options.warmup_steps is None else options.warmup_steps
-    between = _TRAINED_FOR_EACH_EVALUATED * held_out / (batch_size * options.accumulate)
+    trained = _TRAINED_FOR_EACH_EVALUATED * held_out * data.task.evaluation_cost
+    between = trained / (batch_size * options.accumulate)
     if data.task.epochs > 1:
         between = max(between, steps_per_epoch)
     every = options.eval_every or math.ceil(max(steps / _EVALUATIONS, between))

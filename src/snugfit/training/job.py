@@ -12,10 +12,12 @@ from snugfit.compiler.options import StepOptions
 from snugfit.compiler.shape_buckets import BUCKET_REACH
 from snugfit.data import batches
 from snugfit.data.batches import Batch, BatchOrder, Dataset
+from snugfit.data.records import Records
 from snugfit.device_and_budget import Resources, Say
 from snugfit.devices.interface import Device
 from snugfit.distributed.process_group import ALONE, Workers
-from snugfit.inference.evaluator import FREE_BYTES, Evaluator
+from snugfit.inference.evaluator import FREE_BYTES
+from snugfit.inference.forward_passes import Evaluates, ForwardPasses, Runner
 from snugfit.models import classifier_head, loading
 from snugfit.models.adapters import add_lora, trained_whole, with_same_adapter
 from snugfit.models.experts import routes_tokens_alone, sparsity
@@ -24,6 +26,7 @@ from snugfit.models.model_reference import ModelReference
 from snugfit.names import LAYER_DECAY
 from snugfit.options.training import TrainOptions
 from snugfit.sizes import Limit, counted
+from snugfit.step.micro_batches import Split
 from snugfit.tasks.base import Task, TaskData, Unpadded, in_precision
 from snugfit.tracing.model_call import LossFunction
 from snugfit.training.hyperparameters import Duration, Hyperparameters
@@ -77,7 +80,9 @@ class JobSpec:
         """Unless `filled`, a new adapter has shapes and no numbers."""
         chosen = self.hyperparameters
         head = classifier_head.head_modules(model) if self.task.has_head else []
-        model.requires_grad_(chosen.full).train()
+        frozen = self.task.frozen_prefixes(model.train())
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(chosen.full and not name.startswith(frozen))
         if not (chosen.lora and chosen.lora_alpha):
             return model
         return add_lora(
@@ -89,7 +94,8 @@ class JobSpec:
             filled=filled,
             head=head,
             output=chosen.adapts_head,
-            text_only=chosen.spares_towers,
+            text_only=chosen.spares_towers and not self.task.adapts_towers,
+            frozen=frozen,
         )
 
     def strategy_for(self, model: Any, freeze: bool = True) -> Strategy:
@@ -169,6 +175,7 @@ class Job(JobSpec):
         """A router's loss is a batch's own, and a classifier's batches have unlike lengths."""
         sizes, config = self.examples.lengths(), self.model.config.get_text_config()
         is_apart = self.order.groups or getattr(config, "output_router_logits", False)
+        is_apart = is_apart or isinstance(self.examples, Records)
         if is_apart or self.options.exact or not (len(sizes) and self.task.has_tokens):
             return self
         own = (_READING_TOKENS[self.hyperparameters.precision], _ROW_TOKENS)
@@ -180,6 +187,8 @@ class Job(JobSpec):
         """About how many there are in the largest."""
         if self.unpadded:
             return -(-self.update_tokens // self.lengths[-1])
+        if isinstance(self.examples, Records):
+            return self.options.accumulate * self.examples.batch_count(self.shard_size)
         return self.options.accumulate // self.joined
 
     @property
@@ -210,6 +219,10 @@ class Job(JobSpec):
         """A batch to plan this worker's step on. By default it is the longest."""
         return self.blank_of(self.shard_size, length or self.lengths[-1])
 
+    @property
+    def split(self) -> Split | None:
+        return batches.split_batch if self.task.may_split and not self.unpadded else None
+
     def blank_of(self, rows: int, length: int) -> Batch:
         return self.unpadded.blank(length) if self.unpadded else self.examples.blank(rows, length)
 
@@ -229,7 +242,7 @@ class Job(JobSpec):
         if self.unpadded:
             shape = f"up to {self.lengths[-1]:,} tokens"
         elif self.task.has_tokens:
-            shape = f"{self.shard_size} x {self.lengths[-1]} tokens"
+            shape = f"{self.shard_size} x {self.lengths[-1]} {self.task.length_unit}s"
         where = f" on each of {self.worker_count} workers" if self.worker_count > 1 else ""
         return f"Planning for batches of {shape}{where}..."
 
@@ -289,7 +302,9 @@ class Job(JobSpec):
             # Fewer lengths must not reach beyond the one that was planned.
             longest, most = max(self.lengths, default=longest), max(most - self.reads_on, 1)
             order = replace(
-                self.order, batch_size=self.batch_size, accumulate=self.batches_in_an_update
+                self.order,
+                batch_size=self.batch_size,
+                accumulate=self.options.accumulate // self.joined,
             )
             found = batches.choose_lengths(sizes, order, self.steps, longest, most)
         else:
@@ -325,7 +340,15 @@ class Job(JobSpec):
             return in_precision(precision or chosen.precision, self.unpadded.loss)
         return self.task.loss_function(precision or chosen.precision, chosen.label_smoothing)
 
-    def evaluator(self, budget: Limit | None, workers: Workers = ALONE) -> Evaluator | None:
+    def forward_passes(self, budget: Limit | None, workers: Workers = ALONE) -> ForwardPasses:
+        precision, resources = (
+            self.hyperparameters.precision,
+            replace(self.resources, budget=budget),
+        )
+        runner = Runner(self.model, precision, resources, self.options.exact, workers)
+        return self.task.forward_passes(runner)
+
+    def evaluator(self, passes: ForwardPasses) -> Evaluates | None:
         """Evaluation's batches are no larger than training's, so they fit where those do."""
         if (held_out := self.data.held_out) is None:
             return None
@@ -333,11 +356,7 @@ class Job(JobSpec):
         if self.task.groups_by_length:
             # The same whether or not the budget has cut the lengths yet.
             tokens = self.shard_size * self.choose_lengths()[0]
-        precision, exact = self.hyperparameters.precision, self.options.exact
-        resources = replace(self.resources, budget=budget)
-        return Evaluator(
-            self.model, held_out, self.task, precision, tokens, resources, exact, workers
-        )
+        return passes.evaluator(held_out, tokens)
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"end_to_end": self.unpadded is not None}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,9 +12,8 @@ from snugfit.compiler.shape_buckets import BUCKET_REACH
 from snugfit.compiler.step_compiler import StepCompiler
 from snugfit.data import batches
 from snugfit.device_and_budget import Say, refusing
-from snugfit.distributed.process_group import Workers
 from snugfit.errors import BudgetError
-from snugfit.inference.evaluator import Evaluator
+from snugfit.inference.forward_passes import Evaluates, ForwardPasses
 from snugfit.planner.plan import Plan
 from snugfit.sizes import MIB
 from snugfit.step.step_runner import StepRunner
@@ -28,8 +28,8 @@ _MOST_BUCKETS = 8
 
 
 def fit(
-    job: Job, step: StepRunner, say: Say, workers: Workers
-) -> tuple[Job, Plan, Evaluator | None]:
+    job: Job, step: StepRunner, say: Say, passes: ForwardPasses
+) -> tuple[Job, Plan, Evaluates | None]:
     """Plans the longest batch, for if that fits then all do. The job's rows may be made shorter."""
     refusals: list[BudgetError] = []
     say(job.planning_notice())
@@ -37,10 +37,11 @@ def fit(
         if job.options.pack and not job.unpadded:
             _attempt(lambda: require_isolation(job), refusals)
         # Evaluation is planned first, since its plans take memory that training must leave.
-        evaluator = job.evaluator(job.resources.budget, workers)
-        is_refused = evaluator and not _attempt(evaluator.plan, refusals)
-        if is_refused and (unlimited := job.evaluator(None, workers)):
-            unlimited.plan()
+        evaluator = job.evaluator(passes)
+        if not _attempt(partial(plan_passes, passes, evaluator), refusals):
+            unlimited = job.forward_passes(None, passes.runner.workers)
+            evaluator_unlimited = job.evaluator(unlimited)
+            plan_passes(unlimited, evaluator_unlimited)
         if job.shares_trace:
             step.follow_workers()
             expect_lengths(job, step.compiler)
@@ -48,13 +49,18 @@ def fit(
             job = with_fitting_rows(job, step.compiler, say)
         batch, update = job.blank_batch(), job.updates_each_batch
         _attempt(lambda: step.plan(batch, update), refusals)
-        if evaluator:
-            _attempt(evaluator.plan, refusals)
+        _attempt(partial(plan_passes, passes, evaluator), refusals)
         if refusals:
             raise max(refusals, key=lambda error: error.minimum_bytes)
         plan = step.plan(batch, update)
     say(str(plan.update_of(job.batches_in_an_update)))
     return job, plan, evaluator
+
+
+def plan_passes(passes: ForwardPasses, evaluator: Evaluates | None) -> None:
+    passes.plan()
+    if evaluator:
+        evaluator.plan()
 
 
 def expect_lengths(job: Job, compiler: StepCompiler) -> None:

@@ -13,6 +13,7 @@ from snugfit.data.example_display import LEGEND
 from snugfit.device_and_budget import Resources, Say, configure_process
 from snugfit.distributed.process_group import ALONE, Workers
 from snugfit.errors import DamageError, UsageError
+from snugfit.inference.forward_passes import Runner
 from snugfit.models import loading, model_files, stop_tokens
 from snugfit.models.adapters import describe_layers
 from snugfit.models.manifests import read_manifest
@@ -24,7 +25,7 @@ from snugfit.paths import CHECKPOINTS, TEMPLATE
 from snugfit.quantization.pipeline import Progress, quantize_shapes
 from snugfit.quantization.scheme import Scheme
 from snugfit.sizes import some
-from snugfit.tasks.base import Task, TrainingRequest
+from snugfit.tasks.base import JobStart, Task, TrainingRequest
 from snugfit.tasks.registry import choose_task, recorded_task, task_of
 from snugfit.training.hyperparameters import duration_for, hyperparameters_for
 from snugfit.training.job import Job, JobSpec, order_of, steps_in_an_epoch
@@ -64,9 +65,24 @@ def prepare(
     open_job = partial(_open_job, spec, original, say, fetch=fetch, is_new=recorded is None)
     job = workers.own("opening the model", open_job)
     job = replace(job, worker_count=planned_workers or workers.size)
+    job = workers.own("starting the task", partial(_started, job, say, fetch))
     job = workers.own("trying the model", partial(_laid_out, job, say, fetch))
     job = job if job.unpadded else job.with_batches_joined()
     return replace(job, lengths=job.choose_lengths())
+
+
+def _started(job: Job, say: Say, has_weights: bool) -> Job:
+    start = JobStart(
+        options=job.options,
+        reference=job.reference,
+        runner=Runner(job.model, job.hyperparameters.precision, job.resources, job.options.exact),
+        has_weights=has_weights,
+        batch_size=job.batch_size,
+        worker_count=job.worker_count,
+        is_cached=job.options.cache and job.steps > job.steps_per_epoch,
+        say=say,
+    )
+    return replace(job, data=job.task.started(job.data, start))
 
 
 def _laid_out(job: Job, say: Say, has_weights: bool) -> Job:

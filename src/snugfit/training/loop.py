@@ -12,17 +12,18 @@ from typing import Any, Protocol
 import torch
 
 from snugfit.checkpoint.distributed import reseed_worker
-from snugfit.data.batches import Batch, Dataset, split_batch
+from snugfit.data.batches import Batch, Dataset
 from snugfit.distributed.process_group import Workers
 from snugfit.errors import CheckpointError, NonFiniteError, SnugfitError, UsageError, WorkerError
-from snugfit.inference.evaluator import FREE_BYTES, Evaluator, finite_or_none
+from snugfit.inference.evaluator import FREE_BYTES, Evaluation, finite_or_none
+from snugfit.inference.forward_passes import Evaluates
 from snugfit.interrupts import uninterrupted
 from snugfit.paths import REPORT_NAME
 from snugfit.runtime.snapshot import Snapshot
 from snugfit.sizes import counted, format_size
 from snugfit.step.step_runner import StepRunner
 from snugfit.tasks.load import how_to_open
-from snugfit.training import distributed, job_planning, run_report
+from snugfit.training import distributed, job_planning, run_report, samples
 from snugfit.training.autotune_cache import AutotuneCache
 from snugfit.training.checkpoint_manager import CheckpointManager
 from snugfit.training.job import Job, Update
@@ -55,15 +56,16 @@ class TrainingLoop:
             state.optimizer,
             job.loss_function(),
             replace(job.step_options(), cache_prefix=job.caches_prefix, unobserved=head),
-            split=None if job.unpadded else split_batch,
+            split=job.split,
             monitor=state.monitor,
             workers=workers,
             scaler=state.scaler,
         )
         self._numerics = self._step.context.numerics
-        self._manager = CheckpointManager(folder, job, state, reporter.say, workers)
+        self._passes = job.forward_passes(job.resources.budget, workers)
+        self._manager = CheckpointManager(folder, job, state, reporter.say, self._passes)
         self._details = ReportDetails(folder.path, job, state.layer_names())
-        self._evaluator: Evaluator | None = None
+        self._evaluator: Evaluates | None = None
         self._autotune_cache: AutotuneCache | None = None
         self._done, self._notes, self._planned_shapes = 0, set[str](), set[object]()
         self._is_whole, self._has_diverged = True, False
@@ -89,6 +91,8 @@ class TrainingLoop:
                 workers.run_on_leader(partial(self._details.begin, first))
                 if owes_evaluation:
                     self._evaluate()
+                elif not first and self._evaluator:
+                    self._evaluate_start()
                 self._take_steps(start, is_interrupted)
         except (CheckpointError, WorkerError):
             # The disk has refused one save, or a worker is gone. The last good checkpoint stands.
@@ -100,6 +104,8 @@ class TrainingLoop:
         finally:
             with uninterrupted():
                 self._close(first, time.monotonic() - start)
+        if self._job.options.samples and self._done:
+            workers.run_on_leader(self._add_samples)
 
     def _pad_to(self, lengths: Sequence[int]) -> None:
         """A checkpoint, an earlier run of the job or the budget may change the job's lengths."""
@@ -114,7 +120,7 @@ class TrainingLoop:
             earlier_lengths = self._autotune_cache.follow(self._numerics)
             self._pad_to(earlier_lengths or self._job.lengths)
         self._job, plan, self._evaluator = job_planning.fit(
-            self._job, self._step, say, self._workers
+            self._job, self._step, say, self._passes
         )
         compiler = self._step.compiler
         if self._done or earlier_lengths:
@@ -174,7 +180,9 @@ class TrainingLoop:
         snapshot = Snapshot(_running_statistics(job.model), job.device.generators)
         if examples.making_bytes > FREE_BYTES:
             self._step.context.release()
-        shards = distributed.shards_of(job, examples, update, self._workers)
+        start = time.perf_counter()
+        shards = distributed.shards_of(job, examples, update, self._passes)
+        making_seconds = time.perf_counter() - start
         update_count = self._state.update_count()
         self._state.set_rates(share := self._manager.identity.rates.share(self._done))
         try:
@@ -185,7 +193,7 @@ class TrainingLoop:
                 metrics = Metrics(
                     step=self._done + 1,
                     loss=loss,
-                    step_seconds=step_seconds,
+                    step_seconds=making_seconds + step_seconds,
                     peak_bytes=peak_bytes,
                     learning_rate=job.hyperparameters.lr * share,
                     tokens=job.token_count(examples, update),
@@ -247,10 +255,31 @@ class TrainingLoop:
         every = self._job.duration.eval_every
         return step > 0 and every is not None and (step == self._job.steps or not step % every)
 
-    def _evaluate(self) -> None:
+    def _evaluation(self) -> Evaluation:
+        """Some models draw random numbers even in evaluation, which must not change training's."""
         assert self._evaluator is not None
-        manager, done = self._manager, self._done
-        found = self._evaluator(self._reporter.evaluating)
+        snapshot = Snapshot(generators=self._job.device.generators)
+        try:
+            return self._evaluator(self._reporter.evaluating)
+        finally:
+            snapshot.restore()
+
+    def _evaluate_start(self) -> None:
+        found = self._evaluation()
+        self._workers.run_on_leader(partial(self._details.note_start, _line_of(found)))
+        self._reporter.say(f"Before training: evaluation loss {found.summary()}")
+
+    def _add_samples(self) -> None:
+        """The run is saved by now, so a failure loses nothing."""
+        self._step.context.release()
+        try:
+            self._details.note_samples(samples.before_and_after(self._job, self._folder.path))
+            self._reporter.say(f"Generated the sample answers. {self._write_report()}")
+        except SnugfitError as error:
+            self._reporter.say(f"Warning: the report has no sample answers. {error}")
+
+    def _evaluate(self) -> None:
+        manager, done, found = self._manager, self._done, self._evaluation()
         self._evaluation_losses = {done: found.loss}
         if manager.best and not found.loss < manager.best[0]:
             manager.check_best(done)
@@ -261,9 +290,7 @@ class TrainingLoop:
                 self._save(again=True)
                 manager.best = found.loss, done
             self._workers.run_on_leader(partial(self._details.note_evaluation, found, done))
-            metrics = finite_or_none({"loss": found.loss, **found.metrics})
-            line = {f"eval_{name}": number for name, number in metrics.items()}
-            self._workers.run_on_leader(partial(manager.metrics.end_at, done, **line))
+            self._workers.run_on_leader(partial(manager.metrics.end_at, done, **_line_of(found)))
         remark = " (the best so far)" if is_best else ""
         self._reporter.say(f"step {done}: evaluation loss {found.summary()}{remark}")
 
@@ -338,14 +365,20 @@ class TrainingLoop:
         return "\n".join(lines)
 
 
+def _line_of(found: Evaluation) -> dict[str, Any]:
+    metrics = finite_or_none({"loss": found.loss, **found.metrics})
+    return {f"eval_{name}": number for name, number in metrics.items()}
+
+
 def _layout_of(job: Job) -> str:
+    unit = job.task.length_unit
     if job.unpadded:
         return ", with the examples end to end"
     if job.shares_trace and len(job.lengths) > _LENGTHS_LISTED:
         kind = "of like lengths" if job.order.groups else "padded to their longest example"
-        return f", in batches {kind}, from {job.lengths[0]} to {job.lengths[-1]} tokens"
+        return f", in batches {kind}, from {job.lengths[0]} to {job.lengths[-1]} {unit}s"
     listed = " or ".join(map(str, job.lengths))
-    return f", padding to {listed} tokens" if job.task.has_tokens else ""
+    return f", padding to {listed} {unit}s" if job.task.has_tokens else ""
 
 
 def _running_statistics(model: torch.nn.Module) -> list[torch.Tensor]:

@@ -16,6 +16,7 @@ from snugfit.training.job import Job
 from snugfit.training.run_report import DETAILS
 
 _CONFUSIONS = 12
+_KEPT = ("memory", "budget_bytes", "evaluation", "start")
 
 
 class ReportDetails:
@@ -40,7 +41,7 @@ class ReportDetails:
             earlier = DETAILS.read(self._path) if done else {}
         if (earlier.get("evaluation") or {}).get("step", 0) > done:
             del earlier["evaluation"]
-        kept = {k: x for k, x in earlier.items() if k in ("memory", "budget_bytes", "evaluation")}
+        kept = {name: found for name, found in earlier.items() if name in _KEPT}
         layers = self._record["layers"] or earlier.get("layers", [])
         self._record = kept | self._record | {"layers": layers}
         self._write()
@@ -49,6 +50,14 @@ class ReportDetails:
         confusions = found.confusions(_CONFUSIONS) if found.outcomes else None
         record = {"step": step, "examples": found.examples, "confusions": confusions}
         self._record["evaluation"] = record
+        self._write()
+
+    def note_start(self, metrics: dict[str, Any]) -> None:
+        self._record["start"] = metrics
+        self._write()
+
+    def note_samples(self, samples: list[dict[str, str]]) -> None:
+        self._record["samples"] = samples
         self._write()
 
     def _write(self) -> None:

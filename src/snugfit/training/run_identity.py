@@ -37,7 +37,7 @@ def fixed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     fixed |= {name: settings[name] for name in resolved}
     fixed["end_to_end"] = settings["end_to_end"] or None
     # A record lacks the settings that came after it, so each is None when it is not used.
-    later = ("freeze", "adapt_norms", "pack", "labels", "template_option", "omit")
+    later = ("freeze", "adapt_norms", "pack", "labels", "template_option", "omit", "train_towers")
     return fixed | {name: fixed[name] or None for name in (*later, *resolved)}
 
 
@@ -122,6 +122,8 @@ class RunIdentity:
             if self.model[part] != then.model[part]:
                 what = "other weights" if part == "weights" else "another adapter"
                 yield f"MODEL: {self.model['name']} has {what} than {then.model['name']} had"
+        if self.model.get("teacher") != then.model.get("teacher"):
+            yield "--teacher is another model than it was, or none"
         if self.is_relabelled_since(then) and not is_data_edited:
             return
         if not {"max_length", "holdout", "image_size", "pack", "labels"} & set(changed):
@@ -180,6 +182,7 @@ def identity_of(job: Job) -> RunIdentity:
         "weights": digest(sorted(base.tensors.items())),
         "adapter": job.adapter_digest(),
     }
+    model |= {"teacher": job.data.teacher_digest} if options.teacher else {}
     order = digest(list(job.order.updates(min(job.order.steps_per_epoch, _STEPS_DIGESTED))))
     return RunIdentity(
         settings=fixed_settings(job.settings()),

@@ -14,7 +14,7 @@ from typing import Any
 
 from snugfit.data.chat import templates
 from snugfit.data.chat.templates import RenderError
-from snugfit.data.conversations import REASONING_KEYS, Conversation, Message, ToolCall
+from snugfit.data.conversations import IMAGE_MARK, REASONING_KEYS, Conversation, Message, ToolCall
 
 QUESTION, ANSWER, REASONING, RESULT, ARGUMENT = "Zq1", "Zq2", "Zq3", "Zq4", "Zq5"
 _SYSTEM, _TOOL = "Zq6", "Zq7"
@@ -215,6 +215,11 @@ def _content(message: Message, form: MessageFormat) -> Any:
     text = "" if message.calls and form.text_hides_calls else text
     if message.calls and not text and form.no_content_is_none:
         return None
+    if IMAGE_MARK in text:
+        pieces = filter(None, re.split(f"({IMAGE_MARK})", text))
+        return [
+            {"type": "image"} if p == IMAGE_MARK else {"type": "text", "text": p} for p in pieces
+        ]
     return [{"type": "text", "text": text}] if form.content_in_parts else text
 
 

@@ -20,8 +20,9 @@ from snugfit.sizes import KIB
 
 Kind = Literal["text", "json", "table", "parquet", "arrow", "excel"]
 
+CONLL_SUFFIXES = (".conll", ".iob", ".iob2", ".bio")
 KINDS: dict[str, Kind] = {
-    **dict.fromkeys([".txt", ".text", ".md"], "text"),
+    **dict.fromkeys([".txt", ".text", ".md", *CONLL_SUFFIXES], "text"),
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
     **dict.fromkeys([".csv", ".tsv", ".tab"], "table"),
     **dict.fromkeys([".xlsx", ".xlsm"], "excel"),

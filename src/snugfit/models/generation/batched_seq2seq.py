@@ -22,6 +22,31 @@ from snugfit.tracing.model_call import computing_in
 _PROBE_TOKENS = 4
 
 
+class TextSource:
+    """Gives the encoder's inputs for a prompt, padded to `width`."""
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+
+    def inputs(self, prompt: Sequence[int]) -> dict[str, torch.Tensor]:
+        mask = padded([1] * len(prompt), self.width)
+        return {"input_ids": padded(prompt, self.width), "attention_mask": mask}
+
+
+class EncodedSource(TextSource):
+    """For an encoder that is run elsewhere. Its `states` are set before each text is started."""
+
+    def __init__(self, width: int, channels: int) -> None:
+        super().__init__(width)
+        self.states = torch.randn(1, width, channels, generator=torch.Generator().manual_seed(0))
+
+    def inputs(self, prompt: Sequence[int]) -> dict[str, torch.Tensor]:
+        return {
+            "states": self.states,
+            "attention_mask": torch.ones(1, self.width, dtype=torch.long),
+        }
+
+
 class _WaveForward:
     """The functions that are planned. `answers` and `sources` are the two caches."""
 
@@ -34,10 +59,9 @@ class _WaveForward:
 
     def first(self, model: Any, batch: Any) -> tuple[torch.Tensor, KeyValues]:
         """One text's first scores, and what they add to the answers' cache and the sources'."""
-        ids, mask = batch
-        cache = self._cache([], [], ids.new_zeros(1), 1)
-        given = {"input_ids": ids, "attention_mask": mask, "decoder_attention_mask": mask[:, :1]}
-        scores = self._scores(model, cache, ids[:, :1], **given)
+        seen = batch["attention_mask"][:, :1]
+        cache = self._cache([], [], seen.new_zeros(1), 1)
+        scores = self._scores(model, cache, seen, decoder_attention_mask=seen, **batch)
         parts = (cache.self_attention_cache, cache.cross_attention_cache)
         return scores, [pair for part in parts for pair in kv_cache.made_by(part)]
 
@@ -56,13 +80,15 @@ class _WaveForward:
         return scores, kv_cache.made_by(cache.self_attention_cache)
 
     def uncached(self, model: Any, batch: Any) -> torch.Tensor:
-        return self._scores(model, None, batch[1], input_ids=batch[0])
+        return self._scores(model, None, batch[1], **batch[0])
 
     def _cache(self, answers: KeyValues, sources: KeyValues, position: Any, length: int) -> Any:
         cache = kv_cache.cache_for(answers, self._layers, position, length)
         return kv_cache.with_source(cache, sources, position)
 
     def _scores(self, model: Any, cache: Any, ids: torch.Tensor, **given: Any) -> torch.Tensor:
+        if "states" in given:
+            given["encoder_outputs"] = BaseModelOutput(given.pop("states"))
         given |= {self._cache_name: cache, "use_cache": cache is not None}
         with computing_in(self._precision, ids.device):
             logits: torch.Tensor = model(decoder_input_ids=ids, **given).logits
@@ -72,17 +98,26 @@ class _WaveForward:
 class BatchedSeq2SeqDecoder:
     """Has as many `rows` as the caches have room for within `EvalStep`'s `limits`, and at least 1.
 
-    Raises `CaptureError` if the model cannot use them, as the few tokens of the `probe` show.
+    Raises `CaptureError` if the model cannot use them, as the few tokens of the `probe` show. With
+    `is_paged` they are in a file, and there is a row for each prompt.
     """
 
     def __init__(
-        self, model: Any, size: DecoderSize, probe: Sequence[int], precision: str, **limits: Any
+        self,
+        model: Any,
+        size: DecoderSize,
+        probe: Sequence[int],
+        precision: str,
+        source: TextSource | None = None,
+        is_paged: bool = False,
+        **limits: Any,
     ) -> None:
+        self._reader = source or TextSource(size.width)
         self.first_token: int | None = model.generation_config.forced_bos_token_id
         self._start, self._width = start_token(model), size.width
         self._lengths = answer_lengths(max(size.tokens, _PROBE_TOKENS))
         self._forward = forward = _WaveForward(model, precision)
-        self._allocate(model, size.prompts, limits)
+        self._allocate(model, size.prompts, limits, is_paged)
         self._masks = torch.ones((self.rows, size.width), dtype=torch.long)
         self._wave, self._position = set[int](), 0
         self._source, self._next, uncached = (
@@ -92,29 +127,32 @@ class BatchedSeq2SeqDecoder:
         self._next.plan(self._batch({}, self._lengths[-1]))
         prompt, answer = probe[: size.width], [*probe][: _PROBE_TOKENS - 1]
         self.start(0, prompt)
-        wanted = uncached((torch.tensor([prompt]), torch.tensor([[self._start, *answer]])))[0]
+        alone = (source or TextSource(len(prompt))).inputs(prompt)
+        wanted = uncached((alone, torch.tensor([[self._start, *answer]])))[0]
         if kv_cache.is_misread(self.scores({0: answer})[0], wanted, precision):
             raise CaptureError("its results with one differ")
         self._wave.clear()
 
-    def _allocate(self, model: Any, prompts: int, limits: Mapping[str, Any]) -> None:
-        device, forward, ones = device_of(model), self._forward, padded([1], self._width)
-        likes = kv_cache.likes(model, forward.first, (ones, ones.clone()), 1)
+    def _allocate(
+        self, model: Any, prompts: int, limits: Mapping[str, Any], is_paged: bool
+    ) -> None:
+        device, forward = device_of(model), self._forward
+        likes = kv_cache.likes(model, forward.first, self._reader.inputs([1]), 1)
         half = len(likes) // 2
         lengths = [self._lengths[-1]] * half + [self._width] * half
         likes = [like.repeat(1, 1, n, 1) for like, n in zip(likes, lengths, strict=True)]
-        room_bytes = kv_cache.spare_bytes(limits.get("budget"), device)
-        self.rows = kv_cache.rows_within(room_bytes, likes, prompts)
+        room_bytes = 0 if is_paged else kv_cache.spare_bytes(limits.get("budget"), device)
+        self.rows = prompts if is_paged else kv_cache.rows_within(room_bytes, likes, prompts)
         likes = [like.repeat(self.rows, 1, 1, 1) for like in likes]
         held = kv_cache.allocate(likes, room_bytes, limits.get("scratch"), device)
         forward.answers, forward.sources = held[: half // 2], held[half // 2 :]
 
     def start(self, row: int, prompt: Sequence[int]) -> None:
         self._wave.discard(row)
-        mask = padded([1] * len(prompt), self._width)
-        self._masks[row] = mask[0]
+        inputs = self._reader.inputs(prompt)
+        self._masks[row] = inputs["attention_mask"][0]
         own = [(keys[row, None], values[row, None]) for keys, values in self._forward.sources]
-        made = self._source((padded(prompt, self._width), mask))
+        made = self._source(inputs)
         kv_cache.store(own, made, torch.arange(self._width))
 
     def scores(self, answers: Mapping[int, Sequence[int]]) -> dict[int, torch.Tensor]:

@@ -1,0 +1,404 @@
+"""The task of a vision-language model: to answer in a conversation that has images in it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from snugfit.data import example_display, image_rows
+from snugfit.data.batches import Batch, Dataset
+from snugfit.data.chat.options import ChatOptions
+from snugfit.data.conversations import IMAGE_MARK
+from snugfit.data.dataset_files import DataFiles
+from snugfit.data.field_detection import Fields, read_question
+from snugfit.data.image_inputs import ImageDecoder
+from snugfit.data.media import MediaFiles
+from snugfit.data.predict_inputs import Prompt, read_prompts, with_system
+from snugfit.data.records import RecordStore
+from snugfit.data.rows import RowError
+from snugfit.data.tokenization import RowEncoder
+from snugfit.data.vision_examples import Pictures, PixelExamples, VisionExamples, read_vision
+from snugfit.device_and_budget import Resources, Say, refusing
+from snugfit.errors import BudgetError, UsageError
+from snugfit.inference.forward_passes import Evaluates, ForwardPasses, Runner
+from snugfit.inference.loaded_model import LoadedModel
+from snugfit.models import adapters, export, loading, model_files, vision
+from snugfit.models.generation.kv_cache import spare_bytes
+from snugfit.models.generation.sampling import DecoderSize, Request, Sampling, generate
+from snugfit.models.generation.with_images import DecoderWithImages
+from snugfit.models.model_reference import ModelReference
+from snugfit.options.inference import EvalOptions, InferenceOptions, PredictOptions
+from snugfit.options.model_and_data import CommonOptions
+from snugfit.tasks import held_out
+from snugfit.tasks.answer_scoring import evaluator_for
+from snugfit.tasks.base import (
+    Answered,
+    ExamplePreview,
+    JobStart,
+    Task,
+    TaskData,
+    TrainingRequest,
+    in_precision,
+)
+from snugfit.tasks.chat_options import chat_for
+from snugfit.tasks.generation import Generation
+from snugfit.tasks.language_base import Answer, fields_for, sampling_for, stops_of
+from snugfit.tasks.language_data import default_length, usage_of
+from snugfit.tasks.vision_tower import PixelPasses, Tower, TowerPasses, largest_size
+from snugfit.tracing.model_call import LossFunction
+
+_MOST_HELD_OUT = 100
+
+
+@dataclass(frozen=True, eq=False)
+class VisionLanguage(Generation):
+    """The `tower` and the `examples` are there once the model is open."""
+
+    trains_towers: bool = False
+    tower: Tower | None = field(default=None, repr=False)
+    examples: VisionExamples | None = None
+    keeps_features: bool = False
+
+    name, model_class = "vision-language", "AutoModelForImageTextToText"
+    data_description, holds_out, calibration_limit = "conversations with images", True, 32
+    options = Generation.options - {"pack", "chat", "teacher", "teacher_share"} | {
+        *("image", "image_size", "train_towers", "media_folder", "fetch_urls")
+    }
+
+    @classmethod
+    def suits(cls, config: Any) -> bool:
+        has_class = not config.is_encoder_decoder and model_files.has_class(
+            config, cls.auto_class()
+        )
+        return has_class and vision.image_id_of(config) is not None
+
+    @classmethod
+    def can_train(cls, request: TrainingRequest) -> bool:
+        return cls.suits(request.config)
+
+    @classmethod
+    def recognises(cls, request: TrainingRequest) -> bool:
+        """On text alone, a model that can be opened as a language model is trained as one."""
+        if not cls.suits(request.config):
+            return False
+        is_own = isinstance(request.own_task, cls) and bool(request.reference.adapter)
+        if is_own or not model_files.is_causal(request.config):
+            return True
+        return bool(request.fields) and _has_images(request.files)
+
+    @classmethod
+    def of_model(cls, config: Any) -> "VisionLanguage | None":
+        return cls() if cls.suits(config) and not model_files.is_causal(config) else None
+
+    @classmethod
+    def of_use(cls, model: LoadedModel, options: InferenceOptions, own: Task) -> Task | None:
+        if type(own) is not Generation or not cls.suits(model.config):
+            return None
+        path = options.data if isinstance(options, EvalOptions) else getattr(options, "file", None)
+        data = (
+            DataFiles.at(path, options.reading, held_out=True) if path and path.exists() else None
+        )
+        return cls() if getattr(options, "image", ()) or _has_images(data) else None
+
+    def usage(self) -> dict[str, Any]:
+        return {"task": self.name}
+
+    @classmethod
+    def read(cls, request: TrainingRequest, say: Say) -> TaskData:
+        options, reference, config = request.options, request.reference, request.config
+        if options.train_towers and options.data is None:
+            raise UsageError(
+                "A tower's sizes follow from its images. Give DATA, or leave out --train-towers."
+            )
+        chat = chat_for(options, reference, config)
+        processor = _processor_for(reference, chat, options.image_size)
+        length = options.max_length or request.resumed_length
+        length = length or default_length(request.files, config, processor.tokenizer)
+        pictures, encoder = _readers(processor, chat, config, options, request.resources, length)
+        task = cls(options.train_towers)
+        if options.data is None:
+            return TaskData(task, VisionExamples(RecordStore(), pictures), max_length=length)
+
+        def read(data: DataFiles, limit: int | None) -> tuple[VisionExamples, str]:
+            return read_vision(data, options.fields, pictures, encoder, limit)
+
+        examples, held = held_out.read_both(options, read, say, _MOST_HELD_OUT)
+        return TaskData(
+            task,
+            examples,
+            held,
+            max_length=length,
+            files=export.pack_tokenizer(processor, reference.tokenizer),
+            usage=usage_of(request, examples, chat),
+            sample=example_display.on_one_line(
+                processor.tokenizer, examples[0]["ids"], examples[0]["marks"]
+            ),
+        )
+
+    def frozen_prefixes(self, model: Any) -> tuple[str, ...]:
+        return () if self.trains_towers else adapters.towers_of(model)
+
+    @property
+    def adapts_towers(self) -> bool:
+        return True
+
+    def peft_caveat(self) -> str:
+        return f"With PEFT, open its base as transformers.{self.model_class}, and then add it."
+
+    def started(self, data: TaskData, start: JobStart) -> TaskData:
+        examples, held, model = data.examples, data.held_out, vision.base_of(start.runner.model)
+        assert isinstance(examples, VisionExamples)
+        towers = adapters.towers_of(model)
+        # An adapter that is trained further may be on the tower.
+        if any(p.requires_grad for name, p in model.named_parameters() if name.startswith(towers)):
+            examples, held = (part and PixelExamples(**vars(part)) for part in (examples, held))  # type: ignore[assignment]
+            return replace(
+                data, task=replace(self, examples=examples), examples=examples, held_out=held
+            )
+        try:
+            task = self.with_tower(examples, start.runner, start.say, start.is_cached)
+        except BudgetError:
+            # Training needs more than the tower does, and planning it will say how much.
+            unlimited = replace(
+                start.runner, resources=replace(start.runner.resources, budget=None)
+            )
+            task = self.with_tower(examples, unlimited, start.say, start.is_cached)
+        assert task.examples is not None
+        assert task.tower
+        if isinstance(held, VisionExamples):
+            inputs = partial(task.tower.inputs, held.pictures, True)
+            held = replace(held, inputs=inputs, like=task.examples.like)
+        return replace(data, task=task, examples=task.examples, held_out=held)
+
+    def with_tower(
+        self, examples: VisionExamples, runner: Runner, say: Say, keeps: bool
+    ) -> "VisionLanguage":
+        tower = Tower(runner, say)
+        if (like := tower.like(examples.pictures, largest_size(examples))) is None:
+            raise UsageError(
+                "This model takes its images in another way than as tokens among the text, so its "
+                "tower cannot be run apart. Train it with --train-towers, or from Python."
+            )
+        examples = replace(
+            examples, inputs=partial(tower.inputs, examples.pictures, keeps), like=like
+        )
+        return replace(self, tower=tower, examples=examples, keeps_features=keeps)
+
+    def forward_passes(self, runner: Runner) -> ForwardPasses:
+        assert self.examples is not None
+        if self.tower is None:
+            return PixelPasses(self, runner, self.examples)
+        return TowerPasses(self, runner, self.tower, self.examples, self.keeps_features)
+
+    def unpadded(self, model: Any, data: TaskData, has_weights: bool) -> None:  # type: ignore[override]
+        return None
+
+    def loss_function(self, precision: str, smoothing: float | None = None) -> LossFunction:
+        return in_precision(precision, _loss)
+
+    def previews(self, examples: Dataset) -> Iterator[ExamplePreview]:
+        assert isinstance(examples, VisionExamples)
+        for record in map(examples.__getitem__, range(len(examples))):
+            yield ExamplePreview(
+                record["ids"], examples.labels_of(record).tolist(), sum(record["marks"])
+            )
+
+    def check_for_inference(self, model: LoadedModel) -> None:
+        return
+
+    def evaluator(self, model: LoadedModel, options: EvalOptions, say: Say) -> Evaluates:
+        data = DataFiles.at(options.data, options.reading, held_out=True)
+        pictures, encoder = _readers_of(
+            model, options, options.max_length or model.usage.get("max_length")
+        )
+        examples, summary = read_vision(
+            data, fields_for(model, options, data), pictures, encoder, options.limit
+        )
+        say(f"Data: {summary}")
+        runner = model.runner(self, examples.highest_id())
+        with refusing(model.resources, "model"):
+            task = self.with_tower(examples, runner, say, keeps=options.generate)
+        assert task.examples is not None
+        return evaluator_for(task, model, task.examples, options, runner)
+
+    def answers(self, model: LoadedModel, examples: Any, most_tokens: int) -> Iterator[Answered]:
+        """The prompts' features are made already if the tower is this model's."""
+        tokenizer, store = examples.pictures.tokenizer, RecordStore(model.resources.scratch)
+        for row in range(len(examples)):
+            record, (ids, _) = examples[row], examples.last_answer(row)
+            by_token = {name: own[: len(ids)] for name, own in record["by_token"].items()}
+            store.add(record | {"ids": ids, "by_token": by_token}, 0, ids)
+        prompts = VisionExamples(store, examples.pictures, examples.inputs, examples.like)
+        for row, (tokens, _) in enumerate(
+            self._generated(model, prompts, most_tokens, Sampling(), 0)
+        ):
+            parts = (*examples.last_answer(row), [*tokens])
+            yield Answered(*(tokenizer.decode(ids, skip_special_tokens=True) for ids in parts))
+
+    def predict(self, model: LoadedModel, options: PredictOptions, say: Say) -> Iterator[Answer]:
+        sampling, seed = sampling_for(options, say)
+        (pictures, encoder), store = _readers_of(model, options, None), RecordStore(options.scratch)
+        assert encoder.writer
+        for prompt, cells, beside in _prompts(model, options, say):
+            try:
+                talk = image_rows.with_marks(with_system(prompt, options.system).talk, len(cells))
+                record = pictures.record(
+                    encoder.writer.question(talk), *pictures.add(cells, beside)
+                )
+            except RowError as error:
+                raise UsageError(f"{prompt.place}: {error}") from None
+            if len(record["ids"]) >= encoder.max_length:
+                raise UsageError(
+                    f"{prompt.place} has {len(record['ids']):,} tokens, and {model.name} takes "
+                    f"{encoder.max_length:,} with its answer. Shorten it, or give fewer images."
+                )
+            store.add(
+                record | {"input": prompt.text.replace(IMAGE_MARK, "<image>")}, 0, record["ids"]
+            )
+        made = self._generated(
+            model, VisionExamples(store, pictures), options.max_new_tokens, sampling, seed
+        )
+        for row, (tokens, most) in enumerate(made):
+            limit = "--max-new-tokens" if most == options.max_new_tokens else "the model's limit"
+            yield Answer(store[row]["input"], pictures.tokenizer, [], tokens, most, limit)
+
+    def _generated(
+        self,
+        model: LoadedModel,
+        prompts: VisionExamples,
+        most_tokens: int,
+        sampling: Sampling,
+        seed: int,
+    ) -> Iterator[tuple[Iterator[int], int]]:
+        runner, resources = model.runner(self, prompts.highest_id()), model.resources
+        width = int(prompts.lengths().max())
+        tokens = min(
+            width + most_tokens, model_files.longest_input(model.config) or width + most_tokens
+        )
+        with refusing(resources, "--max-new-tokens"):
+            if prompts.inputs is None:
+                prompts = self.with_tower(prompts, runner, lambda _text: None, keeps=True).examples  # type: ignore[assignment]
+            if resources.device.is_host:
+                loading.read_into_memory(
+                    runner.model.get_decoder(), spare_bytes(resources.budget, resources.device) / 2
+                )
+
+            def inputs_of(prompt: Sequence[int]) -> Batch:
+                assert prompts.inputs
+                return prompts.inputs(prompts[prompt[0]])
+
+            size = DecoderSize(len(prompts), width, tokens)
+            decoder = DecoderWithImages(
+                runner.model, size, inputs_of, [0], runner.precision, **resources.limits()
+            )
+        limits = [min(most_tokens, tokens - length) for length in prompts.lengths().tolist()]
+        stops = stops_of(model, runner.model, prompts.pictures.tokenizer)
+        requests = (Request([row], most) for row, most in enumerate(limits))
+        yield from zip(generate(decoder, requests, stops, sampling, seed), limits, strict=True)
+
+
+def _loss(model: Any, batch: Batch) -> Any:
+    if vision.FEATURES in batch:
+        return vision.call(model, batch, use_cache=False).loss
+    return model(**batch, use_cache=False).loss
+
+
+def _has_images(data: DataFiles | None) -> bool:
+    for row in data.surveyed_rows() if data and not data.is_text else ():
+        with suppress(RowError):
+            if image_rows.has_images(row):
+                return True
+    return False
+
+
+def _processor_for(reference: ModelReference, chat: ChatOptions, size: int | None = None) -> Any:
+    """Its tokenizer has its chat template. An adapter for text has no processor of its own."""
+    is_own = bool(export.pack_processor(reference.tokenizer))
+    processor = model_files.load_processor(reference.tokenizer if is_own else reference.whole)
+    if not hasattr(processor, "image_processor"):
+        raise UsageError(
+            f"{reference.name} has no processor for images. Save the model's own beside it."
+        )
+    tokenizer = processor.tokenizer
+    tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+    processor.chat_template = chat.installed_in(tokenizer).chat_template
+    if not processor.chat_template:
+        raise UsageError(f"{reference.name} has no chat template. Give one with --chat-template.")
+    if size:
+        _limit_size(processor.image_processor, size, reference.name)
+    return processor
+
+
+def _limit_size(processor: Any, size: int, name: str) -> None:
+    """Where a processor has two edges, they are the fewest and the most pixels of an image."""
+    sizes = {key: side for key, side in dict(processor.size or {}).items() if side}
+    if sizes.keys() == {"longest_edge"}:
+        processor.size.longest_edge = size
+        tile = dict(getattr(processor, "max_image_size", None) or {}).get("longest_edge")
+        if tile and size <= tile:
+            processor.do_image_splitting = False
+    elif sizes.keys() == {"longest_edge", "shortest_edge"} and hasattr(processor, "merge_size"):
+        processor.size.longest_edge = size**2
+        processor.size.shortest_edge = min(sizes["shortest_edge"], size**2)
+    else:
+        raise UsageError(f"The tower of {name} takes images of one size. Leave out --image-size.")
+
+
+def _readers(
+    processor: Any,
+    chat: ChatOptions,
+    config: Any,
+    options: CommonOptions,
+    resources: Resources,
+    length: int,
+) -> tuple[Pictures, RowEncoder]:
+    media = MediaFiles(options.scratch, options.media_folder, options.fetch_urls)
+    writer, image_id = chat.writer(processor.tokenizer), vision.image_id_of(config)
+    assert writer
+    assert image_id is not None
+    decoder = ImageDecoder(resources.on_host.budget_bytes)
+    return Pictures(processor, writer, media, decoder, image_id), RowEncoder(
+        processor.tokenizer, length, writer
+    )
+
+
+def _readers_of(
+    model: LoadedModel, options: InferenceOptions, length: int | None
+) -> tuple[Pictures, RowEncoder]:
+    chat = chat_for(options, model.reference, model.config)
+    processor = _processor_for(model.reference, chat)
+    length = length or model_files.longest_input(model.config) or 2**17
+    return _readers(processor, chat, model.config, options, model.resources, length)
+
+
+def _prompts(
+    model: LoadedModel, options: PredictOptions, say: Say
+) -> Iterator[tuple[Prompt, list[Any], Path]]:
+    """Yields each prompt with its images, and the folder that their paths start from."""
+    file = options.file
+    data = DataFiles.at(file, options.reading, held_out=True) if file and str(file) != "-" else None
+    data = None if data and data.is_text else data
+    if options.inputs or data is None:
+        for prompt in read_prompts(
+            options.inputs, None if data else file, options.reading, lambda _: Fields(), say
+        ):
+            marked = image_rows.without_images({"prompt": prompt.text})[0]["prompt"]
+            *earlier, last = prompt.talk.messages
+            talk = prompt.talk.with_messages([*earlier, replace(last, content=marked)])
+            yield replace(prompt, talk=talk), list(options.image), Path()
+    if data is None:
+        return
+    row_log, fields = data.row_log(), fields_for(model, options, data)
+    for row in data.rows():
+        with row_log.guarding(row.place):
+            marked, cells = image_rows.without_images(row.fields)
+            given = cells or [str(Path(name).absolute()) for name in options.image]
+            yield (
+                Prompt(str(row.place), read_question(marked, fields)),
+                given,
+                row.place.path.parent,
+            )
+    if remarks := row_log.remarks(""):
+        say(f"Inputs:{remarks}")
