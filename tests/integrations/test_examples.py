@@ -6,8 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from outside import run_measured
 from tiny_classifiers import save_encoder, words, write_table
-from tiny_hub import byte_tokenizer, save_model, tiny_decoder, write_rows
+from tiny_hub import byte_tokenizer, save_model, sums, tiny_decoder, write_rows
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -36,3 +38,17 @@ def test_an_example_has_the_losses_of_the_unchanged_script(name, tmp_path, monke
     expected = losses_of(unchanged, capsys)
     assert (count, len(expected)) == (2, 8)
     assert losses_of(script, capsys) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_grpo_generates_and_trains_within_the_budget(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = save_model(Path("model"), tiny_decoder(intermediate_size=20_000))
+    # A build of PyTorch for CUDA takes that much more to import.
+    budget_bytes = (800 + 400 * bool(torch.version.cuda)) * 2**20
+    script = (EXAMPLES / "grpo_trainer.py").read_text().replace('"1.25GiB"', str(budget_bytes))
+    Path("example.py").write_text(script)
+    finished = run_measured("example.py", model, write_rows(Path("sums.jsonl"), sums()))
+    assert finished.returncode == 0, finished.stderr
+    assert finished.stdout.count("'reward':") == 4
+    assert finished.peak_bytes <= budget_bytes

@@ -73,3 +73,34 @@ def test_the_head_is_computed_in_narrow_chunks(tmp_path):
     trainer.train()
     products = (s.operation.args[1] for s in trainer.snugfit.plan.steps if s.operation.kind == "mm")
     assert max(max(right.shape) for right in products) < 9000
+
+
+@pytest.mark.parametrize("is_adapted", [False, True])
+def test_batched_generation_follows_the_weights_as_they_are_trained(is_adapted, tmp_path):
+    """With one token to choose from, it must write what transformers does."""
+    model = str(save_model(tmp_path / "model", tiny_decoder(initializer_range=0.3)))
+    adapter = peft.LoraConfig(init_lora_weights=False) if is_adapted else None
+    trainer, compared = rewarded(model, str(tmp_path), peft_config=adapter), []
+    own = trainer._generate_single_turn
+    snugfit.set_budget(trainer, None, batch_generation=True)
+    batched, settings = trainer._generate_single_turn, trainer.generation_config
+
+    def both(*given):
+        settings.top_k = 1
+        compared.append((batched(*given)[0], own(*given)[0]))
+        settings.top_k = 0
+        return batched(*given)
+
+    trainer._generate_single_turn, trainer.args.learning_rate = both, 0.05
+    trainer.train()
+    assert len(compared) == SETTINGS["max_steps"]
+    assert all(found == wanted for found, wanted in compared)
+
+
+def test_batched_generation_refuses_what_it_cannot_follow(tmp_path):
+    model = str(save_model(tmp_path / "model"))
+    with pytest.raises(snugfit.SnugfitError, match="not for a DPOTrainer"):
+        snugfit.set_budget(preference(model, str(tmp_path)), None, batch_generation=True)
+    (trainer := rewarded(model, str(tmp_path))).args.min_p = 0.1
+    with pytest.raises(snugfit.SnugfitError, match="cannot follow min_p"):
+        snugfit.set_budget(trainer, None, batch_generation=True)

@@ -22,7 +22,7 @@ from snugfit.models import model_files
 from snugfit.models.adapters import add_lora
 from snugfit.models.experts import stack_names
 from snugfit.models.gguf_format import reading, rounding, vocabulary
-from snugfit.models.gguf_format.header import Entry, Header
+from snugfit.models.gguf_format.header import Entry, GgufHeader
 from snugfit.models.gguf_format.modelfile import modelfile
 from snugfit.models.model_files import Source
 from snugfit.models.model_reference import resolve
@@ -296,6 +296,6 @@ def test_matrices_that_a_newer_file_has_joined_are_told_apart():
         stored = FileBytes(WeightsFile(Path(first)), 0, torch.uint8, joined.shape)
         entry = Entry(Kind.F32, (len(joined), 64), stored)
         tensors[f"blk.0.{reading._JOINED[first]}.weight"] = entry
-    found = reading.weights_of(Header(header.metadata, tensors), model, "it")
+    found = reading.weights_of(GgufHeader(header.metadata, tensors), model, "it")
     assert_same(found, {name: model.state_dict()[name] for name in found}, 1e-6)
     assert sum("in_proj" in name for name in found) == 4

@@ -58,7 +58,7 @@ def export(
     ] = None,
     **given: Any,
 ) -> None:
-    """Write an adapter for PEFT, a merged model for transformers, or GGUF for llama.cpp."""
+    """Write a PEFT adapter, a merged model or a GGUF file."""
     from snugfit.training.run_folder import check_out
 
     if original_base and kind == "merged":

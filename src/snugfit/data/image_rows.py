@@ -29,7 +29,7 @@ def has_images(row: Mapping[str, Any]) -> bool:
 def without_images(row: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
     """The row with its marks, and what stands for each image: a path, a URL or bytes."""
     given, inline = filled(row), list[Any]()
-    listed = next((_parsed(given[name], name) for name in FIELDS if name in given), [])
+    listed: Any = next((_parsed(given[name], name) for name in FIELDS if name in given), [])
     listed = listed if isinstance(listed, list) else [listed]
 
     def marked(cell: Any, name: str, depth: int) -> Any:

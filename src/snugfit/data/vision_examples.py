@@ -232,9 +232,9 @@ def read_vision(
         talk, before = image_rows.with_marks(talk, len(cells)), len(store)
         entries, blanks = pictures.add(cells, row.place.path.parent)
         key = entries[0][1] if entries else prompt_key(talk)
-        for text, count, ids, marks in _examples_of(talk, encoder):
+        for text, count, ids, narrow in _examples_of(talk, encoder):
             record = pictures.record(text, entries[:count], blanks[:count])
-            marks = _aligned(ids, marks, record["ids"], pictures)
+            marks = _aligned(ids, narrow, record["ids"], pictures)
             if pictures.image_id in record["ids"][most:]:
                 raise UnusableRow(
                     f"its images do not fit in {most:,} tokens. Raise --max-length, or lower "

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+from snugfit.errors import UsageError
 from snugfit.planner.plan import Plan
 from snugfit.step.trainer_step import TrainerStep
 from snugfit.tracing.tracked_places import Inert
@@ -23,6 +24,10 @@ class Integration(Inert, ABC):
     @abstractmethod
     def close(self) -> None:
         """Drops the steps, and makes the optimizer an ordinary one again."""
+
+    def batch_generation(self) -> None:
+        """Has the trainer generate by snugfit's batched generator."""
+        raise UsageError("batch_generation is for TRL's GRPOTrainer. Leave it out.")
 
     def _note_step(self, step: Any) -> None:
         self.peak_bytes = max(self.peak_bytes, step.peak_bytes)

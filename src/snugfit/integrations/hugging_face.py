@@ -13,7 +13,7 @@ from snugfit import private_torch
 from snugfit.devices.registry import device_of
 from snugfit.eager.memory_limit import LimitedMode, MemoryLimit
 from snugfit.errors import UsageError
-from snugfit.integrations import checkpoint_loading, trl_trainers
+from snugfit.integrations import checkpoint_loading, rollouts, trl_trainers
 from snugfit.integrations.base import Integration
 from snugfit.step.eval_step import EvalStep
 from snugfit.step.trainer_step import TrainerStep
@@ -53,6 +53,19 @@ class HuggingFaceIntegration(Integration):
         # As an attribute of the instance, it can be replaced during a step.
         trainer.log = trainer.log
         trainer.train = partial(self._then_close, trainer.train)
+
+    def batch_generation(self) -> None:
+        trainer = self._trainer
+        rollouts.require_supported(trainer)
+        sample = rollouts.Rollouts(trainer)
+
+        def generate(prompts: Any, images: Any, *_: Any) -> Any:
+            if images:
+                raise UsageError("batch_generation takes no images. Leave it out.")
+            with self._inside():
+                return sample(prompts, self.options), None, None
+
+        setattr(trainer, rollouts.METHOD, generate)
 
     def close(self) -> None:
         if self._step:

@@ -27,12 +27,16 @@ def set_budget(
     config: MemoryOptimizationConfig | None = None,
     scratch: str | os.PathLike[str] | None = None,
     host_budget: int | str | None = None,
+    batch_generation: bool = False,
 ) -> _T:
     """Make a trainer run its training and evaluation steps within `budget`, and return it.
 
     It takes a `transformers.Trainer` or a subclass, such as TRL's `SFTTrainer`, or Lightning's
     `Trainer`. The other arguments are those of `TrainStep`. `trainer.snugfit` then has the latest
     `plan`, and the highest `peak_bytes` of any step.
+
+    With `batch_generation`, TRL's `GRPOTrainer` samples by snugfit's planned generator. That draws
+    other random numbers than transformers' does, from the same distribution.
 
     Example:
         trainer = transformers.Trainer(model, arguments, train_dataset=rows)
@@ -50,6 +54,8 @@ def set_budget(
                 earlier.options = options
             else:
                 vars(trainer)["snugfit"] = integration(trainer, options)
+            if batch_generation:
+                vars(trainer)["snugfit"].batch_generation()
             return trainer
     raise UsageError(
         f"set_budget takes a Trainer of transformers, TRL or Lightning, not a "

@@ -25,7 +25,12 @@ _POOLINGS = {
     "weightedmean_tokens": "weightedmean",
     "lasttoken": "lasttoken",
 }
-_ACTIVATIONS = {"Identity": torch.clone, "Tanh": torch.tanh, "ReLU": F.relu, "GELU": F.gelu}
+_ACTIVATIONS: dict[str, Any] = {
+    "Identity": torch.clone,
+    "Tanh": torch.tanh,
+    "ReLU": F.relu,
+    "GELU": F.gelu,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,10 +58,10 @@ class Embedder:
         return next(filter(None, map(self.prompts.get, names)), self.usual_prompt)
 
     def on(self, place: torch.device) -> "Embedder":
-        layers = (
-            Layer(*(t if t is None else t.to(place) for t in (x.weight, x.bias)), x.activation)
-            for x in self.layers
-        )
+        def moved(tensor: torch.Tensor | None) -> torch.Tensor | None:
+            return None if tensor is None else tensor.to(place)
+
+        layers = (Layer(moved(x.weight), moved(x.bias), x.activation) for x in self.layers)
         return replace(self, layers=tuple(layers))
 
     def __call__(self, states: torch.Tensor, pooled: torch.Tensor) -> torch.Tensor:

@@ -20,7 +20,7 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntr
 from snugfit.errors import SnugfitError, SnugfitWarning, UsageError
 from snugfit.models import hub_connection, prequantized
 from snugfit.models.gguf_format import configuration as gguf_configuration
-from snugfit.models.gguf_format.header import Header, read_header, shard_names
+from snugfit.models.gguf_format.header import GgufHeader, read_header, shard_names
 from snugfit.models.gguf_format.vocabulary import tokenizer_from
 from snugfit.paths import ADAPTER_NAME, QUANTIZED_WEIGHTS_NAME
 
@@ -162,13 +162,13 @@ def gguf_files(source: Source) -> list[Path]:
     return [*filter(None, paths)]
 
 
-def gguf_header(source: Source) -> Header | None:
+def gguf_header(source: Source) -> GgufHeader | None:
     paths = gguf_files(source)
     return _header_of(*((path, path.stat().st_ctime_ns) for path in paths)) if paths else None
 
 
 @lru_cache(maxsize=2)
-def _header_of(*stamped: tuple[Path, int]) -> Header:
+def _header_of(*stamped: tuple[Path, int]) -> GgufHeader:
     return read_header([path for path, _ in stamped])
 
 

@@ -88,7 +88,7 @@ def with_teacher(data: TaskData, start: JobStart) -> TaskData:
 
 def _loss(
     teacher: Any, share: float, attend: end_to_end.Attend | None, model: Any, batch: Batch
-) -> torch.Tensor:
+) -> Any:
     inputs = {name: tensor for name, tensor in batch.items() if name != "labels"}
 
     width = min(network.get_output_embeddings().weight.shape[0] for network in (model, teacher))

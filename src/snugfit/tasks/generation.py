@@ -131,12 +131,18 @@ class Generation(LanguageModelling):
     def decoder(
         self, model: LoadedModel, opened: Any, tokenizer: Any, size: DecoderSize
     ) -> Decoder:
-        probe, limits = tokenizer(PROBE)["input_ids"], model.resources.limits()
-        if not end_to_end_check.obstacle(opened, probe):
-            # The other decoder says why a model cannot be traced.
-            with suppress(CaptureError):
-                return BatchedDecoder(opened, size, model.precision, **limits)
-        return CausalDecoder(opened, size, probe, model.precision, **limits)
+        return decoder_for(opened, tokenizer, size, model.precision, **model.resources.limits())
+
+
+def decoder_for(
+    model: Any, tokenizer: Any, size: DecoderSize, precision: str, **limits: Any
+) -> Decoder:
+    probe = tokenizer(PROBE)["input_ids"]
+    if not end_to_end_check.obstacle(model, probe):
+        # The other decoder says why a model cannot be traced.
+        with suppress(CaptureError):
+            return BatchedDecoder(model, size, precision, **limits)
+    return CausalDecoder(model, size, probe, precision, **limits)
 
 
 @dataclass(frozen=True)

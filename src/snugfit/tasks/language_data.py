@@ -37,9 +37,19 @@ _LARGEST_ROWS, _SURVEYED_ROOM, _UNSURVEYED_ROOM = 64, 1.25, 2
 class Taught(Protocol):
     """What examples teach about how to prompt the model, and where it stops."""
 
-    layout: str
-    stops: set[int]
-    template_options: dict[str, Any]
+    @property
+    def layout(self) -> str: ...
+
+    @property
+    def stops(self) -> set[int]: ...
+
+    @property
+    def template_options(self) -> dict[str, Any]: ...
+
+
+def length_for(request: TrainingRequest, tokenizer: Any) -> int:
+    given = request.options.max_length or request.resumed_length
+    return given or default_length(request.files, request.config, tokenizer)
 
 
 def default_length(data: DataFiles | None, config: Any, tokenizer: Any) -> int:
@@ -71,7 +81,7 @@ def read_language(task: "LanguageModelling", request: TrainingRequest, say: Say)
     has_rows = data is not None or options.eval is not None
     tokenizer: Any = chat.installed_in(model_files.load_tokenizer(source)) if has_rows else None
     given_length = options.max_length or request.resumed_length
-    length = given_length or default_length(data, request.config, tokenizer)
+    length = length_for(request, tokenizer)
     examples = task.empty_examples(length, options.scratch)
     held_out, stream, remarks = None, None, ""
     if not has_rows:
@@ -82,7 +92,7 @@ def read_language(task: "LanguageModelling", request: TrainingRequest, say: Say)
             if not (given_length or data.is_text):
                 # Each batch must have a plan, so the length is settled before most rows are read.
                 largest, room = _largest_rows(data, stream.shards)
-                length = _length_for(read(data, tokenizer, rows=largest), room, length)
+                length = _rounded_length(read(data, tokenizer, rows=largest), room, length)
             examples = read(data, tokenizer, rows=next(iter(stream.shards)))
         require_some(examples, data, length)
         remarks = data.remarks() + stream.summary(len(examples))
@@ -90,7 +100,7 @@ def read_language(task: "LanguageModelling", request: TrainingRequest, say: Say)
     elif data:
         examples = read(data, tokenizer)
         if options.pack and not given_length:
-            length = _length_for(examples, 1, length)
+            length = _rounded_length(examples, 1, length)
     held_keys, notices = array("Q"), list[str]()
     if data and not options.eval and (options.holdout or options.teacher):
         rest, held = divided(examples.keys, options, notices.append)
@@ -137,6 +147,6 @@ def _largest_rows(data: DataFiles, parts: Shards) -> tuple[list[Row], float]:
     return largest, _SURVEYED_ROOM if is_surveyed else _UNSURVEYED_ROOM
 
 
-def _length_for(examples: CausalExamples, room: float, limit: int) -> int:
+def _rounded_length(examples: CausalExamples, room: float, limit: int) -> int:
     longest = int(examples.tokens.lengths().max(initial=0) * room)
     return min(max(round_up(longest, _LENGTH_MULTIPLE), MAX_LENGTH), limit)

@@ -41,7 +41,7 @@ from snugfit.tasks.base import (
 from snugfit.tasks.chat_options import chat_for
 from snugfit.tasks.generation import Generation
 from snugfit.tasks.language_base import chat_and_tokenizer
-from snugfit.tasks.language_data import default_length, usage_of
+from snugfit.tasks.language_data import length_for, usage_of
 from snugfit.tasks.preference_passes import PreferencePasses
 from snugfit.tracing.model_call import LossFunction
 
@@ -113,15 +113,13 @@ class Preference(Generation):
         options, source = request.options, request.reference.tokenizer
         task = cls(options.loss or "dpo", options.beta or PREFERENCE_BETA)
         if request.files is None:
-            length = options.max_length or default_length(None, request.config, None)
             blank = PreferenceExamples(RecordStore(), is_paired=task.loss != "kto")
-            return TaskData(task, blank, max_length=length)
+            return TaskData(task, blank, max_length=length_for(request, None))
         if _fields_of(request.files, options).verdict and not options.loss:
             task = replace(task, loss="kto")
         chat = chat_for(options, request.reference, request.config)
         tokenizer = chat.installed_in(model_files.load_tokenizer(source))
-        length = options.max_length or request.resumed_length
-        length = length or default_length(request.files, request.config, tokenizer)
+        length = length_for(request, tokenizer)
 
         def read(data: DataFiles, limit: int | None) -> tuple[PreferenceExamples, str]:
             fields = task.suitable_fields(data, options)

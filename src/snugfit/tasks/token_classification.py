@@ -126,7 +126,7 @@ class TokenClassification(HeadTask):
         return in_precision(precision, scores_of)
 
     def batch_metrics(self, output: torch.Tensor, batch: Batch) -> BatchMetrics:
-        sums, outcomes = [0, 0, 0], []
+        sums, outcomes = [0, 0, 0], list[tuple[str, str]]()
         for guesses, labels in zip(output.argmax(2), batch["labels"], strict=True):
             true, found = (
                 [self.labels[n] for n in x[labels != IGNORED]] for x in (labels, guesses)

@@ -86,9 +86,8 @@ class CtcTranscriber(Transcriber):
             if (mask := batch.get("attention_mask")) is not None:
                 scores = scores[: int(model._get_feat_extract_output_lengths(mask.sum()))]  # noqa: SLF001
             labels, blank = labels[labels != IGNORED], model.config.pad_token_id
-            loss = F.ctc_loss(
-                scores, labels, [len(scores)], [len(labels)], blank, zero_infinity=True
-            )  # type: ignore[arg-type]
+            sizes = (torch.tensor(len(scores)), torch.tensor(len(labels)))
+            loss = F.ctc_loss(scores, labels, *sizes, blank, zero_infinity=True)
             ids = scores.argmax(1).unique_consecutive()
             heard = self._tokenizer.decode(
                 ids[ids != blank], group_tokens=False, skip_special_tokens=True
@@ -132,7 +131,10 @@ class WhisperTranscriber(Transcriber):
         self._step.plan(self._examples.blank(1, self._length))
         if self._decoder is None:
             size = DecoderSize(
-                min(len(self._examples), _CLIPS_AT_ONCE), self._source.width, self._most_tokens
+                min(len(self._examples), _CLIPS_AT_ONCE),
+                self._source.width,
+                self._most_tokens,
+                is_paged=True,
             )
             probe = [
                 *self._tokens.opening,
@@ -144,7 +146,6 @@ class WhisperTranscriber(Transcriber):
                 probe,
                 runner.precision,
                 self._source,
-                is_paged=True,
                 **runner.resources.limits(),
             )
 
@@ -174,7 +175,7 @@ def _loss_and_states(model: Any, batch: Batch) -> Any:
 class _WithOpening:
     """Has each answer begin with its "prompt". Where that lacks a language, the model picks one."""
 
-    first_token = None
+    first_token: int | None = None
 
     def __init__(self, decoder: Decoder, tokens: WhisperTokens, end: int) -> None:
         self.rows, self._decoder, self._tokens, self._end = decoder.rows, decoder, tokens, end

@@ -45,7 +45,7 @@ from snugfit.tasks.base import (
 from snugfit.tasks.chat_options import chat_for
 from snugfit.tasks.generation import Generation
 from snugfit.tasks.language_base import Answer, fields_for, sampling_for, stops_of
-from snugfit.tasks.language_data import default_length, usage_of
+from snugfit.tasks.language_data import length_for, usage_of
 from snugfit.tasks.vision_tower import PixelPasses, Tower, TowerPasses, largest_size
 from snugfit.tracing.model_call import LossFunction
 
@@ -114,8 +114,7 @@ class VisionLanguage(Generation):
             )
         chat = chat_for(options, reference, config)
         processor = _processor_for(reference, chat, options.image_size)
-        length = options.max_length or request.resumed_length
-        length = length or default_length(request.files, config, processor.tokenizer)
+        length = length_for(request, processor.tokenizer)
         pictures, encoder = _readers(processor, chat, config, options, request.resources, length)
         task = cls(options.train_towers)
         if options.data is None:

@@ -53,8 +53,8 @@ def hyperparameters_for(
             f"out {'--full' if options.full else '--quantize'}, or start from the original model."
         )
     task.check_options(options)
-    is_evaluated = options.eval or options.holdout
-    is_evaluated = is_evaluated or ((task.holds_out or options.teacher) and options.holdout is None)
+    holds_out = (task.holds_out or options.teacher) if options.holdout is None else options.holdout
+    is_evaluated = options.eval or holds_out
     if not is_evaluated and (options.eval_every or options.eval_limit or options.samples):
         raise UsageError(
             "--eval-every, --eval-limit and --samples need a file to evaluate on: --eval DATA, or "

@@ -66,8 +66,7 @@ class BatchedDecoder:
         device, self._length, self.rows = device_of(model), size.tokens, 1
         self._forward = forward = _RowForward(precision, size.tokens)
         likes = kv_cache.likes(model, forward, self._batch([], 2), size.tokens)
-        room_bytes = kv_cache.spare_bytes(limits.get("budget"), device)
-        self.rows = kv_cache.rows_within(room_bytes, likes, size.prompts)
+        room_bytes, self.rows = kv_cache.room_and_rows(limits.get("budget"), device, likes, size)
         likes = [like.repeat(1, 1, self.rows, 1) for like in likes]
         forward.held = kv_cache.allocate(likes, room_bytes, limits.get("scratch"), device)
         self._prompts: list[Sequence[int]] = [[] for _ in range(self.rows)]
@@ -75,6 +74,10 @@ class BatchedDecoder:
         self._step = EvalStep(model, fn=forward, dynamic=False, **limits)
         for width in (_CHUNK_TOKENS, self.rows):
             self._step.plan(self._batch([], width))
+
+    def forget(self) -> None:
+        """Call when the weights have changed, for then no cached text can be reused."""
+        self._cached = [[] for _ in range(self.rows)]
 
     def start(self, row: int, prompt: Sequence[int]) -> None:
         self._prompts[row] = prompt

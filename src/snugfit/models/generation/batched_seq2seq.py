@@ -98,8 +98,7 @@ class _WaveForward:
 class BatchedSeq2SeqDecoder:
     """Has as many `rows` as the caches have room for within `EvalStep`'s `limits`, and at least 1.
 
-    Raises `CaptureError` if the model cannot use them, as the few tokens of the `probe` show. With
-    `is_paged` they are in a file, and there is a row for each prompt.
+    Raises `CaptureError` if the model cannot use them, as the few tokens of the `probe` show.
     """
 
     def __init__(
@@ -109,7 +108,6 @@ class BatchedSeq2SeqDecoder:
         probe: Sequence[int],
         precision: str,
         source: TextSource | None = None,
-        is_paged: bool = False,
         **limits: Any,
     ) -> None:
         self._reader = source or TextSource(size.width)
@@ -117,7 +115,7 @@ class BatchedSeq2SeqDecoder:
         self._start, self._width = start_token(model), size.width
         self._lengths = answer_lengths(max(size.tokens, _PROBE_TOKENS))
         self._forward = forward = _WaveForward(model, precision)
-        self._allocate(model, size.prompts, limits, is_paged)
+        self._allocate(model, size, limits)
         self._masks = torch.ones((self.rows, size.width), dtype=torch.long)
         self._wave, self._position = set[int](), 0
         self._source, self._next, uncached = (
@@ -133,16 +131,13 @@ class BatchedSeq2SeqDecoder:
             raise CaptureError("its results with one differ")
         self._wave.clear()
 
-    def _allocate(
-        self, model: Any, prompts: int, limits: Mapping[str, Any], is_paged: bool
-    ) -> None:
+    def _allocate(self, model: Any, size: DecoderSize, limits: Mapping[str, Any]) -> None:
         device, forward = device_of(model), self._forward
         likes = kv_cache.likes(model, forward.first, self._reader.inputs([1]), 1)
         half = len(likes) // 2
         lengths = [self._lengths[-1]] * half + [self._width] * half
         likes = [like.repeat(1, 1, n, 1) for like, n in zip(likes, lengths, strict=True)]
-        room_bytes = 0 if is_paged else kv_cache.spare_bytes(limits.get("budget"), device)
-        self.rows = prompts if is_paged else kv_cache.rows_within(room_bytes, likes, prompts)
+        room_bytes, self.rows = kv_cache.room_and_rows(limits.get("budget"), device, likes, size)
         likes = [like.repeat(self.rows, 1, 1, 1) for like in likes]
         held = kv_cache.allocate(likes, room_bytes, limits.get("scratch"), device)
         forward.answers, forward.sources = held[: half // 2], held[half // 2 :]

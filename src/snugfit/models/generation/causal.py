@@ -82,6 +82,7 @@ class CausalDecoder:
         **limits: Any,
     ) -> None:
         self._model, self._device, self._limits = model, device_of(model), limits
+        self._size = size
         self._prompts, self._wave = dict[int, Sequence[int]](), set[int]()
         self._starts, self._end, self.rows = list[int](), 0, 1
         # Such a model would see the padding, so each length of text has a plan of its own.
@@ -132,9 +133,9 @@ class CausalDecoder:
     def _allocate(self, most_rows: int) -> None:
         forward, device = self._forward, self._device
         likes = kv_cache.likes(self._model, forward, _batch([[0]], 0, 1, [0]), forward.length)
-        room_bytes = kv_cache.spare_bytes(self._limits.get("budget"), device)
+        budget, size = self._limits.get("budget"), self._size._replace(prompts=most_rows)
         # A step copies each layer's cache, to put its own keys there.
-        self.rows = kv_cache.rows_within(room_bytes / 2, likes, most_rows)
+        room_bytes, self.rows = kv_cache.room_and_rows(budget, device, likes, size, copies=2)
         likes = [like.repeat(self.rows, 1, 1, 1) for like in likes]
         forward.held = kv_cache.allocate(likes, room_bytes, self._limits.get("scratch"), device)
 

@@ -17,6 +17,7 @@ from snugfit.devices.interface import Device
 from snugfit.devices.registry import device_of
 from snugfit.errors import CaptureError, SnugfitWarning
 from snugfit.graph import operations as ops
+from snugfit.models.generation.sampling import DecoderSize
 from snugfit.sizes import MIB, Limit
 from snugfit.tracing.graph_breaks import Untraceable
 from snugfit.tracing.model_call import LossFunction, evaluating
@@ -154,10 +155,22 @@ def likes(model: Any, forward: LossFunction, batch: Any, length: int) -> list[to
     ]
 
 
-def rows_within(room_bytes: float, likes: list[torch.Tensor], prompts: int) -> int:
-    """How many texts to write at once, if each has a cache of these `likes`. At least 1."""
-    fitting = int(room_bytes // sum(scratch.space_for(like.nbytes) for like in likes))
-    return max(min(prompts, _MOST_ROWS, fitting), 1)
+def room_and_rows(
+    budget: Limit | None,
+    device: Device,
+    likes: list[torch.Tensor],
+    size: DecoderSize,
+    copies: int = 1,
+) -> tuple[float, int]:
+    """The memory for a cache, and how many texts to write at once, if each has these `likes`.
+
+    A step makes so many `copies` of the cache. There is at least one row.
+    """
+    if size.is_paged:
+        return 0, min(size.prompts, _MOST_ROWS)
+    room_bytes = spare_bytes(budget, device)
+    fitting = int(room_bytes / copies // sum(scratch.space_for(like.nbytes) for like in likes))
+    return room_bytes, max(min(size.prompts, _MOST_ROWS, fitting), 1)
 
 
 def allocate(

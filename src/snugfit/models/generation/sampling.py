@@ -19,11 +19,15 @@ _SEED_STEP = 0x9E3779B97F4A7C15
 
 
 class DecoderSize(NamedTuple):
-    """For so many `prompts` of up to `width` tokens. The decoder's text has up to `tokens`."""
+    """For so many `prompts` of up to `width` tokens. The decoder's text has up to `tokens`.
+
+    A cache that `is_paged` is in a file whatever the budget, and so takes no memory from training.
+    """
 
     prompts: int
     width: int
     tokens: int
+    is_paged: bool = False
 
 
 class Request(NamedTuple):
@@ -79,8 +83,9 @@ def generate(
     stops: Collection[int],
     sampling: Sampling,
     seed: int,
+    keeps_stop: bool = False,
 ) -> Iterator[Iterator[int]]:
-    """Yields the tokens of each answer, in order, without the one that stops it.
+    """Yields the tokens of each answer, in order, and the one that stops it if it `keeps_stop`.
 
     A row takes the next request as soon as it is free. Each answer draws from a generator of its
     own, so it does not depend on the others or on the number of rows.
@@ -89,7 +94,7 @@ def generate(
 
     def add(row: int, token: int) -> None:
         answer = writing[row]
-        answer.tokens += [] if token in stops else [token]
+        answer.tokens += [] if token in stops and not keeps_stop else [token]
         if token in stops or len(answer.tokens) == answer.most_tokens:
             del writing[row]
 

@@ -12,7 +12,7 @@ import transformers
 from snugfit.errors import UsageError
 from snugfit.models.gguf_format import architectures, rope
 from snugfit.models.gguf_format.architectures import Architecture, Settings
-from snugfit.models.gguf_format.header import Header
+from snugfit.models.gguf_format.header import GgufHeader
 from snugfit.weights.storage import read_as
 
 _LARGEST_SIZE = 2**24
@@ -26,7 +26,7 @@ _IMPLIED = (
 _ROPE_SETTINGS = ("rope_type", "rope_theta", "factor", "attention_factor", "mscale")
 
 
-def architecture_of(header: Header, title: str) -> Architecture:
+def architecture_of(header: GgufHeader, title: str) -> Architecture:
     name = header.metadata.get("general.architecture")
     if str(header.metadata.get("general.type")) == "adapter":
         raise UsageError(f"{title} is an adapter for llama.cpp. Give the run, or a whole model.")
@@ -38,7 +38,7 @@ def architecture_of(header: Header, title: str) -> Architecture:
     return architectures.BY_NAME[name]
 
 
-def settings_of(header: Header, title: str) -> Settings:
+def settings_of(header: GgufHeader, title: str) -> Settings:
     """What the model's config.json would hold."""
     architecture, tensors = architecture_of(header, title), header.tensors
     prefix = f"{architecture.name}."

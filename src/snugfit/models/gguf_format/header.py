@@ -47,7 +47,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Header:
+class GgufHeader:
     """An array of strings is only its length, unless the header was read `with_strings`."""
 
     metadata: dict[str, Any]
@@ -62,17 +62,17 @@ def shard_names(name: str) -> list[str]:
     return [f"{stem}-{number:05}-of-{count:05}.gguf" for number in range(1, max(count, 1) + 1)]
 
 
-def read_header(paths: list[Path], with_strings: bool = False) -> Header:
+def read_header(paths: list[Path], with_strings: bool = False) -> GgufHeader:
     first, *rest = (_read_one(path, with_strings) for path in paths)
     if first.metadata.get(gguf.Keys.Split.LLM_KV_SPLIT_COUNT, 0) not in (0, len(paths)):
         raise StorageError(
             f"{paths[0]} is one part of a split model. Give each part its own name again, such as "
             "model-00001-of-00002.gguf."
         )
-    return Header(first.metadata, {n: t for h in (first, *rest) for n, t in h.tensors.items()})
+    return GgufHeader(first.metadata, {n: t for h in (first, *rest) for n, t in h.tensors.items()})
 
 
-def _read_one(path: Path, with_strings: bool) -> Header:
+def _read_one(path: Path, with_strings: bool) -> GgufHeader:
     file = WeightsFile(path)
     try:
         with path.open("rb") as stream:
@@ -86,7 +86,7 @@ class _Reader:
         self._stream, self._file, self._with_strings = stream, file, with_strings
         self._left_bytes = min(file.nbytes, _MOST_HEADER_BYTES)
 
-    def header(self) -> Header:
+    def header(self) -> GgufHeader:
         if self._bytes(4) != b"GGUF":
             raise ValueError("it does not begin as one")
         if (version := self._number("I")) not in _VERSIONS:
@@ -103,7 +103,7 @@ class _Reader:
             if stored.offset_bytes + stored.nbytes > self._file.nbytes:
                 raise ValueError(f"it ends before its tensor {name!r} does")
             tensors[name] = replace(entry, stored=stored)
-        return Header(metadata, tensors)
+        return GgufHeader(metadata, tensors)
 
     def _entries(self, count: int) -> Iterator[tuple[str, Entry]]:
         for _ in range(count):

@@ -11,7 +11,7 @@ import torch
 from snugfit.errors import UsageError
 from snugfit.models.gguf_format import rope
 from snugfit.models.gguf_format.configuration import architecture_of
-from snugfit.models.gguf_format.header import Entry, Header
+from snugfit.models.gguf_format.header import Entry, GgufHeader
 from snugfit.models.gguf_format.placements import Placement, placements_of
 from snugfit.weights.decoded_files import InterleavedRows, ReorderedColumns, ReorderedRows
 from snugfit.weights.storage import FileBytes, FileRange, JoinedFile, read_as
@@ -23,7 +23,7 @@ _JOINED |= dict.fromkeys(("ssm_beta", "ssm_alpha"), "ssm_beta_alpha")
 _FIRST_ROWS = ("attn_qkv", "ssm_beta")
 
 
-def weights_of(header: Header, blank: Any, title: str) -> dict[str, torch.Tensor]:
+def weights_of(header: GgufHeader, blank: Any, title: str) -> dict[str, torch.Tensor]:
     """By the names of the `blank` model. Any tensor that it has no place for is an error."""
     shapes = {name: tuple(tensor.shape) for name, tensor in blank.state_dict().items()}
     config, tensors = blank.config, header.tensors
@@ -108,6 +108,6 @@ def _small(
     return StoredWeight(Weight(found, found.dtype))
 
 
-def stored_tensors(header: Header) -> Mapping[str, FileBytes]:
+def stored_tensors(header: GgufHeader) -> Mapping[str, FileBytes]:
     """The bytes that identify the model."""
     return {name: entry.stored for name, entry in header.tensors.items()}
