@@ -28,6 +28,11 @@ def test_the_command_loads_without_pytorch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+def test_set_budget_loads_without_transformers():
+    code = "import sys, snugfit; snugfit.set_budget; sys.exit('transformers' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
 def test_the_collector_runs_again_once_a_command_has_loaded_its_libraries():
     code = (
         "import gc; from snugfit.cli import libraries; libraries.quieten = gc.isenabled\n"

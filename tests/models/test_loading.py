@@ -114,7 +114,8 @@ def deepen(folder):
         (lose_a_shard, "lacks model-00001"),
         (deepen, "lacks 9 of"),
         (transformers.BertConfig().save_pretrained, "lacks 197 of the model's weights"),
-        (transformers.Wav2Vec2Config().save_pretrained, "cannot train to write or to classify"),
+        (transformers.Wav2Vec2Config().save_pretrained, "Cannot open the feature extractor"),
+        (transformers.EncodecConfig().save_pretrained, "the command has no task"),
     ],
 )
 def test_a_model_that_cannot_be_trained_is_refused(tmp_path, damage, message):

@@ -106,7 +106,7 @@ def test_a_model_that_turns_out_to_run_eagerly_still_follows_each_batch():
     orders = [(20, 13, 41), (41, 13, 20), (13, 41, 20)] * 3
     batches = [token_rows.batch_of(examples(lengths), shares_prefix=True) for lengths in orders]
     assert_like_eager(
-        model, batches, generation._EndToEnd(True, 0, 20).loss, exact=False, config=None
+        model, batches, generation.EndToEnd(True, 0, 20).loss, exact=False, config=None
     )
 
 

@@ -17,7 +17,7 @@ from tiny_classifiers import write_table
 from tiny_hub import byte_tokenizer, write_rows
 
 from snugfit import SnugfitError
-from snugfit.tasks.transcribing import words_of
+from snugfit.tasks.speech.transcribing import words_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*eagerly:snugfit.SnugfitWarning")
 RATE = 16000
@@ -168,7 +168,7 @@ def test_a_ctc_model_follows_transformers():
             **inputs, labels=padded(tokenizer([TEXTS[n].upper() for n in rows])["input_ids"])
         ).loss
 
-    assert_follows(options_for("model", "clips", batch_size=3), model, loss_of, tolerance=2e-3)
+    assert_follows(options_for("model", "clips", batch_size=3), model, loss_of)
 
 
 def test_a_model_with_no_vocabulary_gets_the_datas():

@@ -258,7 +258,7 @@ def test_the_best_checkpoint_by_evaluation_loss_is_kept(settings, tmp_path):
 
 def test_a_later_step_takes_the_place_of_a_damaged_best(settings, tmp_path, monkeypatch):
     job = settings(steps=4, eval=tmp_path / "sums.jsonl", eval_every=1, keep=1)
-    evaluate, scripted = Evaluator.__call__, iter([0.1, 0.5, 0.6, 0.7])
+    evaluate, scripted = Evaluator.__call__, iter([0.9, 0.1, 0.5, 0.6, 0.7])
     monkeypatch.setattr(
         Evaluator, "__call__", lambda *given: replace(evaluate(*given), loss=next(scripted))
     )
@@ -340,11 +340,11 @@ def test_a_result_is_on_the_disk_before_it_is_sealed(tmp_path, monkeypatch):
 def test_a_setting_may_change_on_resuming_only_if_it_is_known_to_be_harmless(settings):
     of_the_machine = "device budget host_budget threads scratch cache worker_timeout"
     of_the_progress = "out steps epochs max_minutes save_every save_minutes keep monitor_every"
-    of_the_progress += " eval_every"
+    of_the_progress += " eval_every samples"
     # What these lead to is compared instead.
     of_the_inputs = "model base revision trust_remote_code task data eval eval_limit"
     of_the_inputs += " encoding separator sheet skip_bad_rows chat_template"
-    of_the_inputs += " dataset_config split eval_split"
+    of_the_inputs += " dataset_config split eval_split teacher media_folder fetch_urls language"
     fixed = fixed_settings(prepare(settings(), print).settings())
     free = {field.name for field in fields(settings())} - fixed.keys()
     known = f"{of_the_machine} {of_the_progress} {of_the_inputs}".split()

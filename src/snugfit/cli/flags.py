@@ -30,8 +30,8 @@ def flag(
 
 
 DATA_HELP = (
-    "JSON, JSONL, CSV, TSV, Parquet, Excel or text, compressed or not; a folder of them, or of "
-    "images for each class; or a Hugging Face data set's name."
+    "JSON, JSONL, CSV, TSV, Parquet, Excel, CoNLL or text, compressed or not; a folder of them, of "
+    "images for each class, or of clips; or a Hugging Face data set's name."
 )
 Model = Annotated[
     str,

@@ -24,7 +24,7 @@ _CONFUSIONS_SHOWN = 3
 
 @with_options(EvalOptions)
 def evaluate(model: Model, data: Data, as_json: Json = False, **given: Any) -> None:
-    """Measure a model's loss, and its perplexity, accuracy or error."""
+    """Measure a model's loss, and its perplexity, accuracy or the like."""
     options = options_from(EvalOptions, given, model=model, data=data)
     options = replace(options, data=options.local_data(data, options.split, hub_datasets.HELD_OUT))
     with libraries.loading():
@@ -53,15 +53,15 @@ def predict(
     inputs: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Prompts, texts, or images and folders of them. - is all of the standard input; "
-            "with none, each of its lines is one.",
+            help="Prompts, texts, or images, clips and folders of them. - is all of the standard "
+            "input; with none, each of its lines is one.",
             metavar="[INPUT]...",
         ),
     ] = None,
     as_json: Annotated[bool, flag("Write a line of JSON for each answer.", "--json")] = False,
     **given: Any,
 ) -> None:
-    """Give each input's label or number, or generate an answer to it."""
+    """Give each input's answer, label, transcript, vector or the like."""
     from snugfit.data.predict_inputs import is_piped
 
     options = options_from(PredictOptions, given, model=model, inputs=tuple(inputs or ()))

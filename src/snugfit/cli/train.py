@@ -23,7 +23,7 @@ def train(
     out: Annotated[Path, flag("A new or empty folder, or that of a run to resume.", metavar="DIR")],
     **given: Any,
 ) -> None:
-    """Fine-tune a model to write, to classify or to score. The same command resumes a run."""
+    """Fine-tune a model on text, images or speech. The same command resumes a run."""
     options = options_from(TrainOptions, given, model=model, data=data, out=out).with_local_data()
     from snugfit.training.run_folder import check_out
 

@@ -8,7 +8,7 @@ from snugfit import system
 from snugfit.data.batches import Dataset
 from snugfit.device_and_budget import Resources, refusing
 from snugfit.inference.evaluator import InferenceTask
-from snugfit.inference.forward_passes import Runner
+from snugfit.inference.forward_passes import Evaluates, Runner
 from snugfit.models import loading, model_files
 from snugfit.models.model_reference import ModelReference
 from snugfit.options.model_and_data import fitted_length
@@ -46,12 +46,12 @@ class LoadedModel:
 
     def evaluator(
         self, task: InferenceTask, examples: Dataset, runner: Runner | None = None
-    ) -> Any:
+    ) -> Evaluates:
         """Opens the model and plans its evaluation. Under a budget, batches are half as large."""
         passes = task.forward_passes(runner or self.runner(task, examples.highest_id()))
         size = _TOKENS_IN_A_BATCH if task.has_tokens else _IMAGES_IN_A_BATCH
         tokens = size if self.resources.budget is None else size // 2
-        evaluator = passes.evaluator(examples, tokens)
+        evaluator: Evaluates = passes.evaluator(examples, tokens)
         with refusing(self.resources, "--max-length" if task.has_tokens else "model"):
             evaluator.plan()
             # Later plans make the process larger, and the earlier ones must still fit.

@@ -13,7 +13,7 @@ from snugfit import private_torch
 from snugfit.devices.registry import device_of
 from snugfit.eager.memory_limit import LimitedMode, MemoryLimit
 from snugfit.errors import UsageError
-from snugfit.integrations import checkpoint_loading, rollouts, trl_trainers
+from snugfit.integrations import checkpoint_loading, trl_trainers
 from snugfit.integrations.base import Integration
 from snugfit.step.eval_step import EvalStep
 from snugfit.step.trainer_step import TrainerStep
@@ -55,6 +55,9 @@ class HuggingFaceIntegration(Integration):
         trainer.train = partial(self._then_close, trainer.train)
 
     def batch_generation(self) -> None:
+        # It imports transformers, which a user of Lightning should not have to hold in memory.
+        from snugfit.integrations import rollouts
+
         trainer = self._trainer
         rollouts.require_supported(trainer)
         sample = rollouts.Rollouts(trainer)

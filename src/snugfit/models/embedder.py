@@ -34,7 +34,7 @@ _ACTIVATIONS: dict[str, Any] = {
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class PooledLayer:
     """A dense layer after the pooling, which is not trained. With no weight, it normalizes."""
 
     weight: torch.Tensor | None = None
@@ -47,7 +47,7 @@ class Embedder:
     """A prompt's tokens are pooled too if it `includes_prompt`."""
 
     poolings: tuple[str, ...]
-    layers: tuple[Layer, ...] = ()
+    layers: tuple[PooledLayer, ...] = ()
     includes_prompt: bool = True
     prompts: Mapping[str, str] = field(default_factory=dict)
     usual_prompt: str = ""
@@ -61,7 +61,7 @@ class Embedder:
         def moved(tensor: torch.Tensor | None) -> torch.Tensor | None:
             return None if tensor is None else tensor.to(place)
 
-        layers = (Layer(moved(x.weight), moved(x.bias), x.activation) for x in self.layers)
+        layers = (PooledLayer(moved(x.weight), moved(x.bias), x.activation) for x in self.layers)
         return replace(self, layers=tuple(layers))
 
     def __call__(self, states: torch.Tensor, pooled: torch.Tensor) -> torch.Tensor:
@@ -155,16 +155,16 @@ def embedder_in(files: Mapping[str, bytes], source: Source) -> Embedder:
         )
 
 
-def _layer(files: Mapping[str, bytes], module: Mapping[str, Any], source: Source) -> Layer:
+def _layer(files: Mapping[str, bytes], module: Mapping[str, Any], source: Source) -> PooledLayer:
     if _kind(module) == "Normalize":
-        return Layer()
+        return PooledLayer()
     settings = json.loads(files[f"{module['path']}/config.json"])
     activation = settings.get("activation_function", "Tanh").rpartition(".")[2]
     stored = files.get(f"{module['path']}/{_WEIGHTS}")
     if activation not in _ACTIVATIONS or settings.get("use_residual") or stored is None:
         raise _unsupported(source, f"a dense layer of an unusual kind in {module['path']!r}")
     tensors = {name: tensor.float() for name, tensor in safetensors.torch.load(stored).items()}
-    return Layer(tensors["linear.weight"], tensors.get("linear.bias"), activation)
+    return PooledLayer(tensors["linear.weight"], tensors.get("linear.bias"), activation)
 
 
 def _kind(module: Mapping[str, Any]) -> str:

@@ -38,7 +38,7 @@ def evaluator_for(
 ) -> Evaluates:
     """`runner` has the model, if that is open already."""
     if not options.generate:
-        return model.evaluator(task, examples, runner)  # type: ignore[no-any-return]
+        return model.evaluator(task, examples, runner)
     return _WithAnswers(task, model, examples, options.max_new_tokens or answer_limit(examples))
 
 
@@ -66,5 +66,5 @@ class _WithAnswers:
         scores = {"exact_match": same / count}
         if 2 * numbered > count:
             scores["final_number"] = right / numbered
-        found: Evaluation = self.model.evaluator(self.task, self.examples)(progress)
+        found = self.model.evaluator(self.task, self.examples)(progress)
         return replace(found, metrics={**found.metrics, **scores})

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 import transformers
@@ -208,7 +208,7 @@ class Task(ABC):
         return False
 
     @classmethod
-    def of_model(cls, config: Any) -> Self | None:
+    def of_model(cls, config: Any) -> "Task | None":
         """An instance of this task, if the model was saved for it."""
         return None
 
@@ -218,7 +218,7 @@ class Task(ABC):
         return None
 
     @classmethod
-    def from_usage(cls, usage: Mapping[str, Any]) -> Self:
+    def from_usage(cls, usage: Mapping[str, Any]) -> "Task":
         return cls()
 
     def usage(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from snugfit.data.labelled_examples import LabelledExamples, LabelledRows
 from snugfit.data.terminal_escaping import escaped
 from snugfit.device_and_budget import Say
 from snugfit.errors import UsageError
-from snugfit.inference.evaluator import BatchMetrics
+from snugfit.inference.evaluator import BatchMetrics, Evaluator
 from snugfit.inference.forward_passes import Evaluates
 from snugfit.inference.loaded_model import LoadedModel
 from snugfit.models import classifier_head
@@ -176,13 +176,14 @@ class Classifier(HeadTask):
         owner = f"the training of {model.name}"
         examples = labelled_examples.classified(found, self.labels, self.label_kind, owner)
         task, chosen = replace(self, pad_id=reader.pad_id), examples.spread(options.limit)
-        return model.evaluator(task, chosen)  # type: ignore[no-any-return]
+        return model.evaluator(task, chosen)
 
     def predict(self, model: LoadedModel, options: PredictOptions, say: Say) -> Iterator[Verdict]:
         reader = self._reader_for(model, options, None)
         inputs, shown = reader.to_classify(options, say)
         examples = LabelledExamples.unlabelled(inputs, self.labels, self.label_kind)
         evaluator = model.evaluator(replace(self, pad_id=reader.pad_id), examples)
+        assert isinstance(evaluator, Evaluator)
         waiting, done = dict[int, torch.Tensor](), 0
         window = max(min(_WAITING_SCORES // len(self.labels), _WAITING_ROWS), _LEAST_WAITING_ROWS)
         for rows, _, scores in evaluator.results(window):

@@ -14,6 +14,8 @@ from torch.nn import functional as F
 
 from snugfit.compiler.numerics import digest
 from snugfit.data.batches import IGNORED, Batch
+from snugfit.data.causal_examples import CausalExamples
+from snugfit.device_and_budget import Say
 from snugfit.errors import UsageError
 from snugfit.models import end_to_end, loading, model_files
 from snugfit.models.model_reference import resolve
@@ -33,11 +35,35 @@ class Distillation(Generation):
     teacher: Any = field(default=None, repr=False)
     share: float = TEACHER_SHARE
 
-    def unpadded(self, model: Any, data: TaskData, has_weights: bool) -> Unpadded | str:
+    holds_out, options = True, Generation.options | {"teacher", "teacher_share"}
+
+    @classmethod
+    def read(cls, request: TrainingRequest, say: Say) -> TaskData:
+        data = super().read(request, say)
+        _require_suitable_teacher(request, data)
+        return data
+
+    def started(self, data: TaskData, start: JobStart) -> TaskData:
+        options = start.options
+        assert options.teacher
+        reference = resolve(options.teacher)
+        teacher = loading.open_reference(
+            reference, Generation.auto_class(), fetch=start.has_weights
+        )
+        loading.require_whole(teacher, reference)
+        loading.require_known_ids(teacher, data.examples.highest_id(), options.teacher)
+        weights = [fingerprint(p).digest for p in teacher.parameters() if start.has_weights]
+        share = options.teacher_share or TEACHER_SHARE
+        start.say(f"  The teacher is {options.teacher}, with {share:.0%} of the loss.")
+        task = Distillation(teacher.to(start.runner.resources.device.place), share)
+        return replace(data, task=task, teacher_digest=digest(weights))
+
+    def unpadded(self, model: Any, data: TaskData, has_weights: bool) -> Unpadded | str | None:
         found = super().unpadded(model, data, has_weights)
         if not isinstance(found, EndToEnd):
             return found
-        text = data.examples.tokens[0][0] if has_weights else None  # type: ignore[attr-defined]
+        assert isinstance(data.examples, CausalExamples)
+        text = data.examples.tokens[0][0] if has_weights else None
         if reason := end_to_end_check.obstacle(self.teacher, text):
             return f"for the teacher {reason}"
         attend = end_to_end.within_row(found.typical_length)
@@ -50,7 +76,7 @@ class Distillation(Generation):
         return super().loss_function(precision)
 
 
-def require_suitable_teacher(request: TrainingRequest, data: TaskData) -> None:
+def _require_suitable_teacher(request: TrainingRequest, data: TaskData) -> None:
     options, name = request.options, request.options.teacher
     assert name
     teacher = resolve(name)
@@ -70,20 +96,6 @@ def require_suitable_teacher(request: TrainingRequest, data: TaskData) -> None:
             f"The teacher {name} has another vocabulary than {options.model}: {token!r} has "
             f"{found} there, and {number} here. Choose a teacher with the same tokenizer."
         )
-
-
-def with_teacher(data: TaskData, start: JobStart) -> TaskData:
-    options = start.options
-    assert options.teacher
-    reference = resolve(options.teacher)
-    teacher = loading.open_reference(reference, Generation.auto_class(), fetch=start.has_weights)
-    loading.require_whole(teacher, reference)
-    loading.require_known_ids(teacher, data.examples.highest_id(), options.teacher)
-    weights = [fingerprint(p).digest for p in teacher.parameters() if start.has_weights]
-    share = options.teacher_share or TEACHER_SHARE
-    start.say(f"  The teacher is {options.teacher}, with {share:.0%} of the loss.")
-    task = Distillation(teacher.to(start.runner.resources.device.place), share)
-    return replace(data, task=task, teacher_digest=digest(weights))
 
 
 def _loss(

@@ -47,6 +47,10 @@ class Embedding(Task):
     batch_size, eval_unit, holds_out, may_split = 64, "example", True, False
 
     @classmethod
+    def suits(cls, config: Any) -> bool:
+        return hasattr(config, "vocab_size") and super().suits(config)
+
+    @classmethod
     def recognises(cls, request: TrainingRequest) -> bool:
         """A model that was made to embed takes scored pairs too. Any other is to rank them."""
         fields, options, own = request.fields, request.options, request.own_task
@@ -109,8 +113,8 @@ class Embedding(Task):
     def started(self, data: TaskData, start: JobStart) -> TaskData:
         examples, held = data.examples, data.held_out
         assert isinstance(examples, EmbeddingExamples)
-        sizes = {"batch_size": start.batch_size, "worker_count": start.worker_count}
-        task = self.fitted(replace(examples, **sizes), start.runner, data.max_length or 0)  # type: ignore[arg-type]
+        examples = replace(examples, batch_size=start.batch_size, worker_count=start.worker_count)
+        task = self.fitted(examples, start.runner, data.max_length or 0)
         if isinstance(held, EmbeddingExamples):
             held = self.fitted(held, start.runner).examples
         assert task.examples is not None
@@ -160,7 +164,8 @@ class Embedding(Task):
         say(f"Data: {summary}")
         runner = model.runner(self, examples.highest_id())
         task = Embedding(embedder).fitted(examples, runner)
-        return model.evaluator(task, task.examples, runner)  # type: ignore[no-any-return, arg-type]
+        assert task.examples is not None
+        return model.evaluator(task, task.examples, runner)
 
     def predict(self, model: LoadedModel, options: PredictOptions, say: Say) -> Iterator[Verdict]:
         _, embedder, length = _embedder_for(

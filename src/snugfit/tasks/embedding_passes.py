@@ -77,9 +77,9 @@ class EmbeddingPasses(ForwardPasses):
         self._embedder, self._examples = embedder, examples
         self._first = ChunkStep(runner, embedder, examples, longest, keeps_mode=True)
 
-    def evaluator(self, examples: Any, batch_tokens: int) -> "_Evaluator":
+    def evaluator(self, examples: Any, batch_tokens: int) -> "_RetrievalEvaluator":
         step = ChunkStep(self.runner, self._embedder, examples, int(examples.lengths().max()))
-        return _Evaluator(step, examples, self.runner)
+        return _RetrievalEvaluator(step, examples, self.runner)
 
     @cached_property
     def training_steps(self) -> Mapping[str, CommandEvalStep]:
@@ -151,7 +151,7 @@ def _matrix(rows: Iterable[bytes], width: int) -> torch.Tensor:
     return torch.frombuffer(bytearray().join(rows), dtype=torch.float32).view(-1, width)
 
 
-class _Evaluator:
+class _RetrievalEvaluator:
     """Each anchor seeks its matches among all the held-out documents, whose vectors are on disk.
 
     The loss is for batches of a fixed size, so that it does not depend on the job's.

@@ -16,7 +16,6 @@ from snugfit.data.field_detection import has_answers
 from snugfit.data.predict_inputs import Prompt, encode_prompt
 from snugfit.data.rows import plain
 from snugfit.data.tokenization import RowEncoder
-from snugfit.device_and_budget import Say
 from snugfit.errors import CaptureError
 from snugfit.inference.loaded_model import LoadedModel
 from snugfit.models import end_to_end, model_files, stop_tokens
@@ -26,7 +25,6 @@ from snugfit.models.generation.sampling import PROBE, Decoder, DecoderSize
 from snugfit.tasks import end_to_end_check
 from snugfit.tasks.base import (
     ExamplePreview,
-    JobStart,
     TaskData,
     TrainingRequest,
     Unpadded,
@@ -40,7 +38,6 @@ class Generation(LanguageModelling):
     name, model_class, continues_prompt = "generation", "AutoModelForCausalLM", True
     options = LanguageModelling.options | {
         *("text_field", "pack", "chat_template", "template_option", "omit", "chat"),
-        *("teacher", "teacher_share"),
     }
 
     @classmethod
@@ -57,21 +54,6 @@ class Generation(LanguageModelling):
         is_own = isinstance(request.own_task, cls) and cls.suits(request.config)
         return is_own and not _looks_labelled(request)
 
-    @classmethod
-    def read(cls, request: TrainingRequest, say: Say) -> TaskData:
-        data = super().read(request, say)
-        if request.options.teacher:
-            # This import is here because that module extends this one.
-            from snugfit.tasks.distillation import require_suitable_teacher
-
-            require_suitable_teacher(request, data)
-        return data
-
-    def started(self, data: TaskData, start: JobStart) -> TaskData:
-        from snugfit.tasks.distillation import with_teacher
-
-        return with_teacher(data, start) if start.options.teacher else data
-
     def empty_examples(self, max_length: int, scratch: Path | None) -> CausalExamples:
         return CausalExamples(scratch)
 
@@ -82,7 +64,7 @@ class Generation(LanguageModelling):
             return []
         return stop_tokens.untrained(head.weight, learned, special)
 
-    def unpadded(self, model: Any, data: TaskData, has_weights: bool) -> Unpadded | str:
+    def unpadded(self, model: Any, data: TaskData, has_weights: bool) -> Unpadded | str | None:
         assert isinstance(data.examples, CausalExamples)
         text = data.examples.tokens[0][0] if has_weights else None
         if reason := end_to_end_check.obstacle(model, text):

@@ -102,7 +102,7 @@ def read_language(task: "LanguageModelling", request: TrainingRequest, say: Say)
         if options.pack and not given_length:
             length = _rounded_length(examples, 1, length)
     held_keys, notices = array("Q"), list[str]()
-    if data and not options.eval and (options.holdout or options.teacher):
+    if data and not options.eval and (options.holdout or task.holds_out):
         rest, held = divided(examples.keys, options, notices.append)
         if len(held):
             examples, held_out = examples.only(rest), examples.only(held[: options.eval_limit])

@@ -76,9 +76,10 @@ class Preference(Generation):
 
     name, data_description, eval_unit = "preference", "rows with chosen and rejected", "example"
     holds_out = True
-    options = Generation.options - {
-        *("answer_field", "messages_field", "text_field", "pack", "teacher", "teacher_share")
-    } | {"loss", "beta"}
+    options = Generation.options - {"answer_field", "messages_field", "text_field", "pack"} | {
+        "loss",
+        "beta",
+    }
 
     @classmethod
     def recognises(cls, request: TrainingRequest) -> bool:
@@ -194,7 +195,7 @@ class Preference(Generation):
 
     def unpadded(self, model: Any, data: TaskData, has_weights: bool) -> Unpadded | str:
         assert self.examples is not None
-        return self.obstacle or _EndToEnd(self.examples, self.loss_function("float32"))
+        return self.obstacle or _PairsEndToEnd(self.examples, self.loss_function("float32"))
 
     def loss_function(self, precision: str, smoothing: float | None = None) -> LossFunction:
         loss = partial(preference_losses.mean_loss, self.loss, self.beta, self.typical_length)
@@ -252,7 +253,7 @@ class Preference(Generation):
 
 
 @dataclass(frozen=True)
-class _EndToEnd:
+class _PairsEndToEnd:
     examples: PreferenceExamples
     loss: LossFunction
     shared_tokens: int = 0

@@ -79,8 +79,8 @@ class PreferencePasses(ForwardPasses):
         )
         self._scores = ReferenceScores(self.reference, examples)
 
-    def evaluator(self, examples: Any, batch_tokens: int) -> "_Evaluator":
-        return _Evaluator(self._task, self, examples)
+    def evaluator(self, examples: Any, batch_tokens: int) -> "_RewardEvaluator":
+        return _RewardEvaluator(self._task, self, examples)
 
     @cached_property
     def _used_in_training(self) -> dict[str, Scorer]:
@@ -154,7 +154,7 @@ def _weights(task: "Preference", examples: PreferenceExamples, rows: Sequence[in
     return [good if examples.is_desirable(row) else -bad for row in rows]
 
 
-class _Evaluator:
+class _RewardEvaluator:
     """KTO's loss is measured with no divergence, so that it does not depend on the batches."""
 
     def __init__(

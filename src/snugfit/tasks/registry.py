@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from snugfit.tasks.base import Task, TrainingRequest
 
 TASKS = {
-    "speech-recognition": "snugfit.tasks.speech:SpeechRecognition",
+    "speech-recognition": "snugfit.tasks.speech.recognition:SpeechRecognition",
     "vision-language": "snugfit.tasks.vision_language:VisionLanguage",
     "image-classification": "snugfit.tasks.image_classification:ImageClassification",
     "sequence-to-sequence": "snugfit.tasks.seq2seq:Seq2Seq",
@@ -28,6 +28,7 @@ TASKS = {
 """A job with no --task is for the first of these that recognises it."""
 
 _DEFAULT = "generation"
+_WITH_TEACHER = "snugfit.tasks.distillation:Distillation"
 
 
 def task_named(name: str) -> "type[Task]":
@@ -82,4 +83,6 @@ def choose_task(request: "TrainingRequest") -> "type[Task]":
             f"{options.model} is an adapter for {own.title()}. For another task, first make a "
             "whole model of it with `snugfit export --format merged`."
         )
+    if options.teacher and kind.name == _DEFAULT:
+        kind = pkgutil.resolve_name(_WITH_TEACHER)
     return kind

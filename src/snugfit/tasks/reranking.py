@@ -124,7 +124,7 @@ class Reranking(Regression):
             yield ExamplePreview(examples[row]["ids"], [examples.relevance(row)])
 
     def forward_passes(self, runner: Runner) -> ForwardPasses:
-        return _Passes(self, runner)
+        return _RerankingPasses(self, runner)
 
     def evaluator(self, model: LoadedModel, options: EvalOptions, say: Say) -> Evaluates:
         tokenizer = model_files.load_tokenizer(model.reference.tokenizer)
@@ -135,21 +135,21 @@ class Reranking(Regression):
             options.columns, tokenizer, pad_id, length, data, options.limit
         )
         say(f"Data: {summary}")
-        return model.evaluator(replace(self, pad_id=pad_id), examples)  # type: ignore[no-any-return]
+        return model.evaluator(replace(self, pad_id=pad_id), examples)
 
 
-class _Passes(ForwardPasses):
+class _RerankingPasses(ForwardPasses):
     def evaluator(self, examples: Dataset, batch_tokens: int) -> Evaluates:
         if not isinstance(examples, RankedExamples):
             return super().evaluator(examples, batch_tokens)
         alone = ForwardPasses(self.task, replace(self.runner, workers=ALONE))
         scorer = alone.evaluator(examples, batch_tokens)
         assert isinstance(scorer, Evaluator)
-        return _Evaluator(scorer, examples, self.runner.workers)
+        return _RankingEvaluator(scorer, examples, self.runner.workers)
 
 
 @dataclass(frozen=True)
-class _Evaluator:
+class _RankingEvaluator:
     """A query's passages are ranked among themselves, if some are more relevant than others."""
 
     scorer: Evaluator

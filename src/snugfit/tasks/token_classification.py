@@ -17,7 +17,7 @@ from snugfit.data.tagged_words import TaggedExamples, entities
 from snugfit.data.token_store import DiskList
 from snugfit.device_and_budget import Say
 from snugfit.errors import UsageError
-from snugfit.inference.evaluator import BatchMetrics
+from snugfit.inference.evaluator import BatchMetrics, Evaluator
 from snugfit.inference.forward_passes import Evaluates
 from snugfit.inference.loaded_model import LoadedModel
 from snugfit.models import export, model_files
@@ -153,7 +153,7 @@ class TokenClassification(HeadTask):
             options.limit,
         )
         say(f"Data: {summary}")
-        return model.evaluator(self, self.numbered(examples, model.name))  # type: ignore[no-any-return]
+        return model.evaluator(self, self.numbered(examples, model.name))
 
     def predict(self, model: LoadedModel, options: PredictOptions, say: Say) -> Iterator[Verdict]:
         tokenizer, length = _tokenizer_for(model.reference.tokenizer), model.max_length(None)
@@ -166,7 +166,9 @@ class TokenClassification(HeadTask):
             texts.add(line.text.encode())
         examples = TaggedExamples(store, pad_id_for(model.config, model.usage, tokenizer))
         waiting, done, tags = dict[int, list[int]](), 0, dict[int, str]()
-        for rows, _, scores in model.evaluator(self, examples).results(_WAITING_ROWS):
+        evaluator = model.evaluator(self, examples)
+        assert isinstance(evaluator, Evaluator)
+        for rows, _, scores in evaluator.results(_WAITING_ROWS):
             waiting |= zip(rows, scores.argmax(2).tolist(), strict=False)
             # Batches go by length, and a text is whole once its last part is here.
             while done in waiting:

@@ -1,26 +1,19 @@
 """The task of a vision-language model: to answer in a conversation that has images in it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from snugfit.data import example_display, image_rows
 from snugfit.data.batches import Batch, Dataset
-from snugfit.data.chat.options import ChatOptions
 from snugfit.data.conversations import IMAGE_MARK
 from snugfit.data.dataset_files import DataFiles
-from snugfit.data.field_detection import Fields, read_question
-from snugfit.data.image_inputs import ImageDecoder
-from snugfit.data.media import MediaFiles
-from snugfit.data.predict_inputs import Prompt, read_prompts, with_system
+from snugfit.data.predict_inputs import with_system
 from snugfit.data.records import RecordStore
 from snugfit.data.rows import RowError
-from snugfit.data.tokenization import RowEncoder
-from snugfit.data.vision_examples import Pictures, PixelExamples, VisionExamples, read_vision
-from snugfit.device_and_budget import Resources, Say, refusing
+from snugfit.data.vision_examples import PixelExamples, VisionExamples, read_vision
+from snugfit.device_and_budget import Say, refusing
 from snugfit.errors import BudgetError, UsageError
 from snugfit.inference.forward_passes import Evaluates, ForwardPasses, Runner
 from snugfit.inference.loaded_model import LoadedModel
@@ -28,10 +21,8 @@ from snugfit.models import adapters, export, loading, model_files, vision
 from snugfit.models.generation.kv_cache import spare_bytes
 from snugfit.models.generation.sampling import DecoderSize, Request, Sampling, generate
 from snugfit.models.generation.with_images import DecoderWithImages
-from snugfit.models.model_reference import ModelReference
 from snugfit.options.inference import EvalOptions, InferenceOptions, PredictOptions
-from snugfit.options.model_and_data import CommonOptions
-from snugfit.tasks import held_out
+from snugfit.tasks import held_out, vision_inputs
 from snugfit.tasks.answer_scoring import evaluator_for
 from snugfit.tasks.base import (
     Answered,
@@ -40,6 +31,7 @@ from snugfit.tasks.base import (
     Task,
     TaskData,
     TrainingRequest,
+    Unpadded,
     in_precision,
 )
 from snugfit.tasks.chat_options import chat_for
@@ -63,16 +55,15 @@ class VisionLanguage(Generation):
 
     name, model_class = "vision-language", "AutoModelForImageTextToText"
     data_description, holds_out, calibration_limit = "conversations with images", True, 32
-    options = Generation.options - {"pack", "chat", "teacher", "teacher_share"} | {
+    options = Generation.options - {"pack", "chat"} | {
         *("image", "image_size", "train_towers", "media_folder", "fetch_urls")
     }
 
     @classmethod
     def suits(cls, config: Any) -> bool:
-        has_class = not config.is_encoder_decoder and model_files.has_class(
-            config, cls.auto_class()
-        )
-        return has_class and vision.image_id_of(config) is not None
+        if config.is_encoder_decoder or vision.image_id_of(config) is None:
+            return False
+        return model_files.has_class(config, cls.auto_class())
 
     @classmethod
     def can_train(cls, request: TrainingRequest) -> bool:
@@ -86,7 +77,7 @@ class VisionLanguage(Generation):
         is_own = isinstance(request.own_task, cls) and bool(request.reference.adapter)
         if is_own or not model_files.is_causal(request.config):
             return True
-        return bool(request.fields) and _has_images(request.files)
+        return bool(request.fields) and vision_inputs.has_images(request.files)
 
     @classmethod
     def of_model(cls, config: Any) -> "VisionLanguage | None":
@@ -100,7 +91,7 @@ class VisionLanguage(Generation):
         data = (
             DataFiles.at(path, options.reading, held_out=True) if path and path.exists() else None
         )
-        return cls() if getattr(options, "image", ()) or _has_images(data) else None
+        return cls() if getattr(options, "image", ()) or vision_inputs.has_images(data) else None
 
     def usage(self) -> dict[str, Any]:
         return {"task": self.name}
@@ -113,9 +104,11 @@ class VisionLanguage(Generation):
                 "A tower's sizes follow from its images. Give DATA, or leave out --train-towers."
             )
         chat = chat_for(options, reference, config)
-        processor = _processor_for(reference, chat, options.image_size)
+        processor = vision_inputs.processor_for(reference, chat, options.image_size)
         length = length_for(request, processor.tokenizer)
-        pictures, encoder = _readers(processor, chat, config, options, request.resources, length)
+        pictures, encoder = vision_inputs.readers_for(
+            processor, chat, config, options, request.resources, length
+        )
         task = cls(options.train_towers)
         if options.data is None:
             return TaskData(task, VisionExamples(RecordStore(), pictures), max_length=length)
@@ -152,18 +145,17 @@ class VisionLanguage(Generation):
         towers = adapters.towers_of(model)
         # An adapter that is trained further may be on the tower.
         if any(p.requires_grad for name, p in model.named_parameters() if name.startswith(towers)):
-            examples, held = (part and PixelExamples(**vars(part)) for part in (examples, held))  # type: ignore[assignment]
+            examples, held = PixelExamples(**vars(examples)), held and PixelExamples(**vars(held))
             return replace(
                 data, task=replace(self, examples=examples), examples=examples, held_out=held
             )
         try:
             task = self.with_tower(examples, start.runner, start.say, start.is_cached)
-        except BudgetError:
+        except BudgetError as error:
             # Training needs more than the tower does, and planning it will say how much.
-            unlimited = replace(
-                start.runner, resources=replace(start.runner.resources, budget=None)
-            )
-            task = self.with_tower(examples, unlimited, start.say, start.is_cached)
+            least = replace(start.runner.resources, budget=error.minimum_bytes)
+            runner = replace(start.runner, resources=least)
+            task = self.with_tower(examples, runner, start.say, start.is_cached)
         assert task.examples is not None
         assert task.tower
         if isinstance(held, VisionExamples):
@@ -191,7 +183,7 @@ class VisionLanguage(Generation):
             return PixelPasses(self, runner, self.examples)
         return TowerPasses(self, runner, self.tower, self.examples, self.keeps_features)
 
-    def unpadded(self, model: Any, data: TaskData, has_weights: bool) -> None:  # type: ignore[override]
+    def unpadded(self, model: Any, data: TaskData, has_weights: bool) -> Unpadded | str | None:
         return None
 
     def loss_function(self, precision: str, smoothing: float | None = None) -> LossFunction:
@@ -209,7 +201,7 @@ class VisionLanguage(Generation):
 
     def evaluator(self, model: LoadedModel, options: EvalOptions, say: Say) -> Evaluates:
         data = DataFiles.at(options.data, options.reading, held_out=True)
-        pictures, encoder = _readers_of(
+        pictures, encoder = vision_inputs.readers_of(
             model, options, options.max_length or model.usage.get("max_length")
         )
         examples, summary = read_vision(
@@ -238,9 +230,12 @@ class VisionLanguage(Generation):
 
     def predict(self, model: LoadedModel, options: PredictOptions, say: Say) -> Iterator[Answer]:
         sampling, seed = sampling_for(options, say)
-        (pictures, encoder), store = _readers_of(model, options, None), RecordStore(options.scratch)
+        (pictures, encoder), store = (
+            vision_inputs.readers_of(model, options, None),
+            RecordStore(options.scratch),
+        )
         assert encoder.writer
-        for prompt, cells, beside in _prompts(model, options, say):
+        for prompt, cells, beside in vision_inputs.prompts_of(model, options, say):
             try:
                 talk = image_rows.with_marks(with_system(prompt, options.system).talk, len(cells))
                 record = pictures.record(
@@ -278,7 +273,9 @@ class VisionLanguage(Generation):
         )
         with refusing(resources, "--max-new-tokens"):
             if prompts.inputs is None:
-                prompts = self.with_tower(prompts, runner, lambda _text: None, keeps=True).examples  # type: ignore[assignment]
+                task = self.with_tower(prompts, runner, lambda _text: None, keeps=True)
+                assert task.examples is not None
+                prompts = task.examples
             if resources.device.is_host:
                 loading.read_into_memory(
                     runner.model.get_decoder(), spare_bytes(resources.budget, resources.device) / 2
@@ -302,102 +299,3 @@ def _loss(model: Any, batch: Batch) -> Any:
     if vision.FEATURES in batch:
         return vision.call(model, batch, use_cache=False).loss
     return model(**batch, use_cache=False).loss
-
-
-def _has_images(data: DataFiles | None) -> bool:
-    for row in data.surveyed_rows() if data and not data.is_text else ():
-        with suppress(RowError):
-            if image_rows.has_images(row):
-                return True
-    return False
-
-
-def _processor_for(reference: ModelReference, chat: ChatOptions, size: int | None = None) -> Any:
-    """Its tokenizer has its chat template. An adapter for text has no processor of its own."""
-    is_own = bool(export.pack_processor(reference.tokenizer))
-    processor = model_files.load_processor(reference.tokenizer if is_own else reference.whole)
-    if not hasattr(processor, "image_processor"):
-        raise UsageError(
-            f"{reference.name} has no processor for images. Save the model's own beside it."
-        )
-    tokenizer = processor.tokenizer
-    tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
-    processor.chat_template = chat.installed_in(tokenizer).chat_template
-    if not processor.chat_template:
-        raise UsageError(f"{reference.name} has no chat template. Give one with --chat-template.")
-    if size:
-        _limit_size(processor.image_processor, size, reference.name)
-    return processor
-
-
-def _limit_size(processor: Any, size: int, name: str) -> None:
-    """Where a processor has two edges, they are the fewest and the most pixels of an image."""
-    sizes = {key: side for key, side in dict(processor.size or {}).items() if side}
-    if sizes.keys() == {"longest_edge"}:
-        processor.size.longest_edge = size
-        tile = dict(getattr(processor, "max_image_size", None) or {}).get("longest_edge")
-        if tile and size <= tile:
-            processor.do_image_splitting = False
-    elif sizes.keys() == {"longest_edge", "shortest_edge"} and hasattr(processor, "merge_size"):
-        processor.size.longest_edge = size**2
-        processor.size.shortest_edge = min(sizes["shortest_edge"], size**2)
-    else:
-        raise UsageError(f"The tower of {name} takes images of one size. Leave out --image-size.")
-
-
-def _readers(
-    processor: Any,
-    chat: ChatOptions,
-    config: Any,
-    options: CommonOptions,
-    resources: Resources,
-    length: int,
-) -> tuple[Pictures, RowEncoder]:
-    media = MediaFiles(options.scratch, options.media_folder, options.fetch_urls)
-    writer, image_id = chat.writer(processor.tokenizer), vision.image_id_of(config)
-    assert writer
-    assert image_id is not None
-    decoder = ImageDecoder(resources.on_host.budget_bytes)
-    return Pictures(processor, writer, media, decoder, image_id), RowEncoder(
-        processor.tokenizer, length, writer
-    )
-
-
-def _readers_of(
-    model: LoadedModel, options: InferenceOptions, length: int | None
-) -> tuple[Pictures, RowEncoder]:
-    chat = chat_for(options, model.reference, model.config)
-    processor = _processor_for(model.reference, chat)
-    length = length or model_files.longest_input(model.config) or 2**17
-    return _readers(processor, chat, model.config, options, model.resources, length)
-
-
-def _prompts(
-    model: LoadedModel, options: PredictOptions, say: Say
-) -> Iterator[tuple[Prompt, list[Any], Path]]:
-    """Yields each prompt with its images, and the folder that their paths start from."""
-    file = options.file
-    data = DataFiles.at(file, options.reading, held_out=True) if file and str(file) != "-" else None
-    data = None if data and data.is_text else data
-    if options.inputs or data is None:
-        for prompt in read_prompts(
-            options.inputs, None if data else file, options.reading, lambda _: Fields(), say
-        ):
-            marked = image_rows.without_images({"prompt": prompt.text})[0]["prompt"]
-            *earlier, last = prompt.talk.messages
-            talk = prompt.talk.with_messages([*earlier, replace(last, content=marked)])
-            yield replace(prompt, talk=talk), list(options.image), Path()
-    if data is None:
-        return
-    row_log, fields = data.row_log(), fields_for(model, options, data)
-    for row in data.rows():
-        with row_log.guarding(row.place):
-            marked, cells = image_rows.without_images(row.fields)
-            given = cells or [str(Path(name).absolute()) for name in options.image]
-            yield (
-                Prompt(str(row.place), read_question(marked, fields)),
-                given,
-                row.place.path.parent,
-            )
-    if remarks := row_log.remarks(""):
-        say(f"Inputs:{remarks}")

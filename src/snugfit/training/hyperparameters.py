@@ -53,7 +53,7 @@ def hyperparameters_for(
             f"out {'--full' if options.full else '--quantize'}, or start from the original model."
         )
     task.check_options(options)
-    holds_out = (task.holds_out or options.teacher) if options.holdout is None else options.holdout
+    holds_out = task.holds_out if options.holdout is None else options.holdout
     is_evaluated = options.eval or holds_out
     if not is_evaluated and (options.eval_every or options.eval_limit or options.samples):
         raise UsageError(

@@ -21,7 +21,7 @@ Inputs = dict[str, torch.Tensor]
 """What `vision.call` takes, for the tokens of one text."""
 
 
-class _Forward:
+class _ForwardWithImages:
     """The function that is planned. With no `layers` there is no cache."""
 
     def __init__(self, model: Any, length: int, precision: str, layers: int) -> None:
@@ -62,7 +62,9 @@ class DecoderWithImages:
         self._inputs_of, self._size = inputs_of, size
         config = model.config.get_text_config()
         layers = config.num_hidden_layers - getattr(config, "num_kv_shared_layers", 0)
-        plain, cached = (_Forward(model, size.tokens, precision, count) for count in (0, layers))
+        plain, cached = (
+            _ForwardWithImages(model, size.tokens, precision, count) for count in (0, layers)
+        )
         steps = [EvalStep(model, fn=fn, dynamic=False, **limits) for fn in (plain, cached)]
         self._forward, self._step = plain, steps[0]
         self.start(0, first)

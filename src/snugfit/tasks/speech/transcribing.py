@@ -20,7 +20,7 @@ from snugfit.models.generation.batched_seq2seq import BatchedSeq2SeqDecoder, Enc
 from snugfit.models.generation.sampling import Decoder, DecoderSize, Request, Sampling, generate
 from snugfit.step.eval_step import EvalStep
 from snugfit.tasks.base import in_precision
-from snugfit.tasks.speech_vocabulary import WhisperTokens
+from snugfit.tasks.speech.vocabulary import WhisperTokens
 
 _CLIPS_AT_ONCE = 8
 

@@ -1,0 +1,1 @@
+"""Speech recognition: by Whisper, or by a CTC model like wav2vec2."""
