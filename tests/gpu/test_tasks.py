@@ -13,6 +13,7 @@ from commands import invoke, workplace  # noqa: F401
 from launching import torchrun
 from tiny_classifiers import save_resnet, write_images
 from tiny_hub import save_model, sums, tiny_decoder, write_rows
+from tiny_jobs import JOBS
 
 from snugfit.runtime.optimizers.updater import parameters_of
 from snugfit.step.step_runner import StepRunner
@@ -127,6 +128,18 @@ def test_each_task_gives_eagers_losses(task, precision, tolerance, monkeypatch):
     scored = ("eval", "planned", data, "--json", "--device")
     found, expected = (json.loads(invoke(*scored, place))["loss"] for place in ("cuda", "cpu"))
     assert found == pytest.approx(expected, rel=max(tolerance, 2e-3))
+
+
+@pytest.mark.parametrize("task", JOBS)
+def test_each_task_with_other_passes_gives_the_cpus_losses(task):
+    model, data, *options = task()
+    job = ("train", model, data, *options, *COMMON, "--precision", "float32", "--holdout", "0")
+    for place in ("cuda", "cpu"):
+        invoke(*job, "--device", place, "--out", place)
+    assert losses("cuda") == pytest.approx(losses("cpu"), abs=1e-3)
+    scored = ("eval", "cuda", data, "--json", "--device")
+    found, expected = (json.loads(invoke(*scored, place))["loss"] for place in ("cuda", "cpu"))
+    assert found == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_killed_run_resumes_with_eagers_losses(monkeypatch):

@@ -1,6 +1,7 @@
 """`snugfit export`: writes a result for PEFT, for transformers, or for llama.cpp and Ollama."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -29,6 +30,10 @@ def export(
     """`kind` is "peft" or "merged". By default it is what was trained."""
     merge = kind == "merged" or (kind is None and reference.adapter is None)
     original = exporting.original_base(reference) if for_original_base else None
+    task = task_of(model_files.load_config(reference.whole), reference.manifest.usage)
+    if merge and reference.adapter:
+        usage = {**reference.manifest.usage, **task.usage_once_merged(reference.whole)}
+        reference = replace(reference, manifest=replace(reference.manifest, usage=usage))
     with holding(out, resumable=False) as folder:
         nbytes = folder.publish(
             lambda to: exporting.export(
@@ -36,7 +41,6 @@ def export(
             )
         )
     step = "" if reference.manifest.step is None else f" of step {reference.manifest.step:,}"
-    task = task_of(model_files.load_config(reference.whole), reference.manifest.usage)
     opener = how_to_open(str(out), task, original or reference.whole, merge, dtype)
     say(
         f"Wrote the {'model' if merge else 'adapter'}{step} to {out}: {format_size(nbytes)} in "

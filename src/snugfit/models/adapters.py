@@ -54,7 +54,8 @@ def add_lora(
     `text_only`, a language model's towers for pictures and sound are left out. So are the layers
     whose names start as the `frozen` do.
     """
-    names = [name for name, module in model.named_modules() if hasattr(module, "weight")]
+    # To ask for a weight that is normalized would compute it.
+    names = [name for name, module in model.named_modules() if "weight" in dir(module)]
     towers = (*(towers_of(model) if text_only else ()), *frozen)
     names = [name for name in names if not name.startswith(towers)]
     stacks = experts.stack_names(model) if EXPERTS in targets else []

@@ -225,6 +225,10 @@ class Task(ABC):
         """What a result must record for `from_usage`."""
         return {"task": self.name}
 
+    def usage_once_merged(self, base: model_files.Source) -> dict[str, Any]:
+        """What a result must also record once its adapter is merged into the `base`."""
+        return {}
+
     @classmethod
     def check_options(cls, options: CommonOptions) -> None:
         for name, default, declared in declarations(options):

@@ -105,6 +105,11 @@ class Preference(Generation):
         own = {"task": self.name, "loss": self.loss, "beta": self.beta}
         return own | ({"reference": self.origin} if self.origin else {})
 
+    def usage_once_merged(self, base: model_files.Source) -> dict[str, Any]:
+        if self.origin or self.loss == "orpo":
+            return {}
+        return {"reference": _named(resolve(base.name, base.revision))}
+
     @classmethod
     def learning_rates(cls, full: bool, width: int | None) -> tuple[float, float | None]:
         return _FULL_RATE if full else _LORA_RATE, None

@@ -179,6 +179,9 @@ class AbsentFile(File):
             raise StorageError(f"{self.title} was opened without its weights, so it cannot be run.")
         np.frombuffer(target, np.uint8).fill(0)
 
+    def prefetch(self, offset_bytes: int, nbytes: int) -> None:
+        """There is nothing to read ahead."""
+
     @classmethod
     @contextmanager
     def as_zeros(cls) -> Iterator[None]:

@@ -155,7 +155,7 @@ class WhisperTranscriber(Transcriber):
 
         def request(row: int) -> Request:
             loss, states = self._step(batch := self._examples.batch([row], 1, [self._length]))
-            self._source.states = states
+            self._source.states = states.cpu()
             losses.append((loss.item(), label_count(batch)))
             return Request(self._clips.prefix(row), self._most_tokens)
 
