@@ -1,6 +1,6 @@
 """A whole job of each task beyond plain fine-tuning, by snugfit and by its usual library.
 
-Neither evaluates while it is timed. `snugfit eval` then scores the base and snugfit's result.
+Neither evaluates while it is timed. `snugfit eval` then scores the base and both results.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import task_data
 from jobs import timed
 
 _SNUGFIT = [sys.executable, "-m", "snugfit"]
+_PEERS = Path(__file__).with_name("task_peers.py")
 _SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
 
 
@@ -30,7 +31,13 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "preferences": Job(_SMOL.format("360M"), task_data.preferences, (64, 32), "--budget 1GiB"),
+    "preferences": Job(
+        _SMOL.format("360M"),
+        task_data.preferences,
+        (64, 32),
+        "--budget 1GiB",
+        "--precision float32",
+    ),
     "distillation": Job(
         _SMOL.format("135M"),
         task_data.sums,
@@ -41,8 +48,8 @@ JOBS = {
         "HuggingFaceTB/SmolVLM-256M-Instruct",
         task_data.digits,
         (None, None),
-        "--budget 1280MiB --image-size 512 --epochs 2 --lr 1e-3",
-        "--generate",
+        "--budget 1280MiB --image-size 512 --epochs 6 --lr 1e-3",
+        "--generate --image-size 512",
     ),
     "speech": Job(
         "openai/whisper-small", task_data.speech, (40, 16), "--budget 1280MiB --language en"
@@ -63,6 +70,7 @@ def main() -> None:
         "work", type=Path, help="a new folder for the data that is made, and the runs"
     )
     parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--peer-steps", type=int, help="stop a slow peer after so many steps")
     given = parser.parse_args()
     for name in given.only:
         job, work = JOBS[name], given.work.resolve() / name
@@ -75,24 +83,18 @@ def main() -> None:
         found: dict[str, Any] = {
             "snugfit": timed([*_SNUGFIT, "train", job.model, train, *options, "--out", run], {})
         }
-        settings = json.dumps(json.loads((run / "run.json").read_text())["settings"])
-        peer = [
-            sys.executable,
-            Path(__file__).with_name("task_peers.py"),
-            name,
-            settings,
-            train,
-            work / "peer",
-        ]
+        settings, models = json.loads((run / "run.json").read_text())["settings"], {"after": run}
+        settings["steps"] = given.peer_steps or settings["steps"]
+        peer = [sys.executable, _PEERS, name, json.dumps(settings), train, work / "peer"]
         found["peer"] = timed(peer, peers.variables("tcmalloc"))
-        found["ratio"] = found["snugfit"]["seconds"] / found["peer"]["seconds"]
+        if not given.peer_steps:
+            found["ratio"] = found["snugfit"]["seconds"] / found["peer"]["seconds"]
+            models["after the peer"] = work / "peer"
         scoring = [test, "--json", *job.scoring.split()]
-        found["after"] = json.loads(subprocess.check_output([*_SNUGFIT, "eval", run, *scoring]))
-        # Before training, every reward is 0. SmolVLM would cut each photograph into 17 tiles.
-        if name not in ("preferences", "digits"):
-            found["before"] = json.loads(
-                subprocess.check_output([*_SNUGFIT, "eval", job.model, *scoring])
-            )
+        # Before training, every reward is 0.
+        base = {} if name == "preferences" else {"before": job.model}
+        for title, model in (models | base).items():
+            found[title] = json.loads(subprocess.check_output([*_SNUGFIT, "eval", model, *scoring]))
         print(name, json.dumps(found), flush=True)
 
 

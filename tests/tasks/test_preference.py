@@ -135,6 +135,17 @@ def test_an_adapter_learns_to_prefer_and_is_then_a_language_model():
     assert "will take about" in invoke("plan", "model", "pairs.jsonl")
 
 
+def test_an_adapter_from_elsewhere_is_scored_against_its_base_on_whole_rows():
+    save_model(Path("model"), tiny_decoder(max_position_embeddings=1024))
+    invoke("train", "model", "pairs.jsonl", "--out", "run", "--lr", "0.01")
+    write_rows(Path("long.jsonl"), [{"prompt": "so " * 200, "chosen": "Yes", "rejected": "No"}])
+    wanted = evaluated("run", "long.jsonl")["reward_margin"]
+    invoke("export", "run", "--out", "foreign")
+    Path("foreign/snugfit.json").unlink()
+    assert evaluated("foreign", "long.jsonl")["reward_margin"] == pytest.approx(wanted)
+    assert wanted
+
+
 def test_the_reference_of_an_adapter_that_is_trained_further_is_that_adapter():
     invoke(
         "train",
@@ -148,6 +159,7 @@ def test_the_reference_of_an_adapter_that_is_trained_further_is_that_adapter():
         "0.03",
     )
     lines, _ = run(options_for("first", "pairs.jsonl", full=False, steps=1, lr=1e-9))
+    assert "perplexity" in evaluated("first", "pairs.jsonl")
     assert lines[0]["loss"] == pytest.approx(math.log(2), abs=1e-4)
     assert evaluated("run", "pairs.jsonl")["loss"] == pytest.approx(math.log(2), abs=1e-4)
     Path("first").rename("moved")

@@ -28,6 +28,15 @@ class InferenceOptions(CommonOptions):
     precision: Precision | None = option(
         None, "The 16-bit types are autocast.", Section.MACHINE, shown="the run's, or float32"
     )
+    image_size: int | None = option(
+        None,
+        "Resize images to this size.",
+        Section.DATA,
+        shown="the model's",
+        metavar="PIXELS",
+        range=POSITIVE,
+        by_task=True,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -220,7 +220,9 @@ class Classifier(HeadTask):
         length, budget_bytes = model.max_length(max_length), model.resources.on_host.budget_bytes
         source = model.reference.tokenizer
         return self.reader(
-            ReaderSetup(options, source, model.config, model.usage, length, budget_bytes)
+            ReaderSetup(
+                options, source, model.config, model.usage, length, budget_bytes, options.image_size
+            )
         )
 
 

@@ -32,7 +32,7 @@ from snugfit.sizes import counted
 from snugfit.tasks.answer_scoring import evaluator_for
 from snugfit.tasks.base import Answered, Task, TaskData, TrainingRequest
 from snugfit.tasks.chat_options import chat_for
-from snugfit.tasks.language_data import default_length, read_language
+from snugfit.tasks.language_data import evaluated_length, read_language
 
 _LARGEST_EXPONENT = 709
 
@@ -104,9 +104,7 @@ class LanguageModelling(Task):
     def evaluator(self, model: LoadedModel, options: EvalOptions, say: Say) -> Evaluates:
         data = DataFiles.at(options.data, options.reading, held_out=True)
         chat, tokenizer = chat_and_tokenizer(model, options)
-        length = default_length(data, model.config, tokenizer)
-        if options.max_length or model.usage.get("max_length"):
-            length = model.max_length(options.max_length)
+        length = evaluated_length(model, options, data, tokenizer)
         into = self.empty_examples(length, options.scratch)
         fields = fields_for(model, options, data)
         examples = read_examples(

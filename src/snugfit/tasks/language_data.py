@@ -17,7 +17,9 @@ from snugfit.data.rows import Row
 from snugfit.data.stream_shards import Shards
 from snugfit.data.streaming import Stream
 from snugfit.device_and_budget import Say
+from snugfit.inference.loaded_model import LoadedModel
 from snugfit.models import export, model_files
+from snugfit.options.inference import EvalOptions
 from snugfit.options.model_and_data import MAX_LENGTH
 from snugfit.sizes import round_up
 from snugfit.tasks.base import TaskData, TrainingRequest
@@ -50,6 +52,14 @@ class Taught(Protocol):
 def length_for(request: TrainingRequest, tokenizer: Any) -> int:
     given = request.options.max_length or request.resumed_length
     return given or default_length(request.files, request.config, tokenizer)
+
+
+def evaluated_length(
+    model: LoadedModel, options: EvalOptions, data: DataFiles, tokenizer: Any
+) -> int:
+    if options.max_length or model.usage.get("max_length"):
+        return model.max_length(options.max_length)
+    return default_length(data, model.config, tokenizer)
 
 
 def default_length(data: DataFiles | None, config: Any, tokenizer: Any) -> int:

@@ -41,7 +41,7 @@ from snugfit.tasks.base import (
 from snugfit.tasks.chat_options import chat_for
 from snugfit.tasks.generation import Generation
 from snugfit.tasks.language_base import chat_and_tokenizer
-from snugfit.tasks.language_data import length_for, usage_of
+from snugfit.tasks.language_data import evaluated_length, length_for, usage_of
 from snugfit.tasks.preference_passes import PreferencePasses
 from snugfit.tracing.model_call import LossFunction
 
@@ -90,11 +90,15 @@ class Preference(Generation):
 
     @classmethod
     def of_use(cls, model: LoadedModel, options: InferenceOptions, own: Task) -> Task | None:
-        """A result is evaluated on other data as any language model is."""
-        if not (isinstance(own, cls) and isinstance(options, EvalOptions)):
+        """The data decides. Any language model's adapter has its base for a reference."""
+        is_plain = type(own) is Generation and not model.usage.get("answer_field")
+        is_adapter = is_plain and model.reference.adapter is not None
+        if not (isinstance(options, EvalOptions) and (is_adapter or isinstance(own, cls))):
             return None
         data = DataFiles.at(options.data, options.reading, held_out=True)
-        return None if _is_for(data, options) else Generation()
+        if not _is_for(data, options):
+            return None if is_adapter else Generation()
+        return cls("kto" if _fields_of(data, options).verdict else "dpo") if is_adapter else None
 
     @classmethod
     def from_usage(cls, usage: Mapping[str, Any]) -> Self:
@@ -233,7 +237,8 @@ class Preference(Generation):
     def evaluator(self, model: LoadedModel, options: EvalOptions, say: Say) -> Evaluates:
         data = DataFiles.at(options.data, options.reading, held_out=True)
         chat, tokenizer = chat_and_tokenizer(model, options)
-        fields, length = self.suitable_fields(data, options), model.max_length(options.max_length)
+        fields = self.suitable_fields(data, options)
+        length = evaluated_length(model, options, data, tokenizer)
         examples, summary = read_preferences(data, fields, tokenizer, chat, length, options.limit)
         say(f"Data: {summary}")
         del tokenizer

@@ -89,7 +89,7 @@ def readers_of(
     model: LoadedModel, options: InferenceOptions, length: int | None
 ) -> tuple[Pictures, RowEncoder]:
     chat = chat_for(options, model.reference, model.config)
-    processor = processor_for(model.reference, chat)
+    processor = processor_for(model.reference, chat, options.image_size)
     length = length or model_files.longest_input(model.config) or 2**17
     return readers_for(processor, chat, model.config, options, model.resources, length)
 

@@ -120,6 +120,7 @@ def register():
         "_scaled_dot_product_flash_attention_backward": _flash_backward,
         "_scaled_dot_product_cudnn_attention": _cudnn,
         "_use_cudnn_ctc_loss.Tensor": lambda *_: False,
+        "_use_miopen_ctc_loss.Tensor": lambda *_: False,
         "_scaled_dot_product_cudnn_attention_backward": _cudnn_backward,
         "histc": _histogram,
         "mm.dtype": _widened_product,
