@@ -23,6 +23,18 @@ def test_an_adapter_is_added_by_its_product_and_scaled_where_it_is_narrow(withou
     assert all(op.output.numel <= 2 * 64 for op in inside if op.kind in ("mul", "add"))
 
 
+@pytest.mark.parametrize("is_viewed", [False, True])
+def test_a_transposed_residual_stream_becomes_contiguous_unless_it_is_viewed(is_viewed):
+    def formula(m, x):
+        stream = m.a(x).T + x.T[:1]
+        normalized = nn.functional.layer_norm(stream, [64])
+        return normalized + (stream.T.view(-1)[:64] if is_viewed else stream)
+
+    operations = operations_of(Function(formula, a=nn.Linear(16, 16)))
+    (norm,) = (op for op in operations if op.kind == "native_layer_norm")
+    assert norm.args[0].is_contiguous != is_viewed
+
+
 def overwritten_factor(m, x):
     factor = x.clone()
     product = factor @ m.table

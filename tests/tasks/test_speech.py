@@ -74,6 +74,13 @@ def test_whisper_learns_to_transcribe_as_transformers_then_does():
     ]
 
 
+def test_eval_hears_the_language_as_training_does():
+    save_whisper()
+    invoke("train", "model", "clips", "--eval", "clips", "--precision", "float32", "--out", "run")
+    start = json.loads(Path("run/details.json").read_text())["start"]
+    assert evaluated("model", "clips")["loss"] == pytest.approx(start["eval_loss"], abs=1e-5)
+
+
 def test_a_ctc_model_follows_transformers():
     model, tokenizer, extractor = save_wav2vec2()
     model.freeze_feature_encoder()

@@ -208,7 +208,7 @@ class _Variations:
     def __init__(self, job: Job, whole: BudgetCurve) -> None:
         self._job, self._whole = job, whole
         self._proxy = make_proxy(job.model, job.without_weights)
-        self._own = self._measure(job.shard_size, job.lengths[-1])
+        self._own = self._measure(job.piece_size, job.lengths[-1])
 
     def minimum_bytes(self) -> int:
         """The minimum with micro-batches of one row, if the job may have them."""
@@ -218,7 +218,7 @@ class _Variations:
         if job.unpadded:
             shortest_bytes = self._vary(1, job.longest)[0] if job.longest < length else math.inf
             return int(min(whole.minimum_bytes, shortest_bytes + _SPLITTING_BYTES))
-        if job.shard_size == 1 or job.options.exact or not (worthwhile and job.split):
+        if job.piece_size == 1 or job.options.exact or not (worthwhile and job.split):
             return whole.minimum_bytes
         batcher = MicroBatcher(_compiler(job, self._proxy.model, job.resources.budget), job.split)
         if batcher.interaction(job.blank_batch(), job.examples.blank(1, length)):
@@ -229,7 +229,7 @@ class _Variations:
     def others(self) -> dict[str, tuple[int, float]]:
         """The minimum and the relative time, by the option that would be added."""
         job, found = self._job, {}
-        rows, length = job.shard_size, job.lengths[-1]
+        rows, length = job.piece_size, job.lengths[-1]
         if job.hyperparameters.precision == "float32":
             narrow = job.resources.precision_for("bfloat16")
             found[f"--precision {narrow}"] = self._vary(rows, length, narrow)
@@ -248,7 +248,7 @@ class _Variations:
 
     def _measure(self, rows: int, length: int, precision: str | None = None) -> tuple[int, float]:
         job = self._job
-        update = job.updates_each_batch and rows == job.shard_size
+        update = job.updates_each_batch and rows == job.piece_size
         compiler = _compiler(job, self._proxy.model, None, precision)
         found = budget_curve(compiler, job.blank_of(rows, length), update)
         return found.minimum_bytes - found.held_bytes, self._proxy.full_seconds(found.plan)

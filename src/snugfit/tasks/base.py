@@ -160,6 +160,8 @@ class Task(ABC):
         evaluation_cost: The time of evaluating an example, as a multiple of a forward pass's.
         length_unit: What an example's length counts.
         may_split: Whether a batch may run as micro-batches, or several batches as one.
+        examples_at_once: The most that a CPU gains by computing together. A larger batch runs in
+            pieces, which need less memory.
         eval_unit: What the loss is the mean over.
         calibration_limit: The most examples that --quantize calibrates on.
     """
@@ -179,6 +181,7 @@ class Task(ABC):
     evaluation_cost: ClassVar[float] = 1.0
     length_unit: ClassVar[str] = "token"
     may_split: ClassVar[bool] = True
+    examples_at_once: ClassVar[int | None] = None
     eval_unit: ClassVar[str] = "token"
     calibration_limit: ClassVar[int | None] = None
 

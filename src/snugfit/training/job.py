@@ -149,6 +149,16 @@ class Job(JobSpec):
         return -(-self.batch_size // self.worker_count)
 
     @property
+    def piece_size(self) -> int:
+        """The examples that the step takes at once."""
+        is_cut = self.device.is_host and not self.options.exact
+        return min((is_cut and self.task.examples_at_once) or self.shard_size, self.shard_size)
+
+    def pieces_of(self, shard: list[int]) -> list[list[int]]:
+        starts = range(0, len(shard), self.piece_size)
+        return [shard[start : start + self.piece_size] for start in starts] or [shard]
+
+    @property
     def examples(self) -> Dataset:
         return self.data.examples
 
@@ -188,7 +198,8 @@ class Job(JobSpec):
         if self.unpadded:
             return -(-self.update_tokens // self.lengths[-1])
         if isinstance(self.examples, Records):
-            return self.options.accumulate * self.examples.batch_count(self.shard_size)
+            pieces = self.options.accumulate * -(-self.shard_size // self.piece_size)
+            return pieces * self.examples.batch_count(self.piece_size)
         return self.options.accumulate // self.joined
 
     @property
@@ -202,7 +213,8 @@ class Job(JobSpec):
         """One worker's part of an update."""
         shards = [self.shard_of(rows, rank) for rows in batches.joined_batches(update, self.joined)]
         if self.unpadded is None:
-            return [examples.batch(s, self.shard_size, self.lengths) if s else None for s in shards]
+            pieces = chain(*map(self.pieces_of, shards))
+            return [examples.batch(p, self.piece_size, self.lengths) if p else None for p in pieces]
         most = self.lengths[-1]
         # A much shorter row gets a plan of its own, which pays only if such rows are usual.
         usual = int(examples.lengths().mean() * self.shard_size * self.options.accumulate)
@@ -217,7 +229,7 @@ class Job(JobSpec):
 
     def blank_batch(self, length: int | None = None) -> Batch:
         """A batch to plan this worker's step on. By default it is the longest."""
-        return self.blank_of(self.shard_size, length or self.lengths[-1])
+        return self.blank_of(self.piece_size, length or self.lengths[-1])
 
     @property
     def split(self) -> Split | None:
@@ -242,7 +254,7 @@ class Job(JobSpec):
         if self.unpadded:
             shape = f"up to {self.lengths[-1]:,} tokens"
         elif self.task.has_tokens:
-            shape = f"{self.shard_size} x {self.lengths[-1]} {self.task.length_unit}s"
+            shape = f"{self.piece_size} x {self.lengths[-1]} {self.task.length_unit}s"
         where = f" on each of {self.worker_count} workers" if self.worker_count > 1 else ""
         return f"Planning for batches of {shape}{where}..."
 

@@ -56,11 +56,11 @@ def _evaluations(job: Job) -> float:
 def _records_seconds(job: Job, plan: Plan, examples: Records) -> float:
     """Making these batches may need the model, so their lengths stand for them."""
     longest, updates = job.lengths[-1], _sampled_updates(job)
-    shards = [job.shard_of(rows, 0) for update in updates for rows in update]
+    shards = [part for u in updates for rows in u for part in job.pieces_of(job.shard_of(rows, 0))]
     if job.unpadded:
         work = sum(examples.lengths()[rows].sum() for rows in shards) / longest
     else:
-        work = sum(examples.work(rows, job.shard_size, longest) for rows in shards)
+        work = sum(examples.work(rows, job.piece_size, longest) for rows in shards)
     seconds = job.steps * (work / len(updates) * plan.step_seconds + plan.closing.seconds({}))
     first = (s for s in plan.steps if s.operation.phase is Phase.FORWARD and not s.repeat)
     each = sum(step.cost.seconds for step in first) * work / sum(map(len, shards))

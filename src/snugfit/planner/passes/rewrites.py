@@ -8,6 +8,7 @@ from snugfit.graph.step_graph import Graph, GraphBuilder
 from snugfit.graph.values import View
 
 _SHARED = (ops.COPY, "aten.cat.default", "aten.neg.default", ops.PACK_MASK)
+_LAYER_NORMS = ("aten.native_layer_norm.default", "aten.native_layer_norm_backward.default")
 
 
 def drop_unused(graph: Graph) -> Graph:
@@ -92,6 +93,38 @@ def _converts_whole(graph: Graph, operation: Operation) -> bool:
         and graph.values[source.value].tier is graph.values[result.value].tier
         and all(map(graph.is_whole_temporary, (source, result)))
     )
+
+
+def straighten_residuals(graph: Graph) -> Graph:
+    """Make a sum contiguous if a layer norm reads it, and no reader depends on its layout.
+
+    After a convolution, the whole residual stream is transposed. Each norm would copy it, and each
+    addition would read one of its operands across the rows.
+    """
+    readers, straight = graph.readers(), dict[int, View]()
+
+    def takes_any_layout(reader: Operation, view: View) -> bool:
+        is_free = reader.pointwise or reader.name in (ops.COPY, ops.OBSERVE, *_LAYER_NORMS)
+        is_whole = all(own == view for own in reader.inputs() if own.value == view.value)
+        return is_free and is_whole and not reader.overwrites
+
+    for operation in graph.operations:
+        if operation.name != "aten.add.Tensor" or (out := operation.output).is_contiguous:
+            continue
+        own = [graph.operations[index] for index in readers.get(out.value, ())]
+        is_normalized = any(reader.name in _LAYER_NORMS for reader in own)
+        is_movable = graph.is_whole_temporary(out) and all(takes_any_layout(r, out) for r in own)
+        if is_normalized and is_movable:
+            straight[out.value] = View.contiguous(out.value, out.dtype, out.shape)
+
+    def changed(operation: Operation) -> Operation:
+        if straight.keys().isdisjoint((*operation.reads, *operation.writes)):
+            return operation
+        tree = (operation.args, operation.kwargs, operation.outputs)
+        args, kwargs, outputs = ops.map_views(tree, lambda view: straight.get(view.value, view))
+        return replace(operation, args=args, kwargs=kwargs, outputs=outputs)
+
+    return replace(graph, operations=tuple(map(changed, graph.operations)))
 
 
 def add_rows_in_place(graph: Graph) -> Graph:

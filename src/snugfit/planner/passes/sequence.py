@@ -33,7 +33,7 @@ def run_passes(graph: Graph, config: MemoryOptimizationConfig, is_ample: bool) -
         graph = paging.with_paged(graph, set())
     graph = rewrites.skip_round_trips(rewrites.free_whole_copies(graph))
     if config.fuse:
-        graph = rewrites.drop_repeats(graph)
+        graph = rewrites.straighten_residuals(rewrites.drop_repeats(graph))
     if config.recompute and graph.tier is Tier.HOST:
         graph = rewrites.narrow_masks(graph)
     graph = rewrites.drop_unused(graph)

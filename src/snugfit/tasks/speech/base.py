@@ -37,6 +37,7 @@ from snugfit.tasks import held_out
 from snugfit.tasks.base import (
     Answered,
     ExamplePreview,
+    JobStart,
     Task,
     TaskData,
     TrainingRequest,
@@ -137,6 +138,24 @@ class SpeechTask(Task):
             )
         return self.examples_of(store, clips, extractor), summary
 
+    def with_language(
+        self, examples: SpeechExamples, runner: Runner | None, say: Say
+    ) -> tuple["SpeechTask", SpeechExamples]:
+        """Where the model needs a language and nothing names it, the model hears which it is.
+
+        With no `runner`, the job is only planned.
+        """
+        return self, examples
+
+    def started(self, data: TaskData, start: JobStart) -> TaskData:
+        examples, held = data.examples, data.held_out
+        assert isinstance(examples, SpeechExamples)
+        runner = start.runner if start.has_weights else None
+        task, examples = self.with_language(examples, runner, start.say)
+        if isinstance(held, WhisperExamples) and isinstance(examples, WhisperExamples):
+            held = replace(held, language=examples.language)
+        return replace(data, task=task, examples=examples, held_out=held)
+
     def loss_function(self, precision: str, smoothing: float | None = None) -> LossFunction:
         return in_precision(precision, _loss)
 
@@ -173,7 +192,8 @@ class SpeechTask(Task):
             options, model.config, extractor, second or first, options.limit
         )
         say(f"Data: {summary}")
-        return model.evaluator(task, examples)
+        runner = model.runner(task, 0)
+        return model.evaluator(*task.with_language(examples, runner, say), runner)
 
     def predict(self, model: LoadedModel, options: PredictOptions, say: Say) -> Iterator[Verdict]:
         task, extractor = self._for_inference(model, options)

@@ -16,6 +16,7 @@ from snugfit.data.speech_examples import (
     Transcripts,
     WhisperExamples,
 )
+from snugfit.device_and_budget import Say
 from snugfit.errors import BudgetError, UsageError
 from snugfit.inference.forward_passes import Runner
 from snugfit.models import model_files
@@ -24,8 +25,6 @@ from snugfit.models.model_files import Source
 from snugfit.options.model_and_data import CommonOptions
 from snugfit.step.eval_step import EvalStep
 from snugfit.tasks.base import (
-    JobStart,
-    TaskData,
     in_precision,
 )
 from snugfit.tasks.speech.base import SpeechTask
@@ -42,6 +41,7 @@ class WhisperRecognition(SpeechTask):
     tokens: WhisperTokens | None = None
 
     model_class, layout, evaluation_cost = "AutoModelForSpeechSeq2Seq", "whisper", 2.0
+    examples_at_once = 2
 
     @classmethod
     def suits(cls, config: Any) -> bool:
@@ -74,25 +74,21 @@ class WhisperRecognition(SpeechTask):
         language = self.tokens.language_token(self.language) if self.language else None
         return WhisperExamples(store, clips, extractor, self.tokens.opening, language)
 
-    def started(self, data: TaskData, start: JobStart) -> TaskData:
-        """Where neither an option nor the rows name the language, the model hears which it is."""
-        examples, held, tokens = data.examples, data.held_out, self.tokens
+    def with_language(
+        self, examples: SpeechExamples, runner: Runner | None, say: Say
+    ) -> tuple[SpeechTask, SpeechExamples]:
         assert isinstance(examples, WhisperExamples)
-        if self.language or not (tokens and tokens.languages):
-            return data
+        if self.language or not (self.tokens and self.tokens.languages):
+            return self, examples
         unnamed = [row for row in range(len(examples)) if not examples[row]["language"]]
         if not unnamed:
-            return data
+            return self, examples
         language, heard = "en", unnamed[:: -(-len(unnamed) // _DETECTED_CLIPS)]
-        if start.has_weights:
-            language = _language_in(examples, heard, tokens, start.runner)
-            start.say(f"  The language seems to be {language!r}. --language names another.")
-        examples = replace(examples, language=tokens.languages[language])
-        if isinstance(held, WhisperExamples):
-            held = replace(held, language=examples.language)
-        return replace(
-            data, task=replace(self, language=language), examples=examples, held_out=held
-        )
+        if runner:
+            language = _language_in(examples, heard, self.tokens, runner)
+            say(f"  The language seems to be {language!r}. --language names another.")
+        token = self.tokens.languages[language]
+        return replace(self, language=language), replace(examples, language=token)
 
     def transcriber(
         self, runner: Runner, examples: Any, most_tokens: int | None = None
