@@ -48,12 +48,14 @@ def test_the_loss_is_that_of_a_plain_loop(kind, changes):
 
 
 @pytest.mark.parametrize("width", [257, 272])
-def test_neither_models_logits_are_ever_whole(width):
+def test_neither_models_logits_are_ever_whole_or_unlabelled(width):
     save_model(Path("teacher"), tiny_decoder(hidden_size=48, vocab_size=width))
     job = prepare(options_for("model", "sums.jsonl", teacher="teacher", full=False), print)
     step = snugfit.TrainStep(job.model, loss_fn=job.loss_function(), budget="min")
     batch = job.blank_batch()
-    views = (view for op in step.plan(batch).graph.operations for view in op.outputs if view)
+    operations = step.plan(batch).graph.operations
+    assert [op.body.labels is not None for op in operations if op.body] == [True]
+    views = (view for op in operations for view in op.outputs if view)
     logits = batch["input_ids"].numel() * 257
     assert not [
         view for view in views if view.shape[-1:] in ((257,), (width,)) and view.numel >= logits

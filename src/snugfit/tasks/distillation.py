@@ -102,7 +102,6 @@ def _loss(
     teacher: Any, share: float, attend: end_to_end.Attend | None, model: Any, batch: Batch
 ) -> Any:
     inputs = {name: tensor for name, tensor in batch.items() if name != "labels"}
-
     width = min(network.get_output_embeddings().weight.shape[0] for network in (model, teacher))
 
     def logits_of(network: Any) -> Any:
@@ -117,11 +116,10 @@ def _loss(
         taught = logits_of(teacher)
     own = logits_of(model)
     labels = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED).flatten()
-    is_learned = labels != IGNORED
     taught, own = (logits.float().log_softmax(1) for logits in (taught, own))
-    divergence = ((taught.exp() * (taught - own)).sum(1) * is_learned).sum()
-    surprise = F.nll_loss(own, labels, reduction="sum")
-    return (share * divergence + (1 - share) * surprise) / is_learned.sum()
+    agreement = (share * taught.exp() * (own - taught)).sum(1, keepdim=True)
+    # That is minus the divergence. Inside `nll_loss`, it lets the planner skip unlabelled rows.
+    return F.nll_loss((1 - share) * own + agreement, labels)
 
 
 def _narrowed(head: Any, width: int) -> AbstractContextManager[None]:
