@@ -54,11 +54,14 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# DATA is a folder with gsm8k/ and banking77/, each with its train and test files.
+# DATA is a folder with gsm8k/ and banking77/, each with its train and test files, and sign_digits/
+# with train/ and val/. The clips need espeak-ng.
 bench: .venv/installed-dev
 	$(BIN)/pip install --quiet matplotlib bitsandbytes
 	mkdir -p build
 	$(BIN)/python benchmarks/jobs.py build/jobs.json $(DATA)
+	rm -rf build/tasks
+	$(BIN)/python benchmarks/task_jobs.py $(DATA) build/tasks
 	$(BIN)/python benchmarks/race.py build/race.jsonl --plot build/race.png
 	$(BIN)/python benchmarks/paging.py
 

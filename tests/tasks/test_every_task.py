@@ -34,7 +34,7 @@ def test_a_plan_needs_no_weights(job):
 
 
 def test_too_small_a_budget_is_refused_and_leaves_nothing(job):
-    with pytest.raises(BudgetError, match="Try --budget"):
+    with pytest.raises(BudgetError, match=r"(?s)A budget of 64 MiB .*Try --budget"):
         invoke("train", *job, "--budget", "64MiB", "--out", "run")
     assert not Path("run").exists()
 

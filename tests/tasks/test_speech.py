@@ -96,6 +96,13 @@ def test_a_ctc_model_follows_transformers():
     assert_follows(options_for("model", "clips", batch_size=3), model, loss_of)
 
 
+def test_an_adapter_opens_when_its_bases_extractor_does_not_name_its_class():
+    save_wav2vec2()
+    Path("model/preprocessor_config.json").write_text('{"sampling_rate": 16000}')
+    invoke("train", "model", "clips", "--out", "run")
+    assert len(records("predict", "run", "clips")) == len(TEXTS)
+
+
 def test_a_model_with_no_vocabulary_gets_the_datas():
     save_wav2vec2(transformers.Wav2Vec2Model)
     said = invoke(

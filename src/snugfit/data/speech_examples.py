@@ -150,7 +150,7 @@ class WhisperExamples(SpeechExamples):
 @dataclass(frozen=True, eq=False)
 class CtcExamples(SpeechExamples):
     """A length is in seconds. Some models hear their padding, so that never depends on the budget:
-    a batch is padded to its own next whole second, and a short one is not filled.
+    the clips that run together are padded to their next whole second, and no row is filled.
     """
 
     most_labels: int = 1

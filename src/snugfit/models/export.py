@@ -61,7 +61,8 @@ def packed(files: Mapping[str, bytes]) -> TokenizerFiles:
     return {Path(name): zlib.compress(contents, 1) for name, contents in files.items()}
 
 
-def pack_image_processor(processor: Any) -> TokenizerFiles:
+def pack_preprocessor(processor: Any) -> TokenizerFiles:
+    """An image processor or a feature extractor. Unlike an old model's file, it names its class."""
     return {Path(_PROCESSORS[0]): zlib.compress(processor.to_json_string().encode(), 1)}
 
 

@@ -117,7 +117,7 @@ class ImageReader(InputReader):
         return images, shown
 
     def files(self) -> TokenizerFiles:
-        return export.pack_image_processor(self._processor)
+        return export.pack_preprocessor(self._processor)
 
 
 class TextReader(InputReader):

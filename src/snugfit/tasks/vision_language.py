@@ -14,7 +14,7 @@ from snugfit.data.records import RecordStore
 from snugfit.data.rows import RowError
 from snugfit.data.vision_examples import PixelExamples, VisionExamples, read_vision
 from snugfit.device_and_budget import Say, refusing
-from snugfit.errors import BudgetError, UsageError
+from snugfit.errors import UsageError
 from snugfit.inference.forward_passes import Evaluates, ForwardPasses, Runner
 from snugfit.inference.loaded_model import LoadedModel
 from snugfit.models import adapters, export, loading, model_files, vision
@@ -149,13 +149,7 @@ class VisionLanguage(Generation):
             return replace(
                 data, task=replace(self, examples=examples), examples=examples, held_out=held
             )
-        try:
-            task = self.with_tower(examples, start.runner, start.say, start.is_cached)
-        except BudgetError as error:
-            # Training needs more than the tower does, and planning it will say how much.
-            least = replace(start.runner.resources, budget=error.minimum_bytes)
-            runner = replace(start.runner, resources=least)
-            task = self.with_tower(examples, runner, start.say, start.is_cached)
+        task = self.with_tower(examples, start.runner, start.say, start.is_cached)
         assert task.examples is not None
         assert task.tower
         if isinstance(held, VisionExamples):
@@ -181,7 +175,7 @@ class VisionLanguage(Generation):
         assert self.examples is not None
         if self.tower is None:
             return PixelPasses(self, runner, self.examples)
-        return TowerPasses(self, runner, self.tower, self.examples, self.keeps_features)
+        return TowerPasses(self, runner, self.tower.on(runner), self.examples, self.keeps_features)
 
     def unpadded(self, model: Any, data: TaskData, has_weights: bool) -> Unpadded | str | None:
         return None
@@ -211,6 +205,7 @@ class VisionLanguage(Generation):
         runner = model.runner(self, examples.highest_id())
         with refusing(model.resources, "model"):
             task = self.with_tower(examples, runner, say, keeps=options.generate)
+            task.forward_passes(runner).plan()
         assert task.examples is not None
         return evaluator_for(task, model, task.examples, options, runner)
 
@@ -274,6 +269,7 @@ class VisionLanguage(Generation):
         with refusing(resources, "--max-new-tokens"):
             if prompts.inputs is None:
                 task = self.with_tower(prompts, runner, lambda _text: None, keeps=True)
+                task.forward_passes(runner).plan()
                 assert task.examples is not None
                 prompts = task.examples
             if resources.device.is_host:

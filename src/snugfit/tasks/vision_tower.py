@@ -13,10 +13,13 @@ from snugfit.data.records import Record
 from snugfit.data.token_store import DiskList
 from snugfit.data.vision_examples import Pictures, VisionExamples
 from snugfit.device_and_budget import Say
-from snugfit.errors import UsageError
+from snugfit.errors import BudgetError, UsageError
+from snugfit.graph import operations as ops
+from snugfit.graph.values import View
 from snugfit.inference.evaluator import InferenceTask
 from snugfit.inference.forward_passes import ForwardPasses, Runner
 from snugfit.models import vision
+from snugfit.planner.plan import Plan
 from snugfit.step.eval_step import CommandEvalStep
 from snugfit.tasks.base import in_precision
 from snugfit.weights.scratch import scratch_folder
@@ -34,17 +37,37 @@ class Tower:
         self._kept, self._places = DiskList(runner.resources.scratch), dict[int, int]()
         self._room_bytes = shutil.disk_usage(scratch_folder(runner.resources.scratch)).free // 2
         self._dtype = torch.float32
+        self._refusal: BudgetError | None = None
+
+    def on(self, runner: Runner) -> "Tower":
+        """This tower, or for another budget a new one."""
+        return self if runner.resources == self._runner.resources else Tower(runner, self._say)
+
+    def plan(self, pictures: Pictures, size: tuple[int, int]) -> Plan:
+        if self._refusal:
+            raise self._refusal
+        return self.step.plan(self.batch_for(pictures, Image.new("RGB", size, "gray")))
 
     def batch_for(self, pictures: Pictures, image: Image.Image) -> Batch:
         return vision.tower_inputs(self._runner.model, pictures.alone(image))
 
     def like(self, pictures: Pictures, size: tuple[int, int] | None) -> Batch | None:
-        """The inputs of a prompt with a blank image, or None if the model cannot take them."""
+        """The inputs of a prompt with a blank image, or None if the model cannot take them.
+
+        If the tower does not fit, only `plan` says so, so that the whole job can be planned.
+        """
         model, image = self._runner.model, Image.new("RGB", size or _PROBE_SIZE, "gray")
         if not hasattr(vision.base_of(model).base_model, "get_image_features"):
             return None
         processed, record = pictures.alone(image), pictures.lone_record(image)
-        output = self.step(vision.tower_inputs(model, processed))
+        batch = vision.tower_inputs(model, processed)
+        try:
+            output = self.step(batch)
+        except BudgetError as error:
+            self._refusal, view = error.with_traceback(None), self._traced_features(batch)
+            shape = (record["ids"].count(pictures.image_id), *view.shape[1:])
+            features = torch.zeros(shape, dtype=getattr(torch, view.dtype))
+            return _first_of(self._inputs(record, features, pictures.image_id))
         features = vision.features_in(output).cpu()
         self._dtype, self._shape = features.dtype, features.shape[1:]
         if len(features) != record["ids"].count(pictures.image_id):
@@ -53,7 +76,13 @@ class Tower:
         place = self._runner.resources.device.place
         given, own = ({n: t.to(place) for n, t in b.items()} for b in (processed, inputs))
         is_taken = vision.takes_features(model, given, output, {n: t[None] for n, t in own.items()})
-        return {name: tensor[:1].clone() for name, tensor in inputs.items()} if is_taken else None
+        return _first_of(inputs) if is_taken else None
+
+    def _traced_features(self, batch: Batch) -> View:
+        runner = self._runner
+        fn = in_precision(runner.precision, _features)
+        graph = CommandEvalStep(runner.model, fn=fn, **runner.resources.limits()).graph_of(batch)
+        return next(op.inputs()[0] for op in graph.operations if op.name == ops.RESULT)
 
     def inputs(self, pictures: Pictures, keeps: bool, record: Record) -> Batch:
         """The model's inputs for each of the record's tokens."""
@@ -95,6 +124,14 @@ class Tower:
         return found
 
 
+def _features(model: Any, batch: Batch) -> Any:
+    return vision.features_in(vision.tower_output(model, batch))
+
+
+def _first_of(inputs: Batch) -> Batch:
+    return {name: tensor[:1].clone() for name, tensor in inputs.items()}
+
+
 def largest_size(examples: VisionExamples) -> tuple[int, int] | None:
     """The size of the image that has the most tokens, as far as the examples show."""
     image_id = examples.pictures.image_id
@@ -130,10 +167,7 @@ class TowerPasses(ForwardPasses):
         return largest_size(self._examples) or _PROBE_SIZE
 
     def plan(self) -> None:
-        image = Image.new("RGB", self._size, "gray")
-        self._seconds = self._tower.step.plan(
-            self._tower.batch_for(self._examples.pictures, image)
-        ).step_seconds
+        self._seconds = self._tower.plan(self._examples.pictures, self._size).step_seconds
 
     def seconds(self, update: Sequence[Sequence[int]], is_repeat: bool) -> float:
         count = sum(len(self._examples[row]["images"]) for rows in update for row in rows)

@@ -374,11 +374,13 @@ def _layout_of(job: Job) -> str:
     unit = job.task.length_unit
     if job.unpadded:
         return ", with the examples end to end"
+    if unit != "token":
+        return f", in batches of like lengths, up to {job.lengths[-1]} {unit}s"
     if job.shares_trace and len(job.lengths) > _LENGTHS_LISTED:
         kind = "of like lengths" if job.order.groups else "padded to their longest example"
-        return f", in batches {kind}, from {job.lengths[0]} to {job.lengths[-1]} {unit}s"
+        return f", in batches {kind}, from {job.lengths[0]} to {job.lengths[-1]} tokens"
     listed = " or ".join(map(str, job.lengths))
-    return f", padding to {listed} {unit}s" if job.task.has_tokens else ""
+    return f", padding to {listed} tokens" if job.task.has_tokens else ""
 
 
 def _running_statistics(model: torch.nn.Module) -> list[torch.Tensor]:

@@ -60,7 +60,7 @@ class SpeechTask(Task):
 
     name, data_description = "speech-recognition", "rows with audio and text"
     options = frozenset({"text_field", "language", "media_folder", "fetch_urls", "samples"})
-    batch_size, holds_out, calibration_limit = 8, True, 16
+    batch_size, examples_at_once, holds_out, calibration_limit = 8, 2, True, 16
     layout: ClassVar[str]
 
     @abstractmethod
@@ -109,7 +109,8 @@ class SpeechTask(Task):
             examples = task.examples_of(RecordStore(), task.clips(options, extractor), extractor)
             return TaskData(task, examples, max_length=task.planned_length(request.config))
         examples, held = held_out.read_both(options, read, say, _MOST_HELD_OUT, speech_splits)
-        files = {**export.pack_processor(source), **export.pack_tokenizer(task.tokenizer, source)}
+        files = {**export.pack_processor(source), **export.pack_preprocessor(extractor)}
+        files |= export.pack_tokenizer(task.tokenizer, source)
         return TaskData(task, examples, held, max_length=int(examples.lengths().max()), files=files)
 
     def for_training(self, request: TrainingRequest) -> "SpeechTask":

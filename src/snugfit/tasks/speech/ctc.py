@@ -19,10 +19,7 @@ from snugfit.inference.forward_passes import Runner
 from snugfit.models import model_files
 from snugfit.models.model_files import Source
 from snugfit.options.model_and_data import CommonOptions
-from snugfit.tasks.base import (
-    TaskData,
-    TrainingRequest,
-)
+from snugfit.tasks.base import TaskData, TrainingRequest
 from snugfit.tasks.speech import vocabulary
 from snugfit.tasks.speech.base import LORA_RATE, SpeechTask
 from snugfit.tasks.speech.transcribing import CtcTranscriber, Transcriber

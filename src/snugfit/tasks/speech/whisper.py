@@ -10,12 +10,7 @@ import torch
 from snugfit.data.batches import Batch
 from snugfit.data.records import RecordStore
 from snugfit.data.rows import RowError
-from snugfit.data.speech_examples import (
-    Clips,
-    SpeechExamples,
-    Transcripts,
-    WhisperExamples,
-)
+from snugfit.data.speech_examples import Clips, SpeechExamples, Transcripts, WhisperExamples
 from snugfit.device_and_budget import Say
 from snugfit.errors import BudgetError, UsageError
 from snugfit.inference.forward_passes import Runner
@@ -24,9 +19,7 @@ from snugfit.models.generation.seq2seq import start_token
 from snugfit.models.model_files import Source
 from snugfit.options.model_and_data import CommonOptions
 from snugfit.step.eval_step import EvalStep
-from snugfit.tasks.base import (
-    in_precision,
-)
+from snugfit.tasks.base import in_precision
 from snugfit.tasks.speech.base import SpeechTask
 from snugfit.tasks.speech.transcribing import Transcriber, WhisperTranscriber
 from snugfit.tasks.speech.vocabulary import WhisperTokens
@@ -41,7 +34,6 @@ class WhisperRecognition(SpeechTask):
     tokens: WhisperTokens | None = None
 
     model_class, layout, evaluation_cost = "AutoModelForSpeechSeq2Seq", "whisper", 2.0
-    examples_at_once = 2
 
     @classmethod
     def suits(cls, config: Any) -> bool:
