@@ -147,17 +147,7 @@ def test_an_adapter_from_elsewhere_is_scored_against_its_base_on_whole_rows():
 
 
 def test_the_reference_of_an_adapter_that_is_trained_further_is_that_adapter():
-    invoke(
-        "train",
-        "model",
-        "pairs.jsonl",
-        "--answer-field",
-        "chosen",
-        "--out",
-        "first",
-        "--lr",
-        "0.03",
-    )
+    invoke("train", "model", "pairs.jsonl", "--answer-field=chosen", "--out=first", "--lr=0.03")
     lines, _ = run(options_for("first", "pairs.jsonl", full=False, steps=1, lr=1e-9))
     assert "perplexity" in evaluated("first", "pairs.jsonl")
     assert lines[0]["loss"] == pytest.approx(math.log(2), abs=1e-4)

@@ -47,18 +47,7 @@ def test_whisper_learns_to_transcribe_as_transformers_then_does():
     job = ["model", "clips", "--full", "--eval", "clips"]
     assert "will take about" in invoke("plan", *job)
     said = invoke(
-        "train",
-        *job,
-        "--out",
-        "run",
-        "--lr",
-        "0.005",
-        "--steps",
-        "120",
-        "--eval-every",
-        "200",
-        "--samples",
-        "1",
+        "train", *job, "--out=run", "--lr=0.005", "--steps=120", "--eval-every=200", "--samples=1"
     )
     assert "The language seems to be" in said
     details = json.loads(Path("run/details.json").read_text())
@@ -106,17 +95,7 @@ def test_an_adapter_opens_when_its_bases_extractor_does_not_name_its_class():
 def test_a_model_with_no_vocabulary_gets_the_datas():
     save_wav2vec2(transformers.Wav2Vec2Model)
     said = invoke(
-        "train",
-        "model",
-        "clips",
-        "--out",
-        "run",
-        "--steps",
-        "150",
-        "--lr",
-        "0.004",
-        "--holdout",
-        "0",
+        "train", "model", "clips", "--out=run", "--steps=150", "--lr=0.004", "--holdout=0"
     )
     assert "a new head for the data's 8 letters" in said
     assert evaluated("run", "clips")["wer"] < 0.8

@@ -23,7 +23,10 @@ from snugfit.data.records import Records, RecordStore, field_among
 from snugfit.data.rows import Row, RowError, UnusableRow, as_text
 from snugfit.errors import needing
 
-CLIPS = ("audio", "file_name", "audio_filepath", "audio_path", "path", "file", "wav")
+CLIPS = (
+    *("audio", "file_name", "filename", "file name", "audio_filepath", "audio_path"),
+    *("path", "file", "wav"),
+)
 TRANSCRIPTS = ("text", "transcription", "transcript", "sentence", "normalized_text")
 SUFFIXES = frozenset({".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aiff"})
 _HIGHEST_RATE, _SHORTEST_SECONDS, _BLOCK_FRAMES = 384_000, 0.1, 2**16
