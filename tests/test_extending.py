@@ -26,6 +26,7 @@ from snugfit.runtime.optimizers.updater import RULES
 from snugfit.tasks import registry as tasks
 from snugfit.tasks.base import ExamplePreview, Task, TaskData
 from snugfit.tasks.classifier import Verdict
+from snugfit.tasks.distillation import Distillation
 
 
 def counting(path):
@@ -87,7 +88,7 @@ def test_each_task_has_its_registered_name_and_only_options_that_exist():
     by_task = {name for kind in kinds for name, _, d in declarations(kind) if d.by_task}
     found = [*map(tasks.task_named, tasks.TASKS)]
     assert [task.name for task in found] == [*tasks.TASKS]
-    assert set().union(*(task.options for task in found)) == by_task
+    assert set().union(*(task.options for task in (*found, Distillation))) == by_task
     (shown,) = (d.shown for name, _, d in declarations(TrainOptions) if name == "batch_size")
     assert {task.batch_size for task in found} == {*map(int, re.findall(r"\d+", shown))}
 
