@@ -1,10 +1,11 @@
 """Tiny vision-language models with their processors, saved as transformers saves them."""
 
+import json
+from pathlib import Path
+
 import torch
 import transformers
 from tiny_hub import byte_tokenizer
-
-from snugfit.models import model_files
 
 _TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{% if m.content is string %}{{ m.content }}{% else %}"
@@ -13,6 +14,7 @@ _TEMPLATE = (
 )
 _SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 _TOWER = _SIZES | {"num_hidden_layers": 1, "image_size": 16, "patch_size": 4}
+VIDEOS = {"video_processor_type": "Qwen3VLVideoProcessor", "fps": 3}
 _SQUARE = {"height": 16, "width": 16}
 
 
@@ -24,7 +26,9 @@ class _NoVideos(transformers.Qwen3VLProcessor):
 
     def save_pretrained(self, folder):
         self.tokenizer.save_pretrained(folder)
-        self.image_processor.save_pretrained(folder)
+        parts = {"image_processor": self.image_processor.to_dict(), "video_processor": VIDEOS}
+        settings = json.dumps(parts | {"processor_class": "Qwen3VLProcessor"})
+        Path(folder, "processor_config.json").write_text(settings)
 
 
 def _tokenizer(mark, **special):
@@ -89,7 +93,7 @@ def _qwen3_vl(text):
     }
 
 
-def save_vision_model(kind, monkeypatch=None, **changes):
+def save_vision_model(kind, **changes):
     torch.manual_seed(0)
     text = _SIZES | {"num_hidden_layers": 2, "num_key_value_heads": 2, "head_dim": 16}
     text |= {
@@ -106,6 +110,4 @@ def save_vision_model(kind, monkeypatch=None, **changes):
         torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
     model.save_pretrained("model")
     processor.save_pretrained("model")
-    if isinstance(processor, _NoVideos):
-        monkeypatch.setattr(model_files, "load_processor", lambda _source: processor)
     return model, processor

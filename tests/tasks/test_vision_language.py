@@ -18,7 +18,7 @@ from PIL import Image
 from pyarrow import parquet
 from tiny_classifiers import COLOURS
 from tiny_hub import write_rows
-from tiny_vision import save_vision_model
+from tiny_vision import VIDEOS, save_vision_model
 
 from snugfit import SnugfitError
 from snugfit.data.vision_examples import Pictures
@@ -95,8 +95,8 @@ def summed_loss(model, processor, row):
         ("llava", True),
     ],
 )
-def test_the_loss_is_the_models_own_on_its_processors_inputs(kind, trains_towers, monkeypatch):
-    model, processor = save_vision_model(kind, monkeypatch)
+def test_the_loss_is_the_models_own_on_its_processors_inputs(kind, trains_towers):
+    model, processor = save_vision_model(kind)
     for name, weight in model.named_parameters():
         weight.requires_grad_(
             trains_towers
@@ -111,8 +111,8 @@ def test_the_loss_is_the_models_own_on_its_processors_inputs(kind, trains_towers
 
 
 @pytest.mark.parametrize("kind", ["idefics3", "gemma3", "qwen3_vl"])
-def test_an_answer_is_the_one_that_transformers_generates(kind, monkeypatch):
-    model, processor = save_vision_model(kind, monkeypatch, initializer_range=0.3)
+def test_an_answer_is_the_one_that_transformers_generates(kind):
+    model, processor = save_vision_model(kind, initializer_range=0.3)
     names, asked = ["red1.png", "blue0.png"], talk([IMAGE, IMAGE, text("Hue?")])
     inputs = processed(processor, asked, names, add_generation_prompt=True)
     made = model.eval().generate(**inputs, max_new_tokens=6, do_sample=False)[
@@ -160,6 +160,13 @@ def test_an_adapter_learns_the_colours_and_each_image_is_encoded_once(monkeypatc
         evaluated("run", "rows.jsonl", "--limit", "1")["loss"], abs=1e-4
     )
     assert "will take about" in invoke("plan", *job)
+
+
+def test_a_result_keeps_the_settings_for_videos():
+    save_vision_model("qwen3_vl")
+    invoke("train", "model", "rows.jsonl", "--out", "run")
+    assert json.loads(Path("run/processor_config.json").read_text())["video_processor"] == VIDEOS
+    assert evaluated("run", "rows.jsonl")["examples"] == len(ROWS)
 
 
 def test_a_run_resumes_bit_for_bit():

@@ -267,31 +267,6 @@ def has_image_processor(source: Source) -> bool:
         return file_of(source, "preprocessor_config.json", fetch=True) is not None
 
 
-def load_image_processor(source: Source, size: int | None = None) -> Any:
-    """Use the Pillow backend, so that the pixels are the same with or without torchvision."""
-    with opening(source, "image processor"):
-        processor = transformers.AutoImageProcessor.from_pretrained(
-            source.name, backend="pil", **source.options
-        )
-        if size is None:
-            return processor
-        settings, square = processor.to_dict(), {"height": size, "width": size}
-        if settings.get("do_center_crop") and settings.get("crop_size"):
-            scale = size / settings["crop_size"]["height"]
-            sides = {name: round(side * scale) for name, side in settings["size"].items() if side}
-            return type(processor).from_dict(settings | {"size": sides, "crop_size": square})
-        sides = {"shortest_edge": size} if settings.get("crop_pct") else square
-        return type(processor).from_dict(settings | {"size": sides})
-
-
-def load_processor(source: Source) -> Any:
-    """What prepares a model's images or sound, and its text. Images go by Pillow, as above."""
-    with opening(source, "processor"):
-        return transformers.AutoProcessor.from_pretrained(
-            source.name, backend="pil", **source.options
-        )
-
-
 def longest_input(config: Any) -> int | None:
     """None if there is no limit, for which XLNet has -1."""
     longest = getattr(config.get_text_config(), "max_position_embeddings", None)

@@ -21,7 +21,7 @@ from snugfit.data.text_inputs import TextInputs, read_labelled_texts
 from snugfit.data.token_store import DiskList
 from snugfit.device_and_budget import Say
 from snugfit.errors import UsageError
-from snugfit.models import export, model_files
+from snugfit.models import export, model_files, processors
 from snugfit.models.export import TokenizerFiles
 from snugfit.models.model_files import Source
 from snugfit.options.inference import PredictOptions
@@ -89,7 +89,7 @@ class InputReader(ABC):
 class ImageReader(InputReader):
     def __init__(self, setup: ReaderSetup) -> None:
         super().__init__(setup)
-        self._processor = model_files.load_image_processor(setup.source, setup.image_size)
+        self._processor = processors.load_image_processor(setup.source, setup.image_size)
 
     def empty(self) -> ImageInputs:
         return ImageInputs(self._processor, self._setup.budget_bytes, self._reading.scratch)

@@ -19,7 +19,7 @@ from snugfit.data.vision_examples import Pictures
 from snugfit.device_and_budget import Resources, Say
 from snugfit.errors import UsageError
 from snugfit.inference.loaded_model import LoadedModel
-from snugfit.models import export, model_files, vision
+from snugfit.models import export, model_files, processors, vision
 from snugfit.models.model_reference import ModelReference
 from snugfit.options.inference import InferenceOptions, PredictOptions
 from snugfit.options.model_and_data import CommonOptions
@@ -38,7 +38,7 @@ def has_images(data: DataFiles | None) -> bool:
 def processor_for(reference: ModelReference, chat: ChatOptions, size: int | None = None) -> Any:
     """Its tokenizer has its chat template. An adapter for text has no processor of its own."""
     is_own = bool(export.pack_processor(reference.tokenizer))
-    processor = model_files.load_processor(reference.tokenizer if is_own else reference.whole)
+    processor = processors.load_processor(reference.tokenizer if is_own else reference.whole)
     if not hasattr(processor, "image_processor"):
         raise UsageError(
             f"{reference.name} has no processor for images. Save the model's own beside it."
