@@ -14,21 +14,26 @@ _TEMPLATE = (
 )
 _SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 _TOWER = _SIZES | {"num_hidden_layers": 1, "image_size": 16, "patch_size": 4}
-VIDEOS = {"video_processor_type": "Qwen3VLVideoProcessor", "fps": 3}
+VIDEOS = {"fps": 3}
 _SQUARE = {"height": 16, "width": 16}
 
 
-class _NoVideos(transformers.Qwen3VLProcessor):
-    """Its processor of videos would need torchvision."""
+def _without_videos(kind):
+    """A processor of videos would need torchvision, so only its settings are saved."""
 
-    def check_argument_for_proper_class(self, name, argument):
-        return None
+    class Processor(kind):
+        def check_argument_for_proper_class(self, name, argument):
+            return None
 
-    def save_pretrained(self, folder):
-        self.tokenizer.save_pretrained(folder)
-        parts = {"image_processor": self.image_processor.to_dict(), "video_processor": VIDEOS}
-        settings = json.dumps(parts | {"processor_class": "Qwen3VLProcessor"})
-        Path(folder, "processor_config.json").write_text(settings)
+        def save_pretrained(self, folder):
+            self.tokenizer.save_pretrained(folder)
+            settings = self.to_dict() | {
+                "video_processor": VIDEOS,
+                "processor_class": kind.__name__,
+            }
+            Path(folder, "processor_config.json").write_text(json.dumps(settings))
+
+    return Processor
 
 
 def _tokenizer(mark, **special):
@@ -82,7 +87,7 @@ def _qwen3_vl(text):
     tokenizer, options = _tokenizer("<a><i><z>", **marks)
     sizes = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 1024}}
     images = transformers.Qwen2VLImageProcessorPil(**sizes)
-    processor = _NoVideos(images, tokenizer, None, **options)
+    processor = _without_videos(transformers.Qwen3VLProcessor)(images, tokenizer, None, **options)
     tower = _SIZES | {"depth": 2, "num_heads": 2, "patch_size": 4, "out_hidden_size": 32}
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
     ids = {f"{name}_id": getattr(tokenizer, f"{name}_id") for name in marks}
@@ -91,6 +96,34 @@ def _qwen3_vl(text):
         "vision_config": tower | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
         **ids,
     }
+
+
+def _qwen3_5(text):
+    processor, settings = _qwen3_vl(text)
+    del settings["vision_config"]["deepstack_visual_indexes"]
+    text = settings["text_config"]
+    text["rope_parameters"]["partial_rotary_factor"] = 1.0
+    text["layer_types"] = ["linear_attention", "full_attention"]
+    for side in ("key", "value"):
+        text |= {f"linear_{side}_head_dim": 8, f"linear_num_{side}_heads": 2}
+    return processor, settings
+
+
+def _gemma4(text):
+    marks = {"boi_token": "<a>", "eoi_token": "<z>", "image_token": "<i>", "audio_token": "<u>"}
+    tokenizer, options = _tokenizer("<i>", **marks, boa_token="<b>", eoa_token="<e>")
+    images = transformers.Gemma4ImageProcessorPil(
+        patch_size=4, max_soft_tokens=70, pooling_kernel_size=2
+    )
+    sound = transformers.Gemma4AudioFeatureExtractor()
+    processor = _without_videos(transformers.Gemma4Processor)(
+        sound, images, tokenizer, None, **options
+    )
+    tower = _SIZES | {"num_hidden_layers": 1, "num_key_value_heads": 2, "head_dim": 16}
+    tower |= {"patch_size": 4, "pooling_kernel_size": 2, "position_embedding_size": 64}
+    text |= {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 8}
+    ids = {f"{name}_id": getattr(tokenizer, f"{name}_id") for name in marks}
+    return processor, {"text_config": text | {"global_head_dim": 16}, "vision_config": tower, **ids}
 
 
 def save_vision_model(kind, **changes):

@@ -1,4 +1,4 @@
-"""Vision-language models of four kinds, against their own processors and forward passes."""
+"""Vision-language models of six kinds, against their own processors and forward passes."""
 
 import base64
 import http.server
@@ -24,7 +24,7 @@ from snugfit import SnugfitError
 from snugfit.data.vision_examples import Pictures
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(eagerly|no gradient reaches):snugfit.SnugfitWarning"
+    "ignore:.*(eagerly|no gradient reaches|recurrent state):snugfit.SnugfitWarning"
 )
 IMAGE = {"type": "image"}
 
@@ -91,7 +91,9 @@ def summed_loss(model, processor, row):
         ("idefics3", False),
         ("llava", False),
         ("gemma3", False),
+        ("gemma4", False),
         ("qwen3_vl", False),
+        ("qwen3_5", False),
         ("llava", True),
     ],
 )
@@ -110,7 +112,7 @@ def test_the_loss_is_the_models_own_on_its_processors_inputs(kind, trains_towers
     assert_follows(options_for("model", "mixed.jsonl", train_towers=trains_towers), model, loss_of)
 
 
-@pytest.mark.parametrize("kind", ["idefics3", "gemma3", "qwen3_vl"])
+@pytest.mark.parametrize("kind", ["idefics3", "gemma3", "gemma4", "qwen3_vl", "qwen3_5"])
 def test_an_answer_is_the_one_that_transformers_generates(kind):
     model, processor = save_vision_model(kind, initializer_range=0.3)
     names, asked = ["red1.png", "blue0.png"], talk([IMAGE, IMAGE, text("Hue?")])
@@ -118,17 +120,8 @@ def test_an_answer_is_the_one_that_transformers_generates(kind):
     made = model.eval().generate(**inputs, max_new_tokens=6, do_sample=False)[
         0, inputs["input_ids"].shape[1] :
     ]
-    (found,) = records(
-        "predict",
-        "model",
-        "Hue?",
-        "--image",
-        names[0],
-        "--image",
-        names[1],
-        "--max-new-tokens",
-        "6",
-    )
+    shown = (f"--image={name}" for name in names)
+    (found,) = records("predict", "model", "Hue?", *shown, "--max-new-tokens", "6")
     assert found["output"] == processor.decode(made, skip_special_tokens=True)
 
 
@@ -167,6 +160,15 @@ def test_a_result_keeps_the_settings_for_videos():
     invoke("train", "model", "rows.jsonl", "--out", "run")
     assert json.loads(Path("run/processor_config.json").read_text())["video_processor"] == VIDEOS
     assert evaluated("run", "rows.jsonl")["examples"] == len(ROWS)
+
+
+def test_eval_resizes_images_as_training_does():
+    save_vision_model("idefics3")
+    job = ("model", "rows.jsonl", "--image-size", "16")
+    invoke("train", *job, "--eval", "rows.jsonl", "--precision", "float32", "--out", "run")
+    start = json.loads(Path("run/details.json").read_text())["start"]["eval_loss"]
+    assert evaluated(*job)["loss"] == pytest.approx(start, abs=1e-5)
+    assert evaluated(*job[:2])["loss"] != pytest.approx(start, abs=1e-5)
 
 
 def test_a_run_resumes_bit_for_bit():
