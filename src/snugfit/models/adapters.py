@@ -111,6 +111,11 @@ def _adapted(model: Any, config: Any, filled: bool) -> Any:
     return adapted
 
 
+def base_of(model: Any) -> Any:
+    """The model under its adapter, if it has one."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def towers_of(model: Any) -> tuple[str, ...]:
     """The modules that a text never passes through, each as the prefix of its layers' names."""
     config, paths = model.config, {module: name for name, module in model.named_modules()}

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from snugfit.models.adapters import base_of
 from snugfit.patching import attribute_replaced
 
 Batch = Mapping[str, torch.Tensor]
@@ -23,10 +24,6 @@ _DEEP = "deepstack_features"
 
 class _Reached(Exception):
     """Carries what the text model was called with."""
-
-
-def base_of(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def image_id_of(config: Any) -> int | None:

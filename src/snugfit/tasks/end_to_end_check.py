@@ -13,6 +13,7 @@ from snugfit.data import token_rows
 from snugfit.errors import SnugfitError
 from snugfit.graph import operations as ops
 from snugfit.models import end_to_end
+from snugfit.models.adapters import base_of
 from snugfit.step.eval_step import CommandEvalStep
 
 _MIXING = "its layers would mix them"
@@ -26,7 +27,7 @@ def obstacle(model: Any, text: Sequence[int] | None = None) -> str | None:
 
 
 def _declared_obstacle(model: Any) -> str | None:
-    config, base = model.config.get_text_config(), getattr(model, "get_base_model", lambda: model)()
+    config, base = model.config.get_text_config(), base_of(model)
     has_layers = _ATTENDING.issuperset(getattr(config, "layer_types", None) or ())
     if not (base.is_backend_compatible() and has_layers) or config.sub_configs:
         return _MIXING

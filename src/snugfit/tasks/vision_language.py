@@ -18,6 +18,7 @@ from snugfit.errors import UsageError
 from snugfit.inference.forward_passes import Evaluates, ForwardPasses, Runner
 from snugfit.inference.loaded_model import LoadedModel
 from snugfit.models import adapters, export, loading, model_files, vision
+from snugfit.models.adapters import base_of
 from snugfit.models.generation.kv_cache import spare_bytes
 from snugfit.models.generation.sampling import DecoderSize, Request, Sampling, generate
 from snugfit.models.generation.with_images import DecoderWithImages
@@ -140,7 +141,7 @@ class VisionLanguage(Generation):
         return f"With PEFT, open its base as transformers.{self.model_class}, and then add it."
 
     def started(self, data: TaskData, start: JobStart) -> TaskData:
-        examples, held, model = data.examples, data.held_out, vision.base_of(start.runner.model)
+        examples, held, model = data.examples, data.held_out, base_of(start.runner.model)
         assert isinstance(examples, VisionExamples)
         towers = adapters.towers_of(model)
         # An adapter that is trained further may be on the tower.
@@ -225,10 +226,8 @@ class VisionLanguage(Generation):
 
     def predict(self, model: LoadedModel, options: PredictOptions, say: Say) -> Iterator[Answer]:
         sampling, seed = sampling_for(options, say)
-        (pictures, encoder), store = (
-            vision_inputs.readers_of(model, options, None),
-            RecordStore(options.scratch),
-        )
+        pictures, encoder = vision_inputs.readers_of(model, options, None)
+        store = RecordStore(options.scratch)
         assert encoder.writer
         for prompt, cells, beside in vision_inputs.prompts_of(model, options, say):
             try:

@@ -19,6 +19,7 @@ from snugfit.graph.values import View
 from snugfit.inference.evaluator import InferenceTask
 from snugfit.inference.forward_passes import ForwardPasses, Runner
 from snugfit.models import vision
+from snugfit.models.adapters import base_of
 from snugfit.planner.plan import Plan
 from snugfit.step.eval_step import CommandEvalStep
 from snugfit.tasks.base import in_precision
@@ -57,7 +58,7 @@ class Tower:
         If the tower does not fit, only `plan` says so, so that the whole job can be planned.
         """
         model, image = self._runner.model, Image.new("RGB", size or _PROBE_SIZE, "gray")
-        if not hasattr(vision.base_of(model).base_model, "get_image_features"):
+        if not hasattr(base_of(model).base_model, "get_image_features"):
             return None
         processed, record = pictures.alone(image), pictures.lone_record(image)
         batch = vision.tower_inputs(model, processed)
@@ -80,7 +81,7 @@ class Tower:
 
     def _traced_features(self, batch: Batch) -> View:
         runner = self._runner
-        fn = in_precision(runner.precision, _features)
+        fn = in_precision(runner.precision, _tower_features)
         graph = CommandEvalStep(runner.model, fn=fn, **runner.resources.limits()).graph_of(batch)
         return next(op.inputs()[0] for op in graph.operations if op.name == ops.RESULT)
 
@@ -124,7 +125,7 @@ class Tower:
         return found
 
 
-def _features(model: Any, batch: Batch) -> Any:
+def _tower_features(model: Any, batch: Batch) -> Any:
     return vision.features_in(vision.tower_output(model, batch))
 
 

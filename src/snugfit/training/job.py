@@ -353,10 +353,8 @@ class Job(JobSpec):
         return self.task.loss_function(precision or chosen.precision, chosen.label_smoothing)
 
     def forward_passes(self, budget: Limit | None, workers: Workers = ALONE) -> ForwardPasses:
-        precision, resources = (
-            self.hyperparameters.precision,
-            replace(self.resources, budget=budget),
-        )
+        precision = self.hyperparameters.precision
+        resources = replace(self.resources, budget=budget)
         runner = Runner(self.model, precision, resources, self.options.exact, workers)
         return self.task.forward_passes(runner)
 

@@ -12,6 +12,7 @@ import torch
 
 from snugfit.devices.registry import device_of
 from snugfit.errors import CaptureError
+from snugfit.models.adapters import base_of
 from snugfit.models.generation import kv_cache
 from snugfit.models.generation.kv_cache import KeyValues
 from snugfit.models.generation.sampling import DecoderSize, padded
@@ -28,15 +29,14 @@ class _Forward:
     """The function that is planned. With no `layers` there is no cache."""
 
     def __init__(self, model: Any, length: int, precision: str, cached: bool) -> None:
-        base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        base = base_of(model)
         self.accepted = frozenset(inspect.signature(base.forward).parameters)
         if base is not model and model.active_peft_config.is_prompt_learning:
             # A learned prompt goes before the tokens on every call, and shifts their scores.
             self.accepted = frozenset()
         self.cache_name = kv_cache.argument_for(model)
         config = model.config.get_text_config(decoder=True)
-        shared = getattr(config, "num_kv_shared_layers", 0)
-        self.layers = getattr(config, "num_hidden_layers", 0) - shared if cached else 0
+        self.layers = kv_cache.layer_count(model) if cached else 0
         self.last_position = (longest_input(config) or length) - 1
         self.length, self.precision = length, precision
         self.held: KeyValues = []

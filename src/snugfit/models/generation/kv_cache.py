@@ -17,6 +17,7 @@ from snugfit.devices.interface import Device
 from snugfit.devices.registry import device_of
 from snugfit.errors import CaptureError, SnugfitWarning
 from snugfit.graph import operations as ops
+from snugfit.models.adapters import base_of
 from snugfit.models.generation.sampling import DecoderSize
 from snugfit.sizes import MIB, Limit
 from snugfit.tracing.graph_breaks import Untraceable
@@ -89,9 +90,15 @@ class _SourceLayer(_Layer):
         return self._length
 
 
+def layer_count(model: Any) -> int:
+    """The layers that make keys and values of their own."""
+    config = model.config.get_text_config(decoder=True)
+    return getattr(config, "num_hidden_layers", 0) - getattr(config, "num_kv_shared_layers", 0)
+
+
 def argument_for(model: Any) -> str:
     """The name under which the model takes a cache. transformers has changed it."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = base_of(model)
     return "cache" if "cache" in inspect.signature(base.forward).parameters else "past_key_values"
 
 

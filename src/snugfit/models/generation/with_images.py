@@ -60,8 +60,7 @@ class DecoderWithImages:
         **limits: Any,
     ) -> None:
         self._inputs_of, self._size = inputs_of, size
-        config = model.config.get_text_config()
-        layers = config.num_hidden_layers - getattr(config, "num_kv_shared_layers", 0)
+        layers = kv_cache.layer_count(model)
         plain, cached = (
             _ForwardWithImages(model, size.tokens, precision, count) for count in (0, layers)
         )
