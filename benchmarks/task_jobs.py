@@ -70,7 +70,6 @@ def main() -> None:
         "work", type=Path, help="a new folder for the data that is made, and the runs"
     )
     parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--peer-steps", type=int, help="stop a slow peer after so many steps")
     given = parser.parse_args()
     for name in given.only:
         job, work = JOBS[name], given.work.resolve() / name
@@ -83,13 +82,11 @@ def main() -> None:
         found: dict[str, Any] = {
             "snugfit": timed([*_SNUGFIT, "train", job.model, train, *options, "--out", run], {})
         }
-        settings, models = json.loads((run / "run.json").read_text())["settings"], {"after": run}
-        settings["steps"] = given.peer_steps or settings["steps"]
+        settings = json.loads((run / "run.json").read_text())["settings"]
         peer = [sys.executable, _PEERS, name, json.dumps(settings), train, work / "peer"]
         found["peer"] = timed(peer, peers.variables("tcmalloc"))
-        if not given.peer_steps:
-            found["ratio"] = found["snugfit"]["seconds"] / found["peer"]["seconds"]
-            models["after the peer"] = work / "peer"
+        found["ratio"] = found["snugfit"]["seconds"] / found["peer"]["seconds"]
+        models = {"after": run, "after the peer": work / "peer"}
         scoring = [test, "--json", *job.scoring.split()]
         # Before training, every reward is 0.
         base = {} if name == "preferences" else {"before": job.model}

@@ -262,3 +262,18 @@ def test_an_exact_step_keeps_subnormals_in_products(monkeypatch):
     model = nn.Linear(8, 8, bias=False)
     assert_like_eager(model, [x * 1e-40 for x in noise(8, 8)], lambda m, x: m(x).sum())
     assert model.weight.grad.all()
+
+
+@pytest.mark.parametrize("given", [(), ((-1, 1),), (0, True)])
+def test_a_large_mask_is_counted_exactly_and_without_a_copy(given):
+    mask = torch.rand(5, 2000, 1000) > 0.3
+    step = snugfit.EvalStep(nn.Identity(), fn=lambda _, mask: mask.sum(*given), exact=True)
+    assert torch.equal(step(mask), mask.sum(*given))
+    assert max(s.cost.scratch_bytes for s in step.plan(mask).steps) < 4 * mask.numel()
+
+
+def test_a_reduction_to_another_type_is_known_to_copy_its_operand():
+    step = snugfit.EvalStep(nn.Identity(), fn=lambda _, numbers: numbers.cumsum(0))
+    operations = step.plan(torch.ones(1000, dtype=torch.int32)).graph.operations
+    (operation,) = (op for op in operations if op.kind == "cumsum")
+    assert registry.certain_scratch_bytes(operation, "plain") == 8000

@@ -11,6 +11,7 @@ from tiny import blocks
 
 import snugfit
 from snugfit import system
+from snugfit.compiler.kernel_costs import trials_within
 from snugfit.runtime.side_effects import SideEffects
 from snugfit.sizes import MIB
 
@@ -132,3 +133,13 @@ def test_the_memory_of_child_processes_is_counted(tight_step):
                 step(batch)
         finally:
             child.kill()
+
+
+def test_a_plan_for_another_budget_times_its_kernels_within_the_users():
+    def plan():
+        step = snugfit.EvalStep(torch.nn.Identity(), fn=lambda _, x: x.expand(2**25 + 1).exp())
+        return step.plan(torch.ones(1))
+
+    with trials_within(system.resident_bytes() + 64 * MIB):
+        assert "Costs are estimated, not measured, for 1 operation." in plan().notes
+    assert not plan().notes

@@ -7,11 +7,13 @@ import threading
 from functools import partial
 from pathlib import Path
 
+import datasets
 import peft
 import pyarrow as pa
 import pytest
 import torch
 import transformers
+import trl
 from commands import invoke, workplace  # noqa: F401
 from following import assert_follows, assert_resumes, evaluated, options_for, records
 from PIL import Image
@@ -27,6 +29,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(eagerly|no gradient reaches|recurrent state):snugfit.SnugfitWarning"
 )
 IMAGE = {"type": "image"}
+TEXT_PARTS = ("language_model", "text_model", "lm_head")
 
 
 def text(words):
@@ -100,16 +103,39 @@ def summed_loss(model, processor, row):
 def test_the_loss_is_the_models_own_on_its_processors_inputs(kind, trains_towers):
     model, processor = save_vision_model(kind)
     for name, weight in model.named_parameters():
-        weight.requires_grad_(
-            trains_towers
-            or any(part in name for part in ("language_model", "text_model", "lm_head"))
-        )
+        weight.requires_grad_(trains_towers or any(part in name for part in TEXT_PARTS))
 
     def loss_of(rows):
         totals, counts = zip(*(summed_loss(model, processor, MIXED[n]) for n in rows), strict=True)
         return sum(totals) / sum(counts)
 
     assert_follows(options_for("model", "mixed.jsonl", train_towers=trains_towers), model, loss_of)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("kind", ["idefics3", "llava", "gemma3", "qwen3_vl"])
+def test_the_loss_is_trls(kind):
+    model, processor = save_vision_model(kind)
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(any(part in name for part in TEXT_PARTS))
+    rows = [
+        {
+            "prompt": row["messages"][:-1],
+            "completion": row["messages"][-1:],
+            "images": row["images"],
+        }
+        for row in ROWS
+    ]
+    data = datasets.Dataset.from_list(rows).cast_column("images", datasets.List(datasets.Image()))
+    usual = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": []}
+    trainer = trl.SFTTrainer(
+        model, trl.SFTConfig("trl", **usual), train_dataset=data, processing_class=processor
+    )
+
+    def loss_of(numbers):
+        return trainer.compute_loss(model, trainer.data_collator([data[n] for n in numbers]))
+
+    assert_follows(options_for("model", write_rows(Path("trl.jsonl"), rows)), model, loss_of)
 
 
 @pytest.mark.parametrize("kind", ["idefics3", "gemma3", "gemma4", "qwen3_vl", "qwen3_5"])

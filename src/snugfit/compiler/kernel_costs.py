@@ -1,6 +1,8 @@
 """The costs that a graph is planned with: of its kernels, eager code, the update and the disk."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from snugfit import system
 from snugfit.compiler import autotuning
@@ -29,6 +31,18 @@ DISK_BYTES_PER_SECOND = 1e9
 _WRITEBACK_SECONDS, _DIRTY_SHARE = 30, 0.1
 _LEAST_WEAR_SHARE = 1 / 8
 
+_trial_budget = ContextVar[Limit | None]("trial_budget", default=None)
+
+
+@contextmanager
+def trials_within(budget: Limit | None) -> Iterator[None]:
+    """Inside, kernels are timed within this budget, whichever one a step is planned for."""
+    token = _trial_budget.set(budget)
+    try:
+        yield
+    finally:
+        _trial_budget.reset(token)
+
 
 def measure(
     trace: Trace,
@@ -38,7 +52,7 @@ def measure(
     budget: Limit,
     context: StepContext,
 ) -> dict[Hashable, Cost]:
-    ceiling_bytes = _trial_ceiling_bytes(planner, resident, budget, context)
+    ceiling_bytes = _trial_ceiling_bytes(planner, resident, _trial_budget.get() or budget, context)
     ceiling_bytes -= context.device.children_bytes()
     costs, settled = autotuning.measure(planner, trace.slots, context, cache, ceiling_bytes)
     cache.add_costs(costs, settled)

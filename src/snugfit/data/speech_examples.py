@@ -51,9 +51,14 @@ class Clips:
         if isinstance(cell, Mapping) and "array" in cell and not cell.get("bytes"):
             cell = self._as_file(cell)
         number, key = self.media.add(cell, beside)
-        return number, key, len(self.samples(number)) / self.rate
+        found, rate = self._decoded(number)
+        return number, key, -(-len(found) * self.rate // rate) / self.rate
 
     def samples(self, number: int) -> NDArray[np.float32]:
+        found, rate = self._decoded(number)
+        return signal.resample_poly(found, self.rate, rate) if rate != self.rate else found
+
+    def _decoded(self, number: int) -> tuple[NDArray[np.float32], int]:
         title = f"the clip {self.media.title(number)}"
         try:
             with self.media.opened(number) as file, self._library.SoundFile(file) as sound:
@@ -74,7 +79,7 @@ class Clips:
         if len(found) < _SHORTEST_SECONDS * rate or not np.isfinite(found).all():
             raise RowError(f"{title} is empty or damaged. Record it again, or remove it.")
         self.making_bytes = max(self.making_bytes, _BYTES_FOR_A_SAMPLE * len(found))
-        return signal.resample_poly(found, self.rate, rate) if rate != self.rate else found
+        return found, rate
 
     def _as_file(self, cell: Mapping[str, Any]) -> bytes:
         try:

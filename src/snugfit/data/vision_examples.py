@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from PIL import Image
 
+from snugfit import system
 from snugfit.data import field_detection, image_rows
 from snugfit.data.batches import IGNORED, Batch, fitting_length
 from snugfit.data.causal_examples import prompt_key, split_at_answer
@@ -133,8 +134,14 @@ class Pictures:
         """The inputs of a prompt that has only this image."""
         return self.processed(self._lone_text, [image])
 
-    def lone_record(self, image: Image.Image) -> Record:
-        return self.record(self._lone_text, [], [image])
+    def blank(self, size: tuple[int, int]) -> Batch:
+        """For planning, so no plan has left room for the processor yet."""
+        system.drop_library_pages()
+        system.trim_heap()
+        return self.alone(Image.new("RGB", size, "gray"))
+
+    def lone_record(self, size: tuple[int, int]) -> Record:
+        return self.record(self._lone_text, [], [Image.new("RGB", size, None)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -215,6 +222,8 @@ def read_vision(
     """Also returns a summary."""
     if data.is_text:
         raise UsageError(f"{data.path} is plain text. Give conversations with images, as JSON.")
+    # A processor's first image may take more than all that follows.
+    system.drop_library_pages()
     store, most, image_count = RecordStore(data.reading.scratch), encoder.max_length, 0
     fields = {name: "" for name in data.usual_fields if plain(name) not in image_rows.FIELDS}
     head = [

@@ -1,6 +1,7 @@
 """Lists the kernels that can run an operation. The plain one gives eager PyTorch's bits."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 
 from snugfit import native
@@ -22,6 +23,7 @@ from snugfit.kernels import (
     convolution,
     dropout,
     flush_denormals,
+    mask_count,
     matmul,
     span_attention,
 )
@@ -64,6 +66,7 @@ ALTERNATIVES: dict[str, Alternative] = {
     kernel.name: kernel for family in _FAMILIES for kernel in family.KERNELS
 }
 _PRODUCTS = ("mm", "addmm", "bmm", "add_product", "product_sum")
+_REDUCTIONS = ("sum", "mean", "prod", "cumsum", "cumprod")
 
 
 def is_known(name: str) -> bool:
@@ -88,6 +91,8 @@ def candidates(operation: Operation) -> list[str]:
 def kernel_named(operation: Operation, name: str) -> Kernel:
     if operation.name == ops.STREAMED:
         return partial(streamed, kernel_named(block_product(operation), name))
+    if name == PLAIN_KERNEL and mask_count.applies(operation):
+        return mask_count.count
     if name == PLAIN_KERNEL:
         return (
             compiled_products.product if is_mixed(operation) else _OWN.get(operation.name, ordinary)
@@ -151,7 +156,8 @@ def certain_scratch_bytes(operation: Operation, kernel: str) -> int:
     if _works_in_pieces(operation, kernel):
         return guess_bytes // 3
     made = _total_bytes(ops.views_in(operation.outputs))
-    return max(min(made, guess_bytes), least_scratch_bytes(operation, kernel))
+    least_bytes = max(least_scratch_bytes(operation, kernel), _converted_bytes(operation))
+    return max(min(made, guess_bytes), least_bytes)
 
 
 def guess_scratch_bytes(operation: Operation, kernel: str) -> int:
@@ -164,7 +170,17 @@ def guess_scratch_bytes(operation: Operation, kernel: str) -> int:
         return min(copies, LARGEST_HEAP_SCRATCH_BYTES)
     if operation.name in _BY_COPY:
         return copies
-    return 0 if operation.name in DIRECT or writes_directly(operation) else copies
+    is_direct = operation.name in DIRECT or writes_directly(operation)
+    return _converted_bytes(operation) + (0 if is_direct else copies)
+
+
+def _converted_bytes(operation: Operation) -> int:
+    """A reduction first copies its operand in its result's type."""
+    if operation.kind not in _REDUCTIONS or mask_count.applies(operation):
+        return 0
+    operand, (result,) = operation.inputs()[0], ops.views_in(operation.outputs)
+    is_same = operand.dtype == result.dtype
+    return 0 if is_same else int(replace(operand, dtype=result.dtype).nbytes)
 
 
 def copies_results(operation: Operation) -> bool:

@@ -161,8 +161,8 @@ class VisionLanguage(Generation):
     def with_tower(
         self, examples: VisionExamples, runner: Runner, say: Say, keeps: bool
     ) -> "VisionLanguage":
-        tower = Tower(runner, say)
-        if (like := tower.like(examples.pictures, largest_size(examples))) is None:
+        tower = Tower(runner, largest_size(examples), say)
+        if (like := tower.like(examples.pictures)) is None:
             raise UsageError(
                 "This model takes its images in another way than as tokens among the text, so its "
                 "tower cannot be run apart. Train it with --train-towers, or from Python."

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from PIL import Image
 
 from snugfit.data.batches import Batch
 from snugfit.data.records import Record
@@ -29,8 +28,10 @@ _PROBE_SIZE = (64, 64)
 
 
 class Tower:
-    def __init__(self, runner: Runner, say: Say) -> None:
-        self._runner, self._say = runner, say
+    """It is planned for an image of the given `size`."""
+
+    def __init__(self, runner: Runner, size: tuple[int, int], say: Say) -> None:
+        self._runner, self._size, self._say = runner, size, say
         fn, limits = in_precision(runner.precision, vision.tower_output), runner.resources.limits()
         self.step = CommandEvalStep(
             runner.model, fn=fn, exact=runner.exact, dynamic=False, **limits
@@ -42,25 +43,23 @@ class Tower:
 
     def on(self, runner: Runner) -> "Tower":
         """This tower, or for another budget a new one."""
-        return self if runner.resources == self._runner.resources else Tower(runner, self._say)
+        is_same = runner.resources == self._runner.resources
+        return self if is_same else Tower(runner, self._size, self._say)
 
-    def plan(self, pictures: Pictures, size: tuple[int, int]) -> Plan:
+    def plan(self, pictures: Pictures) -> Plan:
         if self._refusal:
             raise self._refusal
-        return self.step.plan(self.batch_for(pictures, Image.new("RGB", size, "gray")))
+        return self.step.plan(vision.tower_inputs(self._runner.model, pictures.blank(self._size)))
 
-    def batch_for(self, pictures: Pictures, image: Image.Image) -> Batch:
-        return vision.tower_inputs(self._runner.model, pictures.alone(image))
-
-    def like(self, pictures: Pictures, size: tuple[int, int] | None) -> Batch | None:
+    def like(self, pictures: Pictures) -> Batch | None:
         """The inputs of a prompt with a blank image, or None if the model cannot take them.
 
         If the tower does not fit, only `plan` says so, so that the whole job can be planned.
         """
-        model, image = self._runner.model, Image.new("RGB", size or _PROBE_SIZE, "gray")
+        model, size = self._runner.model, self._size
         if not hasattr(base_of(model).base_model, "get_image_features"):
             return None
-        processed, record = pictures.alone(image), pictures.lone_record(image)
+        record, processed = pictures.lone_record(size), pictures.blank(size)
         batch = vision.tower_inputs(model, processed)
         try:
             output = self.step(batch)
@@ -112,9 +111,8 @@ class Tower:
         if key in self._places:
             stored = bytearray(self._kept[self._places[key]])
             return torch.frombuffer(stored, dtype=self._dtype).view(-1, *self._shape)
-        found = vision.features_in(
-            self.step(self.batch_for(pictures, pictures.image(number)))
-        ).cpu()
+        batch = vision.tower_inputs(self._runner.model, pictures.alone(pictures.image(number)))
+        found = vision.features_in(self.step(batch)).cpu()
         if keeps and self._room_bytes > 0:
             self._places[key], self._room_bytes = len(self._kept), self._room_bytes - found.nbytes
             self._kept.add(found.view(torch.uint8).numpy().tobytes())
@@ -133,7 +131,7 @@ def _first_of(inputs: Batch) -> Batch:
     return {name: tensor[:1].clone() for name, tensor in inputs.items()}
 
 
-def largest_size(examples: VisionExamples) -> tuple[int, int] | None:
+def largest_size(examples: VisionExamples) -> tuple[int, int]:
     """The size of the image that has the most tokens, as far as the examples show."""
     image_id = examples.pictures.image_id
     found = (
@@ -141,8 +139,7 @@ def largest_size(examples: VisionExamples) -> tuple[int, int] | None:
         for record in map(examples.__getitem__, range(len(examples)))
         for _, _, width, height in record["images"]
     )
-    best = max(found, default=None)
-    return best and best[2:]
+    return max(found, default=(0, 0, *_PROBE_SIZE))[2:]
 
 
 class TowerPasses(ForwardPasses):
@@ -163,12 +160,8 @@ class TowerPasses(ForwardPasses):
     def training_steps(self) -> Mapping[str, CommandEvalStep]:
         return {"tower": self._tower.step}
 
-    @cached_property
-    def _size(self) -> tuple[int, int]:
-        return largest_size(self._examples) or _PROBE_SIZE
-
     def plan(self) -> None:
-        self._seconds = self._tower.plan(self._examples.pictures, self._size).step_seconds
+        self._seconds = self._tower.plan(self._examples.pictures).step_seconds
 
     def seconds(self, update: Sequence[Sequence[int]], is_repeat: bool) -> float:
         count = sum(len(self._examples[row]["images"]) for rows in update for row in rows)

@@ -8,6 +8,7 @@ import numpy as np
 
 from snugfit import native
 from snugfit.compiler.budget import Shortfall
+from snugfit.compiler.kernel_costs import trials_within
 from snugfit.compiler.shape_buckets import BUCKET_REACH
 from snugfit.compiler.step_compiler import StepCompiler
 from snugfit.data import batches
@@ -39,16 +40,18 @@ def fit(
         # Evaluation is planned first, since its plans take memory that training must leave.
         evaluator = job.evaluator(passes)
         if not _attempt(partial(plan_passes, passes, evaluator), refusals):
-            unlimited = job.forward_passes(None, passes.runner.workers)
-            evaluator_unlimited = job.evaluator(unlimited)
-            plan_passes(unlimited, evaluator_unlimited)
+            smallest = job.forward_passes("min", passes.runner.workers)
+            smallest_evaluator = job.evaluator(smallest)
+            with trials_within(job.resources.budget):
+                plan_passes(smallest, smallest_evaluator)
         if job.shares_trace:
             step.follow_workers()
             expect_lengths(job, step.compiler)
         if job.unpadded:
             job = with_fitting_rows(job, step.compiler, say)
         batch, update = job.blank_batch(), job.updates_each_batch
-        _attempt(lambda: step.plan(batch, update), refusals)
+        if not _needs_less(step.compiler, batch, update, refusals):
+            _attempt(lambda: step.plan(batch, update), refusals)
         _attempt(partial(plan_passes, passes, evaluator), refusals)
         if refusals:
             raise max(refusals, key=lambda error: error.minimum_bytes)
@@ -132,6 +135,19 @@ def _attempt(plan: Callable[[], object], refusals: list[BudgetError]) -> bool:
     except BudgetError as error:
         refusals.append(error.with_traceback(None))
         return False
+    return True
+
+
+def _needs_less(
+    compiler: StepCompiler, batch: batches.Batch, update: bool, refusals: list[BudgetError]
+) -> bool:
+    """Whether the whole batch fits a budget that is needed anyway. Splitting it takes memory."""
+    if not refusals:
+        return False
+    try:
+        compiler.prepare(batch, update, settle=False)
+    except BudgetError as error:
+        return error.minimum_bytes <= max(refusal.minimum_bytes for refusal in refusals)
     return True
 
 
