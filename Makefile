@@ -11,17 +11,19 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 GPU_TESTS := $(addprefix gpu-test-,steps kernels graphs paging tasks quantized command)
 GPU_RACES := $(addprefix gpu-,dense quantized mixture)
 
-.PHONY: demo test slow gpu gpu-tests $(GPU_TESTS) $(GPU_RACES) simulator browser llama-cpp lint bench
+.PHONY: demo test slow lint bench systems windows arm simulator browser allocators llama-cpp
+.PHONY: gpu gpu-doctor gpu-tests $(GPU_TESTS) $(GPU_RACES)
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 # Many tests start a process, and each would compile the package if it may not write bytecode.
 test:
-	$(MAKE) --jobs 3 lint browser simulator
+	$(MAKE) --jobs 3 lint allocators simulator
 	$(BIN)/python -m compileall -q src
-	$(PYTEST) --ignore tests/gpu -m "not slow"
+	$(PYTEST) --ignore tests/gpu --ignore tests/apple -m "not slow"
 	PYTHONPATH=$(SIMULATED) $(PYTEST) tests/gpu
+	PYTHONPATH=$(SIMULATED) SIMULATED_GPU=mps $(PYTEST) tests/apple
 
 slow: .venv/installed-dev llama-cpp
 	$(BIN)/python -m compileall -q src
@@ -31,7 +33,10 @@ slow: .venv/installed-dev llama-cpp
 # Each part has a process of its own, since one failed kernel ends all of a process's GPU work.
 gpu:
 	$(ON_GPU) -c "from snugfit.devices.registry import device_named; device_named('cuda')"
-	$(MAKE) --keep-going --jobs 1 gpu-tests $(GPU_RACES)
+	$(MAKE) --keep-going --jobs 1 gpu-doctor gpu-tests $(GPU_RACES)
+
+gpu-doctor:
+	$(ON_GPU) -m snugfit doctor --device cuda
 
 gpu-tests: $(GPU_TESTS)
 
@@ -43,6 +48,19 @@ $(GPU_RACES): gpu-%:
 
 simulator: .venv/installed
 	PYTHONPATH=$(SIMULATED) $(BIN)/python -c "import simulator; simulator.require()"
+	PYTHONPATH=$(SIMULATED) SIMULATED_GPU=mps $(BIN)/python -c "import simulator; simulator.require()"
+
+# Windows under Wine, and Arm under qemu. JOB is one more command, such as "train MODEL DATA ...".
+systems:
+	$(MAKE) --keep-going --jobs 1 windows arm
+
+windows arm: .venv/installed
+	TORCH=$(TORCH) tests/system/emulated.sh $@ $(JOB)
+
+# One apt can run at a time. Without these, the tests that preload them are skipped.
+allocators: browser
+	@/sbin/ldconfig -p | grep -q libmimalloc || ($(AS_ROOT) apt-get update -qq && \
+		$(AS_ROOT) apt-get install -y -qq libjemalloc2 libtcmalloc-minimal4 '^libmimalloc[0-9.]+$$') || true
 
 browser:
 	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || \
@@ -52,6 +70,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	for system in win32 darwin; do \
+		$(BIN)/mypy --platform $$system --cache-dir .mypy_cache/$$system \
+			src/snugfit/system/__init__.py || exit; \
+	done
 	$(BIN)/lint-imports
 
 # DATA is a folder with gsm8k/ and banking77/, each with its train and test files, and sign_digits/

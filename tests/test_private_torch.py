@@ -1,5 +1,6 @@
 """When a new PyTorch changes a private interface, one of these says which."""
 
+import ctypes
 import inspect
 import logging
 import math
@@ -482,3 +483,19 @@ def test_a_tensor_that_is_loaded_without_its_numbers_says_where_they_are(tmp_pat
     torch.save([torch.ones(3), torch.tensor([*b"here"], dtype=torch.uint8)], tmp_path / "saved")
     start = private_torch.saved_offset_bytes(torch.load(tmp_path / "saved", "meta")[1])
     assert (tmp_path / "saved").read_bytes()[start:].startswith(b"here")
+
+
+def test_mimallocs_delay_is_found_by_its_name_and_only_if_it_is_plausible():
+    class Option(ctypes.Structure):
+        _fields_ = (("value", ctypes.c_long), ("ids", ctypes.c_int * 2), ("name", ctypes.c_void_p))
+
+    names = ctypes.create_string_buffer(b"verbose\0purge_delay")
+    start = ctypes.addressof(names)
+    table = (Option * 2)(Option(1, name=start), Option(10, name=start + 8))
+    regions = [(start, len(names), False), (ctypes.addressof(table), ctypes.sizeof(table), True)]
+    private_torch.mimalloc_purge_delay(regions).value = 0
+    assert [option.value for option in table] == [1, 0]
+    assert private_torch.mimalloc_purge_delay(regions[1:]) is None
+    table[1].value = 2**30
+    with pytest.raises(LookupError):
+        private_torch.mimalloc_purge_delay(regions)

@@ -36,7 +36,8 @@ class Resources:
     @property
     def on_host(self) -> "Resources":
         """The resources for work that is always the CPU's, such as reading the data."""
-        return self if self.device.is_host else Resources(CPU, self.host_budget, None, self.scratch)
+        budget = self.budget if self.device.shares_host_memory else self.host_budget
+        return Resources(CPU, budget, None, self.scratch)
 
     def limits(self) -> dict[str, Any]:
         """The budgets and the scratch folder, as keyword arguments of a step."""
@@ -57,16 +58,18 @@ def configure_process(options: CommonOptions) -> None:
 
 def resources_for(options: CommonOptions, say: Say) -> Resources:
     device = device_named(options.device)
-    if not device.is_host:
-        say(
-            f"Device: {device.place} ({device.name}). --budget is the memory that PyTorch reserves "
-            f"on it, and --host-budget that of the process. {' '.join(device.caveats())} "
-            "--device cpu avoids it."
-        )
-    elif options.host_budget:
+    if device.shares_host_memory and options.host_budget:
         raise UsageError(
-            "--host-budget is for a job on a GPU. On the CPU, --budget is the memory of the "
-            "process. Leave it out."
+            "--host-budget is for a job on a GPU with memory of its own. Here --budget is the "
+            "memory of the process. Leave it out."
+        )
+    if not device.is_host:
+        meaning = "the memory that PyTorch reserves on it, and --host-budget that of the process"
+        if device.shares_host_memory:
+            meaning = "the memory of the whole process"
+        say(
+            f"Device: {device.place} ({device.name}). --budget is {meaning}. "
+            f"{' '.join(device.caveats())} --device cpu avoids it."
         )
     host_budget = parse_budget(options.host_budget, "--host-budget")
     return Resources(device, parse_budget(options.budget), host_budget, options.scratch)

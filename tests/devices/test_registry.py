@@ -13,8 +13,8 @@ from snugfit.errors import UsageError
     ("name", "message"),
     [
         ("cuda", "--device cuda: PyTorch .* (was built without CUDA|finds no GPU).*--device cpu"),
-        ("mps", r"Apple's GPU \(mps\) is not supported yet"),
-        ("gpu", "The device 'gpu' is not supported.*Use cpu, cuda or cuda:1"),
+        ("mps", "--device mps: PyTorch .* finds no Apple GPU"),
+        ("gpu", "The device 'gpu' is not supported.*cpu, cuda, mps"),
         ("cuda:one", "The device 'cuda:one' is not supported"),
     ],
 )
@@ -28,9 +28,9 @@ def test_with_no_gpu_the_processor_is_the_default():
     assert device_named(None) is CPU
 
 
-def test_a_model_on_apples_gpu_is_refused():
-    with pytest.raises(UsageError, match=r"Apple's GPU .* Move the model"):
-        device_at(torch.device("mps"))
+def test_a_model_on_another_device_is_refused():
+    with pytest.raises(UsageError, match=r"'xpu' is not supported.* Move the model"):
+        device_at(torch.device("xpu"))
 
 
 def test_a_host_budget_is_for_a_gpu_alone():

@@ -64,7 +64,7 @@ except snugfit.BudgetError as error:
 BUDGET_BYTES = 640 * MIB
 
 
-@pytest.mark.skipif(system.shortcoming() is not None, reason="the budget is not promised")
+@pytest.mark.skipif(not system.IS_TESTED, reason="the meter is tested on Linux")
 @pytest.mark.parametrize("case", ["trial", "later", "widening", "whole", "input"])
 def test_a_refusal_comes_first_and_names_a_budget_that_works(case):
     refused = run_measured("-c", JOB, case, BUDGET_BYTES)
@@ -76,7 +76,7 @@ def test_a_refusal_comes_first_and_names_a_budget_that_works(case):
     assert named_bytes / 2 < finished.peak_bytes <= named_bytes
 
 
-@pytest.mark.skipif(system.shortcoming() is not None, reason="the budget is not promised")
+@pytest.mark.skipif(not system.IS_TESTED, reason="the meter is tested on Linux")
 def test_weights_are_paged_to_make_room_for_a_trial():
     finished = run_measured("-c", JOB, "weights", BUDGET_BYTES + 64 * MIB)
     assert finished.stdout == "trained", finished.stderr

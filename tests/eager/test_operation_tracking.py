@@ -6,7 +6,7 @@ from snugfit.eager.operation_tracking import OperationTracker
 from snugfit.runtime.memory_meter import MemoryMeter
 from snugfit.sizes import MIB
 
-pytestmark = pytest.mark.skipif(not system.CAN_STEER_HEAP, reason="the heap cannot be trimmed")
+pytestmark = pytest.mark.skipif(system.allocator_name() != "glibc", reason="it needs a steady heap")
 
 ROW = torch.ones(2 * MIB)
 CALLS = {

@@ -10,7 +10,9 @@ from commands import invoke, workplace  # noqa: F401
 from launching import torchrun
 from tiny_classifiers import save_resnet, write_images
 from tiny_hub import save_model, sums, write_rows
+from typer.testing import CliRunner
 
+from snugfit.cli import app
 from snugfit.devices.registry import device_named
 from snugfit.errors import UsageError
 
@@ -118,3 +120,11 @@ def test_two_workers_give_the_losses_of_one(job):
     assert "of GPU memory" in finished.stdout
     invoke(*job, "--full", "--out", "one")
     assert losses("two") == pytest.approx(losses("one"), rel=1e-4)
+
+
+def test_a_step_is_checked_before_the_first_job(job, monkeypatch, tmp_path):
+    monkeypatch.setenv("SNUGFIT_CACHE", str(tmp_path / "new"))
+    first, second = (CliRunner().invoke(app.app, [*job, "--out", run]) for run in "ab")
+    assert (first.exit_code, second.exit_code) == (0, 0), first.exception
+    assert f"({torch.cuda.get_device_name()}), so it checks a step" in first.stderr
+    assert not second.stderr

@@ -71,7 +71,7 @@ BUDGET_BYTES = 720 * MIB
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(system.shortcoming() is not None, reason="the budget is not promised")
+@pytest.mark.skipif(not system.IS_TESTED, reason="the meter is tested on Linux")
 @pytest.mark.parametrize("kind", ["transformers", "lightning"])
 def test_resuming_keeps_to_the_budget(kind, tmp_path):
     whole, resumed = (run_measured("-c", JOB, kind, tmp_path, n) for n in (0, BUDGET_BYTES))

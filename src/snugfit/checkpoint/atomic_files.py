@@ -1,10 +1,10 @@
 """Writes files so that a crash or a full disk leaves either the old contents or the new."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from snugfit import system
 from snugfit.errors import CheckpointError
 
 
@@ -20,17 +20,6 @@ def writing(path: Path, outcome: str = "") -> Iterator[None]:
         ) from None
 
 
-def flush(path: Path) -> None:
-    """Return once the disk has the file's contents, or the folder's names."""
-    if os.name == "nt" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary file to write, which then replaces `path` atomically."""
@@ -39,9 +28,9 @@ def replacing(path: Path) -> Iterator[Path]:
         # Writing would follow a symbolic link of that name.
         partial.unlink(missing_ok=True)
         yield partial
-        flush(partial)
-        partial.replace(path)
-        flush(path.parent)
+        system.flush(partial)
+        system.move(partial, path)
+        system.flush(path.parent)
     finally:
         partial.unlink(missing_ok=True)
 

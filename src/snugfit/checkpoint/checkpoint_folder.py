@@ -12,7 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from snugfit.checkpoint import atomic_files, save_load
+from snugfit import system
+from snugfit.checkpoint import save_load
 from snugfit.checkpoint.save_load import Checkpoint
 from snugfit.errors import CheckpointError, DamageError, SnugfitWarning
 
@@ -155,8 +156,8 @@ def add(directory: Path, step: int, write: Callable[[Path], None]) -> Path:
     staging.mkdir()
     try:
         write(staging)
-        staging.rename(directory / name)
+        system.move(staging, directory / name)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-    atomic_files.flush(directory)
+    system.flush(directory)
     return directory / name

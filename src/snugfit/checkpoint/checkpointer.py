@@ -14,6 +14,7 @@ from typing import Any, Literal
 import filelock
 import torch
 
+from snugfit import system
 from snugfit.argument_checks import require_optimizer
 from snugfit.checkpoint import (
     atomic_files,
@@ -194,7 +195,7 @@ class Checkpointer:
     def _locked(self) -> Iterator[None]:
         if not self._directory.is_dir():
             self._directory.mkdir(parents=True, exist_ok=True)
-            atomic_files.flush(self._directory.parent)
+            system.flush(self._directory.parent)
         try:
             with filelock.FileLock(self._directory / ".lock", timeout=0):
                 yield

@@ -8,6 +8,7 @@ import time
 import warnings
 from pathlib import Path
 
+from snugfit import system
 from snugfit.checkpoint import checkpoint_folder, save_load
 from snugfit.checkpoint.checkpoint_folder import CheckpointEntry
 from snugfit.errors import CheckpointError, DamageError, SnugfitWarning
@@ -111,4 +112,5 @@ def _remove(folder: Path) -> None:
             (folder / name).unlink(missing_ok=True)
     else:
         # A folder that is half removed must not look like a damaged checkpoint.
-        shutil.rmtree(folder.rename(folder.with_name(checkpoint_folder.REMOVING + folder.name)))
+        system.move(folder, hidden := folder.with_name(checkpoint_folder.REMOVING + folder.name))
+        shutil.rmtree(hidden)

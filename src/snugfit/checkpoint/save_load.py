@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from snugfit.checkpoint import atomic_files, versioned_json
+from snugfit import system
+from snugfit.checkpoint import versioned_json
 from snugfit.checkpoint.contract import TrainableParameterContract as Contract
 from snugfit.errors import ContractError, DamageError, StorageError
 from snugfit.weights.fingerprints import Fingerprint
@@ -57,7 +58,7 @@ def write(folder: Path, contents: Contents, tensors: Mapping[str, dict[str, torc
     for name, held in tensors.items():
         write_tensors(folder / name, held)
         files[name] = versioned_json.describe_file(folder / name)
-        atomic_files.flush(folder / name)
+        system.flush(folder / name)
     first = contents.first_contract
     record = vars(contents) | {
         "contract": json.loads(contents.contract.to_json()),

@@ -2,6 +2,7 @@
 
 import errno
 import io
+import os
 import signal
 import sys
 from typing import Annotated, Any
@@ -9,7 +10,16 @@ from typing import Annotated, Any
 import typer
 
 from snugfit import __version__
-from snugfit.cli import export_report_verify, inference, plan, preview, quantize, summary, train
+from snugfit.cli import (
+    doctor,
+    export_report_verify,
+    inference,
+    plan,
+    preview,
+    quantize,
+    summary,
+    train,
+)
 from snugfit.cli.flags import InSections
 from snugfit.data.terminal_escaping import escaped
 from snugfit.errors import SnugfitError
@@ -53,6 +63,7 @@ for _name, _command in {
     "export": export_report_verify.export,
     "report": export_report_verify.report,
     "verify": export_report_verify.verify,
+    "doctor": doctor.doctor,
 }.items():
     app.command(_name, cls=InSections)(_command)
 
@@ -66,14 +77,20 @@ def _run(arguments: list[str]) -> None:
     app(arguments, prog_name="snugfit")
 
 
+def _set_up_output() -> None:
+    """A file or a pipe gets UTF-8, so no answer loses a letter. A terminal shows what it can."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            is_chosen = stream.isatty() or "PYTHONIOENCODING" in os.environ
+            stream.reconfigure(encoding=None if is_chosen else "utf-8", errors="replace")
+
+
 def main() -> None:
     # As for Ctrl-C, the step ends and what has been trained is saved.
     for ending in TERMINATIONS:
         if signal.getsignal(ending) is not signal.SIG_IGN:
             signal.signal(ending, lambda number, _frame: sys.exit(128 + number))
-    # The tree's lines become question marks where the terminal has none.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+    _set_up_output()
     try:
         _run(sys.argv[1:])
     except SnugfitError as error:

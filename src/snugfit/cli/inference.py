@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from snugfit.cli import libraries
+from snugfit.cli.doctor import checking_the_machine
 from snugfit.cli.flags import Data, Json, Model, flag, options_from, with_options
 from snugfit.data import hub_datasets
 from snugfit.data.terminal_escaping import escaped
@@ -27,7 +28,7 @@ def evaluate(model: Model, data: Data, as_json: Json = False, **given: Any) -> N
     """Measure a model's loss, and its perplexity, accuracy or the like."""
     options = options_from(EvalOptions, given, model=model, data=data)
     options = replace(options, data=options.local_data(data, options.split, hub_datasets.HELD_OUT))
-    with libraries.loading():
+    with checking_the_machine(options), libraries.loading():
         from snugfit.cli.console import reporting
         from snugfit.commands import inference
 
@@ -67,7 +68,7 @@ def predict(
     options = options_from(PredictOptions, given, model=model, inputs=tuple(inputs or ()))
     if not (inputs or options.file or is_piped()):
         raise UsageError("There is nothing to answer. Give a prompt, or --file, or pipe some in.")
-    with libraries.loading(libraries.say_aside):
+    with checking_the_machine(options), libraries.loading(libraries.say_aside):
         from snugfit.commands import inference
 
     for number, prediction in enumerate(inference.predict(options, libraries.say_aside)):

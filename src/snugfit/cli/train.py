@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from snugfit.cli import libraries
+from snugfit.cli.doctor import checking_the_machine
 from snugfit.cli.flags import Data, Model, flag, options_from, with_options
 from snugfit.errors import SnugfitError, WorkerError
 from snugfit.options.training import TrainOptions
@@ -31,7 +32,7 @@ def train(
     if os.environ.get("RANK", "0") == "0":
         check_out(out, resumable=True)
         libraries.say("Loading PyTorch and transformers...")
-    with libraries.loading():
+    with checking_the_machine(options), libraries.loading():
         from snugfit.cli.console import reporting
         from snugfit.commands import train as command
         from snugfit.distributed.torchrun import joined

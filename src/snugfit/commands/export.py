@@ -1,11 +1,11 @@
 """`snugfit export`: writes a result for PEFT, for transformers, or for llama.cpp and Ollama."""
 
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from snugfit import system
 from snugfit.device_and_budget import Say
 from snugfit.models import export as exporting
 from snugfit.models import model_files
@@ -68,13 +68,13 @@ def export_gguf(
             )
         )
     path = out / (gguf_export.MODEL_NAME if quantization else gguf_export.ADAPTER_NAME)
-    quoted = shlex.quote(str(path))
+    quoted = system.quoted(str(path))
     arguments = f"-m {quoted}" if quantization else f"-m BASE.gguf --lora {quoted}"
     say(
         f"Wrote the {'model' if quantization else 'adapter'} to {path}: {format_size(nbytes)} in "
         f"{quantization or 'F32'}. Run it with\n  llama-cli {arguments}\n"
         "or give it to Ollama with\n"
-        f"  ollama create NAME -f {shlex.quote(str(out / gguf_export.MODELFILE_NAME))}"
+        f"  ollama create NAME -f {system.quoted(str(out / gguf_export.MODELFILE_NAME))}"
     )
     if not (quantization or reference.whole.is_gguf):
         say(f"For Ollama, first put {reference.whole.name} there as base.gguf.")

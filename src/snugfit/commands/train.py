@@ -75,7 +75,7 @@ def _prepared(
         )
     except QuantizingRefusal as error:
         # With a GPU, quantizing has the host's budget and training the GPU's.
-        if not (resources.device.is_host and workers.is_leader):
+        if not (resources.device.shares_host_memory and workers.is_leader):
             raise
         reason, quantizing_bytes = error.reason, error.minimum_bytes
     reporter.say("The budget is too small to quantize in. Finding one that suits training too...")

@@ -13,7 +13,6 @@ from snugfit.devices.interface import Device
 from snugfit.errors import BudgetError
 from snugfit.graph.costs import Costs
 from snugfit.graph.io_traffic import READ_RATE, WEAR_RATE
-from snugfit.graph.values import Tier
 from snugfit.planner.passes.paging import paged_slots
 from snugfit.planner.pipeline import Planner, require_within
 from snugfit.planner.plan import Plan
@@ -47,7 +46,6 @@ _SCRATCH_SPREAD = 0.25
 # What running every kernel for the first time adds: their code, and their libraries' buffers.
 _KERNEL_CODE_BYTES = 48 * MIB
 _SHARE_OF_AVAILABLE = 0.9
-_THE_REST = {Tier.HOST: "Python and its libraries", Tier.DEVICE: "other tensors and workspaces"}
 
 
 @dataclass(frozen=True)
@@ -74,6 +72,7 @@ class Footprint:
     needs: ResidentBytes
     held_bytes: int
     reserve_bytes: int
+    is_whole_process: bool
 
     @property
     def total_bytes(self) -> int:
@@ -91,7 +90,9 @@ class Footprint:
         rest = self.held_bytes + needs.coming_bytes - sum(nbytes for _, nbytes in named)
         spare_bytes += max(needs.closing_bytes - plan.arena_bytes, 0)
         reserve = ("reserve for kernels", self.reserve_bytes + spare_bytes)
-        return replace(plan, outside=((_THE_REST[plan.graph.tier], rest), *named, reserve))
+        is_whole = self.is_whole_process
+        label = "Python and its libraries" if is_whole else "other tensors and workspaces"
+        return replace(plan, outside=((label, rest), *named, reserve), is_whole_process=is_whole)
 
 
 class Shortfall(BudgetError):
@@ -191,9 +192,10 @@ class Fitter:
             gc.collect(1 if is_again else 2)
         self.arena.device.trim()
         needs = self.resident.needs(paged_slots(plan.graph if plan else self.planner.graph))
-        program_bytes = steps * _PROGRAM_BYTES_PER_STEP if self.arena.device.is_host else 0
+        is_whole = self.arena.device.shares_host_memory
+        program_bytes = steps * _PROGRAM_BYTES_PER_STEP if is_whole else 0
         held = held_bytes(self.arena, needs.written_bytes) + program_bytes + HUGE_PAGE_BYTES
-        return Footprint(needs, held, self.reserve_bytes(plan))
+        return Footprint(needs, held, self.reserve_bytes(plan), is_whole)
 
     def _closest(self, request: object, limit: Limit | None, room_bytes: int) -> Plan:
         plan = self.cache.plan(request, room_bytes, self.costs)
@@ -219,7 +221,7 @@ class Fitter:
 
     def _excess_at_the_start(self, plan: Plan, footprint: Footprint) -> int:
         """A very small job has its peak before its unused code is dropped."""
-        if not self.arena.device.is_host:
+        if not footprint.is_whole_process:
             return 0
         before_bytes, dropped_bytes = drop_unused_code()
         start_bytes = min(before_bytes, footprint.total_bytes + dropped_bytes) + MARGIN_BYTES
@@ -227,9 +229,9 @@ class Fitter:
 
     def _refusal(self, budget: int, plan: Plan, footprint: Footprint, named: bool) -> BudgetError:
         minimum = self.minimum_bytes(plan, footprint)
-        size, is_host = format_size(budget), self.arena.device.is_host
-        amount = f"{size} of {'memory' if is_host else 'GPU memory'}"
-        opening = f"A budget of {size if is_host else amount} is too small"
+        size, is_whole = format_size(budget), footprint.is_whole_process
+        amount = f"{size} of {'memory' if is_whole else 'GPU memory'}"
+        opening = f"A budget of {size if is_whole else amount} is too small"
         if not named:
             opening = f"Only {amount} is available"
         parts = format_breakdown(self._with_allowance(plan, footprint).parts())

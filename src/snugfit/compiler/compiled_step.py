@@ -168,8 +168,9 @@ class CompiledStep:
         """
         self._check_aliases(inputs)
         if not self._context.options.forward_only:
-            place = self._context.device.place
-            inputs = [*inputs, torch.full((), weight, dtype=torch.float64, device=place)]
+            device = self._context.device
+            widest = getattr(torch, device.widest_type)
+            inputs = [*inputs, torch.full((), weight, dtype=widest, device=device.place)]
         resident, runner = self._resident, self._runner
         changed = [*resident.changed_buffers, *(inputs[slot] for slot in resident.changed_inputs)]
         eagerly = runner and runner.running(changed, self.plan.tape_bytes, batch, sizes, weight)

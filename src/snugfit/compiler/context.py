@@ -80,7 +80,7 @@ class StepContext:
 
     def available_budget(self) -> int:
         """Workers on one machine, which torchrun counts, have equal parts of what is free."""
-        is_shared = self.exchange and self.device.is_host
+        is_shared = self.exchange and self.device.shares_host_memory
         sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if is_shared else 1
         return available_budget(self.device, sharers)
 
@@ -115,12 +115,12 @@ def make_context(
     shards: ParameterShards | None = None,
     workers: Workers | None = None,
 ) -> StepContext:
-    if device.is_host and options.host_budget is not None:
+    if device.shares_host_memory and options.host_budget is not None:
         raise UsageError(
-            "A host budget is for a model on a GPU. This one is on the CPU, where the budget is "
+            "A host budget is for a model on a GPU with memory of its own. Here the budget is "
             "already the host's. Leave it out."
         )
-    config = options.config
+    config = replace(options.config, pool=options.config.pool and device.has_arena)
     if options.exact:
         # These levers change the rounding.
         config = replace(config, tile=False, fuse=False, choose_kernels=False)
@@ -138,6 +138,7 @@ def make_context(
     if shards and workers:
         make = partial(new_gradient, pager.gradient_rooms, meter)
         exchange = GradientExchange(workers, shards, make, workers.carrier_for(device.place))
-    host = None if device.is_host else HostMemory(device, options.host_budget)
+    host_budget = options.host_budget if device.can_pin else "min"
+    host = None if device.is_host else HostMemory(device, host_budget)
     options = replace(options, config=config, clip_norm=clip_norm)
     return StepContext(options, arena, meter, pager, updater, collector, shards, exchange, host)

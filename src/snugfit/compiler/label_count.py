@@ -47,7 +47,7 @@ def label_counter(trace: Trace, device: Device) -> GraphSlice | None:
         return None
     _, labels, weights, _, ignored = losses[0].args
     builder = GraphBuilder(graph)
-    total = builder.tensor("float64", ())
+    total = builder.tensor(device.widest_type, ())
     counting = losses[0].beside(ops.LABEL_WEIGHT, (labels, weights, ignored), total)
     builder.add(*graph.operations, counting)
     found = GraphSlice(builder, trace.slots, device, [total])

@@ -104,7 +104,7 @@ def time_kernels(lowered: LoweredGraph) -> Fitter:
     planner, resident, request = lowered.planner, lowered.resident, lowered.request
     cache = DiskCache(planner, context.device)
     costs = kernel_costs.measure(request.trace, planner, resident, cache, lowered.budget, context)
-    is_open = context.options.has_unknown_shapes and context.device.is_host
+    is_open = context.options.has_unknown_shapes and context.device.shares_host_memory
     extra_bytes, later_bytes = request.extra_reserve_bytes, _OTHER_SHAPES_BYTES if is_open else 0
     extra_bytes += _new_shape_bytes(planner, costs) if request.sizes else 0
     return Fitter(planner, costs, context.arena, resident, extra_bytes, cache, later_bytes)

@@ -252,7 +252,7 @@ class StepCompiler:
                 needed_bytes = compiled.peak_bytes_now()
                 # What a GPU's allocator has cached is left out already.
                 own_bytes = needed_bytes - compiled.spare_arena_bytes
-                if own_bytes > compiled.plan.peak_bytes and device.is_host:
+                if own_bytes > compiled.plan.peak_bytes and device.shares_host_memory:
                     device.trim()
                     needed_bytes = compiled.peak_bytes_now()
                 if not isinstance(budget, int) or needed_bytes <= budget:

@@ -1,7 +1,6 @@
 """Keeps tokens and other bytes in scratch files, so that only an index counts against a budget."""
 
 import os
-import tempfile
 import weakref
 from array import array
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from snugfit import system
 from snugfit.errors import StorageError
 from snugfit.sizes import KIB
 from snugfit.weights.scratch import scratch_folder
@@ -35,7 +35,7 @@ class Spool:
             return
         try:
             if self._file is None:
-                self._file = tempfile.TemporaryFile(dir=scratch_folder(self._scratch))  # noqa: SIM115
+                self._file = system.nameless_file(scratch_folder(self._scratch))
                 weakref.finalize(self, self._file.close)
             self._file.seek(0, os.SEEK_END)
             self._file.write(self._held)

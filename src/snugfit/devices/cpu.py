@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 import torch
 
 from snugfit import system
+from snugfit.devices import cpu_heap
 from snugfit.devices.interface import Device, Mover, Work
 from snugfit.devices.raw_bytes import bytes_of
 from snugfit.graph.values import Tier
@@ -18,8 +19,9 @@ if torch.version.cuda:
 
 
 class _Pages:
+    can_discard = True
+
     def __init__(self, nbytes: int) -> None:
-        self.can_discard = system.CAN_DISCARD_PAGES
         self._memory = system.map_memory(nbytes + HUGE_PAGE_BYTES)
         address = torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr()
         self._start = -address % HUGE_PAGE_BYTES
@@ -33,12 +35,13 @@ class _Pages:
             self.window(start, stop - start)[:: system.PAGE_BYTES].zero_()
 
     def discard(self, start: int, stop: int) -> None:
-        system.discard_pages(self._memory, self._start + start, self._start + stop)
+        if start < stop:
+            system.discard_pages(self._memory, self._start + start, self._start + stop)
 
 
 class CpuDevice(Device):
     name, place, tier = "CPU", torch.device("cpu"), Tier.HOST
-    generators = (torch.default_generator,)
+    generators, shares_host_memory = (torch.default_generator,), True
 
     @classmethod
     def at(cls, index: int | None) -> Device:
@@ -56,13 +59,15 @@ class CpuDevice(Device):
 
     @property
     def is_fast_in_bfloat16(self) -> bool:
-        flags = system.cpu_flags()
-        # PyTorch can be told to use an older instruction set.
+        features = torch.cpu.get_capabilities()
+        # PyTorch can be told to use an older instruction set. On a Mac it has no oneDNN.
         is_allowed = torch.backends.cpu.get_cpu_capability() == "AVX512"
-        return "bf16" in flags or ("avx512_bf16" in flags and is_allowed)
+        has_own = features.get("bf16") or (features.get("avx512_bf16") and is_allowed)
+        return bool(has_own and torch.backends.mkldnn.is_available())
 
     def caveats(self) -> list[str]:
-        return list(filter(None, [system.shortcoming()]))
+        problem = cpu_heap.problem()
+        return [f"Freed memory may count against the budget, for {problem}."] if problem else []
 
     def held_bytes(self) -> int:
         return system.resident_bytes()
@@ -80,17 +85,10 @@ class CpuDevice(Device):
         return system.absent_bytes(ranges)
 
     def growth_bytes(self, work: Work) -> int | None:
-        if not system.CAN_STEER_HEAP:
-            work()
-            return None
-        system.trim_heap()
-        resident, faults = system.resident_bytes(), system.page_fault_bytes()
-        work()
-        # Faults miss huge pages, and resident memory misses what other threads gave back.
-        return max(system.resident_bytes() - resident, system.page_fault_bytes() - faults)
+        return cpu_heap.growth_bytes(work)
 
     def trim(self) -> None:
-        system.trim_heap()
+        cpu_heap.trim()
 
     def steady(self) -> AbstractContextManager[None]:
         return system.steady_heap()

@@ -1,6 +1,5 @@
 """A GPU, whose memory is what PyTorch's allocator has reserved on it."""
 
-import mmap
 import os
 import weakref
 from collections import deque
@@ -78,7 +77,7 @@ class _Array:
         self.__cuda_array_interface__ = layout | {"version": 2}
 
 
-def _unpin(process: int, place: torch.device, address: int, _pages: mmap.mmap) -> None:
+def _unpin(process: int, place: torch.device, address: int, _pages: system.Pages) -> None:
     if os.getpid() == process:
         torch.cuda.synchronize(place)
         torch.cuda.cudart().cudaHostUnregister(address)
@@ -86,7 +85,7 @@ def _unpin(process: int, place: torch.device, address: int, _pages: mmap.mmap) -
 
 class CudaDevice(Device):
     tier, granule_bytes, scratch_copies = Tier.DEVICE, _SHARED_SEGMENT_BYTES, 3
-    collectives, staging_bytes = "nccl", 64 * MIB
+    collectives, can_pin, staging_bytes = "nccl", True, 64 * MIB
 
     def __init__(self, index: int) -> None:
         torch.cuda.init()
@@ -171,12 +170,6 @@ class CudaDevice(Device):
             return round_up(nbytes, _SEGMENT_UNIT_BYTES)
         segment_bytes = _SEGMENT_UNIT_BYTES if nbytes <= _SMALL_BYTES else _SHARED_SEGMENT_BYTES
         return segment_bytes // (segment_bytes // nbytes)
-
-    def growth_bytes(self, work: Work) -> int:
-        self.trim()
-        before = self.held_bytes()
-        work()
-        return self.held_bytes() - before
 
     def trim(self) -> None:
         torch.cuda.empty_cache()

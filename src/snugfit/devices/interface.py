@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -72,7 +72,12 @@ class Device(ABC):
 
     Attributes:
         generators: The global generators that code on this device may draw from.
-        collectives: The `torch.distributed` backend that sends this device's tensors.
+        is_default: A command may take it without being asked to.
+        shares_host_memory: A budget counts the whole process.
+        has_arena: Tensors can lie at any address in a `block`.
+        can_pin: It can address pinned host memory, and gains by paging there.
+        widest_type: Its most precise type of float.
+        collectives: The `torch.distributed` backend that sends this device's tensors, if any.
         granule_bytes: How much more than it is asked for the allocator may take.
         scratch_copies: The allocator may keep the freed scratch of this many kernels.
         staging_bytes: The pinned host memory through which files are read and written.
@@ -82,8 +87,10 @@ class Device(ABC):
     place: torch.device
     tier: Tier
     generators: tuple[torch.Generator, ...]
-    has_bfloat16 = True
-    collectives = "gloo"
+    has_bfloat16 = is_default = has_arena = True
+    shares_host_memory = can_pin = False
+    widest_type = "float64"
+    collectives: str | None = "gloo"
     granule_bytes, scratch_copies, staging_bytes = 0, 1, 0
 
     @classmethod
@@ -156,9 +163,12 @@ class Device(ABC):
         """What a tensor of this size takes among many like it."""
         return nbytes
 
-    @abstractmethod
     def growth_bytes(self, work: Work) -> int | None:
         """Does the work on a trimmed allocator, and returns what it took, if that can be told."""
+        self.trim()
+        before = self.held_bytes()
+        work()
+        return max(self.held_bytes() - before, 0)
 
     @abstractmethod
     def trim(self) -> None:
@@ -168,8 +178,9 @@ class Device(ABC):
         """Inside this context, memory falls only by `trim`."""
         return nullcontext()
 
-    @abstractmethod
-    def block(self, nbytes: int) -> MemoryBlock: ...
+    def block(self, nbytes: int) -> MemoryBlock:
+        """Only a device that `has_arena` is asked."""
+        raise NotImplementedError
 
     @abstractmethod
     def upload(self, read: Mover, out: torch.Tensor) -> None:
@@ -179,7 +190,7 @@ class Device(ABC):
     def download(self, write: Mover, source: torch.Tensor) -> None: ...
 
     def pinned(self, nbytes: int) -> PinnedMemory:
-        """Host memory to offload to. Only a device with memory of its own is asked."""
+        """Host memory to offload to. Only a device that `can_pin` is asked."""
         raise NotImplementedError
 
     @property
@@ -203,6 +214,10 @@ class Device(ABC):
     def try_unpacking(self, rows: torch.Tensor, packing: Packing, out: torch.Tensor) -> bool:
         """Unpacks quantized rows into `out`, if the device has a kernel of its own for that."""
         return False
+
+    def decomposed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """What to trace for one of PyTorch's functions, if its own kernel would hide its parts."""
+        return function
 
     @property
     def is_fast_in_bfloat16(self) -> bool:

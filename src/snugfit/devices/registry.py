@@ -7,10 +7,11 @@ import torch
 from snugfit.devices.cpu import CPU, CpuDevice
 from snugfit.devices.cuda import CudaDevice
 from snugfit.devices.interface import Device
+from snugfit.devices.mps import MpsDevice
 from snugfit.errors import UsageError
 
-DEVICES: dict[str, type[Device]] = {"cpu": CpuDevice, "cuda": CudaDevice}
-"""The kinds of device, by PyTorch's name for each. The last that is available is the default."""
+DEVICES: dict[str, type[Device]] = {"cpu": CpuDevice, "cuda": CudaDevice, "mps": MpsDevice}
+"""The kinds of device, by PyTorch's name for each. The default is the last one that can be."""
 
 
 def device_at(place: torch.device) -> Device:
@@ -37,15 +38,13 @@ def device_of(model: torch.nn.Module) -> Device:
 
 def device_named(name: str | None) -> Device:
     """The device that --device names, such as cuda:1."""
-    name = name or next(kind for kind in reversed(DEVICES) if DEVICES[kind].is_available())
+    defaults = (name for name, kind in reversed(DEVICES.items()) if kind.is_default)
+    name = name or next(name for name in defaults if DEVICES[name].is_available())
     kind, has_index, index = name.partition(":")
     if kind not in DEVICES or (has_index and not (index.isdecimal() and kind != "cpu")):
-        raise UsageError(f"--device {name}: {_unsupported(name)}. Use cpu, cuda or cuda:1.")
+        raise UsageError(f"--device {name}: {_unsupported(name)}. Name one of those.")
     return DEVICES[kind].select(int(index) if has_index else None)
 
 
 def _unsupported(kind: str) -> str:
-    supported = f"snugfit computes on {' and '.join(DEVICES)}"
-    if kind.startswith("mps"):
-        return f"Apple's GPU (mps) is not supported yet, for {supported}"
-    return f"The device {kind!r} is not supported, for {supported}"
+    return f"The device {kind!r} is not supported, for snugfit computes on {', '.join(DEVICES)}"

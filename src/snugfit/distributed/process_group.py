@@ -61,7 +61,8 @@ class Workers:
     def carrier_for(self, place: torch.device) -> torch.device:
         """Choose the device to send a tensor from: the CPU for gloo, and a GPU for NCCL."""
         if place.type != "cpu":
-            return place if DEVICES[place.type].collectives in self._backend else _HOST
+            own = DEVICES[place.type].collectives
+            return place if own and own in self._backend else _HOST
         for name, kind in DEVICES.items():
             if name != "cpu" and self._backend.removeprefix(f"{name}:") == kind.collectives:
                 return kind.at(None).place

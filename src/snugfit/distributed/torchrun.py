@@ -50,6 +50,6 @@ def _backend(may_use_gpus: bool) -> str:
     usable = [
         f"{name}:{kind.collectives}"
         for name, kind in DEVICES.items()
-        if kind.is_available() and dist.is_backend_available(kind.collectives)
+        if kind.collectives and kind.is_available() and dist.is_backend_available(kind.collectives)
     ]
     return ",".join(usable) if may_use_gpus and len(usable) > 1 else "gloo"

@@ -77,7 +77,8 @@ class TrialLimit:
             deciding = given[1:] if kind in ("index", "masked_select") else given
             if _any_in(self._unknown, deciding):
                 raise self._stop()
-        if kind in _TAKING_NO_MEMORY or (has_room and not _any_in(self._blank, written)):
+        touched = written if system.HAS_ZERO_PAGE or operator.is_view else given
+        if kind in _TAKING_NO_MEMORY or (has_room and not _any_in(self._blank, touched)):
             result = operator(*args, **kwargs)
             is_unknown = _any_in(self._unknown, given)
         else:

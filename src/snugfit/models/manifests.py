@@ -7,7 +7,8 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from snugfit.checkpoint import atomic_files, versioned_json
+from snugfit import system
+from snugfit.checkpoint import versioned_json
 from snugfit.errors import ContractError, DamageError
 from snugfit.models import model_files
 from snugfit.models.model_files import Source
@@ -109,7 +110,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     files = {}
     for path in sorted(filter(Path.is_file, folder.rglob("*"))):
         files[path.relative_to(folder).as_posix()] = versioned_json.describe_file(path)
-        atomic_files.flush(path)
+        system.flush(path)
     FORMAT.write(folder / MANIFEST_NAME, asdict(manifest) | {"files": files}, indent=1)
 
 

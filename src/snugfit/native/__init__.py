@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 
-from snugfit import system
 from snugfit.native import openmp
 from snugfit.sizes import MIB
 
@@ -64,7 +63,8 @@ def best_types() -> frozenset[str]:
     """
     if len(instruction_sets()) < 2:
         return frozenset()
-    return frozenset(["float32"] if "amx_bf16" in system.cpu_flags() else ["float32", "bfloat16"])
+    has_tiles = torch.cpu.get_capabilities().get("amx_bf16")
+    return frozenset(["float32"] if has_tiles else ["float32", "bfloat16"])
 
 
 def set_for(dtype: torch.dtype | None) -> int:

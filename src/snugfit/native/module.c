@@ -14,36 +14,56 @@
 
 enum { ALIGNMENT = 64, READ_BYTES = 512 * 1024 };
 
-/* The threads are PyTorch's own, since a second pool would compete with their spinning. Each OpenMP
- * runtime has this entry point. */
+/* The threads are PyTorch's own, since a second pool would compete with their spinning. This is the
+ * entry point of its OpenMP runtime. */
+#ifdef _WIN32
+typedef void Fork(const void *place, int count, void (*)(int *, int *, void *), ...);
+#else
 typedef void Fork(void (*)(void *), void *, unsigned, unsigned);
+#endif
 static Fork *fork_threads;
 static _Thread_local Int threads;
 
 typedef struct {
     void (*work)(const void *, Int, char *);
     const void *job;
-    Int tasks, bytes;
+    Int tasks, bytes, size;
     char *scratch;
     atomic_llong next_thread, next_task;
 } Team;
 
 static void take_tasks(void *given) {
     Team *team = given;
-    char *scratch = team->scratch + team->next_thread++ * team->bytes;
+    Int thread = team->next_thread++;
+    if (thread >= team->size) return;
+    char *scratch = team->scratch + thread * team->bytes;
     for (Int task; (task = team->next_task++) < team->tasks;) team->work(team->job, task, scratch);
 }
+
+#ifdef _WIN32
+static void join_team(int *global_number, int *own_number, void *team) { take_tasks(team); }
+
+static void run_team(Team *team) {
+    static const struct {
+        int32_t flags[4];
+        const char *source;
+    } place = {{0, 2}, ";snugfit;run_team;0;0;;"};
+    fork_threads(&place, 1, join_team, team);
+}
+#else
+static void run_team(Team *team) { fork_threads(take_tasks, team, team->size, 0); }
+#endif
 
 Int thread_count(void) { return threads; }
 
 bool in_parallel(void (*work)(const void *, Int, char *), const void *job, Int tasks, Int bytes) {
     // A smaller team would make the runtime end some of its threads.
     Int count = tasks > 1 ? threads : 1;
-    Team team = {work, job, tasks, (bytes / ALIGNMENT + 1) * ALIGNMENT};
+    Team team = {work, job, tasks, (bytes / ALIGNMENT + 1) * ALIGNMENT, count};
     char *memory = malloc(count * team.bytes + ALIGNMENT);
     if (!memory) return false;
     team.scratch = memory + ALIGNMENT - (uintptr_t)memory % ALIGNMENT;
-    if (count > 1) fork_threads(take_tasks, &team, count, 0);
+    if (count > 1) run_team(&team);
     else take_tasks(&team);
     free(memory);
     return true;
@@ -150,7 +170,7 @@ static PyObject *read_file(PyObject *module, PyObject *args) {
 
 static PyMethodDef functions[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "Those that this CPU has, the best last."},
-    {"use_threads_of", use_threads_of, METH_O, "Takes the address of GOMP_parallel."},
+    {"use_threads_of", use_threads_of, METH_O, "Takes the address of OpenMP's entry point."},
     {"run", run, METH_VARARGS, "run(set, kernel's number, threads, packed call)"},
     {"read", read_file, METH_VARARGS, "read(threads, descriptor, offset, count, pitch, target)"},
     {NULL},

@@ -7,6 +7,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// GCC does not align its stack for AVX on Windows (its bug 54412).
+#if defined(__MINGW32__) && !defined(__clang__) && !defined(UNALIGNED_MOVES)
+#error Build with -DUNALIGNED_MOVES -Wa,-muse-unaligned-vector-move
+#endif
+
 typedef int64_t Int;
 
 /* Only an element-wise program reads bytes. */

@@ -60,7 +60,9 @@ class CommonOptions:
         "SIZE",
     )
     device: str | None = _machine(
-        "Where to compute: cpu, cuda or cuda:1. The GPU path is untested.", "a GPU if any", "NAME"
+        "Where to compute: cpu, cuda, cuda:1, or mps for Apple's GPU. The GPUs are untested.",
+        "cuda if there is one",
+        "NAME",
     )
     host_budget: str | None = _machine(
         "On a GPU, the most host memory to use. What does not fit there is paged to disk.",
@@ -72,6 +74,12 @@ class CommonOptions:
     )
     scratch: Path | None = _machine(
         "A folder on a disk, for what is paged out of memory.", "the temporary folder", "DIR"
+    )
+    skip_doctor: bool = option(
+        False,
+        "Do not check a step first, on a device or a system that is untested.",
+        Section.MACHINE,
+        per_worker=True,
     )
     revision: str | None = option(
         None, "The model's branch, tag or commit on the hub.", Section.MODEL, per_worker=True

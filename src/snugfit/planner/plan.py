@@ -117,6 +117,8 @@ class Plan:
     segments: tuple[range, ...] = field(default=(), repr=False)
     segment_name: str = field(default="graph", repr=False)
     outside: tuple[tuple[str, int], ...] = field(default=(), repr=False)
+    # Whether those count all of the process, although it computes on a GPU.
+    is_whole_process: bool = field(default=False, repr=False)
     sharing: Sharing | None = field(default=None, repr=False)
     budget_bytes: int | None = None
     notes: tuple[str, ...] = field(default=(), repr=False)
@@ -166,7 +168,7 @@ class Plan:
 
     def __str__(self) -> str:
         budget = f" of {format_size(self.budget_bytes)}" if self.budget_bytes else ""
-        if self.graph.tier is Tier.DEVICE:
+        if self.graph.tier is Tier.DEVICE and not self.is_whole_process:
             budget += " of GPU memory"
         cached = " (cached)" if self.cached else ""
         lines = [

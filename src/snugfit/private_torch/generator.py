@@ -1,4 +1,4 @@
-"""The state of the CPU's random generator, as the words of its Mersenne Twister."""
+"""The global random generators. The CPU's state is the words of a Mersenne Twister."""
 
 import numpy as np
 import torch
@@ -29,3 +29,8 @@ def set_twister_state(words: NDArray[np.uint32], used: int) -> None:
     fields = np.frombuffer(state.numpy(), _TWISTER, 1)
     fields["words"], fields["left"], fields["next"] = words, _TWISTER_WORDS + 1 - used, used
     torch.set_rng_state(state)
+
+
+def mps_generator() -> torch.Generator:
+    """The global generator of Apple's GPU."""
+    return torch.mps._get_default_mps_generator()

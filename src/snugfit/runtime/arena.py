@@ -43,7 +43,7 @@ class Arena:
 
         Touching it all now means that, in a step, only kernels' own scratch can add memory.
         """
-        nbytes = round_up(nbytes, HUGE_PAGE_BYTES)
+        nbytes = round_up(nbytes, HUGE_PAGE_BYTES) if self.device.has_arena else 0
         if nbytes < self.resident_bytes and not self.shrinks_in_place:
             used_bytes = self.device.held_bytes() - self.device.cached_bytes()
             expected_bytes = used_bytes - self.resident_bytes // 2
@@ -59,9 +59,12 @@ class Arena:
         self.resident_bytes = nbytes
 
     def window(self, offset: int, nbytes: int) -> torch.Tensor:
-        """These bytes, in a storage of their own that no kernel can resize."""
+        """These bytes, in a storage of their own that no kernel can resize.
+
+        On a device that has no arena, each window is new memory.
+        """
         if not (nbytes and self._block):
-            return torch.empty(0, dtype=torch.uint8, device=self.device.place)
+            return torch.empty(nbytes, dtype=torch.uint8, device=self.device.place)
         return self._block.window(offset, nbytes)
 
     @contextmanager

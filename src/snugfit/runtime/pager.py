@@ -130,8 +130,10 @@ class Pager:
 
         They are paged where a plan has them so, or if memory `is_tight` before any plan.
         """
+        device = self._device
+        can_page = device.is_host or device.can_pin or role is not Role.GRADIENT
         filed = [
-            bool(like.nbytes)
+            bool(like.nbytes and can_page)
             and ((role, id(parameter)) in self.paged or (is_tight and not self._has_settled))
             for parameter, like in wanted
         ]
@@ -140,7 +142,7 @@ class Pager:
             if role is Role.OPTIMIZER_STATE and self._updater:
                 self._updater.reserved.clear()
             can_pin = role is Role.GRADIENT or nbytes <= pinnable_bytes
-            if not (pins := can_pin and not self._device.is_host):
+            if not (pins := can_pin and device.can_pin):
                 scratch.require_space(self.folder, nbytes)
             mapping = self._home(nbytes, pins)
         return [

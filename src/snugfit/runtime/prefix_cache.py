@@ -7,7 +7,6 @@ all the same, and compared. If they differ, the cache gives up and says so.
 
 import shutil
 import sqlite3
-import tempfile
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +17,7 @@ from typing import IO
 import torch
 import xxhash
 
-from snugfit import private_torch
+from snugfit import private_torch, system
 from snugfit.devices.raw_bytes import as_bytes
 from snugfit.devices.registry import device_at
 from snugfit.errors import SnugfitWarning, StorageError
@@ -122,7 +121,7 @@ class PrefixCache:
     def _keep(self, rows: torch.Tensor) -> None:
         if self._file is None:
             self._room_bytes = int(shutil.disk_usage(self._folder()).free * _SHARE_OF_THE_DISK)
-            self._file = tempfile.TemporaryFile(dir=self._folder())  # noqa: SIM115
+            self._file = system.nameless_file(self._folder())
             weakref.finalize(self, self._file.close)
         for place, (row, key, known) in enumerate(zip(rows, self._keys, self._known, strict=True)):
             if known:

@@ -301,7 +301,7 @@ class Program:
         assert step.tiling is not None
         loop, rows, body = step.operation.body, step.tiling.rows, step.tiling.body
         offset, nbytes = step.workspace
-        memory = partial(part_of, self._operands.memory(offset, nbytes))
+        memory = partial(part_of, self._operands.memory(offset, nbytes)) if body.pooled else None
         base = None if self._base is None else self._base + offset
         total = self._operands.number_of(loop.rows)
         # Other kernels keep memory for each shape that they have seen.

@@ -75,6 +75,7 @@ class PatternMatcher:
             raise TraceUnfused(_INTO_AUTOGRAD[function])
         if function in _INTO_AUTOGRAD or function in _CHANGES_AUTOGRAD:
             self._calls.clear()
+        function = self._recorder.device.decomposed(function)
         if function is torch.nn.functional.scaled_dot_product_attention:
             args, kwargs = replacements.with_own_keys(*args, **kwargs)
         if function is span_attention or function is cached_attention:

@@ -282,7 +282,8 @@ def _record(
             recording = Recording(job, recorder, guard, [*inputs.values()], state, mode)
             stack.enter_context(aid(recording))
             fakes = fake_inputs(inputs, varying, mode, recorder)
-            weight = torch.empty((), dtype=torch.float64, device=job.device.place)
+            widest = getattr(torch, job.device.widest_type)
+            weight = torch.empty((), dtype=widest, device=job.device.place)
             if not forward_only:
                 recorder.add_input(weight, "weight")
             stack.enter_context(recorder)

@@ -153,7 +153,7 @@ def _needs_less(
 
 def _room_for_plans(job: Job, plan: Plan) -> int:
     """Other plans may take what is free, and what the longest can give up at little cost."""
-    if not (job.resources.budget and job.device.is_host):
+    if not (job.resources.budget and job.device.shares_host_memory):
         return max(len(job.lengths), _MOST_BUCKETS)
     if plan.budget_bytes is None:
         return 1

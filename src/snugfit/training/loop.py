@@ -1,7 +1,6 @@
 """Runs a job's steps from where it left off, evaluates, and saves however it ends."""
 
 import math
-import shlex
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
+from snugfit import system
 from snugfit.checkpoint.distributed import reseed_worker
 from snugfit.data.batches import Batch, Dataset
 from snugfit.distributed.process_group import Workers
@@ -340,7 +340,7 @@ class TrainingLoop:
         what = "model" if job.hyperparameters.full else "adapter"
         limit = job.resources.budget_bytes
         budget = f" of {format_size(limit)}" if limit else ""
-        budget += "" if job.device.is_host else " of GPU memory"
+        budget += "" if job.device.shares_host_memory else " of GPU memory"
         peak, *others = self._workers.gather(
             "ending", format_size(job.device.high_water_bytes()) + budget
         )
@@ -357,9 +357,10 @@ class TrainingLoop:
                 f"Step {best[1]:,} had the lowest evaluation loss, {best[0]:.4f}. "
                 "Add --best to eval, predict or export to use it."
             )
+        command = f"snugfit predict {system.quoted(out)}"
         lines += [
             report,
-            f"Saved the {what}. Try it with `snugfit predict {shlex.quote(out)}`, or open it with",
+            f"Saved the {what}. Try it with `{command}`, or open it with",
             how_to_open(out, job.task, job.reference.whole, is_whole=job.hyperparameters.full),
         ]
         return "\n".join(lines)

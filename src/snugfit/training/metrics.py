@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from snugfit import system
 from snugfit.checkpoint import atomic_files, versioned_json
 
 LAYERS_NAME = "layers.jsonl"
@@ -47,7 +48,7 @@ class MetricsFile:
     def flush(self) -> None:
         with atomic_files.writing(self.path):
             self.path.touch()
-            atomic_files.flush(self.path)
+            system.flush(self.path)
 
     def end_at(self, step: int, **additions: Any) -> int:
         """Drops later lines, and adds to that step's. Returns how many steps have no line."""

@@ -74,7 +74,7 @@ def _quantize(
     if spec.task.calibration_limit:
         rows = quantizing.evenly(rows, spec.task.calibration_limit)
     say(f"Quantizing to {scheme.bits} bits, on {counted(len(rows), 'example')} of the data...")
-    flag = "--budget" if spec.device.is_host else "--host-budget"
+    flag = "--budget" if spec.device.shares_host_memory else "--host-budget"
     batches = [examples.inputs_of(row) for row in rows]
     try:
         return quantizing.quantize_within(

@@ -4,7 +4,6 @@ import filecmp
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 
 import filelock
 
+from snugfit import system
 from snugfit.checkpoint import atomic_files, versioned_json
 from snugfit.errors import CheckpointError, DamageError, UsageError
 from snugfit.paths import (
@@ -69,7 +69,7 @@ def check_out(folder: Path, resumable: bool) -> None:
                     f"{folder} already holds {what}, and is never overwritten. "
                     "Choose another --out."
                 )
-        tempfile.TemporaryFile(dir=existing).close()
+        system.nameless_file(existing).close()
 
 
 def _is_harmless(path: Path, resumable: bool) -> bool:
@@ -113,14 +113,14 @@ def holding(folder: Path, resumable: bool = True) -> Iterator["RunFolder"]:
     try:
         yield RunFolder(folder)
     finally:
+        # Windows cannot remove the file until it is released, and `filelock` then does so.
         with suppress(OSError):
-            if [path.name for path in folder.iterdir()] == [_LOCK]:
-                (folder / _LOCK).unlink()
-                for path in made:
-                    path.rmdir()
-            elif not (resumable and is_run(folder)):
+            if not (resumable and is_run(folder)):
                 (folder / _LOCK).unlink()
         lock.release()
+        with suppress(OSError):
+            for path in made:
+                path.rmdir()
 
 
 class RunFolder:
@@ -145,7 +145,7 @@ class RunFolder:
         text = json.dumps(whole, indent=2, default=str) + "\n"
         with atomic_files.writing(self.path):
             atomic_files.write_whole(self.path / "run.json", text.encode())
-            atomic_files.flush(self.path.absolute().parent)
+            system.flush(self.path.absolute().parent)
 
     def publish(
         self, write: Callable[[Path], _T], inside: str = "", say: Callable[[str], None] = print
@@ -166,8 +166,8 @@ class RunFolder:
                 if folder.exists():
                     _move_result(staging, folder)
                 else:
-                    staging.rename(folder)
-                    atomic_files.flush(self.path)
+                    system.move(staging, folder)
+                    system.flush(self.path)
                 return written
         finally:
             shutil.rmtree(staging, ignore_errors=True)
@@ -244,5 +244,5 @@ def _move_result(staging: Path, folder: Path) -> None:
     files.sort(key=lambda p: (p.name == MANIFEST_NAME, p.name.endswith("config.json")))
     for name in files:
         (folder / name).parent.mkdir(exist_ok=True)
-        (staging / name).replace(folder / name)
-    atomic_files.flush(folder)
+        system.move(staging / name, folder / name)
+    system.flush(folder)

@@ -34,12 +34,11 @@ def _problem_with(folder: Path) -> str | None:
         if folder.is_file():
             return f"{folder} is a file, not a folder"
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        system.nameless_file(folder).close()
     except OSError as error:
         return f"{folder} cannot be written ({error.strerror})"
-    if system.lives_in_memory(folder):
-        return f"{folder} lives in memory, so paging there saves none"
-    return None
+    problem = system.scratch_problem(folder)
+    return problem and f"{folder} {problem}"
 
 
 def scratch_folder(named: str | os.PathLike[str] | None) -> Path:
@@ -48,8 +47,8 @@ def scratch_folder(named: str | os.PathLike[str] | None) -> Path:
         if problem := _problem_with(Path(named)):
             raise StorageError(f"The scratch folder {problem}. {_ADVICE}")
         return Path(named)
-    problems = []
-    for folder in dict.fromkeys([Path(tempfile.gettempdir()), cache_folder(), Path("/var/tmp")]):
+    problems, usual = [], (Path(tempfile.gettempdir()), cache_folder(), *system.DISK_FOLDERS)
+    for folder in dict.fromkeys(usual):
         if not (problem := _problem_with(folder)):
             return folder
         problems.append(problem)
@@ -76,7 +75,7 @@ class ScratchFile(File):
     def __init__(self, folder: Path, nbytes: int) -> None:
         self.nbytes = nbytes
         try:
-            with tempfile.TemporaryFile(dir=folder) as unnamed:
+            with system.nameless_file(folder) as unnamed:
                 super().__init__(os.dup(unnamed.fileno()), f"the scratch file in {folder}")
             system.reserve_file(self.descriptor, nbytes)
         except OSError as error:
@@ -154,7 +153,7 @@ def release() -> None:
     for mapping in _live_mappings():
         if isinstance(mapping, ScratchMapping):
             with suppress(OSError):
-                system.discard_pages(mapping, 0, len(mapping))
+                system.release_mapping(mapping)
 
 
 @contextmanager

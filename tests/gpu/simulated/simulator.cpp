@@ -5,6 +5,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/detail/MPSHooksInterface.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/empty_strided.h>
 #include <sys/mman.h>
@@ -18,7 +19,15 @@ using at::Tensor;
 
 namespace {
 
-const c10::Device CARD(c10::kCUDA, 0);
+#ifdef APPLE_GPU
+constexpr auto KIND = c10::kMPS;
+constexpr auto KEY = c10::DispatchKey::MPS;
+#else
+constexpr auto KIND = c10::kCUDA;
+constexpr auto KEY = c10::DispatchKey::CUDA;
+#endif
+constexpr bool IS_APPLES = KIND == c10::kMPS;
+const c10::Device CARD(KIND, 0);
 constexpr size_t MIB = 1 << 20, SPACE = size_t(64) << 30;
 constexpr int STREAMS = 32, HOST = STREAMS;
 
@@ -147,7 +156,9 @@ void empty_cache() {
 }
 
 char* new_segment(size_t nbytes, int pool) {
-  nbytes = nbytes <= MIB ? 2 * MIB : nbytes < 10 * MIB ? 20 * MIB : round_up(nbytes, 2 * MIB);
+  size_t small = (IS_APPLES ? 8 : 2) * MIB, middling = (IS_APPLES ? 32 : 20) * MIB;
+  size_t least = IS_APPLES && !getenv("PYTORCH_MPS_LOW_WATERMARK_RATIO") ? 1024 * MIB : 0;
+  nbytes = nbytes <= MIB ? small : nbytes < 10 * MIB ? middling : std::max(round_up(nbytes, 2 * MIB), least);
   if (reserved + int64_t(nbytes) > capacity) empty_cache();
   TORCH_CHECK_WITH(OutOfMemoryError, reserved + int64_t(nbytes) <= capacity, "CUDA out of memory.");
   char* start = space;
@@ -206,7 +217,8 @@ auto* const allocator = new Caching;
 at::Generator* generator;
 
 Tensor on_host(const Tensor& tensor) {
-  char* bytes = bytes_at((char*)tensor.storage().data());
+  char *address = (char*)tensor.storage().data(), *bytes = bytes_at(address);
+  TORCH_CHECK(!IS_APPLES || !address || blocks.contains(address), "this address names no Metal buffer");
   c10::Storage storage({}, tensor.storage().nbytes(), {bytes, c10::kCPU}, c10::GetAllocator(c10::kCPU), true);
   auto alias = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype());
@@ -226,18 +238,23 @@ void grow(const c10::Storage& storage, size_t nbytes) {
   storage.set_nbytes(nbytes);
 }
 
+c10::ScalarType supported(std::optional<c10::ScalarType> type) {
+  TORCH_CHECK_TYPE(!IS_APPLES || type != c10::kDouble, "the MPS framework doesn't support float64");
+  return c10::dtype_or_default(type);
+}
+
 Tensor empty_strided(
     c10::IntArrayRef sizes, c10::IntArrayRef strides, std::optional<c10::ScalarType> type,
     std::optional<c10::Layout> = {}, std::optional<c10::Device> = {}, std::optional<bool> = {}) {
   return at::detail::empty_strided_generic(
-      sizes, strides, allocator, c10::DispatchKeySet(c10::DispatchKey::CUDA), c10::dtype_or_default(type));
+      sizes, strides, allocator, c10::DispatchKeySet(KEY), supported(type));
 }
 
 Tensor empty(
     c10::IntArrayRef sizes, std::optional<c10::ScalarType> type, std::optional<c10::Layout>,
     std::optional<c10::Device>, std::optional<bool>, std::optional<c10::MemoryFormat> format) {
   return at::detail::empty_generic(
-      sizes, allocator, c10::DispatchKeySet(c10::DispatchKey::CUDA), c10::dtype_or_default(type), format);
+      sizes, allocator, c10::DispatchKeySet(KEY), supported(type), format);
 }
 
 Tensor& set_window(
@@ -258,17 +275,17 @@ Tensor& copy(Tensor& target, const Tensor& source, bool is_async) {
   LOCKED;
   if (!target.numel()) return target;
   learn(stream, known[HOST]);
-  const Tensor& other = target.is_cuda() ? source : target;
+  const Tensor& other = !target.is_cpu() ? source : target;
   bool flies = is_async && other.is_cpu() && is_pinned(other.const_data_ptr());
   Access seen{};
   for (const Tensor* tensor : {&source, (const Tensor*)&target})
-    if (tensor->is_cuda() || flies) {
+    if (!tensor->is_cpu() || flies) {
       Access access = touch(*tensor, tensor == &target);
       if (tensor->is_cpu()) seen = access;
     }
   // A copy from ordinary memory is staged at once, so it need not wait.
-  if (other.is_cpu() && !flies && !(is_async && target.is_cuda())) wait_for_stream();
-  (target.is_cuda() ? on_host(target) : target).copy_(source.is_cuda() ? on_host(source) : source);
+  if (other.is_cpu() && !flies && !(is_async && !target.is_cpu())) wait_for_stream();
+  (!target.is_cpu() ? on_host(target) : target).copy_(!source.is_cpu() ? on_host(source) : source);
   if (flies) {
     flights.push_back({seen, stream, std::string(seen.start, seen.stop)});
     if (seen.writes) std::memset(seen.start, 0xFF, seen.stop - seen.start);
@@ -308,7 +325,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     bool writes = parameter.alias_info() && parameter.alias_info()->isWrite();
     if (first[i].isDevice()) first[i] = c10::Device(c10::kCPU);
     map_tensors(first[i], [&](const Tensor& tensor) {
-      if (tensor.is_cuda()) {
+      if (!tensor.is_cpu()) {
         touch(tensor, writes);
         return aliases.emplace_back(tensor, on_host(tensor)).second;
       }
@@ -369,7 +386,7 @@ int64_t choose_attention(
   return is_narrow && !mask && allowed.userEnabledFlashSDP() ? 1 : shares_keys ? 0 : 2;
 }
 
-struct Guard : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
+struct Guard : c10::impl::NoOpDeviceGuardImpl<KIND> {
   c10::Device exchangeDevice(c10::Device) const override { return CARD; }
   c10::Device getDevice() const override { return CARD; }
   c10::Stream getStream(c10::Device) const noexcept override { return c10::Stream(c10::Stream::DEFAULT, CARD); }
@@ -378,11 +395,23 @@ struct Guard : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
   void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
   void block(void*, const c10::Stream&) const override {}
 };
-C10_REGISTER_GUARD_IMPL(CUDA, Guard);
+const c10::impl::DeviceGuardImplRegistrar registered(KIND, new Guard);
 
 }  // namespace
 
 namespace at {
+#ifdef APPLE_GPU
+struct MPSHooks : MPSHooksInterface {
+  explicit MPSHooks(MPSHooksArgs) {}
+  void init() const override {}
+  bool hasMPS() const override { return true; }
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return true; }
+  bool isOnMacOSorNewer(unsigned, unsigned) const override { return true; }
+  bool hasPrimaryContext(DeviceIndex) const override { return true; }
+};
+REGISTER_MPS_HOOKS(MPSHooks);
+#else
 struct CUDAHooks : CUDAHooksInterface {
   explicit CUDAHooks(CUDAHooksArgs) {}
   void init() const override {}
@@ -397,21 +426,22 @@ struct CUDAHooks : CUDAHooksInterface {
   int getNumGPUs() const override { return 1; }
 };
 REGISTER_CUDA_HOOKS(CUDAHooks);
+#endif
 }  // namespace at
 
 extern "C" {
 
 void simulator_start(at::GeneratorImpl* own) {
   generator = new at::Generator(c10::intrusive_ptr<at::GeneratorImpl>::reclaim_copy(own));
-  c10::SetAllocator(c10::kCUDA, allocator);
-  at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(choose_attention);
-  auto& library = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, 0);
+  c10::SetAllocator(KIND, allocator);
+  if (!IS_APPLES) at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(choose_attention);
+  auto& library = *new torch::Library(torch::Library::IMPL, "aten", KEY, __FILE__, 0);
   library.impl("empty.memory_format", empty).impl("empty_strided", empty_strided).impl("copy_", copy);
   library.impl("set_.source_Storage_storage_offset", set_window).impl("set_", set_empty);
 }
 
 void simulator_serve(const char* space, const char* name, bool as_it_is) {
-  auto& library = *new torch::Library(torch::Library::IMPL, space, c10::DispatchKey::CUDA, __FILE__, 0);
+  auto& library = *new torch::Library(torch::Library::IMPL, space, KEY, __FILE__, 0);
   using torch::CppFunction;
   library.impl(
       name, as_it_is ? CppFunction::makeFromBoxedFunction<run_as_it_is>() : CppFunction::makeFromBoxedFunction<run_on_host>());

@@ -6,6 +6,8 @@ it refuses tensors of two devices in one call, its memory cannot be read from th
 allocator reserves whole segments. Unlike one, it raises an error for a race between two streams,
 or between a copy and the host. The files beside it simulate kernels, CUDA graphs and NVRTC.
 
+With SIMULATED_GPU=mps it is Apple's instead, as `simulated_mps.py` describes.
+
 It says nothing of speed, of cuBLAS, cuDNN or NCCL, or of the driver.
 """
 
@@ -24,6 +26,7 @@ from filelock import FileLock
 
 SOURCE = Path(__file__).with_suffix(".cpp")
 NAME = "Simulated GPU"
+IS_APPLES = os.environ.get("SIMULATED_GPU") == "mps"
 _OWN = {"empty.memory_format", "empty_strided", "set_", "set_.source_Storage_storage_offset"}
 _UNCHANGED = {"set_.source_Storage", "set_.source_Tensor", "is_set_to"}
 _library = None
@@ -80,7 +83,7 @@ def require():
     """Python goes on if `sitecustomize` fails, and the GPU tests would then all be skipped."""
     import torch
 
-    if not (_has_own_cuda() or torch.cuda.is_available()):
+    if not (_has_own_cuda() or (torch.backends.mps if IS_APPLES else torch.cuda).is_available()):
         raise SystemExit("The simulated GPU could not be built. It needs a C++20 compiler.")
 
 
@@ -91,15 +94,22 @@ def install():
         return
     # PyTorch looks for CUDA once, as it is imported.
     paths = [f"-I{_home()}/include", f"-L{_home()}/lib", f"-Wl,-rpath,{_home()}/lib"]
-    _library = library_of(SOURCE.read_text(), *paths, "-lc10", "-ltorch_cpu")
+    kind = ["-DAPPLE_GPU"] if IS_APPLES else []
+    _library = library_of(SOURCE.read_text(), *kind, *paths, "-lc10", "-ltorch_cpu")
     _library.simulator_do.restype = ctypes.c_int64
-    import simulated_kernels
     import torch
 
     generator = torch.Generator()
     _library.simulator_start(ctypes.c_void_p(generator._cdata))
-    _replace_torch_cuda(torch, generator)
-    written = _OWN | simulated_kernels.register()
+    if IS_APPLES:
+        import simulated_mps
+
+        written = _OWN | simulated_mps.install(generator)
+    else:
+        import simulated_kernels
+
+        _replace_torch_cuda(torch, generator)
+        written = _OWN | simulated_kernels.register()
     for full_name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
         space, name = full_name.split("::")
         if space == "aten" and name not in written:

@@ -186,9 +186,9 @@ def allocate(
     folder: str | os.PathLike[str] | None,
     device: Device,
 ) -> KeyValues:
-    """Zeros like each key and value in turn: paged, if they need more than the room."""
+    """Zeros like each key and value in turn: paged if they need more than the room, and can be."""
     nbytes = sum(scratch.space_for(like.nbytes) for like in likes)
-    if nbytes <= room_bytes:
+    if nbytes <= room_bytes or not (device.is_host or device.can_pin):
         tensors = [torch.zeros_like(like, device=device.place) for like in likes]
     else:
         mapping: scratch.AddressableFile = (

@@ -173,9 +173,8 @@ class Candidates:
         )
 
     def _tiling(self, body: Graph, rows: int, costs: Costs) -> Tiling:
-        config = replace(self._config, pool=True)
-        problem = formulate(body, costs, config)
-        return Tiling(rows, place_steps(problem, problem.base_order, {}, config))
+        problem = formulate(body, costs, self._config)
+        return Tiling(rows, place_steps(problem, problem.base_order, {}, self._config))
 
     def _with_tiles(self) -> Iterator[Candidate]:
         def with_tiles(tiles: int, schedules: Iterator[Schedule]) -> Iterator[Candidate]:

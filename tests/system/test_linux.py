@@ -3,39 +3,22 @@ import multiprocessing
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
 
 from snugfit import system
-from snugfit.runtime.arena import Arena
 from snugfit.sizes import MIB
 from snugfit.weights.storage_swap import make_resident
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these read /proc")
+if sys.platform != "linux":
+    pytest.skip("these read /proc", allow_module_level=True)
+
+from snugfit.system import linux
 
 
 def growth_mib(since_bytes):
     return (system.resident_bytes() - since_bytes) / MIB
-
-
-def test_the_arena_is_resident_when_occupied_and_not_when_lent_or_released():
-    # The first use of a kernel brings in its code and its threads.
-    Arena().occupy(64 * MIB)
-    torch.ones(MIB, dtype=torch.uint8).fill_(7).eq(7).all()
-    system.trim_heap()
-    arena, start = Arena(), system.resident_bytes()
-    arena.occupy(64 * MIB)
-    arena.window(0, MIB).fill_(7)
-    assert growth_mib(start) == pytest.approx(64, abs=3)
-    with arena.lend(MIB, 42 * MIB):
-        assert growth_mib(start) == pytest.approx(24, abs=3)
-    assert growth_mib(start) == pytest.approx(64, abs=3)
-    assert arena.window(0, MIB).eq(7).all()
-    arena.occupy(0)
-    system.trim_heap()
-    assert growth_mib(start) == pytest.approx(0, abs=3)
 
 
 def test_weights_mapped_from_a_file_are_counted_before_they_are_read(tmp_path):
@@ -97,48 +80,11 @@ def test_a_containers_limit_bounds_what_is_available(tmp_path, membership, folde
     group.mkdir(parents=True)
     (group / "memory.stat").write_text(f"{held} 400\nfile 9000\n")
     (group / limit).write_text("1000\n")
-    assert system.available_bytes(tmp_path) == 600
+    assert [*linux.cgroup_room_bytes(tmp_path)] == [600]
     (group / limit).write_text("max\n")
-    assert system.available_bytes(tmp_path) > MIB
+    assert not [*linux.cgroup_room_bytes(tmp_path)]
 
 
-WITHOUT_LINUX = """
-import mmap, os, sys, torch
-from snugfit import system
-for module in (system, system.memory):
-    module.CAN_STEER_HEAP = module.CAN_DISCARD_PAGES = False
-system.memory._LINUX, system.memory._GLIBC = False, None
-for name in ("pread", "preadv", "pwrite", "posix_fadvise", "posix_fallocate", "waitid"):
-    delattr(os, name)
-for name in [name for name in vars(mmap) if name.startswith("MADV_")]:
-    delattr(mmap, name)
-system.memory._opened = system.memory._page_flags = lambda *_: open("/no/such/table")
-
-sys.path.append(sys.argv[1])
-import snugfit
-from oracle import adamw, assert_like_eager
-from tiny import noise
-
-model = torch.nn.Sequential(*(torch.nn.Linear(300, 300) for _ in range(3)))
-plan = assert_like_eager(model, noise(4, 300), optimizer=adamw, config=None, budget="min")
-assert plan.written_bytes and "not promised" in str(plan)
-
-step = snugfit.TrainStep(model, loss_fn=lambda model, x: model(x).sum())
-step(torch.ones(20_000, 300))
-arena_bytes, before = step.plan(torch.ones(20_000, 300)).arena_bytes, system.resident_bytes()
-step.release()
-assert before - system.resident_bytes() > 0.9 * arena_bytes > 2**25
-step(torch.ones(20_000, 300))
-"""
-
-
-def test_a_step_pages_and_gives_its_arena_back_without_linuxs_own_calls():
-    command = [sys.executable, "-c", WITHOUT_LINUX, str(Path(__file__).parent)]
-    finished = subprocess.run(command, capture_output=True, text=True)
-    assert finished.returncode == 0, finished.stderr
-
-
-@pytest.mark.skipif(not system.CAN_STEER_HEAP, reason="it needs glibc")
 def test_the_libraries_pages_are_given_back_and_the_libraries_still_work():
     code = (
         "import torch; from snugfit import system\n"
