@@ -46,7 +46,9 @@ def next_draws():
 
 
 def relative_error(found, expected):
-    found, expected = (torch.cat([t.flatten().double() for t in ts]) for ts in (found, expected))
+    found, expected = (
+        torch.cat([t.flatten().cpu().double() for t in ts]) for ts in (found, expected)
+    )
     return float((found - expected).detach().norm() / expected.detach().norm().clamp(min=1e-30))
 
 

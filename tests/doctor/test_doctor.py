@@ -19,7 +19,8 @@ JOB = ("train", "encoder", "words.csv", "--steps", "1", "--out", "run")
 FAULTS = {
     "wrong kernels": "native.run = lambda *given: given[1] == 3 or run(*given)",
     "a crash": "native.run = lambda *given: os.abort()",
-    "no trimming": "system.trim_heap = system.discard_pages = lambda *_: None",
+    "no trimming": "system.trim_heap = lambda: None",
+    "no discarding": "system.discard_pages = lambda *_: None",
 }
 
 
@@ -74,8 +75,9 @@ def test_a_crash_is_a_result(monkeypatch):
     assert diagnosis.facts["device"] == "CPU"
 
 
-def test_memory_that_is_never_given_back_fails_only_a_job_with_a_budget(monkeypatch):
-    with_fault("no trimming", monkeypatch)
+@pytest.mark.parametrize("fault", ["no trimming", "no discarding"])
+def test_memory_that_is_never_given_back_fails_only_a_job_with_a_budget(fault, monkeypatch):
+    with_fault(fault, monkeypatch)
     diagnosis = checks.check_step(Setting())
     assert diagnosis.failures()
     assert not diagnosis.failures(has_budget=False)

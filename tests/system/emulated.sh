@@ -63,11 +63,21 @@ else
     packages=$home/lib/python3.11/site-packages
     install linux-aarch64 aarch64-manylinux_2_28
     compile .abi3.so aarch64-linux-gnu-gcc -fPIC -I"$home/include/python3.11" -lm
+    # qemu looks here first for each file. PyTorch crashes if these describe a PC's CPU.
+    cpu=$home/root/sys/devices/system/cpu/cpu0/regs/identification
+    mkdir -p "$cpu" "$home/root/proc"
+    for ((core = 0; core < $(nproc --all); core++)); do
+        printf '%s\t: %s\n' processor "$core" Features 'fp asimd' 'CPU implementer' 0x41 \
+            'CPU architecture' 8 'CPU variant' 0x3 'CPU part' 0xd0c 'CPU revision' 1
+        echo
+    done > "$home/root/proc/cpuinfo"
+    echo 0x00000000413fd0c1 > "$cpu/midr_el1"
+    ln -sfn /usr/aarch64-linux-gnu/lib "$home/root/lib"
     # Python takes this script for itself, so its child processes are emulated too.
     python=("$home/bin/emulated")
     # shellcheck disable=SC2016
-    printf '#!/bin/sh\nexec qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu -0 "$0" "%s" "$@"\n' \
-        "$home/bin/python3.11" > "${python[0]}"
+    printf '#!/bin/sh\nexec qemu-aarch64 -cpu neoverse-n1 -L "%s" -0 "$0" "%s" "$@"\n' \
+        "$home/root" "$home/bin/python3.11" > "${python[0]}"
     chmod +x "${python[0]}"
 fi
 

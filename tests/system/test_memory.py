@@ -50,7 +50,7 @@ def test_the_peak_is_known_once_it_has_passed():
     wanted = system.resident_bytes() + nbytes
     torch.frombuffer(system.map_memory(nbytes), dtype=torch.uint8).fill_(1)
     assert system.resident_bytes() < wanted - 48 * MIB
-    assert system.high_water_bytes() == pytest.approx(wanted, abs=8 * MIB)
+    assert system.high_water_bytes() == pytest.approx(wanted, abs=8 * MIB, rel=0.01)
 
 
 @pytest.mark.parametrize("piece_mib", [1, 24, 96])

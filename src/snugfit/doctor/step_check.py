@@ -20,6 +20,7 @@ from snugfit.devices.interface import Device
 from snugfit.devices.registry import device_named
 from snugfit.doctor.checks import CheckResult, Setting
 from snugfit.errors import BudgetError, StorageError, UsageError
+from snugfit.runtime.arena import Arena
 from snugfit.sizes import MIB, format_size
 from snugfit.step.train_step import TrainStep
 from snugfit.tracing.model_call import computing_in
@@ -123,11 +124,15 @@ def _checks(device: Device, setting: Setting, precision: str) -> Iterator[CheckR
 
 
 def _freeing(device: Device) -> CheckResult:
+    """Half of it is an arena's, and half the allocator's."""
     device.trim()
-    before_bytes = device.held_bytes()
-    [torch.ones(2 * MIB, dtype=torch.uint8, device=device.place) for _ in range(_FREED_MIB // 2)]
-    device.trim()
-    kept_bytes = max(device.held_bytes() - before_bytes, 0)
+    arena, before_bytes = Arena(device), device.held_bytes()
+    with device.steady():
+        arena.occupy(_FREED_MIB // 2 * MIB)
+        [torch.ones(MIB, dtype=torch.uint8, device=device.place) for _ in range(_FREED_MIB // 2)]
+        arena.occupy(0)
+        device.trim()
+        kept_bytes = max(device.held_bytes() - before_bytes, 0)
     detail = f"of {_FREED_MIB} MiB, the process kept {kept_bytes // MIB} MiB"
     return CheckResult("freeing memory", kept_bytes <= _KEPT_SHARE * _FREED_MIB * MIB, detail, True)
 

@@ -13,6 +13,7 @@ import torch
 
 aten = torch.ops.aten
 _library = torch.library.Library("aten", "IMPL")
+_in_parts = aten._scaled_dot_product_attention_math
 _OPERATIONS = Path(torch.__file__).parents[1] / "torchgen/packaged/ATen/native"
 
 
@@ -35,6 +36,16 @@ def _convolution_backward(*arguments):
     tensors = [tensor.cpu() for tensor in arguments[:3]]
     found = aten.convolution_backward(*tensors, [tensors[0].shape[1]], *arguments[3:])
     return tuple(None if part is None else part.to("mps") for part in found)
+
+
+def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
+    """It is one operation only where it needs no gradient and has no dropout."""
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        attn_mask = query.new_zeros(attn_mask.shape).masked_fill(~attn_mask, -torch.inf)
+    is_trained = torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value))
+    whole = aten._scaled_dot_product_attention_math_for_mps
+    function = _in_parts if is_trained or dropout_p else whole
+    return function(query, key, value, attn_mask, dropout_p, is_causal, **options)[0]
 
 
 def _lacking():
@@ -62,6 +73,7 @@ def install(generator):
     )
     torch.backends.mps.is_available = lambda: True
     kernels = {
+        "_scaled_dot_product_attention_math_for_mps": _in_parts,
         "linear": _linear,
         "linear_backward": _linear_backward,
         "convolution_overrideable": _convolution,
@@ -69,4 +81,5 @@ def install(generator):
     }
     for name, kernel in kernels.items():
         _library.impl(name, kernel, "MPS")
+    _library.impl("scaled_dot_product_attention", _attention, "AutogradMPS")
     return {*kernels, *_lacking()}

@@ -402,7 +402,6 @@ const c10::impl::DeviceGuardImplRegistrar registered(KIND, new Guard);
 namespace at {
 #ifdef APPLE_GPU
 struct MPSHooks : MPSHooksInterface {
-  explicit MPSHooks(MPSHooksArgs) {}
   void init() const override {}
   bool hasMPS() const override { return true; }
   bool isBuilt() const override { return true; }
