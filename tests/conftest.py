@@ -19,7 +19,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # The default precision and the kernels depend on the CPU. A test that wants AVX-512 asks for it.
-if platform.machine() == "x86_64":
+if platform.machine() in ("x86_64", "AMD64"):
     os.environ.setdefault("ATEN_CPU_CAPABILITY", "avx2")
 
 # A shell's background job starts out ignoring Ctrl-C, which several tests send.

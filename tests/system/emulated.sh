@@ -53,7 +53,7 @@ if [ "$kind" = windows ]; then
     echo 'char SystemFunction036(void *, unsigned long);
         int ProcessPrng(void *bytes, long long count) { return SystemFunction036(bytes, count); }' |
         x86_64-w64-mingw32-gcc -shared -xc - -ladvapi32 -o "$home/bcryptprimitives.dll"
-    export WINEPREFIX=$home/wine WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase=n,b;mscoree,mshtml='
+    export WINEPREFIX=$home/wine WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase=n,b;mscoree,mshtml,winedbg.exe='
     # It also lacks the calls by which OpenMP places its threads.
     export WINEPATH=$home/Library/bin KMP_AFFINITY=disabled
     /usr/lib/wine/wine64 winecfg -v win10

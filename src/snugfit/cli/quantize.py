@@ -15,7 +15,7 @@ from snugfit.options.inference import QuantizeOptions
 from snugfit.sizes import format_size
 
 
-@with_options(QuantizeOptions, without=("base", "precision"))
+@with_options(QuantizeOptions, without=("base", "precision", "skip_doctor"))
 def quantize(
     model: Annotated[
         str, typer.Argument(help="A Hugging Face name, or a whole model's folder.", metavar="MODEL")
