@@ -152,9 +152,27 @@ def test_all_is_on_the_disk_before_it_is_named_and_before_an_older_one_goes(tmp_
     job.save(3)
     assert sorted(events[:3]) == sorted(save_load.FILE_NAMES)
     assert events[3:] == [
-        *(".checkpoint.json.partial", ".saving-step-000003", "to step-000003"),
+        *(
+            ".checkpoint.json.partial",
+            "to checkpoint.json",
+            ".saving-step-000003",
+            "to step-000003",
+        ),
         *("c", "to .removing-step-000002"),
     ]
+
+
+def test_a_checkpoint_that_another_program_holds_is_removed_later(tmp_path, monkeypatch):
+    def refuse(folder):
+        raise PermissionError(13, "Access is denied")
+
+    job = Job(tmp_path / "c", keep=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(retention, "_remove", refuse)
+        with pytest.warns(SnugfitWarning, match="000002 is kept for now: Access is denied"):
+            job.save(3)
+    job.save(4)
+    assert job.names() == ["step-000004"]
 
 
 def test_the_last_few_stay_and_so_does_the_best(tmp_path):

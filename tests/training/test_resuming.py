@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -7,6 +8,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 import peft
+import psutil
 import pytest
 import torch
 from runs import contents, prepare, run, settings_in
@@ -14,7 +16,7 @@ from tiny_hub import save_model, sums, tiny_decoder, write_rows
 
 import snugfit
 from snugfit import SnugfitError, SnugfitWarning
-from snugfit.checkpoint import save_load
+from snugfit.checkpoint import retention, save_load
 from snugfit.commands.verify import verify
 from snugfit.compiler import autotuning, disk_cache
 from snugfit.inference.evaluator import Evaluator
@@ -60,10 +62,24 @@ def test_killed_a_few_times_a_run_ends_as_an_unbroken_one():
     assert finished.stdout.count("Yes: ") == 3
 
 
+@pytest.fixture
+def held_open(monkeypatch):
+    """Gains the files that are open as their checkpoint is removed, which Windows would refuse."""
+    found, remove = [], retention._remove
+
+    def removing(folder):
+        gc.collect()
+        found.extend(f.path for f in psutil.Process().open_files() if str(folder) in f.path)
+        remove(folder)
+
+    monkeypatch.setattr(retention, "_remove", removing)
+    return found
+
+
 @pytest.mark.parametrize(
     "options", [{"lora_dropout": 0.2}, {"full": True, "accumulate": 3, "budget": "min"}]
 )
-def test_interrupted_and_moved_a_run_goes_on_bit_for_bit(settings, tmp_path, options):
+def test_interrupted_and_moved_a_run_goes_on_bit_for_bit(settings, tmp_path, options, held_open):
     options |= {"steps": 6, "lr": 0.01, "eval": tmp_path / "sums.jsonl", "eval_every": 3}
     unbroken, broken = settings(out=tmp_path / "unbroken", **options), settings(**options)
     expected, _ = run(unbroken)
@@ -76,6 +92,7 @@ def test_interrupted_and_moved_a_run_goes_on_bit_for_bit(settings, tmp_path, opt
     found, said = run(broken)
     assert (losses(found), weights(broken)) == (losses(expected), weights(unbroken))
     assert "from step 3" in said
+    assert not held_open
     assert "rounding" not in said
     assert {finding.verdict for finding in verify(broken.out, None)} == {"ok"}
 
@@ -340,6 +357,7 @@ def test_a_result_is_on_the_disk_before_it_is_sealed(tmp_path, monkeypatch):
 def test_a_setting_may_change_on_resuming_only_if_it_is_known_to_be_harmless(settings):
     of_the_machine = "device budget host_budget threads scratch cache worker_timeout"
     of_the_progress = "out steps epochs max_minutes save_every save_minutes keep monitor_every"
+    of_the_machine += " skip_doctor"
     of_the_progress += " eval_every samples"
     # What these lead to is compared instead.
     of_the_inputs = "model base revision trust_remote_code task data eval eval_limit"

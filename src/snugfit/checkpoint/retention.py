@@ -48,10 +48,15 @@ class Pruner:
                 kept.add(entry)
                 break
         self._stamps = {entry: stamp for entry, stamp in self._stamps.items() if entry in kept}
+        lines = []
         for entry in listed:
-            if entry not in {*kept, *check.damage, *check.unreadable}:
-                _remove(entry.path)
-        lines = [
+            try:
+                if entry not in {*kept, *check.damage, *check.unreadable}:
+                    _remove(entry.path)
+            except PermissionError as error:
+                # On Windows, another program may have it open.
+                lines.append(f"{entry.path} is kept for now: {error.strerror}.")
+        lines += [
             f"{damage}. That checkpoint is now {set_aside(entry.path).name}, and is not "
             "counted among those that are kept."
             for entry, damage in check.damage.items()
@@ -113,4 +118,4 @@ def _remove(folder: Path) -> None:
     else:
         # A folder that is half removed must not look like a damaged checkpoint.
         system.move(folder, hidden := folder.with_name(checkpoint_folder.REMOVING + folder.name))
-        shutil.rmtree(hidden)
+        shutil.rmtree(hidden, ignore_errors=True)

@@ -102,7 +102,9 @@ class Pager:
 
     def settle(self, persistent: Mapping[int, PersistentTensor], places: Places) -> None:
         """All that leaves memory does so before anything comes in."""
-        self._has_settled = True
+        self._has_settled, keys = True, {item.key for item in persistent.values()}
+        # A weight may have left its file, such as a checkpoint's, which must not be kept open.
+        self.paged = {k: i for k, i in self.paged.items() if k in keys or not i.has_own_file}
         leaving = {
             i: slot in places.pinned for slot, i in persistent.items() if slot in places.paged
         }
