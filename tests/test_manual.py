@@ -23,6 +23,11 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
 
 
+def roomy(page, language):
+    """This process holds all that other tests have left."""
+    return re.sub(r"\b[12]GiB", "8GiB", "\n".join(blocks(page, language)))
+
+
 def commands_in(block):
     lines = re.findall(r"^(?:.* -m )?snugfit +(\w.*)", block.replace("\\\n", ""), re.M)
     return [shlex.split(line, comments=True) for line in lines]
@@ -38,11 +43,9 @@ def test_the_four_jobs_of_the_first_look(capsys):
     for row in [("Customer message", "Queue"), *words(4)[1:]]:
         workbook.active.append([*row, "other"])
     workbook.save("tickets.xlsx")
-    # This process holds all that other tests have left.
-    roomy = lambda language: "\n".join(blocks("guide.md", language)).replace("1GiB", "8GiB")  # noqa: E731
-    said = "".join(invoke(*command) for command in commands_in(roomy("sh")))
+    said = "".join(invoke(*command) for command in commands_in(roomy("guide.md", "sh")))
     assert (said.count("Saved the adapter"), said.count("Wrote the model")) == (3, 1)
-    exec(roomy("python"), {})
+    exec(roomy("guide.md", "python"), {})
     assert "'role': 'assistant'" in capsys.readouterr().out
 
 
@@ -64,7 +67,7 @@ def test_the_example_of_workers_runs():
     [("library", "Plan: peak"), ("quantization", "1 tensor by GPTQ"), ("transfer", "froze")],
 )
 def test_the_examples_in_a_page_run(capsys, page, printed):
-    exec("\n".join(blocks(f"{page}.md", "python")), {})
+    exec(roomy(f"{page}.md", "python"), {})
     assert printed in capsys.readouterr().out
 
 

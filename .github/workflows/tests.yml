@@ -42,23 +42,31 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      # With MinGW, setuptools would link to one version of Python, and not to the stable interface.
       - if: runner.os == 'Windows'
+        env:
+          STABLE: ${{ env.pythonLocation }}/python3.dll
         run: |
-          printf '[build_ext]\ncompiler = mingw32\n' > setup.cfg
-          echo "CC=$MINGW" >> "$GITHUB_ENV"
-      - name: Build the wheel
+          printf '[build_ext]\ncompiler = mingw32\nlink_objects = %s\n' "$STABLE" > setup.cfg
+          CC="$MINGW" pip wheel --no-deps --wheel-dir dist .
+      - if: runner.os != 'Windows'
         run: pipx run cibuildwheel --output-dir dist
         env:
           CIBW_BUILD: cp311-*
           CIBW_SKIP: "*-musllinux_*"
           CIBW_ARCHS: auto64
-      - name: Install it
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - name: Install it for a later Python
         run: |
           pip install "$TORCH" --index-url "$CPU_BUILDS"
           pip install dist/*.whl pytest hypothesis
       - name: It has the compiled kernels
         run: python -c "from snugfit import native; assert native.instruction_sets()"
       - run: python -m pytest -q tests/system
+        env:
+          MallocSpaceEfficient: "1"
       - run: snugfit doctor
       - uses: actions/upload-artifact@v4
         with:

@@ -24,14 +24,6 @@ def has_run_layout(folder: Path) -> bool:
     return sum(any(folder.glob(mark)) for mark in marks) > 1
 
 
-def set_aside(path: Path) -> Path:
-    """Rename a path, and return its new name. A symbolic link is renamed, and not its target."""
-    target = path.with_name(SET_ASIDE + path.name)
-    while os.path.lexists(target):
-        target = target.with_name(f"{target.name}_")
-    return path.rename(target)
-
-
 class FileStamp(NamedTuple):
     """A stamp changes whenever its file does, even if the modification time is put back."""
 

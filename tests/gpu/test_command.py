@@ -127,4 +127,4 @@ def test_a_step_is_checked_before_the_first_job(job, monkeypatch, tmp_path):
     first, second = (CliRunner().invoke(app.app, [*job, "--out", run]) for run in "ab")
     assert (first.exit_code, second.exit_code) == (0, 0), first.exception
     assert f"({torch.cuda.get_device_name()}), so it checks a step" in first.stderr
-    assert not second.stderr
+    assert "checks a step" not in second.stderr

@@ -36,7 +36,22 @@ def test_a_step_keeps_its_budget_with_another_allocator(name):
 
 
 def test_a_step_keeps_its_budget_with_macoss_calls():
-    assert_passes(HERE / "as_macos.py", HERE / "test_files.py")
+    assert_passes(HERE / "as_macos.py", HERE / "test_files.py", MallocSpaceEfficient="1")
+
+
+def test_on_macos_the_command_starts_again_with_a_lean_heap_and_the_library_warns(tmp_path):
+    start, options = [sys.executable, HERE / "as_macos.py"], {"cwd": tmp_path, "text": True}
+    (tmp_path / "asking.py").write_text(
+        "import resource; from snugfit.cli import app; from snugfit import system\n"
+        "print(system.heap_problem(), resource.getrlimit(resource.RLIMIT_NOFILE)[0], flush=True)\n"
+        "app.app = lambda arguments, **_: print(arguments); app.main()"
+    )
+    limited = ["sh", "-c", 'ulimit -Sn 256; PYTHONPATH=. exec "$@"', "sh"]
+    said = subprocess.check_output([*limited, *start, "asking", "plan", "a b"], **options)
+    before, after, arguments = said.splitlines()
+    assert "Start Python with MallocSpaceEfficient=1" in before
+    assert (after.split()[0], arguments) == ("None", "['plan', 'a b']")
+    assert int(after.split()[1]) > 256
 
 
 def test_an_allocator_that_is_not_known_is_reported(tmp_path):

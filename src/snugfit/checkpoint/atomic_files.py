@@ -1,11 +1,13 @@
 """Writes files so that a crash or a full disk leaves either the old contents or the new."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from snugfit import system
 from snugfit.errors import CheckpointError
+from snugfit.paths import SET_ASIDE
 
 
 @contextmanager
@@ -38,3 +40,12 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_whole(path: Path, contents: bytes) -> None:
     with replacing(path) as partial:
         partial.write_bytes(contents)
+
+
+def set_aside(path: Path) -> Path:
+    """Rename a path, and return its new name. A symbolic link is renamed, and not its target."""
+    target = path.with_name(SET_ASIDE + path.name)
+    while os.path.lexists(target):
+        target = target.with_name(f"{target.name}_")
+    system.move(path, target)
+    return target

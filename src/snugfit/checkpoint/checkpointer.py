@@ -34,7 +34,7 @@ from snugfit.distributed.process_group import Group, workers_of
 from snugfit.errors import CheckpointError, ContractError, DamageError, SnugfitWarning, UsageError
 from snugfit.interrupts import uninterrupted
 from snugfit.kernels.calls import in_turn
-from snugfit.paths import CHECKPOINTS_KEPT, set_aside
+from snugfit.paths import CHECKPOINTS_KEPT
 from snugfit.step import checkpoint_link
 from snugfit.weights import scratch
 from snugfit.weights.safetensors_io import can_write
@@ -114,7 +114,7 @@ class Checkpointer:
                 directory, step, lambda to: save_load.write(to, contents, tensors)
             )
             for other in unwanted:
-                set_aside(other)
+                atomic_files.set_aside(other)
             self._passed_over, self._current = [], path
             self._pruner.prune(path)
         return path.name

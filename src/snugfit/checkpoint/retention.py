@@ -10,9 +10,10 @@ from pathlib import Path
 
 from snugfit import system
 from snugfit.checkpoint import checkpoint_folder, save_load
+from snugfit.checkpoint.atomic_files import set_aside
 from snugfit.checkpoint.checkpoint_folder import CheckpointEntry
 from snugfit.errors import CheckpointError, DamageError, SnugfitWarning
-from snugfit.paths import FileStamp, set_aside, stamp_of
+from snugfit.paths import FileStamp, stamp_of
 
 _OWN_NAMES = (*save_load.FILE_NAMES, save_load.RECORD_NAME)
 # File times are coarse, so a write soon after another may leave them as they were.

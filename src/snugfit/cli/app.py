@@ -74,6 +74,10 @@ def _run(arguments: list[str]) -> None:
         group: Any = typer.main.get_command(app)
         if command := group.commands.get(arguments[0]):
             command.main(arguments[1:], f"snugfit {command.name}", **group.context_settings)
+    if not {*arguments} & {*_HELP_FLAGS, "--version"}:
+        from snugfit import system
+
+        system.restart_for_heap()
     app(arguments, prog_name="snugfit")
 
 

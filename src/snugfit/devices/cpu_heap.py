@@ -29,7 +29,7 @@ def problem() -> str | None:
     """Why freed memory cannot be given back, if it cannot, and what to do."""
     if _has_mimalloc() is None:
         return "PyTorch's allocator is not as expected. Set MIMALLOC_PURGE_DELAY=0"
-    return None if system.allocator_name() else "the allocator is not known. Unset LD_PRELOAD"
+    return system.heap_problem()
 
 
 def trim() -> None:

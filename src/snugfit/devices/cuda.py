@@ -14,6 +14,7 @@ from snugfit.devices import cuda_unpack
 from snugfit.devices.cuda_graphs import CudaGraphPool
 from snugfit.devices.interface import Device, Mover, PinnedMemory, Work
 from snugfit.devices.raw_bytes import as_bytes, bytes_of, part_of
+from snugfit.devices.segments import OWN_SEGMENT_BYTES, taken_in_segments
 from snugfit.errors import StorageError, UsageError
 from snugfit.graph.quantized_layout import Packing
 from snugfit.graph.values import Tier
@@ -22,9 +23,7 @@ from snugfit.sizes import MIB, format_size, round_up
 _UNTESTED = "The GPU path is untested: it has run only on a simulated GPU."
 
 _BUFFERS = 4
-# The caching allocator: the least block, and the segments of small, middling and large tensors.
-_LEAST_BYTES, _SMALL_BYTES, _MIDDLING_BYTES = 512, MIB, 10 * MIB
-_SHARED_SEGMENT_BYTES, _SEGMENT_UNIT_BYTES = 20 * MIB, 2 * MIB
+_SMALL_SEGMENT_BYTES, _SHARED_SEGMENT_BYTES = 2 * MIB, 20 * MIB
 _PORTABLE_AND_MAPPED = 3
 _FIRST_WITH_BFLOAT16 = 8
 _PROBE_BYTES, _PROBES = 8 * MIB, 4
@@ -35,7 +34,7 @@ class _Allocation:
 
     def __init__(self, nbytes: int, place: torch.device) -> None:
         # In a segment of its own, which can be given back.
-        self._memory = torch.empty(max(nbytes, _MIDDLING_BYTES), dtype=torch.uint8, device=place)
+        self._memory = torch.empty(max(nbytes, OWN_SEGMENT_BYTES), dtype=torch.uint8, device=place)
 
     def window(self, offset: int, nbytes: int) -> torch.Tensor:
         return part_of(self._memory, offset, nbytes)
@@ -165,11 +164,7 @@ class CudaDevice(Device):
         return torch.cuda.mem_get_info(self.place)[0]
 
     def taken_bytes(self, nbytes: int) -> int:
-        nbytes = round_up(nbytes, _LEAST_BYTES)
-        if not 0 < nbytes < _MIDDLING_BYTES:
-            return round_up(nbytes, _SEGMENT_UNIT_BYTES)
-        segment_bytes = _SEGMENT_UNIT_BYTES if nbytes <= _SMALL_BYTES else _SHARED_SEGMENT_BYTES
-        return segment_bytes // (segment_bytes // nbytes)
+        return taken_in_segments(nbytes, _SMALL_SEGMENT_BYTES, _SHARED_SEGMENT_BYTES)
 
     def trim(self) -> None:
         torch.cuda.empty_cache()

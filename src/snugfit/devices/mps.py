@@ -13,14 +13,16 @@ import torch
 
 from snugfit import private_torch, system
 from snugfit.devices import cpu_heap
+from snugfit.devices.cpu import CPU
 from snugfit.devices.interface import Device, Mover
 from snugfit.devices.raw_bytes import as_bytes, bytes_of
+from snugfit.devices.segments import taken_in_segments
 from snugfit.errors import UsageError
 from snugfit.graph.values import Tier
 from snugfit.sizes import MIB
 
 _UNTESTED = "Apple's GPU is untested: it has run only on a stand-in."
-_STAGING_BYTES, _SHARED_HEAP_BYTES = 8 * MIB, 32 * MIB
+_STAGING_BYTES, _SMALL_HEAP_BYTES, _SHARED_HEAP_BYTES = 8 * MIB, 8 * MIB, 32 * MIB
 
 
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
@@ -78,7 +80,7 @@ class MpsDevice(Device):
         return {"the GPU": f"that of the {system.cpu_name()}"}
 
     def caveats(self) -> list[str]:
-        return [_UNTESTED]
+        return [*CPU.caveats(), _UNTESTED]
 
     def held_bytes(self) -> int:
         """A new buffer may join the resident memory only once the GPU has come to use it."""
@@ -94,6 +96,9 @@ class MpsDevice(Device):
     def available_bytes(self) -> int:
         room_bytes = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
         return max(min(system.available_bytes(), room_bytes), 0)
+
+    def taken_bytes(self, nbytes: int) -> int:
+        return taken_in_segments(nbytes, _SMALL_HEAP_BYTES, _SHARED_HEAP_BYTES)
 
     def trim(self) -> None:
         self.synchronize()

@@ -13,6 +13,6 @@ def describe() -> dict[str, str]:
     return {
         "versions": f"snugfit {VERSION}, Python {platform.python_version()}, {', '.join(versions)}",
         "system": platform.platform(),
-        "allocator": system.allocator_name() or "unknown",
+        "allocator": system.allocator_name(),
         "CPU": system.cpu_name(),
     }

@@ -126,13 +126,17 @@ def _checks(device: Device, setting: Setting, precision: str) -> Iterator[CheckR
 def _freeing(device: Device) -> CheckResult:
     """Half of it is an arena's, and half the allocator's."""
     device.trim()
-    arena, before_bytes = Arena(device), device.held_bytes()
+    arena, half = Arena(device), _FREED_MIB // 2
     with device.steady():
-        arena.occupy(_FREED_MIB // 2 * MIB)
-        [torch.ones(MIB, dtype=torch.uint8, device=device.place) for _ in range(_FREED_MIB // 2)]
+        arena.occupy(half * MIB)
+        held = [arena.window(0, half * MIB).fill_(1)]
+        held += [torch.ones(MIB, dtype=torch.uint8, device=device.place) for _ in range(half)]
+        device.synchronize()
+        before_bytes = device.held_bytes()
+        del held
         arena.occupy(0)
         device.trim()
-        kept_bytes = max(device.held_bytes() - before_bytes, 0)
+        kept_bytes = max(_FREED_MIB * MIB - (before_bytes - device.held_bytes()), 0)
     detail = f"of {_FREED_MIB} MiB, the process kept {kept_bytes // MIB} MiB"
     return CheckResult("freeing memory", kept_bytes <= _KEPT_SHARE * _FREED_MIB * MIB, detail, True)
 

@@ -27,6 +27,7 @@ resident_bytes, high_water_bytes = _own.resident_bytes, _own.high_water_bytes
 children_bytes, available_bytes = _own.children_bytes, _own.available_bytes
 page_fault_bytes, absent_bytes = _own.page_fault_bytes, _own.absent_bytes
 trim_heap, steady_heap = _own.trim_heap, _own.steady_heap
+heap_problem, restart_for_heap = _own.heap_problem, _own.restart_for_heap
 map_memory, map_zeros, discard_pages = _own.map_memory, _own.map_zeros, _own.discard_pages
 release_mapping, drop_file_pages = _own.release_mapping, _own.drop_file_pages
 drop_library_pages, drop_pages_of = _own.drop_library_pages, _own.drop_pages_of

@@ -56,8 +56,16 @@ class System(ABC):
         return platform.processor() or platform.machine()
 
     @abstractmethod
-    def allocator_name(self) -> str | None:
-        """The process's `malloc`. None if it is one that `trim_heap` does not know."""
+    def allocator_name(self) -> str:
+        """The process's `malloc`."""
+
+    def heap_problem(self) -> str | None:
+        """Why `trim_heap` may give nothing back, and what to do."""
+        return None
+
+    def restart_for_heap(self) -> None:
+        """Starts the program again, if its allocator needs a setting that only the start reads."""
+        return
 
     @abstractmethod
     def quoted(self, word: str) -> str:
@@ -153,7 +161,7 @@ class System(ABC):
 
     def library_regions(self, name: str = "") -> list[Region]:
         """Those of the shared libraries whose files' names have this in them."""
-        with suppress(OSError):
+        with suppress(OSError, psutil.Error):
             named = ((Path(region.path).name.lower(), region) for region in self._regions())
             return [r for file, r in named if name in file and (".so" in file or ".dll" in file)]
         return []
@@ -167,7 +175,7 @@ class System(ABC):
     def drop_pages_of(self, files: Collection[Path]) -> None:
         """Releases what has been read of mapped files. Nothing may write to those meanwhile."""
         names = {str(file.resolve()) for file in files}
-        with suppress(OSError):
+        with suppress(OSError, psutil.Error):
             for region in [region for region in self._regions() if region.path in names]:
                 self.drop_file_pages(region.address, region.nbytes)
 

@@ -41,8 +41,11 @@ class Linux(Posix):
             return f"Arm (implementer {facts['CPU implementer']}, part {facts['CPU part']})"
         return super().cpu_name()
 
-    def allocator_name(self) -> str | None:
-        return self._heap.name
+    def allocator_name(self) -> str:
+        return self._heap.name or "unknown"
+
+    def heap_problem(self) -> str | None:
+        return None if self._heap.name else "the allocator is not known. Unset LD_PRELOAD"
 
     def resident_bytes(self) -> int:
         return int(os.pread(_opened(os.getpid(), "statm"), 64, 0).split(None, 2)[1]) * PAGE_BYTES

@@ -9,7 +9,9 @@ import errno
 import fcntl
 import mmap
 import os
+import resource
 import struct
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from ctypes import c_size_t, c_void_p
@@ -23,21 +25,40 @@ from snugfit.system.posix import Posix
 # `rusage_info_v4` is all 64-bit words, once its UUID is counted as two.
 _RUSAGE_INFO_V4, _USAGE_WORDS, _FOOTPRINT, _LIFETIME_MAX_FOOTPRINT = 4, 37, 9, 30
 _INCORE, _PAGED_OUT, _COPIED, _ANONYMOUS = 0x1, 0x20, 0x40, 0x80
-_MAP_FIXED = 0x10
+_MAP_FIXED, _OPEN_MAX = 0x10, 10240
+# Without it, recent versions keep freed blocks in the footprint even when asked for relief.
+_LEAN_HEAP = "MallocSpaceEfficient"
 _F_PREALLOCATE, _F_RDADVISE, _F_FULLFSYNC = 42, 44, 51
 _F_ALLOCATEALL, _F_PEOFPOSMODE = 4, 3
 _FSTORE, _RADVISORY = struct.Struct("Iiqqq"), struct.Struct("qi4x")
 
 
 class MacOS(Posix):
+    def __init__(self) -> None:
+        super().__init__()
+        # A paged job can have more files open than the usual limit of 256.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < _OPEN_MAX:
+            with suppress(OSError, ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (min(_OPEN_MAX, hard), hard))
+
     def cpu_name(self) -> str:
         name = ctypes.create_string_buffer(256)
         size, key = c_size_t(len(name)), b"machdep.cpu.brand_string"
         self._c.sysctlbyname(key, name, ctypes.byref(size), None, c_size_t(0))
         return name.value.decode() or super().cpu_name()
 
-    def allocator_name(self) -> str | None:
-        return "libmalloc"
+    def allocator_name(self) -> str:
+        return f"libmalloc, with {_LEAN_HEAP}={os.environ.get(_LEAN_HEAP, 0)}"
+
+    def heap_problem(self) -> str | None:
+        is_lean = os.environ.get(_LEAN_HEAP) == "1"
+        return None if is_lean else f"macOS keeps large blocks. Start Python with {_LEAN_HEAP}=1"
+
+    def restart_for_heap(self) -> None:
+        if _LEAN_HEAP not in os.environ:
+            arguments = [sys.executable, *sys.orig_argv[1:]]
+            os.execve(sys.executable, arguments, os.environ | {_LEAN_HEAP: "1"})
 
     def resident_bytes(self) -> int:
         return self._process_bytes(os.getpid())

@@ -26,9 +26,8 @@ _MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
 class Posix(System):
     disk_folders = (Path("/var/tmp"),)
 
-    def __init__(self, library: ctypes.CDLL | None = None) -> None:
-        """`library` has the C calls. By default it is all that the process has loaded."""
-        self._c = library or ctypes.CDLL(None, use_errno=True)
+    def __init__(self) -> None:
+        self._c = ctypes.CDLL(None, use_errno=True)
 
     def quoted(self, word: str) -> str:
         return shlex.quote(word)

@@ -69,7 +69,7 @@ class Windows(System):
             return str(winreg.QueryValueEx(key, "ProcessorNameString")[0]).strip()
         return super().cpu_name()
 
-    def allocator_name(self) -> str | None:
+    def allocator_name(self) -> str:
         return "the Windows heap"
 
     def quoted(self, word: str) -> str:

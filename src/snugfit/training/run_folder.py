@@ -22,7 +22,6 @@ from snugfit.paths import (
     SET_ASIDE,
     TEMPLATE,
     has_run_layout,
-    set_aside,
 )
 from snugfit.training.metrics import LAYERS_NAME
 
@@ -162,7 +161,8 @@ class RunFolder:
                 staging.mkdir()
                 written = write(staging)
                 for path in self._in_the_way(staging, inside):
-                    say(f"Warning: {path} was in the way, and is now {set_aside(path)}.")
+                    kept = atomic_files.set_aside(path)
+                    say(f"Warning: {path} was in the way, and is now {kept}.")
                 if folder.exists():
                     _move_result(staging, folder)
                 else:
