@@ -1,3 +1,4 @@
+import importlib.util
 import pickle
 import re
 import subprocess
@@ -84,3 +85,13 @@ def test_only_their_own_code_names_a_device_a_system_or_a_task(pattern, owners):
     package = ROOT / "src/snugfit"
     users = (path for path in package.rglob("*.py") if re.search(pattern, path.read_text()))
     assert {path.relative_to(package).parts[0] for path in users} == {*owners}
+
+
+def test_pytorch_is_a_library_wherever_it_is_installed(tmp_path):
+    (tmp_path / "torch").symlink_to(Path(importlib.util.find_spec("torch").origin).parent)
+    code = (
+        "import torch; from snugfit.tracing.bytecode import is_users\n"
+        "print(torch.__file__, is_users(torch.nn.Linear), is_users(torch.nn.functional.relu))"
+    )
+    said = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert said == f"{tmp_path / 'torch/__init__.py'} False False\n"

@@ -11,11 +11,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 _OWN_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
 _LIBRARY_FOLDERS = (
     *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
     # As after `pip install --user`, or in an environment that shares the system's packages.
     *(folder for folder in sys.path if Path(folder).name in ("site-packages", "dist-packages")),
+    # It may be anywhere, as after `pip install --target`, and following its code would not end.
+    f"{Path(torch.__file__).parent}{os.sep}",
     _OWN_FOLDER,
 )
 CallSite = tuple[tuple[types.CodeType, int], ...]
