@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from snugfit.doctor import first_job
+from snugfit.doctor import preflight
 from snugfit.doctor.checks import Diagnosis, Setting
 
 
@@ -15,7 +15,7 @@ def empty_gpu(own_cache):
         pytest.skip("needs a CUDA device")
     # The doctor has tests of its own.
     for precision in (None, "float32", "bfloat16", "float16"):
-        first_job.remember(
+        preflight.remember(
             Setting(precision=precision), torch.cuda.get_device_name(), Diagnosis([])
         )
     gc.collect()

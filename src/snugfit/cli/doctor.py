@@ -18,7 +18,7 @@ _CPU, _APPLE = "CPU", "Apple's GPU"
 def doctor(as_json: Json = False, **given: Any) -> None:
     """Check that this machine trains as it should. It takes a minute, and no network."""
     from snugfit import system
-    from snugfit.doctor import checks, first_job, machine
+    from snugfit.doctor import checks, machine, preflight
     from snugfit.doctor.command_check import check_command
     from snugfit.sizes import format_size
 
@@ -38,7 +38,7 @@ def doctor(as_json: Json = False, **given: Any) -> None:
     show("".join(f"{name:<18}{fact}\n" for name, fact in facts.items()))
     found, device = [*map(noted, diagnosis.checks)], facts.get("device")
     if device:
-        first_job.remember(setting, device, diagnosis)
+        preflight.remember(setting, device, diagnosis)
     if not diagnosis.failures(has_budget=False):
         found += map(noted, check_command(setting, diagnosis.scratch, device == _CPU))
     remedy = checks.remedy_for(setting, diagnosis) if diagnosis.failures() else None
@@ -75,7 +75,7 @@ def checking_the_machine(options: CommonOptions) -> Iterator[None]:
 def _require_pass(options: CommonOptions, device: str | None, name: str) -> None:
     if options.skip_doctor:
         return
-    from snugfit.doctor import checks, first_job
+    from snugfit.doctor import checks, preflight
 
     exact = getattr(options, "exact", None)
     setting = checks.Setting(
@@ -85,4 +85,4 @@ def _require_pass(options: CommonOptions, device: str | None, name: str) -> None
         has_budget=options.budget is not None,
         scratch=options.scratch,
     )
-    first_job.require_pass(setting, name, exact is not None, libraries.say_aside)
+    preflight.require_pass(setting, name, exact is not None, libraries.say_aside)

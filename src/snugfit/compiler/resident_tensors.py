@@ -59,13 +59,12 @@ class ResidentTensors:
         unpaged = {Role.GRADIENT} if whole_of(trace) or context.options.under_trainer else set()
         if context.updater and context.updater.obstacle:
             unpaged = set(Role) - {Role.FROZEN}
-        is_disk_alone = not (context.device.is_host or context.device.can_pin)
         self._pageable = {
             slot: item
             for slot in (pageable_slots(graph) if context.options.config.page else ())
             for item in [self.persistent[slot]]
             if item.can_move and item.role not in unpaged and item.nbytes
-            if not (is_disk_alone and item.needs_memory)
+            if context.device.can_page_in_place or not item.needs_memory
         }
         changed = {
             graph.values[old]

@@ -11,10 +11,10 @@ import torch
 
 from snugfit import system
 from snugfit.devices import cuda_unpack
+from snugfit.devices.caching_allocator import OWN_SEGMENT_BYTES, taken_in_segments
 from snugfit.devices.cuda_graphs import CudaGraphPool
 from snugfit.devices.interface import Device, Mover, PinnedMemory, Work
 from snugfit.devices.raw_bytes import as_bytes, bytes_of, part_of
-from snugfit.devices.segments import OWN_SEGMENT_BYTES, taken_in_segments
 from snugfit.errors import StorageError, UsageError
 from snugfit.graph.quantized_layout import Packing
 from snugfit.graph.values import Tier

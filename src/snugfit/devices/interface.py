@@ -125,6 +125,11 @@ class Device(ABC):
     def is_host(self) -> bool:
         return self.tier is Tier.HOST
 
+    @property
+    def can_page_in_place(self) -> bool:
+        """Whether a paged tensor can stay one of its own, in a mapped file or in pinned memory."""
+        return self.is_host or self.can_pin
+
     def place_of(self, tier: Tier) -> torch.device:
         """Where PyTorch takes a value of this tier to be."""
         return torch.device("cpu") if tier is Tier.HOST else self.place

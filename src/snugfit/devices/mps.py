@@ -13,10 +13,10 @@ import torch
 
 from snugfit import private_torch, system
 from snugfit.devices import cpu_heap
+from snugfit.devices.caching_allocator import taken_in_segments
 from snugfit.devices.cpu import CPU
 from snugfit.devices.interface import Device, Mover
 from snugfit.devices.raw_bytes import as_bytes, bytes_of
-from snugfit.devices.segments import taken_in_segments
 from snugfit.errors import UsageError
 from snugfit.graph.values import Tier
 from snugfit.sizes import MIB

@@ -12,6 +12,7 @@ from typing import Any
 import fsspec
 import torch
 
+from snugfit import system
 from snugfit.integrations import checkpoint_loading
 from snugfit.weights import scratch
 
@@ -56,7 +57,7 @@ class LightningCheckpoints:
             (path := Path(target)).parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
                 yield (whole := Path(folder, path.name))
-                whole.replace(path)
+                system.move(whole, path)
             return
         files, name = fsspec.url_to_fs(target)
         files.makedirs(name.rpartition("/")[0], exist_ok=True)

@@ -25,6 +25,7 @@ def library() -> Any:
 
 def entry_point() -> int | None:
     """The address of the function that runs another on each thread. Windows has only Intel's."""
-    found, name = library(), "GOMP_parallel"
-    found = found or _opened(("libiomp5md.dll",), (name := "__kmpc_fork_call",))
-    return found and ctypes.cast(getattr(found, name), ctypes.c_void_p).value
+    if own := library():
+        return ctypes.cast(own.GOMP_parallel, ctypes.c_void_p).value
+    intels = _opened(("libiomp5md.dll",), ("__kmpc_fork_call",))
+    return intels and ctypes.cast(intels["__kmpc_fork_call"], ctypes.c_void_p).value

@@ -132,8 +132,7 @@ class Pager:
 
         They are paged where a plan has them so, or if memory `is_tight` before any plan.
         """
-        device = self._device
-        can_page = device.is_host or device.can_pin or role is not Role.GRADIENT
+        can_page = self._device.can_page_in_place or role is not Role.GRADIENT
         filed = [
             bool(like.nbytes and can_page)
             and ((role, id(parameter)) in self.paged or (is_tight and not self._has_settled))
@@ -144,7 +143,7 @@ class Pager:
             if role is Role.OPTIMIZER_STATE and self._updater:
                 self._updater.reserved.clear()
             can_pin = role is Role.GRADIENT or nbytes <= pinnable_bytes
-            if not (pins := can_pin and device.can_pin):
+            if not (pins := can_pin and self._device.can_pin):
                 scratch.require_space(self.folder, nbytes)
             mapping = self._home(nbytes, pins)
         return [

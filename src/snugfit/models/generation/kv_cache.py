@@ -188,7 +188,7 @@ def allocate(
 ) -> KeyValues:
     """Zeros like each key and value in turn: paged if they need more than the room, and can be."""
     nbytes = sum(scratch.space_for(like.nbytes) for like in likes)
-    if nbytes <= room_bytes or not (device.is_host or device.can_pin):
+    if nbytes <= room_bytes or not device.can_page_in_place:
         tensors = [torch.zeros_like(like, device=device.place) for like in likes]
     else:
         mapping: scratch.AddressableFile = (
