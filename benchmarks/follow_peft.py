@@ -7,6 +7,8 @@ float32 by transformers, and each batch is padded to its longest row, with an at
 import argparse
 import json
 import sys
+import warnings
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -14,6 +16,7 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
+import snugfit
 from snugfit.data.batches import BatchOrder
 from snugfit.data.causal_examples import read_examples
 from snugfit.data.dataset_files import DataFiles
@@ -21,6 +24,18 @@ from snugfit.data.field_detection import Fields
 from snugfit.data.formats.files import ReadOptions
 
 TOLERANCE = 1e-3
+OPTIMIZERS = {
+    "adamw": torch.optim.AdamW,
+    "adamw-8bit": snugfit.AdamW8bit,
+    "adafactor": partial(torch.optim.Adafactor, eps=(1e-15, 1.0)),
+    "muon": partial(torch.optim.Muon, adjust_lr_fn="match_rms_adamw"),
+    "sgd": partial(torch.optim.SGD, momentum=0.9),
+}
+
+
+def modules_ending(model: torch.nn.Module, endings: list[str]) -> list[str]:
+    wanted = tuple(f".{ending}" for ending in endings)
+    return [name for name, _ in model.named_modules() if f".{name}".endswith(wanted)]
 
 
 def loss_differences(run: Path) -> list[float]:
@@ -42,10 +57,15 @@ def loss_differences(run: Path) -> list[float]:
         r=settings.lora,
         lora_alpha=settings.lora_alpha,
         target_modules=settings.lora_targets or "all-linear",
+        use_dora=settings.dora,
+        use_rslora=settings.rslora,
+        modules_to_save=(whole := modules_ending(model, settings.train_whole)) or None,
+        ensure_weight_tying={"model.embed_tokens", "lm_head"} <= {*whole},
     )
-    model = peft.get_peft_model(model, config).train()
+    with warnings.catch_warnings(action="ignore"):
+        model = peft.get_peft_model(model, config).train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, weight_decay=settings.weight_decay)
+    optimizer = OPTIMIZERS[settings.optimizer](trained, weight_decay=settings.weight_decay)
 
     differences = []
     for logged, update in zip(metrics, order.updates(len(metrics)), strict=True):

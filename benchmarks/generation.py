@@ -38,7 +38,7 @@ def by_transformers(name: str, prompts: list[str], most: int) -> tuple[list[str]
 
 
 def by_snugfit(name: str, prompts: list[str], most: int) -> tuple[list[str], int, float]:
-    from snugfit.cli import libraries
+    from snugfit.display import libraries
 
     with libraries.loading():
         from snugfit.commands import inference

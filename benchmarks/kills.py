@@ -18,7 +18,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from snugfit.cli import app, libraries
+from snugfit.cli import app
+from snugfit.display import libraries
 
 with libraries.loading():
     import snugfit.commands.train  # noqa: F401

@@ -33,11 +33,12 @@ def eager(name: str, method: str) -> None:
 
 
 def command(cold: bool, arguments: list[str]) -> None:
-    from snugfit.cli import app, libraries
+    from snugfit.cli import app
+    from snugfit.display import libraries
 
     libraries.quieten()
     from snugfit import native
-    from snugfit.cli.console import ConsoleReporter
+    from snugfit.display.reporter import ConsoleReporter
     from snugfit.training import job_planning
     from snugfit.weights.storage import File
 

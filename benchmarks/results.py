@@ -21,7 +21,8 @@ PROMPT = "Tom has 3 boxes of 12 pens. How many pens does he have?"
 # Times each save that the command makes.
 TIMED = """
 import time
-from snugfit.cli import app, libraries
+from snugfit.cli import app
+from snugfit.display import libraries
 libraries.quieten()
 from snugfit.training.loop import TrainingLoop
 save = TrainingLoop._save

@@ -8,7 +8,8 @@ from tiny_classifiers import save_encoder, words, write_table
 from tiny_hub import byte_tokenizer
 from typer.testing import CliRunner
 
-from snugfit.cli import app, libraries
+from snugfit.cli import app
+from snugfit.display import libraries
 from snugfit.options.training import TrainOptions
 
 

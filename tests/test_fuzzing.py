@@ -22,11 +22,11 @@ from torch import nn
 
 import snugfit
 from snugfit.checkpoint import versioned_json
-from snugfit.cli import libraries
 from snugfit.compiler import autotuning, disk_cache
 from snugfit.data.causal_examples import read_examples
 from snugfit.data.dataset_files import DataFiles
 from snugfit.data.formats.files import ReadOptions
+from snugfit.display import libraries
 from snugfit.models import manifests
 from snugfit.sizes import parse_rate, parse_size
 from snugfit.tasks.registry import task_of

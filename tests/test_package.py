@@ -36,7 +36,7 @@ def test_set_budget_loads_without_transformers():
 
 def test_the_collector_runs_again_once_a_command_has_loaded_its_libraries():
     code = (
-        "import gc; from snugfit.cli import libraries; libraries.quieten = gc.isenabled\n"
+        "import gc; from snugfit.display import libraries; libraries.quieten = gc.isenabled\n"
         "with libraries.loading(): assert not gc.isenabled()\n"
         "assert gc.isenabled() and gc.get_freeze_count()"
     )

@@ -12,6 +12,12 @@ from snugfit.version import VERSION
 __version__ = VERSION
 
 if TYPE_CHECKING:
+    from snugfit.api.commands import chat as chat
+    from snugfit.api.commands import evaluate as evaluate
+    from snugfit.api.commands import export as export
+    from snugfit.api.commands import plan as plan
+    from snugfit.api.commands import predict as predict
+    from snugfit.api.commands import train as train
     from snugfit.checkpoint.checkpointer import Checkpointer as Checkpointer
     from snugfit.checkpoint.contract import TrainableParameterContract as TrainableParameterContract
     from snugfit.compiler.capture import capture as capture
@@ -39,15 +45,18 @@ if TYPE_CHECKING:
     from snugfit.quantization.quantized_tensor import QuantizedTensor as QuantizedTensor
     from snugfit.quantization.quantized_tensor import quantize_tensor as quantize_tensor
     from snugfit.quantization.report import QuantizationReport as QuantizationReport
+    from snugfit.runtime.optimizers.adam_8bit import AdamW8bit as AdamW8bit
     from snugfit.step.eval_step import EvalStep as EvalStep
     from snugfit.step.train_step import TrainStep as TrainStep
     from snugfit.summary.model_summary import ModelSummary as ModelSummary
     from snugfit.tasks.load import load as load
+    from snugfit.training.results import TrainResult as TrainResult
     from snugfit.transfer.monitor import LayerMonitor as LayerMonitor
     from snugfit.transfer.statistics import LayerStatistics as LayerStatistics
     from snugfit.transfer.strategy import Strategy as Strategy
 else:
     _MODULES = {
+        "AdamW8bit": "runtime.optimizers.adam_8bit",
         "BudgetError": "errors",
         "Calibration": "quantization.calibration_methods",
         "CaptureError": "errors",
@@ -72,14 +81,21 @@ else:
         "SnugfitWarning": "errors",
         "StorageError": "errors",
         "Strategy": "transfer.strategy",
+        "TrainResult": "training.results",
         "TrainStep": "step.train_step",
         "TrainableParameterContract": "checkpoint.contract",
         "WorkerError": "errors",
         "capture": "compiler.capture",
+        "chat": "api.commands",
+        "evaluate": "api.commands",
+        "export": "api.commands",
         "load": "tasks.load",
+        "plan": "api.commands",
+        "predict": "api.commands",
         "quantize": "models.quantize",
         "quantize_tensor": "quantization.quantized_tensor",
         "set_budget": "integrations.set_budget",
+        "train": "api.commands",
     }
     __all__ = list(_MODULES)
 

@@ -32,6 +32,11 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
+def ends_as(name: str, pattern: str) -> bool:
+    """The pattern is the name's last whole parts, and may have wildcards."""
+    return fnmatch.fnmatchcase(f".{name}", f"*.{pattern}")
+
+
 def listed_layers(names: Sequence[str]) -> str:
     shown = [name or "the model itself" for name in names]
     if len(shown) > 2:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 CHECKPOINTS_KEPT = 3
 MANIFEST_NAME = "snugfit.json"
 DETAILS_NAME, REPORT_NAME = "details.json", "report.html"
-CHECKPOINTS = "checkpoints"
+CARD_NAME, CHECKPOINTS, TENSORBOARD = "README.md", "checkpoints", "tensorboard"
 TEMPLATE = "template"
 """The folder with a run's result except its weights, from which any checkpoint can be opened."""
 QUANTIZED_BASE = "quantized-base"

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from snugfit.errors import UsageError
@@ -74,11 +74,18 @@ def format_duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 0.1 else f"{seconds * 1000:.2g} ms"
 
 
-def format_breakdown(parts: list[tuple[str, int]]) -> str:
-    """An indented table of the named sizes that are not zero."""
-    rows = [(name, format_size(nbytes)) for name, nbytes in parts if nbytes > 0]
+def format_wait(seconds: float) -> str:
+    """A duration that is only an estimate."""
+    return f"{max(seconds, 1):.0f} s" if seconds < 120 else format_duration(seconds)
+
+
+def format_breakdown(parts: list[tuple[str, int]], remarks: Mapping[str, str] | None = None) -> str:
+    """An indented table of the named sizes that are not zero, or that have a remark."""
+    remarks = remarks or {}
+    rows = [(name, format_size(nbytes)) for name, nbytes in parts if nbytes > 0 or name in remarks]
     width = max((len(name) for name, _ in rows), default=0)
-    return "\n".join(f"  {name:<{width}}  {size:>10}" for name, size in rows)
+    lines = (f"  {name:<{width}}  {size:>10}  {remarks.get(name, '')}" for name, size in rows)
+    return "\n".join(map(str.rstrip, lines))
 
 
 def format_columns(rows: Sequence[Sequence[str]]) -> str:

@@ -16,8 +16,9 @@ from typer.testing import CliRunner
 
 import snugfit
 from snugfit import SnugfitError
-from snugfit.cli import app, libraries
+from snugfit.cli import app
 from snugfit.cli.flags import options_from
+from snugfit.display import libraries
 from snugfit.options.inference import PredictOptions
 from snugfit.options.training import TrainOptions
 from snugfit.tasks.registry import task_named

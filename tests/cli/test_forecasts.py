@@ -13,7 +13,8 @@ from typer.testing import CliRunner
 
 import snugfit
 from snugfit import BudgetError, SnugfitError
-from snugfit.cli import app, libraries
+from snugfit.cli import app
+from snugfit.display import libraries
 from snugfit.options.training import TrainOptions
 from snugfit.sizes import GIB, MIB
 from snugfit.training.job_duration import steps_seconds

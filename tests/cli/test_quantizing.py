@@ -19,8 +19,9 @@ from typer.testing import CliRunner
 
 import snugfit
 from snugfit.checkpoint import versioned_json
-from snugfit.cli import app, libraries
+from snugfit.cli import app
 from snugfit.commands import plan
+from snugfit.display import libraries
 from snugfit.models import manifests, quantized_files
 from snugfit.models.model_files import Source
 from snugfit.training import job_planning

@@ -18,7 +18,8 @@ from tiny_hub import byte_tokenizer, save_model, sums, tiny_decoder, write_rows
 from typer.testing import CliRunner
 
 import snugfit
-from snugfit.cli import app, libraries
+from snugfit.cli import app
+from snugfit.display import libraries
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/checkpoint-format-1"
 

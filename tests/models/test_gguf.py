@@ -17,7 +17,6 @@ from runs import run as train
 from tiny_hub import save_model, sums, tiny_decoder, write_rows
 
 import snugfit
-from snugfit.commands.export import export_gguf
 from snugfit.models import model_files
 from snugfit.models.adapters import add_lora
 from snugfit.models.experts import stack_names
@@ -25,7 +24,6 @@ from snugfit.models.gguf_format import reading, rounding, vocabulary
 from snugfit.models.gguf_format.header import Entry, GgufHeader
 from snugfit.models.gguf_format.modelfile import modelfile
 from snugfit.models.model_files import Source
-from snugfit.models.model_reference import resolve
 from snugfit.weights.gguf_blocks import GgufBlocks
 from snugfit.weights.storage import FileBytes, WeightsFile
 
@@ -34,7 +32,8 @@ BLOCK_KINDS = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K MXFP4 IQ4_XS"
 
 
 def exported(name="model", quantization="F32", out="out"):
-    export_gguf(resolve(name), Path(out), print, quantization=quantization)
+    options = {"quantization": quantization, "adapter_only": quantization is None}
+    snugfit.export(name, out=out, format="gguf", **options)
     return next(Path(out).glob("*.gguf"))
 
 

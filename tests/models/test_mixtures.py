@@ -12,10 +12,8 @@ from safetensors.torch import load_file, save_file
 from tiny_hub import save_model, tiny_decoder
 
 import snugfit
-from snugfit.commands.export import export
 from snugfit.graph import operations as ops
 from snugfit.models.adapters import add_lora, describe_layers
-from snugfit.models.model_reference import resolve
 from snugfit.planner.passes import paging
 from snugfit.weights.storage import WeightsFile
 from snugfit.weights.stored_weight import StoredWeight
@@ -171,7 +169,7 @@ def test_a_lora_on_experts_trains_as_pefts_does_and_leaves_them_on_disk(
 @pytest.mark.parametrize("kind", MIXTURES)
 def test_a_lora_on_experts_is_merged_as_peft_merges_it(tmp_path, kind):
     _, reference = with_expert_adapter(tmp_path, kind)
-    export(resolve(str(tmp_path / "adapter")), tmp_path / "merged", print, kind="merged")
+    snugfit.export(tmp_path / "adapter", out=tmp_path / "merged", format="merged")
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     assert_same(merged.state_dict(), reference.merge_and_unload().state_dict(), 1e-6)
 

@@ -58,12 +58,20 @@ def test_a_run_leaves_a_page_that_shows_its_records_and_keeps_names_as_text(trai
     metrics = [*map(json.loads, (trained / "metrics.jsonl").read_text().splitlines())]
     charts = page.locator(".chart:has(svg)").evaluate_all("charts => charts.map(c => c.id)")
     assert charts == [
-        *("loss", "memory", "gradient", "update", "variance", "accuracy", "time", "peaks"),
-        "quantization",
+        *("loss", "memory", "rate", "norm", "gradient", "update", "variance", "accuracy"),
+        *("time", "peaks", "quantization"),
     ]
     assert drawn(page, "loss")[0]["y"] == [line["loss"] for line in metrics]
     assert {"kept", "paged in", "gradients"} <= {trace["name"] for trace in drawn(page, "memory")}
-    assert "budget" in page.locator("#memory").text_content()
+    assert drawn(page, "norm")[0]["y"] == [line["grad_norm"] for line in metrics]
+    assert drawn(page, "rate")[0]["y"] == [line["learning_rate"] for line in metrics]
+    assert f"{metrics[0]['loss']:.4f} → " in page.locator(".facts").inner_text()
+    label, plot = (
+        page.locator(f"#memory {part}").first.bounding_box()
+        for part in (".shape-label-text:has-text('budget')", ".nsewdrag")
+    )
+    for start, size in (("x", "width"), ("y", "height")):
+        assert plot[start] <= label[start] < label[start] + label[size] <= plot[start] + plot[size]
     heat, marks = drawn(page, "gradient")
     assert (marks["name"], set(marks["x"])) == ("unfrozen", {1.5})
     assert [figure is None for figure in heat["z"][marks["y"][0]]] == [True, False, False]

@@ -37,14 +37,16 @@ def test_muon_and_adamw_take_eagers_steps(clip_norm):
     assert state_bytes >= sum(p.nbytes * (3 - p.dim()) for p in model.parameters())
 
 
-def test_a_run_resumes_with_the_other_optimizers_as_state(tmp_path):
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_a_run_resumes_with_the_optimizers_listed_or_as_state(tmp_path, is_listed):
     batches = noise(8, 16, count=4)
 
     def train(folder, stop):
         torch.manual_seed(0)
         muon, adamw = optimizers(model := blocks(2))
         step = snugfit.TrainStep(model, [muon, adamw], loss_fn=squared, budget="min")
-        checkpoints = snugfit.Checkpointer(tmp_path / folder, model, muon, state={"adamw": adamw})
+        own, state = ([muon, adamw], {}) if is_listed else (muon, {"adamw": adamw})
+        checkpoints = snugfit.Checkpointer(tmp_path / folder, model, own, state=state)
         for batch in batches[checkpoints.restore() : stop]:
             step(batch)
         checkpoints.save(stop)

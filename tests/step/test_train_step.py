@@ -45,7 +45,7 @@ def test_updates_are_the_optimizers_own(name, exact, clip_norm):
     plan = assert_like_eager(
         blocks(2), batches, optimizer=optimizer, clip_norm=clip_norm, exact=exact
     )
-    assert ("its ordinary step" in str(plan)) == (name in ("rmsprop", "adafactor"))
+    assert ("its ordinary step" in str(plan)) == (name == "rmsprop")
 
 
 @pytest.mark.parametrize("name", sorted(KINDS - {"Optimizer", "LBFGS", "SparseAdam"}))

@@ -10,9 +10,7 @@ from runs import run, settings_in
 from tiny_hub import TEMPLATE, byte_tokenizer, sums, tiny_decoder, write_rows
 
 import snugfit
-from snugfit.commands.export import export
 from snugfit.models import stop_tokens
-from snugfit.models.model_reference import resolve
 from snugfit.training import checkpoint_manager
 
 END = 257
@@ -35,7 +33,7 @@ def test_a_result_and_its_export_stop_at_an_end_that_is_not_the_eos(tmp_path, fu
     _, said = run(settings)
     assert "never taught" not in said
     (merged := tmp_path / "merged").mkdir()
-    export(resolve(str(settings.out), None), merged, print, kind="merged")
+    snugfit.export(settings.out, out=merged, format="merged")
     assert snugfit.load(settings.out).generation_config.eos_token_id == [0, END]
     assert transformers.AutoConfig.from_pretrained(merged).eos_token_id == [0, END]
     assert ("generation_config=" in said) != full
@@ -51,7 +49,7 @@ def test_an_end_that_was_never_trained_is_learned_through_the_head(tmp_path):
     _, said = run(settings := make(model=model, steps=3, lr=0.01))
     assert "Resuming" in said
     (merged := tmp_path / "merged").mkdir()
-    export(resolve(str(settings.out), None), merged, print, kind="merged")
+    snugfit.export(settings.out, out=merged, format="merged")
     whole, ids = transformers.AutoModelForCausalLM.from_pretrained(merged), torch.tensor([[5, 6]])
     assert not torch.equal(*whole.lm_head.weight[END:])
     torch.testing.assert_close(whole(ids).logits, snugfit.load(settings.out)(ids).logits)

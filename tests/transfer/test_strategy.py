@@ -11,8 +11,8 @@ from torch import nn
 
 import snugfit
 from snugfit.planner.passes import paging
-from snugfit.transfer.auto_freeze import settled
-from snugfit.transfer.layer_groups import Level
+from snugfit.transfer.auto_freeze import AutoFreeze
+from snugfit.transfer.layer_groups import LayerGroups, Level
 
 
 def stack(count=4):
@@ -226,23 +226,53 @@ def test_a_loaded_layer_that_was_trained_and_then_frozen_rounds_alike_on_a_resum
     assert_same(weights_after(3), weights_after(3))
 
 
-@pytest.mark.parametrize(
-    ("parts", "done", "frozen", "expected"),
-    [
-        ([1, 1, 1, 1, 6], 5, 0, 4),
-        ([6, 1, 1, 1, 1], 5, 0, 0),
-        ([1, 1, 1, 1, 6], 6, 0, 0),
-        ([0, 0, 1, 2, 2], 15, 2, 3),
-        ([0, 0, 0, 0, 0], 15, 0, 0),
-        ([1, 1, 1, math.nan, 1], 15, 1, 1),
-    ],
-)
-def test_auto_freezes_the_bottom_levels_that_do_little_of_the_learning(
-    parts, done, frozen, expected
-):
-    levels = [Level((str(number),), ()) for number in range(5)]
+GROUPS = LayerGroups([Level((str(number),), ()) for number in range(5)], [], ())
+
+
+def history_of(parts, done):
     recent, early = (
         {str(n): snugfit.LayerStatistics(x, 2, 9, 1, False, 9) for n, x in enumerate(figures)}
         for figures in (parts, [99, 0, 0, 0, 0])
     )
-    assert settled(levels, frozen, {1: early, done: recent}, done, 100) == expected
+    return {1: early, done: recent}
+
+
+@pytest.mark.parametrize(
+    ("parts", "done", "depth", "scale"),
+    [
+        ([1, 1, 1, 1, 6], 5, 4, 10 / 6),
+        ([6, 1, 1, 1, 1], 5, 0, 1),
+        ([1, 1, 1, 1, 6], 6, 0, 1),
+        ([0, 0, 1, 2, 2], 5, 3, 5 / 4),
+        ([0, 0, 0, 0, 0], 5, 0, 1),
+        ([1, 1, 1, math.nan, 1], 5, 0, 1),
+    ],
+)
+def test_auto_freezes_the_levels_that_do_little_and_the_rest_make_up_for_them(
+    parts, done, depth, scale
+):
+    rule = AutoFreeze().after_step(GROUPS, history_of(parts, done), done, 100)
+    assert (rule.frozen_count, rule.rate_scale) == (depth, pytest.approx(scale))
+
+
+@pytest.mark.parametrize(
+    ("losses", "frozen"),
+    [
+        pytest.param([4, 3, 2, 1.5, 1.2], [2, 2, 2, 2], id="it falls"),
+        pytest.param([4, 0.9, 0.5, 0.5, 0.5], [3, 3, 3, 3], id="it is learned early"),
+        pytest.param([4, 3, 2, 0.9, 0.9], [2, 2, 2, 2], id="it is learned late"),
+        pytest.param([4, 3.9, 2, 1.99, 1.99], [0, 0, 0, 0], id="thawing helps"),
+        pytest.param([4, 3.9, 3.85, 3.85, 3.85], [0, 2, 2, 2], id="thawing does not"),
+        pytest.param([4, 3, 2, 1.5, 1.5], [2, 2, 2, 2], id="it stalls too late"),
+        pytest.param([4, math.nan, 3, 2, 1.5], [2, 2, 2, 2], id="it is lost once"),
+    ],
+)
+def test_auto_judges_its_freeze_by_the_held_out_loss(losses, frozen):
+    history, found = history_of([0, 0, 1, 1, 1], 9), []
+    rule = AutoFreeze(2, 1.5, [(0, losses[0])])
+    for done, loss in zip(range(20, 100, 20), losses[1:], strict=True):
+        rule = rule.after_evaluation(GROUPS, history, done, 100, loss)
+        assert rule.after_evaluation(GROUPS, history, done, 100, loss) == rule
+        assert rule.rate_scale == {0: 1, 2: 1.5, 3: 2}[rule.frozen_count]
+        found.append(rule.frozen_count)
+    assert found == frozen

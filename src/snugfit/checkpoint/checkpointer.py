@@ -4,7 +4,7 @@ import math
 import operator
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -35,6 +35,7 @@ from snugfit.errors import CheckpointError, ContractError, DamageError, SnugfitW
 from snugfit.interrupts import uninterrupted
 from snugfit.kernels.calls import in_turn
 from snugfit.paths import CHECKPOINTS_KEPT
+from snugfit.runtime.optimizers.several import as_one
 from snugfit.step import checkpoint_link
 from snugfit.weights import scratch
 from snugfit.weights.safetensors_io import can_write
@@ -50,7 +51,7 @@ class Checkpointer:
     Args:
         directory: The folder for the checkpoints.
         model: Any module, in a plain loop or under `TrainStep`.
-        optimizer: Without one, a checkpoint's optimizer state is left out of a restore.
+        optimizer: One, or a list. Without any, a restore leaves the optimizer's state out.
         scheduler: Any object with a `state_dict`.
         include: Names of frozen tensors or modules to store as well.
         state: Your own objects by name: each is a `torch.Generator`, or has a `state_dict`.
@@ -70,7 +71,7 @@ class Checkpointer:
         self,
         directory: str | os.PathLike[str],
         model: torch.nn.Module,
-        optimizer: torch.optim.Optimizer | None = None,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
         scheduler: Any = None,
         *,
         include: Iterable[str] = (),
@@ -82,12 +83,13 @@ class Checkpointer:
             raise UsageError(
                 f"The directory comes first: a path, not a {type(directory).__name__}."
             )
-        if optimizer is not None:
-            require_optimizer(optimizer)
+        self._optimizer = as_one(optimizer)
+        if self._optimizer is not None:
+            require_optimizer(self._optimizer)
         self._directory = Path(directory).absolute()
         self._pruner = Pruner(self._directory, _whole_number("keep", keep, 1))
-        self._model, self._optimizer, self._workers = model, optimizer, workers_of(group)
-        self._distributed = distributed.DistributedCheckpoint(self._workers, model, optimizer)
+        self._model, self._workers = model, workers_of(group)
+        self._distributed = distributed.DistributedCheckpoint(self._workers, model, self._optimizer)
         self._tensors = ModelState(model, [include] if isinstance(include, str) else include or ())
         self._objects = stateful_objects_of(model, scheduler, state)
         self._passed_over: list[Path] = []
@@ -141,6 +143,14 @@ class Checkpointer:
         self._passed_over = paths[paths.index(checkpoint.path) + 1 :]
         self._current = checkpoint.path
         return checkpoint.contents.step
+
+    def restore_weights(self, step: int) -> None:
+        """Load only the model's tensors from a checkpoint. Training cannot go on from there."""
+        checkpoint = checkpoint_folder.find(self._directory, _whole_number("step", step, 0))
+        assert checkpoint is not None
+        with torch.inference_mode(False), torch.no_grad(), uninterrupted():
+            in_turn(self._tensors.changes(checkpoint))()
+        scratch.release()
 
     def _changes(self, checkpoint: Checkpoint) -> list[Change]:
         try:

@@ -13,7 +13,7 @@ from snugfit.checkpoint.model_state import Change, restore_tensor
 from snugfit.checkpoint.tensor_names import tensors_of
 from snugfit.errors import ContractError
 from snugfit.graph.values import Role
-from snugfit.runtime.optimizers.updater import parameters_of
+from snugfit.runtime.optimizers.updater import parameters_of, why_not_early
 from snugfit.step.checkpoint_link import make_rooms
 from snugfit.weights import fingerprints
 from snugfit.weights.safetensors_io import fill
@@ -88,17 +88,19 @@ def optimizer_change(
     if len(kept) < len(states):
         own, states = {*map(id, kept.values())}, kept
         saved["state"] = {n: state for n, state in saved["state"].items() if id(state) in own}
+    # A rule can take any of its state from a scratch file.
+    is_pageable = not why_not_early(optimizer)
     large = [
         (parameter, state, key)
         for parameter, state in states.items()
         for key, source in state.items()
-        if isinstance(source, FileBytes) and source.shape == parameter.shape and key != "step"
+        if isinstance(source, FileBytes) and key != "step"
+        if is_pageable or source.shape == parameter.shape
     ]
     targets = _allocate(model, Role.OPTIMIZER_STATE, [(p, state[key]) for p, state, key in large])
     sources = [state[key] for _, state, key in large]
     for (parameter, state, key), target in zip(large, targets, strict=True):
-        # Paged state is on the host, and `load_state_dict` would copy it to the parameter's GPU.
-        state[key] = target if target.device == parameter.device else target.new_empty(0)
+        state[key] = target.new_empty(0) if _would_be_copied(target, parameter) else target
     saved = _read_rest(saved)
 
     def load() -> None:
@@ -123,11 +125,16 @@ def optimizer_change(
                 if torch.is_tensor(held) and key in loaded and loaded[key].dtype != held.dtype:
                     loaded[key] = held.to(parameter.device)
         for (parameter, _, key), target in zip(large, targets, strict=True):
-            if target.device != parameter.device:
+            if _would_be_copied(target, parameter):
                 optimizer.state[parameter][key] = target
 
     _check_loads(optimizer, load)
     return change
+
+
+def _would_be_copied(state: torch.Tensor, parameter: torch.Tensor) -> bool:
+    """`load_state_dict` gives state its parameter's type and device, in memory."""
+    return state.device != parameter.device or state.dtype is torch.uint8
 
 
 def _states_by_parameter(
@@ -219,5 +226,10 @@ def _allocate(
     model: torch.nn.Module, role: Role, sources: list[tuple[torch.Tensor, FileBytes]]
 ) -> list[torch.Tensor]:
     """Allocate tensors with their parameters' layouts, on which an update's rounding may depend."""
-    wanted = [(p, torch.empty_like(p, dtype=source.dtype, device="meta")) for p, source in sources]
+    wanted = []
+    for parameter, source in sources:
+        like = torch.empty_like(parameter, dtype=source.dtype, device="meta")
+        wanted.append(
+            (parameter, like if like.shape == source.shape else like.new_empty(source.shape))
+        )
     return make_rooms(model, role, wanted)

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from snugfit import __version__
 from snugfit.cli import (
+    chat,
     doctor,
     export_report_verify,
     inference,
@@ -22,8 +22,10 @@ from snugfit.cli import (
 )
 from snugfit.cli.flags import InSections
 from snugfit.data.terminal_escaping import escaped
+from snugfit.display import output
 from snugfit.errors import SnugfitError
 from snugfit.interrupts import TERMINATIONS
+from snugfit.version import VERSION
 
 _HELP_FLAGS = ["-h", "--help"]
 
@@ -38,7 +40,7 @@ app = typer.Typer(
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"snugfit {__version__}")
+        print(f"snugfit {VERSION}")
         raise typer.Exit
 
 
@@ -59,6 +61,7 @@ for _name, _command in {
     "preview": preview.preview,
     "eval": inference.evaluate,
     "predict": inference.predict,
+    "chat": chat.chat,
     "quantize": quantize.quantize,
     "export": export_report_verify.export,
     "report": export_report_verify.report,
@@ -98,7 +101,7 @@ def main() -> None:
     try:
         _run(sys.argv[1:])
     except SnugfitError as error:
-        sys.exit(escaped(f"Error: {error}", keep="\n"))
+        sys.exit(output.wrapped(escaped(f"Error: {error}", keep="\n"), sys.stderr))
     except RuntimeError as error:
         if type(error).__name__ != "OutOfMemoryError":
             raise

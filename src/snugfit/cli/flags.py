@@ -9,11 +9,15 @@ from typing import Annotated, Any, Literal, TypeVar
 import typer
 from typer.core import TyperCommand
 
+from snugfit.display import output
+from snugfit.options import spellings
+from snugfit.options.building import options_for
 from snugfit.options.declaration import Section, declarations, flag_of
 from snugfit.tasks.registry import TASKS
 
 _Command = Callable[..., None]
 _T = TypeVar("_T")
+_CONTEXT = "context"
 
 
 def flag(
@@ -33,24 +37,36 @@ DATA_HELP = (
     "JSON, JSONL, CSV, TSV, Parquet, Excel, CoNLL or text, compressed or not; a folder of them, of "
     "images for each class, or of clips; or a Hugging Face data set's name."
 )
-Model = Annotated[
-    str,
-    typer.Argument(
-        help="A Hugging Face name, or the folder of a model, a quantized one, an adapter or a run.",
-        metavar="MODEL",
-    ),
-]
+_MODEL_HELP = "A Hugging Face name, or the folder of a model, a quantized one, an adapter or a run."
+Model = Annotated[str, typer.Argument(help=_MODEL_HELP, metavar="MODEL")]
 Data = Annotated[Path, typer.Argument(help=DATA_HELP, metavar="DATA")]
+JobModel = Annotated[str | None, typer.Argument(help=_MODEL_HELP, metavar="MODEL")]
+JobData = Annotated[
+    list[Path] | None, typer.Argument(help=f"{DATA_HELP} Several are mixed.", metavar="DATA...")
+]
+_JobFile = Annotated[
+    Path | None,
+    flag("A YAML file of options, or an earlier run. Flags go on top of it.", metavar="FILE"),
+]
 Json = Annotated[bool, flag("Write JSON instead of text.", "--json")]
 NewFolder = Annotated[Path, flag("A new or empty folder to write to.", metavar="DIR")]
 UnusedOut = Annotated[Path | None, flag("Accepted as for train, and not used.", metavar="DIR")]
 
 
 def with_options(
-    kind: Any, only: Container[str] | None = None, without: Container[str] = ()
+    kind: Any,
+    only: Container[str] | None = None,
+    without: Container[str] = (),
+    job_file: bool = False,
 ) -> Callable[[_Command], _Command]:
     """Shows Typer the options of this class in place of a command's `**given`."""
-    types, added = {field.name: field.type for field in fields(kind)}, []
+    types, keyword = (
+        {field.name: field.type for field in fields(kind)},
+        inspect.Parameter.KEYWORD_ONLY,
+    )
+    added = [inspect.Parameter(_CONTEXT, keyword, annotation=typer.Context)]
+    if job_file:
+        added.append(inspect.Parameter("config", keyword, default=None, annotation=_JobFile))
     for name, default, declared in declarations(kind):
         if name in without or (only is not None and name not in only):
             continue
@@ -69,7 +85,6 @@ def with_options(
             section=declared.section,
         )
         annotated = Annotated[annotation, info]  # type: ignore[valid-type]
-        keyword = inspect.Parameter.KEYWORD_ONLY
         added.append(inspect.Parameter(name, keyword, default=default, annotation=annotated))
 
     def decorate(command: _Command) -> _Command:
@@ -82,12 +97,25 @@ def with_options(
 
 
 def options_from(kind: type[_T], given: Mapping[str, Any], **arguments: Any) -> _T:
-    lists = {}
+    """Only what was typed counts, so that a job file can give the rest."""
+    context, typed = given[_CONTEXT], {}
     for name, default, declared in declarations(kind):
-        if default == () and name in given:
-            texts = (given[name] or ()) if declared.repeats else [given[name] or ""]
-            lists[name] = tuple(item for text in texts for item in declared.split(text))
-    return kind(**{**given, **lists, **arguments})
+        if name not in given or context.get_parameter_source(name).name != "COMMANDLINE":
+            continue
+        typed[name] = given[name]
+        if default == ():
+            texts = given[name] if declared.repeats else [given[name]]
+            typed[name] = [item for text in texts for item in declared.split(text)]
+    if given.get("config") is None:
+        require_given(given, {"argument 'MODEL'": arguments["model"]})
+    arguments = {name: value for name, value in arguments.items() if value != []}
+    return options_for(kind, typed | arguments, "The command", given.get("config"))
+
+
+def require_given(given: Mapping[str, Any], values: Mapping[str, object]) -> None:
+    """Fails as Typer would if one is missing, since only a job file could have given it."""
+    for title in (title for title, value in values.items() if value is None):
+        given[_CONTEXT].fail(f"Missing {title}.")
 
 
 def model_folder(model: str) -> str:
@@ -97,7 +125,33 @@ def model_folder(model: str) -> str:
 
 
 class InSections(TyperCommand):
-    """Sorts a command's options under headings in its help. Those with no section come first."""
+    """Sorts a command's options under headings in its help. Those with no section come first.
+
+    It also takes flags as other tools spell them.
+    """
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        flags = [name for p in self.get_params(ctx) for name in (*p.opts, *p.secondary_opts)]
+        known = {spellings.key_of(name): name for name in flags if name.startswith("--")}
+        switches = {name for p in self.params if getattr(p, "is_flag", False) for name in p.opts}
+        respelt, is_value = [], False
+        for number, word in enumerate(args):
+            if word == "--" and not is_value:
+                respelt += args[number:]
+                break
+            name, mark, value = word.partition("=")
+            is_flag = name.startswith("--") and not is_value
+            if is_flag and (key := spellings.meant(name, known)):
+                name = known[key]
+            elif is_flag and (advice := spellings.advice_on(name)):
+                ctx.fail(f"No such option: {name}. {advice}.")
+            respelt.append(name + mark + value)
+            is_value = is_flag and not mark and name not in switches and "--no-" not in name
+        return super().parse_args(ctx, respelt)
+
+    def invoke(self, ctx: Any) -> Any:
+        with output.waiting("Starting"):
+            return super().invoke(ctx)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[Any]] = {title: [] for title in ("Arguments", "Options", *Section)}

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from snugfit.cli import libraries
-from snugfit.cli.doctor import checking_the_machine
 from snugfit.cli.flags import Data, Json, Model, flag, options_from, with_options
 from snugfit.data import hub_datasets
-from snugfit.data.terminal_escaping import escaped
+from snugfit.display import libraries, output
+from snugfit.display.reporter import ConsoleReporter
+from snugfit.doctor.preflight import checking_the_machine
 from snugfit.errors import UsageError
 from snugfit.options.inference import EvalOptions, PredictOptions
 from snugfit.sizes import counted, format_size
@@ -28,13 +28,16 @@ def evaluate(model: Model, data: Data, as_json: Json = False, **given: Any) -> N
     """Measure a model's loss, and its perplexity, accuracy or the like."""
     options = options_from(EvalOptions, given, model=model, data=data)
     options = replace(options, data=options.local_data(data, options.split, hub_datasets.HELD_OUT))
-    with checking_the_machine(options), libraries.loading():
-        from snugfit.cli.console import reporting
+    with checking_the_machine(options, output.say_aside), libraries.loading():
         from snugfit.commands import inference
 
-    with reporting(sys.stderr if as_json else sys.stdout) as reporter:
-        result = inference.evaluate(options, reporter.say, reporter.evaluating)
-    print(json.dumps(result.record()) if as_json else _as_text(result))
+    reporter = ConsoleReporter(sys.stderr if as_json else sys.stdout)
+    libraries.show_warnings(reporter.say)
+    result = inference.evaluate(options, reporter.say, reporter.evaluating)
+    if as_json:
+        output.show(json.dumps(result.record()))
+    else:
+        output.say(_as_text(result))
     if not math.isfinite(loss := result.evaluation.loss):
         raise UsageError(f"The loss is {loss}. Check the model's weights and --precision.")
 
@@ -68,17 +71,16 @@ def predict(
     options = options_from(PredictOptions, given, model=model, inputs=tuple(inputs or ()))
     if not (inputs or options.file or is_piped()):
         raise UsageError("There is nothing to answer. Give a prompt, or --file, or pipe some in.")
-    with checking_the_machine(options), libraries.loading(libraries.say_aside):
+    with checking_the_machine(options, output.say_aside), libraries.loading(output.say_aside):
         from snugfit.commands import inference
 
-    for number, prediction in enumerate(inference.predict(options, libraries.say_aside)):
+    output.show_status("Predicting")
+    for number, prediction in enumerate(inference.predict(options, output.say_aside)):
         if as_json:
-            print(json.dumps(prediction.record()), flush=True)
+            output.show(json.dumps(prediction.record()))
             continue
         if number and prediction.is_paragraph:
-            print()
-        for piece in prediction.pieces():
-            print(escaped(piece, keep="\n\t") if sys.stdout.isatty() else piece, end="", flush=True)
-        print(flush=True)
+            output.show("")
+        output.stream_text(prediction.pieces(), wraps=prediction.is_paragraph)
         if remark := prediction.remark():
-            libraries.say_aside(remark)
+            output.say_aside(remark)

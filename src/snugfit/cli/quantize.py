@@ -8,9 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from snugfit.cli import libraries
 from snugfit.cli.flags import Json, NewFolder, flag, options_from, with_options
 from snugfit.data.hub_datasets import HELD_OUT, TRAINING
+from snugfit.display import libraries, output
+from snugfit.display.reporter import ConsoleReporter
 from snugfit.options.inference import QuantizeOptions
 from snugfit.sizes import format_size
 
@@ -38,16 +39,16 @@ def quantize(
     check_out(out, resumable=False)
     with libraries.loading():
         from snugfit import system
-        from snugfit.cli.console import reporting
         from snugfit.commands import quantize as command
 
-    with reporting(sys.stderr if as_json else sys.stdout) as reporter:
-        report = command.quantize(options, reporter.say, reporter.working)
+    reporter = ConsoleReporter(sys.stderr if as_json else sys.stdout)
+    libraries.show_warnings(reporter.say)
+    report = command.quantize(options, reporter.say, reporter.working)
     peak_bytes = system.high_water_bytes()
     if as_json:
-        print(json.dumps(report.to_dict() | {"peak_bytes": peak_bytes}))
+        output.show(json.dumps(report.to_dict() | {"peak_bytes": peak_bytes}))
         return
-    print(
+    output.show(
         f"{report.table(fold=not every)}\nWrote {out} in {time.monotonic() - start:.0f} s, at a "
         f"peak of {format_size(peak_bytes)}. Give it to any command as MODEL, or open it with\n"
         f"  snugfit.load({str(out)!r})"

@@ -3,8 +3,8 @@
 import json
 from typing import Annotated, Any
 
-from snugfit.cli import libraries
 from snugfit.cli.flags import Json, Model, flag, model_folder, with_options
+from snugfit.display import libraries, output
 from snugfit.options.declaration import layer_names
 from snugfit.options.model_and_data import MAX_LENGTH, CommonOptions
 from snugfit.options.training import LORA_RANK
@@ -30,7 +30,7 @@ def summary(
     **given: Any,
 ) -> None:
     """Show a model's layers, parameters and bytes. It needs only the model's config.json."""
-    with libraries.loading(libraries.say_aside):
+    with libraries.loading(output.say_aside):
         from snugfit.models import meta_model
         from snugfit.models.model_files import TRUSTS_REMOTE_CODE, Source
         from snugfit.summary.model_summary import ModelSummary
@@ -45,4 +45,4 @@ def summary(
     if batch_size or max_length:
         batch = meta_model.sample_batch(opened, batch_size or 1, max_length, MAX_LENGTH)
     found = ModelSummary.from_module(opened, batch)
-    print(json.dumps(found.to_dict()) if as_json else found.table(depth))
+    output.show(json.dumps(found.to_dict()) if as_json else found.table(depth))

@@ -7,9 +7,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from snugfit.cli import libraries
-from snugfit.cli.doctor import checking_the_machine
-from snugfit.cli.flags import Data, Model, flag, options_from, with_options
+from snugfit.cli.flags import JobData, JobModel, flag, options_from, require_given, with_options
+from snugfit.display import libraries, output
+from snugfit.display.reporter import ConsoleReporter
+from snugfit.doctor.preflight import checking_the_machine
 from snugfit.errors import SnugfitError, WorkerError
 from snugfit.options.training import TrainOptions
 
@@ -17,34 +18,38 @@ if TYPE_CHECKING:
     from snugfit.distributed.process_group import Workers
 
 
-@with_options(TrainOptions)
+@with_options(TrainOptions, job_file=True)
 def train(
-    model: Model,
-    data: Data,
-    out: Annotated[Path, flag("A new or empty folder, or that of a run to resume.", metavar="DIR")],
+    model: JobModel = None,
+    data: JobData = None,
+    out: Annotated[
+        Path | None, flag("A new or empty folder, or that of a run to resume.", metavar="DIR")
+    ] = None,
     **given: Any,
 ) -> None:
     """Fine-tune a model on text, images or speech. The same command resumes a run."""
-    options = options_from(TrainOptions, given, model=model, data=data, out=out).with_local_data()
+    options = options_from(TrainOptions, given, model=model, data=data, out=out)
+    require_given(given, {"argument 'DATA'": options.data, "option '--out'": options.out})
+    options = options.with_local_data()
     from snugfit.training.run_folder import check_out
 
     # Only the first of torchrun's workers writes there.
     if os.environ.get("RANK", "0") == "0":
-        check_out(out, resumable=True)
-        libraries.say("Loading PyTorch and transformers...")
-    with checking_the_machine(options), libraries.loading():
-        from snugfit.cli.console import reporting
+        assert options.out
+        check_out(options.out, resumable=True)
+        ConsoleReporter(sys.stdout).say("Loading PyTorch and transformers...")
+    with checking_the_machine(options, output.say_aside), libraries.loading():
         from snugfit.commands import train as command
         from snugfit.distributed.torchrun import joined
 
     with (
         joined(options.worker_timeout, options.device != "cpu") as workers,
         _failing_together(workers),
-        Path(os.devnull).open("w", encoding="utf-8") as nowhere,
-        reporting(sys.stdout if workers.is_leader else nowhere) as reporter,
     ):
+        reporter = ConsoleReporter(sys.stdout if workers.is_leader else None)
+        libraries.show_warnings(reporter.say)
         if not workers.is_leader:
-            libraries.show_warnings(lambda text: libraries.say(f"Worker {workers.rank}: {text}"))
+            libraries.show_warnings(lambda text: output.say(f"Worker {workers.rank}: {text}"))
         command.train(options, reporter, workers)
 
 
@@ -57,7 +62,7 @@ def _failing_together(workers: "Workers") -> Iterator[None]:
             raise
         # Once for each machine, and before torchrun learns that a worker has ended.
         if os.environ.get("LOCAL_RANK", "0") == "0":
-            libraries.say_aside(f"Error: {error}")
+            output.say_aside(f"Error: {error}")
         with suppress(WorkerError):
             workers.gather("giving up", None)
         sys.exit(1)

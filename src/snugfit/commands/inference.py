@@ -1,15 +1,23 @@
-"""`snugfit eval` and `snugfit predict`, which run a model for the task that it has."""
+"""`snugfit eval`, `predict` and `chat`, which run a model for the task that it has."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from snugfit.device_and_budget import Say, configure_process, resources_for
+from snugfit.errors import UsageError
 from snugfit.inference.evaluator import Evaluation, Progress, finite_or_none
 from snugfit.inference.loaded_model import LoadedModel
 from snugfit.models import model_files
 from snugfit.models.model_reference import resolve
-from snugfit.options.inference import EvalOptions, InferenceOptions, PredictOptions
+from snugfit.options.inference import (
+    ConversationOptions,
+    EvalOptions,
+    InferenceOptions,
+    PredictOptions,
+)
 from snugfit.tasks.base import Prediction, Task
+from snugfit.tasks.chat import Chat
+from snugfit.tasks.language_base import LanguageModelling
 from snugfit.tasks.registry import task_to_run
 
 
@@ -40,6 +48,15 @@ def evaluate(options: EvalOptions, say: Say, progress: Progress) -> EvalResult:
 def predict(options: PredictOptions, say: Say) -> Iterator[Prediction]:
     task, model = _load(options, say)
     return task.predict(model, options, say)
+
+
+def chat(options: ConversationOptions, say: Say) -> Chat:
+    task, model = _load(options, say)
+    if not isinstance(task, LanguageModelling):
+        raise UsageError(
+            f"{options.model} is for {task.title()}, and cannot chat. Use `snugfit predict`."
+        )
+    return Chat(task, model, options, say)
 
 
 def _load(options: InferenceOptions, say: Say) -> tuple[Task, LoadedModel]:

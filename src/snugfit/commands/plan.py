@@ -6,8 +6,6 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from snugfit.compiler.budget import available_budget
 from snugfit.compiler.budget_curve import BudgetCurve, budget_curve
 from snugfit.compiler.context import make_context
@@ -29,7 +27,7 @@ from snugfit.training.job_planning import (
     with_fitting_rows,
 )
 from snugfit.training.job_setup import prepare
-from snugfit.training.optimization import make_scaler
+from snugfit.training.optimization import make_scaler, optimizer_named
 from snugfit.training.proxy_model import make_proxy
 from snugfit.training.run_identity import RunIdentity
 from snugfit.weights.scratch import require_space, scratch_folder
@@ -96,7 +94,7 @@ def plan(
     job = prepare(
         options, resources_for(options, say), say, fetch=False, planned_workers=network.workers
     )
-    with job.at_its_heaviest():
+    with job.strategy.at_its_heaviest():
         return _forecast(job, say, network, start)
 
 
@@ -116,7 +114,7 @@ def smallest_budget(
             planned_workers=worker_count,
         )
         least_bytes = budget_to_load(job.device.high_water_bytes() + job.absent_bytes)
-        with job.at_its_heaviest():
+        with job.strategy.at_its_heaviest():
             whole, *_ = _curve(job)
             return max(_Variations(job, whole).minimum_bytes(), least_bytes)
 
@@ -188,7 +186,8 @@ def _compiler(
     job: Job, model: Any, budget: Limit | None, precision: str | None = None
 ) -> StepCompiler:
     """Compiles for the first worker. It owns the largest tensor, so its plan is the one to fit."""
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
+    groups = [{"params": [p for p in model.parameters() if p.requires_grad]}]
+    optimizer = optimizer_named(job.options.optimizer, model, groups, job.hyperparameters.lr)
     shards = ParameterShards(0, job.worker_count) if job.worker_count > 1 else None
     if shards:
         shards.follow(model, optimizer)

@@ -18,7 +18,9 @@ from snugfit.training.job import Job
 from snugfit.training.job_setup import prepare
 from snugfit.training.loop import Reporter, TrainingLoop
 from snugfit.training.quantized_base import QuantizingRefusal
+from snugfit.training.results import Outcome
 from snugfit.training.run_identity import RunIdentity, recorded_identity
+from snugfit.training.trackers import Trackers
 
 # The code and buffers of quantizing's kernels stay in the process while it trains.
 _LEFT_BY_QUANTIZING_BYTES = 32 * MIB
@@ -26,10 +28,9 @@ _LEFT_BY_QUANTIZING_BYTES = 32 * MIB
 _MIXED_TYPES = re.compile(r"\bBFloat16\b")
 
 
-def train(options: TrainOptions, reporter: Reporter, workers: Workers = ALONE) -> None:
+def train(options: TrainOptions, reporter: Reporter, workers: Workers = ALONE) -> Outcome:
     try:
-        _train(options, reporter, workers)
-        return
+        return _train(options, reporter, workers)
     except SnugfitError as error:
         assert options.out
         is_free = options.precision is None and not (options.out / CHECKPOINTS).exists()
@@ -37,10 +38,10 @@ def train(options: TrainOptions, reporter: Reporter, workers: Workers = ALONE) -
             raise
     reporter.say(f"This model fails in bfloat16, so the run starts again in float32. {reason}")
     gc.collect()
-    _train(replace(options, precision="float32"), reporter, workers)
+    return _train(replace(options, precision="float32"), reporter, workers)
 
 
-def _train(options: TrainOptions, reporter: Reporter, workers: Workers) -> None:
+def _train(options: TrainOptions, reporter: Reporter, workers: Workers) -> Outcome:
     assert options.out
     resources = workers.own("finding the device", partial(resources_for, options, reporter.say))
     distributed.require_same_options(options, resources, workers)
@@ -48,12 +49,20 @@ def _train(options: TrainOptions, reporter: Reporter, workers: Workers) -> None:
         recorded = recorded_identity(folder.checkpoints)
         workers.run_on_leader(partial(require_resumable, folder))
         try:
+            trackers = workers.own(
+                "starting the trackers", partial(_trackers, options, reporter, workers)
+            )
             job = _prepared(options, resources, reporter, recorded, workers)
-            TrainingLoop(job, folder, reporter, workers).run(recorded)
+            reporter.working("Reading the model's weights", None)
+            return TrainingLoop(job, folder, reporter, workers, trackers).run(recorded)
         except SnugfitError:
             if workers.is_leader and not folder.has_trained():
                 folder.discard()
             raise
+
+
+def _trackers(options: TrainOptions, reporter: Reporter, workers: Workers) -> Trackers:
+    return Trackers(options.report_to if workers.is_leader else (), reporter.say)
 
 
 def _prepared(

@@ -79,7 +79,7 @@ def _run(run: Path, base: str | None) -> Iterator[Check]:
     yield _checked("metrics.jsonl", partial(_metrics, run, last))
     if (run / MANIFEST_NAME).exists():
         yield _checked("result", partial(_with_manifest, run))
-        if result and (result.step or 0) < last:
+        if result and (result.last_step or result.step or 0) < last:
             yield Check("note", "result", f"it is older than step {last}, which snugfit uses")
     elif any(run.glob("*model.safetensors")):
         yield _checked("result", partial(_without_manifest, run))

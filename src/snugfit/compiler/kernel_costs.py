@@ -61,9 +61,10 @@ def measure(
         if operation.name in ops.OPAQUE:
             costs[operation.signature()] = runner.cost_of(trace, resident.usages, operation)
         if operation.name == ops.UPDATE and context.updater:
-            nbytes = context.updater.scratch_bytes(resident.parameters[operation.args[0]])
+            parameter, tier = resident.parameters[operation.args[0]], planner.graph.tier
+            nbytes = context.updater.scratch_bytes(parameter)
             known = costs.get(operation.signature(), Cost(0)).scratch_bytes
-            seconds = estimate(operation, planner.graph.tier).seconds
+            seconds = estimate(operation, tier, context.updater.flops(parameter)).seconds
             costs[operation.signature()] = Cost(seconds, max(nbytes, known))
     return costs | _paging_rates(planner.graph, context)
 

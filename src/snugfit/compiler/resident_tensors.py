@@ -2,6 +2,7 @@
 
 from collections.abc import Set
 from itertools import accumulate
+from typing import Any
 
 import torch
 
@@ -12,7 +13,7 @@ from snugfit.graph import operations as ops
 from snugfit.graph.io_traffic import NO_TRAFFIC, Traffic
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.symbolic_sizes import Sizes
-from snugfit.graph.values import Role
+from snugfit.graph.values import Role, Value
 from snugfit.planner.offload_targets import PinningLimits
 from snugfit.planner.passes.paging import pageable_slots
 from snugfit.runtime.chunking import piece_bytes
@@ -50,7 +51,7 @@ class ResidentTensors:
             owners |= dict.fromkeys(own, found.parameter)
             self._slots_of_update.append((graph.values[found.weight.value].slot, *own))
         self.persistent = {
-            value.slot: PersistentTensor(value.role, owners[value.slot], value.nbytes)
+            value.slot: _persistent(value, owners[value.slot], context)
             for value in graph.values
             if value.role not in (Role.TEMPORARY, Role.INPUT)
             and (value.tier is graph.tier or value.tier.is_paged)
@@ -175,3 +176,9 @@ class ResidentTensors:
             elif item.role is not Role.FROZEN:
                 traffic += Traffic(item.nbytes, item.nbytes, 2)
         return traffic
+
+
+def _persistent(value: Value, owner: Any, context: StepContext) -> PersistentTensor:
+    is_state = value.role is Role.OPTIMIZER_STATE and value.nbytes
+    likes = context.updater.state_like(owner) if is_state and context.updater else {}
+    return PersistentTensor(value.role, owner, value.nbytes, (*(t.nbytes for t in likes.values()),))

@@ -26,6 +26,7 @@ from snugfit.errors import SnugfitError, SnugfitWarning, UsageError
 from snugfit.graph.equivalence import first_difference
 from snugfit.graph.symbolic_sizes import Sizes, named
 from snugfit.kernels.calls import Mispredicted
+from snugfit.planner.explanation import SHAPES_NOTE
 from snugfit.runtime.optimizers.updater import parameters_of
 from snugfit.tracing.backward_pass import NOT_IN_OPTIMIZER
 from snugfit.tracing.dynamic_shapes import DynamicShape, Pattern
@@ -136,7 +137,7 @@ class TraceCache:
             sizes = dict(bucket)
             layouts = zip(pattern.layouts(sizes), pattern.layouts(named(sizes)), strict=True)
             largest = dict.fromkeys(str(tuple(a[0])) for a, b in layouts if a != b)
-            yield f"The plan is for shapes up to {' and '.join(largest)}, and runs smaller ones."
+            yield f"{SHAPES_NOTE} {' and '.join(largest)}, and runs smaller ones."
         elif obstacle := self._obstacle(entry):
             yield f"Each shape of batch is traced and planned anew, because {obstacle}."
 

@@ -58,6 +58,20 @@ class CausalExamples:
             chosen.tokens.add(*self.tokens[row])
         return chosen
 
+    def joined(self, other: Self) -> Self:
+        """These examples and then the `other` ones. These are spoilt."""
+        for row in range(len(other)):
+            self.tokens.add(*other.tokens[row])
+        self.keys += other.keys
+        self.stops, self.learned_ids = (
+            self.stops | other.stops,
+            self.learned_ids | other.learned_ids,
+        )
+        self.template_options = other.template_options | self.template_options
+        # The run is later prompted in this layout.
+        self.layout = min(self.layout, other.layout)
+        return self
+
     def last_answer(self, row: int) -> tuple[list[int], list[int]]:
         """The tokens before the last run of those that are learned, and that run."""
         return split_at_answer(*self.tokens[row])

@@ -122,6 +122,11 @@ class DataFiles:
         usual = (key for key, count in counts.items() if 2 * count >= total or key in named)
         return {spellings[key]: "" for key in usual}
 
+    def has_field(self, name: str) -> bool:
+        """The name may be of a field inside another, or be the first of a list."""
+        wanted, own = plain(name), {*map(plain, self.usual_fields)}
+        return bool(own & {wanted, wanted.partition(".")[0], wanted.partition(",")[0]})
+
     @property
     def usual_head(self) -> list[Row]:
         """The `head`, with the `usual_fields` in each row that could be read."""

@@ -1,8 +1,8 @@
 """Examples for an embedder: an anchor, the text that matches it, and any negatives or a score."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from snugfit.data.records import Record, Records, RecordStore, padded_texts
 from snugfit.data.retrieval_rows import RetrievalFields
 from snugfit.data.rows import Row
 from snugfit.data.tokenization import cut_for
+from snugfit.errors import UsageError
 
 # A chunk has up to so many texts and tokens. They do not depend on the budget, so neither do its
 # dropout masks.
@@ -62,6 +63,14 @@ class EmbeddingExamples(Records):
     chunk_size: int = _CHUNK_TEXTS
     batch_size: int = 1
     worker_count: int = 1
+
+    def joined(self, other: Self) -> Self:
+        if self.is_scored != other.is_scored:
+            raise UsageError(
+                "Some of the data has scored pairs and some has matches, and they need different "
+                "losses. Train on one kind, and then train that run on the other."
+            )
+        return replace(super().joined(other), most_texts=max(self.most_texts, other.most_texts))
 
     @staticmethod
     def chunk_size_for(longest: int) -> int:

@@ -65,7 +65,7 @@ def _fetch(name: str, config: str, split: str, home: Path) -> Path:
         home.mkdir(parents=True, exist_ok=True)
         staging = Path(tempfile.mkdtemp(dir=home, prefix="."))
         try:
-            _write(rows, staging)
+            write_dataset(rows, staging)
             staging.replace(folder)
         except OSError:
             # Workers on one machine fetch side by side, and the first to finish wins.
@@ -76,18 +76,16 @@ def _fetch(name: str, config: str, split: str, home: Path) -> Path:
     return folder
 
 
-def _write(rows: Any, folder: Path) -> None:
+def write_dataset(rows: Any, folder: Path) -> None:
     """Write a folder of images, or Parquet in small row groups that can be read in any order."""
     import datasets
 
     features = rows.features.items()
     images = [name for name, kind in features if isinstance(kind, datasets.Image)]
     labels = [name for name, kind in features if isinstance(kind, datasets.ClassLabel)]
-    if not images:
+    if len(images) != 1 or len(labels) != 1:
         rows.to_parquet(folder / "rows.parquet", batch_size=100)
         return
-    if len(images) != 1 or len(labels) != 1:
-        raise ValueError("it has images, but not one image and one class in each row")
     for number, row in enumerate(rows.cast_column(images[0], datasets.Image(decode=False))):
         image, label = row[images[0]], rows.features[labels[0]].int2str(row[labels[0]])
         (own := folder / re.sub(r"^\.|[/\\]", "_", label)).mkdir(exist_ok=True)

@@ -231,7 +231,7 @@ def images_in(folder: Path, strays: list[str], outputs: list[Path]) -> Iterator[
 
 
 def read_labelled_images(folder: Path, images: ImageInputs, reading: ReadOptions) -> LabelledRows:
-    """Fill the empty `images` from a folder that has a subfolder for each class."""
+    """Add to the `images` those of a folder that has a subfolder for each class."""
     _, height, width = images.shape
     found = LabelledRows(images, "images", f"images, at {width} x {height}")
     empty, faults = [], []

@@ -71,6 +71,17 @@ class LabelledRows:
         self.keys.append(key)
         self.note(label, place)
 
+    def extend(self, other: "LabelledRows") -> None:
+        """Adds the labels of rows that were read after these, into the same `inputs`."""
+        self.labels += other.labels
+        self.keys += other.keys
+        self.places = self.places | {
+            n: at for n, at in other.places.items() if n not in self.places
+        }
+        self.counts += other.counts
+        self.label_count += other.label_count
+        self.minus_ones.extend(other.minus_ones)
+
     def ignore(self, names: Collection[str], remark: str) -> None:
         self.ignored.update(names)
         self.left_out += remark

@@ -50,7 +50,7 @@ def read_prompts(
     """An input of "-" is all of stdin. With no input at all, each line of stdin is a prompt."""
     of_data = partial(_of_data, fields_of=fields_of, say=say)
     prompts: Iterator[Prompt] = (
-        _asked(f"Input {number}", _standard_input() if text == _STANDARD_INPUT else text)
+        checked_prompt(f"Input {number}", _standard_input() if text == _STANDARD_INPUT else text)
         for number, text in enumerate(inputs, start=1)
     )
     if file is not None and str(file) != _STANDARD_INPUT:
@@ -100,7 +100,7 @@ def _of_data(data: DataFiles, fields_of: FieldsOf, say: Callable[[str], None]) -
                 if fault := files.fault_in(line, data.reading):
                     raise fault
                 if line.strip():
-                    yield _asked(str(place), line.rstrip("\n"))
+                    yield checked_prompt(str(place), line.rstrip("\n"))
     for row in () if data.is_text else data.rows():
         with row_log.guarding(row.place):
             yield Prompt(str(row.place), field_detection.read_question(row.fields, fields))
@@ -108,7 +108,7 @@ def _of_data(data: DataFiles, fields_of: FieldsOf, say: Callable[[str], None]) -
         say(f"Inputs:{remarks}")
 
 
-def _asked(place: str, text: str) -> Prompt:
+def checked_prompt(place: str, text: str) -> Prompt:
     if not text.strip():
         raise UsageError(f"{place} is empty. Give some text to answer or to continue.")
     if not is_unicode(text):

@@ -6,8 +6,8 @@ example's three sums each adds: the first answer, the second, and the first with
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -43,6 +43,14 @@ class PreferenceExamples(Records):
     layout: str = "pairs"
     stops: set[int] = field(default_factory=set)
     template_options: dict[str, Any] = field(default_factory=dict)
+
+    def joined(self, other: Self) -> Self:
+        return replace(
+            super().joined(other),
+            layout=min(self.layout, other.layout),
+            stops=self.stops | other.stops,
+            template_options=other.template_options | self.template_options,
+        )
 
     def item(self, row: int) -> Item:
         return [(ids, marks) for ids, marks in self[row]["answers"]]

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 
@@ -12,7 +12,7 @@ from snugfit.data.batches import Batch, fitting_length
 from snugfit.data.column_detection import Columns
 from snugfit.data.dataset_files import DataFiles
 from snugfit.data.holdout import key_of
-from snugfit.data.records import Records, RecordStore, padded_texts
+from snugfit.data.records import Record, Records, RecordStore, padded_texts
 from snugfit.data.retrieval_rows import RetrievalFields
 from snugfit.data.rows import Row
 from snugfit.data.tokenization import cut_for
@@ -34,8 +34,19 @@ class RankedExamples(Records):
 
     def relevance(self, row: int) -> float:
         """From 0 to 1."""
-        score, spread = float(self[row]["score"]), self.highest - self.lowest
-        return (score - self.lowest) / (spread or 1) if self.is_scaled else score
+        return float(self._rescaled(self[row])["score"])
+
+    def _rescaled(self, record: Record) -> Record:
+        share = (record["score"] - self.lowest) / (self.highest - self.lowest or 1)
+        return record | {"score": share} if self.is_scaled else record
+
+    def joined(self, other: Self) -> Self:
+        """Each keeps its own scale."""
+        store, bounds = RecordStore(self.store.scratch), []
+        for part in (self, other):
+            store.extend(part.store, part._rescaled)  # noqa: SLF001
+            bounds += [0.0, 1.0] if part.is_scaled else [part.lowest, part.highest]
+        return replace(self, store=store, lowest=min(bounds), highest=max(bounds))
 
     def batch(self, rows: Sequence[int], size: int, lengths: Sequence[int]) -> Batch:
         records = [self[row] for row in rows]

@@ -29,6 +29,7 @@ class RecordStore:
     def __init__(self, scratch: Path | None = None) -> None:
         self.keys, self.lengths, self.token_counts = array("Q"), array("q"), array("q")
         self.highest_id = self.cut_count = 0
+        self.scratch = scratch
         self.checksum, self._texts = xxhash.xxh3_128(), DiskList(scratch)
 
     def __len__(self) -> int:
@@ -47,7 +48,13 @@ class RecordStore:
         self.keys.append(key)
         self.lengths.append(length or max(map(len, sequences)))
         self.token_counts.append(sum(map(len, sequences)))
-        self.highest_id = max(self.highest_id, *(max(ids, default=0) for ids in sequences))
+        self.highest_id = max([self.highest_id, *(max(ids, default=0) for ids in sequences)])
+
+    def extend(self, other: "RecordStore", changed: Callable[[Record], Record] = dict) -> None:
+        for index in range(len(other)):
+            self.add(changed(other[index]), other.keys[index], length=other.lengths[index])
+            self.token_counts[-1] = other.token_counts[index]
+        self.highest_id = max(self.highest_id, other.highest_id)
 
     def fill(
         self,
@@ -119,6 +126,11 @@ class Records(ABC):
 
     def only(self, rows: NDArray[np.int64]) -> Self:
         return replace(self, chosen=rows if self.chosen is None else self.chosen[rows])
+
+    def joined(self, other: Self) -> Self:
+        """These examples and then the `other` ones, both as they were read. These are spoilt."""
+        self.store.extend(other.store)
+        return self
 
     def first(self, count: int | None) -> Self:
         return self if count is None or count >= len(self) else self.only(np.arange(count))

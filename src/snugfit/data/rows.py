@@ -99,6 +99,10 @@ class PlaceCount:
         if len(self._places) < _PLACES_SHOWN:
             self._places.append(place)
 
+    def extend(self, other: "PlaceCount") -> None:
+        self.count += other.count
+        self._places = [*self._places, *other._places][:_PLACES_SHOWN]  # noqa: SLF001
+
     def places(self, named: Path) -> str:
         """List the places. A file is mentioned unless it is the one that the user `named`."""
         texts, last = [], None

@@ -46,6 +46,10 @@ class Seq2SeqExamples(CausalExamples):
         chosen._sources = array("q", [self._sources[row] for row in rows])  # noqa: SLF001
         return chosen
 
+    def joined(self, other: Self) -> Self:
+        self._sources += other._sources
+        return super().joined(other)
+
     def settled_sides(self) -> SideLengths:
         if self.sides is None and len(self):
             both = self._both()

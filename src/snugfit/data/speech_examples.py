@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -162,6 +162,9 @@ class CtcExamples(SpeechExamples):
     """
 
     most_labels: int = 1
+
+    def joined(self, other: Self) -> Self:
+        return replace(super().joined(other), most_labels=max(self.most_labels, other.most_labels))
 
     @property
     def making_bytes(self) -> int:

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -33,6 +33,9 @@ class TaggedExamples(Records):
     pad_id: int = 0
     places: dict[str, str] = field(default_factory=dict)
     numbers: Mapping[str, int] = field(default_factory=dict)
+
+    def joined(self, other: Self) -> Self:
+        return replace(super().joined(other), places=other.places | self.places)
 
     def labels_of(self, row: int) -> list[int]:
         return [IGNORED if tag is None else self.numbers[tag] for tag in self[row]["tags"]]

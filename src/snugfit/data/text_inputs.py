@@ -87,7 +87,8 @@ def read_labelled_texts(
     tokenizer: Any,
     max_length: int,
 ) -> LabelledRows:
-    """Fill the empty `texts` from the rows."""
+    """Add the rows to the `texts`."""
+    first, cut_before = len(texts), texts.cut_count
     layout, row_log = "text pairs" if columns.pair else "texts", data.row_log()
     found = LabelledRows(texts, layout, columns.describe())
     survey, marks = survey_of(data, columns), DecimalMarks(columns.labels[0])
@@ -104,8 +105,9 @@ def read_labelled_texts(
             else:
                 row_log.dropped.add(row.place)
     found.left_out = row_log.remarks("no text")
+    cut = counted(texts.cut_count - cut_before, "row")
     found.remarks = (
-        f"\n  {texts.lengths().sum():,} tokens; {counted(texts.cut_count, 'row')} cut short at "
+        f"\n  {texts.lengths()[first:].sum():,} tokens; {cut} cut short at "
         f"{max_length}.{found.left_out}{marks.remarks()}"
     )
     totals = PlaceCount(survey.totals)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from PIL import Image
@@ -157,6 +157,10 @@ class VisionExamples(Records):
     layout: str = "messages"
     stops: set[int] = field(default_factory=set)
     template_options: dict[str, Any] = field(default_factory=dict)
+
+    def joined(self, other: Self) -> Self:
+        """They were read with the same `pictures` and the same template."""
+        return replace(super().joined(other), stops=self.stops | other.stops)
 
     @property
     def making_bytes(self) -> int:

@@ -160,6 +160,9 @@ class CudaDevice(Device):
     def high_water_bytes(self) -> int:
         return int(self._statistics()["reserved_bytes"]["all"]["peak"])
 
+    def forget_peak(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self.place)
+
     def available_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.place)[0]
 

@@ -153,6 +153,10 @@ class Device(ABC):
     @abstractmethod
     def high_water_bytes(self) -> int: ...
 
+    def forget_peak(self) -> None:
+        """Starts `high_water_bytes` afresh, if the device keeps its own record."""
+        return
+
     def children_bytes(self, about_to_write_bytes: int = 0) -> int:
         """What child processes add to the memory that a budget counts."""
         return 0

@@ -4,16 +4,21 @@ A pass is remembered as an empty file in the cache, named for the machine and th
 """
 
 import hashlib
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import filelock
 
+from snugfit import system
 from snugfit.doctor import checks, machine
 from snugfit.doctor.checks import Diagnosis, Setting
 from snugfit.errors import UsageError
+from snugfit.options.model_and_data import CommonOptions
 from snugfit.paths import cache_folder
+
+Say = Callable[[str], None]
+CPU, _APPLE = "CPU", "Apple's GPU"
 
 
 def _mark(setting: Setting, device_name: str, has_budget: bool) -> Path:
@@ -29,9 +34,7 @@ def remember(setting: Setting, device_name: str, diagnosis: Diagnosis) -> None:
             mark.unlink(missing_ok=True) if diagnosis.failures(has_budget) else mark.touch()
 
 
-def require_pass(
-    setting: Setting, device_name: str, has_exact: bool, say: Callable[[str], None]
-) -> None:
+def require_pass(setting: Setting, device_name: str, has_exact: bool, say: Say) -> None:
     """Raises `UsageError` if the check fails. The command `has_exact` if it takes that option."""
     if (mark := _mark(setting, device_name, setting.has_budget)).exists():
         return
@@ -54,3 +57,35 @@ def require_pass(
         + (f"It passes with {remedy}. " if remedy else "No other setting passes. ")
         + "Please report what `snugfit doctor` prints. --skip-doctor runs the job regardless."
     )
+
+
+@contextmanager
+def checking_the_machine(options: CommonOptions, say: Say) -> Iterator[None]:
+    """Surrounds a command's imports.
+
+    Where a budget counts the whole process, the check comes first, so that its memory is not added
+    to theirs. Another GPU is known only afterwards.
+    """
+    if (options.device or "").startswith("mps"):
+        _require_for(options, options.device, _APPLE, say)
+    elif not system.IS_TESTED:
+        _require_for(options, "cpu", CPU, say)
+    yield
+    from snugfit.devices.registry import device_named
+
+    if not (device := device_named(options.device)).shares_host_memory:
+        _require_for(options, str(device.place), device.name, say)
+
+
+def _require_for(options: CommonOptions, device: str | None, name: str, say: Say) -> None:
+    if options.skip_doctor:
+        return
+    exact = getattr(options, "exact", None)
+    setting = Setting(
+        device=device,
+        precision=getattr(options, "precision", None),
+        exact=bool(exact),
+        has_budget=options.budget is not None,
+        scratch=options.scratch,
+    )
+    require_pass(setting, name, exact is not None, say)

@@ -58,7 +58,7 @@ class _Turns:
     """Turn `n` comes just before call `n` in the forward pass, and just after it backward."""
 
     def __init__(self, recorder: Recorder, guesser: SizeGuesser, trial: TrialRun) -> None:
-        self.trial, self._recorder, self._guesser = trial, recorder, guesser
+        self.trial, self._recorder, self._guesser = trial, recorder.for_backward(), guesser
         self._handle = Handle(recorder.slot_for(trial.part))
         self._token: torch.Tensor | None = None
 

@@ -60,7 +60,7 @@ def arithmetic(operation: Operation) -> int:
     return int(flops(operation)) if flops else 0
 
 
-def estimate(operation: Operation, tier: Tier = Tier.HOST) -> Cost:
+def estimate(operation: Operation, tier: Tier = Tier.HOST, more_flops: int = 0) -> Cost:
     """A cost from shapes alone, the same on every machine."""
     facts = operation.facts
     if facts.free:
@@ -70,7 +70,7 @@ def estimate(operation: Operation, tier: Tier = Tier.HOST) -> Cost:
     speed = _SPEEDS[tier]
     views = operation.views()
     moved_bytes = sum(view.nbytes for view in views) * (2 if operation.name == UPDATE else 1)
-    seconds = arithmetic(operation) / speed.flops + moved_bytes / speed.nbytes
+    seconds = (arithmetic(operation) + more_flops) / speed.flops + moved_bytes / speed.nbytes
     if operation.name == UPDATE:
         seconds += _UPDATE_SECONDS[tier]
     if operation.random:

@@ -4,11 +4,13 @@ import copy
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import peft
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer, _check_lora_target_modules_mamba
+from peft.utils import ModulesToSaveWrapper
 from peft.utils.transformers_weight_conversion import (
     convert_peft_adapter_state_dict_for_transformers,
 )
@@ -19,12 +21,15 @@ from snugfit.checkpoint.save_load import WEIGHTS, Checkpoint
 from snugfit.checkpoint.tensor_names import tensors_of
 from snugfit.errors import ContractError, UsageError
 from snugfit.models import experts
+from snugfit.models.lean_peft import use_lean_dora, without_quantizers
 from snugfit.models.model_files import Source, file_of, opening
 from snugfit.models.model_reference import ModelReference
+from snugfit.names import ends_as
 from snugfit.sizes import counted
 from snugfit.weights.fingerprints import indented_lines
 from snugfit.weights.safetensors_io import open_tensors
-from snugfit.weights.stored_weight import NEW_MARK, make_absent
+from snugfit.weights.storage import AbsentFile
+from snugfit.weights.stored_weight import NEW_MARK, make_absent, packed_of
 
 WEIGHTS_NAME = "adapter_model.safetensors"
 ALL_LINEAR, EXPERTS = "all-linear", "experts"
@@ -46,13 +51,16 @@ def add_lora(
     output: bool = False,
     text_only: bool = True,
     frozen: tuple[str, ...] = (),
+    whole: Sequence[str] = (),
+    dora: bool = False,
+    rslora: bool = False,
 ) -> Any:
     """Add a LoRA to `targets`: by default the backbone's linear layers, or else its convolutions.
 
-    The modules of a classifier's `head` are trained whole. With `output`, a generative model's
-    output layer is adapted too. Unless `filled`, the adapter has shapes and no values. If it is
-    `text_only`, a language model's towers for pictures and sound are left out. So are the layers
-    whose names start as the `frozen` do.
+    The modules of a classifier's `head`, and those named in `whole`, are trained whole. With
+    `output`, a generative model's output layer is adapted too. Unless `filled`, the adapter has
+    shapes and no values. If it is `text_only`, a language model's towers for pictures and sound
+    are left out. So are the layers whose names start as the `frozen` do.
     """
     # To ask for a weight that is normalized would compute it.
     names = [name for name, module in model.named_modules() if "weight" in dir(module)]
@@ -63,6 +71,8 @@ def add_lora(
         raise UsageError(f"--lora-targets: this model has no stacks of {EXPERTS}. Leave them out.")
     if stacks and dropout:
         raise UsageError(f"PEFT has no dropout for a LoRA on {EXPERTS}. Leave out --lora-dropout.")
+    if stacks and dora:
+        raise UsageError(f"PEFT has no DoRA for {EXPERTS}. Leave out one or the other.")
     layers = [target for target in targets if target not in (EXPERTS, ALL_LINEAR)]
     for target in layers:
         if not any(name == target or name.endswith(f".{target}") for name in names):
@@ -74,14 +84,21 @@ def add_lora(
         layers += [name for name in _backbone_layers(model, head) if not name.startswith(towers)]
     head_layer = model.get_output_embeddings() if output else None
     output_names = [name for name, module in model.named_modules() if module is head_layer]
+    saved = _modules_named(model, whole, towers)
+    layers = [n for n in (*layers, *output_names) if not f"{n}.".startswith(_prefixes(saved))]
+    if not (layers or stacks):
+        raise UsageError("--train-whole leaves no layer for the adapter. Use --full instead.")
     config = peft.LoraConfig(
         task_type=_task_type(model, bool(head)),
         r=rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # type: ignore[arg-type]
         lora_dropout=dropout,
-        target_modules=[*layers, *output_names],
+        target_modules=layers,
         target_parameters=stacks or None,
-        modules_to_save=list(head) or None,
+        modules_to_save=list(dict.fromkeys([*head, *saved])) or None,
+        ensure_weight_tying=_has_both_tied(model, saved),
+        use_dora=dora,
+        use_rslora=rslora,
     )
     try:
         with warnings.catch_warnings():
@@ -100,14 +117,50 @@ def add_lora(
     return adapted
 
 
+def _modules_named(model: Any, patterns: Sequence[str], left_out: tuple[str, ...]) -> list[str]:
+    """The outermost modules with weights whose names end as a pattern does."""
+    holders = {
+        name.rpartition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False)
+    }
+    names = [
+        name
+        for name, module in model.named_modules()
+        if name and not f"{name}.".startswith(left_out) and any(True for _ in module.parameters())
+    ]
+    for pattern in patterns:
+        if not any(ends_as(name, pattern) for name in names):
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in holders}))
+            raise UsageError(f"--train-whole: no module is called {pattern!r}. There are: {known}.")
+    found = [name for name in names if any(ends_as(name, pattern) for pattern in patterns)]
+    for name in found:
+        if any(map(packed_of, model.get_submodule(name).parameters())):
+            raise UsageError(f"--train-whole: {name} is quantized, so it cannot be trained.")
+    return [name for name in found if not name.startswith(_prefixes(found))]
+
+
+def _prefixes(modules: Sequence[str]) -> tuple[str, ...]:
+    return tuple(f"{name}." for name in modules)
+
+
+def _has_both_tied(model: Any, modules: Sequence[str]) -> bool:
+    """Whether these include a head and the embeddings that it is tied to, which then stay so."""
+    if not modules or (head := model.get_output_embeddings()) is None:
+        return False
+    table, chosen = model.get_input_embeddings(), [*map(model.get_submodule, modules)]
+    return head.weight is getattr(table, "weight", None) and head in chosen and table in chosen
+
+
 def _adapted(model: Any, config: Any, filled: bool) -> Any:
     targets = copy.copy(getattr(config, "target_modules", None))
     has_stacks = any(p.dim() == 3 and "experts" in name for name, p in model.named_parameters())
-    adapted: Any = peft.get_peft_model(model, config, low_cpu_mem_usage=not filled)
+    # DoRA reads each weight to start from its norm, which an adapter with no values does not need.
+    with without_quantizers(), nullcontext() if filled else AbsentFile.as_zeros():
+        adapted: Any = peft.get_peft_model(model, config, low_cpu_mem_usage=not filled)
     if (has_stacks or towers_of(model)) and isinstance(targets, set):
         # PEFT shortens the names, and would next read "down_proj" as meaning the experts too.
         adapted.active_peft_config.target_modules = targets
     experts.keep_lora_apart(adapted)
+    use_lean_dora(adapted)
     return adapted
 
 
@@ -138,6 +191,8 @@ def describe_layers(adapted: Any) -> str:
         for own in [name.rpartition(".")[2]]
     )
     text = f"The adapter is on {counted(len(layers), 'layer')}: {', '.join(names)}."
+    if saved := _saved_modules(adapted):
+        text += f" Trained whole: {', '.join(dict.fromkeys(n.rpartition('.')[2] for n in saved))}."
     if experts.stack_names(adapted) and not any(hasattr(m, "parameter_name") for _, m in layers):
         text += f" The experts have none; for that, use --lora-targets {ALL_LINEAR},{EXPERTS}."
     return text
@@ -184,9 +239,19 @@ def _takes_lora(model: Any, name: str, layer: Any) -> bool:
         return False
 
 
-def trained_whole(adapted: Any) -> list[str]:
-    """Name the weights of the modules that an adapter replaces, such as a head."""
-    return [name for name, _ in adapted.named_parameters() if ".modules_to_save." in name]
+def _saved_modules(adapted: Any) -> list[str]:
+    return [name for name, m in adapted.named_modules() if isinstance(m, ModulesToSaveWrapper)]
+
+
+def head_weights(adapted: Any, others: Sequence[str]) -> list[str]:
+    """Name the weights that an adapter replaces, but for the backbone's `others`."""
+    backbone = {*base_of(adapted).base_model.parameters()}
+    return [
+        name
+        for name, weight in adapted.named_parameters()
+        for module, mark, _ in [name.partition(".modules_to_save.")]
+        if mark and not (weight in backbone and any(ends_as(module, own) for own in others))
+    ]
 
 
 def _forget_replaced(adapted: Any) -> None:

@@ -165,7 +165,11 @@ def export(
         tokenizer_files |= pack_tokenizer(model_files.load_tokenizer(source), source)
     tokenizer_files |= packed(embedder.files_of(source))
     system.trim_heap()
-    model, manifest, most_bytes = open_model(reference), reference.manifest, 0
+    model, manifest, most_bytes = (
+        open_model(reference),
+        replace(reference.manifest, last_step=None),
+        0,
+    )
     tensors: dict[str, torch.Tensor | Computed]
     if merge and reference.adapter:
         model, replacements, most_bytes = merging.merged(model)

@@ -97,12 +97,19 @@ def _essential(config: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Manifest:
-    """A whole model has no `base`. `usage` says how data was read, so that inference matches."""
+    """A whole model has no `base`. `usage` says how data was read, so that inference matches.
+
+    A result that is a run's best step, and not its last, has that `last_step` too.
+    """
 
     base: BaseFingerprint | None = None
     step: int | None = None
     usage: Mapping[str, Any] = field(default_factory=dict)
     files: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    last_step: int | None = None
+
+    def record(self) -> dict[str, Any]:
+        return {k: v for k, v in asdict(self).items() if k != "last_step" or v is not None}
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -111,7 +118,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     for path in sorted(filter(Path.is_file, folder.rglob("*"))):
         files[path.relative_to(folder).as_posix()] = versioned_json.describe_file(path)
         system.flush(path)
-    FORMAT.write(folder / MANIFEST_NAME, asdict(manifest) | {"files": files}, indent=1)
+    FORMAT.write(folder / MANIFEST_NAME, manifest.record() | {"files": files}, indent=1)
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -128,12 +135,14 @@ def read_manifest(folder: Path) -> Manifest | None:
             config, tensors = dict(found["config"]), dict(found["tensors"])
             origin = found.get("origin") and Source.from_record(found["origin"])
             base = BaseFingerprint(source.name, source.revision, config, tensors, origin)
-        step = None if record["step"] is None else int(record["step"])
+        step, last = (
+            None if n is None else int(n) for n in (record["step"], record.get("last_step"))
+        )
         files = {
             name: {"bytes": int(f["bytes"]), "checksum": f["checksum"]}
             for name, f in record["files"].items()
         }
-        return Manifest(base, step, _checked(dict(record["usage"])), files)
+        return Manifest(base, step, _checked(dict(record["usage"])), files, last)
 
 
 def _checked(usage: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Resolves a name or path to a whole model, an adapter on its base, or a checkpoint of a run."""
 
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -58,9 +59,10 @@ def resolve(
 def _of_run(name: str, run: Path, best: bool, base: str | None) -> ModelReference:
     steps = [entry.step for entry in checkpoint_folder.entries(run / CHECKPOINTS)]
     if not best:
+        manifest = None
         try:
             manifest = manifests.read_manifest(run)
-            if manifest and (manifest.step or 0) >= max(steps, default=0):
+            if manifest and (manifest.last_step or manifest.step or 0) >= max(steps, default=0):
                 if damage := manifests.damage_in(run, manifest).values():
                     raise DamageError("; ".join(damage))
                 return _of_files(Source(name), base, is_checked=True)
@@ -68,6 +70,7 @@ def _of_run(name: str, run: Path, best: bool, base: str | None) -> ModelReferenc
             if not steps:
                 raise
             warnings.warn(f"{error}. Using the run's checkpoints.", SnugfitWarning, stacklevel=4)
+            best = bool(manifest and manifest.last_step)
     checkpoint = checkpoint_folder.find(run / CHECKPOINTS, "best" if best else None)
     if checkpoint is None:
         raise UsageError(f"{name} has no checkpoint yet. Let its train command go on first.")
@@ -96,8 +99,10 @@ def _of_checkpoint(
 
 def _of_files(source: Source, base: str | None, is_checked: bool) -> ModelReference:
     folder = Path(source.name)
-    manifest = (folder.is_dir() and manifests.read_manifest(folder)) or Manifest()
-    damage = {} if is_checked else manifests.damage_in(folder, manifest)
+    manifest = (
+        manifests.read_manifest(folder) if folder.is_dir() else _on_hub(source)
+    ) or Manifest()
+    damage = {} if is_checked or not folder.is_dir() else manifests.damage_in(folder, manifest)
     if weights := [line for name, line in damage.items() if name.endswith(".safetensors")]:
         raise CheckpointError(
             f"{weights[0]}. Export it again, or if you changed it yourself, delete {MANIFEST_NAME}."
@@ -113,6 +118,14 @@ def _of_files(source: Source, base: str | None, is_checked: bool) -> ModelRefere
     has_own = model_files.has_tokenizer(source) or model_files.has_image_processor(source)
     tokenizer = source if has_own else whole
     return ModelReference(source.name, whole, tokenizer, source, manifest=manifest)
+
+
+def _on_hub(source: Source) -> Manifest | None:
+    """That of a result which was pushed. A name that stands for nothing is reported later."""
+    with suppress(UsageError), model_files.opening(source, "manifest"):
+        if not source.is_gguf and (path := model_files.file_of(source, MANIFEST_NAME, fetch=True)):
+            return manifests.read_manifest(path.parent)
+    return None
 
 
 def quantized_base(folder: Path, base: BaseFingerprint) -> Source | None:

@@ -18,6 +18,12 @@ from snugfit.options.declaration import (
 from snugfit.options.model_and_data import MAX_LENGTH, CommonOptions, Precision
 
 THRESHOLD = 0.5
+CHAT_LENGTH = 4096
+CHAT_OPTIONS = frozenset(
+    {"budget", "device", "host_budget", "threads", "scratch", "skip_doctor", "precision"}
+    | {"revision", "base", "trust_remote_code", "best", "chat_template", "template_option"}
+    | {"max_new_tokens", "max_length", "temperature", "top_p", "top_k", "seed", "system"}
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +122,22 @@ class PredictOptions(InferenceOptions):
         (), "An image to show with each prompt.", metavar="FILE", repeats=True, by_task=True
     )
     query: bool = option(False, "Embed the texts as queries, and not as documents.", by_task=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConversationOptions(PredictOptions):
+    max_new_tokens: int = option(
+        1024,
+        "The most tokens in an answer.",
+        flags=("--max-new-tokens", "--max-tokens"),
+        range=POSITIVE,
+    )
+    max_length: int | None = option(
+        None,
+        "The most tokens in the conversation. Beyond that, its oldest turns are forgotten.",
+        shown=f"the model's context, up to {CHAT_LENGTH}",
+        range=LENGTH,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

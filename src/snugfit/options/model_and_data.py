@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from snugfit.data import hub_datasets
 from snugfit.data.column_detection import Columns
-from snugfit.data.dataset_files import check_data
+from snugfit.data.dataset_files import DataFiles, check_data
 from snugfit.data.field_detection import Fields
 from snugfit.data.formats.files import ReadOptions
 from snugfit.errors import UsageError
@@ -201,6 +201,10 @@ class CommonOptions:
         return ReadOptions(
             self.encoding, self.separator, self.sheet, self.skip_bad_rows, names, self.scratch
         )
+
+    def suiting(self, data: DataFiles) -> Self:
+        """The options for reading one of the files."""
+        return self
 
     def local_data(self, path: Path, split: str | None, usual_split: str) -> Path:
         """The path itself, or the folder that a Hugging Face data set is fetched to."""

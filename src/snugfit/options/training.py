@@ -1,11 +1,14 @@
 """The options of `train`, which `plan` and `preview` take too."""
 
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from snugfit.data import hub_datasets
+from snugfit.data.dataset_files import DataFiles
 from snugfit.errors import UsageError
 from snugfit.graph.quantized_layout import check_bits
 from snugfit.names import LAYER_DECAY, StrategyName
@@ -18,6 +21,7 @@ from snugfit.options.declaration import (
     Range,
     Section,
     comma_separated,
+    declarations,
     layer_names,
     option,
 )
@@ -25,6 +29,7 @@ from snugfit.options.model_and_data import MAX_LENGTH, CommonOptions, Precision
 from snugfit.paths import CHECKPOINTS_KEPT
 
 Schedule = Literal["cosine", "linear", "constant"]
+OptimizerName = Literal["adamw", "adamw-8bit", "adafactor", "muon", "sgd"]
 PreferenceLoss = Literal["dpo", "orpo", "kto"]
 
 LORA_RANK = 8
@@ -33,6 +38,8 @@ CLASSIFIER_EPOCHS, LABEL_SMOOTHING = 3, 0.1
 HOLDOUT_SHARE, MOST_HELD_OUT = 0.1, 500
 WARMUP_SHARE = 0.05
 PREFERENCE_BETA, TEACHER_SHARE = 0.1, 0.5
+SGD_RATE_FACTOR, MOST_SGD_RATE = 100, 0.05
+TRACKERS = ("tensorboard", "wandb", "trackio")
 
 
 _method = partial(option, section=Section.METHOD, fixed=True)
@@ -43,10 +50,15 @@ _saving = partial(option, section=Section.SAVING, range=POSITIVE)
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(CommonOptions):
-    """A job that is only planned needs no `data` and no `out`."""
+    """A job that is only planned needs no `data` and no `out`.
+
+    `more_data` is mixed with the `data`. `as_given` has the options from before any was fetched.
+    """
 
     data: Path | None = None
+    more_data: tuple[Path, ...] = ()
     out: Path | None = None
+    as_given: Mapping[str, Any] | None = field(default=None, compare=False)
     task: str | None = option(None, "What to train the model for.", Section.MODEL, shown="detected")
     quantize: int | None = option(
         None,
@@ -68,6 +80,14 @@ class TrainOptions(CommonOptions):
         shown="all-linear",
         metavar="NAMES",
         split=layer_names,
+    )
+    dora: bool = _method(False, "Use DoRA, which also learns the length of each row of a weight.")
+    rslora: bool = _method(False, "Use rsLoRA, which divides alpha by the root of the rank.")
+    train_whole: tuple[str, ...] = _method(
+        (),
+        "Modules to train whole beside the adapter, such as embed_tokens,lm_head or norm.",
+        metavar="NAMES",
+        split=comma_separated,
     )
     full: bool = _method(
         False,
@@ -102,7 +122,7 @@ class TrainOptions(CommonOptions):
     strategy: StrategyName | None = _method(
         None,
         "Which layers train: all; the head; all, at rates that fall with depth; more and more "
-        "from the top; or fewer and fewer, by their statistics.",
+        "from the top; or those that their statistics and the held-out loss call for.",
         shown="fine-tune",
     )
     freeze: tuple[str, ...] = _method(
@@ -125,6 +145,15 @@ class TrainOptions(CommonOptions):
         Section.METHOD,
         shown="10, and 1 at first",
         range=NOT_NEGATIVE,
+    )
+    data_weights: tuple[str, ...] = option(
+        (),
+        "With several DATA, each one's share of the examples, such as 3,1.",
+        Section.DATA,
+        shown="each example once",
+        metavar="NUMBERS",
+        split=comma_separated,
+        fixed=True,
     )
     max_length: int | None = _data(
         None,
@@ -173,11 +202,15 @@ class TrainOptions(CommonOptions):
         flags=("--accumulate", "--gradient-accumulation-steps"),
         range=POSITIVE,
     )
+    optimizer: OptimizerName = _optimization(
+        "adamw", "The optimizer. The others keep less state than AdamW."
+    )
     lr: float | None = _optimization(
         None,
         "The peak learning rate.",
         flags=("--lr", "--learning-rate"),
-        shown=f"{LORA_RATE:g}, or {FULL_RATE:g} with --full; for other tasks, by the model",
+        shown=f"{LORA_RATE:g}, or {FULL_RATE:g} with --full; for other tasks, by the model; "
+        f"for SGD, {SGD_RATE_FACTOR} times that, up to {MOST_SGD_RATE:g}",
         range=POSITIVE,
     )
     head_lr: float | None = _optimization(
@@ -191,7 +224,7 @@ class TrainOptions(CommonOptions):
     )
     schedule: Schedule = _optimization("cosine", "How the learning rate falls after the warm-up.")
     weight_decay: float = _optimization(
-        0.0, "AdamW's weight decay, on matrices only.", range=NOT_NEGATIVE
+        0.0, "The weight decay, on matrices only.", range=NOT_NEGATIVE
     )
     clip_norm: float = _optimization(
         1.0,
@@ -238,6 +271,20 @@ class TrainOptions(CommonOptions):
         range=SHARE,
         fixed=True,
     )
+    early_stopping: int | None = _saving(
+        None,
+        "Stop after so many evaluations without a lower loss. The result is the best step.",
+        metavar="N",
+    )
+    report_to: tuple[str, ...] = option(
+        (),
+        f"Also log the metrics to any of {', '.join(TRACKERS)}.",
+        Section.SAVING,
+        metavar="NAMES",
+        split=lambda text: () if text == "none" else comma_separated(text),
+        repeats=True,
+        per_worker=True,
+    )
     samples: int | None = _saving(
         None,
         "Put so many held-out answers in the report, from before and after training.",
@@ -272,6 +319,9 @@ class TrainOptions(CommonOptions):
         Section.MACHINE,
         per_worker=True,
     )
+    verbose: bool = option(
+        False, "Also say what the compiler did to the step.", Section.MACHINE, per_worker=True
+    )
     worker_timeout: float = option(
         600.0,
         "Under torchrun, give up on a worker that is silent this long.",
@@ -294,26 +344,93 @@ class TrainOptions(CommonOptions):
         if self.teacher_share and not self.teacher:
             raise UsageError("--teacher-share needs a teacher. Add --teacher MODEL.")
         if self.full and self.has_lora_options:
-            raise UsageError("--full trains every weight, so it cannot go with --lora options.")
+            raise UsageError(
+                "--full trains every weight, so it cannot go with an adapter's options."
+            )
         if self.quantize is not None:
             check_bits(self.quantize, "--quantize")
             if self.full:
                 raise UsageError("--quantize is for frozen weights, and --full leaves none.")
         if self.steps is not None and self.epochs is not None:
             raise UsageError("Give --steps or --epochs, not both.")
+        if unknown := [name for name in self.report_to if name not in TRACKERS]:
+            raise UsageError(f"--report-to takes {', '.join(TRACKERS)}, and not {unknown[0]!r}.")
+        if self.early_stopping and self.holdout == 0 and not (self.eval or self.eval_split):
+            raise UsageError("--early-stopping needs held-out data. Leave out --holdout 0.")
+        _ = self.shares
+
+    @property
+    def sources(self) -> tuple[Path, ...]:
+        """All the data to train on."""
+        return (self.data, *self.more_data) if self.data else ()
+
+    @property
+    def shares(self) -> tuple[float, ...]:
+        """The --data-weights, as shares of 1."""
+        try:
+            weights = [*map(float, self.data_weights)]
+        except ValueError:
+            weights = [math.nan]
+        if weights and (len(weights) != len(self.sources) or not self.more_data):
+            raise UsageError(
+                "--data-weights needs several DATA, and a number for each, such as 3,1 for two."
+            )
+        if not all(map(POSITIVE.contains, (*weights, sum(weights) or 1))):
+            raise UsageError(f"--data-weights must be above 0, not {','.join(self.data_weights)}.")
+        return tuple(weight / sum(weights) for weight in weights)
+
+    @property
+    def needs_held_out(self) -> bool:
+        return bool(self.early_stopping) or self.strategy == "auto"
+
+    def suiting(self, data: DataFiles) -> Self:
+        """Among several DATA, a field that is named is sought only in those that have it."""
+        named = {n: getattr(self, n) for n, _, _ in declarations(self) if n.endswith("_field")}
+        if not (self.more_data and any(named.values())):
+            return self
+        every = [DataFiles.at(path, self.reading) for path in self.sources]
+        is_elsewhere = {
+            option: not data.has_field(name) and any(other.has_field(name) for other in every)
+            for option, name in named.items()
+            if name
+        }
+        changes: dict[str, Any] = {option: None for option, drops in is_elsewhere.items() if drops}
+        return replace(self, **changes)
+
+    def given(self) -> dict[str, Any]:
+        """The options that are not at their defaults, as a job file has them."""
+        if self.as_given is not None:
+            return dict(self.as_given)
+        own = {
+            n: getattr(self, n) for n, usual, _ in declarations(self) if getattr(self, n) != usual
+        }
+        data = list(self.sources) if self.more_data else self.data
+        return {"model": self.model, "data": data, "out": self.out} | own
 
     @property
     def has_lora_options(self) -> bool:
-        return any((self.lora, self.lora_alpha, self.lora_dropout, self.lora_targets))
+        usual = (self.lora, self.lora_alpha, self.lora_dropout, self.lora_targets)
+        return any((*usual, self.dora, self.rslora, self.train_whole))
 
     def with_local_data(self) -> Self:
         """Fetches the data if it is a Hugging Face data set, and checks it."""
         held_out = self.eval or (self.data if self.eval_split else None)
-        named = filter(None, (self.data, held_out))
+        named = filter(None, (*self.sources, held_out))
         if self.dataset_config and not any(map(hub_datasets.is_name, named)):
             raise UsageError("--dataset-config is for a Hugging Face data set, and none is named.")
+        # Beside a data set, --split does not concern a file.
+        splits = [self.split if hub_datasets.is_name(path) else None for path in self.sources]
+        splits = splits if any(splits) else [self.split] * len(splits)
+        local = [
+            self.local_data(path, split, hub_datasets.TRAINING)
+            for path, split in zip(self.sources, splits, strict=True)
+        ]
+        if len({path.resolve() for path in local}) < len(local):
+            raise UsageError("The same DATA is given twice. To repeat it, use --data-weights.")
         return replace(
             self,
-            data=self.data and self.local_data(self.data, self.split, hub_datasets.TRAINING),
+            as_given=self.given(),
+            data=next(iter(local), None),
+            more_data=tuple(local[1:]),
             eval=held_out and self.local_data(held_out, self.eval_split, hub_datasets.HELD_OUT),
         )

@@ -1,8 +1,6 @@
 """A plan: what runs, in what order, by which kernel, and where each value lives."""
 
-import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from snugfit.graph import operations as ops
@@ -11,7 +9,9 @@ from snugfit.graph.io_traffic import NO_TRAFFIC, Traffic
 from snugfit.graph.operations import Operation
 from snugfit.graph.step_graph import Graph
 from snugfit.graph.values import Role, Tier
-from snugfit.sizes import counted, format_breakdown, format_duration, format_size
+from snugfit.planner import explanation
+
+_PAGED = (Role.FROZEN, Role.TRAINABLE, Role.OPTIMIZER_STATE, Role.GRADIENT)
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,129 +159,23 @@ class Plan:
 
     def parts(self) -> list[tuple[str, int]]:
         """The name and the size of each part of the peak."""
-        return [*self.outside, (_ARENA_LABEL, self.arena_bytes)]
+        return [*self.outside, (explanation.ARENA_LABEL, self.arena_bytes)]
 
     def all_steps(self) -> list[Instruction]:
         """The steps, and those of the loops' bodies."""
         inner = [s for step in self.steps if step.tiling for s in step.tiling.body.steps]
         return [*self.steps, *inner]
 
+    @property
+    def eager_bytes(self) -> int:
+        """About what the step would take with nothing recomputed, tiled or paged."""
+        tiers = (Tier.FILE, Tier.PINNED)
+        paged_bytes = sum(self.graph.bytes_of(role, tier) for role in _PAGED for tier in tiers)
+        return self.peak_bytes - self.arena_bytes + paged_bytes + self.unplanned_bytes
+
+    def describe(self, verbose: bool = False) -> str:
+        """Explains the plan. If `verbose`, as when it is printed, that has each of its choices."""
+        return explanation.describe(self, verbose)
+
     def __str__(self) -> str:
-        budget = f" of {format_size(self.budget_bytes)}" if self.budget_bytes else ""
-        if self.graph.tier is Tier.DEVICE and not self.is_whole_process:
-            budget += " of GPU memory"
-        cached = " (cached)" if self.cached else ""
-        lines = [
-            f"Plan: peak {format_size(self.peak_bytes)}{budget}, "
-            f"about {format_duration(self.step_seconds)} a step{cached}",
-            format_breakdown(self.parts()),
-            f"Without snugfit, {_ARENA_LABEL} would take {format_size(self.unplanned_bytes)}.",
-            *(f"  {choice}" for choice in self._choices()),
-            *(f"Note: {note}" for note in (*self.graph.notes, *self.notes)),
-        ]
-        return "\n".join(lines)
-
-    def _choices(self) -> Iterator[str]:
-        if self.micro_batches > 1:
-            yield f"Splits the batch into {self.micro_batches} micro-batches."
-        if repeats := [step for step in self.steps if step.repeat]:
-            seconds: dict[str, float] = defaultdict(float)
-            for step in repeats:
-                seconds[_part_name(step.operation.source)] += step.cost.seconds
-            slowest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:3]
-            yield (
-                f"Recomputes {counted(len(repeats), 'operation')} in "
-                f"{format_duration(sum(seconds.values()))}, mostly in {', '.join(slowest)}."
-            )
-        else:
-            yield "Recomputes nothing."
-        if (tiles := self.graph.sequence_tiles()) > 1:
-            yield f"Runs the layers on {tiles} tiles of the sequence in turn."
-        for step in self.steps:
-            loop = step.operation.body
-            if step.tiling and step.tiling.rows < loop.rows:
-                skips = ", and skips rows with no label" if loop.labels is not None else ""
-                yield (
-                    f"Runs {_part_name(step.operation.source)} and its loss {step.tiling.rows} of "
-                    f"{loop.rows} rows at a time{skips}."
-                )
-        for layer in (s.operation.source for s in self.steps if s.operation.name == ops.CACHE):
-            yield f"Caches on disk each example's output of {layer}, to skip the frozen layers."
-        if self.pruned:
-            operations = counted(self.pruned, "operation")
-            yield f"Runs {operations} only on the one position that reaches the loss."
-        if sharing := self.sharing:
-            share = sharing.owned_bytes / max(sharing.trained_bytes, 1)
-            yield (
-                f"Sums {format_size(sharing.trained_bytes)} of gradients over {sharing.workers} "
-                f"workers in {counted(sharing.buckets, 'bucket')}, and updates {share:.0%} of the "
-                "weights on this worker."
-            )
-        yield from self._unpacking()
-        yield from self._paging()
-        if self.segments:
-            yield (
-                f"Replays {sum(map(len, self.segments)):,} of {len(self.steps):,} operations as "
-                f"{counted(len(self.segments), self.segment_name)}, once a batch shape repeats."
-            )
-        yield from (text.format(self.counts[k]) for k, text in _COUNTED.items() if self.counts[k])
-
-    def _unpacking(self) -> Iterator[str]:
-        operations = [step.operation for step in self.steps]
-        sources = {op.output.value: op.args[0].value for op in operations if op.name == ops.READ}
-        views = (view for operation in operations for view in operation.inputs())
-        packed = {sources.get(view.value, view.value) for view in views if view.packing}
-        packed |= {number for number, value in enumerate(self.graph.values) if value.density < 0.5}
-        if packed:
-            nbytes = sum(self.graph.values[value].stored_bytes for value in packed)
-            weights = counted(len(packed), "quantized weight")
-            yield f"Unpacks {weights} ({format_size(nbytes)}), each as it is used."
-
-    def _paging(self) -> Iterator[str]:
-        paged = {
-            "pinned CPU memory": self._paged_in(Tier.PINNED),
-            "disk": self._paged_in(Tier.FILE),
-        }
-        if not any(paged.values()):
-            return
-        yield from (f"Pages {listed} to {place}." for place, listed in paged.items() if listed)
-        written = format_size(self.written_bytes) if self.written_bytes else "nothing"
-        space = (
-            f" Scratch files take {format_size(self.scratch_bytes)}." if self.scratch_bytes else ""
-        )
-        yield f"Reads {format_size(self.read_bytes)} and writes {written} in each step.{space}"
-        if aside := [step.traffic for step in self.steps if step.aside]:
-            nbytes = sum(traffic.read_bytes + traffic.written_bytes for traffic in aside)
-            yield f"Copies {format_size(nbytes)} of that while the GPU computes."
-        if streamed := sum(step.operation.name == ops.STREAMED for step in self.all_steps()):
-            yield f"Reads large weights a block at a time in {counted(streamed, 'matrix product')}."
-
-    def _paged_in(self, tier: Tier) -> str:
-        paged = {label: self.graph.bytes_of(role, tier) for role, label in _PAGED.items()}
-        if self.pins_spills == (tier is Tier.PINNED):
-            paged[_ARENA_LABEL] = self.spill_bytes
-        return ", ".join(f"{format_size(n)} of {label}" for label, n in paged.items() if n)
-
-
-_ARENA_LABEL = "activations and gradients"
-_PAGED = {
-    Role.FROZEN: "frozen weights",
-    Role.TRAINABLE: "trainable weights",
-    Role.OPTIMIZER_STATE: "optimizer state",
-    Role.GRADIENT: "accumulated gradients",
-}
-_COUNTED = {
-    "early_update": "Updates {} weights during the backward pass.",
-    "fuse": "Fuses {} operations into their neighbours.",
-    "in_place": "Runs {} operations in place.",
-    "reorder": "Reorders {} operations to free memory sooner.",
-    "choose_kernels": "Runs {} operations with kernels that beat PyTorch's own on this machine.",
-}
-
-
-def _part_name(source: str) -> str:
-    """A module's name, without the path that tells one repeated block from another."""
-    inside_block = re.split(r"\.\d+\.", source)[-1]
-    if inside_block == source and not source[-1:].isdigit():
-        return source.rpartition(".")[2] or "the model"
-    return re.sub(r"\.\d+$", "", inside_block)
+        return self.describe(verbose=True)

@@ -6,14 +6,23 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
-from snugfit.sizes import MIB
+from snugfit.sizes import MIB, format_size
 
 Figure = dict[str, Any]
 Line = Mapping[str, Any]
 
 _BLUE, _ORANGE, _RED, _INK, _GRID = "#2f6fde", "#e8830c", "#d1343b", "#1f2933", "#e8ebef"
 _ARENA_COLOURS = ("#2f6fde", "#e8830c", "#2aa876", "#8a63d2", "#e6c229")
-_OUTSIDE_COLOURS = ("#e1e5ea", "#c6cdd6", "#aab4c0", "#8f9bab", "#758396")
+# What lasts is pale and what a step makes is strong. The reserve, which may go unused, is hatched.
+_OUTSIDE_COLOURS = {
+    "weights": "#b7d3f6",
+    "optimizer state": "#f7cfa1",
+    "accumulated gradients": "#d8c8f2",
+    "buffers for the workers": "#b2e3cf",
+    "what eager code saves": "#f4bfc8",
+}
+_GREY, _RESERVE = "#cfd5dd", "reserve for kernels"
+_HATCHING = {"shape": "/", "size": 6, "fgcolor": "#9aa5b1", "bgcolor": "white"}
 _SMOOTHED_SHARE = 0.02
 _ROW_PIXELS, _MOST_NAMES = 17, 48
 
@@ -51,7 +60,10 @@ def _rule(axis: str, place: float, colour: str, text: str = "") -> dict[str, Any
     """Return a dashed line across the chart, at `place` on `axis`."""
     other = "y" if axis == "x" else "x"
     ends = {f"{axis}0": place, f"{axis}1": place, f"{other}0": 0, f"{other}1": 1}
-    label = {"text": text, "font": {"color": colour}, "textposition": "end", "textangle": 0}
+    label = {"text": text, "font": {"color": colour}, "textposition": "start", "textangle": 0}
+    label |= {"xanchor": "left", "yanchor": "bottom" if axis == "y" else "top", "padding": 4}
+    if axis == "x":
+        label["textposition"] = "end"
     line = {"color": colour, "width": 1.2, "dash": "dash"}
     return ends | {"type": "line", f"{other}ref": "paper", "line": line, "label": label}
 
@@ -81,6 +93,25 @@ def accuracy(metrics: Sequence[Line]) -> Figure | None:
     return _figure([trace], "step", axis) if trace["x"] else None
 
 
+def learning_rate(metrics: Sequence[Line], events: Sequence[Line]) -> Figure | None:
+    trace = _series(metrics, "learning_rate", "learning rate", _BLUE)
+    axis = {"title": {"text": "learning rate"}, "rangemode": "tozero", "tickformat": ".2~e"}
+    return (
+        _figure([trace], "step", axis, shapes=_changes(events), height=220) if trace["x"] else None
+    )
+
+
+def gradient_norm(metrics: Sequence[Line], clip_norm: object) -> Figure | None:
+    trace = _series(metrics, "grad_norm", "before clipping", _BLUE)
+    if not trace["x"]:
+        return None
+    axis = {"title": {"text": "gradient norm"}, "rangemode": "tozero", "hoverformat": ".3g"}
+    rules = []
+    if isinstance(clip_norm, int | float) and 0 < clip_norm < max(trace["y"]):
+        rules.append(_rule("y", clip_norm, _RED, "clipped to this"))
+    return _figure([trace], "step", axis, shapes=rules, height=220)
+
+
 def step_time(metrics: Sequence[Line], events: Sequence[Line]) -> Figure:
     trace = _series(metrics, "step_seconds", "seconds", _BLUE)
     axis = {"title": {"text": "seconds a step"}, "rangemode": "tozero", "hoverformat": ".3f"}
@@ -88,9 +119,11 @@ def step_time(metrics: Sequence[Line], events: Sequence[Line]) -> Figure:
 
 
 def _against_budget(most_bytes: float, budget_bytes: int | None) -> tuple[Line, list[Line]]:
-    highest = max(most_bytes, budget_bytes or 0) / MIB * 1.1
+    highest = max(most_bytes, budget_bytes or 0) / MIB * 1.14
     axis = {"title": {"text": "MiB"}, "range": [0, highest], "hoverformat": ",.0f"}
-    return axis, [_rule("y", budget_bytes / MIB, _RED, "budget")] if budget_bytes else []
+    if not budget_bytes:
+        return axis, []
+    return axis, [_rule("y", budget_bytes / MIB, _RED, f"budget, {format_size(budget_bytes)}")]
 
 
 def peaks(metrics: Sequence[Line], events: Sequence[Line], budget_bytes: int | None) -> Figure:
@@ -104,18 +137,19 @@ def memory(record: Line, budget_bytes: int | None) -> Figure:
     seconds, outside = record["seconds"], record["outside"]
     steady = {name: [nbytes] * len(seconds) for name, nbytes in outside.items()}
     parts = [
-        *zip(steady.items(), _OUTSIDE_COLOURS * len(steady), strict=False),
+        *(((name, sizes), _OUTSIDE_COLOURS.get(name, _GREY)) for name, sizes in steady.items()),
         *zip(record["arena"].items(), _ARENA_COLOURS, strict=False),
     ]
     traces = [
         {"x": seconds, "y": [round(n / MIB, 2) for n in sizes], "name": as_text(name)}
         | {"stackgroup": "all", "mode": "lines", "line": {"width": 0}, "fillcolor": colour}
+        | ({"fillpattern": _HATCHING} if name == _RESERVE else {})
         for (name, sizes), colour in parts
         if any(sizes)
     ]
     fullest = max(map(sum, zip(*record["arena"].values(), strict=True)))
     axis, rules = _against_budget(sum(outside.values()) + fullest, budget_bytes)
-    rules.append(_rule("x", record["backward_seconds"], "#758396"))
+    rules.append(_rule("x", record["backward_seconds"], "#52606d", "backward"))
     return _figure(traces, "predicted seconds into the step", axis, shapes=rules, height=340)
 
 

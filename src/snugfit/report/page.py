@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -16,10 +16,32 @@ from snugfit.report.figures import Line
 from snugfit.sizes import KIB, format_duration, format_size
 from snugfit.version import VERSION
 
+
+class _HeatMap(NamedTuple):
+    title: str
+    scale: str
+    reading: str
+
+
 _HEAT_MAPS = {
-    "gradient": ("Mean absolute gradient", "Viridis"),
-    "update": ("Mean absolute update", "Viridis"),
-    "variance": ("Variance of the output", "Cividis"),
+    "gradient": _HeatMap(
+        "Mean absolute gradient",
+        "Viridis",
+        "Good: rows that are steady or slowly darken. Bad: a row that keeps brightening (lower the "
+        "learning rate), or one that is thousands of times below the rest (it learns nothing).",
+    ),
+    "update": _HeatMap(
+        "Mean absolute update",
+        "Viridis",
+        "Good: all rows follow the learning rate up and down. Bad: a row that stays dark while the "
+        "others are bright. It hardly changes, and could be frozen.",
+    ),
+    "variance": _HeatMap(
+        "Variance of the output",
+        "Cividis",
+        "Good: each row keeps its colour, though rows may differ widely. Bad: a row that brightens "
+        "without end (training diverges), or turns dark (its units have died).",
+    ),
 }
 
 
@@ -55,7 +77,7 @@ def render(data: ReportData, plotly: Iterator[str]) -> Iterator[str]:
         facts=dict(_facts(data, settings)),
         happenings=list(_happenings(data.events)),
         figures={name: figure for name, figure in _figures(data).items() if figure},
-        heat_titles={key: title for key, (title, _) in _HEAT_MAPS.items()},
+        heat_maps=_HEAT_MAPS,
         plotly=plotly,
         version=VERSION,
     )
@@ -80,6 +102,8 @@ def _figures(data: ReportData) -> dict[str, figures.Figure | None]:
     found = {
         "loss": figures.loss(from_start, events),
         "accuracy": figures.accuracy(from_start),
+        "rate": figures.learning_rate(metrics, events),
+        "norm": figures.gradient_norm(metrics, data.run.get("settings", {}).get("clip_norm")),
         "time": figures.step_time(metrics, events),
         "peaks": figures.peaks(metrics, events, budget_bytes),
     }
@@ -87,8 +111,8 @@ def _figures(data: ReportData) -> dict[str, figures.Figure | None]:
         found["memory"] = figures.memory(details["memory"], budget_bytes)
     if details.get("quantization"):
         found["quantization"] = figures.quantization(details["quantization"]["tensors"])
-    for key, (_, scale) in _HEAT_MAPS.items():
-        found[key] = figures.heat_map(data.samples, events, names, key, scale)
+    for key, kind in _HEAT_MAPS.items():
+        found[key] = figures.heat_map(data.samples, events, names, key, kind.scale)
     return found
 
 
@@ -100,15 +124,19 @@ def _facts(data: ReportData, settings: Mapping[str, Any]) -> Iterator[tuple[str,
     yield "Time in steps", format_duration(data.seconds)
     budget = f" of {format_size(budget_bytes)}" if budget_bytes else ""
     yield "Peak memory", f"{format_size(data.peak_bytes)}{budget}"
+    first, last = (f"{line['loss']:.4f}" for line in (metrics[0], metrics[-1]))
+    yield "Training loss", f"{first} → {last}" if metrics[1:] else last
     if evaluated := [line for line in metrics if line.get("eval_loss") is not None]:
+        result = evaluated[-1]
+        if settings.get("early_stopping"):
+            result = min(evaluated, key=lambda line: line["eval_loss"])
+            yield "Best step", f"{result['step']:,}"
         for name, form in {"loss": "loss {:.4f}", **METRIC_FORMATS}.items():
             title, number = form.rsplit(" ", 1)
-            before, after = (x.get(f"eval_{name}") for x in (start, evaluated[-1]))
+            before, after = (x.get(f"eval_{name}") for x in (start, result))
             if after is not None:
                 shown = (number.format(x) for x in (before, after) if x is not None)
                 yield f"Held-out {title}", " → ".join(shown)
-    else:
-        yield "Last loss", f"{metrics[-1]['loss']:.4f}"
 
 
 def _happenings(events: Sequence[Line]) -> Iterator[tuple[str, str]]:

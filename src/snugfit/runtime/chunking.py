@@ -13,6 +13,11 @@ def piece_bytes(tensor: torch.Tensor) -> int:
     return PIECE_BYTES * grain_of(tensor)
 
 
+def piece_count(tensor: torch.Tensor, unit: int = 1) -> int:
+    """The elements in a piece that is a multiple of `unit`."""
+    return max(piece_bytes(tensor) // tensor.element_size() // max(unit, 1), 1) * unit
+
+
 def stretch_of(tensor: torch.Tensor) -> FileBytes | None:
     """The bytes from the tensor's first element to its last, if it is in a scratch file."""
     if (found := locate(tensor)) is None or not tensor.numel():
@@ -34,16 +39,15 @@ def flat_views(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
 
 
 def staged(
-    changed: Sequence[torch.Tensor], read: Sequence[torch.Tensor], in_pieces: bool
+    changed: Sequence[torch.Tensor], read: Sequence[torch.Tensor], in_pieces: bool, unit: int = 1
 ) -> Iterator[list[torch.Tensor]]:
     """Matching parts of tensors of one shape, in the first one's memory.
 
     The `changed` are written back. Unless `in_pieces`, there is one part, in their own layouts.
     """
     tensors = [*changed, *read]
-    first, most_bytes = tensors[0], piece_bytes(tensors[0])
-    flat = flat_views(tensors) if in_pieces and first.nbytes > most_bytes else None
-    count = most_bytes // first.element_size()
+    first, count = tensors[0], piece_count(tensors[0], unit)
+    flat = flat_views(tensors) if in_pieces and first.numel() > count else None
     buffers: dict[int, torch.Tensor] = {}
     for views in zip(*(vector.split(count) for vector in flat), strict=True) if flat else [tensors]:
         parts, stretches = list(views), [stretch_of(view) for view in views]

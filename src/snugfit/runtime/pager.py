@@ -194,9 +194,12 @@ class Pager:
                 and not private_torch.has_other_users(room)
             )
             return [] if is_free else [item.nbytes]
-        count, rooms = item.nbytes // item.owner.nbytes, self._rooms(item)
-        is_reserved = len(rooms) == count and all(has_layout_of(room, item.owner) for room in rooms)
-        return [] if is_reserved else [item.owner.nbytes] * count
+        likes, rooms = self._state_like(item), self._rooms(item)
+        is_reserved = len(rooms) == len(likes) and all(map(has_layout_of, rooms, likes))
+        return [] if is_reserved else [like.nbytes for like in likes]
+
+    def _state_like(self, item: PersistentTensor) -> list[torch.Tensor]:
+        return [*self._updater.state_like(item.owner).values()] if self._updater else []
 
     def _page_out(self, items: Mapping[PersistentTensor, bool], places: Places) -> bool:
         """Each item says whether it is to be pinned. Returns whether any memory was freed."""
@@ -248,7 +251,7 @@ class Pager:
         elif item.role is Role.GRADIENT:
             self.gradient_rooms[id(owner)] = view_like(rooms[0], owner)
         elif self._updater:
-            self._updater.reserved[id(owner)] = [view_like(room, owner) for room in rooms]
+            self._updater.reserved[id(owner)] = [*map(view_like, rooms, self._state_like(item))]
 
     def _page_in(self, item: PersistentTensor) -> None:
         owner, place = item.owner, self._device.place

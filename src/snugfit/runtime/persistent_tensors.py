@@ -20,6 +20,8 @@ class PersistentTensor:
     role: Role
     owner: Any
     nbytes: int
+    part_bytes: tuple[int, ...] = ()
+    """The size of each tensor of the state, if that is known."""
 
     @property
     def key(self) -> Hashable:
@@ -45,6 +47,8 @@ class PersistentTensor:
     def taken_bytes(self, device: Device) -> int:
         if device.is_host:
             return self.nbytes
+        if self.part_bytes:
+            return sum(map(device.taken_bytes, self.part_bytes))
         is_per_parameter = self.role in _OF_A_PARAMETER and self.nbytes
         count = self.nbytes // self.owner.nbytes if is_per_parameter else 1
         return count * device.taken_bytes(self.nbytes // count) if count else self.nbytes

@@ -16,8 +16,8 @@ from snugfit.kernels.calls import Call, Thunk, nothing
 from snugfit.planner.inner_regions import Region
 from snugfit.runtime.chunking import staged, stretches_of
 from snugfit.runtime.memory_meter import MemoryMeter
-from snugfit.runtime.optimizers.loss_scaling import LossScale
-from snugfit.runtime.optimizers.updater import Gradients, UpdateObserver, Updater
+from snugfit.runtime.optimizers.chunks import UpdateObserver
+from snugfit.runtime.optimizers.updater import Gradients, Updater
 from snugfit.weights.scratch import locate
 from snugfit.weights.storage import FileBytes
 
@@ -59,26 +59,6 @@ def new_gradient(
     room = rooms.get(id(parameter))
     meter.make_room(parameter.nbytes if room is None else 0)
     return torch.empty_like(parameter) if room is None else room.detach()
-
-
-def clip_factor(
-    norms: Sequence[torch.Tensor], clip_norm: float, scale: LossScale | None
-) -> torch.Tensor:
-    """What `clip_grad_norm_` would multiply gradients with these norms by, once unscaled."""
-    # PyTorch's function would first take the norm of each number, in an order that depends on type.
-    is_uniform = len({(norm.dtype, norm.device) for norm in norms}) == 1
-    norm = torch.stack([*norms]).norm() if is_uniform else torch.nn.utils.get_total_norm(norms)
-    is_finite = math.isfinite(found := norm.item())
-    if scale:
-        scale.has_overflowed = not is_finite
-        norm = norm / scale.value if is_finite else torch.zeros_like(norm)
-    elif not is_finite:
-        raise NonFiniteError(
-            f"The gradients' norm is {found}",
-            "they cannot be clipped, and no weight was changed. Lower the learning rate, or look "
-            "for a square root or a division at zero.",
-        )
-    return torch.clamp(clip_norm / (norm + 1e-6), max=1.0)
 
 
 @dataclass(eq=False)
@@ -172,7 +152,7 @@ class SideEffects:
             # Even a zero would change how the sum is rounded.
             pairs = zip(norms, self.parameters, strict=True)
             norms = [norm for norm, parameter in pairs if not runner.lacks(parameter)]
-        out.copy_(clip_factor(norms, self.clip_norm, self.updater.scale))
+        out.copy_(self.updater.clip_factor(norms, self.clip_norm))
 
     def _update(
         self, gradients: Gradients, factor: torch.Tensor | None, scratch_bytes: int

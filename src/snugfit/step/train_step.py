@@ -117,6 +117,12 @@ class TrainStep:
         return self._runner.peak_bytes
 
     @property
+    def grad_norm(self) -> float | None:
+        """The norm of the last update's gradients before clipping, or None with no `clip_norm`."""
+        updater = self._runner.context.updater
+        return updater.gradient_norm if updater else None
+
+    @property
     def skipped(self) -> bool:
         """Whether the last update was left out, because a scaled gradient overflowed."""
         return self._runner.skipped

@@ -9,7 +9,6 @@ from snugfit.compiler.context import StepContext
 from snugfit.errors import NonFiniteError
 from snugfit.runtime import chunking
 from snugfit.runtime.optimizers.updater import Gradients, Updater, parameters_of
-from snugfit.runtime.side_effects import clip_factor
 
 
 class GradUpdate:
@@ -52,13 +51,14 @@ class GradUpdate:
         if (clip_norm := context.options.clip_norm) is not None:
             norms = self.norms(gradients) if norms is None else norms
             try:
-                factor = clip_factor(norms, clip_norm, updater.scale)
+                factor = updater.clip_factor(norms, clip_norm)
             except NonFiniteError:
                 updater.optimizer.zero_grad()
                 raise
         if not self.needs_ordinary_step(gradients):
             updater.update(gradients, factor, context.meter.make_room, self.scratch_bytes)
         elif not updater.skips():
+            updater.begun_count += 1
             for _, gradient in gradients:
                 updater.unscale(gradient)
             if context.collector:

@@ -5,6 +5,7 @@ import sys
 from snugfit.system.interface import PAGE_BYTES as PAGE_BYTES
 from snugfit.system.interface import Pages as Pages
 from snugfit.system.interface import System
+from snugfit.system.peaks import Peaks
 
 _own: System
 if sys.platform == "win32":
@@ -23,7 +24,9 @@ else:
 IS_TESTED, HAS_ZERO_PAGE, DISK_FOLDERS = _own.is_tested, _own.has_zero_page, _own.disk_folders
 cpu_name, allocator_name, quoted = _own.cpu_name, _own.allocator_name, _own.quoted
 
-resident_bytes, high_water_bytes = _own.resident_bytes, _own.high_water_bytes
+_peaks = Peaks(_own)
+resident_bytes = _own.resident_bytes
+high_water_bytes, peak_from_now = _peaks.high_water_bytes, _peaks.from_now
 children_bytes, available_bytes = _own.children_bytes, _own.available_bytes
 page_fault_bytes, absent_bytes = _own.page_fault_bytes, _own.absent_bytes
 trim_heap, steady_heap = _own.trim_heap, _own.steady_heap

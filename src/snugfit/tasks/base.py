@@ -36,6 +36,7 @@ class TrainingRequest:
         own_task: What the model does as it is.
         resumed_task: What the run in --out was training for, if that is recorded.
         resumed_length: The length at which that run cut its rows.
+        needs_held_out: Whether an option calls for held-out data, whatever the task's default.
     """
 
     options: TrainOptions
@@ -45,11 +46,17 @@ class TrainingRequest:
     own_task: "Task"
     resumed_task: "Task | None" = None
     resumed_length: int | None = None
+    needs_held_out: bool = False
 
     @cached_property
+    def all_files(self) -> list[DataFiles]:
+        """Each source to train on, for a task whose data is rows or text."""
+        return [DataFiles.at(path, self.options.reading) for path in self.options.sources]
+
+    @property
     def files(self) -> DataFiles | None:
-        """The data to train on, for a task whose data is rows or text."""
-        return DataFiles.at(self.options.data, self.options.reading) if self.options.data else None
+        """The first data to train on, by which the task is recognised."""
+        return self.all_files[0] if self.options.data else None
 
     @property
     def fields(self) -> Mapping[str, Any]:

@@ -76,7 +76,8 @@ class InputReader(ABC):
         """The part to evaluate on, if the path has parts, and otherwise all of it."""
 
     @abstractmethod
-    def read(self, part: Any) -> LabelledRows: ...
+    def read(self, part: Any, into: Any = None) -> LabelledRows:
+        """Its inputs are added to any that it is to be read `into`."""
 
     @abstractmethod
     def to_classify(self, options: PredictOptions, say: Say) -> tuple[Inputs, ShownInputs]:
@@ -105,8 +106,8 @@ class ImageReader(InputReader):
     def held_out_of(self, path: Path) -> Path:
         return self.parts(path)[1] or path
 
-    def read(self, part: Path) -> LabelledRows:
-        return read_labelled_images(part, self.empty(), self._reading)
+    def read(self, part: Path, into: ImageInputs | None = None) -> LabelledRows:
+        return read_labelled_images(part, into or self.empty(), self._reading)
 
     def to_classify(self, options: PredictOptions, say: Say) -> tuple[Inputs, ShownInputs]:
         images, shown = self.empty(), ShownInputs(self._reading.scratch)
@@ -139,16 +140,18 @@ class TextReader(InputReader):
     def held_out_of(self, path: Path) -> DataFiles:
         return DataFiles.at(path, self._reading, held_out=True)
 
-    def read(self, part: DataFiles) -> LabelledRows:
-        found = self.read_rows(part, part.rows())
+    def read(self, part: DataFiles, into: TextInputs | None = None) -> LabelledRows:
+        found = self.read_rows(part, part.rows(), into)
         self.require_texts(found, part)
         found.remarks += part.remarks()
         return found
 
-    def read_rows(self, data: DataFiles, rows: Iterable[Row]) -> LabelledRows:
-        self.used = self._columns_for(data)
+    def read_rows(
+        self, data: DataFiles, rows: Iterable[Row], into: TextInputs | None = None
+    ) -> LabelledRows:
+        self.used, texts = self._columns_for(data), into or self.empty()
         return read_labelled_texts(
-            data, rows, self.used, self._kind, self.empty(), self._tokenizer, self._max_length
+            data, rows, self.used, self._kind, texts, self._tokenizer, self._max_length
         )
 
     def require_texts(self, found: LabelledRows, data: DataFiles) -> None:
@@ -178,7 +181,7 @@ class TextReader(InputReader):
                 f"{data.path} is plain text, so it has no labels. Give a table or JSON, with a "
                 "text and a label in each row."
             )
-        named = self._setup.options.columns
+        named = self._setup.options.suiting(data).columns
         asked, used = (c if labelled else replace(c, label=None) for c in (named, self.used))
         if not asked.names and {*used.names} <= {*map(plain, data.usual_fields)}:
             asked = used

@@ -224,7 +224,7 @@ def _read(
     data: DataFiles,
     limit: int | None,
 ) -> tuple[EmbeddingExamples, str]:
-    fields = retrieval_rows.fields_of(data, options.columns)
+    fields = retrieval_rows.fields_of(data, options.suiting(data).columns)
     prompts = (embedder.prompt_for("query"), embedder.prompt_for(*_DOCUMENT_PROMPTS))
     prompts = (embedder.usual_prompt, embedder.usual_prompt) if fields.is_symmetric else prompts
     examples, summary = read_embedding(

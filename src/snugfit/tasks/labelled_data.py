@@ -1,9 +1,9 @@
 """Reads the data of a task that classifies or scores, and settles its classes and held-out part."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,8 @@ from snugfit.options.model_and_data import fitted_length
 from snugfit.options.training import HOLDOUT_SHARE, MOST_HELD_OUT, TrainOptions
 from snugfit.sizes import counted
 from snugfit.tasks.base import TaskData, TrainingRequest
-from snugfit.tasks.classifier_inputs import ReaderSetup, TextReader, summary_of
+from snugfit.tasks.classifier_inputs import InputReader, ReaderSetup, TextReader, summary_of
+from snugfit.tasks.held_out import mixed
 
 if TYPE_CHECKING:
     from snugfit.tasks.classifier import Classifier
@@ -51,6 +52,7 @@ def read_labelled(kind: "type[Classifier]", request: TrainingRequest, say: Say) 
         return TaskData(task, examples, max_length=length)
     data, beside = reader.parts(options.data)
     title = data if isinstance(data, Path) else data.path
+    more = [reader.parts(path) for path in options.more_data]
 
     def read_shard(rows: Iterable[Row]) -> tuple[Dataset, str]:
         later = TextReader(setup, kind.label_kind).read_rows(data, rows)
@@ -63,23 +65,29 @@ def read_labelled(kind: "type[Classifier]", request: TrainingRequest, say: Say) 
         return shard.only(np.flatnonzero(~is_copy)), later.left_out
 
     stream = None
-    if isinstance(reader, TextReader) and stream_shards.is_large(data):
+    if isinstance(reader, TextReader) and not more and stream_shards.is_large(data):
         stream = Stream(Shards(data, options.seed), read_shard)
         with stream.shards.unchanged():
             found = _first_shard(reader, data, stream.shards, kind.label_kind)
         found.remarks += data.remarks() + stream.summary(len(found.labels))
     else:
         found = reader.read(data)
+    columns, counts = reader.used, [len(found.labels)]
+    if more:
+        counts = _read_more(reader, found, options.sources, [own for own, _ in more], say)
     listed = kind.listed_labels(request, found, stream is not None, title)
     say(f"Data: {summary_of(found, data, options.data)}{labelled_examples.label_warnings(found)}")
-    columns, ignored = reader.used, found.ignored
+    ignored = found.ignored
     task, keeps_head = kind.for_data(request, found, listed, columns.labels, title)
     task, owner = replace(task, pad_id=reader.pad_id), "--labels" if options.labels else str(title)
     examples = classified(found, task.labels, kind.label_kind, owner)
     held_out, held_keys = None, np.zeros(0, np.uint64)
-    if options.eval or (beside and options.holdout is None):
+    besides = [beside, *(own for _, own in more)]
+    if options.eval or (all(besides) and options.holdout is None):
         given = reader.held_out_of(options.eval or options.data)
         tested = reader.read(given)
+        if more and not options.eval:
+            _read_more(reader, tested, options.sources, besides[1:], lambda _text: None)
         unlabelled_rows.leave_out_unless_listed(tested, task.labels, options.eval or options.data)
         if count := int(np.isin(tested.keys, found.keys).sum()):
             tested.remarks += f"\n  Warning: the training data has copies of {count:,} of them."
@@ -88,6 +96,8 @@ def read_labelled(kind: "type[Classifier]", request: TrainingRequest, say: Say) 
     elif options.holdout != 0:
         examples, held_out = _hold_out(examples, _keys_of(examples, found), options, say)
         held_keys = _keys_of(held_out, found)
+    if more:
+        examples = mixed(examples, examples.rows, counts, options, say)
     fields = {f"{part}_field": column for part, column in asdict(columns).items()}
     return TaskData(
         task,
@@ -99,6 +109,20 @@ def read_labelled(kind: "type[Classifier]", request: TrainingRequest, say: Say) 
         stream=stream,
         keeps_head=keeps_head,
     )
+
+
+def _read_more(
+    reader: InputReader, found: LabelledRows, paths: Sequence[Path], parts: list[Any], say: Say
+) -> list[int]:
+    """Adds the other sources to the first, which was `found`. Returns how many rows each gave."""
+    counts = [len(found.labels)]
+    say(f"Data in {paths[0]}: {summary_of(found, paths[0], paths[0])}")
+    for path, part in zip(paths[1:], parts, strict=True):
+        counts.append(len((other := reader.read(part, found.inputs)).labels))
+        say(f"Data in {path}: {summary_of(other, path, path)}")
+        found.extend(other)
+    found.description, found.remarks = f"those of {counted(len(paths), 'source')}", ""
+    return counts
 
 
 def _first_shard(

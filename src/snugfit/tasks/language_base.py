@@ -152,6 +152,16 @@ class LanguageModelling(Task):
             parts = (*examples.last_answer(row), [*tokens])  # type: ignore[attr-defined]
             yield Answered(*(tokenizer.decode(ids, skip_special_tokens=True) for ids in parts))
 
+    def planned_decoder(
+        self, model: LoadedModel, opened: Any, tokenizer: Any, size: DecoderSize, lever: str
+    ) -> Decoder:
+        """A refusal names the `lever` as the option to lower."""
+        if (resources := model.resources).device.is_host:
+            # Each token uses every weight, so reading them is most of its time.
+            loading.read_into_memory(opened, spare_bytes(resources.budget, resources.device))
+        with refusing(resources, lever):
+            return self.decoder(model, opened, tokenizer, size)
+
     def generated(
         self,
         model: LoadedModel,
@@ -162,16 +172,11 @@ class LanguageModelling(Task):
         seed: int,
     ) -> Iterator[tuple[Iterator[int], int]]:
         """Yields each answer's tokens as they are made, and the most that it may have."""
-        opened, resources = model.open(self, prompts.highest_id), model.resources
-        width = int(prompts.lengths().max())
+        opened, width = model.open(self, prompts.highest_id), int(prompts.lengths().max())
         longest = model_files.longest_input(model.config) or sys.maxsize
         tokens = min(width * self.continues_prompt + most_tokens, longest)
-        if resources.device.is_host:
-            # Each token uses every weight, so reading them is most of its time.
-            loading.read_into_memory(opened, spare_bytes(resources.budget, resources.device))
-        with refusing(resources, "--max-new-tokens"):
-            size = DecoderSize(len(prompts), width, tokens)
-            decoder = self.decoder(model, opened, tokenizer, size)
+        size = DecoderSize(len(prompts), width, tokens)
+        decoder = self.planned_decoder(model, opened, tokenizer, size, "--max-new-tokens")
 
         def request(index: int) -> Request:
             ids, _ = prompts[index]

@@ -24,7 +24,7 @@ from snugfit.options.model_and_data import MAX_LENGTH
 from snugfit.sizes import round_up
 from snugfit.tasks.base import TaskData, TrainingRequest
 from snugfit.tasks.chat_options import chat_for
-from snugfit.tasks.held_out import divided
+from snugfit.tasks.held_out import divided, mixed, read_joined
 
 if TYPE_CHECKING:
     from snugfit.tasks.language_base import LanguageModelling
@@ -51,7 +51,8 @@ class Taught(Protocol):
 
 def length_for(request: TrainingRequest, tokenizer: Any) -> int:
     given = request.options.max_length or request.resumed_length
-    return given or default_length(request.files, request.config, tokenizer)
+    with_rows = next((data for data in request.all_files if not data.is_text), request.files)
+    return given or default_length(with_rows, request.config, tokenizer)
 
 
 def evaluated_length(
@@ -75,7 +76,17 @@ def read_language(task: "LanguageModelling", request: TrainingRequest, say: Say)
 
     def read(data: DataFiles, tokenizer: Any, **which: Any) -> CausalExamples:
         into = task.empty_examples(length, options.scratch)
-        return read_examples(data, tokenizer, length, options.fields, into=into, chat=chat, **which)
+        # Beside rows, which are cut only at the model's context, plain text keeps its windows.
+        is_windowed = options.more_data and data.is_text and not options.max_length
+        most, fields = (
+            min(length, MAX_LENGTH) if is_windowed else length,
+            options.suiting(data).fields,
+        )
+        return read_examples(data, tokenizer, most, fields, into=into, chat=chat, **which)
+
+    def summarized(data: DataFiles, limit: int | None) -> tuple[CausalExamples, str]:
+        found = read(data, tokenizer, limit=limit)
+        return found, found.summary(length)
 
     def packed(examples: CausalExamples) -> CausalExamples:
         return PackedExamples(examples, length, options.seed) if options.pack else examples
@@ -93,10 +104,12 @@ def read_language(task: "LanguageModelling", request: TrainingRequest, say: Say)
     given_length = options.max_length or request.resumed_length
     length = length_for(request, tokenizer)
     examples = task.empty_examples(length, options.scratch)
-    held_out, stream, remarks = None, None, ""
+    held_out, stream, remarks, counts = None, None, "", list[int]()
     if not has_rows:
         return TaskData(task, packed(examples), max_length=length)
-    if data and stream_shards.is_large(data):
+    if options.more_data:
+        examples, counts = read_joined(request.all_files, summarized, None, "Data", say)
+    elif data and stream_shards.is_large(data):
         stream = Stream(Shards(data, options.seed), read_shard)
         with stream.shards.unchanged():
             if not (given_length or data.is_text):
@@ -109,17 +122,18 @@ def read_language(task: "LanguageModelling", request: TrainingRequest, say: Say)
         examples.pad_for_any_row()
     elif data:
         examples = read(data, tokenizer)
-        if options.pack and not given_length:
-            length = _rounded_length(examples, 1, length)
-    held_keys, notices = array("Q"), list[str]()
-    if data and not options.eval and (options.holdout or task.holds_out):
+    if data and not stream and options.pack and not given_length:
+        length = _rounded_length(examples, 1, length)
+    held_keys, notices, rest = array("Q"), list[str](), np.arange(len(examples))
+    if data and not options.eval and (options.holdout or task.holds_out or request.needs_held_out):
         rest, held = divided(examples.keys, options, notices.append)
         if len(held):
             examples, held_out = examples.only(rest), examples.only(held[: options.eval_limit])
             held_keys = held_out.keys
-    examples = packed(examples)
+    examples = packed(mixed(examples, rest, counts, options, notices.append))
     if data:
-        say("\n".join([f"Data: {examples.summary(length)}{remarks}", *notices]))
+        whole = [] if options.more_data else [f"Data: {examples.summary(length)}{remarks}"]
+        say("\n".join([*whole, *notices]))
     files = export.pack_tokenizer(tokenizer, source)
     if options.eval:
         given = DataFiles.at(options.eval, options.reading, held_out=True)

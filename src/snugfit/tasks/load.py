@@ -74,35 +74,46 @@ def open_as_trained(
     return open_reference(reference, auto_class, dtype, **options)
 
 
+def code_to_open(
+    folder: str, task: "Task", base: Source, is_whole: bool, dtype: str = "float32"
+) -> str:
+    needs_snugfit = not is_whole and (base.is_gguf or is_quantized(base))
+    if (own := task.opener(folder, is_whole)) and not needs_snugfit:
+        return own
+    if is_whole:
+        return f"transformers.{task.model_class}.from_pretrained({folder!r}, dtype={dtype!r})"
+    if needs_snugfit or task.peft_caveat():
+        return f"snugfit.load({folder!r})"
+    opener = task.model_class.replace("Auto", "AutoPeft")
+    return f"peft.{opener}.from_pretrained({folder!r}, dtype={dtype!r})"
+
+
 def how_to_open(
     folder: str, task: "Task", base: Source, is_whole: bool, dtype: str = "float32"
 ) -> str:
     """The code that opens a result, and what a user must know about it."""
-    if (own := task.opener(folder, is_whole)) and (
-        is_whole or not (base.is_gguf or is_quantized(base))
-    ):
-        return f"  {own}"
-    if is_whole:
-        return f"  transformers.{task.model_class}.from_pretrained({folder!r}, dtype={dtype!r})"
+    caveat = "" if is_whole else _caveat(folder, task, base)
+    return f"  {code_to_open(folder, task, base, is_whole, dtype)}\n{caveat}".rstrip()
+
+
+def _caveat(folder: str, task: "Task", base: Source) -> str:
     if base.is_gguf:
         return (
-            f"  snugfit.load({folder!r})\nIt was trained on {base.name}, and needs that. For "
-            "llama.cpp and Ollama, use `snugfit export --format gguf`."
+            f"It was trained on {base.name}, and needs that. For llama.cpp and Ollama, use "
+            "`snugfit export --format gguf`."
         )
     if is_quantized(base):
         return (
-            f"  snugfit.load({folder!r})\nIt was trained on the quantized model {base.name}, and "
-            "needs that. Plain PEFT cannot open it. For other tools, `snugfit export --format "
-            "merged` gives the same results, and `snugfit export --original-base` an adapter for "
-            "the unquantized model, on which they differ."
+            f"It was trained on the quantized model {base.name}, and needs that. Plain PEFT cannot "
+            "open it. For other tools, `snugfit export --format merged` gives the same results, "
+            "and `snugfit export --original-base` an adapter for the unquantized model, on which "
+            "they differ."
         )
-    if caveat := task.peft_caveat():
-        return f"  snugfit.load({folder!r})\n{caveat}"
-    opener = task.model_class.replace("Auto", "AutoPeft")
-    text = f"  peft.{opener}.from_pretrained({folder!r}, dtype={dtype!r})"
-    if Path(folder, GENERATION_NAME).exists():
-        text += (
-            "\nPEFT stops only where the base does, so give `generate` this as well:\n"
-            f"  generation_config=transformers.GenerationConfig.from_pretrained({folder!r})"
-        )
-    return text
+    if task.opener(folder, is_whole=False):
+        return ""
+    if task.peft_caveat() or not Path(folder, GENERATION_NAME).exists():
+        return task.peft_caveat()
+    return (
+        "PEFT stops only where the base does, so give `generate` this as well:\n"
+        f"  generation_config=transformers.GenerationConfig.from_pretrained({folder!r})"
+    )

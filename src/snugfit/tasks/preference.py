@@ -125,7 +125,7 @@ class Preference(Generation):
         if request.files is None:
             blank = PreferenceExamples(RecordStore(), is_paired=task.loss != "kto")
             return TaskData(task, blank, max_length=length_for(request, None))
-        if _fields_of(request.files, options).verdict and not options.loss:
+        if _fields_of(request.files, options.suiting(request.files)).verdict and not options.loss:
             task = replace(task, loss="kto")
         chat = chat_for(options, request.reference, request.config)
         tokenizer = chat.installed_in(model_files.load_tokenizer(source))
@@ -148,7 +148,7 @@ class Preference(Generation):
         )
 
     def suitable_fields(self, data: DataFiles, options: CommonOptions) -> PreferenceFields:
-        fields = _fields_of(data, options)
+        fields = _fields_of(data, options.suiting(data))
         if bool(fields.verdict) != (self.loss == "kto"):
             has, needs = "single answers with verdicts", "pairs of answers"
             has, needs = (has, needs) if fields.verdict else (needs, has)

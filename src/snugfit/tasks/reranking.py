@@ -80,7 +80,12 @@ class Reranking(Regression):
         length = fitted_length(options.max_length, longest, options.model)
         tokenizer = model_files.load_tokenizer(source)
         pad_id = pad_id_for(request.config, request.reference.manifest.usage, tokenizer)
-        read = partial(read_ranked, options.columns, tokenizer, pad_id, length)
+
+        def read(data: DataFiles, limit: int | None) -> tuple[RankedExamples, str]:
+            return read_ranked(
+                options.suiting(data).columns, tokenizer, pad_id, length, data, limit
+            )
+
         examples, held = held_out.read_both(options, read, say)
         if examples.lowest == examples.highest:
             raise UsageError(

@@ -50,7 +50,7 @@ def _label_kind(request: TrainingRequest) -> LabelKind:
         return LabelKind.CLASS
     if isinstance(request.resumed_task, TextClassification):
         return request.resumed_task.label_kind
-    detect = partial(detect_columns, asked=request.options.columns)
+    detect = partial(detect_columns, asked=request.options.suiting(data).columns)
     columns = data.row_log().detected(data.usual_head, detect)
     if len(columns.labels) > 1:
         return LabelKind.CLASSES

@@ -62,7 +62,8 @@ class TokenClassification(HeadTask):
         pad_id = pad_id_for(request.config, request.reference.manifest.usage, tokenizer)
 
         def read(data: DataFiles, limit: int | None) -> tuple[TaggedExamples, str]:
-            return tagged_words.read_tagged(data, options.columns, tokenizer, length, pad_id, limit)
+            columns = options.suiting(data).columns
+            return tagged_words.read_tagged(data, columns, tokenizer, length, pad_id, limit)
 
         examples, held = held_out.read_both(options, read, say)
         task, keeps_head = cls.with_labels(request, cls._names_for(request, [*examples.places]))

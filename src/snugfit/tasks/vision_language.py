@@ -115,7 +115,7 @@ class VisionLanguage(Generation):
             return TaskData(task, VisionExamples(RecordStore(), pictures), max_length=length)
 
         def read(data: DataFiles, limit: int | None) -> tuple[VisionExamples, str]:
-            return read_vision(data, options.fields, pictures, encoder, limit)
+            return read_vision(data, options.suiting(data).fields, pictures, encoder, limit)
 
         examples, held = held_out.read_both(options, read, say, _MOST_HELD_OUT)
         return TaskData(

@@ -135,7 +135,8 @@ def _results_for(recorder: Recorder, query: torch.Tensor, layout: _Layout) -> li
 class _AttentionWithSums(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, call: Any, *tensors: Any) -> Any:
-        recorder, (name, _), layout, options = context.call = call
+        recorder, (name, _), layout, options = call
+        context.call = (recorder.for_backward(), *call[1:])
         results = _results_for(recorder, tensors[0], layout)
         recorder.record(name, [*tensors, *options], results)
         context.save_for_backward(*results, *tensors)

@@ -176,7 +176,7 @@ class _Attention(torch.autograd.Function):
             result = query.new_empty((*query.shape[:3], value.shape[3]))
         recorder.record(ops.ATTENTION, [*tensors, kept, *options], [result])
         context.save_for_backward(*tensors, kept)
-        context.call = (recorder, options)
+        context.call = (recorder.for_backward(), options)
         return result
 
     @staticmethod

@@ -4,6 +4,7 @@ The model keeps its own parameters, so autograd, ties and closures work as they 
 tensor is swapped for a fake only on its way into a kernel, and so is never read or written.
 """
 
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -69,6 +70,14 @@ class Recorder(private_torch.DispatchMode):
         # Storages are held so that their ids stay theirs.
         self._current: dict[int, tuple[torch.UntypedStorage, int]] = {}
         self._stand_ins: dict[int, tuple[torch.UntypedStorage, torch.Tensor]] = {}
+
+    def for_backward(self) -> "Recorder":
+        """A weak reference, for an autograd node to keep.
+
+        The recorder's fakes hold that node, and no collector can see a cycle through autograd.
+        """
+        proxy: Recorder = weakref.proxy(self)
+        return proxy
 
     @contextmanager
     def paused(self) -> Iterator[None]:

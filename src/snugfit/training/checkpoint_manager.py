@@ -1,5 +1,6 @@
 """Saves a run's checkpoints and its result, and resumes from them."""
 
+import secrets
 import shutil
 import time
 from collections.abc import Mapping, Sequence
@@ -19,16 +20,14 @@ from snugfit.inference.forward_passes import ForwardPasses
 from snugfit.models import export, manifests
 from snugfit.models.manifests import BaseFingerprint, Manifest
 from snugfit.paths import TEMPLATE
-from snugfit.runtime.optimizers.updater import parameters_of
+from snugfit.runtime.optimizers.updater import Updater, parameters_of
 from snugfit.sizes import counted, format_size
 from snugfit.training.job import Job
 from snugfit.training.metrics import MetricsFile
-from snugfit.training.run_folder import RunFolder
+from snugfit.training.run_folder import RunFolder, read_run
 from snugfit.training.run_identity import STATE_NAME, TRAIN_STATE, RunIdentity, identity_of
 from snugfit.training.train_state import TrainState
 from snugfit.version import VERSION
-
-_MOMENTS = 2
 
 
 @dataclass
@@ -48,7 +47,7 @@ class _SavedState:
 class CheckpointManager:
     """`saved_step` is that of the newest checkpoint, and `best` the lowest loss with its step.
 
-    All the workers call its methods, and the leader alone writes.
+    `key` names the run to trackers. All the workers call its methods, and the leader alone writes.
     """
 
     def __init__(
@@ -60,13 +59,15 @@ class CheckpointManager:
         self.identity, self.metrics = identity_of(job), MetricsFile(folder.path)
         self.saved_step, self.saved_at, self._has_saved = 0, time.monotonic(), False
         self.best: tuple[float, int] | None = None
+        self.key = secrets.token_hex(8)
         tensors = (*job.model.named_parameters(), *job.model.named_buffers())
+        # A whole model's checkpoint opens without its base, and a best step undoes later ones.
+        trained = {*parameters_of(state.optimizer)} if job.options.early_stopping else set()
         self._checkpointer = Checkpointer(
             folder.checkpoints,
             job.model,
             state.optimizer,
-            # A whole model's checkpoint opens without its base.
-            include=[name for name, _ in tensors] if job.hyperparameters.full else (),
+            include=[name for name, own in tensors if job.hyperparameters.full or own in trained],
             state={STATE_NAME: _SavedState(self.identity, state)}
             | ({"passes": passes} if passes.training_steps else {}),
             keep=job.options.keep,
@@ -97,7 +98,7 @@ class CheckpointManager:
             if self.metrics.path.exists():
                 self._say(f"{folder.path} has no checkpoint yet, so the run starts again.")
             return 0
-        if (ahead := self._result_step()) > job.steps:
+        if (ahead := self._result_steps()[0]) > job.steps:
             raise UsageError(
                 f"{folder.path} holds a result of step {ahead:,}, which this command would replace "
                 f"with one of step {job.steps:,}. Give at least --steps {ahead}."
@@ -135,8 +136,12 @@ class CheckpointManager:
         folder, job = self._folder, self._job
         if done < job.steps:
             self._require_disk()
+        if done and isinstance(earlier := (read_run(folder.path) or {}).get("key"), str):
+            self.key = earlier
         folder.describe(
             {
+                "key": self.key,
+                "options": job.options.given(),
                 "settings": job.settings(),
                 "lengths": self.identity.lengths,
                 "snugfit": VERSION,
@@ -168,23 +173,32 @@ class CheckpointManager:
             )
             self.best = (found[0], found[1]) if found else None
 
-    def write_result(self, done: int) -> bool:
-        """Returns False if the folder has the result of a later step, which then stays."""
-        return self._workers.run_on_leader(partial(self._write_result, done))
+    def write_result(self, done: int, step: int) -> bool:
+        """The result is that `step`, of so many `done`. If they differ, training cannot go on.
 
-    def _write_result(self, done: int) -> bool:
-        step = self._result_step()
-        if step < done or (step == done and self._has_saved):
-            self._publish("", done)
-        return step <= done
+        Returns False if the folder has the result of a later step, which then stays.
+        """
+        return self._workers.run_on_leader(partial(self._write_result, done, step))
 
-    def _result_step(self) -> int:
-        """The result's step, or 0 if it is absent, is damaged, or names a base that has moved."""
+    def _write_result(self, done: int, step: int) -> bool:
+        reached, held = self._result_steps()
+        if reached < done or (reached == done and (self._has_saved or held != step)):
+            if step != done:
+                self._checkpointer.restore_weights(step)
+            self._publish("", step, None if step == done else done)
+        return reached <= done
+
+    def _result_steps(self) -> tuple[int, int]:
+        """The step that the result's run had reached, and the result's own.
+
+        They are 0 if it is absent, is damaged, or names a base that has moved.
+        """
         path = self._folder.path
         if (manifest := manifests.intact_manifest(path)) is None:
-            return 0
-        step = manifest.step or 0
-        return step if step > self.saved_step or self._is_current(manifest, path) else 0
+            return 0, 0
+        reached = manifest.last_step or manifest.step or 0
+        stands = reached > self.saved_step or self._is_current(manifest, path)
+        return (reached, manifest.step or 0) if stands else (0, 0)
 
     def _is_current(self, manifest: Manifest, folder: Path) -> bool:
         base = None if self._job.hyperparameters.full else self._manifest.base
@@ -192,23 +206,24 @@ class CheckpointManager:
             return False
         return base is None or export.names_base(folder, base)
 
-    def _publish(self, inside: str, step: int | None) -> None:
+    def _publish(self, inside: str, step: int | None, last_step: int | None = None) -> None:
         job = self._job
 
         def write(staging: Path) -> None:
             tensors = None if step is None else export.result_tensors(job.model)
-            manifest = replace(self._manifest, step=step)
+            manifest = replace(self._manifest, step=step, last_step=last_step)
             export.write_result(staging, job.model, job.data.files, manifest, tensors)
 
         self._folder.publish(write, inside, self._say)
 
     def _require_disk(self) -> None:
         path, job = self._folder.path, self._job
-        trained_bytes = sum(p.nbytes for p in parameters_of(self._state.optimizer))
+        trained = parameters_of(optimizer := self._state.optimizer)
+        trained_bytes = sum(p.nbytes for p in trained)
         whole_bytes = sum(p.nbytes for p in job.model.parameters())
         free_bytes = shutil.disk_usage(path).free
         result_bytes = whole_bytes if job.hyperparameters.full else trained_bytes
-        checkpoint_bytes = result_bytes + _MOMENTS * trained_bytes
+        checkpoint_bytes = result_bytes + sum(map(Updater(optimizer).state_bytes, trained))
         if free_bytes < checkpoint_bytes + result_bytes:
             raise UsageError(
                 f"A checkpoint and the result need {format_size(checkpoint_bytes + result_bytes)}, "

@@ -6,7 +6,13 @@ from dataclasses import dataclass
 from snugfit.errors import UsageError
 from snugfit.models import model_files
 from snugfit.options.model_and_data import Precision
-from snugfit.options.training import LORA_RANK, WARMUP_SHARE, TrainOptions
+from snugfit.options.training import (
+    LORA_RANK,
+    MOST_SGD_RATE,
+    SGD_RATE_FACTOR,
+    WARMUP_SHARE,
+    TrainOptions,
+)
 from snugfit.tasks.base import Task, TaskData, TrainingRequest
 
 # By default a run is evaluated at most this often, and trains on at least so many times as many
@@ -54,7 +60,7 @@ def hyperparameters_for(
         )
     task.check_options(options)
     holds_out = task.holds_out if options.holdout is None else options.holdout
-    is_evaluated = options.eval or holds_out
+    is_evaluated = options.eval or holds_out or (request.needs_held_out and options.holdout is None)
     if not is_evaluated and (options.eval_every or options.eval_limit or options.samples):
         raise UsageError(
             "--eval-every, --eval-limit and --samples need a file to evaluate on: --eval DATA, or "
@@ -67,7 +73,7 @@ def hyperparameters_for(
         )
     if has_adapter and options.has_lora_options:
         raise UsageError(
-            f"{options.model} has an adapter of its own. Leave out the --lora options."
+            f"{options.model} has an adapter of its own. Leave out the options for a new one."
         )
     must_adapt = has_adapter or is_quantized or options.quantize or options.has_lora_options
     full = options.full or (not must_adapt and (task.trains_in_full or bool(options.strategy)))
@@ -75,6 +81,8 @@ def hyperparameters_for(
         raise UsageError("An adapter cannot hold what --adapt-norms changes. Add --full.")
     rank = None if full or has_adapter else options.lora or LORA_RANK
     lr, head_lr = task.learning_rates(full, model_files.width_of(request.config))
+    if options.optimizer == "sgd":
+        lr, head_lr = _for_sgd(lr), head_lr and _for_sgd(head_lr)
     smoothing = options.label_smoothing
     return Hyperparameters(
         full=full,
@@ -86,6 +94,11 @@ def hyperparameters_for(
         batch_size=options.batch_size or task.batch_size,
         precision=precision,
     )
+
+
+def _for_sgd(rate: float) -> float:
+    """Its steps are as long as the clipped gradient, and not as the rate for every weight."""
+    return float(f"{min(SGD_RATE_FACTOR * rate, MOST_SGD_RATE):.2g}")
 
 
 def duration_for(

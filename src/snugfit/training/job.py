@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from itertools import chain, count, islice
 from typing import Any
@@ -19,7 +18,7 @@ from snugfit.distributed.process_group import ALONE, Workers
 from snugfit.inference.evaluator import FREE_BYTES
 from snugfit.inference.forward_passes import Evaluates, ForwardPasses, Runner
 from snugfit.models import classifier_head, loading
-from snugfit.models.adapters import add_lora, trained_whole, with_same_adapter
+from snugfit.models.adapters import add_lora, head_weights, with_same_adapter
 from snugfit.models.experts import routes_tokens_alone, sparsity
 from snugfit.models.model_files import Source
 from snugfit.models.model_reference import ModelReference
@@ -70,7 +69,8 @@ class JobSpec:
 
     def settings(self) -> dict[str, Any]:
         """The options with every default filled in, as `run.json` has them."""
-        found = asdict(self.options) | asdict(self.hyperparameters) | asdict(self.duration)
+        found = vars(self.options) | asdict(self.hyperparameters) | asdict(self.duration)
+        del found["as_given"]
         # The paths of the data stand for these.
         del found["dataset_config"], found["split"], found["eval_split"]
         found |= {"task": self.task.name, "max_length": self.data.max_length, "epochs": None}
@@ -85,12 +85,16 @@ class JobSpec:
             weight.requires_grad_(chosen.full and not name.startswith(frozen))
         if not (chosen.lora and chosen.lora_alpha):
             return model
+        options = self.options
         return add_lora(
             model,
             chosen.lora,
             chosen.lora_alpha,
-            self.options.lora_dropout,
-            self.options.lora_targets,
+            options.lora_dropout,
+            options.lora_targets,
+            dora=options.dora,
+            rslora=options.rslora,
+            whole=options.train_whole,
             filled=filled,
             head=head,
             output=chosen.adapts_head,
@@ -102,7 +106,11 @@ class JobSpec:
         options, head = self.options, None
         if self.task.has_head:
             is_full = self.hyperparameters.full
-            head = classifier_head.head_modules(model) if is_full else trained_whole(model)
+            head = (
+                classifier_head.head_modules(model)
+                if is_full
+                else head_weights(model, options.train_whole)
+            )
         return Strategy(
             model,
             options.strategy or "fine-tune",
@@ -390,17 +398,6 @@ class Job(JobSpec):
         if self.options.strategy == "head":
             self.strategy_for(model, freeze=False)
         return model
-
-    @contextmanager
-    def at_its_heaviest(self) -> Iterator[None]:
-        """Unfreezes all that is ever trained at once, for a budget must hold for that."""
-        state = self.strategy.state_dict()
-        if self.options.strategy == "gradual":
-            self.strategy.load_state_dict(state | {"position": state["steps"]})
-        try:
-            yield
-        finally:
-            self.strategy.load_state_dict(state)
 
 
 def order_of(

@@ -34,7 +34,7 @@ def fit(
     """Plans the longest batch, for if that fits then all do. The job's rows may be made shorter."""
     refusals: list[BudgetError] = []
     say(job.planning_notice())
-    with refusing(job.resources, *job.levers()), job.at_its_heaviest():
+    with refusing(job.resources, *job.levers()), job.strategy.at_its_heaviest():
         if job.options.pack and not job.unpadded:
             _attempt(lambda: require_isolation(job), refusals)
         # Evaluation is planned first, since its plans take memory that training must leave.
@@ -56,7 +56,7 @@ def fit(
         if refusals:
             raise max(refusals, key=lambda error: error.minimum_bytes)
         plan = step.plan(batch, update)
-    say(str(plan.update_of(job.batches_in_an_update)))
+    say(plan.update_of(job.batches_in_an_update).describe(job.options.verbose))
     return job, plan, evaluator
 
 

@@ -1,5 +1,6 @@
 """Reads a job's data, resolves its options, and opens its model."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,10 +20,11 @@ from snugfit.models.adapters import describe_layers
 from snugfit.models.manifests import read_manifest
 from snugfit.models.model_files import Source
 from snugfit.models.model_reference import ModelReference, resolve
+from snugfit.names import listed_layers
 from snugfit.options.model_and_data import Precision, fitted_length
 from snugfit.options.training import TrainOptions
 from snugfit.paths import CHECKPOINTS, TEMPLATE
-from snugfit.quantization.pipeline import Progress, quantize_shapes
+from snugfit.quantization.pipeline import quantize_shapes
 from snugfit.quantization.scheme import Scheme
 from snugfit.sizes import some
 from snugfit.tasks.base import JobStart, Task, TrainingRequest
@@ -31,6 +33,7 @@ from snugfit.training.hyperparameters import duration_for, hyperparameters_for
 from snugfit.training.job import Job, JobSpec, order_of, steps_in_an_epoch
 from snugfit.training.quantized_base import make_base, on_own_base
 from snugfit.training.run_identity import RunIdentity
+from snugfit.transfer.layers import find_layers
 
 
 def prepare(
@@ -40,7 +43,7 @@ def prepare(
     *,
     fetch: bool = True,
     recorded: RunIdentity | None = None,
-    progress: Progress = lambda _what, _share: None,
+    progress: Callable[[str, float | None], None] = lambda _what, _share: None,
     workers: Workers = ALONE,
     planned_workers: int | None = None,
 ) -> Job:
@@ -52,6 +55,7 @@ def prepare(
     """
     is_native = all(workers.gather("choosing a precision", resources.device.is_fast_in_bfloat16))
     read = partial(read_job, options, resources, say, recorded, is_native)
+    progress("Reading the data", None)
     spec = workers.own("reading the data", read)
     original = spec.reference.whole
     if fetch and spec.data.sample:
@@ -62,6 +66,7 @@ def prepare(
         workers.run_on_leader(partial(make_base, spec, say, progress))
         spec = on_own_base(spec)
         system.trim_heap()
+    progress("Opening the model", None)
     open_job = partial(_open_job, spec, original, say, fetch=fetch, is_new=recorded is None)
     job = workers.own("opening the model", open_job)
     job = replace(job, worker_count=planned_workers or workers.size)
@@ -113,14 +118,27 @@ def read_job(
     config = model_files.load_config(reference.whole)
     own_task, resumed_task = task_of(config, reference.manifest.usage), _resumed_task(options.out)
     resumed_length = recorded.settings["max_length"] if recorded else None
+    # A run keeps the examples that it began with.
+    needs_held_out = recorded.is_divided if recorded else options.needs_held_out
     request = TrainingRequest(
-        options, reference, config, resources, own_task, resumed_task, resumed_length
+        options,
+        reference,
+        config,
+        resources,
+        own_task,
+        resumed_task,
+        resumed_length,
+        needs_held_out,
     )
     task = choose_task(request)
     chosen = hyperparameters_for(task, request, precision)
     # This refuses a --max-length that the model cannot take.
     fitted_length(options.max_length, model_files.longest_input(config), options.model)
     data = task.read(request, say)
+    if options.early_stopping and options.data and not data.held_out:
+        raise UsageError(
+            "--early-stopping needs held-out data, and there is none. Give --eval DATA."
+        )
     system.trim_heap()
     if data.stream:
         # Nothing before this has taken as much as the tokenizer and a shard did.
@@ -210,12 +228,19 @@ def _open_job(spec: JobSpec, original: Source, say: Say, *, fetch: bool, is_new:
         f"{sum(p.numel() for p in trained):,} of {sum(p.numel() for p in model.parameters()):,} "
         f"parameters{' at first' if options.strategy in ('gradual', 'auto') else ''}."
     )
-    if spec.hyperparameters.lora:
-        say(f"  {describe_layers(model)}")
+    say(f"  {_trained_layers(model) if spec.hyperparameters.full else describe_layers(model)}")
     absent_bytes = sum(p.nbytes for p in trained) if spec.hyperparameters.lora and not fetch else 0
     return Job(
         **vars(spec), original=original, model=model, strategy=strategy, absent_bytes=absent_bytes
     )
+
+
+def _trained_layers(model: Any) -> str:
+    trains = {x.name: any(p.requires_grad for p in x.parameters) for x in find_layers(model)}
+    trained, frozen = ([n for n in trains if trains[n] == wanted] for wanted in (True, False))
+    if not frozen:
+        return f"All its layers train: {listed_layers(trained)}."
+    return f"It trains {listed_layers(trained)}, and not {listed_layers(frozen)}."
 
 
 def _require_trained_head(model: Any, spec: JobSpec, lost: str) -> None:
@@ -234,7 +259,8 @@ def _require_trained_head(model: Any, spec: JobSpec, lost: str) -> None:
 
 def _method(spec: JobSpec) -> str:
     options, rank = spec.options, spec.hyperparameters.lora
-    method = f"with LoRA of rank {rank}" if rank else "with its own adapter"
+    kind = " and ".join(["DoRA"] * options.dora + ["rsLoRA"] * options.rslora) or "LoRA"
+    method = f"with {kind} of rank {rank}" if rank else "with its own adapter"
     if spec.hyperparameters.full:
         method = "in part" if options.freeze or options.strategy == "head" else "in full"
     if options.strategy:

@@ -1,5 +1,6 @@
 """Runs a job's steps from where it left off, evaluates, and saves however it ends."""
 
+import json
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +11,6 @@ from typing import Any, Protocol
 
 import torch
 
-from snugfit import system
 from snugfit.checkpoint.distributed import reseed_worker
 from snugfit.data.batches import Batch, Dataset
 from snugfit.distributed.process_group import Workers
@@ -22,18 +22,19 @@ from snugfit.paths import REPORT_NAME
 from snugfit.runtime.snapshot import Snapshot
 from snugfit.sizes import counted, format_size
 from snugfit.step.step_runner import StepRunner
-from snugfit.tasks.load import how_to_open
-from snugfit.training import distributed, job_planning, run_report, samples
+from snugfit.training import announcements, distributed, job_planning, run_report, samples
 from snugfit.training.autotune_cache import AutotuneCache
 from snugfit.training.checkpoint_manager import CheckpointManager
 from snugfit.training.job import Job, Update
+from snugfit.training.job_duration import passes_seconds, steps_seconds
 from snugfit.training.metrics import Metrics
+from snugfit.training.model_card import subject_of, write_card
 from snugfit.training.report_details import ReportDetails
+from snugfit.training.results import Outcome
 from snugfit.training.run_folder import RunFolder, check_report
 from snugfit.training.run_identity import RunIdentity
+from snugfit.training.trackers import TrackedRun, Trackers
 from snugfit.training.train_state import TrainState
-
-_LENGTHS_LISTED = 4
 
 
 class Reporter(Protocol):
@@ -43,12 +44,16 @@ class Reporter(Protocol):
 
     def evaluating(self, done: int, examples: int) -> None: ...
 
-    def working(self, what: str, share: float) -> None: ...
+    def working(self, what: str, share: float | None) -> None:
+        """With no `share` of it done, the work is of unknown length."""
 
 
 class TrainingLoop:
-    def __init__(self, job: Job, folder: RunFolder, reporter: Reporter, workers: Workers) -> None:
+    def __init__(
+        self, job: Job, folder: RunFolder, reporter: Reporter, workers: Workers, trackers: Trackers
+    ) -> None:
         self._job, self._folder, self._reporter, self._workers = job, folder, reporter, workers
+        self._trackers, self._step_peak_bytes = trackers, 0
         self._state = state = TrainState(job, folder.path, reporter.say)
         head = job.model.get_output_embeddings()
         self._step = StepRunner(
@@ -61,7 +66,7 @@ class TrainingLoop:
             workers=workers,
             scaler=state.scaler,
         )
-        self._numerics = self._step.context.numerics
+        self._numerics, self._updater = self._step.context.numerics, self._step.grad_update.updater
         self._passes = job.forward_passes(job.resources.budget, workers)
         self._manager = CheckpointManager(folder, job, state, reporter.say, self._passes)
         self._details = ReportDetails(folder.path, job, state.layer_names())
@@ -71,7 +76,7 @@ class TrainingLoop:
         self._is_whole, self._has_diverged = True, False
         self._evaluation_losses: dict[int, float] = {}
 
-    def run(self, recorded: RunIdentity | None) -> None:
+    def run(self, recorded: RunIdentity | None) -> Outcome:
         manager, say, workers = self._manager, self._reporter.say, self._workers
         distributed.require_same_identity(manager.identity, workers)
         reseed_worker(workers.rank)
@@ -79,9 +84,13 @@ class TrainingLoop:
         self._pad_to(manager.identity.lengths)
         lacks_evaluation = partial(manager.metrics.lacks_evaluation, first)
         owes_evaluation = self._is_evaluated(first) and workers.run_on_leader(lacks_evaluation)
-        if first < self._job.steps or owes_evaluation:
-            for rank, line in enumerate(workers.run_on_all("planning", self._plan)[1:], start=1):
+        if owes_evaluation or not (first >= self._job.steps or self._has_stalled()):
+            with self._trackers.at_their_largest():
+                lines = workers.run_on_all("planning", self._plan)
+            for rank, line in enumerate(lines[1:], start=1):
                 say(f"Worker {rank}: {line}")
+        elif first < self._job.steps:
+            say("It has stopped early. To train on, raise --early-stopping or leave it out.")
         else:
             say("It has taken all its steps. To train on, raise --steps or --epochs.")
         start = time.monotonic()
@@ -89,6 +98,11 @@ class TrainingLoop:
             with distributed.stopping_together(workers) as is_interrupted:
                 manager.begin(first, self._job.lengths)
                 workers.run_on_leader(partial(self._details.begin, first))
+                if self._evaluator or first < self._job.steps:
+                    settings = json.loads(json.dumps(self._job.settings(), default=str))
+                    self._trackers.begin(
+                        TrackedRun(self._folder.path, manager.key, first, settings)
+                    )
                 if owes_evaluation:
                     self._evaluate()
                 elif not first and self._evaluator:
@@ -103,9 +117,13 @@ class TrainingLoop:
             raise
         finally:
             with uninterrupted():
-                self._close(first, time.monotonic() - start)
+                try:
+                    self._close(first, seconds := time.monotonic() - start)
+                finally:
+                    self._trackers.finish()
         if self._job.options.samples and self._done:
             workers.run_on_leader(self._add_samples)
+        return Outcome(self._folder.path, self._result_step(), seconds, self._peak_bytes())
 
     def _pad_to(self, lengths: Sequence[int]) -> None:
         """A checkpoint, an earlier run of the job or the budget may change the job's lengths."""
@@ -127,16 +145,11 @@ class TrainingLoop:
             self._job = job_planning.with_recorded_lengths(self._job, plan, compiler)
         else:
             self._job = job_planning.with_affordable_lengths(self._job, plan, compiler, say)
-        job, chosen = self._job, self._job.hyperparameters
+        job = self._job
         self._notes.update(plan.notes)
         self._details.note_plan(plan)
-        epochs = job.steps / job.steps_per_epoch
-        share = f"{epochs:.1%} of the data" if epochs <= 1 else f"{epochs:.1f} epochs"
-        head = f" ({chosen.head_lr:g} for the head)" if chosen.head_lr else ""
-        say(
-            f"Training for {counted(job.steps, 'step')} ({share}) at a learning rate of "
-            f"{chosen.lr:g}{head}{_layout_of(job)}."
-        )
+        seconds = steps_seconds(job, plan) + passes_seconds(job, self._passes)
+        say(announcements.opening(job, seconds * (1 - self._done / job.steps)))
         if self._autotune_cache:
             # So the first checkpoint already says how every length rounds.
             for length in () if job.unpadded else reversed(job.lengths[:-1]):
@@ -156,12 +169,19 @@ class TrainingLoop:
 
     def _take_steps(self, start: float, is_interrupted: Callable[[], bool]) -> None:
         job, manager, options = self._job, self._manager, self._job.options
+        if self._has_stalled():
+            return
+        self._reporter.working("Taking the first step", None)
         for update in job.updates(self._done, self._step.context.release, self._reporter.say):
             self._reporter.progress(self._take_step(*update), job.steps, job.resources.budget_bytes)
             if is_interrupted():
                 raise KeyboardInterrupt
             if self._is_evaluated(self._done):
                 self._evaluate()
+            if self._has_stalled() and self._done < job.steps:
+                count = counted(options.early_stopping or 0, "evaluation")
+                self._reporter.say(f"Stopping early, after {count} without a lower loss.")
+                return
             is_due = self._has_passed(manager.saved_at, options.save_minutes)
             if is_due or (options.save_every and not self._done % options.save_every):
                 self._save()
@@ -183,7 +203,7 @@ class TrainingLoop:
         start = time.perf_counter()
         shards = distributed.shards_of(job, examples, update, self._passes)
         making_seconds = time.perf_counter() - start
-        update_count = self._state.update_count()
+        update_count = self._updater.begun_count
         self._state.set_rates(share := self._manager.identity.rates.share(self._done))
         try:
             self._workers.run_on_all("planning", partial(self._plan_shards, shards))
@@ -195,15 +215,17 @@ class TrainingLoop:
                     loss=loss,
                     step_seconds=making_seconds + step_seconds,
                     peak_bytes=peak_bytes,
-                    learning_rate=job.hyperparameters.lr * share,
+                    learning_rate=job.hyperparameters.lr * share * job.strategy.rate_scale,
                     tokens=job.token_count(examples, update),
                     examples=sum(map(len, update)),
+                    grad_norm=self._updater.gradient_norm,
                 )
                 layers = self._state.end_step(metrics.step)
                 if "change" in layers:
                     self._planned_shapes.clear()
                 self._workers.run_on_leader(partial(self._log, metrics, layers))
                 self._done, self._is_whole = metrics.step, True
+                self._step_peak_bytes = max(self._step_peak_bytes, peak_bytes)
         except WorkerError:
             raise
         except SnugfitError as error:
@@ -226,6 +248,7 @@ class TrainingLoop:
         if layers:
             self._state.log.append(layers)
         self._manager.metrics.append(asdict(metrics))
+        self._trackers.log(metrics.step, asdict(metrics))
 
     def _update(self, shards: list[distributed.Shard]) -> tuple[float, float, int]:
         """Returns the loss, the seconds taken and the peak in bytes."""
@@ -244,11 +267,11 @@ class TrainingLoop:
             )
         return loss, time.perf_counter() - start, peak_bytes
 
-    def _take_back(self, snapshot: Snapshot, update_count: float) -> None:
+    def _take_back(self, snapshot: Snapshot, update_count: int) -> None:
         """A step that failed before any update leaves the run where the last one did."""
         self._state.optimizer.zero_grad()
         snapshot.restore()
-        is_unchanged = self._state.update_count() == update_count
+        is_unchanged = self._updater.begun_count == update_count
         self._is_whole = all(self._workers.gather("taking a step back", is_unchanged))
 
     def _is_evaluated(self, step: int) -> bool:
@@ -266,12 +289,15 @@ class TrainingLoop:
 
     def _evaluate_start(self) -> None:
         found = self._evaluation()
+        self._state.evaluated(found.loss)
         self._workers.run_on_leader(partial(self._details.note_start, _line_of(found)))
+        self._trackers.log(0, _line_of(found))
         self._reporter.say(f"Before training: evaluation loss {found.summary()}")
 
     def _add_samples(self) -> None:
         """The run is saved by now, so a failure loses nothing."""
         self._step.context.release()
+        self._reporter.working("Generating the sample answers", None)
         try:
             self._details.note_samples(samples.before_and_after(self._job, self._folder.path))
             self._reporter.say(f"Generated the sample answers. {self._write_report()}")
@@ -285,18 +311,24 @@ class TrainingLoop:
             manager.check_best(done)
         is_best = found.loss < (manager.best[0] if manager.best else math.inf)
         with uninterrupted():
+            if change := self._state.evaluated(found.loss):
+                self._planned_shapes.clear()
+                self._workers.run_on_leader(partial(self._state.log.add_to, done, **change))
             # The line comes last, for a resume evaluates again until that has the loss.
-            if is_best:
+            if is_best or manager.saved_step == done:
                 self._save(again=True)
+            if is_best:
                 manager.best = found.loss, done
             self._workers.run_on_leader(partial(self._details.note_evaluation, found, done))
             self._workers.run_on_leader(partial(manager.metrics.end_at, done, **_line_of(found)))
+            self._trackers.log(done, _line_of(found))
         remark = " (the best so far)" if is_best else ""
         self._reporter.say(f"step {done}: evaluation loss {found.summary()}{remark}")
 
     def _save(self, again: bool = False) -> None:
         """A step that was evaluated has its loss, so that it can stand in for a damaged best."""
         if self._done > self._manager.saved_step or again:
+            self._reporter.working("Saving a checkpoint", None)
             with uninterrupted():
                 self._step.context.release()
                 try:
@@ -304,84 +336,73 @@ class TrainingLoop:
                 except CheckpointError:
                     # The weights alone take a third of the room.
                     with suppress(CheckpointError):
-                        if self._manager.write_result(self._done):
+                        if self._manager.write_result(self._done, self._done):
                             self._reporter.say(f"Saved the weights of step {self._done:,} alone.")
                     raise
 
     def _close(self, first: int, seconds: float) -> None:
-        manager, say = self._manager, self._reporter.say
-        if not self._done:
+        manager, say, done = self._manager, self._reporter.say, self._done
+        if not done:
             if self._workers.is_leader:
                 self._folder.discard()
         elif self._is_whole:
             self._save()
             if self._autotune_cache:
                 self._autotune_cache.record(self._numerics, self._job.lengths)
-            if manager.write_result(self._done):
+            manager.check_best(done)
+            self._reporter.working("Saving the result", None)
+            if manager.write_result(done, self._result_step()):
                 report = self._workers.run_on_leader(self._write_report)
-                manager.check_best(self._done)
                 say(self._closing_words(first, seconds, report))
             else:
                 say("Saved a checkpoint. The folder's result is from a later step, and stays.")
         elif manager.saved_step:
             say(f"The same command goes on from the checkpoint of step {manager.saved_step:,}.")
 
+    def _result_step(self) -> int:
+        best = self._manager.best
+        return best[1] if best and self._job.options.early_stopping else self._done
+
+    def _has_stalled(self) -> bool:
+        """Whether --early-stopping ends the run here."""
+        best, patience = self._manager.best, self._job.options.early_stopping
+        if not (best and patience and self._is_evaluated(self._done)):
+            return False
+        return self._done - best[1] >= patience * (self._job.duration.eval_every or 1)
+
     def _write_report(self) -> str:
+        """Writes the model card too."""
         self._step.context.release()
         try:
+            write_card(
+                self._folder.path, subject_of(self._job, self._folder.path, self._result_step())
+            )
             check_report(self._folder.path / REPORT_NAME)
             page = run_report.write_report(self._folder.path, self._reporter.say)
             return f"The report is in {page}."
         except SnugfitError as error:
             return f"Warning: there is no report. {error}"
 
+    def _peak_bytes(self) -> int:
+        """A step's own peak has those of child processes."""
+        return max(self._job.device.high_water_bytes(), self._step_peak_bytes)
+
     def _closing_words(self, first: int, seconds: float, report: str) -> str:
-        job, out, best = self._job, str(self._folder.path), self._manager.best
-        what = "model" if job.hyperparameters.full else "adapter"
-        limit = job.resources.budget_bytes
-        budget = f" of {format_size(limit)}" if limit else ""
+        job, best, done = self._job, self._manager.best, self._done
+        budget = f" of {format_size(limit)}" if (limit := job.resources.budget_bytes) else ""
         budget += "" if job.device.shares_host_memory else " of GPU memory"
-        peak, *others = self._workers.gather(
-            "ending", format_size(job.device.high_water_bytes()) + budget
-        )
-        peak += "".join(f", and {found} on worker {r}" for r, found in enumerate(others, start=1))
-        lines = []
-        if self._done > first:
-            goes_on = self._done < job.steps and not self._has_diverged
-            lines.append(
-                f"Reached step {self._done:,} of {job.steps:,} in {seconds:.0f} s, at a peak of "
-                f"{peak}." + (" The same command goes on from here." if goes_on else "")
-            )
-        if best and best[1] != self._done:
-            lines.append(
-                f"Step {best[1]:,} had the lowest evaluation loss, {best[0]:.4f}. "
-                "Add --best to eval, predict or export to use it."
-            )
-        command = f"snugfit predict {system.quoted(out)}"
-        lines += [
-            report,
-            f"Saved the {what}. Try it with `{command}`, or open it with",
-            how_to_open(out, job.task, job.reference.whole, is_whole=job.hyperparameters.full),
-        ]
-        return "\n".join(lines)
+        peaks, lines = self._workers.gather("ending", format_size(self._peak_bytes()) + budget), []
+        if done > first:
+            goes_on = done < job.steps and not (self._has_diverged or self._has_stalled())
+            lines.append(announcements.reached(job, done, seconds, peaks, goes_on))
+        if best and best[1] != done:
+            lines.append(announcements.on_the_best(best, best[1] == self._result_step()))
+        return "\n".join([*lines, report, announcements.saved(job, self._folder.path)])
 
 
 def _line_of(found: Evaluation) -> dict[str, Any]:
     metrics = finite_or_none({"loss": found.loss, **found.metrics})
     return {f"eval_{name}": number for name, number in metrics.items()}
-
-
-def _layout_of(job: Job) -> str:
-    unit = job.task.length_unit
-    if job.unpadded:
-        return ", with the examples end to end"
-    if unit != "token":
-        return f", in batches of like lengths, up to {job.lengths[-1]} {unit}s"
-    if job.shares_trace and len(job.lengths) > _LENGTHS_LISTED:
-        kind = "of like lengths" if job.order.groups else "padded to their longest example"
-        return f", in batches {kind}, from {job.lengths[0]} to {job.lengths[-1]} tokens"
-    listed = " or ".join(map(str, job.lengths))
-    return f", padding to {listed} tokens" if job.task.has_tokens else ""
 
 
 def _running_statistics(model: torch.nn.Module) -> list[torch.Tensor]:

@@ -14,7 +14,10 @@ LAYERS_NAME = "layers.jsonl"
 
 @dataclass(frozen=True)
 class Metrics:
-    """One step's line. A step that was evaluated also has `eval_loss`, and its task's metrics."""
+    """One step's line. A step that was evaluated also has `eval_loss`, and its task's metrics.
+
+    `grad_norm` is from before clipping, and is not known without that.
+    """
 
     step: int
     loss: float
@@ -23,6 +26,7 @@ class Metrics:
     learning_rate: float
     tokens: int
     examples: int
+    grad_norm: float | None = None
 
 
 class MetricsFile:
@@ -63,6 +67,13 @@ class MetricsFile:
                     count, last = count + 1, line["step"]
                     file.write(json.dumps(line | additions if last == step else line) + "\n")
         return step - count
+
+    def add_to(self, step: int, **additions: Any) -> None:
+        """Adds to the line of the latest step, which may have none yet."""
+        if any(line["step"] == step for line in filter(None, self.lines())):
+            self.end_at(step, **additions)
+        else:
+            self.append({"step": step, **additions})
 
     def lacks_evaluation(self, step: int) -> bool:
         lines = filter(None, self.lines())

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.checkpoint import atomic_files
+from snugfit.data import hub_datasets
 from snugfit.errors import DamageError
 from snugfit.inference.evaluator import Evaluation
 from snugfit.models import model_files, quantized_files
@@ -13,6 +14,7 @@ from snugfit.planner.plan import Plan
 from snugfit.report.memory import memory_record
 from snugfit.summary.model_summary import ModelSummary
 from snugfit.training.job import Job
+from snugfit.training.model_card import public_name
 from snugfit.training.run_report import DETAILS
 
 _CONFUSIONS = 12
@@ -28,6 +30,7 @@ class ReportDetails:
             "layers": layers,
             "summary": ModelSummary.from_module(job.model).table(),
             "quantization": _quantization(job),
+            "sources": _sources(job),
         }
         self._budget_bytes = job.resources.budget_bytes
 
@@ -63,6 +66,20 @@ class ReportDetails:
     def _write(self) -> None:
         with atomic_files.writing(self._path):
             DETAILS.write(self._path, dict(sorted(self._record.items())))
+
+
+def _sources(job: Job) -> dict[str, Any]:
+    """What a model card may say of the model and the data."""
+    given = job.options.given().get("data") or []
+    paths = [*map(Path, given if isinstance(given, list) else [given])]
+    names = [path.as_posix() for path in paths if hub_datasets.is_name(path)]
+    scale = job.data.stream.scale if job.data.stream else 1
+    return {
+        "model": public_name(job.original.name),
+        "datasets": names,
+        "has_files": len(names) < len(job.options.sources),
+        "examples": round(len(job.examples) * scale),
+    }
 
 
 def _quantization(job: Job) -> dict[str, Any] | None:

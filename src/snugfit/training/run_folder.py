@@ -21,6 +21,7 @@ from snugfit.paths import (
     QUANTIZED_BASE,
     SET_ASIDE,
     TEMPLATE,
+    TENSORBOARD,
     has_run_layout,
 )
 from snugfit.training.metrics import LAYERS_NAME
@@ -75,6 +76,8 @@ def _is_harmless(path: Path, resumable: bool) -> bool:
     """Whether a command can start beside this path, and lose nothing of the user's."""
     if path.name.removeprefix(SET_ASIDE).rstrip("_") == QUANTIZED_BASE:
         return resumable
+    if path.name == TENSORBOARD and path.is_dir():
+        return resumable and all(own.name.startswith("events.out.") for own in path.iterdir())
     if path.name not in _LEFTOVERS or path.is_symlink():
         return False
     is_filled_lock = path.name == _LOCK and path.stat().st_size

@@ -30,14 +30,24 @@ _STEPS_DIGESTED = 100
 def fixed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings (the options as `run.json` has them) that may not change on resuming."""
     fixed = {name: settings[name] for name, _, d in declarations(TrainOptions) if d.fixed}
-    for name in ("lora_targets", "freeze", "template_option", "omit"):
+    for name in ("lora_targets", "train_whole", "freeze", "template_option", "omit"):
         fixed[name] = ",".join(sorted(fixed[name]))
-    fixed["labels"] = ",".join(fixed["labels"])
+    fixed |= {name: ",".join(fixed[name]) for name in ("labels", "data_weights")}
+    fixed["optimizer"] = None if fixed["optimizer"] == "adamw" else fixed["optimizer"]
     resolved = ("adapts_head", "spares_towers")
     fixed |= {name: settings[name] for name in resolved}
     fixed["end_to_end"] = settings["end_to_end"] or None
     # A record lacks the settings that came after it, so each is None when it is not used.
-    later = ("freeze", "adapt_norms", "pack", "labels", "template_option", "omit", "train_towers")
+    later: tuple[str, ...] = (
+        "freeze",
+        "adapt_norms",
+        "pack",
+        "labels",
+        "template_option",
+        "omit",
+        "train_towers",
+    )
+    later += ("dora", "rslora", "train_whole", "data_weights")
     return fixed | {name: fixed[name] or None for name in (*later, *resolved)}
 
 
@@ -73,6 +83,11 @@ class RunIdentity:
     def is_sorted(self) -> bool:
         """Whether its batches are dealt in order of length. A run keeps the order that it began."""
         return bool(self.data.get("sorted"))
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether it evaluates on a part of its data, and so does not train on that."""
+        return bool(self.data.get("divided"))
 
     def least_steps(self, example_count: int) -> int:
         """A run keeps its steps if its rows give fewer examples than an earlier release made."""
@@ -126,7 +141,9 @@ class RunIdentity:
             yield "--teacher is another model than it was, or none"
         if self.is_relabelled_since(then) and not is_data_edited:
             return
-        if not {"max_length", "holdout", "image_size", "pack", "labels"} & set(changed):
+        if not {"max_length", "holdout", "image_size", "pack", "labels", "data_weights"} & set(
+            changed
+        ):
             yield from _data_differences("DATA", self.data, then.data)
             if self.evaluation and then.evaluation:
                 yield from _data_differences(
@@ -187,14 +204,14 @@ def identity_of(job: Job) -> RunIdentity:
     return RunIdentity(
         settings=fixed_settings(job.settings()),
         model=model,
-        data=_described(options.data, job.examples)
+        data=_described(" and ".join(map(str, options.sources)), job.examples)
         | {"digest": job.data.digest(), "order": order, "reading": READING}
-        | {"sorted": job.order.lengths is not None},
+        | {"sorted": job.order.lengths is not None, "divided": bool(held_out) and not options.eval},
         evaluation=_described(options.eval or options.data, held_out) if held_out else None,
         lengths=list(job.lengths),
         rates=Rates(options.schedule, job.steps, job.duration.warmup_steps),
     )
 
 
-def _described(path: Path | None, examples: Dataset) -> dict[str, Any]:
+def _described(path: object, examples: Dataset) -> dict[str, Any]:
     return {"name": str(path), "examples": len(examples), "digest": examples.digest()}

@@ -17,6 +17,7 @@ DETAILS = versioned_json.JsonFormat("snugfit details", 1)
 
 _MOST_POINTS, _MOST_SAMPLES = 4000, 400
 _MEASUREMENTS, _COLUMNS = ("loss", "step_seconds", "peak_bytes"), ("gradient", "update", "variance")
+_OPTIONAL = ("learning_rate", "grad_norm")
 
 Line = dict[str, Any]
 
@@ -118,7 +119,8 @@ def _is_number(item: object, least: float = -math.inf) -> bool:
 
 
 def _is_metrics(line: Line) -> bool:
-    given = [line[key] for key in line if key.startswith("eval_") and line[key] is not None]
+    optional = (key for key in line if key.startswith("eval_") or key in _OPTIONAL)
+    given = [line[key] for key in optional if line[key] is not None]
     return all(map(_is_number, [*given, *map(line.get, _MEASUREMENTS)]))
 
 

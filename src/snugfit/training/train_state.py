@@ -14,6 +14,7 @@ from snugfit.training.optimization import make_optimizer, make_scaler
 from snugfit.transfer.diagnostics import SAMPLES_USED
 from snugfit.transfer.monitor import LayerMonitor
 from snugfit.transfer.statistics import Sample
+from snugfit.transfer.strategy import Change
 
 
 class TrainState:
@@ -31,11 +32,7 @@ class TrainState:
 
     def set_rates(self, share: float) -> None:
         for group, rate in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
-            group["lr"] = rate * share
-
-    def update_count(self) -> float:
-        """A number that rises as soon as any weight has been updated."""
-        return sum(float(state["step"]) for state in self.optimizer.state.values())
+            group["lr"] = rate * share * self._strategy.rate_scale
 
     def layer_names(self) -> list[str]:
         return list(self.monitor.statistics()) if self.monitor else []
@@ -48,10 +45,18 @@ class TrainState:
                 line |= _columns(sample)
             if fresh := self.monitor.findings()[self._said :]:
                 line["findings"], self._said = [*map(str, fresh)], self._said + len(fresh)
-        if change := self._strategy.step(self.optimizer, self.monitor):
-            line["change"] = {"frozen": change.frozen, "unfrozen": change.unfrozen}
-            self._say(str(change))
+        line |= self._noted(self._strategy.step(self.optimizer, self.monitor))
         return line and {"step": step} | line
+
+    def evaluated(self, loss: float) -> dict[str, Any]:
+        """Returns what there is to add to the step's line in the `log`."""
+        return self._noted(self._strategy.evaluated(loss, self.optimizer, self.monitor))
+
+    def _noted(self, change: Change | None) -> dict[str, Any]:
+        if change is None:
+            return {}
+        self._say(str(change))
+        return {"change": {"frozen": change.frozen, "unfrozen": change.unfrozen}}
 
     def state_dict(self) -> dict[str, Any]:
         """The state has no tensors, so a checkpoint's record holds all of it."""

@@ -1,8 +1,9 @@
 """Decides which layers are trained, when, and at what rates."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from typing import Any, get_args
 
 import torch
@@ -12,11 +13,12 @@ from snugfit.errors import UsageError
 from snugfit.names import LAYER_DECAY, StrategyName, listed_layers
 from snugfit.private_torch import unwrapped
 from snugfit.runtime.optimizers.updater import parameters_of
-from snugfit.transfer.auto_freeze import settled
+from snugfit.transfer.auto_freeze import AutoFreeze
 from snugfit.transfer.frozen_eval_mode import hold_frozen
 from snugfit.transfer.layer_groups import can_train, divide, parameters_in
 from snugfit.transfer.layers import find_layers, parameters_named
 from snugfit.transfer.monitor import LayerMonitor
+from snugfit.transfer.statistics import Sample
 
 _HEAD_FACTOR = 10
 # Each stage needs a new plan, so there are few. The last starts half way through the run.
@@ -47,7 +49,8 @@ class Strategy:
         model: Any module.
         name: "fine-tune" trains everything, and the head at its own rate. "head" trains only that.
             "decay" lowers the rate from each level to the one below. "gradual" unfreezes from the
-            last level back. "auto" freezes the first levels, by a `LayerMonitor`'s statistics.
+            last level back. "auto" freezes the first levels by a `LayerMonitor`'s statistics, and
+            thaws them if the held-out loss stalls: see `evaluated` and `rate_scale`.
         steps: The length of the run, for "gradual" and "auto".
         head: Names of the head's layers. By default those that `load` made new, or else the last.
         freeze: Names of layers never to train, or any parts of them, with wildcards.
@@ -90,11 +93,20 @@ class Strategy:
                 for step in sorted(schedule)
             }
         self._managed = set(self._groups.parameters()).union(*self._schedule.values())
-        self._position = self._settled = 0
+        self._position, self._auto = 0, AutoFreeze()
         for position in self._schedule or (0, self._steps):
             if not self._trained_at(position):
                 raise UsageError(self._nothing_left(position))
         self._apply()
+
+    @property
+    def rate_scale(self) -> float:
+        """The factor, from 1 to 2, by which "auto" would have the learning rates rise.
+
+        The layers that still train then make up for the frozen ones. Apply it with a scheduler, as
+        in `LambdaLR(optimizer, lambda _: strategy.rate_scale)`.
+        """
+        return self._auto.rate_scale
 
     def parameter_groups(
         self, lr: float, head_lr: float | None = None, weight_decay: float = 0.0
@@ -113,7 +125,7 @@ class Strategy:
         last = parameters_in(head[-1:])
         rates |= dict.fromkeys(last, _HEAD_FACTOR * lr if head_lr is None else head_lr)
         ever = set().union(*map(self._trained_at, self._schedule or (0, self._steps)))
-        ever |= set(parameters_in(backbone[: self._settled])) - self._never_trained
+        ever |= set(parameters_in(backbone[: self._auto.frozen_count])) - self._never_trained
         by_rate: dict[float, list[nn.Parameter]] = {}
         for parameter in filter(ever.__contains__, self._model.parameters()):
             by_rate.setdefault(rates.get(parameter, lr), []).append(parameter)
@@ -134,14 +146,41 @@ class Strategy:
 
         A layer that is frozen loses its optimizer state. "auto" needs the `monitor`.
         """
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            raise UsageError("step takes the optimizer, to free the state of what it freezes.")
+        _require_optimizer(optimizer)
         if self._name == "auto":
-            if not isinstance(monitor, LayerMonitor):
-                raise UsageError('The strategy "auto" needs statistics: step(optimizer, monitor).')
-            levels, done = self._groups.backbone, self._position + 1
-            self._settled = settled(levels, self._settled, monitor.history, done, self._steps)
+            history, done = _history_of(monitor), self._position + 1
+            self._auto = self._auto.after_step(self._groups, history, done, self._steps)
         self._position += 1
+        return self._change(optimizer)
+
+    def evaluated(
+        self, loss: float, optimizer: torch.optim.Optimizer, monitor: LayerMonitor | None = None
+    ) -> Change | None:
+        """Call this with the held-out loss before training, and after each later evaluation.
+
+        Only "auto" acts on it.
+        """
+        _require_optimizer(optimizer)
+        if self._name == "auto":
+            self._auto = self._auto.after_evaluation(
+                self._groups, _history_of(monitor), self._position, self._steps, float(loss)
+            )
+        return self._change(optimizer)
+
+    @contextmanager
+    def at_its_heaviest(self) -> Iterator[None]:
+        """Unfreezes, for the while, the most that is ever trained at once."""
+        position, auto = self._position, self._auto
+        self._position = self._steps if self._name == "gradual" else position
+        self._auto = AutoFreeze()
+        self._apply()
+        try:
+            yield
+        finally:
+            self._position, self._auto = position, auto
+            self._apply()
+
+    def _change(self, optimizer: torch.optim.Optimizer) -> Change | None:
         wanted = self._trained_at(self._position)
         before = {parameter for parameter in self._managed if parameter.requires_grad}
         if wanted == before:
@@ -159,15 +198,16 @@ class Strategy:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position. List the strategy in a `Checkpointer`'s `state` to resume it."""
-        place = {"position": self._position, "settled": self._settled, "steps": self._steps}
-        return {"name": self._name} | place
+        auto = asdict(self._auto) | {"losses": [list(pair) for pair in self._auto.losses]}
+        place = {"position": self._position, "settled": auto.pop("depth"), "steps": self._steps}
+        return {"name": self._name, **place} | ({"auto": auto} if self._name == "auto" else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The run keeps the `steps` that it began with, so nothing that has happened is undone."""
         if state["name"] != self._name:
             raise UsageError(f"the strategy is {self._name!r}, and was {state['name']!r}")
-        self._position, self._settled = int(state["position"]), int(state["settled"])
-        self._steps = int(state["steps"])
+        self._position, self._steps = int(state["position"]), int(state["steps"])
+        self._auto = AutoFreeze(int(state["settled"]), **state.get("auto", {}))
         self._apply()
 
     def _trained_at(self, position: int) -> set[nn.Parameter]:
@@ -179,7 +219,7 @@ class Strategy:
         levels, head = self._groups.backbone, parameters_in(self._groups.head)
         if self._name == "head":
             return {*head, *self._groups.tied} - self._never_trained
-        frozen_count = self._settled
+        frozen_count = self._auto.frozen_count
         if self._name == "gradual":
             stages = min(len(levels), _GRADUAL_STAGES)
             stage = min(2 * stages * position // self._steps + (not head), stages)
@@ -195,7 +235,10 @@ class Strategy:
         hold_frozen(self._model, self._managed - wanted, self._adapt_norms)
 
     def _names_of(self, parameters: set[nn.Parameter]) -> tuple[str, ...]:
-        return tuple(x.name for x in self._layers if not parameters.isdisjoint(x.parameters))
+        """A weight that layers share, as a tied head's is, counts as the first one's."""
+        owners = {p: layer.name for layer in reversed(self._layers) for p in layer.parameters}
+        names = {owners.get(parameter) for parameter in parameters}
+        return tuple(layer.name for layer in self._layers if layer.name in names)
 
     def _nothing_left(self, position: int) -> str:
         if self._schedule:
@@ -205,6 +248,17 @@ class Strategy:
         else:
             reason = "all that it would train is named as frozen. Freeze less"
         return f"The strategy {self._name!r} leaves nothing to train, for {reason}."
+
+
+def _require_optimizer(optimizer: object) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError("step takes the optimizer, to free the state of what it freezes.")
+
+
+def _history_of(monitor: object) -> Mapping[int, Sample]:
+    if not isinstance(monitor, LayerMonitor):
+        raise UsageError('The strategy "auto" needs statistics: step(optimizer, monitor).')
+    return monitor.history
 
 
 def _check(name: object, steps: object, schedule: object, decay: object) -> None:

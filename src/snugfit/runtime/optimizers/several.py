@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, MutableMapping, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -30,6 +31,14 @@ class SeveralOptimizers(torch.optim.Optimizer):
         for member in self.members:
             member.step()
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        groups = iter(state_dict["param_groups"])
+        for member in self.members:
+            own = [*islice(groups, len(member.param_groups))]
+            numbers = {number for group in own for number in group["params"]}
+            state = {n: held for n, held in state_dict["state"].items() if n in numbers}
+            member.load_state_dict({"state": state, "param_groups": own})
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         for member in self.members:
             member.zero_grad(set_to_none)
@@ -40,10 +49,23 @@ class _States(MutableMapping[torch.Tensor, Any]):
         self._members = members
 
     def _holder(self, weight: torch.Tensor) -> dict[torch.Tensor, Any]:
-        return next((m.state for m in self._members if weight in m.state), defaultdict(dict))
+        owners = (
+            member.state
+            for member in self._members
+            if weight in member.state
+            or any(weight is own for group in member.param_groups for own in group["params"])
+        )
+        return next(owners, defaultdict(dict))
 
     def __getitem__(self, weight: torch.Tensor) -> Any:
         return self._holder(weight)[weight]
+
+    def __contains__(self, weight: object) -> bool:
+        return any(weight in member.state for member in self._members)
+
+    def get(self, weight: torch.Tensor, default: Any = None) -> Any:
+        """Unlike indexing, this adds no entry."""
+        return self[weight] if weight in self else default  # noqa: SIM401
 
     def __setitem__(self, weight: torch.Tensor, state: Any) -> None:
         raise NotImplementedError

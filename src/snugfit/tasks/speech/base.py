@@ -104,9 +104,10 @@ class SpeechTask(Task):
             task = replace(task, language=resumed.language)
         task = task.for_training(request)
         extractor = _extractor_of(source)
-        read = partial(task.examples_in, options, request.config, extractor)
+        clips = task.clips(options, extractor)
+        read = partial(task.examples_in, options, request.config, extractor, clips)
         if options.data is None:
-            examples = task.examples_of(RecordStore(), task.clips(options, extractor), extractor)
+            examples = task.examples_of(RecordStore(), clips, extractor)
             return TaskData(task, examples, max_length=task.planned_length(request.config))
         examples, held = held_out.read_both(options, read, say, _MOST_HELD_OUT, speech_splits)
         files = {**export.pack_processor(source), **export.pack_preprocessor(extractor)}
@@ -125,13 +126,12 @@ class SpeechTask(Task):
         options: CommonOptions,
         config: Any,
         extractor: Any,
+        clips: Clips,
         data: DataFiles,
         limit: int | None,
     ) -> tuple[SpeechExamples, str]:
-        clips, transcripts = self.clips(options, extractor), self.transcripts(config)
-        store, summary = speech_examples.read_speech(
-            data, options.text_field, clips, transcripts, limit
-        )
+        transcripts, name = self.transcripts(config), options.suiting(data).text_field
+        store, summary = speech_examples.read_speech(data, name, clips, transcripts, limit)
         if lacking := [sign for sign, _ in transcripts.unknown.most_common()]:
             summary += (
                 f"\n  Warning: the model's vocabulary lacks {some(lacking)}, so they are left out "
@@ -189,8 +189,9 @@ class SpeechTask(Task):
     def evaluator(self, model: LoadedModel, options: EvalOptions, say: Say) -> Evaluates:
         task, extractor = self._for_inference(model, options)
         first, second = speech_splits(options.data, options.reading)
+        clips = task.clips(options, extractor)
         examples, summary = task.examples_in(
-            options, model.config, extractor, second or first, options.limit
+            options, model.config, extractor, clips, second or first, options.limit
         )
         say(f"Data: {summary}")
         runner = model.runner(task, 0)

@@ -42,10 +42,11 @@ class CtcRecognition(SpeechTask):
             model_files.file_of(source, n, fetch=True) for n in ("vocab.json", "tokenizer.json")
         ):
             return super().for_training(request)
-        data = options.data and speech_splits(options.data, options.reading)[0]
-        name = data and speech_examples.transcript_field(data, options.text_field)
         texts = (
-            str(filled(row).get(name or "", "")) for row in (data.surveyed_rows() if data else ())
+            str(filled(row).get(name, ""))
+            for data, _ in (speech_splits(path, options.reading) for path in options.sources)
+            for name in [speech_examples.transcript_field(data, options.suiting(data).text_field)]
+            for row in data.surveyed_rows()
         )
         tokenizer = vocabulary.new_ctc_tokenizer(texts)
         return NewCtc(tokenizer=tokenizer, letters=len(tokenizer))

@@ -8,19 +8,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from snugfit.data.terminal_escaping import escaped
+from snugfit.display import output
 from snugfit.errors import SnugfitWarning
 from snugfit.garbage_collection import collector_paused
 
 _FULL_COLLECTION_INTERVAL = 1000
-
-
-def say(text: str) -> None:
-    print(escaped(text, keep="\n"), flush=True)
-
-
-def say_aside(text: str) -> None:
-    print(escaped(text, keep="\n"), file=sys.stderr, flush=True)
 
 
 def show_warnings(say: Callable[[str], None]) -> None:
@@ -34,6 +26,7 @@ def loading(warn: Callable[[str], None] | None = None) -> Iterator[None]:
     The objects that the imports make last, so the collector is spared scanning them.
     """
     is_first = "torch" not in sys.modules
+    output.show_status("Loading PyTorch and transformers")
     with collector_paused():
         quieten()
         yield
@@ -45,6 +38,7 @@ def loading(warn: Callable[[str], None] | None = None) -> Iterator[None]:
             # Collecting a job's plans at exit would take a second. But Triton lists its objects
             # as leaks if they are never collected.
             atexit.register(gc.unfreeze if "triton" in sys.modules else gc.freeze)
+    output.show_status("Working")
     if warn:
         show_warnings(warn)
 

@@ -1,0 +1,1 @@
+"""The commands as Python functions. They run in the caller's process."""
