@@ -1,6 +1,7 @@
 """Runs the job behind `snugfit train` in this process."""
 
 import json
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 from tiny_hub import save_model, sums, write_rows
@@ -25,7 +26,7 @@ def run(settings, progress=lambda *_: None, evaluating=lambda *_: None):
     """Returns the lines of its metrics, and what it said."""
     said = []
     callbacks = {"progress": progress, "evaluating": evaluating, "working": lambda *_: None}
-    train(settings, SimpleNamespace(say=said.append, **callbacks))
+    train(settings, SimpleNamespace(say=said.append, making_way=nullcontext, **callbacks))
     lines = (settings.out / "metrics.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines], "\n".join(said)
 

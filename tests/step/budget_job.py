@@ -3,6 +3,7 @@
 import json
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -28,6 +29,14 @@ elif job == "eager":
     widened = tiny.eagerly(lambda m, x: F.interpolate(m.net(x), scale_factor=8192).tanh().sum(-1))
     model = tiny.Function(widened, net=net)
     batches = tiny.noise(2, 200, 512)
+elif job == "optimizers":
+    sizes = [(40_000, 512), (512, 3072), (3072, 4096)]
+    model = nn.Sequential(nn.Embedding(*sizes[0]), *(nn.Linear(*size, False) for size in sizes[1:]))
+    batches, options["clip_norm"] = [torch.randint(40_000, (64,))], 1.0
+
+    def optimizer(weights, lr):
+        kinds = (torch.optim.Adafactor, partial(torch.optim.Muon, ns_steps=1), snugfit.AdamW8bit)
+        return [kind([weight], lr) for kind, weight in zip(kinds, weights, strict=True)]
 else:
     model, batches = tiny.language_model(8000, 128, 8), tiny.word_batches(2, (4, 512), 8000)
     options = {"loss_fn": tiny.next_word_loss, "clip_norm": 1.0}

@@ -50,6 +50,13 @@ def test_the_minimum_that_a_refusal_names_holds_in_a_new_process(job):
 
 
 @pytest.mark.slow
+def test_the_other_optimizers_keep_to_their_minimum():
+    minimum = minimum_of("optimizers")
+    peak_bytes, (facts,) = run("optimizers", minimum)
+    assert (facts["paged"] > 0, peak_bytes <= minimum) == (True, True)
+
+
+@pytest.mark.slow
 def test_state_is_paged_to_make_room_for_a_part_that_runs_eagerly():
     minimum = minimum_of("eager")
     peak_bytes, (facts,) = run("eager", minimum)

@@ -16,6 +16,7 @@ LOGGING = """
 import json, sys, wandb, trackio
 from pathlib import Path
 from trackio.sqlite_storage import SQLiteStorage
+from snugfit.display.reporter import ConsoleReporter
 from snugfit.training.trackers import TrackedRun, Trackers
 
 summaries, finish = [], wandb.Run.finish
@@ -24,7 +25,7 @@ def noted(run):
     finish(run)
 wandb.Run.finish = noted
 for done in (0, 2):
-    both = Trackers(["wandb", "trackio"], sys.exit)
+    both = Trackers(["wandb", "trackio"], ConsoleReporter(sys.stdout))
     both.begin(TrackedRun(Path("mine"), "abcdef12", done, {"lr": 0.5}))
     for step in (done + 1, done + 2):
         both.log(step, {"step": step, "loss": 1 / step, "grad_norm": None, "eval_loss": step})

@@ -11,6 +11,7 @@ from snugfit.api.process import as_a_command, scratch_for_rows
 from snugfit.api.rows import Data
 from snugfit.data import hub_datasets
 from snugfit.data.dataset_files import HELD_OUT_PARTS, TRAINING_PARTS
+from snugfit.display.reporter import ConsoleReporter
 from snugfit.errors import UsageError
 from snugfit.options import spellings
 from snugfit.options.building import options_for
@@ -58,8 +59,11 @@ def train(
             )
         with as_a_command(chosen, quiet) as reporter:
             from snugfit.commands import train as command
+            from snugfit.distributed.torchrun import joined
 
-            return command.train(chosen, reporter).result()
+            with joined(chosen.worker_timeout, chosen.device != "cpu") as workers:
+                shown = reporter if workers.is_leader else ConsoleReporter(None)
+                return command.train(chosen, shown, workers).result()
 
 
 def plan(

@@ -42,7 +42,9 @@ def as_a_command(
 ) -> Iterator[ConsoleReporter]:
     """The budget counts all that the process holds now, but not what it has held before."""
     reporter = ConsoleReporter(None if is_quiet else sys.stdout)
-    with nullcontext() if is_quiet else output.waiting("Loading PyTorch and transformers"):
+    status = nullcontext() if is_quiet else output.waiting("Loading PyTorch and transformers")
+    with status, warnings.catch_warnings(action="ignore"):
+        warnings.simplefilter("default", SnugfitWarning)
         with checking_the_machine(options, reporter.say) if options and computes else nullcontext():
             from snugfit.devices.registry import device_named
 
@@ -70,7 +72,7 @@ def _let_go(error: BaseException | None) -> None:
 
 @contextmanager
 def _libraries_restored(device: "Device") -> Iterator[None]:
-    """Hides their notices meanwhile, as the command does. snugfit's own warnings stay Python's."""
+    """Hides their notices meanwhile, as the command does."""
     import torch
     from huggingface_hub import utils
     from transformers.utils import logging
@@ -79,8 +81,6 @@ def _libraries_restored(device: "Device") -> Iterator[None]:
     from snugfit.runtime.snapshot import Snapshot
 
     with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        warnings.simplefilter("default", SnugfitWarning)
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.callback(TRUSTS_REMOTE_CODE.set, TRUSTS_REMOTE_CODE.get())
         stack.callback(Snapshot(generators=device.generators).restore)

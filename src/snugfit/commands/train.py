@@ -16,8 +16,9 @@ from snugfit.training import distributed
 from snugfit.training.checkpoint_manager import require_resumable
 from snugfit.training.job import Job
 from snugfit.training.job_setup import prepare
-from snugfit.training.loop import Reporter, TrainingLoop
+from snugfit.training.loop import TrainingLoop
 from snugfit.training.quantized_base import QuantizingRefusal
+from snugfit.training.reporting import Reporter
 from snugfit.training.results import Outcome
 from snugfit.training.run_identity import RunIdentity, recorded_identity
 from snugfit.training.trackers import Trackers
@@ -49,9 +50,8 @@ def _train(options: TrainOptions, reporter: Reporter, workers: Workers) -> Outco
         recorded = recorded_identity(folder.checkpoints)
         workers.run_on_leader(partial(require_resumable, folder))
         try:
-            trackers = workers.own(
-                "starting the trackers", partial(_trackers, options, reporter, workers)
-            )
+            names = options.report_to if workers.is_leader else ()
+            trackers = workers.own("starting the trackers", partial(Trackers, names, reporter))
             job = _prepared(options, resources, reporter, recorded, workers)
             reporter.working("Reading the model's weights", None)
             return TrainingLoop(job, folder, reporter, workers, trackers).run(recorded)
@@ -59,10 +59,6 @@ def _train(options: TrainOptions, reporter: Reporter, workers: Workers) -> Outco
             if workers.is_leader and not folder.has_trained():
                 folder.discard()
             raise
-
-
-def _trackers(options: TrainOptions, reporter: Reporter, workers: Workers) -> Trackers:
-    return Trackers(options.report_to if workers.is_leader else (), reporter.say)
 
 
 def _prepared(

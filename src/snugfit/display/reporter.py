@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, TextIO
 
 from snugfit.display import output
@@ -52,6 +52,9 @@ class ConsoleReporter:
             self._show(what)
         else:
             self._now_and_then(f"{what} {share:.0%}", share)
+
+    def making_way(self) -> AbstractContextManager[None]:
+        return output.without_status()
 
     def _time_left(self, steps: int) -> str:
         """The first step's own time would mislead, for it makes the optimizer's state."""

@@ -95,7 +95,7 @@ def accuracy(metrics: Sequence[Line]) -> Figure | None:
 
 def learning_rate(metrics: Sequence[Line], events: Sequence[Line]) -> Figure | None:
     trace = _series(metrics, "learning_rate", "learning rate", _BLUE)
-    axis = {"title": {"text": "learning rate"}, "rangemode": "tozero", "tickformat": ".2~e"}
+    axis = {"title": {"text": "learning rate"}, "rangemode": "tozero", "exponentformat": "e"}
     return (
         _figure([trace], "step", axis, shapes=_changes(events), height=220) if trace["x"] else None
     )

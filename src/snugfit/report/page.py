@@ -28,7 +28,8 @@ _HEAT_MAPS = {
         "Mean absolute gradient",
         "Viridis",
         "Good: rows that are steady or slowly darken. Bad: a row that keeps brightening (lower the "
-        "learning rate), or one that is thousands of times below the rest (it learns nothing).",
+        "learning rate), or one that is thousands of times below the rest (it learns nothing). "
+        "Embeddings are dark by nature.",
     ),
     "update": _HeatMap(
         "Mean absolute update",

@@ -239,7 +239,7 @@ def _trained_layers(model: Any) -> str:
     trains = {x.name: any(p.requires_grad for p in x.parameters) for x in find_layers(model)}
     trained, frozen = ([n for n in trains if trains[n] == wanted] for wanted in (True, False))
     if not frozen:
-        return f"All its layers train: {listed_layers(trained)}."
+        return "It trains all its layers."
     return f"It trains {listed_layers(trained)}, and not {listed_layers(frozen)}."
 
 

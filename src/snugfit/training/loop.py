@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -30,22 +30,12 @@ from snugfit.training.job_duration import passes_seconds, steps_seconds
 from snugfit.training.metrics import Metrics
 from snugfit.training.model_card import subject_of, write_card
 from snugfit.training.report_details import ReportDetails
+from snugfit.training.reporting import Reporter
 from snugfit.training.results import Outcome
 from snugfit.training.run_folder import RunFolder, check_report
 from snugfit.training.run_identity import RunIdentity
 from snugfit.training.trackers import TrackedRun, Trackers
 from snugfit.training.train_state import TrainState
-
-
-class Reporter(Protocol):
-    def say(self, text: str) -> None: ...
-
-    def progress(self, metrics: Metrics, steps: int, budget_bytes: int | None) -> None: ...
-
-    def evaluating(self, done: int, examples: int) -> None: ...
-
-    def working(self, what: str, share: float | None) -> None:
-        """With no `share` of it done, the work is of unknown length."""
 
 
 class TrainingLoop:

@@ -14,10 +14,10 @@ from operator import methodcaller
 from pathlib import Path
 from typing import Any, ClassVar
 
-from snugfit.device_and_budget import Say
 from snugfit.errors import UsageError, needing
 from snugfit.paths import TENSORBOARD
 from snugfit.sizes import MIB
+from snugfit.training.reporting import Reporter
 
 _PROJECT, _STEP = "snugfit", "train/global_step"
 
@@ -137,9 +137,9 @@ _KINDS: dict[str, type[Tracker]] = {
 class Trackers:
     """Make it before planning, so that a plan allows for their libraries."""
 
-    def __init__(self, names: Sequence[str], say: Say) -> None:
+    def __init__(self, names: Sequence[str], reporter: Reporter) -> None:
         self._ready = [_KINDS[name]() for name in dict.fromkeys(names)]
-        self._begun, self._say = list[Tracker](), say
+        self._begun, self._reporter = list[Tracker](), reporter
 
     @contextmanager
     def at_their_largest(self) -> Iterator[None]:
@@ -152,7 +152,8 @@ class Trackers:
 
     def begin(self, run: TrackedRun) -> None:
         self._begun, self._ready = self._ready, []
-        self._each(methodcaller("begin", run))
+        with self._reporter.making_way():
+            self._each(methodcaller("begin", run))
 
     def log(self, step: int, line: Mapping[str, Any]) -> None:
         """`line` has entries as `metrics.jsonl` does."""
@@ -164,7 +165,8 @@ class Trackers:
         self._each(methodcaller("log", step, numbers))
 
     def finish(self) -> None:
-        self._each(methodcaller("finish"))
+        with self._reporter.making_way():
+            self._each(methodcaller("finish"))
         self._begun = []
 
     def _each(self, call: Callable[[Tracker], None]) -> None:
@@ -173,7 +175,7 @@ class Trackers:
                 call(tracker)
             except Exception as error:
                 self._begun.remove(tracker)
-                self._say(
+                self._reporter.say(
                     f"Warning: {tracker.package} has failed ({error}), and gets nothing more. The "
                     "run goes on, and metrics.jsonl has all its metrics."
                 )

@@ -53,9 +53,10 @@ class AdafactorRule(UpdateRule):
         with chunks.whole([state[name] for name in self.state_like(weight, group)]) as held:
             variance = _Variance(weight.shape, held, least)
             size = variance.follow(chunks.survey(), step ** group["beta2_decay"])
-            norms = (change.norm(2) for _, change in variance.changes(chunks.survey()))
-            root = weight.numel() ** 0.5
-            excess = max(1.0, _joined(norms) / (root * group["d"]))
+            root, norm = weight.numel() ** 0.5, _Norm()
+            for _, change in variance.changes(chunks.survey()):
+                norm.add(change)
+            excess = max(1.0, float(norm) / (root * group["d"]))
             length = max(least_size, size / root) * min(rate, 1 / step**0.5) / excess
             for part, change in variance.changes(chunks([])):
                 if group["weight_decay"]:
@@ -71,9 +72,9 @@ class _Variance:
 
     def follow(self, chunks: Iterable[list[torch.Tensor]], share: float) -> float:
         """Takes in the gradient, and returns the weight's norm."""
-        norms, sums = [], None
+        norm, sums = _Norm(), None
         for part, gradient, rows, columns in self._placed(chunks):
-            norms.append(part.norm(2))
+            norm.add(part)
             if columns is None:
                 rows.lerp_(gradient * gradient, share)
                 continue
@@ -85,7 +86,7 @@ class _Variance:
                 sums = squares if sums is None else sums.add_(squares)
         if sums is not None:
             self._state[1].lerp_(sums.div_(self._shape[0]), share)
-        return _joined(norms)
+        return float(norm)
 
     def changes(
         self, chunks: Iterable[list[torch.Tensor]]
@@ -121,5 +122,15 @@ class _Variance:
                 yield part, gradient, rows[own], columns
 
 
-def _joined(norms: Iterable[torch.Tensor]) -> float:
-    return math.hypot(*torch.stack(list(norms)).tolist())
+class _Norm:
+    """That of all the chunks. A small tensor kept for each would pin the heap between them."""
+
+    def __init__(self) -> None:
+        self._total: torch.Tensor | None = None
+
+    def add(self, chunk: torch.Tensor) -> None:
+        norm = chunk.norm(2).float() if chunk.itemsize < 4 else chunk.norm(2)
+        self._total = norm if self._total is None else self._total.hypot_(norm)
+
+    def __float__(self) -> float:
+        return 0.0 if self._total is None else self._total.item()

@@ -1,6 +1,6 @@
 """One weight's update, as the chunks that its rule is given."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
@@ -30,6 +30,7 @@ class WeightChunks:
 
     A weight is cut only `in_pieces`, into multiples of `unit` elements. One that `is_fused` is cut
     only if it has to be, for a fused kernel gives the same bits in chunks and is quicker without.
+    `make_room` comes before each chunk, since earlier temporaries may leave holes in the heap.
     """
 
     weight: torch.Tensor
@@ -40,11 +41,13 @@ class WeightChunks:
     unscaling: float | None = None
     factor: torch.Tensor | None = None
     observer: UpdateObserver | None = None
+    make_room: Callable[[], None] = lambda: None
 
     def __call__(self, state: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
         changed, observer = [self.weight, *state], self.observer
         is_whole = self.is_fused and not (observer or any(map(locate, (*changed, self.gradient))))
         for chunk in staged(changed, [self.gradient], self.in_pieces and not is_whole, self.unit):
+            self.make_room()
             if self.unscaling:
                 chunk[-1].mul_(self.unscaling)
             if observer:
@@ -58,6 +61,7 @@ class WeightChunks:
 
     def survey(self) -> Iterator[list[torch.Tensor]]:
         for part, gradient in staged([], [self.weight, self.gradient], self.in_pieces, self.unit):
+            self.make_room()
             gradient = gradient * self.unscaling if self.unscaling else gradient
             yield [part, gradient if self.factor is None else gradient * self.factor]
 

@@ -3,6 +3,8 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -238,7 +240,7 @@ class Updater:
                 make_room(max(missing_bytes + self.scratch_bytes(parameter), scratch_bytes))
             elif scratch_bytes:
                 make_room(scratch_bytes)
-            self._update_one(parameter, gradient, factor)
+            self._update_one(parameter, gradient, factor, make_room)
         if gradients:
             self._mark_stepped()
 
@@ -295,7 +297,11 @@ class Updater:
         torch.autograd.graph.increment_version(weights)
 
     def _update_one(
-        self, parameter: torch.Tensor, gradient: torch.Tensor, factor: torch.Tensor | None
+        self,
+        parameter: torch.Tensor,
+        gradient: torch.Tensor,
+        factor: torch.Tensor | None,
+        make_room: Callable[[int], None],
     ) -> None:
         group, rule = self._groups[id(parameter)], self._rules[id(parameter)]
         chunks = WeightChunks(
@@ -308,6 +314,10 @@ class Updater:
             factor=factor,
             observer=self._observer if self._observer and self._observer.is_sampling else None,
         )
+        if self.in_pieces and not chunks.is_fused and parameter.numel() > piece_count(parameter):
+            chunks = replace(
+                chunks, make_room=partial(make_room, self._own_scratch_bytes(parameter))
+            )
         likes = self.state_like(parameter)
         state = self.optimizer.state[parameter] if likes else {}
         if is_first := bool(likes) and state.get(next(iter(likes))) is None:
