@@ -6,21 +6,25 @@ import tempfile
 from pathlib import Path
 
 import openpyxl
+import option_reference
 import pytest
 import typer
 from commands import invoke, workplace  # noqa: F401
 from launching import torchrun
-from tiny_classifiers import save_encoder, words
-from tiny_hub import save_model
+from tiny_classifiers import save_encoder, save_resnet, words, write_images, write_table
+from tiny_hub import save_model, sums
 
 from snugfit.cli.app import app
+from snugfit.options.spellings import SYNONYMS, advice_on, key_of
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+    return re.findall(
+        rf"```{language}\n(.*?)```", (ROOT / "docs/reference" / page).read_text(), re.S
+    )
 
 
 def roomy(page, language):
@@ -34,18 +38,24 @@ def commands_in(block):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
-def test_the_four_jobs_of_the_first_look(capsys):
+def test_the_recipes(capsys):
+    page = ROOT / "docs/recipes.md"
     for size in (135, 360):
         save_model(Path(f"HuggingFaceTB/SmolLM2-{size}M-Instruct"))
     save_encoder(Path("sentence-transformers/all-MiniLM-L6-v2"))
-    Path("chats.jsonl").write_text(blocks("guide.md", "json")[0] * 4)
+    save_resnet(Path("microsoft/resnet-50")), write_images(Path("photos"))
+    Path("chats.jsonl").write_text(
+        "".join(blocks(page, "json")[0].replace("12", n) for n in "1234")
+    )
+    Path("job.yaml").write_text(roomy(page, "yaml"))
+    write_table(Path("questions.csv"), [("question", "answer"), *map(dict.values, sums(3))])
     workbook = openpyxl.Workbook()
     for row in [("Customer message", "Queue"), *words(4)[1:]]:
         workbook.active.append([*row, "other"])
     workbook.save("tickets.xlsx")
-    said = "".join(invoke(*command) for command in commands_in(roomy("guide.md", "sh")))
-    assert (said.count("Saved the adapter"), said.count("Wrote the model")) == (3, 1)
-    exec(roomy("guide.md", "python"), {})
+    said = "".join(invoke(*command) for command in commands_in(roomy(page, "sh")))
+    assert (said.count("Saved the adapter"), said.count("Wrote the model")) == (5, 1)
+    exec(roomy(page, "python"), {})
     assert "'role': 'assistant'" in capsys.readouterr().out
 
 
@@ -73,11 +83,27 @@ def test_the_examples_in_a_page_run(capsys, page, printed):
 
 def test_every_command_that_is_shown_has_its_flags():
     commands = typer.main.get_command(app).commands
-    shown = [c for page in PAGES for block in blocks(page, "sh") for c in commands_in(block)]
+    shown = [
+        c for page in PAGES for block in blocks(page, "(?:sh|console)") for c in commands_in(block)
+    ]
     assert len(shown) > 15
     for name, *arguments in shown:
         flags = {flag for p in commands[name].params for flag in (*p.opts, *p.secondary_opts)}
         assert {word for word in arguments if word.startswith("--")} <= flags
+
+
+def test_the_page_of_options_is_up_to_date():
+    assert option_reference.PAGE.read_text(encoding="utf-8") == option_reference.page()
+
+
+def test_trls_options_are_understood_as_their_page_says():
+    tables = (ROOT / "docs/from-trl.md").read_text().split("| In TRL or Unsloth |")
+    for theirs, ours in re.findall(r"^\| (.*) \| (.*) \|$", tables[1], re.M):
+        meant = [SYNONYMS[name] for name in re.findall(r"`(\w+)`", theirs)]
+        listed = re.findall(r"[\w-]+", ours)[: len(meant)]
+        assert meant == [key_of(name.lower()) for name in listed]
+    for theirs in re.findall(r"^\| (`.*?) \|", tables[2], re.M):
+        assert all(map(advice_on, re.findall(r"`(\w+)`", theirs))), theirs
 
 
 def test_every_link_leads_somewhere():

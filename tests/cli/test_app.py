@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import termios
 
 import pytest
 import typer
@@ -149,7 +150,8 @@ def test_an_interrupted_run_saves_what_it_has(tmp_path, ending):
 
 def test_a_terminal_gets_a_progress_bar():
     ours, theirs = pty.openpty()
-    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120", "PYTHONUTF8": "1"}
+    termios.tcsetwinsize(theirs, (24, 120))
+    environment = os.environ | {"PYTHONUTF8": "1"}
     with subprocess.Popen(
         [*COMMAND, *JOB, "--steps", "3", "--eval", "sums.jsonl"], stdout=theirs, env=environment
     ) as process:
@@ -159,7 +161,7 @@ def test_a_terminal_gets_a_progress_bar():
             shown += os.read(ours, 4096)
     os.close(ours)
     assert process.returncode == 0
-    assert "━" in shown.decode(errors="ignore")
+    assert re.search(r"step 3/3  loss [\d.]+ \|█+\|", shown.decode(errors="ignore"))
     assert b"evaluating 13/13" in shown
 
 
@@ -171,12 +173,13 @@ def test_without_plotly_a_run_ends_well_and_says_why_it_has_no_report(tmp_path, 
 
 
 def test_only_a_repeatable_flag_adds_up():
-    given = {"lora_targets": "b, c", "freeze": ["a,b", "c"], "omit": None, "labels": None}
-    options = options_from(TrainOptions, given, model="m")
-    assert (options.lora_targets, options.freeze) == (("b", "c"), ("a", "b", "c"))
     train = typer.main.get_command(app.app).commands["train"]
+    flags = ["--lora-targets=a", "--lora-targets=b, c", "--freeze=a,b", "--freeze=c"]
+    context = train.make_context("train", flags)
+    options = options_from(TrainOptions, context.params | {"context": context}, model="m")
+    assert (options.lora_targets, options.freeze) == (("b", "c"), ("a", "b", "c"))
     repeatable = {parameter.name for parameter in train.params if parameter.multiple}
-    assert repeatable == {"freeze", "omit", "template_option"}
+    assert repeatable == {"freeze", "omit", "template_option", "report_to"}
 
 
 def test_an_option_of_another_task_is_refused_even_if_it_is_zero():

@@ -225,7 +225,7 @@ def test_a_tight_budget_pads_to_no_longer_a_batch_than_it_planned():
 def test_a_run_of_many_lengths_has_one_trace_and_keeps_its_order(plans):
     rows = [("a" * (6 + n % 40), str(n % 2)) for n in range(240)]
     write_table(Path("words.csv"), [("text", "label"), *rows])
-    options = {"holdout": 0, "batch_size": 8, "strategy": "head"}
+    options = {"holdout": 0, "batch_size": 8, "strategy": "head", "verbose": True}
     _, said = run(job(steps=20, **options))
     assert "in batches of like lengths" in said
     assert len({plan.arena_bytes for plan in plans}) == 1

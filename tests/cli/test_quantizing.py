@@ -80,7 +80,7 @@ def test_the_commands_take_a_quantized_folder():
 def test_a_plan_counts_the_packed_bytes(model):
     invoke("quantize model --out small")
     assert "Unpacks 15 quantized weights (11 KiB)" in invoke(
-        f"plan {model} --max-length 16 --batch-size 1"
+        f"plan --verbose {model} --max-length 16 --batch-size 1"
     )
 
 
@@ -141,7 +141,7 @@ def test_a_run_keeps_its_own_base_resumes_on_it_and_moves_with_it(tmp_path, sett
         if metrics.step == 2:
             raise KeyboardInterrupt
 
-    whole, said = run(settings(quantize=4, steps=4, out=tmp_path / "whole"))
+    whole, said = run(settings(quantize=4, steps=4, out=tmp_path / "whole", verbose=True))
     assert "Unpacks 15" in said
     with pytest.raises(KeyboardInterrupt):
         run(settings(quantize=4, steps=4), interrupt)

@@ -14,13 +14,14 @@ from tiny_hub import save_model, sums, tiny_decoder, write_rows
 # The second worker gets a signal after a step, unless it has been restarted.
 SIGNALLED = """
 import os, sys
-from snugfit.cli import app, console
+from snugfit.cli import app
+from snugfit.display import reporter
 number, step = int(sys.argv.pop(1)), int(sys.argv.pop(1))
 def progress(self, metrics, *rest):
     place = (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"], metrics.step)
     if place == ("1", "0", step):
         os.kill(os.getpid(), number)
-console.ConsoleReporter.progress = progress
+reporter.ConsoleReporter.progress = progress
 app.main()
 """
 

@@ -53,7 +53,7 @@ def test_a_process_that_fetches_beside_another_takes_the_first_result(tmp_path, 
 
     rows = SimpleNamespace(_fingerprint="0")
     monkeypatch.setitem(sys.modules, "datasets", Mock(load_dataset=Mock(return_value=rows)))
-    monkeypatch.setattr(hub_datasets, "_write", write)
+    monkeypatch.setattr(hub_datasets, "write_dataset", write)
     assert [hub_datasets._fetch("set", "", "train", tmp_path)] == list(tmp_path.iterdir())
 
 

@@ -95,7 +95,8 @@ def test_the_optimizers_state_is_counted_before_it_exists(name):
     step = snugfit.TrainStep(model, optimizer, loss_fn=squared)
     planned_bytes = dict(step.plan(batch, update=False).outside)["optimizer state"]
     step(batch)
-    real_bytes = sum(tensor.nbytes for tensor in optimizer_state(optimizer).values())
+    state = optimizer_state(optimizer)
+    real_bytes = sum(state[number, name].nbytes for number, name in state if name != "step")
     assert planned_bytes == pytest.approx(real_bytes, rel=0.01)
 
 

@@ -57,7 +57,7 @@ def test_paging_and_micro_batches_change_no_loss(settings, monkeypatch, is_padde
     monkeypatch.setattr(MicroBatcher, "_fewest", lambda *_: 4)
     if is_padded:
         monkeypatch.setattr(end_to_end_check, "obstacle", lambda *_: "it is told to")
-    job = settings(epochs=2, lr=0.02, batch_size=5, budget="min")
+    job = settings(epochs=2, lr=0.02, batch_size=5, budget="min", verbose=True)
     _, said = run(job)
     assert ("into 3 micro-batches" if is_padded else "an update runs as rows of up to") in said
     assert "of optimizer state" in said
@@ -169,7 +169,7 @@ def test_notes_written_during_a_run_are_kept(settings):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"full": True, "lora": 4}, "cannot go with --lora"),
+        ({"full": True, "lora": 4}, "cannot go with an adapter's"),
         ({"steps": 1, "epochs": 1}, "not both"),
         ({"batch_size": 0}, "--batch-size must be above 0"),
         ({"lr": float("nan")}, "--lr must be above 0"),

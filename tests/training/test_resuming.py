@@ -357,11 +357,11 @@ def test_a_result_is_on_the_disk_before_it_is_sealed(tmp_path, monkeypatch):
 def test_a_setting_may_change_on_resuming_only_if_it_is_known_to_be_harmless(settings):
     of_the_machine = "device budget host_budget threads scratch cache worker_timeout"
     of_the_progress = "out steps epochs max_minutes save_every save_minutes keep monitor_every"
-    of_the_machine += " skip_doctor"
-    of_the_progress += " eval_every samples"
+    of_the_machine += " skip_doctor verbose"
+    of_the_progress += " eval_every samples early_stopping report_to"
     # What these lead to is compared instead.
     of_the_inputs = "model base revision trust_remote_code task data eval eval_limit"
-    of_the_inputs += " encoding separator sheet skip_bad_rows chat_template"
+    of_the_inputs += " encoding separator sheet skip_bad_rows chat_template more_data as_given"
     of_the_inputs += " dataset_config split eval_split teacher media_folder fetch_urls language"
     fixed = fixed_settings(prepare(settings(), print).settings())
     free = {field.name for field in fields(settings())} - fixed.keys()

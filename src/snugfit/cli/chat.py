@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from snugfit.cli.flags import Model, options_from, with_options
 from snugfit.display import libraries, output
-from snugfit.doctor.preflight import checking_the_machine
 from snugfit.errors import UsageError
 from snugfit.options.inference import CHAT_OPTIONS, ConversationOptions
 
@@ -24,7 +23,7 @@ _HELP = (
 def chat(model: Model, **given: Any) -> None:
     """Talk with a model, or with the result of a run. It remembers the conversation."""
     options = options_from(ConversationOptions, given, model=model)
-    with checking_the_machine(options, output.say_aside), libraries.loading(output.say_aside):
+    with libraries.checking(options), libraries.loading(output.say_aside):
         from snugfit.commands import inference
 
     output.show_status("Opening the model")

@@ -23,7 +23,7 @@ def export(
     ],
     **given: Any,
 ) -> None:
-    """Write a PEFT adapter, a merged model or a GGUF file, or push it to the hub."""
+    """Write or push a PEFT adapter, a merged model or a GGUF file."""
     from snugfit.training.run_folder import check_out
 
     options = options_from(ExportOptions, given, model=run)

@@ -12,7 +12,6 @@ from snugfit.cli.flags import Data, Json, Model, flag, options_from, with_option
 from snugfit.data import hub_datasets
 from snugfit.display import libraries, output
 from snugfit.display.reporter import ConsoleReporter
-from snugfit.doctor.preflight import checking_the_machine
 from snugfit.errors import UsageError
 from snugfit.options.inference import EvalOptions, PredictOptions
 from snugfit.sizes import counted, format_size
@@ -28,7 +27,7 @@ def evaluate(model: Model, data: Data, as_json: Json = False, **given: Any) -> N
     """Measure a model's loss, and its perplexity, accuracy or the like."""
     options = options_from(EvalOptions, given, model=model, data=data)
     options = replace(options, data=options.local_data(data, options.split, hub_datasets.HELD_OUT))
-    with checking_the_machine(options, output.say_aside), libraries.loading():
+    with libraries.checking(options), libraries.loading():
         from snugfit.commands import inference
 
     reporter = ConsoleReporter(sys.stderr if as_json else sys.stdout)
@@ -71,7 +70,7 @@ def predict(
     options = options_from(PredictOptions, given, model=model, inputs=tuple(inputs or ()))
     if not (inputs or options.file or is_piped()):
         raise UsageError("There is nothing to answer. Give a prompt, or --file, or pipe some in.")
-    with checking_the_machine(options, output.say_aside), libraries.loading(output.say_aside):
+    with libraries.checking(options), libraries.loading(output.say_aside):
         from snugfit.commands import inference
 
     output.show_status("Predicting")

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 from snugfit.cli.flags import JobData, JobModel, flag, options_from, require_given, with_options
 from snugfit.display import libraries, output
 from snugfit.display.reporter import ConsoleReporter
-from snugfit.doctor.preflight import checking_the_machine
 from snugfit.errors import SnugfitError, WorkerError
 from snugfit.options.training import TrainOptions
 
@@ -38,7 +37,7 @@ def train(
         assert options.out
         check_out(options.out, resumable=True)
         ConsoleReporter(sys.stdout).say("Loading PyTorch and transformers...")
-    with checking_the_machine(options, output.say_aside), libraries.loading():
+    with libraries.checking(options), libraries.loading():
         from snugfit.commands import train as command
         from snugfit.distributed.torchrun import joined
 

@@ -71,7 +71,7 @@ def _write(reference: ModelReference, options: ExportOptions, out: Path, say: Sa
     task = task_of(model_files.load_config(reference.whole), reference.manifest.usage)
     name, run = options.push or out.resolve().name, _run_of(reference)
     base = public_name(reference.whole.name) if reference.adapter else None
-    card = CardSubject(name, "gguf", task.name, reference.manifest.step, "", run, base)
+    card = CardSubject(name, "gguf", task, reference.manifest.step, "", run, base)
     if options.format == "gguf":
         return _write_gguf(reference, options, out, say, card)
     merge, dtype = _is_merged(reference, options), options.dtype

@@ -19,7 +19,7 @@ from snugfit.training.job_setup import prepare
 from snugfit.training.loop import TrainingLoop
 from snugfit.training.quantized_base import QuantizingRefusal
 from snugfit.training.reporting import Reporter
-from snugfit.training.results import Outcome
+from snugfit.training.results import RunOutcome
 from snugfit.training.run_identity import RunIdentity, recorded_identity
 from snugfit.training.trackers import Trackers
 
@@ -29,7 +29,7 @@ _LEFT_BY_QUANTIZING_BYTES = 32 * MIB
 _MIXED_TYPES = re.compile(r"\bBFloat16\b")
 
 
-def train(options: TrainOptions, reporter: Reporter, workers: Workers = ALONE) -> Outcome:
+def train(options: TrainOptions, reporter: Reporter, workers: Workers = ALONE) -> RunOutcome:
     try:
         return _train(options, reporter, workers)
     except SnugfitError as error:
@@ -42,7 +42,7 @@ def train(options: TrainOptions, reporter: Reporter, workers: Workers = ALONE) -
     return _train(replace(options, precision="float32"), reporter, workers)
 
 
-def _train(options: TrainOptions, reporter: Reporter, workers: Workers) -> Outcome:
+def _train(options: TrainOptions, reporter: Reporter, workers: Workers) -> RunOutcome:
     assert options.out
     resources = workers.own("finding the device", partial(resources_for, options, reporter.say))
     distributed.require_same_options(options, resources, workers)

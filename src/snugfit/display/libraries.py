@@ -6,17 +6,26 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from snugfit.display import output
 from snugfit.errors import SnugfitWarning
 from snugfit.garbage_collection import collector_paused
+from snugfit.options.model_and_data import CommonOptions
 
 _FULL_COLLECTION_INTERVAL = 1000
 
 
 def show_warnings(say: Callable[[str], None]) -> None:
     warnings.showwarning = lambda message, *_args, **_kwargs: say(f"Warning: {message}")
+
+
+def checking(options: CommonOptions) -> AbstractContextManager[None]:
+    """Surrounds `loading`, for a command that computes on a machine which may be untested."""
+    # It imports NumPy, which --help must not wait for.
+    from snugfit.doctor.preflight import checking_the_machine
+
+    return checking_the_machine(options, output.say_aside)
 
 
 @contextmanager

@@ -35,8 +35,8 @@ def _status_stream() -> TextIO | None:
     if in_notebook():
         return sys.stdout
     with suppress(OSError, ValueError, AttributeError):
-        if sys.stderr.isatty() and not stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode):
-            return sys.stderr
+        if not stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode):
+            return next((stream for stream in (sys.stderr, sys.stdout) if stream.isatty()), None)
     return None
 
 

@@ -30,7 +30,7 @@ class StatusLine:
         self._bar = _Bar(
             total=1, file=stream, leave=False, dynamic_ncols=stream.isatty(), bar_format=" "
         )
-        self._is_hidden, self._closing = False, threading.Event()
+        self._turns, self._is_hidden, self._closing = 0, False, threading.Event()
         self._thread = threading.Thread(target=self._spin, daemon=True)
         self._thread.start()
 
@@ -39,6 +39,8 @@ class StatusLine:
         if label != self._label:
             self._since = time.monotonic()
         self._label, self._share = label, share
+        if share == 1:
+            self._draw()
 
     @contextmanager
     def hidden(self) -> Iterator[None]:
@@ -59,15 +61,15 @@ class StatusLine:
             self._bar.close()
 
     def _spin(self) -> None:
-        turns = 0
         while not self._closing.wait(_FRAME_SECONDS):
-            with _LOCK, suppress(OSError, ValueError):
-                if not self._is_hidden:
-                    self._draw(_FRAMES[(turns := turns + 1) % len(_FRAMES)])
+            self._turns += 1
+            self._draw()
 
-    def _draw(self, frame: str) -> None:
-        label, share = self._label, self._share
+    def _draw(self) -> None:
+        frame, label, share = _FRAMES[self._turns % len(_FRAMES)], self._label, self._share
         waited = f" {time.monotonic() - self._since:.0f} s" if share is None else ""
-        self._bar.bar_format = "{desc}" if share is None else "{desc} |{bar}|"
-        self._bar.desc, self._bar.n = f"{frame} {label}{waited}", min(share or 0, 1)
-        self._bar.refresh()
+        with _LOCK, suppress(OSError, ValueError):
+            if not self._is_hidden:
+                self._bar.bar_format = "{desc}" if share is None else "{desc} |{bar}|"
+                self._bar.desc, self._bar.n = f"{frame} {label}{waited}", min(share or 0, 1)
+                self._bar.refresh()

@@ -1,4 +1,4 @@
-"""The byte layout of a quantized weight, which docs/formats.md describes."""
+"""The byte layout of a quantized weight, which docs/reference/formats.md describes."""
 
 from dataclasses import dataclass
 

@@ -59,7 +59,12 @@ _ADVICE = {
     ("push_to_hub", "hub_model_id"): "After training, run `snugfit export RUN --push REPO`",
     ("resume_from_checkpoint",): f"The same command resumes a run. {_LEAVE_IT_OUT}",
     ("load_best_model_at_end",): "Give --early-stopping, or add --best when you use the run",
-    ("assistant_only_loss", "completion_only_loss"): f"That is the default. {_LEAVE_IT_OUT}",
+    ("save_pretrained_merged", "save_pretrained_gguf"): "Use `snugfit export RUN --format`",
+    (
+        "assistant_only_loss",
+        "completion_only_loss",
+        "train_on_responses_only",
+    ): f"That is the default. {_LEAVE_IT_OUT}",
     ("padding_free", "use_liger_kernel"): f"snugfit does the like by itself. {_LEAVE_IT_OUT}",
 }
 

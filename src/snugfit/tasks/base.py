@@ -156,6 +156,7 @@ class Task(ABC):
     Attributes:
         name: The value of --task.
         model_class: The name of the `transformers` auto class that opens its models.
+        pipeline_tag: What the hub calls the task, for a model card.
         options: The options that it accepts, of those declared `by_task`.
         batch_size: The default, as are `epochs` and `label_smoothing`. A task with several epochs
             is by default evaluated at most once in each.
@@ -175,6 +176,7 @@ class Task(ABC):
 
     name: ClassVar[str]
     model_class: ClassVar[str]
+    pipeline_tag: ClassVar[str | None] = None
     data_description: ClassVar[str] = "a data file"
     options: ClassVar[frozenset[str]] = frozenset()
     batch_size: ClassVar[int] = 4

@@ -42,6 +42,7 @@ class Embedding(Task):
     longest: int = 0
 
     name, model_class = "embedding", "AutoModel"
+    pipeline_tag = "sentence-similarity"
     data_description = "rows with anchor and positive"
     options = frozenset({"text_field", "pair_field", "label_field", "max_length", "query"})
     batch_size, eval_unit, holds_out, may_split = 64, "example", True, False

@@ -36,6 +36,7 @@ from snugfit.tracing.model_call import LossFunction, default_loss
 
 class Generation(LanguageModelling):
     name, model_class, continues_prompt = "generation", "AutoModelForCausalLM", True
+    pipeline_tag = "text-generation"
     options = LanguageModelling.options | {
         *("text_field", "pack", "chat_template", "template_option", "omit", "chat"),
     }

@@ -10,6 +10,7 @@ from snugfit.tasks.text_classification import TextClassification
 
 class ImageClassification(Classifier):
     name, model_class = "image-classification", "AutoModelForImageClassification"
+    pipeline_tag = "image-classification"
     data_description = "a folder of images for each class"
     options = frozenset({"image_size", "labels", "label_smoothing", "top_k"})
     batch_size, calibration_limit = 16, 32

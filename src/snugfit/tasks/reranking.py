@@ -38,6 +38,7 @@ class Reranking(Regression):
     """The loss is the binary cross-entropy, so a score is a probability."""
 
     name, epochs = "reranking", 1
+    pipeline_tag = "text-ranking"
     data_description = "rows with query, passage and label"
 
     @classmethod

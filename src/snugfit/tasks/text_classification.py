@@ -21,6 +21,7 @@ class TextClassification(Classifier):
     """This is also the base of the tasks that label a text in other ways."""
 
     name, model_class = "text-classification", "AutoModelForSequenceClassification"
+    pipeline_tag = "text-classification"
     options = TEXT_OPTIONS | {"labels", "label_smoothing", "top_k"}
     batch_size = 32
 

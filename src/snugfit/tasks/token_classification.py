@@ -38,6 +38,7 @@ _MOST_TAGS, _WAITING_ROWS = 10_000, 512
 
 class TokenClassification(HeadTask):
     name, model_class = "token-classification", "AutoModelForTokenClassification"
+    pipeline_tag = "token-classification"
     data_description = "rows with tokens and ner_tags"
     options = frozenset({"text_field", "label_field", "max_length", "labels"})
     batch_size, eval_unit = 16, "word"

@@ -55,6 +55,7 @@ class VisionLanguage(Generation):
     keeps_features: bool = False
 
     name, model_class = "vision-language", "AutoModelForImageTextToText"
+    pipeline_tag = "image-text-to-text"
     data_description, holds_out, calibration_limit = "conversations with images", True, 32
     options = Generation.options - {"pack", "chat"} | {
         *("image", "image_size", "train_towers", "media_folder", "fetch_urls")

@@ -31,7 +31,7 @@ from snugfit.training.metrics import Metrics
 from snugfit.training.model_card import subject_of, write_card
 from snugfit.training.report_details import ReportDetails
 from snugfit.training.reporting import Reporter
-from snugfit.training.results import Outcome
+from snugfit.training.results import RunOutcome
 from snugfit.training.run_folder import RunFolder, check_report
 from snugfit.training.run_identity import RunIdentity
 from snugfit.training.trackers import TrackedRun, Trackers
@@ -66,7 +66,7 @@ class TrainingLoop:
         self._is_whole, self._has_diverged = True, False
         self._evaluation_losses: dict[int, float] = {}
 
-    def run(self, recorded: RunIdentity | None) -> Outcome:
+    def run(self, recorded: RunIdentity | None) -> RunOutcome:
         manager, say, workers = self._manager, self._reporter.say, self._workers
         distributed.require_same_identity(manager.identity, workers)
         reseed_worker(workers.rank)
@@ -113,7 +113,7 @@ class TrainingLoop:
                     self._trackers.finish()
         if self._job.options.samples and self._done:
             workers.run_on_leader(self._add_samples)
-        return Outcome(self._folder.path, self._result_step(), seconds, self._peak_bytes())
+        return RunOutcome(self._folder.path, self._result_step(), seconds, self._peak_bytes())
 
     def _pad_to(self, lengths: Sequence[int]) -> None:
         """A checkpoint, an earlier run of the job or the budget may change the job's lengths."""

@@ -19,6 +19,7 @@ from snugfit.errors import DamageError
 from snugfit.names import METRIC_FORMATS
 from snugfit.paths import CARD_NAME, DETAILS_NAME
 from snugfit.sizes import counted, format_duration, format_size
+from snugfit.tasks.base import Task
 from snugfit.tasks.load import code_to_open
 from snugfit.training.job import Job
 from snugfit.training.metrics import MetricsFile
@@ -28,19 +29,6 @@ from snugfit.version import VERSION
 
 _MARK = "<!-- snugfit leaves this card alone once it is edited: {} -->\n"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_PIPELINES = {
-    "generation": "text-generation",
-    "preference": "text-generation",
-    "vision-language": "image-text-to-text",
-    "speech-recognition": "automatic-speech-recognition",
-    "image-classification": "image-classification",
-    "token-classification": "token-classification",
-    "embedding": "sentence-similarity",
-    "reranking": "text-ranking",
-    **dict.fromkeys(
-        ("text-classification", "multi-label-classification", "regression"), "text-classification"
-    ),
-}
 # These hold no text of the user's.
 _SETTINGS = (
     *("lora", "lora_alpha", "lora_dropout", "dora", "rslora", "full", "strategy", "quantize"),
@@ -56,7 +44,7 @@ class CardSubject:
 
     name: str
     kind: str
-    task: str
+    task: Task
     step: int | None
     opener: str
     run: Path | None = None
@@ -72,7 +60,7 @@ def public_name(name: object) -> str | None:
 def subject_of(job: Job, run: Path, step: int) -> CardSubject:
     name, is_whole = run.resolve().name, job.hyperparameters.full
     opener = code_to_open(name, job.task, job.reference.whole, is_whole)
-    return CardSubject(name, "merged" if is_whole else "peft", job.task.name, step, opener, run)
+    return CardSubject(name, "merged" if is_whole else "peft", job.task, step, opener, run)
 
 
 def write_card(folder: Path, subject: CardSubject) -> None:
@@ -106,7 +94,7 @@ def _lines(subject: CardSubject) -> Iterator[str]:
     metadata = {
         "library_name": library,
         "base_model": base,
-        "pipeline_tag": _PIPELINES.get(subject.task),
+        "pipeline_tag": subject.task.pipeline_tag,
         "datasets": datasets,
         "tags": ["snugfit"],
     }
@@ -115,7 +103,7 @@ def _lines(subject: CardSubject) -> Iterator[str]:
     yield f"---\n\n# {subject.name}\n"
     what = "An adapter for" if subject.kind == "peft" else "A fine-tuned version of"
     model = f"`{base}`" if base else "a model that is not on the hub"
-    task = subject.task.replace("-classification", " classification")
+    task = subject.task.title()
     yield f"{what} {model}, for the task of {task}. It was made with snugfit {VERSION}."
     yield f"\n## Use\n\n```{'sh' if subject.kind == 'gguf' else 'python'}\n{subject.opener}\n```"
     if subject.run:

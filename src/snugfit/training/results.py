@@ -40,7 +40,7 @@ class TrainResult:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunOutcome:
     """All of a result that only the loop knows. The rest may be long, and is read on request."""
 
     out: Path

@@ -59,6 +59,7 @@ class SpeechTask(Task):
     tokenizer: Any = field(default=None, repr=False)
 
     name, data_description = "speech-recognition", "rows with audio and text"
+    pipeline_tag = "automatic-speech-recognition"
     options = frozenset({"text_field", "language", "media_folder", "fetch_urls", "samples"})
     batch_size, examples_at_once, holds_out, calibration_limit = 8, 2, True, 16
     layout: ClassVar[str]
