@@ -13,7 +13,7 @@ import pytest
 import torch
 from commands import invoke, workplace  # noqa: F401
 from PIL import Image
-from tiny_classifiers import COLOURS, words
+from tiny_classifiers import COLOURS, save_resnet, words, write_images
 from tiny_hub import save_model, sums, write_rows
 from tiny_jobs import vision_language
 
@@ -88,6 +88,19 @@ def test_rows_may_hold_images():
     assert losses == [losses[0]] * 3
 
 
+def test_rows_of_images_and_labels_train_a_classifier():
+    save_resnet(Path("resnet")), write_images(Path("photos"), 2)
+    paths = sorted(Path("photos").glob("*/*"))
+    for cells in (paths, [*map(Path.read_bytes, paths)]):
+        rows = [{"label": p.parent.name, "image": c} for p, c in zip(paths, cells, strict=True)]
+        assert examples_of("resnet", rows) == examples_of("resnet", "photos")
+
+
+def test_a_missing_cell_of_a_frame_is_a_bad_row():
+    frame = pd.DataFrame([*ROWS, {"text": "a"}]).convert_dtypes()
+    assert examples_of("encoder", frame, skip_bad_rows=True) == examples_of("encoder", ROWS)
+
+
 def test_an_earlier_peak_is_not_held_against_a_job_and_a_refusal_keeps_nothing(monkeypatch):
     save_model(Path("model"))
     monkeypatch.setattr(system._own, "high_water_bytes", lambda: 100 * GIB)
@@ -126,6 +139,8 @@ def test_a_job_file_is_taken_too():
         ("encoder", [*ROWS, "a"], {}, "data, row 37 is a str"),
         ("encoder", [{"text": sys}], {}, "data, row 1: it holds a module"),
         ("encoder", [*ROWS, {"text": "a"}], {}, "^data.jsonl, line 37: it has no field 'label'"),
+        ("encoder", ["A text. " * 99], {}, "list of texts is taken for paths"),
+        ("encoder", ROWS, {"scratch": []}, "scratch must be a path"),
         ("encoder", None, {}, "needs data and a folder"),
     ],
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gguf
 import pytest
+import tokenizers
 import torch
 import transformers
 from commands import invoke, job, workplace  # noqa: F401
@@ -17,6 +18,7 @@ from runs import run as train
 from tiny_hub import save_model, sums, tiny_decoder, write_rows
 
 import snugfit
+from snugfit.errors import UsageError
 from snugfit.models import model_files
 from snugfit.models.adapters import add_lora
 from snugfit.models.experts import stack_names
@@ -298,3 +300,11 @@ def test_matrices_that_a_newer_file_has_joined_are_told_apart():
     found = reading.weights_of(GgufHeader(header.metadata, tensors), model, "it")
     assert_same(found, {name: model.state_dict()[name] for name in found}, 1e-6)
     assert sum("in_proj" in name for name in found) == 4
+
+
+def test_a_vocabulary_of_bytes_with_no_merges_is_refused():
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+    with pytest.raises(UsageError, match=r"The tokenizer of toy .* --format merged"):
+        vocabulary.metadata_for(tokenizer, 2, [1], "llama", "toy")

@@ -89,6 +89,17 @@ def test_what_would_go_wrong_is_refused_before_the_export_and_a_failure_loses_no
     assert "damaged" not in invoke("verify", "whole")
 
 
+def test_a_push_neither_hides_behind_another_model_nor_replaces_an_edited_card(hub):
+    hub.add("them/encoder", Path("encoder"))
+    snugfit.export(trained("them/encoder"), push="me/mine")
+    (files := hub.repos["me/mine"])["README.md"] += b"Mine."
+    before = dict(files)
+    with pytest.raises(snugfit.SnugfitError, match="another form, with 'adapter_config"):
+        snugfit.export("run", push="me/mine", format="merged")
+    snugfit.export("run", push="me/mine")
+    assert files == before
+
+
 def test_a_card_follows_its_run_until_it_is_edited():
     trained()
     snugfit.train("encoder", "words.csv", out="run", steps=3)
@@ -98,3 +109,4 @@ def test_a_card_follows_its_run_until_it_is_edited():
     snugfit.train("encoder", "words.csv", out="run", steps=4)
     assert card.read_text() == edited
     assert "damaged" not in invoke("verify", "run")
+    assert (snugfit.export("run", out="copy").out / "README.md").read_text() == edited

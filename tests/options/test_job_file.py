@@ -74,10 +74,13 @@ def test_flags_go_on_top_even_at_their_defaults_and_replace_their_rivals(typed):
 
 def test_the_flags_of_trl_are_understood_and_values_are_left_alone(typed):
     found = typed(
-        *("m", "d", "--output_dir=o", "--num_train_epochs", "2", "--use_dora", "--lora_r", "4"),
-        *("--optim", "adamw-8bit", "--text_field", "--lora_r"),
+        *("--dataset_name", "d", "--model_name_or_path=m", "--output_dir=o", "--lora_r", "4"),
+        *("--num_train_epochs", "2", "--use_dora", "True", "--packing", "false", "--max_steps=-1"),
+        *("--lora_target_modules", "a", "b", "--report_to", "none"),
+        *("--optim", "adamw_8bit", "--text_field", "--lora_r"),
     )
     options = {"epochs": 2, "dora": True, "lora": 4, "optimizer": "adamw-8bit"}
+    options["lora_targets"] = ("a", "b")
     assert found == TrainOptions(
         model="m", data=Path("d"), out=Path("o"), text_field="--lora_r", **options
     )
@@ -86,6 +89,17 @@ def test_the_flags_of_trl_are_understood_and_values_are_left_alone(typed):
         2,
         True,
     )
+
+
+@pytest.mark.parametrize("flags", [["--no-dora"], ["--dora=no"], ["--dora", "false"]])
+def test_a_switch_in_the_file_can_be_turned_off(typed, flags):
+    assert read("model: m\ndata: d\nout: o\ndora: true").dora
+    assert not typed("--config", "job.yaml", *flags).dora
+
+
+def test_a_stray_word_is_not_fetched_as_a_data_set():
+    with pytest.raises(SnugfitError, match=r"value does not exist.*commas and no spaces"):
+        invoke("preview", "encoder", "words.csv", "--lora-targets", "query", "value")
 
 
 def test_every_synonym_is_of_an_option():

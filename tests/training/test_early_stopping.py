@@ -63,6 +63,11 @@ def test_it_stops_and_leaves_the_best_step_and_can_be_told_to_go_on(scripted, tm
     assert resolve(str(job.out)).manifest.step == 10
 
 
+def test_a_result_that_is_worse_than_the_start_is_named(scripted):
+    _, said = run(scripted({0: 1, 2: 3}, steps=2, early_stopping=1))
+    assert "no evaluation has beaten the loss from before training, 1.0000" in said
+
+
 def test_it_needs_something_to_evaluate_on(scripted, tmp_path):
     with pytest.raises(snugfit.SnugfitError, match=r"needs held-out data. Leave out --holdout 0"):
         scripted({}, early_stopping=1, holdout=0)

@@ -14,6 +14,7 @@ from runs import prepare, run, settings_in
 from tiny_classifiers import save_encoder, words, write_table
 
 import snugfit
+from snugfit.models.adapters import add_lora
 from snugfit.training.optimization import make_optimizer
 
 FOLLOW = Path(__file__).parents[2] / "benchmarks/follow_peft.py"
@@ -111,6 +112,26 @@ def test_a_module_of_the_backbone_does_not_get_the_heads_rate(settings, tmp_path
 def test_what_cannot_be_trained_is_refused(settings, options, message):
     with pytest.raises(snugfit.SnugfitError, match=message):
         run(settings(**options))
+
+
+def test_a_module_around_a_part_of_the_head_is_saved_once(tmp_path):
+    model, data = save_encoder(tmp_path / "encoder"), write_table(tmp_path / "a.csv", words())
+    options = {"train_whole": "pooler", "steps": 2, "eval": data}
+    found = snugfit.train(model, data, out=tmp_path / "run", **options)
+    assert snugfit.evaluate(found, data)["loss"] == pytest.approx(found.metrics["loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["shared", "embed_tokens", "encoder"])
+def test_embeddings_that_an_encoder_and_a_decoder_share_are_refused(name):
+    config = transformers.T5Config(vocab_size=9, d_model=8, d_ff=8, d_kv=4, num_layers=1)
+    with pytest.raises(snugfit.SnugfitError, match="embeddings that other modules share"):
+        add_lora(transformers.T5ForConditionalGeneration(config), 2, 2, 0, (), whole=[name])
+
+
+def test_opening_dora_reads_no_weight_for_its_norms(settings, monkeypatch):
+    run(job := settings(dora=True, steps=1))
+    monkeypatch.setattr(peft.tuners.lora.dora.DoraLinearLayer, "get_weight_norm", pytest.fail)
+    assert snugfit.load(job.out).active_peft_config.use_dora
 
 
 def test_an_adapter_does_not_import_bitsandbytes_though_it_is_installed(settings, monkeypatch):

@@ -55,7 +55,8 @@ def train(
         chosen = _job("snugfit.train", folder, model, data, config, options | {"out": out})
         if chosen.data is None or chosen.out is None:
             raise UsageError(
-                'snugfit.train needs data and a folder, as in (model, rows, out="run").'
+                'snugfit.train needs data and a folder, as in (model, rows, out="run"). A run '
+                "does not record rows that it was given in memory."
             )
         with as_a_command(chosen, quiet) as reporter:
             from snugfit.commands import train as command
@@ -182,6 +183,7 @@ def _job(
 ) -> TrainOptions:
     """The job's options, with the data that was given in memory written to the folder."""
     given = {spellings.meant(name, ["eval"]) or name: value for name, value in given.items()}
+    data = given.pop("train_dataset", None) if data is None else data
     sources = [] if data is None else rows.sources_in(data)
     if any(map(rows.has_splits, sources)):
         split, held = given.pop("split", None), given.pop("eval_split", None)

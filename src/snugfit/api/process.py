@@ -15,6 +15,7 @@ from snugfit.display import output
 from snugfit.display.reporter import ConsoleReporter
 from snugfit.doctor.preflight import checking_the_machine
 from snugfit.errors import SnugfitError, SnugfitWarning
+from snugfit.options.conversion import scalar
 from snugfit.options.model_and_data import CommonOptions
 
 if TYPE_CHECKING:
@@ -26,7 +27,8 @@ def scratch_for_rows(given: dict[str, Any]) -> Iterator[Path]:
     """A folder for the call's rows. Messages name those as the arguments that they were."""
     from snugfit.weights.scratch import scratch_folder
 
-    with tempfile.TemporaryDirectory(dir=scratch_folder(given.get("scratch"))) as folder:
+    named = None if given.get("scratch") is None else scalar(given["scratch"], Path, "scratch")
+    with tempfile.TemporaryDirectory(dir=scratch_folder(named)) as folder:
         try:
             yield Path(folder)
         except SnugfitError as error:

@@ -9,15 +9,16 @@ from typing import Annotated, Any, Literal, TypeVar
 import typer
 from typer.core import TyperCommand
 
+from snugfit.cli.other_spellings import respelt_arguments
 from snugfit.display import output
-from snugfit.options import spellings
+from snugfit.errors import UsageError
 from snugfit.options.building import options_for
 from snugfit.options.declaration import Section, declarations, flag_of
 from snugfit.tasks.registry import TASKS
 
 _Command = Callable[..., None]
 _T = TypeVar("_T")
-_CONTEXT = "context"
+_CONTEXT, _SWITCHED_OFF = "context", "snugfit.switched_off"
 
 
 def flag(
@@ -98,8 +99,11 @@ def with_options(
 
 def options_from(kind: type[_T], given: Mapping[str, Any], **arguments: Any) -> _T:
     """Only what was typed counts, so that a job file can give the rest."""
-    context, typed = given[_CONTEXT], {}
+    context = given[_CONTEXT]
+    typed: dict[str, Any] = {}
     for name, default, declared in declarations(kind):
+        if name in context.meta[_SWITCHED_OFF]:
+            typed[name] = False
         if name not in given or context.get_parameter_source(name).name != "COMMANDLINE":
             continue
         typed[name] = given[name]
@@ -131,22 +135,10 @@ class InSections(TyperCommand):
     """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        flags = [name for p in self.get_params(ctx) for name in (*p.opts, *p.secondary_opts)]
-        known = {spellings.key_of(name): name for name in flags if name.startswith("--")}
-        switches = {name for p in self.params if getattr(p, "is_flag", False) for name in p.opts}
-        respelt, is_value = [], False
-        for number, word in enumerate(args):
-            if word == "--" and not is_value:
-                respelt += args[number:]
-                break
-            name, mark, value = word.partition("=")
-            is_flag = name.startswith("--") and not is_value
-            if is_flag and (key := spellings.meant(name, known)):
-                name = known[key]
-            elif is_flag and (advice := spellings.advice_on(name)):
-                ctx.fail(f"No such option: {name}. {advice}.")
-            respelt.append(name + mark + value)
-            is_value = is_flag and not mark and name not in switches and "--no-" not in name
+        try:
+            respelt, ctx.meta[_SWITCHED_OFF] = respelt_arguments(args, self.get_params(ctx))
+        except UsageError as error:
+            ctx.fail(str(error))
         return super().parse_args(ctx, respelt)
 
     def invoke(self, ctx: Any) -> Any:

@@ -15,11 +15,17 @@ from snugfit.models import hub_upload, model_files
 from snugfit.models.gguf_format import export as gguf_export
 from snugfit.models.model_reference import ModelReference, resolve
 from snugfit.options.export import GGUF_QUANTIZATION, ExportOptions
-from snugfit.paths import has_run_layout
+from snugfit.paths import CARD_NAME, has_run_layout
 from snugfit.sizes import format_size
 from snugfit.tasks.load import code_to_open, how_to_open, open_as_trained
 from snugfit.tasks.registry import task_of
-from snugfit.training.model_card import CardSubject, public_name, write_card
+from snugfit.training.model_card import (
+    CardSubject,
+    edited_card,
+    is_as_written,
+    public_name,
+    write_card,
+)
 from snugfit.training.run_folder import holding
 from snugfit.weights.scratch import scratch_folder
 
@@ -46,7 +52,11 @@ def export(options: ExportOptions, say: Say) -> ExportResult:
         say(f"Uploading {format_size(nbytes)} to {repo}...")
         system.trim_heap()
         outcome = f"The export is whole in {out}. " if options.out else ""
-        url = hub_upload.upload(out, repo, options.public, bool(options.budget), outcome)
+        left_out = []
+        if (card := hub_upload.card_in(repo)) and not is_as_written(card):
+            say("The repository's own model card stays as it is.")
+            left_out = [CARD_NAME]
+        url = hub_upload.upload(out, repo, options.public, bool(options.budget), outcome, left_out)
     say(f"Pushed it to {url}, which is {'public' if options.public else 'private'}.")
     return ExportResult(options.out, url, nbytes)
 
@@ -85,6 +95,9 @@ def _write(reference: ModelReference, options: ExportOptions, out: Path, say: Sa
     def write(to: Path) -> int:
         limit, kind = options.budget_bytes, getattr(torch, dtype)
         nbytes = exporting.export(reference, open_as_trained, to, merge, kind, limit, original)
+        # The run's own card tells of an adapter, if that is what it trained.
+        if run and merge == (reference.adapter is None) and (edited := edited_card(run)):
+            (to / CARD_NAME).write_bytes(edited)
         write_card(to, card)
         return nbytes
 

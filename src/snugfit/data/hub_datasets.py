@@ -4,6 +4,7 @@
 """
 
 import importlib.util
+import os
 import re
 import shutil
 import subprocess
@@ -23,7 +24,7 @@ TRAINING, HELD_OUT = "train", "(held out)"
 
 def is_name(path: Path) -> bool:
     """Whether `path` looks more like a data set's name than like a mistyped path."""
-    is_local = path.exists() or Path(*path.parts[:1]).exists()
+    is_local = any(map(os.path.exists, (path, Path(*path.parts[:1]))))
     has_suffix = re.fullmatch(r"\.[a-z]+", path.suffix.lower())
     is_file = has_suffix or files.suffix_of(path) in files.KINDS
     return not is_local and not is_file and _NAME.fullmatch(path.as_posix()) is not None
@@ -88,9 +89,13 @@ def write_dataset(rows: Any, folder: Path) -> None:
         return
     for number, row in enumerate(rows.cast_column(images[0], datasets.Image(decode=False))):
         image, label = row[images[0]], rows.features[labels[0]].int2str(row[labels[0]])
-        (own := folder / re.sub(r"^\.|[/\\]", "_", label)).mkdir(exist_ok=True)
-        # An image's format is detected from its contents, so the suffix need not be right.
-        (own / f"{number}.png").write_bytes(image["bytes"] or Path(image["path"]).read_bytes())
+        write_image(folder, label, number, image["bytes"] or Path(image["path"]).read_bytes())
+
+
+def write_image(folder: Path, label: str, number: int, contents: bytes) -> None:
+    (own := folder / re.sub(r"^\.|[/\\]|^$", "_", label)).mkdir(parents=True, exist_ok=True)
+    # An image's format is detected from its contents, so the suffix need not be right.
+    (own / f"{number}.png").write_bytes(contents)
 
 
 if __name__ == "__main__":

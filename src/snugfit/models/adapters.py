@@ -20,8 +20,8 @@ from snugfit.checkpoint.model_state import restore_tensor
 from snugfit.checkpoint.save_load import WEIGHTS, Checkpoint
 from snugfit.checkpoint.tensor_names import tensors_of
 from snugfit.errors import ContractError, UsageError
-from snugfit.models import experts
-from snugfit.models.lean_peft import use_lean_dora, without_quantizers
+from snugfit.models import experts, whole_modules
+from snugfit.models.lean_peft import starting_dora, use_lean_dora, without_quantizers
 from snugfit.models.model_files import Source, file_of, opening
 from snugfit.models.model_reference import ModelReference
 from snugfit.names import ends_as
@@ -29,7 +29,7 @@ from snugfit.sizes import counted
 from snugfit.weights.fingerprints import indented_lines
 from snugfit.weights.safetensors_io import open_tensors
 from snugfit.weights.storage import AbsentFile
-from snugfit.weights.stored_weight import NEW_MARK, make_absent, packed_of
+from snugfit.weights.stored_weight import NEW_MARK, make_absent
 
 WEIGHTS_NAME = "adapter_model.safetensors"
 ALL_LINEAR, EXPERTS = "all-linear", "experts"
@@ -84,8 +84,8 @@ def add_lora(
         layers += [name for name in _backbone_layers(model, head) if not name.startswith(towers)]
     head_layer = model.get_output_embeddings() if output else None
     output_names = [name for name, module in model.named_modules() if module is head_layer]
-    saved = _modules_named(model, whole, towers)
-    layers = [n for n in (*layers, *output_names) if not f"{n}.".startswith(_prefixes(saved))]
+    saved = whole_modules.modules_named(model, whole, towers)
+    layers = [n for n in (*layers, *output_names) if not whole_modules.is_inside(n, saved)]
     if not (layers or stacks):
         raise UsageError("--train-whole leaves no layer for the adapter. Use --full instead.")
     config = peft.LoraConfig(
@@ -95,8 +95,8 @@ def add_lora(
         lora_dropout=dropout,
         target_modules=layers,
         target_parameters=stacks or None,
-        modules_to_save=list(dict.fromkeys([*head, *saved])) or None,
-        ensure_weight_tying=_has_both_tied(model, saved),
+        modules_to_save=whole_modules.outermost([*head, *saved]) or None,
+        ensure_weight_tying=whole_modules.has_both_tied(model, saved),
         use_dora=dora,
         use_rslora=rslora,
     )
@@ -117,44 +117,12 @@ def add_lora(
     return adapted
 
 
-def _modules_named(model: Any, patterns: Sequence[str], left_out: tuple[str, ...]) -> list[str]:
-    """The outermost modules with weights whose names end as a pattern does."""
-    holders = {
-        name.rpartition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False)
-    }
-    names = [
-        name
-        for name, module in model.named_modules()
-        if name and not f"{name}.".startswith(left_out) and any(True for _ in module.parameters())
-    ]
-    for pattern in patterns:
-        if not any(ends_as(name, pattern) for name in names):
-            known = ", ".join(sorted({name.rpartition(".")[2] for name in holders}))
-            raise UsageError(f"--train-whole: no module is called {pattern!r}. There are: {known}.")
-    found = [name for name in names if any(ends_as(name, pattern) for pattern in patterns)]
-    for name in found:
-        if any(map(packed_of, model.get_submodule(name).parameters())):
-            raise UsageError(f"--train-whole: {name} is quantized, so it cannot be trained.")
-    return [name for name in found if not name.startswith(_prefixes(found))]
-
-
-def _prefixes(modules: Sequence[str]) -> tuple[str, ...]:
-    return tuple(f"{name}." for name in modules)
-
-
-def _has_both_tied(model: Any, modules: Sequence[str]) -> bool:
-    """Whether these include a head and the embeddings that it is tied to, which then stay so."""
-    if not modules or (head := model.get_output_embeddings()) is None:
-        return False
-    table, chosen = model.get_input_embeddings(), [*map(model.get_submodule, modules)]
-    return head.weight is getattr(table, "weight", None) and head in chosen and table in chosen
-
-
-def _adapted(model: Any, config: Any, filled: bool) -> Any:
+def _adapted(model: Any, config: Any, filled: bool, is_new: bool = True) -> Any:
+    """Unless it `is_new`, the adapter's values are about to be replaced."""
     targets = copy.copy(getattr(config, "target_modules", None))
     has_stacks = any(p.dim() == 3 and "experts" in name for name, p in model.named_parameters())
-    # DoRA reads each weight to start from its norm, which an adapter with no values does not need.
-    with without_quantizers(), nullcontext() if filled else AbsentFile.as_zeros():
+    absent_weights = nullcontext() if filled else AbsentFile.as_zeros()
+    with without_quantizers(), starting_dora(needs_norms=filled and is_new), absent_weights:
         adapted: Any = peft.get_peft_model(model, config, low_cpu_mem_usage=not filled)
     if (has_stacks or towers_of(model)) and isinstance(targets, set):
         # PEFT shortens the names, and would next read "down_proj" as meaning the experts too.
@@ -289,7 +257,7 @@ def with_adapter(model: Any, source: Source, checkpoint: Checkpoint | None, trai
         given = {} if checkpoint else _read_file(source)
         shapes = checkpoint.tensors[WEIGHTS] if checkpoint else given
         _take_vocabulary(model, {name: tuple(found.shape) for name, found in shapes.items()})
-        adapted = _adapted(model, config, filled=True)
+        adapted = _adapted(model, config, filled=True, is_new=False)
         _forget_replaced(adapted)
         if checkpoint:
             _take_checkpoint(adapted, checkpoint)

@@ -1,7 +1,8 @@
 """Uploads an exported result to the Hugging Face Hub. It is private unless asked otherwise."""
 
+import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path, PurePath
@@ -10,7 +11,12 @@ from huggingface_hub import CommitOperationAdd, HfApi, constants, get_token
 
 from snugfit.errors import SnugfitError, UsageError
 from snugfit.models import manifests
-from snugfit.paths import MANIFEST_NAME
+from snugfit.paths import CARD_NAME, MANIFEST_NAME
+from snugfit.sizes import some
+
+_OF_A_MODEL = re.compile(
+    r"(adapter_|generation_)?config\.json|(adapter_|pytorch_)?model[^/]*\.(safetensors|bin)[^/]*"
+)
 
 
 @contextmanager
@@ -60,7 +66,9 @@ def _require_visibility(api: HfApi, repo: str, is_public: bool) -> None:
         )
 
 
-def upload(folder: Path, repo: str, is_public: bool, is_lean: bool, outcome: str) -> str:
+def upload(
+    folder: Path, repo: str, is_public: bool, is_lean: bool, outcome: str, left_out: Collection[str]
+) -> str:
     """Adds the folder's files in one commit, and returns the repository's address.
 
     If it `is_lean`, files are streamed through Git LFS, since Xet's buffers have no known bound.
@@ -73,17 +81,42 @@ def upload(folder: Path, repo: str, is_public: bool, is_lean: bool, outcome: str
             api = HfApi()
             address = api.create_repo(repo, private=not is_public, exist_ok=True)
             _require_visibility(api, repo, is_public)
-            additions = [*_additions(folder)]
+            additions, held = [*_additions(folder, left_out)], api.model_info(repo).siblings or []
+            _require_no_other_model(repo, [file.rfilename for file in held], additions, outcome)
             api.create_commit(repo, additions, commit_message="Upload with snugfit", num_threads=1)
     finally:
         constants.HF_HUB_DISABLE_XET = was_disabled
     return str(address)
 
 
-def _additions(folder: Path) -> Iterator[CommitOperationAdd]:
+def _require_no_other_model(
+    repo: str, held: Sequence[str], additions: Sequence[CommitOperationAdd], outcome: str
+) -> None:
+    """What a push leaves of a model in another form would be opened in place of the new one."""
+    names = {addition.path_in_repo for addition in additions}
+    stale = [name for name in held if _OF_A_MODEL.fullmatch(name) and name not in names]
+    if stale and any(map(_OF_A_MODEL.fullmatch, names)):
+        raise UsageError(
+            f"{repo} holds a model in another form, with {some(stale)}, which would be opened in "
+            f"place of this one. {outcome}Name another repository, or delete those files there."
+        )
+
+
+def card_in(repo: str) -> str | None:
+    """The model card that the repository has, if any."""
+    with _asking_the_hub(repo), tempfile.TemporaryDirectory() as folder:
+        if not HfApi().file_exists(repo, CARD_NAME):
+            return None
+        path = HfApi().hf_hub_download(repo, CARD_NAME, cache_dir=folder)
+        return Path(path).read_text(encoding="utf-8", errors="replace")
+
+
+def _additions(folder: Path, left_out: Collection[str]) -> Iterator[CommitOperationAdd]:
     for path in sorted(filter(Path.is_file, folder.rglob("*"))):
         name = path.relative_to(folder).as_posix()
-        yield CommitOperationAdd(name, _public_manifest(folder) if name == MANIFEST_NAME else path)
+        if name not in left_out:
+            contents = _public_manifest(folder) if name == MANIFEST_NAME else path
+            yield CommitOperationAdd(name, contents)
 
 
 def _public_manifest(folder: Path) -> bytes:

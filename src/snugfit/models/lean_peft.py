@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from peft.tuners.lora import model as lora_model
 from peft.tuners.lora import torchao as lora_torchao
 from peft.tuners.lora.dora import DoraLinearLayer
 
-from snugfit.patching import entries_replaced
+from snugfit import system
+from snugfit.patching import entries_replaced, method_replaced
 
 _CHECKS = {
     "bitsandbytes": (lora_model, ("is_bnb_available", "is_bnb_4bit_available")),
@@ -29,6 +30,21 @@ def without_quantizers() -> Iterator[None]:
             if library not in sys.modules:
                 stack.enter_context(entries_replaced(vars(module), dict.fromkeys(names, bool)))
         yield
+
+
+def starting_dora(needs_norms: bool) -> AbstractContextManager[None]:
+    """DoRA starts from each weight's norms, which means reading the whole model."""
+    start = DoraLinearLayer.update_layer
+
+    def start_leanly(layer: Any, *, lora_B: torch.Tensor, **others: Any) -> None:
+        if type(layer) is DoraLinearLayer and not needs_norms:
+            layer.weight = torch.nn.Parameter(lora_B.new_ones(len(lora_B)))
+            return
+        start(layer, lora_B=lora_B, **others)
+        # The small result would otherwise pin the heap above the weight's copies.
+        system.trim_heap()
+
+    return method_replaced(DoraLinearLayer, "update_layer", start_leanly)
 
 
 class LeanDoraLayer(DoraLinearLayer):

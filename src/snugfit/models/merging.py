@@ -11,6 +11,7 @@ from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 
+from snugfit import system
 from snugfit.errors import UsageError
 from snugfit.graph.costs import PIECE_BYTES
 from snugfit.weights.safetensors_io import Computed, stored_bytes
@@ -100,3 +101,5 @@ def _by_peft(layer: Any, name: str) -> Iterator[torch.Tensor]:
     except (RuntimeError, ValueError, NotImplementedError) as error:
         raise UsageError(f"PEFT cannot merge this adapter: {error} Use --format peft.") from None
     yield getattr(clone.get_base_layer(), name)
+    del clone
+    system.trim_heap()

@@ -12,8 +12,10 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from snugfit.errors import UsageError
 from snugfit.options.declaration import Declaration, declarations
+from snugfit.options.spellings import SWITCHES, VALUE_SYNONYMS
 
-_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# How transformers says that these are not given.
+_UNSET = {("steps", "-1"), ("report_to", "none"), ("report_to", "['none']")}
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -24,7 +26,7 @@ def converted(kind: Any, given: Mapping[str, Any], where: str) -> dict[str, Any]
     for name, default, declared in declarations(kind):
         if name not in given:
             continue
-        if (value := given[name]) is None:
+        if (value := given[name]) is None or (name, str(value)) in _UNSET:
             found[name] = default
         elif default == ():
             found[name] = _items(value, declared, f"{where}: {name}")
@@ -39,14 +41,16 @@ def scalar(value: Any, annotation: Any, title: str) -> Any:
     kind = next(kind for kind in kinds if kind is not NoneType)
     if get_origin(kind) is Literal:
         spelt = {choice.replace("_", "-"): choice for choice in get_args(kind)}
-        if isinstance(value, str) and (choice := spelt.get(value.replace("_", "-"))):
+        if isinstance(value, str) and (
+            choice := spelt.get(VALUE_SYNONYMS.get(value, value).replace("_", "-"))
+        ):
             return str(choice)
         raise UsageError(
             f"{title} must be one of {', '.join(get_args(kind))}, not {_shown(value)}."
         )
     if kind is bool:
-        if isinstance(value, bool | str) and str(value).lower() in _SWITCHES:
-            return _SWITCHES[str(value).lower()]
+        if isinstance(value, bool | str) and str(value).lower() in SWITCHES:
+            return SWITCHES[str(value).lower()]
     elif isinstance(value, str | numbers.Real | os.PathLike) and not isinstance(value, bool):
         with suppress(ValueError):
             text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
@@ -61,6 +65,7 @@ def _items(value: Any, declared: Declaration, title: str) -> tuple[str, ...]:
             (k, v if isinstance(v, str) else json.dumps(v, default=str)) for k, v in value.items()
         )
         return tuple(f"{name}={own}" for name, own in pairs)
+    value = sorted(value, key=str) if isinstance(value, set | frozenset) else value
     if isinstance(value, list | tuple):
         return tuple(scalar(item, str, f"{title}'s items") for item in value)
     return declared.split(scalar(value, str, title))

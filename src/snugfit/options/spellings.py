@@ -16,6 +16,8 @@ SYNONYMS = {
     "dataset_train_split": "split",
     "dataset_test_split": "eval_split",
     "dataset_text_field": "text_field",
+    "train_dataset": "data",
+    "eval_dataset": "eval",
     "eval_data": "eval",
     "output_dir": "out",
     "max_seq_length": "max_length",
@@ -29,6 +31,7 @@ SYNONYMS = {
     "max_grad_norm": "clip_norm",
     "optim": "optimizer",
     "lora_r": "lora",
+    "r": "lora",
     "lora_target_modules": "lora_targets",
     "target_modules": "lora_targets",
     "lora_modules_to_save": "train_whole",
@@ -45,6 +48,13 @@ SYNONYMS = {
 }
 """Other names for an option, which mean just what it does."""
 
+VALUE_SYNONYMS = {
+    **dict.fromkeys(("adamw_torch", "adamw_torch_fused"), "adamw"),
+    **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"), "adamw-8bit"),
+}
+"""Other names for one of an option's choices."""
+SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
 _LEAVE_IT_OUT = "Leave it out"
 _ADVICE = {
     ("gradient_checkpointing", "use_gradient_checkpointing", "activation_offloading"): (
@@ -53,6 +63,9 @@ _ADVICE = {
     ("bf16", "fp16"): "Give --precision. The default is bfloat16 where the hardware has it",
     ("load_in_4bit", "load_in_8bit"): "Give --quantize 4 or 8. A model fits a budget without it",
     ("use_peft",): f"LoRA is the default, and --full turns it off. {_LEAVE_IT_OUT}",
+    (
+        "per_device_eval_batch_size",
+    ): f"Evaluation's batches follow from the budget. {_LEAVE_IT_OUT}",
     ("logging_steps",): f"Every step is logged. {_LEAVE_IT_OUT}",
     ("eval_strategy", "save_strategy"): "Give --eval-every or --save-every, in steps",
     ("warmup_ratio",): "Give --warmup-steps. The default is 5% of the steps",

@@ -274,14 +274,16 @@ class TrainOptions(CommonOptions):
     early_stopping: int | None = _saving(
         None,
         "Stop after so many evaluations without a lower loss. The result is the best step.",
+        shown="0, for never",
         metavar="N",
+        range=NOT_NEGATIVE,
     )
     report_to: tuple[str, ...] = option(
         (),
         f"Also log the metrics to any of {', '.join(TRACKERS)}.",
         Section.SAVING,
         metavar="NAMES",
-        split=lambda text: () if text == "none" else comma_separated(text),
+        split=comma_separated,
         repeats=True,
         per_worker=True,
     )
@@ -418,6 +420,12 @@ class TrainOptions(CommonOptions):
         named = filter(None, (*self.sources, held_out))
         if self.dataset_config and not any(map(hub_datasets.is_name, named)):
             raise UsageError("--dataset-config is for a Hugging Face data set, and none is named.")
+        for path in self.more_data:
+            if len(path.parts) == 1 and hub_datasets.is_name(path):
+                raise UsageError(
+                    f"The data file {path} does not exist. A further data set needs its whole "
+                    "name, OWNER/NAME, and an option's list has commas and no spaces."
+                )
         # Beside a data set, --split does not concern a file.
         splits = [self.split if hub_datasets.is_name(path) else None for path in self.sources]
         splits = splits if any(splits) else [self.split] * len(splits)

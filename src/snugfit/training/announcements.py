@@ -67,6 +67,13 @@ def on_the_best(best: tuple[float, int], is_result: bool) -> str:
     )
 
 
+def on_no_gain(start_loss: float) -> str:
+    return (
+        f"Warning: no evaluation has beaten the loss from before training, {start_loss:.4f}. "
+        "Train for longer, or try another --lr."
+    )
+
+
 def saved(job: Job, run: Path) -> str:
     is_whole, out = job.hyperparameters.full, str(run)
     command = "chat" if job.usage().get("layout") == "messages" else "predict"

@@ -1,6 +1,5 @@
 """Runs a job's steps from where it left off, evaluates, and saves however it ends."""
 
-import json
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -89,10 +88,8 @@ class TrainingLoop:
                 manager.begin(first, self._job.lengths)
                 workers.run_on_leader(partial(self._details.begin, first))
                 if self._evaluator or first < self._job.steps:
-                    settings = json.loads(json.dumps(self._job.settings(), default=str))
-                    self._trackers.begin(
-                        TrackedRun(self._folder.path, manager.key, first, settings)
-                    )
+                    run = TrackedRun(self._folder.path, manager.key, first, self._job.settings())
+                    self._trackers.begin(run)
                 if owes_evaluation:
                     self._evaluate()
                 elif not first and self._evaluator:
@@ -387,6 +384,8 @@ class TrainingLoop:
             lines.append(announcements.reached(job, done, seconds, peaks, goes_on))
         if best and best[1] != done:
             lines.append(announcements.on_the_best(best, best[1] == self._result_step()))
+        if best and (start := self._details.start_loss) is not None and start < best[0]:
+            lines.append(announcements.on_no_gain(start))
         return "\n".join([*lines, report, announcements.saved(job, self._folder.path)])
 
 

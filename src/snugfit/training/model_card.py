@@ -64,23 +64,25 @@ def subject_of(job: Job, run: Path, step: int) -> CardSubject:
 
 
 def write_card(folder: Path, subject: CardSubject) -> None:
-    path = folder / CARD_NAME
-    if path.is_symlink() or (path.exists() and not _is_as_written(path)):
-        return
-    text = "\n".join(_lines(subject)) + "\n\n"
-    with atomic_files.writing(path):
-        atomic_files.write_whole(path, (text + _mark_of(text)).encode())
+    if edited_card(folder) is None and not (folder / CARD_NAME).is_symlink():
+        text = "\n".join(_lines(subject)) + "\n\n"
+        with atomic_files.writing(folder / CARD_NAME):
+            atomic_files.write_whole(folder / CARD_NAME, (text + _mark_of(text)).encode())
+
+
+def edited_card(folder: Path) -> bytes | None:
+    with suppress(OSError):
+        contents = (folder / CARD_NAME).read_bytes()
+        return None if is_as_written(contents.decode(errors="replace")) else contents
+    return None
+
+
+def is_as_written(card: str) -> bool:
+    return card.endswith(_mark_of(card[: -len(_mark_of(""))]))
 
 
 def _mark_of(text: str) -> str:
     return _MARK.format(xxhash.xxh32_hexdigest(text.encode()))
-
-
-def _is_as_written(path: Path) -> bool:
-    with suppress(OSError, UnicodeError):
-        text = path.read_text(encoding="utf-8")
-        return text.endswith(_mark_of(text[: -len(_mark_of(""))]))
-    return False
 
 
 def _lines(subject: CardSubject) -> Iterator[str]:

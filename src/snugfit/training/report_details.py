@@ -59,6 +59,11 @@ class ReportDetails:
         self._record["start"] = metrics
         self._write()
 
+    @property
+    def start_loss(self) -> float | None:
+        loss = self._record.get("start", {}).get("eval_loss")
+        return loss if isinstance(loss, int | float) else None
+
     def note_samples(self, samples: list[dict[str, str]]) -> None:
         self._record["samples"] = samples
         self._write()

@@ -4,11 +4,12 @@ The metrics have the names that transformers' `Trainer` gives them. No tracker i
 is asked for, and one that fails is given up without harm to the run.
 """
 
+import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from operator import methodcaller
 from pathlib import Path
@@ -151,6 +152,7 @@ class Trackers:
             del ballast
 
     def begin(self, run: TrackedRun) -> None:
+        run = replace(run, settings=json.loads(json.dumps(run.settings, default=str)))
         self._begun, self._ready = self._ready, []
         with self._reporter.making_way():
             self._each(methodcaller("begin", run))

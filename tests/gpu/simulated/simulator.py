@@ -18,6 +18,7 @@ import importlib.util
 import itertools
 import os
 import subprocess
+import sys
 import tempfile
 import types
 from pathlib import Path
@@ -92,6 +93,8 @@ def install():
     global _library
     if _has_own_cuda():
         return
+    # PEFT imports bitsandbytes if it is installed, which then loads kernels for a real GPU.
+    sys.modules["bitsandbytes"] = None
     # PyTorch looks for CUDA once, as it is imported.
     paths = [f"-I{_home()}/include", f"-L{_home()}/lib", f"-Wl,-rpath,{_home()}/lib"]
     kind = ["-DAPPLE_GPU"] if IS_APPLES else []

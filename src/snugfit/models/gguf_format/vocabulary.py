@@ -179,7 +179,8 @@ def _kind_of(core: Mapping[str, Any], architecture: str, title: str) -> dict[str
         pattern = by_type.get("Split", {}).get("pattern", {}).get("Regex")
         alike = [n for n, s in _SPLITTINGS.items() if s[:2] == (pattern, "Digits" in by_type)]
         alike.sort(key=lambda n: _SPLITTINGS[n].takes_whole_words != model["ignore_merges"])
-        if alike:
+        # llama.cpp refuses such a vocabulary without merges.
+        if alike and model["merges"]:
             return {"model": "gpt2", "pre": alike[0]}
     raise UsageError(
         f"The tokenizer of {title} splits a text in a way that snugfit has no GGUF name for. Use "
