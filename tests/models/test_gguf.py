@@ -211,8 +211,9 @@ def test_a_sentencepiece_tokenizer_gives_the_same_tokens_everywhere(kind):
 
 def test_the_known_ways_to_split_a_text_are_the_ones_that_transformers_has():
     for kind, name in (("Qwen2Tokenizer", "qwen2"), ("Qwen3_5Tokenizer", "qwen35")):
-        tokenizer = getattr(transformers, kind)(vocab={"a": 0, "<|endoftext|>": 1}, merges=[])
-        found = vocabulary.metadata_for(tokenizer, 2, [1], "qwen3", "it")
+        tokens = {"a": 0, "<|endoftext|>": 1, "aa": 2}
+        tokenizer = getattr(transformers, kind)(vocab=tokens, merges=[("a", "a")])
+        found = vocabulary.metadata_for(tokenizer, 3, [1], "qwen3", "it")
         assert found["tokenizer.ggml.pre"] == name
 
 
