@@ -1,6 +1,7 @@
 """The command under torchrun, against the same command alone."""
 
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -139,6 +140,6 @@ def test_workers_keep_to_the_smallest_budget_that_is_planned_for_them(job, tmp_p
     train = ("-m", "snugfit", "train", *job, "--out", "run", "--budget", budget_bytes)
     finished = run_measured(*LAUNCHER, "--nproc-per-node=2", *train)
     assert finished.returncode == 0, finished.stderr
-    assert "of optimizer state" in finished.stdout
+    assert re.search(r"optimizer state .* on disk", finished.stdout)
     # It is that of the larger worker.
     assert budget_bytes / 2 < finished.peak_bytes <= budget_bytes
