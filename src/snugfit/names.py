@@ -37,6 +37,11 @@ def ends_as(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(f".{name}", f"*.{pattern}")
 
 
+def is_part_of(name: str, modules: Sequence[str]) -> bool:
+    """Whether the name is one of these modules', or that of a part of one."""
+    return any(f"{name}.".startswith(f"{module}.") for module in modules)
+
+
 def listed_layers(names: Sequence[str]) -> str:
     shown = [name or "the model itself" for name in names]
     if len(shown) > 2:

@@ -118,8 +118,8 @@ def predict(
     `inputs` is a text or a path, a list of those, or rows as for `train`.
     """
     with scratch_for_rows(options) as folder:
-        is_rows = not isinstance(inputs, list | tuple) or not all(map(rows.is_path, inputs))
-        if inputs is None or rows.is_path(inputs) or not is_rows:
+        is_texts = isinstance(inputs, list | tuple) and all(map(rows.is_path, inputs))
+        if inputs is None or rows.is_path(inputs) or is_texts:
             texts: Iterable[Any] = [inputs] if rows.is_path(inputs) else inputs or ()  # type: ignore[assignment]
             options["inputs"] = tuple(map(os.fspath, texts))
         else:
@@ -195,10 +195,8 @@ def _job(
         sources = [_split(s, split, TRAINING_PARTS) if rows.has_splits(s) else s for s in sources]
     in_memory = {"data"} if not all(map(rows.is_path, sources)) else set()
     if given.get("eval") is not None and not rows.is_path(given["eval"]):
-        given["eval"], in_memory = (
-            rows.as_path(given["eval"], folder / "eval"),
-            {*in_memory, "eval"},
-        )
+        given["eval"] = rows.as_path(given["eval"], folder / "eval")
+        in_memory.add("eval")
     names = [f"data-{number}" for number in range(1, len(sources) + 1)] if sources[1:] else ["data"]
     paths = [rows.as_path(own, folder / name) for own, name in zip(sources, names, strict=False)]
     given |= {"model": _named(model), "data": paths or None}

@@ -1,6 +1,7 @@
 """Runs a command inside the caller's process, and leaves that process as it found it."""
 
 import gc
+import os
 import sys
 import tempfile
 import traceback
@@ -35,7 +36,7 @@ def scratch_for_rows(given: dict[str, Any]) -> Iterator[Path]:
             text, *others = error.fields()
             if folder not in text:
                 raise
-            raise type(error)(text.replace(str(Path(folder, "_"))[:-1], ""), *others) from None
+            raise type(error)(text.replace(folder + os.sep, ""), *others) from None
 
 
 @contextmanager

@@ -78,7 +78,7 @@ def as_path(data: Any, place: Path) -> Any:
 
 def _label_beside_image(row: Mapping[str, Any]) -> str | None:
     others = [name for name in row if name != "image"]
-    return others[0] if len(row) == 2 and others[:1] == others and others[0] in LABELS else None
+    return others[0] if "image" in row and len(others) == 1 and others[0] in LABELS else None
 
 
 def _as_classes(rows: Iterable[Any], label: str, folder: Path) -> Path:

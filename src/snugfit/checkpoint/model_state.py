@@ -15,6 +15,7 @@ from snugfit.checkpoint.save_load import WEIGHTS, Checkpoint, Contents
 from snugfit.checkpoint.tensor_names import NamedTensor, buffer_places, tensors_of
 from snugfit.errors import ContractError, SnugfitWarning, UsageError
 from snugfit.graph.values import Role
+from snugfit.names import is_part_of
 from snugfit.sizes import MIB
 from snugfit.step.checkpoint_link import make_rooms
 from snugfit.weights import fingerprints
@@ -193,9 +194,7 @@ def _is_always_stored(held: NamedTensor) -> bool:
 def _named(wanted: str, held: Mapping[str, NamedTensor]) -> list[str]:
     """Return the tensor of that name, or all the tensors in the module of that name."""
     found = [
-        name
-        for name in held
-        if any(alias == wanted or alias.startswith(f"{wanted}.") for alias in held[name].names)
+        name for name in held if any(is_part_of(alias, [wanted]) for alias in held[name].names)
     ]
     if not found:
         raise UsageError(

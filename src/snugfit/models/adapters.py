@@ -24,7 +24,7 @@ from snugfit.models import experts, whole_modules
 from snugfit.models.lean_peft import starting_dora, use_lean_dora, without_quantizers
 from snugfit.models.model_files import Source, file_of, opening
 from snugfit.models.model_reference import ModelReference
-from snugfit.names import ends_as
+from snugfit.names import ends_as, is_part_of
 from snugfit.sizes import counted
 from snugfit.weights.fingerprints import indented_lines
 from snugfit.weights.safetensors_io import open_tensors
@@ -85,7 +85,7 @@ def add_lora(
     head_layer = model.get_output_embeddings() if output else None
     output_names = [name for name, module in model.named_modules() if module is head_layer]
     saved = whole_modules.modules_named(model, whole, towers)
-    layers = [n for n in (*layers, *output_names) if not whole_modules.is_inside(n, saved)]
+    layers = [n for n in (*layers, *output_names) if not is_part_of(n, saved)]
     if not (layers or stacks):
         raise UsageError("--train-whole leaves no layer for the adapter. Use --full instead.")
     config = peft.LoraConfig(

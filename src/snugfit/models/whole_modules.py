@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from snugfit.errors import UsageError
-from snugfit.names import ends_as
+from snugfit.names import ends_as, is_part_of
 from snugfit.weights.stored_weight import packed_of
 
 
@@ -39,13 +39,8 @@ def modules_named(model: Any, patterns: Sequence[str], left_out: tuple[str, ...]
 
 def outermost(modules: Sequence[str]) -> list[str]:
     return [
-        name for name in dict.fromkeys(modules) if not is_inside(name.rpartition(".")[0], modules)
+        name for name in dict.fromkeys(modules) if not is_part_of(name.rpartition(".")[0], modules)
     ]
-
-
-def is_inside(name: str, modules: Sequence[str]) -> bool:
-    """Whether the module is one of these, or a part of one."""
-    return any(f"{name}.".startswith(f"{module}.") for module in modules)
 
 
 def has_both_tied(model: Any, modules: Sequence[str]) -> bool:
