@@ -236,6 +236,13 @@ def test_a_run_of_many_lengths_has_one_trace_and_keeps_its_order(plans):
     assert len({plan.arena_bytes for plan in plans}) <= 5
 
 
+@pytest.mark.parametrize(("strategy", "epochs"), [("head", 1), ("auto", 3), ("gradual", 8)])
+def test_texts_are_padded_for_the_cache_only_if_it_will_last(strategy, epochs):
+    short, long = (prepare(job(strategy=strategy, epochs=n), print) for n in (epochs, epochs + 1))
+    assert (short.caches_prefix, short.shares_trace) == (False, True)
+    assert (long.caches_prefix, long.shares_trace) == (True, False)
+
+
 def test_a_plan_leaves_room_to_decode_the_largest_image():
     save_resnet(Path("resnet")), write_images(Path("photos"))
     Image.new("RGB", (5000, 5000)).save("photos/red/large.png")

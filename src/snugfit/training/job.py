@@ -37,6 +37,8 @@ _ROW_TOKENS = 4096
 # Reading, unpacking and packing a dense model's weights take about as long as so many tokens.
 _READING_TOKENS = {"float32": 16, "bfloat16": 48, "float16": 48}
 _MOST_UPDATES_COUNTED = 100_000
+# By strategy. Each change to the frozen layers empties their cache, which takes an epoch to fill.
+_EPOCHS_WORTH_CACHING: dict[str | None, float] = {"head": 1, "auto": 3, "gradual": 8}
 SHORTEST_ADVISED = 32
 
 Update = list[list[int]]
@@ -276,19 +278,20 @@ class Job(JobSpec):
         return self.data.stream is not None and self.steps > self.order.steps_per_epoch
 
     @property
-    def caches_prefix(self) -> bool:
-        return self._may_cache and not self.shares_trace
+    def revisits_examples(self) -> bool:
+        """Whether what is computed for an example may be cached, and will be needed again."""
+        return self.options.cache and self.steps > self.steps_per_epoch
 
     @property
-    def _may_cache(self) -> bool:
-        return self.options.cache and self.steps > self.steps_per_epoch
+    def caches_prefix(self) -> bool:
+        return self.revisits_examples and not self.shares_trace
 
     @property
     def needs_prefix_cache(self) -> bool:
         """Whether it would gain more by caching its frozen layers than by computing no padding."""
         options = self.options
-        freezes = options.freeze or options.strategy in ("head", "gradual", "auto")
-        return bool(freezes) and self._may_cache
+        epochs = 1 if options.freeze else _EPOCHS_WORTH_CACHING.get(options.strategy, math.inf)
+        return options.cache and self.steps > epochs * self.steps_per_epoch
 
     @property
     def shares_trace(self) -> bool:

@@ -84,7 +84,7 @@ def _started(job: Job, say: Say, has_weights: bool) -> Job:
         has_weights=has_weights,
         batch_size=job.batch_size,
         worker_count=job.worker_count,
-        is_cached=job.options.cache and job.steps > job.steps_per_epoch,
+        is_cached=job.revisits_examples,
         say=say,
     )
     return replace(job, data=job.task.started(job.data, start))

@@ -389,7 +389,12 @@ def _select(table: PlainBytes, indices: torch.Tensor) -> torch.Tensor:
         return table.index_select(0, indices)
     found = indices.new_empty((len(indices), table.shape[1]), dtype=table.dtype)
     target, row_bytes = bytes_of(found), table.shape[1] * table.dtype.itemsize
+    read: dict[int, memoryview] = {}
     for place, row in enumerate(indices.tolist()):
         piece = target[place * row_bytes : (place + 1) * row_bytes]
-        table.file.read(table.offset_bytes + row * row_bytes, piece)
+        if row in read:
+            piece[:] = read[row]
+        else:
+            table.file.read(table.offset_bytes + row * row_bytes, piece)
+            read[row] = piece
     return found
