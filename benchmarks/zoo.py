@@ -182,15 +182,36 @@ def print_table(results):
         print("|", " | ".join(map(str, (kind, listed, *cells))), "|")
 
 
+def prepare_process():
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+
+
+def judge_causal_models(judge_one, description, processes=None):
+    """The command of a script whose `judge_one(name)` returns a verdict and its reason."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("names", nargs="*", help="model types; by default all")
+    names = parser.parse_args().names or [n for kind, n in architectures() if kind == "causal"]
+    prepare_process()
+    # Once, for all the processes that are forked.
+    judge_one("llama")
+    verdicts = Counter()
+    with multiprocessing.get_context("fork").Pool(processes, maxtasksperchild=1) as pool:
+        for name, (verdict, why) in zip(names, pool.imap(judge_one, names), strict=True):
+            verdicts[verdict] += 1
+            print(name, verdict, why, flush=True)
+    print(dict(verdicts))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="model types; by default all")
     parser.add_argument("--exact", action="store_true")
     parser.add_argument("--log", type=Path, help="JSON lines; what it has already is not run again")
     given = parser.parse_args()
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
-    torch.set_num_threads(1)
+    prepare_process()
     # Once, for all the processes that are forked.
     check(*miniature("causal", "llama"))
     lines = given.log.read_text().splitlines() if given.log and given.log.exists() else []

@@ -3,19 +3,15 @@
 A model passes if the step is taken and none of its frozen weights was read into memory on opening.
 """
 
-import argparse
 import json
-import multiprocessing
 import tempfile
-import warnings
-from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
 import tokenizers
-import torch
 import transformers
-from miniatures import architectures, miniature
+import zoo
+from miniatures import miniature
 
 import snugfit
 from snugfit.commands.train import train
@@ -60,20 +56,6 @@ def judge(name: str) -> tuple[str, str]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="model types; by default all")
-    names = parser.parse_args().names or [n for kind, n in architectures() if kind == "causal"]
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    torch.set_num_threads(1)
     # What transformers transposes is kept in memory if it is this small, as all is here.
     rearranging._LEAST_FILED_BYTES = 0  # noqa: SLF001
-    # Once, for all the processes that are forked.
-    judge("llama")
-    verdicts = Counter[str]()
-    with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
-        for name, (verdict, why) in zip(names, pool.imap(judge, names), strict=True):
-            verdicts[verdict] += 1
-            print(name, verdict, why, flush=True)
-    print(dict(verdicts))
+    zoo.judge_causal_models(judge, __doc__)

@@ -4,17 +4,12 @@ Where the command would lay examples end to end, the gradient is compared with t
 one at a time. In all, generation's scores are compared with those of a whole forward pass.
 """
 
-import argparse
 import copy
-import multiprocessing
-import warnings
-from collections import Counter
 from contextlib import suppress
 
 import torch
-import transformers
 import zoo
-from miniatures import architectures, miniature
+from miniatures import miniature
 
 import snugfit
 from snugfit.data import token_rows
@@ -82,17 +77,4 @@ def judge(name):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="model types; by default all")
-    names = parser.parse_args().names or [n for kind, n in architectures() if kind == "causal"]
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
-    torch.set_num_threads(1)
-    # Once, for all the processes that are forked.
-    judge("llama")
-    verdicts = Counter()
-    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        for name, (verdict, why) in zip(names, pool.imap(judge, names), strict=True):
-            verdicts[verdict] += 1
-            print(name, verdict, why, flush=True)
-    print(dict(verdicts))
+    zoo.judge_causal_models(judge, __doc__, processes=1)

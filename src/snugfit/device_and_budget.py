@@ -44,7 +44,7 @@ class Resources:
         return {"budget": self.budget, "host_budget": self.host_budget, "scratch": self.scratch}
 
     def precision_for(self, asked: Precision, say: Say = lambda _text: None) -> Precision:
-        if asked != "bfloat16" or self.device.has_bfloat16:
+        if self.device.nearest_precision(asked) == asked:
             return asked
         say("This GPU has no bfloat16, so it computes in float16, and trains with loss scaling.")
         return "float16"

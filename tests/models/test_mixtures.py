@@ -200,9 +200,12 @@ def test_an_adapter_leaves_out_a_tower_that_no_text_passes(tmp_path, targets):
     text = sizes | {"vocab_size": 257, "num_hidden_layers": 11, "num_key_value_heads": 2}
     config = transformers.Gemma3Config(text_config=text, vision_config=sizes)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
-    add_lora(snugfit.load(tmp_path / "model"), 2, 2, 0.0, targets).save_pretrained(
-        tmp_path / "lora"
-    )
+    base = snugfit.load(tmp_path / "model")
+    # A tower may be a single layer.
+    base.model.q_proj = torch.nn.Linear(16, 16)
+    adapted = add_lora(base, 2, 2, 0.0, targets)
+    assert type(base.model.q_proj) is torch.nn.Linear
+    adapted.save_pretrained(tmp_path / "lora")
     model = snugfit.load(tmp_path / "lora")
     names = [name for name, _ in model.named_parameters() if "lora_A" in name]
     assert len(names) == 11 * (len(targets) or 7)

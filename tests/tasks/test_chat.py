@@ -76,6 +76,11 @@ def test_the_command_takes_a_turn_from_each_line():
     assert answers == [said[1]["content"], expected(said), expected(said[2:])]
 
 
+def test_a_message_that_is_cut_off_is_still_answered():
+    answer = invoke("chat", "model", "--max-new-tokens", "5", input="One\\\n").strip()
+    assert answer == expected([{"role": "user", "content": "One\n"}])
+
+
 def test_a_classifier_cannot_chat():
     snugfit.train("encoder", "words.csv", out="run", steps=1)
     with pytest.raises(snugfit.SnugfitError, match="text classification, and cannot chat"):

@@ -71,7 +71,9 @@ def _messages(is_typed: bool) -> Iterator[str]:
             with output.without_status():
                 lines.append(input(("... " if lines else ">>> ") if is_typed else ""))
         except EOFError:
-            return
+            if not lines:
+                return
+            lines.append("")
         except UnicodeDecodeError:
             raise UsageError("The message is not UTF-8 text. Convert it to that.") from None
         if not lines[-1].endswith("\\"):

@@ -233,6 +233,9 @@ class Device(ABC):
         """Whether its hardware multiplies in that type."""
         return self.has_bfloat16
 
+    def nearest_precision(self, asked: str) -> str:
+        return "float16" if asked == "bfloat16" and not self.has_bfloat16 else asked
+
     def has_grouped_attention(self, query: torch.Tensor) -> bool:
         """Whether fused attention on this query can share keys between heads."""
         return True

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from snugfit.sizes import counted, format_duration, format_size
+from snugfit.sizes import counted, format_duration, format_size, format_wait
 
 if TYPE_CHECKING:
     from snugfit.commands.plan import Forecast, Variation
@@ -56,7 +56,7 @@ def as_text(forecast: "Forecast", verbose: bool) -> str:
         written = plan.written_bytes * forecast.steps if plan.scratch_bytes else 0
         lines.append(
             f"{counted(forecast.steps, 'step')} will take about "
-            f"{format_duration(forecast.job_seconds)} from start to exit"
+            f"{format_wait(forecast.job_seconds)} from start to exit"
             f"{f', and write up to {format_size(written)}' if written else ''}."
         )
     smallest = f"The smallest budget is {format_size(forecast.minimum_bytes)}"

@@ -169,7 +169,7 @@ def main(setting: Setting) -> None:
         _tell(refusal=str(error))
         return
     precision = setting.precision or ("bfloat16" if device.is_fast_in_bfloat16 else "float32")
-    precision = "float16" if precision == "bfloat16" and not device.has_bfloat16 else precision
+    precision = device.nearest_precision(precision)
     _tell(facts=_facts(device, precision, shutil.disk_usage(folder).free), scratch=str(folder))
     _tell(checks=[*_checks(device, setting, precision)])
 

@@ -60,12 +60,12 @@ def add_lora(
     The modules of a classifier's `head`, and those named in `whole`, are trained whole. With
     `output`, a generative model's output layer is adapted too. Unless `filled`, the adapter has
     shapes and no values. If it is `text_only`, a language model's towers for pictures and sound
-    are left out. So are the layers whose names start as the `frozen` do.
+    are left out. So are the `frozen` modules.
     """
     # To ask for a weight that is normalized would compute it.
     names = [name for name, module in model.named_modules() if "weight" in dir(module)]
     towers = (*(towers_of(model) if text_only else ()), *frozen)
-    names = [name for name in names if not name.startswith(towers)]
+    names = [name for name in names if not is_part_of(name, towers)]
     stacks = experts.stack_names(model) if EXPERTS in targets else []
     if EXPERTS in targets and not stacks:
         raise UsageError(f"--lora-targets: this model has no stacks of {EXPERTS}. Leave them out.")
@@ -81,7 +81,7 @@ def add_lora(
     if towers:
         layers = [name for name in names if f".{name}".endswith(tuple(f".{n}" for n in layers))]
     if not targets or ALL_LINEAR in targets:
-        layers += [name for name in _backbone_layers(model, head) if not name.startswith(towers)]
+        layers += [name for name in _backbone_layers(model, head) if not is_part_of(name, towers)]
     head_layer = model.get_output_embeddings() if output else None
     output_names = [name for name, module in model.named_modules() if module is head_layer]
     saved = whole_modules.modules_named(model, whole, towers)
@@ -138,16 +138,15 @@ def base_of(model: Any) -> Any:
 
 
 def towers_of(model: Any) -> tuple[str, ...]:
-    """The modules that a text never passes through, each as the prefix of its layers' names."""
+    """The names of the modules that a text never passes through."""
     config, paths = model.config, {module: name for name, module in model.named_modules()}
     if config.get_text_config() is config or config.is_encoder_decoder or not model.can_generate():
         return ()
     owner, _, own = paths.get(model.get_decoder(), "").rpartition(".")
     others = model.get_submodule(owner).named_children() if own else ()
-    found = (
+    return tuple(
         paths[m] for name, m in others if name != own and m is not model.get_output_embeddings()
     )
-    return tuple(f"{path}." for path in found)
 
 
 def describe_layers(adapted: Any) -> str:

@@ -16,7 +16,7 @@ def modules_named(model: Any, patterns: Sequence[str], left_out: tuple[str, ...]
     holders = {
         name: module
         for name, module in model.named_modules()
-        if name and not f"{name}.".startswith(left_out) and any(True for _ in module.parameters())
+        if name and not is_part_of(name, left_out) and any(True for _ in module.parameters())
     }
     for pattern in patterns:
         if not any(ends_as(name, pattern) for name in holders):

@@ -276,8 +276,8 @@ class Task(ABC):
         """Gives the model a new head, if it needs one."""
         return
 
-    def frozen_prefixes(self, model: Any) -> tuple[str, ...]:
-        """The starts of the names of the weights that even --full leaves alone."""
+    def frozen_modules(self, model: Any) -> tuple[str, ...]:
+        """The names of the modules that even --full leaves alone."""
         return ()
 
     @property

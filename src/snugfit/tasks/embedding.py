@@ -98,8 +98,8 @@ class Embedding(Task):
             usage={"layout": "scored pairs" if examples.is_scored else "matches"},
         )
 
-    def frozen_prefixes(self, model: Any) -> tuple[str, ...]:
-        return ("pooler.",)
+    def frozen_modules(self, model: Any) -> tuple[str, ...]:
+        return ("pooler",)
 
     def describe_head(self, data: TaskData) -> str:
         assert isinstance(data.examples, EmbeddingExamples)

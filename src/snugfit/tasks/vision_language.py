@@ -22,6 +22,7 @@ from snugfit.models.adapters import base_of
 from snugfit.models.generation.kv_cache import spare_bytes
 from snugfit.models.generation.sampling import DecoderSize, Request, Sampling, generate
 from snugfit.models.generation.with_images import DecoderWithImages
+from snugfit.names import is_part_of
 from snugfit.options.inference import EvalOptions, InferenceOptions, PredictOptions
 from snugfit.tasks import held_out, vision_inputs
 from snugfit.tasks.answer_scoring import evaluator_for
@@ -131,7 +132,7 @@ class VisionLanguage(Generation):
             ),
         )
 
-    def frozen_prefixes(self, model: Any) -> tuple[str, ...]:
+    def frozen_modules(self, model: Any) -> tuple[str, ...]:
         return () if self.trains_towers else adapters.towers_of(model)
 
     @property
@@ -146,7 +147,7 @@ class VisionLanguage(Generation):
         assert isinstance(examples, VisionExamples)
         towers = adapters.towers_of(model)
         # An adapter that is trained further may be on the tower.
-        if any(p.requires_grad for name, p in model.named_parameters() if name.startswith(towers)):
+        if any(p.requires_grad for name, p in model.named_parameters() if is_part_of(name, towers)):
             examples, held = PixelExamples(**vars(examples)), held and PixelExamples(**vars(held))
             return replace(
                 data, task=replace(self, examples=examples), examples=examples, held_out=held

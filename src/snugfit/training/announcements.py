@@ -17,7 +17,8 @@ def opening(job: Job, seconds: float | None) -> str:
     """`seconds` is the predicted time of the steps that are left."""
     chosen, name = job.hyperparameters, job.options.optimizer
     epochs = job.steps / job.steps_per_epoch
-    share = f"{epochs:.1%} of the data" if epochs <= 1 else f"{epochs:.1f} epochs"
+    share = f"{epochs:.1%} of the data" if epochs < 1 else f"{epochs:.1f} epochs"
+    share = counted(int(epochs), "epoch") if epochs.is_integer() else share
     head = f" ({chosen.head_lr:g} for the head)" if chosen.head_lr else ""
     by = "" if name == "adamw" else f" by {name}"
     text = (

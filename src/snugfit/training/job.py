@@ -22,7 +22,7 @@ from snugfit.models.adapters import add_lora, head_weights, with_same_adapter
 from snugfit.models.experts import routes_tokens_alone, sparsity
 from snugfit.models.model_files import Source
 from snugfit.models.model_reference import ModelReference
-from snugfit.names import LAYER_DECAY
+from snugfit.names import LAYER_DECAY, is_part_of
 from snugfit.options.training import TrainOptions
 from snugfit.sizes import Limit, counted
 from snugfit.step.micro_batches import Split
@@ -82,9 +82,9 @@ class JobSpec:
         """Unless `filled`, a new adapter has shapes and no numbers."""
         chosen = self.hyperparameters
         head = classifier_head.head_modules(model) if self.task.has_head else []
-        frozen = self.task.frozen_prefixes(model.train())
+        frozen = self.task.frozen_modules(model.train())
         for name, weight in model.named_parameters():
-            weight.requires_grad_(chosen.full and not name.startswith(frozen))
+            weight.requires_grad_(chosen.full and not is_part_of(name, frozen))
         if not (chosen.lora and chosen.lora_alpha):
             return model
         options = self.options

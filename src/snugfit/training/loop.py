@@ -135,13 +135,13 @@ class TrainingLoop:
         job = self._job
         self._notes.update(plan.notes)
         self._details.note_plan(plan)
-        seconds = steps_seconds(job, plan) + passes_seconds(job, self._passes)
-        say(announcements.opening(job, seconds * (1 - self._done / job.steps)))
         if self._autotune_cache:
             # So the first checkpoint already says how every length rounds.
             for length in () if job.unpadded else reversed(job.lengths[:-1]):
                 self._plan_for(job.blank_batch(length), job.updates_each_batch)
             self._autotune_cache.record(self._numerics, self._job.lengths)
+        seconds = steps_seconds(job, plan) + passes_seconds(job, self._passes)
+        say(announcements.opening(job, seconds * (1 - self._done / job.steps)))
         return str(plan.update_of(job.batches_in_an_update)).partition("\n")[0]
 
     def _plan_for(self, batch: Batch, update: bool) -> None:

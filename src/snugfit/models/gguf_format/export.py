@@ -21,6 +21,7 @@ from snugfit.models.gguf_format.modelfile import modelfile
 from snugfit.models.gguf_format.placements import Placement, placements_of
 from snugfit.models.gguf_format.writing import Written
 from snugfit.models.model_reference import ModelReference
+from snugfit.names import is_part_of
 from snugfit.weights.safetensors_io import Computed, in_pieces
 from snugfit.weights.scratch import ScratchFile, scratch_folder
 from snugfit.weights.storage import FileBytes
@@ -99,7 +100,7 @@ def _merged(
     towers, given = adapters.towers_of(model), model.state_dict(keep_vars=True)
     tied = {n for n, o in model.all_tied_weights_keys.items() if given.get(n) is given.get(o)}
     tied = {n for n in tied if not changed.keys() & {n, model.all_tied_weights_keys[n]}}
-    names = {_text_name(n): n for n in given if n not in tied and not n.startswith(towers)}
+    names = {_text_name(n): n for n in given if n not in tied and not is_part_of(n, towers)}
     found = place({own: tuple(given[name].shape) for own, name in names.items()})
     if lost := names.keys() - found.keys():
         raise UsageError(f"GGUF has no place for the tensor {min(lost)}. Use --format merged.")
@@ -150,7 +151,7 @@ def _adapter(
     is_tied = base.config.get_text_config().tie_word_embeddings
     unadapted = {"model.per_layer_model_projection.weight", is_tied and "lm_head.weight"}
     for path, layer in layers:
-        if path.startswith(towers):
+        if is_part_of(path, towers):
             continue
         attribute = getattr(layer, "parameter_name", "weight")
         name = _text_name(f"{path.replace('.base_layer', '')}.{attribute}")

@@ -13,6 +13,8 @@ import torch
 from snugfit.devices.registry import device_at
 from snugfit.runtime.optimizers.rule import Chunks, ParameterGroup, State, UpdateRule
 
+_BFLOAT16_SPEEDUP = 3
+
 
 class MuonRule(UpdateRule):
     def state_names(self, group: ParameterGroup) -> list[str]:
@@ -26,7 +28,8 @@ class MuonRule(UpdateRule):
 
     def flops(self, weight: torch.Tensor, group: ParameterGroup) -> int:
         short, long = sorted(weight.shape)
-        return int(2 * group["ns_steps"] * short**2 * (2 * long + short))
+        speedup = _BFLOAT16_SPEEDUP if device_at(weight.device).is_fast_in_bfloat16 else 1
+        return int(2 * group["ns_steps"] * short**2 * (2 * long + short)) // speedup
 
     def update(
         self,

@@ -50,7 +50,7 @@ class UpdateRule(ABC):
         return 1
 
     def flops(self, weight: torch.Tensor, group: ParameterGroup) -> int:
-        """The floating-point operations of an update's matrix products."""
+        """The operations in float32 that would take as long as an update's matrix products."""
         return 0
 
     @abstractmethod

@@ -75,12 +75,12 @@ class CtcRecognition(SpeechTask):
         """Each clip counts alike, and one that is too short for its transcript for nothing."""
         return {"ctc_loss_reduction": "mean", "ctc_zero_infinity": True}
 
-    def frozen_prefixes(self, model: Any) -> tuple[str, ...]:
+    def frozen_modules(self, model: Any) -> tuple[str, ...]:
         """The convolutions that read the samples are left alone, as in the models' own recipes."""
         with suppress(AttributeError):
             # Otherwise it asks for the samples' own gradient.
             model.freeze_feature_encoder()
-        return (f"{model.base_model_prefix}.feature_extractor.",)
+        return (f"{model.base_model_prefix}.feature_extractor",)
 
     def transcriber(
         self, runner: Runner, examples: Any, most_tokens: int | None = None
