@@ -1,4 +1,4 @@
-"""TRL's `SFTTrainer` within a budget. The two lines that name snugfit are all that is new.
+"""TRL's `SFTTrainer` within a budget. The three lines that name snugfit are all that is new.
 
 python examples/sft_trainer.py HuggingFaceTB/SmolLM2-135M-Instruct chat.jsonl
 """
@@ -25,7 +25,7 @@ arguments = trl.SFTConfig(
     use_cpu=True,
 )
 trainer = trl.SFTTrainer(
-    name,
+    snugfit.load(name),
     arguments,
     train_dataset=datasets.Dataset.from_json(path),
     peft_config=peft.LoraConfig(target_modules="all-linear"),

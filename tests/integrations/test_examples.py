@@ -1,4 +1,4 @@
-"""Each example logs the losses that it logs with its two lines of snugfit taken out."""
+"""Each example logs the losses that it logs with its lines of snugfit taken out."""
 
 import json
 import re
@@ -35,6 +35,7 @@ def test_an_example_has_the_losses_of_the_unchanged_script(name, tmp_path, monke
     # The process holds what other tests have left in it.
     script = (EXAMPLES / f"{name}.py").read_text().replace("1.25GiB", "64GiB")
     unchanged, count = re.subn(r"(?m)^(import snugfit|snugfit\..*)$", "", script)
+    unchanged = unchanged.replace("snugfit.load(name)", "name")
     expected = losses_of(unchanged, capsys)
     assert (count, len(expected)) == (2, 8)
     assert losses_of(script, capsys) == pytest.approx(expected, rel=1e-3)

@@ -10,6 +10,7 @@ from oracle import assert_same
 from tiny_hub import byte_tokenizer, tiny_decoder
 
 import snugfit
+from snugfit import system
 from snugfit.eager import fallback
 from snugfit.weights import scratch
 
@@ -292,3 +293,9 @@ def test_a_call_without_gradients_in_the_training_step_keeps_to_the_budget(tmp_p
 
     with pytest.raises(snugfit.BudgetError, match="runs eagerly: repeat would take"):
         snugfit.set_budget(plain(tmp_path, Greedy), "8GiB").train()
+
+
+def test_a_peak_from_before_the_budget_is_reported(tmp_path, monkeypatch):
+    monkeypatch.setattr(system, "high_water_bytes", lambda: 65 * 2**30)
+    with pytest.warns(snugfit.SnugfitWarning, match="peaked at .* open it with snugfit.load"):
+        snugfit.set_budget(plain(tmp_path), "64GiB")

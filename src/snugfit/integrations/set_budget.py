@@ -2,13 +2,16 @@
 
 import os
 import sys
+import warnings
 from typing import Any, TypeVar
 
+from snugfit import system
 from snugfit.compiler.options import user_options
-from snugfit.errors import UsageError
+from snugfit.errors import SnugfitWarning, UsageError
 from snugfit.integrations.hugging_face import HuggingFaceIntegration
 from snugfit.integrations.lightning import LightningIntegration
 from snugfit.planner.config import MemoryOptimizationConfig
+from snugfit.sizes import format_size
 
 _T = TypeVar("_T")
 
@@ -56,8 +59,22 @@ def set_budget(
                 vars(trainer)["snugfit"] = integration(trainer, options)
             if batch_generation:
                 vars(trainer)["snugfit"].batch_generation()
+            if integration is HuggingFaceIntegration and vars(trainer)["args"].device.type == "cpu":
+                _warn_of_earlier_peak(options["budget"])
             return trainer
     raise UsageError(
         f"set_budget takes a Trainer of transformers, TRL or Lightning, not a "
         f"{type(trainer).__name__}. In a loop of your own, use snugfit.TrainStep."
     )
+
+
+def _warn_of_earlier_peak(budget: object) -> None:
+    """A process that is still over its budget is refused at its first step instead."""
+    peak_bytes = system.high_water_bytes()
+    if isinstance(budget, int) and system.resident_bytes() < budget < peak_bytes:
+        warnings.warn(
+            f"The process peaked at {format_size(peak_bytes)} before it was given its budget of "
+            f"{format_size(budget)}. If opening the model took that, open it with snugfit.load.",
+            SnugfitWarning,
+            stacklevel=3,
+        )
