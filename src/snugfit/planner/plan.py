@@ -81,8 +81,8 @@ class Plan:
 
     `arena_bytes` holds the graph's temporary values. `outside` lists the rest of the process, where
     that is known, and `peak_bytes` is their sum. `step_seconds` is a prediction. A step reads
-    `read_bytes` from files, and writes `written_bytes` to `scratch_bytes` of scratch files. The
-    batch runs as `micro_batches` pieces, each by these steps. A `cached` plan was made from the
+    about `read_bytes` from files, and writes `written_bytes` to `scratch_bytes` of scratch files.
+    The batch runs as `micro_batches` pieces, each by these steps. A `cached` plan was made from the
     decisions of an earlier search.
 
     On a GPU, the peak is that of GPU memory. `pinned_bytes` are offloaded to pinned CPU memory, and
