@@ -76,6 +76,19 @@ def test_it_needs_something_to_evaluate_on(scripted, tmp_path):
         run(scripted({}, early_stopping=1, data=data))
 
 
+def test_a_short_run_on_much_data_evaluates_between_its_steps_and_can_be_extended(tmp_path):
+    data = tmp_path / "many.jsonl"
+    data.write_text("".join(json.dumps({"text": f"This is {n}."}) + "\n" for n in range(900)))
+    job = settings_in(tmp_path)(data=data, steps=10, batch_size=20, early_stopping=9)
+    metrics, said = run(job)
+    assert "So short a run evaluates on 20." in said
+    assert [line["step"] for line in metrics if "eval_loss" in line] == [2, 4, 6, 8, 10]
+    metrics, said = run(replace(job, steps=12))
+    assert (len(metrics), "evaluates on 20." in said) == (12, True)
+    for name, given in {"holdout": 0.1, "eval_limit": 50}.items():
+        assert "So short" not in run(replace(job, steps=1, out=tmp_path / name, **{name: given}))[1]
+
+
 def test_auto_thaws_when_the_loss_stalls_and_a_resume_does_the_same(scripted, tmp_path):
     job = scripted(
         {0: 9, 2: 8, 4: 7.9, 6: 7.85, 8: 7}, steps=8, strategy="auto", schedule="constant"

@@ -37,6 +37,7 @@ class TrainingRequest:
         resumed_task: What the run in --out was training for, if that is recorded.
         resumed_length: The length at which that run cut its rows.
         needs_held_out: Whether an option calls for held-out data, whatever the task's default.
+        resumed_evaluated: The number of examples that the run in `options.out` evaluates on.
     """
 
     options: TrainOptions
@@ -47,6 +48,7 @@ class TrainingRequest:
     resumed_task: "Task | None" = None
     resumed_length: int | None = None
     needs_held_out: bool = False
+    resumed_evaluated: int | None = None
 
     @cached_property
     def all_files(self) -> list[DataFiles]:

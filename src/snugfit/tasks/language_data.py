@@ -21,6 +21,7 @@ from snugfit.inference.loaded_model import LoadedModel
 from snugfit.models import export, model_files
 from snugfit.options.inference import EvalOptions
 from snugfit.options.model_and_data import MAX_LENGTH
+from snugfit.options.training import HOLDOUT_SHARE
 from snugfit.sizes import round_up
 from snugfit.tasks.base import TaskData, TrainingRequest
 from snugfit.tasks.chat_options import chat_for
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from snugfit.tasks.language_base import LanguageModelling
 
 _LENGTH_MULTIPLE = 64
+_FEWEST_EVALUATED = 16
 # For a model whose configuration and tokenizer name no limit.
 _ENDLESS_CONTEXT = 2**17
 # A stream's longest example is sought among so many of its largest rows, and is given some room.
@@ -125,10 +127,14 @@ def read_language(task: "LanguageModelling", request: TrainingRequest, say: Say)
     if data and not stream and options.pack and not given_length:
         length = _rounded_length(examples, 1, length)
     held_keys, notices, rest = array("Q"), list[str](), np.arange(len(examples))
-    if data and not options.eval and (options.holdout or task.holds_out or request.needs_held_out):
+    is_asked = options.holdout or task.holds_out
+    if data and not options.eval and (is_asked or request.needs_held_out):
         rest, held = divided(examples.keys, options, notices.append)
-        if len(held):
-            examples, held_out = examples.only(rest), examples.only(held[: options.eval_limit])
+        most = None if is_asked or options.eval_limit else _most_evaluated(request, task.batch_size)
+        if most and most < len(held):
+            notices.append(f"  So short a run evaluates on {most:,}. --eval-limit changes that.")
+        if len(held := held[: options.eval_limit or most]):
+            examples, held_out = examples.only(rest), examples.only(held)
             held_keys = held_out.keys
     examples = packed(mixed(examples, rest, counts, options, notices.append))
     if data:
@@ -152,6 +158,15 @@ def read_language(task: "LanguageModelling", request: TrainingRequest, say: Say)
         stops=frozenset(examples.stops),
         sample=example_display.on_one_line(tokenizer, *examples.tokens[0]) if data else "",
     )
+
+
+def _most_evaluated(request: TrainingRequest, usual_batch_size: int) -> int | None:
+    """A share of all the data may take so long that a few steps get no evaluation between them."""
+    options = request.options
+    if request.resumed_evaluated or not options.steps:
+        return request.resumed_evaluated
+    trained = options.steps * (options.batch_size or usual_batch_size) * options.accumulate
+    return max(round(HOLDOUT_SHARE * trained), _FEWEST_EVALUATED)
 
 
 def usage_of(request: TrainingRequest, examples: Taught, chat: ChatOptions) -> dict[str, Any]:

@@ -129,6 +129,7 @@ def read_job(
         resumed_task,
         resumed_length,
         needs_held_out,
+        recorded.evaluated_count if recorded else None,
     )
     task = choose_task(request)
     chosen = hyperparameters_for(task, request, precision)

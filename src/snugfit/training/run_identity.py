@@ -89,6 +89,10 @@ class RunIdentity:
         """Whether it evaluates on a part of its data, and so does not train on that."""
         return bool(self.data.get("divided"))
 
+    @property
+    def evaluated_count(self) -> int | None:
+        return int(self.evaluation["examples"]) if self.evaluation else None
+
     def least_steps(self, example_count: int) -> int:
         """A run keeps its steps if its rows give fewer examples than an earlier release made."""
         has_lost = not self.is_read_as_now and example_count < self.data["examples"]
