@@ -19,7 +19,7 @@ METRIC_FORMATS = {
     "recall_at_10": "recall@10 {:.2%}",
     "ndcg_at_10": "nDCG@10 {:.3f}",
     "reward_accuracy": "reward accuracy {:.2%}",
-    "reward_margin": "reward margin {:.3f}",
+    "reward_margin": "reward margin {:z.3f}",
     "wer": "word error rate {:.2%}",
     "exact_match": "exact match {:.2%}",
     "final_number": "right final number {:.2%}",

@@ -72,7 +72,7 @@ def test_dpo_follows_trl(is_padded, monkeypatch, plans):
         trainer.model,
         lambda rows: loss_by(trainer, [trainer.train_dataset[n] for n in rows]),
     )
-    assert ("Planning for batches of up to" in said) != is_padded
+    assert ("the largest batch, of up to" in said) != is_padded
     assert not any(op.name in ops.OPAQUE for plan in plans for op in plan.graph.operations)
 
 

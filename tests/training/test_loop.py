@@ -46,7 +46,7 @@ def test_padded_batches_of_an_update_run_as_one_with_the_same_losses(settings, m
     monkeypatch.setattr(end_to_end_check, "obstacle", lambda *_: "it is told to")
     monkeypatch.setattr(batches, "count_to_join", lambda *_: 3)
     job = settings(epochs=3, lr=0.02, batch_size=2, accumulate=3)
-    assert "Planning for batches of 6 x" in run(job)[1]
+    assert "the largest batch, of 6 x" in run(job)[1]
     differences = runpy.run_path(ROOT / "benchmarks/follow_peft.py")["loss_differences"](job.out)
     assert max(differences) < 1e-5
 

@@ -266,7 +266,7 @@ class Job(JobSpec):
         elif self.task.has_tokens:
             shape = f"{self.piece_size} x {self.lengths[-1]} {self.task.length_unit}s"
         where = f" on each of {self.worker_count} workers" if self.worker_count > 1 else ""
-        return f"Planning for batches of {shape}{where}..."
+        return f"Planning for the largest batch, of {shape}{where}..."
 
     @property
     def steps_per_epoch(self) -> int:
