@@ -10,6 +10,7 @@ from tiny_hub import save_model, tiny_decoder
 from torch import nn
 
 import snugfit
+from snugfit.compiler import trace_cache
 from snugfit.planner.passes import paging
 from snugfit.transfer.auto_freeze import AutoFreeze
 from snugfit.transfer.layer_groups import LayerGroups, Level
@@ -70,6 +71,21 @@ def test_with_one_layer_active_at_a_time_only_that_has_state_and_none_other_drif
     for number in range(9):
         assert run.step() == [number // 2 % 4]
         assert len(run.optimizer.state) == (0 if number % 2 else 2)
+
+
+@pytest.mark.parametrize("loss_fn", [None, lambda m, b: m(**b).loss], ids=["snapshot", "shadow"])
+def test_layers_that_a_strategy_freezes_and_thaws_bring_no_warning(loss_fn, monkeypatch, recwarn):
+    monkeypatch.setattr(trace_cache, "_RETRACES_BEFORE_WARNING", 1)
+    model, ids = tiny_decoder(num_hidden_layers=2).train(), torch.arange(8)[None]
+    top = ["layers.1"]
+    strategy = snugfit.Strategy(model, schedule={30: top, 60: ["model"], 90: top})
+    optimizer = torch.optim.SGD(strategy.parameter_groups(0.01))
+    step, changes = snugfit.TrainStep(model, optimizer, loss_fn=loss_fn), []
+    for _ in range(91):
+        step({"input_ids": ids, "labels": ids})
+        changes.append(strategy.step(optimizer))
+    assert len([*filter(None, changes)]) == 3
+    assert not recwarn.list
 
 
 def test_a_frozen_layer_gives_back_its_time_and_its_memory():

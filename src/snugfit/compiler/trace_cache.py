@@ -70,10 +70,17 @@ class TraceCache:
         if self._state and (changed := self._state.first_change()):
             if self.policy.note_changed(self._state.changed_modules(), self.steps):
                 self.policy.unsealed.add(id(self.job.loss_fn))
-            else:
+            elif not self.trains_other_weights():
                 self.count_retrace(changed)
             self.revise()
         return self._revision
+
+    def trains_other_weights(self) -> bool:
+        """Than at the last trace. A new one is then due, whatever else has changed."""
+        return self._trained[-1:] != [self._trained_hash()]
+
+    def _trained_hash(self) -> int:
+        return hash(tuple(weight.requires_grad for weight in self._model.parameters()))
 
     def revise(self, kept: Sequence[TraceEntry] = ()) -> None:
         """The step has changed, so only the `kept` traces can be of use again."""
@@ -276,9 +283,8 @@ class TraceCache:
 
     def _drop_outdated(self) -> None:
         """They take memory. But layers that have been frozen and thawed may go on taking turns."""
-        trained = hash(tuple(weight.requires_grad for weight in self._model.parameters()))
-        if self._trained[-1:] != [trained]:
-            self._trained.append(trained)
+        if self.trains_other_weights():
+            self._trained.append(self._trained_hash())
         takes_turns = len(set(self._trained)) < len(self._trained)
         self.entries = [
             entry

@@ -97,10 +97,10 @@ class TraceChecker:
         is_unsealed = traces.policy.note_changed(divergence.modules, traces.steps)
         if difference is not Difference.VALUES and not is_unsealed:
             has_effects = entry.trace.calls.has_side_effects or entry.trace.calls.has_reads
-            if difference is Difference.STATE:
-                self._failure = divergence.subject, False
-            else:
+            if difference is not Difference.STATE:
                 self._failure = self._changed or divergence.subject, has_effects
+            elif not traces.trains_other_weights():
+                self._failure = divergence.subject, False
         # The code may take the old branch again.
         is_branch = difference is Difference.CALLS and entry.uses_weights_of(traces.job.model)
         dropped = failed[BRANCHES_KEPT - 1 :]
