@@ -1,7 +1,9 @@
 """Each kernel is forced in turn, whichever this CPU would choose."""
 
+import itertools
 from dataclasses import replace
 
+import emulation
 import pytest
 import torch
 from oracle import assert_like_eager
@@ -21,6 +23,7 @@ from snugfit.kernels import (
     matmul,
     registry,
 )
+from snugfit.kernels.compiled_products import product_into
 from snugfit.native import openmp
 
 
@@ -47,6 +50,12 @@ def force(monkeypatch, without_compiler):
         monkeypatch.setattr(autotuning, "_kernel_names", names)
 
     return choose
+
+
+@pytest.fixture(params=[None, "avx2"])
+def either_product(request, force, monkeypatch):
+    """The convolutions' kernels multiply by PyTorch, or by the compiled kernel."""
+    emulation.use(request.param, monkeypatch)
 
 
 def kernels_of(plan):
@@ -112,6 +121,7 @@ def test_where_bfloat16_is_emulated_it_is_multiplied_in_float32(force, monkeypat
     assert {kernel for kind, kernel in kernels_of(plan) if "mm" in kind} == {"widened"}
 
 
+@pytest.mark.usefixtures("either_product")
 @pytest.mark.parametrize("name", [kernel.name for kernel in convolution.KERNELS])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_convolutions_and_norms_in_pieces_agree_to_rounding(force, name, layout):
@@ -124,6 +134,23 @@ def test_convolutions_and_norms_in_pieces_agree_to_rounding(force, name, layout)
     assert (name in {kernel for _, kernel in kernels_of(plan)}) != is_needless
 
 
+@pytest.mark.usefixtures("either_product")
+@pytest.mark.parametrize("is_added", [False, True])
+@pytest.mark.parametrize("sizes", [(5, 70, 9), (1, 3, 4), (4, 1, 3), (3, 4, 1), (60, 900, 50)])
+def test_a_product_is_written_into_any_layout(sizes, is_added):
+    def layouts(rows, columns):
+        wide = torch.randn(rows, 2 * columns)
+        return wide[:, :columns], torch.randn(columns, rows).T, wide.clone()[:, ::2]
+
+    rows, depth, columns = sizes
+    for left, right in itertools.product(layouts(rows, depth), layouts(depth, columns)):
+        for out in layouts(rows, columns):
+            expected = left @ right + (out if is_added else 0)
+            product_into(out if is_added else out.fill_(torch.nan), left, right, is_added)
+            torch.testing.assert_close(out, expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.usefixtures("either_product")
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize(
     ("name", "sizes"),

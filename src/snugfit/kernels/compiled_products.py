@@ -28,6 +28,18 @@ def multiply(
     native.run(kernels, Routine.PRODUCTS, fields)
 
 
+def product_into(
+    out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, is_added: bool = False
+) -> torch.Tensor:
+    """For other kernels' pieces, in float32. On AMD's CPUs, `torch.mm` may be half as fast."""
+    turned = (out, left, right) if out.stride(1) == 1 else (out.T, right.T, left.T)
+    if "float32" not in native.best_types() or not all(1 in m.stride() for m in turned):
+        return out.addmm_(left, right, beta=int(is_added))
+    target, *factors = turned
+    multiply(native.set_for(out.dtype), target, target if is_added else None, None, factors)
+    return out
+
+
 def products(call: Call) -> Thunk:
     base, bias, *factors = call.args
     return partial(multiply, native.set_for(factors[0].dtype), call.out, base, bias, factors)

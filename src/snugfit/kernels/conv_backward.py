@@ -15,6 +15,7 @@ import torch
 from snugfit.graph.costs import arithmetic
 from snugfit.graph.operations import Operation
 from snugfit.kernels.calls import Alternative, Call, Thunk
+from snugfit.kernels.compiled_products import product_into
 from snugfit.kernels.scratch_buffers import Workspace
 from snugfit.sizes import MIB
 
@@ -126,9 +127,10 @@ def _by_patches(part: _Part, scratch: Workspace) -> None:
         shape = (len(images), down, across, *part.filters.shape[1:])
         if part.for_filters is not None:
             seen = scratch.tensor("patches", *shape).copy_(grid.patches(images, scratch))
-            total.addmm_(given.T, seen.view(len(given), -1), beta=min(piece.start, 1))
+            product_into(total, given.T, seen.view(len(given), -1), is_added=piece.start > 0)
         if part.for_images is not None:
-            slopes = scratch.product("patches", given, matrix).view(shape)
+            slopes = scratch.tensor("patches", *shape)
+            product_into(slopes.view(len(given), -1), given, matrix)
             grid.put_sums(part.for_images[piece], slopes, scratch)
     if part.for_filters is not None:
         part.for_filters.copy_(total.view(part.filters.shape))

@@ -10,6 +10,7 @@ from snugfit.graph.operations import Operation, views_in
 from snugfit.graph.symbolic_graph import varies
 from snugfit.graph.values import View
 from snugfit.kernels.calls import Alternative, Call, Thunk
+from snugfit.kernels.compiled_products import product_into
 from snugfit.sizes import MIB
 
 _PIECE_BYTES = 8 * MIB
@@ -73,7 +74,7 @@ def _forward_as_products(call: Call) -> Thunk:
 
     def run() -> None:
         for image, out in pairs:
-            torch.mm(matrix, image.flatten(1), out=out.flatten(1))
+            product_into(out.flatten(1), matrix, image.flatten(1))
 
     return run
 
@@ -90,13 +91,14 @@ def _backward_as_products(call: Call) -> Thunk:
         for number, given in enumerate(gradient.flatten(2)):
             if for_weight is not None:
                 image = images[number, :, ::down, ::across].flatten(1)
-                for_weight.flatten(1).addmm_(given, image.T, beta=min(number, 1))
+                product_into(for_weight.flatten(1), given, image.T, is_added=number > 0)
             if for_images is not None:
                 out = for_images[number, :, ::down, ::across]
                 if is_strided:
-                    out.copy_(torch.mm(matrix, given).view(out.shape))
+                    dense = given.new_empty(len(matrix), given.shape[1])
+                    out.copy_(product_into(dense, matrix, given).view(out.shape))
                 else:
-                    torch.mm(matrix, given, out=out.flatten(1))
+                    product_into(out.flatten(1), matrix, given)
 
     return run
 
@@ -179,7 +181,7 @@ def _is_large_backward(kind: str, operation: Operation) -> bool:
 
 def _is_large_convolution_backward(operation: Operation) -> bool:
     is_large = _is_large_backward("convolution_backward", operation)
-    return is_large and operation.args[0].shape[0] >= 4 and not _is_a_product(operation)
+    return is_large and operation.args[0].shape[0] >= 4
 
 
 def _is_large_batch_norm_backward(operation: Operation) -> bool:
@@ -206,15 +208,15 @@ KERNELS = (
     ),
     Alternative("by examples", _forward_by_examples, _is_large_forward),
     Alternative(
-        "backward as products",
-        _backward_as_products,
-        lambda operation: operation.kind == "convolution_backward" and _is_a_product(operation),
-    ),
-    Alternative(
         "backward by examples",
         _backward_by_examples,
         _is_large_convolution_backward,
         plain_scratch_limit=1,
+    ),
+    Alternative(
+        "backward as products",
+        _backward_as_products,
+        lambda operation: operation.kind == "convolution_backward" and _is_a_product(operation),
     ),
     # It only saves time.
     Alternative("channels last", _pool_channels_last, _is_large_pool, is_fallback=False),
