@@ -1,4 +1,4 @@
-"""How closely snugfit's results follow eager PyTorch's on the benchmark's four jobs.
+"""How closely snugfit's results follow eager PyTorch's on the race's jobs.
 
 The plans are the smallest there are, so that they recompute and tile the most.
 """
