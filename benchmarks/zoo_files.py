@@ -6,7 +6,6 @@ A model passes if the step is taken and none of its frozen weights was read into
 import json
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import tokenizers
 import transformers
@@ -14,8 +13,6 @@ import zoo
 from miniatures import miniature
 
 import snugfit
-from snugfit.commands.train import train
-from snugfit.options.training import TrainOptions
 from snugfit.weights import rearranging
 from snugfit.weights.stored_weight import StoredWeight
 
@@ -47,8 +44,7 @@ def judge(name: str) -> tuple[str, str]:
             frozen = [(n, p) for n, p in opened.named_parameters() if not p.requires_grad]
             if read := [n for n, p in frozen if not isinstance(p, StoredWeight)]:
                 return "read into memory", read[0]
-            silent = dict.fromkeys(("say", "progress", "evaluating", "working"), lambda *_: None)
-            train(TrainOptions(model=str(folder), data=data, out=out), SimpleNamespace(**silent))
+            snugfit.train(folder, data, out=out, quiet=True)
         except Exception as error:
             is_refused = isinstance(error, snugfit.SnugfitError)
             return "refused" if is_refused else "failed", str(error)[:200]
