@@ -162,6 +162,14 @@ def test_a_model_that_misreads_the_cache_is_found_out():
     assert_generates_as_eager(model, generation)
 
 
+def test_a_hybrid_model_is_said_to_have_recurrent_layers():
+    kinds = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
+    model = decoder("lfm2", **kinds, tie_word_embeddings=False)
+    with pytest.warns(SnugfitWarning, match=r"\(it has recurrent layers\)"):
+        generation = CausalDecoder(model, DecoderSize(3, 70, 76), PROBE)
+    assert_generates_as_eager(model, generation)
+
+
 @pytest.mark.filterwarnings("ignore:.*eagerly:snugfit.SnugfitWarning")
 def test_a_model_that_looks_ahead_is_shown_no_padding():
     sizes = {"vocab_size": 257, "emb_dim": 16, "n_layers": 1, "n_heads": 2, "init_std": 0.5}

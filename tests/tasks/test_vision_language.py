@@ -26,7 +26,7 @@ from snugfit import SnugfitError
 from snugfit.data.vision_examples import Pictures
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(eagerly|no gradient reaches|recurrent state):snugfit.SnugfitWarning"
+    "ignore:.*(eagerly|no gradient reaches|recurrent layers):snugfit.SnugfitWarning"
 )
 IMAGE = {"type": "image"}
 TEXT_PARTS = ("language_model", "text_model", "lm_head")

@@ -33,6 +33,8 @@ KeyValues = list[tuple[torch.Tensor, torch.Tensor]]
 _PLANNING_BYTES = 192 * MIB
 _MOST_ROWS = 32
 _TOLERANCE, _NARROW_TOLERANCE = 3e-3, 0.3
+# The `layer_types` for which transformers caches a state, and not only keys and values.
+_RECURRENT = frozenset({"conv", "hybrid", "hybrid_sliding", "linear_attention"})
 
 
 class _Layer(CacheLayerMixin):
@@ -94,6 +96,12 @@ def layer_count(model: Any) -> int:
     """The layers that make keys and values of their own."""
     config = model.config.get_text_config(decoder=True)
     return getattr(config, "num_hidden_layers", 0) - getattr(config, "num_kv_shared_layers", 0)
+
+
+def refuse_recurrent_layers(model: Any) -> None:
+    kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
+    if _RECURRENT.intersection(kinds):
+        raise CaptureError("it has recurrent layers")
 
 
 def argument_for(model: Any) -> str:
