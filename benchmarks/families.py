@@ -92,6 +92,8 @@ FAMILIES = {
         | {"num_local_experts": 64, "num_experts_per_tok": 6},
     ),
 }
+# Loading it in float32 takes over 24 GiB. Not for all, since that would round Gemma's scales.
+_WIDENED_AFTER_LOADING = {"Qwen4-MoE"}
 _SMALL_TOWER = {"num_hidden_layers": 1, "depth": 1}
 
 
@@ -106,12 +108,13 @@ def write(name: str, folder: Path, **changes: Any) -> None:
     write_checkpoint(folder, transformers.AutoConfig.for_model(kind, **settings), template, markers)
 
 
-def eager_loss(run: Path, data: Path) -> float:
+def eager_loss(name: str, run: Path, data: Path) -> float:
     import peft
     import torch
 
     command = [sys.executable, "-m", "snugfit", "preview", run, data, "--json"]
-    model = peft.AutoPeftModelForCausalLM.from_pretrained(run, dtype=torch.float32)
+    dtype = torch.bfloat16 if name in _WIDENED_AFTER_LOADING else torch.float32
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(run, dtype=dtype).float()
     total = count = 0
     for line in subprocess.check_output(command, stderr=subprocess.DEVNULL).splitlines():
         example = {key: torch.tensor([value]) for key, value in json.loads(line).items()}
@@ -172,7 +175,7 @@ def try_family(name: str, folder: Path, rows: list[str], budget: str) -> list[st
     ]
     shutil.rmtree(folder / "merged", ignore_errors=True)
     oracle = subprocess.run(
-        [sys.executable, __file__, "--eager", run, test], stdout=subprocess.PIPE
+        [sys.executable, __file__, "--eager", name, run, test], stdout=subprocess.PIPE
     )
     if oracle.returncode or not evaluated.output:
         return [*cells, "no result"]
@@ -198,6 +201,6 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--write"]:
         write(sys.argv[2], Path(sys.argv[3]))
     elif sys.argv[1:2] == ["--eager"]:
-        print(eager_loss(*map(Path, sys.argv[2:])))
+        print(eager_loss(sys.argv[2], *map(Path, sys.argv[3:])))
     else:
         main()
