@@ -92,7 +92,8 @@ FAMILIES = {
         | {"num_local_experts": 64, "num_experts_per_tok": 6},
     ),
 }
-# Loading it in float32 takes over 24 GiB. Not for all, since that would round Gemma's scales.
+# transformers needs over 24 GiB to load this shape in float32. The others do load in float32, since
+# bfloat16 would round Gemma's embedding scale.
 _WIDENED_AFTER_LOADING = {"Qwen4-MoE"}
 _SMALL_TOWER = {"num_hidden_layers": 1, "depth": 1}
 

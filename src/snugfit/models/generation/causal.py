@@ -115,7 +115,6 @@ class CausalDecoder:
         if forward.cache_name not in forward.accepted or not forward.layers:
             return "it is recurrent, or has a learned prompt"
         try:
-            kv_cache.refuse_recurrent_layers(self._model)
             self._allocate(most_rows if forward.takes_padding else 1)
             self._plan()
         except CaptureError as error:

@@ -98,12 +98,6 @@ def layer_count(model: Any) -> int:
     return getattr(config, "num_hidden_layers", 0) - getattr(config, "num_kv_shared_layers", 0)
 
 
-def refuse_recurrent_layers(model: Any) -> None:
-    kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
-    if _RECURRENT.intersection(kinds):
-        raise CaptureError("it has recurrent layers")
-
-
 def argument_for(model: Any) -> str:
     """The name under which the model takes a cache. transformers has changed it."""
     base = base_of(model)
@@ -158,6 +152,9 @@ def spare_bytes(budget: Limit | None, device: Device) -> float:
 
 def likes(model: Any, forward: LossFunction, batch: Any, length: int) -> list[torch.Tensor]:
     """Meta tensors for a cache of this length. `forward` gives scores, and then `KeyValues`."""
+    kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
+    if _RECURRENT.intersection(kinds):
+        raise CaptureError("it has recurrent layers")
     with evaluating(model):
         batch = moved_to(device_of(model).place, batch)
         traced = trace(TraceRequest(model, batch, forward, forward_only=True, fuse=True))

@@ -70,7 +70,6 @@ class DecoderWithImages:
         answer = [int(self._prompt["input_ids"][-1])]
         wanted = self.scores({0: answer})[0]
         try:
-            kv_cache.refuse_recurrent_layers(model)
             likes = kv_cache.likes(
                 model, cached, self._batch(self._after(answer), 0, 1), size.tokens
             )
