@@ -122,7 +122,7 @@ def test_a_scale_that_would_be_left_out_is_an_error(tmp_path, layer):
     name = f"model.layers.1.{layer}.weight"
     tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_gain": torch.ones(())}
     save_file(tensors, path, {"format": "pt"})
-    with pytest.raises(snugfit.SnugfitError, match=r"weight_gain.*cannot read"):
+    with pytest.raises(snugfit.SnugfitError, match=r"(weight|down_proj)_gain.*cannot read"):
         snugfit.load(path.parent)
 
 

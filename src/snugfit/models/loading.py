@@ -310,6 +310,8 @@ def _refuse_leftovers(
     narrow = {name for name, found in tensors.items() if found.dtype.itemsize == 1}
     parts = (name.rpartition(".") for name in tensors)
     scales = {last for owner, _, last in parts if f"{owner}.weight" in narrow} - {"weight", "bias"}
+    # Stacking experts may rename `3.down_proj.weight_gain` to `down_proj_gain`.
+    endings = tuple(scale.removeprefix("weight") for scale in scales)
     layers = {
         name.removesuffix(".weight") for name in model.state_dict() if name.endswith(".weight")
     }
@@ -318,7 +320,7 @@ def _refuse_leftovers(
         # A head may be another task's, and some checkpoints have a second name for a weight.
         is_bias = last == "bias" and is_in_backbone(name)
         is_bias = is_bias and (name not in tensors or bool(tensors[name].read().any()))
-        if last in scales or (owner in layers and (is_bias or _QUANTIZING.search(last))):
+        if last.endswith(endings) or (owner in layers and (is_bias or _QUANTIZING.search(last))):
             raise UsageError(
                 f"{source.name} has the tensor {name}, which its layer would be run without. If "
                 "it is quantized in a way that snugfit cannot read, use the original. Otherwise "
