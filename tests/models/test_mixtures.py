@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -13,6 +14,7 @@ from tiny_hub import save_model, tiny_decoder
 
 import snugfit
 from snugfit.graph import operations as ops
+from snugfit.models import loading
 from snugfit.models.adapters import add_lora, describe_layers
 from snugfit.planner.passes import paging
 from snugfit.weights.storage import WeightsFile
@@ -122,8 +124,16 @@ def test_a_scale_that_would_be_left_out_is_an_error(tmp_path, layer):
     name = f"model.layers.1.{layer}.weight"
     tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_gain": torch.ones(())}
     save_file(tensors, path, {"format": "pt"})
-    with pytest.raises(snugfit.SnugfitError, match=r"(weight|down_proj)_gain.*cannot read"):
+    with pytest.raises(snugfit.SnugfitError, match=r"weight_gain.*cannot read"):
         snugfit.load(path.parent)
+
+
+def test_a_scale_is_still_an_error_once_stacking_has_renamed_it():
+    """transformers 5.19 renames it so."""
+    weight, source = "experts.3.down_proj.weight", SimpleNamespace(name="model")
+    tensors = {weight: torch.ones(1).to(torch.float8_e4m3fn), f"{weight}_gain": torch.ones(())}
+    with pytest.raises(snugfit.SnugfitError, match=r"experts\.down_proj_gain.*cannot read"):
+        loading._refuse_leftovers(torch.nn.Module(), source, tensors, ["experts.down_proj_gain"])
 
 
 @pytest.mark.parametrize(
